@@ -1,0 +1,23 @@
+"""A data-parallel LLM service supervisor.
+
+Exports load on first use, so that a launcher or a client never pays for importing an engine.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "Config": "config.settings",
+    "ConfigError": "errors",
+    "ExpertService": "service.expert_service",
+    "IPCSignal": "ipc.signal",
+    "StartupError": "errors",
+    "start_data_parallel_service": "service.expert_service",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

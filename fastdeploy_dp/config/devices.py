@@ -1,0 +1,69 @@
+"""Decides which of a machine's devices the ranks are laid out on."""
+
+from dataclasses import dataclass
+
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import ConfigError
+
+GPU_PADDLE_HINT = (
+    "to use them, run `pip uninstall paddlepaddle` in this environment "
+    "and install the paddlepaddle-gpu build for your CUDA version"
+)
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a machine offers to this process."""
+
+    name: str
+    cores: tuple[str, ...]
+    core_quota: int  # how many of the cores may be busy at once
+    free_memory: int
+    accelerators: tuple[str, ...] = ()
+    paddle_has_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class Devices:
+    kind: str  # cpu or gpu
+    ids: tuple[str, ...]  # empty in a dry run that assumes enough
+    notice: str | None = None
+
+
+def choose_devices(cfg: Config, host: Host, *, dry_run: bool = False) -> Devices:
+    """A dry run may be planning for another machine, so it accepts accelerators that are not here."""
+    if len(set(cfg.device_ids)) < len(cfg.device_ids):
+        raise ConfigError("--device-ids names a device twice; to put ranks on one, use --share-devices")
+    if cfg.device == "cpu":
+        return _cores(cfg, host)
+    if host.accelerators and (host.paddle_has_gpu or cfg.engine != "paddle"):
+        return Devices("gpu", _among(cfg.device_ids, host.accelerators, "visible accelerators"))
+    if dry_run and host.accelerators:
+        ids = _among(cfg.device_ids, host.accelerators, "visible accelerators")
+        return Devices("gpu", ids, f"planned on GPUs that this PaddlePaddle cannot use; {GPU_PADDLE_HINT}")
+    if dry_run and _needs_accelerators(cfg, host):
+        return Devices("gpu", cfg.device_ids, "no accelerator is visible here; the plan assumes enough")
+    unused = f"this PaddlePaddle cannot use the {len(host.accelerators)} visible GPUs; {GPU_PADDLE_HINT}"
+    if cfg.device == "gpu":
+        absent = "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
+        raise ConfigError(f"--device gpu: {unused if host.accelerators else absent}")
+    return _cores(cfg, host, f"running on the CPU: {unused}" if host.accelerators else None)
+
+
+def _needs_accelerators(cfg: Config, host: Host) -> bool:
+    widest = max([cfg.tp, *(role.tp or 1 for role in (cfg.prefill, cfg.decode) if role)])
+    on_these_cores = set(cfg.device_ids) <= set(host.cores) and widest <= host.core_quota
+    return cfg.device == "gpu" or cfg.engine != "paddle" or not on_these_cores
+
+
+def _cores(cfg: Config, host: Host, notice: str | None = None) -> Devices:
+    ids = _among(cfg.device_ids, host.cores, "cores that this process may use")
+    return Devices("cpu", ids if cfg.device_ids else ids[: host.core_quota], notice)
+
+
+def _among(named: tuple[str, ...], present: tuple[str, ...], what: str) -> tuple[str, ...]:
+    if absent := [device for device in named if device not in present]:
+        raise ConfigError(
+            f"--device-ids: {','.join(absent)} is not among the {what}; choose from {','.join(present)}"
+        )
+    return named or present

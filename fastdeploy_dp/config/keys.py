@@ -1,0 +1,39 @@
+"""Tells our keys from an external engine's, and both from slips of the pen."""
+
+from collections.abc import Iterable
+from difflib import SequenceMatcher
+
+from fastdeploy_dp.config.settings import ALIASES, SETTINGS
+
+# Settings of FastDeploy and vLLM. The list need not be complete: it keeps real keys that look like
+# ours from being called misspelt, and lets us catch slips in the common ones.
+ENGINE_KEYS = frozenset(
+    """
+    block_size chat_template controller_port cpu_offload_gb data_parallel_address data_parallel_rank
+    disable_custom_all_reduce dtype dynamic_load_weight enable_auto_tool_choice enable_chunked_prefill
+    enable_logprob enable_lora enable_mm enable_prefix_caching enforce_eager gpu_memory_utilization
+    graph_optimization_config guided_decoding_backend innode_prefill_ports ips kv_cache_dtype kv_cache_ratio
+    limit_mm_per_prompt load_choices local_data_parallel_id long_prefill_token_threshold max_logprobs
+    max_long_partial_prefills max_num_partial_prefills max_waiting_time metrics_port metrics_ports
+    mm_processor_kwargs num_gpu_blocks_override pipeline_parallel_size quantization reasoning_parser router
+    scheduler_host scheduler_password scheduler_port scheduler_topic scheduler_ttl seed speculative_config
+    static_decode_blocks swap_space tokenizer tool_call_parser trust_remote_code use_cudagraph use_warmup
+    workers
+    """.split()  # noqa: SIM905
+)
+
+
+def canonical(key: str) -> str:
+    name = key.strip().lower().lstrip("-").replace("-", "_").replace(" ", "_")
+    return ALIASES.get(name, name)
+
+
+def nearest(name: str, known: Iterable[str] = (*SETTINGS, *ALIASES)) -> str | None:
+    """The known name that `name` misses by a letter, or by two if it is long."""
+
+    def distance(other: str) -> int:
+        same = sum(block.size for block in SequenceMatcher(None, name, other).get_matching_blocks())
+        return max(len(name), len(other)) - same
+
+    best = min(sorted(known), key=distance)
+    return best if distance(best) <= (1 if len(name) < 8 else 2) else None

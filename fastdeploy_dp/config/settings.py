@@ -1,0 +1,132 @@
+"""Every setting, declared once: flags, variables and YAML keys all come from this class."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from fastdeploy_dp.config import values
+from fastdeploy_dp.config.values import integer, list_of, one_of, port, seconds, switch, text
+from fastdeploy_dp.errors import ConfigError
+
+MAX_RANKS = 1024
+ALIASES = {"data_parallel_size": "dp", "tensor_parallel_size": "tp"}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _setting(default: object, parse: Callable[[object], object], about: str, *, secret: bool = False) -> Any:
+    return field(default=default, repr=not secret, metadata={"parse": parse, "about": about})
+
+
+@dataclass(frozen=True)
+class RoleConfig:
+    """The ranks of one role, when a launcher runs both prefill and decode."""
+
+    dp: int
+    tp: int | None = None
+
+
+def _role(value: object) -> RoleConfig:
+    if isinstance(value, RoleConfig):
+        return value
+    section = value if isinstance(value, Mapping) else {"dp": value}
+    given = {ALIASES.get(key, key): item for key, item in section.items()}
+    if "dp" not in given or given.keys() - {"dp", "tp"}:
+        raise ValueError("expected a number of ranks, or a section with dp and optionally tp")
+    return RoleConfig(**{key: integer(1, MAX_RANKS)(item) for key, item in given.items()})
+
+
+@dataclass(frozen=True)
+class Config:
+    """A deployment's settings. Values may be given as text, as on the command line.
+
+    Raises ConfigError for a value of the wrong kind. Whether a layout is possible is the plan's question.
+    """
+
+    model: str = _setting("HuggingFaceTB/SmolLM2-135M-Instruct", text, "hub name or folder")
+    revision: str = _setting("main", text, "hub revision, resolved once per start")
+    served_model_name: str | None = _setting(None, text, "name that clients use (default: the model)")
+
+    dp: int | Literal["auto"] = _setting("auto", values.or_auto(integer(1, MAX_RANKS)), "ranks on all nodes")
+    tp: int = _setting(1, integer(1, MAX_RANKS), "devices per rank; cores on a CPU")
+    device: str = _setting("auto", one_of("auto", "cpu", "gpu"), "auto, cpu or gpu")
+    device_ids: tuple[str, ...] = _setting((), list_of(text), "this node's devices (default: all visible)")
+    share_devices: bool = _setting(False, switch, "let several ranks use one accelerator")
+    group_size: int | None = _setting(None, integer(1), "ranks that restart as a unit (default: 1)")
+    enable_expert_parallel: bool = _setting(False, switch, "make all ranks one group, unless --group-size")
+    nnodes: int = _setting(1, integer(1, MAX_RANKS), "nodes in the plan")
+    node_rank: int = _setting(0, integer(0), "this node's number")
+
+    splitwise_role: str = _setting("mixed", one_of("mixed", "prefill", "decode"), "mixed, prefill or decode")
+    prefill: RoleConfig | None = _setting(None, _role, "prefill ranks, with --decode")
+    decode: RoleConfig | None = _setting(None, _role, "decode ranks, with --prefill")
+    rdma_comm_ports: tuple[int, ...] = _setting((), list_of(port), "KV transfer ports, one per device")
+    pd_comm_port: tuple[int, ...] = _setting((), list_of(port), "first prefill/decode port, or one per rank")
+    engine_worker_queue_port: tuple[int, ...] = _setting((), list_of(port), "queue ports, one per rank")
+    cache_queue_port: tuple[int, ...] = _setting((), list_of(port), "cache queue ports, one per rank")
+    scheduler_name: str = _setting(
+        "local", one_of("local", "global", "splitwise", "dp"), "local, global, splitwise or dp"
+    )
+    cache_transfer_protocol: tuple[str, ...] = _setting(
+        (), list_of(one_of("ipc", "tcp", "rdma")), "ways to move KV: ipc, tcp, rdma"
+    )
+
+    engine: str = _setting(
+        "paddle",
+        one_of("paddle", "fastdeploy", "vllm", "llama", "command"),
+        "paddle (built in), fastdeploy, vllm, llama or command",
+    )
+    engine_options: dict[str, Any] = field(
+        default_factory=dict, repr=False, hash=False, metadata={"parse": values.mapping}
+    )
+    kernels: str = _setting("tuned", one_of("tuned", "plain"), "CPU kernels: tuned, or plain Paddle")
+    max_model_len: int | None = _setting(None, integer(2), "prompt plus answer, in tokens (default: model's)")
+    max_num_seqs: int | None = _setting(None, integer(1), "sequences that a rank runs at once (default: 64)")
+    max_num_batched_tokens: int | None = _setting(
+        None, integer(1), "tokens per engine step (default: 256 on a CPU, 2048 on a GPU)"
+    )
+    kv_cache_tokens: int | None = _setting(None, integer(16), "KV capacity per rank (default: from memory)")
+    cache_dir: str | None = _setting(None, text, "repacked weights (default: ~/.cache/fastdeploy_dp)")
+
+    host: str = _setting("127.0.0.1", text, "address that the API listens on")
+    port: int = _setting(8000, integer(0, 65535), "port of the API; 0 takes a free one")
+    ports: tuple[int, ...] = _setting((), list_of(values.port), "one API server per rank, on these ports")
+    multi_api_server: bool = _setting(False, switch, "one API server per rank, on --port plus the rank")
+    api_server_count: int | None = _setting(
+        None, integer(1, 64), "API processes sharing --port (default: by ranks and cores)"
+    )
+    api_key: str | None = _setting(None, values.token, "bearer token; prefer FD_DP_API_KEY", secret=True)
+    routing: str = _setting("least-load", one_of("least-load", "round-robin"), "least-load or round-robin")
+    max_concurrency: int = _setting(4096, integer(1), "open sequences in the deployment before 429")
+    max_body_bytes: int = _setting(32 << 20, integer(1), "size of a request body before 413")
+
+    min_ready_ranks: int | None = _setting(None, integer(1), "ranks needed to start serving (default: all)")
+    start_concurrency: int | None = _setting(None, integer(1), "ranks loading at once (default: all)")
+    crash_budget: int = _setting(5, integer(1), "failed starts in a row before a rank is marked failed")
+    retry_interval: float = _setting(60.0, seconds, "seconds between tries of a failed rank")
+    startup_timeout: float = _setting(1800.0, seconds, "seconds for a rank to get ready")
+    stall_timeout: float = _setting(60.0, seconds, "seconds without progress before a process is replaced")
+    drain_timeout: float = _setting(120.0, seconds, "seconds for open requests after SIGTERM")
+    failover_timeout: float = _setting(600.0, seconds, "seconds that a request waits while no rank is ready")
+    log_dir: str | None = _setting(None, text, "log folder (default: under ~/.local/state/fastdeploy_dp)")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            parsed = setting.default if value is None else parse_setting(setting.name, value)
+            object.__setattr__(self, setting.name, parsed)
+
+
+SETTINGS = {setting.name: setting for setting in fields(Config)}
+
+
+def parse_setting(name: str, value: object, origin: str | None = None) -> Any:
+    """Raises ConfigError naming `origin`, the place where the value was written."""
+    setting = SETTINGS[name]
+    try:
+        return setting.metadata["parse"](value)
+    except ValueError as error:
+        got = f", got {value!r:.80}" if setting.repr else ""
+        raise ConfigError(f"{origin or flag(name)}: {error}{got}") from None

@@ -1,0 +1,52 @@
+"""Merges the three sources: flags beat the environment, which beats the file."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_dp.config.keys import canonical, nearest
+from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
+from fastdeploy_dp.config.yaml_file import read_settings
+
+PREFIX = "FD_DP_"
+MULTI_API_SERVER = "FD_ENABLE_MULTI_API_SERVER"
+
+
+def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: str | None = None) -> Config:
+    """Raises ConfigError naming the flag, variable or line at fault."""
+    settings = read_settings(Path(file).expanduser()) if file else {}
+    given = {name: parse_setting(name, value) for name, value in flags.items()}
+    for layer in (_from_environment(environ), given):
+        for name, value in layer.items():
+            if name in ("prefill", "decode") and name in settings:
+                # A flag gives only the count; the rest of the file's section stands.
+                value = replace(settings[name], dp=value.dp)
+            settings[name] = value
+    return Config(**settings)
+
+
+def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
+    names = {MULTI_API_SERVER: "multi_api_server", **_our_variables(environ)}
+    return {
+        name: parse_setting(name, environ[variable], variable)
+        for variable, name in names.items()
+        if name in SETTINGS and environ.get(variable, "").strip()
+    }
+
+
+def _our_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    return {key: canonical(key.removeprefix(PREFIX)) for key in sorted(environ) if key.startswith(PREFIX)}
+
+
+def unused_settings(cfg: Config, environ: Mapping[str, str]) -> list[str]:
+    """Warnings about what the user set to no effect."""
+    warnings = [
+        f"{variable} is not a setting; did you mean {PREFIX}{meant.upper()}?"
+        for variable, name in _our_variables(environ).items()
+        if name not in SETTINGS and (meant := nearest(name))
+    ]
+    if cfg.engine == "paddle" and cfg.engine_options:
+        keys = ", ".join(sorted(cfg.engine_options))
+        warnings.append(f"the built-in engine ignores these keys, which are for external engines: {keys}")
+    return warnings

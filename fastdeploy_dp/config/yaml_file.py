@@ -1,0 +1,105 @@
+"""Reads a YAML config, ours or FastDeploy's, into parsed settings."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, nearest
+from fastdeploy_dp.config.settings import SETTINGS, parse_setting
+from fastdeploy_dp.errors import ConfigError
+
+MAX_BYTES = 256 << 10
+MAX_DEPTH = 16
+MAX_VALUES = 20_000
+_NULL = "tag:yaml.org,2002:null"
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """Keys that are not ours are gathered under `engine_options`. Raises ConfigError."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"--config: cannot read {path}: {error.strerror}; check the path") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path} is over {MAX_BYTES >> 10} KiB; is it really a config file?")
+    try:
+        return _settings(yaml.SafeLoader(data), path)
+    except yaml.MarkedYAMLError as error:
+        # The library's own message quotes the line, which may hold a secret.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        raise ConfigError(f"{path}, line {line}: not valid YAML: {cause}") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    except RecursionError:
+        raise _too_intricate(path) from None
+
+
+def _settings(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
+    root = loader.get_single_node()
+    if root is None or root.tag == _NULL:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"{path} must hold lines of the form `key: value`")
+    _check_size(root, path)
+    settings: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    lines: dict[str, int] = {}
+    for key, node in root.value:
+        name, line = canonical(str(key.value)), key.start_mark.line + 1
+        where = f"{path}, line {line}"
+        if name in lines:
+            raise ConfigError(f"{where}: {name} is also set on line {lines[name]}; keep one")
+        lines[name] = line
+        if node.tag == _NULL:
+            continue
+        if name == "engine_options":
+            options |= parse_setting(name, _typed(loader, node, where), f"{where}: {name}")
+        elif name in SETTINGS:
+            settings[name] = parse_setting(name, _as_written(node), f"{where}: {name}")
+        elif name not in ENGINE_KEYS and (meant := nearest(name) or nearest(name, ENGINE_KEYS)):
+            raise ConfigError(
+                f"{where}: unknown key {key.value!r}; did you mean {meant}? "
+                "If your engine knows it as written, put it under engine_options"
+            )
+        else:
+            options[name] = _typed(loader, node, where)
+    return {**settings, "engine_options": options}
+
+
+def _typed(loader: yaml.SafeLoader, node: yaml.Node, where: str) -> object:
+    try:
+        return loader.construct_object(node, deep=True)
+    except ValueError as error:
+        raise ConfigError(f"{where}: {error}; put the value in quotes if it is text") from None
+
+
+def _as_written(node: yaml.Node) -> object:
+    """Scalars stay text: YAML's own typing would turn the key 0123 into 83, and the name 1.10 into 1.1."""
+    if isinstance(node, yaml.MappingNode):
+        return {canonical(str(key.value)): _as_written(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_written(item) for item in node.value]
+    return node.value
+
+
+def _check_size(root: yaml.Node, path: Path) -> None:
+    """Counts values with aliases expanded, since a few lines of them can stand for billions."""
+    pending = [(root, 0)]
+    for _ in range(MAX_VALUES):
+        node, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            break
+        if isinstance(node, yaml.MappingNode):
+            pending += [(part, depth + 1) for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += [(item, depth + 1) for item in node.value]
+        if not pending:
+            return
+    raise _too_intricate(path)
+
+
+def _too_intricate(path: Path) -> ConfigError:
+    return ConfigError(f"{path} nests over {MAX_DEPTH} levels or holds over {MAX_VALUES} values; simplify it")

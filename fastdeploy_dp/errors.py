@@ -1,0 +1,21 @@
+"""Failures that a user can act on. Each message names the cause and the remedy."""
+
+
+class UserError(Exception):
+    """Shown as one message, without a traceback."""
+
+    exit_code = 1
+
+
+class ConfigError(UserError, ValueError):
+    """The settings cannot work."""
+
+    exit_code = 2
+
+
+class StartupError(UserError, RuntimeError):
+    """The settings are sound, but the deployment could not start or go on."""
+
+
+class OperationError(UserError, RuntimeError):
+    """An operator's command was refused or failed."""

@@ -1,0 +1,1 @@
+"""What this machine has: devices, cores, memory and a PaddlePaddle build."""

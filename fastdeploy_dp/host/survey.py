@@ -1,0 +1,93 @@
+"""Reads the cores, memory and accelerators that this process may use."""
+
+import math
+import os
+import socket
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from fastdeploy_dp.config.devices import Host
+from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.host.paddle_build import paddle_has_gpu
+
+DEVICE_QUERY_TIMEOUT = 15.0
+
+
+def survey(*, accelerators: bool = True) -> Host:
+    cores = sorted(os.sched_getaffinity(0))
+    return Host(
+        name=socket.gethostname(),
+        cores=tuple(map(str, cores)),
+        core_quota=min([len(cores), *core_limits(_own_cgroups())]),
+        free_memory=free_memory(),
+        accelerators=_accelerators() if accelerators else (),
+        paddle_has_gpu=paddle_has_gpu(),
+    )
+
+
+def free_memory() -> int:
+    return min([psutil.virtual_memory().available, *memory_left(_own_cgroups())])
+
+
+def _accelerators() -> tuple[str, ...]:
+    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if inherited is None:
+        return _query_gpus()
+    ids = (part.strip() for part in inherited.split(","))
+    return tuple(dict.fromkeys(device for device in ids if device not in ("", "-1", "NoDevFiles")))
+
+
+def _query_gpus() -> tuple[str, ...]:
+    command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        query = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    except OSError:
+        return ()
+    try:
+        output, _ = query.communicate(timeout=DEVICE_QUERY_TIMEOUT)
+    except subprocess.TimeoutExpired:
+        # Not waited for: a query stuck in the driver survives SIGKILL.
+        query.kill()
+        raise StartupError(
+            f"nvidia-smi gave no answer in {DEVICE_QUERY_TIMEOUT:g} s, so a GPU may be wedged; "
+            "name the sound ones in CUDA_VISIBLE_DEVICES, or use --device cpu"
+        ) from None
+    # With one GPU off the bus the query fails, but still lists the others.
+    return tuple(line.strip() for line in output.splitlines() if line.strip().isdigit())
+
+
+def _own_cgroups() -> list[Path]:
+    """This process's control groups, v1 and v2, and all above them: a limit on any of them applies."""
+    folders = []
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        relative = Path(path.lstrip("/"))
+        folders += [Path("/sys/fs/cgroup", controllers, part) for part in (relative, *relative.parents)]
+    return folders
+
+
+def _words(*files: Path) -> list[str]:
+    try:
+        return [word for file in files for word in file.read_text().split()]
+    except OSError:
+        return []
+
+
+def core_limits(cgroups: list[Path]) -> Iterator[int]:
+    for group in cgroups:
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if words and words[0].isdigit():
+            yield math.ceil(int(words[0]) / int(words[1]))
+
+
+def memory_left(cgroups: list[Path]) -> Iterator[int]:
+    for group in cgroups:
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            # The page cache counts as used, but gives way.
+            yield max(0, int(limit[0]) - stat.get("anon", stat.get("total_rss", 0)) - stat.get("shmem", 0))
