@@ -1,0 +1,1 @@
+"""A model's files: download, settings, tensors, tokenizer and chat template."""

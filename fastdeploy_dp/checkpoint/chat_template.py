@@ -1,0 +1,80 @@
+"""A model's chat template, rendered in a sandbox with the helpers that templates expect."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from fastdeploy_dp.checkpoint.model_spec import read_json
+from fastdeploy_dp.errors import ConfigError
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter escapes HTML, which models were not trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _find_source(folder: Path, config: dict[str, Any]) -> str | None:
+    if (file := folder / "chat_template.jinja").exists():
+        return file.read_text(encoding="utf-8-sig")
+    source = config.get("chat_template") or read_json(folder / "chat_template.json", required=False).get(
+        "chat_template"
+    )
+    if isinstance(source, list):
+        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source
+
+
+class ChatTemplate:
+    """Raises ConfigError if the model's template does not compile."""
+
+    def __init__(self, folder: Path) -> None:
+        config = read_json(folder / "tokenizer_config.json", required=False)
+        named = {**read_json(folder / "special_tokens_map.json", required=False), **config}
+        self.special_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in named.items()
+            if name.endswith("_token") and isinstance(token, (str, dict))
+        }
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        self._source = _find_source(folder, config) or ""
+        try:
+            self._template = environment.from_string(self._source)
+        except jinja2.TemplateError as error:
+            raise ConfigError(f"the chat template in {folder} does not compile: {error}; mend it") from None
+
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        """Raises ValueError if there is no template or it does not accept the conversation."""
+        if not self._source:
+            raise ValueError("this model has no chat template; use /v1/completions")
+        if "developer" not in self._source:
+            messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+        try:
+            return self._template.render({**self.special_tokens, **variables, "messages": messages})
+        except (jinja2.TemplateError, ValueError, TypeError, LookupError, ArithmeticError) as error:
+            raise ValueError(f"the model's chat template does not accept them: {error}") from None

@@ -1,0 +1,94 @@
+"""Turns a hub name or a path into a local folder."""
+
+import shutil
+from fnmatch import fnmatch
+from pathlib import Path
+
+from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
+from fastdeploy_dp.errors import ConfigError, StartupError
+
+_SETTINGS = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*", "*.index.json"]
+_WEIGHTS = ["model*.safetensors"]
+
+
+def local_folder(model: str) -> Path | None:
+    """None if `model` is a hub name. Raises ConfigError if it can be neither."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists():
+        raise ConfigError(f"--model {model} is a file; give the folder that holds config.json")
+    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise ConfigError(f"--model {model}: no such folder; give a folder or a hub name like owner/model")
+    return None
+
+
+def fetch_model(model: str, revision: str) -> Path:
+    """The folder of one fixed snapshot, downloaded if need be. Raises ConfigError or StartupError."""
+    return local_folder(model) or _from_hub(model, revision)
+
+
+def _from_hub(model: str, revision: str) -> Path:
+    from huggingface_hub import constants, errors
+
+    if constants.HF_HUB_OFFLINE:
+        return _from_cache(model, revision, "HF_HUB_OFFLINE is set; unset it for one start")
+    try:
+        return _download(model, revision)
+    except errors.GatedRepoError:
+        raise StartupError(f"{model} is gated; accept its terms on the hub and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise ConfigError(f"{model} has no revision {revision}; check --revision") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ConfigError(
+            f"--model {model} is neither a folder nor on the hub; check it, or set HF_TOKEN if it is private"
+        ) from None
+    except (ConfigError, StartupError):
+        raise
+    except Exception as error:  # each version of the hub client raises its own HTTP library's errors
+        cause = str(error).strip().partition("\n")[0]
+        return _from_cache(model, revision, f"the download failed ({cause}); check the name and the network")
+
+
+def _download(model: str, revision: str) -> Path:
+    from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    info = HfApi().model_info(model, revision=revision, timeout=20)
+    files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+
+    def matching(patterns: list[str]) -> list[str]:
+        return [name for name in files if any(fnmatch(name, pattern) for pattern in patterns)]
+
+    if "config.json" not in files:
+        raise ConfigError(f"{model} has no config.json; the built-in engine needs a Hugging Face model")
+    # Asking by the revision's name records what it stands for, which an offline start needs.
+    folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
+    read_spec(folder)  # refuses a model that cannot run before its weights are fetched
+    commit = folder.name
+    missing = [name for name in matching(_SETTINGS + _WEIGHTS) if not (folder / name).exists()]
+    needed = sum(get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0 for name in missing)
+    check_disk_space(Path(constants.HF_HUB_CACHE), needed, f"downloading {model}", "HF_HOME")
+    for name in missing:
+        hf_hub_download(model, name, revision=commit)
+    return folder
+
+
+def _from_cache(model: str, revision: str, why_not_hub: str) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
+        if isinstance(config, str) and weight_files(Path(config).parent):
+            return Path(config).parent
+    except ValueError:
+        pass  # a name that the hub would not take, or an unfinished download
+    raise StartupError(f"{model} is not in the local cache, and {why_not_hub}")
+
+
+def check_disk_space(folder: Path, needed: int, purpose: str, setting: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise StartupError(
+            f"{purpose} needs {needed / 1e9:.2f} GB in {folder}, which has {free / 1e9:.2f} GB free; "
+            f"make room, or point {setting} at a larger disk"
+        )

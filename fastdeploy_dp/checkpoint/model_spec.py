@@ -1,0 +1,145 @@
+"""A model's shape, read from its config.json."""
+
+import json
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_dp.errors import ConfigError
+
+_ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+    "Ernie4_5ForCausalLM": "ernie4_5",
+    "Ernie4_5_ForCausalLM": "ernie4_5",
+}
+
+
+@dataclass(frozen=True)
+class Llama3Rope:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: float
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    max_positions: int
+    rope_theta: float
+    rope_scaling: Llama3Rope | None
+    tied_embeddings: bool
+    eos_token_ids: tuple[int, ...]
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.layers * 2 * self.kv_heads * self.head_dim * 4
+
+
+def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    """Raises ConfigError."""
+    if not required and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ConfigError(
+            f"cannot read {path}: {cause}; --model must be a whole Hugging Face model"
+        ) from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} does not hold a JSON object; fetch the model again")
+    return content
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    """Raises ConfigError for a model that the built-in engine would not run exactly."""
+    config = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}
+    generation = read_json(folder / "generation_config.json", required=False)
+    try:
+        return _spec(config, generation)
+    except ConfigError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise ConfigError(f"{folder / 'config.json'} has a missing or bad value: {error}") from None
+
+
+def _unsupported(what: str) -> ConfigError:
+    return ConfigError(
+        f"the built-in engine does not run {what}. It runs unquantized Llama, Qwen2, Qwen3 and dense "
+        "ERNIE 4.5; other models need an external engine (--engine vllm, fastdeploy or llama)"
+    )
+
+
+def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
+    architecture = (config.get("architectures") or [None])[0]
+    family = _ARCHITECTURES.get(architecture) if architecture else config.get("model_type")
+    if family not in _ARCHITECTURES.values():
+        raise _unsupported(f"the architecture {architecture or family}")
+    if "quantization_config" in config:
+        raise _unsupported("quantized checkpoints")
+    if config.get("use_sliding_window"):
+        raise _unsupported("sliding-window attention")
+    if config.get("hidden_act", "silu") != "silu":
+        raise _unsupported(f"the activation {config['hidden_act']}")
+
+    # transformers 5 writes rope_parameters; earlier versions rope_theta and rope_scaling.
+    rope = {**config.get("rope_scaling", {}), **config.get("rope_parameters", {})}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type not in ("default", "llama3"):
+        raise _unsupported(f"{rope_type} rope scaling")
+    scaling = None
+    if rope_type == "llama3":
+        scaling = Llama3Rope(*(float(rope[name]) for name in Llama3Rope.__dataclass_fields__))
+
+    ernie = family == "ernie4_5"
+    hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
+    eos = [source.get("eos_token_id") for source in (config, generation)]
+    eos = [token for entry in eos for token in (entry if isinstance(entry, list) else [entry])]
+    return ModelSpec(
+        family=str(family),
+        vocab_size=int(config["vocab_size"]),
+        hidden_size=hidden,
+        intermediate_size=int(config["intermediate_size"]),
+        layers=int(config["num_hidden_layers"]),
+        heads=heads,
+        kv_heads=int(config.get("num_key_value_heads", heads)),
+        head_dim=int(config.get("head_dim", 128 if ernie or family == "qwen3" else hidden // heads)),
+        norm_eps=float(config.get("rms_norm_eps", 1e-5 if ernie else 1e-6)),
+        max_positions=int(config["max_position_embeddings"]),
+        rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 500_000 if ernie else 10_000))),
+        rope_scaling=scaling,
+        tied_embeddings=bool(config.get("tie_word_embeddings", ernie)),
+        eos_token_ids=tuple(sorted({int(token) for token in eos if token is not None})),
+    )
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Raises ConfigError if one is missing."""
+    index = read_json(folder / "model.safetensors.index.json", required=False)
+    files = [folder / name for name in sorted(set(index.get("weight_map", {}).values()))]
+    files = files or [folder / "model.safetensors"]
+    for file in files:
+        if not file.is_file():
+            raise ConfigError(f"{file} is missing; the built-in engine needs all weights as safetensors")
+    return files
+
+
+def model_version(folder: Path) -> str:
+    """Changes when the files do. Streams move only between ranks that agree on it."""
+    digest = blake2b((folder / "config.json").read_bytes(), digest_size=8)
+    for file in weight_files(folder):
+        status = file.stat()
+        digest.update(f"{file.resolve()} {status.st_size} {status.st_mtime_ns}".encode())
+    return digest.hexdigest()

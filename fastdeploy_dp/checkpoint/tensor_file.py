@@ -1,0 +1,61 @@
+"""Safetensors files as numpy views of one shared mapping.
+
+The safetensors package copies each tensor out and has no bfloat16 for numpy; ranks need neither.
+"""
+
+import json
+import math
+import mmap
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_dp.errors import StartupError
+
+# bfloat16 travels as its bits in uint16, which is also how Paddle exchanges it with numpy.
+_DTYPES = {"BF16": np.dtype(np.uint16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+_ALIGNMENT = 64
+
+Layout = tuple[np.dtype[Any], tuple[int, ...]]
+
+
+def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
+    """Read-only views of the floating-point tensors. Raises StartupError for a damaged file."""
+    try:
+        with path.open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        start = 8 + int.from_bytes(data[:8], "little")
+        if start > len(data):
+            raise ValueError("its header is cut short")
+        return {
+            name: np.frombuffer(
+                data, _DTYPES[entry["dtype"]], math.prod(entry["shape"]), start + entry["data_offsets"][0]
+            ).reshape(entry["shape"])
+            for name, entry in json.loads(data[8:start]).items()
+            if entry.get("dtype") in _DTYPES
+        }
+    except (OSError, ValueError, KeyError, AttributeError) as error:
+        raise StartupError(f"{path} is not a whole safetensors file ({error}); fetch it again") from None
+
+
+def write_tensors(file: BinaryIO, layouts: Mapping[str, Layout], tensors: Iterable[NDArray[Any]]) -> None:
+    """Writes `tensors` one at a time, in the order of `layouts`, so a model need not fit in memory."""
+    names = {dtype: name for name, dtype in _DTYPES.items()}
+    header, end = {}, 0
+    for name, (dtype, shape) in layouts.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": names[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for tensor in tensors:
+        file.write(np.ascontiguousarray(tensor).data)
+
+
+def to_float32(tensor: NDArray[Any]) -> NDArray[np.float32]:
+    if tensor.dtype == np.uint16:
+        return (tensor.astype(np.uint32) << 16).view(np.float32)
+    return tensor.astype(np.float32)

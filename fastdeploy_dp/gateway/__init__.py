@@ -1,0 +1,1 @@
+"""The API server: HTTP, tokenizing, routing and failover."""

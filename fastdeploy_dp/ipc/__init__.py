@@ -1,0 +1,1 @@
+"""What processes agree on: messages, shared memory and the run folder."""

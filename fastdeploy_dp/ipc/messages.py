@@ -1,0 +1,102 @@
+"""What an API server and a rank say to each other over ZMQ."""
+
+from typing import Literal
+
+import msgspec
+
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to list beside each token
+    prompt_logprobs: bool = False
+
+
+# To a rank.
+
+
+class Hello(msgspec.Struct, frozen=True, tag=True):
+    """Asks for the rank's announcement, and for its load from then on."""
+
+
+class Generate(msgspec.Struct, frozen=True, tag=True):
+    """`key` names one attempt at a request, so that late output of an earlier attempt matches nothing."""
+
+    key: int
+    prompt: list[int]
+    sampling: Sampling
+    output: list[int] = []  # what earlier attempts produced
+    cache_salt: str = ""
+
+
+class Abort(msgspec.Struct, frozen=True, tag=True):
+    key: int
+
+
+# To an API server.
+
+
+class Announcement(msgspec.Struct, frozen=True, tag=True):
+    rank: int
+    role: str
+    node_id: str
+    model_version: str
+    max_model_len: int
+    kv_blocks: int
+
+
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    key: int
+    position: int  # output tokens before this one
+    token: int | None  # None when only the prompt was to be scored
+    finish: FinishReason | None = None
+    cached_tokens: int = 0  # in an attempt's first output
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # from the second prompt token on
+
+
+class Load(msgspec.Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    kv_blocks_used: int = 0
+    prefill_tokens: int = 0  # prompt tokens computed since the process started
+
+
+class Step(msgspec.Struct, frozen=True, tag=True):
+    """One engine step's outputs for one API server; without outputs, a load report."""
+
+    outputs: list[Output]
+    load: Load
+
+
+class Refusal(msgspec.Struct, frozen=True, tag=True):
+    """The request is at fault, so no other rank need try it."""
+
+    key: int
+    reason: str
+
+
+ToRank = Hello | Generate | Abort
+FromRank = Announcement | Step | Refusal
+
+encode = msgspec.msgpack.Encoder().encode
+decode_to_rank = msgspec.msgpack.Decoder(ToRank).decode
+decode_from_rank = msgspec.msgpack.Decoder(FromRank).decode

@@ -1,0 +1,96 @@
+"""A deployment's private folder, which holds its sockets and shared memory.
+
+Every process that needs the folder holds a shared lock on it. The kernel drops locks with their
+process, so a folder whose lock is free belongs to nobody.
+"""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from fastdeploy_dp.errors import StartupError
+
+
+def _root() -> Path:
+    # Never TMPDIR: the path of a Unix socket may have 107 bytes at most.
+    return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp")
+
+
+def folder_path(suffix: object) -> Path:
+    if not re.fullmatch(r"[\w.-]{1,40}", str(suffix), re.ASCII):
+        raise ValueError(
+            f"the suffix {suffix!r} must be 1 to 40 letters, digits, dots, dashes or underscores"
+        )
+    return _root() / f"fastdeploy-dp-{os.getuid()}-{suffix}"
+
+
+def own_folders() -> list[Path]:
+    return sorted(_root().glob(f"fastdeploy-dp-{os.getuid()}-*"))
+
+
+def _open(path: Path) -> int:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    status = os.fstat(descriptor)
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        os.close(descriptor)
+        raise PermissionError(f"{path} is not private to this user")
+    return descriptor
+
+
+def _lock_alone(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+class RunFolder:
+    """A hold on the folder that `suffix` names, which is made if it does not exist."""
+
+    def __init__(self, suffix: object) -> None:
+        self.path = folder_path(suffix)
+        self._descriptor: int | None = None
+        while self._descriptor is None:
+            self._descriptor = self._hold()
+
+    def _hold(self) -> int | None:
+        """None if another start swept the new folder away before it was locked."""
+        try:
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            descriptor = _open(self.path)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise StartupError(f"cannot use the run folder: {error}; remove it or free space") from None
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        if os.fstat(descriptor).st_nlink:
+            return descriptor
+        os.close(descriptor)
+        return None
+
+    def release(self) -> None:
+        """Lets go. The last holder removes the folder."""
+        if self._descriptor is not None:
+            if _lock_alone(self._descriptor):
+                shutil.rmtree(self.path, ignore_errors=True)
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+def sweep_abandoned() -> Iterator[Path]:
+    """Yields each folder that nobody holds, then removes it."""
+    for path in own_folders():
+        try:
+            descriptor = _open(path)
+        except OSError:
+            continue
+        try:
+            if _lock_alone(descriptor):
+                yield path
+                shutil.rmtree(path, ignore_errors=True)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The supervisor: starts, watches, restarts and stops a node's processes."""

@@ -1,0 +1,1 @@
+"""Start a child, tie it to its parent, keep its log and end its whole tree."""

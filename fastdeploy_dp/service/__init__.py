@@ -1,0 +1,1 @@
+"""One rank: an engine behind a ZMQ intake."""
