@@ -1,0 +1,175 @@
+"""Seeded random checkpoints in the Hugging Face layout, small enough to load in a moment."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from hashlib import shake_256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastdeploy_dp.checkpoint.tensor_file import write_tensors
+
+SPECIAL_TOKENS = {"<|endoftext|>": 256, "<|im_start|>": 257, "<|im_end|>": 258}
+EOS = SPECIAL_TOKENS["<|im_end|>"]
+VOCAB_SIZE = 259
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class _Family:
+    architecture: str
+    model_type: str
+    dtype: str
+    tied: bool
+    shards: int = 1
+    biased: tuple[str, ...] = ()
+    config: dict[str, Any] = field(default_factory=dict)
+
+
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama": _Family("LlamaForCausalLM", "llama", "bfloat16", tied=True),
+    "llama3": _Family(
+        "LlamaForCausalLM", "llama", "float16", tied=False, shards=3, config={"rope_scaling": _LLAMA3_ROPE}
+    ),
+    "qwen2": _Family(
+        "Qwen2ForCausalLM",
+        "qwen2",
+        "float32",
+        tied=True,
+        biased=("q", "k", "v"),
+        config={"num_key_value_heads": 4},
+    ),
+    "qwen3": _Family("Qwen3ForCausalLM", "qwen3", "bfloat16", tied=False, shards=2, config={"head_dim": 32}),
+    "ernie4_5": _Family(
+        "Ernie4_5ForCausalLM",
+        "ernie4_5",
+        "float16",
+        tied=True,
+        biased=("q", "k", "v", "o", "gate", "up", "down"),
+        config={"use_bias": True, "head_dim": 24, "num_key_value_heads": 1},
+    ),
+}
+
+
+def write_tiny_model(folder: Path, family: str = "llama", *, seed: int = 0, **overrides: Any) -> Path:
+    """Token n is byte n, and the special tokens follow. `overrides` go into config.json."""
+    kind = FAMILIES[family]
+    config = {
+        "architectures": [kind.architecture],
+        "model_type": kind.model_type,
+        "torch_dtype": kind.dtype,
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 104,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10000.0,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": kind.tied,
+        "bos_token_id": SPECIAL_TOKENS["<|im_start|>"],
+        "eos_token_id": EOS,
+        **kind.config,
+        **overrides,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": CHAT_TEMPLATE, "eos_token": "<|im_end|>"})
+    )
+    tensors = {name: _narrow(values, kind.dtype) for name, values in _weights(config, kind, seed).items()}
+    _write_shards(folder, tensors, kind.shards)
+    return folder
+
+
+def _weights(config: dict[str, Any], kind: _Family, seed: int) -> dict[str, np.ndarray]:
+    hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    weights = {}
+
+    def add(name: str, shape: tuple[int, ...], spread: float, centre: float = 0.0) -> None:
+        # A hash, since numpy's generators may change between its versions.
+        noise = np.frombuffer(shake_256(f"{seed} {name}".encode()).digest(2 * math.prod(shape)), "<i2")
+        weights[name] = (centre + spread * noise.reshape(shape) / 32768).astype(np.float32)
+
+    add("model.embed_tokens.weight", (config["vocab_size"], hidden), 0.5)
+    add("model.norm.weight", (hidden,), 0.3, 1.0)
+    if not config["tie_word_embeddings"]:
+        add("lm_head.weight", (config["vocab_size"], hidden), 0.5)
+    shapes = {
+        "self_attn.q": (queries, hidden),
+        "self_attn.k": (keys, hidden),
+        "self_attn.v": (keys, hidden),
+        "self_attn.o": (hidden, queries),
+        "mlp.gate": (inner, hidden),
+        "mlp.up": (inner, hidden),
+        "mlp.down": (hidden, inner),
+    }
+    for layer in range(config["num_hidden_layers"]):
+        prefix = f"model.layers.{layer}"
+        add(f"{prefix}.input_layernorm.weight", (hidden,), 0.3, 1.0)
+        add(f"{prefix}.post_attention_layernorm.weight", (hidden,), 0.3, 1.0)
+        for name, shape in shapes.items():
+            # Large enough that the layers outweigh the embedding, or a tied model would repeat one token.
+            add(f"{prefix}.{name}_proj.weight", shape, 3 / math.sqrt(shape[1]))
+            if name.partition(".")[2] in kind.biased:
+                add(f"{prefix}.{name}_proj.bias", shape[:1], 0.3)
+        if kind.model_type == "qwen3":
+            add(f"{prefix}.self_attn.q_norm.weight", (head,), 0.5, 1.5)
+            add(f"{prefix}.self_attn.k_norm.weight", (head,), 0.5, 1.5)
+    return weights
+
+
+def _narrow(values: np.ndarray, dtype: str) -> np.ndarray:
+    return (values.view(np.uint32) >> 16).astype(np.uint16) if dtype == "bfloat16" else values.astype(dtype)
+
+
+def _write_shards(folder: Path, tensors: dict[str, np.ndarray], shards: int) -> None:
+    files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)]
+    if shards == 1:
+        files = ["model.safetensors"]
+    weight_map = {name: files[n % shards] for n, name in enumerate(tensors)}
+    for file in files:
+        part = {name: tensor for name, tensor in tensors.items() if weight_map[name] == file}
+        with (folder / file).open("wb") as stream:
+            write_tensors(stream, {name: (t.dtype, t.shape) for name, t in part.items()}, part.values())
+    if shards > 1:
+        index = {"metadata": {}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def _tokenizer() -> dict[str, Any]:
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    vocab = {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(hidden)}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    return {
+        "version": "1.0",
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [{"id": id, "content": text, **flags} for text, id in SPECIAL_TOKENS.items()],
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": None,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab | SPECIAL_TOKENS, "merges": []},
+    }
