@@ -10,6 +10,17 @@ from fastdeploy_dp.errors import ConfigError
 
 MAX_RANKS = 1024
 ALIASES = {"data_parallel_size": "dp", "tensor_parallel_size": "tp"}
+# What a rolling restart may change: nothing that the layout or the listeners depend on.
+ROLLING_SETTINGS = (
+    "model",
+    "revision",
+    "served_model_name",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "kv_cache_tokens",
+    "kernels",
+)
 
 
 def flag(name: str) -> str:

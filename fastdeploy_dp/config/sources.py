@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fastdeploy_dp.config.keys import canonical, nearest
-from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
+from fastdeploy_dp.config.settings import ALIASES, SETTINGS, Config, parse_setting
 from fastdeploy_dp.config.yaml_file import read_settings
 
 PREFIX = "FD_DP_"
 MULTI_API_SERVER = "FD_ENABLE_MULTI_API_SERVER"
+# Variables that steer the command line and are no part of a Config.
+_COMMAND_VARIABLES = ("config", "dry_run", "json", "url")
 
 
 def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: str | None = None) -> Config:
@@ -41,10 +43,11 @@ def _our_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 def unused_settings(cfg: Config, environ: Mapping[str, str]) -> list[str]:
     """Warnings about what the user set to no effect."""
+    known = (*SETTINGS, *ALIASES, *_COMMAND_VARIABLES)
     warnings = [
         f"{variable} is not a setting; did you mean {PREFIX}{meant.upper()}?"
         for variable, name in _our_variables(environ).items()
-        if name not in SETTINGS and (meant := nearest(name))
+        if name not in known and (meant := nearest(name, known))
     ]
     if cfg.engine == "paddle" and cfg.engine_options:
         keys = ", ".join(sorted(cfg.engine_options))

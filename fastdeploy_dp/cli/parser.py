@@ -1,0 +1,100 @@
+"""An argument parser whose errors are one message, and never quote what may be a secret."""
+
+import argparse
+import os
+import re
+from importlib import metadata
+from typing import Any, NoReturn
+
+from fastdeploy_dp.config import values
+from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, nearest
+from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag
+from fastdeploy_dp.config.sources import PREFIX
+from fastdeploy_dp.errors import ConfigError
+
+PROGRAM = "fastdeploy-dp"
+_FLAG = re.compile(r"-[a-zA-Z]|--[a-zA-Z][a-zA-Z-]{0,40}")
+
+
+def _version() -> str:
+    try:
+        return metadata.version(PROGRAM)
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, about: str, **options: Any) -> None:
+        # With abbreviations, each new flag could change what an existing script means.
+        super().__init__(prog, description=f"{about.capitalize()}.", allow_abbrev=False, **options)
+        self.add_argument("--version", action="version", version=f"{PROGRAM} {_version()}")
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}; see {self.prog} --help")
+
+    def read(self, argv: list[str]) -> argparse.Namespace:
+        """Raises ConfigError."""
+        argv = [_with_dashes(word) for word in argv]
+        args, extra = self.parse_known_args(argv)
+        # Flags are checked first, because the value of a misspelt one is left over too.
+        for word in extra:
+            if _FLAG.fullmatch(name := word.partition("=")[0]):
+                self._refuse_flag(name)
+        if extra:
+            self.error(f"argument {argv.index(extra[0]) + 1} is neither a flag nor a flag's value")
+        return args
+
+    def _refuse_flag(self, name: str) -> NoReturn:
+        known = [option for option in self._option_string_actions if option.startswith("--")]
+        if canonical(name) in ENGINE_KEYS and "--config" in known:
+            raise ConfigError(f"{name} is a setting of external engines; put it in the --config file")
+        longer = [option for option in known if len(name) > 4 and option.startswith(name)]
+        if meant := nearest(name.lower(), known) or min(longer, key=len, default=None):
+            raise ConfigError(f"unknown flag {name}; did you mean {meant}?")
+        if name.startswith("--api-key"):
+            self.error("--api-key takes its value after a space or =")
+        self.error(f"unknown flag {name}")
+
+
+def _with_dashes(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def add_setting(group: "argparse._ActionsContainer", name: str, *, show_default: bool = True) -> None:
+    """Adds the flag of a setting. Its value stays text, and is absent unless it was given."""
+    setting = SETTINGS[name]
+    about, default = setting.metadata["about"], setting.default
+    if isinstance(default, bool):
+        add_switch(group, name, about)
+        return
+    if not show_default:
+        about = about.partition(" (default")[0]
+    elif default not in (None, ()):
+        about += f" (default: {default:g})" if isinstance(default, float) else f" (default: {default})"
+    names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
+    metavar = "LIST" if default == () else "N" if setting.type in (int, float, int | None) else "VALUE"
+    group.add_argument(*map(flag, names), dest=name, default=argparse.SUPPRESS, metavar=metavar, help=about)
+
+
+def add_switch(group: "argparse._ActionsContainer", name: str, about: str) -> None:
+    """A flag that can also be turned off, so that it can overrule a variable or a file."""
+    hidden = argparse.SUPPRESS
+    group.add_argument(flag(name), nargs="?", const=True, default=hidden, metavar="BOOL", help=about)
+    group.add_argument(flag(f"no_{name}"), dest=name, action="store_false", default=hidden, help=hidden)
+
+
+def variable(name: str) -> str | None:
+    return os.environ.get(PREFIX + name.upper(), "").strip() or None
+
+
+def is_on(args: argparse.Namespace, name: str) -> bool:
+    """A switch that is no setting, from its flag or else its variable. Raises ConfigError."""
+    try:
+        return values.switch(getattr(args, name, variable(name) or False))
+    except ValueError as error:
+        raise ConfigError(f"{flag(name) if name in args else PREFIX + name.upper()}: {error}") from None
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in SETTINGS}
