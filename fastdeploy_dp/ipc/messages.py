@@ -29,7 +29,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Hello(msgspec.Struct, frozen=True, tag=True):
-    """Asks for the rank's announcement, and for its load from then on."""
+    """Asks for the rank's load reports."""
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True):
@@ -47,15 +47,6 @@ class Abort(msgspec.Struct, frozen=True, tag=True):
 
 
 # To an API server.
-
-
-class Announcement(msgspec.Struct, frozen=True, tag=True):
-    rank: int
-    role: str
-    node_id: str
-    model_version: str
-    max_model_len: int
-    kv_blocks: int
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -95,7 +86,7 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
 
 
 ToRank = Hello | Generate | Abort
-FromRank = Announcement | Step | Refusal
+FromRank = Step | Refusal
 
 encode = msgspec.msgpack.Encoder().encode
 decode_to_rank = msgspec.msgpack.Decoder(ToRank).decode

@@ -1,0 +1,158 @@
+"""What the launcher exchanges with its children and with operators: one JSON object per line."""
+
+from typing import Literal
+
+import msgspec
+
+from fastdeploy_dp.ipc.messages import Load
+
+CONTROL_SOCKET = "control.sock"  # in the run folder
+MAX_LINE_BYTES = 16 << 20
+
+RankState = Literal["starting", "ready", "draining", "restarting", "failed"]
+Stage = Literal["starting", "serving", "draining"]
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+def to_line(message: _Message) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
+# From a child, over the socket that it inherits.
+
+
+class Phase(_Message, frozen=True):
+    text: str
+
+
+class Announcement(_Message, frozen=True):
+    role: str
+    node_id: str
+    address: str
+    model_version: str
+    max_model_len: int
+    kv_blocks: int
+
+
+class Beat(_Message, frozen=True):
+    """Sent by a rank's token loop while it computes or has nothing to do; never by a side thread."""
+
+    load: Load
+    has_served: bool
+
+
+class Pulse(_Message, frozen=True):
+    """Sent by an API server's event loop."""
+
+    version: int  # of the membership that it acts on
+    open_requests: int
+    busy_ranks: list[int]
+    models_in_use: list[str]
+
+
+class Failed(_Message, frozen=True):
+    """A child's last words, or the answer to a command that failed."""
+
+    message: str
+    exit_code: int = 1
+
+
+decode_from_child = msgspec.json.Decoder(Phase | Announcement | Beat | Pulse | Failed).decode
+
+
+# To API servers.
+
+
+class Member(msgspec.Struct, frozen=True):
+    rank: int
+    role: str
+    state: RankState
+    devices: tuple[str, ...]
+    group: int
+    pid: int | None
+    restarts: int
+    crashes: int
+    last_error: str | None
+    announcement: Announcement | None  # None unless the rank is ready or draining
+    earlier_prefill_tokens: int  # computed by the processes before this one
+
+
+class ApiServerInfo(msgspec.Struct, frozen=True):
+    pid: int | None
+    port: int
+    restarts: int
+
+
+class Membership(_Message, frozen=True):
+    version: int
+    stage: Stage
+    members: list[Member]
+    api_servers: list[ApiServerInfo]
+    names: list[str]  # that clients may use for the model, newest first
+    models: dict[str, str]  # version to folder
+    awaited_model: str | None  # the version to wait for while no rank is ready; None if that is not settled
+
+
+decode_membership = msgspec.json.Decoder(Membership).decode
+
+
+# From an operator, over the control socket: one command per connection.
+
+
+class Describe(_Message, frozen=True):
+    pass
+
+
+class Restart(_Message, frozen=True):
+    rank: int
+    force: bool = False
+
+
+class RollingRestart(_Message, frozen=True):
+    settings: dict[str, str] = {}
+    force: bool = False
+
+
+class Scale(_Message, frozen=True):
+    ranks: int
+    force: bool = False
+
+
+class Harm(_Message, frozen=True):
+    """For drills. The launcher sends the signal, since only it knows that the pid is still the rank's."""
+
+    rank: int
+    how: Literal["kill", "freeze"]
+
+
+Command = Describe | Restart | RollingRestart | Scale | Harm
+decode_command = msgspec.json.Decoder(Command).decode
+
+
+# To an operator: any number of Progress, then one of the others.
+
+
+class Progress(_Message, frozen=True):
+    text: str
+
+
+class Description(_Message, frozen=True):
+    pid: int
+    host: str  # as bound; may be a wildcard
+    ports: list[int]
+    log_dir: str
+    stall_timeout: float
+    startup_timeout: float
+    membership: Membership
+    loads: dict[int, Load]  # by rank
+
+
+class Done(_Message, frozen=True):
+    text: str
+
+
+Reply = Progress | Description | Done | Failed
+decode_reply = msgspec.json.Decoder(Reply).decode
