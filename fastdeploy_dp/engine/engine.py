@@ -1,0 +1,183 @@
+"""The built-in engine: requests in, tokens out, one step at a time."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_dp.cache.block_pool import BlockPool
+from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.engine.kernels.choice import load_kernels
+from fastdeploy_dp.engine.kernels.interface import Batch, Span
+from fastdeploy_dp.engine.model import Model
+from fastdeploy_dp.engine.runtime import Tensor
+from fastdeploy_dp.engine.sampler import pick_token, score_token
+from fastdeploy_dp.engine.scheduler import Scheduler
+from fastdeploy_dp.engine.sequence import Chunk, Sequence
+from fastdeploy_dp.engine.stop_tokens import eos_token_ids
+from fastdeploy_dp.engine.weight_cache import WeightCache, default_cache_dir
+from fastdeploy_dp.engine.weights import Weights
+from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
+from fastdeploy_dp.ipc.messages import Generate, Load, Output
+
+# A row of logits is as long as the vocabulary, so a prompt's rows are never all held at once.
+_LOGIT_ROWS = 64
+
+
+class Engine:
+    """Not thread-safe: after construction, one thread makes all calls.
+
+    `kv_cache_tokens` may be None only on a GPU, where the cache then takes most of the free memory.
+    Raises ConfigError or StartupError.
+    """
+
+    def __init__(
+        self,
+        cfg: Config,
+        folder: Path,
+        *,
+        device: str,
+        threads: int,
+        kv_cache_tokens: int | None,
+        on_phase: Callable[[str], None],
+        on_progress: Callable[[], None],
+    ) -> None:
+        spec = read_spec(folder)
+        kv_blocks = None if kv_cache_tokens is None else blocks_for(kv_cache_tokens)
+        if kv_blocks is not None:
+            _model_length(cfg, spec, kv_blocks)  # refuses before the slow part
+        on_phase("loading weights")
+        weights = Weights(folder, spec)
+        cache_dir = Path(cfg.cache_dir).expanduser() if cfg.cache_dir else default_cache_dir()
+        kernels = load_kernels(
+            "gpu" if device == "gpu" else cfg.kernels,
+            spec,
+            weights.matrices,
+            WeightCache(cache_dir, folder, on_phase, on_progress),
+            threads=threads,
+            kv_blocks=kv_blocks,
+        )
+        self.kv_blocks = kernels.kv_blocks
+        self.max_model_len = _model_length(cfg, spec, self.kv_blocks)
+        on_phase("preparing kernels")
+        self._model = Model(spec, kernels, weights.vectors, on_progress)
+        self._scheduler = Scheduler(
+            BlockPool(self.kv_blocks),
+            max_seqs=cfg.max_num_seqs or 64,
+            max_batched_tokens=cfg.max_num_batched_tokens or (2048 if device == "gpu" else 256),
+        )
+        self._vocabulary = range(spec.vocab_size)
+        self._eos = eos_token_ids(folder, spec)
+        self._prefill_tokens = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting)
+
+    def load(self) -> Load:
+        scheduler = self._scheduler
+        return Load(len(scheduler.running), len(scheduler.waiting), scheduler.pool.used, self._prefill_tokens)
+
+    def add(self, key: int, request: Generate) -> None:
+        """Replaces any request with that key. Raises ValueError for one that can never run."""
+        sampling, tokens = request.sampling, request.prompt + request.output
+        if not request.prompt:
+            raise ValueError("the prompt is empty")
+        if len(tokens) + (sampling.max_tokens > len(request.output)) > self.max_model_len:
+            raise ValueError(
+                f"the prompt has {len(tokens)} tokens, which leaves no room for an answer "
+                f"within the limit of {self.max_model_len}"
+            )
+        for field, ids in (("the prompt", tokens), ("logit_bias", list(sampling.logit_bias))):
+            for token in (min(ids, default=0), max(ids, default=0)):
+                if token not in self._vocabulary:
+                    raise ValueError(
+                        f"token id {token} in {field} is outside the vocabulary of {len(self._vocabulary)}"
+                    )
+        stop_ids = (*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos))
+        self.abort(key)
+        self._scheduler.add(
+            Sequence(
+                key,
+                tokens,
+                len(request.prompt),
+                sampling,
+                request.cache_salt,
+                stop_ids=frozenset(token for token in stop_ids if token in self._vocabulary),
+                # An attempt that produced output has sent them already.
+                prompt_logprobs=[] if sampling.prompt_logprobs and not request.output else None,
+            )
+        )
+
+    def abort(self, key: int) -> None:
+        self._scheduler.remove(key)
+
+    def step(self) -> list[Output]:
+        """At most one output per request; none for a request that is still in its prompt."""
+        chunks = self._scheduler.schedule()
+        if not chunks:
+            return []
+        batch = Batch([Span(c.start, c.sequence.tokens[c.start : c.stop], c.sequence.blocks) for c in chunks])
+        hidden = self._model.forward(batch)
+        due: dict[int, Sequence] = {}
+        for chunk, row in zip(chunks, batch.first_rows, strict=True):
+            sequence = chunk.sequence
+            self._scheduler.complete(chunk)
+            self._prefill_tokens += max(0, min(chunk.stop, sequence.prompt_length) - chunk.start)
+            self._score_prompt(chunk, hidden, row)
+            if not sequence.pending:
+                due[row + len(chunk) - 1] = sequence
+        return list(map(self._advance, due.values(), self._logits(hidden, list(due))))
+
+    def _logits(self, hidden: Tensor, rows: list[int]) -> Iterator[NDArray[np.float32]]:
+        for start in range(0, len(rows), _LOGIT_ROWS):
+            yield from self._model.logits(hidden, rows[start : start + _LOGIT_ROWS])
+
+    def _score_prompt(self, chunk: Chunk, hidden: Tensor, first_row: int) -> None:
+        sequence = chunk.sequence
+        if (scores := sequence.prompt_logprobs) is None:
+            return
+        # After a preemption, the chunk may cover positions that have been scored.
+        positions = range(len(scores), min(chunk.stop, sequence.prompt_length - 1))
+        rows = [first_row + position - chunk.start for position in positions]
+        for position, logits in zip(positions, self._logits(hidden, rows), strict=True):
+            scores.append(score_token(logits, sequence.tokens[position + 1], sequence.sampling.logprobs or 0))
+
+    def _advance(self, sequence: Sequence, logits: NDArray[np.float32]) -> Output:
+        sampling = sequence.sampling
+        output = Output(sequence.key, sequence.generated, None)
+        if not sequence.answered:
+            output.cached_tokens = sequence.cached_tokens or 0
+            output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+            sequence.answered = True
+        if sequence.generated < sampling.max_tokens:
+            output.token = pick_token(logits, sequence)
+            sequence.tokens.append(output.token)
+            if sampling.logprobs is not None:
+                output.logprobs = score_token(logits, output.token, sampling.logprobs)
+        if output.token in sequence.stop_ids:
+            output.finish = "stop"
+        elif sequence.generated >= sampling.max_tokens or len(sequence.tokens) >= self.max_model_len:
+            output.finish = "length"
+        if output.finish:
+            self._scheduler.remove(sequence.key)
+        return output
+
+
+def _model_length(cfg: Config, spec: ModelSpec, kv_blocks: int) -> int:
+    capacity = kv_blocks * BLOCK_SIZE
+    length = cfg.max_model_len or min(spec.max_positions, capacity)
+    if length > spec.max_positions:
+        raise ConfigError(
+            f"--max-model-len {length} is more than the {spec.max_positions} tokens that the model "
+            "was made for; lower it"
+        )
+    if length > capacity:
+        raise ConfigError(
+            f"--max-model-len {length} is more than the {capacity} tokens that a rank's KV cache holds; "
+            "lower it, or raise --kv-cache-tokens"
+        )
+    return length

@@ -1,0 +1,85 @@
+"""Puts a model's matrices where the chosen kernels can use them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_dp.checkpoint.model_spec import ModelSpec
+from fastdeploy_dp.checkpoint.tensor_file import Layout
+from fastdeploy_dp.engine.kernels.interface import Kernels
+from fastdeploy_dp.engine.kernels.plain import PlainKernels
+from fastdeploy_dp.engine.runtime import paddle
+from fastdeploy_dp.engine.weight_cache import WeightCache
+from fastdeploy_dp.engine.weights import Matrix
+from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
+
+# Of the memory that the weights leave free; the rest is for activations and Paddle's workspaces.
+_GPU_KV_SHARE = 0.8
+
+
+class _Float32:
+    """Paddle has no 16-bit matmul on a CPU."""
+
+    name = "float32"
+
+    def layout(self, matrix: Matrix) -> Layout:
+        return np.dtype(np.float32), matrix.shape
+
+    def pack(self, matrix: Matrix) -> NDArray[Any]:
+        return matrix.read(np.dtype(np.float32))
+
+
+def load_kernels(
+    kind: str,
+    spec: ModelSpec,
+    matrices: Mapping[str, Matrix],
+    cache: WeightCache,
+    *,
+    threads: int,
+    kv_blocks: int | None,
+) -> Kernels:
+    """`kind` is "gpu", or for a CPU "tuned" or "plain". Raises StartupError."""
+    if kind == "gpu":
+        return _on_gpu(spec, matrices, cache, kv_blocks)
+    if kv_blocks is None:
+        raise ValueError("on a CPU the size of the KV cache must be given")
+    paddle.set_device("cpu")
+    if kind == "plain":
+        paddle.base.core.set_num_threads(threads)
+        mapped = cache.load(matrices, _Float32())
+        return PlainKernels(spec, {name: paddle.from_dlpack(mapped[name]) for name in matrices}, kv_blocks)
+
+    # LLVM is large, and the other kinds have no use for it.
+    from fastdeploy_dp.engine.kernels.cpu.jit import host_target
+    from fastdeploy_dp.engine.kernels.cpu.panels import Panels
+    from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
+
+    target = host_target()
+    packed = cache.load(matrices, Panels(target))
+    outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
+    return TunedKernels(spec, packed, outputs, target, threads=threads, kv_blocks=kv_blocks)
+
+
+def _on_gpu(
+    spec: ModelSpec, matrices: Mapping[str, Matrix], cache: WeightCache, kv_blocks: int | None
+) -> Kernels:
+    if not paddle.is_compiled_with_cuda() or not paddle.device.cuda.device_count():
+        raise StartupError("Paddle sees no GPU; install paddlepaddle-gpu, or start with --device cpu")
+    paddle.set_device("gpu:0")  # a rank sees only its own device
+    try:
+        tensors = {}
+        for name, matrix in matrices.items():
+            tensors[name] = paddle.to_tensor(matrix.read(matrix.dtype))
+            cache.on_progress()
+        if kv_blocks is None:
+            free, _ = paddle.cuda.mem_get_info()
+            kv_blocks = max(1, int(free * _GPU_KV_SHARE) // (spec.kv_bytes_per_token * BLOCK_SIZE))
+        return PlainKernels(spec, tensors, kv_blocks, device="gpu:0")
+    except MemoryError:
+        raise StartupError(
+            "the weights and the KV cache do not fit in the GPU's free memory; "
+            "lower --kv-cache-tokens, free the GPU, or choose a smaller model"
+        ) from None

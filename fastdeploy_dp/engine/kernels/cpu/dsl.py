@@ -1,0 +1,298 @@
+"""Just enough of a language to write kernels in Python and get LLVM IR.
+
+Python's own loops and lists unroll; `Code.loop` and `Code.when` run in the kernel. No operation has a
+fast-math flag, so LLVM keeps every sum in the order written.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+
+_BYTES = {"half": 2, "float": 4, "i32": 4, "i64": 8}
+
+
+@dataclass(frozen=True)
+class Type:
+    element: str
+    lanes: int = 0  # 0 for a scalar
+
+    def __str__(self) -> str:
+        return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
+
+
+INDEX = Type("i64")
+
+
+def floats(lanes: int) -> Type:
+    return Type("float", lanes)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A scalar or vector. A number or a scalar that meets a vector is repeated in every lane."""
+
+    code: Code
+    type: Type
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def _binary(self, on_integers: str, on_floats: str, other: Operand, element: str = "") -> Value:
+        lanes = max(self.type.lanes, other.type.lanes if isinstance(other, Value) else 0)
+        common = Type(self.type.element, lanes)
+        operation = on_floats if common.element == "float" else on_integers
+        left, right = self.code.value(self, common), self.code.value(other, common)
+        return self.code.compute(Type(element or common.element, lanes), f"{operation} {left}, {right.name}")
+
+    def __add__(self, other: Operand) -> Value:
+        return self._binary("add", "fadd", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._binary("sub", "fsub", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._binary("mul", "fmul", other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self._binary("", "fdiv", other)
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return self._binary("udiv", "", other)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self._binary("urem", "", other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self._binary("shl", "", other)
+
+    def __and__(self, other: Operand) -> Value:
+        return self._binary("and", "", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._binary("icmp slt", "fcmp olt", other, "i1")
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._binary("icmp sgt", "fcmp ogt", other, "i1")
+
+    def equals(self, other: Operand) -> Value:
+        return self._binary("icmp eq", "fcmp oeq", other, "i1")
+
+    def where(self, condition: Value, otherwise: Operand) -> Value:
+        return self.code.compute(
+            self.type, f"select {condition}, {self}, {self.code.value(otherwise, self.type)}"
+        )
+
+    def at_most(self, limit: Operand) -> Value:
+        return self.code.value(limit, self.type).where(self > limit, self)
+
+    def at_least(self, limit: Operand) -> Value:
+        return self.code.value(limit, self.type).where(self < limit, self)
+
+    def plus_product(self, left: Operand, right: Operand) -> Value:
+        """One fused multiply-add, where the processor has it."""
+        factors = (self.code.value(factor, self.type) for factor in (left, right))
+        return self._intrinsic("fmuladd", *factors, self)
+
+    def sqrt(self) -> Value:
+        return self._intrinsic("sqrt", self)
+
+    def _intrinsic(self, name: str, *arguments: Value) -> Value:
+        function = f"{self.type} @llvm.{name}.{f'v{self.type.lanes}' if self.type.lanes else ''}f32"
+        self.code.declare(f"{function}({', '.join(str(argument.type) for argument in arguments)})")
+        return self.code.compute(self.type, f"call {function}({', '.join(map(str, arguments))})")
+
+    def cast(self, instruction: str, element: str) -> Value:
+        to = Type(element, self.type.lanes)
+        return self.code.compute(to, f"{instruction} {self} to {to}")
+
+    def lane(self, index: int) -> Value:
+        return self.code.compute(Type(self.type.element), f"extractelement {self}, i32 {index}")
+
+    def halves(self) -> tuple[Value, Value]:
+        half = Type(self.type.element, self.type.lanes // 2)
+        low, high = (
+            self.code.compute(
+                half, f"shufflevector {self}, {self.type} poison, {self.code.ramp(half.lanes, first)}"
+            )
+            for first in (0, half.lanes)
+        )
+        return low, high
+
+
+Operand = Value | int | float
+Index = Value | int
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Offsets count elements."""
+
+    code: Code
+    element: str
+    name: str
+
+    def __add__(self, offset: Index) -> Pointer:
+        index = self.code.value(offset, INDEX)
+        address = self.code.compute(Type("ptr"), f"getelementptr {self.element}, ptr {self.name}, {index}")
+        return Pointer(self.code, self.element, address.name)
+
+    def __getitem__(self, offset: Index) -> Value:
+        return self.load(offset, 0)
+
+    def __setitem__(self, offset: Index, value: Value) -> None:
+        self.code.emit(f"store {value}, ptr {(self + offset).name}, align {_BYTES[self.element]}")
+
+    def load(self, offset: Index, lanes: int) -> Value:
+        kind = Type(self.element, lanes)
+        return self.code.compute(
+            kind, f"load {kind}, ptr {(self + offset).name}, align {_BYTES[self.element]}"
+        )
+
+    def prefetch(self, offset: Index) -> None:
+        """Into the second-level cache. Any address will do: a prefetch never faults."""
+        self.code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.code.emit(f"call void @llvm.prefetch.p0(ptr {(self + offset).name}, i32 0, i32 2, i32 1)")
+
+
+class Variable:
+    """A value that changes from one turn of a loop to the next. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._code, self._type = initial.code, initial.type
+        self._slot = self._code.allocate(str(initial.type))
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return self._code.compute(self._type, f"load {self._type}, ptr {self._slot}")
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._code.emit(f"store {value}, ptr {self._slot}")
+
+    def add_product(self, left: Value, right: Value) -> None:
+        self.value = self.value.plus_product(left, right)
+
+
+class Code:
+    """One function, `void kernel(int64 *arguments)`, that any number of threads may run at once.
+
+    The arguments are the next task's number, the number of tasks, and then those that the kernel asks
+    for with `integer` and `pointer`, in that order.
+    """
+
+    def __init__(self) -> None:
+        self.argument_count = 2
+        self._arguments = Pointer(self, "i64", "%arguments")
+        self._numbers = count()
+        self._declarations: dict[str, None] = {}
+        self._allocations: list[str] = []
+        self._body: list[str] = []
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                *(f"declare {declaration}" for declaration in self._declarations),
+                # Without these attributes LLVM splits 512-bit vectors on some processors.
+                'define void @kernel(ptr %arguments) nounwind "min-legal-vector-width"="512" '
+                '"prefer-vector-width"="512" {',
+                *self._allocations,
+                *self._body,
+                "ret void\n}",
+            ]
+        )
+
+    def emit(self, line: str) -> None:
+        self._body.append(line)
+
+    def declare(self, signature: str) -> None:
+        self._declarations[signature] = None
+
+    def compute(self, kind: Type, instruction: str) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self.emit(f"{name} = {instruction}")
+        return Value(self, kind, name)
+
+    def allocate(self, kind: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._allocations.append(f"{name} = alloca {kind}, align 64")
+        return name
+
+    def value(self, operand: Operand, kind: Type) -> Value:
+        if not isinstance(operand, Value):
+            text = str(operand)
+            if kind.element == "float":  # IR spells a float as the bits of the equal double
+                text = "0x" + struct.pack(">d", *struct.unpack("f", struct.pack("f", operand))).hex()
+            return Value(self, kind, f"splat ({kind.element} {text})" if kind.lanes else text)
+        if operand.type == kind:
+            return operand
+        first = self.compute(kind, f"insertelement {kind} poison, {operand}, i32 0")
+        return self.compute(
+            kind, f"shufflevector {first}, {kind} poison, <{kind.lanes} x i32> zeroinitializer"
+        )
+
+    def ramp(self, lanes: int, first: int = 0) -> Value:
+        return Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {first + n}' for n in range(lanes))}>")
+
+    def zeros(self, lanes: int) -> Value:
+        return self.value(0, floats(lanes))
+
+    def integer(self) -> Value:
+        self.argument_count += 1
+        return self._arguments[self.argument_count - 1]
+
+    def pointer(self, element: str = "float") -> Pointer:
+        return Pointer(self, element, self.integer().cast("inttoptr", "ptr").name)
+
+    def scratch(self, size: int) -> Pointer:
+        """Floats on the stack of the thread that runs the kernel."""
+        return Pointer(self, "float", self.allocate(f"[{size} x float]"))
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        label = f"when{next(self._numbers)}"
+        self.emit(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
+        yield
+        self.emit(f"br label %{label}.end\n{label}.end:")
+
+    @contextmanager
+    def _repeat(self) -> Iterator[str]:
+        label = f"loop{next(self._numbers)}"
+        self.emit(f"br label %{label}\n{label}:")
+        yield label
+        self.emit(f"br label %{label}\n{label}.end:")
+
+    def _leave_unless(self, condition: Value, label: str) -> None:
+        self.emit(f"br {condition}, label %{label}.body, label %{label}.end\n{label}.body:")
+
+    @contextmanager
+    def loop(self, stop: Index, *, start: Index = 0, step: int = 1) -> Iterator[Value]:
+        counter = Variable(self.value(start, INDEX))
+        with self._repeat() as label:
+            index = counter.value
+            self._leave_unless(index < stop, label)
+            yield index
+            counter.value = index + step
+
+    @contextmanager
+    def tasks(self) -> Iterator[Value]:
+        """Each thread takes the next task until none is left, so a delayed thread holds nobody up."""
+        total = self._arguments[1]
+        with self._repeat() as label:
+            task = self.compute(INDEX, "atomicrmw add ptr %arguments, i64 1 monotonic")
+            self._leave_unless(task < total, label)
+            yield task
+
+    def strips(self, size: int, lanes: int) -> Iterator[tuple[Value, int]]:
+        """Offsets and widths that cover `size` elements: a loop of whole vectors, then a narrower one."""
+        whole = size - size % lanes
+        if whole:
+            with self.loop(whole, step=lanes) as offset:
+                yield offset, lanes
+        if size > whole:
+            yield self.value(whole, INDEX), size - whole

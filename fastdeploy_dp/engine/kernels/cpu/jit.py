@@ -1,0 +1,92 @@
+"""Compiles kernels inside the process, and runs them on a rank's threads."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from fastdeploy_dp.engine.kernels.cpu.dsl import Code
+from fastdeploy_dp.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    lanes: int  # floats in a vector register
+    accumulators: int  # vector registers for sums; the others hold the operands
+    widens_float16: bool
+
+
+@cache
+def host_target() -> Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot tell on some systems; the architecture's baseline still works
+        features = llvm.FeatureMap()
+    arm = triple.startswith("aarch64")
+    lanes = 16 if features.get("avx512f") else 8 if features.get("avx2") else 4
+    return Target(
+        triple,
+        llvm.get_host_cpu_name(),
+        features.flatten(),
+        lanes,
+        accumulators=24 if arm or lanes == 16 else 12,
+        widens_float16=arm or bool(features.get("f16c")),
+    )
+
+
+def optimise(code: Code, target: Target) -> tuple[Any, Any]:
+    """LLVM's module, and the machine that turns it into instructions."""
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+    module = llvm.parse_assembly(str(code))
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    # Kernels come vectorised and unrolled as they should be; more passes would only slow the start.
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module, machine
+
+
+@cache
+def _parallel() -> Callable[..., None]:
+    """GOMP_parallel(function, argument, threads, flags), of the OpenMP library that Paddle links."""
+    try:
+        function = ctypes.CDLL("libgomp.so.1").GOMP_parallel
+    except OSError:
+        raise StartupError("libgomp.so.1 is missing; install the libgomp1 or libgomp package") from None
+    function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    function.restype = None
+    return function
+
+
+class Kernel:
+    """One call at a time. The caller keeps alive whatever its pointer arguments point to."""
+
+    def __init__(self, code: Code, target: Target, threads: int) -> None:
+        self._engine = llvm.create_mcjit_compiler(*optimise(code, target))  # owns the machine code
+        self._engine.finalize_object()
+        self._address = self._engine.get_function_address("kernel")
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+        self._arguments = (ctypes.c_int64 * code.argument_count)()
+        self._threads = threads
+        self._parallel = _parallel() if threads > 1 else None
+
+    def __call__(self, tasks: int, *arguments: int) -> None:
+        self._arguments[:] = (0, tasks, *arguments)
+        if self._parallel and tasks > 1:
+            # Always the whole team: libgomp ends the threads that a smaller one leaves out.
+            self._parallel(self._address, self._arguments, self._threads, 0)
+        else:
+            self._function(self._arguments)

@@ -1,0 +1,35 @@
+"""Functions on vectors whose result in a lane depends on nothing but their input."""
+
+import math
+from collections.abc import Callable
+
+from fastdeploy_dp.engine.kernels.cpu.dsl import Value
+
+# Adding this leaves the nearest integer in the low bits of a float32.
+_ROUNDER = 1.5 * 2**23
+# In two parts, the first so short that its product with a small integer is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Results below exp(-64) become 0: they add nothing to a sum, and would lead to slow subnormal products.
+_SMALLEST, _LARGEST = -64.0, 88.0
+
+
+def exp(x: Value) -> Value:
+    """As 2**n * exp(rest), with the series for a rest of at most ln(2) / 2. Exactly 1 at 0."""
+    code = x.code
+    bounded = x.at_least(_SMALLEST).at_most(_LARGEST)
+    rounded = code.value(_ROUNDER, x.type).plus_product(bounded, math.log2(math.e))
+    n = rounded - _ROUNDER
+    rest = bounded.plus_product(n, -_LN2_HIGH).plus_product(n, -_LN2_LOW)
+    series = code.value(1 / math.factorial(7), x.type)
+    for power in reversed(range(7)):
+        series = code.value(1 / math.factorial(power), x.type).plus_product(series, rest)
+    two_to_n = ((rounded.cast("bitcast", "i32") + 127) << 23).cast("bitcast", "float")
+    return code.value(0, x.type).where(x < _SMALLEST, series * two_to_n)
+
+
+def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduces a power of two of lanes to a scalar, always by the same tree."""
+    while vector.type.lanes > 1:
+        vector = combine(*vector.halves())
+    return vector.lane(0)

@@ -1,0 +1,34 @@
+"""Imports Paddle without the marks that it leaves on a process. The engine takes Paddle from here."""
+
+import os
+import signal
+import threading
+import warnings
+from typing import Any, TypeAlias
+
+__all__ = ["Tensor", "paddle"]
+
+# libgomp reads this once, when Paddle loads it. Its default spins for milliseconds, on cores that other
+# ranks may need; this much only bridges the microseconds between two kernels of a step.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+# Paddle warns about any other value. The kernels get their thread count as an argument.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "No ccache found")
+    import paddle
+
+Tensor: TypeAlias = Any
+
+
+def _restore_signal_handlers() -> None:
+    # Paddle's handlers report SIGTERM as a crash. It installs them behind Python's back, so Python still
+    # knows the ones that were there.
+    paddle.disable_signal_handler()
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT):
+            if (handler := signal.getsignal(number)) is not None:
+                signal.signal(number, handler)
+
+
+_restore_signal_handlers()

@@ -1,0 +1,88 @@
+"""From one row of logits to a token. Keeps no state, so a sequence can go on in any process."""
+
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_dp.engine.sequence import Sequence
+from fastdeploy_dp.ipc.messages import Logprobs, Sampling
+
+Scores = NDArray[np.floating[Any]]
+
+# Beyond any real score, yet the difference of two such values still fits in a float32.
+_LIMIT = 1e30
+
+
+def pick_token(logits: Scores, sequence: Sequence) -> int:
+    sampling = sequence.sampling
+    # Extreme settings overflow by design: `_finite` and `exp` turn the infinities back into numbers.
+    with np.errstate(all="ignore"):
+        scores = _adjust(_finite(logits), sequence)
+        if not sampling.temperature > 0:
+            return int(scores.argmax())
+        weights = np.exp((scores.astype(np.float64) - scores.max()) / sampling.temperature)
+    candidates = np.flatnonzero(weights >= _cutoff(weights, sampling))
+    if not len(candidates):
+        return int(scores.argmax())
+    cumulative = np.cumsum(weights[candidates])
+    draw = _uniform(sampling.seed, sequence.generated) * cumulative[-1]
+    return int(candidates[np.searchsorted(cumulative, draw)])
+
+
+def score_token(logits: Scores, token: int, alternatives: int) -> Logprobs:
+    """Log-probabilities under the model itself, before any sampling setting."""
+    logits = _finite(logits)
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    top = []
+    if (count := min(alternatives, len(logits))) > 0:
+        contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+        best = contenders[np.argsort(-logits[contenders], kind="stable")[:count]]
+        top = [(int(index), float(logprobs[index])) for index in best]
+    return Logprobs(float(logprobs[token]), top)
+
+
+def _finite(scores: Scores) -> Scores:
+    if scores.min() >= -_LIMIT and scores.max() <= _LIMIT:
+        return scores
+    return np.clip(np.nan_to_num(scores, nan=-_LIMIT), -_LIMIT, _LIMIT)
+
+
+def _adjust(logits: Scores, sequence: Sequence) -> Scores:
+    sampling = sequence.sampling
+    penalised = sampling.presence_penalty or sampling.frequency_penalty
+    too_early = sequence.generated < sampling.min_tokens
+    if not (sampling.logit_bias or penalised or too_early or sampling.repetition_penalty != 1):
+        return logits
+    scores: Scores = logits.astype(np.float64)
+    if sampling.logit_bias:
+        scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = np.array(sequence.tokens)
+        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    if penalised and sequence.generated:
+        produced, counts = np.unique(sequence.tokens[sequence.prompt_length :], return_counts=True)
+        scores[produced] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    scores = _finite(scores)
+    # If every token would stop the sequence, one of them has to.
+    if too_early and len(sequence.stop_ids) < len(scores):
+        scores[list(sequence.stop_ids)] = -np.inf
+    return scores
+
+
+def _cutoff(weights: Scores, sampling: Sampling) -> float:
+    """The least weight that passes min_p, top_k and top_p, in that order. The best token weighs 1."""
+    cutoff = max(float(np.finfo(np.float64).tiny), sampling.min_p)
+    if 0 < sampling.top_k < len(weights):
+        cutoff = max(cutoff, float(np.partition(weights, -sampling.top_k)[-sampling.top_k]))
+    if sampling.top_p < 1 and len(ranked := np.sort(weights[weights >= cutoff])[::-1]):
+        cumulative = np.cumsum(ranked)
+        cutoff = float(ranked[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])])
+    return cutoff
+
+
+def _uniform(seed: int, position: int) -> float:
+    digest = blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
