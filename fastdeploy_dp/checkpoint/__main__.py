@@ -1,16 +1,24 @@
-"""Downloads a model in a process of its own, which Ctrl-C can end at any moment.
+"""Fetches and checks a model in a process of its own, which Ctrl-C can end at any moment.
 
-Reads [model, revision] as JSON on standard input. Prints the folder, or the reason for failing.
+Reads [model, revision] as JSON on standard input, and writes [exit code, folder or reason] to the
+descriptor that its argument names.
 """
 
 import json
+import os
 import sys
 
+from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.checkpoint.download import fetch_model
+from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
+from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.errors import UserError
 
 try:
-    print(fetch_model(*json.load(sys.stdin)))
+    folder = fetch_model(*json.load(sys.stdin))
+    for check in (read_spec, weight_files, Tokenizer, ChatTemplate):
+        check(folder)
+    result = 0, str(folder)
 except UserError as error:
-    print(error)
-    sys.exit(error.exit_code)
+    result = error.exit_code, str(error)
+os.write(int(sys.argv[1]), json.dumps(result).encode() + b"\n")

@@ -1,0 +1,24 @@
+"""What the launcher hands to a child as it starts it."""
+
+from dataclasses import dataclass
+
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.settings import Config
+
+
+@dataclass(frozen=True)
+class RankOrders:
+    cfg: Config  # its model is a local folder
+    plan: RankPlan
+    suffix: str
+    epoch: int  # differs for each start, so that nothing meant for a dead process reaches its successor
+
+
+@dataclass(frozen=True)
+class ApiServerOrders:
+    cfg: Config
+    suffix: str
+    index: int
+    servers: int
+    listener_fd: int
+    own_rank: int | None

@@ -1,0 +1,38 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self._param = param
+        self._code = code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}}
+
+    def response(self) -> Response:
+        headers = {}
+        if self.status in (429, 503):
+            headers["retry-after"] = "1"
+        if self.status == 401:
+            headers["www-authenticate"] = "Bearer"
+        if self._code == "request_crashes_ranks":
+            headers["x-should-retry"] = "false"  # or the SDK would send it twice more
+        return json_response(self.body(), self.status, headers)
+
+
+def bad_field(param: str, problem: str, code: str | None = None) -> ApiError:
+    return ApiError(400, f"{param}: {problem}", param, code)
+
+
+def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")

@@ -1,0 +1,81 @@
+"""One choice of a response, built up from a rank's outputs."""
+
+from dataclasses import dataclass, field
+
+from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
+from fastdeploy_dp.gateway.schema import ChatRequest, Generation
+from fastdeploy_dp.gateway.text import Detokenizer, StopMatcher
+from fastdeploy_dp.ipc.messages import FinishReason, Logprobs, Output
+
+
+@dataclass(slots=True)
+class Scored:
+    token: int
+    offset: int  # of its text within the choice's
+    logprobs: Logprobs | None  # None for the first token of a prompt
+
+
+@dataclass(slots=True)
+class Piece:
+    """A stretch of a choice: one chunk of a stream, or all of an answer."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    scored: list[Scored] = field(default_factory=list)
+    prompt: list[int] | None = None  # in the first piece
+    finish: FinishReason | None = None
+
+    def extend(self, later: "Piece") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        self.scored += later.scored
+        self.prompt = self.prompt or later.prompt
+        self.finish = later.finish
+
+
+class Choice:
+    def __init__(self, index: int, prompt: list[int], request: Generation, tokenizer: Tokenizer) -> None:
+        self._index = index
+        self._prompt = prompt
+        self._request = request
+        self._tokenizer = tokenizer
+        self._length = 0
+        self._text = Detokenizer(
+            tokenizer, skip_special=request.skip_special_tokens, starts_text=isinstance(request, ChatRequest)
+        )
+        stops = [request.stop] if isinstance(request.stop, str) else request.stop
+        self._stops = StopMatcher(stops, include=request.include_stop_str_in_output)
+
+    def take(self, output: Output) -> Piece:
+        piece = Piece(self._index, finish=output.finish)
+        if output.position == 0:
+            piece.prompt = self._prompt
+            if self._request.echo:
+                self._echo(piece, output.prompt_logprobs)
+        new = ""
+        if output.token is not None:
+            piece.token_ids.append(output.token)
+            if output.logprobs:
+                piece.scored.append(Scored(output.token, self._length, output.logprobs))
+            if output.finish != "stop" or self._request.include_stop_str_in_output:
+                new = self._text.push(output.token)
+        if output.finish:
+            new += self._text.flush()
+        self._length += len(new)
+        safe, stopped = self._stops.push(new, armed=output.position + 1 >= self._request.min_tokens)
+        piece.text += safe + self._stops.flush() if output.finish else safe
+        if stopped:
+            piece.finish = "stop"
+        return piece
+
+    def _echo(self, piece: Piece, scores: list[Logprobs] | None) -> None:
+        text = Detokenizer(self._tokenizer, skip_special=self._request.skip_special_tokens, starts_text=True)
+        for position, token in enumerate(self._prompt):
+            if scores is not None:
+                piece.scored.append(
+                    Scored(token, len(piece.text), scores[position - 1] if position else None)
+                )
+            piece.text += text.push(token)
+        piece.text += text.flush()
+        self._length = len(piece.text)

@@ -1,0 +1,58 @@
+"""What every request passes through: its id, the key, and its log line."""
+
+import hmac
+import logging
+import re
+import secrets
+import time
+from collections.abc import Awaitable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fastdeploy_dp.gateway.api_error import ApiError
+
+PROBES = ("/health", "/live")
+_POLLED = (*PROBES, "/status", "/metrics")  # asked for so often that they would bury the log
+_USABLE_ID = re.compile(rb"[!-~]{1,128}")
+
+log = logging.getLogger(__name__)
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app = app
+        self._key = api_key.encode() if api_key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status = time.monotonic(), 0
+        headers = dict(scope["headers"])
+        request_id = headers.get(b"x-request-id", b"")
+        if not _USABLE_ID.fullmatch(request_id):
+            request_id = secrets.token_hex(16).encode()
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+            return send(message)
+
+        state = scope["state"] = {"summary": ""}
+        try:
+            if scope["path"] in PROBES or self._admits(headers.get(b"authorization", b"")):
+                await self._app(scope, receive, send_with_id)
+            else:
+                message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
+                await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send_with_id)
+        finally:
+            if scope["path"] not in _POLLED or status == 401:
+                line = f"{scope['method']} {scope['raw_path'][:200].decode('latin-1')} {status}"
+                log.info(
+                    "%s id=%s%s %.3fs", line, request_id.decode(), state["summary"], time.monotonic() - began
+                )
+
+    def _admits(self, authorization: bytes) -> bool:
+        scheme, _, token = authorization.partition(b" ")
+        return self._key is None or (
+            hmac.compare_digest(token.strip(), self._key) and scheme.lower() == b"bearer"
+        )

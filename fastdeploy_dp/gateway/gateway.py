@@ -1,0 +1,130 @@
+"""An API server's view of the deployment, and the admission of requests to it."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.types import Send
+
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.gateway.api_error import ApiError, bad_field
+from fastdeploy_dp.gateway.body import parse_object, read_body
+from fastdeploy_dp.gateway.dispatcher import Dispatcher
+from fastdeploy_dp.gateway.exchange import Exchange, StreamedExchange, WholeExchange
+from fastdeploy_dp.gateway.schema import ChatRequest, CompletionRequest, validate
+from fastdeploy_dp.gateway.served_model import AnyRequest, ServedModel
+from fastdeploy_dp.gateway.tally import Tally
+from fastdeploy_dp.ipc.control import Membership, Pulse
+from fastdeploy_dp.ipc.ledger import Column
+
+INLINE_BODY_BYTES = 8 << 10  # larger bodies are parsed and tokenized in a thread
+
+
+class Gateway:
+    def __init__(self, cfg: Config, tally: Tally, own_rank: int | None) -> None:
+        self.cfg = cfg
+        self.tally = tally
+        self.dispatcher = Dispatcher(cfg, tally, own_rank)
+        self.membership = Membership(-1, "starting", [], [], [], {}, None)
+        self.models: dict[str, ServedModel] = {}
+        self.launcher_heard = time.monotonic()
+        self._changed = asyncio.Event()
+        self._exchanges: set[Exchange] = set()
+        self._open_requests = 0
+        self._models_in_use: Counter[str] = Counter()
+
+    async def follow(self, membership: Membership) -> None:
+        self.launcher_heard = time.monotonic()
+        if membership.version == self.membership.version:
+            return
+        self.models = {
+            version: self.models.get(version) or await asyncio.to_thread(ServedModel, version, Path(folder))
+            for version, folder in membership.models.items()
+        }
+        announcements = [member.announcement for member in membership.members if member.announcement]
+        for version, model in self.models.items():
+            lengths = (a.max_model_len for a in announcements if a.model_version == version)
+            model.max_len = min(lengths, default=model.max_len)
+        self.membership = membership
+        self.dispatcher.follow(membership)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def pulse(self) -> Pulse:
+        busy = [rank for rank, link in self.dispatcher.links.items() if link.jobs]
+        return Pulse(self.membership.version, self._open_requests, busy, sorted(+self._models_in_use))
+
+    def shut_down(self) -> None:
+        for exchange in list(self._exchanges):
+            exchange.on_failure(ApiError(503, "the deployment stopped before this answer was complete"))
+
+    def check_serving(self) -> None:
+        if self.membership.stage != "serving":
+            raise ApiError(503, f"the deployment is {self.membership.stage}", code=self.membership.stage)
+
+    def check_name(self, name: str) -> None:
+        if name not in self.membership.names:
+            message = f"model: {name!r:.200} is not served here; use {self.membership.names[0]!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    async def generate(self, http: Request, send: Send, kind: type[ChatRequest | CompletionRequest]) -> None:
+        """Sends the whole response, or raises ApiError before any of it."""
+        body = await read_body(http, self.cfg.max_body_bytes)
+        arrived, inline = time.monotonic(), len(body) <= INLINE_BODY_BYTES
+        self.check_serving()
+        with ExitStack() as held:
+            self._open_requests += 1
+            held.callback(self._close_request)
+            self._admit(1, held)
+
+            def parse() -> AnyRequest:
+                return validate(parse_object(body), kind)
+
+            request = parse() if inline else await asyncio.to_thread(parse)
+            name = request.model or self.membership.names[0]
+            self.check_name(name)
+            self._admit_choices(request, held)
+            model = await self._choose_model(arrived)
+            self._models_in_use[model.version] += 1
+            held.callback(self._models_in_use.subtract, [model.version])
+            prepared = model.prepare(request) if inline else await asyncio.to_thread(model.prepare, request)
+
+            exchange = (StreamedExchange if request.stream else WholeExchange)(
+                self.dispatcher, model, name, request, prepared, arrived
+            )
+            self._exchanges.add(exchange)
+            held.callback(self._exchanges.discard, exchange)
+            await exchange.run(http.scope, http.receive, send)
+
+    def _close_request(self) -> None:
+        self._open_requests -= 1
+
+    def _admit_choices(self, request: AnyRequest, held: ExitStack) -> None:
+        count = request.n * (len(request.prompts()) if isinstance(request, CompletionRequest) else 1)
+        if count > (limit := self.cfg.max_concurrency):
+            raise bad_field(
+                "n", f"the request makes {count} sequences; split it into parts of at most {limit}"
+            )
+        self._admit(count - 1, held)
+
+    def _admit(self, sequences: int, held: ExitStack) -> None:
+        if sequences and not self.tally.reserve(Column.OPEN, sequences, self.cfg.max_concurrency):
+            self.tally.server.add(Column.REJECTED)
+            message = f"the deployment holds its limit of {self.cfg.max_concurrency} sequences; retry shortly"
+            raise ApiError(429, message, code="overloaded")
+        held.callback(self.tally.server.add, Column.OPEN, -sequences)
+
+    async def _choose_model(self, arrived: float) -> ServedModel:
+        """There are two only while a rolling restart changes the model."""
+        while not (version := self.membership.awaited_model):
+            if link := self.dispatcher.choose():
+                return self.models[link.announcement.model_version]
+            left = arrived + self.cfg.failover_timeout - time.monotonic()
+            if left <= 0:
+                raise ApiError(503, "no rank is ready while the model changes; see /status")
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), left)
+        return self.models[version]

@@ -1,0 +1,58 @@
+"""One sequence, with all that another rank needs to continue it."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import msgspec
+
+from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.ipc.messages import FinishReason, Generate, Output, Sampling
+
+SUSPECT_AFTER_CRASHES = 2
+# A request that kills ranks does so at the same token each time, since ranks compute alike.
+# One that gets this much further was a bystander.
+CLEARED_AFTER_TOKENS = 8
+
+
+class Owner(Protocol):
+    def on_output(self, job: "Job", output: Output) -> FinishReason | None:
+        """Returns a reason if the job is to end here."""
+
+    def on_failure(self, error: ApiError) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    owner: Owner
+    index: int
+    prompt: list[int]
+    sampling: Sampling
+    cache_salt: str
+    model_version: str
+    arrived: float
+    output: list[int] = field(default_factory=list)
+    last_token_at: float = 0.0
+    waiting_since: float = 0.0
+    rank: int | None = None  # that has it, or had it last
+    key: int | None = None  # of the attempt under way
+    ended: bool = False
+    _crashes: int = 0
+    _length_at_crash: int = 0
+
+    def attempt(self, key: int) -> Generate:
+        sampling = (
+            msgspec.structs.replace(self.sampling, prompt_logprobs=False) if self.output else self.sampling
+        )
+        return Generate(key, self.prompt, sampling, self.output, self.cache_salt)
+
+    @property
+    def crashes(self) -> int:
+        """Ranks that have crashed under it since it last got anywhere."""
+        return 0 if len(self.output) >= self._length_at_crash + CLEARED_AFTER_TOKENS else self._crashes
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.crashes >= SUSPECT_AFTER_CRASHES
+
+    def note_crash(self) -> None:
+        self._crashes, self._length_at_crash = self.crashes + 1, len(self.output)

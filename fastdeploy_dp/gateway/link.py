@@ -1,0 +1,62 @@
+"""The ZMQ connection to one life of one rank."""
+
+import asyncio
+from collections.abc import Callable
+
+import zmq
+
+from fastdeploy_dp.gateway.job import Job
+from fastdeploy_dp.gateway.tally import Row
+from fastdeploy_dp.ipc.control import Announcement, Member
+from fastdeploy_dp.ipc.messages import FromRank, Hello, Load, ToRank, decode_from_rank, encode
+
+MAX_MESSAGES_PER_TURN = 16
+_POLLIN, _EVENTS, _NOBLOCK = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.NOBLOCK)  # enum arithmetic is slow
+
+
+class Link:
+    def __init__(
+        self,
+        context: "zmq.Context[zmq.Socket[bytes]]",
+        member: Member,
+        announcement: Announcement,
+        row: Row,
+        on_message: Callable[["Link", FromRank], None],
+    ) -> None:
+        self.member = member
+        self.announcement = announcement
+        self.row = row
+        self.jobs: dict[int, Job] = {}
+        self.load = Load()
+        self._on_message = on_message
+        self._loop = asyncio.get_running_loop()
+        self._look_due = False
+        # The address differs for each life of a rank, so nothing queued here can reach a successor.
+        # What is queued is bounded by --max-concurrency; a high-water mark could only block or drop.
+        self._socket = context.socket(zmq.DEALER)
+        self._socket.setsockopt(zmq.SNDHWM, 0)
+        self._socket.setsockopt(zmq.RCVHWM, 0)
+        self._socket.connect(announcement.address)
+        self._loop.add_reader(self._socket.fileno(), self._receive)
+        self.send(Hello())
+
+    def send(self, message: ToRank) -> None:
+        self._socket.send(encode(message), _NOBLOCK)
+        self._look_soon()  # ZMQ's descriptor signals edges only, and a send can swallow one
+
+    def _look_soon(self) -> None:
+        if not self._look_due:
+            self._look_due = True
+            self._loop.call_soon(self._receive)
+
+    def _receive(self) -> None:
+        self._look_due = False
+        for _ in range(MAX_MESSAGES_PER_TURN):
+            if self._socket.closed or not int(self._socket.get(_EVENTS)) & _POLLIN:
+                return
+            self._on_message(self, decode_from_rank(self._socket.recv(_NOBLOCK)))
+        self._look_soon()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close(linger=0)

@@ -1,0 +1,96 @@
+"""The whole deployment's metrics, under vLLM's names with our prefix."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.status import rank_status
+from fastdeploy_dp.ipc.ledger import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
+
+PREFIX = "fastdeploy_dp:"
+LABELS = ["model_name", "rank"]
+
+_GAUGES: list[tuple[str, str, Callable[[dict[str, Any]], float]]] = [
+    ("num_requests_running", "Sequences in the batch", lambda rank: rank["running"]),
+    ("num_requests_waiting", "Sequences in the queue", lambda rank: rank["waiting"]),
+    (
+        "kv_cache_usage_perc",
+        "Share of KV blocks held",
+        lambda r: r["kv_blocks_used"] / (r["kv_blocks_total"] or 1),
+    ),
+    ("rank_ready", "1 while the rank takes requests", lambda rank: rank["state"] == "ready"),
+]
+_COUNTERS = [
+    ("requests", "Sequences first sent to the rank", Column.REQUESTS),
+    ("requests_moved", "Sequences moved off the rank", Column.MOVED),
+    ("prompt_tokens", "Prompt tokens", Column.PROMPT_TOKENS),
+    ("generation_tokens", "Generated tokens", Column.GENERATED_TOKENS),
+    ("prefix_cache_queries", "Prompt tokens looked up in the cache", Column.PROMPT_TOKENS),
+    ("prefix_cache_hits", "Prompt tokens found in the cache", Column.CACHED_TOKENS),
+]
+_ENDINGS = {
+    "stop": Column.ENDED_STOP,
+    "length": Column.ENDED_LENGTH,
+    "abort": Column.ENDED_ABORT,
+    "error": Column.ENDED_ERROR,
+}
+_HISTOGRAMS = [
+    ("time_to_first_token_seconds", "From arrival to the first token", Column.FIRST_TOKEN),
+    ("inter_token_latency_seconds", "Between a sequence's tokens", Column.INTER_TOKEN),
+    ("e2e_request_latency_seconds", "From arrival to the end", Column.END_TO_END),
+]
+
+
+class DeploymentMetrics(Collector):
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    def collect(self) -> Iterator[Metric]:
+        membership = self._gateway.membership
+        model = membership.names[-1]  # the first that it had, so that series outlive a change of model
+        ranks = [rank_status(self._gateway, member) for member in membership.members]
+        for name, about, read in _GAUGES:
+            gauge = GaugeMetricFamily(PREFIX + name, about, labels=LABELS)
+            for rank in ranks:
+                gauge.add_metric([model, str(rank["rank"])], read(rank))
+            yield gauge
+        restarts = CounterMetricFamily(PREFIX + "rank_restarts", "Restarts, planned or not", labels=LABELS)
+        for rank in ranks:
+            restarts.add_metric([model, str(rank["rank"])], rank["restarts"])
+        yield restarts
+        yield from self._from_ledger(model, len(ranks))
+
+    def _from_ledger(self, model: str, ranks: int) -> Iterator[Metric]:
+        totals = self._gateway.tally.ledger.sum(axis=0)
+        # Ranks that were scaled away keep their series, or sums would fall.
+        numbers = sorted({*range(ranks), *np.flatnonzero(totals[:NO_RANK].any(axis=1)).tolist()})
+        rows = {str(number): totals[number] for number in numbers}
+        for name, about, column in _COUNTERS:
+            counter = CounterMetricFamily(PREFIX + name, about, labels=LABELS)
+            for rank, row in rows.items():
+                counter.add_metric([model, rank], row[column])
+            yield counter
+        for name, about, column in _HISTOGRAMS:
+            histogram = HistogramMetricFamily(PREFIX + name, about, labels=LABELS)
+            for rank, row in rows.items():
+                *counts, total = row[column : column + HISTOGRAM_WIDTH]
+                bounds = [*map(str, SECONDS_BUCKETS), "+Inf"]
+                histogram.add_metric([model, rank], list(zip(bounds, np.cumsum(counts), strict=True)), total)
+            yield histogram
+        ended = CounterMetricFamily(
+            PREFIX + "request_success", "Sequences ended", labels=[*LABELS, "finished_reason"]
+        )
+        for rank, row in {**rows, "none": totals[NO_RANK]}.items():
+            for reason, column in _ENDINGS.items():
+                ended.add_metric([model, rank, reason], row[column])
+        yield ended
+        yield CounterMetricFamily(
+            PREFIX + "requests_rejected", "Answered with 429", totals[NO_RANK, Column.REJECTED]
+        )
+        yield GaugeMetricFamily(
+            PREFIX + "sequences_open", "Admitted and not ended", totals[NO_RANK, Column.OPEN]
+        )

@@ -1,0 +1,127 @@
+"""The JSON of OpenAI's answers and stream chunks."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
+from fastdeploy_dp.gateway.choice import Piece, Scored
+from fastdeploy_dp.gateway.schema import Generation
+
+Json = dict[str, Any]
+
+
+def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
+
+
+class Shape(ABC):
+    id_prefix: str
+    answer_object: str
+    chunk_object: str
+
+    def __init__(self, request: Generation, model_name: str, tokenizer: Tokenizer) -> None:
+        self._request = request
+        self._tokenizer = tokenizer
+        self._envelope = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.chunk_object if request.stream else self.answer_object,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+
+    def body(self, pieces: list[Piece]) -> Json:
+        return {**self._envelope, "choices": [self._choice(piece) for piece in pieces]}
+
+    def opening(self, prompts: list[list[int]]) -> list[Json]:
+        """Chunks that come before any token."""
+        return []
+
+    def _choice(self, piece: Piece) -> Json:
+        choice = {
+            "index": piece.index,
+            **self._content(piece),
+            "logprobs": self._logprobs(piece.scored) if piece.scored else None,
+            "finish_reason": piece.finish,
+        }
+        if self._request.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+        return choice
+
+    def _name(self, token: int) -> str:
+        return self._tokenizer.piece(token).decode(errors="backslashreplace")
+
+    @abstractmethod
+    def _content(self, piece: Piece) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, scored: list[Scored]) -> Json: ...
+
+
+class ChatShape(Shape):
+    id_prefix, answer_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def body(self, pieces: list[Piece]) -> Json:
+        body = super().body(pieces)
+        if self._request.return_token_ids and not self._request.stream:
+            body["prompt_token_ids"] = pieces[0].prompt
+        return body
+
+    def opening(self, prompts: list[list[int]]) -> list[Json]:
+        # All at once, since the SDK needs each choice's first chunk in index order.
+        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        chunks = [{**self._envelope, "choices": [{"index": index, **role}]} for index in range(len(prompts))]
+        if self._request.return_token_ids:
+            chunks[0]["prompt_token_ids"] = prompts[0]
+        return chunks
+
+    def _content(self, piece: Piece) -> Json:
+        if self._request.stream:
+            return {"delta": {"content": piece.text}}
+        return {"message": {"role": "assistant", "content": piece.text}}
+
+    def _logprobs(self, scored: list[Scored]) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            return {
+                "token": self._name(token),
+                "logprob": logprob,
+                "bytes": list(self._tokenizer.piece(token)),
+            }
+
+        return {
+            "content": [
+                {**entry(s.token, s.logprobs.chosen), "top_logprobs": [entry(*top) for top in s.logprobs.top]}
+                for s in scored
+                if s.logprobs
+            ]
+        }
+
+
+class CompletionShape(Shape):
+    id_prefix, answer_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def _content(self, piece: Piece) -> Json:
+        if self._request.return_token_ids and piece.prompt:
+            return {"text": piece.text, "prompt_token_ids": piece.prompt}
+        return {"text": piece.text}
+
+    def _logprobs(self, scored: list[Scored]) -> Json:
+        def alternatives(s: Scored) -> Json | None:
+            if s.logprobs is None:
+                return None
+            return {
+                self._name(token): value for token, value in (*s.logprobs.top, (s.token, s.logprobs.chosen))
+            }
+
+        return {
+            "tokens": [self._name(s.token) for s in scored],
+            "token_logprobs": [s.logprobs and s.logprobs.chosen for s in scored],
+            "top_logprobs": [alternatives(s) for s in scored],
+            "text_offset": [s.offset for s in scored],
+        }

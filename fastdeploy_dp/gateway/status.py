@@ -1,0 +1,43 @@
+"""The body of /status."""
+
+from typing import Any
+
+import msgspec
+
+from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.ipc.control import Member
+from fastdeploy_dp.ipc.ledger import Column
+from fastdeploy_dp.ipc.messages import Load
+
+
+def status(gateway: Gateway) -> dict[str, Any]:
+    membership = gateway.membership
+    return {
+        "stage": membership.stage,
+        "model": membership.names[0],
+        "ranks": [rank_status(gateway, member) for member in membership.members],
+        "api_servers": msgspec.to_builtins(membership.api_servers),
+    }
+
+
+def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
+    link = gateway.dispatcher.links.get(member.rank)
+    load = link.load if link else Load()
+    return {
+        "rank": member.rank,
+        "role": member.role,
+        "state": member.state,
+        "group": member.group,
+        "devices": member.devices,
+        "pid": member.pid,
+        "engine_pid": member.pid,  # the built-in engine runs inside its ExpertService
+        "model_version": link and link.announcement.model_version,
+        "restarts": member.restarts,
+        "running": load.running,
+        "waiting": load.waiting,
+        "requests_total": int(gateway.tally.ledger[:, member.rank, Column.REQUESTS].sum()),
+        "kv_blocks_used": load.kv_blocks_used,
+        "kv_blocks_total": link.announcement.kv_blocks if link else 0,
+        "prefill_tokens_total": member.earlier_prefill_tokens + load.prefill_tokens,
+        "last_error": member.last_error,
+    }

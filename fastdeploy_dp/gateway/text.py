@@ -1,0 +1,64 @@
+"""Turns tokens into text as they arrive, holding back half characters and half stop strings.
+
+This state lives in the API server, so a request that moves to another rank keeps it.
+"""
+
+import codecs
+from collections.abc import Sequence
+
+from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, *, skip_special: bool, starts_text: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._at_start = starts_text
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        piece = self._tokenizer.first_piece(token) if self._at_start else self._tokenizer.piece(token)
+        self._at_start = False
+        return self._decoder.decode(piece)
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)
+
+
+class StopMatcher:
+    def __init__(self, stops: Sequence[str], *, include: bool) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._include = include
+        self._longest = max(map(len, self._stops), default=0)
+        self._initials = {stop[0] for stop in self._stops}
+        self._held = ""
+
+    def push(self, new: str, *, armed: bool) -> tuple[str, bool]:
+        """The text that is now safe to send, and whether a stop string ended it."""
+        if not self._stops:
+            return new, False
+        text, seen = self._held + new, len(self._held)
+        if armed:
+            # The one that ends first wins, so the result does not depend on where tokens divide the text.
+            starts = ((text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stops)
+            if found := [(start + len(stop), start) for start, stop in starts if start >= 0]:
+                end, start = min(found)
+                self._held = ""
+                return text[: end if self._include else start], True
+        safe = self._first_open_match(text)
+        self._held = text[safe:]
+        return text[:safe], False
+
+    def _first_open_match(self, text: str) -> int:
+        for start in range(max(len(text) - self._longest + 1, 0), len(text)):
+            if text[start] in self._initials:
+                tail = text[start:]
+                if any(stop.startswith(tail) for stop in self._stops):
+                    return start
+        return len(text)
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

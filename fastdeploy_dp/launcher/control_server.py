@@ -1,0 +1,91 @@
+"""The operator's socket. It is in the private run folder, so only the deployment's user can reach it."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+import msgspec
+
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import OperationError, UserError
+from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.run_folder import folder_path
+from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.node import Node, cancel
+from fastdeploy_dp.launcher.operations import Operations, Say
+
+COMMAND_TIMEOUT = 10.0
+
+
+class ControlServer:
+    def __init__(self, node: Node, fleet: Fleet, cfg: Config, bound_host: str) -> None:
+        self.operations: Operations | None = None  # set once the deployment serves
+        self._node = node
+        self._fleet = fleet
+        self._cfg = cfg
+        self._bound_host = bound_host
+        self._running: asyncio.Task[None] | None = None
+
+    async def open(self) -> asyncio.Server:
+        path = folder_path(self._node.suffix) / control.CONTROL_SOCKET
+        return await asyncio.start_unix_server(self._on_connection, path)
+
+    async def end_operations(self) -> None:
+        self.operations = None
+        await cancel(self._running)
+
+    async def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def answer(reply: control.Reply) -> None:
+            # An operation goes on if its operator hangs up: half a rolling restart helps nobody.
+            if not writer.is_closing():
+                writer.write(control.to_line(reply))
+
+        def say(text: str) -> None:
+            self._node.log.write(text)
+            answer(control.Progress(text))
+
+        with suppress(asyncio.TimeoutError, ConnectionError, asyncio.CancelledError):
+            try:
+                command = control.decode_command(await asyncio.wait_for(reader.readline(), COMMAND_TIMEOUT))
+                answer(await self._execute(command, say))
+            except UserError as error:
+                answer(control.Failed(str(error), error.exit_code))
+            except (msgspec.DecodeError, ValueError) as error:
+                answer(control.Failed(f"the launcher cannot read that command: {error}", 2))
+            finally:
+                writer.close()
+
+    async def _execute(self, command: control.Command, say: Say) -> control.Reply:
+        if isinstance(command, control.Describe):
+            return self._describe()
+        if self.operations is None:
+            raise OperationError(f"the deployment is {self._fleet.stage}; try again once it serves")
+        if isinstance(command, control.Harm):
+            outcome = self.operations.harm(command)
+        elif self._running:
+            raise OperationError("another restart or scale is under way; try again when it has ended")
+        else:
+            self._running = asyncio.current_task()
+            try:
+                if isinstance(command, control.Restart):
+                    outcome = await self.operations.restart(command, say)
+                elif isinstance(command, control.RollingRestart):
+                    outcome = await self.operations.roll(command, say)
+                else:
+                    outcome = await self.operations.scale(command, say)
+            finally:
+                self._running = None
+        self._node.log.write(outcome)
+        return control.Done(outcome)
+
+    def _describe(self) -> control.Description:
+        return control.Description(
+            pid=os.getpid(),
+            host=self._bound_host,
+            ports=list(dict.fromkeys(server.port for server in self._fleet.api_servers)),
+            log_dir=str(self._node.log_dir),
+            stall_timeout=self._cfg.stall_timeout,
+            startup_timeout=self._cfg.startup_timeout,
+            membership=self._fleet.membership(),
+            loads={rank.plan.rank: rank.beat.load for rank in self._fleet.ranks},
+        )

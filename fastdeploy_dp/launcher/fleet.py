@@ -1,0 +1,105 @@
+"""The node's groups and API servers, and the membership that the launcher publishes about them."""
+
+import asyncio
+from collections.abc import Iterable
+from itertools import groupby
+
+import numpy as np
+
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.settings import MAX_RANKS, Config
+from fastdeploy_dp.ipc.control import Membership, Pulse, Stage, to_line
+from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
+from fastdeploy_dp.launcher.api_server import ApiServer
+from fastdeploy_dp.launcher.group import Group
+from fastdeploy_dp.launcher.node import Node
+from fastdeploy_dp.launcher.rank import Rank
+from fastdeploy_dp.launcher.release import Release
+
+
+class Fleet:
+    def __init__(self, node: Node, cfg: Config, ranks: int) -> None:
+        self.stage: Stage = "starting"
+        self.groups: list[Group] = []
+        self.api_servers: list[ApiServer] = []
+        self.names = [cfg.served_model_name or cfg.model]
+        self.changing_model = False
+        self.ready_signal = IPCSignal(READY_SIGNAL, np.zeros(ranks, np.int32), np.int32, node.suffix)
+        self._node = node
+        self._loading = asyncio.Semaphore(cfg.start_concurrency or MAX_RANKS)
+        self._version = 0
+        self._publishing = False
+        node.listeners.append(self._on_change)
+
+    @property
+    def parts(self) -> list[ApiServer | Group]:
+        return [*self.api_servers, *self.groups]
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return [rank for group in self.groups for rank in group.ranks]
+
+    @property
+    def ready_ranks(self) -> int:
+        return sum(rank.state == "ready" for rank in self.ranks)
+
+    @property
+    def pulses(self) -> list[Pulse]:
+        return [server.pulse for server in self.api_servers if server.pulse]
+
+    @property
+    def acknowledged(self) -> bool:
+        """Whether every running API server acts on all changes so far."""
+        return all(pulse.version == self._version for pulse in self.pulses)
+
+    def enter(self, stage: Stage) -> None:
+        self.stage = stage
+        self._node.changed()
+
+    def add(self, plans: Iterable[RankPlan], release: Release) -> list[Group]:
+        """Starts these ranks in parallel."""
+        added = [
+            Group(
+                self._node,
+                [Rank(self._node, plan, self.ready_signal) for plan in part],
+                self._loading,
+                release,
+            )
+            for _, part in groupby(plans, lambda plan: plan.group)
+        ]
+        self.groups += added
+        self.ready_signal.grow(len(self.ranks))
+        for group in added:
+            group.start(release)
+        self._node.changed()
+        return added
+
+    async def remove(self, group: Group) -> None:
+        await group.stop()
+        self.groups.remove(group)
+        self._node.changed()
+
+    def membership(self) -> Membership:
+        models = {group.release.version: str(group.release.folder) for group in self.groups}
+        return Membership(
+            version=self._version,
+            stage=self.stage,
+            members=[rank.member() for rank in self.ranks],
+            api_servers=[server.info() for server in self.api_servers],
+            names=self.names,
+            models=models,
+            awaited_model=None if self.changing_model else next(iter(models), None),
+        )
+
+    def _on_change(self) -> None:
+        self._version += 1
+        if not self._publishing:
+            # Deferred, so that a change in several steps is seen only when whole.
+            self._publishing = True
+            asyncio.get_running_loop().call_soon(self._publish)
+
+    def _publish(self) -> None:
+        self._publishing = False
+        line = to_line(self.membership())
+        for server in self.api_servers:
+            server.tell(line)

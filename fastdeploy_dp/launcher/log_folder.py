@@ -1,0 +1,43 @@
+"""Gives a deployment a log folder that no other running one writes to."""
+
+import fcntl
+import os
+import shutil
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from fastdeploy_dp.errors import StartupError
+
+KEPT_RUNS = 20
+
+
+def claim_log_folder(named: str | None, suffix: str, resources: ExitStack) -> Path:
+    runs = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fastdeploy_dp"
+    own_name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{suffix}"
+    folder = Path(named).expanduser().absolute() if named else runs / own_name
+    try:
+        while not _lock(folder, resources):
+            folder /= own_name
+        (folder / "launcher.log").touch()
+    except OSError as error:
+        raise StartupError(f"cannot write logs to {folder}: {error.strerror}; set --log-dir") from None
+    if not named:
+        for old in sorted(runs.glob("run-*"))[:-KEPT_RUNS]:
+            with suppress(OSError), ExitStack() as held:
+                if _lock(old, held):
+                    shutil.rmtree(old)
+    return folder
+
+
+def _lock(folder: Path, resources: ExitStack) -> bool:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    resources.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # a network file system may have no such locks
+    return True

@@ -1,0 +1,84 @@
+"""What all parts of the launcher share: the run folder, logs, and a way to wait for each other."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from fastdeploy_dp.ipc.run_folder import folder_path
+from fastdeploy_dp.procs.child import Child
+from fastdeploy_dp.procs.logs import Console, Log
+from fastdeploy_dp.procs.orphans import Orphanage
+
+STOP_GRACE = 2.0
+_NOT_FOR_CHILDREN = ("FD_DP_API_KEY", "NOTIFY_SOCKET")
+
+
+class Node:
+    def __init__(self, suffix: str, log_dir: Path, console: Console) -> None:
+        self.suffix = suffix
+        self.log_dir = log_dir
+        self.console = console
+        self.log = self.open_log("launcher")
+        self.epochs = itertools.count(1)
+        self.listeners: list[Callable[[], None]] = []
+        self._orphanage = Orphanage()
+        self._woken = asyncio.Event()
+
+    def open_log(self, name: str) -> Log:
+        return Log(self.log_dir, name, self.console)
+
+    def spawn(
+        self,
+        module: str,
+        orders: bytes,
+        on_message: Callable[[bytes], None],
+        log: Log | None,
+        pass_fds: tuple[int, ...] = (),
+    ) -> Child:
+        env = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_CHILDREN}
+        return Child(
+            module,
+            orders,
+            # numpy's BLAS would start a thread per core in every process, and none of them uses it.
+            env={"OPENBLAS_NUM_THREADS": "1", **env},
+            run_folder=folder_path(self.suffix),
+            orphanage=self._orphanage,
+            on_message=on_message,
+            on_output=log.write if log else None,
+            on_change=self.changed,
+            pass_fds=pass_fds,
+        )
+
+    def changed(self) -> None:
+        """Something that API servers are told of has changed."""
+        for listener in self.listeners:
+            listener()
+        self.wake()
+
+    def wake(self) -> None:
+        """Has every `until` look again."""
+        self._woken.set()
+        self._woken = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object], timeout: float = float("inf")) -> bool:
+        """Whether `condition` came true in time."""
+        deadline = time.monotonic() + timeout
+        while not condition():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            woken = self._woken
+            timer = asyncio.get_running_loop().call_later(min(left, 1.0), self.wake)
+            try:
+                await woken.wait()
+            finally:
+                timer.cancel()
+        return True
+
+
+async def cancel(task: "asyncio.Future[None] | None") -> None:
+    if task and not task.done():
+        task.cancel()
+        await asyncio.wait([task])

@@ -1,0 +1,88 @@
+"""Checks that take no time, made before any model loads. Each raises StartupError."""
+
+import errno
+import resource
+import shutil
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.config.plan import Plan, RankPlan
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.host.memory import RANK_HEAP_BYTES
+from fastdeploy_dp.host.survey import free_memory
+from fastdeploy_dp.launcher.release import Release
+
+SHARED_BYTES_PER_SERVER = 1 << 20
+FILES_PER_PROCESS = 6
+SPARE_FILES = 64
+
+
+def bind_ports(cfg: Config, plan: Plan, resources: ExitStack) -> list[socket.socket]:
+    """Returns each API server's listening socket, and checks the other ports that the user named."""
+    for port, flag in plan.named_ports():
+        if port not in plan.api_ports:
+            _listen(cfg.host, port, flag).close()
+    if plan.server_per_rank:
+        return [resources.enter_context(_listen(cfg.host, port, "--ports")) for port in plan.api_ports]
+    return [resources.enter_context(_listen(cfg.host, cfg.port, "--port"))] * len(plan.api_ports)
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4, if the name has both
+        return socket.create_server(address[:2], family=family, backlog=4096)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            message = f"port {port} ({flag}) is taken by {_holder(port)}; stop that or choose another port"
+        else:
+            message = f"cannot listen on {host} port {port}: {error}; check --host and {flag}"
+        raise StartupError(message) from None
+
+
+def _holder(port: int) -> str:
+    with suppress(psutil.Error):
+        for connection in psutil.net_connections("tcp"):
+            if connection.laddr and connection.laddr.port == port and connection.pid:
+                return f"{psutil.Process(connection.pid).name()} (pid {connection.pid})"
+    return "a process that this user cannot see"
+
+
+def raise_file_limit(cfg: Config, plan: Plan) -> str | None:
+    """Takes all that the hard limit allows. Returns a warning if that is too few for every client."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = min(hard, 1 << 20)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    needed = SPARE_FILES + FILES_PER_PROCESS * (len(plan.ranks) + len(plan.api_ports))
+    remedy = "raise it with `ulimit -n` or LimitNOFILE"
+    if limit < needed:
+        raise StartupError(f"the open-file limit is {limit}, but this layout needs {needed}; {remedy}")
+    if limit < needed + cfg.max_concurrency:
+        return f"the open-file limit of {limit} allows fewer clients than --max-concurrency; {remedy}"
+    return None
+
+
+def check_shared_memory(run_folder: Path, plan: Plan) -> None:
+    needed, free = SHARED_BYTES_PER_SERVER * len(plan.api_ports), shutil.disk_usage(run_folder).free
+    if free < needed:
+        raise StartupError(
+            f"{run_folder.parent} has {free >> 10} KiB free, but {needed >> 10} KiB are needed; "
+            "make room, or give the container a larger --shm-size"
+        )
+
+
+def check_growth(release: Release, added: Sequence[RankPlan]) -> None:
+    """Whether memory is left for more CPU ranks, KV caches included."""
+    kv_bytes = (release.rank_cfg.kv_cache_tokens or 0) * read_spec(release.folder).kv_bytes_per_token
+    needed = sum(RANK_HEAP_BYTES + kv_bytes for rank in added if rank.device == "cpu")
+    if needed > (free := free_memory()):
+        raise StartupError(
+            f"{len(added)} more ranks need {needed / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB is free; "
+            "ask for fewer, or first lower --kv-cache-tokens in a rolling restart"
+        )

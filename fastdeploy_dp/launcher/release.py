@@ -1,0 +1,51 @@
+"""A fetched model with the settings that ranks run it under."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fastdeploy_dp.checkpoint.model_spec import model_version
+from fastdeploy_dp.config.plan import Plan
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.host.memory import cpu_kv_tokens
+from fastdeploy_dp.launcher.node import Node
+
+
+@dataclass(frozen=True)
+class Release:
+    asked: Config  # as the user gave it
+    rank_cfg: Config  # with nothing left to resolve, so that a restart runs exactly the same
+    folder: Path
+    version: str
+
+    @property
+    def name(self) -> str:
+        return self.asked.served_model_name or self.asked.model
+
+
+def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Release:
+    """Raises StartupError if the ranks would not fit in memory, or ConfigError."""
+    kv_tokens = cfg.kv_cache_tokens
+    if plan.ranks[0].device == "cpu":
+        kv_tokens = cpu_kv_tokens(cfg, folder, len(plan.ranks), free_memory)
+    rank_cfg = replace(cfg, model=str(folder), kv_cache_tokens=kv_tokens, api_key=None, engine_options={})
+    return Release(cfg, rank_cfg, folder, model_version(folder))
+
+
+async def fetch(node: Node, cfg: Config) -> Path:
+    """Takes as long as the download does; the hub client has its own timeouts for a dead connection."""
+    lines: list[bytes] = []
+    child = node.spawn(
+        "fastdeploy_dp.checkpoint", json.dumps([cfg.model, cfg.revision]).encode(), lines.append, log=None
+    )
+    try:
+        await node.until(lambda: child.gone)
+    finally:
+        await child.stop(grace=0)
+    if not lines:
+        raise StartupError(f"the process fetching {cfg.model} {child.ending}; start again to resume")
+    code, text = json.loads(lines[0])
+    if code:
+        raise (ConfigError if code == ConfigError.exit_code else StartupError)(text)
+    return Path(text)

@@ -1,0 +1,154 @@
+"""One child process under a keeper."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from fastdeploy_dp.procs import keeper
+from fastdeploy_dp.procs.lines import LineReader
+from fastdeploy_dp.procs.orphans import RUN_MARK, Orphanage
+
+KILL_TIMEOUT = 10.0  # a process inside a wedged GPU driver can outlast SIGKILL
+
+
+def _python(module: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """Runs `module` from this copy of the package, whatever the working directory holds."""
+    root = Path(__file__).resolve().parents[2]
+    env = {**env, "PYTHONUNBUFFERED": "1"}
+    if root.name not in ("site-packages", "dist-packages"):
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), env.get("PYTHONPATH")]))
+    return [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), "-m", module], env
+
+
+class Child:
+    """Runs `python -m module CHANNEL_FD`, with `orders` on standard input so that no secret is in argv.
+
+    Lines that the child writes to that socket go to `on_message`, and its output to `on_output`, or to
+    our standard error if that is None. `on_change` is called when `pid`, `ending` or `gone` changes.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        orders: bytes,
+        *,
+        env: Mapping[str, str],
+        run_folder: Path,
+        orphanage: Orphanage,
+        on_message: Callable[[bytes], None],
+        on_output: Callable[[bytes], None] | None,
+        on_change: Callable[[], None],
+        pass_fds: tuple[int, ...] = (),
+    ) -> None:
+        self.pid: int | None = None
+        self.ending: str | None = None  # how it died
+        self.killed = False  # by SIGKILL, which comes from outside
+        self.gone = False  # with all its descendants
+        self._orphanage = orphanage
+        self._on_change = on_change
+        self._unsent = b""
+        self._newest = b""
+
+        command, env = _python(module, {**env, RUN_MARK: str(run_folder)})
+        self._lifeline, far_lifeline = socket.socketpair()
+        self._channel, far_channel = socket.socketpair()
+        self._output, far_output = os.pipe()
+        with (
+            far_lifeline,
+            far_channel,
+            open(far_output, "wb"),
+            open(os.memfd_create("orders"), "r+b") as stdin,
+        ):
+            stdin.write(orders)
+            stdin.seek(0)
+            kept = [sys.executable, "-I", "-S", keeper.__file__, str(far_lifeline.fileno()), str(run_folder)]
+            self._keeper = subprocess.Popen(
+                [*kept, *command, str(far_channel.fileno())],
+                stdin=stdin,
+                stdout=far_output if on_output else 2,
+                stderr=subprocess.STDOUT,
+                env=env,
+                pass_fds=(far_lifeline.fileno(), far_channel.fileno(), *pass_fds),
+                start_new_session=True,  # Ctrl-C reaches the launcher alone, which stops things in order
+            )
+        orphanage.keepers.add(self._keeper.pid)
+
+        self._readers = [LineReader(self._channel.fileno(), on_message)]
+        if on_output:
+            self._readers.append(LineReader(self._output, on_output, limit=1 << 16))
+        keeper_ended = asyncio.Event()
+        LineReader(self._lifeline.fileno(), self._on_report, keeper_ended.set)
+        self._cleanup = asyncio.ensure_future(self._clean_up(keeper_ended))
+
+    def _on_report(self, line: bytes) -> None:
+        word, number = line.split()
+        if word == b"pid":
+            self.pid = int(number)
+            self._on_change()
+        else:
+            self._died(int(number))
+
+    def _died(self, code: int) -> None:
+        self.killed = code == -signal.SIGKILL
+        self.ending = f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
+        self._on_change()
+
+    async def _clean_up(self, keeper_ended: asyncio.Event) -> None:
+        await keeper_ended.wait()
+        code = self._keeper.wait()
+        self._orphanage.keepers.discard(self._keeper.pid)
+        if self.ending is None:
+            self._died(-signal.SIGKILL)  # the kernel's doing, once the keeper is dead
+        if code:
+            await self._orphanage.end_all()
+        for reader in self._readers:
+            reader.finish()
+        asyncio.get_running_loop().remove_writer(self._channel.fileno())
+        self._lifeline.close()
+        self._channel.close()
+        os.close(self._output)
+        self.gone = True
+        self._on_change()
+
+    def send_signal(self, number: int) -> None:
+        with suppress(OSError):
+            self._lifeline.send(bytes([number]))
+
+    def send_newest(self, line: bytes) -> None:
+        """Never blocks: a line that the child has not begun to read is replaced by this one."""
+        if self.ending is None:
+            self._newest = line
+            asyncio.get_running_loop().add_writer(self._channel.fileno(), self._write)
+
+    def _write(self) -> None:
+        if not self._unsent:
+            self._unsent, self._newest = self._newest, b""
+        try:
+            self._unsent = self._unsent[self._channel.send(self._unsent) :]
+        except BlockingIOError:
+            return
+        except OSError:
+            self._unsent = self._newest = b""
+        if not self._unsent and not self._newest:
+            asyncio.get_running_loop().remove_writer(self._channel.fileno())
+
+    async def stop(self, grace: float) -> bool:
+        """SIGTERM, then SIGKILL after `grace`. False if something of the tree outlasts both."""
+        self._keeper.send_signal(signal.SIGCONT)
+        for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, KILL_TIMEOUT)):
+            self.send_signal(number)
+            await asyncio.wait([self._cleanup], timeout=patience)
+        return self.gone
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,233 @@
+"""One data-parallel rank."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fastdeploy_dp.checkpoint.download import fetch_model
+from fastdeploy_dp.checkpoint.model_spec import model_version
+from fastdeploy_dp.config.orders import RankOrders
+from fastdeploy_dp.config.plan import RankPlan, make_plan
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.config.sources import load_config
+from fastdeploy_dp.config.support import check_supported
+from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.host.memory import cpu_kv_tokens
+from fastdeploy_dp.host.paddle_build import check_paddle
+from fastdeploy_dp.host.survey import free_memory, survey
+from fastdeploy_dp.ipc.control import Announcement, Beat, Phase
+from fastdeploy_dp.ipc.messages import Generate, Sampling
+from fastdeploy_dp.ipc.run_folder import RunFolder
+from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
+from fastdeploy_dp.service.placement import occupy
+
+if TYPE_CHECKING:
+    from fastdeploy_dp.engine.engine import Engine
+    from fastdeploy_dp.service.intake import Intake
+
+BEAT_INTERVAL = 0.1
+IDLE_WAIT = 0.2
+STOP_TIMEOUT = 30.0
+
+Report = Callable[[Phase | Announcement | Beat], None]
+log = logging.getLogger(__name__)
+
+
+class ExpertService:
+    """Takes its slice of the plan when it is made, and serves from `start` until `stop`.
+
+    With `start_queue` it binds its ZMQ intake itself; without, it accepts on `listener`, a bound and
+    listening Unix socket. A launcher also passes the `orders` that it has worked out, and a `report`
+    to hear of progress. Raises ConfigError if the rank is not in the plan.
+    """
+
+    def __init__(
+        self,
+        cfg: Config,
+        local_data_parallel_id: int,
+        start_queue: bool = True,
+        *,
+        listener: socket.socket | None = None,
+        orders: RankOrders | None = None,
+        report: Report = lambda message: None,
+    ) -> None:
+        self.cfg = cfg
+        self.plan, self._node_ranks = (orders.plan, 1) if orders else _plan_for(cfg, local_data_parallel_id)
+        self.address: str | None = None  # of the intake, once it is open
+        self._start_queue = start_queue
+        self._listener = listener
+        self._epoch = orders.epoch if orders else 0
+        self._report = report
+        self._resources = ExitStack()
+        self._stopping = threading.Event()
+        self._loop: threading.Thread | None = None
+        self._failure: BaseException | None = None
+        self._next_beat = float("inf")
+        self._has_served = False
+
+    def start(self, ipc_signal_suffix: object, local_data_parallel_id: int) -> bool:
+        """Returns True once the model has produced a token. Raises StartupError or ConfigError.
+
+        The suffix names the run folder; with None, the rank opens no intake and sets no signal.
+        """
+        if local_data_parallel_id != self.plan.local_rank or self._loop:
+            raise ConfigError(f"this service is local rank {self.plan.local_rank}, and starts only once")
+        began = time.monotonic()
+        with ExitStack() as resources:
+            ready = intake = None
+            if ipc_signal_suffix is not None:
+                ready = self._attach_signal(ipc_signal_suffix)
+                run_folder = RunFolder(ipc_signal_suffix)
+                resources.callback(run_folder.release)
+                address = self._intake_address(run_folder.path)
+            model = fetch_model(self.cfg.model, self.cfg.revision)
+            version = model_version(model)
+            self._engine = self._boot_engine(model)
+            self._prove_engine()
+            if ipc_signal_suffix is not None:
+                intake = self._open_intake(address, resources)
+                plan, engine = self.plan, self._engine
+                self._report(
+                    Announcement(
+                        plan.role, plan.node_id, address, version, engine.max_model_len, engine.kv_blocks
+                    )
+                )
+            if ready is not None:
+                ready.value[self.plan.local_rank] = 1
+                resources.callback(ready.value.put, self.plan.local_rank, 0)
+            log.info("ready in %.1f s", time.monotonic() - began)
+            self._resources = resources.pop_all()
+        self._loop = threading.Thread(target=self._run, args=(intake,), name="token-loop", daemon=True)
+        self._loop.start()
+        return True
+
+    def wait(self) -> None:
+        """Blocks until the service has stopped. Raises whatever ended its token loop."""
+        while self._loop and self._loop.is_alive():
+            self._loop.join(IDLE_WAIT)
+        if self._failure:
+            raise self._failure
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._loop:
+            self._loop.join(STOP_TIMEOUT)
+
+    def _attach_signal(self, suffix: object) -> IPCSignal | None:
+        slots = np.zeros(self.plan.local_rank + 1, np.int32)
+        try:
+            return IPCSignal(READY_SIGNAL, slots, np.int32, suffix, create=False)
+        except FileNotFoundError:
+            if (
+                self.cfg.multi_api_server
+                or self._node_ranks == 1
+                or load_config({}, os.environ).multi_api_server
+            ):
+                return None
+            raise StartupError(
+                f"there is no {READY_SIGNAL} with the suffix {suffix}; create it with IPCSignal "
+                "before the ranks start, or set FD_ENABLE_MULTI_API_SERVER=1"
+            ) from None
+
+    def _intake_address(self, run_folder: Path) -> str:
+        if self._start_queue:
+            return f"ipc://{run_folder}/rank-{self.plan.rank}-{self._epoch}.sock"
+        if self._listener is None:
+            raise ConfigError("start_queue=False needs listener=, a bound and listening Unix socket")
+        return f"ipc://{self._listener.getsockname()}"
+
+    def _open_intake(self, address: str, resources: ExitStack) -> "Intake":
+        from fastdeploy_dp.service.intake import Intake
+
+        handed = None if self._start_queue or not self._listener else self._listener.dup().detach()
+        intake = Intake(self._engine, address, handed)
+        resources.callback(intake.close)
+        self.address = address
+        return intake
+
+    def _boot_engine(self, model: Path) -> "Engine":
+        check_supported(self.cfg)
+        check_paddle()
+        occupy(self.plan)
+        self._enter("importing PaddlePaddle")
+        from fastdeploy_dp.engine.engine import Engine
+
+        kv_tokens = self.cfg.kv_cache_tokens
+        if kv_tokens is None and self.plan.device == "cpu":
+            kv_tokens = cpu_kv_tokens(self.cfg, model, self._node_ranks, free_memory())
+        return Engine(
+            self.cfg,
+            model,
+            device=self.plan.device,
+            threads=len(self.plan.devices),
+            kv_cache_tokens=kv_tokens,
+            on_phase=self._enter,
+            on_progress=self._beat,
+        )
+
+    def _prove_engine(self) -> None:
+        self._enter("generating a trial token")
+        self._engine.add(-1, Generate(-1, [0], Sampling(max_tokens=1)))
+        if not any(output.token is not None for output in self._engine.step()):
+            raise StartupError("the model loaded but produced no token; check its files and the device")
+
+    def _enter(self, phase: str) -> None:
+        log.info(phase)
+        self._report(Phase(phase))
+
+    def _beat(self) -> None:
+        if (now := time.monotonic()) >= self._next_beat:
+            self._next_beat = now + BEAT_INTERVAL
+            self._report(Beat(self._engine.load(), self._has_served))
+
+    def _run(self, intake: "Intake | None") -> None:
+        self._next_beat = 0.0
+        try:
+            with self._resources:
+                while intake and not self._stopping.is_set():
+                    self._turn(intake)
+                self._stopping.wait()
+        except BaseException as error:
+            self._failure = error
+
+    def _turn(self, intake: "Intake") -> None:
+        if not self._engine.has_work:
+            # With work in hand, only the engine's own progress may beat.
+            self._beat()
+        intake.receive(0 if self._engine.has_work else IDLE_WAIT)
+        outputs = self._engine.step() if self._engine.has_work else []
+        self._has_served |= bool(outputs)
+        intake.deliver(outputs)
+
+
+def _plan_for(cfg: Config, local_rank: int) -> tuple[RankPlan, int]:
+    ranks = make_plan(cfg, survey(accelerators=cfg.device != "cpu")).ranks
+    if not 0 <= local_rank < len(ranks):
+        raise ConfigError(f"there is no local rank {local_rank}: this node has {len(ranks)}; raise dp")
+    return ranks[local_rank], len(ranks)
+
+
+def start_data_parallel_service(
+    cfg: Config,
+    local_data_parallel_id: int,
+    ipc_signal_suffix: object = None,
+    *,
+    orders: RankOrders | None = None,
+    report: Report = lambda message: None,
+) -> None:
+    """A rank process's entry point: serves until SIGTERM or Ctrl-C. Failures are raised."""
+    service = ExpertService(cfg, local_data_parallel_id, orders=orders, report=report)
+    service.start(ipc_signal_suffix, local_data_parallel_id)
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: service._stopping.set())
+    service.wait()
