@@ -62,10 +62,12 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-        self._source = _find_source(folder, config) or ""
+        # Templates test these with `is not none`, which an undefined name would pass.
+        environment.globals.update(tools=None, documents=None)
         try:
+            self._source = _find_source(folder, config) or ""
             self._template = environment.from_string(self._source)
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, KeyError, UnicodeError) as error:
             raise ConfigError(f"the chat template in {folder} does not compile: {error}; mend it") from None
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Turns a hub name or a path into a local folder."""
 
 import shutil
+import sys
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -65,9 +66,15 @@ def _download(model: str, revision: str) -> Path:
     folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
     read_spec(folder)  # refuses a model that cannot run before its weights are fetched
     commit = folder.name
-    missing = [name for name in matching(_SETTINGS + _WEIGHTS) if not (folder / name).exists()]
+    if not matching(_WEIGHTS) or "tokenizer.json" not in files:
+        raise ConfigError(f"{model} lacks model.safetensors or tokenizer.json; choose a model that has both")
+    # Weights come last, so a cached snapshot that has them is whole.
+    missing = [name for name in matching(_SETTINGS) + matching(_WEIGHTS) if not (folder / name).exists()]
     needed = sum(get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0 for name in missing)
     check_disk_space(Path(constants.HF_HUB_CACHE), needed, f"downloading {model}", "HF_HOME")
+    if missing:
+        # The hub client draws its progress bars only on a terminal; a log gets this line.
+        print(f"downloading {model} ({needed / 1e9:.2f} GB)", file=sys.stderr)
     for name in missing:
         hf_hub_download(model, name, revision=commit)
     return folder

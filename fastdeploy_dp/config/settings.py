@@ -1,7 +1,7 @@
 """Every setting, declared once: flags, variables and YAML keys all come from this class."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
 from fastdeploy_dp.config import values
@@ -35,7 +35,7 @@ def _setting(default: object, parse: Callable[[object], object], about: str, *, 
 class RoleConfig:
     """The ranks of one role, when a launcher runs both prefill and decode."""
 
-    dp: int
+    dp: int = 1
     tp: int | None = None
 
 
@@ -44,8 +44,8 @@ def _role(value: object) -> RoleConfig:
         return value
     section = value if isinstance(value, Mapping) else {"dp": value}
     given = {ALIASES.get(key, key): item for key, item in section.items()}
-    if "dp" not in given or given.keys() - {"dp", "tp"}:
-        raise ValueError("expected a number of ranks, or a section with dp and optionally tp")
+    if not given or given.keys() - {"dp", "tp"}:
+        raise ValueError("expected a number of ranks, or a section with dp and tp")
     return RoleConfig(**{key: integer(1, MAX_RANKS)(item) for key, item in given.items()})
 
 
@@ -71,8 +71,8 @@ class Config:
     node_rank: int = _setting(0, integer(0), "this node's number")
 
     splitwise_role: str = _setting("mixed", one_of("mixed", "prefill", "decode"), "mixed, prefill or decode")
-    prefill: RoleConfig | None = _setting(None, _role, "prefill ranks, with --decode")
-    decode: RoleConfig | None = _setting(None, _role, "decode ranks, with --prefill")
+    prefill: RoleConfig | None = _setting(None, _role, "prefill ranks, with --decode")  # noqa: RUF009
+    decode: RoleConfig | None = _setting(None, _role, "decode ranks, with --prefill")  # noqa: RUF009
     rdma_comm_ports: tuple[int, ...] = _setting((), list_of(port), "KV transfer ports, one per device")
     pd_comm_port: tuple[int, ...] = _setting((), list_of(port), "first prefill/decode port, or one per rank")
     engine_worker_queue_port: tuple[int, ...] = _setting((), list_of(port), "queue ports, one per rank")
@@ -126,7 +126,8 @@ class Config:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
-            parsed = setting.default if value is None else parse_setting(setting.name, value)
+            default = {} if setting.default is MISSING else setting.default
+            parsed = default if value is None else parse_setting(setting.name, value)
             object.__setattr__(self, setting.name, parsed)
 
 

@@ -5,7 +5,6 @@ ValueError saying what it expected.
 """
 
 import math
-import shlex
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -91,11 +90,6 @@ def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
             raise ValueError(f"{error} in each place of a comma list") from None
 
     return parse_list
-
-
-def arguments(value: object) -> tuple[str, ...]:
-    """A list, or text split as a shell would."""
-    return tuple(map(str, value) if isinstance(value, (list, tuple)) else shlex.split(str(value)))
 
 
 def mapping(value: object) -> dict[str, Any]:

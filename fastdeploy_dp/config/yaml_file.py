@@ -1,5 +1,6 @@
 """Reads a YAML config, ours or FastDeploy's, into parsed settings."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,11 @@ def read_settings(path: Path) -> dict[str, Any]:
     try:
         return _settings(yaml.SafeLoader(data), path)
     except yaml.MarkedYAMLError as error:
-        # The library's own message quotes the line, which may hold a secret.
+        # The library's own message quotes the line and the name of an alias, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cause = ", ".join(filter(None, [error.context, error.problem]))
+        cause = re.sub(r"(?<=alias) '.*'", "", ", ".join(filter(None, [error.context, error.problem])))
+        if "\u00a0".encode() in data:
+            cause += "; the file holds no-break spaces, so replace those with plain ones"
         raise ConfigError(f"{path}, line {line}: not valid YAML: {cause}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
@@ -50,6 +53,8 @@ def _settings(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
     for key, node in root.value:
         name, line = canonical(str(key.value)), key.start_mark.line + 1
         where = f"{path}, line {line}"
+        if not isinstance(key, yaml.ScalarNode) or name == "<<":
+            raise ConfigError(f"{where}: a key must be a plain name; write each setting out")
         if name in lines:
             raise ConfigError(f"{where}: {name} is also set on line {lines[name]}; keep one")
         lines[name] = line
@@ -72,8 +77,10 @@ def _settings(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
 def _typed(loader: yaml.SafeLoader, node: yaml.Node, where: str) -> object:
     try:
         return loader.construct_object(node, deep=True)
-    except ValueError as error:
-        raise ConfigError(f"{where}: {error}; put the value in quotes if it is text") from None
+    except (ValueError, KeyError, AttributeError):  # what the library raises for a date or tag that is wrong
+        raise ConfigError(
+            f"{where}: not a valid date or tagged value; put it in quotes if it is text"
+        ) from None
 
 
 def _as_written(node: yaml.Node) -> object:

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -37,7 +38,8 @@ def _accelerators() -> tuple[str, ...]:
     if inherited is None:
         return _query_gpus()
     ids = (part.strip() for part in inherited.split(","))
-    return tuple(dict.fromkeys(device for device in ids if device not in ("", "-1", "NoDevFiles")))
+    # As in CUDA, an entry that names no device hides those after it.
+    return tuple(dict.fromkeys(takewhile(lambda device: device not in ("", "-1", "NoDevFiles"), ids)))
 
 
 def _query_gpus() -> tuple[str, ...]:
@@ -62,7 +64,8 @@ def _query_gpus() -> tuple[str, ...]:
 def _own_cgroups() -> list[Path]:
     """This process's control groups, v1 and v2, and all above them: a limit on any of them applies."""
     folders = []
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    listing = Path("/proc/self/cgroup")
+    for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)
         relative = Path(path.lstrip("/"))
         folders += [Path("/sys/fs/cgroup", controllers, part) for part in (relative, *relative.parents)]

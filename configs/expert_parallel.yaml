@@ -1,0 +1,18 @@
+# A mixture-of-experts model, written as FastDeploy's own files are: long names, comma strings.
+# Expert-parallel ranks depend on each other, so they form one group that restarts as a unit.
+# This version can only plan this shape; a start is refused.
+#   fastdeploy-dp serve --config configs/expert_parallel.yaml --dry-run
+engine: fastdeploy
+model: baidu/ERNIE-4.5-21B-A3B-Paddle
+data_parallel_size: 4
+tensor_parallel_size: 2
+enable_expert_parallel: True
+engine_worker_queue_port: "6118,6119,6110,6111"
+max_model_len: 32768
+max_num_seqs: 128
+
+# Keys that only the engine knows are passed on to it.
+gpu_memory_utilization: 0.9
+quantization: wint8
+graph_optimization_config:
+  use_cudagraph: True

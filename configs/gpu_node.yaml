@@ -1,0 +1,10 @@
+# One rank on each of a node's eight GPUs, open to the network. Needs paddlepaddle-gpu
+# in place of paddlepaddle. Keep the key out of this file:
+#   FD_DP_API_KEY=... fastdeploy-dp serve --config configs/gpu_node.yaml
+model: Qwen/Qwen3-4B
+device: gpu
+dp: 8               # or auto: one rank per visible GPU
+min_ready_ranks: 7  # start although one GPU is dead; its rank is tried again slowly
+max_model_len: 8192
+host: 0.0.0.0
+port: 8000

@@ -1,0 +1,6 @@
+# FastDeploy's multi-API-server mode: each rank has a port. A port prefers its own rank,
+# and falls back to the others while that one restarts.
+#   fastdeploy-dp serve --config configs/server_per_rank.yaml
+dp: 4
+ports: [8100, 8101, 8102, 8103]
+# The same without a list: `port: 8100` and FD_ENABLE_MULTI_API_SERVER=1.

@@ -1,0 +1,7 @@
+# One rank on the CPU: the smallest deployment.
+#   fastdeploy-dp serve --config configs/single_cpu.yaml
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+device: cpu
+dp: 1
+tp: 1  # on a CPU, the cores that the rank computes on
+max_model_len: 2048

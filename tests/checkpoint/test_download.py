@@ -1,0 +1,188 @@
+"""The real client against a loopback hub. It reads its variables at import, so each try is a process."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from fastdeploy_dp import ConfigError
+from fastdeploy_dp.checkpoint.download import fetch_model, local_folder
+from tests.tiny_models import write_tiny_model
+
+MODEL = "acme/tiny"
+COMMIT = "c0ffee" + "0" * 34
+FETCH = """
+import sys
+from fastdeploy_dp.checkpoint.download import fetch_model
+from fastdeploy_dp.errors import UserError
+try:
+    print(fetch_model(*sys.argv[1:]))
+except UserError as error:
+    print(error)
+    sys.exit(error.exit_code)
+"""
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.files = files
+        self.sent = []
+        self.claimed_sizes = {}
+        self.refusal = None
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        name = path.rpartition("/")[2]
+        if hub.refusal:
+            self.reply(*hub.refusal)
+        elif f"/{MODEL}/" not in path:
+            self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif path.startswith("/api/") and name != "main":
+            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        elif path.startswith("/api/"):
+            info = {"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": file} for file in hub.files]}
+            self.reply(200, {}, json.dumps(info).encode())
+        elif name not in hub.files or hub.files[name] is None:
+            self.reply(404, {"X-Error-Code": "EntryNotFound"})
+        else:
+            body = hub.files[name]
+            if self.command == "GET":
+                hub.sent.append(name)
+            size = hub.claimed_sizes.get(name, len(body))
+            self.reply(
+                200, {"X-Repo-Commit": COMMIT, "ETag": sha1(body).hexdigest(), "X-Linked-Size": size}, body
+            )
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    folder = write_tiny_model(tmp_path / "source", "qwen3")
+    files = {file.name: file.read_bytes() for file in sorted(folder.iterdir())}
+    with Hub(files | {"pytorch_model.bin": b"x", "onnx/model.safetensors": b"x"}) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def fetch(hub, tmp_path):
+    def fetch(model=MODEL, revision="main", **variables):
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("HF_", "HUGGING")) and not name.lower().endswith("_proxy")
+        }
+        ours = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
+        run = subprocess.run(
+            [sys.executable, "-c", FETCH, model, revision],
+            env=inherited | ours | {"HF_HUB_DISABLE_TELEMETRY": "1"} | variables,
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+        assert "Traceback" not in run.stderr
+        return run
+
+    return fetch
+
+
+def test_a_model_is_downloaded_once_and_then_needs_no_hub(hub, fetch, tmp_path):
+    first = fetch()
+    folder = Path(first.stdout.strip())
+    assert folder.name == COMMIT and f"downloading {MODEL}" in first.stderr
+    wanted = {file.name: file.read_bytes() for file in (tmp_path / "source").iterdir()}
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == wanted
+
+    assert fetch().stdout == first.stdout
+    assert fetch(HF_HUB_OFFLINE="1").stdout == first.stdout
+    hub.refusal = (400, {})
+    assert fetch().stdout == first.stdout
+    assert sorted(hub.sent) == sorted(wanted)
+
+
+def test_offline_mode_downloads_nothing(hub, fetch):
+    run = fetch(HF_HUB_OFFLINE="1")
+    assert (run.returncode, hub.sent) == (1, [])
+    assert "not in the local cache, and HF_HUB_OFFLINE is set" in run.stdout
+
+
+def test_an_unfinished_download_is_not_taken_for_a_model(hub, fetch):
+    hub.files["model-00002-of-00002.safetensors"] = None
+    assert "the download failed" in fetch().stdout
+    assert "not in the local cache" in fetch(HF_HUB_OFFLINE="1").stdout
+
+
+def test_too_little_disk_is_found_before_the_weights(hub, fetch):
+    hub.claimed_sizes["model-00001-of-00002.safetensors"] = 10**18
+    run = fetch()
+    assert (run.returncode, hub.sent) == (1, ["config.json"])
+    assert "point HF_HOME at a larger disk" in run.stdout
+
+
+def test_another_architecture_is_refused_before_the_weights(hub, fetch):
+    hub.files["config.json"] = b'{"architectures": ["GPT2LMHeadModel"]}'
+    run = fetch()
+    assert (run.returncode, hub.sent) == (2, ["config.json"])
+    assert "GPT2LMHeadModel" in run.stdout and "--engine" in run.stdout
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_a_missing_file_is_named_before_the_weights(hub, fetch, name):
+    del hub.files[name]
+    run = fetch()
+    assert run.returncode == 2 and name in run.stdout
+    assert set(hub.sent) <= {"config.json"}
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        ("acme/absent", "main", "neither a folder nor on the hub"),
+        ("not a name", "main", "neither a folder nor on the hub"),
+        (MODEL, "v9", "has no revision v9"),
+    ],
+)
+def test_an_unknown_name_is_a_bad_setting(fetch, model, revision, message):
+    run = fetch(model, revision)
+    assert run.returncode == 2 and message in run.stdout
+
+
+def test_a_gated_model_asks_for_a_token(hub, fetch):
+    hub.refusal = (403, {"X-Error-Code": "GatedRepo"})
+    assert "set HF_TOKEN" in fetch().stdout
+
+
+def test_a_folder_is_used_where_it_is(tmp_path, monkeypatch):
+    (tmp_path / "acme" / "tiny").mkdir(parents=True)
+    assert local_folder(MODEL) is None
+    monkeypatch.chdir(tmp_path)
+    assert fetch_model(MODEL, "main") == tmp_path.resolve() / MODEL
+
+
+@pytest.mark.parametrize(("model", "message"), [("./absent", "no such folder"), (__file__, "is a file")])
+def test_a_bad_path_is_not_looked_up_on_the_hub(model, message):
+    with pytest.raises(ConfigError, match=message):
+        local_folder(model)
