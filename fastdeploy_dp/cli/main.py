@@ -5,13 +5,17 @@ import signal
 import sys
 from collections.abc import Callable
 
-from fastdeploy_dp.cli import serve
+from fastdeploy_dp.cli import drill, operate, serve
 from fastdeploy_dp.cli.parser import PROGRAM, Parser
 from fastdeploy_dp.config.keys import nearest
 from fastdeploy_dp.errors import ConfigError, UserError
 
 COMMANDS: dict[str, tuple[Callable[[Parser, list[str]], int], str]] = {
     "serve": (serve.serve, "start a deployment, or print its plan"),
+    "status": (operate.status, "show the ranks of a running deployment"),
+    "restart": (operate.restart, "replace one rank, or all in turn, without failing a request"),
+    "scale": (operate.scale, "change the number of ranks without failing a request"),
+    "drill": (drill.drill, "kill, freeze and restart ranks under load, and report what clients saw"),
 }
 
 

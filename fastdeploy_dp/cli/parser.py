@@ -96,5 +96,13 @@ def is_on(args: argparse.Namespace, name: str) -> bool:
         raise ConfigError(f"{flag(name) if name in args else PREFIX + name.upper()}: {error}") from None
 
 
+def number(name: str, value: str, low: int, high: int | None = None) -> int:
+    """Raises ConfigError."""
+    try:
+        return values.integer(low, high)(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in SETTINGS}

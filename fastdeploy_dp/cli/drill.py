@@ -1,0 +1,92 @@
+"""`drill`: asks before it harms, and shows the report."""
+
+import asyncio
+import json
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
+from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, number, variable
+from fastdeploy_dp.cli.tables import print_table
+from fastdeploy_dp.client.comparison import Tally
+from fastdeploy_dp.client.control import urls_of
+from fastdeploy_dp.config.settings import parse_setting
+from fastdeploy_dp.errors import ConfigError, OperationError
+
+if TYPE_CHECKING:
+    from fastdeploy_dp.client.drill import Report
+
+
+def drill(parser: Parser, argv: list[str]) -> int:
+    # Imported late, so that a launcher does not carry an HTTP client.
+    from fastdeploy_dp.client.drill import has_no_cover, run_drill
+
+    _add_flags(parser)
+    args = parser.read(argv)
+    as_json = is_on(args, "json")
+    streams = number("--streams", args.streams, 1, 4096)
+    max_tokens = number("--max-tokens", args.max_tokens, 2)
+    key = variable("api_key")
+    key = key and parse_setting("api_key", key, "FD_DP_API_KEY")
+
+    launcher = chosen_launcher(args)
+    description = asyncio.run(launcher.describe())
+    say(f"This kills, freezes and restarts ranks of the deployment at {' '.join(urls_of(description))}.")
+    if has_no_cover(description):
+        say("No rank can cover for another: the rolling restart is forced, and all requests wait each time.")
+    if not args.yes:
+        _confirm()
+    report = asyncio.run(run_drill(launcher, say, streams=streams, max_tokens=max_tokens, api_key=key))
+    passed = report.passed(allow_changed_texts=args.allow_changed_texts)
+    if as_json:
+        print(json.dumps({"passed": passed, **asdict(report)}, indent=2))
+    else:
+        _print_report(report, passed)
+    return 0 if passed else OperationError.exit_code
+
+
+def _add_flags(parser: Parser) -> None:
+    parser.epilog = "The API key, if there is one, is read from FD_DP_API_KEY."
+    add_url(parser)
+    parser.add_argument("--yes", action="store_true", help="do not ask first")
+    parser.add_argument("--streams", default="8", metavar="N", help="streams kept running (default: 8)")
+    parser.add_argument("--max-tokens", default="64", metavar="N", help="longest answer (default: 64)")
+    parser.add_argument(
+        "--allow-changed-texts",
+        action="store_true",
+        help="pass although texts differ; on a GPU, rounding depends on the batch",
+    )
+    add_switch(parser, "json", "print the report as JSON")
+
+
+def _confirm() -> None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise ConfigError("there is no terminal to ask on; pass --yes to run the drill")
+    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise OperationError("the drill was called off; nothing was harmed")
+
+
+def _print_report(report: "Report", passed: bool) -> None:
+    headings = ("fault", "requests", "failed", "tokens lost", "tokens repeated", "changed texts")
+    rows = []
+    for each in report.rounds:
+        healed = "never" if each.problem else f"{each.seconds_to_full_strength:.2f} s"
+        rows.append([each.fault, *_cells(each.seen), "" if each.fault == "none" else healed])
+    rows.append(["total", *_cells(report.total), ""])
+    print_table([*headings, "longest pause", "full strength after"], rows)
+    print()
+    for cause in (*report.total.failures, *(each.problem for each in report.rounds if each.problem)):
+        print(f"- {cause}")
+    if passed:
+        print("passed: no request failed, and no token was lost or repeated")
+    elif report.passed(allow_changed_texts=True):
+        print("FAILED: texts changed. On a GPU rounding can do that; there, pass --allow-changed-texts")
+    else:
+        print("FAILED")
+
+
+def _cells(seen: Tally) -> list[object]:
+    counts = [seen.requests, seen.failed, seen.tokens_lost, seen.tokens_repeated, seen.changed_texts]
+    return [*counts, f"{seen.longest_pause:.2f} s"]

@@ -1,0 +1,124 @@
+"""Finds a running deployment, and sends commands to its launcher's private socket."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from fastdeploy_dp.client.address import base_url, resolve
+from fastdeploy_dp.errors import ConfigError, OperationError
+from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.run_folder import own_folders
+
+ANSWER_TIMEOUT = 10.0
+
+Say = Callable[[str], None]
+
+
+class LauncherGone(OperationError):
+    """Nobody listens at the socket, or the listener left in the middle of a command."""
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Each method raises OperationError, or ConfigError where the launcher blames the settings."""
+
+    socket: Path
+
+    async def describe(self) -> control.Description:
+        try:
+            reply = await asyncio.wait_for(self._exchange(control.Describe(), None), ANSWER_TIMEOUT)
+        except asyncio.TimeoutError:
+            raise OperationError(
+                f"the launcher at {self.socket} gave no answer in {ANSWER_TIMEOUT:g} s; "
+                "see whether it is suspended"
+            ) from None
+        if not isinstance(reply, control.Description):
+            raise self._unreadable()
+        return reply
+
+    async def run(self, command: control.Command, say: Say | None = None) -> str:
+        """Returns what was done. It may take as long as models take to load, while the launcher answers."""
+        exchange = asyncio.create_task(self._exchange(command, say))
+        try:
+            while not (await asyncio.wait([exchange], timeout=ANSWER_TIMEOUT))[0]:
+                await self.describe()
+        finally:
+            exchange.cancel()
+        reply = exchange.result()
+        if not isinstance(reply, control.Done):
+            raise self._unreadable()
+        return reply.text
+
+    async def _exchange(self, command: control.Command, say: Say | None) -> control.Reply:
+        try:
+            reader, writer = await asyncio.open_unix_connection(self.socket, limit=control.MAX_LINE_BYTES)
+        except OSError:
+            raise LauncherGone("the deployment has stopped; see its launcher's log") from None
+        try:
+            writer.write(control.to_line(command))
+            while isinstance(reply := await self._read(reader), control.Progress):
+                if say:
+                    say(reply.text)
+        finally:
+            writer.close()
+        if isinstance(reply, control.Failed):
+            raise (ConfigError if reply.exit_code == ConfigError.exit_code else OperationError)(reply.message)
+        return reply
+
+    async def _read(self, reader: asyncio.StreamReader) -> control.Reply:
+        try:
+            return control.decode_reply(await reader.readuntil())
+        except (OSError, asyncio.IncompleteReadError):
+            raise LauncherGone("the launcher stopped before the command was done; see its log") from None
+        except (msgspec.DecodeError, asyncio.LimitOverrunError):
+            raise self._unreadable() from None
+
+    def _unreadable(self) -> OperationError:
+        return OperationError(
+            f"cannot read the answer of the launcher at {self.socket}; use the version that started it"
+        )
+
+
+def urls_of(description: control.Description) -> list[str]:
+    return [base_url(description.host, port) for port in description.ports]
+
+
+async def find_launcher(url: str | None = None) -> Launcher:
+    """This user's deployment at `url`, or else the only one. Raises OperationError or ConfigError."""
+    target = resolve(url) if url else None
+    launchers = [Launcher(folder / control.CONTROL_SOCKET) for folder in own_folders() if _is_ours(folder)]
+    answers = await asyncio.gather(*(launcher.describe() for launcher in launchers), return_exceptions=True)
+    running = {
+        launcher: answer
+        for launcher, answer in zip(launchers, answers, strict=True)
+        if isinstance(answer, control.Description)
+    }
+    silent = [a for a in answers if isinstance(a, BaseException) and not isinstance(a, LauncherGone)]
+    matches = [launcher for launcher, d in running.items() if not target or target.reaches(d.host, d.ports)]
+    # A launcher that gave no answer may be the one that is meant, so no other is picked by default.
+    if len(matches) == 1 and (target or not silent):
+        return matches[0]
+
+    listing = ", ".join(f"{' '.join(urls_of(d))} (pid {d.pid})" for d in running.values())
+    if matches:
+        unknown = f", and {len(silent)} that gave no answer" if silent else ""
+        raise OperationError(f"several deployments are running: {listing}{unknown}; choose one with --url")
+    if silent:
+        raise silent[0]
+    if running:
+        raise OperationError(f"no deployment of this user listens at that --url; running: {listing}")
+    raise OperationError(
+        "no deployment is running; this command must run on the launcher's machine, as the launcher's user"
+    )
+
+
+def _is_ours(folder: Path) -> bool:
+    """Anyone can make a folder with our name in it."""
+    try:
+        return folder.lstat().st_uid == os.getuid()
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,174 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag
+
+ROOT = Path(__file__).parents[2]
+SECRET = "sk-hunter2"
+
+
+def test_the_plan_has_the_documented_fields(plan):
+    outcome = plan("--dp", 2, "--tp", 2, "--engine", "vllm")
+    expected = {
+        "rank": 1,
+        "local_rank": 1,
+        "role": "mixed",
+        "devices": ["2", "3"],
+        "rdma_comm_ports": None,
+        "pd_comm_port": None,
+        "engine_worker_queue_port": None,
+    }
+    assert expected.items() <= outcome.ranks[1].items()
+    assert outcome.ranks[1]["node_id"]
+    assert outcome.err == "warning: no accelerator is visible here; the plan assumes enough\n"
+
+
+def test_the_table_has_a_line_per_rank(cli):
+    outcome = cli("serve", "--dry-run", "--prefill=1", "--decode=2", "--device=gpu", "--pd-comm-port=2400")
+    assert [line.split()[:7] for line in outcome.out.splitlines()[-3:]] == [
+        ["0", "0", "prefill", "gpu", "0", "auto", "2400"],
+        ["1", "1", "decode", "gpu", "1", "auto", "2401"],
+        ["2", "2", "decode", "gpu", "2", "auto", "2402"],
+    ]
+
+
+@pytest.mark.parametrize("spelling", ["--dp=3", "--data-parallel-size=3", "--data_parallel_size=3"])
+def test_a_flag_has_several_spellings(plan, spelling):
+    assert len(plan(spelling).ranks) == 3
+
+
+def test_underscores_in_a_value_are_kept(cli):
+    assert "my_org/my_model" in cli("serve", "--dry_run", "--model=my_org/my_model").out
+
+
+@pytest.mark.parametrize(
+    ("flags", "groups"),
+    [
+        ([], 1),
+        (["--enable-expert-parallel"], 1),
+        (["--no-enable-expert-parallel"], 2),
+        (["--enable-expert-parallel=false"], 2),
+        (["--enable_expert_parallel", "0"], 2),
+    ],
+)
+def test_a_switch_can_overrule_its_variable(plan, flags, groups):
+    ranks = plan("--dp", 2, *flags, FD_DP_ENABLE_EXPERT_PARALLEL="1").ranks
+    assert len({rank["group"] for rank in ranks}) == groups
+
+
+def test_variables_choose_the_file_and_the_dry_run(cli, tmp_path):
+    (file := tmp_path / "config.yaml").write_text("dp: 3")
+    outcome = cli("serve", FD_DP_CONFIG=str(file), FD_DP_DRY_RUN="true", FD_DP_JSON="1")
+    assert (len(outcome.ranks), outcome.err) == (3, "")
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["serve", "--modle", "x"], "did you mean --model?"),
+        (["serve", "--dry"], "did you mean --dry-run?"),
+        (["serve", "--DP=2"], "did you mean --dp?"),
+        (["serve", "--frobnicate"], "unknown flag --frobnicate"),
+        (["serve", "--gpu-memory-utilization", "0.9"], "put it in the --config file"),
+        (["serve", "--dp"], "expected one argument"),
+        (["serve", "--dp", "-1"], "--dp: expected a whole number"),
+        (["serve", "--dry-run=maybe"], "--dry-run: expected true or false"),
+        (["serve", "--json"], "add --dry-run"),
+        (["serve", "--config", "absent.yaml"], "cannot read absent.yaml"),
+        (["serve", "--device", "gpu"], "no GPU is visible"),
+        (["serv"], "did you mean serve?"),
+        (["--dp", "2"], "must be a command"),
+    ],
+)
+def test_bad_usage_is_one_message_and_exit_code_2(cli, argv, message):
+    outcome = cli(*argv)
+    assert (outcome.code, outcome.out) == (2, "")
+    assert outcome.err.startswith("error: ") and outcome.err.count("\n") == 1
+    assert message in outcome.err
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["serve", "--api-kye", SECRET],
+        ["serve", f"--api-kye={SECRET}"],
+        ["serve", f"--api-key{SECRET}"],
+        ["serve", f"--api-key {SECRET}"],
+        ["serve", "--api-key", f"{SECRET} more"],
+        ["serve", SECRET],
+        ["--api-key", SECRET, "serve"],
+    ],
+)
+def test_an_error_never_repeats_a_secret(cli, argv):
+    outcome = cli(*argv)
+    assert outcome.code == 2
+    assert "hunter" not in outcome.out + outcome.err
+
+
+def test_a_key_given_as_a_flag_gets_a_warning(plan):
+    outcome = plan("--api-key", SECRET)
+    assert "FD_DP_API_KEY" in outcome.err
+    assert SECRET not in outcome.out + outcome.err
+    assert plan(FD_DP_API_KEY=SECRET).err == ""
+
+
+def test_engine_keys_are_passed_on_with_secrets_masked(cli, plan, tmp_path):
+    (file := tmp_path / "config.yaml").write_text(
+        f"scheduler_password: {SECRET}\nrouter: redis://me:{SECRET}@127.0.0.1\n"
+        "since: 2025-01-02\nceiling: .inf\n"
+        f"speculative_config: {{num_speculative_tokens: 2, hf_token: {SECRET}}}\n"
+    )
+    assert plan("--config", file, "--engine", "fastdeploy").ranks[0]["engine_options"] == {
+        "scheduler_password": "***",
+        "router": "redis://***@127.0.0.1",
+        "since": "2025-01-02",
+        "ceiling": "inf",
+        "speculative_config": {"num_speculative_tokens": 2, "hf_token": "***"},
+    }
+    table = cli("serve", "--dry-run", "--config", file, "--engine", "fastdeploy").out
+    assert "scheduler_password" in table and SECRET not in table
+
+    built_in = plan("--config", file)
+    assert "engine_options" not in built_in.ranks[0]
+    assert built_in.err.count("\n") == 1 and "router, scheduler_password" in built_in.err
+
+
+def test_help_lists_every_setting(cli):
+    words = cli("serve", "--help").out.split()
+    assert [name for name in (*SETTINGS, *ALIASES) if flag(name) not in words] == ["engine_options"]
+
+
+@pytest.mark.parametrize("argv", [["--version"], ["serve", "--version"]])
+def test_version(cli, argv):
+    outcome = cli(*argv)
+    assert outcome.code == 0 and outcome.out.startswith("fastdeploy-dp ")
+
+
+def test_ctrl_c_ends_without_a_traceback(cli, monkeypatch):
+    def interrupted(**_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fastdeploy_dp.cli.serve.survey", interrupted)
+    outcome = cli("serve", "--dry-run")
+    assert (outcome.code, outcome.err) == (130, "")
+
+
+@pytest.mark.usefixtures("cli")
+@pytest.mark.parametrize("entry", [[ROOT / "launch.py"], ["-m", "fastdeploy_dp.cli", "serve"]])
+def test_a_dry_run_needs_no_model_and_imports_no_engine(entry):
+    flags = ["--dry-run", "--json", "--dp", "8", "--model", "/no/such/model"]
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", *entry, *flags],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert len(json.loads(run.stdout)["ranks"]) == 8
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in run.stderr.splitlines()}
+    assert "yaml" in imported
+    assert not imported & {"paddle", "llvmlite", "huggingface_hub", "fastapi", "aiohttp"}

@@ -1,0 +1,139 @@
+"""The stream client and the load, against a server that sends scripted events."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from fastdeploy_dp.client.comparison import Question
+from fastdeploy_dp.client.load import SteadyLoad, make_questions, record_references
+from fastdeploy_dp.client.streams import StreamClient
+from fastdeploy_dp.errors import OperationError
+
+
+def event(content):
+    return f"data: {json.dumps(content)}\n\n".encode()
+
+
+QUESTION = Question("a", 2, seed=7)
+FIRST = event({"choices": [{"text": "x", "token_ids": [1], "finish_reason": None}], "usage": None})
+LAST = event({"choices": [{"text": "y", "token_ids": [2], "finish_reason": "length"}]})
+USAGE = event({"choices": [], "usage": {"completion_tokens": 2}})
+DONE = b"data: [DONE]\n\n"
+
+
+def script(*parts):
+    async def handler(request):
+        response = web.StreamResponse(headers={"x-dp-rank": "3"})
+        await response.prepare(request)
+        for part in parts:
+            await (response.write(part) if isinstance(part, bytes) else part(request, response))
+        return response
+
+    return handler
+
+
+@asynccontextmanager
+async def client_of(handler, patience=30):
+    async with (
+        RawTestServer(handler) as server,
+        StreamClient([f"http://127.0.0.1:{server.port}"], "m", api_key="k", patience=patience) as client,
+    ):
+        yield client
+
+
+def ask(handler, patience=30):
+    async def run():
+        async with client_of(handler, patience) as client:
+            answer = await client.ask(QUESTION)
+            assert not client.open_streams
+            return answer
+
+    return asyncio.run(run())
+
+
+def test_a_whole_stream_is_read_however_it_is_split(monkeypatch):
+    monkeypatch.setenv("http_proxy", "not a proxy")
+
+    async def check(request, _):
+        assert request.headers["Authorization"] == "Bearer k"
+        assert {"model": "m", "seed": 7, "ignore_eos": True}.items() <= (await request.json()).items()
+
+    answer = ask(script(check, b": waiting\n\n", FIRST[:9], FIRST[9:] + LAST, USAGE, DONE))
+    assert (answer.token_ids, answer.text, answer.failure) == ((1, 2), "xy", None)
+
+
+async def cut(request, _):
+    request.transport.close()
+
+
+@pytest.mark.parametrize(
+    ("parts", "failure"),
+    [
+        ([FIRST, cut], "was cut"),
+        ([FIRST, LAST, USAGE], "without [DONE]"),
+        ([FIRST, event({"error": {"message": "no rank"}}), DONE], "error event: no rank"),
+        ([FIRST, FIRST, USAGE, DONE], "no finish_reason"),
+        ([FIRST, FIRST, LAST, USAGE, DONE], "usage does not count"),
+        ([FIRST, LAST, DONE], "usage does not count"),
+        ([FIRST, LAST, USAGE, DONE, FIRST], "after [DONE]"),
+        ([b"data: {\n\n"], "malformed event"),
+    ],
+)
+def test_a_broken_stream_is_a_failure(parts, failure):
+    assert failure in ask(script(*parts)).failure
+
+
+def test_comments_do_not_keep_a_stream_without_tokens_waiting_for_ever():
+    async def comments(request, response):
+        while request.transport and not request.transport.is_closing():
+            await response.write(b": waiting\n\n")
+            await asyncio.sleep(0)
+
+    answer = ask(script(comments), patience=0.2)
+    assert answer.failure == "no token for 0.2 s" and answer.longest_pause >= 0.19
+
+
+@pytest.mark.parametrize(("status", "message"), [(401, "set FD_DP_API_KEY"), (429, "HTTP 429: too busy")])
+def test_references_must_be_whole(status, message):
+    async def refuse(_):
+        return web.json_response({"error": {"message": "too busy"}}, status=status)
+
+    async def run():
+        async with client_of(refuse) as client:
+            await record_references(client, [QUESTION], at_once=4)
+
+    with pytest.raises(OperationError, match=message):
+        asyncio.run(run())
+
+
+def test_the_load_keeps_its_streams_open_and_accounts_for_each():
+    begun = []
+
+    async def run():
+        all_open = asyncio.Event()
+
+        async def wait_for_the_others(*_):
+            begun.append(None)
+            if len(begun) == 5:
+                all_open.set()
+            await asyncio.wait_for(all_open.wait(), 30)
+
+        async with (
+            client_of(script(FIRST, wait_for_the_others, LAST, USAGE, DONE)) as client,
+            SteadyLoad(client, [QUESTION], 5) as load,
+        ):
+            return [await load.collect(), await load.collect(), await load.finish(), await load.collect()]
+
+    batches = asyncio.run(run())
+    assert all(len(batch) >= 5 for batch in batches[:3]) and batches[3] == []
+    assert [answer.failure for batch in batches for answer in batch] == [None] * len(begun)
+
+
+def test_questions_are_greedy_and_seeded_and_end_at_different_times():
+    questions = make_questions(64)
+    assert {question.seed is None for question in questions} == {True, False}
+    assert sorted({question.max_tokens for question in questions}) == list(range(36, 65, 4))
