@@ -42,6 +42,15 @@ class ModelSpec:
     tied_embeddings: bool
     eos_token_ids: tuple[int, ...]
 
+    def __post_init__(self) -> None:
+        widths = (self.vocab_size, self.hidden_size, self.intermediate_size, self.head_dim)
+        if min(*widths, self.layers, self.heads, self.kv_heads, self.max_positions) < 1:
+            raise ValueError("every size must be positive")
+        if self.heads % self.kv_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.head_dim % 2:
+            raise ValueError("head_dim must be even")
+
     @property
     def kv_bytes_per_token(self) -> int:
         return self.layers * 2 * self.kv_heads * self.head_dim * 4

@@ -16,7 +16,11 @@ from numpy.typing import NDArray
 from fastdeploy_dp.errors import StartupError
 
 # bfloat16 travels as its bits in uint16, which is also how Paddle exchanges it with numpy.
-_DTYPES = {"BF16": np.dtype(np.uint16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(np.uint16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+}
 _ALIGNMENT = 64
 
 Layout = tuple[np.dtype[Any], tuple[int, ...]]
@@ -37,7 +41,7 @@ def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
             for name, entry in json.loads(data[8:start]).items()
             if entry.get("dtype") in _DTYPES
         }
-    except (OSError, ValueError, KeyError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise StartupError(f"{path} is not a whole safetensors file ({error}); fetch it again") from None
 
 

@@ -1,24 +1,26 @@
 """Imports Paddle without the marks that it leaves on a process. The engine takes Paddle from here."""
 
+import logging
 import os
 import signal
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 __all__ = ["Tensor", "paddle"]
 
-# libgomp reads this once, when Paddle loads it. Its default spins for milliseconds, on cores that other
-# ranks may need; this much only bridges the microseconds between two kernels of a step.
-os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-# Paddle warns about any other value. The kernels get their thread count as an argument.
-os.environ["OMP_NUM_THREADS"] = "1"
-
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "No ccache found")
-    import paddle
-
 Tensor: TypeAlias = Any
+
+
+@contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """Paddle adds a handler and lowers the level, which would print every line twice."""
+    handlers, level = logging.root.handlers[:], logging.root.level
+    yield
+    logging.root.handlers[:] = handlers
+    logging.root.setLevel(level)
 
 
 def _restore_signal_handlers() -> None:
@@ -30,5 +32,15 @@ def _restore_signal_handlers() -> None:
             if (handler := signal.getsignal(number)) is not None:
                 signal.signal(number, handler)
 
+
+# libgomp reads this once, when Paddle loads it. Its default spins for milliseconds, on cores that other
+# ranks may need; this much only bridges the microseconds between two kernels of a step.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+# Paddle warns about any other value. The kernels get their thread count as an argument.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+with warnings.catch_warnings(), _root_logger_kept():
+    warnings.filterwarnings("ignore", "No ccache found")
+    import paddle
 
 _restore_signal_handlers()

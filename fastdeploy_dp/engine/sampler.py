@@ -22,10 +22,8 @@ def pick_token(logits: Scores, sequence: Sequence) -> int:
         scores = _adjust(_finite(logits), sequence)
         if not sampling.temperature > 0:
             return int(scores.argmax())
-        weights = np.exp((scores.astype(np.float64) - scores.max()) / sampling.temperature)
+        weights = np.exp((scores.astype(np.float64) - scores.max()) / min(sampling.temperature, _LIMIT))
     candidates = np.flatnonzero(weights >= _cutoff(weights, sampling))
-    if not len(candidates):
-        return int(scores.argmax())
     cumulative = np.cumsum(weights[candidates])
     draw = _uniform(sampling.seed, sequence.generated) * cumulative[-1]
     return int(candidates[np.searchsorted(cumulative, draw)])
@@ -74,10 +72,11 @@ def _adjust(logits: Scores, sequence: Sequence) -> Scores:
 
 def _cutoff(weights: Scores, sampling: Sampling) -> float:
     """The least weight that passes min_p, top_k and top_p, in that order. The best token weighs 1."""
-    cutoff = max(float(np.finfo(np.float64).tiny), sampling.min_p)
+    cutoff = max(float(np.finfo(np.float64).tiny), min(sampling.min_p, 1))
     if 0 < sampling.top_k < len(weights):
         cutoff = max(cutoff, float(np.partition(weights, -sampling.top_k)[-sampling.top_k]))
-    if sampling.top_p < 1 and len(ranked := np.sort(weights[weights >= cutoff])[::-1]):
+    if sampling.top_p < 1:
+        ranked = np.sort(weights[weights >= cutoff])[::-1]
         cumulative = np.cumsum(ranked)
         cutoff = float(ranked[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])])
     return cutoff

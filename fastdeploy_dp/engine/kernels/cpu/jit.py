@@ -84,7 +84,7 @@ class Kernel:
         self._parallel = _parallel() if threads > 1 else None
 
     def __call__(self, tasks: int, *arguments: int) -> None:
-        self._arguments[:] = (0, tasks, *arguments)
+        self._arguments[:] = [0, tasks, *arguments]
         if self._parallel and tasks > 1:
             # Always the whole team: libgomp ends the threads that a smaller one leaves out.
             self._parallel(self._address, self._arguments, self._threads, 0)

@@ -1,4 +1,4 @@
-"""Rows times a matrix in panels. Each output is one float32 sum over the inputs in order, whatever the tile."""
+"""Rows times a matrix in panels. Each output is one float32 sum in input order, whatever the tile."""
 
 from typing import Any
 

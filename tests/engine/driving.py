@@ -1,0 +1,52 @@
+"""Starts engines and runs requests through them."""
+
+import json
+from pathlib import Path
+
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.engine.engine import Engine
+from fastdeploy_dp.ipc.messages import Generate, Output, Sampling
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPECTED = json.loads(Path(__file__).with_name("expected.json").read_text())
+
+
+def start_engine(
+    folder: Path, *, threads=1, kv_cache_tokens=2048, on_phase=print, on_progress=lambda: None, **settings
+) -> Engine:
+    return Engine(
+        Config(**settings),
+        folder,
+        device="cpu",
+        threads=threads,
+        kv_cache_tokens=kv_cache_tokens,
+        on_phase=on_phase,
+        on_progress=on_progress,
+    )
+
+
+def request(prompt, max_tokens=12, *, output=(), salt="", ignore_eos=True, **sampling) -> Generate:
+    return Generate(
+        0, list(prompt), Sampling(max_tokens, ignore_eos=ignore_eos, **sampling), list(output), salt
+    )
+
+
+def run(engine: Engine, *requests: Generate) -> list[list[Output]]:
+    """Each request's outputs, from running them all at once."""
+    outputs = [[] for _ in requests]
+    for key, item in enumerate(requests):
+        engine.add(key, item)
+    while engine.has_work:
+        for output in engine.step():
+            outputs[output.key].append(output)
+    assert engine.load().kv_blocks_used == 0
+    return outputs
+
+
+def tokens(outputs: list[Output]) -> list[int]:
+    return [output.token for output in outputs]
+
+
+def answer(outputs: list[Output]) -> list[tuple]:
+    """All that must not depend on how a request was computed."""
+    return [(o.position, o.token, o.finish, o.logprobs, o.prompt_logprobs) for o in outputs]

@@ -1,0 +1,78 @@
+"""Writes expected.json: what `transformers` gives in float32, greedily, one prompt at a time.
+
+Needs torch and transformers, which the tests do not. From the repository root:
+
+    python -m tests.engine.make_expected
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests.tiny_models import FAMILIES, write_tiny_model
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = 24
+STORY = (
+    "The lighthouse keeper climbed the stairs every evening, trimmed the wick, wound the clockwork and "
+    "wrote the weather in his log. "
+)
+
+
+def reference(folder: str | Path, prompts: list[list[int]]) -> list[dict]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    cases = []
+    for prompt in prompts:
+        tokens, logprobs = list(prompt), []
+        scores = model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+        prompt_logprobs = [scores[n, token].item() for n, token in enumerate(prompt[1:])]
+        for _ in range(NEW_TOKENS):
+            best = model(torch.tensor([tokens]), logits_to_keep=1).logits[0, -1].log_softmax(-1).topk(2)
+            # Rounding, which differs between machines, must not be what decides a token.
+            assert best.values[0] - best.values[1] > 1e-3, f"a near tie in {folder}; change the prompt"
+            tokens.append(best.indices[0].item())
+            logprobs.append(best.values[0].item())
+        cases.append(
+            {
+                "prompt": prompt,
+                "output": tokens[len(prompt) :],
+                "logprobs": [round(value, 4) for value in logprobs],
+                "prompt_logprobs": [round(value, 4) for value in prompt_logprobs],
+            }
+        )
+    return cases
+
+
+def real_prompts() -> list[list[int]]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+    questions = ["What is the capital of France?", "Write a Python function that adds two numbers."]
+    chats = [
+        tokenizer.apply_chat_template(
+            [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
+        )
+        for question in questions
+    ]
+    texts = ["Once upon a time", *chats, STORY * 10 + "One night, however,"]
+    return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+
+
+def main() -> None:
+    expected = {}
+    tiny_prompts = [list(text.encode()) for text in ("A", STORY[:16], STORY[:45], STORY * 2 + "Then")]
+    for family in FAMILIES:
+        with tempfile.TemporaryDirectory() as folder:
+            expected[family] = reference(write_tiny_model(Path(folder), family), tiny_prompts)
+    expected[REAL_MODEL] = reference(REAL_MODEL, real_prompts())
+    models = (
+        f'"{name}": [\n' + ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases) + "\n]"
+        for name, cases in expected.items()
+    )
+    Path(__file__).with_name("expected.json").write_text("{\n" + ",\n".join(models) + "\n}\n")
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        main()

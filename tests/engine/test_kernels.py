@@ -1,0 +1,146 @@
+"""The tuned kernels against plain Paddle, at every vector width."""
+
+from dataclasses import replace
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from fastdeploy_dp.checkpoint.model_spec import ModelSpec
+from fastdeploy_dp.engine.kernels.cpu.attention import Geometry, attention_code, store_code
+from fastdeploy_dp.engine.kernels.cpu.jit import Target, host_target, optimise
+from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
+from fastdeploy_dp.engine.kernels.cpu.panels import Panels
+from fastdeploy_dp.engine.kernels.cpu.rowwise import rms_norm_code, swiglu_code
+from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
+from fastdeploy_dp.engine.kernels.interface import Batch, Span
+from fastdeploy_dp.engine.kernels.plain import PlainKernels
+from fastdeploy_dp.engine.rope import Rope
+from fastdeploy_dp.engine.runtime import paddle
+from fastdeploy_dp.engine.weights import Matrix
+
+SPEC = ModelSpec("llama", 1, 1, 1, 2, 1, 1, 2, 1e-5, 1024, 1e4, None, True, ())
+DTYPES = [np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32)]
+BLOCKS = 128
+# LLVM splits or pads vectors to fit the host, so any host can run the code of every width.
+TARGETS = {
+    "avx512": replace(host_target(), lanes=16, accumulators=24),
+    "avx2": replace(host_target(), lanes=8, accumulators=12),
+    "neon": replace(host_target(), lanes=4, accumulators=24),
+    "sse": replace(host_target(), lanes=4, accumulators=12, widens_float16=False),
+}
+every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+few = settings(derandomize=True, deadline=None, database=None, max_examples=6)
+
+
+def both(target, spec=SPEC, **matrices):
+    packed = {name: Panels(target).pack(matrix) for name, matrix in matrices.items()}
+    outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
+    widened = {name: paddle.to_tensor(matrix.read(DTYPES[2])) for name, matrix in matrices.items()}
+    return (
+        TunedKernels(spec, packed, outputs, target, threads=2, kv_blocks=BLOCKS),
+        PlainKernels(spec, widened, BLOCKS),
+    )
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def assert_close(tuned, plain, tolerance=1e-5):
+    np.testing.assert_allclose(tuned.numpy(), plain.numpy(), rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+@every_target
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bfloat16", "float16", "float32"])
+@settings(few, max_examples=3)
+@given(inputs=st.integers(1, 100), outputs=st.integers(1, 200))
+@example(inputs=2051, outputs=67)  # so wide that the rows take several blocks
+def test_linear_and_embedding(target, dtype, inputs, outputs):
+    values = noise(outputs, inputs) / np.float32(inputs**0.5)
+    stored = (values.view(np.uint32) >> 16 if dtype == np.uint16 else values).astype(dtype)
+    tuned, plain = both(target, m=Matrix((stored,)))
+    x = noise(101, inputs)
+    whole = tuned.linear("m")(paddle.to_tensor(x))
+    assert_close(whole, plain.linear("m")(paddle.to_tensor(x)), 1e-4)
+    for rows in range(1, 27):
+        assert np.array_equal(tuned.linear("m")(paddle.to_tensor(x[:rows])).numpy(), whole.numpy()[:rows])
+    ids = np.arange(outputs)[::-1].copy()
+    assert_close(tuned.embed("m", ids), plain.embed("m", ids), 0)
+
+
+@every_target
+@few
+@given(rows=st.integers(1, 70), width=st.integers(1, 70), heads=st.integers(1, 3))
+def test_rms_norm_and_swiglu(target, rows, width, heads):
+    kernels = both(target)
+    x = paddle.to_tensor(noise(rows, heads * width))
+    assert_close(*(k.rms_norm(noise(width), 1e-5)(x) for k in kernels))
+    x = paddle.to_tensor(noise(rows, 2 * width) * 5)
+    assert_close(*(k.swiglu(width)(x) for k in kernels))
+
+
+def test_swiglu_is_accurate_far_from_zero():
+    gate = np.concatenate([np.linspace(-120, 120, 4001), [-1e4, 1e4]]).astype(np.float32)
+    tuned, _ = both(host_target())
+    result = tuned.swiglu(len(gate))(paddle.to_tensor(np.concatenate([gate, np.ones_like(gate)])[None]))
+    exact = gate * np.exp(-np.logaddexp(0, -gate.astype(np.float64)))
+    np.testing.assert_allclose(result.numpy()[0], exact, rtol=1e-6, atol=1e-30)
+
+
+@every_target
+@few
+@given(
+    kv_heads=st.integers(1, 3),
+    sharing=st.integers(1, 9),
+    half=st.integers(1, 40),
+    lengths=st.lists(st.tuples(st.integers(1, 300), st.integers(1, 20)), min_size=1, max_size=3),
+)
+@example(kv_heads=1, sharing=16, half=64, lengths=[(530, 1), (3, 1), (250, 13)])
+def test_attention_over_scattered_blocks_that_hold_stale_values(target, kv_heads, sharing, half, lengths):
+    spec = replace(SPEC, heads=kv_heads * sharing, kv_heads=kv_heads, head_dim=2 * half)
+    kernels, width = both(target, spec), Geometry(spec, target).qkv_width
+
+    def attend(spans, fill=noise):
+        batch = Batch(spans)
+        rotations, qkv = Rope(spec).rotations(batch.positions), fill(len(batch.tokens), width)
+        return [k.attention(batch, rotations)(1, paddle.to_tensor(qkv)) for k in kernels]
+
+    attend([Span(0, [0] * 16, [b]) for b in range(BLOCKS)], lambda *shape: np.full(shape, np.nan, np.float32))
+    tables = np.random.default_rng(0).permutation(120).reshape(3, 40).tolist()
+    assert_close(*attend([Span(0, [0] * past, tables[n]) for n, (past, _) in enumerate(lengths)]))
+    assert_close(*attend([Span(past, [0] * new, tables[n]) for n, (past, new) in enumerate(lengths)]))
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 24, True), "fmla"),
+        (Target("x86_64-unknown-linux-gnu", "haswell", "", 8, 12, True), "vfmadd"),
+        (Target("x86_64-unknown-linux-gnu", "skylake-avx512", "", 16, 24, True), "zmm"),
+    ],
+    ids=["aarch64", "avx2", "avx512"],
+)
+def test_every_kernel_compiles_for_other_processors(target, instruction):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        llvm.Target.from_triple(target.triple)
+    except RuntimeError:
+        pytest.skip(f"this build of llvmlite has no backend for {target.triple}")
+
+    def assembly(code):
+        module, machine = optimise(code, target)
+        return machine.emit_assembly(module)
+
+    geometry = Geometry(replace(SPEC, heads=9, kv_heads=3, head_dim=64), target)
+    assert assembly(store_code(geometry))
+    for code in (
+        attention_code(geometry),
+        rms_norm_code(target, 70, 1e-5),
+        swiglu_code(target, 70),
+        *(linear_code(target, 64, dtype) for dtype in DTYPES),
+    ):
+        assert instruction in assembly(code)

@@ -1,0 +1,39 @@
+"""Against `transformers` in float32; make_expected.py made the values."""
+
+import pytest
+
+from tests.engine.driving import EXPECTED, REAL_MODEL, request, run, start_engine, tokens
+from tests.tiny_models import FAMILIES
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(name, kernels) for name in (*FAMILIES, REAL_MODEL) for kernels in ("tuned", "plain")],
+    ids="-".join,
+)
+def subject(request, model_folder, cache_dir):
+    name, kernels = request.param
+    return start_engine(model_folder(name), kernels=kernels, cache_dir=cache_dir), EXPECTED[name]
+
+
+def greedy(case, salt, **sampling):
+    return request(case["prompt"], len(case["output"]), salt=salt, **sampling)
+
+
+def test_greedy_output_alone(subject):
+    engine, cases = subject
+    for number, case in enumerate(cases):
+        [outputs] = run(engine, greedy(case, f"alone {number}", logprobs=0, prompt_logprobs=True))
+        assert tokens(outputs) == case["output"]
+        assert [o.logprobs.chosen for o in outputs] == pytest.approx(case["logprobs"], abs=2e-3)
+        scores = [entry.chosen for entry in outputs[0].prompt_logprobs]
+        assert scores == pytest.approx(case["prompt_logprobs"], abs=2e-3)
+
+
+def test_greedy_output_in_a_batch_without_and_with_a_prefix_hit(subject):
+    engine, cases = subject
+    requests = [greedy(case, f"batch {number}") for number, case in enumerate(cases)]
+    for hits in ([0] * len(cases), [(len(case["prompt"]) - 1) // 16 * 16 for case in cases]):
+        results = run(engine, *requests)
+        assert [tokens(outputs) for outputs in results] == [case["output"] for case in cases]
+        assert [outputs[0].cached_tokens for outputs in results] == hits
