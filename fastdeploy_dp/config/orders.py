@@ -11,6 +11,7 @@ class RankOrders:
     cfg: Config  # its model is a local folder
     plan: RankPlan
     suffix: str
+    model_version: str
     epoch: int  # differs for each start, so that nothing meant for a dead process reaches its successor
 
 

@@ -9,11 +9,10 @@ from fastdeploy_dp.config.plan import Plan, make_plan
 from fastdeploy_dp.config.settings import ROLLING_SETTINGS, Config, flag
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.control import Harm, Restart, RollingRestart, Scale
-from fastdeploy_dp.launcher import preflight
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.group import Group, StartFailure
 from fastdeploy_dp.launcher.node import Node
-from fastdeploy_dp.launcher.release import Release, fetch, make_release
+from fastdeploy_dp.launcher.release import Release, fetch, make_release, resized
 
 # Requests get this long to finish where they are. Moving the rest loses nothing, but recomputes them.
 FINISH_IN_PLACE = 3.0
@@ -80,13 +79,14 @@ class Operations:
         plan = self._plan_for(command.ranks)
         if command.ranks > count:
             added = plan.ranks[count:]
-            preflight.check_growth(self._release, added)
+            release = resized(self._release, plan, self._host.free_memory)
             say(f"starting {len(added)} more")
-            groups = fleet.add(added, self._release)
+            groups = fleet.add(added, release)
             await self._node.until(lambda: all(group.settled for group in groups))
             if failure := next((group.start_failure for group in groups if group.start_failure), None):
                 await self._retire(groups, say)
                 raise OperationError(f"{failure.summary}; staying at {count} ranks{failure.log_tail}")
+            self._release = release
         else:
             surplus = [group for group in fleet.groups if group.ranks[0].plan.rank >= command.ranks]
             self._check_cover(surplus, command.force)

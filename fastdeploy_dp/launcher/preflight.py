@@ -4,19 +4,14 @@ import errno
 import resource
 import shutil
 import socket
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 
-from fastdeploy_dp.checkpoint.model_spec import read_spec
-from fastdeploy_dp.config.plan import Plan, RankPlan
+from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.host.memory import RANK_HEAP_BYTES
-from fastdeploy_dp.host.survey import free_memory
-from fastdeploy_dp.launcher.release import Release
 
 SHARED_BYTES_PER_SERVER = 1 << 20
 FILES_PER_PROCESS = 6
@@ -74,15 +69,4 @@ def check_shared_memory(run_folder: Path, plan: Plan) -> None:
         raise StartupError(
             f"{run_folder.parent} has {free >> 10} KiB free, but {needed >> 10} KiB are needed; "
             "make room, or give the container a larger --shm-size"
-        )
-
-
-def check_growth(release: Release, added: Sequence[RankPlan]) -> None:
-    """Whether memory is left for more CPU ranks, KV caches included."""
-    kv_bytes = (release.rank_cfg.kv_cache_tokens or 0) * read_spec(release.folder).kv_bytes_per_token
-    needed = sum(RANK_HEAP_BYTES + kv_bytes for rank in added if rank.device == "cpu")
-    if needed > (free := free_memory()):
-        raise StartupError(
-            f"{len(added)} more ranks need {needed / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB is free; "
-            "ask for fewer, or first lower --kv-cache-tokens in a rolling restart"
         )

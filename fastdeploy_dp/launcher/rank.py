@@ -56,7 +56,9 @@ class Rank:
         self._forget_process()
         self.log.tail.clear()
         self._starts += 1
-        orders = RankOrders(release.rank_cfg, self.plan, self._node.suffix, next(self._node.epochs))
+        orders = RankOrders(
+            release.rank_cfg, self.plan, self._node.suffix, release.version, next(self._node.epochs)
+        )
         self.child = self._node.spawn(
             "fastdeploy_dp.service", msgspec.json.encode(orders), self._on_message, self.log
         )

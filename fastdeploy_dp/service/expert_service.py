@@ -65,13 +65,14 @@ class ExpertService:
         self.address: str | None = None  # of the intake, once it is open
         self._start_queue = start_queue
         self._listener = listener
-        self._epoch = orders.epoch if orders else 0
+        self._orders = orders
         self._report = report
         self._resources = ExitStack()
         self._stopping = threading.Event()
         self._loop: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._next_beat = float("inf")
+        self._intake: Intake | None = None
+        self._next_beat = 0.0
         self._has_served = False
 
     def start(self, ipc_signal_suffix: object, local_data_parallel_id: int) -> bool:
@@ -83,18 +84,18 @@ class ExpertService:
             raise ConfigError(f"this service is local rank {self.plan.local_rank}, and starts only once")
         began = time.monotonic()
         with ExitStack() as resources:
-            ready = intake = None
+            ready = None
             if ipc_signal_suffix is not None:
                 ready = self._attach_signal(ipc_signal_suffix)
                 run_folder = RunFolder(ipc_signal_suffix)
                 resources.callback(run_folder.release)
                 address = self._intake_address(run_folder.path)
             model = fetch_model(self.cfg.model, self.cfg.revision)
-            version = model_version(model)
+            version = self._version_of(model)
             self._engine = self._boot_engine(model)
             self._prove_engine()
             if ipc_signal_suffix is not None:
-                intake = self._open_intake(address, resources)
+                self._intake = self._open_intake(address, resources)
                 plan, engine = self.plan, self._engine
                 self._report(
                     Announcement(
@@ -106,7 +107,7 @@ class ExpertService:
                 resources.callback(ready.value.put, self.plan.local_rank, 0)
             log.info("ready in %.1f s", time.monotonic() - began)
             self._resources = resources.pop_all()
-        self._loop = threading.Thread(target=self._run, args=(intake,), name="token-loop", daemon=True)
+        self._loop = threading.Thread(target=self._run, name="token-loop", daemon=True)
         self._loop.start()
         return True
 
@@ -121,6 +122,12 @@ class ExpertService:
         self._stopping.set()
         if self._loop:
             self._loop.join(STOP_TIMEOUT)
+
+    def _version_of(self, model: Path) -> str:
+        on_disk = model_version(model)
+        if self._orders and not self._orders.model_version.startswith(on_disk):
+            raise StartupError(f"the files in {model} have changed; load them with `restart --rolling`")
+        return self._orders.model_version if self._orders else on_disk
 
     def _attach_signal(self, suffix: object) -> IPCSignal | None:
         slots = np.zeros(self.plan.local_rank + 1, np.int32)
@@ -140,7 +147,8 @@ class ExpertService:
 
     def _intake_address(self, run_folder: Path) -> str:
         if self._start_queue:
-            return f"ipc://{run_folder}/rank-{self.plan.rank}-{self._epoch}.sock"
+            epoch = self._orders.epoch if self._orders else 0
+            return f"ipc://{run_folder}/rank-{self.plan.rank}-{epoch}.sock"
         if self._listener is None:
             raise ConfigError("start_queue=False needs listener=, a bound and listening Unix socket")
         return f"ipc://{self._listener.getsockname()}"
@@ -185,16 +193,15 @@ class ExpertService:
         self._report(Phase(phase))
 
     def _beat(self) -> None:
-        if (now := time.monotonic()) >= self._next_beat:
+        if self._intake and (now := time.monotonic()) >= self._next_beat:
             self._next_beat = now + BEAT_INTERVAL
-            self._report(Beat(self._engine.load(), self._has_served))
+            self._report(Beat(self._intake.load(), self._has_served))
 
-    def _run(self, intake: "Intake | None") -> None:
-        self._next_beat = 0.0
+    def _run(self) -> None:
         try:
             with self._resources:
-                while intake and not self._stopping.is_set():
-                    self._turn(intake)
+                while self._intake and not self._stopping.is_set():
+                    self._turn(self._intake)
                 self._stopping.wait()
         except BaseException as error:
             self._failure = error
@@ -229,5 +236,5 @@ def start_data_parallel_service(
     service.start(ipc_signal_suffix, local_data_parallel_id)
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: service._stopping.set())
+            signal.signal(number, lambda *_: service.stop())
     service.wait()

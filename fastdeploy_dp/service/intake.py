@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 class Intake:
     def __init__(self, engine: Engine, address: str, listener_fd: int | None) -> None:
         """Binds `address`, or accepts on `listener_fd` if someone else has bound it."""
-        self.address = address
         self._engine = engine
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
@@ -45,8 +44,14 @@ class Intake:
         self._numbers = itertools.count()
         self._numbers_of: dict[bytes, dict[int, int]] = {}  # per peer: its key to the engine's
         self._owners: dict[int, tuple[bytes, int]] = {}
+        self._trial_tokens = engine.load().prefill_tokens
         self._reported = Load()
         self._next_report = 0.0
+
+    def load(self) -> Load:
+        """Counts only what clients asked for, not the trial before the rank was ready."""
+        load = self._engine.load()
+        return msgspec.structs.replace(load, prefill_tokens=load.prefill_tokens - self._trial_tokens)
 
     def receive(self, wait: float) -> None:
         """Hands the engine what has arrived, waiting up to `wait` seconds for the first message."""
@@ -65,7 +70,7 @@ class Intake:
             elif isinstance(message, Abort):
                 self._abort(numbers.pop(message.key, None))
             else:
-                self._send(peer, Step([], self._engine.load()))
+                self._send(peer, Step([], self.load()))
 
     def _add(self, peer: bytes, request: Generate) -> None:
         number = next(self._numbers)
@@ -91,7 +96,7 @@ class Intake:
             batches[peer].append(output)
             if output.finish:
                 del self._owners[number], self._numbers_of[peer][output.key]
-        load, now = self._engine.load(), time.monotonic()
+        load, now = self.load(), time.monotonic()
         due = now >= self._next_report if self._engine.has_work else load != self._reported
         if due:
             self._reported, self._next_report = load, now + LOAD_INTERVAL

@@ -1,0 +1,39 @@
+import pytest
+from hypothesis import settings
+
+from tests.deployment import Deployment
+from tests.tiny_models import write_tiny_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model") / "tiny")
+
+
+def _launcher(tmp_path_factory, tiny_model):
+    started = []
+
+    def launch(*flags, model=tiny_model, wait=True, **options):
+        started.append(Deployment(tmp_path_factory.mktemp("deployment"), model, *flags, **options))
+        return started[-1].wait_ready() if wait else started[-1]
+
+    yield launch
+    for deployment in started:
+        deployment.close()
+        print(deployment.output[-8000:])
+        assert "Traceback" not in deployment.output or "this setting does not suit me" in deployment.output
+
+
+@pytest.fixture
+def launch(tmp_path_factory, tiny_model):
+    """Starts deployments of a tiny model that end with the test."""
+    yield from _launcher(tmp_path_factory, tiny_model)
+
+
+@pytest.fixture(scope="module")
+def launch_shared(tmp_path_factory, tiny_model):
+    """The same, for deployments that a module's tests share."""
+    yield from _launcher(tmp_path_factory, tiny_model)

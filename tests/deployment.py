@@ -1,0 +1,227 @@
+"""Runs `launch.py` as a user would, and looks at it from outside."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).resolve().parents[1]
+PATIENCE = 120
+
+
+def wait_for(condition, timeout=PATIENCE):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {timeout} s"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Deployment:
+    def __init__(self, folder, model, *flags, env=None, faults=None, prefix=()):
+        self.folder = Path(folder)
+        self.log_dir = self.folder / "logs"
+        self.url = None
+        self.headers = {}
+        self._faults = self.folder / "faults"
+        self._faults.mkdir(parents=True)
+        for name, text in (faults or {}).items():
+            self.set_fault(name, text)
+        self._mark = uuid.uuid4().hex
+        self.env = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("FD_")},
+            "PYTHONPATH": str(ROOT / "tests/faults"),
+            "TEST_FAULTS": str(self._faults),
+            "FD_DP_CACHE_DIR": str(self.folder.parent / "weights"),
+            **(env or {}),
+        }
+        defaults = ["--model", model, "--port", "0", "--device", "cpu", "--log-dir", self.log_dir]
+        with (self.folder / "output").open("w") as output:
+            self.process = subprocess.Popen(
+                [*prefix, sys.executable, ROOT / "launch.py", *map(str, [*defaults, *flags])],
+                env={**self.env, "TEST_DEPLOYMENT": self._mark},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                # A shell ignores Ctrl-C for what it runs in the background, and children inherit that.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text(errors="replace")
+
+    def wait_ready(self):
+        def banner():
+            assert self.process.poll() is None, self.output
+            return re.search(r"^Serving .* at (http.*)\n", self.output, re.MULTILINE)
+
+        self.urls = wait_for(banner)[1].split()
+        self.url = self.urls[0]
+        return self
+
+    def wait_exit(self):
+        return self.process.wait(PATIENCE)
+
+    def set_fault(self, name, text=""):
+        """See faults/sitecustomize.py."""
+        draft = self._faults / ".draft"
+        draft.write_text(str(text))
+        draft.replace(self._faults / name)
+
+    def clear_fault(self, name):
+        (self._faults / name).unlink(missing_ok=True)
+
+    def request(self, method, path, url=None, **options):
+        with requests.Session() as session:
+            session.trust_env = False
+            options = {"timeout": PATIENCE, "headers": self.headers, **options}
+            return session.request(method, (url or self.url) + path, **options)
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def post(self, path, body, **options):
+        return self.request("POST", path, json=body, **options)
+
+    def complete(self, url=None, **body):
+        return self.post("/v1/completions", {"prompt": "Once", "ignore_eos": True, **body}, url=url)
+
+    def stream(self, path="/v1/completions", url=None, **body):
+        usual = {"stream": True, "return_token_ids": True, "stream_options": {"include_usage": True}}
+        prompt = {} if "messages" in body else {"prompt": "Once"}
+        return Stream(self.post(path, {**usual, **prompt, "ignore_eos": True, **body}, url=url, stream=True))
+
+    def ranks(self):
+        return self.get("/status").json()["ranks"]
+
+    def total(self, field):
+        return sum(rank[field] for rank in self.ranks())
+
+    def wait_healed(self, restarts=0):
+        def healed():
+            ranks = self.ranks()
+            whole = all(rank["state"] == "ready" for rank in ranks)
+            return whole and sum(rank["restarts"] for rank in ranks) >= restarts and ranks
+
+        return wait_for(healed)
+
+    def metric(self, name, url=None, **labels):
+        """The sum of the matching samples."""
+        families = text_string_to_metric_families(self.get("/metrics", url=url).text)
+        samples = [s for family in families for s in family.samples if s.name == f"fastdeploy_dp:{name}"]
+        assert samples, f"no metric {name}"
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+    def command(self, *arguments):
+        command = [sys.executable, "-m", "fastdeploy_dp.cli", *map(str, arguments), "--url", self.url]
+        return subprocess.run(
+            command, env=self.env, cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+
+    def kill_rank(self, rank, number=signal.SIGKILL):
+        os.kill(self.ranks()[rank]["pid"], number)
+
+    def processes(self):
+        """All that the launcher ever started and that still runs, whoever is its parent now."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_DEPLOYMENT") == self._mark and is_running(process):
+                    found.append(process)
+        return found
+
+    def run_folder(self):
+        def marked():
+            for process in self.processes():
+                with suppress(psutil.Error, KeyError):
+                    return Path(process.environ()["FASTDEPLOY_DP_RUN"])
+            return None
+
+        return wait_for(marked)
+
+    def close(self):
+        self.process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(20)
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+class Stream:
+    """One streamed answer, read on demand."""
+
+    def __init__(self, response):
+        assert response.status_code == 200, response.text
+        self.response = response
+        self.rank = int(response.headers.get("x-dp-rank", -1))
+        self.events = []
+        self.comments = 0
+        self.done = self.cut = False
+        self._lines = response.iter_lines(chunk_size=None)
+
+    def read(self, until=lambda stream: False):
+        try:
+            while not until(self) and (line := next(self._lines, None)) is not None:
+                if line == b"data: [DONE]":
+                    self.done = True
+                elif line.startswith(b"data: "):
+                    self.events.append(json.loads(line[6:]))
+                elif line.startswith(b":"):
+                    self.comments += 1
+        except requests.exceptions.ChunkedEncodingError:
+            self.cut = True
+        return self
+
+    def read_tokens(self, count):
+        return self.read(lambda stream: len(stream.token_ids) >= count)
+
+    @property
+    def choices(self):
+        return [choice for event in self.events for choice in event.get("choices", ())]
+
+    @property
+    def token_ids(self):
+        return [token for choice in self.choices for token in choice.get("token_ids", ())]
+
+    @property
+    def text(self):
+        return "".join(c["text"] if "text" in c else c["delta"].get("content", "") for c in self.choices)
+
+    @property
+    def error(self):
+        return next((event["error"] for event in self.events if "error" in event), None)
+
+    def whole(self):
+        """Reads to the end, which must be a normal one. Returns what an unbroken run must equal."""
+        self.read()
+        assert self.done and not self.cut and not self.error, self.events[-1:]
+        usage = self.events[-1]["usage"]
+        return self.token_ids, self.text, usage["prompt_tokens"], usage["completion_tokens"]
