@@ -1,5 +1,6 @@
 """Puts a model's matrices where the chosen kernels can use them."""
 
+import ctypes
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 # Of the memory that the weights leave free; the rest is for activations and Paddle's workspaces.
 _GPU_KV_SHARE = 0.8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 class _Float32:
@@ -47,6 +49,7 @@ def load_kernels(
     if kv_blocks is None:
         raise ValueError("on a CPU the size of the KV cache must be given")
     paddle.set_device("cpu")
+    _keep_freed_memory()
     if kind == "plain":
         paddle.base.core.set_num_threads(threads)
         mapped = cache.load(matrices, _Float32())
@@ -61,6 +64,13 @@ def load_kernels(
     packed = cache.load(matrices, Panels(target))
     outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
     return TunedKernels(spec, packed, outputs, target, threads=threads, kv_blocks=kv_blocks)
+
+
+def _keep_freed_memory() -> None:
+    """By default malloc hands each layer's activations back to Linux, and the next faults them in again."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _on_gpu(
