@@ -12,8 +12,10 @@ from fastdeploy_dp.gateway.api_error import ApiError
 
 BODY_TIMEOUT = 120.0
 MAX_DEPTH = 64
-MAX_CONTAINERS = 200_000  # building millions of lists would hold the event loop for seconds
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+# The decoder holds the GIL, and building millions of lists or keys would take it seconds.
+MAX_CONTAINERS = 200_000
+MAX_KEYS = 500_000
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -31,7 +33,9 @@ async def read_body(request: Request, limit: int) -> bytes:
 
     try:
         return await asyncio.wait_for(collect(), BODY_TIMEOUT)
-    except (asyncio.TimeoutError, ClientDisconnect):
+    except ClientDisconnect:
+        raise ApiError(499, "the client left") from None
+    except asyncio.TimeoutError:
         raise ApiError(408, f"the body did not arrive whole within {BODY_TIMEOUT:g} s") from None
 
 
@@ -48,13 +52,15 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
 
 def _check_structure(body: bytes) -> None:
-    if body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
+    if body.count(b"[") + body.count(b"{") <= MAX_DEPTH and body.count(b":") <= MAX_KEYS:
         return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    brackets = marks[marks != ord(":")]
+    if len(brackets) > 2 * MAX_CONTAINERS or len(marks) - len(brackets) > MAX_KEYS:
+        raise ApiError(400, f"the body has over {MAX_CONTAINERS} arrays and objects, or over {MAX_KEYS} keys")
     opening = (brackets == ord("[")) | (brackets == ord("{"))
-    too_many = len(brackets) > 2 * MAX_CONTAINERS
-    if too_many or np.cumsum(np.where(opening, 1, -1)).max(initial=0) > MAX_DEPTH:
-        raise ApiError(400, f"the body nests over {MAX_DEPTH} levels or has over {MAX_CONTAINERS} containers")
+    if np.cumsum(np.where(opening, 1, -1)).max(initial=0) > MAX_DEPTH:
+        raise ApiError(400, f"the body nests over {MAX_DEPTH} levels")

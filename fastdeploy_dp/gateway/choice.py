@@ -1,6 +1,9 @@
 """One choice of a response, built up from a rank's outputs."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
+
+import msgspec
 
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.gateway.schema import ChatRequest, Generation
@@ -8,11 +11,16 @@ from fastdeploy_dp.gateway.text import Detokenizer, StopMatcher
 from fastdeploy_dp.ipc.messages import FinishReason, Logprobs, Output
 
 
-@dataclass(slots=True)
-class Scored:
+def token_name(tokenizer: Tokenizer, token: int) -> str:
+    return tokenizer.piece(token).decode(errors="backslashreplace")
+
+
+class Scored(msgspec.Struct, gc=False):
     token: int
     offset: int  # of its text within the choice's
-    logprobs: Logprobs | None  # None for the first token of a prompt
+    logprob: float | None  # None for the first token of a prompt
+    # Encoded as the token arrives: all at once at the end of a long answer, it would stall other clients.
+    details: msgspec.Raw | None
 
 
 @dataclass(slots=True)
@@ -57,7 +65,7 @@ class Choice:
         if output.token is not None:
             piece.token_ids.append(output.token)
             if output.logprobs:
-                piece.scored.append(Scored(output.token, self._length, output.logprobs))
+                piece.scored.append(self._score(output.token, self._length, output.logprobs))
             if output.finish != "stop" or self._request.include_stop_str_in_output:
                 new = self._text.push(output.token)
         if output.finish:
@@ -71,11 +79,25 @@ class Choice:
 
     def _echo(self, piece: Piece, scores: list[Logprobs] | None) -> None:
         text = Detokenizer(self._tokenizer, skip_special=self._request.skip_special_tokens, starts_text=True)
-        for position, token in enumerate(self._prompt):
-            if scores is not None:
-                piece.scored.append(
-                    Scored(token, len(piece.text), scores[position - 1] if position else None)
-                )
-            piece.text += text.push(token)
-        piece.text += text.flush()
+        parts = [text.push(token) for token in self._prompt]
+        if scores is not None:
+            offsets = accumulate(map(len, parts), initial=0)
+            piece.scored = list(map(self._score, self._prompt, offsets, [None, *scores]))
+        piece.text = "".join(parts) + text.flush()
         self._length = len(piece.text)
+
+    def _score(self, token: int, offset: int, logprobs: Logprobs | None) -> Scored:
+        if logprobs is None:
+            return Scored(token, offset, None, None)
+        details: dict[str, object]
+        if isinstance(self._request, ChatRequest):
+            top = [self._chat_entry(*pair) for pair in logprobs.top]
+            details = {**self._chat_entry(token, logprobs.chosen), "top_logprobs": top}
+        else:
+            pairs = (*logprobs.top, (token, logprobs.chosen))
+            details = {token_name(self._tokenizer, other): value for other, value in pairs}
+        return Scored(token, offset, logprobs.chosen, msgspec.Raw(msgspec.json.encode(details)))
+
+    def _chat_entry(self, token: int, logprob: float) -> dict[str, object]:
+        name = token_name(self._tokenizer, token)
+        return {"token": name, "logprob": logprob, "bytes": list(self._tokenizer.piece(token))}

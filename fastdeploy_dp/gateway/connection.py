@@ -1,6 +1,7 @@
 """Bounds what a connection may cost before it has made a request, or after it has stopped reading."""
 
 import asyncio
+import re
 import socket
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -8,6 +9,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 HEADER_TIMEOUT = 75.0
 MAX_HEADER_BYTES = 64 << 10
 UNREAD_TIMEOUT = 300
+# Java's client offers HTTP/2 with each request, and the parser drops the body of any that offers an upgrade.
+_HTTP2_OFFER = re.compile(rb"(POST (?:[^\r\n]+\r\n){1,100}?)upgrade: ?h2c\r\n", re.IGNORECASE)
 
 
 def limit_unread_time(listener: socket.socket) -> None:
@@ -16,36 +19,49 @@ def limit_unread_time(listener: socket.socket) -> None:
 
 
 class BoundedConnection(HttpToolsProtocol):
-    _deadline: asyncio.TimerHandle | None = None  # set while headers are awaited
-    _header_bytes = 0
+    _deadline: asyncio.TimerHandle | None = None  # set while no request is being served
+    _header_bytes: int | None = None  # set while headers arrive
+    _between_messages = True
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._await_headers()
+        self._await_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._between_messages and (offer := _HTTP2_OFFER.match(data, 0, MAX_HEADER_BYTES)):
+            data = offer[1] + data[offer.end() :]
         super().data_received(data)
-        if self._deadline:
+        if self._header_bytes is not None:
             self._header_bytes += len(data)
             if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
                 self.send_400_response(f"The request's headers are over {MAX_HEADER_BYTES} bytes.")
 
     def on_message_begin(self) -> None:
-        self._await_headers()
+        self._between_messages, self._header_bytes = False, 0
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        self._header_bytes = None
         self._stop_waiting()
         super().on_headers_complete()
 
-    def _await_headers(self) -> None:
-        if not self._deadline:
-            self._header_bytes = 0
-            self._deadline = self.loop.call_later(HEADER_TIMEOUT, self.transport.close)
+    def on_message_complete(self) -> None:
+        self._between_messages = True
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        # Any byte cancels uvicorn's own timer, even one of a body that has been refused.
+        if not self.pipeline and not self.transport.is_closing():
+            self._await_request()
+        super().on_response_complete()  # type: ignore[no-untyped-call, unused-ignore]
+
+    def _await_request(self) -> None:
+        self._stop_waiting()
+        self._deadline = self.loop.call_later(HEADER_TIMEOUT, self.transport.close)
 
     def _stop_waiting(self) -> None:
         if self._deadline:

@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -28,11 +29,16 @@ class _Generate:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    headers: Mapping[str, str] = {}
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{request.method} {request.url.path:.200}: {error.detail}")
+        headers = error.headers or {}
+        error = ApiError(error.status_code, f"{request.method} {request.scope['path']:.200}: {error.detail}")
     if not isinstance(error, ApiError):
         error = ApiError(500, "the API server failed on this request; its log has the cause")
-    return error.response()
+    request.state.summary = request.state.summary or f" error={str(error)!r}"
+    response = error.response()
+    response.headers.update(headers)
+    return response
 
 
 def make_app(gateway: Gateway) -> ASGIApp:

@@ -12,12 +12,14 @@ MAX_CHOICES = 128
 MAX_PROMPTS = 2048
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+MAX_BIASES = 1024
 
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
 class StreamOptions(msgspec.Struct):
@@ -41,7 +43,7 @@ class Generation(msgspec.Struct, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] = {}
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []

@@ -1,6 +1,7 @@
 """Turns a request into token ids and sampling settings for one model."""
 
 import secrets
+from collections.abc import Iterator
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from fastdeploy_dp.gateway.schema import ChatRequest, CompletionRequest, Message
 from fastdeploy_dp.ipc.messages import Sampling
 
 DEFAULT_COMPLETION_TOKENS = 16
+# Each choice is sent and echoed on its own, on the event loop, so these count all choices of a request.
+MAX_INPUT_TOKENS = 1 << 23
+MAX_ECHOED_TOKENS = 1 << 21
 
 AnyRequest = ChatRequest | CompletionRequest
 
@@ -32,20 +36,31 @@ class ServedModel:
         """The prompt and sampling of each choice, in index order. Raises ApiError."""
         self._check_ids(list(request.logit_bias), "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
-        if isinstance(request, ChatRequest):
-            field, prompts = "messages", [self._chat_prompt(request)]
-        else:
-            field, prompts = "prompt", self._completion_prompts(request)
+        field = "messages" if isinstance(request, ChatRequest) else "prompt"
         choices = []
-        for prompt in prompts:
+        tokens = 0
+        for count, prompt in enumerate(self._prompts(request), 1):
             if not prompt:
                 raise bad_field(field, "must hold at least one token")
             sampling = _sampling(request, self._max_tokens(request, len(prompt), field))
+            tokens += len(prompt)
+            _check_size(request, count, tokens, field)
             choices += [
                 (prompt, msgspec.structs.replace(sampling, seed=_seed(request.seed, sample)))
                 for sample in range(request.n)
             ]
         return choices
+
+    def _prompts(self, request: AnyRequest) -> Iterator[list[int]]:
+        """One at a time, so that a refusal stops the tokenizing."""
+        if isinstance(request, ChatRequest):
+            yield self._chat_prompt(request)
+            return
+        special = request.add_special_tokens is not False
+        for p in request.prompts():
+            yield (
+                self._encode(p, "prompt", add_special_tokens=special) if isinstance(p, str) else self._ids(p)
+            )
 
     def _chat_prompt(self, request: ChatRequest) -> list[int]:
         if request.echo:
@@ -61,13 +76,6 @@ class ServedModel:
         except ValueError as error:
             raise bad_field("messages", str(error)) from None
         return self._encode(text, "messages", add_special_tokens=bool(request.add_special_tokens))
-
-    def _completion_prompts(self, request: CompletionRequest) -> list[list[int]]:
-        special = request.add_special_tokens is not False
-        return [
-            self._encode(p, "prompt", add_special_tokens=special) if isinstance(p, str) else self._ids(p)
-            for p in request.prompts()
-        ]
 
     def _ids(self, prompt: object) -> list[int]:
         if isinstance(prompt, list) and len(prompt) > self.max_len:
@@ -107,6 +115,16 @@ class ServedModel:
             f"{what} do not fit the maximum context length of {self.max_len} tokens; send or ask for less"
         )
         return bad_field(field, problem, "context_length_exceeded")
+
+
+def _check_size(request: AnyRequest, prompts: int, tokens: int, field: str) -> None:
+    named_ids = len(request.logit_bias) + len(request.stop_token_ids)
+    if request.n * (tokens + prompts * named_ids) > MAX_INPUT_TOKENS:
+        raise bad_field(field, f"times n makes over {MAX_INPUT_TOKENS} tokens; split the request")
+    if request.echo and request.n * tokens * (1 + (request.logprobs or 0)) > MAX_ECHOED_TOKENS:
+        raise bad_field(
+            "echo", f"would return over {MAX_ECHOED_TOKENS} tokens and alternatives; split the request"
+        )
 
 
 def _plain_message(message: Message, index: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
-from fastdeploy_dp.gateway.choice import Piece, Scored
+from fastdeploy_dp.gateway.choice import Piece, Scored, token_name
 from fastdeploy_dp.gateway.schema import Generation
 
 Json = dict[str, Any]
@@ -54,9 +54,6 @@ class Shape(ABC):
             choice["token_ids"] = piece.token_ids
         return choice
 
-    def _name(self, token: int) -> str:
-        return self._tokenizer.piece(token).decode(errors="backslashreplace")
-
     @abstractmethod
     def _content(self, piece: Piece) -> Json: ...
 
@@ -87,20 +84,7 @@ class ChatShape(Shape):
         return {"message": {"role": "assistant", "content": piece.text}}
 
     def _logprobs(self, scored: list[Scored]) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            return {
-                "token": self._name(token),
-                "logprob": logprob,
-                "bytes": list(self._tokenizer.piece(token)),
-            }
-
-        return {
-            "content": [
-                {**entry(s.token, s.logprobs.chosen), "top_logprobs": [entry(*top) for top in s.logprobs.top]}
-                for s in scored
-                if s.logprobs
-            ]
-        }
+        return {"content": [s.details for s in scored]}
 
 
 class CompletionShape(Shape):
@@ -112,16 +96,9 @@ class CompletionShape(Shape):
         return {"text": piece.text}
 
     def _logprobs(self, scored: list[Scored]) -> Json:
-        def alternatives(s: Scored) -> Json | None:
-            if s.logprobs is None:
-                return None
-            return {
-                self._name(token): value for token, value in (*s.logprobs.top, (s.token, s.logprobs.chosen))
-            }
-
         return {
-            "tokens": [self._name(s.token) for s in scored],
-            "token_logprobs": [s.logprobs and s.logprobs.chosen for s in scored],
-            "top_logprobs": [alternatives(s) for s in scored],
+            "tokens": [token_name(self._tokenizer, s.token) for s in scored],
+            "token_logprobs": [s.logprob for s in scored],
+            "top_logprobs": [s.details for s in scored],
             "text_offset": [s.offset for s in scored],
         }

@@ -1,0 +1,65 @@
+"""The default model on eight ranks, as a new user meets it."""
+
+import json
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fastdeploy_dp.config.settings import Config
+
+MODEL = Config().model
+QUESTION = {
+    "model": MODEL,
+    "messages": [{"role": "user", "content": "What is the capital of France?"}],
+    "max_tokens": 24,
+}
+
+
+@pytest.fixture(scope="module")
+def served(launch_shared):
+    return launch_shared("--dp", 8, model=MODEL)
+
+
+def test_all_eight_ranks_take_requests_and_agree(served, client):
+    def ask(_):
+        return client.chat.completions.with_raw_response.create(**QUESTION, temperature=0)
+
+    with ThreadPoolExecutor(8) as pool:
+        responses = list(pool.map(ask, range(8)))
+    assert {response.headers["x-dp-rank"] for response in responses} == set("01234567")
+    assert [rank["requests_total"] for rank in served.ranks()] == [1] * 8
+    (text,) = {response.parse().choices[0].message.content for response in responses}
+    assert "Paris" in text
+
+
+def test_the_sdk_gets_the_same_answer_streamed_and_not(client):
+    (whole,) = client.chat.completions.create(**QUESTION, temperature=0).choices
+    chunks = list(client.chat.completions.create(**QUESTION, temperature=0, stream=True))
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.message.content
+    assert chunks[-1].choices[0].finish_reason == whole.finish_reason == "stop"
+
+
+def test_the_sdk_assembles_choices_that_stream_from_several_ranks(client):
+    request = {**QUESTION, "n": 3, "seed": 1, "max_tokens": 8, "logprobs": True}
+    with client.chat.completions.stream(**request) as stream:
+        stream.until_done()
+        streamed = stream.current_completion_snapshot.choices
+    whole = client.chat.completions.create(**request).choices
+    assert [(c.message.role, c.message.content) for c in streamed] == [
+        ("assistant", c.message.content) for c in whole
+    ]
+
+
+def test_text_of_any_script_survives_tokenizing(client):
+    prompt = " Grüße, 世界 🦜\n\tend"
+    answer = client.completions.create(model=MODEL, prompt=prompt, echo=True, max_tokens=0)
+    assert answer.choices[0].text == prompt
+
+
+def test_the_printed_curl_line_works(served):
+    line = re.search(r"^curl .*", served.output, re.MULTILINE)[0]
+    answer = json.loads(subprocess.run(["sh", "-c", line], capture_output=True, check=True).stdout)
+    assert answer["model"] == MODEL
+    assert answer["choices"][0]["message"]["content"]
