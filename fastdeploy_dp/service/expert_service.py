@@ -151,7 +151,8 @@ class ExpertService:
             return f"ipc://{run_folder}/rank-{self.plan.rank}-{epoch}.sock"
         if self._listener is None:
             raise ConfigError("start_queue=False needs listener=, a bound and listening Unix socket")
-        return f"ipc://{self._listener.getsockname()}"
+        name = os.fsdecode(self._listener.getsockname())
+        return "ipc://" + name.replace("\0", "@", 1)  # how ZMQ writes an abstract name
 
     def _open_intake(self, address: str, resources: ExitStack) -> "Intake":
         from fastdeploy_dp.service.intake import Intake
