@@ -29,7 +29,7 @@ class Detokenizer:
 
 class StopMatcher:
     def __init__(self, stops: Sequence[str], *, include: bool) -> None:
-        self._stops = [stop for stop in stops if stop]
+        self._stops = tuple(filter(None, stops))
         self._include = include
         self._longest = max(map(len, self._stops), default=0)
         self._initials = {stop[0] for stop in self._stops}
@@ -42,11 +42,12 @@ class StopMatcher:
         text, seen = self._held + new, len(self._held)
         if armed:
             # The one that ends first wins, so the result does not depend on where tokens divide the text.
-            starts = ((text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stops)
-            if found := [(start + len(stop), start) for start, stop in starts if start >= 0]:
-                end, start = min(found)
-                self._held = ""
-                return text[: end if self._include else start], True
+            # Not `find`: it can take quadratic time on a long stop string that nearly matches.
+            for end in range(seen + 1, len(text) + 1):
+                if text.endswith(self._stops, 0, end):
+                    length = max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))
+                    self._held = ""
+                    return text[: end if self._include else end - length], True
         safe = self._first_open_match(text)
         self._held = text[safe:]
         return text[:safe], False

@@ -102,3 +102,10 @@ def test_others_are_answered_while_huge_prompts_are_tokenized(served):
         while not huge.done():
             assert served.complete(max_tokens=1).status_code == 200
     assert error_of(huge.result())["code"] == "context_length_exceeded"
+
+
+def test_the_most_and_longest_stop_strings_still_match(served):
+    near_misses = [f"{'a' * 1020}{number}" for number in range(255)]
+    response = served.complete(stop=[*near_misses, "a" * 1024], logit_bias={ord("a"): 100}, max_tokens=2000)
+    assert response.json()["choices"][0]["text"] == ""
+    assert response.json()["usage"]["completion_tokens"] == 1024
