@@ -29,7 +29,7 @@ def column(ranks, name):
     return [rank[name] for rank in ranks]
 
 
-@pytest.mark.parametrize("file", sorted(CONFIGS.iterdir()), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.yaml")), ids=lambda file: file.stem)
 def test_each_example_plans_what_it_says(plan, file):
     outcome = plan("--config", file)
     assert {name: column(outcome.ranks, name) for name in EXPECTED[file.stem]} == EXPECTED[file.stem]
