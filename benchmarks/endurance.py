@@ -54,8 +54,10 @@ async def hold_streams(url):
 def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     verdicts = Verdicts()
-    # A small cache, which is full by the first sample: filling it is not a leak.
-    with deployed("--dp", 2, "--kv-cache-tokens", 8192, model=None) as deployment:
+    # Small caches, which are full by the first sample: filling them is not a leak.
+    with deployed(
+        "--dp", 2, "--kv-cache-tokens", 8192, "--host-cache-tokens", 8192, model=None
+    ) as deployment:
         samples = []
         for done in range(1, SAMPLES + 1):
             asyncio.run(churn(deployment.url, REQUESTS // SAMPLES))

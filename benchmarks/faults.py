@@ -45,8 +45,8 @@ def main():
         folder = deployment.run_folder()
         report = asyncio.run(torment(deployment.url, args.faults, args.max_tokens))
         moved, blocks = deployment.metric("requests_moved_total"), deployment.total("kv_blocks_used")
-        # The launcher, and a keeper beside each rank and the API server.
-        strays = len(deployment.processes()) - 1 - 2 * (len(deployment.ranks()) + 1)
+        # The launcher; the API server and its keeper; each rank, its keeper and its cache manager.
+        strays = len(deployment.processes()) - 1 - 2 - 3 * len(deployment.ranks())
         deployment.process.terminate()
         deployment.wait_exit()
         leftovers = strays + blocks + len(deployment.processes()) + folder.exists()

@@ -79,7 +79,7 @@ class Deployment:
     def wait_ready(self):
         def banner():
             assert self.process.poll() is None, self.output
-            return re.search(r"^Serving .* at (http.*)\n", self.output, re.MULTILINE)
+            return re.search(r"^Serving .* at (.*)\n", self.output, re.MULTILINE)
 
         self.urls = wait_for(banner)[1].split()
         self.url = self.urls[0]

@@ -15,6 +15,7 @@ COMMANDS: dict[str, tuple[Callable[[Parser, list[str]], int], str]] = {
     "status": (operate.status, "show the ranks of a running deployment"),
     "restart": (operate.restart, "replace one rank, or all in turn, without failing a request"),
     "scale": (operate.scale, "change the number of ranks without failing a request"),
+    "role": (operate.role, "make a rank mixed, prefill or decode while it serves"),
     "drill": (drill.drill, "kill, freeze and restart ranks under load, and report what clients saw"),
 }
 

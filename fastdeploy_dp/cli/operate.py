@@ -1,4 +1,4 @@
-"""`status`, `restart` and `scale`: commands to a running deployment's launcher."""
+"""`status`, `restart`, `scale` and `role`: commands to a running deployment's launcher."""
 
 import argparse
 import asyncio
@@ -47,7 +47,7 @@ def status(parser: Parser, argv: list[str]) -> int:
         return 0
     print(f"{model or 'the deployment'} is {membership.stage} at {' '.join(urls_of(description))}")
     print(f"launcher pid {description.pid}, logs in {description.log_dir}\n")
-    columns = ("rank", "state", "pid", "restarts", "running", "waiting", "last_error")
+    columns = ("rank", "role", "state", "pid", "restarts", "running", "waiting", "last_error")
     rows = (["-" if rank[column] is None else rank[column] for column in columns] for rank in ranks)
     print_table([column.replace("_", " ") for column in columns], rows)
     return 0
@@ -85,6 +85,20 @@ def scale(parser: Parser, argv: list[str]) -> int:
     _add_common(parser)
     args = parser.read(argv)
     return _run(args, control.Scale(number("N", args.ranks, 1, MAX_RANKS), args.force))
+
+
+def role(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("rank", metavar="RANK")
+    parser.add_argument(
+        "role",
+        metavar="ROLE",
+        type=str.lower,
+        choices=("mixed", "prefill", "decode"),
+        help="mixed, prefill or decode",
+    )
+    _add_common(parser)
+    args = parser.read(argv)
+    return _run(args, control.SetRole(number("RANK", args.rank, 0), args.role, args.force))
 
 
 def _add_common(parser: Parser) -> None:

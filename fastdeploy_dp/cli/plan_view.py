@@ -9,6 +9,7 @@ from dataclasses import asdict
 from fastdeploy_dp.cli.tables import print_table
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.config.values import split_address
 
 MASK = "***"
 _SECRET_NAME = re.compile(r"passw|secret|credential|authorization|(token|key)s?$", re.IGNORECASE)
@@ -33,6 +34,21 @@ def print_plan(cfg: Config, plan: Plan) -> None:
     print()
     rows = [_row(rank) for rank in plan.ranks]
     print_table(list(rows[0]), (list(row.values()) for row in rows))
+    if cfg.head:
+        print("\nOther hosts must reach these TCP ports; name those marked auto to get through a firewall:")
+        for what, ports in _reachable(cfg, plan).items():
+            print(f"  {what}: {_ports(tuple(dict.fromkeys(ports)))}")
+
+
+def _reachable(cfg: Config, plan: Plan) -> dict[str, list[int | None]]:
+    return {
+        "--head, on the head": [split_address(cfg.head or "")[1]],
+        "--engine-worker-queue-port, on a launcher that joins": [
+            r.engine_worker_queue_port for r in plan.ranks
+        ],
+        "--pd-comm-port": [rank.pd_comm_port for rank in plan.ranks],
+        "--rdma-comm-ports": [(rank.rdma_comm_ports or (None,))[0] for rank in plan.ranks],
+    }
 
 
 def _row(rank: RankPlan) -> dict[str, object]:

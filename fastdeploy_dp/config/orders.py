@@ -13,6 +13,7 @@ class RankOrders:
     suffix: str
     model_version: str
     epoch: int  # differs for each start, so that nothing meant for a dead process reaches its successor
+    joined: bool  # whether its API servers are another launcher's
 
 
 @dataclass(frozen=True)

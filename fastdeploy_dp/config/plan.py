@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from fastdeploy_dp.config.devices import Devices, Host, choose_devices
 from fastdeploy_dp.config.settings import MAX_RANKS, Config, flag
+from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError
 
 # What `--dp auto` sets aside for a CPU rank: its own heap and a modest KV cache. Weights are shared.
@@ -86,7 +87,7 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
     per_rank = bool(cfg.ports) or cfg.multi_api_server
     api_ports = _port_per_rank(cfg, len(ranks)) if per_rank else _shared_port(cfg, host, len(ranks))
     plan = Plan(tuple(ranks), api_ports, per_rank, devices.notice)
-    _check_ports(plan)
+    _check_ports(plan, cfg.head)
     return plan
 
 
@@ -188,8 +189,8 @@ def _shared_port(cfg: Config, host: Host, count: int) -> tuple[int, ...]:
     return (cfg.port,) * (cfg.api_server_count or max(1, min(count // 4, host.core_quota // 8, 8)))
 
 
-def _check_ports(plan: Plan) -> None:
-    owners: dict[int, str] = {}
+def _check_ports(plan: Plan, head: str | None) -> None:
+    owners = {split_address(head)[1]: "--head"} if head else {}
     for port, name in plan.named_ports():
         if port > 65535:
             raise ConfigError(f"{name}: counting up by rank reaches {port}, above 65535; start lower")

@@ -19,6 +19,7 @@ ROLLING_SETTINGS = (
     "max_num_seqs",
     "max_num_batched_tokens",
     "kv_cache_tokens",
+    "host_cache_tokens",
     "kernels",
 )
 
@@ -83,6 +84,12 @@ class Config:
     cache_transfer_protocol: tuple[str, ...] = _setting(
         (), list_of(one_of("ipc", "tcp", "rdma")), "ways to move KV: ipc, tcp, rdma"
     )
+    min_prefill_tokens: int = _setting(64, integer(1), "uncached tokens from which a prefill rank is used")
+    head: str | None = _setting(None, values.address, "HOST:PORT at which launchers join one endpoint")
+    advertise_host: str | None = _setting(None, text, "this host's address for other launchers")
+    cluster_secret_file: str | None = _setting(None, text, "file with the secret that launchers share")
+    # Not a flag, since other users could read it in the process list.
+    cluster_secret: str | None = field(default=None, repr=False, metadata={"parse": values.secret})
 
     engine: str = _setting(
         "paddle",
@@ -99,6 +106,9 @@ class Config:
         None, integer(1), "tokens per engine step (default: 256 on a CPU, 2048 on a GPU)"
     )
     kv_cache_tokens: int | None = _setting(None, integer(16), "KV capacity per rank (default: from memory)")
+    host_cache_tokens: int | None = _setting(
+        None, integer(0), "host tier per rank; 0 is off (default: from memory)"
+    )
     cache_dir: str | None = _setting(None, text, "repacked weights (default: ~/.cache/fastdeploy_dp)")
 
     host: str = _setting("127.0.0.1", text, "address that the API listens on")
@@ -109,7 +119,11 @@ class Config:
         None, integer(1, 64), "API processes sharing --port (default: by ranks and cores)"
     )
     api_key: str | None = _setting(None, values.token, "bearer token; prefer FD_DP_API_KEY", secret=True)
-    routing: str = _setting("least-load", one_of("least-load", "round-robin"), "least-load or round-robin")
+    routing: str = _setting(
+        "cache-aware",
+        one_of("cache-aware", "least-load", "round-robin"),
+        "cache-aware, least-load or round-robin",
+    )
     max_concurrency: int = _setting(4096, integer(1), "open sequences in the deployment before 429")
     max_body_bytes: int = _setting(32 << 20, integer(1), "size of a request body before 413")
 

@@ -52,4 +52,6 @@ def unused_settings(cfg: Config, environ: Mapping[str, str]) -> list[str]:
     if cfg.engine == "paddle" and cfg.engine_options:
         keys = ", ".join(sorted(cfg.engine_options))
         warnings.append(f"the built-in engine ignores these keys, which are for external engines: {keys}")
+    if cfg.engine == "paddle" and "rdma" in cfg.cache_transfer_protocol:
+        warnings.append("the built-in engine does not speak RDMA; it uses TCP on --rdma-comm-ports instead")
     return warnings

@@ -7,8 +7,7 @@ from fastdeploy_dp.errors import ConfigError
 def check_supported(cfg: Config) -> None:
     for planned_only, what, remedy in (
         (cfg.engine != "paddle", f"--engine {cfg.engine}", "use the built-in engine"),
-        (cfg.splitwise_role != "mixed" or cfg.prefill, "prefill and decode roles", "use mixed ranks"),
-        (cfg.nnodes > 1, "several nodes", "start a deployment per node"),
+        (cfg.nnodes > 1, "--nnodes", "join a launcher per node with --head"),
     ):
         if planned_only:
             raise ConfigError(f"this version can plan {what} with --dry-run, but not start that; {remedy}")

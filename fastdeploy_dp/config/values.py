@@ -27,6 +27,24 @@ def token(value: object) -> str:
     return word
 
 
+def secret(value: object) -> str:
+    if len(word := text(value)) < 16:
+        raise ValueError("expected at least 16 characters; make them with `openssl rand -hex 32`")
+    return word
+
+
+def split_address(value: str) -> tuple[str, int]:
+    host, _, number = value.rpartition(":")
+    if not host or "/" in host or not number.isdecimal():
+        raise ValueError("expected HOST:PORT")
+    return host.strip("[]"), port(number)
+
+
+def address(value: object) -> str:
+    split_address(text(value))
+    return text(value)
+
+
 def switch(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):

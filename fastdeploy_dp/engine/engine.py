@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.block_pool import BlockPool
+from fastdeploy_dp.cache.tiers import Tiers
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.kernels.choice import load_kernels
@@ -64,14 +65,26 @@ class Engine:
         self.max_model_len = _model_length(cfg, spec, self.kv_blocks)
         on_phase("preparing kernels")
         self._model = Model(spec, kernels, weights.vectors, on_progress)
+        self.window = kernels.window
+        self.pool = BlockPool(self.kv_blocks)
         self._scheduler = Scheduler(
-            BlockPool(self.kv_blocks),
+            self.pool,
             max_seqs=cfg.max_num_seqs or 64,
             max_batched_tokens=cfg.max_num_batched_tokens or (2048 if device == "gpu" else 256),
         )
         self._vocabulary = range(spec.vocab_size)
         self._eos = eos_token_ids(folder, spec)
         self._prefill_tokens = 0
+        self.is_waiting = False  # whether the last step did nothing because blocks are in transit or on loan
+
+    @property
+    def tiers(self) -> Tiers | None:
+        """Set by a rank that has a cache manager."""
+        return self._scheduler.tiers
+
+    @tiers.setter
+    def tiers(self, tiers: Tiers) -> None:
+        self._scheduler.tiers = tiers
 
     @property
     def has_work(self) -> bool:
@@ -79,7 +92,16 @@ class Engine:
 
     def load(self) -> Load:
         scheduler = self._scheduler
-        return Load(len(scheduler.running), len(scheduler.waiting), scheduler.pool.used, self._prefill_tokens)
+        return Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            kv_blocks_used=self.pool.used,
+            prefill_tokens=self._prefill_tokens,
+            restored_tokens=scheduler.restored_tokens,
+            received_tokens=scheduler.received_tokens,
+            host_blocks_used=len(self.tiers.host) if self.tiers else 0,
+            cache_manager_pid=self.tiers.manager.pid if self.tiers else None,
+        )
 
     def add(self, key: int, request: Generate) -> None:
         """Replaces any request with that key. Raises ValueError for one that can never run."""
@@ -109,17 +131,24 @@ class Engine:
                 stop_ids=frozenset(token for token in stop_ids if token in self._vocabulary),
                 # An attempt that produced output has sent them already.
                 prompt_logprobs=[] if sampling.prompt_logprobs and not request.output else None,
+                hand_off=request.hand_off,
+                ticket=request.ticket,
             )
         )
 
     def abort(self, key: int) -> None:
         self._scheduler.remove(key)
+        if self.tiers:
+            self.tiers.end_lease(key)
 
     def step(self) -> list[Output]:
         """At most one output per request; none for a request that is still in its prompt."""
         chunks = self._scheduler.schedule()
+        self.is_waiting = not chunks and bool(self.tiers and self.tiers.holds_blocks)
         if not chunks:
             return []
+        if self.tiers:
+            self.tiers.save_ahead()
         batch = Batch([Span(c.start, c.sequence.tokens[c.start : c.stop], c.sequence.blocks) for c in chunks])
         hidden = self._model.forward(batch)
         due: dict[int, Sequence] = {}
@@ -162,7 +191,9 @@ class Engine:
             output.finish = "stop"
         elif sequence.generated >= sampling.max_tokens or len(sequence.tokens) >= self.max_model_len:
             output.finish = "length"
-        if output.finish:
+        elif sequence.hand_off and self.tiers:
+            output.lease = self.tiers.lend(sequence.key, sequence.blocks[: blocks_for(sequence.computed)])
+        if output.finish or output.lease is not None:
             self._scheduler.remove(sequence.key)
         return output
 

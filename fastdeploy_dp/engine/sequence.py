@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fastdeploy_dp.ipc.messages import Logprobs, Sampling
+from fastdeploy_dp.ipc.messages import Logprobs, Sampling, Ticket
 
 
 @dataclass(eq=False)
@@ -16,10 +16,13 @@ class Sequence:
     # Entry n scores token n + 1. None if they were not asked for, or have been sent.
     prompt_logprobs: list[Logprobs] | None = None
     answered: bool = False
+    hand_off: bool = False
+    ticket: Ticket | None = None
 
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
     computed: int = 0  # leading tokens whose keys and values are in `blocks`
+    filling: bool = False  # while blocks are on their way from the host tier or another rank
     cached_tokens: int | None = None  # the prefix hit at its first admission
 
     @property

@@ -1,20 +1,19 @@
-"""Puts jobs on ranks, and moves them when a rank goes."""
+"""Puts jobs on ranks, and moves them when a rank goes or hands them off."""
 
 import itertools
 import logging
 import time
 
-import zmq
-
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.job import Job
+from fastdeploy_dp.gateway.job import Job, Lease
 from fastdeploy_dp.gateway.link import Link
+from fastdeploy_dp.gateway.placement import Place, Placer
 from fastdeploy_dp.gateway.tally import Tally
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.ledger import Column
-from fastdeploy_dp.ipc.messages import Abort, FromRank, Output, Refusal
-from fastdeploy_dp.routing.policies import POLICIES
+from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Output, Step, Ticket, Tried
+from fastdeploy_dp.ipc.wire import Wire
 
 _ENDINGS = {"stop": Column.ENDED_STOP, "length": Column.ENDED_LENGTH}
 
@@ -25,13 +24,10 @@ class Dispatcher:
     def __init__(self, cfg: Config, tally: Tally, own_rank: int | None) -> None:
         self.links: dict[int, Link] = {}  # by rank
         self._tally = tally
-        self._own_rank = own_rank
-        self._policy = POLICIES[cfg.routing]
+        self._placer = Placer(cfg, tally, self.links, own_rank)
         self._failover_timeout = cfg.failover_timeout
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, 4096)
+        self._wire = Wire(cfg.cluster_secret)
         self._keys = itertools.count()
-        self._turn = 0
         self._models: dict[str, str] = {}
         self._waiting: dict[Job, None] = {}  # for a rank to come back, or for their turn as a suspect
         self._on_trial: Job | None = None
@@ -44,32 +40,19 @@ class Dispatcher:
             if member and member.announcement == link.announcement:
                 link.member = member
             else:
-                self._lose(link, crashed=bool(member and member.crashes > link.member.crashes))
+                self._evacuate(link, crashed=bool(member and member.crashes > link.member.crashes))
+                self.links.pop(rank).close()
         for rank, member in members.items():
             if member.announcement and rank not in self.links:
                 row = self._tally.row(rank)
-                self.links[rank] = Link(self._context, member, member.announcement, row, self._on_message)
-        self.retry_waiting()
+                self.links[rank] = Link(self._wire, member, member.announcement, row, self._on_message)
+        self._placer.refresh()
+        self.tick()
 
-    def choose(self, model_version: str | None = None) -> Link | None:
-        """The rank that the next request would go to."""
-        usable = self._usable(model_version)
-        if not usable:
-            return None
-        own = self.links.get(self._own_rank) if self._own_rank is not None else None
-        if own in usable:
-            return own
-        return usable[
-            self._policy(self._tally.open_sequences([link.member.rank for link in usable]), self._turn)
-        ]
-
-    def _usable(self, model_version: str | None) -> list[Link]:
-        links = [
-            link for link in self.links.values() if model_version in (None, link.announcement.model_version)
-        ]
-        ready = [link for link in links if link.member.state == "ready"]
-        # A request that is bound to a model may have to use that model's last rank as it drains.
-        return ready if ready or model_version is None else links
+    def least_busy_model(self) -> str | None:
+        """The model of the ready rank with the fewest of this server's jobs."""
+        ready = [link for link in self.links.values() if link.member.state == "ready"]
+        return min(ready, key=lambda link: len(link.jobs)).announcement.model_version if ready else None
 
     def submit(self, job: Job) -> None:
         if not self._place(job):
@@ -85,15 +68,12 @@ class Dispatcher:
         row.add(ending)
         row.observe(Column.END_TO_END, time.monotonic() - job.arrived)
         if job.rank is not None and job.key is not None:
-            link = self.links[job.rank]
-            if running:
-                link.send(Abort(job.key))
-            del link.jobs[job.key]
-            row.add(Column.OPEN, -1)
-        self._end_trial(job)
+            self._detach(self.links[job.rank], job, abort=running)
+        self._return_lease(job)
 
-    def retry_waiting(self) -> None:
+    def tick(self) -> None:
         """Also called on a timer: another API server may have freed the place for a suspect."""
+        self._placer.run_trials()
         now = time.monotonic()
         for job in list(self._waiting):
             if job.ended or self._place(job):
@@ -109,40 +89,63 @@ class Dispatcher:
         self._waiting[job] = None
 
     def _place(self, job: Job) -> bool:
-        link = self._begin_trial(job) if job.is_suspect else self.choose(job.model_version)
-        if link is None:
+        place = self._begin_trial(job) if job.is_suspect else self._placer.place(job)
+        if place is None:
             return False
-        self._turn += 1
+        link, row = place.link, place.link.row
         if job.rank is None:
-            link.row.add(Column.REQUESTS)
-        job.rank, job.key = link.member.rank, next(self._keys)
+            row.add(Column.REQUESTS)
+        if place.use_ticket:
+            row.add(Column.HANDED_OVER)
+        else:
+            self._return_lease(job)
+        job.rank, job.key, job.backlog = link.member.rank, next(self._keys), place.uncached_tokens
         link.jobs[job.key] = job
-        link.row.add(Column.OPEN)
-        link.send(job.attempt(job.key))
+        row.add(Column.OPEN)
+        row.add(Column.PREFILL, job.backlog)
+        link.send(job.attempt(job.key, hand_off=place.hand_off))
         return True
 
-    def _begin_trial(self, job: Job) -> Link | None:
+    def _detach(self, link: Link, job: Job, *, abort: bool) -> None:
+        assert job.key is not None
+        if abort:
+            link.send(Abort(job.key))
+        del link.jobs[job.key]
+        link.row.add(Column.OPEN, -1)
+        link.row.add(Column.PREFILL, -job.backlog)
+        job.key, job.backlog = None, 0
+        self._end_trial(job)
+
+    def _return_lease(self, job: Job) -> None:
+        if lease := job.lease:
+            job.lease = None
+            link = self.links[lease.rank]
+            link.lent.remove(job)
+            link.send(Abort(lease.key))
+
+    def _begin_trial(self, job: Job) -> Place | None:
         """Suspects run one at a time in the whole deployment, so the next crash names the guilty one."""
-        usable = [] if self._on_trial else self._usable(job.model_version)
-        if not usable or not self._tally.reserve(Column.SUSPECTS, 1, limit=1):
+        place = None if self._on_trial else self._placer.for_suspect(job)
+        if place is None or not self._tally.reserve(Column.SUSPECTS, 1, limit=1):
             return None
         self._on_trial = job
-        return min(usable, key=lambda link: link.member.rank)
+        return place
 
     def _end_trial(self, job: Job) -> None:
         if job is self._on_trial:
             self._on_trial = None
             self._tally.server.add(Column.SUSPECTS, -1)
 
-    def _lose(self, link: Link, *, crashed: bool) -> None:
-        del self.links[link.member.rank]
-        link.close()
+    def _evacuate(self, link: Link, *, crashed: bool) -> None:
+        """Takes everything off a rank that has gone, or has lost its connection and with it our requests."""
+        self._placer.index.forget(link.member.rank)
+        link.trying.clear()
+        for job in list(link.lent):
+            self._return_lease(job)
         jobs = list(link.jobs.values())
-        link.row.add(Column.OPEN, -len(jobs))
         guilty = self._on_trial if crashed and self._on_trial in jobs else None
         for job in jobs:
-            job.key = None
-            self._end_trial(job)
+            self._detach(link, job, abort=True)
             if crashed:
                 job.note_crash()
             if job is not guilty:
@@ -159,19 +162,42 @@ class Dispatcher:
         job.owner.on_failure(error)
 
     def _on_message(self, link: Link, message: FromRank) -> None:
-        if isinstance(message, Refusal):
-            if job := link.jobs.get(message.key):
-                self._fail(job, ApiError(400, f"prompt: {message.reason}", "prompt"))
-            return
-        link.load = message.load
+        if isinstance(message, Step):
+            self._on_step(link, message)
+        elif isinstance(message, Greeting):
+            if link.greeted:
+                self._evacuate(link, crashed=False)
+            link.greeted, link.load = True, message.load
+            self._placer.index.store(link.member.rank, message.stored)
+        elif isinstance(message, Tried):
+            link.trying.discard(message.source_token)
+            if link.trials.get(message.source_token) != message:
+                link.trials[message.source_token] = message
+                if not message.worked:
+                    log.warning(
+                        "rank %d cannot fetch KV from a prefill rank: %s", link.member.rank, message.detail
+                    )
+                self._placer.refresh()
+                self.tick()
+        elif job := link.jobs.get(message.key):
+            self._fail(job, ApiError(400, f"prompt: {message.reason}", "prompt"))
+
+    def _on_step(self, link: Link, step: Step) -> None:
+        link.load = step.load
+        self._placer.index.drop(link.member.rank, step.dropped)
+        self._placer.index.store(link.member.rank, step.stored)
         now = time.monotonic()
-        for output in message.outputs:
+        for output in step.outputs:
             job = link.jobs.get(output.key)
             if job and output.position == len(job.output):
                 self._deliver(link, job, output, now)
 
     def _deliver(self, link: Link, job: Job, output: Output, now: float) -> None:
         row = link.row
+        if job.backlog or job.lease:  # the first output of this attempt
+            row.add(Column.PREFILL, -job.backlog)
+            job.backlog = 0
+            self._return_lease(job)
         if job.output:
             row.observe(Column.INTER_TOKEN, now - job.last_token_at)
         else:
@@ -184,5 +210,10 @@ class Dispatcher:
             row.add(Column.GENERATED_TOKENS)
         if finish := job.owner.on_output(job, output):
             self.end(job, _ENDINGS[finish], running=output.finish is None)
+        elif output.lease is not None and (peer := link.announcement.kv_peer):
+            self._detach(link, job, abort=False)
+            job.lease = Lease(link.member.rank, output.key, Ticket(peer, output.lease))
+            link.lent.add(job)
+            self.submit(job)
         elif job is self._on_trial and not job.is_suspect:
             self._end_trial(job)

@@ -54,7 +54,7 @@ class Gateway:
         self._changed = asyncio.Event()
 
     def pulse(self) -> Pulse:
-        busy = [rank for rank, link in self.dispatcher.links.items() if link.jobs]
+        busy = [rank for rank, link in self.dispatcher.links.items() if link.jobs or link.lent]
         return Pulse(self.membership.version, self._open_requests, busy, sorted(+self._models_in_use))
 
     def shut_down(self) -> None:
@@ -119,9 +119,7 @@ class Gateway:
 
     async def _choose_model(self, arrived: float) -> ServedModel:
         """There are two only while a rolling restart changes the model."""
-        while not (version := self.membership.awaited_model):
-            if link := self.dispatcher.choose():
-                return self.models[link.announcement.model_version]
+        while not (version := self.membership.awaited_model or self.dispatcher.least_busy_model()):
             left = arrived + self.cfg.failover_timeout - time.monotonic()
             if left <= 0:
                 raise ApiError(503, "no rank is ready while the model changes; see /status")

@@ -6,7 +6,8 @@ from typing import Protocol
 import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.ipc.messages import FinishReason, Generate, Output, Sampling
+from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, extend_hashes
+from fastdeploy_dp.ipc.messages import FinishReason, Generate, Output, Sampling, Ticket
 
 SUSPECT_AFTER_CRASHES = 2
 # A request that kills ranks does so at the same token each time, since ranks compute alike.
@@ -19,6 +20,15 @@ class Owner(Protocol):
         """Returns a reason if the job is to end here."""
 
     def on_failure(self, error: ApiError) -> None: ...
+
+
+@dataclass(frozen=True)
+class Lease:
+    """A prefill rank's loan of a job's KV. Aborting `key` there ends it."""
+
+    rank: int
+    key: int
+    ticket: Ticket
 
 
 @dataclass(slots=True, eq=False)
@@ -35,15 +45,24 @@ class Job:
     waiting_since: float = 0.0
     rank: int | None = None  # that has it, or had it last
     key: int | None = None  # of the attempt under way
+    backlog: int = 0  # tokens that the attempt has to compute before its first output
+    lease: Lease | None = None
     ended: bool = False
+    _names: list[bytes] = field(default_factory=list)
     _crashes: int = 0
     _length_at_crash: int = 0
 
-    def attempt(self, key: int) -> Generate:
+    def block_names(self) -> list[bytes]:
+        if len(self._names) < (len(self.prompt) + len(self.output)) // BLOCK_SIZE:
+            extend_hashes(self._names, self.prompt + self.output, self.cache_salt)
+        return self._names
+
+    def attempt(self, key: int, *, hand_off: bool) -> Generate:
         sampling = (
             msgspec.structs.replace(self.sampling, prompt_logprobs=False) if self.output else self.sampling
         )
-        return Generate(key, self.prompt, sampling, self.output, self.cache_salt)
+        ticket = self.lease.ticket if self.lease else None
+        return Generate(key, self.prompt, sampling, self.output, self.cache_salt, hand_off, ticket)
 
     @property
     def crashes(self) -> int:

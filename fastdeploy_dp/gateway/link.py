@@ -8,7 +8,8 @@ import zmq
 from fastdeploy_dp.gateway.job import Job
 from fastdeploy_dp.gateway.tally import Row
 from fastdeploy_dp.ipc.control import Announcement, Member
-from fastdeploy_dp.ipc.messages import FromRank, Hello, Load, ToRank, decode_from_rank, encode
+from fastdeploy_dp.ipc.messages import FromRank, Load, ToRank, Tried, decode_from_rank, encode
+from fastdeploy_dp.ipc.wire import Wire
 
 MAX_MESSAGES_PER_TURN = 16
 _POLLIN, _EVENTS, _NOBLOCK = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.NOBLOCK)  # enum arithmetic is slow
@@ -17,7 +18,7 @@ _POLLIN, _EVENTS, _NOBLOCK = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.NOBLOCK) 
 class Link:
     def __init__(
         self,
-        context: "zmq.Context[zmq.Socket[bytes]]",
+        wire: Wire,
         member: Member,
         announcement: Announcement,
         row: Row,
@@ -27,18 +28,21 @@ class Link:
         self.announcement = announcement
         self.row = row
         self.jobs: dict[int, Job] = {}
+        self.lent: set[Job] = set()  # jobs whose KV it keeps for another rank
+        self.kv_token = announcement.kv_peer.token if announcement.kv_peer else ""
+        self.trials: dict[str, Tried] = {}  # of fetching from prefill ranks, by their token
+        self.trying: set[str] = set()
+        self.greeted = False
         self.load = Load()
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._look_due = False
-        # The address differs for each life of a rank, so nothing queued here can reach a successor.
+        # The probe has the rank greet each new connection, which is how a broken one is noticed.
         # What is queued is bounded by --max-concurrency; a high-water mark could only block or drop.
-        self._socket = context.socket(zmq.DEALER)
-        self._socket.setsockopt(zmq.SNDHWM, 0)
-        self._socket.setsockopt(zmq.RCVHWM, 0)
-        self._socket.connect(announcement.address)
+        options: dict[int, int] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.PROBE_ROUTER: 1}
+        self._socket = wire.connect(zmq.DEALER, announcement.address, options)
         self._loop.add_reader(self._socket.fileno(), self._receive)
-        self.send(Hello())
+        self._look_soon()
 
     def send(self, message: ToRank) -> None:
         self._socket.send(encode(message), _NOBLOCK)
@@ -59,4 +63,4 @@ class Link:
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
-        self._socket.close(linger=0)
+        self._socket.close()

@@ -27,6 +27,7 @@ _GAUGES: list[tuple[str, str, Callable[[dict[str, Any]], float]]] = [
 _COUNTERS = [
     ("requests", "Sequences first sent to the rank", Column.REQUESTS),
     ("requests_moved", "Sequences moved off the rank", Column.MOVED),
+    ("requests_handed_over", "Sequences that came with a prefill rank's KV", Column.HANDED_OVER),
     ("prompt_tokens", "Prompt tokens", Column.PROMPT_TOKENS),
     ("generation_tokens", "Generated tokens", Column.GENERATED_TOKENS),
     ("prefix_cache_queries", "Prompt tokens looked up in the cache", Column.PROMPT_TOKENS),

@@ -66,7 +66,7 @@ async def serve(orders: ApiServerOrders, launcher: socket.socket) -> None:
     async def keep_time() -> None:
         while True:
             pulse()
-            gateway.dispatcher.retry_waiting()
+            gateway.dispatcher.tick()
             await asyncio.sleep(PULSE_INTERVAL)
 
     await gateway.follow(decode_membership(await reader.readline()))

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.link import Link
 from fastdeploy_dp.ipc.control import Member
 from fastdeploy_dp.ipc.ledger import Column
 from fastdeploy_dp.ipc.messages import Load
@@ -29,15 +30,32 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
         "state": member.state,
         "group": member.group,
         "devices": member.devices,
+        "node_id": member.node_id,
         "pid": member.pid,
         "engine_pid": member.pid,  # the built-in engine runs inside its ExpertService
         "model_version": link and link.announcement.model_version,
         "restarts": member.restarts,
         "running": load.running,
         "waiting": load.waiting,
-        "requests_total": int(gateway.tally.ledger[:, member.rank, Column.REQUESTS].sum()),
+        "requests_total": int(
+            gateway.tally.ledger[:, member.rank, [Column.REQUESTS, Column.HANDED_OVER]].sum()
+        ),
         "kv_blocks_used": load.kv_blocks_used,
         "kv_blocks_total": link.announcement.kv_blocks if link else 0,
         "prefill_tokens_total": member.earlier_prefill_tokens + load.prefill_tokens,
+        "restored_tokens": load.restored_tokens,
+        "received_tokens": load.received_tokens,
+        "host_blocks_used": load.host_blocks_used,
+        "kv_sources": _kv_sources(gateway, link) if link and link.trials else [],
+        "cache_manager_pid": load.cache_manager_pid,
         "last_error": member.last_error,
     }
+
+
+def _kv_sources(gateway: Gateway, link: Link) -> list[dict[str, Any]]:
+    """The last trial transfer from each prefill rank."""
+    return [
+        {"rank": rank, "usable": trial.worked, "protocol" if trial.worked else "error": trial.detail}
+        for rank, source in gateway.dispatcher.links.items()
+        if source.member.role == "prefill" and (trial := link.trials.get(source.kv_token))
+    ]

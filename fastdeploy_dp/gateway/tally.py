@@ -26,16 +26,21 @@ class Tally:
     def __init__(self, ledger: NDArray[np.float64], server: int) -> None:
         self.ledger = ledger
         self._own = ledger[server]
-        self._own[:, [Column.OPEN, Column.SUSPECTS]] = 0  # a predecessor's requests died with it
+        self._own[:, [Column.OPEN, Column.SUSPECTS, Column.PREFILL]] = (
+            0  # a predecessor's requests died with it
+        )
         self.server = self.row(NO_RANK)
 
     def row(self, rank: int) -> Row:
         return Row(self._own[rank])
 
-    def open_sequences(self, ranks: list[int]) -> list[float]:
-        """Counted at dispatch: load reports lag, so a burst would land on the rank that last looked idle."""
-        loads: list[float] = self.ledger[:, ranks, Column.OPEN].sum(axis=0).tolist()
-        return loads
+    def loads(self, ranks: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The open sequences and uncomputed prompt tokens of the first `ranks` ranks.
+
+        Counted at dispatch: load reports lag, so a burst would land on the rank that last looked idle.
+        """
+        rows = self.ledger[:, :ranks]
+        return rows[..., Column.OPEN].sum(axis=0), rows[..., Column.PREFILL].sum(axis=0)
 
     def reserve(self, column: Column, amount: int, limit: int) -> bool:
         """Adds first and looks second, so that two servers at once cannot both take the last place."""

@@ -1,5 +1,6 @@
-"""Shares a node's memory out among CPU ranks."""
+"""Shares a node's memory out among its ranks."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
@@ -10,29 +11,39 @@ from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 RANK_HEAP_BYTES = 256 << 20
 # KV pages are touched only as they fill, but a full cache must still leave room for everything else.
 KV_SHARE = 0.5
+HOST_TIER_SHARE = 0.3  # of what the KV caches leave
 MIN_KV_TOKENS = 256
 MAX_DEFAULT_KV_TOKENS = 1 << 20
 
 
-def cpu_kv_tokens(cfg: Config, folder: Path, ranks: int, free_memory: int) -> int:
-    """The KV capacity of each rank. Raises StartupError if the ranks cannot fit, or ConfigError."""
+def with_cache_sizes(cfg: Config, folder: Path, device: str, ranks: int, free_memory: int) -> Config:
+    """Fills in each rank's KV capacity, unless it is on a GPU, and its host tier's.
+
+    Raises StartupError if the ranks cannot fit, or ConfigError.
+    """
     spec = read_spec(folder)
     if cfg.max_model_len and cfg.max_model_len > spec.max_positions:
         raise ConfigError(f"--max-model-len is above the model's {spec.max_positions} positions; lower it")
     if cfg.max_model_len and cfg.kv_cache_tokens and cfg.max_model_len > cfg.kv_cache_tokens:
         raise ConfigError("--max-model-len is above --kv-cache-tokens; lower the one or raise the other")
-    weights = sum(file.stat().st_size for file in weight_files(folder))
-    if cfg.kernels == "plain":
-        weights *= 2 * ranks  # each rank widens its own copy to float32
-    fixed = weights + ranks * RANK_HEAP_BYTES
     per_token = ranks * spec.kv_bytes_per_token
-    affordable = min(int((free_memory - fixed) * KV_SHARE) // per_token, MAX_DEFAULT_KV_TOKENS)
-    least = blocks_for(cfg.max_model_len or MIN_KV_TOKENS) * BLOCK_SIZE
-    tokens = cfg.kv_cache_tokens or max(affordable, least)
-    needed = fixed + tokens * per_token
+
+    def affordable(share: float) -> int:
+        return min(max(int((free_memory - needed) * share) // per_token, 0), MAX_DEFAULT_KV_TOKENS)
+
+    needed, tokens = ranks * RANK_HEAP_BYTES, cfg.kv_cache_tokens
+    if device == "cpu":
+        weights = sum(file.stat().st_size for file in weight_files(folder))
+        needed += weights * (2 if cfg.kernels == "plain" else 1)  # plain Paddle needs them in float32
+        least = blocks_for(cfg.max_model_len or MIN_KV_TOKENS) * BLOCK_SIZE
+        tokens = tokens or max(affordable(KV_SHARE), least)
+        needed += tokens * per_token
+    host_tokens = affordable(HOST_TIER_SHARE) if cfg.host_cache_tokens is None else cfg.host_cache_tokens
+    needed += host_tokens * per_token
     if needed > free_memory:
         raise StartupError(
-            f"{ranks} ranks with {tokens} KV tokens each need {needed / 1e9:.1f} GB of memory, but "
-            f"{free_memory / 1e9:.1f} GB is free; lower --dp, --kv-cache-tokens or --max-model-len"
+            f"{ranks} ranks and their caches need {needed / 1e9:.1f} GB of memory, but "
+            f"{free_memory / 1e9:.1f} GB is free; "
+            "lower --dp, --kv-cache-tokens, --host-cache-tokens or --max-model-len"
         )
-    return tokens
+    return replace(cfg, kv_cache_tokens=tokens, host_cache_tokens=host_tokens)

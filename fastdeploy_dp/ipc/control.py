@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from fastdeploy_dp.ipc.messages import Load
+from fastdeploy_dp.ipc.messages import KvPeer, Load
 
 CONTROL_SOCKET = "control.sock"  # in the run folder
 MAX_LINE_BYTES = 16 << 20
@@ -35,6 +35,7 @@ class Announcement(_Message, frozen=True):
     model_version: str
     max_model_len: int
     kv_blocks: int
+    kv_peer: KvPeer | None  # None without a cache manager
 
 
 class Beat(_Message, frozen=True):
@@ -77,6 +78,7 @@ class Member(msgspec.Struct, frozen=True):
     crashes: int
     last_error: str | None
     announcement: Announcement | None  # None unless the rank is ready or draining
+    node_id: str
     earlier_prefill_tokens: int  # computed by the processes before this one
 
 
@@ -97,6 +99,11 @@ class Membership(_Message, frozen=True):
 
 
 decode_membership = msgspec.json.Decoder(Membership).decode
+
+
+# A launcher that has joined a head sends it its own Membership, and is answered as by an API server.
+
+decode_from_head = msgspec.json.Decoder(Pulse | Failed).decode
 
 
 # From an operator, over the control socket: one command per connection.
@@ -121,6 +128,12 @@ class Scale(_Message, frozen=True):
     force: bool = False
 
 
+class SetRole(_Message, frozen=True):
+    rank: int
+    role: Literal["mixed", "prefill", "decode"]
+    force: bool = False
+
+
 class Harm(_Message, frozen=True):
     """For drills. The launcher sends the signal, since only it knows that the pid is still the rank's."""
 
@@ -128,7 +141,7 @@ class Harm(_Message, frozen=True):
     how: Literal["kill", "freeze"]
 
 
-Command = Describe | Restart | RollingRestart | Scale | Harm
+Command = Describe | Restart | RollingRestart | Scale | SetRole | Harm
 decode_command = msgspec.json.Decoder(Command).decode
 
 

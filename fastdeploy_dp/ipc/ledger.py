@@ -18,19 +18,21 @@ class Column(IntEnum):
     # Gauges, which a starting server resets.
     OPEN = 0
     SUSPECTS = 1
+    PREFILL = 2  # prompt tokens sent to a rank that it has yet to compute
     # Counters.
-    REQUESTS = 2
-    REJECTED = 3
-    MOVED = 4
-    PROMPT_TOKENS = 5
-    CACHED_TOKENS = 6
-    GENERATED_TOKENS = 7
-    ENDED_STOP = 8
-    ENDED_LENGTH = 9
-    ENDED_ABORT = 10
-    ENDED_ERROR = 11
+    REQUESTS = 3
+    HANDED_OVER = 4
+    REJECTED = 5
+    MOVED = 6
+    PROMPT_TOKENS = 7
+    CACHED_TOKENS = 8
+    GENERATED_TOKENS = 9
+    ENDED_STOP = 10
+    ENDED_LENGTH = 11
+    ENDED_ABORT = 12
+    ENDED_ERROR = 13
     # Histograms.
-    FIRST_TOKEN = 12
+    FIRST_TOKEN = 14
     INTER_TOKEN = FIRST_TOKEN + HISTOGRAM_WIDTH
     END_TO_END = INTER_TOKEN + HISTOGRAM_WIDTH
 

@@ -25,11 +25,25 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: bool = False
 
 
+class KvPeer(msgspec.Struct, frozen=True):
+    """How another rank reaches this one's KV blocks."""
+
+    token: str
+    kv_format: str
+    protocols: tuple[str, ...]
+    receiver_address: str
+    data_address: str | None
+    memory_path: str  # of use only on the same host
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """Where the KV of all but a request's last token is waiting."""
+
+    peer: KvPeer
+    lease: int
+
+
 # To a rank.
-
-
-class Hello(msgspec.Struct, frozen=True, tag=True):
-    """Asks for the rank's load reports."""
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True):
@@ -40,10 +54,20 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     sampling: Sampling
     output: list[int] = []  # what earlier attempts produced
     cache_salt: str = ""
+    hand_off: bool = False  # stop after one token, and lend the KV
+    ticket: Ticket | None = None
 
 
 class Abort(msgspec.Struct, frozen=True, tag=True):
+    """Also ends the request's lease."""
+
     key: int
+
+
+class Trial(msgspec.Struct, frozen=True, tag=True):
+    """Asks whether KV can be fetched from a peer."""
+
+    source: KvPeer
 
 
 # To an API server.
@@ -62,6 +86,7 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     cached_tokens: int = 0  # in an attempt's first output
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None  # from the second prompt token on
+    lease: int | None = None  # if the rank has handed the request off
 
 
 class Load(msgspec.Struct, frozen=True, array_like=True):
@@ -69,6 +94,10 @@ class Load(msgspec.Struct, frozen=True, array_like=True):
     waiting: int = 0
     kv_blocks_used: int = 0
     prefill_tokens: int = 0  # prompt tokens computed since the process started
+    restored_tokens: int = 0  # from the host tier
+    received_tokens: int = 0  # from prefill ranks
+    host_blocks_used: int = 0
+    cache_manager_pid: int | None = None
 
 
 class Step(msgspec.Struct, frozen=True, tag=True):
@@ -76,6 +105,21 @@ class Step(msgspec.Struct, frozen=True, tag=True):
 
     outputs: list[Output]
     load: Load
+    stored: list[bytes] = []  # hashes of the blocks that the rank has gained
+    dropped: list[bytes] = []
+
+
+class Greeting(msgspec.Struct, frozen=True, tag=True):
+    """The first message on each connection."""
+
+    load: Load
+    stored: list[bytes]
+
+
+class Tried(msgspec.Struct, frozen=True, tag=True):
+    source_token: str
+    worked: bool
+    detail: str  # the protocol, or the reason for failing
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -85,8 +129,8 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     reason: str
 
 
-ToRank = Hello | Generate | Abort
-FromRank = Step | Refusal
+ToRank = Generate | Abort | Trial
+FromRank = Greeting | Step | Tried | Refusal
 
 encode = msgspec.msgpack.Encoder().encode
 decode_to_rank = msgspec.msgpack.Decoder(ToRank).decode

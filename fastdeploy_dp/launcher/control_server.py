@@ -71,6 +71,8 @@ class ControlServer:
                     outcome = await self.operations.restart(command, say)
                 elif isinstance(command, control.RollingRestart):
                     outcome = await self.operations.roll(command, say)
+                elif isinstance(command, control.SetRole):
+                    outcome = await self.operations.set_role(command, say)
                 else:
                     outcome = await self.operations.scale(command, say)
             finally:

@@ -8,10 +8,12 @@ import numpy as np
 
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
-from fastdeploy_dp.ipc.control import Membership, Pulse, Stage, to_line
+from fastdeploy_dp.ipc.control import Member, Membership, Pulse, Stage, to_line
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.launcher.api_server import ApiServer
 from fastdeploy_dp.launcher.group import Group
+from fastdeploy_dp.launcher.guests import Guest, number_ranks
+from fastdeploy_dp.launcher.head_link import HeadLink
 from fastdeploy_dp.launcher.node import Node
 from fastdeploy_dp.launcher.rank import Rank
 from fastdeploy_dp.launcher.release import Release
@@ -22,18 +24,37 @@ class Fleet:
         self.stage: Stage = "starting"
         self.groups: list[Group] = []
         self.api_servers: list[ApiServer] = []
+        self.head_link: HeadLink | None = None
+        self.guests: dict[str, Guest] = {}  # launchers that have joined this one
         self.names = [cfg.served_model_name or cfg.model]
         self.changing_model = False
         self.ready_signal = IPCSignal(READY_SIGNAL, np.zeros(ranks, np.int32), np.int32, node.suffix)
         self._node = node
         self._loading = asyncio.Semaphore(cfg.start_concurrency or MAX_RANKS)
-        self._version = 0
+        self.version = 0
         self._publishing = False
         node.listeners.append(self._on_change)
 
     @property
-    def parts(self) -> list[ApiServer | Group]:
-        return [*self.api_servers, *self.groups]
+    def parts(self) -> list[ApiServer | HeadLink | Group]:
+        return [*self.followers, *self.groups]
+
+    @property
+    def followers(self) -> list[ApiServer | HeadLink]:
+        """Those who are told of the membership."""
+        return [self.head_link] if self.head_link else [*self.api_servers]
+
+    @property
+    def guest_members(self) -> list[Member]:
+        number_ranks(list(self.guests.values()), len(self.ranks))
+        return sorted((m for guest in self.guests.values() for m in guest.members()), key=lambda m: m.rank)
+
+    @property
+    def has_outside_cover(self) -> bool:
+        """Whether another launcher's ranks can take this one's requests."""
+        return bool(self.head_link and self.head_link.pulse) or any(
+            m.state == "ready" for m in self.guest_members
+        )
 
     @property
     def ranks(self) -> list[Rank]:
@@ -45,12 +66,12 @@ class Fleet:
 
     @property
     def pulses(self) -> list[Pulse]:
-        return [server.pulse for server in self.api_servers if server.pulse]
+        return [server.pulse for server in self.followers if server.pulse]
 
     @property
     def acknowledged(self) -> bool:
         """Whether every running API server acts on all changes so far."""
-        return all(pulse.version == self._version for pulse in self.pulses)
+        return all(pulse.version == self.version for pulse in self.pulses)
 
     def enter(self, stage: Stage) -> None:
         self.stage = stage
@@ -82,9 +103,9 @@ class Fleet:
     def membership(self) -> Membership:
         models = {group.release.version: str(group.release.folder) for group in self.groups}
         return Membership(
-            version=self._version,
+            version=self.version,
             stage=self.stage,
-            members=[rank.member() for rank in self.ranks],
+            members=[rank.member() for rank in self.ranks] + self.guest_members,
             api_servers=[server.info() for server in self.api_servers],
             names=self.names,
             models=models,
@@ -92,7 +113,7 @@ class Fleet:
         )
 
     def _on_change(self) -> None:
-        self._version += 1
+        self.version += 1
         if not self._publishing:
             # Deferred, so that a change in several steps is seen only when whole.
             self._publishing = True
@@ -101,5 +122,5 @@ class Fleet:
     def _publish(self) -> None:
         self._publishing = False
         line = to_line(self.membership())
-        for server in self.api_servers:
+        for server in self.followers:
             server.tell(line)

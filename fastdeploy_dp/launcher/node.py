@@ -13,11 +13,12 @@ from fastdeploy_dp.procs.logs import Console, Log
 from fastdeploy_dp.procs.orphans import Orphanage
 
 STOP_GRACE = 2.0
-_NOT_FOR_CHILDREN = ("FD_DP_API_KEY", "NOTIFY_SOCKET")
+_NOT_FOR_CHILDREN = ("FD_DP_API_KEY", "FD_DP_CLUSTER_SECRET", "NOTIFY_SOCKET")
 
 
 class Node:
-    def __init__(self, suffix: str, log_dir: Path, console: Console) -> None:
+    def __init__(self, suffix: str, log_dir: Path, console: Console, *, joined: bool) -> None:
+        self.joined = joined  # to another launcher's endpoint
         self.suffix = suffix
         self.log_dir = log_dir
         self.console = console

@@ -8,7 +8,7 @@ from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.plan import Plan, make_plan
 from fastdeploy_dp.config.settings import ROLLING_SETTINGS, Config, flag
 from fastdeploy_dp.errors import OperationError
-from fastdeploy_dp.ipc.control import Harm, Restart, RollingRestart, Scale
+from fastdeploy_dp.ipc.control import Harm, Restart, RollingRestart, Scale, SetRole
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.group import Group, StartFailure
 from fastdeploy_dp.launcher.node import Node
@@ -95,9 +95,40 @@ class Operations:
         await self._node.until(lambda: fleet.acknowledged)
         return f"scaled from {count} to {command.ranks} ranks"
 
+    async def set_role(self, command: SetRole, say: Say) -> str:
+        """A role only tells API servers what to send, so a rank that has a cache manager takes it at once."""
+        if not self._set_guest_role(command):
+            group = self._group_of(command.rank)
+            rank = next(rank for rank in group.ranks if rank.plan.rank == command.rank)
+            lacks_manager = command.role != "mixed" and not (rank.announcement and rank.announcement.kv_peer)
+            if lacks_manager:
+                self._check_cover([group], command.force)
+            rank.plan = replace(rank.plan, role=command.role)
+            if lacks_manager and (failure := await self._replace(group, group.release, say)):
+                raise OperationError(f"{failure.summary}; the launcher keeps trying{failure.log_tail}")
+        self._node.changed()
+        await self._node.until(lambda: self._fleet.acknowledged)
+        return f"rank {command.rank} is now {command.role}"
+
+    def _set_guest_role(self, command: SetRole) -> bool:
+        for guest in self._fleet.guests.values():
+            for member in guest.report.members:
+                if guest.numbers.get(member.rank) == command.rank:
+                    if not (member.announcement and member.announcement.kv_peer):
+                        raise OperationError(
+                            f"rank {command.rank} has no cache manager; change it at its own launcher"
+                        )
+                    guest.roles[member.rank] = command.role
+                    return True
+        return False
+
     def _plan_for(self, ranks: int) -> Plan:
         if ranks < 1:
             raise OperationError("a deployment needs at least 1 rank; to end it, send its launcher SIGTERM")
+        if self._release.asked.prefill:
+            raise OperationError(
+                "a launcher with both roles cannot scale; use `role`, or join another with --head"
+            )
         # API servers stay as they are, and groups keep their size.
         fixed = {"ports": (), "multi_api_server": False, "port": 0, "min_ready_ranks": None}
         size = len(self._fleet.groups[0].ranks)
@@ -119,11 +150,18 @@ class Operations:
         for group in self._fleet.groups:
             if any(rank.plan.rank == number for rank in group.ranks):
                 return group
+        if any(member.rank == number for member in self._fleet.guest_members):
+            raise OperationError(f"rank {number} belongs to a launcher that has joined; run this on its host")
         raise OperationError(f"there is no rank {number}; ranks are 0 to {len(self._fleet.ranks) - 1}")
 
     def _check_cover(self, leaving: list[Group], force: bool) -> None:
         ready = [group for group in self._fleet.groups if group.state == "ready"]
-        if ready and not force and all(group in leaving for group in ready):
+        if (
+            ready
+            and not force
+            and not self._fleet.has_outside_cover
+            and all(group in leaving for group in ready)
+        ):
             raise OperationError(
                 f"no other rank is ready to cover for {ready[-1]}, so requests would have to wait; "
                 "scale up first, or pass --force"

@@ -18,11 +18,13 @@ FILES_PER_PROCESS = 6
 SPARE_FILES = 64
 
 
-def bind_ports(cfg: Config, plan: Plan, resources: ExitStack) -> list[socket.socket]:
+def bind_ports(cfg: Config, plan: Plan, resources: ExitStack, *, joined: bool) -> list[socket.socket]:
     """Returns each API server's listening socket, and checks the other ports that the user named."""
     for port, flag in plan.named_ports():
         if port not in plan.api_ports:
-            _listen(cfg.host, port, flag).close()
+            _listen(cfg.advertise_host or "127.0.0.1", port, flag).close()
+    if joined:
+        return []
     if plan.server_per_rank:
         return [resources.enter_context(_listen(cfg.host, port, "--ports")) for port in plan.api_ports]
     return [resources.enter_context(_listen(cfg.host, cfg.port, "--port"))] * len(plan.api_ports)

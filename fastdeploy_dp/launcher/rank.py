@@ -1,7 +1,6 @@
 """The launcher's record of one rank, and of the process that currently is that rank."""
 
 import time
-from pathlib import Path
 
 import msgspec
 
@@ -9,6 +8,7 @@ from fastdeploy_dp.config.orders import RankOrders
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.ipc.control import Announcement, Beat, Failed, Member, Phase, RankState, decode_from_child
 from fastdeploy_dp.ipc.messages import Load
+from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.signal import IPCSignal
 from fastdeploy_dp.launcher.node import STOP_GRACE, Node
 from fastdeploy_dp.launcher.policy import Silence
@@ -34,7 +34,7 @@ class Rank:
         self.last_error: str | None = None
         self._node = node
         self._ready_signal = ready_signal
-        self._starts = 0
+        self._starts = self._epoch = 0
         self._earlier_prefill_tokens = 0
         self._forget_process()
 
@@ -56,8 +56,9 @@ class Rank:
         self._forget_process()
         self.log.tail.clear()
         self._starts += 1
+        self._epoch = next(self._node.epochs)
         orders = RankOrders(
-            release.rank_cfg, self.plan, self._node.suffix, release.version, next(self._node.epochs)
+            release.rank_cfg, self.plan, self._node.suffix, release.version, self._epoch, self._node.joined
         )
         self.child = self._node.spawn(
             "fastdeploy_dp.service", msgspec.json.encode(orders), self._on_message, self.log
@@ -89,8 +90,8 @@ class Rank:
         if self.child and not await self.child.stop(STOP_GRACE):
             return False
         self._ready_signal.value[self.plan.local_rank] = 0  # it may have signalled in its last moment
-        if self.announcement:
-            Path(self.announcement.address.removeprefix("ipc://")).unlink(missing_ok=True)
+        for socket in folder_path(self._node.suffix).glob(f"rank-{self.plan.rank}-{self._epoch}.*"):
+            socket.unlink()
         return True
 
     def member(self) -> Member:
@@ -106,6 +107,7 @@ class Rank:
             crashes=self.crashes,
             last_error=self.last_error,
             announcement=self.announcement if serving else None,
+            node_id=self.plan.node_id,
             earlier_prefill_tokens=self._earlier_prefill_tokens
             + (0 if serving else self.beat.load.prefill_tokens),
         )

@@ -4,11 +4,12 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fastdeploy_dp.checkpoint.model_spec import model_version, read_spec
+from fastdeploy_dp.checkpoint.identity import model_identity
+from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
-from fastdeploy_dp.host.memory import cpu_kv_tokens
+from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.launcher.node import Node
 
@@ -28,12 +29,12 @@ class Release:
 def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Release:
     """Raises StartupError if the ranks would not fit in memory, or ConfigError."""
     rank_cfg = replace(cfg, model=str(folder), api_key=None, engine_options={})
-    if plan.ranks[0].device == "cpu":
-        kv_tokens = cpu_kv_tokens(cfg, folder, len(plan.ranks), free_memory)
-        longest = min(read_spec(folder).max_positions, kv_tokens // BLOCK_SIZE * BLOCK_SIZE)
-        rank_cfg = replace(rank_cfg, kv_cache_tokens=kv_tokens, max_model_len=cfg.max_model_len or longest)
+    rank_cfg = with_cache_sizes(rank_cfg, folder, plan.ranks[0].device, len(plan.ranks), free_memory)
+    if rank_cfg.kv_cache_tokens and not cfg.max_model_len:
+        capacity = rank_cfg.kv_cache_tokens // BLOCK_SIZE * BLOCK_SIZE
+        rank_cfg = replace(rank_cfg, max_model_len=min(read_spec(folder).max_positions, capacity))
     # The length is part of the version, since a stream cannot move to a rank that it does not fit.
-    return Release(cfg, rank_cfg, folder, f"{model_version(folder)}-{rank_cfg.max_model_len or 'auto'}")
+    return Release(cfg, rank_cfg, folder, f"{model_identity(folder)}-{rank_cfg.max_model_len or 'auto'}")
 
 
 def resized(release: Release, plan: Plan, free_memory: int) -> Release:

@@ -18,11 +18,15 @@ from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.ipc.ledger import open_ledger
 from fastdeploy_dp.ipc.run_folder import RunFolder, sweep_abandoned
+from fastdeploy_dp.ipc.wire import Wire
 from fastdeploy_dp.launcher import preflight, systemd
 from fastdeploy_dp.launcher.api_server import ApiServer
 from fastdeploy_dp.launcher.banner import banner, url_of
+from fastdeploy_dp.launcher.cluster import Cluster, find_place
 from fastdeploy_dp.launcher.control_server import ControlServer
 from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.head import Head
+from fastdeploy_dp.launcher.head_link import HeadLink
 from fastdeploy_dp.launcher.log_folder import claim_log_folder
 from fastdeploy_dp.launcher.node import Node, cancel
 from fastdeploy_dp.launcher.operations import Operations
@@ -38,30 +42,42 @@ def serve(cfg: Config, host: Host, plan: Plan) -> None:
     check_supported(cfg)
     check_paddle()
     local_folder(cfg.model)
-    asyncio.run(_serve(cfg, host, plan))
+    cfg, cluster = find_place(cfg)
+    asyncio.run(_serve(cfg, host, plan, cluster))
 
 
-async def _serve(cfg: Config, host: Host, plan: Plan) -> None:
+async def _serve(cfg: Config, host: Host, plan: Plan, cluster: Cluster | None) -> None:
     with ExitStack() as resources:
+        joined = cluster is not None and cluster.listener is None
         console = Console()
         resources.callback(console.close)
         suffix = secrets.token_hex(4)
-        node = Node(suffix, claim_log_folder(cfg.log_dir, suffix, resources), console)
+        node = Node(suffix, claim_log_folder(cfg.log_dir, suffix, resources), console, joined=joined)
         stop = _StopRequest(node)
         node.log.write(f"logs are in {node.log_dir}")
         for folder in sweep_abandoned():
             node.log.write(f"sweeping up {folder} and {end_marked(folder)} of its processes")
         if warning := preflight.raise_file_limit(cfg, plan):
             node.log.write(f"warning: {warning}")
-        listeners = preflight.bind_ports(cfg, plan, resources)
+        listeners = preflight.bind_ports(cfg, plan, resources, joined=joined)
 
         run_folder = RunFolder(suffix)
         resources.callback(run_folder.release)
         preflight.check_shared_memory(run_folder.path, plan)
-        resources.callback(open_ledger(suffix, len(listeners), MAX_RANKS, create=True).clear)
+        if listeners:
+            resources.callback(open_ledger(suffix, len(listeners), MAX_RANKS, create=True).clear)
         fleet = Fleet(node, cfg, len(plan.ranks))
         resources.callback(fleet.ready_signal.clear)
-        await _Supervisor(node, fleet, cfg, host, plan, listeners).run(stop)
+        head = None
+        if cluster:
+            wire = Wire(cfg.cluster_secret)
+            resources.callback(wire.close)
+            if cluster.listener:
+                node.log.write(f"this launcher is the head; others join it at {cfg.head}")
+                head = Head(node, fleet, wire, cluster.address, resources.enter_context(cluster.listener))
+            else:
+                fleet.head_link = HeadLink(node, cfg, wire, cluster.address)
+        await _Supervisor(node, fleet, cfg, host, plan, listeners).run(stop, head)
 
 
 class _StopRequest:
@@ -90,10 +106,10 @@ class _Supervisor:
         self._host = host
         self._plan = plan
         self._listeners = listeners
-        self._address = listeners[0].getsockname()[0]
+        self._address = listeners[0].getsockname()[0] if listeners else "127.0.0.1"
         self._control = ControlServer(node, fleet, cfg, self._address)
 
-    async def run(self, stop: _StopRequest) -> None:
+    async def run(self, stop: _StopRequest, head: Head | None) -> None:
         node, fleet = self._node, self._fleet
         self._start_api_servers()
         control_socket = await self._control.open()
@@ -101,7 +117,7 @@ class _Supervisor:
         starting = asyncio.create_task(self._start())
         starting.add_done_callback(lambda _: node.wake())
         try:
-            await node.until(lambda: self._must_stop(stop, starting))
+            await node.until(lambda: self._must_stop(stop, starting, head.task if head else None))
             if fleet.stage == "serving" and not stop.urgent:
                 await self._drain(stop)
         finally:
@@ -110,6 +126,8 @@ class _Supervisor:
             await asyncio.gather(cancel(starting), cancel(progress), self._control.end_operations())
             fleet.enter("draining")
             await asyncio.gather(*(part.stop() for part in fleet.parts))
+            if head:
+                await head.stop()
             node.log.write("stopped")
 
     def _start_api_servers(self) -> None:
@@ -135,15 +153,18 @@ class _Supervisor:
             if hopeful < needed and (failure := failed[0].start_failure):
                 kind = ConfigError if failure.exit_code == ConfigError.exit_code else StartupError
                 raise kind(failure.summary + failure.log_tail)
-            return fleet.ready_ranks >= needed and len(fleet.pulses) == len(fleet.api_servers)
+            return fleet.ready_ranks >= needed and len(fleet.pulses) == len(fleet.followers)
 
         await node.until(enough)
         fleet.enter("serving")
         self._control.operations = Operations(node, fleet, self._host, self._plan, release)
         await node.until(lambda: fleet.acknowledged)
         urls = [url_of(self._address, port) for port in dict.fromkeys(s.port for s in fleet.api_servers)]
-        node.console.show(banner(release.name, fleet.ready_ranks, urls, has_key=bool(cfg.api_key)), 1)
-        systemd.notify("READY=1", f"STATUS=serving at {urls[0]}")
+        if node.joined:
+            node.console.show(f"\nServing {release.name} through the head at {cfg.head}\n", 1)
+        else:
+            node.console.show(banner(release.name, fleet.ready_ranks, urls, has_key=bool(cfg.api_key)), 1)
+        systemd.notify("READY=1", f"STATUS=serving {release.name}")
 
     async def _show_progress(self) -> None:
         """Each rank's own phases appear in its log; this is the overview."""
@@ -156,16 +177,16 @@ class _Supervisor:
             if fleet.ranks:
                 self._node.log.write("; ".join([f"{shown} of {len(fleet.ranks)} ranks ready", *late[:8]]))
 
-    def _must_stop(self, stop: _StopRequest, starting: "asyncio.Task[None]") -> bool:
+    def _must_stop(self, stop: _StopRequest, *tasks: "asyncio.Task[None] | None") -> bool:
         """Raises the reason if it is a failure."""
         if stop.made:
             return True
         fleet = self._fleet
-        for task in (starting, *(part.task for part in fleet.parts)):
+        for task in (*tasks, *(part.task for part in fleet.parts)):
             if task and task.done() and not task.cancelled():
                 task.result()
         failures = [group.start_failure if group.state == "failed" else None for group in fleet.groups]
-        if failures and all(failures) and failures[0]:
+        if failures and all(failures) and failures[0] and not fleet.guests:
             raise StartupError(f"no rank is left: {failures[0].summary}{failures[0].log_tail}")
         return False
 

@@ -11,19 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastdeploy_dp.procs import keeper
+from fastdeploy_dp.procs.interpreter import python_command
 from fastdeploy_dp.procs.lines import LineReader
 from fastdeploy_dp.procs.orphans import RUN_MARK, Orphanage
 
 KILL_TIMEOUT = 10.0  # a process inside a wedged GPU driver can outlast SIGKILL
-
-
-def _python(module: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """Runs `module` from this copy of the package, whatever the working directory holds."""
-    root = Path(__file__).resolve().parents[2]
-    env = {**env, "PYTHONUNBUFFERED": "1"}
-    if root.name not in ("site-packages", "dist-packages"):
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), env.get("PYTHONPATH")]))
-    return [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), "-m", module], env
 
 
 class Child:
@@ -55,7 +47,7 @@ class Child:
         self._unsent = b""
         self._newest = b""
 
-        command, env = _python(module, {**env, RUN_MARK: str(run_folder)})
+        command, env = python_command(module, {**env, RUN_MARK: str(run_folder)})
         self._lifeline, far_lifeline = socket.socketpair()
         self._channel, far_channel = socket.socketpair()
         self._output, far_output = os.pipe()

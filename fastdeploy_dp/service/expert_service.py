@@ -12,22 +12,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import zmq
 
 from fastdeploy_dp.checkpoint.download import fetch_model
-from fastdeploy_dp.checkpoint.model_spec import model_version
+from fastdeploy_dp.checkpoint.identity import model_identity
 from fastdeploy_dp.config.orders import RankOrders
 from fastdeploy_dp.config.plan import RankPlan, make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import load_config
 from fastdeploy_dp.config.support import check_supported
 from fastdeploy_dp.errors import ConfigError, StartupError
-from fastdeploy_dp.host.memory import cpu_kv_tokens
+from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.host.survey import free_memory, survey
 from fastdeploy_dp.ipc.control import Announcement, Beat, Phase
 from fastdeploy_dp.ipc.messages import Generate, Sampling
 from fastdeploy_dp.ipc.run_folder import RunFolder
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
+from fastdeploy_dp.ipc.wire import Wire, tcp_address
 from fastdeploy_dp.service.placement import occupy
 
 if TYPE_CHECKING:
@@ -89,19 +91,14 @@ class ExpertService:
                 ready = self._attach_signal(ipc_signal_suffix)
                 run_folder = RunFolder(ipc_signal_suffix)
                 resources.callback(run_folder.release)
-                address = self._intake_address(run_folder.path)
+                if not self._start_queue and not self._listener:
+                    raise ConfigError("start_queue=False needs listener=, a bound and listening Unix socket")
             model = fetch_model(self.cfg.model, self.cfg.revision)
             version = self._version_of(model)
             self._engine = self._boot_engine(model)
             self._prove_engine()
             if ipc_signal_suffix is not None:
-                self._intake = self._open_intake(address, resources)
-                plan, engine = self.plan, self._engine
-                self._report(
-                    Announcement(
-                        plan.role, plan.node_id, address, version, engine.max_model_len, engine.kv_blocks
-                    )
-                )
+                self._open_sockets(run_folder.path, version, resources)
             if ready is not None:
                 ready.value[self.plan.local_rank] = 1
                 resources.callback(ready.value.put, self.plan.local_rank, 0)
@@ -124,7 +121,7 @@ class ExpertService:
             self._loop.join(STOP_TIMEOUT)
 
     def _version_of(self, model: Path) -> str:
-        on_disk = model_version(model)
+        on_disk = model_identity(model)
         if self._orders and not self._orders.model_version.startswith(on_disk):
             raise StartupError(f"the files in {model} have changed; load them with `restart --rolling`")
         return self._orders.model_version if self._orders else on_disk
@@ -145,23 +142,41 @@ class ExpertService:
                 "before the ranks start, or set FD_ENABLE_MULTI_API_SERVER=1"
             ) from None
 
-    def _intake_address(self, run_folder: Path) -> str:
-        if self._start_queue:
-            epoch = self._orders.epoch if self._orders else 0
-            return f"ipc://{run_folder}/rank-{self.plan.rank}-{epoch}.sock"
-        if self._listener is None:
-            raise ConfigError("start_queue=False needs listener=, a bound and listening Unix socket")
-        name = os.fsdecode(self._listener.getsockname())
-        return "ipc://" + name.replace("\0", "@", 1)  # how ZMQ writes an abstract name
-
-    def _open_intake(self, address: str, resources: ExitStack) -> "Intake":
+    def _open_sockets(self, run_folder: Path, model_version: str, resources: ExitStack) -> None:
         from fastdeploy_dp.service.intake import Intake
+        from fastdeploy_dp.service.transfers import start_transfers
 
-        handed = None if self._start_queue or not self._listener else self._listener.dup().detach()
-        intake = Intake(self._engine, address, handed)
-        resources.callback(intake.close)
-        self.address = address
-        return intake
+        cfg, plan, engine, orders = self.cfg, self.plan, self._engine, self._orders
+        stem = run_folder / f"rank-{plan.rank}-{orders.epoch if orders else 0}"
+        address, handed = f"ipc://{stem}.sock", None
+        if self._listener and not self._start_queue:
+            name = os.fsdecode(self._listener.getsockname())
+            address = "ipc://" + name.replace("\0", "@", 1)  # how ZMQ writes an abstract name
+            handed = self._listener.dup().detach()
+        elif orders and orders.joined and cfg.advertise_host:
+            address = tcp_address(cfg.advertise_host, plan.engine_worker_queue_port)
+        wire = Wire(cfg.cluster_secret)
+        resources.callback(wire.close)
+        try:
+            self._intake = Intake(engine, wire, address, handed)
+            resources.callback(self._intake.close)
+            peer = None
+            if plan.role != "mixed" or cfg.host_cache_tokens:
+                peer = start_transfers(cfg, plan, engine, model_version, wire, stem, resources)
+        except (OSError, zmq.ZMQError) as error:
+            raise StartupError(f"cannot open a socket: {error}; check the ports that were named") from None
+        self.address = self._intake.address
+        self._report(
+            Announcement(
+                plan.role,
+                plan.node_id,
+                self.address,
+                model_version,
+                engine.max_model_len,
+                engine.kv_blocks,
+                peer,
+            )
+        )
 
     def _boot_engine(self, model: Path) -> "Engine":
         check_supported(self.cfg)
@@ -170,15 +185,14 @@ class ExpertService:
         self._enter("importing PaddlePaddle")
         from fastdeploy_dp.engine.engine import Engine
 
-        kv_tokens = self.cfg.kv_cache_tokens
-        if kv_tokens is None and self.plan.device == "cpu":
-            kv_tokens = cpu_kv_tokens(self.cfg, model, self._node_ranks, free_memory())
+        if not self._orders:
+            self.cfg = with_cache_sizes(self.cfg, model, self.plan.device, self._node_ranks, free_memory())
         return Engine(
             self.cfg,
             model,
             device=self.plan.device,
             threads=len(self.plan.devices),
-            kv_cache_tokens=kv_tokens,
+            kv_cache_tokens=self.cfg.kv_cache_tokens,
             on_phase=self._enter,
             on_progress=self._beat,
         )
@@ -208,11 +222,14 @@ class ExpertService:
             self._failure = error
 
     def _turn(self, intake: "Intake") -> None:
-        if not self._engine.has_work:
-            # With work in hand, only the engine's own progress may beat.
-            self._beat()
-        intake.receive(0 if self._engine.has_work else IDLE_WAIT)
-        outputs = self._engine.step() if self._engine.has_work else []
+        engine = self._engine
+        if not engine.has_work or engine.is_waiting:
+            self._beat()  # with work that it can do, only the engine's own progress may beat
+            intake.wait(IDLE_WAIT)
+        intake.receive()
+        if engine.tiers:
+            engine.tiers.catch_up()
+        outputs = engine.step() if engine.has_work else []
         self._has_served |= bool(outputs)
         intake.deliver(outputs)
 

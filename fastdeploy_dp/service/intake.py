@@ -4,22 +4,28 @@ import itertools
 import logging
 import time
 from collections import defaultdict
+from functools import partial
 
 import msgspec
 import zmq
 
+from fastdeploy_dp.cache.background import Outcome
 from fastdeploy_dp.engine.engine import Engine
 from fastdeploy_dp.ipc.messages import (
     Abort,
     FromRank,
     Generate,
+    Greeting,
     Load,
     Output,
     Refusal,
     Step,
+    ToRank,
+    Tried,
     decode_to_rank,
     encode,
 )
+from fastdeploy_dp.ipc.wire import Wire, bound_address
 
 LOAD_INTERVAL = 0.1
 MAX_MESSAGES_PER_STEP = 4096
@@ -28,19 +34,16 @@ log = logging.getLogger(__name__)
 
 
 class Intake:
-    def __init__(self, engine: Engine, address: str, listener_fd: int | None) -> None:
+    def __init__(self, engine: Engine, wire: Wire, address: str, listener_fd: int | None) -> None:
         """Binds `address`, or accepts on `listener_fd` if someone else has bound it."""
         self._engine = engine
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
-        self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         # At its high-water mark ZMQ would drop tokens. The bound is upstream: API servers admit a limited
         # number of sequences, and one that stops reading is killed by the launcher.
-        self._socket.setsockopt(zmq.SNDHWM, 0)
-        self._socket.setsockopt(zmq.RCVHWM, 0)
+        options: dict[int, int] = {zmq.ROUTER_MANDATORY: 1, zmq.SNDHWM: 0, zmq.RCVHWM: 0}
         if listener_fd is not None:
-            self._socket.setsockopt(zmq.USE_FD, listener_fd)
-        self._socket.bind(address)
+            options[zmq.USE_FD] = listener_fd
+        self._socket = wire.bind(zmq.ROUTER, address, options)
+        self.address = bound_address(self._socket) if address.startswith("tcp") else address
         self._numbers = itertools.count()
         self._numbers_of: dict[bytes, dict[int, int]] = {}  # per peer: its key to the engine's
         self._owners: dict[int, tuple[bytes, int]] = {}
@@ -53,24 +56,39 @@ class Intake:
         load = self._engine.load()
         return msgspec.structs.replace(load, prefill_tokens=load.prefill_tokens - self._trial_tokens)
 
-    def receive(self, wait: float) -> None:
-        """Hands the engine what has arrived, waiting up to `wait` seconds for the first message."""
-        for count in range(MAX_MESSAGES_PER_STEP):
-            if not self._socket.poll(0 if count else int(wait * 1000)):
+    def wait(self, seconds: float) -> None:
+        """Returns early when a message arrives or a transfer ends."""
+        wakeups = [self._engine.tiers.background.wakeup] if self._engine.tiers else []
+        zmq.select([self._socket, *wakeups], [], [], seconds)
+
+    def receive(self) -> None:
+        """Hands the engine what has arrived."""
+        for _ in range(MAX_MESSAGES_PER_STEP):
+            if not self._socket.poll(0):
                 return
             peer, *frames = self._socket.recv_multipart()
+            if not frames[-1]:  # ZMQ_PROBE_ROUTER: an API server has connected
+                self._numbers_of.setdefault(peer, {})
+                self._send(peer, Greeting(self.load(), self._engine.pool.holdings.everything()))
+                continue
             try:
                 message = decode_to_rank(frames[-1])
             except msgspec.DecodeError as error:
                 log.warning("dropped a malformed message: %s", error)
-                continue
-            numbers = self._numbers_of.setdefault(peer, {})
-            if isinstance(message, Generate):
-                self._add(peer, message)
-            elif isinstance(message, Abort):
-                self._abort(numbers.pop(message.key, None))
             else:
-                self._send(peer, Step([], self.load()))
+                self._handle(peer, message)
+
+    def _handle(self, peer: bytes, message: ToRank) -> None:
+        numbers = self._numbers_of.setdefault(peer, {})
+        if isinstance(message, Generate):
+            self._add(peer, message)
+        elif isinstance(message, Abort):
+            self._abort(numbers.pop(message.key, None))
+        elif self._engine.tiers:
+            self._engine.tiers.try_peer(message.source, partial(self._tried, peer, message.source.token))
+
+    def _tried(self, peer: bytes, token: str, outcome: Outcome) -> None:
+        self._send(peer, Tried(token, isinstance(outcome, str), str(outcome)))
 
     def _add(self, peer: bytes, request: Generate) -> None:
         number = next(self._numbers)
@@ -88,7 +106,7 @@ class Intake:
             self._engine.abort(number)
 
     def deliver(self, outputs: list[Output]) -> None:
-        """Sends each API server its outputs in one message, and the load to all if that is due."""
+        """Sends each API server its outputs in one message, and all of them any news that is due."""
         batches: defaultdict[bytes, list[Output]] = defaultdict(list)
         for output in outputs:
             number = output.key
@@ -97,11 +115,14 @@ class Intake:
             if output.finish:
                 del self._owners[number], self._numbers_of[peer][output.key]
         load, now = self.load(), time.monotonic()
-        due = now >= self._next_report if self._engine.has_work else load != self._reported
+        stored, dropped = self._engine.pool.holdings.take_news()
+        # Reporting while there is work, changed or not, is also how a dead API server is noticed.
+        due = now >= self._next_report if self._owners else load != self._reported
+        due = due or bool(stored or dropped)
         if due:
             self._reported, self._next_report = load, now + LOAD_INTERVAL
         for peer in list(self._numbers_of if due else batches):
-            self._send(peer, Step(batches[peer], load))
+            self._send(peer, Step(batches[peer], load, stored, dropped))
 
     def _send(self, peer: bytes, message: FromRank) -> None:
         try:
@@ -110,8 +131,8 @@ class Intake:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             # That API server is dead, and nobody is left to read its requests.
-            for number in self._numbers_of.pop(peer).values():
+            for number in self._numbers_of.pop(peer, {}).values():
                 self._abort(number)
 
     def close(self) -> None:
-        self._context.destroy(linger=0)
+        self._socket.close()

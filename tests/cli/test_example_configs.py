@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-PLAN_ONLY = {"prefill_decode", "prefill_only", "decode_only", "multi_node", "expert_parallel"}
+PLAN_ONLY = {"multi_node", "expert_parallel"}
 EXPECTED = {
     "single_cpu": {"device": ["cpu"]},
     "dp8": {"device": ["cpu"] * 8, "group": list(range(8))},
@@ -13,13 +13,10 @@ EXPECTED = {
     "shared_port": {"rank": [0, 1, 2, 3]},
     "server_per_rank": {"rank": [0, 1, 2, 3]},
     "prefill_decode": {
-        "role": ["prefill", "prefill", "decode", "decode"],
-        "devices": [["0", "1"], ["2", "3"], ["4"], ["5"]],
-        "rdma_comm_ports": [[7100, 7101], [7102, 7103], [7104], [7105]],
-        "pd_comm_port": [2400, 2401, 2402, 2403],
+        "role": ["prefill", "decode", "decode"],
     },
-    "prefill_only": {"role": ["prefill"] * 4, "pd_comm_port": [2400, 2401, 2402, 2403]},
-    "decode_only": {"devices": [["4"], ["5"], ["6"], ["7"]], "pd_comm_port": [2500, 2600, 2700, 2800]},
+    "prefill_only": {"role": ["prefill"] * 2, "pd_comm_port": [2400, 2401]},
+    "decode_only": {"rdma_comm_ports": [[7200], [7201]], "pd_comm_port": [2500, 2600]},
     "multi_node": {"rank": list(range(8))},
     "expert_parallel": {"group": [0] * 4, "engine_worker_queue_port": [6118, 6119, 6110, 6111]},
 }
@@ -29,13 +26,23 @@ def column(ranks, name):
     return [rank[name] for rank in ranks]
 
 
-@pytest.mark.parametrize("file", sorted(CONFIGS.iterdir()), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.yaml")), ids=lambda file: file.stem)
 def test_each_example_plans_what_it_says(plan, file):
     outcome = plan("--config", file)
     assert {name: column(outcome.ranks, name) for name in EXPECTED[file.stem]} == EXPECTED[file.stem]
     assert "ignores" not in outcome.err
     assert f"--config configs/{file.name}" in file.read_text()
     assert ("can only plan" in file.read_text()) == (file.stem in PLAN_ONLY)
+
+
+def test_a_plan_with_a_head_lists_the_ports_that_other_hosts_must_reach(cli):
+    out = cli("serve", "--dry-run", "--config", CONFIGS / "prefill_only.yaml").out
+    listed = out.partition("Other hosts must reach")[2]
+    assert all(ports in listed for ports in ("7000", "6110,6111", "2400,2401", "7100,7101"))
+
+
+def test_asking_the_built_in_engine_for_rdma_is_answered(plan):
+    assert "does not speak RDMA" in plan("--cache-transfer-protocol", "ipc,rdma").err
 
 
 def test_the_second_node_gets_the_second_half(plan):

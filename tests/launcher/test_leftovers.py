@@ -12,7 +12,7 @@ PROMISED_SECONDS = 5
 
 def tree_of(deployment, rank):
     process = psutil.Process(deployment.ranks()[rank]["pid"])
-    wait_for(lambda: len(process.children(recursive=True)) >= 2)
+    wait_for(lambda: len(process.children(recursive=True)) >= 3)
     return [process, *process.children(recursive=True)]
 
 
@@ -65,7 +65,8 @@ def test_twenty_crashes_in_a_row_leave_files_and_descriptors_flat(launch):
 def test_the_next_start_sweeps_up_after_all_were_killed_at_once_and_spares_the_living(launch):
     bystander = launch("--dp", 1, faults=SETSID_CHILD)
     killed = launch("--dp", 1, faults=SETSID_CHILD)
-    folder, survivors, spared = killed.run_folder(), tree_of(killed, 0)[1:], bystander.processes()
+    folder, spared = killed.run_folder(), bystander.processes()
+    survivors = [process for process in tree_of(killed, 0) if process.name() in ("sh", "sleep")]
     doomed = [process for process in killed.processes() if process not in survivors]
     # Youngest first, so that no keeper is there to be woken by the launcher's death.
     for number in (signal.SIGSTOP, signal.SIGKILL):

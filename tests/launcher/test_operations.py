@@ -106,7 +106,7 @@ def test_scaling_up_and_down_fails_no_request(pair):
         counted = pair.metric("requests_total")
         assert len(succeeds(pair, "scale", 1)) == 1
         assert pair.metric("requests_total") >= counted
-        assert len(pair.processes()) == processes - 4  # two ranks and their keepers
+        assert len(pair.processes()) == processes - 6  # two ranks, their keepers and cache managers
         assert "--force" in is_refused(pair, "restart", 0)
         assert "--force" in is_refused(pair, "restart", "--rolling")
         assert "no rank 5" in is_refused(pair, "restart", 5)

@@ -1,17 +1,82 @@
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.routing.policies import least_load, round_robin
+from fastdeploy_dp.cache.holdings import Holdings
+from fastdeploy_dp.routing.policies import Candidates, Router
+from fastdeploy_dp.routing.prefix_index import PrefixIndex
 
+NAMES = [bytes([number]) for number in range(40)]
 loads = st.lists(st.integers(0, 5), min_size=1, max_size=16)
 
 
-@given(loads, st.integers(0, 1000))
-def test_least_load_takes_turns_among_the_least_loaded(loads, first):
-    least = {index for index, load in enumerate(loads) if load == min(loads)}
-    assert {least_load(loads, turn) for turn in range(first, first + len(loads))} == least
+def choose(router, sequences, names=(), ranks=None, backlog=None):
+    sequences = np.array(sequences, float)
+    backlog = np.zeros_like(sequences) if backlog is None else np.array(backlog, float)
+    return router.choose(names, Candidates.of(ranks or range(len(sequences))), sequences, backlog)
 
 
-@given(loads, st.integers(0, 1000))
-def test_round_robin_reaches_every_rank_whatever_its_load(loads, first):
-    assert {round_robin(loads, turn) for turn in range(first, first + len(loads))} == set(range(len(loads)))
+@given(loads, st.sampled_from(["least-load", "cache-aware"]))
+def test_without_a_hit_the_least_loaded_take_turns(loads, policy):
+    router = Router(policy, PrefixIndex())
+    least = {rank for rank, load in enumerate(loads) if load == min(loads)}
+    assert {choose(router, loads, NAMES) for _ in loads} == least
+
+
+@given(loads)
+def test_round_robin_reaches_every_rank_whatever_its_load(loads):
+    router = Router("round-robin", PrefixIndex())
+    assert {choose(router, loads) for _ in loads} == set(range(len(loads)))
+
+
+def test_a_hit_is_weighed_against_load_and_counts_only_among_the_candidates():
+    index = PrefixIndex()
+    index.store(1, NAMES[:10])
+    index.store(2, NAMES)
+
+    def chosen(sequences, **options):
+        return choose(Router("cache-aware", index), sequences, NAMES, **options)
+
+    assert chosen([0, 0, 10]) == 2
+    assert chosen([0, 0, 30]) == 1
+    assert chosen([0, 0, 0], backlog=[0, 0, 5000]) == 1
+    assert chosen([0, 30, 30]) == 0
+    assert chosen([0, 0, 0], ranks=[0, 1]) == 1
+
+
+@given(st.dictionaries(st.integers(0, 1023), st.sets(st.integers(0, 5)), max_size=6), st.integers(0, 1023))
+def test_levels_give_each_ranks_longest_unbroken_prefix(held, forgotten):
+    index = PrefixIndex()
+    for rank, blocks in held.items():
+        index.store(rank, NAMES[:8])
+        index.drop(rank, [name for number, name in enumerate(NAMES) if number not in blocks])
+    index.forget(forgotten)
+    levels = index.levels(NAMES, (1 << 1024) - 1)
+    for rank, blocks in held.items():
+        expected = 0 if rank == forgotten else min(set(range(7)) - blocks)
+        assert max((depth for depth, ranks in levels if ranks >> rank & 1), default=0) == expected
+
+
+def test_a_full_index_forgets_the_oldest():
+    index = PrefixIndex(capacity=10)
+    index.store(0, NAMES)
+    assert len(index) == 10
+    assert (index.levels(NAMES, 1), index.levels(NAMES[30:], 1)) == ([], [(10, 1)])
+
+
+@given(st.lists(st.tuples(st.sampled_from(["add", "remove", "tell", "greet"]), st.sampled_from(NAMES[:3]))))
+def test_news_keeps_every_listener_exact_whenever_it_joined(steps):
+    holdings, copies, listeners = Holdings(), [], [set()]
+    for action, name in [*steps, ("tell", None)]:
+        if action == "add":
+            holdings.add(name)
+            copies.append(name)
+        elif action == "remove" and name in copies:
+            holdings.remove(name)
+            copies.remove(name)
+        elif action == "greet":
+            listeners.append(set(holdings.everything()))
+        elif action == "tell":
+            stored, dropped = holdings.take_news()
+            listeners = [known - set(dropped) | set(stored) for known in listeners]
+            assert all(known == set(copies) for known in listeners)

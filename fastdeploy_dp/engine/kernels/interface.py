@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_dp.cache.shared_blocks import Window
 from fastdeploy_dp.engine.runtime import Tensor
 
 Operation = Callable[[Tensor], Tensor]
@@ -41,6 +42,7 @@ class Kernels(Protocol):
     """Owns the matrices and the KV cache, since their layouts are the kernels' choice."""
 
     kv_blocks: int
+    window: Window
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor: ...
 

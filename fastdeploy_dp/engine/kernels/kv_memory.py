@@ -1,12 +1,16 @@
-"""Host memory for a KV cache."""
+"""Each set of kernels' window onto its KV cache."""
 
 import math
 import mmap
+from collections import Counter
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_dp.cache.shared_blocks import SharedBlocks
+from fastdeploy_dp.engine.runtime import Tensor, paddle
 from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 
 def reserve(*shape: int) -> NDArray[np.float32]:
@@ -19,3 +23,56 @@ def reserve(*shape: int) -> NDArray[np.float32]:
             f"cannot reserve {size / 1e9:.1f} GB for the KV cache; lower --kv-cache-tokens"
         ) from None
     return np.frombuffer(memory, np.float32).reshape(shape)
+
+
+class DirectWindow:
+    """The shared blocks are the cache itself, so opening and closing copy nothing."""
+
+    layout = "tuned layout"
+
+    def __init__(self, blocks: int, floats_per_block: int) -> None:
+        self.shared = SharedBlocks(blocks, floats_per_block * 4)
+        self.cache = np.frombuffer(self.shared.memory, np.float32)
+
+    def open(self, blocks: list[int], *, for_reading: bool) -> None:
+        pass
+
+    def close(self, blocks: list[int], *, written: bool) -> None:
+        pass
+
+
+class MirrorWindow:
+    """The cache is Paddle's, perhaps on a GPU. Only open blocks have a copy in shared memory."""
+
+    layout = "plain layout"
+
+    def __init__(self, caches: list[Tensor]) -> None:
+        slots, *token = caches[0].shape
+        shape = (slots // BLOCK_SIZE, len(caches), BLOCK_SIZE, *token)
+        self.shared = SharedBlocks(shape[0], math.prod(shape[1:]) * 4)
+        self._mirror = np.frombuffer(self.shared.memory, np.float32).reshape(shape)
+        self._caches = caches
+        self._open: Counter[int] = Counter()
+
+    def open(self, blocks: list[int], *, for_reading: bool) -> None:
+        self._open.update(blocks)
+        if for_reading:
+            slots = self._slots(blocks)
+            for index, cache in enumerate(self._caches):
+                rows = paddle.gather(cache, slots).numpy()
+                self._mirror[blocks, index] = rows.reshape(len(blocks), *self._mirror.shape[2:])
+
+    def close(self, blocks: list[int], *, written: bool) -> None:
+        if written:
+            slots = self._slots(blocks)
+            for index, cache in enumerate(self._caches):
+                rows = self._mirror[blocks, index].reshape(-1, *cache.shape[1:])
+                paddle.scatter_(cache, slots, paddle.to_tensor(rows, place=cache.place))
+        self._open -= Counter(blocks)
+        for block in blocks:
+            if block not in self._open:
+                self.shared.discard(block)
+
+    def _slots(self, blocks: list[int]) -> Tensor:
+        slots = np.array(blocks)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)
+        return paddle.to_tensor(slots.ravel(), place=self._caches[0].place)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_dp.cache.shared_blocks import Window
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.interface import Attention, Batch, Operation
-from fastdeploy_dp.engine.kernels.kv_memory import reserve
+from fastdeploy_dp.engine.kernels.kv_memory import MirrorWindow, reserve
 from fastdeploy_dp.engine.runtime import Tensor, paddle
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
@@ -55,6 +56,7 @@ class PlainKernels:
             return paddle.from_dlpack(reserve(*shape)) if device == "cpu" else paddle.zeros(shape, "float32")
 
         self._kv = [(cache(), cache()) for _ in range(spec.layers)]
+        self.window: Window = MirrorWindow([half for layer in self._kv for half in layer])
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
         return paddle.index_select(self._matrices[matrix], paddle.to_tensor(tokens)).astype("float32")

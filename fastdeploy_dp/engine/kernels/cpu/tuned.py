@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_dp.cache.shared_blocks import Window
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.attention import Geometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
@@ -14,7 +15,7 @@ from fastdeploy_dp.engine.kernels.cpu.linear import linear_code, row_block
 from fastdeploy_dp.engine.kernels.cpu.panels import unpack_rows
 from fastdeploy_dp.engine.kernels.cpu.rowwise import rms_norm_code, row_tasks, swiglu_code
 from fastdeploy_dp.engine.kernels.interface import Attention, Batch, Operation
-from fastdeploy_dp.engine.kernels.kv_memory import reserve
+from fastdeploy_dp.engine.kernels.kv_memory import DirectWindow
 from fastdeploy_dp.engine.runtime import Tensor, paddle
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 
@@ -44,7 +45,9 @@ class TunedKernels:
         self._target, self._threads = target, threads
         self._compiled: dict[Hashable, Kernel] = {}
         self._geometry = Geometry(spec, target)
-        self._cache = reserve(kv_blocks, self._geometry.block_size)
+        window = DirectWindow(kv_blocks, self._geometry.block_size)
+        self.window: Window = window
+        self._cache = window.cache
         self._store = self._kernel(store_code, self._geometry)
         self._attend = self._kernel(attention_code, self._geometry)
 

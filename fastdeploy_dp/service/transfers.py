@@ -1,0 +1,74 @@
+"""Starts a rank's cache manager and splitwise receiver, and joins them to its engine."""
+
+import os
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+import zmq
+
+from fastdeploy_dp.cache.commands import Setup
+from fastdeploy_dp.cache.manager_handle import ManagerHandle
+from fastdeploy_dp.cache.splitwise import SplitwiseReceiver
+from fastdeploy_dp.cache.tiers import Tiers
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.engine.engine import Engine
+from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
+from fastdeploy_dp.ipc.messages import KvPeer
+from fastdeploy_dp.ipc.wire import Wire, bound_address, tcp_address
+
+
+def start_transfers(
+    cfg: Config,
+    plan: RankPlan,
+    engine: Engine,
+    model_version: str,
+    wire: Wire,
+    stem: Path,
+    resources: ExitStack,
+) -> KvPeer:
+    """Returns how peers reach this rank. Unix sockets are named after `stem`. Raises OSError or ZMQError."""
+    shared, host = engine.window.shared, cfg.advertise_host or "127.0.0.1"
+    asked = {name.replace("rdma", "tcp") for name in cfg.cache_transfer_protocol}
+    protocols = tuple(sorted(asked)) or ("ipc", "tcp")
+    # A deployment on one host opens no port that it was not asked to.
+    data = data_address = None
+    if "tcp" in protocols and (cfg.head or plan.rdma_comm_ports or "ipc" not in protocols):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        port = plan.rdma_comm_ports[0] if plan.rdma_comm_ports else 0
+        data = resources.enter_context(socket.create_server((host, port), family=family))
+        data.setblocking(False)
+        data_address = tcp_address(host, data.getsockname()[1])
+    commands = resources.enter_context(socket.socket(socket.AF_UNIX))
+    Path(f"{stem}.cache").unlink(missing_ok=True)
+    commands.bind(f"{stem}.cache")
+    commands.listen()
+    host_blocks = (cfg.host_cache_tokens or 0) // BLOCK_SIZE
+    setup = Setup(
+        life=0,
+        memory_fd=shared.descriptor,
+        commands_fd=commands.fileno(),
+        data_fd=data.fileno() if data else None,
+        data_address=data_address,
+        block_bytes=shared.block_bytes,
+        host_blocks=host_blocks,
+        token=shared.token,
+        secret=cfg.cluster_secret,
+    )
+    manager = ManagerHandle(setup, commands)
+    resources.callback(manager.close)
+    on_tcp = cfg.head or plan.pd_comm_port
+    claims = wire.bind(zmq.REP, tcp_address(host, plan.pd_comm_port) if on_tcp else f"ipc://{stem}.pd")
+    peer = KvPeer(
+        token=shared.token,
+        kv_format=f"model {model_version}, float32, {BLOCK_SIZE} tokens, {engine.window.layout}",
+        protocols=protocols,
+        receiver_address=bound_address(claims),
+        data_address=data_address,
+        memory_path=f"/proc/{os.getpid()}/fd/{shared.descriptor}",
+    )
+    receiver = SplitwiseReceiver(wire, claims, peer, shared, manager)
+    engine.tiers = tiers = Tiers(engine.pool, engine.window, manager, receiver, host_blocks)
+    resources.callback(tiers.background.close)
+    return peer

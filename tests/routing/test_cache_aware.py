@@ -1,0 +1,91 @@
+"""Routing in a real deployment with two API servers."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.deployment import wait_for
+from tests.splitwise.prompts import fresh_prompt
+
+
+@pytest.fixture(scope="module")
+def fleet(launch_shared):
+    return launch_shared("--dp", 3, "--api-server-count", 2)
+
+
+def rank_and_hit(answer):
+    return int(answer.headers["x-dp-rank"]), answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_conversations_with_one_system_prompt_use_all_ranks_and_each_stays_on_its_own(fleet):
+    def converse(number):
+        messages, ranks = [{"role": "system", "content": "Be brief. " * 80}], []
+        for turn in range(4):
+            messages.append({"role": "user", "content": f"{number} asks question {turn}. " * 6})
+            answer = fleet.post("/v1/chat/completions", {"messages": messages, "max_tokens": 4})
+            messages.append(answer.json()["choices"][0]["message"])
+            ranks.append(rank_and_hit(answer)[0])
+        return ranks
+
+    with ThreadPoolExecutor(3) as pool:
+        conversations = list(pool.map(converse, range(24)))
+    assert all(len(set(ranks)) == 1 for ranks in conversations)
+    assert {ranks[0] for ranks in conversations} == {0, 1, 2}
+
+
+def test_a_prefix_that_every_completion_shares_spreads_to_all_ranks(fleet):
+    prefix = fresh_prompt(800)
+    ranks = {
+        rank_and_hit(fleet.complete(prompt=prefix + fresh_prompt(8), max_tokens=1))[0] for _ in range(200)
+    }
+    assert ranks == {0, 1, 2}
+
+
+def test_a_restarted_api_server_learns_what_ranks_hold_and_salts_keep_tenants_apart(fleet):
+    prompts = [fresh_prompt(200) for _ in range(6)]
+    homes = [rank_and_hit(fleet.complete(prompt=prompt, cache_salt="a"))[0] for prompt in prompts]
+    old = {server["pid"] for server in fleet.get("/status").json()["api_servers"]}
+    for process in fleet.processes():
+        if process.pid in old:
+            process.kill()
+    wait_for(lambda: fleet.output.count("was killed") == 2)
+    wait_for(lambda: all(rank["cache_manager_pid"] for rank in fleet.ranks()))
+    for prompt, home in reversed(list(zip(prompts, homes, strict=True))):
+        assert rank_and_hit(fleet.complete(prompt=prompt, cache_salt="a")) == (home, 192)
+        assert rank_and_hit(fleet.complete(prompt=prompt, cache_salt="b"))[1] == 0
+
+
+def test_a_request_that_no_rank_could_take_is_refused_without_reaching_one(fleet):
+    before = fleet.ranks()
+    assert fleet.complete(prompt=[1] * 9000).status_code == 400
+    assert [(r["state"], r["requests_total"]) for r in fleet.ranks()] == [
+        ("ready", r["requests_total"]) for r in before
+    ]
+
+
+def test_after_a_thousand_aborts_and_a_restart_load_is_zero_and_spreads_evenly(fleet):
+    fleet.set_fault("hold", 0)
+    for _ in range(10):
+        clients = [
+            socket.create_connection(("127.0.0.1", int(fleet.url.rpartition(":")[2]))) for _ in range(100)
+        ]
+        for client in clients:
+            body = json.dumps({"prompt": fresh_prompt(50)}).encode()
+            client.sendall(
+                b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+            )
+        wait_for(lambda: fleet.total("waiting") == 100)
+        for client in clients:
+            client.close()
+        wait_for(lambda: not fleet.total("waiting"))
+    fleet.kill_rank(0)
+    fleet.wait_healed(restarts=1)
+    assert fleet.metric("sequences_open") == fleet.total("kv_blocks_used") == 0
+    with ThreadPoolExecutor(30) as pool:
+        answers = pool.map(lambda _: fleet.complete(prompt=[0] * 8), range(30))
+        wait_for(lambda: fleet.total("waiting") == 30)
+        assert all(8 <= rank["waiting"] <= 12 for rank in fleet.ranks())
+        fleet.clear_fault("hold")
+        assert all(answer.ok for answer in answers)
