@@ -4,7 +4,7 @@ import asyncio
 import random
 import resource
 
-from benchmarks.rig import Timed, Verdicts, deployed, session, until
+from benchmarks.rig import Timed, Verdicts, deployed, session
 from tests.deployment import wait_for
 
 REQUESTS = 100_000
@@ -41,14 +41,12 @@ def footprint(deployment):
 
 
 async def hold_streams(url):
-    """The most streams that had begun and not ended at one moment. All must end whole."""
-    streams = [Timed([number % 250] * 4, 200) for number in range(OPEN_STREAMS)]
+    """How many streams are still open when the last gets its first token. All must end whole."""
+    streams = [Timed([number % 250] * 4, 400) for number in range(OPEN_STREAMS)]
     async with session() as http:
-        running = asyncio.gather(*(stream.run(http, url) for stream in streams))
-        await until(lambda: running.done() or all(stream.times for stream in streams))
-        held = sum(len(stream.tokens) < stream.max_tokens for stream in streams)
-        await running
-    return held
+        await asyncio.gather(*(stream.run(http, url) for stream in streams))
+    last_to_begin = max(stream.times[0] for stream in streams)
+    return sum(stream.times[-1] > last_to_begin for stream in streams)
 
 
 def main():

@@ -20,11 +20,11 @@ REAL_MODEL = Config().model
 
 
 @contextmanager
-def deployed(*flags, model=REAL_MODEL):
+def deployed(*flags, model=REAL_MODEL, env=None):
     """With `model` None, a tiny random one."""
     with tempfile.TemporaryDirectory() as scratch:
         model = model or write_tiny_model(Path(scratch, "tiny"))
-        deployment = Deployment(Path(scratch, "run"), model, *flags, env={"PYTHONPATH": ""})
+        deployment = Deployment(Path(scratch, "run"), model, *flags, env={"PYTHONPATH": "", **(env or {})})
         try:
             yield deployment.wait_ready()
         finally:

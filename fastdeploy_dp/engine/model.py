@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.interface import Attention, Batch, Kernels, Operation
 from fastdeploy_dp.engine.rope import Rope
-from fastdeploy_dp.engine.runtime import Tensor, paddle
+from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
 
 Vectors = Mapping[str, NDArray[np.float32]]
 
@@ -17,7 +17,7 @@ def _projection(kernels: Kernels, vectors: Vectors, name: str) -> Operation:
     linear = kernels.linear(name)
     if f"{name}.bias" not in vectors:
         return linear
-    bias = paddle.to_tensor(vectors[f"{name}.bias"])
+    bias = to_tensor(vectors[f"{name}.bias"])
     return lambda x: linear(x) + bias
 
 
@@ -68,7 +68,7 @@ class Model:
         return x
 
     def logits(self, hidden: Tensor, rows: list[int]) -> NDArray[np.float32]:
-        chosen = paddle.index_select(hidden, paddle.to_tensor(rows))
+        chosen = paddle.index_select(hidden, to_tensor(np.array(rows)))
         logits: NDArray[np.float32] = self._head(self._norm(chosen)).numpy()
         self._on_progress()
         return logits

@@ -1,5 +1,6 @@
 """Imports Paddle without the marks that it leaves on a process. The engine takes Paddle from here."""
 
+import ctypes
 import logging
 import os
 import signal
@@ -9,7 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-__all__ = ["Tensor", "paddle"]
+import numpy as np
+from numpy.typing import NDArray
+
+__all__ = ["Tensor", "paddle", "to_tensor"]
 
 Tensor: TypeAlias = Any
 
@@ -44,3 +48,13 @@ with warnings.catch_warnings(), _root_logger_kept():
     import paddle
 
 _restore_signal_handlers()
+
+
+def to_tensor(array: NDArray[Any]) -> Tensor:
+    """A copy on the current device, for use in each step: `paddle.to_tensor` leaks 100 bytes a call."""
+    tensor = paddle.empty(array.shape, array.dtype.name)
+    if not tensor.place.is_cpu_place():
+        return paddle.to_tensor(array)
+    array = np.ascontiguousarray(array)
+    ctypes.memmove(tensor.data_ptr(), array.ctypes.data, array.nbytes)
+    return tensor

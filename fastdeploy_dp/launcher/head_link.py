@@ -7,6 +7,7 @@ from contextlib import suppress
 import zmq
 import zmq.asyncio
 from msgspec.structs import replace
+from zmq.utils.monitor import recv_monitor_message
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
@@ -83,8 +84,9 @@ class HeadLink:
 
     def _check(self, silence: float) -> None:
         while self._monitor.poll(0):
-            self._monitor.recv_multipart()
-            self._failed_handshakes += 1
+            # After a failure with a stated cause, ZMQ does not try again.
+            certain = recv_monitor_message(self._monitor)["event"] != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+            self._failed_handshakes += HANDSHAKES_BEFORE_GIVING_UP if certain else 1
         head = f"the head at {self._cfg.head}"
         if not self._accepted and self._failed_handshakes >= HANDSHAKES_BEFORE_GIVING_UP:
             raise ConfigError(f"{head} refuses the connection; give every launcher the same cluster secret")

@@ -171,10 +171,10 @@ class _Supervisor:
         fleet, shown = self._fleet, 0
         while fleet.stage == "starting":
             systemd.notify(systemd.extend_timeout(6 * PROGRESS_INTERVAL))
-            await self._node.until(lambda: fleet.ready_ranks != shown, PROGRESS_INTERVAL)  # noqa: B023
+            news = await self._node.until(lambda: fleet.ready_ranks != shown, PROGRESS_INTERVAL)  # noqa: B023
             shown = fleet.ready_ranks
             late = [f"rank {rank.plan.rank}: {rank.phase}" for rank in fleet.ranks if rank.state != "ready"]
-            if fleet.ranks:
+            if news or late:
                 self._node.log.write("; ".join([f"{shown} of {len(fleet.ranks)} ranks ready", *late[:8]]))
 
     def _must_stop(self, stop: _StopRequest, *tasks: "asyncio.Task[None] | None") -> bool:

@@ -13,7 +13,9 @@ from fastdeploy_dp.routing.prefix_index import PrefixIndex
 # Costs are in prompt tokens. Sharing a rank with one more sequence costs about as much as computing these.
 TOKENS_PER_SEQUENCE = 32
 # A conversation stays where it is despite this much more load, since its later turns gain too.
-LOYALTY_TOKENS = 128
+LOYALTY_TOKENS = 256
+# Queueing behind another prompt delays one request; computing a prefix again is work for all to wait on.
+BACKLOG_WEIGHT = 0.25
 MIN_BLOCKS = 3  # a shorter match is mostly the chat template
 MIN_HITS = 3  # before a prefix can count as common
 MAX_LEVELS = 4
@@ -54,7 +56,7 @@ class Router:
         if self._policy == "least-load":
             return self._least(candidates.ranks, sequences)
 
-        loads = sequences * TOKENS_PER_SEQUENCE + backlog
+        loads = sequences * TOKENS_PER_SEQUENCE + backlog * BACKLOG_WEIGHT
         best = self._least(candidates.ranks, loads)
         cost, fleet = loads[best], len(candidates.ranks)
         levels = self._index.levels(names, candidates.bits)
@@ -63,7 +65,8 @@ class Router:
             if depth < MIN_BLOCKS or holders.bit_count() < self._popularity.share(names[depth - 1]) * fleet:
                 continue
             holder = self._least(_ranks_in(holders), loads)
-            if (theirs := loads[holder] - depth * BLOCK_SIZE - LOYALTY_TOKENS) < cost:
+            gain = depth * BLOCK_SIZE + (LOYALTY_TOKENS if depth == levels[-1][0] else 0)
+            if (theirs := loads[holder] - gain) < cost:
                 best, cost = holder, theirs
         self._popularity.note([names[depth - 1] for depth, _ in levels], window=32 * fleet)
         return best

@@ -30,6 +30,7 @@ def description(port):
         crashes=1,
         last_error="was killed [SIGKILL]",
         announcement=None,
+        node_id="host-8000",
         earlier_prefill_tokens=0,
     )
     membership = control.Membership(

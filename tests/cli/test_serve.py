@@ -139,7 +139,10 @@ def test_engine_keys_are_passed_on_with_secrets_masked(cli, plan, tmp_path):
 
 def test_help_lists_every_setting(cli):
     words = cli("serve", "--help").out.split()
-    assert [name for name in (*SETTINGS, *ALIASES) if flag(name) not in words] == ["engine_options"]
+    assert [name for name in (*SETTINGS, *ALIASES) if flag(name) not in words] == [
+        "cluster_secret",
+        "engine_options",
+    ]
 
 
 @pytest.mark.parametrize("argv", [["--version"], ["serve", "--version"]])

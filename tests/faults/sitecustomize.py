@@ -55,7 +55,7 @@ def afflict(engine, service):
         if fault("mute", rank) is not None:
             return []
         # Busy, but producing nothing, from this many output tokens on.
-        if (limit := fault("hold", rank)) is not None and furthest >= int(limit or 0):
+        if service.address and (limit := fault("hold", rank)) is not None and furthest >= int(limit or 0):
             time.sleep(0.005)
             service._beat()
             return []

@@ -38,9 +38,9 @@ def test_a_hit_is_weighed_against_load_and_counts_only_among_the_candidates():
         return choose(Router("cache-aware", index), sequences, NAMES, **options)
 
     assert chosen([0, 0, 10]) == 2
-    assert chosen([0, 0, 30]) == 1
+    assert chosen([0, 0, 40]) == 1
     assert chosen([0, 0, 0], backlog=[0, 0, 5000]) == 1
-    assert chosen([0, 30, 30]) == 0
+    assert chosen([0, 40, 40]) == 0
     assert chosen([0, 0, 0], ranks=[0, 1]) == 1
 
 

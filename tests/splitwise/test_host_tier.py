@@ -33,7 +33,7 @@ def test_evicted_blocks_come_back_until_the_tier_is_full_or_its_manager_dies(lau
     before = deployment.ranks()[0]
     os.kill(before["cache_manager_pid"], signal.SIGKILL)
     wait_for(lambda: deployment.ranks()[0]["cache_manager_pid"] != before["cache_manager_pid"])
-    assert [ask(deployment, prompt) for prompt in prompts] == first
+    assert [ask(deployment, prompt)[0] for prompt in prompts] == [tokens for tokens, _ in first]
     assert ask(deployment, prompts[0]) == (first[0][0], 192)
     assert deployment.ranks()[0]["pid"] == before["pid"]
 

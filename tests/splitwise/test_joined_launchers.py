@@ -67,7 +67,8 @@ def test_a_launcher_joins_and_leaves_while_the_head_serves(head, join, mixed, ti
 
 
 def test_requests_on_a_killed_launcher_move(head, join, mixed):
-    guest = join(faults={"hold": 0})
+    guest = join()
+    guest.set_fault("hold", 0)
     body = {"prompt": fresh_prompt(150), "seed": 4}
     stream = head.stream(**body)
     assert stream.rank == 1

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.shared_blocks import SharedBlocks
-from fastdeploy_dp.engine.runtime import Tensor, paddle
+from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
@@ -67,7 +67,7 @@ class MirrorWindow:
             slots = self._slots(blocks)
             for index, cache in enumerate(self._caches):
                 rows = self._mirror[blocks, index].reshape(-1, *cache.shape[1:])
-                paddle.scatter_(cache, slots, paddle.to_tensor(rows, place=cache.place))
+                paddle.scatter_(cache, slots, to_tensor(rows))
         self._open -= Counter(blocks)
         for block in blocks:
             if block not in self._open:
@@ -75,4 +75,4 @@ class MirrorWindow:
 
     def _slots(self, blocks: list[int]) -> Tensor:
         slots = np.array(blocks)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)
-        return paddle.to_tensor(slots.ravel(), place=self._caches[0].place)
+        return to_tensor(slots.ravel())

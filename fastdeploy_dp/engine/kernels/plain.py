@@ -10,7 +10,7 @@ from fastdeploy_dp.cache.shared_blocks import Window
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.interface import Attention, Batch, Operation
 from fastdeploy_dp.engine.kernels.kv_memory import MirrorWindow, reserve
-from fastdeploy_dp.engine.runtime import Tensor, paddle
+from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 # These bound the scores, and the copies of keys and values, that attention holds at once.
@@ -35,9 +35,9 @@ class _Group:
         future = np.arange(context) > positions[rows][:, None, None, :, None]
         self.size, self.queries = rows.shape
         self.row_numbers = rows.ravel()
-        self.rows = paddle.to_tensor(self.row_numbers)
-        self.slots = paddle.to_tensor(np.concatenate(slots))
-        self.mask = paddle.to_tensor(np.where(future, -np.inf, 0).astype(np.float32))
+        self.rows = to_tensor(self.row_numbers)
+        self.slots = to_tensor(np.concatenate(slots))
+        self.mask = to_tensor(np.where(future, -np.inf, 0).astype(np.float32))
 
 
 class PlainKernels:
@@ -59,14 +59,14 @@ class PlainKernels:
         self.window: Window = MirrorWindow([half for layer in self._kv for half in layer])
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
-        return paddle.index_select(self._matrices[matrix], paddle.to_tensor(tokens)).astype("float32")
+        return paddle.index_select(self._matrices[matrix], to_tensor(tokens)).astype("float32")
 
     def linear(self, matrix: str) -> Operation:
         weight = self._matrices[matrix]
         return lambda x: paddle.matmul(x.astype(weight.dtype), weight, transpose_y=True).astype("float32")
 
     def rms_norm(self, weight: NDArray[np.float32], eps: float) -> Operation:
-        gain = paddle.to_tensor(weight)
+        gain = to_tensor(weight)
 
         def normalise(x: Tensor) -> Tensor:
             runs = x.reshape([-1, len(weight)])
@@ -88,12 +88,12 @@ class PlainKernels:
             (np.array(span.blocks)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()[: span.stop]
             for span in batch.spans
         ]
-        written = paddle.to_tensor(
+        written = to_tensor(
             np.concatenate([own[span.start :] for span, own in zip(batch.spans, slots, strict=True)])
         )
         groups = [_Group(members, batch.positions) for members in _grouped(batch, slots)]
-        batch_order = paddle.to_tensor(np.argsort(np.concatenate([group.row_numbers for group in groups])))
-        cos, sin = paddle.split(paddle.to_tensor(rotations[:, None]), 2, axis=2)
+        batch_order = to_tensor(np.argsort(np.concatenate([group.row_numbers for group in groups])))
+        cos, sin = paddle.split(to_tensor(rotations[:, None]), 2, axis=2)
 
         def rotate(heads: Tensor) -> Tensor:
             low, high = paddle.split(heads, 2, axis=2)

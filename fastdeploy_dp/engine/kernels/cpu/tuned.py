@@ -16,7 +16,7 @@ from fastdeploy_dp.engine.kernels.cpu.panels import unpack_rows
 from fastdeploy_dp.engine.kernels.cpu.rowwise import rms_norm_code, row_tasks, swiglu_code
 from fastdeploy_dp.engine.kernels.interface import Attention, Batch, Operation
 from fastdeploy_dp.engine.kernels.kv_memory import DirectWindow
-from fastdeploy_dp.engine.runtime import Tensor, paddle
+from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 
 # More tasks even out threads that run at different speeds; fewer keep each thread's prefetch on track.
@@ -58,7 +58,7 @@ class TunedKernels:
         return self._compiled[key]
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
-        return paddle.to_tensor(unpack_rows(self._packed[matrix], tokens))
+        return to_tensor(unpack_rows(self._packed[matrix], tokens))
 
     def linear(self, matrix: str) -> Operation:
         packed, outputs = self._packed[matrix], self._outputs[matrix]
