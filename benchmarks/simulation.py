@@ -36,7 +36,7 @@ def make_trace(ranks):
 
 
 def simulate(policy, ranks):
-    """The share of blocks found cached, the busiest rank's requests over the mean, and seconds per decision."""
+    """The share of blocks found cached, the busiest rank's load over the mean, and seconds per decision."""
     index, candidates = PrefixIndex(), Candidates.of(range(ranks))
     router, pools = Router(policy, index), [BlockPool(BLOCKS_PER_RANK) for _ in range(ranks)]
     sequences, backlog, served = np.zeros((3, ranks))

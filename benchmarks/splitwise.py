@@ -52,7 +52,7 @@ def moving_share(deployment):
 
 
 def restoring_share(deployment):
-    """Two prompts push each other out of the pool. The time includes saving the other one."""
+    """Two prompts push each other out of the pool. The time includes computing one last token."""
 
     def first_token(prompt):
         answer = asyncio.run(ask(deployment.url, prompt, 1))
@@ -62,8 +62,7 @@ def restoring_share(deployment):
     computing = min(map(first_token, prompts))
     shares = []
     for number in range(ROUNDS):
-        restoring, cached = first_token(prompts[number % 2]), first_token(prompts[number % 2])
-        shares.append((restoring - cached, computing))
+        shares.append((first_token(prompts[number % 2]), computing))
     assert deployment.total("restored_tokens") >= ROUNDS * (LONG_PROMPT - 32)
     return shares
 
@@ -85,11 +84,13 @@ def main():
         )
         verdicts.check(gap >= 3 * split_gap, f"{text}; at least 3")
         print(f"throughput {split_rate / rate:.2f}x ({split_rate:.0f} against {rate:.0f} tok/s)")
-        check_share("moving over ipc", moving_share(split))
     secret = {"FD_DP_CLUSTER_SECRET": "for this benchmark only"}
-    for name, env in (("tcp", {}), ("encrypted tcp", secret)):
-        with deployed(*SPLIT, "--cache-transfer-protocol", "tcp", env=env) as split:
-            check_share(f"moving over {name}", moving_share(split))
+    # The cache holds as many prompts as there are rounds, so the second set finds its pages in use already.
+    cache = ["--kv-cache-tokens", ROUNDS * (LONG_PROMPT + 16), "--host-cache-tokens", 0]
+    for name, protocol, env in (("ipc", "ipc", {}), ("tcp", "tcp", {}), ("encrypted tcp", "tcp", secret)):
+        with deployed(*SPLIT, *cache, "--cache-transfer-protocol", protocol, env=env) as split:
+            check_share(f"moving over {name}, into untouched memory", moving_share(split))
+            check_share(f"moving over {name}, into a full cache", moving_share(split))
     with deployed("--dp", 1, "--kv-cache-tokens", LONG_PROMPT + 16, "--host-cache-tokens", 4096) as small:
         check_share("restoring from the host tier", restoring_share(small))
     verdicts.exit()

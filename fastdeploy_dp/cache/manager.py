@@ -15,7 +15,6 @@ import msgspec
 import zmq
 
 from fastdeploy_dp.cache.commands import (
-    PEER_TIMEOUT,
     Call,
     Command,
     Pull,
@@ -25,10 +24,9 @@ from fastdeploy_dp.cache.commands import (
     Setup,
     TransferError,
 )
+from fastdeploy_dp.cache.fetch import Target, fetch
 from fastdeploy_dp.cache.shared_blocks import trial_pattern
 from fastdeploy_dp.ipc.wire import Frames, Wire
-
-BYTES_PER_READ = 8 << 20
 
 
 class Manager:
@@ -63,77 +61,36 @@ class Manager:
         return memory[index * self._setup.block_bytes : (index + 1) * self._setup.block_bytes]
 
     def _execute(self, command: Command) -> str:
-        blocks = [self._piece(self._memory, block) for block in command.blocks]
         if isinstance(command, Pull):
-            if blocks:
-                return self._pull(command, blocks)
-            expected = trial_pattern(command.peer.token)
-            received = bytearray(len(expected))
-            protocol = self._pull(command, [memoryview(received)])
-            if received != expected:
-                raise TransferError("the trial block arrived changed")
-            return protocol
-        for block, slot in zip(blocks, command.slots, strict=True):
+            return self._pull(command) if command.blocks else self._try(command)
+        for block, slot in zip(command.blocks, command.slots, strict=True):
             if isinstance(command, Save):
-                self._piece(self._host, slot)[:] = block
+                self._piece(self._host, slot)[:] = self._piece(self._memory, block)
             else:
-                block[:] = self._piece(self._host, slot)
+                self._piece(self._memory, block)[:] = self._piece(self._host, slot)
         return "host"
 
-    def _pull(self, pull: Pull, targets: list[memoryview]) -> str:
-        """Returns the protocol that it used."""
-        if "ipc" in pull.protocols and _read_on_this_host(pull, targets):
-            return "ipc"
-        if "tcp" not in pull.protocols or not pull.peer.data_address:
-            raise TransferError(
-                "its memory cannot be reached from here, and tcp is not allowed on both sides"
+    def _pull(self, pull: Pull) -> str:
+        size = self._setup.block_bytes
+        # Opened anew, for a file position that no other thread moves.
+        with open(f"/proc/self/fd/{self._setup.memory_fd}", "r+b", buffering=0) as pool:
+            return fetch(
+                self._wire, pull, Target(pool.fileno(), [block * size for block in pull.blocks], size)
             )
-        length = len(targets[0])
-        batch = max(1, BYTES_PER_READ // length)
-        with self._wire.asker(pull.peer.data_address, PEER_TIMEOUT) as source:
-            for start in range(0, len(targets), batch):
-                part = targets[start : start + batch]
-                try:
-                    source.send(
-                        msgspec.msgpack.encode(
-                            Read(pull.peer.token, pull.offsets[start : start + batch], length)
-                        )
-                    )
-                    frames = source.recv_multipart(copy=False)
-                except zmq.Again:
-                    raise TransferError(f"no answer from {pull.peer.data_address}") from None
-                if [len(frame) for frame in frames] != [length] * len(part):
-                    raise TransferError(f"{pull.peer.data_address} refused the read")
-                for target, frame in zip(part, frames, strict=True):
-                    target[:] = frame.buffer
-        return "tcp"
+
+    def _try(self, pull: Pull) -> str:
+        expected = trial_pattern(pull.peer.token)
+        with open(os.memfd_create("trial"), "r+b", buffering=0) as scratch:
+            protocol = fetch(self._wire, pull, Target(scratch.fileno(), [0], len(expected)))
+            if os.pread(scratch.fileno(), len(expected), 0) != expected:
+                raise TransferError("the trial block arrived changed")
+        return protocol
 
     def _serve_read(self, request: list[bytes]) -> Frames:
         read = msgspec.msgpack.decode(request[0], type=Read)
         if not compare_digest(read.token.encode(), self._setup.token.encode()) or not read.offsets:
             raise ValueError("it is meant for another rank")
         return [self._memory[offset : offset + read.length] for offset in read.offsets]
-
-
-def _read_on_this_host(pull: Pull, targets: list[memoryview]) -> bool:
-    """On another host the peer's pid means some other process, so the file's name is checked first."""
-
-    def is_the_peers(path: str) -> bool:
-        return pull.peer.token in os.readlink(path)
-
-    try:
-        if not is_the_peers(pull.peer.memory_path):
-            return False
-        source = os.open(pull.peer.memory_path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return False
-    try:
-        pairs = zip(targets, pull.offsets, strict=True)
-        return is_the_peers(f"/proc/self/fd/{source}") and all(
-            os.preadv(source, [target], offset) == len(target) for target, offset in pairs
-        )
-    finally:
-        os.close(source)
 
 
 if __name__ == "__main__":

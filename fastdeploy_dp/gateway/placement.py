@@ -40,8 +40,8 @@ class Placer:
         self._links = links
         self._own_rank = own_rank
         self._min_prefill_tokens = cfg.min_prefill_tokens
-        self._serving = Router(cfg.routing, self.index)
-        self._feeding = Router(cfg.routing, self.index)
+        # One for each kind of choice, or a request that needs several would upset the others' turns.
+        self._serving, self._feeding, self._receiving = (Router(cfg.routing, self.index) for _ in range(3))
         self._pools: dict[str, _Pools] = {}
         self._next_trials = 0.0
 
@@ -92,7 +92,7 @@ class Placer:
         if pools is None:
             return None
         if job.lease and (targets := pools.fed_by.get(job.lease.rank)):
-            return Place(self._links[self._choose(self._serving, job, targets)], 0, use_ticket=True)
+            return Place(self._links[self._choose(self._receiving, job, targets)], 0, use_ticket=True)
         direct = self._at(self._choose(self._serving, job, pools.serving), job)
         if (
             job.lease

@@ -172,7 +172,7 @@ def test_status(cli, deploy):
     deploy()
     table = cli("status").out
     assert "tiny is serving at http://127.0.0.1:8000" in table
-    assert " ".join(table.splitlines()[-1].split()) == "0 ready 4242 1 3 0 was killed [SIGKILL]"
+    assert " ".join(table.splitlines()[-1].split()) == "0 mixed ready 4242 1 3 0 was killed [SIGKILL]"
     status = json.loads(cli("status", "--json").out)
     assert {"rank": 0, "state": "ready", "pid": 4242, "running": 3}.items() <= status["ranks"][0].items()
     assert status["api_servers"] == [{"pid": 4343, "port": 8000, "restarts": 0}]

@@ -27,6 +27,10 @@ def before_loading(service):
     rank = service.plan.rank
     if fault("setsid_child", rank) is not None:
         subprocess.Popen(["sh", "-c", "sleep 600 & sleep 600"], start_new_session=True)
+    if seconds := fault("lease_seconds", rank):
+        from fastdeploy_dp.cache import tiers
+
+        tiers.LEASE_SECONDS = float(seconds)
     if fault("exit_loading", rank) is not None:
         print("the disk is on fire", flush=True)
         os._exit(0)

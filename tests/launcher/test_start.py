@@ -1,6 +1,7 @@
 import os
 import signal
 import socket
+import subprocess
 
 import psutil
 import pytest
@@ -132,11 +133,22 @@ def test_ctrl_c_in_any_phase_leaves_nothing(launch, phase):
     assert not folder.exists()
 
 
+def isolated(*namespaces):
+    """The start of a command that runs in namespaces of its own."""
+    command = ["unshare", "--user", "--map-root-user", *namespaces]
+    if not os.environ.get("CI") and subprocess.run([*command, "true"], check=False).returncode:
+        pytest.skip("this user may not make namespaces")
+    return command
+
+
 def test_listening_beyond_loopback_without_a_key_is_warned_of(launch):
-    # In a network namespace of its own, so that nothing is really exposed.
-    prefix = ["unshare", "--user", "--map-current-user", "--net"]
-    deployment = launch("--dp", 1, "--host", "0.0.0.0", prefix=prefix, wait=False)
-    wait_for(lambda: "fetching" in deployment.output or deployment.process.poll() is not None)
-    if deployment.output.startswith("unshare:") and not os.environ.get("CI"):
-        pytest.skip("this user may not make network namespaces")
+    deployment = launch("--dp", 1, "--host", "0.0.0.0", prefix=isolated("--net"), wait=False)
+    wait_for(lambda: "fetching" in deployment.output)
     assert "without a key" in deployment.output
+
+
+def test_too_little_shared_memory_is_found_before_any_model_loads(launch):
+    shrink = ["sh", "-c", 'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"', "sh"]
+    deployment = launch("--dp", 1, prefix=[*isolated("--mount"), *shrink], wait=False)
+    assert_failed_cleanly(deployment, 1, "/dev/shm", "--shm-size")
+    assert "fetching" not in deployment.output

@@ -124,6 +124,24 @@ def test_a_cache_manager_lost_in_a_transfer_is_replaced_and_costs_only_recomputa
     wait_until_all_blocks_are_free(split)
 
 
+def test_decode_ranks_take_turns_and_an_unclaimed_lease_expires(launch, mixed):
+    deployment = launch("--prefill", 1, "--decode", 2, faults={"lease_seconds": 2})
+    wait_for(lambda: sum(len(rank["kv_sources"]) for rank in deployment.ranks()) == 2)
+    for _ in range(4):
+        deployment.complete(prompt=fresh_prompt(100))
+    assert [rank["received_tokens"] for rank in deployment.ranks()] == [0, 200, 200]
+
+    body = {"prompt": fresh_prompt(100), "seed": 5}
+    for rank in (1, 2):
+        deployment.set_fault(f"hold.{rank}", 0)
+    stream = deployment.stream(**body).read_tokens(1)
+    wait_until_all_blocks_are_free(deployment)
+    for rank in (1, 2):
+        deployment.clear_fault(f"hold.{rank}")
+    assert stream.whole() == mixed.stream(**body).whole()
+    assert deployment.total("received_tokens") == 400
+
+
 def test_roles_change_without_a_restart(split):
     pids = [rank["pid"] for rank in split.ranks()]
     for rank, role in ((DECODE, "prefill"), (PREFILL, "decode")):
