@@ -5,6 +5,7 @@ It decides nothing. The rank keeps every index, so this process can die at any m
 
 import mmap
 import os
+import signal
 import socket
 import sys
 import threading
@@ -94,6 +95,7 @@ class Manager:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the rank to act on
     manager = Manager(msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup))
     threading.Thread(target=manager.accept_calls, daemon=True).start()
     sys.stdin.buffer.read()  # ends when the rank does

@@ -49,11 +49,3 @@ def resolve(url: str) -> Target:
     except OSError as error:
         raise OperationError(f"--url: cannot resolve {parts.hostname}: {error.strerror}; check it") from None
     return Target(frozenset(_ip(entry[4][0]) for entry in found), port)
-
-
-def base_url(host: str, port: int) -> str:
-    """Where a client on this machine reaches a listener that is bound to `host`."""
-    bound = _ip(host)
-    if bound.version == 6:
-        return f"http://[{'::1' if bound.is_unspecified else host}]:{port}"
-    return f"http://{'127.0.0.1' if bound.is_unspecified else host}:{port}"

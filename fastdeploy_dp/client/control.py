@@ -8,10 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from fastdeploy_dp.client.address import base_url, resolve
+from fastdeploy_dp.client.address import resolve
 from fastdeploy_dp.errors import ConfigError, OperationError
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.run_folder import own_folders
+from fastdeploy_dp.ipc.url import base_url
 
 ANSWER_TIMEOUT = 10.0
 

@@ -4,11 +4,6 @@ import json
 import shlex
 
 
-def url_of(host: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 def banner(name: str, ranks: int, urls: list[str], *, has_key: bool) -> str:
     body = {"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     key = ' -H "Authorization: Bearer $FD_DP_API_KEY"' if has_key else ""

@@ -3,7 +3,6 @@
 import asyncio
 import ipaddress
 import secrets
-import signal
 import socket
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,10 +17,11 @@ from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.ipc.ledger import open_ledger
 from fastdeploy_dp.ipc.run_folder import RunFolder, sweep_abandoned
+from fastdeploy_dp.ipc.url import base_url
 from fastdeploy_dp.ipc.wire import Wire
 from fastdeploy_dp.launcher import preflight, systemd
 from fastdeploy_dp.launcher.api_server import ApiServer
-from fastdeploy_dp.launcher.banner import banner, url_of
+from fastdeploy_dp.launcher.banner import banner
 from fastdeploy_dp.launcher.cluster import Cluster, find_place
 from fastdeploy_dp.launcher.control_server import ControlServer
 from fastdeploy_dp.launcher.fleet import Fleet
@@ -31,6 +31,7 @@ from fastdeploy_dp.launcher.log_folder import claim_log_folder
 from fastdeploy_dp.launcher.node import Node, cancel
 from fastdeploy_dp.launcher.operations import Operations
 from fastdeploy_dp.launcher.release import fetch, make_release
+from fastdeploy_dp.launcher.stop_request import StopRequest
 from fastdeploy_dp.procs.logs import Console
 from fastdeploy_dp.procs.orphans import end_marked
 
@@ -53,7 +54,7 @@ async def _serve(cfg: Config, host: Host, plan: Plan, cluster: Cluster | None) -
         resources.callback(console.close)
         suffix = secrets.token_hex(4)
         node = Node(suffix, claim_log_folder(cfg.log_dir, suffix, resources), console, joined=joined)
-        stop = _StopRequest(node)
+        stop = StopRequest(node)
         node.log.write(f"logs are in {node.log_dir}")
         for folder in sweep_abandoned():
             node.log.write(f"sweeping up {folder} and {end_marked(folder)} of its processes")
@@ -80,22 +81,6 @@ async def _serve(cfg: Config, host: Host, plan: Plan, cluster: Cluster | None) -
         await _Supervisor(node, fleet, cfg, host, plan, listeners).run(stop, head)
 
 
-class _StopRequest:
-    """SIGTERM asks for a drain. Ctrl-C, a closed terminal or a second SIGTERM asks to stop now."""
-
-    def __init__(self, node: Node) -> None:
-        self.made = self.urgent = False
-        self._node = node
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-
-    def _on_signal(self, number: int) -> None:
-        self.urgent = self.made or number != signal.SIGTERM
-        self.made = True
-        self._node.wake()
-
-
 class _Supervisor:
     def __init__(
         self, node: Node, fleet: Fleet, cfg: Config, host: Host, plan: Plan, listeners: list[socket.socket]
@@ -109,7 +94,7 @@ class _Supervisor:
         self._address = listeners[0].getsockname()[0] if listeners else "127.0.0.1"
         self._control = ControlServer(node, fleet, cfg, self._address)
 
-    async def run(self, stop: _StopRequest, head: Head | None) -> None:
+    async def run(self, stop: StopRequest, head: Head | None) -> None:
         node, fleet = self._node, self._fleet
         self._start_api_servers()
         control_socket = await self._control.open()
@@ -159,7 +144,7 @@ class _Supervisor:
         fleet.enter("serving")
         self._control.operations = Operations(node, fleet, self._host, self._plan, release)
         await node.until(lambda: fleet.acknowledged)
-        urls = [url_of(self._address, port) for port in dict.fromkeys(s.port for s in fleet.api_servers)]
+        urls = [base_url(self._address, port) for port in dict.fromkeys(s.port for s in fleet.api_servers)]
         if node.joined:
             node.console.show(f"\nServing {release.name} through the head at {cfg.head}\n", 1)
         else:
@@ -177,7 +162,7 @@ class _Supervisor:
             if news or late:
                 self._node.log.write("; ".join([f"{shown} of {len(fleet.ranks)} ranks ready", *late[:8]]))
 
-    def _must_stop(self, stop: _StopRequest, *tasks: "asyncio.Task[None] | None") -> bool:
+    def _must_stop(self, stop: StopRequest, *tasks: "asyncio.Task[None] | None") -> bool:
         """Raises the reason if it is a failure."""
         if stop.made:
             return True
@@ -190,7 +175,7 @@ class _Supervisor:
             raise StartupError(f"no rank is left: {failures[0].summary}{failures[0].log_tail}")
         return False
 
-    async def _drain(self, stop: _StopRequest) -> None:
+    async def _drain(self, stop: StopRequest) -> None:
         fleet, timeout = self._fleet, self._cfg.drain_timeout
         systemd.notify("STOPPING=1", systemd.extend_timeout(timeout + 30))
         self._node.log.write(f"draining for up to {timeout:g} s; signal again to stop now")

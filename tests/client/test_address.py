@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from fastdeploy_dp import ConfigError
-from fastdeploy_dp.client.address import base_url, resolve
+from fastdeploy_dp.client.address import resolve
+from fastdeploy_dp.ipc.url import base_url
 
 
 @pytest.fixture(autouse=True)
