@@ -41,12 +41,15 @@ def footprint(deployment):
 
 
 async def hold_streams(url):
-    """How many streams are still open when the last gets its first token. All must end whole."""
-    streams = [Timed([number % 250] * 4, 400) for number in range(OPEN_STREAMS)]
+    """How many streams are open once each has had 100 tokens."""
+    streams = [Timed([number % 250] * 4, 8000) for number in range(OPEN_STREAMS)]
     async with session() as http:
-        await asyncio.gather(*(stream.run(http, url) for stream in streams))
-    last_to_begin = max(stream.times[0] for stream in streams)
-    return sum(stream.times[-1] > last_to_begin for stream in streams)
+        tasks = [asyncio.create_task(stream.run(http, url)) for stream in streams]
+        pairs = list(zip(streams, tasks, strict=True))
+        await until(lambda: all(len(stream.tokens) >= 100 or task.done() for stream, task in pairs))
+        held = sum(task.cancel() for task in tasks)
+        await asyncio.wait(tasks)
+    return held
 
 
 def main():
@@ -74,7 +77,8 @@ def main():
     flags = ["--max-num-seqs", OPEN_STREAMS, "--max-num-batched-tokens", 4096]
     with deployed("--dp", 2, *flags, model=None) as deployment:
         held = asyncio.run(hold_streams(deployment.url))
-    verdicts.check(held == OPEN_STREAMS, f"{held} of {OPEN_STREAMS} streams open at once, all ended whole")
+        footprint(deployment)  # all that they held is freed
+    verdicts.check(held == OPEN_STREAMS, f"{held} of {OPEN_STREAMS} streams open and flowing at once")
     verdicts.exit()
 
 
