@@ -4,7 +4,7 @@ import asyncio
 import random
 import resource
 
-from benchmarks.rig import Timed, Verdicts, deployed, session
+from benchmarks.rig import Timed, Verdicts, deployed, session, until
 from tests.deployment import wait_for
 
 REQUESTS = 100_000

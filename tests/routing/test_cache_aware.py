@@ -1,6 +1,8 @@
 """Routing in a real deployment with two API servers."""
 
 import json
+import os
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,15 +48,17 @@ def test_a_prefix_that_every_completion_shares_spreads_to_all_ranks(fleet):
 def test_a_restarted_api_server_learns_what_ranks_hold_and_salts_keep_tenants_apart(fleet):
     prompts = [fresh_prompt(200) for _ in range(6)]
     homes = [rank_and_hit(fleet.complete(prompt=prompt, cache_salt="a"))[0] for prompt in prompts]
-    old = {server["pid"] for server in fleet.get("/status").json()["api_servers"]}
-    for process in fleet.processes():
-        if process.pid in old:
-            process.kill()
-    wait_for(lambda: fleet.output.count("was killed") == 2)
-    wait_for(lambda: all(rank["cache_manager_pid"] for rank in fleet.ranks()))
-    for prompt, home in reversed(list(zip(prompts, homes, strict=True))):
-        assert rank_and_hit(fleet.complete(prompt=prompt, cache_salt="a")) == (home, 192)
-        assert rank_and_hit(fleet.complete(prompt=prompt, cache_salt="b"))[1] == 0
+    killed, paused = (server["pid"] for server in fleet.get("/status").json()["api_servers"])
+    os.kill(paused, signal.SIGSTOP)  # so that only the new process answers
+    try:
+        os.kill(killed, signal.SIGKILL)
+        wait_for(lambda: "was killed" in fleet.output)
+        wait_for(lambda: all(rank["cache_manager_pid"] for rank in fleet.ranks()))
+        for prompt, home in reversed(list(zip(prompts, homes, strict=True))):
+            assert rank_and_hit(fleet.complete(prompt=prompt, cache_salt="a")) == (home, 192)
+            assert rank_and_hit(fleet.complete(prompt=prompt, cache_salt="b"))[1] == 0
+    finally:
+        os.kill(paused, signal.SIGCONT)
 
 
 def test_a_request_that_no_rank_could_take_is_refused_without_reaching_one(fleet):
