@@ -30,12 +30,10 @@ class ApiServer:
         self._restarts = 0
         self._membership = b""
         self._silence = Silence(time.monotonic())
-        self.task = asyncio.create_task(self._supervise())
-        self.task.add_done_callback(lambda _: node.wake())
+        self.task = node.start_task(self._supervise())
 
     def info(self) -> ApiServerInfo:
-        pid = self._child.pid if self._child and not self._child.ending else None
-        return ApiServerInfo(pid, self.port, self._restarts)
+        return ApiServerInfo(self._child.live_pid if self._child else None, self.port, self._restarts)
 
     def tell(self, membership: bytes) -> None:
         self._membership = membership
@@ -75,8 +73,7 @@ class ApiServer:
             self.pulse = None
             self._restarts += 1
             self._node.changed()
-        tail = "".join(f"\n  {line}" for line in self._log.tail)
-        raise StartupError(f"API server {self._orders.index} keeps failing. End of {self._log.path}:{tail}")
+        raise StartupError(f"API server {self._orders.index} keeps failing. {self._log.excerpt()}")
 
     async def _await_fault(self, child: Child) -> str:
         cfg = self._orders.cfg

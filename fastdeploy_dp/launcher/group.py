@@ -49,8 +49,7 @@ class Group:
         """Keeps the group running until `stop`."""
         self.release = release
         self.start_failure = None
-        self.task = asyncio.create_task(self._supervise())
-        self.task.add_done_callback(lambda _: self._node.wake())
+        self.task = self._node.start_task(self._supervise())
 
     async def stop(self) -> None:
         await cancel(self.task)
@@ -99,9 +98,8 @@ class Group:
         summary = f"rank {culprit.plan.rank} {culprit.last_error}"
         self._node.log.write(summary)
         if uptime is None:
-            tail = "".join(f"\n  {line}" for line in culprit.log.tail)
             code = culprit.last_words.exit_code if culprit.last_words else 1
-            self.start_failure = StartFailure(summary, f"\nEnd of {culprit.log.path}:{tail}", code)
+            self.start_failure = StartFailure(summary, f"\n{culprit.log.excerpt()}", code)
         self._node.changed()
         if survivor:
             return self._wedged(survivor)

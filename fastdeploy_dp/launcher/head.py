@@ -22,8 +22,7 @@ class Head:
         self._node = node
         self._fleet = fleet
         self._socket = wire.bind(zmq.ROUTER, address, {zmq.USE_FD: os.dup(listener.fileno()), zmq.SNDHWM: 16})
-        self.task = asyncio.create_task(self._serve())
-        self.task.add_done_callback(lambda _: node.wake())
+        self.task = node.start_task(self._serve())
 
     async def stop(self) -> None:
         await cancel(self.task)

@@ -40,8 +40,7 @@ class HeadLink:
         self._socket = wire.connect(zmq.DEALER, address, {zmq.IMMEDIATE: 1, zmq.SNDHWM: 4})
         self._monitor = self._socket.get_monitor_socket(_HANDSHAKE_FAILED)
         self._failed_handshakes = 0
-        self.task = asyncio.create_task(self._keep_in_touch())
-        self.task.add_done_callback(lambda _: node.wake())
+        self.task = node.start_task(self._keep_in_touch())
 
     def tell(self, membership: bytes) -> None:
         self._report = membership

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 from fastdeploy_dp.ipc.run_folder import folder_path
@@ -52,6 +52,12 @@ class Node:
             on_change=self.changed,
             pass_fds=pass_fds,
         )
+
+    def start_task(self, work: Coroutine[object, object, None]) -> "asyncio.Task[None]":
+        """Its end wakes the supervisor, which raises whatever it failed with."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self.wake())
+        return task
 
     def changed(self) -> None:
         """Something that API servers are told of has changed."""

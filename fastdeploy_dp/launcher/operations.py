@@ -12,6 +12,7 @@ from fastdeploy_dp.ipc.control import Harm, Restart, RollingRestart, Scale, SetR
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.group import Group, StartFailure
 from fastdeploy_dp.launcher.node import Node
+from fastdeploy_dp.launcher.rank import Rank
 from fastdeploy_dp.launcher.release import Release, fetch, make_release, resized
 
 # Requests get this long to finish where they are. Moving the rest loses nothing, but recomputes them.
@@ -31,15 +32,14 @@ class Operations:
         self._release = release
 
     def harm(self, command: Harm) -> str:
-        group = self._group_of(command.rank)
-        child = next(rank.child for rank in group.ranks if rank.plan.rank == command.rank)
-        if child is None or group.state != "ready":
+        group, rank = self._find(command.rank)
+        if rank.child is None or group.state != "ready":
             raise OperationError(f"rank {command.rank} is {group.state}; choose a ready one")
-        child.send_signal(signal.SIGKILL if command.how == "kill" else signal.SIGSTOP)
+        rank.child.send_signal(signal.SIGKILL if command.how == "kill" else signal.SIGSTOP)
         return f"drill: {command.how} rank {command.rank}"
 
     async def restart(self, command: Restart, say: Say) -> str:
-        group = self._group_of(command.rank)
+        group, _ = self._find(command.rank)
         self._check_cover([group], command.force)
         if failure := await self._replace(group, self._release, say):
             raise OperationError(f"{failure.summary}; the launcher keeps trying{failure.log_tail}")
@@ -98,8 +98,7 @@ class Operations:
     async def set_role(self, command: SetRole, say: Say) -> str:
         """A role only tells API servers what to send, so a rank that has a cache manager takes it at once."""
         if not self._set_guest_role(command):
-            group = self._group_of(command.rank)
-            rank = next(rank for rank in group.ranks if rank.plan.rank == command.rank)
+            group, rank = self._find(command.rank)
             lacks_manager = command.role != "mixed" and not (rank.announcement and rank.announcement.kv_peer)
             if lacks_manager:
                 self._check_cover([group], command.force)
@@ -146,10 +145,11 @@ class Operations:
         source = cfg if settings.keys() & {"model", "revision"} else old.rank_cfg
         return make_release(cfg, await fetch(self._node, source), self._plan, self._host.free_memory)
 
-    def _group_of(self, number: int) -> Group:
+    def _find(self, number: int) -> tuple[Group, Rank]:
         for group in self._fleet.groups:
-            if any(rank.plan.rank == number for rank in group.ranks):
-                return group
+            for rank in group.ranks:
+                if rank.plan.rank == number:
+                    return group, rank
         if any(member.rank == number for member in self._fleet.guest_members):
             raise OperationError(f"rank {number} belongs to a launcher that has joined; run this on its host")
         raise OperationError(f"there is no rank {number}; ranks are 0 to {len(self._fleet.ranks) - 1}")

@@ -102,7 +102,7 @@ class Rank:
             state=self.state,
             devices=self.plan.devices,
             group=self.plan.group,
-            pid=self.child.pid if self.child and not self.ending else None,
+            pid=self.child.live_pid if self.child else None,
             restarts=max(self._starts - 1, 0),
             crashes=self.crashes,
             last_error=self.last_error,

@@ -99,8 +99,7 @@ class _Supervisor:
         self._start_api_servers()
         control_socket = await self._control.open()
         progress = asyncio.create_task(self._show_progress())
-        starting = asyncio.create_task(self._start())
-        starting.add_done_callback(lambda _: node.wake())
+        starting = node.start_task(self._start())
         try:
             await node.until(lambda: self._must_stop(stop, starting, head.task if head else None))
             if fleet.stage == "serving" and not stop.urgent:

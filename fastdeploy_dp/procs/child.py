@@ -78,6 +78,10 @@ class Child:
         LineReader(self._lifeline.fileno(), self._on_report, keeper_ended.set)
         self._cleanup = asyncio.ensure_future(self._clean_up(keeper_ended))
 
+    @property
+    def live_pid(self) -> int | None:
+        return None if self.ending else self.pid
+
     def _on_report(self, line: bytes) -> None:
         word, number = line.split()
         if word == b"pid":

@@ -50,6 +50,10 @@ class Log:
         self._name = name
         self._console = console
 
+    def excerpt(self) -> str:
+        """The last lines, for an error message."""
+        return f"End of {self.path}:" + "".join(f"\n  {line}" for line in self.tail)
+
     def write(self, line: str | bytes) -> None:
         text = line.decode(errors="replace") if isinstance(line, bytes) else line
         text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text.rstrip())
