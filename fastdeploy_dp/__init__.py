@@ -7,10 +7,12 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
+    "BatchClient": "client.batch_client",
     "Config": "config.settings",
     "ConfigError": "errors",
     "ExpertService": "service.expert_service",
     "IPCSignal": "ipc.signal",
+    "ServerPool": "platforms.pool",
     "StartupError": "errors",
     "start_data_parallel_service": "service.expert_service",
 }

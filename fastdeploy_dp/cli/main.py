@@ -3,20 +3,26 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
+from importlib import import_module
 
-from fastdeploy_dp.cli import drill, operate, serve
 from fastdeploy_dp.cli.parser import PROGRAM, Parser
 from fastdeploy_dp.config.keys import nearest
 from fastdeploy_dp.errors import ConfigError, UserError
 
-COMMANDS: dict[str, tuple[Callable[[Parser, list[str]], int], str]] = {
-    "serve": (serve.serve, "start a deployment, or print its plan"),
-    "status": (operate.status, "show the ranks of a running deployment"),
-    "restart": (operate.restart, "replace one rank, or all in turn, without failing a request"),
-    "scale": (operate.scale, "change the number of ranks without failing a request"),
-    "role": (operate.role, "make a rank mixed, prefill or decode while it serves"),
-    "drill": (drill.drill, "kill, freeze and restart ranks under load, and report what clients saw"),
+# A command is the function of its name in this module of the package, imported only when it is run.
+COMMANDS = {
+    "serve": ("serve", "start a deployment, or print its plan"),
+    "status": ("observe", "show the ranks of a running deployment"),
+    "logs": ("observe", "show or follow a rank's log"),
+    "restart": ("operate", "replace one rank, or all in turn, without failing a request"),
+    "scale": ("operate", "change the number of ranks without failing a request"),
+    "role": ("operate", "make a rank mixed, prefill or decode while it serves"),
+    "drill": ("drill", "kill, freeze and restart ranks under load, and report what clients saw"),
+    "bench": ("bench", "load any OpenAI endpoint, and report throughput and latency"),
+    "batch": ("batch", "answer a file of requests or a folder of images, resuming where it stopped"),
+    "runpod": ("platforms", "run as a RunPod serverless worker"),
+    "sagemaker": ("platforms", "serve SageMaker's /ping and /invocations"),
+    "container": ("platforms", "the image's entry point: picks serve, runpod or sagemaker"),
 }
 
 
@@ -39,8 +45,9 @@ def main(argv: list[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     name = argv[0] if argv else "--help"
     if name in COMMANDS:
-        run, about = COMMANDS[name]
-        return run(Parser(f"{PROGRAM} {name}", about), argv[1:])
+        module, about = COMMANDS[name]
+        run = getattr(import_module(f"{__package__}.{module}"), name)
+        return int(run(Parser(f"{PROGRAM} {name}", about), argv[1:]))
     if name in ("-h", "--help", "--version"):
         overview = Parser(PROGRAM, "serve a language model on data-parallel ranks")
         commands = overview.add_subparsers(title="commands", metavar="COMMAND")

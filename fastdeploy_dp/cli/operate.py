@@ -1,18 +1,16 @@
-"""`status`, `restart`, `scale` and `role`: commands to a running deployment's launcher."""
+"""`restart`, `scale` and `role`: commands to a running deployment's launcher."""
 
 import argparse
 import asyncio
-import json
+import shlex
 import sys
 
 from fastdeploy_dp.checkpoint.download import local_folder
-from fastdeploy_dp.cli.parser import Parser, add_setting, add_switch, given_settings, is_on, number, variable
-from fastdeploy_dp.cli.tables import print_table
-from fastdeploy_dp.client.control import Launcher, find_launcher, urls_of
+from fastdeploy_dp.cli.parser import Parser, add_setting, given_settings, number, variable
+from fastdeploy_dp.client.control import Launcher, find_launcher
 from fastdeploy_dp.config.settings import MAX_RANKS, ROLLING_SETTINGS, flag, parse_setting
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.ipc import control
-from fastdeploy_dp.ipc.messages import Load
 
 
 def add_url(parser: Parser) -> None:
@@ -30,35 +28,6 @@ def say(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def status(parser: Parser, argv: list[str]) -> int:
-    add_url(parser)
-    add_switch(parser, "json", "print JSON")
-    args = parser.read(argv)
-    as_json = is_on(args, "json")
-    description = asyncio.run(chosen_launcher(args).describe())
-    membership = description.membership
-    ranks = [_rank(member, description.loads.get(member.rank, Load())) for member in membership.members]
-    model = membership.names[0] if membership.names else None
-    if as_json:
-        servers = [{"pid": s.pid, "port": s.port, "restarts": s.restarts} for s in membership.api_servers]
-        overview = {"pid": description.pid, "stage": membership.stage, "model": model}
-        places = {"urls": urls_of(description), "log_dir": description.log_dir}
-        print(json.dumps({**overview, **places, "ranks": ranks, "api_servers": servers}, indent=2))
-        return 0
-    print(f"{model or 'the deployment'} is {membership.stage} at {' '.join(urls_of(description))}")
-    print(f"launcher pid {description.pid}, logs in {description.log_dir}\n")
-    columns = ("rank", "role", "state", "pid", "restarts", "running", "waiting", "last_error")
-    rows = (["-" if rank[column] is None else rank[column] for column in columns] for rank in ranks)
-    print_table([column.replace("_", " ") for column in columns], rows)
-    return 0
-
-
-def _rank(member: control.Member, load: Load) -> dict[str, object]:
-    names = ("rank", "role", "state", "pid", "devices", "group", "restarts", "last_error")
-    counts = {"running": load.running, "waiting": load.waiting, "kv_blocks_used": load.kv_blocks_used}
-    return {name: getattr(member, name) for name in names} | counts
-
-
 def restart(parser: Parser, argv: list[str]) -> int:
     parser.add_argument("rank", nargs="?", metavar="RANK", help="the rank to replace, with its group")
     parser.add_argument("--rolling", action="store_true", help="replace all ranks, one group at a time")
@@ -67,7 +36,8 @@ def restart(parser: Parser, argv: list[str]) -> int:
     for name in ROLLING_SETTINGS:
         add_setting(changes, name, show_default=False)
     args = parser.read(argv)
-    settings = {name: str(parse_setting(name, value)) for name, value in given_settings(args).items()}
+    parsed = {name: parse_setting(name, value) for name, value in given_settings(args).items()}
+    settings = {name: shlex.join(v) if isinstance(v, tuple) else str(v) for name, v in parsed.items()}
     if args.rolling == (args.rank is not None):
         parser.error("give either a RANK or --rolling")
     if not args.rolling:

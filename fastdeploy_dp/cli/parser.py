@@ -47,7 +47,9 @@ class Parser(argparse.ArgumentParser):
     def _refuse_flag(self, name: str) -> NoReturn:
         known = [option for option in self._option_string_actions if option.startswith("--")]
         if canonical(name) in ENGINE_KEYS and "--config" in known:
-            raise ConfigError(f"{name} is a setting of external engines; put it in the --config file")
+            raise ConfigError(
+                f"{name} is a setting of external engines; put it after -- or in the --config file"
+            )
         longer = [option for option in known if len(name) > 4 and option.startswith(name)]
         if meant := nearest(name.lower(), known) or min(longer, key=len, default=None):
             raise ConfigError(f"unknown flag {name}; did you mean {meant}?")
@@ -73,7 +75,8 @@ def add_setting(group: "argparse._ActionsContainer", name: str, *, show_default:
     elif default not in (None, ()):
         about += f" (default: {default:g})" if isinstance(default, float) else f" (default: {default})"
     names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
-    metavar = "LIST" if default == () else "N" if setting.type in (int, float, int | None) else "VALUE"
+    is_list = default == () and setting.metadata["parse"] is not values.words
+    metavar = "LIST" if is_list else "N" if setting.type in (int, float, int | None) else "VALUE"
     group.add_argument(*map(flag, names), dest=name, default=argparse.SUPPRESS, metavar=metavar, help=about)
 
 

@@ -21,6 +21,9 @@ ROLLING_SETTINGS = (
     "kv_cache_tokens",
     "host_cache_tokens",
     "kernels",
+    "quantization",
+    "engine_bin",
+    "engine_args",
 )
 
 
@@ -38,16 +41,28 @@ class RoleConfig:
 
     dp: int = 1
     tp: int | None = None
+    engine_args: tuple[str, ...] = field(default=(), repr=False)  # after the deployment's own
+    engine_env: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
+
+
+_ROLE_KEYS: dict[str, Callable[[object], Any]] = {
+    "dp": integer(1, MAX_RANKS),
+    "tp": integer(1, MAX_RANKS),
+    "engine_args": values.words,
+    "engine_env": values.variables,
+}
+_ROLE_ALIASES = {**ALIASES, "args": "engine_args", "env": "engine_env"}
 
 
 def _role(value: object) -> RoleConfig:
     if isinstance(value, RoleConfig):
         return value
     section = value if isinstance(value, Mapping) else {"dp": value}
-    given = {ALIASES.get(key, key): item for key, item in section.items()}
-    if not given or given.keys() - {"dp", "tp"}:
-        raise ValueError("expected a number of ranks, or a section with dp and tp")
-    return RoleConfig(**{key: integer(1, MAX_RANKS)(item) for key, item in given.items()})
+    names = {key: str(key).strip().lower().replace("-", "_") for key in section}
+    given = {_ROLE_ALIASES.get(name, name): section[key] for key, name in names.items()}
+    if not given or given.keys() - _ROLE_KEYS.keys():
+        raise ValueError("expected a number of ranks, or a section with dp, tp, engine_args and engine_env")
+    return RoleConfig(**{key: _ROLE_KEYS[key](item) for key, item in given.items() if item is not None})
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,9 @@ class Config:
     )
     min_prefill_tokens: int = _setting(64, integer(1), "uncached tokens from which a prefill rank is used")
     head: str | None = _setting(None, values.address, "HOST:PORT at which launchers join one endpoint")
+    head_timeout: float = _setting(
+        600.0, values.seconds_or_off, "seconds that a launcher outlives its head, or off"
+    )
     advertise_host: str | None = _setting(None, text, "this host's address for other launchers")
     cluster_secret_file: str | None = _setting(None, text, "file with the secret that launchers share")
     # Not a flag, since other users could read it in the process list.
@@ -96,6 +114,25 @@ class Config:
         one_of("paddle", "fastdeploy", "vllm", "llama", "command"),
         "paddle (built in), fastdeploy, vllm, llama or command",
     )
+    engine_bin: str | None = _setting(None, text, "an external engine's program (default: found on PATH)")
+    engine_command: tuple[str, ...] = _setting(
+        (),
+        values.words,
+        "for --engine command: a template with {port}, {rank}, {devices}, {model}",
+        secret=True,
+    )
+    engine_args: tuple[str, ...] = _setting(
+        (), values.words, "more arguments for an external engine; also all after --", secret=True
+    )
+    engine_env: dict[str, str] = field(
+        default_factory=dict, repr=False, hash=False, metadata={"parse": values.variables}
+    )
+    attach: tuple[str, ...] = _setting(
+        (), list_of(values.server_url), "URLs of running servers to use as ranks", secret=True
+    )
+    engine_api_key: str | None = field(default=None, repr=False, metadata={"parse": values.token})
+    relay_only: bool = _setting(False, switch, "never continue an external engine's stream on another rank")
+    quantization: str | None = _setting(None, text, "int8 weights on a CPU, or an external engine's method")
     engine_options: dict[str, Any] = field(
         default_factory=dict, repr=False, hash=False, metadata={"parse": values.mapping}
     )
@@ -119,6 +156,7 @@ class Config:
         None, integer(1, 64), "API processes sharing --port (default: by ranks and cores)"
     )
     api_key: str | None = _setting(None, values.token, "bearer token; prefer FD_DP_API_KEY", secret=True)
+    cors_origins: tuple[str, ...] = _setting((), list_of(text), "web origins that may call the API, or *")
     routing: str = _setting(
         "cache-aware",
         one_of("cache-aware", "least-load", "round-robin"),
@@ -126,6 +164,8 @@ class Config:
     )
     max_concurrency: int = _setting(4096, integer(1), "open sequences in the deployment before 429")
     max_body_bytes: int = _setting(32 << 20, integer(1), "size of a request body before 413")
+    # `module:function`, called with each API server's app and gateway. It is how a platform adds routes.
+    api_extension: str | None = field(default=None, metadata={"parse": text})
 
     min_ready_ranks: int | None = _setting(None, integer(1), "ranks needed to start serving (default: all)")
     start_concurrency: int | None = _setting(None, integer(1), "ranks loading at once (default: all)")
@@ -143,6 +183,11 @@ class Config:
             default = {} if setting.default is MISSING else setting.default
             parsed = default if value is None else parse_setting(setting.name, value)
             object.__setattr__(self, setting.name, parsed)
+
+    @property
+    def is_external(self) -> bool:
+        """Whether ranks front another program's server."""
+        return self.engine != "paddle" or bool(self.attach)
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config)}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fastdeploy_dp.config.container_variables import read_container_variables
 from fastdeploy_dp.config.keys import canonical, nearest
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, Config, parse_setting
 from fastdeploy_dp.config.yaml_file import read_settings
@@ -12,18 +13,28 @@ from fastdeploy_dp.config.yaml_file import read_settings
 PREFIX = "FD_DP_"
 MULTI_API_SERVER = "FD_ENABLE_MULTI_API_SERVER"
 # Variables that steer the command line and are no part of a Config.
-_COMMAND_VARIABLES = ("config", "dry_run", "json", "url")
+_COMMAND_VARIABLES = ("config", "dry_run", "json", "url", "from_env")
 
 
-def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: str | None = None) -> Config:
-    """Raises ConfigError naming the flag, variable or line at fault."""
+def load_config(
+    flags: Mapping[str, Any], environ: Mapping[str, str], file: str | None = None, *, from_env: bool = False
+) -> Config:
+    """Raises ConfigError naming the flag, variable or line at fault.
+
+    With `from_env`, containers' plain variables count too, below our own.
+    """
     settings = read_settings(Path(file).expanduser()) if file else {}
     given = {name: parse_setting(name, value) for name, value in flags.items()}
-    for layer in (_from_environment(environ), given):
+    plain = read_container_variables(environ) if from_env else {}
+    for layer in (plain, _from_environment(environ), given):
         for name, value in layer.items():
             if name in ("prefill", "decode") and name in settings:
                 # A flag gives only the count; the rest of the file's section stands.
                 value = replace(settings[name], dp=value.dp)
+            elif name == "engine_options":
+                value = settings.get(name, {}) | value
+            elif name == "engine_args":
+                value = settings.get(name, ()) + value
             settings[name] = value
     return Config(**settings)
 
@@ -49,9 +60,13 @@ def unused_settings(cfg: Config, environ: Mapping[str, str]) -> list[str]:
         for variable, name in _our_variables(environ).items()
         if name not in known and (meant := nearest(name, known))
     ]
-    if cfg.engine == "paddle" and cfg.engine_options:
+    if cfg.is_external:
+        return warnings
+    if cfg.engine_options:
         keys = ", ".join(sorted(cfg.engine_options))
         warnings.append(f"the built-in engine ignores these keys, which are for external engines: {keys}")
-    if cfg.engine == "paddle" and "rdma" in cfg.cache_transfer_protocol:
+    if cfg.engine_args:
+        warnings.append("the built-in engine ignores extra engine arguments; choose another with --engine")
+    if "rdma" in cfg.cache_transfer_protocol:
         warnings.append("the built-in engine does not speak RDMA; it uses TCP on --rdma-comm-ports instead")
     return warnings

@@ -5,8 +5,10 @@ ValueError saying what it expected.
 """
 
 import math
+import shlex
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 T = TypeVar("T")
 
@@ -114,6 +116,47 @@ def mapping(value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError("expected a mapping of names to values")
     return {str(key): item for key, item in value.items()}
+
+
+def words(value: object) -> tuple[str, ...]:
+    """A list of arguments, or one text that is split as a shell would."""
+    try:
+        items = value if isinstance(value, (list, tuple)) else shlex.split(str(value))
+    except ValueError as error:
+        raise ValueError(f"expected arguments as for a shell ({str(error).lower()})") from None
+    if any(isinstance(item, (list, tuple, dict)) or "\0" in str(item) for item in items):
+        raise ValueError("expected plain arguments; put JSON in quotes")
+    return tuple(map(str, items))
+
+
+def variables(value: object) -> dict[str, str]:
+    """A mapping, or NAME=VALUE words."""
+    pairs = value.items() if isinstance(value, Mapping) else (word.split("=", 1) for word in words(value))
+    found = {}
+    for name, *rest in pairs:
+        if not rest or not str(name).isidentifier():
+            raise ValueError("expected NAME=VALUE pairs")
+        found[str(name)] = words(rest)[0]
+    return found
+
+
+def server_url(value: object) -> str:
+    """Without /v1, whether or not it was given."""
+    url = text(value).rstrip("/").removesuffix("/v1")
+    parts = urlsplit(url := url if "://" in url else f"http://{url}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
+        raise ValueError("expected a URL like http://127.0.0.1:8001")
+    if parts.username:
+        raise ValueError("expected a URL without a login (the key goes in FD_DP_ENGINE_API_KEY)")
+    return url
+
+
+def seconds_or_off(value: object) -> float:
+    """Off is 0."""
+    try:
+        return 0.0 if str(value).strip().lower() in ("0", "0.0", "off", "never") else seconds(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or off") from None
 
 
 port = integer(1, 65535)

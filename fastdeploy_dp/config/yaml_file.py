@@ -62,6 +62,8 @@ def _settings(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
             continue
         if name == "engine_options":
             options |= parse_setting(name, _typed(loader, node, where), f"{where}: {name}")
+        elif name == "quantization" and str(node.value).strip().lower() != "int8":
+            options[name] = _typed(loader, node, where)  # as in FastDeploy's files
         elif name in SETTINGS:
             settings[name] = parse_setting(name, _as_written(node), f"{where}: {name}")
         elif name not in ENGINE_KEYS and (meant := nearest(name) or nearest(name, ENGINE_KEYS)):
@@ -86,7 +88,7 @@ def _typed(loader: yaml.SafeLoader, node: yaml.Node, where: str) -> object:
 def _as_written(node: yaml.Node) -> object:
     """Scalars stay text: YAML's own typing would turn the key 0123 into 83, and the name 1.10 into 1.1."""
     if isinstance(node, yaml.MappingNode):
-        return {canonical(str(key.value)): _as_written(value) for key, value in node.value}
+        return {str(key.value): _as_written(value) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):
         return [_as_written(item) for item in node.value]
     return node.value

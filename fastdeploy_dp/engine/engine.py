@@ -60,6 +60,7 @@ class Engine:
             WeightCache(cache_dir, folder, on_phase, on_progress),
             threads=threads,
             kv_blocks=kv_blocks,
+            quantization=cfg.quantization,
         )
         self.kv_blocks = kernels.kv_blocks
         self.max_model_len = _model_length(cfg, spec, self.kv_blocks)

@@ -53,6 +53,7 @@ class Exchange(ABC):
         leaving = asyncio.create_task(self._notice_leaving(receive))
         try:
             for job in self._jobs:
+                job.wanted_rank = scope["state"].get("wanted_rank")
                 self._dispatcher.submit(job)
             await self._respond(scope, receive, send)
         finally:

@@ -11,15 +11,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fastdeploy_dp.gateway.api_error import ApiError
 
-PROBES = ("/health", "/live")
-_POLLED = (*PROBES, "/status", "/metrics")  # asked for so often that they would bury the log
+# Asked for so often that they would bury the log.
+_POLLED = ("/health", "/live", "/ping", "/status", "/metrics")
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 
 log = logging.getLogger(__name__)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, open_paths: set[str]) -> None:
+        self._open_paths = open_paths
         self._app = app
         self._key = api_key.encode() if api_key else None
 
@@ -39,7 +40,7 @@ class Gate:
 
         state = scope["state"] = {"summary": ""}
         try:
-            if scope["path"] in PROBES or self._admits(headers.get(b"authorization", b"")):
+            if scope["path"] in self._open_paths or self._admits(headers.get(b"authorization", b"")):
                 await self._app(scope, receive, send_with_id)
             else:
                 message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -31,6 +32,7 @@ class Gateway:
         self.membership = Membership(-1, "starting", [], [], [], {}, None)
         self.models: dict[str, ServedModel] = {}
         self.launcher_heard = time.monotonic()
+        self.watchers: list[Callable[[Membership], None]] = []  # called with each new membership
         self._changed = asyncio.Event()
         self._exchanges: set[Exchange] = set()
         self._open_requests = 0
@@ -50,8 +52,28 @@ class Gateway:
             model.max_len = min(lengths, default=model.max_len)
         self.membership = membership
         self.dispatcher.follow(membership)
+        for watcher in self.watchers:
+            watcher(membership)
         self._changed.set()
         self._changed = asyncio.Event()
+
+    @property
+    def names(self) -> list[str]:
+        """All that a request's `model` may say, adapters included."""
+        announced = (name for link in self.dispatcher.links.values() for name in link.announcement.models)
+        return list(
+            filter(None, dict.fromkeys([*self.membership.names, *announced, *self.membership.adapters.calls]))
+        )
+
+    @property
+    def tasks(self) -> set[str]:
+        """What the ready ranks can do."""
+        return {task for link in self.dispatcher.links.values() for task in link.announcement.tasks}
+
+    @property
+    def max_model_len(self) -> int | None:
+        announced = [link.announcement.max_model_len for link in self.dispatcher.links.values()]
+        return min(announced or [model.max_len for model in self.models.values()], default=0) or None
 
     def pulse(self) -> Pulse:
         busy = [rank for rank, link in self.dispatcher.links.items() if link.jobs or link.lent]
@@ -66,7 +88,7 @@ class Gateway:
             raise ApiError(503, f"the deployment is {self.membership.stage}", code=self.membership.stage)
 
     def check_name(self, name: str) -> None:
-        if name not in self.membership.names:
+        if name not in self.membership.names and name not in self.names:
             message = f"model: {name!r:.200} is not served here; use {self.membership.names[0]!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
@@ -87,7 +109,7 @@ class Gateway:
             name = request.model or self.membership.names[0]
             self.check_name(name)
             self._admit_choices(request, held)
-            model = await self._choose_model(arrived)
+            model = await self.choose_model(arrived)
             self._models_in_use[model.version] += 1
             held.callback(self._models_in_use.subtract, [model.version])
             prepared = model.prepare(request) if inline else await asyncio.to_thread(model.prepare, request)
@@ -117,7 +139,7 @@ class Gateway:
             raise ApiError(429, message, code="overloaded")
         held.callback(self.tally.server.add, Column.OPEN, -sequences)
 
-    async def _choose_model(self, arrived: float) -> ServedModel:
+    async def choose_model(self, arrived: float) -> ServedModel:
         """There are two only while a rolling restart changes the model."""
         while not (version := self.membership.awaited_model or self.dispatcher.least_busy_model()):
             left = arrived + self.cfg.failover_timeout - time.monotonic()

@@ -44,6 +44,7 @@ class Job:
     last_token_at: float = 0.0
     waiting_since: float = 0.0
     rank: int | None = None  # that has it, or had it last
+    wanted_rank: int | None = None  # to use for as long as it is ready
     key: int | None = None  # of the attempt under way
     backlog: int = 0  # tokens that the attempt has to compute before its first output
     lease: Lease | None = None

@@ -105,8 +105,9 @@ class Placer:
         return None if pools.untried else direct
 
     def _choose(self, router: Router, job: Job, candidates: Candidates) -> int:
-        if self._own_rank is not None and candidates.bits >> self._own_rank & 1:
-            return self._own_rank
+        for rank in (job.wanted_rank, self._own_rank):
+            if rank is not None and candidates.bits >> rank & 1:
+                return rank
         return router.choose(job.block_names(), candidates, *self._tally.loads(candidates.bits.bit_length()))
 
     def _at(self, rank: int, job: Job, *, hand_off: bool = False) -> Place:

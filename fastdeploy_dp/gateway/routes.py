@@ -1,20 +1,20 @@
 """The HTTP routes."""
 
+import pkgutil
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.gateway.gate import Gate
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.metrics import DeploymentMetrics
+from fastdeploy_dp.gateway.monitoring import add_monitoring_routes
+from fastdeploy_dp.gateway.relay_routes import add_relay_routes
 from fastdeploy_dp.gateway.schema import ChatRequest, CompletionRequest
-from fastdeploy_dp.gateway.status import status
 
 
 class _Generate:
@@ -43,27 +43,28 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 def make_app(gateway: Gateway) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state.open_paths = {"/health", "/live"}  # that need no key
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
-    app.add_route("/v1/chat/completions", _Generate(gateway, ChatRequest), ["POST"])  # type: ignore[arg-type]
-    app.add_route("/v1/completions", _Generate(gateway, CompletionRequest), ["POST"])  # type: ignore[arg-type]
-    registry = CollectorRegistry()
-    registry.register(DeploymentMetrics(gateway))
+    if gateway.cfg.is_external:
+        add_relay_routes(app, gateway)
+    else:
+        for path, shape in (("/v1/chat/completions", ChatRequest), ("/v1/completions", CompletionRequest)):
+            app.add_route(path, _Generate(gateway, shape), ["POST"])  # type: ignore[arg-type]
     started = int(time.time())
 
     def card(name: str) -> dict[str, Any]:
-        max_len = min((model.max_len for model in gateway.models.values()), default=None)
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "fastdeploy_dp",
-            "max_model_len": max_len,
+            "max_model_len": gateway.max_model_len,
         }
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in gateway.membership.names]})
+        return json_response({"object": "list", "data": [card(name) for name in gateway.names]})
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Response:
@@ -83,12 +84,7 @@ def make_app(gateway: Gateway) -> ASGIApp:
             raise ApiError(503, "the launcher has stopped responding")
         return json_response({"status": "ok"})
 
-    @app.get("/status")
-    async def show_status() -> Response:
-        return json_response(status(gateway))
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4; charset=utf-8")
-
-    return Gate(app, gateway.cfg.api_key)
+    add_monitoring_routes(app, gateway)
+    if gateway.cfg.api_extension:
+        pkgutil.resolve_name(gateway.cfg.api_extension)(app, gateway)
+    return Gate(app, gateway.cfg.api_key, app.state.open_paths)

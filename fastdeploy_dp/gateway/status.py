@@ -32,7 +32,7 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
         "devices": member.devices,
         "node_id": member.node_id,
         "pid": member.pid,
-        "engine_pid": member.pid,  # the built-in engine runs inside its ExpertService
+        "engine_pid": (link and link.announcement.engine_pid) if gateway.cfg.is_external else member.pid,
         "model_version": link and link.announcement.model_version,
         "restarts": member.restarts,
         "running": load.running,

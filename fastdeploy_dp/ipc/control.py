@@ -4,13 +4,15 @@ from typing import Literal
 
 import msgspec
 
-from fastdeploy_dp.ipc.messages import KvPeer, Load
+from fastdeploy_dp.ipc.messages import AdapterCall, Adapters, KvPeer, Load
 
 CONTROL_SOCKET = "control.sock"  # in the run folder
 MAX_LINE_BYTES = 16 << 20
 
 RankState = Literal["starting", "ready", "draining", "restarting", "failed"]
 Stage = Literal["starting", "serving", "draining"]
+# How an external engine's prefill and decode ranks get a request: one after the other, or both at once.
+Pairing = Literal["in turn", "together"]
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -36,6 +38,12 @@ class Announcement(_Message, frozen=True):
     max_model_len: int
     kv_blocks: int
     kv_peer: KvPeer | None  # None without a cache manager
+    tasks: tuple[str, ...] = ("generate",)  # or embed, rerank, score, classify
+    # The rest is for an external engine.
+    engine_pid: int | None = None
+    models: list[str] = []  # the names that it answers to
+    pairing: Pairing | None = None
+    registration: str = ""  # JSON that tells its partner in a pair how to reach it
 
 
 class Beat(_Message, frozen=True):
@@ -61,7 +69,14 @@ class Failed(_Message, frozen=True):
     exit_code: int = 1
 
 
-decode_from_child = msgspec.json.Decoder(Phase | Announcement | Beat | Pulse | Failed).decode
+class SetAdapter(_Message, frozen=True):
+    """From an API server: an adapter that every rank is to have from now on, or with None no longer."""
+
+    name: str
+    call: AdapterCall | None
+
+
+decode_from_child = msgspec.json.Decoder(Phase | Announcement | Beat | Pulse | Failed | SetAdapter).decode
 
 
 # To API servers.
@@ -96,6 +111,7 @@ class Membership(_Message, frozen=True):
     names: list[str]  # that clients may use for the model, newest first
     models: dict[str, str]  # version to folder
     awaited_model: str | None  # the version to wait for while no rank is ready; None if that is not settled
+    adapters: Adapters = Adapters(0, {})
 
 
 decode_membership = msgspec.json.Decoder(Membership).decode

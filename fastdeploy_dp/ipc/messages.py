@@ -70,6 +70,20 @@ class Trial(msgspec.Struct, frozen=True, tag=True):
     source: KvPeer
 
 
+class AdapterCall(msgspec.Struct, frozen=True):
+    """The request that gives an external engine a LoRA adapter."""
+
+    path: str
+    body: str
+
+
+class Adapters(msgspec.Struct, frozen=True, tag=True):
+    """All that a rank is to have. Several API servers send this, so only the newest counts."""
+
+    changed_ns: int
+    calls: dict[str, AdapterCall]
+
+
 # To an API server.
 
 

@@ -6,12 +6,13 @@ Since the socket outlives the process, clients that connect during a restart wai
 import asyncio
 import socket
 import time
+from collections.abc import Callable
 
 import msgspec
 
 from fastdeploy_dp.config.orders import ApiServerOrders
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.ipc.control import ApiServerInfo, Pulse, decode_from_child
+from fastdeploy_dp.ipc.control import ApiServerInfo, Pulse, SetAdapter, decode_from_child
 from fastdeploy_dp.launcher.node import STOP_GRACE, Node, cancel
 from fastdeploy_dp.launcher.policy import WATCH_INTERVAL, Silence, backoff, strikes_after
 from fastdeploy_dp.procs.child import Child
@@ -20,7 +21,14 @@ REPEAT_INTERVAL = 2.0
 
 
 class ApiServer:
-    def __init__(self, node: Node, orders: ApiServerOrders, listener: socket.socket) -> None:
+    def __init__(
+        self,
+        node: Node,
+        orders: ApiServerOrders,
+        listener: socket.socket,
+        set_adapter: Callable[[SetAdapter], None],
+    ) -> None:
+        self._set_adapter = set_adapter
         self.port: int = listener.getsockname()[1]
         self.pulse: Pulse | None = None  # None while no process is up
         self._node = node
@@ -51,6 +59,8 @@ class ApiServer:
         if isinstance(message, Pulse) and message != self.pulse:
             self.pulse = message
             self._node.wake()
+        elif isinstance(message, SetAdapter):
+            self._set_adapter(message)
 
     async def _supervise(self) -> None:
         strikes = 0

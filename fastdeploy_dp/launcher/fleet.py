@@ -1,6 +1,7 @@
 """The node's groups and API servers, and the membership that the launcher publishes about them."""
 
 import asyncio
+import time
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
-from fastdeploy_dp.ipc.control import Member, Membership, Pulse, Stage, to_line
+from fastdeploy_dp.ipc.control import Member, Membership, Pulse, SetAdapter, Stage, to_line
+from fastdeploy_dp.ipc.messages import Adapters
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.launcher.api_server import ApiServer
 from fastdeploy_dp.launcher.group import Group
@@ -28,6 +30,7 @@ class Fleet:
         self.guests: dict[str, Guest] = {}  # launchers that have joined this one
         self.names = [cfg.served_model_name or cfg.model]
         self.changing_model = False
+        self._adapters = Adapters(0, {})
         self.ready_signal = IPCSignal(READY_SIGNAL, np.zeros(ranks, np.int32), np.int32, node.suffix)
         self._node = node
         self._loading = asyncio.Semaphore(cfg.start_concurrency or MAX_RANKS)
@@ -77,6 +80,11 @@ class Fleet:
         self.stage = stage
         self._node.changed()
 
+    def set_adapter(self, order: SetAdapter) -> None:
+        calls = {**self._adapters.calls, order.name: order.call}
+        self._adapters = Adapters(time.time_ns(), {name: call for name, call in calls.items() if call})
+        self._node.changed()
+
     def add(self, plans: Iterable[RankPlan], release: Release) -> list[Group]:
         """Starts these ranks in parallel."""
         added = [
@@ -110,6 +118,7 @@ class Fleet:
             names=self.names,
             models=models,
             awaited_model=None if self.changing_model else next(iter(models), None),
+            adapters=self._adapters,
         )
 
     def _on_change(self) -> None:

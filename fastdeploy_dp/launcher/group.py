@@ -75,8 +75,9 @@ class Group:
         if survivor := await self._end_processes():
             return self._wedged(survivor)
         async with self._loading:
+            plans = self.release.for_one_life([rank.plan for rank in self.ranks])
             for rank in self.ranks:
-                rank.spawn(self.release)
+                rank.spawn(self.release, plans)
             fault = await self._await_ready(cfg.startup_timeout)
         uptime = None
         if fault is None:

@@ -13,7 +13,7 @@ from fastdeploy_dp.procs.logs import Console, Log
 from fastdeploy_dp.procs.orphans import Orphanage
 
 STOP_GRACE = 2.0
-_NOT_FOR_CHILDREN = ("FD_DP_API_KEY", "FD_DP_CLUSTER_SECRET", "NOTIFY_SOCKET")
+_NOT_FOR_CHILDREN = ("FD_DP_API_KEY", "FD_DP_CLUSTER_SECRET", "FD_DP_ENGINE_API_KEY", "NOTIFY_SOCKET")
 
 
 class Node:

@@ -51,14 +51,15 @@ class Rank:
         self.state = state
         self._node.changed()
 
-    def spawn(self, release: Release) -> None:
+    def spawn(self, release: Release, group: tuple[RankPlan, ...]) -> None:
         self._earlier_prefill_tokens += self.beat.load.prefill_tokens
         self._forget_process()
         self.log.tail.clear()
         self._starts += 1
         self._epoch = next(self._node.epochs)
+        node, plan = self._node, next(plan for plan in group if plan.rank == self.plan.rank)
         orders = RankOrders(
-            release.rank_cfg, self.plan, self._node.suffix, release.version, self._epoch, self._node.joined
+            release.rank_cfg, plan, node.suffix, release.version, self._epoch, node.joined, group
         )
         self.child = self._node.spawn(
             "fastdeploy_dp.service", msgspec.json.encode(orders), self._on_message, self.log

@@ -4,12 +4,14 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fastdeploy_dp.checkpoint.download import local_folder
 from fastdeploy_dp.checkpoint.identity import model_identity
 from fastdeploy_dp.checkpoint.model_spec import read_spec
-from fastdeploy_dp.config.plan import Plan
+from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.host.memory import with_cache_sizes
+from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.launcher.node import Node
 
@@ -25,6 +27,16 @@ class Release:
     def name(self) -> str:
         return self.asked.served_model_name or self.asked.model
 
+    def for_one_life(self, group: list[RankPlan]) -> tuple[RankPlan, ...]:
+        """The plans with which a group's ranks start."""
+        return tuple(group)
+
+
+def check_engine(cfg: Config, plan: Plan) -> None:
+    """What can be found wrong before anything starts. Raises ConfigError or StartupError."""
+    check_paddle()
+    local_folder(cfg.model)
+
 
 def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Release:
     """Raises StartupError if the ranks would not fit in memory, or ConfigError."""
@@ -34,7 +46,8 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
         capacity = rank_cfg.kv_cache_tokens // BLOCK_SIZE * BLOCK_SIZE
         rank_cfg = replace(rank_cfg, max_model_len=min(read_spec(folder).max_positions, capacity))
     # The length is part of the version, since a stream cannot move to a rank that it does not fit.
-    return Release(cfg, rank_cfg, folder, f"{model_identity(folder)}-{rank_cfg.max_model_len or 'auto'}")
+    parts = model_identity(folder), cfg.quantization, rank_cfg.max_model_len or "auto"
+    return Release(cfg, rank_cfg, folder, "-".join(str(part) for part in parts if part))
 
 
 def resized(release: Release, plan: Plan, free_memory: int) -> Release:
@@ -45,6 +58,7 @@ def resized(release: Release, plan: Plan, free_memory: int) -> Release:
 
 async def fetch(node: Node, cfg: Config) -> Path:
     """Takes as long as the download does; the hub client has its own timeouts for a dead connection."""
+    node.log.write(f"fetching {cfg.model}")
     lines: list[bytes] = []
     child = node.spawn(
         "fastdeploy_dp.checkpoint", json.dumps([cfg.model, cfg.revision]).encode(), lines.append, log=None

@@ -5,16 +5,12 @@ import ipaddress
 import secrets
 import socket
 from contextlib import ExitStack
-from dataclasses import replace
 
-from fastdeploy_dp.checkpoint.download import local_folder
 from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.orders import ApiServerOrders
+from fastdeploy_dp.config.orders import ApiServerOrders, without_engine_settings
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
-from fastdeploy_dp.config.support import check_supported
 from fastdeploy_dp.errors import ConfigError, StartupError
-from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.ipc.ledger import open_ledger
 from fastdeploy_dp.ipc.run_folder import RunFolder, sweep_abandoned
 from fastdeploy_dp.ipc.url import base_url
@@ -30,7 +26,7 @@ from fastdeploy_dp.launcher.head_link import HeadLink
 from fastdeploy_dp.launcher.log_folder import claim_log_folder
 from fastdeploy_dp.launcher.node import Node, cancel
 from fastdeploy_dp.launcher.operations import Operations
-from fastdeploy_dp.launcher.release import fetch, make_release
+from fastdeploy_dp.launcher.release import check_engine, fetch, make_release
 from fastdeploy_dp.launcher.stop_request import StopRequest
 from fastdeploy_dp.procs.logs import Console
 from fastdeploy_dp.procs.orphans import end_marked
@@ -40,9 +36,7 @@ PROGRESS_INTERVAL = 5.0
 
 def serve(cfg: Config, host: Host, plan: Plan) -> None:
     """Runs in the main thread until a signal stops it. Raises StartupError or ConfigError."""
-    check_supported(cfg)
-    check_paddle()
-    local_folder(cfg.model)
+    check_engine(cfg, plan)
     cfg, cluster = find_place(cfg)
     asyncio.run(_serve(cfg, host, plan, cluster))
 
@@ -117,16 +111,15 @@ class _Supervisor:
     def _start_api_servers(self) -> None:
         if not self._cfg.api_key and not ipaddress.ip_address(self._address).is_loopback:
             self._node.log.write(f"warning: listening on {self._address} without a key; set FD_DP_API_KEY")
-        cfg, count = replace(self._cfg, engine_options={}), len(self._listeners)
+        cfg, count = without_engine_settings(self._cfg), len(self._listeners)
         for index, listener in enumerate(self._listeners):
             own_rank = self._plan.ranks[index].rank if self._plan.server_per_rank else None
             orders = ApiServerOrders(cfg, self._node.suffix, index, count, listener.fileno(), own_rank)
-            self._fleet.api_servers.append(ApiServer(self._node, orders, listener))
+            self._fleet.api_servers.append(ApiServer(self._node, orders, listener, self._fleet.set_adapter))
         self._node.changed()
 
     async def _start(self) -> None:
         node, fleet, cfg = self._node, self._fleet, self._cfg
-        node.log.write(f"fetching {cfg.model}")
         release = make_release(cfg, await fetch(node, cfg), self._plan, self._host.free_memory)
         fleet.add(self._plan.ranks, release)
         needed = cfg.min_ready_ranks or len(fleet.ranks)
@@ -140,15 +133,17 @@ class _Supervisor:
             return fleet.ready_ranks >= needed and len(fleet.pulses) == len(fleet.followers)
 
         await node.until(enough)
+        if cfg.attach and not cfg.served_model_name:
+            fleet.names = next(r.announcement.models for r in fleet.ranks if r.announcement)[:1]
         fleet.enter("serving")
         self._control.operations = Operations(node, fleet, self._host, self._plan, release)
         await node.until(lambda: fleet.acknowledged)
         urls = [base_url(self._address, port) for port in dict.fromkeys(s.port for s in fleet.api_servers)]
         if node.joined:
-            node.console.show(f"\nServing {release.name} through the head at {cfg.head}\n", 1)
+            node.console.show(f"\nServing {fleet.names[0]} through the head at {cfg.head}\n", 1)
         else:
-            node.console.show(banner(release.name, fleet.ready_ranks, urls, has_key=bool(cfg.api_key)), 1)
-        systemd.notify("READY=1", f"STATUS=serving {release.name}")
+            node.console.show(banner(fleet.names[0], fleet.ready_ranks, urls, has_key=bool(cfg.api_key)), 1)
+        systemd.notify("READY=1", f"STATUS=serving {fleet.names[0]}")
 
     async def _show_progress(self) -> None:
         """Each rank's own phases appear in its log; this is the overview."""

@@ -20,7 +20,6 @@ from fastdeploy_dp.config.orders import RankOrders
 from fastdeploy_dp.config.plan import RankPlan, make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import load_config
-from fastdeploy_dp.config.support import check_supported
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
@@ -179,7 +178,6 @@ class ExpertService:
         )
 
     def _boot_engine(self, model: Path) -> "Engine":
-        check_supported(self.cfg)
         check_paddle()
         occupy(self.plan)
         self._enter("importing PaddlePaddle")

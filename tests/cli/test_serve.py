@@ -142,6 +142,9 @@ def test_help_lists_every_setting(cli):
     assert [name for name in (*SETTINGS, *ALIASES) if flag(name) not in words] == [
         "cluster_secret",
         "engine_options",
+        "engine_env",
+        "engine_api_key",
+        "api_extension",
     ]
 
 

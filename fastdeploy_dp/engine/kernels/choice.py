@@ -42,6 +42,7 @@ def load_kernels(
     *,
     threads: int,
     kv_blocks: int | None,
+    quantization: str | None = None,
 ) -> Kernels:
     """`kind` is "gpu", or for a CPU "tuned" or "plain". Raises StartupError."""
     if kind == "gpu":

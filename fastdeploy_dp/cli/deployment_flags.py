@@ -1,0 +1,54 @@
+"""The flags of every command that starts a deployment."""
+
+import argparse
+import os
+import sys
+
+from fastdeploy_dp.cli.parser import Parser, add_setting, add_switch, given_settings, is_on, variable
+from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
+from fastdeploy_dp.config.sources import load_config, unused_settings
+
+# The help's headings, each under the name of the first setting that it covers.
+_HEADINGS = {
+    "model": "model",
+    "dp": "layout",
+    "splitwise_role": "prefill and decode",
+    "engine": "engine",
+    "host": "API",
+    "min_ready_ranks": "supervision",
+}
+
+
+def read_deployment_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
+    """Adds them to the command's own, and parses all. Raises ConfigError."""
+    parser.epilog = (
+        "Every flag is also a variable FD_DP_<FLAG>, and every setting a key of the --config file. Flags "
+        "beat variables, which beat the file. A switch is turned off by --no-SWITCH or --SWITCH=false."
+    )
+    parser.add_argument("--config", metavar="FILE", help="YAML file with the flags' names as keys")
+    add_switch(parser, "from_env", "also read containers' plain variables: MODEL_NAME, PORT, ...")
+    for name, setting in SETTINGS.items():
+        if name in _HEADINGS:
+            group = parser.add_argument_group(_HEADINGS[name])
+        if "about" in setting.metadata:
+            add_setting(group, name)
+    split = argv.index("--") if "--" in argv else len(argv)
+    args = parser.read(argv[:split])
+    if passed_on := argv[split + 1 :]:
+        args.engine_args = (*parse_setting("engine_args", getattr(args, "engine_args", ())), *passed_on)
+    return args
+
+
+def deployment_config(args: argparse.Namespace) -> Config:
+    """Merges the flags with variables and file, and warns of what has no effect. Raises ConfigError."""
+    file = args.config or variable("config")
+    cfg = load_config(given_settings(args), os.environ, file, from_env=is_on(args, "from_env"))
+    warn(*unused_settings(cfg, os.environ))
+    if "api_key" in args:
+        warn("other users of this machine can read --api-key in the process list; set FD_DP_API_KEY instead")
+    return cfg
+
+
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)

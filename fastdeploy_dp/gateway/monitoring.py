@@ -1,0 +1,22 @@
+"""The routes that show how the deployment is doing."""
+
+from fastapi import FastAPI, Response
+from prometheus_client import CollectorRegistry, generate_latest
+
+from fastdeploy_dp.gateway.api_error import json_response
+from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.metrics import DeploymentMetrics
+from fastdeploy_dp.gateway.status import status
+
+
+def add_monitoring_routes(app: FastAPI, gateway: Gateway) -> None:
+    registry = CollectorRegistry()
+    registry.register(DeploymentMetrics(gateway))
+
+    @app.get("/status")
+    async def show_status() -> Response:
+        return json_response(status(gateway))
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4; charset=utf-8")
