@@ -47,9 +47,7 @@ class Parser(argparse.ArgumentParser):
     def _refuse_flag(self, name: str) -> NoReturn:
         known = [option for option in self._option_string_actions if option.startswith("--")]
         if canonical(name) in ENGINE_KEYS and "--config" in known:
-            raise ConfigError(
-                f"{name} is a setting of external engines; put it after -- or in the --config file"
-            )
+            raise ConfigError(f"{name} is for external engines; put it in the --config file or after --")
         longer = [option for option in known if len(name) > 4 and option.startswith(name)]
         if meant := nearest(name.lower(), known) or min(longer, key=len, default=None):
             raise ConfigError(f"unknown flag {name}; did you mean {meant}?")

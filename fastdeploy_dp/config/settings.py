@@ -118,7 +118,7 @@ class Config:
     engine_command: tuple[str, ...] = _setting(
         (),
         values.words,
-        "for --engine command: a template with {port}, {rank}, {devices}, {model}",
+        "for --engine command, with {port}, {rank}, {devices}, {model}",
         secret=True,
     )
     engine_args: tuple[str, ...] = _setting(
