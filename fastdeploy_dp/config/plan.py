@@ -1,7 +1,7 @@
 """The one pure function that gives each rank its devices and ports."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from fastdeploy_dp.config.devices import Devices, Host, choose_devices
@@ -53,6 +53,8 @@ class Plan:
 
 def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
     """Raises ConfigError for a layout that cannot work."""
+    if cfg.nnodes == 1 and cfg.head:
+        cfg = replace(cfg, node_rank=0)  # a higher one only says that this launcher is not the head
     if cfg.node_rank >= cfg.nnodes:
         raise ConfigError(f"--node-rank {cfg.node_rank} needs --nnodes of at least {cfg.node_rank + 1}")
     devices = choose_devices(cfg, host, dry_run=dry_run)

@@ -141,9 +141,9 @@ def test_help_lists_every_setting(cli):
     words = cli("serve", "--help").out.split()
     assert [name for name in (*SETTINGS, *ALIASES) if flag(name) not in words] == [
         "cluster_secret",
-        "engine_options",
         "engine_env",
         "engine_api_key",
+        "engine_options",
         "api_extension",
     ]
 
