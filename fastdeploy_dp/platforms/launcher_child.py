@@ -1,0 +1,31 @@
+"""A launcher as `LauncherProcess` starts it: `python -m launcher_child PARENT_PID < CONFIG`."""
+
+import ctypes
+import os
+import signal
+import sys
+
+import msgspec
+
+from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import UserError
+from fastdeploy_dp.host.survey import survey
+from fastdeploy_dp.launcher import supervisor
+
+_PR_SET_PDEATHSIG = 1
+
+# Not a pipe's end, which the parent's forked children would hold open. The keepers then end the rest.
+ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+if os.getppid() != int(sys.argv[1]):
+    sys.exit(1)
+try:
+    cfg = msgspec.json.decode(sys.stdin.buffer.read(), type=Config)
+    host = survey(accelerators=cfg.device != "cpu")
+    plan = make_plan(cfg, host)
+    if plan.notice:
+        print(f"warning: {plan.notice}", file=sys.stderr)
+    supervisor.serve(cfg, host, plan)
+except UserError as error:
+    print(f"error: {error}", file=sys.stderr)
+    sys.exit(error.exit_code)
