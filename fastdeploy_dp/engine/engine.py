@@ -89,13 +89,13 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting)
+        return bool(self._scheduler.running or self._scheduler.queued)
 
     def load(self) -> Load:
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=scheduler.queued,
             kv_blocks_used=self.pool.used,
             prefill_tokens=self._prefill_tokens,
             restored_tokens=scheduler.restored_tokens,

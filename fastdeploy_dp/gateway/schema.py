@@ -52,6 +52,7 @@ class Generation(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    service_tier: str | None = None
     echo: bool = False
     return_token_ids: bool = False
     stream: bool = False

@@ -162,6 +162,7 @@ def _sampling(request: AnyRequest, max_tokens: int) -> Sampling:
         ignore_eos=request.ignore_eos,
         logprobs=logprobs,
         prompt_logprobs=request.echo and logprobs is not None,
+        flex=request.service_tier == "flex",
     )
 
 

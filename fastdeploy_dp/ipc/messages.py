@@ -23,6 +23,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to list beside each token
     prompt_logprobs: bool = False
+    flex: bool = False  # yields to the requests that are not
 
 
 class KvPeer(msgspec.Struct, frozen=True):
