@@ -4,6 +4,8 @@ import mmap
 import os
 import secrets
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 from fastdeploy_dp.errors import StartupError
@@ -12,6 +14,17 @@ from fastdeploy_dp.errors import StartupError
 def trial_pattern(token: str) -> bytes:
     """What follows the last block, for peers to fetch as a test of the way."""
     return token.encode() * 128
+
+
+@contextmanager
+def reserving(size: int) -> Iterator[None]:
+    """Around the calls that map `size` bytes of KV cache. Raises StartupError."""
+    try:
+        yield
+    except (OSError, OverflowError):
+        raise StartupError(
+            f"cannot reserve {size / 1e9:.1f} GB for the KV cache; lower --kv-cache-tokens"
+        ) from None
 
 
 class SharedBlocks:
@@ -27,13 +40,9 @@ class SharedBlocks:
         self.descriptor = os.memfd_create(f"kv-{self.token}")
         weakref.finalize(self, os.close, self.descriptor)
         size = count * block_bytes
-        try:
+        with reserving(size):
             os.pwrite(self.descriptor, trial_pattern(self.token), size)
             self.memory = mmap.mmap(self.descriptor, size)
-        except (OSError, OverflowError):
-            raise StartupError(
-                f"cannot reserve {size / 1e9:.1f} GB for the KV cache; lower --kv-cache-tokens"
-            ) from None
 
     def discard(self, block: int) -> None:
         """Gives back the memory of the pages that lie wholly inside a block."""

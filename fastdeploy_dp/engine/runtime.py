@@ -1,6 +1,7 @@
 """Imports Paddle without the marks that it leaves on a process. The engine takes Paddle from here."""
 
 import ctypes
+import gc
 import logging
 import os
 import signal
@@ -27,6 +28,18 @@ def _root_logger_kept() -> Iterator[None]:
     logging.root.setLevel(level)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The import makes a few hundred thousand objects that stay, and each collection would walk them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _restore_signal_handlers() -> None:
     # Paddle's handlers report SIGTERM as a crash. It installs them behind Python's back, so Python still
     # knows the ones that were there.
@@ -43,7 +56,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 # Paddle warns about any other value. The kernels get their thread count as an argument.
 os.environ["OMP_NUM_THREADS"] = "1"
 
-with warnings.catch_warnings(), _root_logger_kept():
+with warnings.catch_warnings(), _root_logger_kept(), _collector_paused():
     warnings.filterwarnings("ignore", "No ccache found")
     import paddle
 

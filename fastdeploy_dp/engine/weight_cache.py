@@ -1,14 +1,12 @@
 """A model's matrices as the CPU kernels want them, in one file that all ranks map."""
 
-import fcntl
 import math
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
-from typing import IO, Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +14,7 @@ from numpy.typing import NDArray
 from fastdeploy_dp.checkpoint.download import check_disk_space
 from fastdeploy_dp.checkpoint.model_spec import model_version
 from fastdeploy_dp.checkpoint.tensor_file import Layout, map_tensors, write_tensors
+from fastdeploy_dp.engine.cache_files import locked, mark_used, remove_unused, write_atomically
 from fastdeploy_dp.engine.weights import Matrix
 from fastdeploy_dp.errors import StartupError
 
@@ -51,39 +50,34 @@ class WeightCache:
         layouts = {name: packing.layout(matrix) for name, matrix in matrices.items()}
         if packed := self._read(path, layouts):
             return packed
+        announced = False
+
+        def keep_waiting() -> bool:
+            nonlocal announced
+            if not announced:
+                self.on_phase("waiting for packed weights")
+            announced = True
+            self.on_progress()
+            return True  # the start-up deadline bounds a holder that hangs
+
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with (path.parent / "lock").open("w") as lock:
-                self._wait_for(lock)
+            with locked(path.parent, keep_waiting):
                 if packed := self._read(path, layouts):
                     return packed
                 self.on_phase("packing weights")
-                # Ranks that still map a removed file keep their pages.
                 for old in path.parent.glob("*.safetensors"):
                     if old == path or not old.name.startswith(version):
-                        old.unlink()
+                        old.unlink(missing_ok=True)
+                remove_unused(path.parent.parent.glob("*/*.safetensors"))
                 size = sum(math.prod(shape) * dtype.itemsize for dtype, shape in layouts.values())
                 check_disk_space(path.parent, size, "packing the weights", "--cache-dir")
-                _write_atomically(path, lambda file: self._write(file, matrices, packing))
+                write_atomically(path, lambda file: self._write(file, matrices, packing))
                 return map_tensors(path)
         except OSError as error:
             raise StartupError(
                 f"cannot write packed weights to {path.parent}: {error.strerror}; "
                 "point --cache-dir at a writable folder with room for the model"
             ) from None
-
-    def _wait_for(self, lock: IO[str]) -> None:
-        # The lock ends with its holder, and the start-up deadline bounds a holder that hangs.
-        announced = False
-        while True:
-            try:
-                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if not announced:
-                    self.on_phase("waiting for packed weights")
-                announced = True
-                self.on_progress()
-                time.sleep(0.05)
 
     def _read(self, path: Path, layouts: Mapping[str, Layout]) -> dict[str, NDArray[Any]] | None:
         try:
@@ -97,7 +91,10 @@ class WeightCache:
         for name in layouts:
             found.append(_checksum(packed[name]))
             self.on_progress()
-        return packed if np.array(found).tobytes() == checksums.tobytes() else None
+        if np.array(found).tobytes() != checksums.tobytes():
+            return None
+        mark_used(path)
+        return packed
 
     def _write(self, file: BinaryIO, matrices: Mapping[str, Matrix], packing: Packing) -> None:
         def tensors() -> Iterator[NDArray[Any]]:
@@ -117,21 +114,3 @@ def _checksum(tensor: NDArray[Any]) -> np.uint32:
     # A plain sum runs at the speed of memory, and pages in what the first step would anyway. It also
     # stands in for fsync: a file torn by a power cut is found out and written again.
     return np.uint32(tensor.reshape(-1).view(np.uint32).sum(dtype=np.uint32))
-
-
-def _write_atomically(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    try:
-        # A file without a name leaves nothing behind, even after SIGKILL.
-        descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o644)
-    except OSError:
-        # Not on every file system. The next writer takes this one for a stale version and removes it.
-        partial = path.with_name("partial.safetensors")
-        with partial.open("wb") as file:
-            write(file)
-        partial.replace(path)
-        return
-    with open(descriptor, "wb") as file:
-        write(file)
-        file.flush()
-        # Python calls linkat, which alone can follow this link, only when it is given a descriptor.
-        os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)

@@ -35,14 +35,21 @@ every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 few = settings(derandomize=True, deadline=None, database=None, max_examples=6)
 
 
-def both(target, spec=SPEC, **matrices):
-    packed = {name: Panels(target).pack(matrix) for name, matrix in matrices.items()}
-    outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
-    widened = {name: paddle.to_tensor(matrix.read(DTYPES[2])) for name, matrix in matrices.items()}
-    return (
-        TunedKernels(spec, packed, outputs, target, threads=2, kv_blocks=BLOCKS),
-        PlainKernels(spec, widened, BLOCKS),
-    )
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    """Makes the tuned kernels for a target, and the plain ones."""
+    folder = tmp_path_factory.mktemp("kernels")
+
+    def make(target, spec=SPEC, **matrices):
+        packed = {name: Panels(target).pack(matrix) for name, matrix in matrices.items()}
+        outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
+        widened = {name: paddle.to_tensor(matrix.read(DTYPES[2])) for name, matrix in matrices.items()}
+        return (
+            TunedKernels(spec, packed, outputs, target, threads=2, kv_blocks=BLOCKS, code_folder=folder),
+            PlainKernels(spec, widened, BLOCKS),
+        )
+
+    return make
 
 
 def noise(*shape):
@@ -58,7 +65,7 @@ def assert_close(tuned, plain, tolerance=1e-5):
 @settings(few, max_examples=3)
 @given(inputs=st.integers(1, 100), outputs=st.integers(1, 200))
 @example(inputs=2051, outputs=67)  # so wide that the rows take several blocks
-def test_linear_and_embedding(target, dtype, inputs, outputs):
+def test_linear_and_embedding(both, target, dtype, inputs, outputs):
     values = noise(outputs, inputs) / np.float32(inputs**0.5)
     stored = (values.view(np.uint32) >> 16 if dtype == np.uint16 else values).astype(dtype)
     tuned, plain = both(target, m=Matrix((stored,)))
@@ -74,7 +81,7 @@ def test_linear_and_embedding(target, dtype, inputs, outputs):
 @every_target
 @few
 @given(rows=st.integers(1, 70), width=st.integers(1, 70), heads=st.integers(1, 3))
-def test_rms_norm_and_swiglu(target, rows, width, heads):
+def test_rms_norm_and_swiglu(both, target, rows, width, heads):
     kernels = both(target)
     x = paddle.to_tensor(noise(rows, heads * width))
     assert_close(*(k.rms_norm(noise(width), 1e-5)(x) for k in kernels))
@@ -82,7 +89,7 @@ def test_rms_norm_and_swiglu(target, rows, width, heads):
     assert_close(*(k.swiglu(width)(x) for k in kernels))
 
 
-def test_swiglu_is_accurate_far_from_zero():
+def test_swiglu_is_accurate_far_from_zero(both):
     gate = np.concatenate([np.linspace(-120, 120, 4001), [-1e4, 1e4]]).astype(np.float32)
     tuned, _ = both(host_target())
     result = tuned.swiglu(len(gate))(paddle.to_tensor(np.concatenate([gate, np.ones_like(gate)])[None]))
@@ -99,7 +106,9 @@ def test_swiglu_is_accurate_far_from_zero():
     lengths=st.lists(st.tuples(st.integers(1, 300), st.integers(1, 20)), min_size=1, max_size=3),
 )
 @example(kv_heads=1, sharing=16, half=64, lengths=[(530, 1), (3, 1), (250, 13)])
-def test_attention_over_scattered_blocks_that_hold_stale_values(target, kv_heads, sharing, half, lengths):
+def test_attention_over_scattered_blocks_that_hold_stale_values(
+    both, target, kv_heads, sharing, half, lengths
+):
     spec = replace(SPEC, heads=kv_heads * sharing, kv_heads=kv_heads, head_dim=2 * half)
     kernels, width = both(target, spec), Geometry(spec, target).qkv_width
 
@@ -132,7 +141,7 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
         pytest.skip(f"this build of llvmlite has no backend for {target.triple}")
 
     def assembly(code):
-        module, machine = optimise(code, target)
+        module, machine = optimise(str(code), target)
         return machine.emit_assembly(module)
 
     geometry = Geometry(replace(SPEC, heads=9, kv_heads=3, head_dim=64), target)

@@ -53,6 +53,25 @@ def test_new_weights_replace_the_stale_file(root):
     assert len(files(root)) == 1
 
 
+def test_packing_removes_what_no_start_has_used_for_a_month(root):
+    def use(name):
+        folder = root / name
+        if not folder.exists():
+            write_tiny_model(folder)
+        matrices = Weights(folder, read_spec(folder)).matrices
+        WeightCache(root / "cache", folder, print, lambda: None).load(matrices, Panels(host_target()))
+
+    use("forgotten")
+    [forgotten] = files(root)
+    use("in use")
+    for file in files(root):
+        os.utime(file, (1, 1))
+    use("in use")
+    load(root)
+    assert len(files(root)) == 2
+    assert not forgotten.exists()
+
+
 @pytest.mark.parametrize(
     "damage",
     [

@@ -64,7 +64,10 @@ def load_kernels(
     target = host_target()
     packed = cache.load(matrices, Panels(target))
     outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
-    return TunedKernels(spec, packed, outputs, target, threads=threads, kv_blocks=kv_blocks)
+    folder = cache.cache_dir / "kernels"
+    return TunedKernels(
+        spec, packed, outputs, target, threads=threads, kv_blocks=kv_blocks, code_folder=folder
+    )
 
 
 def _keep_freed_memory() -> None:

@@ -7,21 +7,16 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.cache.shared_blocks import SharedBlocks
+from fastdeploy_dp.cache.shared_blocks import SharedBlocks, reserving
 from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
-from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 
 def reserve(*shape: int) -> NDArray[np.float32]:
     """Zeros that take up memory only once they are written. Raises StartupError."""
     size = math.prod(shape) * 4
-    try:
+    with reserving(size):
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise StartupError(
-            f"cannot reserve {size / 1e9:.1f} GB for the KV cache; lower --kv-cache-tokens"
-        ) from None
     return np.frombuffer(memory, np.float32).reshape(shape)
 
 

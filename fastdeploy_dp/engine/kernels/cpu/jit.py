@@ -4,12 +4,16 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from fastdeploy_dp.engine.kernels.cpu.code_cache import cached
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.errors import StartupError
+
+_COMPILER_VERSION = 1  # raise it when `optimise` or `_machine` changes
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,15 @@ def host_target() -> Target:
     )
 
 
-def optimise(code: Code, target: Target) -> tuple[Any, Any]:
-    """LLVM's module, and the machine that turns it into instructions."""
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+def _machine(target: Target) -> Any:
+    return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )
-    module = llvm.parse_assembly(str(code))
+
+
+def optimise(source: str, target: Target) -> tuple[Any, Any]:
+    """LLVM's module, and the machine that turns it into instructions."""
+    machine, module = _machine(target), llvm.parse_assembly(source)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # Kernels come vectorised and unrolled as they should be; more passes would only slow the start.
@@ -57,6 +64,14 @@ def optimise(code: Code, target: Target) -> tuple[Any, Any]:
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return module, machine
+
+
+def _machine_code(source: str, target: Target, folder: Path) -> bytes:
+    def build() -> bytes:
+        module, machine = optimise(source, target)
+        return bytes(machine.emit_object(module))
+
+    return cached(folder, f"{_COMPILER_VERSION} {llvm.llvm_version_info} {target}\n{source}", build)
 
 
 @cache
@@ -74,8 +89,11 @@ def _parallel() -> Callable[..., None]:
 class Kernel:
     """One call at a time. The caller keeps alive whatever its pointer arguments point to."""
 
-    def __init__(self, code: Code, target: Target, threads: int) -> None:
-        self._engine = llvm.create_mcjit_compiler(*optimise(code, target))  # owns the machine code
+    def __init__(self, code: Code, target: Target, threads: int, cache_folder: Path) -> None:
+        # LLVM's engine links the machine code into this process, and owns it from then on.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        machine_code = _machine_code(str(code), target, cache_folder)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
         self._address = self._engine.get_function_address("kernel")
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)

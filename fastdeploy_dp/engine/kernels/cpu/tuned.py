@@ -1,6 +1,7 @@
 """The generated kernels behind the model's interface: Paddle tensors in, their addresses down."""
 
 from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,10 +40,11 @@ class TunedKernels:
         *,
         threads: int,
         kv_blocks: int,
+        code_folder: Path,
     ) -> None:
         self.kv_blocks = kv_blocks
         self._packed, self._outputs = packed, outputs
-        self._target, self._threads = target, threads
+        self._target, self._threads, self._code_folder = target, threads, code_folder
         self._compiled: dict[Hashable, Kernel] = {}
         self._geometry = Geometry(spec, target)
         window = DirectWindow(kv_blocks, self._geometry.block_size)
@@ -54,7 +56,7 @@ class TunedKernels:
     def _kernel(self, generate: Callable[..., Code], *shape: Hashable) -> Kernel:
         key = (generate, *shape)
         if key not in self._compiled:
-            self._compiled[key] = Kernel(generate(*shape), self._target, self._threads)
+            self._compiled[key] = Kernel(generate(*shape), self._target, self._threads, self._code_folder)
         return self._compiled[key]
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:

@@ -1,0 +1,85 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fastdeploy_dp.engine.cache_files import locked
+from fastdeploy_dp.engine.kernels.cpu import code_cache, jit
+from fastdeploy_dp.engine.kernels.cpu.dsl import Code
+from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, host_target
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    seen, optimise = [], jit.optimise
+    monkeypatch.setattr(jit, "optimise", lambda *arguments: seen.append(arguments) or optimise(*arguments))
+    return seen
+
+
+def run(folder, number=7, target=None):
+    """Makes and runs a kernel that adds `number`."""
+    code, cell = Code(), np.ones(1, np.int64)
+    pointer = code.pointer("i64")
+    with code.tasks():
+        pointer[0] = pointer[0] + number
+    Kernel(code, target or host_target(), 1, folder)(1, cell.ctypes.data)
+    assert cell[0] == 1 + number
+
+
+def test_of_many_ranks_starting_at_once_one_compiles(tmp_path, compilations):
+    host_target()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(run, [tmp_path] * 8))
+    run(tmp_path)
+    assert len(compilations) == 1
+
+
+def test_other_source_another_processor_or_another_llvm_is_compiled_anew(tmp_path, compilations, monkeypatch):
+    run(tmp_path)
+    run(tmp_path, 8)
+    run(tmp_path, target=replace(host_target(), cpu="", features=""))
+    monkeypatch.setattr(jit.llvm, "llvm_version_info", (1, 0, 0))
+    run(tmp_path)
+    assert len(compilations) == 4
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data, other: b"",
+        lambda data, other: data[:-1],
+        lambda data, other: data[:90] + bytes([data[90] ^ 1]) + data[91:],
+        lambda data, other: other,
+    ],
+    ids=["empty", "cut short", "one bit", "another kernel"],
+)
+def test_a_damaged_entry_is_rebuilt(tmp_path, compilations, damage):
+    run(tmp_path / "a")
+    run(tmp_path / "b", 8)
+    entry, other = sorted(tmp_path.glob("*/*.kernel"))
+    entry.write_bytes(damage(entry.read_bytes(), other.read_bytes()))
+    run(tmp_path / "a")
+    run(tmp_path / "a")
+    assert len(compilations) == 3
+
+
+def test_kernels_work_without_a_usable_folder_and_past_a_stuck_rank(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    run(tmp_path / "file")
+    monkeypatch.setattr(code_cache, "_PATIENCE_SECONDS", 0)
+    with locked(tmp_path, lambda: False):
+        run(tmp_path)
+    assert not list(tmp_path.glob("*.kernel"))
+
+
+def test_compiling_removes_what_no_start_has_used_for_a_month(tmp_path, compilations):
+    for number in (1, 2):
+        run(tmp_path, number)
+    for entry in tmp_path.glob("*.kernel"):
+        os.utime(entry, (1, 1))
+    for number in (1, 3, 1):
+        run(tmp_path, number)
+    assert len(compilations) == 3
+    assert len(list(tmp_path.glob("*.kernel"))) == 2
