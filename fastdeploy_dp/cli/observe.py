@@ -1,40 +1,119 @@
-"""`status`: a look at a running deployment."""
+"""`status` and `logs`: a look at a running deployment."""
 
 import asyncio
-import json
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
 
-from fastdeploy_dp.cli.operate import add_url, chosen_launcher
-from fastdeploy_dp.cli.parser import Parser, add_switch, is_on
-from fastdeploy_dp.cli.tables import print_table
-from fastdeploy_dp.client.control import urls_of
-from fastdeploy_dp.ipc import control
-from fastdeploy_dp.ipc.messages import Load
+from rich.live import Live
+
+from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
+from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, number
+from fastdeploy_dp.cli.status_view import as_json, as_text
+from fastdeploy_dp.cli.tables import make_console
+from fastdeploy_dp.client.control import Launcher, find_owner
+from fastdeploy_dp.client.snapshot import Snapshot
+from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.procs.log_reader import LogReader
+from fastdeploy_dp.procs.logs import log_path, printable
+
+RATE_INTERVAL = 1.0
+FOLLOW_INTERVAL = 0.2
 
 
 def status(parser: Parser, argv: list[str]) -> int:
     add_url(parser)
-    add_switch(parser, "json", "print JSON")
+    add_switch(parser, "json", "print JSON; with --watch, one line a second")
+    add_switch(parser, "watch", "keep it up to date until Ctrl-C")
     args = parser.read(argv)
-    as_json = is_on(args, "json")
-    description = asyncio.run(chosen_launcher(args).describe())
-    membership = description.membership
-    ranks = [_rank(member, description.loads.get(member.rank, Load())) for member in membership.members]
-    model = membership.names[0] if membership.names else None
-    if as_json:
-        servers = [{"pid": s.pid, "port": s.port, "restarts": s.restarts} for s in membership.api_servers]
-        overview = {"pid": description.pid, "stage": membership.stage, "model": model}
-        places = {"urls": urls_of(description), "log_dir": description.log_dir}
-        print(json.dumps({**overview, **places, "ranks": ranks, "api_servers": servers}, indent=2))
-        return 0
-    print(f"{model or 'the deployment'} is {membership.stage} at {' '.join(urls_of(description))}")
-    print(f"launcher pid {description.pid}, logs in {description.log_dir}\n")
-    columns = ("rank", "role", "state", "pid", "restarts", "running", "waiting", "last_error")
-    rows = (["-" if rank[column] is None else rank[column] for column in columns] for rank in ranks)
-    print_table([column.replace("_", " ") for column in columns], rows)
+    wants_json, watch = is_on(args, "json"), is_on(args, "watch")
+    launcher, console = chosen_launcher(args), make_console()
+    if wants_json and not watch:
+        print(as_json(asyncio.run(Snapshot.take(launcher)), None, indent=2))
+    elif not watch:
+        console.print(as_text(*next(_snapshots(launcher)), console))
+    elif wants_json:
+        for now, earlier in _snapshots(launcher):
+            print(as_json(now, earlier, indent=None), flush=True)
+    elif console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for now, earlier in _snapshots(launcher):
+                live.update(as_text(now, earlier, console, one_screen=True), refresh=True)
+    else:
+        for now, earlier in _snapshots(launcher):
+            console.print(as_text(now, earlier, console), "")
     return 0
 
 
-def _rank(member: control.Member, load: Load) -> dict[str, object]:
-    names = ("rank", "role", "state", "pid", "devices", "group", "restarts", "last_error")
-    counts = {"running": load.running, "waiting": load.waiting, "kv_blocks_used": load.kv_blocks_used}
-    return {name: getattr(member, name) for name in names} | counts
+def _snapshots(launcher: Launcher) -> Iterator[tuple[Snapshot, Snapshot]]:
+    """Each with the one before it. Ends only by raising OperationError."""
+    now = asyncio.run(Snapshot.take(launcher))
+    while True:
+        time.sleep(RATE_INTERVAL)
+        now, earlier = asyncio.run(Snapshot.take(launcher)), now
+        yield now, earlier
+
+
+def logs(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("rank", metavar="RANK", help="a rank's number, launcher, or api-N for an API server")
+    parser.add_argument(
+        "-f", "--follow", action="store_true", help="go on until Ctrl-C or the launcher stops"
+    )
+    parser.add_argument("-n", "--lines", default="100", metavar="N", help="last lines, or all (default: 100)")
+    add_url(parser)
+    args = parser.read(argv)
+    count = None if args.lines.lower() == "all" else number("--lines", args.lines, 0, sys.maxsize)
+    if not (name := re.fullmatch(r"launcher|(api|rank)?-?([0-9]{1,9})|api", args.rank.strip().lower())):
+        parser.error("RANK: expected a rank's number, launcher or api-N")
+    kind = (name[1] or "rank") if name[2] else name[0]
+    try:
+        launcher = chosen_launcher(args)
+    except OperationError as error:
+        files = "Logs are also files, in --log-dir or under ~/.local/state/fastdeploy_dp"
+        raise OperationError(f"{error}. {files}") from None
+    launcher, path = asyncio.run(_find_log(launcher, kind, int(name[2] or 0)))
+    with closing(LogReader(path)) as reader:
+        _show(deque(_read(reader, path), count))
+        running = args.follow
+        while running:
+            time.sleep(FOLLOW_INTERVAL)
+            running = launcher.socket.parent.exists()  # the run folder goes after the last line is written
+            _show(_read(reader, path))
+    if args.follow:
+        say("the launcher has stopped")
+    return 0
+
+
+async def _find_log(launcher: Launcher, kind: str, index: int) -> tuple[Launcher, Path]:
+    """The file, and the launcher that writes it."""
+    description = await launcher.describe()
+    members = {member.rank: member for member in description.membership.members}
+    known = {"rank": members, "api": range(len(description.membership.api_servers)), "launcher": [0]}[kind]
+    if index not in known:
+        there = ", ".join(map(str, known)) or "none"
+        raise OperationError(f"there is no {kind} {index}; this launcher has {there}. See `logs launcher`")
+    if kind == "rank" and index not in description.loads:
+        if not (owner := await find_owner(members[index])):
+            raise OperationError(
+                f"rank {index} belongs to the launcher {printable(members[index].node_id)}; "
+                "run `logs` on that machine, with the number that `status` shows there"
+            )
+        launcher, description, index = owner
+    return launcher, log_path(Path(description.log_dir), kind if kind == "launcher" else f"{kind} {index}")
+
+
+def _read(reader: LogReader, path: Path) -> Iterator[bytes]:
+    try:
+        yield from reader.new_lines()
+    except OSError as error:
+        raise OperationError(f"cannot read {path}: {error.strerror}; check the log folder") from None
+
+
+def _show(lines: Iterable[bytes]) -> None:
+    for line in lines:
+        sys.stdout.buffer.write(printable(line.decode(errors="replace")).encode() + b"\n")
+    sys.stdout.buffer.flush()

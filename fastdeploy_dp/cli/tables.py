@@ -5,15 +5,26 @@ from collections.abc import Iterable, Sequence
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
+
+from fastdeploy_dp.procs.logs import printable
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(
-        *(Column(heading, overflow="fold") for heading in headings), box=SIMPLE_HEAD, show_edge=False
-    )
-    for row in rows:
-        table.add_row(*map(str, row))
+def make_console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 10_000  # one line per row, for grep
-    console.print(table)
+    return console
+
+
+def make_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A cell that is Text keeps its style. Any other may hold what an engine or a model wrote."""
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    table = Table(*columns, box=SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(str(cell))) for cell in row))
+    return table
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    make_console().print(make_table(headings, rows))

@@ -13,6 +13,7 @@ from fastdeploy_dp.errors import ConfigError, OperationError
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.run_folder import own_folders
 from fastdeploy_dp.ipc.url import base_url
+from fastdeploy_dp.procs.logs import printable_lines
 
 ANSWER_TIMEOUT = 10.0
 
@@ -52,7 +53,7 @@ class Launcher:
         reply = exchange.result()
         if not isinstance(reply, control.Done):
             raise self._unreadable()
-        return reply.text
+        return printable_lines(reply.text)
 
     async def _exchange(self, command: control.Command, say: Say | None) -> control.Reply:
         try:
@@ -63,11 +64,12 @@ class Launcher:
             writer.write(control.to_line(command))
             while isinstance(reply := await self._read(reader), control.Progress):
                 if say:
-                    say(reply.text)
+                    say(printable_lines(reply.text))
         finally:
             writer.close()
         if isinstance(reply, control.Failed):
-            raise (ConfigError if reply.exit_code == ConfigError.exit_code else OperationError)(reply.message)
+            kind = ConfigError if reply.exit_code == ConfigError.exit_code else OperationError
+            raise kind(printable_lines(reply.message))  # it may quote an engine
         return reply
 
     async def _read(self, reader: asyncio.StreamReader) -> control.Reply:
@@ -88,9 +90,8 @@ def urls_of(description: control.Description) -> list[str]:
     return [base_url(description.host, port) for port in description.ports]
 
 
-async def find_launcher(url: str | None = None) -> Launcher:
-    """This user's deployment at `url`, or else the only one. Raises OperationError or ConfigError."""
-    target = resolve(url) if url else None
+async def _ask_all() -> tuple[dict[Launcher, control.Description], list[BaseException]]:
+    """This user's launchers that answer, and the errors of those that are there but do not."""
     launchers = [Launcher(folder / control.CONTROL_SOCKET) for folder in own_folders() if _is_ours(folder)]
     answers = await asyncio.gather(*(launcher.describe() for launcher in launchers), return_exceptions=True)
     running = {
@@ -98,13 +99,35 @@ async def find_launcher(url: str | None = None) -> Launcher:
         for launcher, answer in zip(launchers, answers, strict=True)
         if isinstance(answer, control.Description)
     }
-    silent = [a for a in answers if isinstance(a, BaseException) and not isinstance(a, LauncherGone)]
+    return running, [a for a in answers if isinstance(a, BaseException) and not isinstance(a, LauncherGone)]
+
+
+async def find_owner(member: control.Member) -> tuple[Launcher, control.Description, int] | None:
+    """The launcher of a rank that has joined a head, if it is on this machine, and its number there."""
+
+    def marks(rank: control.Member) -> tuple[object, ...]:
+        return rank.node_id, rank.devices, rank.pid, rank.restarts
+
+    running, _ = await _ask_all()
+    for launcher, description in running.items():
+        for own in description.membership.members:
+            if own.rank in description.loads and marks(own) == marks(member):
+                return launcher, description, own.rank
+    return None
+
+
+async def find_launcher(url: str | None = None) -> Launcher:
+    """This user's deployment at `url`, or else the only one. Raises OperationError or ConfigError."""
+    target = resolve(url) if url else None
+    running, silent = await _ask_all()
     matches = [launcher for launcher, d in running.items() if not target or target.reaches(d.host, d.ports)]
     # A launcher that gave no answer may be the one that is meant, so no other is picked by default.
     if len(matches) == 1 and (target or not silent):
         return matches[0]
 
-    listing = ", ".join(f"{' '.join(urls_of(d))} (pid {d.pid})" for d in running.values())
+    listing = ", ".join(
+        f"{' '.join(urls_of(d)) or 'one without an API'} (pid {d.pid})" for d in running.values()
+    )
     if matches:
         unknown = f", and {len(silent)} that gave no answer" if silent else ""
         raise OperationError(f"several deployments are running: {listing}{unknown}; choose one with --url")

@@ -5,8 +5,10 @@ from where the last one stopped.
 """
 
 from enum import IntEnum
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastdeploy_dp.ipc.signal import IPCSignal
 
@@ -38,9 +40,27 @@ class Column(IntEnum):
 
 
 NO_RANK = -1  # the row for what belongs to a server as a whole
+_NAME = "ledger"
+_WIDTH = Column.END_TO_END + HISTOGRAM_WIDTH
 
 
 def open_ledger(suffix: str, servers: int, ranks: int, *, create: bool) -> IPCSignal:
     """An array indexed by server, rank and column."""
-    shape = (servers, ranks + 1, Column.END_TO_END + HISTOGRAM_WIDTH)
-    return IPCSignal("ledger", np.zeros(shape), np.float64, suffix, create)
+    return IPCSignal(_NAME, np.zeros((servers, ranks + 1, _WIDTH)), np.float64, suffix, create)
+
+
+def read_totals(run_folder: Path, ranks: int) -> NDArray[np.float64] | None:
+    """The sums over all servers, by rank and column. None if the launcher has no API server."""
+    try:
+        parts = np.fromfile(run_folder / _NAME).reshape(-1, ranks + 1, _WIDTH)
+    except (FileNotFoundError, ValueError):  # the latter if another version laid it out
+        return None
+    return np.asarray(parts.sum(axis=0))
+
+
+def token_counts(row: NDArray[np.float64]) -> dict[str, int]:
+    return {
+        "prompt_tokens_total": int(row[Column.PROMPT_TOKENS]),
+        "cached_tokens_total": int(row[Column.CACHED_TOKENS]),
+        "generation_tokens_total": int(row[Column.GENERATED_TOKENS]),
+    }

@@ -168,11 +168,12 @@ def test_a_failed_command_is_one_message(cli, deploy, replies, code, message):
     assert (outcome.code, outcome.out) == (code, "") and message in outcome.err
 
 
-def test_status(cli, deploy):
+def test_status(cli, deploy, monkeypatch):
+    monkeypatch.setattr("fastdeploy_dp.cli.observe.RATE_INTERVAL", 0)
     deploy()
     table = cli("status").out
     assert "tiny is serving at http://127.0.0.1:8000" in table
-    assert " ".join(table.splitlines()[-1].split()) == "0 mixed ready 4242 1 3 0 was killed [SIGKILL]"
+    assert " ".join(table.splitlines()[-1].split()) == "0 mixed 0 ready 3 - - 1 was killed [SIGKILL]"
     status = json.loads(cli("status", "--json").out)
     assert {"rank": 0, "state": "ready", "pid": 4242, "running": 3}.items() <= status["ranks"][0].items()
     assert status["api_servers"] == [{"pid": 4343, "port": 8000, "restarts": 0}]

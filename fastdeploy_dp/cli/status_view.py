@@ -1,0 +1,84 @@
+"""What `status` prints."""
+
+import json
+from typing import Any
+
+from rich.console import Console, Group
+from rich.text import Text
+
+from fastdeploy_dp.cli.tables import make_table
+from fastdeploy_dp.client.control import urls_of
+from fastdeploy_dp.client.snapshot import Snapshot
+from fastdeploy_dp.procs.logs import printable
+
+HEADINGS = ("rank", "role", "devices", "state", "load", "tokens/s", "cache hits", "restarts", "last error")
+_COLOURS = {"ready": "green", "failed": "red"}
+_OTHER_LINES = 8  # of a screen, beside the rows
+
+
+def as_json(now: Snapshot, earlier: Snapshot | None, indent: int | None) -> str:
+    description, membership = now.description, now.description.membership
+    document = {
+        "pid": description.pid,
+        "stage": membership.stage,
+        "model": next(iter(membership.names), None),
+        "urls": urls_of(description),
+        "log_dir": description.log_dir,
+        "ranks": now.ranks(earlier),
+        "api_servers": [
+            {"pid": s.pid, "port": s.port, "restarts": s.restarts} for s in membership.api_servers
+        ],
+    }
+    return json.dumps(document, indent=indent)
+
+
+def as_text(now: Snapshot, earlier: Snapshot, console: Console, *, one_screen: bool = False) -> Group:
+    description, membership, ranks = now.description, now.description.membership, now.ranks(earlier)
+    urls = urls_of(description)
+    place = f"at {' '.join(urls)}" if urls else "through a head, whose `status` has the token counts"
+    ready = sum(rank["state"] == "ready" for rank in ranks)
+    lines = [
+        f"{next(iter(membership.names), 'the deployment')} is {membership.stage} {place}",
+        f"{ready} of {len(ranks)} ranks ready, launcher pid {description.pid}, logs in {description.log_dir}",
+        "",
+    ]
+    if one_screen and len(ranks) > (room := max(console.height - _OTHER_LINES, 1)):
+        lines.insert(2, f"showing {room}, those with trouble first; leave out --watch to see all")
+        ranks = sorted(ranks, key=lambda rank: (rank["state"] == "ready", not rank["last_error"]))[:room]
+    rows = [_cells(rank, rank["rank"] in description.loads) for rank in ranks]
+    table, notes = make_table(HEADINGS, rows), []
+    if console.measure(table, options=console.options.update_width(10_000)).maximum > console.width:
+        # Folded into a narrow column, an error would be hard to read and push the other ranks off the screen.
+        table = make_table(HEADINGS[:-1], (row[:-1] for row in rows))
+        notes = [f"rank {rank['rank']} {rank['last_error']}" for rank in ranks if rank["last_error"]]
+    below = ["", "last errors:", *notes] if notes else []
+    return Group(*map(_line, lines), table, *map(_line, below))
+
+
+def _line(text: str) -> Text:
+    return Text(printable(text))
+
+
+def _cells(rank: dict[str, Any], is_own: bool) -> list[object]:
+    prompt, rate = rank["prompt_tokens_total"], rank["tokens_per_second"]
+    cells = [
+        rank["rank"],
+        rank["role"],
+        ("" if is_own else f"{rank['node_id']}:") + _devices(rank["devices"]),
+        Text(rank["state"], _COLOURS.get(rank["state"], "yellow")),
+        f"{rank['load']} ({rank['waiting']} waiting)" if rank["waiting"] else rank["load"],
+        None if rate is None else f"{rate:.0f}",
+        f"{rank['cached_tokens_total'] / prompt:.0%}" if prompt else None,
+        rank["restarts"],
+        rank["last_error"],
+    ]
+    return ["-" if cell is None else cell for cell in cells]
+
+
+def _devices(devices: tuple[str, ...]) -> str:
+    """A CPU rank may have dozens of cores."""
+    if len(devices) > 2 and devices[0].isdecimal():
+        first = int(devices[0])
+        if devices == tuple(map(str, range(first, first + len(devices)))):
+            return f"{first}-{devices[-1]}"
+    return ",".join(devices) or "-"
