@@ -14,13 +14,14 @@ from fastdeploy_dp.ipc.ledger import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, 
 PREFIX = "fastdeploy_dp:"
 LABELS = ["model_name", "rank"]
 
-_GAUGES: list[tuple[str, str, Callable[[dict[str, Any]], float]]] = [
+# A rank for which the reading is None has no series.
+_GAUGES: list[tuple[str, str, Callable[[dict[str, Any]], float | None]]] = [
     ("num_requests_running", "Sequences in the batch", lambda rank: rank["running"]),
     ("num_requests_waiting", "Sequences in the queue", lambda rank: rank["waiting"]),
     (
         "kv_cache_usage_perc",
         "Share of KV blocks held",
-        lambda r: r["kv_blocks_used"] / (r["kv_blocks_total"] or 1),
+        lambda r: r["kv_blocks_used"] / r["kv_blocks_total"] if r["kv_blocks_total"] else None,
     ),
     ("rank_ready", "1 while the rank takes requests", lambda rank: rank["state"] == "ready"),
 ]
@@ -57,18 +58,20 @@ class DeploymentMetrics(Collector):
         for name, about, read in _GAUGES:
             gauge = GaugeMetricFamily(PREFIX + name, about, labels=LABELS)
             for rank in ranks:
-                gauge.add_metric([model, str(rank["rank"])], read(rank))
+                if (value := read(rank)) is not None:
+                    gauge.add_metric([model, str(rank["rank"])], value)
             yield gauge
-        restarts = CounterMetricFamily(PREFIX + "rank_restarts", "Restarts, planned or not", labels=LABELS)
-        for rank in ranks:
-            restarts.add_metric([model, str(rank["rank"])], rank["restarts"])
-        yield restarts
-        yield from self._from_ledger(model, len(ranks))
+        for field, about in (("restarts", "Restarts, planned or not"), ("crashes", "Deaths and stalls")):
+            counter = CounterMetricFamily(f"{PREFIX}rank_{field}", about, labels=LABELS)
+            for rank in ranks:
+                counter.add_metric([model, str(rank["rank"])], rank[field])
+            yield counter
+        yield from self._from_ledger(model, [member.rank for member in membership.members])
 
-    def _from_ledger(self, model: str, ranks: int) -> Iterator[Metric]:
+    def _from_ledger(self, model: str, ranks: list[int]) -> Iterator[Metric]:
         totals = self._gateway.tally.ledger.sum(axis=0)
         # Ranks that were scaled away keep their series, or sums would fall.
-        numbers = sorted({*range(ranks), *np.flatnonzero(totals[:NO_RANK].any(axis=1)).tolist()})
+        numbers = sorted({*ranks, *np.flatnonzero(totals[:NO_RANK].any(axis=1)).tolist()})
         rows = {str(number): totals[number] for number in numbers}
         for name, about, column in _COUNTERS:
             counter = CounterMetricFamily(PREFIX + name, about, labels=LABELS)

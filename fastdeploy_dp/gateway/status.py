@@ -1,29 +1,56 @@
 """The body of /status."""
 
+import time
 from typing import Any
 
 import msgspec
 
+from fastdeploy_dp.gateway.events import Events
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.link import Link
 from fastdeploy_dp.ipc.control import Member
-from fastdeploy_dp.ipc.ledger import Column
+from fastdeploy_dp.ipc.ledger import HISTOGRAM_WIDTH, NO_RANK, Column, token_counts
 from fastdeploy_dp.ipc.messages import Load
 
 
-def status(gateway: Gateway) -> dict[str, Any]:
+def status(gateway: Gateway, events: Events) -> dict[str, Any]:
     membership = gateway.membership
     return {
         "stage": membership.stage,
         "model": membership.names[0],
+        "tasks": sorted(gateway.tasks),
         "ranks": [rank_status(gateway, member) for member in membership.members],
         "api_servers": msgspec.to_builtins(membership.api_servers),
+        "totals": _totals(gateway),
+        "events": msgspec.to_builtins(list(reversed(events.recent))),
+    }
+
+
+def _totals(gateway: Gateway) -> dict[str, Any]:
+    """Counts since the launcher started, removed ranks included. Two readings give rates and means."""
+    row = gateway.tally.ledger.sum(axis=(0, 1))
+
+    def latency(histogram: Column) -> dict[str, float]:
+        *counts, seconds = row[histogram : histogram + HISTOGRAM_WIDTH].tolist()
+        return {"count": int(sum(counts)), "seconds": seconds}
+
+    return {
+        "clock": time.monotonic(),  # the same in all API servers, since they share a machine
+        **token_counts(row),
+        "requests_total": int(row[Column.REQUESTS]),
+        "moved_total": int(row[Column.MOVED]),
+        "failed_total": int(row[Column.ENDED_ERROR]),
+        "rejected_total": int(row[Column.REJECTED]),
+        "open": int(gateway.tally.ledger[:, NO_RANK, Column.OPEN].sum()),
+        "first_token": latency(Column.FIRST_TOKEN),
+        "inter_token": latency(Column.INTER_TOKEN),
     }
 
 
 def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
     link = gateway.dispatcher.links.get(member.rank)
     load = link.load if link else Load()
+    row = gateway.tally.ledger[:, member.rank].sum(axis=0)
     return {
         "rank": member.rank,
         "role": member.role,
@@ -35,11 +62,11 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
         "engine_pid": (link and link.announcement.engine_pid) if gateway.cfg.is_external else member.pid,
         "model_version": link and link.announcement.model_version,
         "restarts": member.restarts,
+        "crashes": member.crashes,
         "running": load.running,
         "waiting": load.waiting,
-        "requests_total": int(
-            gateway.tally.ledger[:, member.rank, [Column.REQUESTS, Column.HANDED_OVER]].sum()
-        ),
+        "requests_total": int(row[Column.REQUESTS] + row[Column.HANDED_OVER]),
+        **token_counts(row),
         "kv_blocks_used": load.kv_blocks_used,
         "kv_blocks_total": link.announcement.kv_blocks if link else 0,
         "prefill_tokens_total": member.earlier_prefill_tokens + load.prefill_tokens,

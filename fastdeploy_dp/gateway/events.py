@@ -1,0 +1,87 @@
+"""What has happened lately, worked out from one membership and the next."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import msgspec
+
+from fastdeploy_dp.ipc.control import Member, Membership
+
+KEPT_EVENTS = 100
+
+Level = Literal["info", "error"]
+News = tuple[Level, str]
+
+
+class Event(msgspec.Struct):
+    time: float  # Unix time
+    level: Level
+    rank: int | None
+    text: str  # of a rank: what follows "rank N"
+
+
+class Events:
+    """A busy API server skips memberships, so restarts are told from counts, not from states."""
+
+    def __init__(self, first: Membership) -> None:
+        self.recent: deque[Event] = deque(maxlen=KEPT_EVENTS)  # oldest first
+        self._last = first
+        if any(server.restarts for server in first.api_servers):
+            self._add(
+                None, [("error", "this API server was restarted; see `logs launcher` for what came before")]
+            )
+
+    def follow(self, new: Membership) -> None:
+        old, self._last = self._last, new
+        earlier = {member.rank: member for member in old.members}
+        for member in new.members:
+            if before := earlier.pop(member.rank, None):
+                self._amend(before, member)
+                self._add(member.rank, _rank_news(before, member))
+            elif old.stage == "serving":
+                self._add(member.rank, [("info", f"joined on {member.node_id} and is {member.state}")])
+        for gone in earlier.values():
+            lost: News = "error", f"was lost with its launcher {gone.node_id}"
+            self._add(gone.rank, [lost if gone.state == "ready" else ("info", "left")])
+        self._add(None, _deployment_news(old, new))
+
+    def _add(self, rank: int | None, news: Iterable[News]) -> None:
+        self.recent.extend(Event(time.time(), level, rank, text) for level, text in news)
+
+    def _amend(self, old: Member, new: Member) -> None:
+        """A crash is announced at once, and the rank's last words are added when it has been cleared away."""
+        if new.crashes == old.crashes and new.last_error and new.last_error != old.last_error:
+            for event in reversed(self.recent):
+                if (event.rank, event.text) == (new.rank, old.last_error):
+                    event.text = new.last_error
+                    return
+            self._add(new.rank, [("error", new.last_error)])
+
+
+def _rank_news(old: Member, new: Member) -> Iterator[News]:
+    crashed = new.crashes > old.crashes
+    if crashed:
+        yield "error", new.last_error or "crashed"
+    if new.role != old.role:
+        yield "info", f"is now a {new.role} rank"
+    if new.state == "ready" and (old.state != "ready" or new.restarts > old.restarts):
+        yield "info", "is ready again" if new.restarts else "is ready"
+    elif new.state != old.state:
+        if new.state == "failed":
+            yield "error", "has failed too often, and is now tried at long intervals"
+        elif new.state != "restarting":
+            yield "info", f"is {new.state}"
+        elif not crashed:
+            yield "info", "stopped as planned" if old.state == "draining" else "is restarting"
+
+
+def _deployment_news(old: Membership, new: Membership) -> Iterator[News]:
+    if new.stage != old.stage:
+        yield "info", f"the deployment is {new.stage}"
+    elif new.names[:1] != old.names[:1]:
+        yield "info", f"the model is now {new.names[0]}"
+    for index, (before, server) in enumerate(zip(old.api_servers, new.api_servers, strict=False)):
+        if server.restarts > before.restarts:
+            yield "error", f"API server {index} was restarted; `logs launcher` has the cause"
