@@ -25,6 +25,7 @@ class ApiServerOrders:
     servers: int
     listener_fd: int
     own_rank: int | None
+    rank_listener_fds: tuple[int, ...]  # by rank
 
 
 def without_engine_settings(cfg: Config) -> Config:

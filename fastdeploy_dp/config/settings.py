@@ -151,6 +151,8 @@ class Config:
     host: str = _setting("127.0.0.1", text, "address that the API listens on")
     port: int = _setting(8000, integer(0, 65535), "port of the API; 0 takes a free one")
     ports: tuple[int, ...] = _setting((), list_of(values.port), "one API server per rank, on these ports")
+    # More ports of the API servers, for ServerPool: a request at the Nth goes to rank N if that is ready.
+    rank_ports: tuple[int, ...] = field(default=(), metadata={"parse": list_of(integer(0, 65535))})
     multi_api_server: bool = _setting(False, switch, "one API server per rank, on --port plus the rank")
     api_server_count: int | None = _setting(
         None, integer(1, 64), "API processes sharing --port (default: by ranks and cores)"

@@ -5,7 +5,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None, open_paths: set[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, open_paths: set[str], rank_at_port: Mapping[int, int]
+    ) -> None:
+        self._rank_at_port = rank_at_port
         self._open_paths = open_paths
         self._app = app
         self._key = api_key.encode() if api_key else None
@@ -38,7 +41,8 @@ class Gate:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
             return send(message)
 
-        state = scope["state"] = {"summary": ""}
+        wanted_rank = self._rank_at_port.get(scope["server"][1])
+        state = scope["state"] = {"summary": "", "wanted_rank": wanted_rank}
         try:
             if scope["path"] in self._open_paths or self._admits(headers.get(b"authorization", b"")):
                 await self._app(scope, receive, send_with_id)

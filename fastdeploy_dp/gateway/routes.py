@@ -41,7 +41,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return response
 
 
-def make_app(gateway: Gateway) -> ASGIApp:
+def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.open_paths = {"/health", "/live"}  # that need no key
     for kind in (ApiError, HTTPException, Exception):
@@ -87,4 +87,4 @@ def make_app(gateway: Gateway) -> ASGIApp:
     add_monitoring_routes(app, gateway)
     if gateway.cfg.api_extension:
         pkgutil.resolve_name(gateway.cfg.api_extension)(app, gateway)
-    return Gate(app, gateway.cfg.api_key, app.state.open_paths)
+    return Gate(app, gateway.cfg.api_key, app.state.open_paths, rank_at_port)

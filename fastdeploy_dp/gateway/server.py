@@ -19,10 +19,10 @@ PULSE_INTERVAL = 0.2
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, rank_at_port: dict[int, int]) -> None:
         super().__init__(
             uvicorn.Config(
-                make_app(gateway),
+                make_app(gateway, rank_at_port),
                 http=BoundedConnection,
                 ws="none",
                 lifespan="off",
@@ -70,9 +70,11 @@ async def serve(orders: ApiServerOrders, launcher: socket.socket) -> None:
             await asyncio.sleep(PULSE_INTERVAL)
 
     await gateway.follow(decode_membership(await reader.readline()))
-    listener = socket.socket(fileno=orders.listener_fd)
-    limit_unread_time(listener)
-    parts = (_Server(gateway).serve([listener]), follow_launcher(), keep_time())
+    listeners = [socket.socket(fileno=fd) for fd in (orders.listener_fd, *orders.rank_listener_fds)]
+    for listener in listeners:
+        limit_unread_time(listener)
+    rank_at_port = {listener.getsockname()[1]: rank for rank, listener in enumerate(listeners[1:])}
+    parts = (_Server(gateway, rank_at_port).serve(listeners), follow_launcher(), keep_time())
     ended, _ = await asyncio.wait(
         [asyncio.create_task(part) for part in parts], return_when=asyncio.FIRST_COMPLETED
     )

@@ -177,6 +177,7 @@ class Description(_Message, frozen=True):
     startup_timeout: float
     membership: Membership
     loads: dict[int, Load]  # by rank
+    rank_ports: list[int] = []
 
 
 class Done(_Message, frozen=True):

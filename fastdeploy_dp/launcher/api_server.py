@@ -72,7 +72,7 @@ class ApiServer:
                 msgspec.json.encode(self._orders),
                 self._on_message,
                 self._log,
-                (self._orders.listener_fd,),
+                (self._orders.listener_fd, *self._orders.rank_listener_fds),
             )
             child.send_newest(self._membership)
             cause = await self._await_fault(child)

@@ -85,6 +85,7 @@ class ControlServer:
             pid=os.getpid(),
             host=self._bound_host,
             ports=list(dict.fromkeys(server.port for server in self._fleet.api_servers)),
+            rank_ports=[listener.getsockname()[1] for listener in self._node.rank_listeners],
             log_dir=str(self._node.log_dir),
             stall_timeout=self._cfg.stall_timeout,
             startup_timeout=self._cfg.startup_timeout,

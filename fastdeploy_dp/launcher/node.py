@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import socket
 import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -23,6 +24,7 @@ class Node:
         self.log_dir = log_dir
         self.console = console
         self.log = self.open_log("launcher")
+        self.rank_listeners: list[socket.socket] = []  # at `rank_ports`
         self.epochs = itertools.count(1)
         self.listeners: list[Callable[[], None]] = []
         self._orphanage = Orphanage()

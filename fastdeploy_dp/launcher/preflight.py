@@ -30,6 +30,10 @@ def bind_ports(cfg: Config, plan: Plan, resources: ExitStack, *, joined: bool) -
     return [resources.enter_context(_listen(cfg.host, cfg.port, "--port"))] * len(plan.api_ports)
 
 
+def bind_rank_ports(cfg: Config, resources: ExitStack) -> list[socket.socket]:
+    return [resources.enter_context(_listen(cfg.host, port, "base_port")) for port in cfg.rank_ports]
+
+
 def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)

@@ -54,6 +54,7 @@ async def _serve(cfg: Config, host: Host, plan: Plan, cluster: Cluster | None) -
             node.log.write(f"sweeping up {folder} and {end_marked(folder)} of its processes")
         if warning := preflight.raise_file_limit(cfg, plan):
             node.log.write(f"warning: {warning}")
+        node.rank_listeners = preflight.bind_rank_ports(cfg, resources)
         listeners = preflight.bind_ports(cfg, plan, resources, joined=joined)
 
         run_folder = RunFolder(suffix)
@@ -112,9 +113,12 @@ class _Supervisor:
         if not self._cfg.api_key and not ipaddress.ip_address(self._address).is_loopback:
             self._node.log.write(f"warning: listening on {self._address} without a key; set FD_DP_API_KEY")
         cfg, count = without_engine_settings(self._cfg), len(self._listeners)
+        by_rank = tuple(listener.fileno() for listener in self._node.rank_listeners)
         for index, listener in enumerate(self._listeners):
             own_rank = self._plan.ranks[index].rank if self._plan.server_per_rank else None
-            orders = ApiServerOrders(cfg, self._node.suffix, index, count, listener.fileno(), own_rank)
+            orders = ApiServerOrders(
+                cfg, self._node.suffix, index, count, listener.fileno(), own_rank, by_rank
+            )
             self._fleet.api_servers.append(ApiServer(self._node, orders, listener, self._fleet.set_adapter))
         self._node.changed()
 
