@@ -61,14 +61,15 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
     shapes = _local_shapes(cfg, host, devices)
     widths = [tp for _, tp in shapes]
     ids = devices.ids or tuple(map(str, range(sum(widths))))
-    _check_fit(cfg, host, devices.kind, len(ids), widths)
+    if widths:
+        _check_fit(cfg, host, devices.kind, len(ids), widths)
     group_size = _group_size(cfg, len(shapes) * cfg.nnodes)
     # Pinning a part of the machine unasked would put every deployment on the same first cores.
     pinned = devices.kind == "cpu" and (bool(cfg.device_ids) or sum(widths) == len(host.cores))
 
     ranks = []
     for local, ((role, tp), start) in enumerate(zip(shapes, accumulate(widths, initial=0), strict=False)):
-        rank = cfg.node_rank * len(shapes) + local
+        rank = cfg.own_ranks[local] if cfg.own_ranks else cfg.node_rank * len(shapes) + local
         split = role != "mixed"
         ranks.append(
             RankPlan(
@@ -95,6 +96,10 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
 
 def _local_shapes(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, int]]:
     """The role and the number of devices of each rank on this node."""
+    if cfg.own_ranks is not None:
+        if not cfg.head or cfg.nnodes > 1 or cfg.prefill or len(set(cfg.own_ranks)) < len(cfg.own_ranks):
+            raise ConfigError("own_ranks names each rank once, with --head and without --nnodes or --prefill")
+        return [(cfg.splitwise_role, cfg.tp)] * len(cfg.own_ranks)
     if cfg.prefill and cfg.decode:
         total = cfg.prefill.dp + cfg.decode.dp
         if cfg.splitwise_role != "mixed":

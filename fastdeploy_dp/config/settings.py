@@ -85,6 +85,10 @@ class Config:
     enable_expert_parallel: bool = _setting(False, switch, "make all ranks one group, unless --group-size")
     nnodes: int = _setting(1, integer(1, MAX_RANKS), "nodes in the plan")
     node_rank: int = _setting(0, integer(0), "this node's number")
+    # For ServerPool, whose launchers hold unequal shares: the numbers of this one's ranks, if it has any.
+    own_ranks: tuple[int, ...] | None = field(
+        default=None, metadata={"parse": list_of(integer(0, MAX_RANKS - 1))}
+    )
 
     splitwise_role: str = _setting("mixed", one_of("mixed", "prefill", "decode"), "mixed, prefill or decode")
     prefill: RoleConfig | None = _setting(None, _role, "prefill ranks, with --decode")  # noqa: RUF009

@@ -195,3 +195,15 @@ def test_a_dry_run_assumes_enough_accelerators_unless_they_are_listed():
     assert make_plan(cfg, CPU, dry_run=True).ranks[3].devices == names(32)[24:]
     with pytest.raises(ConfigError, match="need 32 devices"):
         make_plan(replace(cfg, device_ids=names(8)), CPU, dry_run=True)
+
+
+def test_a_launcher_may_hold_any_of_the_ranks_or_none():
+    cfg = Config(dp=8, tp=2, engine="vllm", head="127.0.0.1:7000", own_ranks=(5, 2))
+    ranks = make_plan(cfg, GPU).ranks
+    assert [(rank.rank, rank.local_rank, rank.devices) for rank in ranks] == [
+        (5, 0, ("0", "1")),
+        (2, 1, ("2", "3")),
+    ]
+    assert make_plan(replace(cfg, own_ranks=(), tp=8), CPU).ranks == ()
+    with pytest.raises(ConfigError, match="each rank once"):
+        make_plan(replace(cfg, own_ranks=(1, 1)), GPU)
