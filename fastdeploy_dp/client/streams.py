@@ -1,88 +1,26 @@
 """Asks for streamed completions, and notes everything that a client could hold against one."""
 
 import asyncio
-import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 
 import aiohttp
 import msgspec
 
 from fastdeploy_dp.client.comparison import Answer, Question
+from fastdeploy_dp.client.reception import Broken, Reception, error_message
+from fastdeploy_dp.errors import OperationError
+
+_LISTING_TIMEOUT = aiohttp.ClientTimeout(total=30)
 
 
-class _Choice(msgspec.Struct):
-    text: str = ""
-    token_ids: list[int] | None = None
-    finish_reason: str | None = None
+class _Model(msgspec.Struct):
+    id: str
 
 
-class _Usage(msgspec.Struct):
-    completion_tokens: int
-
-
-class _Error(msgspec.Struct):
-    message: str = "no message"
-
-
-class _Event(msgspec.Struct):
-    choices: list[_Choice] = []
-    usage: _Usage | None = None
-    error: _Error | None = None
-
-
-_decode_event = msgspec.json.Decoder(_Event).decode
-
-
-class _Broken(Exception):
-    pass
-
-
-class _Reception:
-    """What has arrived of one stream."""
-
-    def __init__(self) -> None:
-        self.token_ids: list[int] = []
-        self.text = ""
-        self.done = False
-        self._finished = False
-        self._usage: _Usage | None = None
-        self._last_token = time.monotonic()
-        self._longest_pause = 0.0
-
-    @property
-    def pause(self) -> float:
-        return time.monotonic() - self._last_token
-
-    @property
-    def longest_pause(self) -> float:
-        return max(self._longest_pause, self.pause)
-
-    def take(self, data: bytes) -> None:
-        if self.done:
-            raise _Broken("the stream went on after [DONE]")
-        if data == b"[DONE]":
-            self.done = True
-            return
-        event = _decode_event(data)
-        if event.error:
-            raise _Broken(f"error event: {event.error.message}")
-        self._usage = event.usage or self._usage
-        for choice in event.choices:
-            self.text += choice.text
-            self._finished |= choice.finish_reason is not None
-            if choice.token_ids:
-                self.token_ids += choice.token_ids
-                self._longest_pause, self._last_token = self.longest_pause, time.monotonic()
-
-    def check_whole(self) -> None:
-        if not self.done:
-            raise _Broken("the stream ended without [DONE]")
-        if not self._finished:
-            raise _Broken("the stream had no finish_reason")
-        if self._usage is None or self._usage.completion_tokens != len(self.token_ids):
-            raise _Broken("usage does not count the tokens that arrived")
+class _Models(msgspec.Struct):
+    data: list[_Model]
 
 
 class StreamClient:
@@ -100,7 +38,7 @@ class StreamClient:
             # A connection per request: one that the server closed for idling would count as a failure.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(sock_connect=patience, sock_read=patience),
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            headers=_headers(api_key),
             trust_env=False,
         )
 
@@ -112,56 +50,67 @@ class StreamClient:
 
     async def ask(self, question: Question) -> Answer:
         """A failure is part of the answer, and is not raised."""
-        reception, failure = _Reception(), None
+        sampling = {"temperature": 0} if question.seed is None else {"temperature": 1, "seed": question.seed}
+        body = {"prompt": question.prompt, "max_tokens": question.max_tokens, **sampling}
+        got = await self.stream("/v1/completions", {**body, "ignore_eos": True, "return_token_ids": True})
+        failure = got.failure
+        if not failure and (got.usage is None or got.usage.completion_tokens != len(got.token_ids)):
+            failure = "usage does not count the tokens that arrived"
+        return Answer(question, tuple(got.token_ids), got.text, got.longest_pause, failure)
+
+    async def stream(self, path: str, body: Mapping[str, object]) -> Reception:
+        """A failure is noted in the reception, and is not raised."""
+        body = {"model": self._model, **body, "stream": True, "stream_options": {"include_usage": True}}
+        url, reception, failure = next(self._urls) + path, Reception(), None
         try:
-            url = f"{next(self._urls)}/v1/completions"
-            async with self._session.post(url, json=self._body(question), allow_redirects=False) as response:
+            async with self._session.post(url, json=body, allow_redirects=False) as response:
                 await self._receive(response, reception)
             reception.check_whole()
-        except _Broken as error:
+        except Broken as error:
             failure = str(error)
         except asyncio.TimeoutError:
             failure = f"no token for {self._patience:g} s"
-        except msgspec.DecodeError as error:
-            failure = f"malformed event: {error}"
         except (aiohttp.ClientError, OSError) as error:
             failure = f"the connection failed or was cut ({type(error).__name__})"
-        return Answer(question, tuple(reception.token_ids), reception.text, reception.longest_pause, failure)
+        reception.end(failure)
+        return reception
 
-    def _body(self, question: Question) -> dict[str, object]:
-        sampling = {"temperature": 0} if question.seed is None else {"temperature": 1, "seed": question.seed}
-        return {
-            "model": self._model,
-            "prompt": question.prompt,
-            "max_tokens": question.max_tokens,
-            **sampling,
-            "ignore_eos": True,
-            "return_token_ids": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-
-    async def _receive(self, response: aiohttp.ClientResponse, reception: _Reception) -> None:
+    async def _receive(self, response: aiohttp.ClientResponse, reception: Reception) -> None:
         if response.status != 200:
-            raise _Broken(f"HTTP {response.status}: {_error_message(await response.read())}")
+            raise Broken(f"HTTP {response.status}: {error_message(await response.read())}")
         header = response.headers.get("x-dp-rank", "")
         rank = Counter([int(header)] if header.isdecimal() else [])
         self.open_streams += rank
         try:
-            unfinished = b""
             async for chunk in response.content.iter_any():
-                *lines, unfinished = (unfinished + chunk).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data:"):
-                        reception.take(line.removeprefix(b"data:").strip())
+                reception.feed(chunk)
                 if reception.pause > self._patience:  # keep-alive comments defeat the socket's own timeout
                     raise asyncio.TimeoutError
         finally:
             self.open_streams -= rank
 
 
-def _error_message(body: bytes) -> str:
+def _headers(api_key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+
+async def first_model(url: str, api_key: str | None) -> str:
+    """The first name that the server lists. Raises OperationError."""
     try:
-        return (_decode_event(body).error or _Error()).message
-    except msgspec.DecodeError:
-        return body[:200].decode(errors="replace")
+        async with (
+            aiohttp.ClientSession(headers=_headers(api_key), timeout=_LISTING_TIMEOUT) as session,
+            session.get(f"{url}/v1/models", allow_redirects=False) as response,
+        ):
+            status, listing = response.status, await response.read()
+    except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:
+        raise OperationError(
+            f"no answer from {url} ({type(error).__name__}); check --url, and that the server runs"
+        ) from None
+    if status in (401, 403):
+        raise OperationError(f"{url} wants an API key, or another one; set FD_DP_API_KEY")
+    try:
+        return msgspec.json.decode(listing, type=_Models).data[0].id
+    except (msgspec.DecodeError, UnicodeError, IndexError):
+        raise OperationError(
+            f"{url}/v1/models lists no model (HTTP {status}); check --url, or name one with --model"
+        ) from None

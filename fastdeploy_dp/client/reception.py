@@ -1,0 +1,136 @@
+"""Reads one OpenAI stream from its bytes: what arrived, when, and whether it is whole."""
+
+import time
+from itertools import pairwise
+
+import msgspec
+
+MAX_EVENT_BYTES = 16 << 20
+# How vLLM ends an answer that it has given up, with [DONE] after it as if all were well.
+_INTERRUPTIONS = ("abort", "error")
+
+
+class _Delta(msgspec.Struct, frozen=True):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    delta: _Delta | None = None
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+
+
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(msgspec.Struct):
+    completion_tokens: int | None = None
+    prompt_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Error(msgspec.Struct):
+    message: str = "no message"
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: Usage | None = None
+    error: _Error | str | None = None
+
+    @property
+    def complaint(self) -> str | None:
+        return self.error.message if isinstance(self.error, _Error) else self.error
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+_NO_DELTA = _Delta()
+
+
+class Broken(Exception):
+    pass
+
+
+class Reception:
+    """Times are on the monotonic clock."""
+
+    def __init__(self) -> None:
+        self.began = self.ended = time.monotonic()
+        self.arrivals: list[float] = []  # of each event with tokens in it
+        self.token_ids: list[int] = []  # if the server sends them
+        self.text = ""
+        self.usage: Usage | None = None
+        self.failure: str | None = None
+        self._finished = self._done = False
+        self._unfinished_line = b""
+
+    @property
+    def pause(self) -> float:
+        return time.monotonic() - (self.arrivals[-1] if self.arrivals else self.began)
+
+    @property
+    def longest_pause(self) -> float:
+        return max(later - earlier for earlier, later in pairwise([self.began, *self.arrivals, self.ended]))
+
+    @property
+    def output_tokens(self) -> int:
+        """An event may hold several tokens, so events are counted only if the server says nothing."""
+        return (self.usage and self.usage.completion_tokens) or len(self.token_ids) or len(self.arrivals)
+
+    def feed(self, chunk: bytes) -> None:
+        """Raises Broken."""
+        now = time.monotonic()
+        *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
+        if len(self._unfinished_line) > MAX_EVENT_BYTES:
+            raise Broken(f"malformed event: longer than {MAX_EVENT_BYTES >> 20} MiB")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()):
+                self._take(data, now)
+
+    def _take(self, data: bytes, now: float) -> None:
+        if self._done:
+            raise Broken("the stream went on after [DONE]")
+        if data == b"[DONE]":
+            self._done = True
+            return
+        try:
+            event = _decode_event(data)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise Broken(f"malformed event: {error}") from None
+        if event.error:
+            raise Broken(f"error event: {event.complaint}")
+        self.usage = event.usage or self.usage
+        for choice in event.choices or ():
+            if choice.finish_reason in _INTERRUPTIONS:
+                raise Broken(f"the stream ended with finish_reason {choice.finish_reason}")
+            self._finished |= bool(choice.finish_reason)
+            delta = choice.delta or _NO_DELTA
+            text = choice.text or delta.content or ""
+            if text or choice.token_ids or delta.reasoning or delta.reasoning_content:
+                self.text += text
+                self.token_ids += choice.token_ids or ()
+                self.arrivals.append(now)
+
+    def check_whole(self) -> None:
+        """For when the server has closed the stream. Raises Broken."""
+        self.feed(b"\n")
+        if not self._done:
+            raise Broken("the stream ended without [DONE]")
+        if not self._finished:
+            raise Broken("the stream had no finish_reason")
+
+    def end(self, failure: str | None) -> None:
+        self.ended, self.failure = time.monotonic(), failure
+
+
+def error_message(body: bytes) -> str:
+    """What the body of a refusal says."""
+    try:
+        message = _decode_event(body).complaint
+    except (msgspec.DecodeError, UnicodeError):
+        message = None
+    return message or body[:200].decode(errors="replace")

@@ -1,0 +1,91 @@
+"""The requests of a benchmark, made up from a seed."""
+
+import random
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["random", "shared-prefix", "multi-turn"]
+Api = Literal["completions", "chat"]
+Body = dict[str, object]
+# Yields request bodies, and is sent the text of each answer.
+Conversation = Generator[Body, str, None]
+
+# So common that most tokenizers have one token for each.
+_WORDS = """
+the of and to in is that for it as with was on be by at this have from or one had not but what all were when
+we there can an your which their said if do will each about how up out them then she many some so these would
+other into has more her two like him see time could no make than first been its who now people my made over
+did down only way find use may water long little very after words called just where most know get through back
+much before go good new write our used me man too any day same right look think also around another came come
+work three word must because does part even place well such here take why things help put years different away
+"""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Lengths are in words, or exactly in tokens if `vocab_size` asks for prompts of token ids."""
+
+    kind: Kind = "random"
+    requests: int = 64
+    prompt_tokens: int = 128  # that are new in each request
+    output_tokens: int = 128
+    prefix_tokens: int = 512  # these two are for shared-prefix
+    prefixes: int = 4
+    turns: int = 4  # for multi-turn
+    api: Api = "completions"
+    vocab_size: int | None = None  # not for chat or multi-turn, which are text
+    allow_eos: bool = False
+    seed: int = 0
+
+    @property
+    def path(self) -> str:
+        return "/v1/chat/completions" if self.api == "chat" else "/v1/completions"
+
+    @property
+    def requests_per_conversation(self) -> int:
+        return self.turns if self.kind == "multi-turn" else 1
+
+    def conversations(self) -> Iterator[Conversation]:
+        """Each has its own generator, so its prompts do not depend on the order in which answers arrive."""
+        step = self.requests_per_conversation
+        for earlier in range(0, self.requests, step):
+            draws = random.Random(f"{self.seed} conversation {earlier}")
+            if self.kind == "multi-turn":
+                yield self._dialogue(draws, min(step, self.requests - earlier))
+            else:
+                yield self._question(draws)
+
+    def _question(self, draws: random.Random) -> Conversation:
+        parts = [(draws, self.prompt_tokens)]
+        if self.kind == "shared-prefix":
+            # Drawn, not taken in turn: round robin over as many ranks would look cache-aware.
+            shared = random.Random(f"{self.seed} prefix {draws.randrange(self.prefixes)}")
+            parts.insert(0, (shared, self.prefix_tokens))
+        if self.vocab_size:
+            # Special tokens sit at either end of a vocabulary.
+            ids = range(self.vocab_size // 10, self.vocab_size * 9 // 10)
+            yield self._body(prompt=[token for source, n in parts for token in source.choices(ids, k=n)])
+        else:
+            yield self._text_body(["".join(_words(source, n) for source, n in parts)])
+
+    def _dialogue(self, draws: random.Random, turns: int) -> Conversation:
+        said: list[str] = []
+        for _ in range(turns):
+            said.append(_words(draws, self.prompt_tokens))
+            said.append((yield self._text_body(said)))
+
+    def _text_body(self, said: list[str]) -> Body:
+        """`said` begins with the user, and alternates."""
+        if self.api == "completions":
+            return self._body(prompt="".join(said))
+        roles = ("user", "assistant")
+        return self._body(messages=[{"role": roles[i % 2], "content": text} for i, text in enumerate(said)])
+
+    def _body(self, **prompt: object) -> Body:
+        extension = {} if self.allow_eos else {"ignore_eos": True}
+        return {**prompt, "max_tokens": self.output_tokens, "temperature": 0, **extension}
+
+
+def _words(draws: random.Random, length: int) -> str:
+    return " " + " ".join(draws.choices(_WORDS.split(), k=length))
