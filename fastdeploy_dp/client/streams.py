@@ -58,10 +58,10 @@ class StreamClient:
             failure = "usage does not count the tokens that arrived"
         return Answer(question, tuple(got.token_ids), got.text, got.longest_pause, failure)
 
-    async def stream(self, path: str, body: Mapping[str, object]) -> Reception:
-        """A failure is noted in the reception, and is not raised."""
+    async def stream(self, path: str, body: Mapping[str, object], into: Reception | None = None) -> Reception:
+        """A failure is noted in the reception, and is not raised. Pass one to watch it fill."""
         body = {"model": self._model, **body, "stream": True, "stream_options": {"include_usage": True}}
-        url, reception, failure = next(self._urls) + path, Reception(), None
+        url, reception, failure = next(self._urls) + path, into or Reception(), None
         try:
             async with self._session.post(url, json=body, allow_redirects=False) as response:
                 await self._receive(response, reception)

@@ -1,0 +1,157 @@
+"""CPU time per streamed token from a paced source: our gateway against vllm-router, and with 64 ranks."""
+
+import asyncio
+import os
+import random
+import resource
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import psutil
+import uvloop
+
+from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_turns
+from benchmarks.programs import VLLM_ROUTER, Server
+from benchmarks.rig import deployed, until
+from fastdeploy_dp.client.reception import Reception
+from fastdeploy_dp.client.streams import StreamClient, first_model
+from fastdeploy_dp.client.workloads import Workload
+from tests.deployment import ROOT, free_port
+
+TOKEN_RATE = 10_000
+RANKS, STREAMS = 8, 256
+MANY_RANKS, MANY_STREAMS = 64, 2560
+REQUEST = Workload(requests=1 << 30, prompt_tokens=32, output_tokens=512)
+COST = partial(Row, unit="µs", more_is_better=False)
+ROWS = {
+    "gateway": COST(f"Gateway CPU per token, {STREAMS} streams", target=1.0),
+    "external": COST("The same for an external engine, with the ranks", target=2.0),
+    "many-ranks": COST(f"The same with {MANY_RANKS} ranks and {MANY_STREAMS:,} streams", target=1.3),
+}
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    url: str
+    processes: list  # those whose time counts
+    streams: int = STREAMS
+
+    def cpu_seconds(self):
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes)
+
+
+class Subjects:
+    """Each starts when it is first needed."""
+
+    def __init__(self, resources, router):
+        self._enter, self._router = resources.enter_context, router
+
+    @cached_property
+    def gateway(self):
+        return self._over_paced_ranks(RANKS, STREAMS)
+
+    @cached_property
+    def many_ranks(self):
+        return self._over_paced_ranks(MANY_RANKS, MANY_STREAMS)
+
+    @cached_property
+    def external(self):
+        deployment = self._enter(deployed("--attach", ",".join(self._paced_servers)))
+        processes = _processes(deployment, "api_servers", "ranks")
+        return Subject(f"--attach, {RANKS} ranks", deployment.url, processes)
+
+    @cached_property
+    def router(self):
+        command = [self._router, "--worker-urls", *self._paced_servers, "--policy", "round_robin"]
+        command += ["--host", "127.0.0.1", "--log-level", "error", "--worker-startup-check-interval", 1]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+        server = self._enter(Server(command)).wait_ready()
+        return Subject("vllm-router", server.url, server.processes())
+
+    @cached_property
+    def _paced_servers(self):
+        command = [sys.executable, "-m", "benchmarks.paced.server", "--interval", STREAMS / TOKEN_RATE]
+        servers = [self._enter(Server(command)) for _ in range(RANKS)]
+        return [server.wait_ready().url for server in servers]
+
+    def _over_paced_ranks(self, ranks, streams):
+        path = os.pathsep.join([str(ROOT / "benchmarks/paced"), str(ROOT)])
+        env = {"PYTHONPATH": path, "PACED_INTERVAL": str(streams / TOKEN_RATE)}
+        flags = ["--dp", ranks, "--kv-cache-tokens", 1024, "--host-cache-tokens", 0, "--api-server-count", 1]
+        deployment = self._enter(deployed(*flags, env=env))
+        return Subject(f"{ranks} ranks", deployment.url, _processes(deployment, "api_servers"), streams)
+
+
+def _processes(deployment, *kinds):
+    status = deployment.get("/status").json()
+    return [psutil.Process(entry["pid"]) for kind in kinds for entry in status[kind]]
+
+
+async def cost_per_token(subject, seconds, doubts):
+    """Microseconds, in a steady state: answers end and requests arrive all the time, and that counts too."""
+    conversations = replace(REQUEST, seed=random.getrandbits(31)).conversations()
+    receptions = []
+
+    async def user(client):
+        length = random.randint(1, REQUEST.output_tokens)  # as if its first answer had begun earlier
+        for conversation in conversations:
+            receptions.append(reception := Reception())
+            await client.stream(REQUEST.path, {**next(conversation), "max_tokens": length}, reception)
+            if reception.failure or reception.output_tokens != length:
+                raise SystemExit(f"{subject.name}: {reception.failure or 'an answer had the wrong length'}")
+            length = REQUEST.output_tokens
+
+    def reading():
+        return time.monotonic(), subject.cpu_seconds(), sum(len(each.arrivals) for each in receptions)
+
+    model = await first_model(subject.url, None)
+    async with StreamClient([subject.url], model, api_key=None, patience=120) as client:
+        users = [asyncio.create_task(user(client)) for _ in range(subject.streams)]
+        await until(lambda: receptions and all(each.arrivals for each in receptions[: subject.streams]))
+        await asyncio.sleep(1)  # for the backlog of that burst to clear
+        before = reading()
+        await asyncio.sleep(seconds)
+        elapsed, cpu, tokens = (now - then for now, then in zip(reading(), before, strict=True))
+        for task in users:
+            task.cancel()
+        await asyncio.wait(users)
+    await asyncio.sleep(1)  # for the aborts, which the next subject should not share the cores with
+    if (rate := tokens / elapsed) < 0.9 * TOKEN_RATE:
+        doubts.append(f"{subject.name} passed on only {rate:,.0f} of {TOKEN_RATE:,} tokens a second")
+        print(f"  {doubts[-1]}")
+    return cpu / tokens * 1e6
+
+
+def main():
+    parser = make_parser(__doc__, ROWS, [VLLM_ROUTER])
+    parser.add_argument("--seconds", type=float, default=6, metavar="N", help="of a measurement; default: 6")
+    args = parser.parse_args()
+    results = Results(args.results)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    router = VLLM_ROUTER.find(args) if set(args.rows) != {"many-ranks"} else None
+
+    def measure(subject, doubts):
+        return uvloop.run(cost_per_token(subject, args.seconds, doubts))
+
+    with ExitStack() as resources:
+        subjects = Subjects(resources, router)
+        for name in args.rows:
+            if name != "many-ranks" and not router:
+                results.skip(name)
+                continue
+            ours = getattr(subjects, name.replace("-", "_"))
+            theirs = subjects.gateway if name == "many-ranks" else subjects.router
+            doubts = []
+            contenders = {subject.name: partial(measure, subject, doubts) for subject in (ours, theirs)}
+            samples = take_turns(contenders, args.rounds, "µs")
+            results.add(name, Comparison(ROWS[name], ours.name, theirs.name, samples, doubts))
+    results.exit()
+
+
+if __name__ == "__main__":
+    main()
