@@ -8,10 +8,12 @@ from typing import Any
 
 _HOMES = {
     "BatchClient": "client.batch_client",
+    "BatchError": "client.batch_client",
     "Config": "config.settings",
     "ConfigError": "errors",
     "ExpertService": "service.expert_service",
     "IPCSignal": "ipc.signal",
+    "RequestError": "client.batch_client",
     "ServerPool": "platforms.pool",
     "StartupError": "errors",
     "start_data_parallel_service": "service.expert_service",

@@ -1,0 +1,124 @@
+"""`batch`: finds what a job lacks, gets a server for that, and reports."""
+
+import argparse
+import asyncio
+import re
+import resource
+import signal
+import time
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from fastdeploy_dp.cli.batch_flags import SEATS_PER_RANK, body_defaults, read_batch_flags
+from fastdeploy_dp.cli.batch_view import print_summary, say, show_progress
+from fastdeploy_dp.cli.parser import Parser
+from fastdeploy_dp.client.batch.catalogue import Catalogue
+from fastdeploy_dp.client.batch.contact import choose_model, count_ranks, wait_until_serving
+from fastdeploy_dp.client.batch.inputs import Images, open_input
+from fastdeploy_dp.client.batch.job import Job
+from fastdeploy_dp.client.batch.output import Output
+from fastdeploy_dp.client.batch.retries import Retries
+from fastdeploy_dp.client.batch.sender import Delivery, Sender
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.platforms.launcher_process import LauncherProcess
+
+SOME_FAILED = 3  # unlike a job that stopped early, running it again would change nothing
+# Of the launcher's lines: one for each request, which the log folder has too, and the banner's example.
+_CHATTER = re.compile(r"\[api \d+\] (GET|POST) |curl |$")
+_SPARE_FILES = 128
+_WATCH_INTERVAL = 0.2
+
+
+def batch(parser: Parser, argv: list[str]) -> int:
+    args, cfg = read_batch_flags(parser, argv)
+    catalogue = _read_input(args)
+    with closing(Output(args.output)) as output:
+        job = Job(catalogue, output, fail_cut_off=args.fail_cut_off)
+        job.prepare(retry_failed=args.retry_failed)
+        if job.counts.done == job.counts.total:
+            print_summary(job.counts, args.output, 0, 0)
+        else:
+            with _servers(args, cfg) as (urls, launcher):
+                delivery = Delivery(urls, cfg.api_key, args.timeout, Retries(args.retries))
+                if stopped_by := asyncio.run(_until_stopped(_send(job, args, cfg, delivery), launcher)):
+                    return 128 + stopped_by
+    return SOME_FAILED if job.counts.failed else 0
+
+
+def _read_input(args: argparse.Namespace) -> Catalogue:
+    source = open_input(args.input, args.prompt)
+    if isinstance(source, Images):
+        output = args.output.resolve()
+        if others := [name for name in source.other_files if (source.path / name).resolve() != output]:
+            say(f"warning: files that are no images are left out: {len(others):,}, such as {min(others)}")
+    return Catalogue(source)
+
+
+@contextmanager
+def _servers(args: argparse.Namespace, cfg: Config) -> Iterator[tuple[Sequence[str], LauncherProcess | None]]:
+    if args.urls:
+        yield args.urls, None
+        return
+    launcher = LauncherProcess(cfg, _show_launcher_line).start()
+    try:
+        yield launcher.urls, launcher
+    finally:
+        launcher.stop(drain=False)
+
+
+def _show_launcher_line(line: str) -> None:
+    if not _CHATTER.match(line):
+        say(line)
+
+
+async def _send(job: Job, args: argparse.Namespace, cfg: Config, delivery: Delivery) -> None:
+    async with Sender(delivery) as sender:
+        await wait_until_serving(sender, cfg.startup_timeout, say)
+        model = await choose_model(sender, _wanted_model(args, cfg) if args.urls else None)
+        concurrency = _within_file_limit(args.concurrency or _seats(cfg, await count_ranks(sender)))
+        say(f"Sending to {model} at {' '.join(delivery.urls)}, up to {concurrency:,} at a time")
+        began, done_before = time.monotonic(), job.counts.done
+        progress = asyncio.create_task(show_progress(job.counts))
+        try:
+            await job.run(sender, body_defaults(args, model), concurrency)
+        finally:
+            progress.cancel()
+            await asyncio.wait([progress])
+            print_summary(job.counts, args.output, job.counts.done - done_before, time.monotonic() - began)
+
+
+async def _until_stopped(work: Coroutine[None, None, None], launcher: LauncherProcess | None) -> int | None:
+    """Returns the signal that stopped it, if one did. Raises OperationError if the deployment ends."""
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as a script has it for what runs in the background
+            asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
+    task = asyncio.create_task(work)
+    while not (await asyncio.wait([task], timeout=_WATCH_INTERVAL))[0]:
+        if signals or (launcher and launcher.exit_code is not None):
+            task.cancel()
+            await asyncio.wait([task])
+            if launcher and not signals:
+                raise OperationError(f"the job's deployment ended: {launcher.failure()}")
+            return signals[0]
+    task.result()
+    return None
+
+
+def _wanted_model(args: argparse.Namespace, cfg: Config) -> str | None:
+    return cfg.served_model_name or (cfg.model if "model" in args or cfg.model != Config.model else None)
+
+
+def _seats(cfg: Config, ranks: int) -> int:
+    """A queue behind each rank's batch, and room left under the deployment's limit for other clients."""
+    per_rank = max(SEATS_PER_RANK, 2 * (cfg.max_num_seqs or 0))
+    return max(1, min(ranks * per_rank, cfg.max_concurrency * 3 // 4))
+
+
+def _within_file_limit(concurrency: int) -> int:
+    """Each open request is a socket, and shells commonly allow 1,024 files until more are asked for."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = min(max(soft, 2 * concurrency + _SPARE_FILES), hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return max(1, min(concurrency, limit - _SPARE_FILES))

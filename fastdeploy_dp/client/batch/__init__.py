@@ -1,0 +1,1 @@
+"""The parts of `BatchClient` and of the `batch` command."""

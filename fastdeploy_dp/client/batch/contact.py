@@ -1,0 +1,56 @@
+"""What a job asks its servers before the first request, so that a mistake costs a message and no rows."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from fastdeploy_dp.client.batch.sender import Sender
+from fastdeploy_dp.errors import ConfigError, OperationError
+
+# Enough for a launcher that was started along with the job to open its port.
+UNREACHABLE_PATIENCE = 10.0
+_POLL_INTERVAL = 0.5
+
+
+async def wait_until_serving(sender: Sender, startup_timeout: float, say: Callable[[str], None]) -> None:
+    """One server is enough. Raises OperationError."""
+    began, said = time.monotonic(), False
+    while True:
+        outcomes = await sender.ask_all("/health")
+        failures = [outcome.error for outcome in outcomes if outcome.error and outcome.status in (None, 503)]
+        if len(failures) < len(outcomes):
+            return
+        cause, waited = failures[0].message, time.monotonic() - began
+        if waited > UNREACHABLE_PATIENCE and not any(outcome.response for outcome in outcomes):
+            raise OperationError(f"{cause}; check the URL, and that the server runs")
+        if waited > startup_timeout:
+            raise OperationError(f"{cause}; raise --startup-timeout if the server is still loading")
+        if not said:
+            say(f"Waiting for the server: {cause}")
+            said = True
+        await asyncio.sleep(_POLL_INTERVAL)
+
+
+async def choose_model(sender: Sender, wanted: str | None) -> str:
+    """`wanted`, or else the first that is served. Raises OperationError or ConfigError."""
+    outcomes = await sender.ask_all("/v1/models")
+    for outcome in outcomes:
+        if outcome.error and outcome.status in (401, 403):
+            raise OperationError(f"{outcome.error.message}; set FD_DP_API_KEY to the server's key")
+    cards = [card for outcome in outcomes for card in outcome.objects("data")]
+    served = list(dict.fromkeys(card["id"] for card in cards if isinstance(card.get("id"), str)))
+    if wanted and served and wanted not in served:
+        names = ", ".join(served)
+        raise ConfigError(f"the server has no model {wanted!r}; pass --model with one of: {names:.500}")
+    if not (wanted or served):
+        raise ConfigError("the server lists no model at /v1/models; check the URL, or pass --model")
+    return wanted or served[0]
+
+
+async def count_ranks(sender: Sender) -> int:
+    """A server that has no /status counts as one. Several ports of one deployment count once."""
+    listings = [outcome.objects("ranks") for outcome in await sender.ask_all("/status")]
+    ranks = {
+        repr((rank.get("node_id"), rank.get("rank"), rank.get("pid"))) for each in listings for rank in each
+    }
+    return len(ranks) + listings.count([])

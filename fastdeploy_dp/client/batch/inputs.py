@@ -1,0 +1,168 @@
+"""Reads a job's input, a JSONL file or a folder of images, as often as needed and never all at once."""
+
+import codecs
+import hashlib
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from fastdeploy_dp.client.batch.images import URL_STARTS, read_image
+from fastdeploy_dp.client.batch.request import Request, read_request, tidy
+from fastdeploy_dp.errors import ConfigError
+
+MAX_LINE_CHARACTERS = 64 << 20
+MAX_ID_CHARACTERS = 1024
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+# Joined files have byte order marks inside, and DOS tools end a file with Ctrl-Z.
+_PADDING = " \t\r\n\ufeff\u00a0\u200b\x1a"
+# Bytes that are not text become a lone surrogate, which spoils their line and no other.
+_MARK_BAD_BYTES = "fastdeploy_dp.mark_bad_bytes"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udc80", error.end))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line or an image, with its request or the reason why it has none."""
+
+    number: int
+    place: str  # for messages
+    custom_id: str
+    names_itself: bool
+    written: object  # the line's fields, or its text if it has none
+    request: Request | str
+
+    def fingerprint(self) -> int:
+        """Part of the output's format, so it must never change. It reads the entry's image."""
+        text = json.dumps([self.custom_id, self.written], sort_keys=True, separators=(",", ":"))
+        digest = hashlib.sha256(text.encode())
+        if isinstance(self.request, Request) and isinstance(self.request.image, Path):
+            with suppress(ValueError):  # sending it will say what is wrong
+                digest.update(read_image(self.request.image))
+        return int.from_bytes(digest.digest()[:8], "big")
+
+
+class Lines:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __iter__(self) -> Iterator[Entry]:
+        """Raises ConfigError."""
+        try:
+            with self.path.open("rb") as file:
+                encoding = json.detect_encoding(file.peek(4)[:4])
+                with io.TextIOWrapper(file, encoding, _MARK_BAD_BYTES) as text:
+                    for number, line in enumerate(_bounded_lines(text), 1):
+                        if line != "":
+                            yield self._entry(number, line)
+        except OSError as error:
+            _cannot_read(error)
+
+    def _entry(self, number: int, line: str | None) -> Entry:
+        written: object = line
+        given_id = None
+        request: Request | str
+        try:
+            written = fields = _decode(line)
+            given_id = _custom_id(fields.get("custom_id", ""))
+            request = self._find_image(read_request(fields))
+        except ValueError as error:
+            request = str(error)
+        return Entry(number, f"line {number}", given_id or str(number), bool(given_id), written, request)
+
+    def _find_image(self, request: Request) -> Request:
+        if isinstance(request.image, str) and not request.image.startswith(URL_STARTS):
+            return replace(request, image=self.path.parent / request.image)
+        return request
+
+
+class Images:
+    """Those in a folder and the folders below it, with page 2 before page 10. Raises ConfigError."""
+
+    def __init__(self, path: Path, prompt: str) -> None:
+        self.path = path
+        self._prompt = prompt
+        self._names: list[str] = []
+        self.other_files: list[str] = []
+        for folder, folders, files in os.walk(path, onerror=_cannot_read):
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            for name in files:
+                if not name.startswith("."):
+                    kept = self._names if name.lower().endswith(IMAGE_SUFFIXES) else self.other_files
+                    kept.append(os.path.relpath(os.path.join(folder, name), path))
+        self._names.sort(key=lambda name: (re.sub(r"\d+", lambda run: run[0].zfill(20), name), name))
+
+    def __iter__(self) -> Iterator[Entry]:
+        for number, name in enumerate(self._names, 1):
+            shown = os.fsencode(name).decode(errors="backslashreplace")
+            request = read_request({"prompt": self._prompt, "image": self.path / name})
+            yield Entry(number, shown, shown, True, {"prompt": self._prompt}, request)
+
+
+def open_input(path: Path, prompt: str | None) -> Lines | Images:
+    """Raises ConfigError."""
+    if os.path.isdir(path):
+        if prompt is None:
+            raise ConfigError(f"{path} is a folder; say with --prompt what to ask about each image in it")
+        return Images(path, prompt)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ConfigError(f"{path} is not a plain file; the input is read more than once, so save it first")
+    if prompt is not None and os.path.exists(path):
+        raise ConfigError(f"--prompt is for a folder of images; the lines of {path} bring their own")
+    return Lines(path)
+
+
+def _cannot_read(error: OSError) -> NoReturn:
+    raise ConfigError(f"cannot read {error.filename or 'the input'}: {error.strerror}; check the path")
+
+
+def _bounded_lines(text: io.TextIOWrapper) -> Iterator[str | None]:
+    """None stands for a line that is too long."""
+    while line := text.readline(MAX_LINE_CHARACTERS + 1):
+        if len(line) <= MAX_LINE_CHARACTERS or line.endswith("\n"):
+            yield line.strip(_PADDING)
+            continue
+        while line and not line.endswith("\n"):
+            line = text.readline(1 << 20)
+        yield None
+
+
+def _decode(line: str | None) -> dict[str, Any]:
+    if line is None:
+        raise ValueError(f"over {MAX_LINE_CHARACTERS:,} characters long; write one request on each line")
+    try:
+        fields = msgspec.json.decode(line.encode())
+        if line.count("[") + line.count("{") > 200 and _nests_deeper(fields, 200):
+            raise RecursionError
+    except UnicodeError:
+        raise ValueError("not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    except msgspec.DecodeError as error:
+        raise ValueError(f"{error}; write one whole JSON object on each line") from None
+    if not isinstance(fields, dict):
+        raise ValueError('expected one JSON object on each line, like {"prompt": "..."}')
+    return tidy(fields)
+
+
+def _nests_deeper(value: object, levels: int) -> bool:
+    """What can just be decoded here might be too deep to encode from further down the stack."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return levels < 0 or any(_nests_deeper(item, levels - 1) for item in inner)
+
+
+def _custom_id(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # as data frames write a column of whole numbers that has gaps
+    if type(value) not in (str, int) or len(str(value)) > MAX_ID_CHARACTERS:
+        raise ValueError(
+            f"custom_id: expected a whole number, or text of up to {MAX_ID_CHARACTERS} characters"
+        )
+    return str(value)

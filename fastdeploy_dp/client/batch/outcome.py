@@ -1,0 +1,76 @@
+"""What became of a request, in the shape of OpenAI's batch output."""
+
+from typing import Any
+
+import msgspec
+
+
+class Response(msgspec.Struct, frozen=True):
+    status_code: int
+    request_id: str
+    body: Any
+
+
+class Failure(msgspec.Struct, frozen=True):
+    code: str
+    message: str
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    response: Response | None = None
+    error: Failure | None = None
+
+    @property
+    def status(self) -> int | None:
+        return self.response.status_code if self.response else None
+
+    @property
+    def choices(self) -> list[dict[str, Any]]:
+        return self.objects("choices")
+
+    @property
+    def is_cut_off(self) -> bool:
+        return any(choice.get("finish_reason") == "length" for choice in self.choices)
+
+    @property
+    def output_tokens(self) -> int:
+        usage = self._part("usage")
+        count = usage.get("completion_tokens") if isinstance(usage, dict) else None
+        return count if isinstance(count, int) else 0
+
+    def objects(self, name: str) -> list[dict[str, Any]]:
+        """Those in a list of the response's body, whatever shape a server gave that."""
+        items = self._part(name)
+        return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+    def _part(self, name: str) -> object:
+        body = self.response and self.response.body
+        return body.get(name) if isinstance(body, dict) else None
+
+
+def failed(code: str, message: str, response: Response | None = None) -> Outcome:
+    return Outcome(response, Failure(code, message))
+
+
+def judge(status: int, request_id: str, content: bytes) -> Outcome:
+    """Tells an answer from what only has the status of one."""
+    try:
+        body = msgspec.json.decode(content)
+    except (ValueError, RecursionError):
+        body = content[:1000].decode(errors="replace")
+    response = Response(status, request_id, body)
+    if status != 200:
+        return failed("http_error", f"HTTP {status}: {_message(body)}", response)
+    if not isinstance(body, dict) or body.get("error"):
+        return failed("bad_response", f"the server sent no answer, but: {_message(body)}", response)
+    outcome = Outcome(response)
+    if any(choice.get("finish_reason") in ("abort", "error") for choice in outcome.choices):
+        return failed("bad_response", "the engine gave up in the middle of the answer", response)
+    return outcome
+
+
+def _message(body: object) -> str:
+    for name in ("error", "message"):
+        if isinstance(body, dict):
+            body = body.get(name) or body
+    return str(body)[:500]

@@ -1,0 +1,168 @@
+"""The output file, which is also all that a job keeps in order to resume. docs/batch.md has its format."""
+
+import codecs
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from fastdeploy_dp.client.batch.outcome import Failure, Outcome, Response
+from fastdeploy_dp.errors import ConfigError, OperationError
+
+FORMAT = 1
+SYNC_INTERVAL = 5.0
+_ID = re.compile(r"batch_req_v1_[0-9a-f]{16}")
+_ROW_START = b'{"id":"batch_req_v1_'
+_VERSION = re.compile(rb'"id": ?"batch_req_v(\d{1,9})_')
+_MAX_ROW_BYTES = 1 << 30
+
+
+class Row(msgspec.Struct, frozen=True):
+    id: str
+    custom_id: str
+    response: Response | None
+    error: Failure | None
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.response, self.error)
+
+    @property
+    def fingerprint(self) -> int:
+        return int(self.id[-16:], 16)
+
+
+_decode_row = msgspec.json.Decoder(Row).decode
+
+
+class Output:
+    """Locked from creation until `close`. Its methods raise ConfigError or OperationError."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._real_path = Path(os.path.realpath(path))
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise ConfigError(f"{path} is not a plain file; give -o the name of a file")
+        try:
+            self._file = self._open_locked(self._real_path)
+        except OSError as error:
+            raise ConfigError(f"cannot write {path}: {error.strerror}; choose another -o") from None
+        self._whole_bytes = 0
+        self._synced = time.monotonic()
+
+    def rows(self) -> Iterator[tuple[int, Row]]:
+        """With their line numbers. A torn last line is left out."""
+        return ((number, row) for number, _, row in self._read())
+
+    def mend(self) -> None:
+        """After `rows` has been read to its end, cuts off what it left out."""
+        with self._writing():
+            if os.fstat(self._file.fileno()).st_size > self._whole_bytes:
+                self._file.truncate(self._whole_bytes)
+            if self._whole_bytes and os.pread(self._file.fileno(), 1, self._whole_bytes - 1) != b"\n":
+                self._file.write(b"\n")
+
+    def keep_only(self, wanted: Callable[[Row], bool]) -> None:
+        """A kill leaves either the old file or the new."""
+        draft_path = self._real_path.with_name(f".{self._real_path.name}.draft")
+        with self._writing():
+            draft_path.unlink(missing_ok=True)
+            draft = self._open_locked(draft_path)
+            try:
+                os.fchmod(draft.fileno(), stat.S_IMODE(os.fstat(self._file.fileno()).st_mode))
+                for _, line, row in self._read():
+                    if wanted(row):
+                        _write(draft, line + b"\n")
+                os.fsync(draft.fileno())
+                draft_path.replace(self._real_path)
+            except BaseException:
+                draft.close()
+                draft_path.unlink(missing_ok=True)
+                raise
+            self._file.close()
+            self._file = draft
+
+    def append(self, custom_id: str, fingerprint: int, outcome: Outcome) -> None:
+        row = Row(f"batch_req_v{FORMAT}_{fingerprint:016x}", custom_id, outcome.response, outcome.error)
+        with self._writing():
+            _write(self._file, msgspec.json.encode(row) + b"\n")
+            if time.monotonic() - self._synced > SYNC_INTERVAL:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
+
+    def close(self) -> None:
+        with self._writing(), self._file:
+            os.fsync(self._file.fileno())
+
+    def foreign(self, evidence: str) -> ConfigError:
+        return ConfigError(
+            f"{self.path} is not the output of this input: {evidence}. "
+            "It was left as it is; choose another -o, or remove it to start afresh"
+        )
+
+    def _open_locked(self, path: Path) -> BinaryIO:
+        file = path.open("a+b", buffering=0)
+        try:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # The holder may have put another file in its place since it was opened here.
+                if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                    return file
+            raise OperationError(f"another batch command is writing {self.path}; wait for it, or stop it")
+        except BaseException:
+            file.close()
+            raise
+
+    def _read(self) -> Iterator[tuple[int, bytes, Row]]:
+        self._whole_bytes = 0
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
+            for number, raw in enumerate(iter(lambda: file.readline(_MAX_ROW_BYTES), b""), 1):
+                if line := raw.removeprefix(codecs.BOM_UTF8).strip():
+                    if row := _row(line):
+                        yield number, line, row
+                    elif _is_torn(line, self._whole_bytes > 0) and not file.read(4096).strip():
+                        return
+                    else:
+                        raise self._unreadable(number, line)
+                self._whole_bytes += len(raw)
+
+    def _unreadable(self, number: int, line: bytes) -> ConfigError:
+        if (version := _VERSION.search(line)) and int(version[1]) > FORMAT:
+            return ConfigError(f"{self.path} was written by a later release; upgrade to resume it")
+        return self.foreign(f"its line {number} is no row that this command wrote")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OperationError(
+                f"cannot write {self.path}: {error.strerror}; mend that, and run the command again to resume"
+            ) from None
+
+
+def _row(line: bytes) -> Row | None:
+    try:
+        row = _decode_row(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if _ID.fullmatch(row.id) else None
+
+
+def _write(file: BinaryIO, data: bytes) -> None:
+    while data:
+        data = data[file.write(data) :]
+
+
+def _is_torn(line: bytes, follows_rows: bool) -> bool:
+    """The start of a row. After a power cut, zeros can stand for the rest."""
+    start = line.rstrip(b"\0")[: len(_ROW_START)]
+    return _ROW_START.startswith(start) and (bool(start) or follows_rows)

@@ -1,0 +1,108 @@
+"""One request, from either form in which users write it to the body that is sent."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from fastdeploy_dp.client.batch.images import image_url
+from fastdeploy_dp.config import values
+
+CHAT = "/v1/chat/completions"
+_ROUTE = re.compile(r"(/[\w-]+)+", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Request:
+    route: str
+    body: dict[str, Any]
+    image: object = None
+    timeout: float | None = None
+
+    def encode(self, defaults: Mapping[str, Any]) -> bytes:
+        """Reads the image, so it may take a while. Raises ValueError."""
+        body = {name: value for name, value in {**defaults, **self.body}.items() if value is not None}
+        if "max_completion_tokens" in self.body and "max_tokens" not in self.body:
+            body.pop("max_tokens", None)
+        # A row holds one whole answer.
+        body.pop("stream", None)
+        body.pop("stream_options", None)
+        if self.image is not None:
+            body["messages"] = _with_image(body["messages"], image_url(self.image))
+        try:
+            return msgspec.json.encode(body, enc_hook=_from_numpy)
+        except (TypeError, RecursionError, UnicodeError) as error:
+            raise ValueError(f"the request cannot be written as JSON: {error}") from None
+
+
+def tidy(fields: Mapping[Any, Any]) -> dict[str, Any]:
+    """Null is absent, and the case of a name does not matter."""
+    return {str(name).strip().lower(): value for name, value in fields.items() if value is not None}
+
+
+def read_request(fields: Mapping[str, Any]) -> Request:
+    """From tidy fields, in OpenAI's batch form or the plain one. Raises ValueError naming the field."""
+    rest = dict(fields)
+    rest.pop("custom_id", None)
+    if str(rest.pop("method", "POST")).strip().upper() != "POST":
+        raise ValueError("method: expected POST")
+    route = "/" + str(rest.pop("url", CHAT)).strip().strip("/")
+    if not _ROUTE.fullmatch(route):
+        raise ValueError(f"url: expected a route like {CHAT}; the server's address does not go here")
+    image = rest.pop("image", None)
+    timeout = _timeout(rest.pop("timeout", rest.pop("request_timeout", None)))
+    extra = _section(rest, "extra_body")
+    body = (_section(rest, "body") if "body" in rest else rest) | extra
+    if route == CHAT:
+        body["messages"] = _messages(body.pop("prompt", None), body.get("messages"))
+    if image is not None and not (route == CHAT and any(map(_is_users, body["messages"]))):
+        raise ValueError("image: it needs a chat request with a prompt or a user's message")
+    return Request(route, body, image, timeout)
+
+
+def _timeout(value: object) -> float | None:
+    try:
+        return None if value is None else values.seconds(value)
+    except ValueError as error:
+        raise ValueError(f"timeout: {error}") from None
+
+
+def _section(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    section = fields.pop(name, {})
+    if not isinstance(section, Mapping):
+        raise ValueError(f"{name}: expected an object")
+    return {key: value for key, value in section.items() if value is not None}
+
+
+def _messages(prompt: object, messages: object) -> list[Any]:
+    if (prompt is None) == (messages is None):
+        raise ValueError("expected either prompt or messages" + ("" if prompt is None else ", not both"))
+    if prompt is not None:
+        if not isinstance(prompt, str):
+            raise ValueError("prompt: expected text")
+        return [{"role": "user", "content": prompt}]
+    if not (isinstance(messages, (list, tuple)) and messages and all(isinstance(m, dict) for m in messages)):
+        raise ValueError("messages: expected a list of objects, each with role and content")
+    return list(messages)
+
+
+def _is_users(message: dict[str, Any]) -> bool:
+    return message.get("role") == "user" and isinstance(message.get("content"), (str, list))
+
+
+def _with_image(messages: list[Any], url: str) -> list[Any]:
+    """The image goes before the text of the user's last message, where OCR models expect it."""
+    last = max(place for place, message in enumerate(messages) if _is_users(message))
+    content = messages[last]["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    changed = {**messages[last], "content": [{"type": "image_url", "image_url": {"url": url}}, *parts]}
+    return [*messages[:last], changed, *messages[last + 1 :]]
+
+
+def _from_numpy(value: Any) -> Any:
+    """Values out of a data frame are numpy's."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value.tolist()

@@ -1,0 +1,45 @@
+"""Whether to try a request again, and when."""
+
+import math
+import random
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
+
+MAX_RETRY_AFTER = 3600.0
+
+
+@dataclass(frozen=True)
+class Retries:
+    count: int = 8
+    backoff: float = 0.5
+    max_backoff: float = 30.0
+
+    def pause(self, done: int, status: int | None, headers: Mapping[str, str]) -> float | None:
+        """Seconds to wait after `done` retries, or None to give up. Without a response, `status` is None."""
+        asked = _retry_after(headers)
+        if done >= self.count or asked > MAX_RETRY_AFTER or not _may_pass(status, headers):
+            return None
+        backoff = min(self.backoff * 2.0 ** min(done, 64), self.max_backoff)
+        # Requests that failed together should not all return together.
+        return max(asked, backoff * random.uniform(0.75, 1))
+
+
+def _may_pass(status: int | None, headers: Mapping[str, str]) -> bool:
+    if (verdict := headers.get("x-should-retry")) in ("true", "false"):
+        return verdict == "true"
+    # A failure with status 200 is an answer that was broken off.
+    return status is None or status in (200, 408, 409, 429) or (status >= 500 and status != 501)
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        with suppress(KeyError, ValueError):
+            if math.isfinite(number := float(headers[name])):
+                return number * unit
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(headers.get("retry-after", "")):
+            return mktime_tz(date) - time.time()
+    return 0.0

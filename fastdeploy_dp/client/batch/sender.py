@@ -1,0 +1,169 @@
+"""Sends requests to one server or several, a bounded number at a time, and retries them."""
+
+import asyncio
+import io
+import os
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import aiohttp
+
+from fastdeploy_dp.client.batch.outcome import Outcome, failed, judge
+from fastdeploy_dp.client.batch.request import Request
+from fastdeploy_dp.client.batch.retries import Retries
+
+# Long, because an answer comes whole, and may first have waited for interactive requests.
+DEFAULT_TIMEOUT = 3600.0
+CONNECT_TIMEOUT = 30.0
+# A server that fails has no requests open, so it would otherwise look like the best choice.
+_REST_AFTER_FAILURE = 5.0
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Where and how requests are sent."""
+
+    urls: Sequence[str]
+    api_key: str | None = field(default=None, repr=False)
+    timeout: float = DEFAULT_TIMEOUT
+    retries: Retries = field(default_factory=Retries)
+
+
+@dataclass(eq=False)
+class _Server:
+    url: str
+    open: int = 0
+    sent: int = 0
+    resting_until: float = 0.0
+    is_unreachable: bool = False
+
+
+class Sender:
+    """Use with `async with`."""
+
+    def __init__(self, delivery: Delivery) -> None:
+        self._delivery = delivery
+        self._servers = [_Server(url) for url in delivery.urls]
+        self._was_reached = False
+        self._answered = 0
+        self.dead_end: Outcome | None = None  # set when retries ran out with no server in reach
+        key = {"Authorization": f"Bearer {delivery.api_key}"} if delivery.api_key else {}
+        self._session = aiohttp.ClientSession(
+            # Under the 5 s after which uvicorn, and so vLLM, closes an idle connection.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            headers={"Content-Type": "application/json", **key},
+            trust_env=False,
+        )
+
+    async def __aenter__(self) -> "Sender":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def send(self, request: Request, defaults: Mapping[str, Any]) -> Outcome:
+        """A failure is an outcome, and is not raised."""
+        if self.dead_end and not self._was_reached:
+            return self.dead_end  # a wrong address should cost one round of retries, not one per request
+        try:
+            if request.image is None:
+                body = request.encode(defaults)
+            else:
+                body = await asyncio.to_thread(request.encode, defaults)
+        except ValueError as error:
+            return failed("bad_request", str(error))
+        return await self._persist(request.route, body, request.timeout or self._delivery.timeout)
+
+    async def ask_all(self, route: str) -> list[Outcome]:
+        """One GET to each server, which is not retried."""
+        asked = (self._try(server, route, None, CONNECT_TIMEOUT) for server in self._servers)
+        return [outcome for outcome, _ in await asyncio.gather(*asked)]
+
+    async def _persist(self, route: str, body: bytes, timeout: float) -> Outcome:
+        tried: Counter[_Server] = Counter()
+        spent, answered = 0, self._answered
+        while True:
+            server = self._choose(tried)
+            tried[server] += 1
+            outcome, headers = await self._try(server, route, body, timeout)
+            if not outcome.error:
+                self._answered += 1
+                return outcome
+            if outcome.status == 429 and self._answered > answered:
+                spent = 0  # the seats went to our other requests, so this one's turn will come
+            if (pause := self._delivery.retries.pause(spent, outcome.status, headers)) is None:
+                break
+            spent, answered = spent + 1, self._answered
+            await asyncio.sleep(pause)
+        if all(server.is_unreachable for server in self._servers):
+            self.dead_end = outcome
+        return outcome
+
+    def _choose(self, tried: Counter[_Server]) -> _Server:
+        now = time.monotonic()
+        return min(self._servers, key=lambda s: (tried[s], s.resting_until > now, s.open, s.sent))
+
+    async def _try(
+        self, server: _Server, route: str, body: bytes | None, timeout: float
+    ) -> tuple[Outcome, Mapping[str, str]]:
+        headers: Mapping[str, str] = {}
+        server.open += 1
+        server.sent += 1
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                server.url + route,
+                # As a stream, since aiohttp would block the loop on large plain bytes.
+                data=io.BytesIO(body) if body and len(body) > 1 << 20 else body,
+                timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT),
+                allow_redirects=False,
+            ) as response:
+                headers = response.headers
+                outcome = judge(response.status, _request_id(headers), await response.read())
+        except (aiohttp.ClientConnectorError, aiohttp.ServerTimeoutError) as error:
+            outcome = failed("unreachable", f"cannot connect to {server.url}: {_cause(error)}")
+        except asyncio.TimeoutError:
+            outcome = failed("timeout", f"no answer from {server.url} within {timeout:g} s")
+        except (aiohttp.ClientError, OSError) as error:
+            outcome = failed("connection_lost", f"the connection to {server.url} broke: {_cause(error)}")
+        finally:
+            server.open -= 1
+        server.is_unreachable = outcome.error is not None and outcome.error.code == "unreachable"
+        self._was_reached |= not server.is_unreachable
+        if outcome.status in (None, 429, 502, 503):
+            server.resting_until = time.monotonic() + _REST_AFTER_FAILURE
+        return outcome, headers
+
+
+def _request_id(headers: Mapping[str, str]) -> str:
+    return headers.get("x-request-id", "").encode(errors="replace").decode()
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "TLS failed; check the scheme and the certificate"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
+    return type(error).__name__
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
+    """Takes an item only when there is room for it. An exception ends all work, and is raised."""
+    shared = iter(items)
+
+    async def worker() -> None:
+        for item in shared:
+            await work(item)
+
+    workers = [asyncio.create_task(worker()) for _ in range(concurrency)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for task in workers:
+            task.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)

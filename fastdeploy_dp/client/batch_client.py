@@ -1,0 +1,174 @@
+"""`BatchClient`: many requests in, their texts out in the same order."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from typing import Any, Literal, TypeVar, overload
+
+from fastdeploy_dp.client.batch.outcome import Outcome, failed
+from fastdeploy_dp.client.batch.request import read_request, tidy
+from fastdeploy_dp.client.batch.retries import Retries
+from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT, Delivery, Sender, for_each
+from fastdeploy_dp.config import values
+from fastdeploy_dp.errors import ConfigError, OperationError
+
+T = TypeVar("T")
+
+
+class RequestError(OperationError):
+    """Why one request failed. `code` is as in an output row; `status` is HTTP's, if a response came."""
+
+    def __init__(self, message: str, code: str = "", status: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status = status
+
+
+class BatchError(OperationError):
+    """Some requests failed. `texts` has all the others' answers, and None for those in `errors`."""
+
+    def __init__(self, results: Sequence[str | RequestError]) -> None:
+        super().__init__(results)  # as its argument, so that it can be pickled out of a worker process
+        self.texts = [each if isinstance(each, str) else None for each in results]
+        self.errors = {place: each for place, each in enumerate(results) if not isinstance(each, str)}
+
+    def __str__(self) -> str:
+        place, error = next(iter(self.errors.items()))
+        return (
+            f"{len(self.errors)} of {len(self.texts)} requests failed; the other answers are in this "
+            f"error's `texts`. Request {place}: {error}"
+        )
+
+
+class BatchClient:
+    """For any OpenAI-compatible server, or several that serve one model. Raises ConfigError.
+
+    `max_tokens`, `temperature`, `extra_body` and `timeout` hold for requests that give none of their own.
+    """
+
+    def __init__(
+        self,
+        base_url: str | Sequence[str],
+        model: str,
+        *,
+        api_key: str | None = None,
+        concurrency: int = 128,
+        retries: int = 5,
+        backoff: float = Retries.backoff,
+        max_backoff: float = Retries.max_backoff,
+        timeout: float = DEFAULT_TIMEOUT,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not base_url:
+            raise ConfigError("base_url: expected at least one URL")
+        self._delivery = Delivery(
+            _checked("base_url", values.list_of(values.server_url), base_url),
+            _checked("api_key", values.token, api_key) if api_key else None,
+            _checked("timeout", values.seconds, timeout),
+            Retries(
+                _checked("retries", values.integer(0), retries),
+                _checked("backoff", values.seconds_or_off, backoff),
+                _checked("max_backoff", values.seconds_or_off, max_backoff),
+            ),
+        )
+        self._concurrency = _checked("concurrency", values.integer(1), concurrency)
+        self._defaults = tidy({"model": model, "max_tokens": max_tokens, "temperature": temperature})
+        self._defaults |= _checked("extra_body", values.mapping, extra_body or {})
+
+    @overload
+    def infer(self, requests: Iterable[object], *, return_exceptions: Literal[False] = ...) -> list[str]: ...
+    @overload
+    def infer(self, requests: Iterable[object], *, return_exceptions: bool) -> list[str | RequestError]: ...
+    def infer(self, requests: Iterable[object], *, return_exceptions: bool = False) -> list[Any]:
+        """A request is a mapping, an object with such attributes, or just a prompt.
+
+        Once all have ended, raises BatchError if any failed; with `return_exceptions`, each failure
+        stands in its text's place instead.
+        """
+        # Listed here, because a cursor or the like may be tied to the caller's thread.
+        return _run_aside(self.ainfer(_listed(requests), return_exceptions=return_exceptions))
+
+    async def ainfer(self, requests: Iterable[object], *, return_exceptions: bool = False) -> list[Any]:
+        """As `infer`, on the caller's event loop."""
+        requests = _listed(requests)
+        results: list[Any] = [None] * len(requests)
+        async with Sender(self._delivery) as sender:
+
+            async def answer(place: int) -> None:
+                results[place] = _text(await self._send(sender, requests[place]))
+
+            await for_each(range(len(requests)), answer, min(self._concurrency, len(requests)))
+        if return_exceptions or all(isinstance(each, str) for each in results):
+            return results
+        raise BatchError(results)
+
+    async def _send(self, sender: Sender, given: object) -> Outcome:
+        try:
+            request = read_request(tidy(_fields(given)))
+        except ValueError as error:
+            return failed("bad_request", str(error))
+        return await sender.send(request, self._defaults)
+
+
+def _checked(name: str, parse: Callable[[object], T], value: object) -> T:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
+def _listed(requests: Iterable[object]) -> list[object]:
+    if isinstance(requests, (str, bytes, Mapping)):
+        raise ConfigError("requests: expected a list of requests; put a single one in a list")
+    if hasattr(requests, "columns"):  # iterating would give the columns' names, which pass for prompts
+        raise ConfigError('requests: expected a list; for a data frame, pass frame.to_dict("records")')
+    return list(requests)
+
+
+def _fields(request: object) -> Mapping[Any, Any]:
+    if isinstance(request, str):
+        return {"prompt": request}
+    if isinstance(request, Mapping):
+        return request
+    if is_dataclass(request):
+        return {each.name: getattr(request, each.name) for each in fields(request)}
+    if hasattr(request, "_asdict"):
+        return dict(request._asdict())
+    if hasattr(request, "__dict__"):
+        return vars(request)
+    raise ValueError(f"expected a mapping with prompt or messages, got {type(request).__name__}")
+
+
+def _text(outcome: Outcome) -> str | RequestError:
+    if outcome.error:
+        return RequestError(outcome.error.message, outcome.error.code, outcome.status)
+    if not outcome.choices:
+        return RequestError("the response has no choices, so no text", "bad_response", outcome.status)
+    choice = outcome.choices[0]
+    message = choice.get("message")
+    return str((message.get("content") if isinstance(message, dict) else choice.get("text")) or "")
+
+
+def _run_aside(work: Coroutine[Any, Any, T]) -> T:
+    """On a loop and a thread of its own, since a notebook's thread is already running a loop."""
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+
+    def run() -> T:
+        try:
+            return loop.run_until_complete(task)
+        finally:
+            loop.run_until_complete(loop.shutdown_default_executor())
+            loop.close()
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(run).result()
+        finally:
+            # After Ctrl-C, this closes the connections, which frees the servers.
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(task.cancel)
