@@ -39,6 +39,7 @@ class Plan:
     api_ports: tuple[int, ...]  # one per API server; servers that share a port repeat it
     server_per_rank: bool
     notice: str | None
+    group_size: int  # a group may span nodes
 
     def named_ports(self) -> Iterator[tuple[int, str]]:
         """Every port that the user chose, with its flag."""
@@ -89,7 +90,7 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
         )
     per_rank = bool(cfg.ports) or cfg.multi_api_server
     api_ports = _port_per_rank(cfg, len(ranks)) if per_rank else _shared_port(cfg, host, len(ranks))
-    plan = Plan(tuple(ranks), api_ports, per_rank, devices.notice)
+    plan = Plan(tuple(ranks), api_ports, per_rank, devices.notice, group_size)
     _check_ports(plan, cfg.head)
     return plan
 

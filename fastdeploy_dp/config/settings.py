@@ -108,6 +108,7 @@ class Config:
     head_timeout: float = _setting(
         600.0, values.seconds_or_off, "seconds that a launcher outlives its head, or off"
     )
+    probe_port: int | None = _setting(None, port, "port for this launcher's own /live and /health")
     advertise_host: str | None = _setting(None, text, "this host's address for other launchers")
     cluster_secret_file: str | None = _setting(None, text, "file with the secret that launchers share")
     # Not a flag, since other users could read it in the process list.

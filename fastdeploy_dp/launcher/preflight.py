@@ -34,6 +34,12 @@ def bind_rank_ports(cfg: Config, resources: ExitStack) -> list[socket.socket]:
     return [resources.enter_context(_listen(cfg.host, port, "base_port")) for port in cfg.rank_ports]
 
 
+def bind_probe_port(cfg: Config, resources: ExitStack) -> socket.socket | None:
+    return (
+        resources.enter_context(_listen(cfg.host, cfg.probe_port, "--probe-port")) if cfg.probe_port else None
+    )
+
+
 def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
