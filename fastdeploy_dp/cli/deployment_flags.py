@@ -6,7 +6,7 @@ import sys
 
 from fastdeploy_dp.cli.parser import Parser, add_setting, add_switch, given_settings, is_on, variable
 from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
-from fastdeploy_dp.config.sources import load_config, unused_settings
+from fastdeploy_dp.config.sources import Presets, load_config, unused_settings
 
 # The help's headings, each under the name of the first setting that it covers.
 _HEADINGS = {
@@ -39,10 +39,12 @@ def read_deployment_flags(parser: Parser, argv: list[str]) -> argparse.Namespace
     return args
 
 
-def deployment_config(args: argparse.Namespace) -> Config:
+def deployment_config(args: argparse.Namespace, presets: Presets | None = None) -> Config:
     """Merges the flags with variables and file, and warns of what has no effect. Raises ConfigError."""
     file = args.config or variable("config")
-    cfg = load_config(given_settings(args), os.environ, file, from_env=is_on(args, "from_env"))
+    cfg = load_config(
+        given_settings(args), os.environ, file, from_env=is_on(args, "from_env"), presets=presets
+    )
     warn(*unused_settings(cfg, os.environ))
     if "api_key" in args:
         warn("other users of this machine can read --api-key in the process list; set FD_DP_API_KEY instead")

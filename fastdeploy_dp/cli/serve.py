@@ -1,23 +1,33 @@
 """`serve`: from flags to a plan, which is then printed or started."""
 
+import argparse
+
 from fastdeploy_dp.cli.deployment_flags import deployment_config, read_deployment_flags, warn
 from fastdeploy_dp.cli.parser import Parser, add_switch, is_on
 from fastdeploy_dp.cli.plan_view import plan_json, print_plan
 from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.host.survey import survey
 
 
 def serve(parser: Parser, argv: list[str]) -> int:
+    args = read_serve_flags(parser, argv)
+    return plan_and_run(args, deployment_config(args))
+
+
+def read_serve_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
     parser.usage = "%(prog)s [FLAG ...] [-- ENGINE ARGUMENT ...]"
     add_switch(parser, "dry_run", "print the plan and start nothing")
     add_switch(parser, "json", "with --dry-run, print the plan as JSON")
     args = read_deployment_flags(parser, argv)
-    dry_run, as_json = is_on(args, "dry_run"), is_on(args, "json")
-    if as_json and "json" in args and not dry_run:
+    if "json" in args and is_on(args, "json") and not is_on(args, "dry_run"):
         raise ConfigError("--json is a form of the plan; add --dry-run")
-    cfg = deployment_config(args)
+    return args
 
+
+def plan_and_run(args: argparse.Namespace, cfg: Config) -> int:
+    dry_run, as_json = is_on(args, "dry_run"), is_on(args, "json")
     host = survey(accelerators=cfg.device != "cpu")
     plan = make_plan(cfg, host, dry_run=dry_run)
     if plan.notice:

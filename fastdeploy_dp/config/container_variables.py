@@ -18,18 +18,21 @@ _SETTINGS = {
     "TENSOR_PARALLEL_SIZE": "tp",
     "MAX_MODEL_LEN": "max_model_len",
     "MAX_NUM_SEQS": "max_num_seqs",
+    "QUANTIZATION": "quantization",
     "VLLM_API_KEY": "api_key",
     "STARTUP_TIMEOUT_S": "startup_timeout",
     "EXTRA_VLLM_ARGS": "engine_args",
 }
 # Each of these is the engine's flag of the same name.
-_VALUES = ("QUANTIZATION", "DTYPE", "GPU_MEMORY_UTILIZATION", "MM_PROCESSOR_CACHE_GB", "TOOL_CALL_PARSER")
+_VALUES = ("DTYPE", "GPU_MEMORY_UTILIZATION", "MM_PROCESSOR_CACHE_GB", "TOOL_CALL_PARSER")
 _SWITCHES = ("ENABLE_PREFIX_CACHING", "TRUST_REMOTE_CODE", "ENABLE_AUTO_TOOL_CHOICE")
 
 
 def read_container_variables(environ: Mapping[str, str]) -> dict[str, Any]:
     """Parsed settings. Raises ConfigError naming the variable."""
     given = {name: value.strip() for name, value in environ.items() if value.strip()}
+    if given.get("QUANTIZATION", "").lower() == "none":  # how a template's menu says that there is none
+        del given["QUANTIZATION"]
     settings = {
         name: parse_setting(name, given[variable], variable)
         for variable, name in _SETTINGS.items()

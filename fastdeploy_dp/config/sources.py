@@ -1,7 +1,7 @@
 """Merges the three sources: flags beat the environment, which beats the file."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,31 @@ MULTI_API_SERVER = "FD_ENABLE_MULTI_API_SERVER"
 _COMMAND_VARIABLES = ("config", "dry_run", "json", "url", "from_env")
 
 
+@dataclass(frozen=True)
+class Presets:
+    """Parsed settings that come with a platform."""
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # below the file
+    given: Mapping[str, Any] = field(default_factory=dict)  # above plain variables, below our own
+
+
 def load_config(
-    flags: Mapping[str, Any], environ: Mapping[str, str], file: str | None = None, *, from_env: bool = False
+    flags: Mapping[str, Any],
+    environ: Mapping[str, str],
+    file: str | None = None,
+    *,
+    from_env: bool = False,
+    presets: Presets | None = None,
 ) -> Config:
     """Raises ConfigError naming the flag, variable or line at fault.
 
     With `from_env`, containers' plain variables count too, below our own.
     """
-    settings = read_settings(Path(file).expanduser()) if file else {}
+    presets = presets or Presets()
+    settings = {**presets.defaults, **(read_settings(Path(file).expanduser()) if file else {})}
     given = {name: parse_setting(name, value) for name, value in flags.items()}
     plain = read_container_variables(environ) if from_env else {}
-    for layer in (plain, _from_environment(environ), given):
+    for layer in (plain, presets.given, _from_environment(environ), given):
         for name, value in layer.items():
             if name in ("prefill", "decode") and name in settings:
                 # A flag gives only the count; the rest of the file's section stands.

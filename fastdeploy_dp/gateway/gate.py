@@ -44,7 +44,7 @@ class Gate:
         wanted_rank = self._rank_at_port.get(scope["server"][1])
         state = scope["state"] = {"summary": "", "wanted_rank": wanted_rank}
         try:
-            if scope["path"] in self._open_paths or self._admits(headers.get(b"authorization", b"")):
+            if self._is_open(scope["path"]) or self._admits(headers.get(b"authorization", b"")):
                 await self._app(scope, receive, send_with_id)
             else:
                 message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
@@ -55,6 +55,10 @@ class Gate:
                 log.info(
                     "%s id=%s%s %.3fs", line, request_id.decode(), state["summary"], time.monotonic() - began
                 )
+
+    def _is_open(self, path: str) -> bool:
+        """`/name/*` opens all below `/name`."""
+        return path in self._open_paths or f"/{path[1:].partition('/')[0]}/*" in self._open_paths
 
     def _admits(self, authorization: bytes) -> bool:
         scheme, _, token = authorization.partition(b" ")
