@@ -1,6 +1,11 @@
-import pytest
+import json
+import re
 
-from tests.deployment import wait_for
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.deployment import ROOT, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -49,3 +54,27 @@ def test_the_queue_shows_while_it_lasts(served):
     stream.whole()
     wait_for(lambda: gauges() == [0, 0, 0])
     assert served.metric("kv_cache_usage_perc") == 0
+
+
+def monitoring_queries():
+    folder = ROOT / "configs/monitoring"
+    dashboard = json.loads((folder / "grafana.json").read_text())
+    [group] = yaml.safe_load((folder / "alerts.yml").read_text())["groups"]
+    parts = [*group["rules"], *(target for panel in dashboard["panels"] for target in panel["targets"])]
+    variables = [v["query"] for v in dashboard["templating"]["list"] if v["type"] == "query"]
+    return [*(part["expr"] for part in parts), *variables]
+
+
+def test_the_dashboard_and_the_alerts_name_only_metrics_and_labels_that_exist(served):
+    families = text_string_to_metric_families(served.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    added_by_prometheus = {"up", "instance", "job"}
+    operators = {"by", "and", "sum", "count"}
+    for query in monitoring_queries():
+        bare = re.sub(r'"[^"]*"|\[[^]]*\]', "", query)
+        words = set(re.findall(r"\b[a-z][\w:]*\b(?![(:])", bare)) - operators
+        named = [sample for sample in samples if sample.name in words]
+        known = {word for sample in named for word in (sample.name, *sample.labels)}
+        assert words and words <= known | added_by_prometheus, query
+        for label, value in re.findall(r'(\w+)="([^"]*)"', query):
+            assert label in added_by_prometheus or any(s.labels.get(label) == value for s in named), query

@@ -1,0 +1,15 @@
+# prometheus --config.file configs/monitoring/prometheus.yml
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  - job_name: fastdeploy_dp  # the alerts look for this name
+    # With an API key:
+    # authorization: {credentials_file: /etc/prometheus/fastdeploy_dp.key}
+    static_configs:
+      # One port of each deployment. Every API server reports the whole of it, so more would count double.
+      - targets: ["127.0.0.1:8000"]
