@@ -20,6 +20,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(np.uint16),
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
+    "I8": np.dtype(np.int8),
 }
 _ALIGNMENT = 64
 
@@ -27,7 +28,7 @@ Layout = tuple[np.dtype[Any], tuple[int, ...]]
 
 
 def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
-    """Read-only views of the floating-point tensors. Raises StartupError for a damaged file."""
+    """Read-only views of the floating-point and int8 tensors. Raises StartupError for a damaged file."""
     try:
         with path.open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

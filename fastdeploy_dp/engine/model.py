@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.interface import Attention, Batch, Kernels, Operation
+from fastdeploy_dp.engine.kernels.interface import Batch, Kernels, Operation
 from fastdeploy_dp.engine.rope import Rope
 from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
 
@@ -14,37 +14,32 @@ Vectors = Mapping[str, NDArray[np.float32]]
 
 
 def _projection(kernels: Kernels, vectors: Vectors, name: str) -> Operation:
-    linear = kernels.linear(name)
-    if f"{name}.bias" not in vectors:
-        return linear
-    bias = to_tensor(vectors[f"{name}.bias"])
-    return lambda x: linear(x) + bias
+    return kernels.linear(name, vectors.get(f"{name}.bias"))
 
 
 class _Layer:
     def __init__(self, index: int, spec: ModelSpec, kernels: Kernels, vectors: Vectors) -> None:
-        def norm(name: str) -> Operation:
-            return kernels.rms_norm(vectors[f"{index}.{name}"], spec.norm_eps)
+        def norm(**runs: int) -> Operation:
+            gains = [np.tile(vectors[f"{index}.{name}"], (count, 1)) for name, count in runs.items()]
+            return kernels.rms_norm(np.concatenate(gains), spec.norm_eps)
 
-        self._index = index
-        self._attention_norm = norm("attention_norm")
+        self._index, self._kernels = index, kernels
+        self._attention_norm = norm(attention_norm=1)
         self._qkv = _projection(kernels, vectors, f"{index}.qkv")
-        self._qk_norms = (norm("q_norm"), norm("k_norm")) if f"{index}.q_norm" in vectors else None
-        self._qkv_sizes = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        has_head_norm = f"{index}.q_norm" in vectors
+        self._head_norm = norm(q_norm=spec.heads, k_norm=spec.kv_heads) if has_head_norm else None
         self._out = _projection(kernels, vectors, f"{index}.out")
-        self._mlp_norm = norm("mlp_norm")
+        self._mlp_norm = norm(mlp_norm=1)
         self._gate_up = _projection(kernels, vectors, f"{index}.gate_up")
-        self._swiglu = kernels.swiglu(spec.intermediate_size)
         self._down = _projection(kernels, vectors, f"{index}.down")
 
-    def __call__(self, x: Tensor, attention: Attention) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
+        kernels = self._kernels
         qkv = self._qkv(self._attention_norm(x))
-        if self._qk_norms:
-            q_norm, k_norm = self._qk_norms
-            q, k, v = paddle.split(qkv, self._qkv_sizes, axis=1)
-            qkv = paddle.concat([q_norm(q.contiguous()), k_norm(k.contiguous()), v], axis=1)
-        x = x + self._out(attention(self._index, qkv))
-        return x + self._down(self._swiglu(self._gate_up(self._mlp_norm(x))))
+        if self._head_norm:
+            qkv = self._head_norm(qkv)
+        x = kernels.add(x, self._out(kernels.attend(self._index, qkv)))
+        return kernels.add(x, self._down(kernels.swiglu(self._gate_up(self._mlp_norm(x)))))
 
 
 class Model:
@@ -52,23 +47,19 @@ class Model:
         self, spec: ModelSpec, kernels: Kernels, vectors: Vectors, on_progress: Callable[[], None]
     ) -> None:
         self._kernels = kernels
-        self._on_progress = on_progress
         self._rope = Rope(spec)
-        self._layers = [_Layer(index, spec, kernels, vectors) for index in range(spec.layers)]
-        self._norm = kernels.rms_norm(vectors["norm"], spec.norm_eps)
-        self._head = _projection(kernels, vectors, "embedding" if spec.tied_embeddings else "head")
+        layers = [_Layer(index, spec, kernels, vectors) for index in range(spec.layers)]
+        self._layers = kernels.chain(layers, spec.hidden_size, on_progress)
+        norm = kernels.rms_norm(vectors["norm"][None], spec.norm_eps)
+        head = _projection(kernels, vectors, "embedding" if spec.tied_embeddings else "head")
+        self._head = kernels.chain([norm, head], spec.hidden_size, on_progress)
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values, and returns a hidden state for each of its tokens."""
-        attention = self._kernels.attention(batch, self._rope.rotations(batch.positions))
-        x = self._kernels.embed("embedding", batch.tokens)
-        for layer in self._layers:
-            x = layer(x, attention)
-            self._on_progress()
-        return x
+        self._kernels.begin(batch, self._rope.rotations(batch.positions))
+        return self._layers(self._kernels.embed("embedding", batch.tokens))
 
     def logits(self, hidden: Tensor, rows: list[int]) -> NDArray[np.float32]:
         chosen = paddle.index_select(hidden, to_tensor(np.array(rows)))
-        logits: NDArray[np.float32] = self._head(self._norm(chosen)).numpy()
-        self._on_progress()
+        logits: NDArray[np.float32] = self._head(chosen).numpy()
         return logits

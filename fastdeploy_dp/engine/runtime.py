@@ -51,7 +51,7 @@ def _restore_signal_handlers() -> None:
 
 
 # libgomp reads this once, when Paddle loads it. Its default spins for milliseconds, on cores that other
-# ranks may need; this much only bridges the microseconds between two kernels of a step.
+# ranks may need; this much only bridges the microseconds between the parts of a step.
 os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 # Paddle warns about any other value. The kernels get their thread count as an argument.
 os.environ["OMP_NUM_THREADS"] = "1"

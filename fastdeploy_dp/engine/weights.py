@@ -42,7 +42,10 @@ class Weights:
         self.vectors: dict[str, NDArray[np.float32]] = {}
         self._folder = folder
         self._tensors = {
-            name: tensor for file in weight_files(folder) for name, tensor in map_tensors(file).items()
+            name: tensor
+            for file in weight_files(folder)
+            for name, tensor in map_tensors(file).items()
+            if tensor.dtype != np.int8
         }
         hidden, inner = spec.hidden_size, spec.intermediate_size
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim

@@ -1,3 +1,4 @@
+import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,9 +23,9 @@ def run(folder, number=7, target=None):
     """Makes and runs a kernel that adds `number`."""
     code, cell = Code(), np.ones(1, np.int64)
     pointer = code.pointer("i64")
-    with code.tasks():
-        pointer[0] = pointer[0] + number
-    Kernel(code, target or host_target(), 1, folder)(1, cell.ctypes.data)
+    pointer[0] = pointer[0] + number
+    kernel = Kernel(code, target or host_target(), folder)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(kernel.address)((ctypes.c_int64 * 1)(cell.ctypes.data))
     assert cell[0] == 1 + number
 
 

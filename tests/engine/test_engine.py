@@ -115,7 +115,10 @@ def test_a_request_that_can_never_run_is_refused(engine, bad, reason):
 
 
 @pytest.mark.parametrize("kernels", ["tuned", "plain"])
-def test_another_thread_can_step_and_every_layer_reports_progress(model_folder, cache_dir, kernels):
+def test_another_thread_can_step_and_every_long_layer_reports_progress(
+    model_folder, cache_dir, kernels, monkeypatch
+):
+    monkeypatch.setattr("fastdeploy_dp.engine.kernels.cpu.program._PRODUCTS_PER_REPORT", 1)
     beats = []
     engine = start_engine(
         model_folder("llama"),
@@ -128,7 +131,7 @@ def test_another_thread_can_step_and_every_layer_reports_progress(model_folder, 
     beats.clear()
     with ThreadPoolExecutor(1) as pool:
         assert tokens(pool.submit(run, engine, request(PROMPT)).result()[0]) == expected
-    assert len(beats) >= 2 * len(expected)
+    assert len(beats) >= 3 * len(expected)  # two layers and the head
 
 
 def test_the_length_limit_defaults_to_what_fits_and_one_request_can_fill_the_cache(model_folder, cache_dir):

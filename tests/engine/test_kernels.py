@@ -1,6 +1,7 @@
 """The tuned kernels against plain Paddle, at every vector width."""
 
 from dataclasses import replace
+from functools import partial
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -9,11 +10,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
+from fastdeploy_dp.engine.kernels.choice import Float32
 from fastdeploy_dp.engine.kernels.cpu.attention import Geometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.jit import Target, host_target, optimise
 from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
 from fastdeploy_dp.engine.kernels.cpu.panels import Panels
-from fastdeploy_dp.engine.kernels.cpu.rowwise import rms_norm_code, swiglu_code
+from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
+from fastdeploy_dp.engine.kernels.cpu.team import team_code
 from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 from fastdeploy_dp.engine.kernels.interface import Batch, Span
 from fastdeploy_dp.engine.kernels.plain import PlainKernels
@@ -22,7 +25,7 @@ from fastdeploy_dp.engine.runtime import paddle
 from fastdeploy_dp.engine.weights import Matrix
 
 SPEC = ModelSpec("llama", 1, 1, 1, 2, 1, 1, 2, 1e-5, 1024, 1e4, None, True, ())
-DTYPES = [np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32)]
+DTYPES = [np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.int8)]
 BLOCKS = 128
 # LLVM splits or pads vectors to fit the host, so any host can run the code of every width.
 TARGETS = {
@@ -40,10 +43,10 @@ def both(tmp_path_factory):
     """Makes the tuned kernels for a target, and the plain ones."""
     folder = tmp_path_factory.mktemp("kernels")
 
-    def make(target, spec=SPEC, **matrices):
-        packed = {name: Panels(target).pack(matrix) for name, matrix in matrices.items()}
+    def make(target, spec=SPEC, *, int8=False, **matrices):
+        packed = {name: Panels(target, int8).pack(matrix) for name, matrix in matrices.items()}
         outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
-        widened = {name: paddle.to_tensor(matrix.read(DTYPES[2])) for name, matrix in matrices.items()}
+        widened = {name: paddle.to_tensor(Float32(int8).pack(matrix)) for name, matrix in matrices.items()}
         return (
             TunedKernels(spec, packed, outputs, target, threads=2, kv_blocks=BLOCKS, code_folder=folder),
             PlainKernels(spec, widened, BLOCKS),
@@ -56,43 +59,47 @@ def noise(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
+def apply(kernels, operation, x):
+    return kernels.chain([operation], x.shape[1], lambda: None)(paddle.to_tensor(x))
+
+
 def assert_close(tuned, plain, tolerance=1e-5):
     np.testing.assert_allclose(tuned.numpy(), plain.numpy(), rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
 @every_target
-@pytest.mark.parametrize("dtype", DTYPES, ids=["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=["bfloat16", "float16", "float32", "int8"])
 @settings(few, max_examples=3)
-@given(inputs=st.integers(1, 100), outputs=st.integers(1, 200))
-@example(inputs=2051, outputs=67)  # so wide that the rows take several blocks
-def test_linear_and_embedding(both, target, dtype, inputs, outputs):
+@given(inputs=st.integers(1, 100), outputs=st.integers(1, 200), biased=st.booleans())
+@example(inputs=2051, outputs=67, biased=True)  # so wide that the rows take several blocks
+def test_linear_and_embedding(both, target, dtype, inputs, outputs, biased):
     values = noise(outputs, inputs) / np.float32(inputs**0.5)
-    stored = (values.view(np.uint32) >> 16 if dtype == np.uint16 else values).astype(dtype)
-    tuned, plain = both(target, m=Matrix((stored,)))
-    x = noise(101, inputs)
-    whole = tuned.linear("m")(paddle.to_tensor(x))
-    assert_close(whole, plain.linear("m")(paddle.to_tensor(x)), 1e-4)
+    if dtype != np.int8:
+        values = (values.view(np.uint32) >> 16 if dtype == np.uint16 else values).astype(dtype)
+    tuned, plain = both(target, int8=dtype == np.int8, m=Matrix((values,)))
+    x, bias = noise(101, inputs), noise(outputs) if biased else None
+    whole = apply(tuned, tuned.linear("m", bias), x)
+    assert_close(whole, apply(plain, plain.linear("m", bias), x), 1e-4)
     for rows in range(1, 27):
-        assert np.array_equal(tuned.linear("m")(paddle.to_tensor(x[:rows])).numpy(), whole.numpy()[:rows])
+        assert np.array_equal(apply(tuned, tuned.linear("m", bias), x[:rows]).numpy(), whole.numpy()[:rows])
     ids = np.arange(outputs)[::-1].copy()
     assert_close(tuned.embed("m", ids), plain.embed("m", ids), 0)
 
 
 @every_target
 @few
-@given(rows=st.integers(1, 70), width=st.integers(1, 70), heads=st.integers(1, 3))
-def test_rms_norm_and_swiglu(both, target, rows, width, heads):
-    kernels = both(target)
-    x = paddle.to_tensor(noise(rows, heads * width))
-    assert_close(*(k.rms_norm(noise(width), 1e-5)(x) for k in kernels))
-    x = paddle.to_tensor(noise(rows, 2 * width) * 5)
-    assert_close(*(k.swiglu(width)(x) for k in kernels))
+@given(rows=st.integers(1, 70), size=st.integers(1, 70), runs=st.integers(1, 3), kept=st.integers(0, 20))
+def test_rms_norm_swiglu_and_add(both, target, rows, size, runs, kept):
+    kernels, x = both(target), noise(rows, runs * size + kept)
+    assert_close(*(apply(k, k.rms_norm(noise(runs, size), 1e-5), x) for k in kernels))
+    assert_close(*(apply(k, k.swiglu, noise(rows, 2 * size) * 5) for k in kernels))
+    assert_close(*(apply(k, lambda x, k=k: k.add(x, k.add(x, x)), x) for k in kernels), 0)
 
 
 def test_swiglu_is_accurate_far_from_zero(both):
     gate = np.concatenate([np.linspace(-120, 120, 4001), [-1e4, 1e4]]).astype(np.float32)
     tuned, _ = both(host_target())
-    result = tuned.swiglu(len(gate))(paddle.to_tensor(np.concatenate([gate, np.ones_like(gate)])[None]))
+    result = apply(tuned, tuned.swiglu, np.concatenate([gate, np.ones_like(gate)])[None])
     exact = gate * np.exp(-np.logaddexp(0, -gate.astype(np.float64)))
     np.testing.assert_allclose(result.numpy()[0], exact, rtol=1e-6, atol=1e-30)
 
@@ -115,7 +122,9 @@ def test_attention_over_scattered_blocks_that_hold_stale_values(
     def attend(spans, fill=noise):
         batch = Batch(spans)
         rotations, qkv = Rope(spec).rotations(batch.positions), fill(len(batch.tokens), width)
-        return [k.attention(batch, rotations)(1, paddle.to_tensor(qkv)) for k in kernels]
+        for k in kernels:
+            k.begin(batch, rotations)
+        return [apply(k, partial(k.attend, 1), qkv) for k in kernels]
 
     attend([Span(0, [0] * 16, [b]) for b in range(BLOCKS)], lambda *shape: np.full(shape, np.nan, np.float32))
     tables = np.random.default_rng(0).permutation(120).reshape(3, 40).tolist()
@@ -145,11 +154,11 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
         return machine.emit_assembly(module)
 
     geometry = Geometry(replace(SPEC, heads=9, kv_heads=3, head_dim=64), target)
-    assert assembly(store_code(geometry))
+    assert all(map(assembly, (store_code(geometry), add_code(target, 70), team_code(target))))
     for code in (
         attention_code(geometry),
-        rms_norm_code(target, 70, 1e-5),
+        rms_norm_code(target, 150, 2, 70, 1e-5),
         swiglu_code(target, 70),
-        *(linear_code(target, 64, dtype) for dtype in DTYPES),
+        *(linear_code(target, 64, dtype, True) for dtype in DTYPES),
     ):
         assert instruction in assembly(code)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.checkpoint.tensor_file import Layout
 from fastdeploy_dp.engine.kernels.interface import Kernels
 from fastdeploy_dp.engine.kernels.plain import PlainKernels
+from fastdeploy_dp.engine.quantization import to_int8
 from fastdeploy_dp.engine.runtime import paddle
 from fastdeploy_dp.engine.weight_cache import WeightCache
 from fastdeploy_dp.engine.weights import Matrix
-from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 # Of the memory that the weights leave free; the rest is for activations and Paddle's workspaces.
@@ -22,15 +24,23 @@ _GPU_KV_SHARE = 0.8
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
-class _Float32:
-    """Paddle has no 16-bit matmul on a CPU."""
+@dataclass(frozen=True)
+class Float32:
+    """Paddle has no 16-bit matmul on a CPU. With `int8`, these are the rounded values: a reference only."""
 
-    name = "float32"
+    int8: bool
+
+    @property
+    def name(self) -> str:
+        return "float32-of-int8" if self.int8 else "float32"
 
     def layout(self, matrix: Matrix) -> Layout:
         return np.dtype(np.float32), matrix.shape
 
     def pack(self, matrix: Matrix) -> NDArray[Any]:
+        if self.int8:
+            integers, scales = to_int8(matrix.read(matrix.dtype))
+            return integers * scales
         return matrix.read(np.dtype(np.float32))
 
 
@@ -44,7 +54,12 @@ def load_kernels(
     kv_blocks: int | None,
     quantization: str | None = None,
 ) -> Kernels:
-    """`kind` is "gpu", or for a CPU "tuned" or "plain". Raises StartupError."""
+    """`kind` is "gpu", or for a CPU "tuned" or "plain". Raises ConfigError or StartupError."""
+    int8 = quantization is not None
+    if quantization and (quantization.lower() != "int8" or kind == "gpu"):
+        raise ConfigError(
+            "the built-in engine quantizes only to int8, on a CPU; change or drop --quantization"
+        )
     if kind == "gpu":
         return _on_gpu(spec, matrices, cache, kv_blocks)
     if kv_blocks is None:
@@ -53,7 +68,7 @@ def load_kernels(
     _keep_freed_memory()
     if kind == "plain":
         paddle.base.core.set_num_threads(threads)
-        mapped = cache.load(matrices, _Float32())
+        mapped = cache.load(matrices, Float32(int8))
         return PlainKernels(spec, {name: paddle.from_dlpack(mapped[name]) for name in matrices}, kv_blocks)
 
     # LLVM is large, and the other kinds have no use for it.
@@ -62,7 +77,7 @@ def load_kernels(
     from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 
     target = host_target()
-    packed = cache.load(matrices, Panels(target))
+    packed = cache.load(matrices, Panels(target, int8))
     outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
     folder = cache.cache_dir / "kernels"
     return TunedKernels(

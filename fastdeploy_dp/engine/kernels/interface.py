@@ -1,6 +1,6 @@
 """What the model asks of a set of kernels. Activations are contiguous float32 [tokens, features]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
@@ -12,7 +12,6 @@ from fastdeploy_dp.cache.shared_blocks import Window
 from fastdeploy_dp.engine.runtime import Tensor
 
 Operation = Callable[[Tensor], Tensor]
-Attention = Callable[[int, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,23 +38,36 @@ class Batch:
 
 
 class Kernels(Protocol):
-    """Owns the matrices and the KV cache, since their layouts are the kernels' choice."""
+    """Owns the matrices and the KV cache, since their layouts are the kernels' choice.
+
+    The methods after `chain` are for use inside one, where a tensor may be only a placeholder.
+    """
 
     kv_blocks: int
     window: Window
 
+    def begin(self, batch: Batch, rotations: NDArray[np.float32]) -> None:
+        """Says which tokens the rows are, for `attend`."""
+
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor: ...
 
-    def linear(self, matrix: str) -> Operation: ...
+    def chain(
+        self, operations: Sequence[Operation], width: int, on_progress: Callable[[], None]
+    ) -> Operation:
+        """All of them in turn, on rows of `width`. Reports progress after each one that may take long."""
 
-    def rms_norm(self, weight: NDArray[np.float32], eps: float) -> Operation:
-        """Normalises each run of `len(weight)` features: a whole row, or each head in it."""
+    def linear(self, matrix: str, bias: NDArray[np.float32] | None) -> Operation: ...
 
-    def swiglu(self, width: int) -> Operation:
-        """From rows of [gate, up] to rows of `width`."""
+    def rms_norm(self, gains: NDArray[np.float32], eps: float) -> Operation:
+        """`gains` is [runs, size]: a row's first runs are normalised one by one, and the rest is kept."""
 
-    def attention(self, batch: Batch, rotations: NDArray[np.float32]) -> Attention:
-        """A function of a layer's number and its rows of [queries, keys, values], which it may overwrite.
+    def swiglu(self, x: Tensor) -> Tensor:
+        """From rows of [gate, up] to rows half as wide."""
 
-        It applies rope, stores the keys and values, and attends to each sequence's past.
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        """Applies rope, stores the keys and values, and attends to each sequence's past.
+
+        It may overwrite `qkv`, the rows of [queries, keys, values].
         """

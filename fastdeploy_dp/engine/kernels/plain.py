@@ -1,6 +1,6 @@
 """The kernels in stock Paddle operations: the GPU's path, and the reference for the tuned ones."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.shared_blocks import Window
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.interface import Attention, Batch, Operation
+from fastdeploy_dp.engine.kernels.interface import Batch, Operation
 from fastdeploy_dp.engine.kernels.kv_memory import MirrorWindow, reserve
 from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
@@ -61,55 +61,72 @@ class PlainKernels:
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
         return paddle.index_select(self._matrices[matrix], to_tensor(tokens)).astype("float32")
 
-    def linear(self, matrix: str) -> Operation:
-        weight = self._matrices[matrix]
-        return lambda x: paddle.matmul(x.astype(weight.dtype), weight, transpose_y=True).astype("float32")
+    def chain(
+        self, operations: Sequence[Operation], width: int, on_progress: Callable[[], None]
+    ) -> Operation:
+        def run(x: Tensor) -> Tensor:
+            for operation in operations:
+                x = operation(x)
+                on_progress()
+            return x
 
-    def rms_norm(self, weight: NDArray[np.float32], eps: float) -> Operation:
-        gain = to_tensor(weight)
+        return run
+
+    def linear(self, matrix: str, bias: NDArray[np.float32] | None) -> Operation:
+        weight, offset = self._matrices[matrix], None if bias is None else to_tensor(bias)
+
+        def multiply(x: Tensor) -> Tensor:
+            y = paddle.matmul(x.astype(weight.dtype), weight, transpose_y=True).astype("float32")
+            return y if offset is None else y + offset
+
+        return multiply
+
+    def rms_norm(self, gains: NDArray[np.float32], eps: float) -> Operation:
+        gain = to_tensor(gains)
 
         def normalise(x: Tensor) -> Tensor:
-            runs = x.reshape([-1, len(weight)])
+            if kept := x.shape[1] - gains.size:
+                front, rest = paddle.split(x, [gains.size, kept], axis=1)
+                return paddle.concat([normalise(front), rest], axis=1)
+            runs = x.reshape([-1, *gains.shape])
             return (runs * paddle.rsqrt((runs * runs).mean(-1, keepdim=True) + eps) * gain).reshape(x.shape)
 
         return normalise
 
-    def swiglu(self, width: int) -> Operation:
-        def activate(x: Tensor) -> Tensor:
-            gate, up = paddle.split(x, [width, width], axis=1)
-            return paddle.nn.functional.silu(gate) * up
+    def swiglu(self, x: Tensor) -> Tensor:
+        gate, up = paddle.split(x, 2, axis=1)
+        return paddle.nn.functional.silu(gate) * up
 
-        return activate
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
 
-    def attention(self, batch: Batch, rotations: NDArray[np.float32]) -> Attention:
+    def begin(self, batch: Batch, rotations: NDArray[np.float32]) -> None:
         paddle.set_device(self._device)  # Paddle keeps a current device for each thread
-        spec = self._spec
         slots = [
             (np.array(span.blocks)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()[: span.stop]
             for span in batch.spans
         ]
-        written = to_tensor(
+        self._written = to_tensor(
             np.concatenate([own[span.start :] for span, own in zip(batch.spans, slots, strict=True)])
         )
-        groups = [_Group(members, batch.positions) for members in _grouped(batch, slots)]
-        batch_order = to_tensor(np.argsort(np.concatenate([group.row_numbers for group in groups])))
-        cos, sin = paddle.split(to_tensor(rotations[:, None]), 2, axis=2)
+        self._groups = [_Group(members, batch.positions) for members in _grouped(batch, slots)]
+        self._order = to_tensor(np.argsort(np.concatenate([group.row_numbers for group in self._groups])))
+        self._cos, self._sin = paddle.split(to_tensor(rotations[:, None]), 2, axis=2)
 
-        def rotate(heads: Tensor) -> Tensor:
-            low, high = paddle.split(heads, 2, axis=2)
-            return paddle.concat([low * cos - high * sin, high * cos + low * sin], axis=2)
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        spec = self._spec
+        heads = qkv.reshape([qkv.shape[0], -1, spec.head_dim])
+        q, k, v = paddle.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], axis=1)
+        keys, values = self._kv[layer]
+        paddle.scatter_(keys, self._written, self._rotate(k))
+        paddle.scatter_(values, self._written, v)
+        q = self._rotate(q) * spec.head_dim**-0.5
+        results = [self._attend(group, q, keys, values) for group in self._groups]
+        return paddle.gather(paddle.concat(results), self._order)
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            heads = qkv.reshape([len(rotations), -1, spec.head_dim])
-            q, k, v = paddle.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], axis=1)
-            keys, values = self._kv[layer]
-            paddle.scatter_(keys, written, rotate(k))
-            paddle.scatter_(values, written, v)
-            q = rotate(q) * spec.head_dim**-0.5
-            results = [self._attend(group, q, keys, values) for group in groups]
-            return paddle.gather(paddle.concat(results), batch_order)
-
-        return attend
+    def _rotate(self, heads: Tensor) -> Tensor:
+        (low, high), cos, sin = paddle.split(heads, 2, axis=2), self._cos, self._sin
+        return paddle.concat([low * cos - high * sin, high * cos + low * sin], axis=2)
 
     def _attend(self, group: _Group, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         size, queries, kv_heads, dim = group.size, group.queries, self._spec.kv_heads, self._spec.head_dim

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Pointer, Value, Variable, floats
 from fastdeploy_dp.engine.kernels.cpu.jit import Target
-from fastdeploy_dp.engine.kernels.cpu.rowwise import each_row
 from fastdeploy_dp.engine.kernels.cpu.vector_math import exp, fold
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
@@ -68,26 +67,27 @@ def store_code(geometry: Geometry) -> Code:
     code = Code()
     spec, lanes = geometry.spec, geometry.target.lanes
     dim, half = spec.head_dim, spec.head_dim // 2
-    qkv, rotations, slots, cache = code.pointer(), code.pointer(), code.pointer("i64"), code.pointer()
-    with each_row(code) as row:
-        heads, rotation = qkv + row * geometry.qkv_width, rotations + row * dim
-        with code.loop(spec.heads + spec.kv_heads) as index:
-            head = heads + index * dim
-            scale = code.value(dim**-0.5, floats(0)).where(index < spec.heads, 1)
-            for offset, width in code.strips(half, lanes):
-                cos, sin = rotation.load(offset, width), rotation.load(offset + half, width)
-                low, high = head.load(offset, width), head.load(offset + half, width)
-                head[offset] = (low * cos - high * sin) * scale
-                head[offset + half] = (high * cos + low * sin) * scale
-        block, token = cache + slots[row] // BLOCK_SIZE * geometry.block_size, slots[row] % BLOCK_SIZE
-        with code.loop(spec.kv_heads) as index:
-            key = heads + (index + spec.heads) * dim
-            value = key + spec.kv_heads * dim
-            stored = block + index * geometry.head_size
-            with code.loop(dim) as d:
-                stored[d * BLOCK_SIZE + token] = key[d]
-            for offset, width in code.strips(dim, lanes):
-                stored[token * dim + offset + geometry.values_offset] = value.load(offset, width)
+    qkv, rows, cache = code.pointer(), code.integer(), code.pointer()
+    rotations, slots = code.pointer(), code.pointer("i64")
+    row = code.task(rows)
+    heads, rotation = qkv + row * geometry.qkv_width, rotations + row * dim
+    with code.loop(spec.heads + spec.kv_heads) as index:
+        head = heads + index * dim
+        scale = code.value(dim**-0.5, floats(0)).where(index < spec.heads, 1)
+        for offset, width in code.strips(half, lanes):
+            cos, sin = rotation.load(offset, width), rotation.load(offset + half, width)
+            low, high = head.load(offset, width), head.load(offset + half, width)
+            head[offset] = (low * cos - high * sin) * scale
+            head[offset + half] = (high * cos + low * sin) * scale
+    block, token = cache + slots[row] // BLOCK_SIZE * geometry.block_size, slots[row] % BLOCK_SIZE
+    with code.loop(spec.kv_heads) as index:
+        key = heads + (index + spec.heads) * dim
+        value = key + spec.kv_heads * dim
+        stored = block + index * geometry.head_size
+        with code.loop(dim) as d:
+            stored[d * BLOCK_SIZE + token] = key[d]
+        for offset, width in code.strips(dim, lanes):
+            stored[token * dim + offset + geometry.values_offset] = value.load(offset, width)
     return code
 
 
@@ -99,18 +99,18 @@ def attention_code(geometry: Geometry) -> Code:
     """
     code = Code()
     spec = geometry.spec
-    qkv, cache, y = code.pointer(), code.pointer(), code.pointer()
+    qkv, y, _, cache = code.pointer(), code.pointer(), code.integer(), code.pointer()
     tiles, tables, tile_count = code.pointer("i64"), code.pointer("i64"), code.integer()
-    with code.tasks() as task:
-        # Tiles vary fastest, so one head's keys and values stay in the cache for a whole prompt.
-        entry, head = tiles + task % tile_count * 4, task // tile_count * geometry.tile_heads
-        row, position, table, tokens = (entry[field] for field in range(4))
-        queries = qkv + row * geometry.qkv_width + head * spec.head_dim
-        keys = cache + head // (spec.heads // spec.kv_heads) * geometry.head_size
-        result = y + (row * spec.heads + head) * spec.head_dim
-        for count in sorted({1, geometry.tile_tokens}):
-            with code.when(tokens.equals(count)):
-                _Tile(code, geometry, count, position, keys, tables + table).attend(queries, result)
+    task = code.task(tile_count * (spec.heads // geometry.tile_heads))
+    # Tiles vary fastest, so one head's keys and values stay in the cache for a whole prompt.
+    entry, head = tiles + task % tile_count * 4, task // tile_count * geometry.tile_heads
+    row, position, table, tokens = (entry[field] for field in range(4))
+    queries = qkv + row * geometry.qkv_width + head * spec.head_dim
+    keys = cache + head // (spec.heads // spec.kv_heads) * geometry.head_size
+    result = y + (row * spec.heads + head) * spec.head_dim
+    for count in sorted({1, geometry.tile_tokens}):
+        with code.when(tokens.equals(count)):
+            _Tile(code, geometry, count, position, keys, tables + table).attend(queries, result)
     return code
 
 

@@ -7,12 +7,12 @@ fast-math flag, so LLVM keeps every sum in the order written.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
-_BYTES = {"half": 2, "float": 4, "i32": 4, "i64": 8}
+BYTES = {"i8": 1, "half": 2, "float": 4, "i32": 4, "i64": 8}
 
 
 @dataclass(frozen=True)
@@ -145,13 +145,24 @@ class Pointer:
         return self.load(offset, 0)
 
     def __setitem__(self, offset: Index, value: Value) -> None:
-        self.code.emit(f"store {value}, ptr {(self + offset).name}, align {_BYTES[self.element]}")
+        self.code.emit(f"store {value}, ptr {(self + offset).name}, align {BYTES[self.element]}")
 
     def load(self, offset: Index, lanes: int) -> Value:
         kind = Type(self.element, lanes)
         return self.code.compute(
-            kind, f"load {kind}, ptr {(self + offset).name}, align {_BYTES[self.element]}"
+            kind, f"load {kind}, ptr {(self + offset).name}, align {BYTES[self.element]}"
         )
+
+    def of(self, element: str) -> Pointer:
+        return Pointer(self.code, element, self.name)
+
+    def fetch_add(self, amount: Index) -> Value:
+        """On a counter that threads share. Whoever sees the new count sees this thread's earlier stores."""
+        step = self.code.value(amount, INDEX)
+        return self.code.compute(INDEX, f"atomicrmw add ptr {self.name}, {step} release")
+
+    def current(self) -> Value:
+        return self.code.compute(INDEX, f"load atomic i64, ptr {self.name} acquire, align 8")
 
     def prefetch(self, offset: Index) -> None:
         """Into the second-level cache. Any address will do: a prefetch never faults."""
@@ -180,14 +191,13 @@ class Variable:
 
 
 class Code:
-    """One function, `void kernel(int64 *arguments)`, that any number of threads may run at once.
+    """One function, `int64 kernel(int64 *arguments, int64 task)`, that many threads may run at once.
 
-    The arguments are the next task's number, the number of tasks, and then those that the kernel asks
-    for with `integer` and `pointer`, in that order.
+    The arguments are those that the kernel asks for with `integer` and `pointer`, in that order.
     """
 
     def __init__(self) -> None:
-        self.argument_count = 2
+        self._argument_count = 0
         self._arguments = Pointer(self, "i64", "%arguments")
         self._numbers = count()
         self._declarations: dict[str, None] = {}
@@ -199,11 +209,11 @@ class Code:
             [
                 *(f"declare {declaration}" for declaration in self._declarations),
                 # Without these attributes LLVM splits 512-bit vectors on some processors.
-                'define void @kernel(ptr %arguments) nounwind "min-legal-vector-width"="512" '
+                'define i64 @kernel(ptr %arguments, i64 %task) nounwind "min-legal-vector-width"="512" '
                 '"prefer-vector-width"="512" {',
                 *self._allocations,
                 *self._body,
-                "ret void\n}",
+                "ret i64 0\n}",
             ]
         )
 
@@ -243,8 +253,8 @@ class Code:
         return self.value(0, floats(lanes))
 
     def integer(self) -> Value:
-        self.argument_count += 1
-        return self._arguments[self.argument_count - 1]
+        self._argument_count += 1
+        return self._arguments[self._argument_count - 1]
 
     def pointer(self, element: str = "float") -> Pointer:
         return Pointer(self, element, self.integer().cast("inttoptr", "ptr").name)
@@ -261,32 +271,27 @@ class Code:
         self.emit(f"br label %{label}.end\n{label}.end:")
 
     @contextmanager
-    def _repeat(self) -> Iterator[str]:
+    def repeat(self) -> Iterator[Callable[[Value], None]]:
+        """A loop that ends when the function that this gives is called with a false condition."""
         label = f"loop{next(self._numbers)}"
         self.emit(f"br label %{label}\n{label}:")
-        yield label
+        yield lambda go_on: self.emit(f"br {go_on}, label %{label}.body, label %{label}.end\n{label}.body:")
         self.emit(f"br label %{label}\n{label}.end:")
-
-    def _leave_unless(self, condition: Value, label: str) -> None:
-        self.emit(f"br {condition}, label %{label}.body, label %{label}.end\n{label}.body:")
 
     @contextmanager
     def loop(self, stop: Index, *, start: Index = 0, step: int = 1) -> Iterator[Value]:
         counter = Variable(self.value(start, INDEX))
-        with self._repeat() as label:
+        with self.repeat() as go_on_if:
             index = counter.value
-            self._leave_unless(index < stop, label)
+            go_on_if(index < stop)
             yield index
             counter.value = index + step
 
-    @contextmanager
-    def tasks(self) -> Iterator[Value]:
-        """Each thread takes the next task until none is left, so a delayed thread holds nobody up."""
-        total = self._arguments[1]
-        with self._repeat() as label:
-            task = self.compute(INDEX, "atomicrmw add ptr %arguments, i64 1 monotonic")
-            self._leave_unless(task < total, label)
-            yield task
+    def task(self, total: Value) -> Value:
+        """The number of the task to do. Called with -1, the kernel only returns `total`."""
+        task = Value(self, INDEX, "%task")
+        self.emit(f"br {task < 0}, label %count, label %work\ncount:\nret {total}\nwork:")
+        return task
 
     def strips(self, size: int, lanes: int) -> Iterator[tuple[Value, int]]:
         """Offsets and widths that cover `size` elements: a loop of whole vectors, then a narrower one."""

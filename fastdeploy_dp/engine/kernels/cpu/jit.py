@@ -1,7 +1,5 @@
-"""Compiles kernels inside the process, and runs them on a rank's threads."""
+"""Compiles kernels inside the process."""
 
-import ctypes
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,7 +9,6 @@ import llvmlite.binding as llvm
 
 from fastdeploy_dp.engine.kernels.cpu.code_cache import cached
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
-from fastdeploy_dp.errors import StartupError
 
 _COMPILER_VERSION = 1  # raise it when `optimise` or `_machine` changes
 
@@ -74,37 +71,13 @@ def _machine_code(source: str, target: Target, folder: Path) -> bytes:
     return cached(folder, f"{_COMPILER_VERSION} {llvm.llvm_version_info} {target}\n{source}", build)
 
 
-@cache
-def _parallel() -> Callable[..., None]:
-    """GOMP_parallel(function, argument, threads, flags), of the OpenMP library that Paddle links."""
-    try:
-        function = ctypes.CDLL("libgomp.so.1").GOMP_parallel
-    except OSError:
-        raise StartupError("libgomp.so.1 is missing; install the libgomp1 or libgomp package") from None
-    function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    function.restype = None
-    return function
-
-
 class Kernel:
-    """One call at a time. The caller keeps alive whatever its pointer arguments point to."""
+    """`address` is that of the function, and is valid for as long as this object lives."""
 
-    def __init__(self, code: Code, target: Target, threads: int, cache_folder: Path) -> None:
+    def __init__(self, code: Code, target: Target, cache_folder: Path) -> None:
         # LLVM's engine links the machine code into this process, and owns it from then on.
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
         machine_code = _machine_code(str(code), target, cache_folder)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
-        self._address = self._engine.get_function_address("kernel")
-        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
-        self._arguments = (ctypes.c_int64 * code.argument_count)()
-        self._threads = threads
-        self._parallel = _parallel() if threads > 1 else None
-
-    def __call__(self, tasks: int, *arguments: int) -> None:
-        self._arguments[:] = [0, tasks, *arguments]
-        if self._parallel and tasks > 1:
-            # Always the whole team: libgomp ends the threads that a smaller one leaves out.
-            self._parallel(self._address, self._arguments, self._threads, 0)
-        else:
-            self._function(self._arguments)
+        self.address: int = self._engine.get_function_address("kernel")

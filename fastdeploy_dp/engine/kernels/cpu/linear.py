@@ -1,67 +1,144 @@
 """Rows times a matrix in panels. Each output is one float32 sum in input order, whatever the tile."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Pointer, Value, Variable
+from fastdeploy_dp.engine.kernels.cpu.dsl import BYTES, INDEX, Code, Index, Pointer, Value, Variable
 from fastdeploy_dp.engine.kernels.cpu.jit import Target
-from fastdeploy_dp.engine.kernels.cpu.panels import BFLOAT16
+from fastdeploy_dp.engine.kernels.cpu.panels import BFLOAT16, INT8, SCALE_ROWS
 
 _CACHE_LINE = 64
 # Of the rows that pass over each panel, so that they stay in the second-level cache.
-_ROW_BLOCK_BYTES = 384 << 10
+_ROW_BLOCK_BYTES = 256 << 10
+# For a single row. One panel's two sums would wait on each other, and a core draws more from memory when
+# it reads at several places at once.
+_PANELS_TOGETHER = 4
+_LINES_AHEAD = 8
+_ELEMENTS = {BFLOAT16: "i32", INT8: "i8", np.dtype(np.float16): "half", np.dtype(np.float32): "float"}
 
 
-def row_block(target: Target, inputs: int) -> int:
-    tile = target.accumulators // 2
+@dataclass(frozen=True)
+class _Shape:
+    target: Target
+    inputs: int
+    dtype: np.dtype[Any]
+
+    @property
+    def width(self) -> int:
+        return 2 * self.target.lanes
+
+    @property
+    def stride(self) -> int:
+        """Elements from one input's weights to the next."""
+        return self.target.lanes if self.dtype == BFLOAT16 else self.width
+
+    @property
+    def panel_size(self) -> int:
+        return (self.inputs + SCALE_ROWS * (self.dtype == INT8)) * self.stride
+
+    @property
+    def line(self) -> int:
+        """Elements in a cache line."""
+        return _CACHE_LINE // BYTES[_ELEMENTS[self.dtype]]
+
+
+def linear_code(target: Target, inputs: int, dtype: np.dtype[Any], biased: bool) -> Code:
+    """A task is one block of rows times one panel, or a single row times several panels."""
+    code, shape = Code(), _Shape(target, inputs, dtype)
+    x, y, rows = code.pointer(), code.pointer(), code.integer()
+    weights, outputs, bias = code.pointer(_ELEMENTS[dtype]), code.integer(), code.pointer()
+    width, size, tallest = shape.width, shape.panel_size, target.accumulators // 2
+    sums = code.scratch(tallest * width)
+
+    def finish(row: Index, index: Value, total: Pointer) -> None:
+        """From one row's sums for one panel to its outputs."""
+        first, scales = index * width, (weights + index * size + inputs * shape.stride).of("float")
+
+        def put(offset: Index, lanes: int) -> None:
+            value = total.load(offset, lanes)
+            if dtype == INT8:
+                value *= scales.load(offset, lanes)
+            y[outputs * row + first + offset] = value + bias.load(first + offset, lanes) if biased else value
+
+        with code.when(outputs - first > width - 1):
+            put(0, width)
+        with code.when(outputs - first < width), code.loop(outputs - first) as offset:
+            put(offset, 0)
+
+    panels = (outputs + (width - 1)) // width
     # Every block reads all the weights again, which takes several tiles of work to hide.
-    return tile * max(4, _ROW_BLOCK_BYTES // (4 * inputs * tile))
+    block = tallest * max(4, _ROW_BLOCK_BYTES // (4 * inputs * tallest))
+    blocks = (rows + (block - 1)) // block
+    groups = (panels + (_PANELS_TOGETHER - 1)) // _PANELS_TOGETHER
+    task = code.task(groups.where(rows.equals(1), blocks * panels))
 
+    with code.when(rows.equals(1)):
+        index = task * _PANELS_TOGETHER
+        group = [weights + (index + n).at_most(panels - 1) * size for n in range(_PANELS_TOGETHER)]
+        _tile(shape, x, 1, group, sums, ahead=_LINES_AHEAD * shape.line, pace=shape.line)
+        with code.loop(_PANELS_TOGETHER) as n:
+            finish(0, index + n, sums + n * width)
 
-def linear_code(target: Target, inputs: int, dtype: np.dtype[Any]) -> Code:
-    """A task is one block of rows times one group of panels."""
-    code = Code()
-    lanes, tile_rows, block = target.lanes, target.accumulators // 2, row_block(target, inputs)
-    element = "i32" if dtype == BFLOAT16 else "half" if dtype == np.float16 else "float"
-    stride = lanes if dtype == BFLOAT16 else 2 * lanes  # elements from one input's weights to the next
-    lines = -(-2 * lanes * dtype.itemsize // _CACHE_LINE)
-
-    x, weights, y = code.pointer(), code.pointer(element), code.pointer()
-    rows, panels, groups = code.integer(), code.integer(), code.integer()
-    outputs = panels * (2 * lanes)
-
-    def tile(height: int, x: Pointer, panel: Pointer, y: Pointer, ahead: Pointer, pace: Value) -> None:
-        sums = [[Variable(code.zeros(lanes)) for _ in range(2)] for _ in range(height)]
-        with code.loop(inputs) as k:
-            for line in range(lines):
-                (ahead + k * pace).prefetch(line * stride // lines)
-            pair, column = _widen(panel + k * stride, lanes), x + k
-            for row in range(height):
-                factor = code.value(column[row * inputs], pair[0].type)
-                for total, vector in zip(sums[row], pair, strict=True):
-                    total.add_product(factor, vector)
-        for row in range(height):
-            for half, total in enumerate(sums[row]):
-                y[outputs * row + half * lanes] = total.value
-
-    with code.tasks() as task:
-        group, first = task % groups, task // groups * block
-        count = (rows - first).at_most(block)
-        tiles = (count + (tile_rows - 1)) // tile_rows
+    with code.when(rows > 1):
+        index, number = task % panels, task // panels
+        first = rows * number // blocks
+        count, panel = rows * (number + 1) // blocks - first, weights + index * size
+        tiles = (count + (tallest - 1)) // tallest
         # Each tile fetches its share of the next panel, so memory is busy for as long as the arithmetic.
-        pace = (tiles + (stride - 1)) // tiles
-        with code.loop(panels * (group + 1) // groups, start=panels * group // groups) as index:
-            panel = weights + index * (inputs * stride)
-            with code.loop(tiles) as number:
-                # Tiles of equal height: a short last one would wait on the latency of its few sums.
-                start, stop = first + count * number // tiles, first + count * (number + 1) // tiles
-                source, result = x + start * inputs, y + start * outputs + index * (2 * lanes)
-                ahead = panel + inputs * stride + number * (inputs * stride) // tiles
-                for height in range(1, tile_rows + 1):
-                    with code.when((stop - start).equals(height)):
-                        tile(height, source, panel, result, ahead, pace)
+        pace = (tiles + (shape.line - 1)) // tiles
+        with code.loop(tiles) as tile:
+            # Tiles of equal height: a short last one would wait on the latency of its few sums.
+            start, stop = first + count * tile // tiles, first + count * (tile + 1) // tiles
+            ahead = tile * size // tiles + size
+            for height in range(2, tallest + 1):
+                with code.when((stop - start).equals(height)):
+                    _tile(shape, x + start * inputs, height, [panel], sums, ahead=ahead, pace=pace)
+            with code.loop(stop, start=start) as row:
+                finish(row, index, sums + (row - start) * width)
     return code
+
+
+def _tile(
+    shape: _Shape,
+    x: Pointer,
+    height: int,
+    panels: list[Pointer],
+    result: Pointer,
+    *,
+    ahead: Index,
+    pace: Index,
+) -> None:
+    """Writes [row, panel, width] to `result`.
+
+    Prefetching starts `ahead` of each panel, and moves on by `pace` for each cache line that is used.
+    """
+    code, lanes, inputs = x.code, shape.target.lanes, shape.inputs
+    sums = [[Variable(code.zeros(lanes)) for _ in range(2 * len(panels))] for _ in range(height)]
+
+    def multiply(k: Value, count: int) -> None:
+        columns, places = x + k, [panel + k * shape.stride for panel in panels]
+        for n in range(count):
+            vectors = [vector for place in places for vector in _widen(place + n * shape.stride, lanes)]
+            for row in range(height):
+                factor = code.value(columns[row * inputs + n], vectors[0].type)
+                for total, vector in zip(sums[row], vectors, strict=True):
+                    total.add_product(factor, vector)
+
+    turn, lines = max(1, shape.line // shape.stride), max(1, shape.stride // shape.line)
+    whole, fetched = inputs - inputs % turn, Variable(code.value(ahead, INDEX))
+    with code.loop(whole, step=turn) as k:
+        for _ in range(lines):
+            for panel in panels:
+                panel.prefetch(fetched.value)
+            fetched.value += pace
+        multiply(k, turn)
+    if whole < inputs:
+        with code.loop(inputs, start=whole) as k:
+            multiply(k, 1)
+    for n, total in enumerate(total for row in sums for total in row):
+        result[n * lanes] = total.value
 
 
 def _widen(weights: Pointer, lanes: int) -> list[Value]:
@@ -69,4 +146,6 @@ def _widen(weights: Pointer, lanes: int) -> list[Value]:
         words = weights.load(0, lanes)
         return [bits.cast("bitcast", "float") for bits in (words << 16, words & -(1 << 16))]
     pair = [weights.load(offset, lanes) for offset in (0, lanes)]
-    return [vector.cast("fpext", "float") for vector in pair] if weights.element == "half" else pair
+    if weights.element == "float":
+        return pair
+    return [vector.cast("fpext" if weights.element == "half" else "sitofp", "float") for vector in pair]

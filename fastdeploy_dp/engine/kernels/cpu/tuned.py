@@ -1,6 +1,6 @@
-"""The generated kernels behind the model's interface: Paddle tensors in, their addresses down."""
+"""The generated kernels behind the model's interface: its operations record calls, and a chain runs them."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,15 @@ from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.attention import Geometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, Target
-from fastdeploy_dp.engine.kernels.cpu.linear import linear_code, row_block
+from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
 from fastdeploy_dp.engine.kernels.cpu.panels import unpack_rows
-from fastdeploy_dp.engine.kernels.cpu.rowwise import rms_norm_code, row_tasks, swiglu_code
-from fastdeploy_dp.engine.kernels.interface import Attention, Batch, Operation
+from fastdeploy_dp.engine.kernels.cpu.program import Call, Program, Rows
+from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
+from fastdeploy_dp.engine.kernels.cpu.team import Team
+from fastdeploy_dp.engine.kernels.interface import Batch, Operation
 from fastdeploy_dp.engine.kernels.kv_memory import DirectWindow
-from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
+from fastdeploy_dp.engine.runtime import Tensor, to_tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
-
-# More tasks even out threads that run at different speeds; fewer keep each thread's prefetch on track.
-_TASKS_PER_THREAD = 3
-
-
-def _empty(rows: int, width: int) -> Tensor:
-    return paddle.empty([rows, width], paddle.float32)
 
 
 class TunedKernels:
@@ -44,76 +39,71 @@ class TunedKernels:
     ) -> None:
         self.kv_blocks = kv_blocks
         self._packed, self._outputs = packed, outputs
-        self._target, self._threads, self._code_folder = target, threads, code_folder
+        self._target, self._code_folder = target, code_folder
+        self._team = Team(target, threads, code_folder)
         self._compiled: dict[Hashable, Kernel] = {}
         self._geometry = Geometry(spec, target)
         window = DirectWindow(kv_blocks, self._geometry.block_size)
         self.window: Window = window
         self._cache = window.cache
-        self._store = self._kernel(store_code, self._geometry)
-        self._attend = self._kernel(attention_code, self._geometry)
+        # Kernels see only addresses, so the arrays behind them are held here.
+        self._vectors: list[NDArray[np.float32]] = []
+        self._batch_arrays: dict[str, NDArray[Any]] = {}
+        self._batch_numbers: dict[str, int] = {}
 
     def _kernel(self, generate: Callable[..., Code], *shape: Hashable) -> Kernel:
         key = (generate, *shape)
         if key not in self._compiled:
-            self._compiled[key] = Kernel(generate(*shape), self._target, self._threads, self._code_folder)
+            self._compiled[key] = Kernel(generate(*shape), self._target, self._code_folder)
         return self._compiled[key]
+
+    def _address(self, vector: NDArray[np.float32]) -> int:
+        self._vectors.append(np.ascontiguousarray(vector))
+        return self._vectors[-1].ctypes.data
+
+    def chain(
+        self, operations: Sequence[Operation], width: int, on_progress: Callable[[], None]
+    ) -> Operation:
+        return Program(operations, width, self._team, self._batch_numbers, on_progress)
+
+    def begin(self, batch: Batch, rotations: NDArray[np.float32]) -> None:
+        slots, tiles, tables = _index(batch, self._geometry.tile_tokens)
+        self._batch_arrays = {"rotations": rotations, "slots": slots, "tiles": tiles, "tables": tables}
+        addresses = {name: array.ctypes.data for name, array in self._batch_arrays.items()}
+        self._batch_numbers.update(addresses, tile_count=len(tiles))
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
         return to_tensor(unpack_rows(self._packed[matrix], tokens))
 
-    def linear(self, matrix: str) -> Operation:
+    def linear(self, matrix: str, bias: NDArray[np.float32] | None) -> Operation:
         packed, outputs = self._packed[matrix], self._outputs[matrix]
-        panels, inputs, width = packed.shape
-        kernel = self._kernel(linear_code, self._target, inputs, packed.dtype)
-        block, groups = row_block(self._target, inputs), min(panels, self._threads * _TASKS_PER_THREAD)
-        weights = packed.ctypes  # holds on to the array
+        arguments = packed.ctypes.data, outputs, 0 if bias is None else self._address(bias)
 
-        def multiply(x: Tensor) -> Tensor:
-            rows = x.shape[0]
-            y = _empty(rows, panels * width)
-            kernel(-(-rows // block) * groups, x.data_ptr(), weights.data, y.data_ptr(), rows, panels, groups)
-            return y if outputs == panels * width else y[:, :outputs].contiguous()
+        def multiply(x: Rows) -> Rows:
+            kernel = self._kernel(linear_code, self._target, x.width, packed.dtype, bias is not None)
+            return x.through(kernel, outputs, *arguments, weights=packed.size)
 
         return multiply
 
-    def rms_norm(self, weight: NDArray[np.float32], eps: float) -> Operation:
-        kernel = self._kernel(rms_norm_code, self._target, len(weight), eps)
-        gain = weight.ctypes
-
-        def normalise(x: Tensor) -> Tensor:
-            rows, width = x.shape
-            y, runs = _empty(rows, width), rows * width // len(weight)
-            kernel(row_tasks(runs), x.data_ptr(), gain.data, y.data_ptr(), runs)
-            return y
+    def rms_norm(self, gains: NDArray[np.float32], eps: float) -> Operation:
+        def normalise(x: Rows) -> Rows:
+            kernel = self._kernel(rms_norm_code, self._target, x.width, *gains.shape, eps)
+            return x.through(kernel, x.width, self._address(gains))
 
         return normalise
 
-    def swiglu(self, width: int) -> Operation:
-        kernel = self._kernel(swiglu_code, self._target, width)
+    def swiglu(self, x: Rows) -> Rows:
+        return x.through(self._kernel(swiglu_code, self._target, x.width // 2), x.width // 2)
 
-        def activate(x: Tensor) -> Tensor:
-            rows = x.shape[0]
-            y = _empty(rows, width)
-            kernel(row_tasks(rows), x.data_ptr(), y.data_ptr(), rows)
-            return y
+    def add(self, x: Rows, y: Rows) -> Rows:
+        return x.through(self._kernel(add_code, self._target, x.width), x.width, y)
 
-        return activate
-
-    def attention(self, batch: Batch, rotations: NDArray[np.float32]) -> Attention:
-        geometry, spec, rows = self._geometry, self._geometry.spec, len(rotations)
-        slots, tiles, tables = (array.ctypes for array in _index(batch, geometry.tile_tokens))
-        angles, base, tile_count = rotations.ctypes, self._cache.ctypes.data, tiles.shape[0]
-        tasks = tile_count * spec.heads // geometry.tile_heads
-        layer_bytes = geometry.layer_size * self._cache.itemsize
-
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            cache, y = base + layer * layer_bytes, _empty(rows, spec.heads * spec.head_dim)
-            self._store(row_tasks(rows), qkv.data_ptr(), angles.data, slots.data, cache, rows)
-            self._attend(tasks, qkv.data_ptr(), cache, y.data_ptr(), tiles.data, tables.data, tile_count)
-            return y
-
-        return attend
+    def attend(self, layer: int, qkv: Rows) -> Rows:
+        geometry, spec = self._geometry, self._geometry.spec
+        cache = self._cache.ctypes.data + layer * geometry.layer_size * self._cache.itemsize
+        store, attention = self._kernel(store_code, geometry), self._kernel(attention_code, geometry)
+        qkv.recording.append(Call(store, (qkv, "rows", cache, "rotations", "slots")))
+        return qkv.through(attention, spec.heads * spec.head_dim, cache, "tiles", "tables", "tile_count")
 
 
 def _index(batch: Batch, tile_tokens: int) -> list[NDArray[np.int64]]:

@@ -1,0 +1,107 @@
+"""The model's Python runs once, on placeholders. Each step replays the kernel calls that it made.
+
+For a small model, the interpreter would otherwise take a quarter of a decoding step.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from fastdeploy_dp.engine.kernels.cpu.jit import Kernel
+from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, Team
+from fastdeploy_dp.engine.runtime import Tensor, paddle
+
+# Between two reports of progress, unless one operation alone takes more: about a tenth of a core's second.
+_PRODUCTS_PER_REPORT = 1 << 32
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Stands for a tensor of [rows, width] while a program is recorded."""
+
+    width: int
+    recording: "list[Call]"
+
+    def through(self, kernel: Kernel, width: int, *arguments: "Argument", weights: int = 0) -> "Rows":
+        """Records a call of kernel(these rows, the result, the number of rows, *arguments)."""
+        result = Rows(width, self.recording)
+        self.recording.append(Call(kernel, (self, result, "rows", *arguments), weights))
+        return result
+
+
+Argument = int | Rows | str  # a string names a number that changes with each run
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel
+    arguments: tuple[Argument, ...]
+    weights: int = 0  # that each row is multiplied by
+
+
+class Program:
+    """Applies `operations` in turn to a tensor of [rows, width]. `named` is read anew for each run."""
+
+    def __init__(
+        self,
+        operations: Sequence[Callable[[Rows], Rows]],
+        width: int,
+        team: Team,
+        named: Mapping[str, int],
+        on_progress: Callable[[], None],
+    ) -> None:
+        self._team, self._named, self._on_progress = team, named, on_progress
+        calls: list[Call] = []
+        source = result = Rows(width, calls)
+        self._starts = []  # of each operation, in `calls`
+        for operation in operations:
+            self._starts.append(len(calls))
+            result = operation(result)
+        self._weights_per_operation = max(1, sum(call.weights for call in calls) // len(operations))
+
+        buffers, self._widths = _share_buffers(calls, source)
+        self._result = buffers[result]
+        self._names = list({a for call in calls for a in call.arguments if isinstance(a, str)} - {"rows"})
+        # A run lists its buffers' addresses, then its named numbers, and fills each gap from that list.
+        names = {name: len(self._widths) + n for n, name in enumerate(["rows", *self._names])}
+        self._table = np.zeros((len(calls), CALL_WORDS), np.int64)
+        gaps = []
+        for row, call in enumerate(calls):
+            for column, argument in enumerate((call.kernel.address, *call.arguments)):
+                if isinstance(argument, int):
+                    self._table[row, column] = argument
+                else:
+                    filling = names[argument] if isinstance(argument, str) else buffers[argument]
+                    gaps.append((row * CALL_WORDS + column, filling))
+        self._gaps, self._fillings = np.array(gaps).T.copy()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows = x.shape[0]
+        buffers = [x, *(paddle.empty([rows, width], paddle.float32) for width in self._widths[1:])]
+        numbers = [*(buffer.data_ptr() for buffer in buffers), rows, *map(self._named.get, self._names)]
+        self._table.put(self._gaps, np.array(numbers)[self._fillings])
+        together = max(1, _PRODUCTS_PER_REPORT // (rows * self._weights_per_operation))
+        for start, stop in pairwise([*self._starts[::together], len(self._table)]):
+            self._team.run(self._table[start:stop])
+            self._on_progress()
+        return buffers[self._result]
+
+
+def _share_buffers(calls: list[Call], source: Rows) -> tuple[dict[Rows, int], list[int]]:
+    """Each placeholder's buffer, and each buffer's width. Reused memory is still in the processor's cache."""
+    last_use = {a: call for call in calls for a in call.arguments if isinstance(a, Rows)}
+    buffers, widths = {source: 0}, [source.width]
+    free: list[int] = []
+    for call in calls:
+        used = dict.fromkeys(a for a in call.arguments if isinstance(a, Rows))
+        for rows in used:
+            if rows not in buffers:
+                buffers[rows] = next((n for n in reversed(free) if widths[n] == rows.width), len(widths))
+                if buffers[rows] in free:
+                    free.remove(buffers[rows])
+                else:
+                    widths.append(rows.width)
+        free += (buffers[rows] for rows in used if last_use[rows] is call and rows is not source)
+    return buffers, widths

@@ -1,0 +1,96 @@
+"""Runs a list of kernel calls on a rank's threads, without a return to Python between them.
+
+Each thread starts on its own share of a call's tasks, which keeps its reads consecutive, and then takes
+what is left of the others'. It waits for tasks and never for threads, so one that lost its core between
+two tasks holds nobody up.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Pointer, Value, Variable
+from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, Target
+from fastdeploy_dp.errors import StartupError
+
+CALL_WORDS = 12  # a kernel's address, then room for its arguments
+_LINE_WORDS = 8  # each counter has a cache line to itself
+# Some tens of microseconds, which outlasts a decoding task. A longer wait may be for this very core.
+_SPINS = 2000
+_USLEEP = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value or 0
+
+
+def team_code(target: Target) -> Code:
+    """Each call has a counter of its finished tasks, then one for each share, of the tasks taken from it."""
+    code = Code()
+    calls, count, counters = code.pointer("i64"), code.integer(), code.pointer("i64")
+    threads, usleep = code.integer(), code.pointer()
+    thread = counters.fetch_add(1)
+    with code.loop(count) as index:
+        call = calls + index * CALL_WORDS
+        finished = counters + (index * (threads + 1) + 1) * _LINE_WORDS
+
+        def run(task: Value) -> Value:
+            kernel = call[0].cast("inttoptr", "ptr")
+            return code.compute(INDEX, f"call i64 {kernel.name}(ptr {(call + 1).name}, {task})")
+
+        total = run(code.value(-1, INDEX))
+        with code.loop(thread + threads, start=thread) as turn:
+            share = turn % threads
+            first, stop = total * share // threads, total * (share + 1) // threads
+            taken, done = finished + (share + 1) * _LINE_WORDS, Variable(code.value(0, INDEX))
+            with code.when(first + taken.current() < stop):  # looking is cheaper than taking
+                with code.repeat() as go_on_if:
+                    task = first + taken.fetch_add(1)
+                    go_on_if(task < stop)
+                    run(task)
+                    done.value += 1
+                finished.fetch_add(done.value)
+        _wait(target, finished, total, usleep)
+    return code
+
+
+def _wait(target: Target, counter: Pointer, total: Value, usleep: Pointer) -> None:
+    code = counter.code
+    spins = Variable(code.value(0, INDEX))
+    with code.repeat() as go_on_if:
+        go_on_if(counter.current() < total)
+        spins.value += 1
+        if target.triple.startswith("x86"):
+            code.declare("void @llvm.x86.sse2.pause()")
+            code.emit("call void @llvm.x86.sse2.pause()")
+        elif target.triple.startswith("aarch64"):  # its `yield` takes no time on most cores
+            code.declare("void @llvm.aarch64.isb(i32)")
+            code.emit("call void @llvm.aarch64.isb(i32 15)")
+        with code.when(spins.value > _SPINS):
+            code.emit(f"call i32 {usleep.name}(i32 20)")
+
+
+@cache
+def _parallel() -> Callable[..., None]:
+    """GOMP_parallel(function, argument, threads, flags), of the OpenMP library that Paddle links."""
+    try:
+        function = ctypes.CDLL("libgomp.so.1").GOMP_parallel
+    except OSError:
+        raise StartupError("libgomp.so.1 is missing; install the libgomp1 or libgomp package") from None
+    function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    function.restype = None
+    return function
+
+
+class Team:
+    def __init__(self, target: Target, threads: int, cache_folder: Path) -> None:
+        self._kernel = Kernel(team_code(target), target, cache_folder)
+        self._threads = threads
+
+    def run(self, calls: NDArray[np.int64]) -> None:
+        """`calls` is [call, CALL_WORDS]. The caller keeps alive whatever their arguments point to."""
+        counters = np.zeros((1 + len(calls) * (self._threads + 1), _LINE_WORDS), np.int64)
+        arguments = (ctypes.c_int64 * 5)(
+            calls.ctypes.data, len(calls), counters.ctypes.data, self._threads, _USLEEP
+        )
+        _parallel()(self._kernel.address, arguments, self._threads, 0)

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from fastdeploy_dp.engine.quantization import to_int8
+from fastdeploy_dp.errors import ConfigError
+from tests.engine.driving import EXPECTED, answer, request, run, start_engine
+from tests.tiny_models import FAMILIES
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=50)
+@given(arrays(np.float32, array_shapes(min_dims=2, max_dims=2), elements=st.floats(-1e4, 1e4, width=32)))
+def test_each_weight_is_within_half_a_step_of_its_own_row(matrix):
+    integers, scales = to_int8(matrix)
+    half_step = np.abs(matrix).max(axis=1, keepdims=True) / 254
+    assert (np.abs(integers * scales - matrix) <= half_step * 1.001 + 1e-37).all()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_int8_agrees_with_plain_paddle_on_the_rounded_weights(name, model_folder, cache_dir):
+    def scores(**settings):
+        engine = start_engine(model_folder(name), cache_dir=cache_dir, **settings)
+        [[output]] = run(engine, request(EXPECTED[name][-1]["prompt"][:40], 1, prompt_logprobs=True))
+        return np.array([entry.chosen for entry in output.prompt_logprobs])
+
+    rounded = scores(quantization="int8")
+    assert rounded == pytest.approx(scores(quantization="INT8", kernels="plain"), abs=2e-3)
+    assert 1e-4 < np.abs(rounded - scores()).mean() < 0.1
+
+
+def test_int8_answers_do_not_depend_on_batch_chunks_or_threads(model_folder, cache_dir):
+    def engine(**settings):
+        return start_engine(model_folder("qwen2"), cache_dir=cache_dir, quantization="int8", **settings)
+
+    requests = [request(bytes([65 + n]) * (5 + 9 * n), logprobs=3) for n in range(5)]
+    alone = run(engine(max_num_seqs=1), *requests)
+    together = run(engine(threads=3, max_num_batched_tokens=7), *requests)
+    assert list(map(answer, together)) == list(map(answer, alone))
+
+
+def test_another_method_is_refused(model_folder, cache_dir):
+    with pytest.raises(ConfigError, match=r"only to int8.*--quantization"):
+        start_engine(model_folder("llama"), cache_dir=cache_dir, quantization="awq")
