@@ -1,6 +1,7 @@
 """The built-in engine: requests in, tokens out, one step at a time."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from fastdeploy_dp.cache.block_pool import BlockPool
 from fastdeploy_dp.cache.tiers import Tiers
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.engine.constraint import Constraint, GrammarError, Grammars, Mask
 from fastdeploy_dp.engine.kernels.choice import load_kernels
 from fastdeploy_dp.engine.kernels.interface import Batch, Span
 from fastdeploy_dp.engine.model import Model
@@ -26,6 +28,8 @@ from fastdeploy_dp.ipc.messages import Generate, Load, Output
 
 # A row of logits is as long as the vocabulary, so a prompt's rows are never all held at once.
 _LOGIT_ROWS = 64
+# Seconds that a step waits for grammars: if it has computed something, and if it has not.
+_MASK_WAIT, _IDLE_MASK_WAIT = 0.001, 0.01
 
 
 class Engine:
@@ -75,6 +79,7 @@ class Engine:
         )
         self._vocabulary = range(spec.vocab_size)
         self._eos = eos_token_ids(folder, spec)
+        self._grammars = Grammars(folder, spec.vocab_size, self._eos)
         self._prefill_tokens = 0
         self.is_waiting = False  # whether the last step did nothing because blocks are in transit or on loan
 
@@ -120,7 +125,10 @@ class Engine:
                     raise ValueError(
                         f"token id {token} in {field} is outside the vocabulary of {len(self._vocabulary)}"
                     )
-        stop_ids = (*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos))
+        stop_ids = (
+            *sampling.stop_token_ids,
+            *(() if sampling.ignore_eos and not sampling.grammar else self._eos),
+        )
         self.abort(key)
         self._scheduler.add(
             Sequence(
@@ -145,11 +153,18 @@ class Engine:
     def step(self) -> list[Output]:
         """At most one output per request; none for a request that is still in its prompt."""
         chunks = self._scheduler.schedule()
-        self.is_waiting = not chunks and bool(self.tiers and self.tiers.holds_blocks)
-        if not chunks:
-            return []
+        outputs = self._compute(chunks) if chunks else []
+        held = [sequence for sequence in self._scheduler.running.values() if sequence.logits is not None]
+        self.is_waiting = not (chunks or held) and bool(self.tiers and self.tiers.holds_blocks)
+        return outputs + self._advance_constrained(held, idle=not chunks) if held else outputs
+
+    def _compute(self, chunks: list[Chunk]) -> list[Output]:
         if self.tiers:
             self.tiers.save_ahead()
+        for sequence in (chunk.sequence for chunk in chunks):
+            if (grammar := sequence.sampling.grammar) and not sequence.constraint:
+                output = sequence.tokens[sequence.prompt_length :]
+                sequence.constraint = Constraint(self._grammars, grammar, output)
         batch = Batch([Span(c.start, c.sequence.tokens[c.start : c.stop], c.sequence.blocks) for c in chunks])
         hidden = self._model.forward(batch)
         due: dict[int, Sequence] = {}
@@ -160,7 +175,29 @@ class Engine:
             self._score_prompt(chunk, hidden, row)
             if not sequence.pending:
                 due[row + len(chunk) - 1] = sequence
-        return list(map(self._advance, due.values(), self._logits(hidden, list(due))))
+        outputs = []
+        for sequence, logits in zip(due.values(), self._logits(hidden, list(due)), strict=True):
+            if sequence.constraint:
+                sequence.logits = logits.copy()
+            else:
+                outputs.append(self._advance(sequence, logits))
+        return outputs
+
+    def _advance_constrained(self, held: list[Sequence], *, idle: bool) -> list[Output]:
+        """A sequence whose mask is late keeps its logits, and sits out the steps until it comes."""
+        masks = {sequence.constraint.mask: sequence for sequence in held if sequence.constraint}
+        wait(masks, *((_IDLE_MASK_WAIT, FIRST_COMPLETED) if idle else (_MASK_WAIT, ALL_COMPLETED)))
+        outputs = []
+        for mask, sequence in masks.items():
+            if mask.done() and (logits := sequence.logits) is not None:
+                sequence.logits = None
+                try:
+                    outputs.append(self._advance(sequence, logits, mask.result()))
+                except GrammarError as error:
+                    self._scheduler.remove(sequence.key)
+                    ending = Output(sequence.key, sequence.generated, None, "stop", grammar_error=str(error))
+                    outputs.append(ending)
+        return outputs
 
     def _logits(self, hidden: Tensor, rows: list[int]) -> Iterator[NDArray[np.float32]]:
         for start in range(0, len(rows), _LOGIT_ROWS):
@@ -176,15 +213,19 @@ class Engine:
         for position, logits in zip(positions, self._logits(hidden, rows), strict=True):
             scores.append(score_token(logits, sequence.tokens[position + 1], sequence.sampling.logprobs or 0))
 
-    def _advance(self, sequence: Sequence, logits: NDArray[np.float32]) -> Output:
-        sampling = sequence.sampling
+    def _advance(
+        self, sequence: Sequence, logits: NDArray[np.float32], allowed: Mask | None = None
+    ) -> Output:
+        sampling, eos = sequence.sampling, list(self._grammars.eos)
+        if allowed is not None and sampling.ignore_eos and allowed.sum() > allowed[eos].sum():
+            allowed[eos] = False
         output = Output(sequence.key, sequence.generated, None)
         if not sequence.answered:
             output.cached_tokens = sequence.cached_tokens or 0
             output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
             sequence.answered = True
         if sequence.generated < sampling.max_tokens:
-            output.token = pick_token(logits, sequence)
+            output.token = pick_token(logits, sequence, allowed)
             sequence.tokens.append(output.token)
             if sampling.logprobs is not None:
                 output.logprobs = score_token(logits, output.token, sampling.logprobs)
@@ -196,6 +237,8 @@ class Engine:
             output.lease = self.tiers.lend(sequence.key, sequence.blocks[: blocks_for(sequence.computed)])
         if output.finish or output.lease is not None:
             self._scheduler.remove(sequence.key)
+        elif sequence.constraint:
+            sequence.constraint.advance(sequence.tokens[-1])
         return output
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_dp.engine.constraint import Mask
 from fastdeploy_dp.engine.sequence import Sequence
 from fastdeploy_dp.ipc.messages import Logprobs, Sampling
 
@@ -15,11 +16,14 @@ Scores = NDArray[np.floating[Any]]
 _LIMIT = 1e30
 
 
-def pick_token(logits: Scores, sequence: Sequence) -> int:
+def pick_token(logits: Scores, sequence: Sequence, allowed: Mask | None = None) -> int:
     sampling = sequence.sampling
     # Extreme settings overflow by design: `_finite` and `exp` turn the infinities back into numbers.
     with np.errstate(all="ignore"):
         scores = _adjust(_finite(logits), sequence)
+        if allowed is not None:
+            # A stop that `min_tokens` has ruled out comes back if the grammar allows nothing else.
+            scores = np.where(allowed, np.maximum(scores, -2 * _LIMIT), -np.inf)
         if not sampling.temperature > 0:
             return int(scores.argmax())
         weights = np.exp((scores.astype(np.float64) - scores.max()) / min(sampling.temperature, _LIMIT))

@@ -44,16 +44,19 @@ class Scheduler:
     def _take_blocks(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed, sequence.filling = [], 0, False
+        if sequence.constraint:
+            sequence.constraint.mask.cancel()
+            sequence.constraint = sequence.logits = None
 
     def schedule(self) -> list[Chunk]:
-        """Not empty while there is any sequence, unless all wait for the tiers."""
+        """Not empty while there is any sequence, unless all wait for the tiers or for their grammars."""
         for sequence in list(self.running.values()):
             self._grow(sequence)
         queue = self._in_turn()
         chunks: list[Chunk] = []
         budget = self._max_batched_tokens
         while budget and (chosen := next(queue, None)):
-            if chosen.filling:
+            if chosen.filling or not chosen.pending:
                 continue
             count = min(chosen.pending, budget)
             chunks.append(Chunk(chosen, chosen.computed, chosen.computed + count))

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_dp.engine.constraint import Constraint
 from fastdeploy_dp.ipc.messages import Logprobs, Sampling, Ticket
 
 
@@ -24,6 +28,8 @@ class Sequence:
     computed: int = 0  # leading tokens whose keys and values are in `blocks`
     filling: bool = False  # while blocks are on their way from the host tier or another rank
     cached_tokens: int | None = None  # the prefix hit at its first admission
+    constraint: Constraint | None = None  # while it runs, if it has a grammar
+    logits: NDArray[np.float32] | None = None  # kept until the constraint's mask is ready
 
     @property
     def generated(self) -> int:

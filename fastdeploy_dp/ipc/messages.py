@@ -24,6 +24,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     logprobs: int | None = None  # how many alternatives to list beside each token
     prompt_logprobs: bool = False
     flex: bool = False  # yields to the requests that are not
+    grammar: str | None = None  # in llguidance's Lark syntax; the API server has tried it
 
 
 class KvPeer(msgspec.Struct, frozen=True):
@@ -102,6 +103,7 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None  # from the second prompt token on
     lease: int | None = None  # if the rank has handed the request off
+    grammar_error: str | None = None  # why the request ends here, without a token
 
 
 class Load(msgspec.Struct, frozen=True, array_like=True):
