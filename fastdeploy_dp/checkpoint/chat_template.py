@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -11,8 +12,11 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from fastdeploy_dp.checkpoint.call_format import BARE, TAGGED, CallFormat
 from fastdeploy_dp.checkpoint.model_spec import read_json
 from fastdeploy_dp.errors import ConfigError
+
+_PROBE_QUESTION = {"role": "user", "content": "Hello"}
 
 
 class _GenerationTag(Extension):
@@ -65,16 +69,42 @@ class ChatTemplate:
         # Templates test these with `is not none`, which an undefined name would pass.
         environment.globals.update(tools=None, documents=None)
         try:
-            self._source = _find_source(folder, config) or ""
-            self._template = environment.from_string(self._source)
+            self.source = _find_source(folder, config) or ""
+            self._template = environment.from_string(self.source)
         except (jinja2.TemplateError, TypeError, KeyError, UnicodeError) as error:
             raise ConfigError(f"the chat template in {folder} does not compile: {error}; mend it") from None
 
+    @cached_property
+    def takes_tools(self) -> bool:
+        return "probe_name" in self._probe([_PROBE_QUESTION])
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """Found by having the template write a call. None if it writes none, or in some other way."""
+        call = {
+            "id": "call12345",
+            "type": "function",
+            "function": {"name": "probe_name", "arguments": {"a": 1}},
+        }
+        text = self._probe([_PROBE_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        return next((form for form in (TAGGED, BARE) if form.write("probe_name", '{"a": 1}') in text), None)
+
+    def _probe(self, messages: list[dict[str, Any]]) -> str:
+        function = {
+            "name": "probe_name",
+            "description": "",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        try:
+            return self.render(messages, {"tools": [{"type": "function", "function": function}]})
+        except ValueError:
+            return ""
+
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """Raises ValueError if there is no template or it does not accept the conversation."""
-        if not self._source:
+        if not self.source:
             raise ValueError("this model has no chat template; use /v1/completions")
-        if "developer" not in self._source:
+        if "developer" not in self.source:
             messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
             return self._template.render({**self.special_tokens, **variables, "messages": messages})

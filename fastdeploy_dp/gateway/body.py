@@ -41,14 +41,18 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 def parse_object(body: bytes) -> dict[str, Any]:
     """A field that is null is left out, as if it had not been sent."""
-    _check_structure(body)
-    try:
-        content = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"the body is not JSON in UTF-8: {error}") from None
+    content = parse_json(body)
     if not isinstance(content, dict):
         raise ApiError(400, "the body must be a JSON object")
     return {name: value for name, value in content.items() if value is not None}
+
+
+def parse_json(body: bytes) -> Any:
+    _check_structure(body)
+    try:
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"the body is not JSON in UTF-8: {error}") from None
 
 
 def _check_structure(body: bytes) -> None:

@@ -7,8 +7,10 @@ import msgspec
 
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.gateway.schema import ChatRequest, Generation
-from fastdeploy_dp.gateway.text import Detokenizer, StopMatcher
+from fastdeploy_dp.gateway.text import Detokenizer
+from fastdeploy_dp.gateway.tool_calls import Call, CallReader, ToolUse
 from fastdeploy_dp.ipc.messages import FinishReason, Logprobs, Output
+from fastdeploy_dp.ipc.stops import StopMatcher
 
 
 def token_name(tokenizer: Tokenizer, token: int) -> str:
@@ -33,17 +35,26 @@ class Piece:
     scored: list[Scored] = field(default_factory=list)
     prompt: list[int] | None = None  # in the first piece
     finish: FinishReason | None = None
+    calls: list[Call] = field(default_factory=list)
+    has_called: bool = False  # whether the choice so far ends in a whole call
 
     def extend(self, later: "Piece") -> None:
         self.text += later.text
         self.token_ids += later.token_ids
         self.scored += later.scored
         self.prompt = self.prompt or later.prompt
-        self.finish = later.finish
+        self.finish, self.has_called = later.finish, later.has_called
+        for call in later.calls:
+            if call.name:
+                self.calls.append(call)
+            else:
+                self.calls[-1].arguments += call.arguments
 
 
 class Choice:
-    def __init__(self, index: int, prompt: list[int], request: Generation, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, prompt: list[int], request: Generation, tokenizer: Tokenizer, tools: ToolUse | None
+    ) -> None:
         self._index = index
         self._prompt = prompt
         self._request = request
@@ -54,6 +65,7 @@ class Choice:
         )
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         self._stops = StopMatcher(stops, include=request.include_stop_str_in_output)
+        self._calls = CallReader(tools) if tools else None
 
     def take(self, output: Output) -> Piece:
         piece = Piece(self._index, finish=output.finish)
@@ -75,6 +87,9 @@ class Choice:
         piece.text += safe + self._stops.flush() if output.finish else safe
         if stopped:
             piece.finish = "stop"
+        if self._calls:
+            piece.text, piece.calls = self._calls.read(piece.text, last=piece.finish is not None)
+            piece.has_called = self._calls.has_called
         return piece
 
     def _echo(self, piece: Piece, scores: list[Logprobs] | None) -> None:

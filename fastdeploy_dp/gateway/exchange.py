@@ -41,7 +41,8 @@ class Exchange(ABC):
             Job(self, index, prompt, sampling, request.cache_salt, model.version, arrived)
             for index, (prompt, sampling) in enumerate(prepared)
         ]
-        self._choices = [Choice(job.index, job.prompt, request, model.tokenizer) for job in self._jobs]
+        tools = model.tool_use(request)
+        self._choices = [Choice(job.index, job.prompt, request, model.tokenizer, tools) for job in self._jobs]
         self._prompt_tokens = sum(len(job.prompt) for job in self._jobs[:: request.n])
         self._completion_tokens = self._cached_tokens = 0
         self._unfinished = len(self._jobs)
@@ -66,6 +67,10 @@ class Exchange(ABC):
             self._jobs.clear()
 
     def on_output(self, job: Job, output: Output) -> FinishReason | None:
+        if output.grammar_error:
+            problem = f"the answer cannot be held to the schema: {output.grammar_error}; simplify the schema"
+            self.on_failure(ApiError(400, problem, code="invalid_schema"))
+            return None
         if output.position == 0:
             if self._rank is None:
                 self._rank = job.rank
@@ -139,7 +144,7 @@ class WholeExchange(Exchange):
 
 class StreamedExchange(Exchange):
     def _take(self, piece: Piece) -> None:
-        if not (piece.text or piece.finish or piece.scored or self._request.return_token_ids):
+        if not (piece.text or piece.calls or piece.finish or piece.scored or self._request.return_token_ids):
             return
         chunk, options = self._shape.body([piece]), self._request.stream_options
         if options.include_usage and options.continuous_usage_stats:

@@ -15,6 +15,7 @@ from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import parse_object, read_body
 from fastdeploy_dp.gateway.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.exchange import Exchange, StreamedExchange, WholeExchange
+from fastdeploy_dp.gateway.grammar_check import GrammarCheck
 from fastdeploy_dp.gateway.schema import ChatRequest, CompletionRequest, validate
 from fastdeploy_dp.gateway.served_model import AnyRequest, ServedModel
 from fastdeploy_dp.gateway.tally import Tally
@@ -35,6 +36,7 @@ class Gateway:
         self.watchers: list[Callable[[Membership], None]] = []  # called with each new membership
         self._changed = asyncio.Event()
         self._exchanges: set[Exchange] = set()
+        self._grammars = GrammarCheck()
         self._open_requests = 0
         self._models_in_use: Counter[str] = Counter()
 
@@ -100,7 +102,7 @@ class Gateway:
         with ExitStack() as held:
             self._open_requests += 1
             held.callback(self._close_request)
-            self._admit(1, held)
+            self.admit(1, held)
 
             def parse() -> AnyRequest:
                 return validate(parse_object(body), kind)
@@ -113,6 +115,7 @@ class Gateway:
             self._models_in_use[model.version] += 1
             held.callback(self._models_in_use.subtract, [model.version])
             prepared = model.prepare(request) if inline else await asyncio.to_thread(model.prepare, request)
+            await self._grammars.check(prepared[0][1].grammar)
 
             exchange = (StreamedExchange if request.stream else WholeExchange)(
                 self.dispatcher, model, name, request, prepared, arrived
@@ -130,9 +133,9 @@ class Gateway:
             raise bad_field(
                 "n", f"the request makes {count} sequences; split it into parts of at most {limit}"
             )
-        self._admit(count - 1, held)
+        self.admit(count - 1, held)
 
-    def _admit(self, sequences: int, held: ExitStack) -> None:
+    def admit(self, sequences: int, held: ExitStack) -> None:
         if sequences and not self.tally.reserve(Column.OPEN, sequences, self.cfg.max_concurrency):
             self.tally.server.add(Column.REJECTED)
             message = f"the deployment holds its limit of {self.cfg.max_concurrency} sequences; retry shortly"

@@ -7,25 +7,16 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from fastdeploy_dp.gateway.api_error import ApiError, json_response
+from fastdeploy_dp.gateway.cors import allow_origins
 from fastdeploy_dp.gateway.gate import Gate
 from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.model_routes import add_model_routes
 from fastdeploy_dp.gateway.monitoring import add_monitoring_routes
+from fastdeploy_dp.gateway.openapi import add_openapi_routes
 from fastdeploy_dp.gateway.relay_routes import add_relay_routes
-from fastdeploy_dp.gateway.schema import ChatRequest, CompletionRequest
-
-
-class _Generate:
-    """A bare ASGI endpoint: it writes its own response, and watches for the client leaving meanwhile."""
-
-    def __init__(self, gateway: Gateway, kind: type[ChatRequest | CompletionRequest]) -> None:
-        self._gateway = gateway
-        self._kind = kind
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._gateway.generate(Request(scope, receive), send, self._kind)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -49,8 +40,7 @@ def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
     if gateway.cfg.is_external:
         add_relay_routes(app, gateway)
     else:
-        for path, shape in (("/v1/chat/completions", ChatRequest), ("/v1/completions", CompletionRequest)):
-            app.add_route(path, _Generate(gateway, shape), ["POST"])  # type: ignore[arg-type]
+        add_model_routes(app, gateway)
     started = int(time.time())
 
     def card(name: str) -> dict[str, Any]:
@@ -85,6 +75,8 @@ def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
         return json_response({"status": "ok"})
 
     add_monitoring_routes(app, gateway)
+    add_openapi_routes(app, gateway.cfg)
     if gateway.cfg.api_extension:
         pkgutil.resolve_name(gateway.cfg.api_extension)(app, gateway)
-    return Gate(app, gateway.cfg.api_key, app.state.open_paths, rank_at_port)
+    gate = Gate(app, gateway.cfg.api_key, app.state.open_paths, rank_at_port)
+    return allow_origins(gate, gateway.cfg.cors_origins)

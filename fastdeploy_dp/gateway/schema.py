@@ -13,6 +13,8 @@ MAX_PROMPTS = 2048
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_BIASES = 1024
+MAX_TOOLS = 128
+MAX_TOKENIZED = 1 << 21  # characters to tokenize, or tokens to turn back
 
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -25,6 +27,18 @@ Bias = Annotated[float, Meta(ge=-100, le=100)]
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
+
+
+class JsonSchema(msgspec.Struct):
+    name: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+    schema: dict[str, Any] | None = None  # where llama-server's clients put it
 
 
 class Generation(msgspec.Struct, kw_only=True):
@@ -53,6 +67,7 @@ class Generation(msgspec.Struct, kw_only=True):
     add_special_tokens: bool | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     service_tier: str | None = None
+    response_format: ResponseFormat = msgspec.field(default_factory=ResponseFormat)
     echo: bool = False
     return_token_ids: bool = False
     stream: bool = False
@@ -64,11 +79,33 @@ class Part(msgspec.Struct):
     text: str | None = None
 
 
+class Function(msgspec.Struct, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=r"^[\w.:/ -]+$", max_length=128)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(msgspec.Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class CalledFunction(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(msgspec.Struct):
+    function: CalledFunction
+    id: str | None = None
+
+
 class Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
     name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
 
@@ -80,6 +117,9 @@ class ChatRequest(Generation, kw_only=True):
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
 
 
 class CompletionRequest(Generation, kw_only=True):
@@ -97,12 +137,27 @@ class CompletionRequest(Generation, kw_only=True):
         return self.prompt
 
 
+class TokenizeText(msgspec.Struct):
+    prompt: str
+    model: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(ChatRequest, kw_only=True):
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(msgspec.Struct):
+    tokens: Annotated[list[Count], Meta(max_length=MAX_TOKENIZED)]
+    model: str | None = None
+
+
 # Fields of OpenAI, vLLM, FastDeploy and llama-server that would change the answer, with the values
-# under which they do not. Being empty, zero or false is always such a value.
+# under which they do not. Being empty, zero or false is always such a value. A route may declare one.
 _NOT_OFFERED: dict[str, tuple[object, ...]] = {
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "length_penalty": (1,),
     "typical_p": (1,),
@@ -121,16 +176,33 @@ _NOT_OFFERED: dict[str, tuple[object, ...]] = {
     ),
 }
 
-R = TypeVar("R", bound=Generation)
+_INSTEAD = {
+    **dict.fromkeys(["functions", "function_call"], "use tools and tool_choice"),
+    **dict.fromkeys(["guided_json", "json_schema"], "use response_format"),
+    **dict.fromkeys(["tools", "tool_choice"], "use /v1/chat/completions"),
+    "n_predict": "use max_tokens",
+    "repeat_penalty": "use repetition_penalty",
+    **dict.fromkeys(
+        ["dry_multiplier", "dynatemp_range", "grammar", "lora", "mirostat", "typical_p", "xtc_probability"],
+        "leave it out, or serve with --engine llama",
+    ),
+    **dict.fromkeys(
+        ["bad_words_token_ids", "disable_chat_template", "prompt_token_ids", "reasoning_max_tokens"],
+        "leave it out, or serve with --engine fastdeploy",
+    ),
+    **dict.fromkeys(["audio", "modalities", "suffix", "top_a", "web_search_options"], "leave it out"),
+}
+
+R = TypeVar("R", bound=msgspec.Struct)
 
 
 def validate(content: dict[str, Any], kind: type[R]) -> R:
     """Raises ApiError naming the field. Fields that nobody knows are let through."""
     for name in sorted(content.keys() & _NOT_OFFERED.keys()):
-        unused_tools = name == "tools" and content.get("tool_choice") == "none"
-        if content[name] and content[name] not in _NOT_OFFERED[name] and not unused_tools:
+        if content[name] and content[name] not in _NOT_OFFERED[name] and name not in kind.__struct_fields__:
+            instead = _INSTEAD.get(name, "leave it out, or serve with --engine vllm")
             raise bad_field(
-                name, "the built-in engine does not offer this; leave it out", "unsupported_parameter"
+                name, f"the built-in engine does not offer this; {instead}", "unsupported_parameter"
             )
     try:
         request = msgspec.convert(content, kind, strict=False)
@@ -138,6 +210,6 @@ def validate(content: dict[str, Any], kind: type[R]) -> R:
         problem, _, place = str(error).rpartition(" - at ")
         path = re.search(r"`\$\.([^`]+)`" if problem else r"`(\w+)`", place)
         raise bad_field(path[1].removesuffix("[...]") if path else "body", (problem or place)[:200]) from None
-    if request.best_of not in (None, request.n):
+    if isinstance(request, Generation) and request.best_of not in (None, request.n):
         raise bad_field("best_of", "only a value equal to n is offered", "unsupported_parameter")
     return request

@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Iterator
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -12,13 +11,25 @@ from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
-from fastdeploy_dp.gateway.schema import ChatRequest, CompletionRequest, Message
+from fastdeploy_dp.gateway.conversation import render_chat
+from fastdeploy_dp.gateway.grammar import grammar_for
+from fastdeploy_dp.gateway.schema import (
+    MAX_TOKENIZED,
+    ChatRequest,
+    CompletionRequest,
+    Generation,
+    TokenizeChat,
+    TokenizeText,
+)
+from fastdeploy_dp.gateway.text import Detokenizer
+from fastdeploy_dp.gateway.tool_calls import ToolUse, tool_use
 from fastdeploy_dp.ipc.messages import Sampling
 
 DEFAULT_COMPLETION_TOKENS = 16
 # Each choice is sent and echoed on its own, on the event loop, so these count all choices of a request.
 MAX_INPUT_TOKENS = 1 << 23
 MAX_ECHOED_TOKENS = 1 << 21
+MAX_GRAMMAR_COPIES_BYTES = 32 << 20
 
 AnyRequest = ChatRequest | CompletionRequest
 
@@ -30,26 +41,45 @@ class ServedModel:
         self.tokenizer = Tokenizer(folder)
         self.max_len = spec.max_positions  # until ranks announce theirs
         self._vocab_size = spec.vocab_size
-        self._template = ChatTemplate(folder)
+        self.template = ChatTemplate(folder)
 
     def prepare(self, request: AnyRequest) -> list[tuple[list[int], Sampling]]:
         """The prompt and sampling of each choice, in index order. Raises ApiError."""
         self._check_ids(list(request.logit_bias), "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
         field = "messages" if isinstance(request, ChatRequest) else "prompt"
+        grammar = grammar_for(request.response_format, self.tool_use(request))
         choices = []
         tokens = 0
         for count, prompt in enumerate(self._prompts(request), 1):
             if not prompt:
                 raise bad_field(field, "must hold at least one token")
-            sampling = _sampling(request, self._max_tokens(request, len(prompt), field))
+            sampling = _sampling(request, self._max_tokens(request, len(prompt), field), grammar)
             tokens += len(prompt)
-            _check_size(request, count, tokens, field)
+            _check_size(request, count, tokens, len(grammar or ""), field)
             choices += [
                 (prompt, msgspec.structs.replace(sampling, seed=_seed(request.seed, sample)))
                 for sample in range(request.n)
             ]
         return choices
+
+    def tokenize(self, request: TokenizeText | TokenizeChat) -> list[int]:
+        """Also what would not fit the context, since clients ask in order to find that out."""
+        if isinstance(request, TokenizeChat):
+            field, text = "messages", render_chat(self.template, request)
+        else:
+            field, text = "prompt", request.prompt
+        if len(text) > MAX_TOKENIZED:
+            raise bad_field(field, f"is over {MAX_TOKENIZED} characters; send it in parts")
+        return self.tokenizer.encode(text, add_special_tokens=bool(request.add_special_tokens))
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._check_ids(tokens, "tokens")
+        text = Detokenizer(self.tokenizer, skip_special=False, starts_text=True)
+        return "".join(map(text.push, tokens)) + text.flush()
+
+    def tool_use(self, request: Generation) -> ToolUse | None:
+        return tool_use(request, self.template.call_format) if isinstance(request, ChatRequest) else None
 
     def _prompts(self, request: AnyRequest) -> Iterator[list[int]]:
         """One at a time, so that a refusal stops the tokenizing."""
@@ -67,14 +97,7 @@ class ServedModel:
             raise bad_field("echo", "is offered on /v1/completions only")
         if request.top_logprobs and not request.logprobs:
             raise bad_field("top_logprobs", "needs logprobs: true")
-        variables = {"add_generation_prompt": request.add_generation_prompt, **request.chat_template_kwargs}
-        if request.reasoning_effort:
-            variables["reasoning_effort"] = request.reasoning_effort
-        messages = [_plain_message(message, index) for index, message in enumerate(request.messages)]
-        try:
-            text = self._template.render(messages, variables)
-        except ValueError as error:
-            raise bad_field("messages", str(error)) from None
+        text = render_chat(self.template, request)
         return self._encode(text, "messages", add_special_tokens=bool(request.add_special_tokens))
 
     def _ids(self, prompt: object) -> list[int]:
@@ -117,32 +140,19 @@ class ServedModel:
         return bad_field(field, problem, "context_length_exceeded")
 
 
-def _check_size(request: AnyRequest, prompts: int, tokens: int, field: str) -> None:
+def _check_size(request: AnyRequest, prompts: int, tokens: int, grammar_length: int, field: str) -> None:
     named_ids = len(request.logit_bias) + len(request.stop_token_ids)
     if request.n * (tokens + prompts * named_ids) > MAX_INPUT_TOKENS:
         raise bad_field(field, f"times n makes over {MAX_INPUT_TOKENS} tokens; split the request")
+    if request.n * prompts * grammar_length > MAX_GRAMMAR_COPIES_BYTES:
+        raise bad_field("n", "makes too many choices for schemas of this size; split the request")
     if request.echo and request.n * tokens * (1 + (request.logprobs or 0)) > MAX_ECHOED_TOKENS:
         raise bad_field(
             "echo", f"would return over {MAX_ECHOED_TOKENS} tokens and alternatives; split the request"
         )
 
 
-def _plain_message(message: Message, index: int) -> dict[str, Any]:
-    field, content = f"messages[{index}].content", message.content
-    if isinstance(content, list):
-        for part in content:
-            if part.type != "text" or part.text is None:
-                raise bad_field(
-                    field, f"the built-in engine takes only parts with text, not {part.type!r:.40}"
-                )
-        content = "\n".join(part.text or "" for part in content)
-    if content is None and message.role != "assistant":
-        raise bad_field(field, "is required")
-    given = {name: value for name, value in msgspec.structs.asdict(message).items() if value is not None}
-    return {**given, "content": content or ""}
-
-
-def _sampling(request: AnyRequest, max_tokens: int) -> Sampling:
+def _sampling(request: AnyRequest, max_tokens: int, grammar: str | None) -> Sampling:
     if isinstance(request, ChatRequest):
         logprobs = request.top_logprobs if request.logprobs else None
     else:
@@ -163,6 +173,7 @@ def _sampling(request: AnyRequest, max_tokens: int) -> Sampling:
         logprobs=logprobs,
         prompt_logprobs=request.echo and logprobs is not None,
         flex=request.service_tier == "flex",
+        grammar=grammar,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.gateway.choice import Piece, Scored, token_name
 from fastdeploy_dp.gateway.schema import Generation
+from fastdeploy_dp.gateway.tool_calls import Call
 
 Json = dict[str, Any]
 
@@ -48,7 +49,7 @@ class Shape(ABC):
             "index": piece.index,
             **self._content(piece),
             "logprobs": self._logprobs(piece.scored) if piece.scored else None,
-            "finish_reason": piece.finish,
+            "finish_reason": "tool_calls" if piece.has_called and piece.finish == "stop" else piece.finish,
         }
         if self._request.return_token_ids:
             choice["token_ids"] = piece.token_ids
@@ -79,9 +80,17 @@ class ChatShape(Shape):
         return chunks
 
     def _content(self, piece: Piece) -> Json:
+        calls = {"tool_calls": [self._call(call) for call in piece.calls]} if piece.calls else {}
         if self._request.stream:
-            return {"delta": {"content": piece.text}}
-        return {"message": {"role": "assistant", "content": piece.text}}
+            return {"delta": {"content": piece.text, **calls}}
+        return {"message": {"role": "assistant", "content": piece.text or (None if calls else ""), **calls}}
+
+    def _call(self, call: Call) -> Json:
+        shape: Json = {"index": call.index} if self._request.stream else {}
+        if not call.name:  # the SDK would join a repeated id or name to the first
+            return {**shape, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**shape, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
     def _logprobs(self, scored: list[Scored]) -> Json:
         return {"content": [s.details for s in scored]}

@@ -1,10 +1,9 @@
-"""Turns tokens into text as they arrive, holding back half characters and half stop strings.
+"""Turns tokens into text as they arrive, holding back half characters.
 
 This state lives in the API server, so a request that moves to another rank keeps it.
 """
 
 import codecs
-from collections.abc import Sequence
 
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 
@@ -25,41 +24,3 @@ class Detokenizer:
 
     def flush(self) -> str:
         return self._decoder.decode(b"", final=True)
-
-
-class StopMatcher:
-    def __init__(self, stops: Sequence[str], *, include: bool) -> None:
-        self._stops = tuple(filter(None, stops))
-        self._include = include
-        self._longest = max(map(len, self._stops), default=0)
-        self._initials = {stop[0] for stop in self._stops}
-        self._held = ""
-
-    def push(self, new: str, *, armed: bool) -> tuple[str, bool]:
-        """The text that is now safe to send, and whether a stop string ended it."""
-        if not self._stops:
-            return new, False
-        text, seen = self._held + new, len(self._held)
-        if armed:
-            # The one that ends first wins, so the result does not depend on where tokens divide the text.
-            # Not `find`: it can take quadratic time on a long stop string that nearly matches.
-            for end in range(seen + 1, len(text) + 1):
-                if text.endswith(self._stops, 0, end):
-                    length = max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))
-                    self._held = ""
-                    return text[: end if self._include else end - length], True
-        safe = self._first_open_match(text)
-        self._held = text[safe:]
-        return text[:safe], False
-
-    def _first_open_match(self, text: str) -> int:
-        for start in range(max(len(text) - self._longest + 1, 0), len(text)):
-            if text[start] in self._initials:
-                tail = text[start:]
-                if any(stop.startswith(tail) for stop in self._stops):
-                    return start
-        return len(text)
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held

@@ -4,7 +4,10 @@ import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
+import openai
+import pydantic
 import pytest
 
 from fastdeploy_dp.config.settings import Config
@@ -50,6 +53,20 @@ def test_the_sdk_assembles_choices_that_stream_from_several_ranks(client):
     assert [(c.message.role, c.message.content) for c in streamed] == [
         ("assistant", c.message.content) for c in whole
     ]
+
+
+class Capital(pydantic.BaseModel):
+    city: str
+    continent: Literal["Africa", "Asia", "Europe"]
+
+
+def test_the_sdk_parses_an_answer_and_a_call(client):
+    request = {**QUESTION, "temperature": 0, "max_tokens": 60}
+    (choice,) = client.chat.completions.parse(**request, response_format=Capital).choices
+    assert choice.message.parsed.city == "Paris"
+    tools = [openai.pydantic_function_tool(Capital)]
+    (choice,) = client.chat.completions.parse(**request, tools=tools, tool_choice="required").choices
+    assert isinstance(choice.message.tool_calls[0].function.parsed_arguments, Capital)
 
 
 def test_text_of_any_script_survives_tokenizing(client):

@@ -7,6 +7,7 @@ import pytest
 from fastdeploy_dp.gateway.schema import ChatRequest, CompletionRequest
 from tests.gateway.clients import HELLO, connect, error_of, read_response
 
+TOOL = {"type": "function", "function": {"name": "f"}}
 BAD_COMPLETIONS = [
     ("prompt", {"prompt": None}),
     ("prompt", {"prompt": ""}),
@@ -18,6 +19,7 @@ BAD_COMPLETIONS = [
     ("prompt", {"prompt": ["a"] * 2049}),
     ("prompt", {"prompt": ["a" * 8000] * 9, "n": 128}),
     ("echo", {"prompt": "a" * 1000, "n": 128, "echo": True, "logprobs": 20}),
+    ("tools", {"tools": [TOOL]}),
     ("n", {"n": 0}),
     ("n", {"n": 129}),
     ("n", {"prompt": ["a"] * 2048, "n": 3}),
@@ -50,11 +52,17 @@ BAD_CHATS = [
     ("messages[0].content", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
     ("top_logprobs", {"top_logprobs": 2}),
     ("echo", {"echo": True}),
+    ("response_format.type", {"response_format": {"type": "yaml"}}),
+    ("response_format.json_schema.schema", {"response_format": {"type": "json_schema"}}),
+    ("tool_choice", {"tool_choice": "required"}),
+    ("tool_choice", {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}),
+    ("tool_choice", {"tools": [TOOL]}),  # this model's template has no tools
+    ("tools", {"tools": [TOOL, TOOL], "tool_choice": "required"}),
+    ("tools", {"tools": [TOOL] * 129}),
+    ("tools[0].function.name", {"tools": [{"type": "function", "function": {"name": '"'}}]}),
 ]
 NOT_OFFERED = {
-    "tools": [{"type": "function", "function": {"name": "f"}}],
-    "tool_choice": "required",
-    "response_format": {"type": "json_object"},
+    "functions": [{"name": "f"}],
     "guided_regex": "a+",
     "suffix": "end",
     "best_of": 2,
@@ -100,6 +108,15 @@ def test_a_bad_chat_request_names_its_field_before_any_stream(served, field, bod
 def test_what_would_change_the_answer_is_refused_not_ignored(served, field):
     error = error_of(chat(served, **{field: NOT_OFFERED[field]}))
     assert (error["param"], error["code"]) == (field, "unsupported_parameter")
+
+
+def test_a_refusal_names_the_engine_that_offers_the_thing(served, client):
+    picture = {"type": "image_url", "image_url": {"url": "data:,"}}
+    with pytest.raises(openai.BadRequestError, match="--engine vllm"):
+        client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": [picture]}])
+    with pytest.raises(openai.BadRequestError, match="/v1/embeddings; serve with --engine vllm"):
+        client.embeddings.create(model="tiny", input="a")
+    assert "--engine llama" in error_of(chat(served, mirostat=2))["message"]
 
 
 def test_what_does_not_fit_the_context_is_refused(served):

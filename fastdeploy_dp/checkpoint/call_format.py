@@ -1,0 +1,23 @@
+"""The ways in which models write a tool call."""
+
+import json
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    marker: str  # that begins a call anywhere in the text; without one, a call is the whole answer
+    arguments_key: str
+    tail: str
+
+    def head(self, name: str) -> str:
+        """All that comes before the arguments."""
+        call = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
+        return f"{self.marker}\n{call}" if self.marker else call
+
+    def write(self, name: str, arguments: str) -> str:
+        return self.head(name) + arguments + self.tail
+
+
+TAGGED = CallFormat("<tool_call>", "arguments", "}\n</tool_call>")  # Qwen 2.5, Qwen 3, Hermes
+BARE = CallFormat("", "parameters", "}")  # Llama 3.1 to 3.3

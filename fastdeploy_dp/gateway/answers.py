@@ -1,0 +1,159 @@
+"""The answers' fields, for the OpenAPI document. A test holds real answers to them."""
+
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+class Problem(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(Struct):
+    error: Problem
+
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class Alternative(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ScoredToken(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(Struct):
+    content: list[ScoredToken]
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class FunctionCall(Struct):
+    name: str
+    arguments: str
+
+
+class AnswerCall(Struct):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class Answer(Struct):
+    role: Literal["assistant"]
+    content: str | None
+    tool_calls: list[AnswerCall] | UnsetType = UNSET
+
+
+class FunctionDelta(Struct):
+    arguments: str
+    name: str | UnsetType = UNSET
+
+
+class CallDelta(Struct):
+    index: int
+    function: FunctionDelta
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+
+
+class Delta(Struct):
+    content: str
+    role: Literal["assistant"] | UnsetType = UNSET
+    tool_calls: list[CallDelta] | UnsetType = UNSET
+
+
+class _Choice(Struct, kw_only=True):
+    index: int
+    finish_reason: Finish | None
+    token_ids: list[int] | UnsetType = UNSET
+
+
+class ChatChoice(_Choice):
+    message: Answer
+    logprobs: ChatLogprobs | None
+
+
+class ChunkChoice(_Choice):
+    delta: Delta
+    logprobs: ChatLogprobs | None
+
+
+class CompletionChoice(_Choice):
+    text: str
+    logprobs: CompletionLogprobs | None
+    prompt_token_ids: list[int] | UnsetType = UNSET
+
+
+class _Envelope(Struct, kw_only=True):
+    id: str
+    created: int
+    model: str
+    usage: Usage | UnsetType = UNSET
+
+
+class ChatCompletion(_Envelope):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    prompt_token_ids: list[int] | UnsetType = UNSET
+
+
+class ChatChunk(_Envelope):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChunkChoice]
+    prompt_token_ids: list[int] | UnsetType = UNSET
+
+
+class Completion(_Envelope):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class Tokens(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Text(Struct):
+    prompt: str
+
+
+class Model(Struct):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int | None
+
+
+class ModelList(Struct):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class Health(Struct):
+    status: Literal["ok"]

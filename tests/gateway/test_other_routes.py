@@ -1,0 +1,122 @@
+"""Tokenizing, CORS and the OpenAPI document."""
+
+import re
+
+import jsonschema
+import pytest
+
+from tests.gateway.clients import HELLO, error_of
+from tests.tiny_models import CHAT_TEMPLATE, EOS
+
+ORIGIN = "https://app.example"
+TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}
+
+
+@pytest.fixture(scope="module")
+def served(launch_shared):
+    deployment = launch_shared("--dp", 1, "--api-key", "key", "--cors-origins", "https://App.example/")
+    deployment.headers = {"authorization": "Bearer key"}
+    return deployment
+
+
+@pytest.fixture(scope="module")
+def document(served):
+    return served.get("/openapi.json", headers={}).json()
+
+
+@pytest.mark.parametrize("text", ["", " Grüße 🦜<|im_end|>", "longer than the context " * 400], ids=len)
+def test_text_survives_the_way_to_tokens_and_back(served, text):
+    answer = served.post("/tokenize", {"prompt": text}).json()
+    assert (answer["count"], answer["max_model_len"]) == (len(answer["tokens"]), 8192)
+    assert served.post("/detokenize", {"tokens": answer["tokens"]}).json() == {"prompt": text}
+
+
+def test_a_conversation_has_the_tokens_that_the_model_would_get(served):
+    body = {"messages": HELLO, **TOOLS, "max_tokens": 1, "return_token_ids": True, "return_token_strs": True}
+    answer = served.post("/tokenize", body).json()
+    assert answer["tokens"] == served.post("/v1/chat/completions", body).json()["prompt_token_ids"]
+    assert answer["token_strs"][answer["tokens"].index(EOS)] == "<|im_end|>"
+    assert served.get("/tokenizer_info").json() == {"eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE}
+
+
+def test_bad_input_to_the_tokenizer_names_its_field(served):
+    for path, body, field in [
+        ("/tokenize", {}, "prompt"),
+        ("/tokenize", {"prompt": [1]}, "prompt"),
+        ("/tokenize", {"prompt": "a" * 3_000_000}, "prompt"),
+        ("/tokenize", {"messages": []}, "messages"),
+        ("/detokenize", {"tokens": [259]}, "tokens"),
+        ("/detokenize", {"tokens": ["a"]}, "tokens[0]"),
+    ]:
+        assert error_of(served.post(path, body))["param"] == field
+    assert error_of(served.post("/tokenize", {"model": "other", "prompt": "a"}), 404)["param"] == "model"
+
+
+def test_only_pages_from_a_named_origin_may_call(served):
+    def preflight(origin):
+        asked = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        return served.request("OPTIONS", "/v1/completions", headers={"origin": origin, **asked})
+
+    assert preflight(ORIGIN).headers["access-control-allow-headers"] == "authorization"
+    assert "access-control-allow-origin" not in preflight("https://other.example").headers
+    body = {"prompt": "a", "stream": True}
+    for key, status in ((served.headers, 200), ({}, 401)):
+        response = served.post("/v1/completions", body, headers={"origin": ORIGIN, **key})
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (status, ORIGIN)
+        assert "x-dp-rank" in response.headers["access-control-expose-headers"]
+
+
+def check(document, content, media, instance):
+    """Stricter than the document: a field that it does not list fails too."""
+    closed = {
+        name: {**s, "additionalProperties": False} for name, s in document["components"]["schemas"].items()
+    }
+    jsonschema.Draft202012Validator({**content[media]["schema"], "components": {"schemas": closed}}).validate(
+        instance
+    )
+
+
+RICH = {"max_tokens": 40, "return_token_ids": True}
+EXAMPLES = [
+    ("/v1/chat/completions", {"messages": HELLO, "logprobs": True, "top_logprobs": 1, **RICH, **TOOLS}),
+    ("/v1/completions", {"prompt": [[1, 2]], "echo": True, "logprobs": 1, "logit_bias": {"1": 2}, **RICH}),
+    ("/tokenize", {"prompt": "a", "return_token_strs": True}),
+    ("/detokenize", {"tokens": [1]}),
+]
+
+
+@pytest.mark.parametrize(("path", "body"), EXAMPLES)
+def test_real_requests_and_answers_fit_the_document(served, document, path, body):
+    operation = document["paths"][path]["post"]
+    answers = operation["responses"]["200"]["content"]
+    check(document, operation["requestBody"]["content"], "application/json", body)
+    check(document, answers, "application/json", served.post(path, body).json())
+    check(
+        document,
+        operation["responses"]["default"]["content"],
+        "application/json",
+        served.post(path, {}).json(),
+    )
+    if "text/event-stream" in answers:
+        for event in served.stream(path, **body).read().events:
+            check(document, answers, "text/event-stream", event)
+
+
+def test_the_document_is_right_about_each_route_that_takes_no_input(served, document):
+    routes = {
+        path: item["get"] for path, item in document["paths"].items() if "get" in item and "{" not in path
+    }
+    assert routes.keys() >= {"/v1/models", "/health", "/status", "/metrics", "/tokenizer_info"}
+    for path, operation in routes.items():
+        assert served.get(path, headers={}).status_code == (401 if "security" in operation else 200)
+        response = served.get(path)
+        media = response.headers["content-type"].partition(";")[0]
+        answer = response.json() if "json" in media else response.text
+        check(document, operation["responses"]["200"]["content"], media, answer)
+
+
+def test_the_page_shows_every_route_and_needs_nothing_else(served, document):
+    page = served.get("/docs", headers={}).text
+    assert all(f" {path}</h3>" in page for path in document["paths"])
+    anchors = {f"#{name}" for name in re.findall(r'id="(.*?)"', page)}
+    assert set(re.findall(r'(?:href|src)="(.*?)"', page)) == {"data:,", "openapi.json", *anchors}

@@ -1,0 +1,28 @@
+"""Chat templates that write tool calls in each known way, and a tiny model that has one."""
+
+import json
+
+from tests.tiny_models import write_tiny_model
+
+MARKER_TOKEN = 259
+_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls %}CALL{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_JSON = '{"name": "{{ call.function.name }}", "KEY": {{ call.function.arguments | tojson }}}'
+TAGGED_TEMPLATE = _TEMPLATE.replace("CALL", f"<tool_call>\n{_JSON.replace('KEY', 'arguments')}\n</tool_call>")
+BARE_TEMPLATE = _TEMPLATE.replace("CALL", _JSON.replace("KEY", "parameters"))
+OTHER_TEMPLATE = _TEMPLATE.replace("CALL", "<function={{ call.function.name }}>")
+
+
+def write_tool_model(folder):
+    """As in Qwen, the marker is one token that is not special, and the vocabulary is padded."""
+    write_tiny_model(folder, vocab_size=272)
+    (folder / "chat_template.jinja").write_text(TAGGED_TEMPLATE)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    added = tokenizer["added_tokens"]
+    added.append({**added[0], "id": MARKER_TOKEN, "content": "<tool_call>", "special": False})
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
