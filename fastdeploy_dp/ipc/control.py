@@ -117,11 +117,6 @@ class Membership(_Message, frozen=True):
 decode_membership = msgspec.json.Decoder(Membership).decode
 
 
-# A launcher that has joined a head sends it its own Membership, and is answered as by an API server.
-
-decode_from_head = msgspec.json.Decoder(Pulse | Failed).decode
-
-
 # From an operator, over the control socket: one command per connection.
 
 
@@ -157,7 +152,27 @@ class Harm(_Message, frozen=True):
     how: Literal["kill", "freeze"]
 
 
-Command = Describe | Restart | RollingRestart | Scale | SetRole | Harm
+# The steps of a restart, which the head has a joined launcher take.
+
+
+class Revise(_Message, frozen=True):
+    """Fetches and checks the model for these settings, and answers with its version last. Touches no rank."""
+
+    settings: dict[str, str]
+
+
+class Renew(_Message, frozen=True):
+    """Replaces a rank's group."""
+
+    rank: int
+    revised: bool
+
+
+class KeepRevision(_Message, frozen=True):
+    pass
+
+
+Command = Describe | Restart | RollingRestart | Scale | SetRole | Harm | Revise | Renew | KeepRevision
 decode_command = msgspec.json.Decoder(Command).decode
 
 

@@ -2,13 +2,16 @@
 
 import errno
 import ipaddress
+import os
 import socket
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config, parse_setting
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.ipc.joining import Layout
 from fastdeploy_dp.ipc.wire import tcp_address
 
 REPORT_INTERVAL = 0.2
@@ -21,49 +24,107 @@ class Cluster:
     listener: socket.socket | None  # held by the head alone
 
 
+def layout_of(cfg: Config, plan: Plan) -> Layout:
+    planned = len(plan.ranks) * cfg.nnodes if cfg.nnodes > 1 else 0
+    if cfg.own_ranks is not None and cfg.dp != "auto":
+        planned = cfg.dp
+    numbered = cfg.nnodes > 1 or cfg.own_ranks is not None
+    numbers = tuple(rank.rank for rank in plan.ranks) if numbered else None
+    return Layout(cfg.engine, cfg.nnodes, cfg.node_rank, planned, plan.group_size, numbers)
+
+
 def find_place(cfg: Config) -> tuple[Config, Cluster | None]:
-    """The launcher that can bind `--head` is the head, and any other joins it.
+    """Node 0 is the head and higher ones join it. Without `--nnodes`, it joins if it cannot bind `--head`.
 
     Returns the config with its secret read and its own address resolved. Raises ConfigError or StartupError.
     """
     cfg = replace(cfg, cluster_secret=_read_secret(cfg))
     if not cfg.head:
+        if cfg.nnodes > 1:
+            raise ConfigError(
+                f"--nnodes {cfg.nnodes} needs --head HOST:PORT, the address of node 0, on every node"
+            )
         if cfg.advertise_host:
             raise ConfigError("--advertise-host is for launchers that join one another; add --head")
         return cfg, None
     name, port = split_address(cfg.head)
-    family, head = _resolve(name, "--head")
-    own = _resolve(cfg.advertise_host, "--advertise-host")[1] if cfg.advertise_host else None
-    if not cfg.cluster_secret and not all(ipaddress.ip_address(a).is_loopback for a in (head, own or head)):
+    own = _resolve(cfg.advertise_host, "--advertise-host") if cfg.advertise_host else None
+    head = _head_address(cfg, name, own)
+    if not cfg.cluster_secret and not (head and _is_loopback(head) and _is_loopback(own or head)):
         raise ConfigError(
             "launchers beyond loopback need a shared secret; make one with `openssl rand -hex 32`, "
             "and give it to each in FD_DP_CLUSTER_SECRET or --cluster-secret-file"
         )
-    listener = None
     try:
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect((head, port))  # sends nothing, but picks the address that faces the head
-            own = own or route.getsockname()[0]
-        socket.create_server((own, 0), family=socket.AF_INET6 if ":" in own else socket.AF_INET).close()
+        own = own or _facing(head or name, port)
+        socket.create_server((own, 0), family=_family(own)).close()
     except OSError as error:
         raise StartupError(f"cannot use {own or head}: {error}; check --head and --advertise-host") from None
+    cfg = replace(cfg, advertise_host=own)
+    if cfg.node_rank == 0 and (listener := _listen(cfg, head or own, port)):
+        return cfg, Cluster(tcp_address(listener.getsockname()[0], port), listener)
+    # By name, which ZMQ looks up for each connection: the head may come back at another address.
+    return cfg, Cluster(tcp_address(name, port), None)
+
+
+def _head_address(cfg: Config, name: str, own: str | None) -> str | None:
+    """None if the name is of no use yet, or on this host, and the launcher can do without it."""
+    can_do_without = own is not None and (cfg.nnodes > 1 or cfg.node_rank > 0)
     try:
-        listener = socket.create_server((head, port), family=family)
-        listener.setblocking(False)
+        address = _resolve(name, "--head")
+    except _Unknown as error:
+        if can_do_without:
+            return None
+        raise ConfigError(
+            f"{error}; correct it, or give --advertise-host if the name only appears later"
+        ) from None
+    # Many systems map their own name to loopback, where no other node would find the head.
+    return None if can_do_without and _is_loopback(address) and not _is_loopback(own or "") else address
+
+
+def _listen(cfg: Config, host: str, port: int) -> socket.socket | None:
+    """None if that is another launcher's place."""
+    try:
+        listener = socket.create_server((host, port), family=_family(host))
     except OSError as error:
-        if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
-            raise StartupError(f"cannot listen at {cfg.head}: {error}; check --head") from None
-    return replace(cfg, advertise_host=own), Cluster(tcp_address(head, port), listener)
+        if cfg.nnodes == 1 and cfg.own_ranks != () and error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
+            return None
+        remedy = (
+            "run --node-rank 0 on that host alone, and give the others their own" if cfg.nnodes > 1 else ""
+        )
+        raise StartupError(
+            f"cannot listen at {cfg.head}: {os.strerror(error.errno or 0)}; {remedy or 'check --head'}"
+        ) from None
+    listener.setblocking(False)
+    return listener
 
 
-def _resolve(name: str, flag: str) -> tuple[socket.AddressFamily, str]:
+def _facing(host: str, port: int) -> str:
+    with socket.socket(_family(host), socket.SOCK_DGRAM) as route:
+        route.connect((host, port))  # sends nothing, but picks our address on the way there
+        return str(route.getsockname()[0])
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+class _Unknown(ConfigError):
+    """A name that has no address."""
+
+
+def _resolve(name: str, flag: str) -> str:
     try:
-        family, *_, address = min(socket.getaddrinfo(name, None), key=lambda entry: entry[0])
+        *_, address = min(socket.getaddrinfo(name, None), key=lambda entry: entry[0])  # IPv4, if it has both
     except (OSError, UnicodeError) as error:
-        raise ConfigError(f"{flag}: cannot resolve {name}: {error}") from None
+        raise _Unknown(f"{flag}: cannot resolve {name}: {error}") from None
     if ipaddress.ip_address(address[0]).is_unspecified:
         raise ConfigError(f"{flag}: other launchers cannot reach {name}; give one of this host's addresses")
-    return family, str(address[0])
+    return str(address[0])
 
 
 def _read_secret(cfg: Config) -> str | None:

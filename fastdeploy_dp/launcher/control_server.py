@@ -10,9 +10,10 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.run_folder import folder_path
+from fastdeploy_dp.launcher.errands import Say
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.node import Node, cancel
-from fastdeploy_dp.launcher.operations import Operations, Say
+from fastdeploy_dp.launcher.operations import Operations
 
 COMMAND_TIMEOUT = 10.0
 
@@ -41,7 +42,6 @@ class ControlServer:
                 writer.write(control.to_line(reply))
 
         def say(text: str) -> None:
-            self._node.log.write(text)
             answer(control.Progress(text))
 
         with suppress(asyncio.TimeoutError, ConnectionError, asyncio.CancelledError):
@@ -58,27 +58,29 @@ class ControlServer:
     async def _execute(self, command: control.Command, say: Say) -> control.Reply:
         if isinstance(command, control.Describe):
             return self._describe()
+        return control.Done(await self.run(command, say))
+
+    async def run(self, command: control.Command, say: Say) -> str:
+        """For an operator, or for the head. Returns what was done, or raises a UserError."""
+
+        def log_and_say(text: str) -> None:
+            self._node.log.write(text)
+            say(text)
+
         if self.operations is None:
             raise OperationError(f"the deployment is {self._fleet.stage}; try again once it serves")
         if isinstance(command, control.Harm):
-            outcome = self.operations.harm(command)
+            outcome = await self.operations.run(command, log_and_say)
         elif self._running:
             raise OperationError("another restart or scale is under way; try again when it has ended")
         else:
             self._running = asyncio.current_task()
             try:
-                if isinstance(command, control.Restart):
-                    outcome = await self.operations.restart(command, say)
-                elif isinstance(command, control.RollingRestart):
-                    outcome = await self.operations.roll(command, say)
-                elif isinstance(command, control.SetRole):
-                    outcome = await self.operations.set_role(command, say)
-                else:
-                    outcome = await self.operations.scale(command, say)
+                outcome = await self.operations.run(command, log_and_say)
             finally:
                 self._running = None
         self._node.log.write(outcome)
-        return control.Done(outcome)
+        return outcome
 
     def _describe(self) -> control.Description:
         return control.Description(

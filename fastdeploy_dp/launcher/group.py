@@ -5,10 +5,12 @@ import time
 from dataclasses import dataclass
 
 from fastdeploy_dp.ipc.control import RankState
+from fastdeploy_dp.ipc.joining import Part
 from fastdeploy_dp.launcher.node import Node, cancel
 from fastdeploy_dp.launcher.policy import WATCH_INTERVAL, backoff, strikes_after
 from fastdeploy_dp.launcher.rank import Rank
 from fastdeploy_dp.launcher.release import Release
+from fastdeploy_dp.launcher.span import Span
 
 SIGNAL_POLL = 0.02
 
@@ -20,8 +22,18 @@ class StartFailure:
     exit_code: int = 1
 
 
+class _PartnerEnded(Exception):
+    """Another node's part of the group has ended, so this one must."""
+
+    def __init__(self, part: Part) -> None:
+        self.part = part
+
+
 class Group:
-    def __init__(self, node: Node, ranks: list[Rank], loading: asyncio.Semaphore, release: Release) -> None:
+    def __init__(
+        self, node: Node, ranks: list[Rank], loading: asyncio.Semaphore, release: Release, span: Span | None
+    ) -> None:
+        self.span = span  # None unless other nodes hold ranks of it too
         self.ranks = ranks
         self.release = release
         self.start_failure: StartFailure | None = None  # of the latest start, if that failed
@@ -54,13 +66,21 @@ class Group:
     async def stop(self) -> None:
         await cancel(self.task)
         self.advance("restarting")
+        if self.span:
+            self.span.end(None)
         await self._end_processes()
 
     async def _supervise(self) -> None:
         cfg = self.release.rank_cfg
         strikes = 0
         while True:
-            strikes = await self._live(strikes)
+            try:
+                strikes = await self._live(strikes)
+            except _PartnerEnded as ended:
+                self._follow(ended.part)
+                continue
+            if self.span:
+                self.span.end(self.start_failure.summary if self.start_failure else None)
             if strikes < cfg.crash_budget:
                 await asyncio.sleep(backoff(strikes))
                 continue
@@ -69,16 +89,32 @@ class Group:
                 self.advance("failed")
             await asyncio.sleep(cfg.retry_interval)
 
+    def _follow(self, part: Part) -> None:
+        """The node that is at fault counts the strikes and backs off, and this one waits for it."""
+        assert self.span
+        self._node.log.write(f"restarting {self} with the rest of the group, on node {part.node_rank}")
+        self.span.end(None)
+        if self.state != "failed":
+            self.advance("restarting")
+        if part.failure:
+            self.start_failure = StartFailure(f"node {part.node_rank}: {part.failure}", "")
+
     async def _live(self, strikes: int) -> int:
         """One life, from spawn until nothing of it is left. Returns the strikes after it."""
         cfg = self.release.rank_cfg
         if survivor := await self._end_processes():
             return self._wedged(survivor)
+        if self.span:
+            self._enter_phase("waiting for its group's other nodes")
+            self.span.offer()
+            await self._node.until(self.span.try_start)
         async with self._loading:
             plans = self.release.for_one_life([rank.plan for rank in self.ranks])
             for rank in self.ranks:
                 rank.spawn(self.release, plans)
             fault = await self._await_ready(cfg.startup_timeout)
+        if fault is None and self.span:
+            fault = await self._await_other_parts(self.span)
         uptime = None
         if fault is None:
             self.start_failure = None
@@ -106,8 +142,22 @@ class Group:
             return self._wedged(survivor)
         return strikes_after(strikes, uptime=uptime, has_served=culprit.beat.has_served, killed=killed)
 
+    def _enter_phase(self, phase: str) -> None:
+        for rank in self.ranks:
+            rank.phase = phase
+
     def _dead(self) -> Rank | None:
+        """Raises _PartnerEnded first: that may be what ours died of."""
+        if self.span and (part := self.span.ended_part):
+            raise _PartnerEnded(part)
         return next((rank for rank in self.ranks if rank.ending), None)
+
+    async def _await_other_parts(self, span: Span) -> tuple[Rank, str] | None:
+        """Their own launchers keep their deadlines."""
+        self._enter_phase("waiting for its group's other nodes")
+        span.finish_loading()
+        await self._node.until(lambda: self._dead() or span.all_loaded)
+        return (dead, f"{dead.ending} while {dead.phase}") if (dead := self._dead()) else None
 
     async def _await_ready(self, timeout: float) -> tuple[Rank, str] | None:
         deadline = time.monotonic() + timeout

@@ -1,80 +1,167 @@
-"""Restarting and scaling while requests are being served."""
+"""Restarting and scaling while requests are being served. At a head, restarts cover all launchers."""
 
+import asyncio
 import signal
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Awaitable, Collection
+from dataclasses import dataclass, replace
 
 from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.plan import Plan, make_plan
 from fastdeploy_dp.config.settings import ROLLING_SETTINGS, Config, flag
 from fastdeploy_dp.errors import OperationError
-from fastdeploy_dp.ipc.control import Harm, Restart, RollingRestart, Scale, SetRole
+from fastdeploy_dp.ipc import control
+from fastdeploy_dp.launcher.errands import Say, ask
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.group import Group, StartFailure
+from fastdeploy_dp.launcher.guests import Guest
 from fastdeploy_dp.launcher.node import Node
 from fastdeploy_dp.launcher.rank import Rank
 from fastdeploy_dp.launcher.release import Release, fetch, make_release, resized
+from fastdeploy_dp.launcher.turnover import drain_group, replace_group
 
-# Requests get this long to finish where they are. Moving the rest loses nothing, but recomputes them.
-FINISH_IN_PLACE = 3.0
 
-Say = Callable[[str], None]
+@dataclass(frozen=True)
+class _Unit:
+    """A group, wherever its ranks are."""
+
+    number: int
+    ranks: list[int]
+    own: Group | None
+    elsewhere: list[tuple[Guest, int]]  # each other launcher, and its number for one of the ranks
+
+    def __str__(self) -> str:
+        return f"rank {self.ranks[0]}" if len(self.ranks) == 1 else f"ranks {self.ranks[0]}-{self.ranks[-1]}"
 
 
 class Operations:
-    """Each method returns what it did, or raises a UserError."""
-
     def __init__(self, node: Node, fleet: Fleet, host: Host, plan: Plan, release: Release) -> None:
         self._node = node
         self._fleet = fleet
         self._host = host
         self._plan = plan
         self._release = release
+        self._revision = release  # what a rolling restart is changing to
 
-    def harm(self, command: Harm) -> str:
-        group, rank = self._find(command.rank)
-        if rank.child is None or group.state != "ready":
-            raise OperationError(f"rank {command.rank} is {group.state}; choose a ready one")
-        rank.child.send_signal(signal.SIGKILL if command.how == "kill" else signal.SIGSTOP)
+    async def run(self, command: control.Command, say: Say) -> str:
+        """Returns what it did, or raises a UserError."""
+        match command:
+            case control.Harm():
+                return await self._harm(command, say)
+            case control.Restart():
+                unit = self._unit_of(command.rank)
+                self._check_cover([unit.number], command.force)
+                if failure := await self._renew(unit, say, revised=False):
+                    raise OperationError(f"{failure.summary}; the launcher keeps trying{failure.log_tail}")
+                return f"restarted {unit}"
+            case control.RollingRestart():
+                return await self._roll(command, say)
+            case control.Scale():
+                return await self._scale(command, say)
+            case control.SetRole():
+                return await self._set_role(command, say)
+            case control.Revise():
+                self._revision = await self._revised(command.settings)
+                return f"prepared model {self._revision.version}"
+            case control.Renew():
+                unit = self._unit_of(command.rank)
+                if failure := await self._renew(unit, say, revised=command.revised):
+                    raise OperationError(failure.summary + failure.log_tail)
+                return f"restarted {unit} for the head"
+            case control.KeepRevision():
+                self._release = self._revision
+                # Earlier names stay valid, or clients that have not heard of the change would fail.
+                self._fleet.names = list(dict.fromkeys([self._release.name, *self._fleet.names]))
+                return "the rolling restart is complete"
+        raise OperationError(f"{type(command).__name__} is no operation")
+
+    async def _harm(self, command: control.Harm, say: Say) -> str:
+        if found := self._fleet.roster.find(command.rank):
+            await self._ask(found[0], control.Harm(found[1], command.how), say)
+        else:
+            group, rank = self._find(command.rank)
+            if rank.child is None or group.state != "ready":
+                raise OperationError(f"rank {command.rank} is {group.state}; choose a ready one")
+            rank.child.send_signal(signal.SIGKILL if command.how == "kill" else signal.SIGSTOP)
         return f"drill: {command.how} rank {command.rank}"
 
-    async def restart(self, command: Restart, say: Say) -> str:
-        group, _ = self._find(command.rank)
-        self._check_cover([group], command.force)
-        if failure := await self._replace(group, self._release, say):
-            raise OperationError(f"{failure.summary}; the launcher keeps trying{failure.log_tail}")
-        return f"restarted {group}"
-
-    async def roll(self, command: RollingRestart, say: Say) -> str:
+    async def _roll(self, command: control.RollingRestart, say: Say) -> str:
         fleet, old = self._fleet, self._release
+        if command.settings and self._node.joined and any(group.span for group in fleet.groups):
+            raise OperationError("this node shares a group with others; run this on the head")
+        guests = list(fleet.roster.guests.values())
         # Those that are down go first: they cost no capacity, and may come back to cover for the others.
-        groups = sorted(fleet.groups, key=lambda group: group.state == "ready")
-        self._check_cover(groups[-1:], command.force)
-        new = await self._revised(command.settings)
-        fleet.changing_model = new.version != old.version
+        ready = self._ready_groups()
+        units = sorted(self._units(), key=lambda unit: unit.number in ready)
+        self._check_cover([unit.number for unit in units[-1:]], command.force)
+        new = await self._prepare(guests, command.settings, say)
+        if new.version != old.version:
+            fleet.changing_model = True
+            fleet.spare_models = {release.version: str(release.folder) for release in (old, new)}
         try:
-            for count, group in enumerate(groups, 1):
-                was_ready = group.state == "ready"
-                failure = await self._replace(group, new, say)
-                if failure and was_ready:
-                    say(f"{failure.summary}; rolling back")
-                    for changed in reversed(groups[:count]):
-                        await self._replace(changed, old, say)
-                    raise OperationError(f"{failure.summary}; rolled back{failure.log_tail}")
-            if not fleet.ready_ranks:
-                for group in groups:
-                    await self._replace(group, old, say)
-                raise OperationError("no rank came up; rolled back. See `status` for each rank's error")
-            self._release = new
-            # Earlier names stay valid, or clients that have not heard of the change would fail.
-            fleet.names = list(dict.fromkeys([new.name, *fleet.names]))
+            await self._renew_in_turn(units, say)
+            await self.run(control.KeepRevision(), say)
+            await asyncio.gather(*(self._keep_revision(guest, say) for guest in guests))
         finally:
-            fleet.changing_model = False
+            if fleet.changing_model:
+                fleet.changing_model, fleet.spare_models = False, {}
             self._node.changed()
         await self._node.until(lambda: fleet.acknowledged)
-        return f"restarted all ranks; {fleet.ready_ranks} of {len(fleet.ranks)} are ready"
+        which = "all ranks within reach" if fleet.roster.vacancies else "all ranks"
+        return f"restarted {which}; {fleet.ready_ranks} of {len(fleet.members)} are ready"
 
-    async def scale(self, command: Scale, say: Say) -> str:
+    async def _prepare(self, guests: list[Guest], settings: dict[str, str], say: Say) -> Release:
+        """Has every launcher fetch and check the model before any rank is touched."""
+        self._revision = await self._revised(settings)
+        asked = (self._ask(guest, control.Revise(settings), say) for guest in guests)
+        for guest, outcome in zip(guests, await asyncio.gather(*asked, return_exceptions=True), strict=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+            if self._fleet.groups and not outcome.endswith(f" {self._revision.version}"):
+                raise OperationError(
+                    f"{guest} {outcome}, but the head {self._revision.version}; "
+                    "give both the same files, and pass --max-model-len"
+                )
+        return self._revision
+
+    async def _keep_revision(self, guest: Guest, say: Say) -> None:
+        try:
+            await self._ask(guest, control.KeepRevision(), say)
+        except OperationError as error:
+            say(str(error))  # its ranks already run the revision, so there is nothing to undo
+
+    async def _renew_in_turn(self, units: list[_Unit], say: Say) -> None:
+        for count, unit in enumerate(units, 1):
+            was_ready = unit.number in self._ready_groups()
+            failure = await self._renew(unit, say, revised=True)
+            if failure and was_ready:
+                say(f"{failure.summary}; rolling back")
+                for changed in reversed(units[:count]):
+                    await self._renew(changed, say, revised=False)
+                raise OperationError(f"{failure.summary}; rolled back{failure.log_tail}")
+        if not self._fleet.ready_ranks:
+            for unit in units:
+                await self._renew(unit, say, revised=False)
+            raise OperationError("no rank came up; rolled back. See `status` for each rank's error")
+
+    async def _renew(self, unit: _Unit, say: Say, *, revised: bool) -> StartFailure | None:
+        """Replaces all parts of a group at once."""
+
+        async def elsewhere(guest: Guest, rank: int) -> StartFailure | None:
+            try:
+                await self._ask(guest, control.Renew(rank, revised), say)
+            except OperationError as error:
+                summary, newline, log_tail = str(error).partition("\n")
+                return StartFailure(summary, newline + log_tail)
+            return None
+
+        work: list[Awaitable[StartFailure | None]] = [elsewhere(*place) for place in unit.elsewhere]
+        if unit.own:
+            release = self._revision if revised else self._release
+            work.append(replace_group(self._node, self._fleet, unit.own, release, say))
+        failures = filter(None, await asyncio.gather(*work))
+        return max(failures, key=lambda failure: bool(failure.log_tail), default=None)
+
+    async def _scale(self, command: control.Scale, say: Say) -> str:
         fleet, count = self._fleet, len(self._fleet.ranks)
         plan = self._plan_for(command.ranks)
         if command.ranks > count:
@@ -89,41 +176,39 @@ class Operations:
             self._release = release
         else:
             surplus = [group for group in fleet.groups if group.ranks[0].plan.rank >= command.ranks]
-            self._check_cover(surplus, command.force)
+            self._check_cover([group.ranks[0].plan.group for group in surplus], command.force)
             await self._retire(surplus, say)
         self._plan = replace(self._plan, ranks=plan.ranks)
         await self._node.until(lambda: fleet.acknowledged)
         return f"scaled from {count} to {command.ranks} ranks"
 
-    async def set_role(self, command: SetRole, say: Say) -> str:
-        """A role only tells API servers what to send, so a rank that has a cache manager takes it at once."""
-        if not self._set_guest_role(command):
+    async def _set_role(self, command: control.SetRole, say: Say) -> str:
+        """To the built-in engine a role only says what API servers send, if the rank has a cache manager."""
+        if found := self._fleet.roster.find(command.rank):
+            await self._ask(found[0], control.SetRole(found[1], command.role, command.force), say)
+        else:
             group, rank = self._find(command.rank)
             lacks_manager = command.role != "mixed" and not (rank.announcement and rank.announcement.kv_peer)
-            if lacks_manager:
-                self._check_cover([group], command.force)
+            restarts = lacks_manager or group.release.rank_cfg.is_external
+            if restarts:
+                self._check_cover([rank.plan.group], command.force)
             rank.plan = replace(rank.plan, role=command.role)
-            if lacks_manager and (failure := await self._replace(group, group.release, say)):
+            if restarts and (
+                failure := await replace_group(self._node, self._fleet, group, group.release, say)
+            ):
                 raise OperationError(f"{failure.summary}; the launcher keeps trying{failure.log_tail}")
         self._node.changed()
         await self._node.until(lambda: self._fleet.acknowledged)
         return f"rank {command.rank} is now {command.role}"
 
-    def _set_guest_role(self, command: SetRole) -> bool:
-        for guest in self._fleet.guests.values():
-            for member in guest.report.members:
-                if guest.numbers.get(member.rank) == command.rank:
-                    if not (member.announcement and member.announcement.kv_peer):
-                        raise OperationError(
-                            f"rank {command.rank} has no cache manager; change it at its own launcher"
-                        )
-                    guest.roles[member.rank] = command.role
-                    return True
-        return False
-
     def _plan_for(self, ranks: int) -> Plan:
         if ranks < 1:
             raise OperationError("a deployment needs at least 1 rank; to end it, send its launcher SIGTERM")
+        if self._fleet.layout.numbers is not None:
+            raise OperationError(
+                "ranks that are planned over several nodes cannot scale; "
+                "to add some, join another launcher with --head and without --nnodes"
+            )
         if self._release.asked.prefill:
             raise OperationError(
                 "a launcher with both roles cannot scale; use `role`, or join another with --head"
@@ -139,67 +224,64 @@ class Operations:
         if fixed := [flag(name) for name in settings if name not in ROLLING_SETTINGS]:
             raise OperationError(f"{', '.join(fixed)} cannot change in a rolling restart; start anew")
         old = self._release
+        if not self._fleet.groups:
+            if settings:
+                raise OperationError("a pool's settings cannot change in a rolling restart; start anew")
+            return old
         reset = {"revision": "main"} if "model" in settings else {}
         cfg = Config(**{**vars(old.asked), **reset, **settings})
         # The hub is asked again only on request; a local folder is always checked again.
-        source = cfg if settings.keys() & {"model", "revision"} else old.rank_cfg
-        return make_release(cfg, await fetch(self._node, source), self._plan, self._host.free_memory)
+        folder = await fetch(self._node, cfg if settings.keys() & {"model", "revision"} else old.rank_cfg)
+        return await asyncio.to_thread(make_release, cfg, folder, self._plan, self._host.free_memory)
+
+    async def _ask(self, guest: Guest, command: control.Command, say: Say) -> str:
+        return await ask(self._node, self._fleet.roster, guest, command, say)
+
+    def _units(self) -> list[_Unit]:
+        """Those of which some part is within reach."""
+        ranks: dict[int, list[int]] = {}
+        for member in self._fleet.members:
+            ranks.setdefault(member.group, []).append(member.rank)
+        own = {group.ranks[0].plan.group: group for group in self._fleet.groups}
+        units = []
+        for number, members in ranks.items():
+            places = {
+                place[0].report.name: place for place in filter(None, map(self._fleet.roster.find, members))
+            }
+            if places or number in own:
+                units.append(_Unit(number, members, own.get(number), list(places.values())))
+        return units
+
+    def _unit_of(self, rank: int) -> _Unit:
+        if not self._fleet.roster.find(rank):
+            self._find(rank)
+        return next(unit for unit in self._units() if rank in unit.ranks)
 
     def _find(self, number: int) -> tuple[Group, Rank]:
         for group in self._fleet.groups:
             for rank in group.ranks:
                 if rank.plan.rank == number:
                     return group, rank
-        if any(member.rank == number for member in self._fleet.guest_members):
-            raise OperationError(f"rank {number} belongs to a launcher that has joined; run this on its host")
-        raise OperationError(f"there is no rank {number}; ranks are 0 to {len(self._fleet.ranks) - 1}")
+        if vacancy := self._fleet.roster.vacancies.get(number):
+            raise OperationError(f"rank {number} {vacancy.member.last_error}; start its launcher")
+        numbers = [member.rank for member in self._fleet.members]
+        there = f"ranks are {numbers[0]} to {numbers[-1]}" if numbers else "no launcher has joined"
+        elsewhere = " here; run this on the head for the others" if self._node.joined else ""
+        raise OperationError(f"there is no rank {number}; {there}{elsewhere}")
 
-    def _check_cover(self, leaving: list[Group], force: bool) -> None:
-        ready = [group for group in self._fleet.groups if group.state == "ready"]
-        if (
-            ready
-            and not force
-            and not self._fleet.has_outside_cover
-            and all(group in leaving for group in ready)
-        ):
+    def _ready_groups(self) -> set[int]:
+        return {member.group for member in self._fleet.members if member.state == "ready"}
+
+    def _check_cover(self, leaving: Collection[int], force: bool) -> None:
+        ready = self._ready_groups()
+        if ready and ready <= set(leaving) and not force and not self._fleet.from_head.has_cover:
+            last = next(unit for unit in self._units() if unit.number == max(ready))
             raise OperationError(
-                f"no other rank is ready to cover for {ready[-1]}, so requests would have to wait; "
+                f"no other rank is ready to cover for {last}, so requests would have to wait; "
                 "scale up first, or pass --force"
             )
 
     async def _retire(self, groups: list[Group], say: Say) -> None:
         for group in reversed(groups):
-            await self._drain(group, self._release, say)
+            await drain_group(self._node, self._fleet, group, self._release, say)
             await self._fleet.remove(group)
-
-    async def _replace(self, group: Group, release: Release, say: Say) -> StartFailure | None:
-        await self._drain(group, release, say)
-        await group.stop()
-        say(f"starting {group}")
-        group.start(release)
-        self._node.changed()
-        await self._node.until(lambda: group.settled and self._fleet.acknowledged)
-        return group.start_failure
-
-    async def _drain(self, group: Group, successor: Release, say: Say) -> None:
-        fleet, version = self._fleet, group.release.version
-        numbers = {rank.plan.rank for rank in group.ranks}
-
-        def emptied() -> bool:
-            return fleet.acknowledged and not any(numbers.intersection(p.busy_ranks) for p in fleet.pulses)
-
-        def can_go() -> bool:
-            if group.state == "ready":  # also if it crashed and came back while we waited
-                group.advance("draining")
-            heirs = (g for g in fleet.groups if g.state == "ready" and g.release.version == version)
-            if successor.version == version or any(heirs) or group.start_failure:
-                return True
-            return fleet.acknowledged and not any(version in p.models_in_use for p in fleet.pulses)
-
-        if group.state == "ready":
-            say(f"draining {group}")
-        # A stream cannot move to another model, so that model's last rank stays until they have ended.
-        # They will: no new one begins, each has a token limit, and a stuck rank is replaced.
-        await self._node.until(can_go)
-        if group.state == "draining":
-            await self._node.until(emptied, FINISH_IN_PLACE)

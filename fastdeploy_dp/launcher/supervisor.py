@@ -4,13 +4,14 @@ import asyncio
 import ipaddress
 import secrets
 import socket
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import replace
 
 from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.orders import ApiServerOrders, without_engine_settings
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
-from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.errors import StartupError, UserError
 from fastdeploy_dp.ipc.ledger import open_ledger
 from fastdeploy_dp.ipc.run_folder import RunFolder, sweep_abandoned
 from fastdeploy_dp.ipc.url import base_url
@@ -18,15 +19,17 @@ from fastdeploy_dp.ipc.wire import Wire
 from fastdeploy_dp.launcher import preflight, systemd
 from fastdeploy_dp.launcher.api_server import ApiServer
 from fastdeploy_dp.launcher.banner import banner
-from fastdeploy_dp.launcher.cluster import Cluster, find_place
+from fastdeploy_dp.launcher.cluster import Cluster, find_place, layout_of
 from fastdeploy_dp.launcher.control_server import ControlServer
+from fastdeploy_dp.launcher.errands import Errands
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.head import Head
 from fastdeploy_dp.launcher.head_link import HeadLink
 from fastdeploy_dp.launcher.log_folder import claim_log_folder
 from fastdeploy_dp.launcher.node import Node, cancel
 from fastdeploy_dp.launcher.operations import Operations
-from fastdeploy_dp.launcher.release import check_engine, fetch, make_release
+from fastdeploy_dp.launcher.quorum import has_quorum
+from fastdeploy_dp.launcher.release import Release, check_engine, fetch, make_release
 from fastdeploy_dp.launcher.stop_request import StopRequest
 from fastdeploy_dp.procs.logs import Console
 from fastdeploy_dp.procs.orphans import end_marked
@@ -36,7 +39,8 @@ PROGRESS_INTERVAL = 5.0
 
 def serve(cfg: Config, host: Host, plan: Plan) -> None:
     """Runs in the main thread until a signal stops it. Raises StartupError or ConfigError."""
-    check_engine(cfg, plan)
+    if plan.ranks:
+        check_engine(cfg, plan)
     cfg, cluster = find_place(cfg)
     asyncio.run(_serve(cfg, host, plan, cluster))
 
@@ -56,24 +60,23 @@ async def _serve(cfg: Config, host: Host, plan: Plan, cluster: Cluster | None) -
             node.log.write(f"warning: {warning}")
         node.rank_listeners = preflight.bind_rank_ports(cfg, resources)
         listeners = preflight.bind_ports(cfg, plan, resources, joined=joined)
+        probe_listener = preflight.bind_probe_port(cfg, resources)
 
         run_folder = RunFolder(suffix)
         resources.callback(run_folder.release)
         preflight.check_shared_memory(run_folder.path, plan)
         if listeners:
             resources.callback(open_ledger(suffix, len(listeners), MAX_RANKS, create=True).clear)
-        fleet = Fleet(node, cfg, len(plan.ranks))
+        fleet = Fleet(node, cfg, layout_of(cfg, plan), len(plan.ranks))
         resources.callback(fleet.ready_signal.clear)
-        head = None
-        if cluster:
-            wire = Wire(cfg.cluster_secret)
-            resources.callback(wire.close)
-            if cluster.listener:
-                node.log.write(f"this launcher is the head; others join it at {cfg.head}")
-                head = Head(node, fleet, wire, cluster.address, resources.enter_context(cluster.listener))
-            else:
-                fleet.head_link = HeadLink(node, cfg, wire, cluster.address)
-        await _Supervisor(node, fleet, cfg, host, plan, listeners).run(stop, head)
+        # Ranks are told the real folder, since an external engine's own logs go there too.
+        supervisor = _Supervisor(node, fleet, replace(cfg, log_dir=str(node.log_dir)), host, plan, listeners)
+        async with AsyncExitStack() as services:
+            if probe_listener:
+                from fastdeploy_dp.launcher.probes import answering_probes  # few launchers need aiohttp
+
+                await services.enter_async_context(answering_probes(fleet, probe_listener))
+            await supervisor.run(stop, supervisor.take_place(cluster, resources) if cluster else None)
 
 
 class _Supervisor:
@@ -89,24 +92,40 @@ class _Supervisor:
         self._address = listeners[0].getsockname()[0] if listeners else "127.0.0.1"
         self._control = ControlServer(node, fleet, cfg, self._address)
 
-    async def run(self, stop: StopRequest, head: Head | None) -> None:
-        node, fleet = self._node, self._fleet
+    def take_place(self, cluster: Cluster, resources: ExitStack) -> Head | HeadLink:
+        node, fleet, cfg = self._node, self._fleet, self._cfg
+        wire = Wire(cfg.cluster_secret)
+        resources.callback(wire.close)
+        if cluster.listener is None:
+            return HeadLink(node, fleet, cfg, wire, cluster.address, Errands(self._control.run))
+        node.log.write(
+            f"this launcher is the head; others join it at {cluster.address.removeprefix('tcp://')}"
+        )
+        return Head(node, fleet, wire, cluster.address, resources.enter_context(cluster.listener))
+
+    async def run(self, stop: StopRequest, contact: Head | HeadLink | None) -> None:
+        node, fleet, failure = self._node, self._fleet, ""
         self._start_api_servers()
         control_socket = await self._control.open()
         progress = asyncio.create_task(self._show_progress())
         starting = node.start_task(self._start())
         try:
-            await node.until(lambda: self._must_stop(stop, starting, head.task if head else None))
+            await node.until(lambda: self._must_stop(stop, starting, contact.task if contact else None))
             if fleet.stage == "serving" and not stop.urgent:
                 await self._drain(stop)
+        except UserError as error:
+            failure = str(error).partition("\n")[0]
+            raise
         finally:
             systemd.notify("STOPPING=1")
             control_socket.close()
             await asyncio.gather(cancel(starting), cancel(progress), self._control.end_operations())
             fleet.enter("draining")
-            await asyncio.gather(*(part.stop() for part in fleet.parts))
-            if head:
-                await head.stop()
+            if isinstance(contact, HeadLink):
+                await contact.stop(failure)  # first, so that requests move at once
+            await asyncio.gather(*(child.stop() for child in fleet.children))
+            if isinstance(contact, Head):
+                await contact.stop()
             node.log.write("stopped")
 
     def _start_api_servers(self) -> None:
@@ -124,21 +143,17 @@ class _Supervisor:
 
     async def _start(self) -> None:
         node, fleet, cfg = self._node, self._fleet, self._cfg
-        release = make_release(cfg, await fetch(node, cfg), self._plan, self._host.free_memory)
-        fleet.add(self._plan.ranks, release)
-        needed = cfg.min_ready_ranks or len(fleet.ranks)
-
-        def enough() -> bool:
-            failed = [group for group in fleet.groups if group.start_failure]
-            hopeful = len(fleet.ranks) - sum(len(group.ranks) for group in failed)
-            if hopeful < needed and (failure := failed[0].start_failure):
-                kind = ConfigError if failure.exit_code == ConfigError.exit_code else StartupError
-                raise kind(failure.summary + failure.log_tail)
-            return fleet.ready_ranks >= needed and len(fleet.pulses) == len(fleet.followers)
-
-        await node.until(enough)
+        folder = await fetch(node, cfg)
+        if self._plan.ranks:
+            # In a thread: on a slow disk it takes longer than other launchers wait for a sign of life.
+            release = await asyncio.to_thread(make_release, cfg, folder, self._plan, self._host.free_memory)
+            fleet.add(self._plan.ranks, release)
+        else:
+            release, fleet.folder_without_ranks = Release(cfg, cfg, folder, ""), str(folder)
+        await node.until(lambda: has_quorum(cfg, fleet, joined=node.joined) and fleet.is_heard)
         if cfg.attach and not cfg.served_model_name:
-            fleet.names = next(r.announcement.models for r in fleet.ranks if r.announcement)[:1]
+            announced = (member.announcement.models for member in fleet.members if member.announcement)
+            fleet.names = next(announced, fleet.names)[:1]
         fleet.enter("serving")
         self._control.operations = Operations(node, fleet, self._host, self._plan, release)
         await node.until(lambda: fleet.acknowledged)
@@ -156,20 +171,25 @@ class _Supervisor:
             systemd.notify(systemd.extend_timeout(6 * PROGRESS_INTERVAL))
             news = await self._node.until(lambda: fleet.ready_ranks != shown, PROGRESS_INTERVAL)  # noqa: B023
             shown = fleet.ready_ranks
-            late = [f"rank {rank.plan.rank}: {rank.phase}" for rank in fleet.ranks if rank.state != "ready"]
+            members, phases = fleet.members, {rank.plan.rank: rank.phase for rank in fleet.ranks}
+            late = [
+                f"rank {member.rank}: {phases.get(member.rank) or member.last_error or member.state}"
+                for member in members
+                if member.state != "ready"
+            ]
             if news or late:
-                self._node.log.write("; ".join([f"{shown} of {len(fleet.ranks)} ranks ready", *late[:8]]))
+                self._node.log.write("; ".join([f"{shown} of {len(members)} ranks ready", *late[:8]]))
 
     def _must_stop(self, stop: StopRequest, *tasks: "asyncio.Task[None] | None") -> bool:
         """Raises the reason if it is a failure."""
         if stop.made:
             return True
         fleet = self._fleet
-        for task in (*tasks, *(part.task for part in fleet.parts)):
+        for task in (*tasks, *(child.task for child in fleet.children)):
             if task and task.done() and not task.cancelled():
                 task.result()
         failures = [group.start_failure if group.state == "failed" else None for group in fleet.groups]
-        if failures and all(failures) and failures[0] and not fleet.guests:
+        if failures and all(failures) and failures[0] and not fleet.roster.guests:
             raise StartupError(f"no rank is left: {failures[0].summary}{failures[0].log_tail}")
         return False
 

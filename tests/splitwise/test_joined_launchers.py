@@ -1,19 +1,15 @@
-import ctypes
-import os
 import shutil
-import subprocess
-from contextlib import contextmanager
 
 import pytest
 import zmq
 
 from fastdeploy_dp.ipc.wire import Wire
 from tests.deployment import free_port, wait_for
+from tests.hosts import inside, ip, two_hosts
 from tests.splitwise.prompts import fresh_prompt, wait_until_all_blocks_are_free
 from tests.tiny_models import write_tiny_model
 
 SECRET = "a secret of some length"
-CLONE_NEWNET = 0x40000000
 
 
 @pytest.fixture(scope="module")
@@ -130,39 +126,10 @@ def test_beyond_loopback_a_secret_is_needed_to_start(launch, hosts):
     assert "FD_DP_CLUSTER_SECRET" in deployment.output
 
 
-def ip(arguments):
-    subprocess.run(["ip", *arguments.split()], check=True)
-
-
 @pytest.fixture
 def hosts():
-    """Two network namespaces with a cable between them, and no way out."""
-    if not os.environ.get("CI") and (os.geteuid() or not shutil.which("ip")):
-        pytest.skip("making network namespaces needs root and iproute2")
-    names = [f"fastdeploy-dp-{os.getpid()}-{side}" for side in "ab"]
-    try:
-        for name in names:
-            ip(f"netns add {name}")
-        ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
-        for number, name in enumerate(names, 1):
-            for step in (f"addr add 10.77.0.{number}/24 dev cable", "link set cable up", "link set lo up"):
-                ip(f"-n {name} {step}")
+    with two_hosts() as names:
         yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "del", name], check=False)
-
-
-@contextmanager
-def inside(namespace):
-    """This thread's new sockets and children are in that namespace."""
-    setns = ctypes.CDLL(None).setns
-    with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{namespace}") as away:
-        assert setns(away.fileno(), CLONE_NEWNET) == 0
-        try:
-            yield
-        finally:
-            assert setns(home.fileno(), CLONE_NEWNET) == 0
 
 
 def test_tcp_between_two_hosts_equals_mixed_and_outlasts_a_cut_cable(launch, mixed, hosts, tmp_path):
