@@ -84,16 +84,16 @@ def take_turns(contenders, rounds, unit, narrow=lambda samples: samples):
 
 
 def load(path):
-    stored = json.loads(path.read_text()) if path.exists() else {}
-    return {name: Comparison(**{**entry, "row": Row(**entry["row"])}) for name, entry in stored.items()}
+    stored = json.loads(path.read_text()) if path.exists() else []
+    return [Comparison(**{**entry, "row": Row(**entry["row"])}) for entry in stored]
 
 
 class Results:
-    """Prints and stores each comparison as it comes, in place of an earlier one of its name."""
+    """Prints and stores each comparison as it comes, in place of an earlier one of its row."""
 
     def __init__(self, path):
         self._path = path
-        self._kept = load(path)
+        self._kept = {each.row.work: each for each in load(path)}
         self._verdicts = Verdicts()
         self._doubts = []
         shares, cores = psutil.cpu_percent(1, percpu=True), os.sched_getaffinity(0)
@@ -101,10 +101,10 @@ class Results:
             self._doubts.append(f"other programs kept the cores {busy:.0f}% busy")
             print(f"warning: {self._doubts[0]}", flush=True)
 
-    def add(self, name, comparison):
-        self._kept[name] = c = replace(comparison, doubts=self._doubts + comparison.doubts)
+    def add(self, comparison):
+        self._kept[comparison.row.work] = c = replace(comparison, doubts=self._doubts + comparison.doubts)
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._path.write_text(json.dumps({key: asdict(each) for key, each in self._kept.items()}, indent=1))
+        self._path.write_text(json.dumps(list(map(asdict, self._kept.values())), indent=1))
         sides = f"{c.side_text(c.ours)}, against {c.side_text(c.theirs)}"
         self._verdicts.check(c.met, f"{c.row.work}: {c.ratio_text}; target {c.target_text}; {sides}")
 

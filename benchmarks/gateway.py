@@ -28,8 +28,8 @@ REQUEST = Workload(requests=1 << 30, prompt_tokens=32, output_tokens=512)
 COST = partial(Row, unit="µs", more_is_better=False)
 ROWS = {
     "gateway": COST(f"Gateway CPU per token, {STREAMS} streams", target=1.0),
-    "external": COST("The same for an external engine, with the ranks", target=2.0),
-    "many-ranks": COST(f"The same with {MANY_RANKS} ranks and {MANY_STREAMS:,} streams", target=1.3),
+    "external": COST("Gateway and rank CPU per token, external engine", target=2.0),
+    "many-ranks": COST(f"Gateway CPU per token, {MANY_RANKS} ranks and {MANY_STREAMS:,} streams", target=1.3),
 }
 
 
@@ -38,7 +38,7 @@ class Subject:
     name: str
     url: str
     processes: list  # those whose time counts
-    streams: int = STREAMS
+    streams: int
 
     def cpu_seconds(self):
         return sum(sum(process.cpu_times()[:2]) for process in self.processes)
@@ -62,7 +62,7 @@ class Subjects:
     def external(self):
         deployment = self._enter(deployed("--attach", ",".join(self._paced_servers)))
         processes = _processes(deployment, "api_servers", "ranks")
-        return Subject(f"--attach, {RANKS} ranks", deployment.url, processes)
+        return Subject(f"--attach, {RANKS} ranks", deployment.url, processes, STREAMS)
 
     @cached_property
     def router(self):
@@ -70,7 +70,7 @@ class Subjects:
         command += ["--host", "127.0.0.1", "--log-level", "error", "--worker-startup-check-interval", 1]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         server = self._enter(Server(command)).wait_ready()
-        return Subject("vllm-router", server.url, server.processes())
+        return Subject("vllm-router", server.url, server.processes(), STREAMS)
 
     @cached_property
     def _paced_servers(self):
@@ -149,7 +149,7 @@ def main():
             doubts = []
             contenders = {subject.name: partial(measure, subject, doubts) for subject in (ours, theirs)}
             samples = take_turns(contenders, args.rounds, "µs")
-            results.add(name, Comparison(ROWS[name], ours.name, theirs.name, samples, doubts))
+            results.add(Comparison(ROWS[name], ours.name, theirs.name, samples, doubts))
     results.exit()
 
 

@@ -1,0 +1,162 @@
+"""The built-in engine against llama-server and vLLM, in turn on the same cores and with the same weights."""
+
+import asyncio
+import random
+import statistics
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from benchmarks import start_up
+from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_turns
+from benchmarks.contenders import CORES, MODEL_NAME, Contenders
+from benchmarks.programs import LLAMA_SERVER, VLLM
+from fastdeploy_dp.client.bench import run_workload
+from fastdeploy_dp.client.streams import StreamClient
+from fastdeploy_dp.client.workloads import Workload
+
+VOCAB_SIZE = 49_152
+# After the first round, a side's runner-up goes on if it is this close to the best.
+CLOSE = 0.85
+
+
+@dataclass(frozen=True)
+class Work:
+    """One wave of streams."""
+
+    about: str
+    target: float
+    streams: int
+    prompt_tokens: int
+    output_tokens: int
+    from_cache: bool = False  # whether the prompts are computed before the clock starts
+
+
+WORKS = {
+    "streams": Work("16 streams, 128 in and 128 out", 1.5, 16, 128, 128),
+    "single": Work("1 stream, 32 in and 128 out", 1.1, 1, 32, 128),
+    "prefill": Work("Prefill, prompts of 1,024", 1.1, max(len(CORES), 2), 1024, 1),
+    # One more than the context, since an engine computes the block of a prompt's last token again.
+    "context": Work("4 streams decoding at 2,048 tokens of context", 1.1, 4, 2049, 128, from_cache=True),
+}
+
+
+async def _wave(urls, workload):
+    async with StreamClient(urls, MODEL_NAME, api_key=None, patience=900) as client:
+        receptions = await run_workload(client, workload, concurrency=workload.requests)
+    for each in receptions:
+        counts = each.usage and (each.usage.prompt_tokens, each.usage.completion_tokens)
+        if each.failure or counts != (workload.prompt_tokens, workload.output_tokens):
+            raise SystemExit(f"a stream from {urls[0]} is no measurement: {each.failure or each.usage}")
+    return receptions
+
+
+class Trial:
+    """Measures tokens per second: of the output, or of the prompts if the output is one token."""
+
+    def __init__(self, work, contender):
+        self._work, self._contender = work, contender
+        self._workload = None
+
+    def __call__(self):
+        work = self._work
+        with self._contender.serving() as urls:
+            if not self._workload:
+                self._prepare(urls)
+            workload = self._workload if work.from_cache else _with_new_prompts(self._workload)
+            receptions = asyncio.run(_wave(urls, workload))
+        details = [each.usage.prompt_tokens_details for each in receptions]
+        cached = [(each and each.cached_tokens) or 0 for each in details]
+        if any((count > work.prompt_tokens * 0.9) != work.from_cache for count in cached):
+            raise SystemExit(f"{self._contender.name} had {cached} prompt tokens cached, against the plan")
+        tokens = work.prompt_tokens if work.output_tokens == 1 else work.output_tokens
+        return work.streams * tokens / (max(r.ended for r in receptions) - min(r.began for r in receptions))
+
+    def _prepare(self, urls):
+        """Lets every thread and replica do its first work, or fills the cache."""
+        work = self._work
+        lengths = {"prompt_tokens": work.prompt_tokens, "output_tokens": work.output_tokens}
+        self._workload = _with_new_prompts(Workload(requests=work.streams, vocab_size=VOCAB_SIZE, **lengths))
+        warm_up = self._workload if work.from_cache else replace(self._workload, prompt_tokens=8)
+        asyncio.run(_wave(urls, replace(warm_up, output_tokens=2)))
+
+
+def _with_new_prompts(workload):
+    return replace(workload, seed=random.getrandbits(31))
+
+
+def race(row, work, ours, theirs, rounds):
+    """Each side is a list of contenders, and is represented by the one with the best median."""
+    sides = [[contender.name for contender in side] for side in (ours, theirs)]
+
+    def leaders(side, samples):
+        best, *rest = sorted(side, key=lambda name: samples[name][0], reverse=True)
+        return [best, *(name for name in rest[:1] if samples[name][0] >= CLOSE * samples[best][0])]
+
+    print(row.work, flush=True)
+    trials = {contender.name: Trial(work, contender) for contender in (*ours, *theirs)}
+    samples = take_turns(trials, rounds, row.unit, lambda s: [n for side in sides for n in leaders(side, s)])
+    winners = [max(leaders(side, samples), key=lambda n: statistics.median(samples[n])) for side in sides]
+    return Comparison(row, *winners, samples)
+
+
+def engines(work, contenders, rounds):
+    llamas, vllms = contenders.llamas(work.streams, "f16"), contenders.vllms()
+    if not llamas + vllms:
+        return []
+    row = Row(work.about, "tok/s", work.target)
+    comparison = race(row, work, contenders.our_layouts(work.streams), llamas + vllms, rounds)
+    absent = [name for name, found in (("llama-server", llamas), ("vLLM", vllms)) if not found]
+    return [replace(comparison, doubts=[f"{name} did not take part" for name in absent])]
+
+
+def int8(work, contenders, rounds):
+    if not (llamas := contenders.llamas(work.streams, "q8_0")):
+        return []
+    ours = contenders.our_layouts(work.streams, "--quantization", "int8")
+    return [race(Row(f"int8: {work.about}", "tok/s", None), work, ours, llamas, rounds)]
+
+
+def auto(contenders, rounds):
+    work = WORKS["streams"]
+    row = Row("--dp auto against the best layout, 16 streams", "tok/s", 0.9)
+    return [race(row, work, [contenders.ours("--dp", "auto")], contenders.our_layouts(work.streams), rounds)]
+
+
+def through_us(contenders, rounds):
+    if not contenders.llama_server:
+        return []
+    work = WORKS["streams"]
+    ours, direct = contenders.llama_through_us_and_direct(work.streams)
+    return [race(Row("llama-server through us, 16 streams", "tok/s", 0.97), work, [ours], [direct], rounds)]
+
+
+# Each gives its comparisons, or none if it lacks its peer.
+ROWS = {
+    **{name: partial(engines, work) for name, work in WORKS.items()},
+    "auto": auto,
+    "start": start_up.start,
+    "restart": start_up.restart,
+    "through-us": through_us,
+    **{f"int8-{name}": partial(int8, work) for name, work in WORKS.items()},
+}
+
+
+def main():
+    args = make_parser(__doc__, ROWS, [LLAMA_SERVER, VLLM]).parse_args()
+    results = Results(args.results)
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as resources:
+        contenders = Contenders(resources, Path(scratch), LLAMA_SERVER.find(args), VLLM.find(args))
+        for name in args.rows:
+            comparisons = ROWS[name](contenders, args.rounds)
+            for comparison in comparisons:
+                results.add(comparison)
+            if not comparisons:
+                results.skip(name)
+    results.exit()
+
+
+if __name__ == "__main__":
+    main()
