@@ -1,6 +1,7 @@
 """The built-in engine against llama-server and vLLM, in turn on the same cores and with the same weights."""
 
 import asyncio
+import os
 import random
 import statistics
 import tempfile
@@ -147,6 +148,7 @@ ROWS = {
 def main():
     args = make_parser(__doc__, ROWS, [LLAMA_SERVER, VLLM]).parse_args()
     results = Results(args.results)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start would compile all its modules again
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as resources:
         contenders = Contenders(resources, Path(scratch), LLAMA_SERVER.find(args), VLLM.find(args))
         for name in args.rows:
