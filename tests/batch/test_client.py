@@ -62,7 +62,7 @@ def test_a_request_overrules_the_clients_defaults(server):
             Page("first"),
             namedtuple("Row", "prompt max_tokens")("second", np.int64(4)),
             {"messages": [{"role": "user", "content": "x"}], "temperature": 0, "extra_body": {"top_k": 2}},
-            {"prompt": "raw", "url": "/v1/completions", "stream": True},
+            {"prompt": "raw", "url": "/v1/completions", "stream": True, "image": float("nan")},
         ]
     )
     assert texts == ["FIR", "SECO", "X", "RAW"]
@@ -138,6 +138,7 @@ def test_the_pause_doubles_up_to_its_limit_and_follows_the_headers():
     for done, longest in enumerate([1, 2, 4, 8, 10, 10]):
         assert 0.75 * longest <= retries.pause(done, 503, {}) <= longest
     assert retries.pause(6, 503, {}) is None
+    assert retries.pause(1, 500, {}) and retries.pause(2, 500, {}) is None
     assert retries.pause(0, 429, {"retry-after": "20", "retry-after-ms": "30000"}) == 30
     assert 60 < retries.pause(0, 429, {"retry-after": formatdate(time.time() + 100, usegmt=True)}) <= 100
     assert all(retries.pause(0, 429, {"retry-after": odd}) <= 1 for odd in ("soon", "nan", "-5"))

@@ -53,7 +53,7 @@ def test_a_file_saved_another_way_is_the_same_input(job, server, encoding, endin
 def test_a_bad_line_becomes_an_error_row_and_the_rest_go_on(job, server, monkeypatch):
     monkeypatch.setattr(inputs, "MAX_LINE_CHARACTERS", 30_000)
     bad = [
-        ('{"prompt": "cut', "one whole JSON object"),
+        ('{"prompt": "x", "top_p": NaN}', "at 'NaN}'; write one whole JSON object"),
         ('["prompt"]', "expected one JSON object"),
         ({"text": "x"}, "either prompt or messages"),
         ({"prompt": 5}, "prompt: expected text"),

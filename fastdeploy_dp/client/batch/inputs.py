@@ -146,7 +146,9 @@ def _decode(line: str | None) -> dict[str, Any]:
     except RecursionError:
         raise ValueError("nested too deeply") from None
     except msgspec.DecodeError as error:
-        raise ValueError(f"{error}; write one whole JSON object on each line") from None
+        place = re.search(r"\(byte (\d+)\)", str(error))
+        near = f" at {line.encode()[int(place[1]) :][:20].decode(errors='ignore')!r}" if place else ""
+        raise ValueError(f"{error}{near}; write one whole JSON object on each line") from None
     if not isinstance(fields, dict):
         raise ValueError('expected one JSON object on each line, like {"prompt": "..."}')
     return tidy(fields)

@@ -1,5 +1,6 @@
 """One request, from either form in which users write it to the body that is sent."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,8 +39,12 @@ class Request:
 
 
 def tidy(fields: Mapping[Any, Any]) -> dict[str, Any]:
-    """Null is absent, and the case of a name does not matter."""
-    return {str(name).strip().lower(): value for name, value in fields.items() if value is not None}
+    """Null is absent, as is the NaN of a data frame's empty cell. The case of a name does not matter."""
+    return {
+        str(name).strip().lower(): value
+        for name, value in fields.items()
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
+    }
 
 
 def read_request(fields: Mapping[str, Any]) -> Request:

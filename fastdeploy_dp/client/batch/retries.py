@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 
 MAX_RETRY_AFTER = 3600.0
+# Engines also answer 500 to a request that they will never take, such as one with a damaged image.
+_RETRIES_OF_A_FAULT = 2
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Retries:
         """Seconds to wait after `done` retries, or None to give up. Without a response, `status` is None."""
         asked = _retry_after(headers)
         if done >= self.count or asked > MAX_RETRY_AFTER or not _may_pass(status, headers):
+            return None
+        if status == 500 and done >= _RETRIES_OF_A_FAULT:
             return None
         backoff = min(self.backoff * 2.0 ** min(done, 64), self.max_backoff)
         # Requests that failed together should not all return together.
