@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Pointer, Value, Variable, floats
 from fastdeploy_dp.engine.kernels.cpu.jit import Target
+from fastdeploy_dp.engine.kernels.cpu.lookahead import Lookahead
 from fastdeploy_dp.engine.kernels.cpu.vector_math import exp, fold
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
@@ -48,18 +49,14 @@ class Geometry:
         return self.spec.layers * self.layer_size
 
     @property
-    def score_vectors(self) -> int:
-        """How many blocks' scores the registers hold."""
-        return self.target.accumulators * self.target.lanes // BLOCK_SIZE
-
-    @property
     def tile_heads(self) -> int:
         sharing = self.spec.heads // self.spec.kv_heads
         return max(heads for heads in range(1, 9) if sharing % heads == 0)
 
     @property
     def tile_tokens(self) -> int:
-        return max(1, min(self.score_vectors, self.target.accumulators // 2) // self.tile_heads)
+        vectors_per_row = max(2, BLOCK_SIZE // self.target.lanes)
+        return max(1, self.target.accumulators // vectors_per_row // self.tile_heads)
 
 
 def store_code(geometry: Geometry) -> Code:
@@ -101,47 +98,76 @@ def attention_code(geometry: Geometry) -> Code:
     spec = geometry.spec
     qkv, y, _, cache = code.pointer(), code.pointer(), code.integer(), code.pointer()
     tiles, tables, tile_count = code.pointer("i64"), code.pointer("i64"), code.integer()
-    task = code.task(tile_count * (spec.heads // geometry.tile_heads))
-    # Tiles vary fastest, so one head's keys and values stay in the cache for a whole prompt.
-    entry, head = tiles + task % tile_count * 4, task // tile_count * geometry.tile_heads
-    row, position, table, tokens = (entry[field] for field in range(4))
+    total = tile_count * (spec.heads // geometry.tile_heads)
+    task = code.task(total)
+
+    def look_up(task: Value) -> tuple[Value, Value, Value, _Past]:
+        # Tiles vary fastest, so one head's keys and values stay in the cache for a whole prompt.
+        entry, head = tiles + task % tile_count * 4, task // tile_count * geometry.tile_heads
+        row, position, table, tokens = (entry[field] for field in range(4))
+        keys = cache + head // (spec.heads // spec.kv_heads) * geometry.head_size
+        return row, head, tokens, _Past(geometry, keys, tables + table, position + tokens)
+
+    row, head, tokens, past = look_up(task)
+    *_, upcoming = look_up((task + 1) % total)
     queries = qkv + row * geometry.qkv_width + head * spec.head_dim
-    keys = cache + head // (spec.heads // spec.kv_heads) * geometry.head_size
     result = y + (row * spec.heads + head) * spec.head_dim
     for count in sorted({1, geometry.tile_tokens}):
         with code.when(tokens.equals(count)):
-            _Tile(code, geometry, count, position, keys, tables + table).attend(queries, result)
+            _Tile(code, geometry, count, past).attend(queries, result, upcoming)
     return code
+
+
+class _Past:
+    """One head's keys and values for the first `context` tokens of a sequence."""
+
+    def __init__(self, geometry: Geometry, keys: Pointer, table: Pointer, context: Value) -> None:
+        self._geometry, self._keys, self._table = geometry, keys, table
+        self.context = context
+        self.blocks = (context + (BLOCK_SIZE - 1)) // BLOCK_SIZE
+
+    def keys(self, index: Value) -> Pointer:
+        """Past the end, the last block again: its scores are never used."""
+        return self._keys + self._table[index.at_most(self.blocks - 1)] * self._geometry.block_size
+
+    def values(self, index: Value) -> Pointer:
+        return self.keys(index) + self._geometry.values_offset
 
 
 class _Tile:
     """Writes the code for one size of tile. Its row r is token r // tile_heads, head r % tile_heads."""
 
-    def __init__(
-        self, code: Code, geometry: Geometry, tokens: int, position: Value, keys: Pointer, table: Pointer
-    ) -> None:
-        self._code, self._geometry = code, geometry
-        self._position, self._keys, self._table = position, keys, table
+    def __init__(self, code: Code, geometry: Geometry, tokens: int, past: _Past) -> None:
+        self._code, self._geometry, self._past = code, geometry, past
+        self._position = past.context - tokens
+        # The tiles of a prompt find in the cache what the tile before has read.
+        self._lookahead = Lookahead(code, _SEGMENT_BLOCKS, geometry.spec.head_dim) if tokens == 1 else None
         self._rows = tokens * geometry.tile_heads
         self._dim = geometry.spec.head_dim
-        self._context = position + tokens
-        self._blocks = (self._context + (BLOCK_SIZE - 1)) // BLOCK_SIZE
         self._scores = code.scratch(self._rows * _SEGMENT)
         self._peaks = code.scratch(self._rows)
         self._totals = code.scratch(self._rows * BLOCK_SIZE)
         self._mixed = code.scratch(self._rows * self._dim)
 
-    def attend(self, queries: Pointer, result: Pointer) -> None:
-        code, dim, heads = self._code, self._dim, self._geometry.tile_heads
+    def attend(self, queries: Pointer, result: Pointer, upcoming: _Past) -> None:
+        code, past, dim, heads = self._code, self._past, self._dim, self._geometry.tile_heads
         with code.loop(self._rows) as row:
             self._peaks[row] = code.value(-math.inf, floats(0))
             self._totals[row * BLOCK_SIZE] = code.zeros(BLOCK_SIZE)
             for offset, width in code.strips(dim, self._geometry.target.lanes):
                 self._mixed[row * dim + offset] = code.zeros(width)
-        with code.loop(self._blocks, step=_SEGMENT_BLOCKS) as first:
-            count = (self._blocks - first).at_most(_SEGMENT_BLOCKS)
+        with code.loop(past.blocks, step=_SEGMENT_BLOCKS) as first:
+            count, following = (past.blocks - first).at_most(_SEGMENT_BLOCKS), first + _SEGMENT_BLOCKS
+            # Each phase fetches what the next will read, so that memory never rests.
+            if self._lookahead:
+                self._lookahead.aim(past.values, first)
             self._score(queries, first, count)
             self._soften(first, count)
+            if self._lookahead:
+                with code.when(following < past.blocks):
+                    self._lookahead.aim(past.keys, following)
+                with code.when(following > past.blocks - 1):
+                    self._lookahead.aim(upcoming.keys, code.value(0, first.type))
             self._mix(first, count)
         with code.loop(self._rows) as row:
             total = fold(self._totals.load(row * BLOCK_SIZE, BLOCK_SIZE), Value.__add__)
@@ -149,23 +175,23 @@ class _Tile:
             for offset, width in code.strips(dim, self._geometry.target.lanes):
                 head[offset] = self._mixed.load(row * dim + offset, width) / total
 
-    def _block(self, index: Value) -> Pointer:
-        """Past the end, the last block again: its scores are never used."""
-        return self._keys + self._table[index.at_most(self._blocks - 1)] * self._geometry.block_size
+    def _side_by_side(self, floats_each: int, most: int) -> int:
+        """How many operands of this size the registers hold, each with a sum for every row."""
+        target = self._geometry.target
+        room = target.accumulators * 4 // 3 - 1  # all registers but the one for a row's factor
+        each = (self._rows + 1) * floats_each // target.lanes
+        return max(n for n in (1, 2, 4, 8) if n == 1 or (n <= most and n * each <= room))
 
     def _score(self, queries: Pointer, first: Value, count: Value) -> None:
         code, geometry = self._code, self._geometry
-        together = max(n for n in (1, 2, 4) if n == 1 or n * self._rows <= geometry.score_vectors)
+        together = self._side_by_side(BLOCK_SIZE, most=4)
         with code.loop(count, step=together) as index:
-            blocks = [self._block(first + index + n) for n in range(together)]
-            upcoming = [self._block(first + index + together + n) for n in range(together)]
+            blocks = [self._past.keys(first + index + n) for n in range(together)]
             sums = [[Variable(code.zeros(BLOCK_SIZE)) for _ in blocks] for _ in range(self._rows)]
             with code.loop(self._dim) as d:
                 line = d * BLOCK_SIZE
-                # Blocks lie far apart, so the processor cannot guess what comes next.
-                for block, following in zip(blocks, upcoming, strict=True):
-                    block.prefetch(line + geometry.values_offset)
-                    following.prefetch(line)
+                if self._lookahead:
+                    self._lookahead.fetch(together)
                 keys, column = [block.load(line, BLOCK_SIZE) for block in blocks], queries + d
                 for row in range(self._rows):
                     token, head = divmod(row, geometry.tile_heads)
@@ -184,10 +210,12 @@ class _Tile:
             visible = self._position + row // self._geometry.tile_heads + 1 - first * BLOCK_SIZE
             before = self._peaks[row]
             peaks = Variable(code.value(before, floats(BLOCK_SIZE)))
-            with code.loop(count * BLOCK_SIZE, step=BLOCK_SIZE) as offset:
+            partly_seen = visible.at_least(0) & -BLOCK_SIZE
+            with code.loop(count * BLOCK_SIZE, start=partly_seen, step=BLOCK_SIZE) as offset:
                 seen = code.ramp(BLOCK_SIZE) < (visible - offset).cast("trunc", "i32")
-                scores[offset] = masked = scores.load(offset, BLOCK_SIZE).where(seen, -math.inf)
-                peaks.value = peaks.value.at_least(masked)
+                scores[offset] = scores.load(offset, BLOCK_SIZE).where(seen, -math.inf)
+            with code.loop(count * BLOCK_SIZE, step=BLOCK_SIZE) as offset:
+                peaks.value = peaks.value.at_least(scores.load(offset, BLOCK_SIZE))
             self._peaks[row] = peak = fold(peaks.value, Value.at_least)
             decay = exp(before - peak)
             totals = Variable(self._totals.load(row * BLOCK_SIZE, BLOCK_SIZE) * decay)
@@ -199,20 +227,18 @@ class _Tile:
                 mixed[offset] = mixed.load(offset, width) * decay
 
     def _mix(self, first: Value, count: Value) -> None:
-        code, dim, target = self._code, self._dim, self._geometry.target
-        together = max(n for n in (1, 2, 4, 8) if n == 1 or n * self._rows <= target.accumulators)
-        for offset, width in code.strips(dim, together * target.lanes):
+        code, past, dim, lanes = self._code, self._past, self._dim, self._geometry.target.lanes
+        for offset, width in code.strips(dim, self._side_by_side(lanes, most=8) * lanes):
             mixed = self._mixed + offset
             sums = [Variable(mixed.load(row * dim, width)) for row in range(self._rows)]
             with code.loop(count) as index:
-                values = self._block(first + index) + self._geometry.values_offset + offset
+                values, weights = past.values(first + index) + offset, self._scores + index * BLOCK_SIZE
                 # Slots past the context hold another sequence's values, and 0 times NaN is not 0.
-                with code.loop((self._context - (first + index) * BLOCK_SIZE).at_most(BLOCK_SIZE)) as token:
-                    value, weights = (
-                        values.load(token * dim, width),
-                        self._scores + index * BLOCK_SIZE + token,
-                    )
+                with code.loop((past.context - (first + index) * BLOCK_SIZE).at_most(BLOCK_SIZE)) as token:
+                    if self._lookahead:
+                        self._lookahead.fetch(-(-width // BLOCK_SIZE))
+                    value, column = values.load(token * dim, width), weights + token
                     for row, total in enumerate(sums):
-                        total.add_product(weights[row * _SEGMENT], value)
+                        total.add_product(column[row * _SEGMENT], value)
             for row, total in enumerate(sums):
                 mixed[row * dim] = total.value

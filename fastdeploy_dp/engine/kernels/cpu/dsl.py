@@ -110,6 +110,9 @@ class Value:
         to = Type(element, self.type.lanes)
         return self.code.compute(to, f"{instruction} {self} to {to}")
 
+    def pointer(self, element: str = "float") -> Pointer:
+        return Pointer(self.code, element, self.cast("inttoptr", "ptr").name)
+
     def lane(self, index: int) -> Value:
         return self.code.compute(Type(self.type.element), f"extractelement {self}, i32 {index}")
 
@@ -152,6 +155,9 @@ class Pointer:
         return self.code.compute(
             kind, f"load {kind}, ptr {(self + offset).name}, align {BYTES[self.element]}"
         )
+
+    def address(self) -> Value:
+        return self.code.compute(INDEX, f"ptrtoint ptr {self.name} to i64")
 
     def of(self, element: str) -> Pointer:
         return Pointer(self.code, element, self.name)
@@ -257,7 +263,7 @@ class Code:
         return self._arguments[self._argument_count - 1]
 
     def pointer(self, element: str = "float") -> Pointer:
-        return Pointer(self, element, self.integer().cast("inttoptr", "ptr").name)
+        return self.integer().pointer(element)
 
     def scratch(self, size: int) -> Pointer:
         """Floats on the stack of the thread that runs the kernel."""

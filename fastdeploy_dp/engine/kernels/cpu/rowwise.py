@@ -2,7 +2,7 @@
 
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Value, Variable, floats
 from fastdeploy_dp.engine.kernels.cpu.jit import Target
-from fastdeploy_dp.engine.kernels.cpu.vector_math import exp, fold
+from fastdeploy_dp.engine.kernels.cpu.vector_math import LARGEST_EXPONENT, exp, fold
 
 
 def rms_norm_code(target: Target, width: int, runs: int, size: int, eps: float) -> Code:
@@ -36,7 +36,7 @@ def swiglu_code(target: Target, width: int) -> Code:
     source, result = x + row * (2 * width), y + row * width
     for offset, lanes in code.strips(width, target.lanes):
         gate, up = source.load(offset, lanes), source.load(offset + width, lanes)
-        result[offset] = gate / (exp(gate * -1) + 1) * up
+        result[offset] = gate / (exp((gate * -1).at_most(LARGEST_EXPONENT)) + 1) * up
     return code
 
 

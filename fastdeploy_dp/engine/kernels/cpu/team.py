@@ -35,8 +35,7 @@ def team_code(target: Target) -> Code:
         finished = counters + (index * (threads + 1) + 1) * _LINE_WORDS
 
         def run(task: Value) -> Value:
-            kernel = call[0].cast("inttoptr", "ptr")
-            return code.compute(INDEX, f"call i64 {kernel.name}(ptr {(call + 1).name}, {task})")
+            return code.compute(INDEX, f"call i64 {call[0].pointer().name}(ptr {(call + 1).name}, {task})")
 
         total = run(code.value(-1, INDEX))
         with code.loop(thread + threads, start=thread) as turn:

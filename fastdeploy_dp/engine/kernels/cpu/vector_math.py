@@ -11,18 +11,21 @@ _ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Results below exp(-64) become 0: they add nothing to a sum, and would lead to slow subnormal products.
-_SMALLEST, _LARGEST = -64.0, 88.0
+_SMALLEST = -64.0
+LARGEST_EXPONENT = 88.0
 
 
 def exp(x: Value) -> Value:
-    """As 2**n * exp(rest), with the series for a rest of at most ln(2) / 2. Exactly 1 at 0."""
+    """As 2**n * exp(rest), with the series for a rest of at most ln(2) / 2. Exactly 1 at 0.
+
+    `x` must not be above LARGEST_EXPONENT.
+    """
     code = x.code
-    bounded = x.at_least(_SMALLEST).at_most(_LARGEST)
-    rounded = code.value(_ROUNDER, x.type).plus_product(bounded, math.log2(math.e))
+    rounded = code.value(_ROUNDER, x.type).plus_product(x, math.log2(math.e))
     n = rounded - _ROUNDER
-    rest = bounded.plus_product(n, -_LN2_HIGH).plus_product(n, -_LN2_LOW)
-    series = code.value(1 / math.factorial(7), x.type)
-    for power in reversed(range(7)):
+    rest = x.plus_product(n, -_LN2_HIGH).plus_product(n, -_LN2_LOW)
+    series = code.value(1 / math.factorial(6), x.type)
+    for power in reversed(range(6)):
         series = code.value(1 / math.factorial(power), x.type).plus_product(series, rest)
     two_to_n = ((rounded.cast("bitcast", "i32") + 127) << 23).cast("bitcast", "float")
     return code.value(0, x.type).where(x < _SMALLEST, series * two_to_n)
