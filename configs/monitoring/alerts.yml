@@ -37,7 +37,7 @@ groups:
           description: "See `fastdeploy-dp logs {{ $labels.rank }}`."
 
       - alert: RanksMissing
-        # The ranks of a lost node have no series any more, so RankDown does not see them.
+        # Outside --nnodes, the ranks of a lost launcher have no series any more for RankDown to see.
         expr: >-
           count by (instance) (fastdeploy_dp:rank_ready)
           < max_over_time((count by (instance) (fastdeploy_dp:rank_ready))[1h:1m])
@@ -45,7 +45,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is down to {{ $value }} ranks"
-          description: Unless it was scaled down, `fastdeploy-dp logs launcher` names the node that left.
+          description: Unless it was scaled down, `fastdeploy-dp logs launcher` names the launcher that left.
 
       - alert: RankKeepsCrashing
         expr: increase(fastdeploy_dp:rank_crashes_total[15m]) > 2.5

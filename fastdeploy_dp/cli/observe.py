@@ -97,6 +97,8 @@ async def _find_log(launcher: Launcher, kind: str, index: int) -> tuple[Launcher
         there = ", ".join(map(str, known)) or "none"
         raise OperationError(f"there is no {kind} {index}; this launcher has {there}. See `logs launcher`")
     if kind == "rank" and index not in description.loads:
+        if not members[index].node_id:
+            raise OperationError(f"the launcher of rank {index} has not joined; run `logs` on its machine")
         if not (owner := await find_owner(members[index])):
             raise OperationError(
                 f"rank {index} belongs to the launcher {printable(members[index].node_id)}; "

@@ -64,7 +64,7 @@ def _cells(rank: dict[str, Any], is_own: bool) -> list[object]:
     cells = [
         rank["rank"],
         rank["role"],
-        ("" if is_own else f"{rank['node_id']}:") + _devices(rank["devices"]),
+        ("" if is_own or not rank["node_id"] else f"{rank['node_id']}:") + _devices(rank["devices"]),
         Text(rank["state"], _COLOURS.get(rank["state"], "yellow")),
         f"{rank['load']} ({rank['waiting']} waiting)" if rank["waiting"] else rank["load"],
         None if rate is None else f"{rate:.0f}",

@@ -104,16 +104,17 @@ async def _ask_all() -> tuple[dict[Launcher, control.Description], list[BaseExce
 
 async def find_owner(member: control.Member) -> tuple[Launcher, control.Description, int] | None:
     """The launcher of a rank that has joined a head, if it is on this machine, and its number there."""
-
-    def marks(rank: control.Member) -> tuple[object, ...]:
-        return rank.node_id, rank.devices, rank.pid, rank.restarts
-
     running, _ = await _ask_all()
-    for launcher, description in running.items():
-        for own in description.membership.members:
-            if own.rank in description.loads and marks(own) == marks(member):
-                return launcher, description, own.rank
-    return None
+    alike = [
+        (launcher, description, own.rank)
+        for launcher, description in running.items()
+        for own in description.membership.members
+        if own.rank in description.loads
+        and (own.node_id, own.devices, own.pid) == (member.node_id, member.devices, member.pid)
+    ]
+    # Ranks that are down have no pid, and may share their cores.
+    alike = [match for match in alike if len(alike) == 1 or match[2] == member.rank]
+    return alike[0] if alike else None
 
 
 async def find_launcher(url: str | None = None) -> Launcher:

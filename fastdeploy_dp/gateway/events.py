@@ -52,11 +52,12 @@ class Events:
 
     def _amend(self, old: Member, new: Member) -> None:
         """A crash is announced at once, and the rank's last words are added when it has been cleared away."""
-        if new.crashes == old.crashes and new.last_error and new.last_error != old.last_error:
-            for event in reversed(self.recent):
-                if (event.rank, event.text) == (new.rank, old.last_error):
-                    event.text = new.last_error
-                    return
+        if new.crashes != old.crashes or not new.last_error or new.last_error == old.last_error:
+            return
+        last = next((event for event in reversed(self.recent) if event.rank == new.rank), None)
+        if last and last.text == old.last_error and new.last_error.startswith(last.text):
+            last.text = new.last_error
+        else:
             self._add(new.rank, [("error", new.last_error)])
 
 

@@ -38,6 +38,14 @@ def test_a_crash_is_told_although_the_states_between_were_skipped():
     assert news == [("error", "exited"), ("info", "is ready again")]
 
 
+def test_a_later_trouble_does_not_rewrite_a_crash():
+    news = told_of_rank(
+        {"state": "restarting", "crashes": 1, "last_error": "exited"},
+        {"last_error": "is on node 1, which has gone silent"},
+    )
+    assert news == [("error", "exited"), ("error", "is on node 1, which has gone silent")]
+
+
 def test_a_planned_restart_is_no_error():
     news = told_of_rank({"state": "draining"}, {"state": "restarting"}, {"state": "ready", "restarts": 1})
     assert news == [("info", "is draining"), ("info", "stopped as planned"), ("info", "is ready again")]
