@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import os
+import re
 import socket
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from fastdeploy_dp.ipc.wire import tcp_address
 
 REPORT_INTERVAL = 0.2
 SILENCE_LIMIT = 3.0  # after which the other side counts as gone
+_HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,10 @@ def find_place(cfg: Config) -> tuple[Config, Cluster | None]:
         socket.create_server((own, 0), family=_family(own)).close()
     except OSError as error:
         raise StartupError(f"cannot use {own or head}: {error}; check --head and --advertise-host") from None
+    # The head's name may stand for a proxy, or for where it last ran.
+    hosts = [head or own, *([own] if cfg.advertise_host and cfg.nnodes > 1 else [])]
     cfg = replace(cfg, advertise_host=own)
-    if cfg.node_rank == 0 and (listener := _listen(cfg, head or own, port)):
+    if cfg.node_rank == 0 and (listener := _listen(cfg, hosts, port)):
         return cfg, Cluster(tcp_address(listener.getsockname()[0], port), listener)
     # By name, which ZMQ looks up for each connection: the head may come back at another address.
     return cfg, Cluster(tcp_address(name, port), None)
@@ -73,7 +77,7 @@ def _head_address(cfg: Config, name: str, own: str | None) -> str | None:
     try:
         address = _resolve(name, "--head")
     except _Unknown as error:
-        if can_do_without:
+        if can_do_without and _HOST_NAME.fullmatch(name):
             return None
         raise ConfigError(
             f"{error}; correct it, or give --advertise-host if the name only appears later"
@@ -82,18 +86,19 @@ def _head_address(cfg: Config, name: str, own: str | None) -> str | None:
     return None if can_do_without and _is_loopback(address) and not _is_loopback(own or "") else address
 
 
-def _listen(cfg: Config, host: str, port: int) -> socket.socket | None:
-    """None if that is another launcher's place."""
+def _listen(cfg: Config, hosts: list[str], port: int) -> socket.socket | None:
+    """At the first of these addresses that this host has. None if that is another launcher's place."""
     try:
-        listener = socket.create_server((host, port), family=_family(host))
+        listener = socket.create_server((hosts[0], port), family=_family(hosts[0]))
     except OSError as error:
-        if cfg.nnodes == 1 and cfg.own_ranks != () and error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
+        if error.errno == errno.EADDRNOTAVAIL and hosts[1:]:
+            return _listen(cfg, hosts[1:], port)
+        may_join = cfg.nnodes == 1 and cfg.own_ranks != ()
+        if may_join and error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
             return None
-        remedy = (
-            "run --node-rank 0 on that host alone, and give the others their own" if cfg.nnodes > 1 else ""
-        )
+        remedy = "check --head" + ", and that only that host has --node-rank 0" * (cfg.nnodes > 1)
         raise StartupError(
-            f"cannot listen at {cfg.head}: {os.strerror(error.errno or 0)}; {remedy or 'check --head'}"
+            f"cannot listen at {cfg.head}: {os.strerror(error.errno or 0)}; {remedy}"
         ) from None
     listener.setblocking(False)
     return listener

@@ -101,6 +101,10 @@ class _Supervisor:
         node.log.write(
             f"this launcher is the head; others join it at {cluster.address.removeprefix('tcp://')}"
         )
+        if cfg.nnodes > 1 and ipaddress.ip_address(cluster.listener.getsockname()[0]).is_loopback:
+            node.log.write(
+                "warning: no other host can reach that; give this one's address as --advertise-host"
+            )
         return Head(node, fleet, wire, cluster.address, resources.enter_context(cluster.listener))
 
     async def run(self, stop: StopRequest, contact: Head | HeadLink | None) -> None:

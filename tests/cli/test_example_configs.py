@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-PLAN_ONLY = {"multi_node", "expert_parallel"}
+PLAN_ONLY = {"expert_parallel"}
 EXPECTED = {
     "single_cpu": {"device": ["cpu"]},
     "dp8": {"device": ["cpu"] * 8, "group": list(range(8))},

@@ -1,0 +1,34 @@
+#!/bin/bash
+# One endpoint on all nodes of a job, at port 8000 of the first. Arguments go to each node's launcher.
+#   FD_DP_API_KEY=... sbatch configs/cluster/slurm.sbatch --model Qwen/Qwen3-4B
+#SBATCH --job-name=fastdeploy-dp
+#SBATCH --nodes=2
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=08:00:00
+# The job outlives a node that fails.
+#SBATCH --no-kill
+# Leaves time to drain (--drain-timeout, 120 s) before the limit.
+#SBATCH --signal=TERM@150
+set -euo pipefail
+
+: "${FD_DP_API_KEY:?set it, since every user of the cluster can reach the API}"
+FD_DP_CLUSTER_SECRET=$(openssl rand -hex 32)
+export FD_DP_CLUSTER_SECRET
+mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+
+# Each node is a step of its own, so that the end of one leaves the others running.
+launcher() {
+  local node=$1
+  shift
+  srun --nodes=1 --ntasks=1 --nodelist="${hosts[node]}" --cpu-bind=none \
+    fastdeploy-dp serve --nnodes "${#hosts[@]}" --node-rank "$node" --head "${hosts[0]}:7000" \
+    --host 0.0.0.0 --log-dir "fastdeploy-dp-$SLURM_JOB_ID/node-$node" "$@"
+}
+
+for ((node = 1; node < ${#hosts[@]}; node++)); do
+  launcher "$node" "$@" &
+done
+echo "the API will be at http://${hosts[0]}:8000/v1"
+launcher 0 "$@" # the job ends with the head
