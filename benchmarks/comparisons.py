@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.programs import NoMeasurement
 from benchmarks.rig import Verdicts
 from tests.deployment import ROOT
 
@@ -108,8 +109,13 @@ class Results:
         sides = f"{c.side_text(c.ours)}, against {c.side_text(c.theirs)}"
         self._verdicts.check(c.met, f"{c.row.work}: {c.ratio_text}; target {c.target_text}; {sides}")
 
-    def skip(self, name):
-        self._verdicts.check(False, f"{name}: not run, for lack of its peer")
+    def measure(self, name, compare):
+        """`compare` gives a list of comparisons. A row that fails does not cost the later ones."""
+        try:
+            for comparison in compare():
+                self.add(comparison)
+        except (NoMeasurement, AssertionError) as error:  # the latter from a deployment that did not start
+            self._verdicts.check(False, f"{name}: {error}")
 
     def exit(self):
         self._verdicts.exit()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.programs import Server
+from benchmarks.programs import NoMeasurement, Server
 from benchmarks.rig import REAL_MODEL, deployed
 from fastdeploy_dp.checkpoint.download import fetch_model
 from tests.gguf_file import write_gguf
@@ -80,6 +80,8 @@ class Contenders:
 
     def llama_through_us_and_direct(self, streams):
         """The direct server gets the very command that our rank has."""
+        if not self.llama_server:
+            raise NoMeasurement("llama-server is missing")
         flags = ["--engine", "llama", "--engine-bin", self.llama_server, "--model", self.gguf("f16")]
         flags += ["--dp", 1, "--tp", len(CORES), "--max-num-seqs", streams, "--max-model-len", CONTEXT]
 

@@ -14,7 +14,7 @@ import psutil
 import uvloop
 
 from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_turns
-from benchmarks.programs import VLLM_ROUTER, Server
+from benchmarks.programs import VLLM_ROUTER, NoMeasurement, Server
 from benchmarks.rig import deployed, until
 from fastdeploy_dp.client.reception import Reception
 from fastdeploy_dp.client.streams import StreamClient, first_model
@@ -66,6 +66,8 @@ class Subjects:
 
     @cached_property
     def router(self):
+        if not self._router:
+            raise NoMeasurement("vllm-router is missing")
         command = [self._router, "--worker-urls", *self._paced_servers, "--policy", "round_robin"]
         command += ["--host", "127.0.0.1", "--log-level", "error", "--worker-startup-check-interval", 1]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
@@ -94,7 +96,7 @@ def _processes(deployment, *kinds):
 async def cost_per_token(subject, seconds, doubts):
     """Microseconds, in a steady state: answers end and requests arrive all the time, and that counts too."""
     conversations = replace(REQUEST, seed=random.getrandbits(31)).conversations()
-    receptions = []
+    receptions, failures = [], []
 
     async def user(client):
         length = random.randint(1, REQUEST.output_tokens)  # as if its first answer had begun earlier
@@ -102,8 +104,12 @@ async def cost_per_token(subject, seconds, doubts):
             receptions.append(reception := Reception())
             await client.stream(REQUEST.path, {**next(conversation), "max_tokens": length}, reception)
             if reception.failure or reception.output_tokens != length:
-                raise SystemExit(f"{subject.name}: {reception.failure or 'an answer had the wrong length'}")
+                failures.append(reception.failure or "an answer had the wrong length")
+                return
             length = REQUEST.output_tokens
+
+    def all_are_streaming():
+        return receptions and all(each.arrivals for each in receptions[: subject.streams])
 
     def reading():
         return time.monotonic(), subject.cpu_seconds(), sum(len(each.arrivals) for each in receptions)
@@ -111,7 +117,7 @@ async def cost_per_token(subject, seconds, doubts):
     model = await first_model(subject.url, None)
     async with StreamClient([subject.url], model, api_key=None, patience=120) as client:
         users = [asyncio.create_task(user(client)) for _ in range(subject.streams)]
-        await until(lambda: receptions and all(each.arrivals for each in receptions[: subject.streams]))
+        await until(lambda: failures or all_are_streaming())
         await asyncio.sleep(1)  # for the backlog of that burst to clear
         before = reading()
         await asyncio.sleep(seconds)
@@ -119,11 +125,25 @@ async def cost_per_token(subject, seconds, doubts):
         for task in users:
             task.cancel()
         await asyncio.wait(users)
+    if failures or not tokens:
+        raise NoMeasurement(f"{subject.name}: {failures[0] if failures else 'no token arrived'}")
     await asyncio.sleep(1)  # for the aborts, which the next subject should not share the cores with
     if (rate := tokens / elapsed) < 0.9 * TOKEN_RATE:
         doubts.append(f"{subject.name} passed on only {rate:,.0f} of {TOKEN_RATE:,} tokens a second")
         print(f"  {doubts[-1]}")
     return cpu / tokens * 1e6
+
+
+def compare(name, subjects, rounds, seconds):
+    theirs = subjects.gateway if name == "many-ranks" else subjects.router
+    ours, doubts = getattr(subjects, name.replace("-", "_")), []
+
+    def measure(subject):
+        return uvloop.run(cost_per_token(subject, seconds, doubts))
+
+    print(ROWS[name].work, flush=True)
+    samples = take_turns({each.name: partial(measure, each) for each in (ours, theirs)}, rounds, "µs")
+    return [Comparison(ROWS[name], ours.name, theirs.name, samples, doubts)]
 
 
 def main():
@@ -135,21 +155,10 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     router = VLLM_ROUTER.find(args) if set(args.rows) != {"many-ranks"} else None
 
-    def measure(subject, doubts):
-        return uvloop.run(cost_per_token(subject, args.seconds, doubts))
-
     with ExitStack() as resources:
         subjects = Subjects(resources, router)
         for name in args.rows:
-            if name != "many-ranks" and not router:
-                results.skip(name)
-                continue
-            ours = getattr(subjects, name.replace("-", "_"))
-            theirs = subjects.gateway if name == "many-ranks" else subjects.router
-            doubts = []
-            contenders = {subject.name: partial(measure, subject, doubts) for subject in (ours, theirs)}
-            samples = take_turns(contenders, args.rounds, "µs")
-            results.add(Comparison(ROWS[name], ours.name, theirs.name, samples, doubts))
+            results.measure(name, partial(compare, name, subjects, args.rounds, args.seconds))
     results.exit()
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import start_up
 from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_turns
 from benchmarks.contenders import CORES, MODEL_NAME, Contenders
-from benchmarks.programs import LLAMA_SERVER, VLLM
+from benchmarks.programs import LLAMA_SERVER, VLLM, NoMeasurement
 from fastdeploy_dp.client.bench import run_workload
 from fastdeploy_dp.client.streams import StreamClient
 from fastdeploy_dp.client.workloads import Workload
@@ -50,7 +50,7 @@ async def _wave(urls, workload):
     for each in receptions:
         counts = each.usage and (each.usage.prompt_tokens, each.usage.completion_tokens)
         if each.failure or counts != (workload.prompt_tokens, workload.output_tokens):
-            raise SystemExit(f"a stream from {urls[0]} is no measurement: {each.failure or each.usage}")
+            raise NoMeasurement(f"a stream from {urls[0]} was not as asked: {each.failure or each.usage}")
     return receptions
 
 
@@ -71,7 +71,7 @@ class Trial:
         details = [each.usage.prompt_tokens_details for each in receptions]
         cached = [(each and each.cached_tokens) or 0 for each in details]
         if any((count > work.prompt_tokens * 0.9) != work.from_cache for count in cached):
-            raise SystemExit(f"{self._contender.name} had {cached} prompt tokens cached, against the plan")
+            raise NoMeasurement(f"{self._contender.name} had {cached} prompt tokens cached, against the plan")
         tokens = work.prompt_tokens if work.output_tokens == 1 else work.output_tokens
         return work.streams * tokens / (max(r.ended for r in receptions) - min(r.began for r in receptions))
 
@@ -106,7 +106,7 @@ def race(row, work, ours, theirs, rounds):
 def engines(work, contenders, rounds):
     llamas, vllms = contenders.llamas(work.streams, "f16"), contenders.vllms()
     if not llamas + vllms:
-        return []
+        raise NoMeasurement("both peers are missing")
     row = Row(work.about, "tok/s", work.target)
     comparison = race(row, work, contenders.our_layouts(work.streams), llamas + vllms, rounds)
     absent = [name for name, found in (("llama-server", llamas), ("vLLM", vllms)) if not found]
@@ -115,7 +115,7 @@ def engines(work, contenders, rounds):
 
 def int8(work, contenders, rounds):
     if not (llamas := contenders.llamas(work.streams, "q8_0")):
-        return []
+        raise NoMeasurement("llama-server is missing")
     ours = contenders.our_layouts(work.streams, "--quantization", "int8")
     return [race(Row(f"int8: {work.about}", "tok/s", None), work, ours, llamas, rounds)]
 
@@ -127,14 +127,11 @@ def auto(contenders, rounds):
 
 
 def through_us(contenders, rounds):
-    if not contenders.llama_server:
-        return []
     work = WORKS["streams"]
     ours, direct = contenders.llama_through_us_and_direct(work.streams)
     return [race(Row("llama-server through us, 16 streams", "tok/s", 0.97), work, [ours], [direct], rounds)]
 
 
-# Each gives its comparisons, or none if it lacks its peer.
 ROWS = {
     **{name: partial(engines, work) for name, work in WORKS.items()},
     "auto": auto,
@@ -152,11 +149,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as resources:
         contenders = Contenders(resources, Path(scratch), LLAMA_SERVER.find(args), VLLM.find(args))
         for name in args.rows:
-            comparisons = ROWS[name](contenders, args.rounds)
-            for comparison in comparisons:
-                results.add(comparison)
-            if not comparisons:
-                results.skip(name)
+            results.measure(name, partial(ROWS[name], contenders, args.rounds))
     results.exit()
 
 

@@ -18,6 +18,10 @@ STARTUP_TIMEOUT = 900
 _without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+class NoMeasurement(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Program:
     name: str
@@ -95,7 +99,7 @@ class Server:
             time.sleep(0.1)
         self._output.seek(0)
         last_words = self._output.read()[-3000:].decode(errors="replace")
-        raise SystemExit(f"{last_words}\n{self.process.args[0]} did not get ready; its last output is above")
+        raise NoMeasurement(f"{self.process.args[0]} did not get ready. Its last output:\n{last_words}")
 
     def processes(self):
         with suppress(psutil.NoSuchProcess):

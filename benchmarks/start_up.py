@@ -4,6 +4,7 @@ import tempfile
 import time
 
 from benchmarks.comparisons import Comparison, Row, take_turns
+from benchmarks.programs import NoMeasurement
 from benchmarks.rig import deployed
 
 COLD, WARM = "--dp 8, empty caches", "--dp 8, warm caches"
@@ -17,7 +18,7 @@ RESTART_ROW = Row("Time from a rank's death until it serves again", "s", 1.0, mo
 def start(contenders, rounds):
     """The caches hold repacked weights and compiled kernels; the model is on disk either way."""
     if not contenders.vllm:
-        return []
+        raise NoMeasurement("vLLM is missing")
 
     def ours(cache):
         began = time.monotonic()
