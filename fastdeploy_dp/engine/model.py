@@ -60,6 +60,7 @@ class Model:
         return self._layers(self._kernels.embed("embedding", batch.tokens))
 
     def logits(self, hidden: Tensor, rows: list[int]) -> NDArray[np.float32]:
-        chosen = paddle.index_select(hidden, to_tensor(np.array(rows)))
-        logits: NDArray[np.float32] = self._head(chosen).numpy()
+        if rows != list(range(hidden.shape[0])):
+            hidden = paddle.index_select(hidden, to_tensor(np.array(rows)))
+        logits: NDArray[np.float32] = self._head(hidden).numpy()
         return logits

@@ -5,7 +5,7 @@ For a small model, the interpreter would otherwise take a quarter of a decoding 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from fastdeploy_dp.engine.runtime import Tensor, paddle
 
 # Between two reports of progress, unless one operation alone takes more: about a tenth of a core's second.
 _PRODUCTS_PER_REPORT = 1 << 32
+_LINE_FLOATS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,11 +62,15 @@ class Program:
             result = operation(result)
         self._weights_per_operation = max(1, sum(call.weights for call in calls) // len(operations))
 
-        buffers, self._widths = _share_buffers(calls, source)
-        self._result = buffers[result]
+        self._result_width = result.width
+        buffers, widths = _share_buffers(calls, outside={source, result})
+        # In floats for each row. One tensor holds them all, since Paddle takes long to make each.
+        *self._offsets, self._scratch_width = accumulate((w + -w % _LINE_FLOATS for w in widths), initial=0)
         self._names = list({a for call in calls for a in call.arguments if isinstance(a, str)} - {"rows"})
-        # A run lists its buffers' addresses, then its named numbers, and fills each gap from that list.
-        names = {name: len(self._widths) + n for n, name in enumerate(["rows", *self._names])}
+        # Each run lists the numbers that vary, in this order, and fills the table's gaps from that list.
+        order: list[Argument] = [source, result, "rows", *self._names]
+        places = {argument: place for place, argument in enumerate(order)}
+        places.update((rows, len(order) + buffer) for rows, buffer in buffers.items())
         self._table = np.zeros((len(calls), CALL_WORDS), np.int64)
         gaps = []
         for row, call in enumerate(calls):
@@ -73,35 +78,41 @@ class Program:
                 if isinstance(argument, int):
                     self._table[row, column] = argument
                 else:
-                    filling = names[argument] if isinstance(argument, str) else buffers[argument]
-                    gaps.append((row * CALL_WORDS + column, filling))
+                    gaps.append((row * CALL_WORDS + column, places[argument]))
         self._gaps, self._fillings = np.array(gaps).T.copy()
+        self._scratch_rows = 0
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.shape[0]
-        buffers = [x, *(paddle.empty([rows, width], paddle.float32) for width in self._widths[1:])]
-        numbers = [*(buffer.data_ptr() for buffer in buffers), rows, *map(self._named.get, self._names)]
+        y = paddle.empty([rows, self._result_width], paddle.float32)
+        if rows > self._scratch_rows:
+            self._scratch = paddle.empty([rows, self._scratch_width], paddle.float32)
+            self._scratch_rows = rows
+        scratch = self._scratch.data_ptr() if self._offsets else 0
+        numbers = [x.data_ptr(), y.data_ptr(), rows, *map(self._named.get, self._names)]
+        numbers += (scratch + 4 * rows * offset for offset in self._offsets)
         self._table.put(self._gaps, np.array(numbers)[self._fillings])
         together = max(1, _PRODUCTS_PER_REPORT // (rows * self._weights_per_operation))
         for start, stop in pairwise([*self._starts[::together], len(self._table)]):
             self._team.run(self._table[start:stop])
             self._on_progress()
-        return buffers[self._result]
+        return y
 
 
-def _share_buffers(calls: list[Call], source: Rows) -> tuple[dict[Rows, int], list[int]]:
+def _share_buffers(calls: list[Call], outside: set[Rows]) -> tuple[dict[Rows, int], list[int]]:
     """Each placeholder's buffer, and each buffer's width. Reused memory is still in the processor's cache."""
     last_use = {a: call for call in calls for a in call.arguments if isinstance(a, Rows)}
-    buffers, widths = {source: 0}, [source.width]
+    buffers: dict[Rows, int] = {}
+    widths: list[int] = []
     free: list[int] = []
     for call in calls:
-        used = dict.fromkeys(a for a in call.arguments if isinstance(a, Rows))
-        for rows in used:
-            if rows not in buffers:
-                buffers[rows] = next((n for n in reversed(free) if widths[n] == rows.width), len(widths))
-                if buffers[rows] in free:
-                    free.remove(buffers[rows])
-                else:
-                    widths.append(rows.width)
-        free += (buffers[rows] for rows in used if last_use[rows] is call and rows is not source)
+        used = dict.fromkeys(a for a in call.arguments if isinstance(a, Rows) and a not in outside)
+        for rows in (rows for rows in used if rows not in buffers):
+            if fitting := [buffer for buffer in free if widths[buffer] == rows.width]:
+                buffers[rows] = fitting[-1]
+                free.remove(fitting[-1])
+            else:
+                buffers[rows] = len(widths)
+                widths.append(rows.width)
+        free += (buffers[rows] for rows in used if last_use[rows] is call)
     return buffers, widths
