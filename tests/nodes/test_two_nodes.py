@@ -1,13 +1,19 @@
-"""One deployment on two hosts. Each test leaves it whole for the next."""
+"""One deployment on two hosts. Each test but the last leaves it as it was."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import msgspec
 import pytest
 import requests
+import zmq
 
-from tests.deployment import wait_for
+from fastdeploy_dp.ipc.control import Member, Membership
+from fastdeploy_dp.ipc.joining import Layout, Report
+from fastdeploy_dp.ipc.messages import AdapterCall, Adapters
+from fastdeploy_dp.ipc.wire import Wire
+from tests.deployment import PATIENCE, wait_for
 from tests.hosts import inside, ip, two_hosts
 from tests.tiny_models import write_tiny_model
 
@@ -60,8 +66,8 @@ def nodes(started):
 
 
 @contextmanager
-def load(head, *allowed):
-    """Keeps streams running, each of which must give one of the allowed answers."""
+def load(head, expected):
+    """Keeps three streams running, each of which must give that answer."""
     done, answers = threading.Event(), []
 
     def client():
@@ -72,12 +78,12 @@ def load(head, *allowed):
         clients = [pool.submit(client) for _ in range(3)]
         try:
             wait_for(lambda: answers)
-            yield answers
+            yield
         finally:
             done.set()
     for each in clients:
         each.result()
-    assert not allowed or all(answer in allowed for answer in answers)
+    assert all(answer == expected for answer in answers)
 
 
 def test_nodes_that_start_in_any_order_make_one_endpoint(nodes):
@@ -90,7 +96,7 @@ def test_nodes_that_start_in_any_order_make_one_endpoint(nodes):
     assert [nodes.probe(node, "/health") for node in (0, 1)] == [200, 200]
 
 
-def test_a_node_that_does_not_fit_is_refused_with_the_reason(nodes, tmp_path):
+def test_a_node_that_does_not_fit_is_refused_with_the_reason(nodes):
     before = nodes.head.ranks()[1]["pid"]
     for stranger, reason in [
         (nodes.start(1, "--dp", 4, probes=False), "the head has --dp 2, but this launcher has 4"),
@@ -136,16 +142,40 @@ def test_a_killed_node_fails_no_request_and_only_the_same_model_takes_its_place(
     stranger = nodes.start(1, model=write_tiny_model(tmp_path / "other", seed=7))
     assert stranger.wait_exit() == 2 and "same --model" in stranger.output
     assert "same --model" in head.ranks()[1]["last_error"]
-    nodes.worker = nodes.start(1).wait_ready()
+
+    # The next one can reach the head, but names an address to which the head has no way yet.
+    ip(f"-n {nodes.hosts[1]} addr add 10.78.0.2/32 dev lo")
+    nodes.worker = nodes.start(1, "--advertise-host", "10.78.0.2")
+    wait_for(lambda: "cannot be reached from the head at 10.78.0.2:" in str(head.ranks()[1]["last_error"]))
+    assert [head.stream(**BODY).rank for _ in range(2)] == [0, 0]
+    ip(f"-n {nodes.hosts[0]} route add 10.78.0.2 via 10.77.0.2")
     assert head.wait_healed()[1]["restarts"] == restarts + 1
 
 
-def test_a_node_keeps_its_model_while_the_head_restarts(nodes):
+def bring_adapter(head, name):
+    """Joins and leaves as a launcher that knows of an adapter. The built-in engine cannot load one."""
+    member = Member(0, "mixed", "starting", (), 0, None, 0, 0, None, None, "", 0)
+    models, adapters = {head.ranks()[0]["model_version"]: ""}, Adapters(1, {name: AdapterCall("/", "{}")})
+    membership = Membership(1, "starting", [member], [], [], models, None, adapters)
+    wire = Wire(SECRET)
+    with wire.connect(zmq.DEALER, "tcp://10.77.0.1:7000", {zmq.RCVTIMEO: PATIENCE * 1000}) as link:
+        for farewell in (None, ""):
+            report = Report("visitor", Layout("paddle", 1, 1, 0, 1, None), membership, farewell=farewell)
+            link.send(msgspec.json.encode(report))
+            link.recv()
+    wire.close()
+
+
+def test_a_node_keeps_its_model_and_the_adapters_while_the_head_restarts(nodes):
+    bring_adapter(nodes.head, "pirate")
+    # What the node is told with a command, it has been told after the adapter.
+    assert nodes.head.command("role", 1, "mixed").stdout == "rank 1 is now mixed\n"
     expected, pid = nodes.head.stream(**BODY).whole(), nodes.head.ranks()[1]["pid"]
     nodes.head.process.kill()
     wait_for(lambda: not nodes.head.processes())
     nodes.head = nodes.start(0).wait_ready()
     assert nodes.head.ranks()[1]["pid"] == pid
+    assert "pirate" in [model["id"] for model in nodes.head.get("/v1/models").json()["data"]]
     streams = [nodes.head.stream(**BODY) for _ in range(2)]
     assert {stream.rank: stream.whole() for stream in streams} == {0: expected, 1: expected}
 
