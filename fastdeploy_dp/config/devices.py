@@ -1,5 +1,6 @@
 """Decides which of a machine's devices the ranks are laid out on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fastdeploy_dp.config.settings import Config
@@ -9,6 +10,14 @@ GPU_PADDLE_HINT = (
     "to use them, run `pip uninstall paddlepaddle` in this environment "
     "and install the paddlepaddle-gpu build for your CUDA version"
 )
+
+# Kunlun, Gaudi and MetaX devices, which FastDeploy supports, each have a variable of their own.
+_OTHER_DEVICE_VARIABLES = ("XPU_VISIBLE_DEVICES", "HPU_VISIBLE_DEVICES", "MACA_VISIBLE_DEVICES")
+
+
+def device_variable(environ: Mapping[str, str]) -> str:
+    """The variable that lists this machine's accelerators."""
+    return next((name for name in _OTHER_DEVICE_VARIABLES if environ.get(name)), "CUDA_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Devices:
-    kind: str  # cpu or gpu
+    kind: str  # cpu, gpu or attached
     ids: tuple[str, ...]  # empty in a dry run that assumes enough
     notice: str | None = None
 
@@ -34,6 +43,8 @@ def choose_devices(cfg: Config, host: Host, *, dry_run: bool = False) -> Devices
     """A dry run may be planning for another machine, so it accepts accelerators that are not here."""
     if len(set(cfg.device_ids)) < len(cfg.device_ids):
         raise ConfigError("--device-ids names a device twice; to put ranks on one, use --share-devices")
+    if cfg.attach:
+        return Devices("attached", ())
     if cfg.device == "cpu":
         return _cores(cfg, host)
     if host.accelerators and (host.paddle_has_gpu or cfg.engine != "paddle"):
@@ -42,7 +53,8 @@ def choose_devices(cfg: Config, host: Host, *, dry_run: bool = False) -> Devices
         ids = _among(cfg.device_ids, host.accelerators, "visible accelerators")
         return Devices("gpu", ids, f"planned on GPUs that this PaddlePaddle cannot use; {GPU_PADDLE_HINT}")
     if dry_run and _needs_accelerators(cfg, host):
-        return Devices("gpu", cfg.device_ids, "no accelerator is visible here; the plan assumes enough")
+        notice = "no accelerator is visible here; the plan assumes enough (--device cpu plans for cores)"
+        return Devices("gpu", cfg.device_ids, notice)
     unused = f"this PaddlePaddle cannot use the {len(host.accelerators)} visible GPUs; {GPU_PADDLE_HINT}"
     if cfg.device == "gpu":
         absent = "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
@@ -53,7 +65,7 @@ def choose_devices(cfg: Config, host: Host, *, dry_run: bool = False) -> Devices
 def _needs_accelerators(cfg: Config, host: Host) -> bool:
     widest = max([cfg.tp, *(role.tp or 1 for role in (cfg.prefill, cfg.decode) if role)])
     on_these_cores = set(cfg.device_ids) <= set(host.cores) and widest <= host.core_quota
-    return cfg.device == "gpu" or cfg.engine != "paddle" or not on_these_cores
+    return cfg.device == "gpu" or cfg.engine not in ("paddle", "llama") or not on_these_cores
 
 
 def _cores(cfg: Config, host: Host, notice: str | None = None) -> Devices:

@@ -11,6 +11,7 @@ from fastdeploy_dp.errors import ConfigError
 
 # What `--dp auto` sets aside for a CPU rank: its own heap and a modest KV cache. Weights are shared.
 AUTO_RANK_BYTES = 1 << 30
+AUTO_REPLICA_BYTES = 6 << 30  # for an engine that loads a copy of its own
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class RankPlan:
     local_rank: int
     group: int
     role: str
-    device: str
+    device: str  # cpu, gpu or attached
     devices: tuple[str, ...]
     pinned: bool  # whether a CPU rank is held to its cores
     rdma_comm_ports: tuple[int, ...] | None
@@ -29,6 +30,10 @@ class RankPlan:
     engine_worker_queue_port: int | None
     cache_queue_port: int | None
     node_id: str
+    group_size: int = 1  # on all nodes
+    group_rank: int = 0
+    engine_port: int | None = None  # of an external engine's HTTP server
+    group_port: int | None = None  # at which the engines of a group find each other
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,8 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
     shapes = _local_shapes(cfg, host, devices)
     widths = [tp for _, tp in shapes]
     ids = devices.ids or tuple(map(str, range(sum(widths))))
-    if widths:
+    if widths and not cfg.attach:
         _check_fit(cfg, host, devices.kind, len(ids), widths)
-    group_size = _group_size(cfg, len(shapes) * cfg.nnodes)
     # Pinning a part of the machine unasked would put every deployment on the same first cores.
     pinned = devices.kind == "cpu" and (bool(cfg.device_ids) or sum(widths) == len(host.cores))
 
@@ -72,20 +76,23 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
     for local, ((role, tp), start) in enumerate(zip(shapes, accumulate(widths, initial=0), strict=False)):
         rank = cfg.own_ranks[local] if cfg.own_ranks else cfg.node_rank * len(shapes) + local
         split = role != "mixed"
+        group, group_rank, group_size = _group_of(cfg, rank, len(shapes) * cfg.nnodes)
         ranks.append(
             RankPlan(
                 rank=rank,
                 local_rank=local,
-                group=rank // group_size,
+                group=group,
                 role=role,
                 device=devices.kind,
-                devices=tuple(ids[(start + i) % len(ids)] for i in range(tp)),
+                devices=tuple(ids[(start + i) % len(ids)] for i in range(0 if cfg.attach else tp)),
                 pinned=pinned,
                 rdma_comm_ports=_rdma_slice(cfg, start, tp, sum(widths)) if split else None,
                 pd_comm_port=_pd_port(cfg, local, len(shapes)) if split else None,
                 engine_worker_queue_port=_entry(cfg, "engine_worker_queue_port", local, len(shapes)),
                 cache_queue_port=_entry(cfg, "cache_queue_port", local, len(shapes)),
                 node_id=f"{host.name}-{cfg.port}" + (f"_{rank}" if cfg.scheduler_name == "splitwise" else ""),
+                group_size=group_size,
+                group_rank=group_rank,
             )
         )
     per_rank = bool(cfg.ports) or cfg.multi_api_server
@@ -114,6 +121,11 @@ def _local_shapes(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, 
     else:
         total = _auto_ranks(cfg, host, devices) * cfg.nnodes if cfg.dp == "auto" else cfg.dp
         shapes = [(cfg.splitwise_role, cfg.tp)] * total
+    if cfg.attach and (total != len(cfg.attach) or cfg.nnodes > 1):
+        raise ConfigError(
+            f"--attach makes one rank of each of its {len(cfg.attach)} servers, on one node, "
+            f"but the layout has {total}; drop --dp and --nnodes, or list other servers"
+        )
     if total > MAX_RANKS:
         raise ConfigError(f"the layout has {total} ranks; a deployment holds at most {MAX_RANKS}")
     if total % cfg.nnodes:
@@ -125,11 +137,12 @@ def _local_shapes(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, 
 
 
 def _auto_ranks(cfg: Config, host: Host, devices: Devices) -> int:
-    if cfg.ports:
-        return len(cfg.ports)
+    if cfg.attach or cfg.ports:
+        return len(cfg.attach or cfg.ports)
     count = len(devices.ids) // cfg.tp
     if devices.kind == "cpu":
-        count = min(count, host.free_memory // AUTO_RANK_BYTES)
+        each = AUTO_RANK_BYTES if cfg.engine in ("paddle", "llama") else AUTO_REPLICA_BYTES
+        count = min(count, host.free_memory // each)
     return max(count, 1)
 
 
@@ -146,6 +159,17 @@ def _check_fit(cfg: Config, host: Host, kind: str, count: int, widths: list[int]
             f"{len(widths)} ranks need {sum(widths)} devices on this node, but there are {count}; "
             "lower --dp or --tp, or pass --share-devices"
         )
+
+
+def _group_of(cfg: Config, rank: int, total: int) -> tuple[int, int, int]:
+    """The rank's group, its place in that, and the group's size. Experts are never shared between roles."""
+    earlier_groups = 0
+    if cfg.enable_expert_parallel and cfg.prefill and cfg.decode:
+        total = cfg.prefill.dp
+        if rank >= total:
+            earlier_groups, rank, total = total // _group_size(cfg, total), rank - total, cfg.decode.dp
+    size = _group_size(cfg, total)
+    return earlier_groups + rank // size, rank % size, size
 
 
 def _group_size(cfg: Config, total: int) -> int:

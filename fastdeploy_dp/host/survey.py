@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from fastdeploy_dp.config.devices import Host
+from fastdeploy_dp.config.devices import Host, device_variable
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host.paddle_build import paddle_has_gpu
 
@@ -34,7 +34,7 @@ def free_memory() -> int:
 
 
 def _accelerators() -> tuple[str, ...]:
-    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+    inherited = os.environ.get(device_variable(os.environ))
     if inherited is None:
         return _query_gpus()
     ids = (part.strip() for part in inherited.split(","))

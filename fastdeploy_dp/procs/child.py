@@ -13,7 +13,7 @@ from pathlib import Path
 from fastdeploy_dp.procs import keeper
 from fastdeploy_dp.procs.interpreter import python_command
 from fastdeploy_dp.procs.lines import LineReader
-from fastdeploy_dp.procs.orphans import RUN_MARK, Orphanage
+from fastdeploy_dp.procs.orphans import RUN_MARK, Orphanage, settle_notes
 
 KILL_TIMEOUT = 10.0  # a process inside a wedged GPU driver can outlast SIGKILL
 
@@ -43,6 +43,7 @@ class Child:
         self.killed = False  # by SIGKILL, which comes from outside
         self.gone = False  # with all its descendants
         self._orphanage = orphanage
+        self._run_folder = run_folder
         self._on_change = on_change
         self._unsent = b""
         self._newest = b""
@@ -92,7 +93,7 @@ class Child:
 
     def _died(self, code: int) -> None:
         self.killed = code == -signal.SIGKILL
-        self.ending = f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
+        self.ending = describe_exit(code)
         self._on_change()
 
     async def _clean_up(self, keeper_ended: asyncio.Event) -> None:
@@ -103,6 +104,7 @@ class Child:
             self._died(-signal.SIGKILL)  # the kernel's doing, once the keeper is dead
         if code:
             await self._orphanage.end_all()
+            settle_notes(self._run_folder, self._keeper.pid)
         for reader in self._readers:
             reader.finish()
         asyncio.get_running_loop().remove_writer(self._channel.fileno())
@@ -141,6 +143,10 @@ class Child:
             self.send_signal(number)
             await asyncio.wait([self._cleanup], timeout=patience)
         return self.gone
+
+
+def describe_exit(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
 
 
 def _signal_name(number: int) -> str:

@@ -5,11 +5,19 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+_ROOT = Path(__file__).resolve().parents[2]
+
 
 def python_command(module: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     """Runs `module` from this copy of the package, whatever the working directory holds."""
-    root = Path(__file__).resolve().parents[2]
     env = {**env, "PYTHONUNBUFFERED": "1"}
-    if root.name not in ("site-packages", "dist-packages"):
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), env.get("PYTHONPATH")]))
+    if _ROOT.name not in ("site-packages", "dist-packages"):
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), env.get("PYTHONPATH")]))
     return [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), "-m", module], env
+
+
+def without_own_path(env: Mapping[str, str]) -> dict[str, str]:
+    """Undoes that, for a program of another environment."""
+    first, _, rest = env.get("PYTHONPATH", "").partition(os.pathsep)
+    others = {name: value for name, value in env.items() if name != "PYTHONPATH"}
+    return dict(env) if first != str(_ROOT) else others | ({"PYTHONPATH": rest} if rest else {})

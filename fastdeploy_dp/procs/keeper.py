@@ -6,6 +6,7 @@ Run as a script with the standard library only, which keeps it to a few megabyte
     keeper.py LIFELINE_FD RUN_FOLDER COMMAND...
 
 On the lifeline it reports `pid N` and `exit CODE`, and each byte that it reads is a signal for the child.
+The child may list files in the keeper's notes, to be removed when its tree has ended.
 """
 
 import ctypes
@@ -37,6 +38,29 @@ def own_children() -> list[int]:
             if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
                 children.append(int(entry))
     return children
+
+
+def notes_path(run_folder: object, keeper: int | str) -> str:
+    return f"{run_folder}/keeper-{keeper}.notes"
+
+
+def remove_noted(notes: str) -> None:
+    """Each line has an inode and a path, so a newer file of the same name is spared."""
+    for line in notes.splitlines():
+        inode, _, path = line.partition(" ")
+        with suppress(OSError):
+            if str(os.lstat(path).st_ino) != inode:
+                continue
+            if os.path.isdir(path):
+                _remove_folder(path)
+            else:
+                os.unlink(path)
+
+
+def _remove_folder(path: str) -> None:
+    import shutil  # late, since it costs a megabyte
+
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def _spawn(command: list[str]) -> int:
@@ -105,16 +129,19 @@ def main(lifeline: int, run_folder: str, command: list[str]) -> None:
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
 
-    child = _spawn(command)
-    _report(lifeline, f"pid {child}")
-    _watch(child, lifeline, wakeup)
-    _end_tree()
+    # Held open, since another keeper may remove the run folder first.
+    with open(notes_path(run_folder, os.getpid()), "w+") as notes:
+        child = _spawn(command)
+        _report(lifeline, f"pid {child}")
+        _watch(child, lifeline, wakeup)
+        _end_tree()
+        remove_noted(notes.read())
+    with suppress(OSError):
+        os.unlink(notes.name)
     while orders := _orders(lifeline):
         pass
     if orders is None:
-        import shutil
-
-        shutil.rmtree(run_folder, ignore_errors=True)
+        _remove_folder(run_folder)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from fastdeploy_dp.procs.keeper import adopt_orphans, own_children
+from fastdeploy_dp.procs.keeper import adopt_orphans, notes_path, own_children, remove_noted
 
 # In the environment of all that a deployment starts; its value is the run folder.
 RUN_MARK = "FASTDEPLOY_DP_RUN"
@@ -38,6 +38,14 @@ class Orphanage:
         return pid not in self.keepers and os.getsid(pid) not in self._foreign_sessions
 
 
+def settle_notes(run_folder: Path, keeper: int | str = "*") -> None:
+    """Removes the files that a killed keeper would have."""
+    for notes in run_folder.glob(Path(notes_path(run_folder, keeper)).name):
+        with suppress(OSError):
+            remove_noted(notes.read_text())
+            notes.unlink()
+
+
 def end_marked(run_folder: Path) -> int:
     """Kills the survivors of a deployment whose launcher and keepers all died. Returns how many."""
     ended = 0
@@ -47,4 +55,5 @@ def end_marked(run_folder: Path) -> int:
             if ours and process.environ().get(RUN_MARK) == str(run_folder):
                 process.kill()  # psutil checks the start time, so a reused pid is spared
                 ended += 1
+    settle_notes(run_folder)
     return ended

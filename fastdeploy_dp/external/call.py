@@ -1,0 +1,143 @@
+"""Carries one attempt at a request to the engine, and its answer back."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import aiohttp
+import msgspec
+
+from fastdeploy_dp.external.adapters import AdapterSet
+from fastdeploy_dp.external.continuation import Continuation
+from fastdeploy_dp.external.dialect import Json
+from fastdeploy_dp.external.plain_text import can_continue
+from fastdeploy_dp.external.server import UNREACHABLE, Refused, Server, describe
+from fastdeploy_dp.external.streams import Interrupted, Stream, TrackedStream, ending
+from fastdeploy_dp.ipc.relay import CHAT, COMPLETIONS, UNLOAD_ADAPTER, Failure, Item, Prefilled, Relay, Whole
+from fastdeploy_dp.ipc.wire import MAX_MESSAGE_BYTES
+
+MAX_ANSWER_BYTES = MAX_MESSAGE_BYTES - (1 << 20)
+# What reading an answer of an unexpected shape raises.
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, LookupError, TypeError, AttributeError)
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+
+
+class _Summary(msgspec.Struct):
+    choices: list[_Choice] = []
+    usage: Json | None = None
+
+
+class Call:
+    def __init__(self, order: Relay, server: Server, emit: Callable[[Item], None], *, relay_only: bool) -> None:
+        self._order = order
+        self._server = server
+        self._emit = emit
+        self._relay_only = relay_only
+        self._stream: Stream | None = None
+        is_json = order.body and order.headers.get("content-type") == "application/json"
+        self._body = msgspec.json.decode(order.body, type=Json) if is_json else {}
+        self._added: Json = {}
+
+    @property
+    def is_flex(self) -> bool:
+        return self._body.get("service_tier") == "flex"
+
+    @property
+    def is_queued(self) -> bool:
+        """As far as can be told: an answer that is not streamed shows nothing until it is whole."""
+        return self._body.get("stream") is True and not (self._stream and self._stream.events)
+
+    async def run(self, adapters: AdapterSet) -> Failure | None:
+        key, dialect = self._order.key, self._server.dialect
+        try:
+            await self._choose_model(adapters)
+            await self._carry()
+        except Refused as refusal:
+            status = dialect.client_status(refusal.status, refusal.body)
+            answer = Whole(key, status or max(refusal.status, 400), refusal.content_type, refusal.body)
+            if not status and refusal.status < 400:  # FastDeploy says 304 while it has no weights
+                answer.status = 503
+            return Failure(key, f"{dialect.title} answered {refusal}", status is not None, answer)
+        except (Interrupted, *UNREACHABLE, *_MALFORMED) as error:
+            if not (self._stream and self._stream.is_complete):
+                return Failure(key, f"{dialect.title} broke off its answer: {describe(error)}", False, None)
+        return None
+
+    async def _choose_model(self, adapters: AdapterSet) -> None:
+        """The API server has checked the name, but it may be one that the engine does not know."""
+        name = self._body.get("model")
+        if name in adapters.wanted.calls or self._order.path == UNLOAD_ADAPTER:
+            await adapters.catch_up()
+            if name and not adapters.has(name):
+                raise Interrupted(f"it could not load the adapter {name!r}")
+        elif name and name not in self._server.models:
+            self._added["model"] = self._server.models[0]
+
+    async def _carry(self) -> None:
+        order, server, dialect = self._order, self._server, self._server.dialect
+        if order.registrations:
+            prefill, decode = (msgspec.json.decode(text) for text in order.registrations)
+            self._added |= dialect.pair_fields(order.headers["x-request-id"], prefill, decode)
+        elif order.added_fields:
+            self._added |= msgspec.json.decode(order.added_fields)
+        if order.is_prefill_leg and not order.registrations:
+            path, body = order.path, dialect.prefill_body(self._body | self._added)
+        elif order.trail:
+            self._stream = Continuation(order.key, dialect, self._pass_on, self._body, order.trail)
+            if (request := await self._stream.request(server)) is None:
+                return self._end_leg({})
+            path, body = COMPLETIONS, request | self._added
+        else:
+            self._stream = self._first_stream()
+            path, body = order.path, self._body | self._added if self._added else None
+        data = order.body if body is None else msgspec.json.encode(body)
+        async with await server.open(order.method, path, data, order.headers) as response:
+            if self._stream and response.content_type == "text/event-stream":
+                return await self._follow(self._stream, response)
+            return await self._take_whole(response)
+
+    def _first_stream(self) -> Stream:
+        order, dialect = self._order, self._server.dialect
+        generates = order.path in (CHAT, COMPLETIONS)
+        if self._relay_only or not generates or not can_continue(self._body, dialect):
+            return Stream(order.key, dialect, self._pass_on, has_choices=generates)
+        self._added |= dialect.id_fields
+        asked = all(self._body.get(name) for name in dialect.id_fields)
+        return TrackedStream(order.key, dialect, self._pass_on, keeps_ids=asked)
+
+    async def _follow(self, stream: Stream, response: aiohttp.ClientResponse) -> None:
+        while not stream.is_complete:
+            events = stream.events
+            if data := await response.content.readany():
+                stream.feed(data)
+            else:
+                stream.close()
+            self._server.signs_of_life += stream.events - events
+        self._end_leg({})
+
+    async def _take_whole(self, response: aiohttp.ClientResponse) -> None:
+        key, body = self._order.key, await response.read()
+        self._server.signs_of_life += 1
+        if self._order.is_prefill_leg:
+            return self._end_leg(msgspec.json.decode(body))
+        if len(body) > MAX_ANSWER_BYTES:
+            raise Refused(413, b"the answer is over %d bytes; ask for less" % MAX_ANSWER_BYTES, "text/plain")
+        summary = _Summary()
+        with suppress(*_MALFORMED):
+            summary = msgspec.json.decode(body, type=_Summary)
+        reason = summary.choices[0].finish_reason if summary.choices else None
+        if reason == "abort":
+            raise Interrupted("the engine aborted the request")
+        self._emit(Whole(key, response.status, response.headers.get("content-type", "text/plain"), body))
+        return self._emit(ending(key, reason, summary.usage))
+
+    def _pass_on(self, item: Item) -> None:
+        if not self._order.is_prefill_leg:  # whose own answer the client never sees
+            self._emit(item)
+
+    def _end_leg(self, answer: Json) -> None:
+        if self._order.is_prefill_leg:
+            fields = {} if self._order.registrations else self._server.dialect.decode_fields(answer)
+            self._emit(Prefilled(self._order.key, msgspec.json.encode(fields)))
