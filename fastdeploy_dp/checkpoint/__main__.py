@@ -1,6 +1,6 @@
 """Fetches and checks a model in a process of its own, which Ctrl-C can end at any moment.
 
-Reads [model, revision] as JSON on standard input, and writes [exit code, folder or reason] to the
+Reads [engine, model, revision] as JSON on standard input, and writes [exit code, folder or reason] to the
 descriptor that its argument names.
 """
 
@@ -10,14 +10,19 @@ import sys
 
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.checkpoint.download import fetch_model
+from fastdeploy_dp.checkpoint.for_engine import fetch_for_engine
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.errors import UserError
 
+engine, model, revision = json.load(sys.stdin)
 try:
-    folder = fetch_model(*json.load(sys.stdin))
-    for check in (read_spec, weight_files, Tokenizer, ChatTemplate):
-        check(folder)
+    if engine == "paddle":
+        folder = fetch_model(model, revision)
+        for check in (read_spec, weight_files, Tokenizer, ChatTemplate):
+            check(folder)
+    else:
+        folder = fetch_for_engine(engine, model, revision)
     result = 0, str(folder)
 except UserError as error:
     result = error.exit_code, str(error)

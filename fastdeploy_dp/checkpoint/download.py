@@ -2,7 +2,9 @@
 
 import shutil
 import sys
+from collections.abc import Callable
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
@@ -26,16 +28,21 @@ def local_folder(model: str) -> Path | None:
 
 def fetch_model(model: str, revision: str) -> Path:
     """The folder of one fixed snapshot, downloaded if need be. Raises ConfigError or StartupError."""
-    return local_folder(model) or _from_hub(model, revision)
+    return local_folder(model) or ask_hub(
+        model, revision, partial(_download, model, revision), partial(_from_cache, model, revision)
+    )
 
 
-def _from_hub(model: str, revision: str) -> Path:
+def ask_hub(
+    model: str, revision: str, download: Callable[[], Path], from_cache: Callable[[str], Path]
+) -> Path:
+    """Without the hub it calls `from_cache`, with the reason."""
     from huggingface_hub import constants, errors
 
     if constants.HF_HUB_OFFLINE:
-        return _from_cache(model, revision, "HF_HUB_OFFLINE is set; unset it for one start")
+        return from_cache("HF_HUB_OFFLINE is set; unset it for one start")
     try:
-        return _download(model, revision)
+        return download()
     except errors.GatedRepoError:
         raise StartupError(f"{model} is gated; accept its terms on the hub and set HF_TOKEN") from None
     except errors.RevisionNotFoundError:
@@ -48,7 +55,7 @@ def _from_hub(model: str, revision: str) -> Path:
         raise
     except Exception as error:  # each version of the hub client raises its own HTTP library's errors
         cause = str(error).strip().partition("\n")[0]
-        return _from_cache(model, revision, f"the download failed ({cause}); check the name and the network")
+        return from_cache(f"the download failed ({cause}); check the name and the network")
 
 
 def _download(model: str, revision: str) -> Path:

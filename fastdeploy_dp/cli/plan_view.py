@@ -1,39 +1,64 @@
 """A plan as a table for people, or as JSON for programs."""
 
 import json
-import math
-import re
-from collections.abc import Mapping
+import shlex
 from dataclasses import asdict
 
 from fastdeploy_dp.cli.tables import print_table
 from fastdeploy_dp.config.plan import Plan, RankPlan
+from fastdeploy_dp.config.secrecy import masked, masked_command, masked_value
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import split_address
-
-MASK = "***"
-_SECRET_NAME = re.compile(r"passw|secret|credential|authorization|(token|key)s?$", re.IGNORECASE)
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+from fastdeploy_dp.external.engines import preview
+from fastdeploy_dp.external.slot import Launch
 
 
 def plan_json(cfg: Config, plan: Plan) -> str:
-    passed_on = {} if cfg.engine == "paddle" else {"engine_options": _masked(cfg.engine_options)}
-    return json.dumps({"ranks": [asdict(rank) | passed_on for rank in plan.ranks]}, indent=2)
+    ranks = [asdict(rank) for rank in plan.ranks]
+    for rank, url in zip(ranks, cfg.attach, strict=False):
+        rank["url"] = url
+    for rank, launch in zip(ranks, _launches(cfg, plan), strict=False):
+        rank |= {"command": launch.command, "env": launch.env, "unset": launch.unset}
+        rank["engine_options"] = masked(cfg.engine_options)
+    return json.dumps({"ranks": ranks}, indent=2)
+
+
+def _launches(cfg: Config, plan: Plan) -> list[Launch]:
+    """Without secrets. Raises ConfigError."""
+    launches = preview(cfg, plan) if cfg.is_external and not cfg.attach else []
+    return [
+        Launch(
+            masked_command(launch.command),
+            {name: masked_value(name, value) for name, value in launch.env.items()},
+            launch.unset,
+        )
+        for launch in launches
+    ]
 
 
 def print_plan(cfg: Config, plan: Plan) -> None:
     node = f", node {cfg.node_rank} of {cfg.nnodes}" if cfg.nnodes > 1 else ""
-    print(f"{cfg.model} on the {cfg.engine} engine{node}")
+    launches = _launches(cfg, plan)
+    print(
+        f"attached to {' '.join(cfg.attach)}"
+        if cfg.attach
+        else f"{cfg.model} on the {cfg.engine} engine{node}"
+    )
     if plan.server_per_rank:
         print(f"API on {cfg.host}, one server per rank on ports {_ports(plan.api_ports)}")
     else:
         count = len(plan.api_ports)
         print(f"API on {cfg.host}, port {_ports(plan.api_ports[:1])}, {count} server{'s' * (count > 1)}")
     if cfg.engine != "paddle" and cfg.engine_options:
-        print(f"passed on to the engine: {json.dumps(_masked(cfg.engine_options))}")
+        print(f"passed on to the engine: {json.dumps(masked(cfg.engine_options))}")
     print()
     rows = [_row(rank) for rank in plan.ranks]
     print_table(list(rows[0]), (list(row.values()) for row in rows))
+    for rank, launch in zip(plan.ranks, launches, strict=False):
+        words = ["env", *(f"--unset={name}" for name in launch.unset), *map("=".join, launch.env.items())]
+        print(f"\nrank {rank.rank}: {shlex.join([*words, *launch.command])}")
+    if launches:
+        print("\nA start chooses the ports marked auto and the folders in capitals, and fetches a hub model.")
     if cfg.head:
         print("\nOther hosts must reach these TCP ports; name those marked auto to get through a firewall:")
         for what, ports in _reachable(cfg, plan).items():
@@ -66,21 +91,3 @@ def _row(rank: RankPlan) -> dict[str, object]:
 
 def _ports(ports: tuple[int | None, ...]) -> str:
     return ",".join(str(port or "auto") for port in ports)
-
-
-def _masked(value: object) -> object:
-    """A copy without secrets, in which what YAML has and JSON lacks (dates, infinity) is text."""
-    if isinstance(value, Mapping):
-        return {
-            str(key): MASK if _is_secret(str(key), item) else _masked(item) for key, item in value.items()
-        }
-    if isinstance(value, (list, tuple)):
-        return [_masked(item) for item in value]
-    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    return _URL_LOGIN.sub(MASK, str(value))
-
-
-def _is_secret(name: str, value: object) -> bool:
-    counts_tokens = isinstance(value, int) and name.lower().endswith("tokens")
-    return bool(_SECRET_NAME.search(name)) and not counts_tokens

@@ -97,7 +97,8 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
         )
     per_rank = bool(cfg.ports) or cfg.multi_api_server
     api_ports = _port_per_rank(cfg, len(ranks)) if per_rank else _shared_port(cfg, host, len(ranks))
-    plan = Plan(tuple(ranks), api_ports, per_rank, devices.notice, group_size)
+    size = ranks[0].group_size if ranks else cfg.group_size or 1
+    plan = Plan(tuple(ranks), api_ports, per_rank, devices.notice, size)
     _check_ports(plan, cfg.head)
     return plan
 
@@ -165,6 +166,10 @@ def _group_of(cfg: Config, rank: int, total: int) -> tuple[int, int, int]:
     """The rank's group, its place in that, and the group's size. Experts are never shared between roles."""
     earlier_groups = 0
     if cfg.enable_expert_parallel and cfg.prefill and cfg.decode:
+        if cfg.nnodes > 1 and not cfg.group_size and cfg.prefill.dp != cfg.decode.dp:
+            raise ConfigError(
+                "groups on several nodes must be of one size; give a --group-size that fits both"
+            )
         total = cfg.prefill.dp
         if rank >= total:
             earlier_groups, rank, total = total // _group_size(cfg, total), rank - total, cfg.decode.dp

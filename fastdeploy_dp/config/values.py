@@ -147,7 +147,7 @@ def server_url(value: object) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
         raise ValueError("expected a URL like http://127.0.0.1:8001")
     if parts.username:
-        raise ValueError("expected a URL without a login (the key goes in FD_DP_ENGINE_API_KEY)")
+        raise ValueError("expected a URL without a login (give the key separately)")
     return url
 
 

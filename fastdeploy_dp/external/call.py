@@ -30,7 +30,9 @@ class _Summary(msgspec.Struct):
 
 
 class Call:
-    def __init__(self, order: Relay, server: Server, emit: Callable[[Item], None], *, relay_only: bool) -> None:
+    def __init__(
+        self, order: Relay, server: Server, emit: Callable[[Item], None], *, relay_only: bool
+    ) -> None:
         self._order = order
         self._server = server
         self._emit = emit
@@ -82,6 +84,7 @@ class Call:
             self._added |= dialect.pair_fields(order.headers["x-request-id"], prefill, decode)
         elif order.added_fields:
             self._added |= msgspec.json.decode(order.added_fields)
+        body: Json | None  # None if the client's own bytes will do
         if order.is_prefill_leg and not order.registrations:
             path, body = order.path, dialect.prefill_body(self._body | self._added)
         elif order.trail:

@@ -14,7 +14,9 @@ from fastdeploy_dp.ipc.stops import StopMatcher
 
 
 class Continuation(TrackedStream):
-    def __init__(self, key: int, dialect: Dialect, emit: Callable[[Item], None], body: Json, trail: Trail) -> None:
+    def __init__(
+        self, key: int, dialect: Dialect, emit: Callable[[Item], None], body: Json, trail: Trail
+    ) -> None:
         super().__init__(key, dialect, emit, keeps_ids=bool(body.get("return_token_ids")))
         self._body = body
         self._trail = trail

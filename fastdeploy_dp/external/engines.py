@@ -50,7 +50,9 @@ def launch_for(slot: Slot) -> Launch:
     planned = _device_variables(slot) | dialect.variables(slot)
     if clash := slot.user_env.keys() & {"CUDA_VISIBLE_DEVICES", device_variable(slot.environ)}:
         raise ConfigError(f"engine_env: {min(clash)} contradicts the plan; drop it and use --device-ids")
-    env = planned | _search_path(program, slot) | slot.user_env | dict.fromkeys(dialect.key_variables, slot.key)
+    env = (
+        planned | _search_path(program, slot) | slot.user_env | dict.fromkeys(dialect.key_variables, slot.key)
+    )
     unset = sorted(filter(dialect.unwanted_variables.fullmatch, slot.environ.keys() - env.keys()))
     return Launch([program, *ours, *theirs], env, unset, dialect.files(slot))
 
@@ -62,6 +64,11 @@ def preview(cfg: Config, plan: Plan) -> list[Launch]:
         launch_for(Slot(cfg, rank, groups[rank.group], os.environ, "KEY", Path("SCRATCH")))
         for rank in plan.ranks
     ]
+
+
+def needs_model(cfg: Config) -> bool:
+    """Whether the model is ours to fetch."""
+    return not cfg.attach and (cfg.engine != "command" or "{model}" in " ".join(cfg.engine_command))
 
 
 def ready_to_run(cfg: Config, model: Path) -> Config:

@@ -112,7 +112,9 @@ class FastDeploy(Dialect):
         if "tcp" in cfg.cache_transfer_protocol:
             raise ConfigError("FastDeploy moves KV by ipc or rdma; drop tcp from --cache-transfer-protocol")
         if cfg.prefill and cfg.decode and (cfg.decode.tp or cfg.tp) not in (1, cfg.prefill.tp or cfg.tp):
-            raise ConfigError("FastDeploy needs the decode ranks' tp to be 1 or the prefill ranks'; change it")
+            raise ConfigError(
+                "FastDeploy needs the decode ranks' tp to be 1 or the prefill ranks'; change it"
+            )
         if slot.spans_nodes and "ips" not in cfg.engine_options and "--ips" not in flags_in(slot.user_args):
             raise ConfigError("a FastDeploy group that spans nodes needs `ips`: their addresses, in order")
         if not all(str(cfg.engine_options.get(name, 0)).lstrip("-").isdigit() for name in _OWN_PORTS):

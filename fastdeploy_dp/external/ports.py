@@ -35,6 +35,8 @@ def with_free_ports(cfg: Config, group: list[RankPlan], claims: ExitStack) -> tu
             cache_queue_port=plan.cache_queue_port or _free_port(claims),
         )
 
+    if cfg.attach:
+        return tuple(group)
     group_port = _free_port(claims) if len(group) > 1 else None
     return tuple(map(complete, group))
 

@@ -29,7 +29,9 @@ class EngineProcess:
         self._tree: set[psutil.Process] = set()
         for path, text in launch.files.items():
             path.write_text(text)
-        env = {name: value for name, value in without_own_path(os.environ).items() if name not in launch.unset}
+        env = {
+            name: value for name, value in without_own_path(os.environ).items() if name not in launch.unset
+        }
         # Only the engine is held to the cores: the rank's own work should go wherever there is room.
         own_cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, map(int, plan.devices) if plan.pinned else own_cores)

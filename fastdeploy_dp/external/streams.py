@@ -40,7 +40,9 @@ def ending(key: int, reason: str | None, usage: Json | None) -> End:
 class Stream:
     """Passes events on as they are. It holds the opening ones back, so that a retry stays possible."""
 
-    def __init__(self, key: int, dialect: Dialect, emit: Callable[[Item], None], *, has_choices: bool) -> None:
+    def __init__(
+        self, key: int, dialect: Dialect, emit: Callable[[Item], None], *, has_choices: bool
+    ) -> None:
         self.events = 0
         self.is_complete = False
         self._key = key

@@ -54,7 +54,13 @@ async def _meet(server: Server, cfg: Config) -> str | None:
         ailment = await server.health()
     except asyncio.TimeoutError:
         return "is slow to answer"
-    if ailment and cards and not server.dialect.owner and server.health_path == "/health" and "404" in ailment:
+    if (
+        ailment
+        and cards
+        and not server.dialect.owner
+        and server.health_path == "/health"
+        and "404" in ailment
+    ):
         server.health_path = "/v1/models"
     return ailment
 

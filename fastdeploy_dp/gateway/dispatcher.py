@@ -3,34 +3,37 @@
 import itertools
 import logging
 import time
+from abc import ABC, abstractmethod
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.job import Job, Lease
+from fastdeploy_dp.gateway.job import BaseJob
 from fastdeploy_dp.gateway.link import Link
 from fastdeploy_dp.gateway.placement import Place, Placer
 from fastdeploy_dp.gateway.tally import Tally
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.ledger import Column
-from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Output, Step, Ticket, Tried
+from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Step
 from fastdeploy_dp.ipc.wire import Wire
 
-_ENDINGS = {"stop": Column.ENDED_STOP, "length": Column.ENDED_LENGTH}
+ENDINGS = {"stop": Column.ENDED_STOP, "length": Column.ENDED_LENGTH}
 
 log = logging.getLogger(__name__)
 
 
-class Dispatcher:
+class Dispatcher(ABC):
+    _placer_kind = Placer
+
     def __init__(self, cfg: Config, tally: Tally, own_rank: int | None) -> None:
         self.links: dict[int, Link] = {}  # by rank
         self._tally = tally
-        self._placer = Placer(cfg, tally, self.links, own_rank)
+        self._placer = self._placer_kind(cfg, tally, self.links, own_rank)
         self._failover_timeout = cfg.failover_timeout
         self._wire = Wire(cfg.cluster_secret)
         self._keys = itertools.count()
         self._models: dict[str, str] = {}
-        self._waiting: dict[Job, None] = {}  # for a rank to come back, or for their turn as a suspect
-        self._on_trial: Job | None = None
+        self._waiting: dict[BaseJob, None] = {}  # for a rank to come back, or for their turn as a suspect
+        self._on_trial: BaseJob | None = None
 
     def follow(self, membership: Membership) -> None:
         self._models = membership.models
@@ -46,6 +49,7 @@ class Dispatcher:
             if member.announcement and rank not in self.links:
                 row = self._tally.row(rank)
                 self.links[rank] = Link(self._wire, member, member.announcement, row, self._on_message)
+                self._brief(self.links[rank])
         self._placer.refresh()
         self.tick()
 
@@ -54,11 +58,11 @@ class Dispatcher:
         ready = [link for link in self.links.values() if link.member.state == "ready"]
         return min(ready, key=lambda link: len(link.jobs)).announcement.model_version if ready else None
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: BaseJob) -> None:
         if not self._place(job):
             self._hold(job)
 
-    def end(self, job: Job, ending: Column, *, running: bool = True) -> None:
+    def end(self, job: BaseJob, ending: Column, *, running: bool = True) -> None:
         """The one way out for a job. `running` says whether its rank would go on with it."""
         if job.ended:
             return
@@ -84,14 +88,17 @@ class Dispatcher:
                 limit = f"{self._failover_timeout:g} s (--failover-timeout)"
                 self._fail(job, ApiError(503, f"no rank could take this request for {limit}; see /status"))
 
-    def _hold(self, job: Job) -> None:
+    def _hold(self, job: BaseJob) -> None:
         job.waiting_since = time.monotonic()
         self._waiting[job] = None
 
-    def _place(self, job: Job) -> bool:
+    def _place(self, job: BaseJob) -> bool:
         place = self._begin_trial(job) if job.is_suspect else self._placer.place(job)
-        if place is None:
-            return False
+        if place:
+            self._start(job, place)
+        return place is not None
+
+    def _start(self, job: BaseJob, place: Place) -> None:
         link, row = place.link, place.link.row
         if job.rank is None:
             row.add(Column.REQUESTS)
@@ -104,9 +111,8 @@ class Dispatcher:
         row.add(Column.OPEN)
         row.add(Column.PREFILL, job.backlog)
         link.send(job.attempt(job.key, hand_off=place.hand_off))
-        return True
 
-    def _detach(self, link: Link, job: Job, *, abort: bool) -> None:
+    def _detach(self, link: Link, job: BaseJob, *, abort: bool) -> None:
         assert job.key is not None
         if abort:
             link.send(Abort(job.key))
@@ -116,14 +122,14 @@ class Dispatcher:
         job.key, job.backlog = None, 0
         self._end_trial(job)
 
-    def _return_lease(self, job: Job) -> None:
+    def _return_lease(self, job: BaseJob) -> None:
         if lease := job.lease:
             job.lease = None
             link = self.links[lease.rank]
             link.lent.remove(job)
             link.send(Abort(lease.key))
 
-    def _begin_trial(self, job: Job) -> Place | None:
+    def _begin_trial(self, job: BaseJob) -> Place | None:
         """Suspects run one at a time in the whole deployment, so the next crash names the guilty one."""
         place = None if self._on_trial else self._placer.for_suspect(job)
         if place is None or not self._tally.reserve(Column.SUSPECTS, 1, limit=1):
@@ -131,7 +137,7 @@ class Dispatcher:
         self._on_trial = job
         return place
 
-    def _end_trial(self, job: Job) -> None:
+    def _end_trial(self, job: BaseJob) -> None:
         if job is self._on_trial:
             self._on_trial = None
             self._tally.server.add(Column.SUSPECTS, -1)
@@ -149,71 +155,37 @@ class Dispatcher:
             if crashed:
                 job.note_crash()
             if job is not guilty:
-                link.row.add(Column.MOVED)
-                self._hold(job)
+                self._move(link, job)
         if guilty:
             message = f"{guilty.crashes} ranks crashed while they ran this request, so it was given up"
             self._fail(guilty, ApiError(500, message, code="request_crashes_ranks"))
         if jobs:
             log.info("rank %d is gone; moving %d sequences", link.member.rank, len(jobs) - bool(guilty))
 
-    def _fail(self, job: Job, error: ApiError) -> None:
+    def _move(self, link: Link, job: BaseJob) -> None:
+        link.row.add(Column.MOVED)
+        self._hold(job)
+
+    def _fail(self, job: BaseJob, error: ApiError) -> None:
         self.end(job, Column.ENDED_ERROR, running=False)
-        job.owner.on_failure(error)
+        job.fail(error)
 
     def _on_message(self, link: Link, message: FromRank) -> None:
         if isinstance(message, Step):
-            self._on_step(link, message)
+            link.load = message.load
+            self._placer.index.drop(link.member.rank, message.dropped)
+            self._placer.index.store(link.member.rank, message.stored)
         elif isinstance(message, Greeting):
             if link.greeted:
                 self._evacuate(link, crashed=False)
+                self._brief(link)
             link.greeted, link.load = True, message.load
             self._placer.index.store(link.member.rank, message.stored)
-        elif isinstance(message, Tried):
-            link.trying.discard(message.source_token)
-            if link.trials.get(message.source_token) != message:
-                link.trials[message.source_token] = message
-                if not message.worked:
-                    log.warning(
-                        "rank %d cannot fetch KV from a prefill rank: %s", link.member.rank, message.detail
-                    )
-                self._placer.refresh()
-                self.tick()
-        elif job := link.jobs.get(message.key):
-            self._fail(job, ApiError(400, f"prompt: {message.reason}", "prompt"))
+        self._take(link, message)
 
-    def _on_step(self, link: Link, step: Step) -> None:
-        link.load = step.load
-        self._placer.index.drop(link.member.rank, step.dropped)
-        self._placer.index.store(link.member.rank, step.stored)
-        now = time.monotonic()
-        for output in step.outputs:
-            job = link.jobs.get(output.key)
-            if job and output.position == len(job.output):
-                self._deliver(link, job, output, now)
+    def _brief(self, link: Link) -> None:  # noqa: B027
+        """Tells a rank, on a new connection, what it must know before any job."""
 
-    def _deliver(self, link: Link, job: Job, output: Output, now: float) -> None:
-        row = link.row
-        if job.backlog or job.lease:  # the first output of this attempt
-            row.add(Column.PREFILL, -job.backlog)
-            job.backlog = 0
-            self._return_lease(job)
-        if job.output:
-            row.observe(Column.INTER_TOKEN, now - job.last_token_at)
-        else:
-            row.observe(Column.FIRST_TOKEN, now - job.arrived)
-            row.add(Column.PROMPT_TOKENS, len(job.prompt))
-            row.add(Column.CACHED_TOKENS, output.cached_tokens)
-        job.last_token_at = now
-        if output.token is not None:
-            job.output.append(output.token)
-            row.add(Column.GENERATED_TOKENS)
-        if finish := job.owner.on_output(job, output):
-            self.end(job, _ENDINGS[finish], running=output.finish is None)
-        elif output.lease is not None and (peer := link.announcement.kv_peer):
-            self._detach(link, job, abort=False)
-            job.lease = Lease(link.member.rank, output.key, Ticket(peer, output.lease))
-            link.lent.add(job)
-            self.submit(job)
-        elif job is self._on_trial and not job.is_suspect:
-            self._end_trial(job)
+    @abstractmethod
+    def _take(self, link: Link, message: FromRank) -> None:
+        """Handles what is particular to the kind of engine."""

@@ -38,7 +38,15 @@ class Exchange(ABC):
         shape = shapes.ChatShape if isinstance(request, ChatRequest) else shapes.CompletionShape
         self._shape: shapes.Shape = shape(request, name, model.tokenizer)
         self._jobs = [
-            Job(self, index, prompt, sampling, request.cache_salt, model.version, arrived)
+            Job(
+                self,
+                index,
+                prompt,
+                sampling,
+                request.cache_salt,
+                model_version=model.version,
+                arrived=arrived,
+            )
             for index, (prompt, sampling) in enumerate(prepared)
         ]
         tools = model.tool_use(request)

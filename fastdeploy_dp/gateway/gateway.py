@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from starlette.requests import Request
@@ -13,29 +13,34 @@ from starlette.types import Send
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import parse_object, read_body
-from fastdeploy_dp.gateway.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.exchange import Exchange, StreamedExchange, WholeExchange
 from fastdeploy_dp.gateway.grammar_check import GrammarCheck
+from fastdeploy_dp.gateway.relay_dispatcher import RelayDispatcher
+from fastdeploy_dp.gateway.reply import Reply
 from fastdeploy_dp.gateway.schema import ChatRequest, CompletionRequest, validate
 from fastdeploy_dp.gateway.served_model import AnyRequest, ServedModel
 from fastdeploy_dp.gateway.tally import Tally
-from fastdeploy_dp.ipc.control import Membership, Pulse
+from fastdeploy_dp.gateway.token_dispatcher import TokenDispatcher
+from fastdeploy_dp.ipc.control import Membership, Pulse, SetAdapter
 from fastdeploy_dp.ipc.ledger import Column
 
 INLINE_BODY_BYTES = 8 << 10  # larger bodies are parsed and tokenized in a thread
 
 
 class Gateway:
-    def __init__(self, cfg: Config, tally: Tally, own_rank: int | None) -> None:
+    def __init__(
+        self, cfg: Config, tally: Tally, own_rank: int | None, tell_launcher: Callable[[SetAdapter], None]
+    ) -> None:
         self.cfg = cfg
         self.tally = tally
-        self.dispatcher = Dispatcher(cfg, tally, own_rank)
+        self.dispatcher = (RelayDispatcher if cfg.is_external else TokenDispatcher)(cfg, tally, own_rank)
         self.membership = Membership(-1, "starting", [], [], [], {}, None)
         self.models: dict[str, ServedModel] = {}
         self.launcher_heard = time.monotonic()
         self.watchers: list[Callable[[Membership], None]] = []  # called with each new membership
+        self._tell_launcher = tell_launcher
         self._changed = asyncio.Event()
-        self._exchanges: set[Exchange] = set()
+        self._exchanges: set[Exchange | Reply] = set()
         self._grammars = GrammarCheck()
         self._open_requests = 0
         self._models_in_use: Counter[str] = Counter()
@@ -47,6 +52,7 @@ class Gateway:
         self.models = {
             version: self.models.get(version) or await asyncio.to_thread(ServedModel, version, Path(folder))
             for version, folder in membership.models.items()
+            if not self.cfg.is_external
         }
         announcements = [member.announcement for member in membership.members if member.announcement]
         for version, model in self.models.items():
@@ -98,11 +104,7 @@ class Gateway:
         """Sends the whole response, or raises ApiError before any of it."""
         body = await read_body(http, self.cfg.max_body_bytes)
         arrived, inline = time.monotonic(), len(body) <= INLINE_BODY_BYTES
-        self.check_serving()
-        with ExitStack() as held:
-            self._open_requests += 1
-            held.callback(self._close_request)
-            self.admit(1, held)
+        with self.admission() as held:
 
             def parse() -> AnyRequest:
                 return validate(parse_object(body), kind)
@@ -111,18 +113,38 @@ class Gateway:
             name = request.model or self.membership.names[0]
             self.check_name(name)
             self._admit_choices(request, held)
-            model = await self.choose_model(arrived)
-            self._models_in_use[model.version] += 1
-            held.callback(self._models_in_use.subtract, [model.version])
+            version = await self.hold_model(arrived, held)
+            model = self.models[version]
             prepared = model.prepare(request) if inline else await asyncio.to_thread(model.prepare, request)
             await self._grammars.check(prepared[0][1].grammar)
 
             exchange = (StreamedExchange if request.stream else WholeExchange)(
                 self.dispatcher, model, name, request, prepared, arrived
             )
-            self._exchanges.add(exchange)
-            held.callback(self._exchanges.discard, exchange)
+            self.track(exchange, held)
             await exchange.run(http.scope, http.receive, send)
+
+    @contextmanager
+    def admission(self) -> Iterator[ExitStack]:
+        """Counts a request as open, and yields the stack of what it holds. Raises ApiError."""
+        self.check_serving()
+        with ExitStack() as held:
+            self._open_requests += 1
+            held.callback(self._close_request)
+            self._admit(1, held)
+            yield held
+
+    def track(self, exchange: Exchange | Reply, held: ExitStack) -> None:
+        """So that a shutdown can end it."""
+        self._exchanges.add(exchange)
+        held.callback(self._exchanges.discard, exchange)
+
+    async def set_adapter(self, change: SetAdapter) -> None:
+        """Returns when the launcher has published it."""
+        self._tell_launcher(change)
+        deadline = time.monotonic() + self.cfg.stall_timeout
+        while self.membership.adapters.calls.get(change.name) != change.call:
+            await self._next_membership(deadline, "the launcher has not taken the change; see /live")
 
     def _close_request(self) -> None:
         self._open_requests -= 1
@@ -133,21 +155,26 @@ class Gateway:
             raise bad_field(
                 "n", f"the request makes {count} sequences; split it into parts of at most {limit}"
             )
-        self.admit(count - 1, held)
+        self._admit(count - 1, held)
 
-    def admit(self, sequences: int, held: ExitStack) -> None:
+    def _admit(self, sequences: int, held: ExitStack) -> None:
         if sequences and not self.tally.reserve(Column.OPEN, sequences, self.cfg.max_concurrency):
             self.tally.server.add(Column.REJECTED)
             message = f"the deployment holds its limit of {self.cfg.max_concurrency} sequences; retry shortly"
             raise ApiError(429, message, code="overloaded")
         held.callback(self.tally.server.add, Column.OPEN, -sequences)
 
-    async def choose_model(self, arrived: float) -> ServedModel:
-        """There are two only while a rolling restart changes the model."""
+    async def hold_model(self, arrived: float, held: ExitStack) -> str:
+        """The version that is to answer. There are two only while a rolling restart changes the model."""
         while not (version := self.membership.awaited_model or self.dispatcher.least_busy_model()):
-            left = arrived + self.cfg.failover_timeout - time.monotonic()
-            if left <= 0:
-                raise ApiError(503, "no rank is ready while the model changes; see /status")
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), left)
-        return self.models[version]
+            deadline = arrived + self.cfg.failover_timeout
+            await self._next_membership(deadline, "no rank is ready while the model changes; see /status")
+        self._models_in_use[version] += 1
+        held.callback(self._models_in_use.subtract, [version])
+        return version
+
+    async def _next_membership(self, deadline: float, too_late: str) -> None:
+        if (left := deadline - time.monotonic()) <= 0:
+            raise ApiError(503, too_late)
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), left)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import zmq
 
-from fastdeploy_dp.gateway.job import Job
+from fastdeploy_dp.gateway.job import BaseJob
 from fastdeploy_dp.gateway.tally import Row
 from fastdeploy_dp.ipc.control import Announcement, Member
 from fastdeploy_dp.ipc.messages import FromRank, Load, ToRank, Tried, decode_from_rank, encode
@@ -27,8 +27,8 @@ class Link:
         self.member = member
         self.announcement = announcement
         self.row = row
-        self.jobs: dict[int, Job] = {}
-        self.lent: set[Job] = set()  # jobs whose KV it keeps for another rank
+        self.jobs: dict[int, BaseJob] = {}
+        self.lent: set[BaseJob] = set()  # jobs whose KV it keeps for another rank
         self.kv_token = announcement.kv_peer.token if announcement.kv_peer else ""
         self.trials: dict[str, Tried] = {}  # of fetching from prefill ranks, by their token
         self.trying: set[str] = set()

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -54,14 +53,12 @@ def add_model_routes(app: FastAPI, gateway: Gateway) -> None:
         app.add_route(path, _refuse, ["POST"], include_in_schema=False)
 
     async def answer(body: bytes, work: Callable[[ServedModel, Json], Json]) -> Response:
-        gateway.check_serving()
-        with ExitStack() as held:
-            gateway.admit(1, held)
+        with gateway.admission() as held:
             content = await asyncio.to_thread(parse_object, body)
             if isinstance(name := content.get("model"), str) and name:
                 gateway.check_name(name)
-            model = await gateway.choose_model(time.monotonic())
-            return json_response(await asyncio.to_thread(work, model, content))
+            version = await gateway.hold_model(time.monotonic(), held)
+            return json_response(await asyncio.to_thread(work, gateway.models[version], content))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

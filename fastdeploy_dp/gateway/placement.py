@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.gateway.job import Job
+from fastdeploy_dp.gateway.job import BaseJob
 from fastdeploy_dp.gateway.link import Link
 from fastdeploy_dp.gateway.tally import Tally
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
@@ -21,10 +21,11 @@ class Place:
     uncached_tokens: int
     hand_off: bool = False
     use_ticket: bool = False
+    beside: "Place | None" = None  # of a prefill leg that runs at the same time
 
 
 @dataclass(frozen=True)
-class _Pools:
+class Pools:
     """One model's ranks, by what they can be asked to do."""
 
     serving: Candidates  # decode and mixed ranks; prefill ranks if there are no others
@@ -42,7 +43,7 @@ class Placer:
         self._min_prefill_tokens = cfg.min_prefill_tokens
         # One for each kind of choice, or a request that needs several would upset the others' turns.
         self._serving, self._feeding, self._receiving = (Router(cfg.routing, self.index) for _ in range(3))
-        self._pools: dict[str, _Pools] = {}
+        self._pools: dict[str, Pools] = {}
         self._next_trials = 0.0
 
     def refresh(self) -> None:
@@ -50,7 +51,7 @@ class Placer:
         versions = {link.announcement.model_version for link in self._links.values()}
         self._pools = {version: self._sort(version) for version in versions}
 
-    def _sort(self, version: str) -> _Pools:
+    def _sort(self, version: str) -> Pools:
         links = [link for link in self._links.values() if link.announcement.model_version == version]
         # A request that is bound to a model may have to use that model's last rank as it drains.
         links = [link for link in links if link.member.state == "ready"] or links
@@ -62,12 +63,18 @@ class Placer:
             untried |= trial is None
             if trial and trial.worked:
                 fed.setdefault(source.member.rank, []).append(target.member.rank)
-        return _Pools(
+        feeding = self._feeding_ranks(
+            [link.member.rank for link in links if link.member.role == "prefill"], fed
+        )
+        return Pools(
             Candidates.of(link.member.rank for link in serving),
-            Candidates.of(fed) if fed else None,
+            Candidates.of(feeding) if feeding else None,
             {rank: Candidates.of(targets) for rank, targets in fed.items()},
             untried,
         )
+
+    def _feeding_ranks(self, prefill_ranks: list[int], fed: dict[int, list[int]]) -> list[int]:
+        return [rank for rank in prefill_ranks if rank in fed]
 
     def run_trials(self) -> None:
         """New pairs at once, and all again now and then, since a way that worked can be cut."""
@@ -82,11 +89,11 @@ class Placer:
                 target.trying.add(peer.token)
                 target.send(Trial(peer))
 
-    def for_suspect(self, job: Job) -> Place | None:
+    def for_suspect(self, job: BaseJob) -> Place | None:
         pools = self._pools.get(job.model_version)
         return self._at(int(pools.serving.ranks[0]), job) if pools else None
 
-    def place(self, job: Job) -> Place | None:
+    def place(self, job: BaseJob) -> Place | None:
         """None if the job has to wait."""
         pools = self._pools.get(job.model_version)
         if pools is None:
@@ -104,15 +111,15 @@ class Placer:
             return self._at(self._choose(self._feeding, job, pools.feeding), job, hand_off=True)
         return None if pools.untried else direct
 
-    def _choose(self, router: Router, job: Job, candidates: Candidates) -> int:
+    def _choose(self, router: Router, job: BaseJob, candidates: Candidates) -> int:
         for rank in (job.wanted_rank, self._own_rank):
             if rank is not None and candidates.bits >> rank & 1:
                 return rank
         return router.choose(job.block_names(), candidates, *self._tally.loads(candidates.bits.bit_length()))
 
-    def _at(self, rank: int, job: Job, *, hand_off: bool = False) -> Place:
+    def _at(self, rank: int, job: BaseJob, *, hand_off: bool = False) -> Place:
         cached = sum(depth for depth, _ in self.index.levels(job.block_names(), 1 << rank))
-        return Place(self._links[rank], len(job.prompt) + len(job.output) - cached * BLOCK_SIZE, hand_off)
+        return Place(self._links[rank], job.length - cached * BLOCK_SIZE, hand_off)
 
 
 def _pairs(links: list[Link]) -> list[tuple[Link, Link]]:

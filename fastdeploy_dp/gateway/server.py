@@ -51,8 +51,9 @@ def _is_news(record: logging.LogRecord) -> bool:
 async def serve(orders: ApiServerOrders, launcher: socket.socket) -> None:
     logging.getLogger("uvicorn.error").addFilter(_is_news)
     ledger = open_ledger(orders.suffix, orders.servers, MAX_RANKS, create=False)
-    gateway = Gateway(orders.cfg, Tally(ledger.value, orders.index), orders.own_rank)
     reader, writer = await asyncio.open_unix_connection(sock=launcher, limit=MAX_LINE_BYTES)
+    tally = Tally(ledger.value, orders.index)
+    gateway = Gateway(orders.cfg, tally, orders.own_rank, lambda change: writer.write(to_line(change)))
 
     def pulse() -> None:
         if not writer.transport.get_write_buffer_size():  # or the launcher is not reading

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from fastdeploy_dp.ipc.relay import Relay, Relayed
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -146,8 +148,8 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     reason: str
 
 
-ToRank = Generate | Abort | Trial
-FromRank = Greeting | Step | Tried | Refusal
+ToRank = Generate | Abort | Trial | Relay | Adapters
+FromRank = Greeting | Step | Tried | Refusal | Relayed
 
 encode = msgspec.msgpack.Encoder().encode
 decode_to_rank = msgspec.msgpack.Decoder(ToRank).decode

@@ -9,7 +9,6 @@ import msgspec
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
-PREFIX_BLOCK_BYTES = 64  # of a prompt's text, which is about a KV block's worth of tokens
 
 
 class Trail(msgspec.Struct):

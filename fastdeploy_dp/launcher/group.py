@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from fastdeploy_dp.ipc.control import RankState
@@ -40,6 +41,7 @@ class Group:
         self.task: asyncio.Task[None] | None = None
         self._node = node
         self._loading = loading
+        self._port_claims = ExitStack()
 
     def __str__(self) -> str:
         first, last = self.ranks[0].plan.rank, self.ranks[-1].plan.rank
@@ -109,7 +111,7 @@ class Group:
             self.span.offer()
             await self._node.until(self.span.try_start)
         async with self._loading:
-            plans = self.release.for_one_life([rank.plan for rank in self.ranks])
+            plans = self.release.for_one_life([rank.plan for rank in self.ranks], self._port_claims)
             for rank in self.ranks:
                 rank.spawn(self.release, plans)
             fault = await self._await_ready(cfg.startup_timeout)
@@ -182,6 +184,7 @@ class Group:
     async def _end_processes(self) -> Rank | None:
         """Returns a rank of which something survives."""
         ended = await asyncio.gather(*(rank.stop() for rank in self.ranks))
+        self._port_claims.close()
         return next((rank for rank, gone in zip(self.ranks, ended, strict=True) if not gone), None)
 
     def _wedged(self, rank: Rank) -> int:

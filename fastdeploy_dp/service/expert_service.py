@@ -6,9 +6,11 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,6 +32,7 @@ from fastdeploy_dp.ipc.run_folder import RunFolder
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.ipc.wire import Wire, tcp_address
 from fastdeploy_dp.service.placement import occupy
+from fastdeploy_dp.service.router_socket import RouterSocket
 
 if TYPE_CHECKING:
     from fastdeploy_dp.engine.engine import Engine
@@ -85,25 +88,21 @@ class ExpertService:
             raise ConfigError(f"this service is local rank {self.plan.local_rank}, and starts only once")
         began = time.monotonic()
         with ExitStack() as resources:
-            ready = None
+            ready = stem = None
             if ipc_signal_suffix is not None:
                 ready = self._attach_signal(ipc_signal_suffix)
                 run_folder = RunFolder(ipc_signal_suffix)
                 resources.callback(run_folder.release)
+                stem = run_folder.path / f"rank-{self.plan.rank}-{self._orders.epoch if self._orders else 0}"
                 if not self._start_queue and not self._listener:
                     raise ConfigError("start_queue=False needs listener=, a bound and listening Unix socket")
-            model = fetch_model(self.cfg.model, self.cfg.revision)
-            version = self._version_of(model)
-            self._engine = self._boot_engine(model)
-            self._prove_engine()
-            if ipc_signal_suffix is not None:
-                self._open_sockets(run_folder.path, version, resources)
+            serve = (self._start_external if self.cfg.is_external else self._start_built_in)(stem, resources)
             if ready is not None:
                 ready.value[self.plan.local_rank] = 1
                 resources.callback(ready.value.put, self.plan.local_rank, 0)
             log.info("ready in %.1f s", time.monotonic() - began)
             self._resources = resources.pop_all()
-        self._loop = threading.Thread(target=self._run, name="token-loop", daemon=True)
+        self._loop = threading.Thread(target=self._run, args=[serve], name="token-loop", daemon=True)
         self._loop.start()
         return True
 
@@ -141,41 +140,63 @@ class ExpertService:
                 "before the ranks start, or set FD_ENABLE_MULTI_API_SERVER=1"
             ) from None
 
-    def _open_sockets(self, run_folder: Path, model_version: str, resources: ExitStack) -> None:
+    def _start_external(self, stem: Path | None, resources: ExitStack) -> Callable[[], None] | None:
+        """Like `_start_built_in`, returns what serves. Unix sockets are named after `stem`."""
+        from fastdeploy_dp.service.external_rank import ExternalRank, prepare_alone
+
+        if orders := self._orders:
+            cfg, plan, group, version = orders.cfg, orders.plan, orders.group, orders.model_version
+        else:
+            cfg, plan, version = prepare_alone(self.cfg, self.plan, resources)
+            group = (plan,)
+        folder = stem.parent if stem else Path(resources.enter_context(TemporaryDirectory()))
+        rank = ExternalRank(cfg, plan, self._enter)
+        resources.callback(rank.close)
+        rank.boot(group, folder / f"engine-{plan.rank}")
+        if stem is None:
+            return None
+        with _socket_errors():
+            # FastDeploy binds the queue port itself.
+            port = None if cfg.engine == "fastdeploy" else plan.engine_worker_queue_port
+            _, router = self._bind(stem, resources, port)
+        self._report(rank.announcement(router.address, version))
+        return partial(rank.serve, router, self._stopping, self._report)
+
+    def _start_built_in(self, stem: Path | None, resources: ExitStack) -> Callable[[], None] | None:
+        cfg, plan = self.cfg, self.plan
+        model = fetch_model(cfg.model, cfg.revision)
+        version = self._version_of(model)
+        engine = self._engine = self._boot_engine(model)
+        self._prove_engine()
+        if stem is None:
+            return None
         from fastdeploy_dp.service.intake import Intake
         from fastdeploy_dp.service.transfers import start_transfers
 
-        cfg, plan, engine, orders = self.cfg, self.plan, self._engine, self._orders
-        stem = run_folder / f"rank-{plan.rank}-{orders.epoch if orders else 0}"
+        with _socket_errors():
+            wire, router = self._bind(stem, resources, plan.engine_worker_queue_port)
+            peer = None
+            if plan.role != "mixed" or self.cfg.host_cache_tokens:
+                peer = start_transfers(self.cfg, plan, engine, version, wire, stem, resources)
+        self._intake = Intake(engine, router)
+        sizes = engine.max_model_len, engine.kv_blocks
+        self._report(Announcement(plan.role, plan.node_id, router.address, version, *sizes, peer))
+        return partial(self._serve_tokens, self._intake)
+
+    def _bind(self, stem: Path, resources: ExitStack, port: int | None) -> tuple[Wire, RouterSocket]:
         address, handed = f"ipc://{stem}.sock", None
         if self._listener and not self._start_queue:
             name = os.fsdecode(self._listener.getsockname())
             address = "ipc://" + name.replace("\0", "@", 1)  # how ZMQ writes an abstract name
             handed = self._listener.dup().detach()
-        elif orders and orders.joined and cfg.advertise_host:
-            address = tcp_address(cfg.advertise_host, plan.engine_worker_queue_port)
-        wire = Wire(cfg.cluster_secret)
+        elif self._orders and self._orders.joined and self.cfg.advertise_host:
+            address = tcp_address(self.cfg.advertise_host, port)
+        wire = Wire(self.cfg.cluster_secret)
         resources.callback(wire.close)
-        try:
-            self._intake = Intake(engine, wire, address, handed)
-            resources.callback(self._intake.close)
-            peer = None
-            if plan.role != "mixed" or cfg.host_cache_tokens:
-                peer = start_transfers(cfg, plan, engine, model_version, wire, stem, resources)
-        except (OSError, zmq.ZMQError) as error:
-            raise StartupError(f"cannot open a socket: {error}; check the ports that were named") from None
-        self.address = self._intake.address
-        self._report(
-            Announcement(
-                plan.role,
-                plan.node_id,
-                self.address,
-                model_version,
-                engine.max_model_len,
-                engine.kv_blocks,
-                peer,
-            )
-        )
+        router = RouterSocket(wire, address, handed)
+        resources.callback(router.close)
+        self.address = router.address
+        return wire, router
 
     def _boot_engine(self, model: Path) -> "Engine":
         check_paddle()
@@ -210,14 +231,16 @@ class ExpertService:
             self._next_beat = now + BEAT_INTERVAL
             self._report(Beat(self._intake.load(), self._has_served))
 
-    def _run(self) -> None:
+    def _run(self, serve: Callable[[], None] | None) -> None:
         try:
             with self._resources:
-                while self._intake and not self._stopping.is_set():
-                    self._turn(self._intake)
-                self._stopping.wait()
+                (serve or self._stopping.wait)()
         except BaseException as error:
             self._failure = error
+
+    def _serve_tokens(self, intake: "Intake") -> None:
+        while not self._stopping.is_set():
+            self._turn(intake)
 
     def _turn(self, intake: "Intake") -> None:
         engine = self._engine
@@ -230,6 +253,14 @@ class ExpertService:
         outputs = engine.step() if engine.has_work else []
         self._has_served |= bool(outputs)
         intake.deliver(outputs)
+
+
+@contextmanager
+def _socket_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, zmq.ZMQError) as error:
+        raise StartupError(f"cannot open a socket: {error}; check the ports that were named") from None
 
 
 def _plan_for(cfg: Config, local_rank: int) -> tuple[RankPlan, int]:

@@ -1,7 +1,6 @@
 """A rank's ZMQ socket: requests in from any API server, outputs back to the one that asked."""
 
 import itertools
-import logging
 import time
 from collections import defaultdict
 from functools import partial
@@ -21,29 +20,19 @@ from fastdeploy_dp.ipc.messages import (
     Refusal,
     Step,
     ToRank,
+    Trial,
     Tried,
-    decode_to_rank,
-    encode,
 )
-from fastdeploy_dp.ipc.wire import Wire, bound_address
+from fastdeploy_dp.service.router_socket import RouterSocket
 
 LOAD_INTERVAL = 0.1
 MAX_MESSAGES_PER_STEP = 4096
 
-log = logging.getLogger(__name__)
-
 
 class Intake:
-    def __init__(self, engine: Engine, wire: Wire, address: str, listener_fd: int | None) -> None:
-        """Binds `address`, or accepts on `listener_fd` if someone else has bound it."""
+    def __init__(self, engine: Engine, socket: RouterSocket) -> None:
         self._engine = engine
-        # At its high-water mark ZMQ would drop tokens. The bound is upstream: API servers admit a limited
-        # number of sequences, and one that stops reading is killed by the launcher.
-        options: dict[int, int] = {zmq.ROUTER_MANDATORY: 1, zmq.SNDHWM: 0, zmq.RCVHWM: 0}
-        if listener_fd is not None:
-            options[zmq.USE_FD] = listener_fd
-        self._socket = wire.bind(zmq.ROUTER, address, options)
-        self.address = bound_address(self._socket) if address.startswith("tcp") else address
+        self._socket = socket
         self._numbers = itertools.count()
         self._numbers_of: dict[bytes, dict[int, int]] = {}  # per peer: its key to the engine's
         self._owners: dict[int, tuple[bytes, int]] = {}
@@ -59,22 +48,17 @@ class Intake:
     def wait(self, seconds: float) -> None:
         """Returns early when a message arrives or a transfer ends."""
         wakeups = [self._engine.tiers.background.wakeup] if self._engine.tiers else []
-        zmq.select([self._socket, *wakeups], [], [], seconds)
+        zmq.select([self._socket.raw, *wakeups], [], [], seconds)
 
     def receive(self) -> None:
         """Hands the engine what has arrived."""
         for _ in range(MAX_MESSAGES_PER_STEP):
-            if not self._socket.poll(0):
+            if not (received := self._socket.receive()):
                 return
-            peer, *frames = self._socket.recv_multipart()
-            if not frames[-1]:  # ZMQ_PROBE_ROUTER: an API server has connected
+            peer, message = received
+            if message is None:
                 self._numbers_of.setdefault(peer, {})
                 self._send(peer, Greeting(self.load(), self._engine.pool.holdings.everything()))
-                continue
-            try:
-                message = decode_to_rank(frames[-1])
-            except msgspec.DecodeError as error:
-                log.warning("dropped a malformed message: %s", error)
             else:
                 self._handle(peer, message)
 
@@ -84,7 +68,7 @@ class Intake:
             self._add(peer, message)
         elif isinstance(message, Abort):
             self._abort(numbers.pop(message.key, None))
-        elif self._engine.tiers:
+        elif isinstance(message, Trial) and self._engine.tiers:
             self._engine.tiers.try_peer(message.source, partial(self._tried, peer, message.source.token))
 
     def _tried(self, peer: bytes, token: str, outcome: Outcome) -> None:
@@ -125,14 +109,6 @@ class Intake:
             self._send(peer, Step(batches[peer], load, stored, dropped))
 
     def _send(self, peer: bytes, message: FromRank) -> None:
-        try:
-            self._socket.send_multipart([peer, encode(message)])
-        except zmq.ZMQError as error:
-            if error.errno != zmq.EHOSTUNREACH:
-                raise
-            # That API server is dead, and nobody is left to read its requests.
+        if not self._socket.send(peer, message):
             for number in self._numbers_of.pop(peer, {}).values():
                 self._abort(number)
-
-    def close(self) -> None:
-        self._socket.close()

@@ -1,0 +1,111 @@
+"""Fetches a model for an external engine, which alone knows whether it can run it."""
+
+import re
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+from fastdeploy_dp.checkpoint.download import ask_hub, check_disk_space
+from fastdeploy_dp.errors import ConfigError, StartupError, UserError
+
+DEFAULT_QUANTIZATION = "Q4_K_M"  # as in llama.cpp
+# The same weights for other programs.
+_OTHER_FORMS = ("*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.pth")
+_OTHER_FOLDERS = ("onnx/*", "openvino/*", "original/*", "coreml/*", "metal/*", "runs/*")
+_LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+
+
+def local_model(engine: str, model: str) -> Path | None:
+    """None if it is not on this machine. Raises ConfigError if it should be."""
+    path = Path(model).expanduser().absolute()  # not resolved: shards find each other by their links' names
+    if not path.exists():
+        is_path = model.startswith((".", "/", "~")) or model.endswith(".gguf")
+        if is_path and engine != "command" and "://" not in model:
+            raise ConfigError(f"--model {model}: no such file or folder; give one, or a hub name")
+        return None
+    return _gguf_in(path, "", model) if engine == "llama" and path.is_dir() else path
+
+
+def fetch_for_engine(engine: str, model: str, revision: str) -> Path:
+    """A relative path means that the engine is to find the model itself. Raises a UserError."""
+    if path := local_model(engine, model):
+        return path
+    name, _, quantization = model.partition(":") if engine == "llama" else (model, "", "")
+    if engine != "llama" and not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
+        return Path()
+    try:
+        folder = ask_hub(
+            name,
+            revision,
+            lambda: _download(name, revision, quantization if engine == "llama" else None),
+            lambda why_not_hub: _from_cache(name, revision, why_not_hub),
+        )
+    except UserError as error:
+        if engine in ("vllm", "llama"):
+            raise
+        print(f"{error}. Leaving it to the engine, which may have other sources", file=sys.stderr)
+        return Path()
+    return _gguf_in(folder, quantization, model) if engine == "llama" else folder
+
+
+def _download(model: str, revision: str, quantization: str | None) -> Path:
+    """With a quantization, even an empty one, only the GGUF files that it needs."""
+    from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import try_to_load_from_cache as cached
+
+    info = HfApi().model_info(model, revision=revision, timeout=20)
+    files = [file.rfilename for file in info.siblings or ()]
+    if quantization is None:
+        has_safetensors = any(name.endswith(".safetensors") for name in files)
+        unwanted = (*_OTHER_FORMS, *_OTHER_FOLDERS, *(["*.bin"] if has_safetensors else []))
+        wanted = [name for name in files if not any(fnmatch(name, pattern) for pattern in unwanted)]
+    else:
+        stem = _choose_gguf(files, quantization, model).removesuffix(".gguf").partition("-00001-of-")[0]
+        wanted = [name for name in files if re.fullmatch(rf"{re.escape(stem)}(-\d+-of-\d+)?\.gguf", name)]
+        wanted += sorted(name for name in files if fnmatch(name, "mmproj*.gguf"))[:1]
+    if not wanted:
+        raise ConfigError(f"{model} has no files that the engine could run; check --model")
+    missing = [name for name in wanted if not isinstance(cached(model, name, revision=info.sha), str)]
+    needed = sum(
+        get_hf_file_metadata(hf_hub_url(model, name, revision=info.sha)).size or 0 for name in missing
+    )
+    Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
+    check_disk_space(Path(constants.HF_HUB_CACHE), needed, f"downloading {model}", "HF_HOME")
+    if missing:
+        print(f"downloading {model} ({needed / 1e9:.2f} GB)", file=sys.stderr)
+    for name in missing:
+        hf_hub_download(model, name, revision=info.sha)
+    # Asking by the revision's name records what it stands for, which an offline start needs. Coming last,
+    # that also marks the snapshot as whole.
+    return Path(hf_hub_download(model, wanted[0], revision=revision)).parents[wanted[0].count("/")]
+
+
+def _from_cache(model: str, revision: str, why_not_hub: str) -> Path:
+    from huggingface_hub import constants
+
+    store = Path(constants.HF_HUB_CACHE, "models--" + model.replace("/", "--"))
+    reference = store / "refs" / revision
+    folder = store / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+    if not folder.is_dir():
+        raise StartupError(f"{model} is not in the local cache, and {why_not_hub}")
+    return folder
+
+
+def _gguf_in(folder: Path, quantization: str, model: str) -> Path:
+    names = [str(path.relative_to(folder)) for glob in ("*.gguf", "*/*.gguf") for path in folder.glob(glob)]
+    return folder / _choose_gguf(names, quantization, model)
+
+
+def _choose_gguf(files: list[str], quantization: str, model: str) -> str:
+    models = [
+        n for n in sorted(files) if n.endswith(".gguf") and "mmproj" not in n and not _LATER_SHARD.search(n)
+    ]
+    if not models:
+        raise ConfigError(f"{model} has no GGUF file, which llama-server needs; give one in --model")
+    if len(models) == 1 and not quantization:
+        return models[0]
+    tag = re.compile(rf"(^|[-./_]){re.escape(quantization or DEFAULT_QUANTIZATION)}[-.]", re.IGNORECASE)
+    if chosen := next(filter(tag.search, models), None):
+        return chosen
+    listed = ", ".join(models[:12])
+    raise ConfigError(f"{model} has {listed}; name one file, or add its kind to a hub name, like :Q8_0")

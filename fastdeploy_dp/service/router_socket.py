@@ -1,0 +1,52 @@
+"""The socket on which a rank hears from all API servers."""
+
+import logging
+
+import msgspec
+import zmq
+
+from fastdeploy_dp.ipc.messages import FromRank, ToRank, decode_to_rank, encode
+from fastdeploy_dp.ipc.wire import Wire, bound_address
+
+_POLLIN, _EVENTS, _MORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.SNDMORE)  # enum arithmetic is slow
+
+log = logging.getLogger(__name__)
+
+
+class RouterSocket:
+    def __init__(self, wire: Wire, address: str, listener_fd: int | None) -> None:
+        """Binds `address`, or accepts on `listener_fd` if someone else has bound it."""
+        # At its high-water mark ZMQ would drop tokens. The bound is upstream: API servers admit a limited
+        # number of sequences, and one that stops reading is killed by the launcher.
+        options: dict[int, int] = {zmq.ROUTER_MANDATORY: 1, zmq.SNDHWM: 0, zmq.RCVHWM: 0}
+        if listener_fd is not None:
+            options[zmq.USE_FD] = listener_fd
+        self.raw = wire.bind(zmq.ROUTER, address, options)
+        self.address = bound_address(self.raw) if address.startswith("tcp") else address
+
+    def fileno(self) -> int:
+        return self.raw.fileno()
+
+    def receive(self) -> tuple[bytes, ToRank | None] | None:
+        """A peer and its message, which is None if it has just connected. None if nothing has arrived."""
+        while int(self.raw.get(_EVENTS)) & _POLLIN:
+            peer, *frames = self.raw.recv_multipart()
+            try:
+                return peer, decode_to_rank(frames[-1]) if frames[-1] else None  # ZMQ_PROBE_ROUTER's is empty
+            except msgspec.DecodeError as error:
+                log.warning("dropped a malformed message: %s", error)
+        return None
+
+    def send(self, peer: bytes, message: FromRank) -> bool:
+        """False if that API server is dead, so that nobody is left to read its requests."""
+        try:
+            self.raw.send(peer, _MORE)
+            self.raw.send(encode(message))
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        return True
+
+    def close(self) -> None:
+        self.raw.close()
