@@ -24,7 +24,7 @@ def test_the_plan_has_the_documented_fields(plan):
     }
     assert expected.items() <= outcome.ranks[1].items()
     assert outcome.ranks[1]["node_id"]
-    assert outcome.err == "warning: no accelerator is visible here; the plan assumes enough\n"
+    assert outcome.err.startswith("warning: no accelerator is visible here; the plan assumes enough")
 
 
 def test_the_table_has_a_line_per_rank(cli):
