@@ -42,7 +42,7 @@ def is_running(process):
 
 
 class Deployment:
-    def __init__(self, folder, model, *flags, env=None, faults=None, prefix=()):
+    def __init__(self, folder, model, *flags, env=None, faults=None, prefix=(), subcommand=None):
         self.folder = Path(folder)
         self.log_dir = self.folder / "logs"
         self.url = None
@@ -60,9 +60,13 @@ class Deployment:
             **(env or {}),
         }
         defaults = ["--model", model, "--port", "0", "--device", "cpu", "--log-dir", self.log_dir]
+        program = [ROOT / "launch.py"]
+        if subcommand:  # a platform's, whose own defaults are under test
+            program, defaults = ["-m", "fastdeploy_dp.cli", *subcommand], ["--log-dir", self.log_dir]
+            self.env["PYTHONPATH"] += f":{ROOT}"
         with (self.folder / "output").open("w") as output:
             self.process = subprocess.Popen(
-                [*prefix, sys.executable, ROOT / "launch.py", *map(str, [*defaults, *flags])],
+                [*prefix, sys.executable, *program, *map(str, [*defaults, *flags])],
                 env={**self.env, "TEST_DEPLOYMENT": self._mark},
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -1,11 +1,13 @@
 """The plain variables that vLLM containers are commonly set up with."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import parse_setting
 from fastdeploy_dp.errors import ConfigError
+
+T = TypeVar("T")
 
 # Where two name one setting, the later wins.
 _SETTINGS = {
@@ -24,8 +26,16 @@ _SETTINGS = {
     "EXTRA_VLLM_ARGS": "engine_args",
 }
 # Each of these is the engine's flag of the same name.
-_VALUES = ("DTYPE", "GPU_MEMORY_UTILIZATION", "MM_PROCESSOR_CACHE_GB", "TOOL_CALL_PARSER")
-_SWITCHES = ("ENABLE_PREFIX_CACHING", "TRUST_REMOTE_CODE", "ENABLE_AUTO_TOOL_CHOICE")
+_ENGINE_FLAGS: dict[str, Callable[[object], object]] = {
+    "DTYPE": values.text,
+    "GPU_MEMORY_UTILIZATION": values.text,
+    "MM_PROCESSOR_CACHE_GB": values.text,
+    "TOOL_CALL_PARSER": values.text,
+    "LOGITS_PROCESSORS": lambda value: str(value).replace(",", " ").split(),
+    "ENABLE_PREFIX_CACHING": values.switch,
+    "TRUST_REMOTE_CODE": values.switch,
+    "ENABLE_AUTO_TOOL_CHOICE": values.switch,
+}
 
 
 def read_container_variables(environ: Mapping[str, str]) -> dict[str, Any]:
@@ -38,13 +48,19 @@ def read_container_variables(environ: Mapping[str, str]) -> dict[str, Any]:
         for variable, name in _SETTINGS.items()
         if variable in given
     }
-    options: dict[str, Any] = {name.lower(): given[name] for name in _VALUES if name in given}
-    for name in _SWITCHES:
-        try:
-            if name in given:
-                options[name.lower()] = values.switch(given[name])
-        except ValueError as error:
-            raise ConfigError(f"{name}: {error}") from None
-    if "LOGITS_PROCESSORS" in given:
-        options["logits_processors"] = given["LOGITS_PROCESSORS"].replace(",", " ").split()
+    options = {
+        name.lower(): read_variable(given, name, parse)
+        for name, parse in _ENGINE_FLAGS.items()
+        if name in given
+    }
     return {**settings, "engine_options": options}
+
+
+def read_variable(environ: Mapping[str, str], name: str, parse: Callable[[object], T]) -> T | None:
+    """None if it is not set, or blank. Raises ConfigError naming it."""
+    if not (value := environ.get(name, "").strip()):
+        return None
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}, got {value!r:.80}") from None

@@ -1,0 +1,100 @@
+"""`runpod`, `sagemaker` and `container`: `serve`, with a platform's defaults and its way in."""
+
+import argparse
+import os
+from collections.abc import Callable, Mapping
+from importlib import util
+from typing import Any, TypeVar
+
+from fastdeploy_dp.cli.deployment_flags import deployment_config, warn
+from fastdeploy_dp.cli.parser import Parser, add_switch, is_on
+from fastdeploy_dp.cli.serve import plan_and_run, read_serve_flags
+from fastdeploy_dp.config import values
+from fastdeploy_dp.config.container_variables import read_variable
+from fastdeploy_dp.config.settings import flag
+from fastdeploy_dp.config.sources import PREFIX, Presets
+from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.platforms.init import leave_init_behind
+from fastdeploy_dp.platforms.runpod import settings as runpod_settings
+from fastdeploy_dp.platforms.sagemaker import settings as sagemaker_settings
+
+T = TypeVar("T")
+# The defaults of the image, or None outside it.
+Image = Mapping[str, Any] | None
+
+
+def container(parser: Parser, argv: list[str]) -> int:
+    leave_init_behind()
+    parser.description = (
+        "The image's entry point. With `serve` as its first argument it is `sagemaker`. Otherwise it is "
+        "`serve` if MODE is local or not set, and `runpod` if MODE is serverless. --from-env is on."
+    )
+    image = {"host": "0.0.0.0"}
+    if argv[:1] == ["serve"]:
+        return sagemaker(parser, argv[1:], image)
+    mode = read_variable(os.environ, "MODE", values.one_of("local", "serverless"))
+    if mode == "serverless":
+        return runpod(parser, argv, image)
+    if runpod_settings.QUEUE_VARIABLE in os.environ:
+        warn("RunPod has a job queue for this container; to take jobs from it, set MODE=serverless")
+    args = _read_flags(parser, argv, image)
+    return plan_and_run(args, deployment_config(args, Presets(image)))
+
+
+def sagemaker(parser: Parser, argv: list[str], image: Image = None) -> int:
+    add_switch(parser, "model_script", "run the model folder's model.py, which may replace the routes")
+    args = _read_flags(parser, argv, image)
+    run_script = is_on(args, "model_script")
+    cfg = deployment_config(args, sagemaker_settings.presets(os.environ, image or {}, run_script=run_script))
+    warn(*sagemaker_settings.check(cfg, os.environ, run_script=run_script))
+    if not is_on(args, "dry_run"):
+        _require("model_hosting_container_standards", "sagemaker")
+    return plan_and_run(args, cfg)
+
+
+def runpod(parser: Parser, argv: list[str], image: Image = None) -> int:
+    add_switch(parser, "streaming", "stream the jobs that ask for it (default: on)")
+    for name, metavar, about in (
+        ("max_jobs", "N", "jobs at once (default: what the ranks run at once)"),
+        ("request_timeout", "N", "seconds for one job (default: no limit but the endpoint's)"),
+        ("test_input", "JSON", "run this one job without a queue, and print its outputs"),
+    ):
+        parser.add_argument(flag(name), default=argparse.SUPPRESS, metavar=metavar, help=about)
+    args = _read_flags(parser, argv, image)
+    cfg = deployment_config(args, runpod_settings.presets(image or {}))
+    options = runpod_settings.WorkerOptions(
+        streaming=_option(args, "streaming", values.switch, "ENABLE_STREAMING") is not False,
+        max_jobs=_option(args, "max_jobs", values.integer(1)),
+        request_timeout=_option(args, "request_timeout", values.seconds, "REQUEST_TIMEOUT_S"),
+        test_job=_option(args, "test_input", runpod_settings.job),
+    )
+    if is_on(args, "dry_run"):
+        return plan_and_run(args, cfg)
+    _require("runpod", "runpod")
+    runpod_settings.prepare(options, os.environ)
+    # Imported late: the SDK reads its variables as it is imported.
+    from fastdeploy_dp.platforms.runpod.worker import work
+
+    work(cfg, options)
+    return 0
+
+
+def _read_flags(parser: Parser, argv: list[str], image: Image) -> argparse.Namespace:
+    args = read_serve_flags(parser, argv)
+    if image is not None and _option(args, "from_env", values.switch) is None:
+        args.from_env = True
+    return args
+
+
+def _option(args: argparse.Namespace, name: str, parse: Callable[[object], T], plain: str = "") -> T | None:
+    """A command's own flag, or else our variable for it, or else a container's. Raises ConfigError."""
+    given = {**os.environ, flag(name): str(getattr(args, name, ""))}
+    keys = [flag(name), PREFIX + name.upper(), *([plain] if plain and is_on(args, "from_env") else [])]
+    return next((value for key in keys if (value := read_variable(given, key, parse)) is not None), None)
+
+
+def _require(module: str, extra: str) -> None:
+    if util.find_spec(module) is None:
+        raise StartupError(
+            f"{module} is not installed; in the project's folder, run `pip install '.[{extra}]'`"
+        )

@@ -1,0 +1,80 @@
+"""From a job's input to the request that it stands for. Pure."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+# A job chooses among these, and never supplies a part of a URL: the key goes wherever the request goes.
+_GET_ROUTES = ("/v1/models", "/health")
+_POST_ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/rerank",
+    "/v1/score",
+    "/score",
+    "/classify",
+    "/pooling",
+    "/tokenize",
+    "/detokenize",
+)
+_SHORTHANDS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions"}
+_SHAPES = 'send {"openai_route", "openai_input"}, {"messages", ...} or {"prompt", ...}'
+
+
+class JobError(Exception):
+    """Has the fields of an OpenAI error, and the HTTP status."""
+
+    def __init__(self, status: int, message: str, fields: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.fields = {"type": kind, **(fields or {}), "message": message, "status": status}
+
+    def output(self) -> dict[str, str]:
+        """What makes the SDK fail the job. It would turn anything but text into Python's repr."""
+        return {"error": json.dumps(self.fields)}
+
+
+@dataclass(frozen=True)
+class Call:
+    route: str
+    body: dict[str, Any] | None  # None for GET
+    raw_events: bool  # whether a stream is wanted as the text of its events, or as their JSON
+
+
+def read_input(given: object, model: str, *, streaming: bool) -> Call:
+    """Raises JobError."""
+    if not isinstance(given, dict):
+        raise _bad("input", f"must be an object; {_SHAPES}")
+    if (route := given.get("openai_route")) is None:
+        route, body = _shorthand(given)
+    elif route in _GET_ROUTES:
+        return Call(route, None, raw_events=True)
+    elif route not in _POST_ROUTES:
+        offered = ", ".join((*_POST_ROUTES, *_GET_ROUTES))
+        raise _bad("openai_route", f"{route!r:.200} is not offered; use one of {offered}")
+    elif isinstance(given.get("openai_input"), dict):
+        body = given["openai_input"]
+    else:
+        raise _bad("openai_input", f"{route} needs the request's body here, as an object")
+    body = {**body, "model": body.get("model") or model}
+    if not streaming:
+        body = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
+    return Call(route, body, raw_events=given.get("openai_route") is not None)
+
+
+def _shorthand(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    body = {name: value for name, value in given.items() if value is not None}
+    # As RunPod's own vLLM worker takes them.
+    if not isinstance(nested := body.pop("sampling_params", {}), dict):
+        raise _bad("sampling_params", "must be an object")
+    for field, route in _SHORTHANDS.items():
+        if field in body:
+            return route, {**nested, **body}
+    raise _bad("input", f"has no openai_route, messages or prompt; {_SHAPES}")
+
+
+def _bad(field: str, problem: str) -> JobError:
+    return JobError(400, f"{field}: {problem}", {"param": field})

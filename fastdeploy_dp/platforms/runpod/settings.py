@@ -1,0 +1,49 @@
+"""A worker's settings, and the variables that RunPod's SDK is to find."""
+
+import json
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastdeploy_dp.config import values
+from fastdeploy_dp.config.container_variables import read_variable
+from fastdeploy_dp.config.sources import Presets
+from fastdeploy_dp.errors import ConfigError
+
+QUEUE_VARIABLE = "RUNPOD_WEBHOOK_GET_JOB"
+_LOG_LEVEL = values.one_of("notset", "trace", "debug", "info", "warn", "error")
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    streaming: bool
+    max_jobs: int | None
+    request_timeout: float | None
+    test_job: dict[str, Any] | None
+
+
+def presets(image: Mapping[str, Any]) -> Presets:
+    """Jobs come from the queue, so the API needs no known port, and HOST does not take it off loopback."""
+    return Presets({**image, "port": 0}, {"host": "127.0.0.1"})
+
+
+def job(value: object) -> dict[str, Any]:
+    try:
+        parsed = json.loads(str(value))
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict) or "input" not in parsed:
+        raise ValueError('expected a job in JSON, like {"input": {"prompt": "Hello"}}')
+    return parsed
+
+
+def prepare(options: WorkerOptions, environ: MutableMapping[str, str]) -> None:
+    """Call before the SDK is imported. Raises ConfigError."""
+    if options.test_job is None and not environ.get(QUEUE_VARIABLE):
+        raise ConfigError(
+            f"there is no job queue, since {QUEUE_VARIABLE} is not set; "
+            "run this as a RunPod serverless endpoint, or try one job with --test-input"
+        )
+    # The SDK's own default would log every answer.
+    levels = (read_variable(environ, name, _LOG_LEVEL) for name in ("RUNPOD_LOG_LEVEL", "RUNPOD_DEBUG_LEVEL"))
+    environ["RUNPOD_LOG_LEVEL"] = next(filter(None, levels), "info").upper()

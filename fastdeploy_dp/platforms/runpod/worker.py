@@ -1,0 +1,115 @@
+"""A worker's life: check the machine, start the deployment, take jobs, drain."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import threading
+from typing import Any
+
+from runpod.serverless.modules import rp_fitness
+from runpod.serverless.modules.rp_ping import Heartbeat
+from runpod.serverless.modules.worker_state import JobsProgress, PingJobMirror
+
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
+from fastdeploy_dp.host.survey import survey
+from fastdeploy_dp.ipc.control import Membership
+from fastdeploy_dp.platforms.launcher_process import LauncherProcess
+from fastdeploy_dp.platforms.runpod.handler import Handler
+from fastdeploy_dp.platforms.runpod.job_loop import JobLoop
+from fastdeploy_dp.platforms.runpod.settings import WorkerOptions
+
+JOBS_PER_RANK = 64  # without --max-num-seqs
+REPORT_TIMEOUT = 10.0  # for jobs that were cut short to say so
+WATCH_INTERVAL = 0.1
+
+
+def work(cfg: Config, options: WorkerOptions) -> None:
+    """Runs in the main thread until a signal stops it. Raises UserError."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while the model loads there is nothing to drain
+    if options.test_job is None:
+        _check_machine(cfg)
+    with LauncherProcess(cfg) as launcher:
+        if not launcher.urls:
+            raise ConfigError("a launcher that joins a head has no API to answer jobs with; use `serve` here")
+        asyncio.run(_work(launcher, launcher.describe().membership, options))
+
+
+def _check_machine(cfg: Config) -> None:
+    """On a failure the SDK tells RunPod and exits with 1, cleaning up nothing: so this comes first."""
+
+    def gpu_is_visible() -> None:
+        rented = os.environ.get("RUNPOD_GPU_COUNT", "").strip("0 ")
+        needed = not cfg.attach and (cfg.device == "gpu" or (cfg.device == "auto" and rented))
+        if needed and not survey().accelerators:
+            raise StartupError(
+                "no GPU is visible; check nvidia-smi and the endpoint's GPUs, or use --device cpu"
+            )
+
+    rp_fitness.register_fitness_check(gpu_is_visible)
+    asyncio.run(rp_fitness.run_fitness_checks())
+
+
+async def _work(launcher: LauncherProcess, membership: Membership, options: WorkerOptions) -> None:
+    cfg = launcher.cfg
+    async with Handler(launcher.urls, membership.names[0], cfg.api_key, options) as handler:
+        if options.test_job is not None:
+            await _try_job(handler, options.test_job)
+            return
+        capacity = options.max_jobs or _capacity(cfg, membership)
+        jobs = JobLoop(handler.outputs if options.streaming else handler.output, capacity)
+        signals: list[int] = []
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
+        _start_heartbeat()
+        async with jobs.running():
+            _say(f"taking up to {capacity} jobs at once")
+            while not signals and launcher.exit_code is None:
+                await asyncio.sleep(WATCH_INTERVAL)
+            await _drain(jobs, launcher, signals)
+
+
+async def _drain(jobs: JobLoop, launcher: LauncherProcess, signals: list[int]) -> None:
+    """As for `serve`, only a first SIGTERM lets jobs finish. Raises the reason if the deployment failed."""
+    clock = asyncio.get_running_loop().time
+    deadline = clock() + launcher.cfg.drain_timeout
+
+    def may_finish() -> bool:
+        return signals == [signal.SIGTERM] and launcher.exit_code is None and clock() < deadline
+
+    finishing = asyncio.create_task(jobs.finish(take_last=may_finish()))
+    if may_finish():
+        _say(f"taking no more jobs; draining for up to {launcher.cfg.drain_timeout:g} s")
+    while may_finish() and not finishing.done():
+        await asyncio.wait([finishing], timeout=WATCH_INTERVAL)
+    failed = launcher.exit_code is not None
+    await asyncio.to_thread(launcher.stop, drain=False)  # which ends each open request with an error
+    await asyncio.wait([finishing], timeout=REPORT_TIMEOUT)
+    if failed:
+        raise launcher.failure()
+
+
+async def _try_job(handler: Handler, job: dict[str, Any]) -> None:
+    """The SDK's own way to do this would report success without running a generator."""
+    async for output in handler.outputs(job):
+        if isinstance(output, dict) and output.get("error"):
+            raise OperationError(f"the job failed: {output['error']}")
+        print(json.dumps(output), flush=True)
+
+
+def _capacity(cfg: Config, membership: Membership) -> int:
+    generating = sum(member.role != "prefill" for member in membership.members)
+    return min(max(generating, 1) * (cfg.max_num_seqs or JOBS_PER_RANK), cfg.max_concurrency)
+
+
+def _start_heartbeat() -> None:
+    """In a thread. The SDK forks a process for it, which would go on vouching for a killed worker."""
+    if os.environ.get("RUNPOD_WEBHOOK_PING"):
+        JobsProgress().set_mirror(jobs_in_progress := PingJobMirror())
+        threading.Thread(target=Heartbeat.process_loop, args=[jobs_in_progress], daemon=True).start()
+
+
+def _say(line: str) -> None:
+    print(f"[worker] {line}", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""SageMaker's container contract. `settings` is for the launcher; the rest runs in each API server."""

@@ -1,0 +1,43 @@
+"""Tells from a body's fields, and from what the model can do, which route it is meant for. Pure."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+from fastdeploy_dp.gateway.api_error import ApiError, bad_field
+
+
+@dataclass(frozen=True)
+class _Kind:
+    name: str
+    task: str
+    route: str
+    shapes: tuple[tuple[str, ...], ...]  # each is a set of fields that makes a body this kind
+
+    def __str__(self) -> str:
+        return f"{self.name} ({' or '.join(' and '.join(shape) for shape in self.shapes)})"
+
+
+_PAIRS = (("text_1", "text_2"), ("queries", "documents"), ("queries", "items"), ("data_1", "data_2"))
+_KINDS = (
+    _Kind("chat", "generate", "/v1/chat/completions", (("messages",),)),
+    _Kind("completion", "generate", "/v1/completions", (("prompt",),)),
+    _Kind("embedding", "embed", "/v1/embeddings", (("input",), ("messages",))),
+    _Kind("classify", "classify", "/classify", (("input",), ("messages",))),
+    _Kind("rerank", "rerank", "/v1/rerank", (("query", "documents"),)),
+    _Kind("score", "score", "/v1/score", _PAIRS),
+)
+
+
+def route_for(fields: Set[str], tasks: Set[str]) -> str:
+    """Only names count: it is for the route to say what is wrong with a value. Raises ApiError."""
+    offered = [kind for kind in _KINDS if kind.task in tasks]
+    for kind in offered:
+        if any(fields >= set(shape) for shape in kind.shapes):
+            return kind.route
+    accepted = f"this model accepts {', '.join(map(str, offered))}"
+    for kind in offered:
+        for shape in kind.shapes:
+            if fields & set(shape):
+                missing = next(field for field in shape if field not in fields)
+                raise bad_field(missing, f"is missing from this {kind.name} request; {accepted}")
+    raise ApiError(400, f"the body is of no kind that is served here; {accepted}")

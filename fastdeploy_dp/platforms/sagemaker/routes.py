@@ -1,0 +1,71 @@
+"""/ping and /invocations. Each API server calls one of the two functions, which `api_extension` names."""
+
+import asyncio
+import codecs
+import os
+from pathlib import Path
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+
+from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.body import parse_object, read_body
+from fastdeploy_dp.gateway.gateway import INLINE_BODY_BYTES, Gateway
+from fastdeploy_dp.platforms.sagemaker import sessions, settings, standards
+from fastdeploy_dp.platforms.sagemaker.adapters import add_adapter_routes
+from fastdeploy_dp.platforms.sagemaker.forward import Forward
+from fastdeploy_dp.platforms.sagemaker.kinds import route_for
+from fastdeploy_dp.platforms.sagemaker.script import load_script
+from fastdeploy_dp.procs.orphans import RUN_MARK
+
+
+def add_routes_and_script(app: FastAPI, gateway: Gateway) -> None:
+    add_routes(app, gateway, run_script=True)
+
+
+def add_routes(app: FastAPI, gateway: Gateway, *, run_script: bool = False) -> None:
+    # SageMaker has checked the caller already, and strips the header that would hold our key.
+    app.state.open_paths.update(["/ping", "/invocations", "/adapters/*"])
+    if lifetime := settings.session_lifetime(os.environ):
+        folder = Path(os.environ.get("SAGEMAKER_SESSIONS_PATH") or Path(os.environ[RUN_MARK], "sessions"))
+        standards.session_store.session_manager = sessions.SessionStore(folder, lifetime, gateway)
+    add_adapter_routes(app, gateway)
+    if run_script:
+        load_script(app, gateway.cfg)  # of two routes for one path, the first is used
+    ours = _Routes(gateway)
+    ping = standards.handler_registry.get_handler("ping") or ours.ping
+    app.add_api_route("/ping", ping, methods=["GET", "POST"])
+    app.add_route("/invocations", ours.invoke, ["POST"])
+
+
+class _Routes:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._tasks = gateway.tasks
+        gateway.watchers.append(lambda _: self._note_tasks())
+
+    def _note_tasks(self) -> None:
+        """Kept while no rank is ready, so that a request waits for one as it does on any other route."""
+        self._tasks = self._gateway.tasks or self._tasks
+
+    async def ping(self) -> Response:
+        self._gateway.check_serving()
+        if not self._gateway.dispatcher.links:
+            raise ApiError(503, "no rank is ready; see /status")
+        return Response()
+
+    async def invoke(self, request: Request) -> Response:
+        body = await read_body(request, self._gateway.cfg.max_body_bytes)
+        self._gateway.check_serving()
+        inline = len(body) <= INLINE_BODY_BYTES
+        content = parse_object(body) if inline else await asyncio.to_thread(parse_object, body)
+        if "requestType" in content:
+            return await sessions.open_or_close(request, content)
+        if not self._tasks:
+            raise ApiError(503, "no rank is ready; see /status")
+        request.state.wanted_rank = sessions.rank_of_session(request)
+        route = route_for(content.keys(), self._tasks)
+        if adapter := request.headers.get(standards.SageMakerLoRAApiHeader.ADAPTER_IDENTIFIER):
+            fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
+            body = msgspec.json.encode({**fields, "model": adapter})
+        return Forward(route, body)

@@ -1,0 +1,90 @@
+"""What SageMaker's variables and model folder mean for a deployment."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_dp.config import values
+from fastdeploy_dp.config.container_variables import read_variable
+from fastdeploy_dp.config.keys import canonical
+from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
+from fastdeploy_dp.config.sources import Presets
+from fastdeploy_dp.errors import ConfigError
+
+PORT = 8080
+MODEL_FOLDER = "/opt/ml/model"
+DRAIN_TIMEOUT = 24.0  # SIGKILL comes 30 s after SIGTERM, and the processes need a few to stop
+SESSION_LIFETIME = 1200
+SESSION_VARIABLES = ("SAGEMAKER_ENABLE_STATEFUL_SESSIONS", "SAGEMAKER_SESSIONS_EXPIRATION")
+_FLAG_PREFIX = "SM_VLLM_"
+# The standards package reads these, and then runs the model folder's script.
+_SCRIPT_PREFIXES = ("CUSTOM_FASTAPI_", "CUSTOM_PRE_PROCESS", "CUSTOM_POST_PROCESS")
+
+
+def presets(environ: Mapping[str, str], image: Mapping[str, Any], *, run_script: bool) -> Presets:
+    """Raises ConfigError naming the variable."""
+    defaults = {"model": _model(environ), "host": "0.0.0.0", "port": PORT, "drain_timeout": DRAIN_TIMEOUT}
+    given = _flags(environ)
+    given["api_extension"] = f"{__package__}.routes:{'add_routes_and_script' if run_script else 'add_routes'}"
+    if port := read_variable(environ, "SAGEMAKER_BIND_TO_PORT", values.port):
+        given["port"] = port
+    return Presets({**image, **defaults}, given)
+
+
+def check(cfg: Config, environ: Mapping[str, str], *, run_script: bool) -> list[str]:
+    """Returns warnings. Raises ConfigError for what would fail later, in an API server."""
+    session_lifetime(environ)
+    script = script_folder(cfg, environ) / (environ.get("CUSTOM_SCRIPT_FILENAME") or "model.py")
+    custom = [name for name in sorted(environ) if name.startswith(_SCRIPT_PREFIXES)]
+    if run_script and not script.is_file() and not custom:
+        raise ConfigError(f"--model-script: there is no {script}; add it, or set CUSTOM_SCRIPT_FILENAME")
+    warnings = []
+    if not run_script and (ignored := [str(script)] * script.is_file() + custom):
+        warnings.append(f"ignoring {', '.join(ignored)}; to run such code, set FD_DP_MODEL_SCRIPT=true")
+    if cfg.api_key:
+        warnings.append("SageMaker passes no key on, so /ping, /invocations and /adapters ask for none")
+    if cfg.drain_timeout > DRAIN_TIMEOUT:
+        warnings.append(f"SageMaker kills a container after 30 s; lower --drain-timeout to {DRAIN_TIMEOUT:g}")
+    return warnings
+
+
+def session_lifetime(environ: Mapping[str, str]) -> int | None:
+    """In seconds; None if sessions are off. Raises ConfigError."""
+    switch, expiration = SESSION_VARIABLES
+    lifetime = read_variable(environ, expiration, values.integer(1, 10**9)) or SESSION_LIFETIME
+    return lifetime if read_variable(environ, switch, values.switch) else None
+
+
+def script_folder(cfg: Config, environ: Mapping[str, str]) -> Path:
+    named = Path(cfg.model).expanduser()
+    return named if named.is_dir() and not _folder(environ).is_dir() else _folder(environ)
+
+
+def _folder(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("SAGEMAKER_MODEL_PATH", "").strip() or MODEL_FOLDER).absolute()
+
+
+def _model(environ: Mapping[str, str]) -> str:
+    """Never our default model: an endpoint whose archive is empty has to fail."""
+    folder = _folder(environ)
+    if (folder / "config.json").exists():
+        return str(folder)
+    # An archive is often made of the model's folder instead of its files.
+    found = [*folder.glob("*.gguf")] or [config.parent for config in folder.glob("*/config.json")]
+    if len(found) == 1:
+        return str(found[0])
+    return read_variable(environ, "HF_MODEL_ID", values.text) or str(folder)
+
+
+def _flags(environ: Mapping[str, str]) -> dict[str, Any]:
+    """SM_VLLM_A_B=v is vLLM's `--a-b v`, and an empty one is a bare flag. Ours are taken out."""
+    settings: dict[str, Any] = {"engine_options": {}}
+    for variable in sorted(environ):
+        if variable.startswith(_FLAG_PREFIX):
+            name, value = canonical(variable.removeprefix(_FLAG_PREFIX)), environ[variable].strip()
+            if name not in SETTINGS:
+                bare = {"": True, "true": True, "false": False}
+                settings["engine_options"][name] = bare.get(value.lower(), value)
+            elif value or isinstance(SETTINGS[name].default, bool):
+                settings[name] = parse_setting(name, value or True, variable)
+    return settings
