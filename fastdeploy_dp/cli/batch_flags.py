@@ -3,7 +3,6 @@
 import argparse
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from fastdeploy_dp.client.batch.retries import Retries
 from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import Config, flag
+from fastdeploy_dp.config.sources import Presets
 from fastdeploy_dp.errors import ConfigError
 
 MAX_CONCURRENCY = 16_384
@@ -34,10 +34,8 @@ def read_batch_flags(parser: Parser, argv: list[str]) -> tuple[argparse.Namespac
         raise ConfigError(
             f"{flag(idle[0])} is for starting a deployment, but {origin} names one; drop either"
         )
-    cfg = deployment_config(args)
-    if cfg.port == Config.port and "port" not in args and not cfg.multi_api_server:
-        cfg = replace(cfg, port=0)  # a job should not fail because something else serves on this machine
-    return args, cfg
+    # A free port, since a job should not fail because something else serves on this machine.
+    return args, deployment_config(args, Presets(defaults={"port": 0}))
 
 
 def body_defaults(args: argparse.Namespace, model: str) -> dict[str, Any]:
