@@ -129,6 +129,9 @@ class Config:
     engine_args: tuple[str, ...] = _setting(
         (), values.words, "more arguments for an external engine; also all after --", secret=True
     )
+    engine_ports: tuple[int, int] | None = _setting(
+        None, values.port_range, "LOW-HIGH: ports for external engines (default: 20000-31999)"
+    )
     engine_env: dict[str, str] = field(
         default_factory=dict, repr=False, hash=False, metadata={"parse": values.variables}
     )

@@ -151,6 +151,14 @@ def server_url(value: object) -> str:
     return url
 
 
+def port_range(value: object) -> tuple[int, int]:
+    """The first and the last."""
+    ends = value if isinstance(value, (list, tuple)) else str(value).split("-")
+    if len(ends) != 2 or port(ends[0]) > port(ends[1]):
+        raise ValueError("expected ports as LOW-HIGH")
+    return port(ends[0]), port(ends[1])
+
+
 def seconds_or_off(value: object) -> float:
     """Off is 0."""
     try:

@@ -14,35 +14,38 @@ from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
 
-PORTS = range(20_000, 32_000)
+PORTS = 20_000, 31_999
 TRIES = 2000
 
 
 def with_free_ports(cfg: Config, group: list[RankPlan], claims: ExitStack) -> tuple[RankPlan, ...]:
     """The claims last until `claims` is closed. Raises StartupError."""
+    low, high = cfg.engine_ports or PORTS
+    ports = range(low, high + 1)
 
     def complete(plan: RankPlan) -> RankPlan:
-        plan = replace(plan, engine_port=_free_port(claims), group_port=group_port)
+        plan = replace(plan, engine_port=_free_port(ports, claims), group_port=group_port)
         if plan.role != "mixed":
-            plan = replace(plan, pd_comm_port=plan.pd_comm_port or _free_port(claims))
+            plan = replace(plan, pd_comm_port=plan.pd_comm_port or _free_port(ports, claims))
         if cfg.engine != "fastdeploy":
             return plan
         if plan.role != "mixed" and not plan.rdma_comm_ports:
-            plan = replace(plan, rdma_comm_ports=tuple(_free_port(claims) for _ in plan.devices))
+            plan = replace(plan, rdma_comm_ports=tuple(_free_port(ports, claims) for _ in plan.devices))
         return replace(
             plan,
-            engine_worker_queue_port=plan.engine_worker_queue_port or _free_port(claims, own_low_byte=True),
-            cache_queue_port=plan.cache_queue_port or _free_port(claims),
+            engine_worker_queue_port=plan.engine_worker_queue_port
+            or _free_port(ports, claims, own_low_byte=True),
+            cache_queue_port=plan.cache_queue_port or _free_port(ports, claims),
         )
 
     if cfg.attach:
         return tuple(group)
-    group_port = _free_port(claims) if len(group) > 1 else None
+    group_port = _free_port(ports, claims) if len(group) > 1 else None
     return tuple(map(complete, group))
 
 
-def _free_port(claims: ExitStack, *, own_low_byte: bool = False) -> int:
-    for port in random.sample(PORTS, TRIES):
+def _free_port(ports: range, claims: ExitStack, *, own_low_byte: bool = False) -> int:
+    for port in random.sample(ports, min(TRIES, len(ports))):
         # FastDeploy keys a System V queue by the low byte of its queue port.
         names = [f"port-{port}", *([f"queue-{port % 256}"] if own_low_byte else [])]
         with ExitStack() as held, socket.socket() as trial:
@@ -54,4 +57,4 @@ def _free_port(claims: ExitStack, *, own_low_byte: bool = False) -> int:
                 continue
             claims.enter_context(held.pop_all())
             return port
-    raise StartupError(f"no port from {PORTS.start} to {PORTS.stop - 1} is free for an engine; free some")
+    raise StartupError(f"no port from {ports[0]} to {ports[-1]} is free for an engine; change --engine-ports")
