@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,7 @@ class Tokenizer:
         self._byte_fallback = "ByteFallback" in decoders
         self._anchor = self.encode("a", add_special_tokens=False)
         self._pieces: dict[int, bytes] = {}
+        self.whole_text = cache(self._whole_text)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that releases the GIL in every version.
@@ -67,6 +69,13 @@ class Tokenizer:
         """As `piece`, at the start of a text, where SentencePiece drops the space before a word."""
         piece = self.piece(token)
         return piece[1:] if piece[:1] == b" " and not self._decode([token]).startswith(" ") else piece
+
+    def _whole_text(self, token: int) -> str | None:
+        """`piece` as text, if it is whole characters and the token is not special."""
+        try:
+            return None if token in self.special_ids else self._find_piece(token).decode()
+        except UnicodeDecodeError:
+            return None
 
     def _find_piece(self, token: int) -> bytes:
         if token in self._added:

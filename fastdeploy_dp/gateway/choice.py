@@ -60,11 +60,11 @@ class Choice:
         self._request = request
         self._tokenizer = tokenizer
         self._length = 0
-        self._text = Detokenizer(
+        self.text = Detokenizer(
             tokenizer, skip_special=request.skip_special_tokens, starts_text=isinstance(request, ChatRequest)
         )
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
-        self._stops = StopMatcher(stops, include=request.include_stop_str_in_output)
+        self.stops = StopMatcher(stops, include=request.include_stop_str_in_output) if stops else None
         self._calls = CallReader(tools) if tools else None
 
     def take(self, output: Output) -> Piece:
@@ -79,18 +79,26 @@ class Choice:
             if output.logprobs:
                 piece.scored.append(self._score(output.token, self._length, output.logprobs))
             if output.finish != "stop" or self._request.include_stop_str_in_output:
-                new = self._text.push(output.token)
+                new = self.text.push(output.token)
         if output.finish:
-            new += self._text.flush()
+            new += self.text.flush()
         self._length += len(new)
-        safe, stopped = self._stops.push(new, armed=output.position + 1 >= self._request.min_tokens)
-        piece.text += safe + self._stops.flush() if output.finish else safe
+        new, stopped = self.up_to_stop(new, output.position)
+        piece.text += new + self.stops.flush() if output.finish and self.stops else new
         if stopped:
             piece.finish = "stop"
         if self._calls:
             piece.text, piece.calls = self._calls.read(piece.text, last=piece.finish is not None)
             piece.has_called = self._calls.has_called
         return piece
+
+    def up_to_stop(self, new: str, position: int) -> tuple[str, bool]:
+        """The text that is now safe to send, and whether a stop string ended it."""
+        return (
+            self.stops.push(new, armed=position + 1 >= self._request.min_tokens)
+            if self.stops
+            else (new, False)
+        )
 
     def _echo(self, piece: Piece, scores: list[Logprobs] | None) -> None:
         text = Detokenizer(self._tokenizer, skip_special=self._request.skip_special_tokens, starts_text=True)

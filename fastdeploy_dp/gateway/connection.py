@@ -43,6 +43,9 @@ class BoundedConnection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._between_messages, self._header_bytes = False, 0
         super().on_message_begin()
+        self.scope["extensions"] = {
+            "connection": {"transport": self.transport, "flow": self.flow}
+        }  # for sse.py
 
     def on_headers_complete(self) -> None:
         self._header_bytes = None

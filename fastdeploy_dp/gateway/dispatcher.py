@@ -119,7 +119,7 @@ class Dispatcher(ABC):
         del link.jobs[job.key]
         link.row.add(Column.OPEN, -1)
         link.row.add(Column.PREFILL, -job.backlog)
-        job.key, job.backlog = None, 0
+        job.key, job.backlog, job.is_steady = None, 0, False
         self._end_trial(job)
 
     def _return_lease(self, job: BaseJob) -> None:

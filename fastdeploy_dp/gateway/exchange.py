@@ -1,8 +1,7 @@
 """One generation request, from its jobs' dispatch to its one ending."""
 
 import asyncio
-import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 import msgspec
 from starlette.types import Receive, Scope, Send
@@ -12,18 +11,20 @@ from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.gateway.choice import Choice, Piece
 from fastdeploy_dp.gateway.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.job import Job
+from fastdeploy_dp.gateway.reply import KEEP_ALIVE_INTERVAL, Reply
 from fastdeploy_dp.gateway.schema import ChatRequest, Generation
 from fastdeploy_dp.gateway.served_model import ServedModel
-from fastdeploy_dp.gateway.sse import MAX_BACKLOG_BYTES, EventStream
+from fastdeploy_dp.gateway.sse import EventStream
 from fastdeploy_dp.ipc.ledger import Column
 from fastdeploy_dp.ipc.messages import FinishReason, Output, Sampling
 
 # Headers wait this long for a first token, so that an early failure can still have its own status.
 HEADER_DELAY = 1.0
-KEEP_ALIVE_INTERVAL = 5.0
+
+_encode = msgspec.json.encode
 
 
-class Exchange(ABC):
+class Exchange(Reply):
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -33,6 +34,7 @@ class Exchange(ABC):
         prepared: list[tuple[list[int], Sampling]],
         arrived: float,
     ) -> None:
+        super().__init__()
         self._dispatcher = dispatcher
         self._request = request
         shape = shapes.ChatShape if isinstance(request, ChatRequest) else shapes.CompletionShape
@@ -49,14 +51,12 @@ class Exchange(ABC):
             )
             for index, (prompt, sampling) in enumerate(prepared)
         ]
-        tools = model.tool_use(request)
+        tools = self._tools = model.tool_use(request)
         self._choices = [Choice(job.index, job.prompt, request, model.tokenizer, tools) for job in self._jobs]
         self._prompt_tokens = sum(len(job.prompt) for job in self._jobs[:: request.n])
         self._completion_tokens = self._cached_tokens = 0
         self._unfinished = len(self._jobs)
         self._rank: int | None = None
-        self._error: ApiError | None = None
-        self._attention = asyncio.Event()
 
     async def run(self, scope: Scope, receive: Receive, send: Send) -> None:
         leaving = asyncio.create_task(self._notice_leaving(receive))
@@ -84,27 +84,15 @@ class Exchange(ABC):
                 self._rank = job.rank
             if job.index % self._request.n == 0:
                 self._cached_tokens += output.cached_tokens
-        piece = self._choices[job.index].take(output)
+        return self._accept(self._choices[job.index].take(output))
+
+    def _accept(self, piece: Piece) -> FinishReason | None:
         self._completion_tokens += len(piece.token_ids)
         if piece.finish:
             self._unfinished -= 1
             self._attention.set()
         self._take(piece)
         return piece.finish
-
-    def on_failure(self, error: ApiError) -> None:
-        self._give_up(error, Column.ENDED_ERROR)
-
-    def _give_up(self, error: ApiError, ending: Column) -> None:
-        if not self._over:
-            self._error = error
-            self._end_jobs(ending)
-            self._attention.set()
-
-    async def _notice_leaving(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._give_up(ApiError(499, "the client left"), Column.ENDED_ABORT)
 
     def _end_jobs(self, ending: Column) -> None:
         for job in self._jobs:
@@ -113,14 +101,6 @@ class Exchange(ABC):
     @property
     def _over(self) -> bool:
         return self._error is not None or not self._unfinished
-
-    async def _next_event(self, timeout: float) -> None:
-        timer = asyncio.get_running_loop().call_later(timeout, self._attention.set)
-        try:
-            await self._attention.wait()
-        finally:
-            timer.cancel()
-        self._attention.clear()
 
     def _rank_header(self) -> dict[str, str]:
         rank = self._jobs[0].rank if self._rank is None else self._rank
@@ -151,47 +131,49 @@ class WholeExchange(Exchange):
 
 
 class StreamedExchange(Exchange):
-    def _take(self, piece: Piece) -> None:
-        if not (piece.text or piece.calls or piece.finish or piece.scored or self._request.return_token_ids):
-            return
-        chunk, options = self._shape.body([piece]), self._request.stream_options
-        if options.include_usage and options.continuous_usage_stats:
-            chunk["usage"] = self._usage()
-        if len(self._stream.backlog) > MAX_BACKLOG_BYTES:
-            self._error = ApiError(408, "the client read this stream too slowly")
-            # Not from here: the dispatcher is in the middle of delivering to one of the jobs.
-            asyncio.get_running_loop().call_soon(self._end_jobs, Column.ENDED_ABORT)
-        elif not self._error:
-            self._write(chunk)
+    def on_output(self, job: Job, output: Output) -> FinishReason | None:
+        """Most tokens add only text, and their events differ in nothing else."""
+        token = output.token
+        if not (self._plain and output.position) or output.finish or token is None:
+            return super().on_output(job, output)
+        choice, before, after = self._plain[job.index]
+        self._completion_tokens += 1
+        text = choice.text.push(token)
+        if choice.stops:
+            text, stopped = choice.up_to_stop(text, output.position)
+            if stopped:
+                return self._accept(Piece(job.index, text, finish="stop"))
+        if text and not self._stream.write(before + _encode(text) + after):
+            self._on_backlog()
+        return None
 
-    def _write(self, event: shapes.Json) -> None:
-        self._last_write = time.monotonic()
-        if not self._stream.write(b"data: " + msgspec.json.encode(event) + b"\n\n"):
-            self._attention.set()
+    def _take(self, piece: Piece) -> None:
+        if piece.text or piece.calls or piece.finish or piece.scored or self._request.return_token_ids:
+            chunk = self._shape.body([piece])
+            if self._counts_in_each_chunk:
+                chunk["usage"] = self._usage()
+            self._send_events(shapes.event(chunk))
+
+    def _prepare(self) -> None:
+        request, options = self._request, self._request.stream_options
+        self._counts_in_each_chunk = options.include_usage and options.continuous_usage_stats
+        has_more = self._counts_in_each_chunk or request.return_token_ids or self._tools
+        self._plain: list[tuple[Choice, bytes, bytes]] = []
+        if not has_more and self._jobs[0].sampling.logprobs is None:
+            self._plain = [(choice, *self._shape.around_text(n)) for n, choice in enumerate(self._choices)]
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = self._stream = EventStream(send)
+        self._prepare()
+        stream = self._stream = EventStream(scope, send)
         for chunk in self._shape.opening([job.prompt for job in self._jobs]):
-            self._write(chunk)
-        self._attention.clear()
-        self._last_write = 0.0
+            stream.write(shapes.event(chunk))
+        stream.was_written = False
         await self._next_event(HEADER_DELAY)
         if self._error:
             raise self._error
         await stream.open(self._rank_header())
-        while not self._over:
-            if time.monotonic() - self._last_write >= KEEP_ALIVE_INTERVAL / 2:
-                stream.write(b": waiting\n\n")
-            await stream.flush()
-            await self._next_event(KEEP_ALIVE_INTERVAL / 2)
-        if self._error:
-            self._write(self._error.body())
-        else:
-            if self._request.stream_options.include_usage:
-                self._write({**self._shape.body([]), "usage": self._usage()})
-            stream.write(b"data: [DONE]\n\n")
-        await stream.flush()
-        # After an error the response is left unfinished, and the server cuts the connection: some
-        # clients skip error events, and would take a clean end for a whole answer.
-        if not self._error:
-            await stream.close()
+        await self._keep_stream_open()
+        if self._request.stream_options.include_usage:
+            self._send_events(shapes.event({**self._shape.body([]), "usage": self._usage()}))
+        self._send_events(b"data: [DONE]\n\n")
+        await self._end_stream()

@@ -13,7 +13,7 @@ from starlette.types import Send
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import parse_object, read_body
-from fastdeploy_dp.gateway.exchange import Exchange, StreamedExchange, WholeExchange
+from fastdeploy_dp.gateway.exchange import StreamedExchange, WholeExchange
 from fastdeploy_dp.gateway.grammar_check import GrammarCheck
 from fastdeploy_dp.gateway.relay_dispatcher import RelayDispatcher
 from fastdeploy_dp.gateway.reply import Reply
@@ -40,7 +40,7 @@ class Gateway:
         self.watchers: list[Callable[[Membership], None]] = []  # called with each new membership
         self._tell_launcher = tell_launcher
         self._changed = asyncio.Event()
-        self._exchanges: set[Exchange | Reply] = set()
+        self._exchanges: set[Reply] = set()
         self._grammars = GrammarCheck()
         self._open_requests = 0
         self._models_in_use: Counter[str] = Counter()
@@ -134,7 +134,7 @@ class Gateway:
             self._admit(1, held)
             yield held
 
-    def track(self, exchange: Exchange | Reply, held: ExitStack) -> None:
+    def track(self, exchange: Reply, held: ExitStack) -> None:
         """So that a shutdown can end it."""
         self._exchanges.add(exchange)
         held.callback(self._exchanges.discard, exchange)

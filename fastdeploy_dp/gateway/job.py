@@ -38,6 +38,7 @@ class BaseJob:
     model_version: str
     arrived: float
     last_token_at: float = 0.0
+    is_steady: bool = False  # whether its attempt's next token needs only to be counted and passed on
     waiting_since: float = 0.0
     rank: int | None = None  # that has it, or had it last
     wanted_rank: int | None = None  # to use for as long as it is ready

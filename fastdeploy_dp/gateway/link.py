@@ -34,6 +34,7 @@ class Link:
         self.trying: set[str] = set()
         self.greeted = False
         self.load = Load()
+        self.last_tokens_at = 0.0
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._look_due = False

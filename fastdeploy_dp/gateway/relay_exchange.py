@@ -16,12 +16,12 @@ from fastdeploy_dp.ipc.relay import Whole
 
 class RelayExchange(Reply):
     def __init__(
-        self, dispatcher: Dispatcher, make_job: Callable[[RelayOwner], RelayJob], send: Send
+        self, dispatcher: Dispatcher, make_job: Callable[[RelayOwner], RelayJob], scope: Scope, send: Send
     ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._jobs = [make_job(self)]
-        self._stream = EventStream(send)
+        self._stream = EventStream(scope, send)
         self._answer: Whole | None = None
         self._summary: str | None = None
 

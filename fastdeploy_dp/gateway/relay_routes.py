@@ -71,7 +71,7 @@ class _Forward:
                     is_one_sequence=fields.get("n", 1) == 1 and not _has_many_prompts(fields),
                 )
 
-            exchange = RelayExchange(gateway.dispatcher, make_job, send)
+            exchange = RelayExchange(gateway.dispatcher, make_job, scope, send)
             gateway.track(exchange, held)
             streamed = self._path in _GENERATING and fields.get("stream") is True
             if response := await exchange.run(scope, receive, streamed=streamed):

@@ -1,7 +1,6 @@
 """What every answer shares, whichever engine makes it: one ending, and a stream that is kept alive."""
 
 import asyncio
-import time
 from abc import ABC, abstractmethod
 
 import msgspec
@@ -20,7 +19,6 @@ class Reply(ABC):
     def __init__(self) -> None:
         self._error: ApiError | None = None
         self._attention = asyncio.Event()
-        self._last_write = 0.0
 
     @abstractmethod
     def _end_jobs(self, ending: Column) -> None: ...
@@ -53,23 +51,31 @@ class Reply(ABC):
 
     def _send_events(self, data: bytes) -> None:
         """For the code that receives tokens: it never waits."""
-        if self._error:
-            return
-        if len(self._stream.backlog) > MAX_BACKLOG_BYTES:
+        if not self._error and not self._stream.write(data):
+            self._on_backlog()
+
+    def _on_backlog(self) -> None:
+        self._attention.set()
+        if len(self._stream.backlog) > MAX_BACKLOG_BYTES and not self._error:
             self._error = ApiError(408, "the client read this stream too slowly")
             # Not from here: the dispatcher is in the middle of delivering to one of the jobs.
             asyncio.get_running_loop().call_soon(self._end_jobs, Column.ENDED_ABORT)
-            return
-        self._last_write = time.monotonic()
-        if not self._stream.write(data):
-            self._attention.set()
 
     async def _keep_stream_open(self) -> None:
-        while not self._over:
-            if time.monotonic() - self._last_write >= KEEP_ALIVE_INTERVAL / 2:
-                self._stream.write(b": waiting\n\n")
-            await self._stream.flush()
-            await self._next_event(KEEP_ALIVE_INTERVAL / 2)
+        self._keep_alive()
+        try:
+            while not self._over:  # the timer need not wake this task: every ending does
+                await self._stream.flush()
+                await self._attention.wait()
+                self._attention.clear()
+        finally:
+            self._timer.cancel()
+
+    def _keep_alive(self) -> None:
+        if not (self._stream.was_written or self._over):
+            self._send_events(b": waiting\n\n")
+        self._stream.was_written = False
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_INTERVAL / 2, self._keep_alive)
 
     async def _end_stream(self) -> None:
         if self._error:

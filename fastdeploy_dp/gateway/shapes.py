@@ -5,12 +5,18 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
+import msgspec
+
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.gateway.choice import Piece, Scored, token_name
 from fastdeploy_dp.gateway.schema import Generation
 from fastdeploy_dp.gateway.tool_calls import Call
 
 Json = dict[str, Any]
+
+
+def event(content: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(content)
 
 
 def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
@@ -39,6 +45,11 @@ class Shape(ABC):
 
     def body(self, pieces: list[Piece]) -> Json:
         return {**self._envelope, "choices": [self._choice(piece) for piece in pieces]}
+
+    def around_text(self, index: int) -> tuple[bytes, bytes]:
+        """The event of a piece with nothing but text: what comes before that JSON string, and after it."""
+        before, _, after = event(self.body([Piece(index, "?")])).rpartition(b'"?"')
+        return before, after
 
     def opening(self, prompts: list[list[int]]) -> list[Json]:
         """Chunks that come before any token."""

@@ -17,9 +17,9 @@ class Row:
     def add(self, column: Column, amount: float = 1) -> None:
         self._cells[column] += amount
 
-    def observe(self, histogram: Column, seconds: float) -> None:
-        self._cells[histogram + bisect_left(SECONDS_BUCKETS, seconds)] += 1
-        self._cells[histogram + HISTOGRAM_WIDTH - 1] += seconds
+    def observe(self, histogram: Column, seconds: float, times: int = 1) -> None:
+        self._cells[histogram + bisect_left(SECONDS_BUCKETS, seconds)] += times
+        self._cells[histogram + HISTOGRAM_WIDTH - 1] += seconds * times
 
 
 class Tally:

@@ -9,18 +9,27 @@ from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 
 
 class Detokenizer:
+    __slots__ = ("_at_start", "_half", "_skipped", "_tokenizer", "_whole_text")
+
     def __init__(self, tokenizer: Tokenizer, *, skip_special: bool, starts_text: bool) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
         self._at_start = starts_text
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._half = b""  # of a character
+        self._whole_text = tokenizer.whole_text
 
     def push(self, token: int) -> str:
+        if not (self._half or self._at_start) and (text := self._whole_text(token)) is not None:
+            return text
         if token in self._skipped:
             return ""
         piece = self._tokenizer.first_piece(token) if self._at_start else self._tokenizer.piece(token)
         self._at_start = False
-        return self._decoder.decode(piece)
+        data = self._half + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._half = data[used:]
+        return text
 
     def flush(self) -> str:
-        return self._decoder.decode(b"", final=True)
+        half, self._half = self._half, b""
+        return half.decode(errors="replace")

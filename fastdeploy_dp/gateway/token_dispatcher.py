@@ -16,11 +16,8 @@ log = logging.getLogger(__name__)
 class TokenDispatcher(Dispatcher):
     def _take(self, link: Link, message: FromRank) -> None:
         if isinstance(message, Step):
-            now = time.monotonic()
-            for output in message.outputs:
-                job = link.jobs.get(output.key)
-                if isinstance(job, Job) and output.position == len(job.output):
-                    self._deliver(link, job, output, now)
+            if message.outputs:
+                self._on_outputs(link, message.outputs)
         elif isinstance(message, Tried):
             self._on_tried(link, message)
         elif isinstance(message, Refusal) and (job := link.jobs.get(message.key)):
@@ -34,6 +31,25 @@ class TokenDispatcher(Dispatcher):
                 log.warning("rank %d cannot fetch KV from a prefill rank: %s", link.member.rank, trial.detail)
             self._placer.refresh()
             self.tick()
+
+    def _on_outputs(self, link: Link, outputs: list[Output]) -> None:
+        before, now, steady = link.last_tokens_at, time.monotonic(), 0
+        link.last_tokens_at = now
+        for output in outputs:
+            job = link.jobs.get(output.key)
+            if not isinstance(job, Job) or output.position != len(job.output):
+                continue
+            if job.is_steady and job.last_token_at == before and output.token is not None:
+                # Nearly all tokens. They have waited equally long, so they are counted at once.
+                steady += 1
+                job.last_token_at = now
+                job.output.append(output.token)
+                if finish := job.owner.on_output(job, output):
+                    self.end(job, ENDINGS[finish], running=output.finish is None)
+            else:
+                self._deliver(link, job, output, now)
+        link.row.add(Column.GENERATED_TOKENS, steady)
+        link.row.observe(Column.INTER_TOKEN, now - before, steady)
 
     def _deliver(self, link: Link, job: Job, output: Output, now: float) -> None:
         row = link.row
@@ -58,5 +74,6 @@ class TokenDispatcher(Dispatcher):
             job.lease = Lease(link.member.rank, output.key, Ticket(peer, output.lease))
             link.lent.add(job)
             self.submit(job)
-        elif job is self._on_trial and not job.is_suspect:
+        elif not job.is_suspect:
             self._end_trial(job)
+            job.is_steady = True
