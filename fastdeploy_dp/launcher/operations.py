@@ -68,9 +68,10 @@ class Operations:
                     raise OperationError(failure.summary + failure.log_tail)
                 return f"restarted {unit} for the head"
             case control.KeepRevision():
+                if self._revision.name != self._release.name:
+                    # Earlier names stay valid, or clients that have not heard of the change would fail.
+                    self._fleet.names = list(dict.fromkeys([self._revision.name, *self._fleet.names]))
                 self._release = self._revision
-                # Earlier names stay valid, or clients that have not heard of the change would fail.
-                self._fleet.names = list(dict.fromkeys([self._release.name, *self._fleet.names]))
                 return "the rolling restart is complete"
         raise OperationError(f"{type(command).__name__} is no operation")
 

@@ -11,7 +11,7 @@ from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.orders import ApiServerOrders, without_engine_settings
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
-from fastdeploy_dp.errors import StartupError, UserError
+from fastdeploy_dp.errors import ConfigError, StartupError, UserError
 from fastdeploy_dp.ipc.ledger import open_ledger
 from fastdeploy_dp.ipc.run_folder import RunFolder, sweep_abandoned
 from fastdeploy_dp.ipc.url import base_url
@@ -77,6 +77,17 @@ async def _serve(cfg: Config, host: Host, plan: Plan, cluster: Cluster | None) -
 
                 await services.enter_async_context(answering_probes(fleet, probe_listener))
             await supervisor.run(stop, supervisor.take_place(cluster, resources) if cluster else None)
+
+
+def _attached_names(fleet: Fleet) -> list[str]:
+    announcements = (member.announcement for member in fleet.members if member.announcement)
+    names = sorted({name for announcement in announcements for name in announcement.models[:1]})
+    if len(names) > 1:
+        raise ConfigError(
+            f"the attached servers serve different models ({', '.join(names)}); "
+            "if they are the same, name it in --served-model-name"
+        )
+    return names
 
 
 class _Supervisor:
@@ -156,8 +167,7 @@ class _Supervisor:
             release, fleet.folder_without_ranks = Release(cfg, cfg, folder, ""), str(folder)
         await node.until(lambda: has_quorum(cfg, fleet, joined=node.joined) and fleet.is_heard)
         if cfg.attach and not cfg.served_model_name:
-            announced = (member.announcement.models for member in fleet.members if member.announcement)
-            fleet.names = next(announced, fleet.names)[:1]
+            fleet.names = _attached_names(fleet) or fleet.names
         fleet.enter("serving")
         self._control.operations = Operations(node, fleet, self._host, self._plan, release)
         await node.until(lambda: fleet.acknowledged)
