@@ -26,7 +26,7 @@ def _version() -> str:
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, about: str, **options: Any) -> None:
         # With abbreviations, each new flag could change what an existing script means.
-        super().__init__(prog, description=f"{about.capitalize()}.", allow_abbrev=False, **options)
+        super().__init__(prog, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False, **options)
         self.add_argument("--version", action="version", version=f"{PROGRAM} {_version()}")
 
     def error(self, message: str) -> NoReturn:
