@@ -5,6 +5,8 @@ import asyncio
 import json
 import resource
 import secrets
+import signal
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, astuple
 from typing import Any, TypeVar, get_args
@@ -18,6 +20,7 @@ from fastdeploy_dp.cli.tables import print_table
 from fastdeploy_dp.client.bench import run_workload
 from fastdeploy_dp.client.bench_report import Report, summarize
 from fastdeploy_dp.client.control import urls_of
+from fastdeploy_dp.client.reception import Reception
 from fastdeploy_dp.client.streams import StreamClient, first_model
 from fastdeploy_dp.client.workloads import Api, Kind, Workload
 from fastdeploy_dp.config import values
@@ -57,30 +60,43 @@ def bench(parser: Parser, argv: list[str]) -> int:
     urls = _urls(args)
     model = model or asyncio.run(first_model(urls[0], key))
 
-    async def run(model: str) -> Report:
-        console = Console(stderr=True)
-        # Redrawn seldom, since the thread that draws competes with the one that takes the times.
-        with Progress(
-            console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal
-        ) as progress:
-            bar = progress.add_task("requests", total=workload.requests)
-            async with StreamClient(urls, model, api_key=key, patience=patience) as client:
-                receptions = await run_workload(
-                    client,
-                    workload,
-                    concurrency=concurrency,
-                    rate=rate,
-                    on_end=lambda _: progress.advance(bar),
-                )
-        return summarize(receptions)
+    ended: list[Reception] = []
 
-    report = asyncio.run(run(model))
+    async def run(model: str, progress: Progress) -> None:
+        bar = progress.add_task("requests", total=workload.requests)
+
+        def note(reception: Reception) -> None:
+            ended.append(reception)
+            progress.advance(bar)
+
+        async with StreamClient(urls, model, api_key=key, patience=patience) as client:
+            await run_workload(client, workload, concurrency=concurrency, rate=rate, on_end=note)
+
+    try:
+        with _progress_display() as progress:
+            asyncio.run(run(model, progress))
+    except KeyboardInterrupt:
+        if not ended:
+            raise
+        print(f"interrupted: the figures are of the {len(ended)} requests that had ended", file=sys.stderr)
+        interrupted = True
+    else:
+        interrupted = False
+    report = summarize(ended)
     if as_json:
         load = {"urls": urls, "model": model, "concurrency": concurrency, "rate": rate}
         print(json.dumps({**load, "workload": asdict(workload), **asdict(report)}, indent=2))
     else:
         _print_report(report, workload)
+    if interrupted:
+        return 128 + signal.SIGINT
     return OperationError.exit_code if report.failed else 0
+
+
+def _progress_display() -> Progress:
+    console = Console(stderr=True)
+    # Redrawn seldom, since the thread that draws competes with the one that takes the times.
+    return Progress(console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal)
 
 
 def _add_flags(parser: Parser) -> None:

@@ -1,7 +1,10 @@
 """`bench`, against a scripted endpoint and a real deployment."""
 
 import json
+import signal
 import socket
+import subprocess
+import sys
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,6 +13,7 @@ import pytest
 
 from fastdeploy_dp.client.bench_report import summarize
 from fastdeploy_dp.client.reception import Reception, Usage
+from tests.deployment import ROOT
 
 DONE = "[DONE]"
 USAGE = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 3}}
@@ -166,6 +170,40 @@ def test_a_turn_carries_the_answers_before_it(bench, endpoint):
     histories = [body["messages"] for body in endpoint.bodies]
     assert [len(messages) for messages in histories] == [1, 3, 5, 1, 3] and report["output_tokens"] == 5
     assert histories[2][:4] == [*histories[1], {"role": "assistant", "content": "hi"}]
+
+
+def test_ctrl_c_still_reports_the_requests_that_had_ended(endpoint):
+    hanging, released = threading.Event(), threading.Event()
+
+    def answer(body):
+        if len(endpoint.bodies) <= 2:
+            return WHOLE
+        hanging.set()
+        released.wait(120)
+        return []
+
+    endpoint.answer = answer
+    with subprocess.Popen(
+        [
+            sys.executable,
+            "-m",
+            "fastdeploy_dp.cli",
+            "bench",
+            "--url",
+            endpoint.url,
+            "--concurrency=1",
+            "--json",
+        ],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell may have ignored it
+    ) as process:
+        assert hanging.wait(120)
+        process.send_signal(signal.SIGINT)
+        out, err = process.communicate(timeout=120)
+    released.set()
+    assert (process.returncode, json.loads(out)["requests"]) == (130, 2) and err.startswith(b"interrupted")
 
 
 def test_the_key_comes_from_the_environment(cli, bench, endpoint):
