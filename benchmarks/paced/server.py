@@ -1,4 +1,4 @@
-"""An OpenAI server for streamed completions, with events of the shape and size of vLLM's."""
+"""Streams completions as vLLM does, token ids included, so that a rank treats it as it would vLLM."""
 
 import argparse
 import asyncio
@@ -11,7 +11,7 @@ import msgspec
 import uvloop
 from aiohttp import web
 
-MODEL = "paced"
+MODEL, WORD, WORD_ID = "paced", " word", 2229
 
 
 def _event(stream_id, choices, **more):
@@ -23,6 +23,7 @@ def _event(stream_id, choices, **more):
 class Stream:
     response: web.StreamResponse
     event: bytes
+    later_events: bytes
     tokens_left: int
     last_is_due: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -35,19 +36,27 @@ class PacedServer:
     async def complete(self, request):
         body, stream_id = await request.json(), f"cmpl-{secrets.token_hex(16)}"
         prompt, tokens = body["prompt"], body["max_tokens"]
-        choice = {"index": 0, "text": " word", "logprobs": None, "finish_reason": None, "stop_reason": None}
+        asked = len(prompt.split() if isinstance(prompt, str) else prompt)
+        choice = {"index": 0, "text": WORD, "logprobs": None, "finish_reason": None, "stop_reason": None}
+        first = choice = {**choice, "prompt_token_ids": None, "token_ids": None}
+        if body.get("return_token_ids"):
+            choice = {**choice, "token_ids": [WORD_ID]}
+            first = {**choice, "prompt_token_ids": [secrets.randbelow(40_000) for _ in range(asked)]}
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         await asyncio.sleep(self._prefill)
-        stream = Stream(response, _event(stream_id, [choice], usage=None), tokens)
+        stream = Stream(
+            response, *(_event(stream_id, [each], usage=None) for each in (first, choice)), tokens
+        )
         self._open.add(stream)
         try:
             await stream.last_is_due.wait()
         finally:
             self._open.discard(stream)
-        asked = len(prompt.split() if isinstance(prompt, str) else prompt)
         usage = {"prompt_tokens": asked, "completion_tokens": tokens, "total_tokens": asked + tokens}
-        last = _event(stream_id, [{**choice, "finish_reason": "length"}], usage=None)
+        last = _event(
+            stream_id, [{**(choice if tokens > 1 else first), "finish_reason": "length"}], usage=None
+        )
         await response.write_eof(last + _event(stream_id, [], usage=usage) + b"data: [DONE]\n\n")
         return response
 
@@ -63,10 +72,12 @@ class PacedServer:
                 else:
                     with suppress(ConnectionError):  # its handler is about to be cancelled
                         await stream.response.write(stream.event)
+                    stream.event = stream.later_events
 
 
 async def _list_models(_):
-    return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model"}]})
+    card = {"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": 8192}
+    return web.json_response({"object": "list", "data": [card]})
 
 
 async def serve(port, interval, prefill):
