@@ -76,7 +76,7 @@ def test_linear_and_embedding(both, target, dtype, inputs, outputs, biased):
     values = noise(outputs, inputs) / np.float32(inputs**0.5)
     if dtype != np.int8:
         values = (values.view(np.uint32) >> 16 if dtype == np.uint16 else values).astype(dtype)
-    tuned, plain = both(target, int8=dtype == np.int8, m=Matrix((values,)))
+    tuned, plain = both(target, replace(SPEC, hidden_size=inputs), int8=dtype == np.int8, m=Matrix((values,)))
     x, bias = noise(101, inputs), noise(outputs) if biased else None
     whole = apply(tuned, tuned.linear("m", bias), x)
     assert_close(whole, apply(plain, plain.linear("m", bias), x), 1e-4)

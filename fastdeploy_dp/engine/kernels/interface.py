@@ -40,7 +40,8 @@ class Batch:
 class Kernels(Protocol):
     """Owns the matrices and the KV cache, since their layouts are the kernels' choice.
 
-    The methods after `chain` are for use inside one, where a tensor may be only a placeholder.
+    The methods after `chain` are for use inside one, where a tensor may be only a placeholder. What `embed`
+    or a chain returns holds good until its next call.
     """
 
     kv_blocks: int

@@ -42,6 +42,20 @@ class Call:
     weights: int = 0  # that each row is multiplied by
 
 
+class Buffer:
+    """A tensor that serves again while the batch keeps its size: making one costs 1% of a decoding step."""
+
+    def __init__(self, width: int) -> None:
+        self._width, self._rows = width, 0
+        self.tensor: Tensor = None
+        self.address = 0
+
+    def resize(self, rows: int) -> None:
+        if rows != self._rows:
+            self.tensor = paddle.empty([rows, self._width], paddle.float32)
+            self._rows, self.address = rows, self.tensor.data_ptr()
+
+
 class Program:
     """Applies `operations` in turn to a tensor of [rows, width]. `named` is read anew for each run."""
 
@@ -62,10 +76,10 @@ class Program:
             result = operation(result)
         self._weights_per_operation = max(1, sum(call.weights for call in calls) // len(operations))
 
-        self._result_width = result.width
         buffers, widths = _share_buffers(calls, outside={source, result})
-        # In floats for each row. One tensor holds them all, since Paddle takes long to make each.
-        *self._offsets, self._scratch_width = accumulate((w + -w % _LINE_FLOATS for w in widths), initial=0)
+        # In floats for each row, within one tensor.
+        *self._offsets, total = accumulate((w + -w % _LINE_FLOATS for w in widths), initial=0)
+        self._result, self._scratch = Buffer(result.width), Buffer(max(total, 1))
         self._names = list({a for call in calls for a in call.arguments if isinstance(a, str)} - {"rows"})
         # Each run lists the numbers that vary, in this order, and fills the table's gaps from that list.
         order: list[Argument] = [source, result, "rows", *self._names]
@@ -80,23 +94,19 @@ class Program:
                 else:
                     gaps.append((row * CALL_WORDS + column, places[argument]))
         self._gaps, self._fillings = np.array(gaps).T.copy()
-        self._scratch_rows = 0
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.shape[0]
-        y = paddle.empty([rows, self._result_width], paddle.float32)
-        if rows > self._scratch_rows:
-            self._scratch = paddle.empty([rows, self._scratch_width], paddle.float32)
-            self._scratch_rows = rows
-        scratch = self._scratch.data_ptr() if self._offsets else 0
-        numbers = [x.data_ptr(), y.data_ptr(), rows, *map(self._named.get, self._names)]
-        numbers += (scratch + 4 * rows * offset for offset in self._offsets)
+        self._result.resize(rows)
+        self._scratch.resize(rows)
+        numbers = [x.data_ptr(), self._result.address, rows, *map(self._named.get, self._names)]
+        numbers += (self._scratch.address + 4 * rows * offset for offset in self._offsets)
         self._table.put(self._gaps, np.array(numbers)[self._fillings])
         together = max(1, _PRODUCTS_PER_REPORT // (rows * self._weights_per_operation))
         for start, stop in pairwise([*self._starts[::together], len(self._table)]):
             self._team.run(self._table[start:stop])
             self._on_progress()
-        return y
+        return self._result.tensor
 
 
 def _share_buffers(calls: list[Call], outside: set[Rows]) -> tuple[dict[Rows, int], list[int]]:

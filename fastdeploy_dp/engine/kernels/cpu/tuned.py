@@ -1,5 +1,6 @@
 """The generated kernels behind the model's interface: its operations record calls, and a chain runs them."""
 
+import ctypes
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,12 @@ from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, Target
 from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
 from fastdeploy_dp.engine.kernels.cpu.panels import unpack_rows
-from fastdeploy_dp.engine.kernels.cpu.program import Call, Program, Rows
+from fastdeploy_dp.engine.kernels.cpu.program import Buffer, Call, Program, Rows
 from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
 from fastdeploy_dp.engine.kernels.cpu.team import Team
 from fastdeploy_dp.engine.kernels.interface import Batch, Operation
 from fastdeploy_dp.engine.kernels.kv_memory import DirectWindow
-from fastdeploy_dp.engine.runtime import Tensor, to_tensor
+from fastdeploy_dp.engine.runtime import Tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 
 
@@ -46,6 +47,7 @@ class TunedKernels:
         window = DirectWindow(kv_blocks, self._geometry.block_size)
         self.window: Window = window
         self._cache = window.cache
+        self._embedded = Buffer(spec.hidden_size)
         # Kernels see only addresses, so the arrays behind them are held here.
         self._vectors: list[NDArray[np.float32]] = []
         self._batch_arrays: dict[str, NDArray[Any]] = {}
@@ -73,7 +75,10 @@ class TunedKernels:
         self._batch_numbers.update(addresses, tile_count=len(tiles))
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
-        return to_tensor(unpack_rows(self._packed[matrix], tokens))
+        rows = unpack_rows(self._packed[matrix], tokens).tobytes()
+        self._embedded.resize(len(tokens))
+        ctypes.memmove(self._embedded.address, rows, len(rows))
+        return self._embedded.tensor
 
     def linear(self, matrix: str, bias: NDArray[np.float32] | None) -> Operation:
         packed, outputs = self._packed[matrix], self._outputs[matrix]

@@ -1,0 +1,115 @@
+"""The built-in engine alone, in this process, against the machine's memory bandwidth and FLOP rate."""
+
+import argparse
+import math
+import os
+import random
+import statistics
+import time
+from dataclasses import dataclass
+
+from benchmarks import limits
+from benchmarks.rig import REAL_MODEL, random_prompt
+from fastdeploy_dp.checkpoint.download import fetch_model
+from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.engine.kernels.cpu.jit import host_target
+from fastdeploy_dp.engine.kernels.cpu.panels import Panels
+from fastdeploy_dp.engine.weights import Weights
+from tests.engine.driving import request, start_engine
+
+DECODE_STEPS = 32
+KV_TOKENS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Work:
+    about: str
+    streams: int
+    context: int  # on average while decoding, or the prompt's length
+    decodes: bool = True
+
+
+WORKS = {
+    "single": Work("Decode, 1 stream at 96 tokens", 1, 96),
+    "streams": Work("Decode, 16 streams at 192", 16, 192),
+    "context": Work("Decode, 4 streams at 2,048", 4, 2048),
+    "prefill": Work("Prefill of 1,024", 1, 1024, decodes=False),
+}
+
+
+class Costs:
+    """The least that a model must read and compute, in the number formats that the engine uses."""
+
+    def __init__(self, folder, int8):
+        self._spec = spec = read_spec(folder)
+        matrices = Weights(folder, spec).matrices
+        head = matrices.pop("head", matrices["embedding"])
+        del matrices["embedding"]
+        self._head_weights = math.prod(head.shape)
+        self._layer_weights = sum(math.prod(matrix.shape) for matrix in matrices.values())
+        layouts = map(Panels(host_target(), int8).layout, [head, *matrices.values()])
+        self._weight_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in layouts)
+
+    def bytes(self, work):
+        return self._weight_bytes + work.streams * work.context * self._spec.kv_bytes_per_token
+
+    def flops(self, work):
+        spec = self._spec
+        tokens, past = (1, work.context) if work.decodes else (work.context, work.context / 2)
+        attention = 2 * spec.layers * spec.heads * spec.head_dim * past
+        return 2 * work.streams * (tokens * (self._layer_weights + attention) + self._head_weights)
+
+
+def timed(action):
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def prefill_seconds(engine, work):
+    def compute():
+        engine.add(0, request(random_prompt(work.context), 1))
+        while engine.has_work:
+            engine.step()
+
+    return statistics.median(timed(compute) for _ in range(3))
+
+
+def decode_seconds(engine, work):
+    # Streams that are done with their prompt decode while the others' are computed.
+    length = work.context - DECODE_STEPS // 2 - work.streams * work.context // 512
+    for key in range(work.streams):
+        # Nothing is shared between the streams, so each reads a KV cache of its own.
+        engine.add(key, request(random_prompt(length), KV_TOKENS))
+    while len(engine.step()) < work.streams:
+        pass
+    seconds = statistics.median(timed(engine.step) for _ in range(DECODE_STEPS))
+    for key in range(work.streams):
+        engine.abort(key)
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--model", default=REAL_MODEL)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--quantization", choices=["int8"])
+    args = parser.parse_args()
+    random.seed(0)
+    folder = fetch_model(args.model, "main")
+    settings = {"threads": args.threads, "quantization": args.quantization, "kv_cache_tokens": KV_TOKENS}
+    engine = start_engine(folder, on_phase=lambda phase: None, **settings)
+    costs = Costs(folder, bool(args.quantization))
+    bandwidth, rate = limits.bytes_per_second(args.threads), limits.flops_per_second(args.threads)
+    print(f"Limits with {args.threads} threads: {bandwidth / 1e9:.1f} GB/s and {rate / 1e9:.0f} GFLOP/s\n")
+    print("| Work | tok/s | Of the bandwidth | Of the FLOP rate |\n|---|---|---|---|")
+    for work in map(WORKS.get, args.rows):
+        seconds = (decode_seconds if work.decodes else prefill_seconds)(engine, work)
+        tokens = work.streams if work.decodes else work.context
+        shares = costs.bytes(work) / bandwidth / seconds, costs.flops(work) / rate / seconds
+        print(f"| {work.about} | {tokens / seconds:.0f} | {shares[0]:.0%} | {shares[1]:.0%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

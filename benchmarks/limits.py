@@ -1,0 +1,71 @@
+"""What this machine can do at best: read its memory, and multiply and add in its registers."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Variable, floats
+from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, host_target
+from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, Team
+
+MEMORY_BYTES = 1 << 30  # far more than a processor's caches
+PIECE_FLOATS = 1 << 18
+LINE_FLOATS = 16
+TURNS = 100_000
+
+
+def _best_seconds(code, threads, *arguments):
+    with tempfile.TemporaryDirectory() as cache:
+        kernel, team = Kernel(code, host_target(), Path(cache)), Team(host_target(), threads, Path(cache))
+    call = np.zeros((1, CALL_WORDS), np.int64)
+    call[0, : 1 + len(arguments)] = kernel.address, *arguments
+    times = []
+    for _ in range(7):
+        began = time.perf_counter()
+        team.run(call)
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def _reading(streams):
+    code = Code()
+    memory, totals, pieces = code.pointer(), code.pointer(), code.integer()
+    task, length = code.task(pieces), PIECE_FLOATS // streams
+    sums = [Variable(code.zeros(LINE_FLOATS)) for _ in range(streams)]
+    with code.loop(length, step=LINE_FLOATS) as offset:
+        for stream, total in enumerate(sums):
+            place = memory + task * PIECE_FLOATS + stream * length + offset
+            place.prefetch(8 * LINE_FLOATS)
+            total.value += place.load(0, LINE_FLOATS)
+    totals[task * LINE_FLOATS] = sum((total.value for total in sums[1:]), sums[0].value)
+    return code
+
+
+def bytes_per_second(threads):
+    """With the best number of places that each thread reads side by side."""
+    memory = np.ones(MEMORY_BYTES // 4, np.float32)
+    pieces = len(memory) // PIECE_FLOATS
+    totals = np.zeros(pieces * LINE_FLOATS, np.float32)
+    arguments = memory.ctypes.data, totals.ctypes.data, pieces
+    seconds = min(_best_seconds(_reading(streams), threads, *arguments) for streams in (1, 2, 4, 8))
+    assert totals.sum(dtype=np.float64) == len(memory)
+    return MEMORY_BYTES / seconds
+
+
+def flops_per_second(threads):
+    """In float32, on as many independent sums as the registers hold."""
+    code, target, tasks = Code(), host_target(), 64 * threads
+    ones, totals = code.pointer(), code.pointer()
+    task, one = code.task(code.integer()), ones.load(0, target.lanes)
+    # They start apart, or LLVM would compute only one.
+    sums = [Variable(code.value(n, floats(target.lanes))) for n in range(target.accumulators)]
+    with code.loop(TURNS):
+        for total in sums:
+            total.add_product(one, one)
+    totals[task * target.lanes] = sum((total.value for total in sums[1:]), sums[0].value)
+    ones, totals = np.ones(target.lanes, np.float32), np.zeros(tasks * target.lanes, np.float32)
+    seconds = _best_seconds(code, threads, ones.ctypes.data, totals.ctypes.data, tasks)
+    assert (totals == sum(TURNS + n for n in range(target.accumulators))).all()
+    return 2 * tasks * TURNS * target.accumulators * target.lanes / seconds
