@@ -13,9 +13,9 @@ def logits(monkeypatch):
     """For each context that a token was picked for, the bytes of its logits each time."""
     seen = {}
 
-    def record(row, sequence):
+    def record(row, sequence, allowed):
         seen.setdefault(tuple(sequence.tokens), []).append(row.tobytes())
-        return pick_token(row, sequence)
+        return pick_token(row, sequence, allowed)
 
     monkeypatch.setattr(engine_module, "pick_token", record)
     return seen
