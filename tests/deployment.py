@@ -51,7 +51,7 @@ class Deployment:
         self._faults.mkdir(parents=True)
         for name, text in (faults or {}).items():
             self.set_fault(name, text)
-        self._mark = uuid.uuid4().hex
+        self.mark = uuid.uuid4().hex
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("FD_")},
             "PYTHONPATH": str(ROOT / "tests/faults"),
@@ -67,7 +67,7 @@ class Deployment:
         with (self.folder / "output").open("w") as output:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, *program, *map(str, [*defaults, *flags])],
-                env={**self.env, "TEST_DEPLOYMENT": self._mark},
+                env={**self.env, "TEST_DEPLOYMENT": self.mark},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -156,7 +156,7 @@ class Deployment:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("TEST_DEPLOYMENT") == self._mark and is_running(process):
+                if process.environ().get("TEST_DEPLOYMENT") == self.mark and is_running(process):
                     found.append(process)
         return found
 

@@ -1,0 +1,144 @@
+"""A double of `vllm serve`, for what the real one cannot do on a CPU or quickly enough for CI."""
+
+import argparse
+import json
+import os
+import time
+import uuid
+
+import toy
+
+parser = argparse.ArgumentParser(allow_abbrev=False)
+parser.add_argument("verb", choices=["serve"])
+parser.add_argument("model")
+for name in ("host", "served-model-name", "data-parallel-address", "dtype", "quantization", "runner"):
+    parser.add_argument(f"--{name}")
+for name in ("port", "max-model-len", "max-num-seqs", "data-parallel-rank", "data-parallel-rpc-port"):
+    parser.add_argument(f"--{name}", type=int)
+for name in ("tensor-parallel-size", "data-parallel-size"):
+    parser.add_argument(f"--{name}", type=int, default=1)
+for name in ("enable-prompt-tokens-details", "enable-expert-parallel", "enable-lora"):
+    parser.add_argument(f"--{name}", action="store_true")
+parser.add_argument("--kv-transfer-config", type=json.loads)
+args = parser.parse_args()
+served = args.served_model_name or args.model
+adapters = {}
+side_port = int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", 5600)) + (args.data_parallel_rank or 0)
+POOLING = ("/v1/embeddings", "/v1/rerank", "/rerank", "/v1/score", "/score", "/classify", "/pooling")
+
+
+class Handler(toy.Handler):
+    key = os.environ.get("VLLM_API_KEY")
+
+    def refuse(self, status, message):
+        self.reply(status, {"error": {"message": message, "type": "Error", "param": None, "code": status}})
+
+    def route(self, body):
+        if self.path == "/health":
+            self.reply(int(toy.fault("health") or 200), "")
+        elif self.path == "/metrics" and not toy.fault("no_metrics"):
+            self.reply(200, f'vllm:generation_tokens_total{{engine="0"}} {toy.generated}\n', "text/plain")
+        elif self.path == "/v1/models":
+            card = {"owned_by": toy.fault("owner") or "vllm", "max_model_len": toy.MAX_LEN}
+            self.reply(200, {"data": [{"id": name, **card} for name in (served, *adapters)]})
+        elif self.path == "/tokenize":
+            self.reply(200, {"tokens": toy.tokenize(body["prompt"])})
+        elif self.path == "/detokenize":
+            self.reply(200, {"prompt": toy.detokenize(body["tokens"])})
+        elif self.path.endswith("_lora_adapter") and args.enable_lora:
+            self.change_adapter(body)
+        elif body.get("model") not in (None, served, *adapters):
+            self.refuse(404, f"The model `{body['model']}` does not exist.")
+        elif self.path in POOLING and args.runner == "pooling":
+            data = [{"index": 0, "embedding": [0.1, 0.25], "score": 0.5}]
+            self.reply(
+                200, {"object": "list", "route": self.path, "data": data, "usage": {"prompt_tokens": 3}}
+            )
+        elif self.path.endswith("/completions") and args.runner != "pooling":
+            self.complete(body)
+        else:
+            self.reply(404, {"detail": "Not Found"})
+
+    def change_adapter(self, body):
+        name, loads = body["lora_name"], self.path == "/v1/load_lora_adapter"
+        if loads == (name in adapters):
+            return self.refuse(400 if loads else 404, f"The lora adapter '{name}' is or is not loaded.")
+        if loads and not os.path.isdir(body["lora_path"]):
+            return self.refuse(404, f"No adapter found for {body['lora_path']}")
+        adapters.update({name: body["lora_path"]}) if loads else adapters.pop(name)
+        return self.reply(200, "Success", "text/plain")
+
+    def complete(self, body):
+        chat = "messages" in body
+        prompt = toy.chat_prompt(body["messages"]) if chat else body["prompt"]
+        prompt = toy.tokenize(prompt) if isinstance(prompt, str) else prompt
+        room = toy.MAX_LEN - len(prompt)
+        count = body.get("max_completion_tokens") or body.get("max_tokens") or (room if chat else 16)
+        if count > room or (body.get("min_tokens") or 0) > count:
+            return self.refuse(400, f"This model's maximum context length is {toy.MAX_LEN} tokens.")
+        if "stream_options" in body and not body.get("stream"):
+            return self.refuse(400, "Stream options can only be defined when `stream=True`.")
+        if toy.fault("fail"):
+            return self.refuse(500, "EngineCore encountered an issue.")
+        if toy.fault("poison") and "poison" in toy.detokenize(prompt):
+            os._exit(0)
+        kind = "chat.completion" + ".chunk" * bool(body.get("stream")) if chat else "text_completion"
+        envelope = {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "model": body.get("model") or served}
+        pieces = self.pieces(body, prompt, count)
+        if body.get("stream"):
+            return self.stream(body, envelope, prompt, pieces)
+        ids, texts, reasons = zip(*pieces, strict=True)
+        text = "".join(texts)
+        content = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
+        answer = {**envelope, "choices": [{"index": 0, **content, "finish_reason": reasons[-1]}]}
+        if (body.get("kv_transfer_params") or {}).get("do_remote_decode"):
+            answer["kv_transfer_params"] = {"do_remote_prefill": True, "remote_port": side_port}
+        return self.reply(200, {**answer, "usage": toy.usage(prompt, list(ids))})
+
+    def pieces(self, body, prompt, count):
+        """With a stop string, the text lags behind the ids, as vLLM's does."""
+        stops = [stop] if isinstance(stop := body.get("stop") or [], str) else stop
+        lag, text, sent = max(map(len, stops), default=1) - 1, "", 0
+        for done, (token, piece) in enumerate(self.tokens(prompt, count), 1):
+            text += piece
+            if found := [text.index(stop) for stop in stops if stop in text]:
+                yield token, text[sent : min(found)], "stop"
+                return
+            if done > int(toy.fault("abort") or count):
+                yield token, "", "abort"
+                return
+            end = len(text) if done == count else max(len(text) - lag, sent)
+            yield token, text[sent:end], "length" if done == count else None
+            sent = end
+
+    def stream(self, body, envelope, prompt, pieces):
+        chat, with_ids, ids = "messages" in body, body.get("return_token_ids"), []
+        self.begin_stream()
+        if chat:
+            choice = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+            self.event({**envelope, "choices": [choice], "prompt_token_ids": prompt if with_ids else None})
+        for token, text, reason in pieces:
+            field = "reasoning" if toy.fault("reasoning") else "content"
+            content = {"delta": {field: text}} if chat else {"text": text}
+            if not chat:
+                content["prompt_token_ids"] = prompt if with_ids and not ids else None
+            ids.append(token)
+            choice = {
+                "index": 0,
+                **content,
+                "finish_reason": reason,
+                "token_ids": [token] if with_ids else None,
+            }
+            self.event({**envelope, "choices": [choice]})
+        if (body.get("stream_options") or {}).get("include_usage"):
+            self.event({**envelope, "choices": [], "usage": toy.usage(prompt, ids)})
+        self.end_stream()
+
+
+if args.data_parallel_rank == 0:
+    toy.listen(args.data_parallel_rpc_port)
+while args.data_parallel_rank and not toy.tell(args.data_parallel_rpc_port):
+    time.sleep(0.01)
+if args.kv_transfer_config:
+    toy.listen(side_port)
+toy.serve(Handler, args.port)

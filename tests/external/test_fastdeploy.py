@@ -1,0 +1,133 @@
+"""FastDeploy, against its strict double."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.deployment import is_running, wait_for
+from tests.external.engines import CHAT, GPUS, HELLO, engine_pid, held_stream, lose_engine, seen, shared_files
+
+YAML = """
+data_parallel_size: 2
+tensor_parallel_size: 2
+gpu_memory_utilization: 0.9
+scheduler_password: hunter2
+router: "127.0.0.1:9000"
+graph_optimization_config:
+  use_cudagraph: True
+"""
+
+
+@pytest.fixture(scope="module")
+def shared(launch_shared, fastdeploy, tmp_path_factory):
+    (file := tmp_path_factory.mktemp("config") / "theirs.yaml").write_text(YAML)
+    return launch_shared(*fastdeploy, "--config", file, env={"XPU_VISIBLE_DEVICES": "4,5,6,7"})
+
+
+@pytest.fixture
+def replicas(shared):
+    shared.wait_healed()
+    return shared
+
+
+def test_its_yaml_reaches_it_in_a_file_and_each_replica_has_its_devices(replicas):
+    options = {"gpu_memory_utilization": 0.9, "graph_optimization_config": {"use_cudagraph": True}}
+    assert seen(replicas, "config")[0]["config"] == {**options, "scheduler_password": "hunter2"}
+    starts = seen(replicas, "argv")
+    assert {start["env"]["XPU_VISIBLE_DEVICES"] for start in starts} == {"4,5", "6,7"}
+    assert "hunter2" not in str(starts) + replicas.output
+    assert sorted(path.name for path in replicas.log_dir.glob("fastdeploy-*")) == [
+        "fastdeploy-0",
+        "fastdeploy-1",
+    ]
+
+
+def test_its_500_for_a_clients_fault_becomes_400_and_costs_no_restart(replicas):
+    answer = replicas.complete(prompt="x" * 5000)
+    assert answer.status_code == 400 and "too long" in answer.json()["error"]["message"]
+    assert sum(entry["body"].get("prompt") == "x" * 5000 for entry in seen(replicas, "body")) == 1
+
+
+def test_streams_continue_after_a_kill_and_nothing_of_the_dead_engine_stays(replicas):
+    unbroken = replicas.stream(CHAT, messages=HELLO, max_tokens=50).read()
+    stream = held_stream(replicas, 20, CHAT, messages=HELLO, max_tokens=50)
+    pid = engine_pid(replicas, stream.rank)
+    workers = psutil.Process(pid).children(recursive=True)
+    assert workers and sum(str(pid) in file.name for file in shared_files(replicas)) == 2
+    healed = lose_engine(replicas, stream.rank)
+    assert stream.whole() == unbroken.whole()
+    ids = [
+        [i for c in s.choices for i in c["delta"].get("completion_token_ids") or ()]
+        for s in (stream, unbroken)
+    ]
+    assert ids[0] == ids[1] and len(ids[0]) == 50
+    healed()
+    assert not any(map(is_running, workers))
+    assert not any(f".{pid}" in file.name for file in shared_files(replicas))
+
+
+def test_an_error_event_under_200_is_not_taken_for_the_end(replicas):
+    unbroken = replicas.stream(max_tokens=30).whole()
+    replicas.set_fault("error_event", 20)
+    stream = replicas.stream(max_tokens=30).read()
+    replicas.clear_fault("error_event")
+    assert stream.whole() == unbroken
+
+
+@pytest.mark.parametrize("status", [404, 304])
+def test_only_200_is_healthy(replicas, status):
+    restarts = replicas.total("restarts")
+    replicas.set_fault(f"health.{engine_pid(replicas, 1)}", status)
+    assert f"/health with {status}" in replicas.wait_healed(restarts + 1)[1]["last_error"]
+
+
+def test_an_exit_with_0_is_a_failed_start(launch, fastdeploy):
+    deployment = launch(*fastdeploy, "--dp", 1, env=GPUS, faults={"bad_weights": ""}, wait=False)
+    assert deployment.wait_exit() == 1
+    assert "FastDeploy exited with code 0" in deployment.output and "do not fit" in deployment.output
+
+
+def test_a_group_that_hangs_restarts_as_a_unit_while_the_other_serves(launch, fastdeploy):
+    flags = "--dp", 4, "--tp", 2, "--enable-expert-parallel", "--group-size", 2
+    deployment = launch(*fastdeploy, *flags, env=GPUS)
+    assert {s["env"]["CUDA_VISIBLE_DEVICES"] for s in seen(deployment, "argv")} == {"0,1,2,3", "4,5,6,7"}
+    unbroken = deployment.stream(max_tokens=40).whole()
+    streams = [held_stream(deployment, 10, max_tokens=40) for _ in range(4)]
+    lose_engine(deployment, 1)
+    assert [stream.whole() for stream in streams] == [unbroken] * 4
+    assert [rank["restarts"] for rank in deployment.wait_healed(2)] == [1, 1, 0, 0]
+
+    folder = deployment.run_folder()
+    assert len(shared_files(deployment)) == 8
+    for process in deployment.processes():
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGSTOP)
+    deployment.process.kill()
+    wait_for(lambda: not (deployment.processes() or folder.exists() or shared_files(deployment)), 5)
+
+
+def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fastdeploy):
+    deployment = launch(*fastdeploy, "--prefill", 2, "--decode", 1, "--tp", 2, env=GPUS)
+    unbroken = deployment.stream(max_tokens=30).whole()
+    legs = seen(deployment, "body")
+    assert len({leg["pid"] for leg in legs}) == 2 and legs[0]["body"] == legs[1]["body"]
+    info = legs[0]["body"]["disaggregate_info"]
+    assert (info["transfer_protocol"], info["decode_device_ids"]) == ("ipc", ["4", "5"])
+    assert len(info["decode_rdma_ports"]) == info["decode_tp_size"] == 2
+
+    # The decode server would wait for ever for a prefill server that dies.
+    deployment.set_fault(f"freeze.{engine_pid(deployment, 0)}")
+    with ThreadPoolExecutor() as pool:
+        answers = [pool.submit(deployment.complete, max_tokens=30) for _ in range(4)]
+        wait_for(lambda: deployment.ranks()[0]["running"])
+        healed = lose_engine(deployment, 0)
+        assert [answer.result().json()["choices"][0]["text"] for answer in answers] == [unbroken[1]] * 4
+    healed()
+
+    stream = held_stream(deployment, 10, max_tokens=30)
+    lose_engine(deployment, 2)
+    assert stream.whole() == unbroken
+    assert deployment.metric("requests_total") == 6

@@ -1,0 +1,208 @@
+"""What goes through to an external engine, and what happens to it when a rank is lost."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.deployment import wait_for
+from tests.external.engines import CHAT, HELLO, engine_pid, held_stream, lose_engine, seen, wait_idle
+
+FAULTS = ("hold", "fail", "abort", "reasoning", "poison", "no_metrics")
+
+
+@pytest.fixture(scope="module")
+def shared(launch_shared, vllm):
+    env = {"FD_DP_API_KEY": "front-key", "HTTP_PROXY": "http://127.0.0.1:9", "VLLM_PORT": "1234"}
+    flags = "--dp", 2, "--stall-timeout", 6, "--api-server-count", 2
+    deployment = launch_shared(*vllm, *flags, "--", "--enable-lora", env=env)
+    deployment.headers = {"authorization": "Bearer front-key"}
+    return deployment
+
+
+@pytest.fixture
+def pair(shared):
+    shared.wait_healed()
+    yield shared
+    for fault in FAULTS:
+        shared.clear_fault(fault)
+
+
+def test_the_engine_is_on_loopback_with_a_key_that_only_its_rank_knows(pair):
+    start = seen(pair, "argv")[0]
+    key = start["env"]["VLLM_API_KEY"]
+    assert start["argv"][start["argv"].index("--host") + 1] == "127.0.0.1"
+    assert "VLLM_PORT" not in start["env"] and "front-key" not in str(start)
+    assert len(key) >= 32 and key not in str(start["argv"]) + pair.output + pair.get("/status").text
+
+
+def test_a_body_reaches_the_engine_byte_for_byte(pair):
+    image = '{"type":"image_url", "image_url":{"url":"data:image/png;base64,AAAA"}}'
+    raw = f'{{"messages":[{{"role":"user","content":[{image}]}}], "vllm_xargs":{{"a":1.50}},"max_tokens":2}}'
+    assert pair.request("POST", CHAT, data=raw, headers={**pair.headers, "x-request-id": "mine"}).ok
+    assert (seen(pair, "body")[-1]["raw"], seen(pair, "body")[-1]["id"]) == (raw, "mine")
+
+
+def test_ids_that_we_ask_for_are_not_shown_to_a_client_that_did_not(pair):
+    tracked = pair.stream(CHAT, messages=HELLO, max_tokens=20, return_token_ids=False).read()
+    assert seen(pair, "body")[-1]["body"]["return_token_ids"]
+    relayed = pair.stream(CHAT, messages=HELLO, max_tokens=20, return_token_ids=False, unknown=1).read()
+    assert not seen(pair, "body")[-1]["body"]["return_token_ids"]
+    assert [event | {"id": 0} for event in tracked.events] == [event | {"id": 0} for event in relayed.events]
+
+
+def test_only_listed_routes_and_served_models_reach_the_engine(pair):
+    before = len(seen(pair, "body"))
+    for path in ("/sleep", "/reset_prefix_cache", "/invocations", "/v1/completions/../../sleep"):
+        assert pair.post(path, {}).status_code == 404
+    assert pair.complete(model="other").json()["error"]["code"] == "model_not_found"
+    assert pair.complete(model=["toy"]).status_code == 400
+    assert pair.request("POST", CHAT, data="{").status_code == 400
+    assert len(seen(pair, "body")) == before
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_clients_fault_comes_back_unchanged_and_is_not_retried(pair, stream):
+    before = len(seen(pair, "body"))
+    answer = pair.complete(max_tokens=99999, stream=stream)
+    assert (answer.status_code, answer.json()["error"]["type"]) == (400, "Error")
+    assert len(seen(pair, "body")) == before + 1
+
+
+def test_a_ranks_fault_is_tried_on_another_and_in_the_end_passed_on(pair):
+    pair.set_fault(failing := f"fail.{engine_pid(pair, 0)}")
+    assert {pair.complete().headers["x-dp-rank"] for _ in range(4)} == {"1"}
+    pair.clear_fault(failing)
+    pair.set_fault("fail")
+    before, answer = len(seen(pair, "body")), pair.complete()
+    assert answer.status_code == 500 and "EngineCore" in answer.text
+    assert len(seen(pair, "body")) == before + 3
+
+
+def test_streams_of_a_dead_engine_continue_with_no_token_lost_or_repeated(pair):
+    text = pair.complete(max_tokens=60).json()["choices"][0]["text"]
+    assert "猫" in text and "🙂" in text
+    cases = [
+        ("/v1/completions", {"max_tokens": 60}),
+        ("/v1/completions", {}),  # the engine's default of 16 tokens counts from the beginning
+        ("/v1/completions", {"max_tokens": 60, "stop": ["never said"], "min_tokens": 30}),
+        (CHAT, {"messages": HELLO, "max_completion_tokens": 40}),
+    ]
+    unbroken = [pair.stream(path, **body).whole() for path, body in cases for _ in range(2)]
+    streams = [held_stream(pair, 14, path, **body) for path, body in cases for _ in range(2)]
+    assert {stream.rank for stream in streams} == {0, 1}
+    moved = pair.metric("requests_moved_total")
+    healed = lose_engine(pair, 0)
+    assert [stream.whole() for stream in streams] == unbroken
+    assert all(len({event["id"] for event in stream.events}) == 1 for stream in streams)
+    assert pair.metric("requests_moved_total") == moved + sum(stream.rank == 0 for stream in streams)
+    assert "vLLM was killed by SIGKILL" in healed()[0]["last_error"]
+
+
+def test_a_stream_that_the_engine_aborts_continues(pair):
+    unbroken = pair.stream(max_tokens=30).whole()
+    pair.set_fault("abort", 20)
+    assert pair.stream(max_tokens=30).whole() == unbroken
+
+
+def test_what_cannot_continue_is_retried_if_nothing_was_sent_and_otherwise_ends_in_an_error(pair):
+    expected = pair.complete(seed=1).json()["choices"]
+    begun = [held_stream(pair, 8, seed=1) for _ in range(2)]
+    with ThreadPoolExecutor() as pool:
+        whole = [pool.submit(pair.complete, seed=1) for _ in range(2)]
+        wait_for(lambda: [rank["running"] for rank in pair.ranks()] == [2, 2])
+        healed = lose_engine(pair, begun[0].rank)
+        assert [answer.result().json()["choices"] for answer in whole] == [expected] * 2
+    assert begun[0].read().error["code"] == "stream_interrupted" and begun[0].cut and not begun[0].done
+    assert begun[1].whole()
+    healed()
+
+
+def test_a_stream_with_reasoning_is_not_continued_as_plain_text(pair):
+    pair.set_fault("reasoning")
+    pair.set_fault("abort", 10)
+    stream = pair.stream(CHAT, messages=HELLO, max_tokens=30).read()
+    assert any(choice["delta"].get("reasoning") for choice in stream.choices)
+    assert "aborted" in stream.error["message"] and not stream.done
+
+
+def test_a_frozen_engine_with_green_health_is_replaced_and_a_busy_one_is_not(pair):
+    unbroken = pair.stream(max_tokens=40).whole()
+    frozen, busy = (held_stream(pair, 10, max_tokens=40) for _ in range(2))
+    before = pair.ranks()
+    pair.set_fault(f"freeze.{before[frozen.rank]['engine_pid']}")
+    after = pair.wait_healed(sum(rank["restarts"] for rank in before) + 1)
+    pair.clear_fault("hold")
+    assert frozen.whole() == busy.whole() == unbroken
+    assert "no progress" in after[frozen.rank]["last_error"]
+    assert after[busy.rank]["engine_pid"] == before[busy.rank]["engine_pid"]
+
+
+def test_a_client_that_leaves_is_dropped_at_the_engine(pair):
+    stream = held_stream(pair, 8, user="leaver")
+    stream.response.close()
+    wait_for(lambda: any(entry["left"].get("user") == "leaver" for entry in seen(pair, "left")))
+    wait_idle(pair)
+
+
+def test_a_conversation_stays_with_the_rank_that_has_its_prefix(pair):
+    homes = []
+    for topic in "abcd":
+        messages = [{"role": "user", "content": topic * 600}]
+        ranks = set()
+        for turn in range(4):
+            messages += [{"role": "user", "content": f"turn {turn}"}]
+            ranks.add(pair.post(CHAT, {"messages": messages, "max_tokens": 1}).headers["x-dp-rank"])
+        homes.append(ranks)
+    assert all(len(ranks) == 1 for ranks in homes)
+
+
+def test_flex_requests_go_one_at_a_time_beside_interactive_ones(pair):
+    interactive = [held_stream(pair, 8) for _ in range(2)]
+    with ThreadPoolExecutor(6) as pool:
+        flex = [pool.submit(pair.complete, service_tier="flex") for _ in range(6)]
+        wait_for(lambda: (pair.total("running"), pair.total("waiting")) == (4, 4))
+        pair.clear_fault("hold")
+        assert all(answer.result().ok for answer in flex) and all(s.whole() for s in interactive)
+
+
+def test_an_adapter_is_loaded_on_every_rank_and_again_after_a_restart(pair, tmp_path):
+    def load(path):
+        return pair.post("/v1/load_lora_adapter", {"lora_name": "poet", "lora_path": str(path)})
+
+    def ranks_answering():
+        answers = [pair.complete(model="poet") for _ in range(8)]
+        assert {answer.json()["model"] for answer in answers} == {"poet"}
+        return {answer.headers["x-dp-rank"] for answer in answers}
+
+    assert "No adapter found" in load(tmp_path / "absent").text
+    assert pair.complete(model="poet").status_code == 404
+    assert load(tmp_path).text == "Success" and load(tmp_path).status_code == 400
+    assert ranks_answering() == {"0", "1"}
+    lose_engine(pair, 0)()
+    assert ranks_answering() == {"0", "1"}
+    assert [card["id"] for card in pair.get("/v1/models").json()["data"]] == ["toy", "poet"]
+
+    assert pair.post("/v1/unload_lora_adapter", {"lora_name": "poet"}).ok
+    pids = {rank["engine_pid"] for rank in pair.ranks()}
+    wait_for(lambda: {entry["pid"] for entry in seen(pair, "body", "/v1/unload_lora_adapter")} == pids)
+    assert pair.complete(model="poet").status_code == 404
+
+
+def test_a_restart_waits_for_a_stream_that_cannot_move(pair):
+    stream = held_stream(pair, 8, seed=1)
+    pid = engine_pid(pair, stream.rank)
+    with ThreadPoolExecutor() as pool:
+        restart = pool.submit(pair.command, "restart", stream.rank)
+        wait_for(lambda: pair.ranks()[stream.rank]["state"] == "draining")
+        stream.read(lambda stream: stream.comments >= 2)  # longer than movable requests are given
+        pair.clear_fault("hold")
+        assert stream.whole() and restart.result().returncode == 0
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+def test_a_request_that_kills_engines_is_given_up(pair):
+    pair.set_fault("poison")
+    assert pair.complete(prompt="poison").json()["error"]["code"] == "request_crashes_ranks"
+    assert pair.complete().ok

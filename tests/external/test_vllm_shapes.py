@@ -1,0 +1,59 @@
+"""vLLM's other shapes, against its double."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.deployment import wait_for
+from tests.external.engines import CHAT, GPUS, held_stream, lose_engine, seen
+
+LONG = [{"role": "user", "content": "a long question " * 40}]
+
+
+def test_pooling_routes_are_forwarded(launch, vllm):
+    deployment = launch(*vllm, "--dp", 1, "--", "--runner", "pooling")
+    assert deployment.get("/status").json()["tasks"] == ["classify", "embed", "rerank", "score"]
+    for path in ("/v1/embeddings", "/rerank", "/v1/score", "/classify", "/pooling"):
+        answer = deployment.post(path, {"model": "toy", "input": "a"}).json()
+        assert (answer["route"], answer["data"][0]["embedding"]) == (path, [0.1, 0.25])
+    assert deployment.post("/tokenize", {"prompt": "a"}).json() == {"tokens": [97]}
+    assert deployment.metric("prompt_tokens_total") == 15
+
+
+def test_relay_only_leaves_even_plain_streams_alone(launch, vllm):
+    deployment = launch(*vllm, "--dp", 1, "--relay-only")
+    stream = held_stream(deployment, 8, return_token_ids=False)
+    lose_engine(deployment, 0)
+    assert stream.read().error["code"] == "stream_interrupted"
+    assert not any(entry["body"].get("return_token_ids") for entry in seen(deployment, "body"))
+
+
+def test_prefill_and_decode_groups_take_a_request_in_turn(launch, vllm):
+    flags = "--prefill", 1, "--decode", 2, "--enable-expert-parallel", "--device", "auto"
+    deployment = launch(*vllm, *flags, env=GPUS)
+    prefill, *decode = (rank["engine_pid"] for rank in deployment.ranks())
+    assert [rank["group"] for rank in deployment.ranks()] == [0, 1, 1]
+
+    unbroken = deployment.stream(CHAT, messages=LONG, max_tokens=20).whole()
+    first, second = seen(deployment, "body", CHAT)
+    assert (first["pid"], first["body"]["max_tokens"], first["body"]["stream"]) == (prefill, 1, False)
+    assert second["pid"] in decode and second["id"] == first["id"] is not None
+    side_port = next(s for s in seen(deployment, "argv") if s["pid"] == prefill)["env"]
+    assert second["body"]["kv_transfer_params"]["remote_port"] == int(
+        side_port["VLLM_NIXL_SIDE_CHANNEL_PORT"]
+    )
+
+    assert deployment.complete().ok  # a short prompt skips the hop
+    assert "kv_transfer_params" not in seen(deployment, "body")[-1]["body"]
+
+    deployment.set_fault(f"freeze.{prefill}")
+    with ThreadPoolExecutor() as pool:
+        body = {"messages": LONG, "max_tokens": 20, "cache_salt": "new"}
+        answer = pool.submit(lambda: deployment.stream(CHAT, **body).whole())
+        wait_for(lambda: len(seen(deployment, "body", CHAT)) == 3)
+        healed = lose_engine(deployment, 0)
+        assert answer.result() == unbroken
+    healed()
+
+    stream = held_stream(deployment, 8, CHAT, messages=LONG, max_tokens=20)
+    lose_engine(deployment, 3 - stream.rank)  # its partner in the group
+    assert [rank["restarts"] for rank in deployment.wait_healed(3)] == [1, 1, 1]
+    assert stream.whole() == unbroken
