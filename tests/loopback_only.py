@@ -37,10 +37,19 @@ def loopback_only():
         needs(libc.unshare(_CLONE_NEWNET) == 0, "a network namespace needs root")
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-            assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
+            assert _links_up() == ["lo"]
             yield _environment(Path(home))
         finally:
             assert libc.setns(outside.fileno(), _CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
+
+
+def is_confined():
+    """Whether this process was started with the network and environment of `loopback_only`."""
+    return _links_up() == ["lo"] and (Path.home() / "ray_bootstrap_config.yaml").exists()
+
+
+def _links_up():
+    return [name for name, link in psutil.net_if_stats().items() if link.isup]
 
 
 def _environment(home):

@@ -223,6 +223,8 @@ def _port_per_rank(cfg: Config, count: int) -> tuple[int, ...]:
 
 
 def _shared_port(cfg: Config, host: Host, count: int) -> tuple[int, ...]:
+    if cfg.own_ranks == () and cfg.dp != "auto":
+        count = cfg.dp  # it has no ranks, but serves them all
     return (cfg.port,) * (cfg.api_server_count or max(1, min(count // 4, host.core_quota // 8, 8)))
 
 

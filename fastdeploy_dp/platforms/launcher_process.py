@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -37,11 +37,17 @@ class LauncherProcess:
     """One run of a deployment. It ends with this process, however that ends.
 
     Any thread may call any method, also inside a running event loop. `on_output` gets each line that the
-    launcher prints, in a thread of its own.
+    launcher prints, in a thread of its own. `env` adds to the variables that it inherits.
     """
 
-    def __init__(self, cfg: Config, on_output: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self,
+        cfg: Config,
+        on_output: Callable[[str], None] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         self.cfg = cfg
+        self._env = env or {}
         # These three are known once `start` has returned. A launcher that joins a head has no URL.
         self.urls: list[str] = []
         self.log_dir: Path | None = None
@@ -157,7 +163,7 @@ class LauncherProcess:
         return process.returncode
 
     def _spawn(self, notify_socket: str) -> "subprocess.Popen[bytes]":
-        env = {**os.environ, "NOTIFY_SOCKET": notify_socket}
+        env = {**os.environ, **self._env, "NOTIFY_SOCKET": notify_socket}
         command, env = python_command(f"{__package__}.launcher_child", env)
         with open(os.memfd_create("config"), "r+b") as stdin:
             stdin.write(msgspec.json.encode(self.cfg))

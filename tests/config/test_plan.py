@@ -205,5 +205,6 @@ def test_a_launcher_may_hold_any_of_the_ranks_or_none():
         (2, 1, ("2", "3")),
     ]
     assert make_plan(replace(cfg, own_ranks=(), tp=8), CPU).ranks == ()
+    assert len(make_plan(replace(cfg, own_ranks=()), replace(CPU, core_quota=64)).api_ports) == 2
     with pytest.raises(ConfigError, match="each rank once"):
         make_plan(replace(cfg, own_ranks=(1, 1)), GPU)

@@ -1,0 +1,233 @@
+"""`ServerPool`: a model's replicas for the length of a `with` block, on this machine or on Ray."""
+
+import atexit
+import json
+import logging
+import os
+import urllib.parse
+import urllib.request
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from fastdeploy_dp.config.devices import choose_devices
+from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
+from fastdeploy_dp.host.survey import survey
+from fastdeploy_dp.ipc.url import base_url
+from fastdeploy_dp.platforms.launcher_process import LauncherProcess
+from fastdeploy_dp.platforms.pool_replica import Endpoint, Whereabouts, log_of, read_tail
+from fastdeploy_dp.platforms.pool_settings import PoolSettings, read_pool_settings
+
+if TYPE_CHECKING:
+    from fastdeploy_dp.platforms.ray_launchers import Launchers
+
+STATUS_TIMEOUT = 30.0
+
+log = logging.getLogger("fastdeploy_dp.pool")
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What a start has made."""
+
+    head: LauncherProcess
+    on_ray: "Launchers | None"
+    host: str
+    port: int
+    replica_ports: list[int]
+    model: str
+
+
+class ServerPool:
+    """Replicas of one model behind one endpoint. They end with the block, or with this process.
+
+    Any setting of a launcher may be given too; docs/pool.md has the rest. Raises ConfigError.
+    """
+
+    def __init__(
+        self,
+        model: StrPath | None = None,
+        *,
+        served_model_name: str | None = None,
+        replicas: int | Literal["auto"] = "auto",
+        tp_size: int = 1,
+        cpu_per_replica: float = 1,
+        engine: str = "paddle",
+        engine_bin: StrPath | None = None,
+        engine_args: Sequence[str] | str = (),
+        env: Mapping[str, str] | None = None,
+        allowed_local_media_path: StrPath | None = None,
+        host: str | None = None,
+        base_port: int | None = None,
+        api_key: str | None = None,
+        log_dir: StrPath | None = None,
+        ray_address: str | None = None,
+        placement_strategy: str = "STRICT_PACK",
+        placement_timeout: float = 60.0,
+        **settings: Any,
+    ) -> None:
+        named = {name: value for name, value in locals().items() if name not in ("self", "settings")}
+        self._settings = read_pool_settings({**named, **settings})
+        self._resources: ExitStack | None = None
+        self._last_run: _Run | None = None
+        self._owner = os.getpid()
+
+    def __enter__(self) -> "ServerPool":
+        return self.start()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.stop(drain=kind is None)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a ServerPool stays in its process; hand over its base_url, model and api_key")
+
+    def start(self) -> "ServerPool":
+        """Returns when every replica serves. Raises StartupError or ConfigError, and then nothing is left."""
+        if self._resources:
+            raise OperationError("the pool is running already")
+        self._resources, self._last_run, self._owner = ExitStack(), None, os.getpid()
+        try:
+            self._last_run = self._start(self._resources)
+        except BaseException:
+            self.stop(drain=False)
+            raise
+        atexit.register(self._abandon)  # after Ray's own, so it runs before that
+        return self
+
+    def stop(self, drain: bool = True) -> None:
+        """Returns when all has ended. With `drain`, open requests first get `drain_timeout` to finish."""
+        if not self._resources or os.getpid() != self._owner:
+            return  # or this is a forked copy, unwinding
+        with self._resources:
+            self._resources = None
+            atexit.unregister(self._abandon)
+            if self._last_run and drain:
+                self._last_run.head.stop()
+
+    @property
+    def base_url(self) -> str:
+        """Balances over all replicas."""
+        return self._url(self._run.port)
+
+    @property
+    def base_urls(self) -> list[str]:
+        """One per replica. While that replica is down, others answer in its place."""
+        return [self._url(port) for port in self._run.replica_ports]
+
+    @property
+    def model(self) -> str:
+        """The name to use in requests."""
+        return self._run.model
+
+    @property
+    def api_key(self) -> str | None:
+        return self._settings.cfg.api_key
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        places = zip(self._run.replica_ports, self._whereabouts(), strict=True)
+        return [
+            Endpoint(replica, self._url(port), place.node_ip, port, self.model, place.log_path, place.node_id)
+            for replica, (port, place) in enumerate(places)
+        ]
+
+    def status(self) -> list[dict[str, Any]]:
+        """For each replica, its entry in `/status`. Raises OperationError if the API gives no answer."""
+        head, places = self._run.head, self._whereabouts()
+        if head.exit_code is None:
+            entries = self._ask_ranks()
+        else:
+            state, error = ("failed", str(head.failure())) if self._resources else ("stopped", None)
+            entries = [
+                {"rank": n, "state": state, "pid": None, "last_error": error} for n in range(len(places))
+            ]
+        for entry, place in zip(entries, places, strict=False):
+            entry.update(node_ip=place.node_ip, ray_node_id=place.node_id)
+            # The head only knows that the launcher is gone.
+            if place.last_loss and (entry["state"] == "restarting" or not entry["last_error"]):
+                entry["last_error"] = place.last_loss
+        return entries
+
+    def log_tail(self, replica: int, lines: int = 50) -> str:
+        """Raises OperationError if the log is on a node that cannot be asked."""
+        places, on_ray = self._whereabouts(), self._run.on_ray
+        if replica not in range(len(places)) or lines < 1:
+            raise ConfigError(f"log_tail takes a replica from 0 to {len(places) - 1}, and at least 1 line")
+        path = places[replica].log_path
+        if on_ray and (tail := on_ray.read_tail(replica, path, lines)) is not None:
+            return tail
+        if on_ray and not os.path.exists(path):
+            raise OperationError(f"replica {replica} is down; its log is {path} on {places[replica].node_ip}")
+        return read_tail(path, lines)
+
+    @property
+    def _run(self) -> _Run:
+        if self._last_run is None:
+            raise OperationError("the pool has not started; use it in a `with` block, or call start()")
+        return self._last_run
+
+    def _start(self, resources: ExitStack) -> _Run:
+        settings, on_ray = self._settings, None
+        if settings.ray_address:
+            if not find_spec("ray"):
+                raise StartupError("ray_address needs Ray; run `pip install 'fastdeploy-dp[ray]'`")
+            from fastdeploy_dp.platforms.pool_on_ray import start_on_ray
+
+            cfg, on_ray = start_on_ray(settings, settings.ray_address, resources)
+        else:
+            cfg = _on_this_machine(settings)
+        head = LauncherProcess(cfg, _log_line, settings.env)
+        resources.callback(head.stop, drain=False)
+        head.start()
+        while on_ray and not on_ray.wait_serving(1.0):  # the launchers have the deadlines
+            if head.exit_code is not None:
+                raise head.failure()
+        seen = head.describe()
+        host = seen.host
+        if on_ray and cfg.head and host in ("0.0.0.0", "::"):
+            host = cfg.head.rpartition(":")[0].strip("[]")  # which the nodes can reach
+        return _Run(head, on_ray, host, seen.ports[0], seen.rank_ports, seen.membership.names[0])
+
+    def _abandon(self) -> None:
+        self.stop(drain=False)
+
+    def _url(self, port: int) -> str:
+        return f"{base_url(self._run.host, port)}/v1"
+
+    def _whereabouts(self) -> list[Whereabouts]:
+        run = self._run
+        if run.on_ray:
+            return list(run.on_ray.whereabouts)
+        ip = str(urllib.parse.urlsplit(self.base_url).hostname)
+        return [Whereabouts(ip, log_of(n, run.head.log_dir)) for n in range(len(run.replica_ports))]
+
+    def _ask_ranks(self) -> list[dict[str, Any]]:
+        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        request = urllib.request.Request(f"{self._run.head.url}/status", headers=headers)
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with without_proxy.open(request, timeout=STATUS_TIMEOUT) as response:
+                return list(json.load(response)["ranks"])
+        except OSError as error:
+            raise OperationError(f"the pool's API gave no status: {error}; try again") from None
+
+
+def _on_this_machine(settings: PoolSettings) -> Config:
+    cfg = settings.cfg
+    host = survey(accelerators=cfg.device != "cpu")
+    replicas = len(make_plan(cfg, host).ranks)
+    if cfg.dp == "auto" and not (cfg.prefill or cfg.attach):
+        cores = settings.cores_per_replica(choose_devices(cfg, host).kind)
+        replicas = max(min(replicas, int(host.core_quota / cores)), 1)
+    return replace(cfg, dp=replicas, rank_ports=settings.rank_ports(replicas))
+
+
+def _log_line(line: str) -> None:
+    warning = line.removeprefix("[launcher] ").startswith(("warning: ", "error: "))
+    log.log(logging.WARNING if warning else logging.INFO, "%s", line)

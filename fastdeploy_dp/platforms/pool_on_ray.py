@@ -1,0 +1,80 @@
+"""Lays a pool out on Ray: a head without ranks beside the driver, so that any node may be lost."""
+
+import ipaddress
+import logging
+import secrets
+import socket
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from fastdeploy_dp.config.settings import MAX_RANKS, Config
+from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.host.paddle_build import paddle_has_gpu
+from fastdeploy_dp.platforms import ray_cluster
+from fastdeploy_dp.platforms.pool_settings import PoolSettings
+from fastdeploy_dp.platforms.ray_launchers import Launchers
+from fastdeploy_dp.platforms.ray_placement import Placement
+from fastdeploy_dp.platforms.ray_room import Demand, NodeRoom
+
+log = logging.getLogger("fastdeploy_dp.pool")
+
+
+def start_on_ray(settings: PoolSettings, address: str, resources: ExitStack) -> tuple[Config, Launchers]:
+    """Returns the settings of the head, and the launchers that are starting and will join it."""
+    resources.enter_context(ray_cluster.connected(address))
+    cfg, nodes = settings.cfg, ray_cluster.live_nodes()
+    device = _device(cfg)
+    needs = {"CPU": settings.cores_per_replica(device), **({"GPU": cfg.tp} if device == "gpu" else {})}
+    demand = Demand(needs, settings.placement_strategy)
+    # With room for none, waiting for one lets an autoscaler act, and says what is missing if none does.
+    replicas = min(max(demand.room(nodes), 1), MAX_RANKS) if cfg.dp == "auto" else cfg.dp
+    rank_ports = settings.rank_ports(replicas)
+
+    placement = Placement(demand, replicas)
+    resources.callback(placement.release)
+    placement.reserve(settings.placement_timeout)
+
+    here = cfg.advertise_host or ray_cluster.own_address(nodes)
+    secret = cfg.cluster_secret or secrets.token_hex(32)
+    cfg = replace(cfg, dp=replicas, head=_free_address(here), cluster_secret=secret)
+    for_the_head_alone: dict[str, Any] = dict.fromkeys(("advertise_host", "api_key", "probe_port"))
+    guest = replace(cfg, device=device, node_rank=1, head_timeout=0, **for_the_head_alone)
+    launchers = Launchers(placement, guest, settings.env, settings.placement_timeout)
+    resources.callback(launchers.stop)
+    launchers.start()
+    host = _api_host(settings, here, nodes)
+    return replace(cfg, device="cpu", own_ranks=(), rank_ports=rank_ports, host=host), launchers
+
+
+def _device(cfg: Config) -> str:
+    """Never auto, or a launcher that was granted no GPU would look for one."""
+    if cfg.device != "auto":
+        return cfg.device
+    if not ray_cluster.has_gpus():
+        return "cpu"
+    if cfg.engine == "paddle" and not paddle_has_gpu():
+        log.warning("running on CPUs, since the cluster's GPUs need the paddlepaddle-gpu build")
+        return "cpu"
+    return "gpu"
+
+
+def _api_host(settings: PoolSettings, here: str, nodes: list[NodeRoom]) -> str:
+    """Other machines get at the API only with a key, or if the caller says so."""
+    if settings.host_given:
+        return settings.cfg.host
+    if settings.cfg.api_key:
+        return here
+    if any(node.ip != here and not ipaddress.ip_address(node.ip).is_loopback for node in nodes):
+        log.warning("the pool's URLs work on this machine only; give api_key to open them to Ray's nodes")
+    return settings.cfg.host
+
+
+def _free_address(host: str) -> str:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.create_server((host, 0), family=family) as probe:
+            port = probe.getsockname()[1]
+    except OSError as error:
+        raise StartupError(f"cannot listen at {host}: {error}; check advertise_host") from None
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,39 @@
+"""What a pool knows of one replica, and its log."""
+
+from collections import deque
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastdeploy_dp.procs.log_reader import LogReader
+from fastdeploy_dp.procs.logs import log_path
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`base_url` and `port` never change. The rest says where the replica runs, or last ran."""
+
+    replica_id: int
+    base_url: str
+    node_ip: str
+    port: int
+    model_name: str
+    log_path: str
+    ray_node_id: str | None
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    node_ip: str = ""
+    log_path: str = ""
+    node_id: str | None = None  # Ray's
+    last_loss: str | None = None  # of its launcher
+
+
+def log_of(replica: int, log_dir: object) -> str:
+    return str(log_path(Path(str(log_dir)), f"rank {replica}"))
+
+
+def read_tail(path: str, lines: int) -> str:
+    with closing(LogReader(Path(path))) as reader:
+        return "".join(f"{line.decode(errors='replace')}\n" for line in deque(reader.new_lines(), lines))

@@ -1,0 +1,158 @@
+"""Turns the arguments of a `ServerPool` into a launcher's `Config`, and what is left for the pool itself."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fastdeploy_dp.config import values
+from fastdeploy_dp.config.keys import nearest
+from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
+from fastdeploy_dp.errors import ConfigError
+
+T = TypeVar("T")
+
+STRATEGIES = ("STRICT_PACK", "PACK", "SPREAD", "STRICT_SPREAD")
+_RENAMED = {"replicas": "dp", "tp_size": "tp"}
+_OF_THE_POOL = (
+    "allowed_local_media_path",
+    "base_port",
+    "cpu_per_replica",
+    "env",
+    "placement_strategy",
+    "placement_timeout",
+    "ray_address",
+)
+# The launcher's settings that the pool decides, each with the argument to use instead.
+_INSTEAD = {
+    **{theirs: ours for ours, theirs in _RENAMED.items()},
+    **dict.fromkeys(("ports", "rank_ports", "multi_api_server"), "base_port"),
+    **dict.fromkeys(("nnodes", "node_rank", "own_ranks", "head"), "ray_address"),
+    "cluster_secret_file": "cluster_secret",
+}
+# These describe one machine, or tie ranks together that Ray places one by one.
+_NOT_ON_RAY = (
+    "attach",
+    "decode",
+    "device_ids",
+    "enable_expert_parallel",
+    "group_size",
+    "min_ready_ranks",
+    "prefill",
+    "share_devices",
+)
+_MEDIA_FLAGS = {"vllm": "--allowed-local-media-path", "llama": "--media-path"}
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    cfg: Config
+    env: dict[str, str] = field(repr=False)
+    cpu_per_replica: float
+    base_port: int | None
+    host_given: bool
+    ray_address: str | None
+    placement_strategy: str
+    placement_timeout: float
+
+    def cores_per_replica(self, device: str) -> float:
+        return max(self.cpu_per_replica, self.cfg.tp if device == "cpu" else 0)
+
+    def rank_ports(self, replicas: int) -> tuple[int, ...]:
+        """0 takes a free port."""
+        if not self.base_port:
+            return (0,) * replicas
+        ports = range(self.base_port, self.base_port + replicas)
+        if ports[-1] > 65535:
+            raise ConfigError(f"base_port: {replicas} replicas reach port {ports[-1]}; start lower")
+        if self.cfg.port in ports:
+            raise ConfigError(f"port {self.cfg.port} is also a replica's, from base_port; change one")
+        return tuple(ports)
+
+
+def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
+    """An argument that is None has its default. Raises ConfigError naming the one at fault."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    _check_names(given)
+
+    def own(name: str, parse: Callable[[object], T], default: T) -> T:
+        try:
+            return parse(given[name]) if name in given else default
+        except ValueError as error:
+            got = "" if name == "env" else f", got {given[name]!r:.80}"
+            raise ConfigError(f"{name}: {error}{got}") from None
+
+    settings: dict[str, Any] = {"port": 0, "api_key": os.environ.get("FD_DP_API_KEY") or None}
+    for name in given.keys() - set(_OF_THE_POOL):
+        setting = _RENAMED.get(name, name)
+        settings[setting] = parse_setting(setting, given[name], name)
+    cfg = Config(**settings)
+    env: dict[str, str] = own("env", values.variables, {})
+    if "CUDA_VISIBLE_DEVICES" in env:
+        raise ConfigError("env: the pool gives each replica its devices; without Ray, choose with device_ids")
+    if media := own("allowed_local_media_path", values.text, ""):
+        cfg = _with_media_path(cfg, media)
+    ray_address = own("ray_address", values.text, "") or None
+    return PoolSettings(
+        cfg=_for_other_nodes(cfg) if ray_address else cfg,
+        env=env,
+        cpu_per_replica=own("cpu_per_replica", _cores, 1.0),
+        base_port=own("base_port", values.integer(0, 65535), 0) or None,
+        host_given="host" in given,
+        ray_address=ray_address,
+        placement_strategy=own("placement_strategy", _strategy, "STRICT_PACK"),
+        placement_timeout=own("placement_timeout", values.seconds, 60.0),
+    )
+
+
+def _check_names(given: Mapping[str, Any]) -> None:
+    known = {*SETTINGS, *_RENAMED, *_OF_THE_POOL}
+    for name in given:
+        if name in _INSTEAD:
+            raise ConfigError(f"{name}: the pool sets this itself; use {_INSTEAD[name]}")
+        if name not in known:
+            meant = nearest(name, known)
+            remedy = f"did you mean {meant}?" if meant else "an engine's own flags go in engine_args"
+            raise ConfigError(f"{name} is not a setting of the pool; {remedy}")
+        if name in _NOT_ON_RAY and given[name] and "ray_address" in given:
+            raise ConfigError(f"{name} does not go with ray_address, since Ray places each replica; drop one")
+
+
+def _cores(value: object) -> float:
+    try:
+        return values.seconds(value)
+    except ValueError:
+        raise ValueError("expected a number of cores above 0") from None
+
+
+def _strategy(value: object) -> str:
+    if (word := str(value).strip().upper()) not in STRATEGIES:
+        raise ValueError(f"expected one of {', '.join(STRATEGIES)}")
+    return word
+
+
+def _with_media_path(cfg: Config, folder: str) -> Config:
+    if cfg.engine not in _MEDIA_FLAGS:
+        raise ConfigError(
+            f"allowed_local_media_path is for the engines {' and '.join(_MEDIA_FLAGS)}; "
+            "give any other its own flag in engine_args"
+        )
+    return replace(cfg, engine_args=(*cfg.engine_args, _MEDIA_FLAGS[cfg.engine], _absolute(folder)))
+
+
+def _for_other_nodes(cfg: Config) -> Config:
+    """Ray's workers have another working directory."""
+    program = cfg.engine_bin
+    return replace(
+        cfg,
+        model=_absolute(cfg.model) if os.path.exists(cfg.model) else cfg.model,
+        served_model_name=cfg.served_model_name or cfg.model,
+        engine_bin=_absolute(program) if program and "/" in program else program,
+        log_dir=cfg.log_dir and _absolute(cfg.log_dir),
+        cache_dir=cfg.cache_dir and _absolute(cfg.cache_dir),
+    )
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

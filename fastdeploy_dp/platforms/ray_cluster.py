@@ -1,0 +1,92 @@
+"""The connection to a Ray cluster, and what its nodes have."""
+
+import ipaddress
+import logging
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import ray
+from ray._private.client_mode_hook import client_mode_wrap
+from ray._private.state import available_resources_per_node
+
+from fastdeploy_dp.config.values import split_address
+from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.platforms.ray_room import NodeRoom
+
+CONNECT_TIMEOUT = 10.0
+
+log = logging.getLogger("fastdeploy_dp.pool")
+
+
+class _Connection:
+    """A process has only one. The last pool to leave closes it, unless the caller opened it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._pools = 0
+        self._ours = False
+
+    @contextmanager
+    def to(self, address: str) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._pools += 1
+                if not ray.is_initialized():
+                    self._ours = True
+                    _connect(address)
+                elif address not in ("auto", "local", present := ray.get_runtime_context().gcs_address):
+                    log.warning("using this process's connection to Ray at %s for %s", present, address)
+            yield
+        finally:
+            with self._lock:
+                self._pools -= 1
+                if self._ours and not self._pools:
+                    self._ours = False
+                    ray.shutdown()
+
+
+connected = _Connection().to
+
+
+def _connect(address: str) -> None:
+    try:
+        if address not in ("auto", "local"):
+            # Ray itself would go on trying for many minutes.
+            socket.create_connection(_host_and_port(address), CONNECT_TIMEOUT).close()
+        ray.init(address=address)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise StartupError(f"cannot connect to Ray at {address}: {error}; check ray_address") from None
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    try:
+        return split_address(address.removeprefix("ray://"))
+    except ValueError:
+        raise ConfigError(f"ray_address: expected auto, local or HOST:PORT, got {address!r:.80}") from None
+
+
+def has_gpus() -> bool:
+    return bool(ray.cluster_resources().get("GPU"))
+
+
+def live_nodes() -> list[NodeRoom]:
+    free = client_mode_wrap(available_resources_per_node)()  # over ray://, a task has to ask
+    return [
+        NodeRoom(node["NodeID"], node["NodeManagerAddress"], free.get(node["NodeID"], {}))
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def own_address(nodes: list[NodeRoom]) -> str:
+    """This machine's address as the nodes see it. Raises StartupError."""
+    for node in sorted(nodes, key=lambda node: ipaddress.ip_address(node.ip).is_loopback):
+        family = socket.AF_INET6 if ":" in node.ip else socket.AF_INET
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect((node.ip, 9))  # sends nothing
+            return str(route.getsockname()[0])
+    raise StartupError("this machine has no route to any of Ray's nodes; run the program on one of them")

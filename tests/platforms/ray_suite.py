@@ -1,0 +1,163 @@
+"""`ServerPool` on a real cluster of several Ray nodes. test_pool_on_ray.py runs this file; by hand, use
+
+python -m tests.loopback_only python -m pytest tests/platforms/ray_suite.py
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from fastdeploy_dp import BatchClient, ConfigError, ServerPool, StartupError
+from tests.deployment import ROOT, Stream, wait_for
+from tests.loopback_only import RAY_NODE_RESOURCES, is_confined
+from tests.needs import needs
+from tests.platforms.pools import Trial, complete, press_ctrl_c, rank_behind, states
+
+assert is_confined(), __doc__
+import ray  # noqa: E402
+from ray.cluster_utils import Cluster  # noqa: E402
+
+SYSTEM_CONFIG = {
+    "worker_niceness": 0,  # or other tests would starve these
+    # Ray's own limits take 20 s to call a node dead.
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 500,
+    "health_check_failure_threshold": 4,
+}
+
+
+def add_node(cluster, cpus, gpus=0, **options):
+    return cluster.add_node(num_cpus=cpus, num_gpus=gpus, resources=dict(RAY_NODE_RESOURCES), **options)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A head with nothing to give, and two nodes that tests leave as they found them."""
+    cluster = Cluster()
+    try:
+        add_node(cluster, 0, include_dashboard=False, _system_config=SYSTEM_CONFIG)
+        add_node(cluster, 5, 3)
+        add_node(cluster, 3, 3)
+        yield cluster
+    finally:
+        cluster.shutdown()
+
+
+@pytest.fixture
+def connected(cluster):
+    ray.init(address=cluster.address)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture
+def trial(tmp_path, tiny_model, cluster):
+    trial = Trial(tmp_path, tiny_model)
+    trial.settings["ray_address"] = cluster.address
+    return trial
+
+
+def groups(cluster):
+    table = cluster.global_state.placement_group_table()
+    return [group for group in table.values() if group["state"] != "REMOVED"]
+
+
+def assert_nothing_left(trial, cluster):
+    assert not trial.processes() and not groups(cluster)
+    wait_for(
+        lambda: all(actor["State"] == "DEAD" for actor in cluster.global_state.actor_table(None).values())
+    )
+
+
+def test_a_node_killed_under_load_fails_no_request_and_its_replicas_are_placed_again(
+    trial, cluster, connected
+):
+    with ServerPool(**trial.settings, cpu_per_replica=2) as pool:
+        urls, nodes = pool.base_urls, [endpoint.ray_node_id for endpoint in pool.endpoints]
+        assert sorted(map(nodes.count, set(nodes))) == [1, 2]  # 8 CPUs in all would suggest 4
+        assert [rank_behind(url) for url in urls] == [0, 1, 2]
+        assert all(pool.log_tail(replica) for replica in range(3))
+        doomed = next(node for node in cluster.worker_nodes if nodes.count(node.node_id) == 2)
+        lost = [replica for replica, node in enumerate(nodes) if node == doomed.node_id]
+        assert len({os.path.dirname(endpoint.log_path) for endpoint in pool.endpoints}) == 2  # launchers
+
+        def stream(url):
+            usual = {"return_token_ids": True, "stream_options": {"include_usage": True}}
+            return Stream(complete(url, max_tokens=48, stream=True, **usual))
+
+        unbroken = stream(pool.base_url).whole()
+        (trial.faults / "hold").write_text("8")
+        streams = [stream(url).read_tokens(1) for url in [*urls, pool.base_url] * 4]
+        assert {each.rank for each in streams} == {0, 1, 2}
+        cluster.remove_node(doomed, allow_graceful=False)
+        wait_for(lambda: all(pool.status()[replica]["pid"] is None for replica in lost))
+        (trial.faults / "hold").unlink()
+        assert [each.whole() for each in streams] == [unbroken] * len(streams)
+
+        # No node has room for them yet, and their URLs answer all the same.
+        assert [states(pool)[replica] for replica in lost] == ["restarting"] * 2
+        assert len(BatchClient(urls, pool.model, retries=0, max_tokens=4).infer(["Once"] * 12)) == 12
+        new = add_node(cluster, 5, 3)
+        wait_for(lambda: states(pool) == ["ready"] * 3)
+        assert [rank_behind(url) for url in urls] == [0, 1, 2]
+        for replica in lost:
+            status = pool.status()[replica]
+            assert (status["ray_node_id"], status["restarts"]) == (new.node_id, 1) and status["last_error"]
+    assert_nothing_left(trial, cluster)
+    assert ray.is_initialized()
+
+
+def test_a_placement_that_cannot_be_met_fails_by_its_deadline_and_says_what_is_missing(trial, cluster):
+    settings = {**trial.settings, "device": "gpu", "engine": "vllm", "replicas": 3, "tp_size": 2}
+    with pytest.raises(StartupError, match=r"(?s)room for 2 of 3 replicas(.*lacks 1 GPU for one more){2}"):
+        ServerPool(**settings, placement_timeout=1).start()
+    assert not groups(cluster) and not ray.is_initialized()
+
+
+def test_an_address_where_no_ray_listens_is_refused_at_once(trial):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(StartupError, match="cannot connect to Ray"):
+            ServerPool(ray_address=f"127.0.0.1:{deaf.getsockname()[1]}").start()
+    with pytest.raises(ConfigError, match="HOST:PORT"):
+        ServerPool(ray_address="somewhere").start()
+
+
+def test_a_failed_start_raises_with_the_node_and_the_end_of_the_log(trial, cluster):
+    (trial.faults / "exit_loading.1").touch()
+    with pytest.raises(StartupError, match=r"(?s)on node \w+ at 127.0.0.1: rank 1 .*the disk is on fire"):
+        ServerPool(**trial.settings, replicas=2, placement_strategy="strict_spread", crash_budget=1).start()
+    assert_nothing_left(trial, cluster)
+    assert not ray.is_initialized()
+
+
+@pytest.mark.parametrize("end", ["ctrl-c", "sigkill"])
+def test_ending_the_driver_while_replicas_load_leaves_nothing(trial, cluster, end):
+    with trial.loading_driver() as driver:
+        assert groups(cluster)
+        if end == "ctrl-c":
+            press_ctrl_c(driver)
+            assert_nothing_left(trial, cluster)
+    wait_for(lambda: not groups(cluster) and not trial.processes(), 30)
+    assert_nothing_left(trial, cluster)
+
+
+def test_the_ray_data_example_answers_every_row(cluster, tiny_model, tmp_path):
+    needs(find_spec("pyarrow") and find_spec("pandas"), "Ray Data needs `pip install 'ray[data]'`")
+    example = [
+        sys.executable,
+        "examples/ray_data.py",
+        "--ray-address",
+        cluster.address,
+        "--model",
+        tiny_model,
+    ]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    printed = subprocess.check_output(example, cwd=ROOT, env={**os.environ, "PYTHONPATH": path}, text=True)
+    answers = [line.partition(" -> ")[2] for line in printed.splitlines() if " -> " in line]
+    assert len(answers) == 8 and "''" not in answers
+    assert not groups(cluster)

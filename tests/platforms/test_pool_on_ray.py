@@ -1,0 +1,18 @@
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from tests.deployment import ROOT
+from tests.loopback_only import loopback_only
+from tests.needs import needs
+
+
+@pytest.mark.timeout(900)
+def test_the_pool_on_a_ray_cluster():
+    """In a process of its own, since Ray must be confined before it is imported."""
+    needs(find_spec("ray"), "Ray is not installed")
+    with loopback_only() as env:
+        suite = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "tests/platforms/ray_suite.py"]
+        assert subprocess.run(suite, env=env, cwd=ROOT, stdin=subprocess.DEVNULL).returncode == 0
