@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint install
+.PHONY: run test test-vllm test-fastdeploy lint bench install
 
 run: install
 	@exec $(BIN)/python launch.py $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# The suite that `test` runs on llama-server. ENGINE_BIN names the program, if that is not on PATH.
+test-vllm test-fastdeploy: .venv/installed-dev
+	TEST_ENGINE=$(@:test-%=%) TEST_ENGINE_BIN=$(ENGINE_BIN) $(BIN)/python -m pytest tests/external/test_real_engines.py $(ARGS)
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.peers $(ARGS); peers=$$?; $(BIN)/python -m benchmarks.gateway && exit $$peers
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,7 +1,6 @@
 # A mixture-of-experts model, written as FastDeploy's own files are: long names, comma strings.
 # Expert-parallel ranks depend on each other, so they form one group that restarts as a unit.
-# This version can only plan this shape; a start is refused.
-#   fastdeploy-dp serve --config configs/expert_parallel.yaml --dry-run
+#   fastdeploy-dp serve --config configs/expert_parallel.yaml --engine-bin ~/fastdeploy/bin/python
 engine: fastdeploy
 model: baidu/ERNIE-4.5-21B-A3B-Paddle
 data_parallel_size: 4

@@ -47,6 +47,7 @@ class Deployment:
         self.log_dir = self.folder / "logs"
         self.url = None
         self.headers = {}
+        self.expects_tracebacks = False
         self._faults = self.folder / "faults"
         self._faults.mkdir(parents=True)
         for name, text in (faults or {}).items():
@@ -80,12 +81,12 @@ class Deployment:
     def output(self):
         return (self.folder / "output").read_text(errors="replace")
 
-    def wait_ready(self):
+    def wait_ready(self, timeout=PATIENCE):
         def banner():
             assert self.process.poll() is None, self.output
             return re.search(r"^Serving .* at (.*)\n", self.output, re.MULTILINE)
 
-        self.urls = wait_for(banner)[1].split()
+        self.urls = wait_for(banner, timeout)[1].split()
         self.url = self.urls[0]
         return self
 
@@ -127,13 +128,13 @@ class Deployment:
     def total(self, field):
         return sum(rank[field] for rank in self.ranks())
 
-    def wait_healed(self, restarts=0):
+    def wait_healed(self, restarts=0, timeout=PATIENCE):
         def healed():
             ranks = self.ranks()
             whole = all(rank["state"] == "ready" for rank in ranks)
             return whole and sum(rank["restarts"] for rank in ranks) >= restarts and ranks
 
-        return wait_for(healed)
+        return wait_for(healed, timeout)
 
     def metric(self, name, url=None, **labels):
         """The sum of the matching samples."""

@@ -20,9 +20,10 @@ COMMIT = "c0ffee" + "0" * 34
 FETCH = """
 import sys
 from fastdeploy_dp.checkpoint.download import fetch_model
+from fastdeploy_dp.checkpoint.for_engine import fetch_for_engine
 from fastdeploy_dp.errors import UserError
 try:
-    print(fetch_model(*sys.argv[1:]))
+    print(fetch_model(*sys.argv[2:]) if sys.argv[1] == "paddle" else fetch_for_engine(*sys.argv[1:]))
 except UserError as error:
     print(error)
     sys.exit(error.exit_code)
@@ -88,7 +89,7 @@ def hub(tmp_path):
 
 @pytest.fixture
 def fetch(hub, tmp_path):
-    def fetch(model=MODEL, revision="main", **variables):
+    def fetch(model=MODEL, revision="main", engine="paddle", **variables):
         inherited = {
             name: value
             for name, value in os.environ.items()
@@ -96,7 +97,7 @@ def fetch(hub, tmp_path):
         }
         ours = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
         run = subprocess.run(
-            [sys.executable, "-c", FETCH, model, revision],
+            [sys.executable, "-c", FETCH, engine, model, revision],
             env=inherited | ours | {"HF_HUB_DISABLE_TELEMETRY": "1"} | variables,
             cwd=Path(__file__).parents[2],
             capture_output=True,
@@ -186,3 +187,25 @@ def test_a_folder_is_used_where_it_is(tmp_path, monkeypatch):
 def test_a_bad_path_is_not_looked_up_on_the_hub(model, message):
     with pytest.raises(ConfigError, match=message):
         local_folder(model)
+
+
+def test_an_external_engine_gets_one_form_of_the_weights_and_all_other_files(hub, fetch):
+    hub.files |= {"modeling.py": b"x", "model.gguf": b"x"}
+    folder = fetch(engine="vllm").stdout
+    assert sorted(hub.sent) == sorted(
+        hub.files.keys() - {"pytorch_model.bin", "onnx/model.safetensors", "model.gguf"}
+    )
+    assert fetch(engine="vllm", HF_HUB_OFFLINE="1").stdout == folder and COMMIT in folder
+
+
+def test_llama_server_gets_one_gguf_with_its_shards_and_projector(hub, fetch):
+    shards = ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]
+    hub.files = {name: name.encode() for name in ["m-F16.gguf", *shards, "mmproj-m-F16.gguf"]}
+    assert "m-F16.gguf, m-Q8_0-00001-of-00002.gguf; name one" in fetch(engine="llama").stdout
+    assert fetch(f"{MODEL}:q8_0", engine="llama").stdout.endswith(f"{COMMIT}/{shards[0]}\n")
+    assert sorted(hub.sent) == [*shards, "mmproj-m-F16.gguf"]
+
+
+def test_an_engine_with_sources_of_its_own_is_left_to_find_what_the_hub_lacks(fetch):
+    assert fetch("acme/elsewhere", engine="fastdeploy").stdout == ".\n"
+    assert fetch("acme/elsewhere", engine="vllm").returncode == 2

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-PLAN_ONLY = {"expert_parallel"}
 EXPECTED = {
     "single_cpu": {"device": ["cpu"]},
     "dp8": {"device": ["cpu"] * 8, "group": list(range(8))},
@@ -17,6 +16,8 @@ EXPECTED = {
     },
     "prefill_only": {"role": ["prefill"] * 2, "pd_comm_port": [2400, 2401]},
     "decode_only": {"rdma_comm_ports": [[7200], [7201]], "pd_comm_port": [2500, 2600]},
+    "sglang": {"devices": [["0", "1"], ["2", "3"]]},
+    "vllm_prefill_decode": {"role": ["prefill", "decode", "decode"], "devices": [["0", "1"], ["2"], ["3"]]},
     "multi_node": {"rank": list(range(8))},
     "expert_parallel": {"group": [0] * 4, "engine_worker_queue_port": [6118, 6119, 6110, 6111]},
 }
@@ -32,7 +33,6 @@ def test_each_example_plans_what_it_says(plan, file):
     assert {name: column(outcome.ranks, name) for name in EXPECTED[file.stem]} == EXPECTED[file.stem]
     assert "ignores" not in outcome.err
     assert f"--config configs/{file.name}" in file.read_text()
-    assert ("can only plan" in file.read_text()) == (file.stem in PLAN_ONLY)
 
 
 def test_a_plan_with_a_head_lists_the_ports_that_other_hosts_must_reach(cli):

@@ -1,0 +1,180 @@
+"""The real servers on the default model: llama-server always, the others by `make test-vllm` and so on."""
+
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from fastdeploy_dp import Config
+from fastdeploy_dp.checkpoint.download import fetch_model
+from tests.deployment import Stream, wait_for
+from tests.external.engines import CHAT, engine_pid, wait_idle
+from tests.gguf_file import write_gguf
+from tests.needs import needs
+
+pytestmark = pytest.mark.timeout(1800)
+START = 900
+QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+# A pattern that the model follows with a wide margin, so that rounding cannot change the greedy answer.
+# Each of the two signs takes it several tokens.
+COUNTING = "".join(f"{number} 猫🙂\n" for number in range(1, 5))
+VARYING = ("id", "created", "timings", "usage", "arrival_time")
+
+
+@dataclass
+class Engine:
+    name: str
+    flags: list
+    key_variable: str
+    model: object = Config().model
+    arguments: list = field(default_factory=list)
+    env: dict = field(default_factory=dict)
+    uncached: dict = field(default_factory=dict)  # makes two runs of one request compute alike
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    name, program = os.environ.get("TEST_ENGINE", "llama"), os.environ.get("TEST_ENGINE_BIN")
+    flags = ["--engine", name, *(["--engine-bin", program] if program else [])]
+    if name == "vllm":
+        arguments = ["--enforce-eager", "--dtype", "float32", "--no-enable-prefix-caching"]
+        env = {"VLLM_CPU_KVCACHE_SPACE": "1", "DO_NOT_TRACK": "1"}
+        return Engine(name, [*flags, "--stall-timeout", 30], "VLLM_API_KEY", arguments=arguments, env=env)
+    if name == "fastdeploy":
+        model = os.environ.get("TEST_MODEL", "baidu/ERNIE-4.5-0.3B-Paddle")
+        return Engine(name, [*flags, "--device", "auto", "--stall-timeout", 30], "FD_API_KEY", model)
+    how = "`micromamba create -p DIR -c conda-forge 'llama.cpp=*=cpu*'`, then put DIR/bin on PATH"
+    needs(program or shutil.which("llama-server"), f"needs llama-server; get it with {how}")
+    file = write_gguf(fetch_model(Config().model, "main"), tmp_path_factory.mktemp("gguf") / "m.gguf", "q8_0")
+    arguments = ["--embeddings", "--pooling", "mean", "--no-warmup"]
+    flags += ["--stall-timeout", 12]
+    return Engine(name, flags, "LLAMA_API_KEY", file, arguments, uncached={"cache_prompt": False})
+
+
+@pytest.fixture(scope="module")
+def shared(launch_shared, engine):
+    flags = "--dp", 2, "--served-model-name", "real", "--max-model-len", 512, *engine.flags
+    deployment = launch_shared(
+        *flags, "--", *engine.arguments, model=engine.model, env=engine.env, wait=False
+    )
+    deployment.expects_tracebacks = True  # an engine's own, when it is killed
+    return deployment.wait_ready(START)
+
+
+@pytest.fixture
+def pair(shared):
+    shared.wait_healed(timeout=START)
+    return shared
+
+
+def direct(deployment, engine, path, body):
+    process = psutil.Process(engine_pid(deployment, 0))
+    command, key = process.cmdline(), process.environ()[engine.key_variable]
+    url = f"http://127.0.0.1:{command[command.index('--port') + 1]}"
+    return deployment.post(path, body, url=url, headers={"authorization": f"Bearer {key}"}, stream=True)
+
+
+def steady(event):
+    return {name: value for name, value in event.items() if name not in VARYING}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [(CHAT, QUESTION), ("/v1/completions", {"prompt": "One, two,", "temperature": 0})]
+)
+def test_answers_equal_those_of_a_direct_call(pair, engine, path, body):
+    body = {**body, **engine.uncached, "model": "real", "max_tokens": 6}
+    ours, theirs = pair.post(path, body).json(), direct(pair, engine, path, body).json()
+    assert steady(ours) == steady(theirs) and ours["usage"] == theirs["usage"]
+
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    ours, theirs = Stream(pair.post(path, body, stream=True)), Stream(direct(pair, engine, path, body))
+    assert ours.whole() == theirs.whole() and ours.text
+    assert list(map(steady, ours.events)) == list(map(steady, theirs.events))
+
+
+def test_the_engines_own_features_and_refusals_come_through(pair, engine):
+    client = openai.OpenAI(base_url=pair.url + "/v1", api_key="unused", max_retries=0)
+    schema = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    shape = {
+        "type": "json_schema",
+        "json_schema": {"name": "a", "schema": schema | {"additionalProperties": False}},
+    }
+    if engine.name != "fastdeploy":  # which needs a flag for that, and has no /tokenize
+        answer = client.chat.completions.create(
+            model="real", **QUESTION, max_tokens=24, response_format=shape
+        )
+        assert "".join(answer.choices[0].message.content.split()).startswith('{"city":"Paris"')
+        body = {"prompt": "猫 sat", "content": "猫 sat"}
+        assert pair.post("/tokenize", body).json() == direct(pair, engine, "/tokenize", body).json()
+    with pytest.raises(openai.BadRequestError):
+        client.completions.create(model="real", prompt="word " * 600, max_tokens=1, stream=True)
+    assert pair.total("restarts") == 0
+
+
+def test_embeddings_equal_those_of_a_direct_call(pair, engine, launch):
+    if engine.name == "fastdeploy":
+        pytest.skip("no embedding model is known to run on it")
+    if engine.name == "vllm":
+        flags = "--dp", 1, "--served-model-name", "real", *engine.flags, "--", *engine.arguments
+        pair = launch(*flags, model="sentence-transformers/all-MiniLM-L6-v2", env=engine.env, wait=False)
+        pair.expects_tracebacks = True
+        pair.wait_ready(START)
+    body = {"model": "real", "input": "A cat sat."}
+    ours = pair.post("/v1/embeddings", body).json()["data"][0]["embedding"]
+    theirs = direct(pair, engine, "/v1/embeddings", body).json()["data"][0]["embedding"]
+    assert len(ours) > 100 and ours == pytest.approx(theirs, abs=1e-3)
+
+
+def test_a_client_that_leaves_frees_the_engine(pair):
+    pair.stream(max_tokens=400).read(lambda stream: stream.text).response.close()
+    wait_idle(pair)
+    assert pair.metric("request_success_total", finished_reason="abort") == 1
+
+
+def freeze(pid):
+    """Where the engine has processes of its own, only those, so that its health stays green."""
+    server = psutil.Process(pid)
+    for process in server.children(recursive=True) or [server]:
+        process.suspend()
+
+
+@pytest.mark.parametrize("harm", [lambda pid: os.kill(pid, signal.SIGKILL), freeze], ids=["kill", "freeze"])
+def test_a_kill_or_a_freeze_mid_stream_loses_nothing(pair, engine, harm):
+    usual = {"temperature": 0, "max_tokens": 40, "return_token_ids": False}
+    stop = {} if engine.name == "fastdeploy" else {"stop": ["unsaid"]}
+    bodies = [
+        {**usual, "prompt": COUNTING},
+        {**usual, **stop, "path": CHAT, "messages": [{"role": "user", "content": "Count from 1 to 30."}]},
+    ]
+    moved, restarts = pair.metric("requests_moved_total"), pair.total("restarts")
+    pids = [rank["engine_pid"] for rank in pair.ranks()]
+
+    def begin(body):
+        return pair.stream(**body).read(lambda stream: len(stream.text) >= 4)
+
+    with ThreadPoolExecutor() as pool:
+        unbroken = list(pool.map(lambda body: pair.stream(**body).whole(), bodies))
+        streams = list(pool.map(begin, bodies))
+    for rank in {stream.rank for stream in streams}:
+        harm(pids[rank])
+    assert [stream.whole() for stream in streams] == unbroken
+    assert "猫🙂" in streams[0].text and "\ufffd" not in streams[0].text[:-1]
+    assert pair.metric("requests_moved_total") >= moved + 2
+    pair.wait_healed(restarts + 1, START)
+
+
+def test_nothing_is_left_after_sigkill_of_the_launcher(pair):
+    folder, mapped = pair.run_folder(), set()
+    for process in pair.processes():
+        with suppress(psutil.Error):
+            mapped |= {Path(m.path) for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
+    assert mapped
+    pair.process.kill()
+    wait_for(lambda: not pair.processes() and not any(map(Path.exists, [folder, *mapped])), 5)

@@ -1,0 +1,151 @@
+"""Continuing a stream at every point where it can break, and reading events however they are cut."""
+
+import asyncio
+import copy
+import json
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastdeploy_dp.external.continuation import Continuation
+from fastdeploy_dp.external.engines import DIALECTS
+from fastdeploy_dp.external.plain_text import can_continue
+from fastdeploy_dp.external.streams import Interrupted, Stream, TrackedStream
+from fastdeploy_dp.gateway.relay_job import RelayJob
+from fastdeploy_dp.ipc.relay import End, Opening, Part, Relay
+from tests.external.doubles import toy
+
+VLLM, LLAMA = DIALECTS["vllm"], DIALECTS["llama"]
+
+
+def events_of(dialect, request):
+    """vLLM's text lags its ids under a stop string. llama-server skips the ids within a character."""
+    prompt, stops, count = request["prompt"], request.get("stop", []), request["max_tokens"]
+    lag = max(map(len, stops), default=1) - 1
+    ids, sent, reason = [], "", None
+    while not reason:
+        ids.append(toy.next_token(prompt + ids))
+        text = toy.detokenize(prompt + ids)[len(toy.detokenize(prompt).rstrip("\ufffd")) :]
+        whole, text = not text.endswith("\ufffd"), text.rstrip("\ufffd")
+        found = [text.index(stop) for stop in stops if stop in text]
+        reason = "stop" if found else "length" if len(ids) == count else None
+        new = text[len(sent) : min(found) if found else None if reason else max(len(text) - lag, 0)]
+        sent += new
+        choice = {"text": new, "finish_reason": reason}
+        if dialect is VLLM:
+            yield {"choices": [{**choice, "token_ids": ids[-1:], "prompt_token_ids": prompt}]}
+        elif whole or reason:
+            choice["logprobs"] = {"content": [{"id": ids[-1]}]}
+            yield {"choices": [choice], "timings": {"predicted_n": len(ids), "prompt_n": len(prompt)}}
+    yield {"choices": [], "usage": toy.usage(prompt, ids)}
+
+
+def wire(events):
+    return [b"data: %b\n\n" % json.dumps(event).encode() for event in events] + [b"data: [DONE]\n\n"]
+
+
+async def ask(path, body):
+    if path == "/tokenize":
+        return {"tokens": toy.tokenize(body.get("prompt") or body["content"])}
+    return dict.fromkeys(["prompt", "content"], toy.detokenize(body["tokens"]))
+
+
+def answer(dialect, body, breaks):
+    """What a client gets if one attempt after another breaks after these numbers of events."""
+    job = RelayJob(model_version="", arrived=0, owner=None, order=Relay(0, "", "", {}, b""))
+    received, ends = [], []
+
+    def take(item):
+        if isinstance(item, Opening):
+            job.trail = item.trail
+        elif isinstance(item, Part):
+            job.note(item)
+            received.extend(item.data.split(b"\n\n")[:-1])
+        else:
+            ends.append(item)
+
+    for limit in [*breaks, None]:
+        if ends:
+            break
+        if job.has_sent:
+            stream = Continuation(0, dialect, take, body, copy.deepcopy(job.trail))
+            request = asyncio.run(stream.request(SimpleNamespace(ask=ask, max_model_len=toy.MAX_LEN)))
+        else:
+            stream, request = TrackedStream(0, dialect, take, keeps_ids=False), body
+        for data in wire(events_of(dialect, request))[:limit] if request else ():
+            stream.feed(data)
+    assert len(ends) == 1 and received.pop() == b"data: [DONE]"
+    *events, last = (json.loads(event[6:]) for event in received)
+    choices = [event["choices"][0] for event in events]
+    return (
+        "".join(c["text"] for c in choices),
+        [c["finish_reason"] for c in choices if c["finish_reason"]],
+        last["usage"],
+    )
+
+
+@given(
+    st.sampled_from([VLLM, LLAMA]),
+    st.text("abc", min_size=1, max_size=3),
+    st.integers(1, 40),
+    st.lists(st.sampled_from(["cat on", "🙂 a", "t,", "猫猫", "never to be said"]), max_size=1),
+    st.lists(st.integers(0, 30), max_size=3),
+)
+def test_a_stream_is_the_same_wherever_and_however_often_it_breaks(dialect, prompt, count, stops, breaks):
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    body = {"prompt": toy.tokenize(prompt), "max_tokens": count, "stop": stops, **options}
+    (text, reasons, usage), expected = answer(dialect, body, breaks), answer(dialect, body, [])
+    if stops and expected[1] == ["stop"]:
+        assert (text, reasons) == expected[:2]
+    elif not stops:
+        assert (text, reasons, usage) == expected
+    else:  # text that was held back, and whose ids were lost, is made again from what is left of the limit
+        assert expected[0].startswith(text) and (reasons, usage) == expected[1:]
+
+
+@given(st.lists(st.integers(1, 40), min_size=1), st.sampled_from([b"\n", b"\r\n"]))
+def test_events_are_read_however_the_bytes_are_cut(sizes, newline):
+    clean = b"".join(wire(events_of(VLLM, {"prompt": [1], "max_tokens": 8})))
+    data, items = (b": ping\n\n" + clean).replace(b"\n", newline), []
+    stream = Stream(0, VLLM, items.append, has_choices=True)
+    for size in [*sizes, len(data)]:
+        stream.feed(data[:size])
+        data = data[size:]
+    assert b"".join(item.data for item in items[:-1]) == clean
+    assert items[-1] == End(0, "length", 1, 0, 8)
+
+
+def test_a_stream_that_ends_without_a_finish_reason_is_not_taken_as_whole():
+    stream = Stream(0, VLLM, lambda item: None, has_choices=True)
+    stream.feed(b'data: {"choices": [{"text": "a"}]}\n\n')
+    with pytest.raises(Interrupted):
+        stream.close()
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"temperature": 0.7, "n": 1, "presence_penalty": 0.0, "seed": None, "logprobs": False}, True),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}]}, True),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, False),
+        ({"prompt": ["a", "b"]}, False),
+        ({"max_tokens": "9"}, False),
+        *(
+            ({name: value}, False)
+            for name, value in [
+                ("seed", 1),
+                ("n", 2),
+                ("logprobs", 0),
+                ("frequency_penalty", 0.5),
+                ("tools", [{}]),
+                ("response_format", {"type": "json_object"}),
+                ("unheard_of", 1),
+                ("stream", False),
+            ]
+        ),
+    ],
+)
+def test_only_plain_text_can_be_continued(fields, expected):
+    assert can_continue({"prompt": "a", "stream": True, **fields}, VLLM) is expected
