@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import util
 from typing import Any, TypeVar
 
@@ -14,13 +14,12 @@ from fastdeploy_dp.config.container_variables import read_variable
 from fastdeploy_dp.config.settings import flag
 from fastdeploy_dp.config.sources import PREFIX, Presets
 from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.external.engines import installed_engine
 from fastdeploy_dp.platforms.init import leave_init_behind
 from fastdeploy_dp.platforms.runpod import settings as runpod_settings
 from fastdeploy_dp.platforms.sagemaker import settings as sagemaker_settings
 
 T = TypeVar("T")
-# The defaults of the image, or None outside it.
-Image = Mapping[str, Any] | None
 
 
 def container(parser: Parser, argv: list[str]) -> int:
@@ -29,30 +28,29 @@ def container(parser: Parser, argv: list[str]) -> int:
         "The image's entry point. With `serve` as its first argument it is `sagemaker`. Otherwise it is "
         "`serve` if MODE is local or not set, and `runpod` if MODE is serverless. --from-env is on."
     )
-    image = {"host": "0.0.0.0"}
     if argv[:1] == ["serve"]:
-        return sagemaker(parser, argv[1:], image)
+        return sagemaker(parser, argv[1:], in_image=True)
     mode = read_variable(os.environ, "MODE", values.one_of("local", "serverless"))
     if mode == "serverless":
-        return runpod(parser, argv, image)
+        return runpod(parser, argv, in_image=True)
     if runpod_settings.QUEUE_VARIABLE in os.environ:
         warn("RunPod has a job queue for this container; to take jobs from it, set MODE=serverless")
-    args = _read_flags(parser, argv, image)
+    args, image = _read_flags(parser, argv, in_image=True)
     return plan_and_run(args, deployment_config(args, Presets(image)))
 
 
-def sagemaker(parser: Parser, argv: list[str], image: Image = None) -> int:
+def sagemaker(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
     add_switch(parser, "model_script", "run the model folder's model.py, which may replace the routes")
-    args = _read_flags(parser, argv, image)
+    args, image = _read_flags(parser, argv, in_image=in_image)
     run_script = is_on(args, "model_script")
-    cfg = deployment_config(args, sagemaker_settings.presets(os.environ, image or {}, run_script=run_script))
+    cfg = deployment_config(args, sagemaker_settings.presets(os.environ, image, run_script=run_script))
     warn(*sagemaker_settings.check(cfg, os.environ, run_script=run_script))
     if not is_on(args, "dry_run"):
         _require("model_hosting_container_standards", "sagemaker")
-    return plan_and_run(args, cfg)
+    return plan_and_run(args, sagemaker_settings.hide_from_engines(cfg, os.environ))
 
 
-def runpod(parser: Parser, argv: list[str], image: Image = None) -> int:
+def runpod(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
     add_switch(parser, "streaming", "stream the jobs that ask for it (default: on)")
     for name, metavar, about in (
         ("max_jobs", "N", "jobs at once (default: what the ranks run at once)"),
@@ -60,8 +58,8 @@ def runpod(parser: Parser, argv: list[str], image: Image = None) -> int:
         ("test_input", "JSON", "run this one job without a queue, and print its outputs"),
     ):
         parser.add_argument(flag(name), default=argparse.SUPPRESS, metavar=metavar, help=about)
-    args = _read_flags(parser, argv, image)
-    cfg = deployment_config(args, runpod_settings.presets(image or {}))
+    args, image = _read_flags(parser, argv, in_image=in_image)
+    cfg = deployment_config(args, runpod_settings.presets(image))
     options = runpod_settings.WorkerOptions(
         streaming=_option(args, "streaming", values.switch, "ENABLE_STREAMING") is not False,
         max_jobs=_option(args, "max_jobs", values.integer(1)),
@@ -79,11 +77,17 @@ def runpod(parser: Parser, argv: list[str], image: Image = None) -> int:
     return 0
 
 
-def _read_flags(parser: Parser, argv: list[str], image: Image) -> argparse.Namespace:
+def _read_flags(
+    parser: Parser, argv: list[str], *, in_image: bool
+) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The flags, and the defaults that come with the image."""
     args = read_serve_flags(parser, argv)
-    if image is not None and _option(args, "from_env", values.switch) is None:
+    if not in_image:
+        return args, {}
+    if _option(args, "from_env", values.switch) is None:
         args.from_env = True
-    return args
+    chosen = any(_option(args, name, str) for name in ("engine", "attach"))
+    return args, {"host": "0.0.0.0", "engine": None if chosen else installed_engine()}
 
 
 def _option(args: argparse.Namespace, name: str, parse: Callable[[object], T], plain: str = "") -> T | None:

@@ -48,6 +48,8 @@ def read_container_variables(environ: Mapping[str, str]) -> dict[str, Any]:
         for variable, name in _SETTINGS.items()
         if variable in given
     }
+    if "api_key" in settings:
+        settings["engine_api_key"] = settings["api_key"]  # a running vLLM that we attach to has read it too
     options = {
         name.lower(): read_variable(given, name, parse)
         for name, parse in _ENGINE_FLAGS.items()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.platforms.runpod.chunks import as_chunks
+from fastdeploy_dp.platforms.runpod.chunks import as_chunks, as_text, read_event
 from fastdeploy_dp.platforms.runpod.job_input import Call, JobError, read_input
 
 
@@ -75,4 +75,11 @@ def test_joining_chunks_changes_nothing_that_a_client_adds_up(chunks):
             len(chunks) - len(choices),
         )
 
-    assert added_up(as_chunks([*map(json.dumps, chunks), "[DONE]"])) == added_up(chunks)
+    events = [read_event(f"data: {data}".encode()) for data in (*map(json.dumps, chunks), "[DONE]")]
+    assert added_up(as_chunks(events)) == added_up(chunks)
+
+
+def test_raw_events_keep_their_names_and_lose_only_comments():
+    named = 'event: response.created\ndata: {"text": "a\u2028b"}'
+    assert read_event(b": waiting") is None
+    assert as_text([read_event(f": waiting\n{named}".encode())]) == f"{named}\n\n"

@@ -109,8 +109,8 @@ def test_a_caller_who_leaves_frees_the_rank(endpoint):
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [
-        (b'{"inputs": "Hi"}', 400, "accepts chat (messages), completion (prompt)"),
-        (b'{"input": "Hi"}', 400, "accepts chat (messages), completion (prompt)"),
+        (b'{"inputs": "Hi"}', 400, "accepts chat (messages), completion (prompt"),
+        (b'{"input": "Hi"}', 400, "accepts chat (messages), completion (prompt"),
         (b'{"prompt": "Hi", "top_p": 7}', 400, "top_p"),
         (b'{"messages": [{"role": "cat"}], "prompt": "Hi"}', 400, "messages[0].role"),
         (b'{"prompt": "Hi", "model": "other"}', 404, "'other' is not served"),

@@ -1,28 +1,40 @@
-"""Turns the events that have piled up into few outputs, since each output costs a POST to RunPod. Pure."""
+"""Reads a stream's events, and turns those that pile up into few outputs: each costs a POST. Pure."""
 
-import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-DONE = "[DONE]"
+import msgspec
 
 Chunk = dict[str, Any]
 
 
-def as_event_text(events: Iterable[str]) -> str:
-    return "".join(f"data: {event}\n\n" for event in events)
+class Event(NamedTuple):
+    text: str  # as it is sent, with the blank line that ends it
+    chunk: Chunk | None  # its data; None for [DONE]
 
 
-def as_chunks(events: Iterable[str]) -> list[Chunk]:
+def read_event(block: bytes) -> Event | None:
+    """None for a comment. Raises msgspec.DecodeError or UnicodeDecodeError."""
+    lines = [line for line in block.splitlines() if not line.startswith(b":")]
+    data = b"\n".join(line.removeprefix(b"data:") for line in lines if line.startswith(b"data:")).strip()
+    if not data:
+        return None
+    chunk = None if data == b"[DONE]" else msgspec.json.decode(data, type=dict)
+    return Event(b"\n".join(lines).decode() + "\n\n", chunk)
+
+
+def as_text(events: Iterable[Event]) -> str:
+    return "".join(event.text for event in events)
+
+
+def as_chunks(events: Iterable[Event]) -> list[Chunk]:
     """Neighbours that differ only in their text become one chunk, as if the model had said it at once."""
     chunks: list[Chunk] = []
-    for event in events:
-        if event != DONE:
-            chunk = json.loads(event)
-            if chunks and (frame := _frame(chunk)) is not None and frame == _frame(chunks[-1]):
-                _extend(chunks[-1]["choices"][0], chunk["choices"][0])
-            else:
-                chunks.append(chunk)
+    for chunk in filter(None, (event.chunk for event in events)):
+        if chunks and (frame := _frame(chunk)) is not None and frame == _frame(chunks[-1]):
+            _extend(chunks[-1]["choices"][0], chunk["choices"][0])
+        else:
+            chunks.append(chunk)
     return chunks
 
 

@@ -7,8 +7,9 @@ from itertools import cycle
 from typing import Any
 
 import aiohttp
+import msgspec
 
-from fastdeploy_dp.platforms.runpod.chunks import DONE, as_chunks, as_event_text
+from fastdeploy_dp.platforms.runpod.chunks import Event, as_chunks, as_text, read_event
 from fastdeploy_dp.platforms.runpod.job_input import Call, JobError, read_input
 from fastdeploy_dp.platforms.runpod.settings import WorkerOptions
 
@@ -24,19 +25,19 @@ class _Answer:
     def __init__(self) -> None:
         self.whole: object = None
         self.news = asyncio.Event()
-        self._events: list[str] = []
+        self._events: list[Event] = []
         self._size = 0
         self._taken = asyncio.Event()
 
-    async def add(self, event: str) -> None:
-        if self._events and self._size + len(event) > MAX_BATCH_CHARACTERS:
+    async def add(self, event: Event) -> None:
+        if self._events and self._size + len(event.text) > MAX_BATCH_CHARACTERS:
             self._taken.clear()
             await self._taken.wait()
         self._events.append(event)
-        self._size += len(event)
+        self._size += len(event.text)
         self.news.set()
 
-    def take(self) -> list[str]:
+    def take(self) -> list[Event]:
         events, self._events, self._size = self._events, [], 0
         self.news.clear()
         self._taken.set()
@@ -84,7 +85,7 @@ class Handler:
         while True:
             over = asking.done()
             if events := answer.take():
-                for output in [as_event_text(events)] if call.raw_events else as_chunks(events):
+                for output in [as_text(events)] if call.raw_events else as_chunks(events):
                     yield output
             elif over:
                 break
@@ -103,6 +104,8 @@ class Handler:
             return error
         except aiohttp.ClientError as error:
             return JobError(502, f"the connection to the deployment failed ({type(error).__name__}); retry")
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            return JobError(502, f"the engine's answer is not JSON: {error}")
         except asyncio.TimeoutError:
             return JobError(504, f"the job took over {timeout:g} s; ask for less, or raise --request-timeout")
         return None
@@ -114,7 +117,7 @@ class Handler:
             if response.content_type == "text/event-stream":
                 await _read_events(response, answer)
             else:
-                answer.whole = await response.json()
+                answer.whole = msgspec.json.decode(await response.read())
 
     async def _send(self, call: Call, attempts: int = ATTEMPTS) -> aiohttp.ClientResponse:
         method, url = "GET" if call.body is None else "POST", next(self._urls) + call.route
@@ -128,18 +131,14 @@ class Handler:
 
 
 async def _read_events(response: aiohttp.ClientResponse, answer: _Answer) -> None:
+    """The deployment ends a stream cleanly only if it is whole."""
     unfinished = b""
     async for piece in response.content.iter_any():
-        *lines, unfinished = (unfinished + piece).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                event = line.removeprefix(b"data:").strip().decode(errors="replace")
-                if '"error"' in event and json.loads(event).get("error"):
-                    raise _error(502, event)
-                await answer.add(event)
-                if event == DONE:
-                    return
-    raise JobError(502, "the stream ended before the answer did; retry")
+        *blocks, unfinished = (unfinished + piece).replace(b"\r\n", b"\n").split(b"\n\n")
+        for event in filter(None, map(read_event, blocks)):
+            if event.chunk and event.chunk.get("error"):
+                raise _error(502, json.dumps(event.chunk))
+            await answer.add(event)
 
 
 def _error(status: int, body: str) -> JobError:

@@ -9,6 +9,8 @@ _GET_ROUTES = ("/v1/models", "/health")
 _POST_ROUTES = (
     "/v1/chat/completions",
     "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
     "/v1/embeddings",
     "/v1/rerank",
     "/v2/rerank",

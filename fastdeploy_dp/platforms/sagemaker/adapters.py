@@ -8,10 +8,9 @@ from fastapi import FastAPI, Request, Response
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import parse_object, read_body
 from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.ipc.relay import LOAD_ADAPTER, UNLOAD_ADAPTER
 from fastdeploy_dp.platforms.sagemaker import standards
 from fastdeploy_dp.platforms.sagemaker.forward import Forward
-
-MAX_BODY_BYTES = 64 << 10
 
 
 def add_adapter_routes(app: FastAPI, gateway: Gateway) -> None:
@@ -21,20 +20,19 @@ def add_adapter_routes(app: FastAPI, gateway: Gateway) -> None:
         return await Forward(route, msgspec.json.encode(vars(fields))).collect(request)
 
     async def load(fields: SimpleNamespace, request: Request) -> Response:
-        return await call("/v1/load_lora_adapter", fields, request)
+        return await call(LOAD_ADAPTER, fields, request)
 
     async def unload(fields: SimpleNamespace, request: Request) -> Response:
-        return await call("/v1/unload_lora_adapter", fields, request)
+        return await call(UNLOAD_ADAPTER, fields, request)
 
     # The package checks the request, renames its fields, and words the reply.
-    register = standards.register_load_adapter_handler({"lora_name": "body.name", "lora_path": "body.src"})(
-        load
-    )
+    names = {"lora_name": "body.name", "lora_path": "body.src"}
+    register = standards.register_load_adapter_handler(names)(load)
     unregister = standards.register_unload_adapter_handler({"lora_name": "path_params.adapter_name"})(unload)
 
     async def register_within_limits(request: Request) -> Response:
         """The package would read a body of any size, and fail on one that is not UTF-8."""
-        body = await read_body(request, min(gateway.cfg.max_body_bytes, MAX_BODY_BYTES))
+        body = await read_body(request, gateway.cfg.max_body_bytes)
         request._body = msgspec.json.encode(
             parse_object(body) if body.strip() else dict(request.query_params)
         )

@@ -20,7 +20,7 @@ class _Kind:
 _PAIRS = (("text_1", "text_2"), ("queries", "documents"), ("queries", "items"), ("data_1", "data_2"))
 _KINDS = (
     _Kind("chat", "generate", "/v1/chat/completions", (("messages",),)),
-    _Kind("completion", "generate", "/v1/completions", (("prompt",),)),
+    _Kind("completion", "generate", "/v1/completions", (("prompt",), ("prompt_embeds",))),
     _Kind("embedding", "embed", "/v1/embeddings", (("input",), ("messages",))),
     _Kind("classify", "classify", "/classify", (("input",), ("messages",))),
     _Kind("rerank", "rerank", "/v1/rerank", (("query", "documents"),)),

@@ -1,6 +1,8 @@
 """What SageMaker's variables and model folder mean for a deployment."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,17 @@ def presets(environ: Mapping[str, str], image: Mapping[str, Any], *, run_script:
     given["api_extension"] = f"{__package__}.routes:{'add_routes_and_script' if run_script else 'add_routes'}"
     if port := read_variable(environ, "SAGEMAKER_BIND_TO_PORT", values.port):
         given["port"] = port
+    if ports := read_variable(environ, "SAGEMAKER_SAFE_PORT_RANGE", values.port_range):
+        given["engine_ports"] = ports
     return Presets({**image, **defaults}, given)
+
+
+def hide_from_engines(cfg: Config, environ: Mapping[str, str]) -> Config:
+    """vLLM has the standards package too: each rank would run the script, unasked or a second time."""
+    hidden = dict.fromkeys((name for name in environ if name.startswith(_SCRIPT_PREFIXES)), "")
+    hidden |= zip(SESSION_VARIABLES, ("false", str(SESSION_LIFETIME)), strict=True)
+    hidden["CUSTOM_SCRIPT_FILENAME"] = os.devnull
+    return replace(cfg, engine_env=hidden | cfg.engine_env) if cfg.engine != "paddle" else cfg
 
 
 def check(cfg: Config, environ: Mapping[str, str], *, run_script: bool) -> list[str]:
