@@ -99,9 +99,9 @@ def test_serve_picks_sagemaker_whatever_the_mode_and_drains(run, tiny_model):
     assert "draining for up to 24 s" in container.output
 
 
-def test_serverless_mode_stays_on_loopback_and_keeps_its_deadlines(run, tiny_model):
+def test_serverless_mode_stays_on_loopback_and_its_drain_has_a_deadline(run, tiny_model):
     with JobQueue() as queue:
-        settings = {"ENABLE_STREAMING": "False", "REQUEST_TIMEOUT_S": 3, "FD_DP_DRAIN_TIMEOUT": 0.2}
+        settings = {"ENABLE_STREAMING": "False", "FD_DP_MAX_JOBS": 1, "FD_DP_DRAIN_TIMEOUT": 0.2}
         container = run(MODE=" Serverless", MODEL_NAME=tiny_model, HOST="0.0.0.0", **settings, **queue.env)
         assert {host for host, _ in listening_at(container)} == {"127.0.0.1"}
         job = queue.submit({**COMPLETION, "stream": True})
@@ -109,13 +109,12 @@ def test_serverless_mode_stays_on_loopback_and_keeps_its_deadlines(run, tiny_mod
         assert not queue.streamed
 
         container.set_fault("hold", 8)
-        assert queue.error(queue.submit(COMPLETION))["status"] == 504
-        wait_for(lambda: container.total("running") == 0)
-        job = queue.submit(COMPLETION)
+        job, _ = queue.submit(COMPLETION), queue.submit(COMPLETION)
         wait_for(lambda: container.total("running") == 1)
         pid_one(container).terminate()
         assert "stopped before this answer was complete" in queue.error(job)["message"]
         assert container.wait_exit() == 0
+        assert len(queue.waiting) == 1
 
 
 def test_an_unknown_mode_is_an_error(run):

@@ -11,6 +11,7 @@ from tests.deployment import ROOT
 from tests.external.doubles import fastdeploy_python, vllm_program
 from tests.external.engines import seen
 from tests.platforms.guards import guarded
+from tests.platforms.job_queue import JobQueue
 
 ADAPTER = "X-Amzn-SageMaker-Adapter-Identifier"
 
@@ -81,12 +82,10 @@ def test_the_image_uses_its_vllm_with_a_containers_variables_as_flags(vllm):
 
 
 def test_the_image_uses_its_fastdeploy_or_else_the_built_in_engine(tmp_path):
-    (tmp_path / "package").mkdir()
-    assert first_command(PATH=str(tmp_path)) is None
-    python = fastdeploy_python(tmp_path / "package")
-    for name in ("python", "python3"):
-        (tmp_path / name).symlink_to(python)
-    assert "fastdeploy.entrypoints.openai.api_server" in first_command(PATH=str(tmp_path))
+    path = f"{tmp_path}:{os.defpath}"
+    assert first_command(PATH=path) is None
+    (tmp_path / "python3").symlink_to(fastdeploy_python(tmp_path))
+    assert "fastdeploy.entrypoints.openai.api_server" in first_command(PATH=path)
 
 
 def test_extra_arguments_with_an_open_quote_are_refused():
@@ -149,10 +148,10 @@ def test_runpod_answers_through_a_server_that_already_runs_and_leaves_it(vllm, t
     command = [vllm, "serve", "toy", "--port", "8000"]
     env = {**os.environ, "VLLM_API_KEY": "sesame", "TEST_FAULTS": str(tmp_path)}
     job = {"input": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 12, "stream": True}}
-    with subprocess.Popen(command, env=env) as server:
+    with JobQueue() as queue, subprocess.Popen(command, env=env) as server:
         try:
             flags = "--from-env", "--attach", "127.0.0.1:8000", "--test_input", json.dumps(job)
-            result = cli("runpod", *flags, VLLM_API_KEY="sesame")
+            result = cli("runpod", *flags, VLLM_API_KEY="sesame", **queue.env)
             assert result.returncode == 0, result.stderr
             assert server.poll() is None
         finally:

@@ -1,11 +1,14 @@
 """The worker with the real SDK's loop, against a mock queue."""
 
+import asyncio
 import json
 import signal
 
 import psutil
 import pytest
 
+from fastdeploy_dp.platforms.runpod.handler import Handler
+from fastdeploy_dp.platforms.runpod.settings import WorkerOptions
 from tests.deployment import wait_for
 from tests.platforms.guards import guarded
 from tests.platforms.job_queue import JobQueue
@@ -131,6 +134,17 @@ def test_cancelling_a_job_aborts_its_request(worker, queue, stream):
     assert job not in queue.results
 
 
+def test_a_job_past_its_time_fails_and_frees_the_rank(worker):
+    async def run():
+        options = WorkerOptions(streaming=True, max_jobs=None, request_timeout=0.3, test_job=None)
+        async with Handler([worker.url], "tiny", KEY, options) as handler:
+            return [output async for output in handler.outputs({"input": {**CHAT, "stream": True}})]
+
+    worker.set_fault("hold", 8)
+    assert json.loads(asyncio.run(run())[-1]["error"])["status"] == 504
+    wait_for(lambda: worker.metric("sequences_open") == worker.total("running") == 0, 30)
+
+
 def test_tokens_that_pile_up_behind_a_slow_queue_go_out_together(worker, queue):
     body = {**COMPLETION, "max_tokens": 200, "return_token_ids": True}
     expected = worker.post("/v1/completions", body).json()["choices"][0]
@@ -204,7 +218,15 @@ def test_a_missing_gpu_is_reported_before_any_model_is_looked_for(launch, own_qu
     assert not worker.log_dir.exists()
 
 
-def test_without_a_queue_it_says_so_at_once(launch):
-    worker = launch(subcommand=["runpod"], wait=False)
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ((), "RUNPOD_WEBHOOK_GET_JOB is not set"),
+        (("--from-env",), "REQUEST_TIMEOUT_S: expected a number of seconds"),
+        (("--test-input", '{"prompt": "Hi"}'), "--test-input: expected a job"),
+    ],
+)
+def test_bad_settings_are_refused_at_once(launch, flags, words):
+    worker = launch(*flags, subcommand=["runpod"], env={"REQUEST_TIMEOUT_S": "soon"}, wait=False)
     assert worker.wait_exit() == 2
-    assert "RUNPOD_WEBHOOK_GET_JOB is not set" in worker.output and "--test-input" in worker.output
+    assert words in worker.output

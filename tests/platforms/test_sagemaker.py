@@ -157,6 +157,17 @@ def test_sessions_are_spread_and_each_stays_on_its_rank_through_any_api_server(e
     assert not os.listdir(os.environ["SAGEMAKER_SESSIONS_PATH"])
 
 
+def test_sessions_are_limited(endpoint):
+    folders = [Path(os.environ["SAGEMAKER_SESSIONS_PATH"], f"0-9999999999-{n:032x}") for n in range(10_000)]
+    for folder in folders:
+        folder.touch()
+    try:
+        assert invoke(endpoint, {"requestType": "NEW_SESSION"}).status_code == 429
+    finally:
+        for folder in folders:
+            folder.unlink()
+
+
 @pytest.mark.parametrize("session", ["unknown", ".", "..", f"0-9999999999-{'0' * 32}"])
 def test_a_session_that_was_never_opened_is_refused(endpoint, session):
     for body in (COMPLETION, {"requestType": "CLOSE"}):

@@ -63,6 +63,7 @@ def test_the_model_is_found_in_the_folder_or_else_named(tmp_path, files, model):
     "name",
     [
         "SAGEMAKER_BIND_TO_PORT",
+        "SAGEMAKER_SAFE_PORT_RANGE",
         "SAGEMAKER_SESSIONS_EXPIRATION",
         "SAGEMAKER_ENABLE_STATEFUL_SESSIONS",
         "SM_VLLM_MAX_NUM_SEQS",
@@ -71,6 +72,11 @@ def test_the_model_is_found_in_the_folder_or_else_named(tmp_path, files, model):
 def test_a_bad_variable_is_named_before_anything_starts(name):
     with pytest.raises(ConfigError, match=f"^{name}: expected"):
         configure(**{name: "many"})
+
+
+def test_a_place_for_sessions_that_is_no_folder_is_refused():
+    with pytest.raises(ConfigError, match=r"^SAGEMAKER_SESSIONS_PATH: "):
+        configure(SAGEMAKER_ENABLE_STATEFUL_SESSIONS="true", SAGEMAKER_SESSIONS_PATH=f"{__file__}/sessions")
 
 
 def test_opting_in_to_a_script_that_is_not_there_is_an_error(tmp_path):

@@ -27,7 +27,7 @@ def add_routes(app: FastAPI, gateway: Gateway, *, run_script: bool = False) -> N
     # SageMaker has checked the caller already, and strips the header that would hold our key.
     app.state.open_paths.update(["/ping", "/invocations", "/adapters/*"])
     if lifetime := settings.session_lifetime(os.environ):
-        folder = Path(os.environ.get("SAGEMAKER_SESSIONS_PATH") or Path(os.environ[RUN_MARK], "sessions"))
+        folder = settings.sessions_folder(os.environ) or Path(os.environ[RUN_MARK], "sessions")
         standards.session_store.session_manager = sessions.SessionStore(folder, lifetime, gateway)
     add_adapter_routes(app, gateway)
     if run_script:

@@ -4,6 +4,7 @@ A session is a folder whose name is its id, and the id names the rank and the ti
 kept in a process, and nothing needs a lock.
 """
 
+import os
 import re
 import secrets
 import shutil
@@ -37,30 +38,21 @@ class SessionStore:
         self._folder = folder
         self._lifetime = lifetime
         self._gateway = gateway
-        self._by_rank: Counter[int] = Counter()  # at the last sweep
 
-    def sweep(self) -> int:
-        """Removes the sessions that have expired. Returns how many are left."""
-        self._by_rank.clear()
-        for path in self._folder.iterdir():
-            if parts := _ID.fullmatch(path.name):
-                if int(parts["expiry"]) > time.time():
-                    self._by_rank[int(parts["rank"])] += 1
-                else:
-                    self.close_session(path.name)
-        return self._by_rank.total()
+    def sweep(self) -> Counter[int]:
+        """Removes the sessions that have expired. Returns how many are left, by rank."""
+        left: Counter[int] = Counter()
+        for parts in filter(None, map(_ID.fullmatch, os.listdir(self._folder))):
+            if int(parts["expiry"]) > time.time():
+                left[int(parts["rank"])] += 1
+            else:
+                self.close_session(parts.string)
+        return left
 
     def create_session(self) -> Any:
         """On the rank with the fewest sessions, among those that are best able to generate."""
-        member = min(
-            self._gateway.membership.members,
-            key=lambda member: (
-                member.role == "prefill",
-                member.state != "ready",
-                self._by_rank[member.rank],
-            ),
-        )
-        self._by_rank[member.rank] += 1
+        counts, members = self.sweep(), self._gateway.membership.members
+        member = min(members, key=lambda m: (m.role == "prefill", m.state != "ready", counts[m.rank]))
         expiry = int(time.time()) + 1 + self._lifetime
         session_id = f"{member.rank}-{expiry}-{secrets.token_hex(16)}"
         (self._folder / session_id).mkdir()
@@ -96,12 +88,12 @@ async def open_or_close(request: Request, content: dict[str, Any]) -> Response:
     """Answers a body that has a `requestType`. Raises ApiError."""
     if extra := sorted(content.keys() - {"requestType"}):
         raise bad_field(extra[0][:200], "cannot go with requestType; send it in a request of its own")
+    store = _store()
     if content["requestType"] == _NEW:
-        if _store().sweep() >= MAX_SESSIONS:
+        if store.sweep().total() >= MAX_SESSIONS:
             raise ApiError(429, f"{MAX_SESSIONS} sessions are open; close some, or let them expire sooner")
         handler = session_handlers.create_session
     elif content["requestType"] == "CLOSE":
-        _store()
         if rank_of_session(request) is None:
             raise ApiError(424, f"{HEADER}: is needed to name the session to close", HEADER)
         handler = session_handlers.close_session

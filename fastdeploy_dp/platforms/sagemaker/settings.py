@@ -45,7 +45,12 @@ def hide_from_engines(cfg: Config, environ: Mapping[str, str]) -> Config:
 
 def check(cfg: Config, environ: Mapping[str, str], *, run_script: bool) -> list[str]:
     """Returns warnings. Raises ConfigError for what would fail later, in an API server."""
-    session_lifetime(environ)
+    if session_lifetime(environ) and (folder := sessions_folder(environ)):
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise ConfigError(
+                f"SAGEMAKER_SESSIONS_PATH: cannot make folders in {nearest}; change or unset it"
+            )
     script = script_folder(cfg, environ) / (environ.get("CUSTOM_SCRIPT_FILENAME") or "model.py")
     custom = [name for name in sorted(environ) if name.startswith(_SCRIPT_PREFIXES)]
     if run_script and not script.is_file() and not custom:
@@ -65,6 +70,10 @@ def session_lifetime(environ: Mapping[str, str]) -> int | None:
     switch, expiration = SESSION_VARIABLES
     lifetime = read_variable(environ, expiration, values.integer(1, 10**9)) or SESSION_LIFETIME
     return lifetime if read_variable(environ, switch, values.switch) else None
+
+
+def sessions_folder(environ: Mapping[str, str]) -> Path | None:
+    return read_variable(environ, "SAGEMAKER_SESSIONS_PATH", lambda value: Path(str(value)).absolute())
 
 
 def script_folder(cfg: Config, environ: Mapping[str, str]) -> Path:
