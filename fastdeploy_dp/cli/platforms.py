@@ -24,15 +24,16 @@ T = TypeVar("T")
 
 def container(parser: Parser, argv: list[str]) -> int:
     leave_init_behind()
-    parser.description = (
-        "The image's entry point. With `serve` as its first argument it is `sagemaker`. Otherwise it is "
-        "`serve` if MODE is local or not set, and `runpod` if MODE is serverless. --from-env is on."
-    )
     if argv[:1] == ["serve"]:
         return sagemaker(parser, argv[1:], in_image=True)
     mode = read_variable(os.environ, "MODE", values.one_of("local", "serverless"))
     if mode == "serverless":
         return runpod(parser, argv, in_image=True)
+    parser.description = (
+        "The image's entry point: `sagemaker` if the first argument is `serve`, `runpod` if MODE is "
+        "serverless, and `serve` on all interfaces if it is local or not set. --from-env is on, and the "
+        "default engine is the image's vLLM or FastDeploy, if it has one."
+    )
     if runpod_settings.QUEUE_VARIABLE in os.environ:
         warn("RunPod has a job queue for this container; to take jobs from it, set MODE=serverless")
     args, image = _read_flags(parser, argv, in_image=True)
@@ -40,6 +41,11 @@ def container(parser: Parser, argv: list[str]) -> int:
 
 
 def sagemaker(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
+    parser.description = (
+        "Serve SageMaker's /ping and /invocations. These defaults replace those below: --host 0.0.0.0 "
+        f"--port {sagemaker_settings.PORT} --model {sagemaker_settings.MODEL_FOLDER} "
+        f"--drain-timeout {sagemaker_settings.DRAIN_TIMEOUT:g}."
+    )
     add_switch(parser, "model_script", "run the model folder's model.py, which may replace the routes")
     args, image = _read_flags(parser, argv, in_image=in_image)
     run_script = is_on(args, "model_script")
@@ -51,6 +57,7 @@ def sagemaker(parser: Parser, argv: list[str], *, in_image: bool = False) -> int
 
 
 def runpod(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
+    parser.description = "Run as a RunPod serverless worker. By default its API takes any free port."
     add_switch(parser, "streaming", "stream the jobs that ask for it (default: on)")
     for name, metavar, about in (
         ("max_jobs", "N", "jobs at once (default: what the ranks run at once)"),

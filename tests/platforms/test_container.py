@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -56,10 +57,12 @@ def test_local_mode_serves_on_all_interfaces_collects_orphans_and_drains(run, ti
     assert listening_at(container) == {("0.0.0.0", 8000)}
     assert container.get("/v1/models/tiny").json()["max_model_len"] == 128
 
-    # As after `docker exec`. The orphan lives until its input ends.
     init = pid_one(container)
-    command = ["nsenter", "--pid", "--target", str(init.pid), "sh", "-c", "exec 3<&0; cat <&3 &"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as visitor:
+    docker_exec = ["nsenter", "--pid", "--target", str(init.pid)]
+    status = [*docker_exec, sys.executable, "-m", "fastdeploy_dp.cli", "status", "--url", container.url]
+    assert "ready" in subprocess.check_output(status, cwd=ROOT, text=True)
+    orphan = [*docker_exec, "sh", "-c", "exec 3<&0; cat <&3 &"]  # lives until its input ends
+    with subprocess.Popen(orphan, stdin=subprocess.PIPE) as visitor:
         visitor.wait()
         assert len(init.children()) == 2
     wait_for(lambda: len(init.children()) == 1)
