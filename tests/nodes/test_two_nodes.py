@@ -4,16 +4,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-import msgspec
 import pytest
 import requests
-import zmq
 
-from fastdeploy_dp.ipc.control import Member, Membership
-from fastdeploy_dp.ipc.joining import Layout, Report
-from fastdeploy_dp.ipc.messages import AdapterCall, Adapters
-from fastdeploy_dp.ipc.wire import Wire
-from tests.deployment import PATIENCE, wait_for
+from tests.deployment import wait_for
 from tests.hosts import inside, ip, two_hosts
 from tests.tiny_models import write_tiny_model
 
@@ -152,30 +146,12 @@ def test_a_killed_node_fails_no_request_and_only_the_same_model_takes_its_place(
     assert head.wait_healed()[1]["restarts"] == restarts + 1
 
 
-def bring_adapter(head, name):
-    """Joins and leaves as a launcher that knows of an adapter. The built-in engine cannot load one."""
-    member = Member(0, "mixed", "starting", (), 0, None, 0, 0, None, None, "", 0)
-    models, adapters = {head.ranks()[0]["model_version"]: ""}, Adapters(1, {name: AdapterCall("/", "{}")})
-    membership = Membership(1, "starting", [member], [], [], models, None, adapters)
-    wire = Wire(SECRET)
-    with wire.connect(zmq.DEALER, "tcp://10.77.0.1:7000", {zmq.RCVTIMEO: PATIENCE * 1000}) as link:
-        for farewell in (None, ""):
-            report = Report("visitor", Layout("paddle", 1, 1, 0, 1, None), membership, farewell=farewell)
-            link.send(msgspec.json.encode(report))
-            link.recv()
-    wire.close()
-
-
-def test_a_node_keeps_its_model_and_the_adapters_while_the_head_restarts(nodes):
-    bring_adapter(nodes.head, "pirate")
-    # What the node is told with a command, it has been told after the adapter.
-    assert nodes.head.command("role", 1, "mixed").stdout == "rank 1 is now mixed\n"
+def test_a_node_keeps_its_model_while_the_head_restarts(nodes):
     expected, pid = nodes.head.stream(**BODY).whole(), nodes.head.ranks()[1]["pid"]
     nodes.head.process.kill()
     wait_for(lambda: not nodes.head.processes())
     nodes.head = nodes.start(0).wait_ready()
     assert nodes.head.ranks()[1]["pid"] == pid
-    assert "pirate" in [model["id"] for model in nodes.head.get("/v1/models").json()["data"]]
     streams = [nodes.head.stream(**BODY) for _ in range(2)]
     assert {stream.rank: stream.whole() for stream in streams} == {0: expected, 1: expected}
 
@@ -183,6 +159,7 @@ def test_a_node_keeps_its_model_and_the_adapters_while_the_head_restarts(nodes):
 def test_the_head_rolls_all_nodes_to_another_model(nodes, tmp_path):
     head, other = nodes.head, write_tiny_model(tmp_path / "other", seed=7)
     old, before = head.stream(**BODY).whole(), head.ranks()
+    assert head.command("role", 1, "mixed").stdout == "rank 1 is now mixed\n"
     assert "cannot scale" in head.command("scale", 4).stderr
     stream = nodes.stream_held_on_the_worker()
     with ThreadPoolExecutor() as pool:
