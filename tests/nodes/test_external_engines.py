@@ -1,7 +1,6 @@
+from tests.deployment import free_port, wait_for
 from tests.external.doubles import vllm_program
 from tests.external.engines import GPUS, seen
-
-from tests.deployment import free_port, wait_for
 
 LOAD = "/v1/load_lora_adapter"
 
