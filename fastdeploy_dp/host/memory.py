@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
+from fastdeploy_dp.config.quantization import uses_int8
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
@@ -21,7 +22,7 @@ def with_cache_sizes(cfg: Config, folder: Path, device: str, ranks: int, free_me
 
     Raises StartupError if the ranks cannot fit, or ConfigError.
     """
-    spec = read_spec(folder)
+    spec, int8 = read_spec(folder), uses_int8(cfg.quantization, on_gpu=device != "cpu")
     if cfg.max_model_len and cfg.max_model_len > spec.max_positions:
         raise ConfigError(f"--max-model-len is above the model's {spec.max_positions} positions; lower it")
     if cfg.max_model_len and cfg.kv_cache_tokens and cfg.max_model_len > cfg.kv_cache_tokens:
@@ -34,7 +35,8 @@ def with_cache_sizes(cfg: Config, folder: Path, device: str, ranks: int, free_me
     needed, tokens = ranks * RANK_HEAP_BYTES, cfg.kv_cache_tokens
     if device == "cpu":
         weights = sum(file.stat().st_size for file in weight_files(folder))
-        needed += weights * (2 if cfg.kernels == "plain" else 1)  # plain Paddle needs them in float32
+        # From 16 bits: plain Paddle needs them in float32.
+        needed += weights * 2 if cfg.kernels == "plain" else weights // 2 if int8 else weights
         least = blocks_for(cfg.max_model_len or MIN_KV_TOKENS) * BLOCK_SIZE
         tokens = tokens or max(affordable(KV_SHARE), least)
         needed += tokens * per_token

@@ -4,8 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.quantization import to_int8
 from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.host.memory import with_cache_sizes
 from tests.engine.driving import EXPECTED, answer, request, run, start_engine
 from tests.tiny_models import FAMILIES
 
@@ -40,6 +42,10 @@ def test_int8_answers_do_not_depend_on_batch_chunks_or_threads(model_folder, cac
     assert list(map(answer, together)) == list(map(answer, alone))
 
 
-def test_another_method_is_refused(model_folder, cache_dir):
-    with pytest.raises(ConfigError, match=r"only to int8.*--quantization"):
-        start_engine(model_folder("llama"), cache_dir=cache_dir, quantization="awq")
+@pytest.mark.parametrize(
+    ("method", "device", "remedy"),
+    [("awq", "cpu", "use --quantization int8"), ("int8", "gpu", "--device cpu")],
+)
+def test_what_cannot_be_done_is_refused_before_any_rank_starts(model_folder, method, device, remedy):
+    with pytest.raises(ConfigError, match=remedy):
+        with_cache_sizes(Config(quantization=method), model_folder("llama"), device, 1, 1 << 40)

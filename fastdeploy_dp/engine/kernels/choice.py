@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.checkpoint.tensor_file import Layout
+from fastdeploy_dp.config.quantization import uses_int8
 from fastdeploy_dp.engine.kernels.interface import Kernels
 from fastdeploy_dp.engine.kernels.plain import PlainKernels
 from fastdeploy_dp.engine.quantization import to_int8
 from fastdeploy_dp.engine.runtime import paddle
 from fastdeploy_dp.engine.weight_cache import WeightCache
 from fastdeploy_dp.engine.weights import Matrix
-from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 # Of the memory that the weights leave free; the rest is for activations and Paddle's workspaces.
@@ -55,11 +56,7 @@ def load_kernels(
     quantization: str | None = None,
 ) -> Kernels:
     """`kind` is "gpu", or for a CPU "tuned" or "plain". Raises ConfigError or StartupError."""
-    int8 = quantization is not None
-    if quantization and (quantization.lower() != "int8" or kind == "gpu"):
-        raise ConfigError(
-            "the built-in engine quantizes only to int8, on a CPU; change or drop --quantization"
-        )
+    int8 = uses_int8(quantization, on_gpu=kind == "gpu")
     if kind == "gpu":
         return _on_gpu(spec, matrices, cache, kv_blocks)
     if kv_blocks is None:
