@@ -5,10 +5,13 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
+
 from tests.deployment import wait_for
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
+KNOWN_KEY = {"FD_DP_ENGINE_API_KEY": "their-key"}
 GPUS = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}  # the doubles only count them
 
 
@@ -42,3 +45,22 @@ def shared_files(deployment):
 
 def wait_idle(deployment):
     wait_for(lambda: deployment.total("running") + deployment.total("waiting") == 0)
+
+
+def engine_url(deployment, rank):
+    command = psutil.Process(engine_pid(deployment, rank)).cmdline()
+    return f"http://127.0.0.1:{command[command.index('--port') + 1]}"
+
+
+def attach_to(launch, deployment):
+    """Another deployment in front of this one's engines, which must have been started with KNOWN_KEY."""
+    return launch("--attach", ",".join(engine_url(deployment, rank) for rank in (0, 1)), env=KNOWN_KEY)
+
+
+def ranks_of_a_conversation(deployment, topic):
+    """Taking turns would give each conversation both of two ranks."""
+    messages, ranks = [{"role": "user", "content": f" {topic}" * 40}], set()
+    for turn in range(3):
+        messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": f"And {turn}?"}]
+        ranks.add(deployment.post(CHAT, {"messages": messages, "max_tokens": 1}).headers["x-dp-rank"])
+    return ranks

@@ -15,7 +15,7 @@ import pytest
 from fastdeploy_dp import Config
 from fastdeploy_dp.checkpoint.download import fetch_model
 from tests.deployment import Stream, wait_for
-from tests.external.engines import CHAT, engine_pid, wait_idle
+from tests.external.engines import CHAT, KNOWN_KEY, attach_to, engine_url, ranks_of_a_conversation, wait_idle
 from tests.gguf_file import write_gguf
 from tests.needs import needs
 
@@ -32,7 +32,6 @@ VARYING = ("id", "created", "timings", "usage", "arrival_time")
 class Engine:
     name: str
     flags: list
-    key_variable: str
     model: object = Config().model
     arguments: list = field(default_factory=list)
     env: dict = field(default_factory=dict)
@@ -46,23 +45,23 @@ def engine(tmp_path_factory):
     if name == "vllm":
         arguments = ["--enforce-eager", "--dtype", "float32", "--no-enable-prefix-caching"]
         env = {"VLLM_CPU_KVCACHE_SPACE": "1", "DO_NOT_TRACK": "1"}
-        return Engine(name, [*flags, "--stall-timeout", 30], "VLLM_API_KEY", arguments=arguments, env=env)
+        return Engine(name, [*flags, "--stall-timeout", 30], arguments=arguments, env=env)
     if name == "fastdeploy":
         model = os.environ.get("TEST_MODEL", "baidu/ERNIE-4.5-0.3B-Paddle")
-        return Engine(name, [*flags, "--device", "auto", "--stall-timeout", 30], "FD_API_KEY", model)
+        return Engine(name, [*flags, "--device", "auto", "--stall-timeout", 30], model)
     how = "`micromamba create -p DIR -c conda-forge 'llama.cpp=*=cpu*'`, then put DIR/bin on PATH"
     needs(program or shutil.which("llama-server"), f"needs llama-server; get it with {how}")
     file = write_gguf(fetch_model(Config().model, "main"), tmp_path_factory.mktemp("gguf") / "m.gguf", "q8_0")
     arguments = ["--embeddings", "--pooling", "mean", "--no-warmup"]
     flags += ["--stall-timeout", 12]
-    return Engine(name, flags, "LLAMA_API_KEY", file, arguments, uncached={"cache_prompt": False})
+    return Engine(name, flags, file, arguments, uncached={"cache_prompt": False})
 
 
 @pytest.fixture(scope="module")
 def shared(launch_shared, engine):
     flags = "--dp", 2, "--served-model-name", "real", "--max-model-len", 512, *engine.flags
     deployment = launch_shared(
-        *flags, "--", *engine.arguments, model=engine.model, env=engine.env, wait=False
+        *flags, "--", *engine.arguments, model=engine.model, env=engine.env | KNOWN_KEY, wait=False
     )
     deployment.expects_tracebacks = True  # an engine's own, when it is killed
     return deployment.wait_ready(START)
@@ -74,11 +73,9 @@ def pair(shared):
     return shared
 
 
-def direct(deployment, engine, path, body):
-    process = psutil.Process(engine_pid(deployment, 0))
-    command, key = process.cmdline(), process.environ()[engine.key_variable]
-    url = f"http://127.0.0.1:{command[command.index('--port') + 1]}"
-    return deployment.post(path, body, url=url, headers={"authorization": f"Bearer {key}"}, stream=True)
+def direct(deployment, path, body):
+    headers = {"authorization": f"Bearer {KNOWN_KEY['FD_DP_ENGINE_API_KEY']}"}
+    return deployment.post(path, body, url=engine_url(deployment, 0), headers=headers, stream=True)
 
 
 def steady(event):
@@ -90,11 +87,11 @@ def steady(event):
 )
 def test_answers_equal_those_of_a_direct_call(pair, engine, path, body):
     body = {**body, **engine.uncached, "model": "real", "max_tokens": 6}
-    ours, theirs = pair.post(path, body).json(), direct(pair, engine, path, body).json()
+    ours, theirs = pair.post(path, body).json(), direct(pair, path, body).json()
     assert steady(ours) == steady(theirs) and ours["usage"] == theirs["usage"]
 
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    ours, theirs = Stream(pair.post(path, body, stream=True)), Stream(direct(pair, engine, path, body))
+    ours, theirs = Stream(pair.post(path, body, stream=True)), Stream(direct(pair, path, body))
     assert ours.whole() == theirs.whole() and ours.text
     assert list(map(steady, ours.events)) == list(map(steady, theirs.events))
 
@@ -112,7 +109,7 @@ def test_the_engines_own_features_and_refusals_come_through(pair, engine):
         )
         assert "".join(answer.choices[0].message.content.split()).startswith('{"city":"Paris"')
         body = {"prompt": "猫 sat", "content": "猫 sat"}
-        assert pair.post("/tokenize", body).json() == direct(pair, engine, "/tokenize", body).json()
+        assert pair.post("/tokenize", body).json() == direct(pair, "/tokenize", body).json()
     with pytest.raises(openai.BadRequestError):
         client.completions.create(model="real", prompt="word " * 600, max_tokens=1, stream=True)
     assert pair.total("restarts") == 0
@@ -123,13 +120,37 @@ def test_embeddings_equal_those_of_a_direct_call(pair, engine, launch):
         pytest.skip("no embedding model is known to run on it")
     if engine.name == "vllm":
         flags = "--dp", 1, "--served-model-name", "real", *engine.flags, "--", *engine.arguments
-        pair = launch(*flags, model="sentence-transformers/all-MiniLM-L6-v2", env=engine.env, wait=False)
+        pair = launch(
+            *flags, model="sentence-transformers/all-MiniLM-L6-v2", env=engine.env | KNOWN_KEY, wait=False
+        )
         pair.expects_tracebacks = True
         pair.wait_ready(START)
     body = {"model": "real", "input": "A cat sat."}
     ours = pair.post("/v1/embeddings", body).json()["data"][0]["embedding"]
-    theirs = direct(pair, engine, "/v1/embeddings", body).json()["data"][0]["embedding"]
+    theirs = direct(pair, "/v1/embeddings", body).json()["data"][0]["embedding"]
     assert len(ours) > 100 and ours == pytest.approx(theirs, abs=1e-3)
+
+
+def test_tools_and_unknown_fields_have_the_effect_of_a_direct_call(pair, engine):
+    tool = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
+    body = {
+        **QUESTION,
+        **engine.uncached,
+        "max_tokens": 4,
+        "tools": [tool],
+        "tool_choice": "none",
+        "novel": 1,
+    }
+    assert steady(pair.post(CHAT, body).raise_for_status().json()) == steady(direct(pair, CHAT, body).json())
+
+
+def test_a_conversation_stays_with_one_rank(pair):
+    assert len(ranks_of_a_conversation(pair, "astronomy")) == 1
+
+
+def test_the_same_servers_can_be_attached(pair, engine, launch):
+    body = {**QUESTION, **engine.uncached, "max_tokens": 4, "return_token_ids": False}
+    assert attach_to(launch, pair).stream(CHAT, **body).whole() == pair.stream(CHAT, **body).whole()
 
 
 def test_a_client_that_leaves_frees_the_engine(pair):

@@ -8,14 +8,14 @@ import pytest
 from tests.deployment import wait_for
 from tests.external.engines import CHAT, HELLO, engine_pid, held_stream, lose_engine, seen, wait_idle
 
-FAULTS = ("hold", "fail", "abort", "reasoning", "poison", "no_metrics")
+FAULTS = ("hold", "fail", "abort", "reasoning", "poison")
 
 
 @pytest.fixture(scope="module")
 def shared(launch_shared, vllm):
     env = {"FD_DP_API_KEY": "front-key", "HTTP_PROXY": "http://127.0.0.1:9", "VLLM_PORT": "1234"}
-    flags = "--dp", 2, "--stall-timeout", 6, "--api-server-count", 2
-    deployment = launch_shared(*vllm, *flags, "--", "--enable-lora", env=env)
+    flags = "--dp", 2, "--api-server-count", 2
+    deployment = launch_shared(*vllm, *flags, env=env)
     deployment.headers = {"authorization": "Bearer front-key"}
     return deployment
 
@@ -34,13 +34,6 @@ def test_the_engine_is_on_loopback_with_a_key_that_only_its_rank_knows(pair):
     assert start["argv"][start["argv"].index("--host") + 1] == "127.0.0.1"
     assert "VLLM_PORT" not in start["env"] and "front-key" not in str(start)
     assert len(key) >= 32 and key not in str(start["argv"]) + pair.output + pair.get("/status").text
-
-
-def test_a_body_reaches_the_engine_byte_for_byte(pair):
-    image = '{"type":"image_url", "image_url":{"url":"data:image/png;base64,AAAA"}}'
-    raw = f'{{"messages":[{{"role":"user","content":[{image}]}}], "vllm_xargs":{{"a":1.50}},"max_tokens":2}}'
-    assert pair.request("POST", CHAT, data=raw, headers={**pair.headers, "x-request-id": "mine"}).ok
-    assert (seen(pair, "body")[-1]["raw"], seen(pair, "body")[-1]["id"]) == (raw, "mine")
 
 
 def test_ids_that_we_ask_for_are_not_shown_to_a_client_that_did_not(pair):
@@ -126,35 +119,11 @@ def test_a_stream_with_reasoning_is_not_continued_as_plain_text(pair):
     assert "aborted" in stream.error["message"] and not stream.done
 
 
-def test_a_frozen_engine_with_green_health_is_replaced_and_a_busy_one_is_not(pair):
-    unbroken = pair.stream(max_tokens=40).whole()
-    frozen, busy = (held_stream(pair, 10, max_tokens=40) for _ in range(2))
-    before = pair.ranks()
-    pair.set_fault(f"freeze.{before[frozen.rank]['engine_pid']}")
-    after = pair.wait_healed(sum(rank["restarts"] for rank in before) + 1)
-    pair.clear_fault("hold")
-    assert frozen.whole() == busy.whole() == unbroken
-    assert "no progress" in after[frozen.rank]["last_error"]
-    assert after[busy.rank]["engine_pid"] == before[busy.rank]["engine_pid"]
-
-
 def test_a_client_that_leaves_is_dropped_at_the_engine(pair):
     stream = held_stream(pair, 8, user="leaver")
     stream.response.close()
     wait_for(lambda: any(entry["left"].get("user") == "leaver" for entry in seen(pair, "left")))
     wait_idle(pair)
-
-
-def test_a_conversation_stays_with_the_rank_that_has_its_prefix(pair):
-    homes = []
-    for topic in "abcd":
-        messages = [{"role": "user", "content": topic * 600}]
-        ranks = set()
-        for turn in range(4):
-            messages += [{"role": "user", "content": f"turn {turn}"}]
-            ranks.add(pair.post(CHAT, {"messages": messages, "max_tokens": 1}).headers["x-dp-rank"])
-        homes.append(ranks)
-    assert all(len(ranks) == 1 for ranks in homes)
 
 
 def test_flex_requests_go_one_at_a_time_beside_interactive_ones(pair):
@@ -164,29 +133,6 @@ def test_flex_requests_go_one_at_a_time_beside_interactive_ones(pair):
         wait_for(lambda: (pair.total("running"), pair.total("waiting")) == (4, 4))
         pair.clear_fault("hold")
         assert all(answer.result().ok for answer in flex) and all(s.whole() for s in interactive)
-
-
-def test_an_adapter_is_loaded_on_every_rank_and_again_after_a_restart(pair, tmp_path):
-    def load(path):
-        return pair.post("/v1/load_lora_adapter", {"lora_name": "poet", "lora_path": str(path)})
-
-    def ranks_answering():
-        answers = [pair.complete(model="poet") for _ in range(8)]
-        assert {answer.json()["model"] for answer in answers} == {"poet"}
-        return {answer.headers["x-dp-rank"] for answer in answers}
-
-    assert "No adapter found" in load(tmp_path / "absent").text
-    assert pair.complete(model="poet").status_code == 404
-    assert load(tmp_path).text == "Success" and load(tmp_path).status_code == 400
-    assert ranks_answering() == {"0", "1"}
-    lose_engine(pair, 0)()
-    assert ranks_answering() == {"0", "1"}
-    assert [card["id"] for card in pair.get("/v1/models").json()["data"]] == ["toy", "poet"]
-
-    assert pair.post("/v1/unload_lora_adapter", {"lora_name": "poet"}).ok
-    pids = {rank["engine_pid"] for rank in pair.ranks()}
-    wait_for(lambda: {entry["pid"] for entry in seen(pair, "body", "/v1/unload_lora_adapter")} == pids)
-    assert pair.complete(model="poet").status_code == 404
 
 
 def test_a_restart_waits_for_a_stream_that_cannot_move(pair):

@@ -8,14 +8,11 @@ from tests.external.engines import CHAT, GPUS, held_stream, lose_engine, seen
 LONG = [{"role": "user", "content": "a long question " * 40}]
 
 
-def test_pooling_routes_are_forwarded(launch, vllm):
+def test_a_model_that_cannot_generate_is_served_for_what_it_can_do(launch, vllm):
     deployment = launch(*vllm, "--dp", 1, "--", "--runner", "pooling")
     assert deployment.get("/status").json()["tasks"] == ["classify", "embed", "rerank", "score"]
-    for path in ("/v1/embeddings", "/rerank", "/v1/score", "/classify", "/pooling"):
-        answer = deployment.post(path, {"model": "toy", "input": "a"}).json()
-        assert (answer["route"], answer["data"][0]["embedding"]) == (path, [0.1, 0.25])
-    assert deployment.post("/tokenize", {"prompt": "a"}).json() == {"tokens": [97]}
-    assert deployment.metric("prompt_tokens_total") == 15
+    assert deployment.post("/v1/embeddings", {"input": "a"}).ok and deployment.complete().status_code == 404
+    assert deployment.metric("prompt_tokens_total") == 3
 
 
 def test_relay_only_leaves_even_plain_streams_alone(launch, vllm):

@@ -49,7 +49,7 @@ class Handler(toy.Handler):
             self.change_adapter(body)
         elif body.get("model") not in (None, served, *adapters):
             self.refuse(404, f"The model `{body['model']}` does not exist.")
-        elif self.path in POOLING and args.runner == "pooling":
+        elif self.path in POOLING:
             data = [{"index": 0, "embedding": [0.1, 0.25], "score": 0.5}]
             self.reply(
                 200, {"object": "list", "route": self.path, "data": data, "usage": {"prompt_tokens": 3}}

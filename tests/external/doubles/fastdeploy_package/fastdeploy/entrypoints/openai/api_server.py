@@ -89,6 +89,8 @@ class Handler(toy.Handler):
             self.reply(
                 200, {"data": [{"id": served, "owned_by": "FastDeploy", "max_model_len": toy.MAX_LEN}]}
             )
+        elif self.path == "/v1/embeddings":
+            self.reply(200, {"route": self.path, "data": [{"embedding": [0.1, 0.25]}]})
         elif self.path not in ("/v1/completions", "/v1/chat/completions"):
             self.reply(404, {"detail": "Not Found"})
         elif ("messages" if "chat" in self.path else "prompt") not in body:

@@ -1,0 +1,105 @@
+"""What holds for each kind of external engine, against the doubles."""
+
+import pytest
+
+from tests.deployment import wait_for
+from tests.external.engines import (
+    CHAT,
+    GPUS,
+    KNOWN_KEY,
+    attach_to,
+    held_stream,
+    lose_engine,
+    ranks_of_a_conversation,
+    seen,
+)
+
+
+@pytest.fixture(scope="module")
+def deployments(launch_shared, vllm, fastdeploy):
+    common = "--dp", 2, "--stall-timeout", 5, "--api-server-count", 2
+    template = f"{vllm[3]} serve {{name}} --port {{port}} --enable-lora"
+    command = "--engine", "command", "--engine-command", template, "--served-model-name", "toy"
+    options = {"env": GPUS | KNOWN_KEY, "wait": False}
+    return {
+        "vllm": launch_shared(*vllm, *common, "--", "--enable-lora", **options),
+        "fastdeploy": launch_shared(*fastdeploy, *common, **options),
+        "command": launch_shared(*command, *common, faults={"owner": "somebody"}, **options),
+    }
+
+
+@pytest.fixture(params=["vllm", "fastdeploy", "command"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def pair(deployments, kind):
+    deployments[kind].wait_ready().wait_healed()
+    return deployments[kind]
+
+
+def test_a_body_reaches_the_engine_byte_for_byte(pair):
+    image = '{"type":"image_url", "image_url":{"url":"data:image/png;base64,AAAA"}}'
+    more = '"tools":[{"type":"function"}], "response_format":{"type":"json_object"},"reasoning_effort":"low"'
+    raw = f'{{"messages":[{{"role":"user","content":[{image}]}}], "x":{{"a":1.50}},{more},"max_tokens":2}}'
+    assert pair.request("POST", CHAT, data=raw, headers={"x-request-id": "mine"}).ok
+    assert (seen(pair, "body")[-1]["raw"], seen(pair, "body")[-1]["id"]) == (raw, "mine")
+
+
+def test_pooling_and_tokenizing_are_forwarded(pair, kind):
+    others = [] if kind == "fastdeploy" else ["/rerank", "/v1/score", "/classify", "/pooling"]
+    for path in ("/v1/embeddings", *others):
+        answer = pair.post(path, {"model": "toy", "input": "a"}).json()
+        assert (answer["route"], answer["data"][0]["embedding"]) == (path, [0.1, 0.25])
+    expected = {"detail": "Not Found"} if kind == "fastdeploy" else {"tokens": [97]}
+    assert pair.post("/tokenize", {"prompt": "a"}).json() == expected
+
+
+def test_a_conversation_stays_with_the_rank_that_has_its_prefix(pair):
+    assert [len(ranks_of_a_conversation(pair, topic)) for topic in ("botany", "chess", "drama")] == [1, 1, 1]
+
+
+def test_the_same_servers_can_be_attached(pair, launch):
+    assert attach_to(launch, pair).stream(max_tokens=9).whole() == pair.stream(max_tokens=9).whole()
+
+
+def test_a_frozen_engine_with_green_health_is_replaced_and_a_busy_one_is_not(pair, kind):
+    unbroken = pair.stream(max_tokens=40).whole()
+    frozen = held_stream(pair, 10, max_tokens=40)
+    busy = held_stream(pair, 10, max_tokens=40)
+    before = pair.ranks()
+    pair.set_fault(f"freeze.{before[frozen.rank]['engine_pid']}")
+    after = pair.wait_healed(sum(rank["restarts"] for rank in before) + 1)
+    pair.clear_fault("hold")
+    assert busy.whole() == unbroken
+    if kind == "command":  # we cannot ask an unknown server for ids
+        assert frozen.read().error["code"] == "stream_interrupted"
+    else:
+        assert frozen.whole() == unbroken
+    assert "no progress" in after[frozen.rank]["last_error"]
+    assert after[busy.rank]["engine_pid"] == before[busy.rank]["engine_pid"]
+
+
+@pytest.mark.parametrize("kind", ["vllm", "command"])
+def test_an_adapter_is_loaded_on_every_rank_and_again_after_a_restart(pair, tmp_path):
+    def load(path):
+        return pair.post("/v1/load_lora_adapter", {"lora_name": "poet", "lora_path": str(path)})
+
+    def ranks_answering():
+        answers = [pair.complete(model="poet") for _ in range(8)]
+        assert {answer.json()["model"] for answer in answers} == {"poet"}
+        return {answer.headers["x-dp-rank"] for answer in answers}
+
+    assert "No adapter found" in load(tmp_path / "absent").text
+    assert pair.complete(model="poet").status_code == 404
+    assert load(tmp_path).text == "Success" and load(tmp_path).status_code == 400
+    assert ranks_answering() == {"0", "1"}
+    lose_engine(pair, 0)()
+    assert ranks_answering() == {"0", "1"}
+    assert [card["id"] for card in pair.get("/v1/models").json()["data"]] == ["toy", "poet"]
+
+    assert pair.post("/v1/unload_lora_adapter", {"lora_name": "poet"}).ok
+    pids = {rank["engine_pid"] for rank in pair.ranks()}
+    wait_for(lambda: {entry["pid"] for entry in seen(pair, "body", "/v1/unload_lora_adapter")} == pids)
+    assert pair.complete(model="poet").status_code == 404
