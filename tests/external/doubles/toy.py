@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import zlib
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -133,6 +134,10 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
 
     do_POST = do_GET
+
+    def handle(self):
+        with suppress(ConnectionError):
+            super().handle()
 
     def reply(self, status, content, kind="application/json"):
         data = (
