@@ -22,6 +22,8 @@ def render_chat(template: ChatTemplate, request: ChatRequest) -> str:
         variables["reasoning_effort"] = request.reasoning_effort
     messages = [_plain_message(message, index) for index, message in enumerate(request.messages)]
     tools = [] if request.tool_choice == "none" else msgspec.to_builtins(request.tools)
+    for tool in tools:  # some templates insist on them
+        tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
     if not template.takes_tools:
         messages = _spell_out_tools(messages, tools)
     elif tools:

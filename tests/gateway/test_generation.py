@@ -201,3 +201,19 @@ def test_harmless_oddities_change_nothing(served):
     assert ids(served, **nulls) == ids(served, **idle) == ids(served, **quoted) == ids(served)
     with_bom = served.request("POST", "/v1/completions", data='{"prompt": "Once"}'.encode("utf-8-sig"))
     assert with_bom.status_code == 200
+
+
+@pytest.mark.parametrize("stop", [None, 'é"'])
+def test_a_stream_of_bare_text_equals_one_with_token_ids(served, stop):
+    # The two take different ways through the server. These bytes make half characters and JSON escapes.
+    body = {"seed": 3, "max_tokens": 200, "stop": stop, "logit_bias": dict.fromkeys('é"'.encode(), 100)}
+    body |= {"temperature": 5, "n": 2}
+    bare, rich = (served.stream(**body, return_token_ids=ids).read() for ids in (False, True))
+
+    def chunks(stream, index):
+        pairs = [(c["text"], c["finish_reason"]) for c in stream.choices if c["index"] == index]
+        return [pair for pair in pairs if any(pair)]
+
+    assert [chunks(bare, index) for index in (0, 1)] == [chunks(rich, index) for index in (0, 1)]
+    assert bare.events[-1]["usage"] == rich.events[-1]["usage"]
+    assert ("stop" in {choice["finish_reason"] for choice in bare.choices}) == bool(stop)

@@ -62,7 +62,7 @@ def test_the_model_sees_the_tools_and_its_earlier_calls(tmp_path, source, form):
     messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "two"}]
     template = template_of(tmp_path, source)
     text = render_chat(template, request(messages=messages))
-    assert "add_all" in text and form.write("add", '{"n": 1}') in text
+    assert '"add_all", "parameters"' in text and form.write("add", '{"n": 1}') in text
     assert "add_all" not in render_chat(template, request(messages=messages, tool_choice="none"))
 
 
