@@ -61,10 +61,12 @@ class Contenders:
     def our_layouts(self, streams, *flags):
         return [self.ours("--dp", dp, "--tp", len(CORES) // dp, *flags) for dp in _replica_counts(streams)]
 
-    def llamas(self, streams, kind):
-        """One server on all cores or many on a share, with flash attention or without."""
-        counts = sorted({1, _replica_counts(streams)[-1]}) if self.llama_server else []
-        return [self._llama(streams, kind, count, flash) for count in counts for flash in ("on", "off")]
+    def llamas(self, work, kind):
+        """One server on all cores, or many on a share."""
+        counts = sorted({1, _replica_counts(work.streams)[-1]}) if self.llama_server else []
+        # Its flash attention was the faster for prompts and short contexts, but the slower at long ones.
+        flashes = ("on", "off") if work.from_cache else ("on",)
+        return [self._llama(work.streams, kind, count, flash) for count in counts for flash in flashes]
 
     def _llama(self, streams, kind, count, flash):
         threads, slots = len(CORES) // count, -(-streams // count)

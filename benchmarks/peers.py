@@ -104,7 +104,7 @@ def race(row, work, ours, theirs, rounds):
 
 
 def engines(work, contenders, rounds):
-    llamas, vllms = contenders.llamas(work.streams, "f16"), contenders.vllms()
+    llamas, vllms = contenders.llamas(work, "f16"), contenders.vllms()
     if not llamas + vllms:
         raise NoMeasurement("both peers are missing")
     row = Row(work.about, "tok/s", work.target)
@@ -114,7 +114,7 @@ def engines(work, contenders, rounds):
 
 
 def int8(work, contenders, rounds):
-    if not (llamas := contenders.llamas(work.streams, "q8_0")):
+    if not (llamas := contenders.llamas(work, "q8_0")):
         raise NoMeasurement("llama-server is missing")
     ours = contenders.our_layouts(work.streams, "--quantization", "int8")
     return [race(Row(f"int8: {work.about}", "tok/s", None), work, ours, llamas, rounds)]
