@@ -218,7 +218,7 @@ class Stream:
 
     @property
     def text(self):
-        return "".join(c["text"] if "text" in c else c["delta"].get("content", "") for c in self.choices)
+        return "".join(c["text"] if "text" in c else c["delta"].get("content") or "" for c in self.choices)
 
     @property
     def error(self):

@@ -141,7 +141,8 @@ def test_tools_and_unknown_fields_have_the_effect_of_a_direct_call(pair, engine)
         "tool_choice": "none",
         "novel": 1,
     }
-    assert steady(pair.post(CHAT, body).raise_for_status().json()) == steady(direct(pair, CHAT, body).json())
+    ours = pair.post(CHAT, body).json()
+    assert ours["choices"] and steady(ours) == steady(direct(pair, CHAT, body).json())
 
 
 def test_a_conversation_stays_with_one_rank(pair):
