@@ -18,8 +18,6 @@ from tests.needs import needs
 
 _CLONE_NEWNET = 0x40000000
 _DROPPED = ("RAY_", "RUNPOD_", "SAGEMAKER_", "AWS_", "FD_", "XDG_", "CUDA_VISIBLE_DEVICES")
-# For each Ray node. Looking for TPUs can query a cloud's metadata.
-RAY_NODE_RESOURCES = {"TPU": 0}
 
 
 @contextmanager
@@ -69,6 +67,7 @@ def _environment(home):
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_OVERRIDE_RESOURCES": '{"TPU": 0}',  # looking for TPUs can query a cloud's metadata
         "RAY_TMPDIR": str(home),
         "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",
         "RUNPOD_SKIP_GPU_CHECK": "true",

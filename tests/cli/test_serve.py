@@ -140,10 +140,12 @@ def test_engine_keys_are_passed_on_with_secrets_masked(cli, plan, tmp_path):
 def test_help_lists_every_setting(cli):
     words = cli("serve", "--help").out.split()
     assert [name for name in (*SETTINGS, *ALIASES) if flag(name) not in words] == [
+        "own_ranks",
         "cluster_secret",
         "engine_env",
         "engine_api_key",
         "engine_options",
+        "rank_ports",
         "api_extension",
     ]
 

@@ -4,16 +4,20 @@ python -m tests.loopback_only python -m pytest tests/platforms/ray_suite.py
 """
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
+import psutil
 import pytest
 
 from fastdeploy_dp import BatchClient, ConfigError, ServerPool, StartupError
 from tests.deployment import ROOT, Stream, wait_for
-from tests.loopback_only import RAY_NODE_RESOURCES, is_confined
+from tests.external.doubles import vllm_program
+from tests.loopback_only import is_confined
 from tests.needs import needs
 from tests.platforms.pools import Trial, complete, press_ctrl_c, rank_behind, states
 
@@ -23,15 +27,20 @@ from ray.cluster_utils import Cluster  # noqa: E402
 
 SYSTEM_CONFIG = {
     "worker_niceness": 0,  # or other tests would starve these
+    "worker_register_timeout_seconds": 240,
     # Ray's own limits take 20 s to call a node dead.
-    "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
     "health_check_failure_threshold": 4,
 }
 
 
 def add_node(cluster, cpus, gpus=0, **options):
-    return cluster.add_node(num_cpus=cpus, num_gpus=gpus, resources=dict(RAY_NODE_RESOURCES), **options)
+    """Its GPUs are numbered from 10, as on a machine that it shares."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(10, 10 + gpus)))
+    try:
+        return cluster.add_node(num_cpus=cpus, num_gpus=gpus, resources={"TPU": 0}, **options)
+    finally:
+        del os.environ["CUDA_VISIBLE_DEVICES"]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +49,7 @@ def cluster():
     cluster = Cluster()
     try:
         add_node(cluster, 0, include_dashboard=False, _system_config=SYSTEM_CONFIG)
-        add_node(cluster, 5, 3)
+        add_node(cluster, 5, 5)
         add_node(cluster, 3, 3)
         yield cluster
     finally:
@@ -101,7 +110,7 @@ def test_a_node_killed_under_load_fails_no_request_and_its_replicas_are_placed_a
         # No node has room for them yet, and their URLs answer all the same.
         assert [states(pool)[replica] for replica in lost] == ["restarting"] * 2
         assert len(BatchClient(urls, pool.model, retries=0, max_tokens=4).infer(["Once"] * 12)) == 12
-        new = add_node(cluster, 5, 3)
+        new = add_node(cluster, 5, 5)
         wait_for(lambda: states(pool) == ["ready"] * 3)
         assert [rank_behind(url) for url in urls] == [0, 1, 2]
         for replica in lost:
@@ -111,9 +120,59 @@ def test_a_node_killed_under_load_fails_no_request_and_its_replicas_are_placed_a
     assert ray.is_initialized()
 
 
+@ray.remote(num_cpus=0, num_gpus=1)
+class OtherJob:
+    def gpu(self):
+        return ray.get_runtime_context().get_node_id(), str(*ray.get_gpu_ids())
+
+
+def test_engines_get_the_gpus_that_ray_granted_also_after_their_actor_is_killed(
+    trial, cluster, connected, tmp_path
+):
+    others = [OtherJob.remote()]
+    taken = ray.get(others[0].gpu.remote())
+    wait_for(lambda: ray.available_resources()["GPU"] == 7)
+    settings = {"engine": "vllm", "engine_bin": vllm_program(tmp_path), "device": "auto", "tp_size": 2}
+    pool = ServerPool(**trial.settings | settings, placement_strategy="PACK", api_key="key")
+
+    def gpus_in_use():
+        return [
+            (replica["ray_node_id"], gpu)
+            for replica in pool.status()
+            for gpu in psutil.Process(replica["engine_pid"]).environ()["CUDA_VISIBLE_DEVICES"].split(",")
+        ]
+
+    with pytest.raises(KeyError), pool:
+        assert [rank_behind(url, "key") for url in pool.base_urls] == [0, 1, 2]
+        others.append(OtherJob.remote())  # which can only get the one GPU that is left
+        in_use = gpus_in_use()
+        assert len({*in_use, taken, ray.get(others[1].gpu.remote())}) == 8
+        assert all(int(gpu) >= 10 for _, gpu in in_use)
+
+        parents = psutil.Process(pool.status()[0]["pid"]).parents()
+        next(parent for parent in parents if "LauncherActor" in parent.cmdline()[0]).kill()
+        wait_for(lambda: pool.status()[0]["restarts"] and states(pool) == ["ready"] * 3)
+        assert gpus_in_use() == in_use and rank_behind(pool.base_urls[0], "key") == 0
+        raise KeyError
+    others.clear()
+    assert_nothing_left(trial, cluster)
+
+
+def test_ctrl_c_while_waiting_for_room_leaves_no_group_on_the_callers_connection(trial, cluster, connected):
+    def press_when_waiting():
+        wait_for(lambda: groups(cluster))
+        os.kill(os.getpid(), signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
+    with ThreadPoolExecutor(1) as aside, pytest.raises(KeyboardInterrupt):
+        aside.submit(press_when_waiting)
+        ServerPool(**trial.settings, replicas=9).start()
+    assert not groups(cluster)
+
+
 def test_a_placement_that_cannot_be_met_fails_by_its_deadline_and_says_what_is_missing(trial, cluster):
-    settings = {**trial.settings, "device": "gpu", "engine": "vllm", "replicas": 3, "tp_size": 2}
-    with pytest.raises(StartupError, match=r"(?s)room for 2 of 3 replicas(.*lacks 1 GPU for one more){2}"):
+    settings = {**trial.settings, "device": "gpu", "engine": "vllm", "replicas": 4, "tp_size": 2}
+    with pytest.raises(StartupError, match=r"(?s)room for 3 of 4 replicas(.*lacks 1 GPU for one more){2}"):
         ServerPool(**settings, placement_timeout=1).start()
     assert not groups(cluster) and not ray.is_initialized()
 

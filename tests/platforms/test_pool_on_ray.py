@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -15,4 +17,9 @@ def test_the_pool_on_a_ray_cluster():
     needs(find_spec("ray"), "Ray is not installed")
     with loopback_only() as env:
         suite = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "tests/platforms/ray_suite.py"]
-        assert subprocess.run(suite, env=env, cwd=ROOT, stdin=subprocess.DEVNULL).returncode == 0
+        child = subprocess.Popen(suite, env=env, cwd=ROOT, stdin=subprocess.DEVNULL, start_new_session=True)
+        try:
+            assert child.wait() == 0
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)  # with the cluster
