@@ -19,6 +19,7 @@ _PR_SET_PDEATHSIG = 1
 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 if os.getppid() != int(sys.argv[1]):
     sys.exit(1)
+signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block SIGINT, and a child inherits that
 try:
     cfg = msgspec.json.decode(sys.stdin.buffer.read(), type=Config)
     host = survey(accelerators=cfg.device != "cpu")

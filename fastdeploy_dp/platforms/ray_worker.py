@@ -22,7 +22,7 @@ class Grant:
 
 def read_grant() -> Grant:
     """A task that asks for all of a bundle's GPUs. They stay reserved when it has ended."""
-    gpus = tuple(str(gpu) for gpu in ray.get_gpu_ids())
+    gpus = tuple(sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu)))  # Ray's order varies
     return Grant(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpus)
 
 
