@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import pytest
@@ -155,6 +156,8 @@ def test_engines_get_the_gpus_that_ray_granted_also_after_their_actor_is_killed(
         assert gpus_in_use() == in_use and rank_behind(pool.base_urls[0], "key") == 0
         raise KeyError
     others.clear()
+    for endpoint in pool.endpoints:  # asked to stop, not killed after a deadline
+        assert Path(endpoint.log_path).with_name("launcher.log").read_text().endswith(" stopped\n")
     assert_nothing_left(trial, cluster)
 
 
