@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-import aiohttp
 import msgspec
 
 from fastdeploy_dp.external.adapters import AdapterSet
@@ -36,6 +35,8 @@ class Call:
         self._order = order
         self._server = server
         self._emit = emit
+        # The client never sees a prefill leg's own answer.
+        self._pass_on = (lambda item: None) if order.is_prefill_leg else emit
         self._relay_only = relay_only
         self._stream: Stream | None = None
         is_json = order.body and order.headers.get("content-type") == "application/json"
@@ -63,8 +64,7 @@ class Call:
                 answer.status = 503
             return Failure(key, f"{dialect.title} answered {refusal}", status is not None, answer)
         except (Interrupted, *UNREACHABLE, *_MALFORMED) as error:
-            if not (self._stream and self._stream.is_complete):
-                return Failure(key, f"{dialect.title} broke off its answer: {describe(error)}", False, None)
+            return Failure(key, f"{dialect.title} broke off its answer: {describe(error)}", False, None)
         return None
 
     async def _choose_model(self, adapters: AdapterSet) -> None:
@@ -96,10 +96,14 @@ class Call:
             self._stream = self._first_stream()
             path, body = order.path, self._body | self._added if self._added else None
         data = order.body if body is None else msgspec.json.encode(body)
-        async with await server.open(order.method, path, data, order.headers) as response:
-            if self._stream and response.content_type == "text/event-stream":
-                return await self._follow(self._stream, response)
-            return await self._take_whole(response)
+        answer = await server.request(
+            order.method, path, order.headers, data, self._feed if self._stream else None
+        )
+        if answer.body is not None:
+            return self._take_whole(Whole(order.key, answer.status, answer.content_type, answer.body))
+        assert self._stream
+        self._stream.close()
+        return self._end_leg({})
 
     def _first_stream(self) -> Stream:
         order, dialect = self._order, self._server.dialect
@@ -110,18 +114,13 @@ class Call:
         asked = all(self._body.get(name) for name in dialect.id_fields)
         return TrackedStream(order.key, dialect, self._pass_on, keeps_ids=asked)
 
-    async def _follow(self, stream: Stream, response: aiohttp.ClientResponse) -> None:
-        while not stream.is_complete:
-            events = stream.events
-            if data := await response.content.readany():
-                stream.feed(data)
-            else:
-                stream.close()
-            self._server.signs_of_life += stream.events - events
-        self._end_leg({})
+    def _feed(self, data: bytes) -> bool:
+        assert self._stream
+        self._server.signs_of_life += self._stream.feed(data)
+        return self._stream.is_complete
 
-    async def _take_whole(self, response: aiohttp.ClientResponse) -> None:
-        key, body = self._order.key, await response.read()
+    def _take_whole(self, whole: Whole) -> None:
+        key, body = whole.key, whole.body
         self._server.signs_of_life += 1
         if self._order.is_prefill_leg:
             return self._end_leg(msgspec.json.decode(body))
@@ -133,12 +132,8 @@ class Call:
         reason = summary.choices[0].finish_reason if summary.choices else None
         if reason == "abort":
             raise Interrupted("the engine aborted the request")
-        self._emit(Whole(key, response.status, response.headers.get("content-type", "text/plain"), body))
+        self._emit(whole)
         return self._emit(ending(key, reason, summary.usage))
-
-    def _pass_on(self, item: Item) -> None:
-        if not self._order.is_prefill_leg:  # whose own answer the client never sees
-            self._emit(item)
 
     def _end_leg(self, answer: Json) -> None:
         if self._order.is_prefill_leg:

@@ -6,7 +6,9 @@ import shutil
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
+
+import msgspec
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
@@ -21,7 +23,7 @@ LISTENER = "use our own --host and --port; the engine stays behind them"
 KEY = "set FD_DP_API_KEY; the engine gets a key of its own"
 
 
-class Marks(NamedTuple):
+class Marks(msgspec.Struct, gc=False):
     """What one event of a stream tells of its tokens."""
 
     ids: list[int]

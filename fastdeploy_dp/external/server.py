@@ -3,15 +3,14 @@
 import asyncio
 from typing import Any
 
-import aiohttp
 import msgspec
 
 from fastdeploy_dp.external.dialect import Dialect, Json
+from fastdeploy_dp.external.http import Answer, Client, OnEvents
 
 ASK_TIMEOUT = 60.0
 HEALTH_TIMEOUT = 5.0
-KEEP_ALIVE = 2.0  # engines close an idle connection after 5 s, and a request must not race that
-UNREACHABLE = (aiohttp.ClientError, asyncio.TimeoutError)
+UNREACHABLE = (OSError, asyncio.TimeoutError)
 
 
 class Refused(Exception):
@@ -46,34 +45,21 @@ class Server:
         self.models: list[str] = []
         self.max_model_len = 0  # if it does not say
         self.signs_of_life = 0  # grows with each token and each answer
-        self._session = aiohttp.ClientSession(  # which ignores proxy variables
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
-            timeout=aiohttp.ClientTimeout(total=None),  # the watch is the deadline
-            headers={"accept-encoding": "identity"} | ({"authorization": f"Bearer {key}"} if key else {}),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+        self._client = Client(url, {"authorization": f"Bearer {key}"} if key else {})
 
-    async def open(
-        self, method: str, path: str, body: bytes = b"", headers: dict[str, str] | None = None
-    ) -> aiohttp.ClientResponse:
-        """A response of success, whose body is yet to be read. Raises Refused, or one of UNREACHABLE."""
-        headers = {"content-type": "application/json", **(headers or {})}
-        response = await self._session.request(
-            method, self.url + path, data=body or None, headers=headers, allow_redirects=False
-        )
-        if not 200 <= response.status < 300:
-            async with response:
-                raise Refused(response.status, await response.read(), response.content_type)
-        return response
+    async def request(
+        self, method: str, path: str, headers: dict[str, str], body: bytes, on_events: OnEvents | None = None
+    ) -> Answer:
+        """Raises Refused, one of UNREACHABLE, or what `on_events` does. The watch is its deadline."""
+        answer = await self._client.request(method, path, headers, body, on_events)
+        if not 200 <= answer.status < 300:
+            raise Refused(answer.status, answer.body or b"", answer.content_type)
+        return answer
 
     async def read(self, path: str, body: bytes = b"", timeout: float = ASK_TIMEOUT) -> bytes:
         """With a body it posts."""
-
-        async def exchange() -> bytes:
-            async with await self.open("POST" if body else "GET", path, body) as response:
-                return await response.read()
-
-        return await asyncio.wait_for(exchange(), timeout)
+        asking = self.request("POST" if body else "GET", path, {"content-type": "application/json"}, body)
+        return (await asyncio.wait_for(asking, timeout)).body or b""
 
     async def ask(self, path: str, body: Json) -> Json:
         return msgspec.json.decode(await self.read(path, msgspec.json.encode(body)), type=Json)
@@ -88,9 +74,11 @@ class Server:
             await self.read(self.health_path, timeout=HEALTH_TIMEOUT)
         except Refused as refusal:
             return f"answers {self.health_path} with {refusal}"
-        except aiohttp.ClientError as error:
+        except asyncio.TimeoutError:  # which is an OSError too, since Python 3.11
+            raise
+        except OSError as error:
             return f"cannot be reached ({describe(error)})"
         return None
 
-    async def close(self) -> None:
-        await self._session.close()
+    def close(self) -> None:
+        self._client.close()

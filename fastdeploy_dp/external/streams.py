@@ -55,8 +55,9 @@ class Stream:
         self._reason: str | None = None
         self._usage: Json | None = None
 
-    def feed(self, data: bytes) -> None:
-        """Raises Refused for an error event, or Interrupted."""
+    def feed(self, data: bytes) -> int:
+        """Returns the number of events in it. Raises Refused for an error event, or Interrupted."""
+        earlier = self.events
         if b"\r" in (data := self._rest + data):
             data = data.replace(b"\r\n", b"\n")
         *events, self._rest = data.split(b"\n\n")
@@ -65,6 +66,7 @@ class Stream:
         for event in events:
             if not self.is_complete:
                 self._read(event)
+        return self.events - earlier
 
     def _read(self, event: bytes) -> None:
         if event.startswith(b"data: {") and b"\n" not in event:
@@ -137,10 +139,10 @@ class TrackedStream(Stream):
             self._release(text if plain and self._total else None)
 
     def _count(self, chunk: Json, choice: Json) -> None:
-        ids, prompt, total = self._dialect.take_marks(chunk, choice)
-        self._prompt = prompt or self._prompt
-        self._ids += ids
-        self._total = total or self._total + len(ids)
+        marks = self._dialect.take_marks(chunk, choice)
+        self._prompt = marks.prompt or self._prompt
+        self._ids += marks.ids
+        self._total = marks.total or self._total + len(marks.ids)
 
     def _release(self, text: str | None) -> None:
         self._emit(Part(self._key, b"".join(self._held), self._total - self._reported, text, self._ids))

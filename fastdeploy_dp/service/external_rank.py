@@ -105,7 +105,7 @@ class ExternalRank:
             self._spawn(Slot(cfg, plan, group, os.environ, key, scratch, router_port))
             self._on_phase(f"starting {dialect.title}")
         self._server = Server(url, key, dialect)
-        self._resources.push_async_callback(self._server.close)
+        self._resources.callback(self._server.close)
         # Twice the launcher's deadline, whose message is the better one; this is for a rank without one.
         deadline = time.monotonic() + 2 * cfg.startup_timeout
         if not await self._while_alive(self._meet(registration), lambda: time.monotonic() > deadline):
