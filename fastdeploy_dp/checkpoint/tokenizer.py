@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +46,14 @@ class Tokenizer:
         added = description.get("added_tokens") or []
         decoders = set(_decoder_types(description.get("decoder")))
         self.special_ids = frozenset(token["id"] for token in added if token["special"])
-        self.longest_token: int = max(map(len, self._inner.get_vocab()))
+        vocabulary = self._inner.get_vocab()
+        self.longest_token: int = max(map(len, vocabulary))
+        self._size = len(vocabulary)
         self._added = {token["id"]: token["content"] for token in added}
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in decoders else None
         self._byte_fallback = "ByteFallback" in decoders
         self._anchor = self.encode("a", add_special_tokens=False)
         self._pieces: dict[int, bytes] = {}
-        self.whole_text = cache(self._whole_text)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that releases the GIL in every version.
@@ -70,8 +71,12 @@ class Tokenizer:
         piece = self.piece(token)
         return piece[1:] if piece[:1] == b" " and not self._decode([token]).startswith(" ") else piece
 
+    @cached_property
+    def whole_texts(self) -> list[str | None]:
+        """Each token's `piece` as text, if it is whole characters and the token is not special."""
+        return [self._whole_text(token) for token in range(self._size)]
+
     def _whole_text(self, token: int) -> str | None:
-        """`piece` as text, if it is whole characters and the token is not special."""
         try:
             return None if token in self.special_ids else self._find_piece(token).decode()
         except UnicodeDecodeError:

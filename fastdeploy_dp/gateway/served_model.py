@@ -39,6 +39,7 @@ class ServedModel:
         spec = read_spec(folder)
         self.version = version
         self.tokenizer = Tokenizer(folder)
+        _ = self.tokenizer.whole_texts  # made now, off the event loop
         self.max_len = spec.max_positions  # until ranks announce theirs
         self._vocab_size = spec.vocab_size
         self.template = ChatTemplate(folder)

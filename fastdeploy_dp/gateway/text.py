@@ -9,18 +9,19 @@ from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    __slots__ = ("_at_start", "_half", "_skipped", "_tokenizer", "_whole_text")
+    __slots__ = ("_at_start", "_half", "_skipped", "_tokenizer", "_whole_texts")
 
     def __init__(self, tokenizer: Tokenizer, *, skip_special: bool, starts_text: bool) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
         self._at_start = starts_text
         self._half = b""  # of a character
-        self._whole_text = tokenizer.whole_text
+        self._whole_texts = tokenizer.whole_texts
 
     def push(self, token: int) -> str:
-        if not (self._half or self._at_start) and (text := self._whole_text(token)) is not None:
-            return text
+        whole = self._whole_texts[token] if token < len(self._whole_texts) else None
+        if whole is not None and not (self._half or self._at_start):
+            return whole
         if token in self._skipped:
             return ""
         piece = self._tokenizer.first_piece(token) if self._at_start else self._tokenizer.piece(token)
