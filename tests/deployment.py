@@ -214,7 +214,7 @@ class Stream:
 
     @property
     def token_ids(self):
-        return [token for choice in self.choices for token in choice.get("token_ids", ())]
+        return [token for choice in self.choices for token in choice.get("token_ids") or ()]
 
     @property
     def text(self):
