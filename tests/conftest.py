@@ -24,6 +24,7 @@ def _launcher(tmp_path_factory, tiny_model):
     for deployment in started:
         deployment.close()
         print(deployment.output[-8000:])
+    for deployment in started:
         expected = deployment.expects_tracebacks or "this setting does not suit me" in deployment.output
         assert expected or "Traceback" not in deployment.output
 

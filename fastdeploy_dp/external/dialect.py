@@ -71,6 +71,7 @@ class Dialect:
 
     owner = ""  # what its model list gives as `owned_by`
     progress_metrics = re.compile(r"^[\w:]*tokens\w*(?:\{.*\})? \S+$", re.MULTILINE)  # move while it works
+    sleeps_when_stuck = False  # on a CPU. Engines that wait for each other spin instead
 
     def client_status(self, status: int, body: bytes) -> int | None:
         """For a failure that is the client's fault, the status to give. None if another rank may succeed."""

@@ -9,7 +9,6 @@ from fastdeploy_dp.external.dialect import KEY, LISTENER, Ask, Dialect, Json, Ma
 from fastdeploy_dp.external.slot import Slot, shown
 
 SLOTS_PER_CORE = 4
-CPU_BATCH = 512  # progress shows only between batches, and its own 2,048 tokens can take a CPU minutes
 
 
 class Llama(Dialect):
@@ -49,12 +48,13 @@ class Llama(Dialect):
             # Its context is divided among the slots, unless they share all of it.
             "ctx_size": cfg.max_model_len and cfg.max_model_len * slots,
             "kv_unified": None if cfg.max_model_len else True,
-            "batch_size": cfg.max_num_batched_tokens or (CPU_BATCH if cores else None),
+            "batch_size": cfg.max_num_batched_tokens,
         }
         return list(as_arguments(options))
 
     owner = "llamacpp"
     progress_metrics = re.compile(r"^llamacpp:n_decode_total.*$", re.MULTILINE)
+    sleeps_when_stuck = True  # and no counter moves during a batch or an image, which can take a CPU minutes
 
     def client_status(self, status: int, body: bytes) -> int | None:
         """501 is a task that the server was not started for."""

@@ -48,6 +48,12 @@ class EngineProcess:
         """Any end is a failure: engines exit with 0 when they cannot start."""
         return None if (code := self._process.poll()) is None else describe_exit(code)
 
+    def cpu_seconds(self) -> float:
+        try:
+            return sum(psutil.Process(self.pid).cpu_times()[:2])
+        except psutil.Error:
+            return 0.0
+
     def take_stock(self, *, thorough: bool) -> None:
         """Notes its descendants and their shared memory, which cannot be found once it is dead."""
         if (self._files.has_news() or thorough) and not self.ending:

@@ -11,12 +11,22 @@ from fastdeploy_dp.external.server import UNREACHABLE, Refused, Server
 from fastdeploy_dp.external.trial import Probe
 
 SECOND_LOOK = 0.2
+BUSY_SHARE = 0.05  # of a core; answering our questions takes far less
 
 
 class Watch:
     """Beats only on evidence. Without beats, the launcher replaces the rank after --stall-timeout."""
 
-    def __init__(self, server: Server, probe: Probe | None, stall_timeout: float) -> None:
+    def __init__(
+        self,
+        server: Server,
+        probe: Probe | None,
+        stall_timeout: float,
+        cpu_seconds: Callable[[], float] | None,
+    ) -> None:
+        """With `cpu_seconds`, an engine that computes counts as working."""
+        self._cpu_seconds = cpu_seconds
+        self._cpu_reading = time.monotonic(), 0.0
         self._server = server
         self._probe = probe
         self._stall_timeout = stall_timeout
@@ -30,7 +40,7 @@ class Watch:
         try:
             while True:
                 await asyncio.sleep(interval)
-                if server.signs_of_life != seen:
+                if self._has_computed() or server.signs_of_life != seen:
                     working = True
                 elif not is_owed():
                     working = await self.check_health()
@@ -57,6 +67,12 @@ class Watch:
         except asyncio.TimeoutError:
             return False
         return True
+
+    def _has_computed(self) -> bool:
+        if self._cpu_seconds is None:
+            return False
+        (then, used), self._cpu_reading = self._cpu_reading, (time.monotonic(), self._cpu_seconds())
+        return self._cpu_reading[1] - used > BUSY_SHARE * (self._cpu_reading[0] - then)
 
     async def _counters_moved(self) -> bool:
         try:

@@ -132,7 +132,10 @@ class ExternalRank:
     async def _serve(
         self, socket: RouterSocket, stopping: threading.Event, report: Callable[[Beat], None]
     ) -> None:
-        watch = Watch(self._server, next(iter(self._tasks.values()), None), self._cfg.stall_timeout)
+        process, probe = self._process, next(iter(self._tasks.values()), None)
+        by_cpu_time = self._plan.device == "cpu" and self._server.dialect.sleeps_when_stuck
+        cpu_seconds = process.cpu_seconds if process and by_cpu_time else None
+        watch = Watch(self._server, probe, self._cfg.stall_timeout, cpu_seconds)
         front = Front(socket, self._server, watch.check_health, relay_only=self._cfg.relay_only)
 
         async def work() -> None:

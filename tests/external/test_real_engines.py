@@ -53,7 +53,7 @@ def engine(tmp_path_factory):
     needs(program or shutil.which("llama-server"), f"needs llama-server; get it with {how}")
     file = write_gguf(fetch_model(Config().model, "main"), tmp_path_factory.mktemp("gguf") / "m.gguf", "q8_0")
     arguments = ["--embeddings", "--pooling", "mean", "--no-warmup"]
-    flags += ["--stall-timeout", 12]
+    flags += ["--stall-timeout", 4]
     return Engine(name, flags, file, arguments, uncached={"cache_prompt": False})
 
 
@@ -152,6 +152,10 @@ def test_a_conversation_stays_with_one_rank(pair):
 def test_the_same_servers_can_be_attached(pair, engine, launch):
     body = {**QUESTION, **engine.uncached, "max_tokens": 4, "return_token_ids": False}
     assert attach_to(launch, pair).stream(CHAT, **body).whole() == pair.stream(CHAT, **body).whole()
+
+
+def test_a_long_prompt_is_not_taken_for_a_stall(pair):
+    assert pair.complete(prompt="word " * 400, max_tokens=1).ok and pair.total("restarts") == 0
 
 
 def test_a_client_that_leaves_frees_the_engine(pair):
