@@ -1,5 +1,6 @@
 # A mixture-of-experts model, written as FastDeploy's own files are: long names, comma strings.
 # Expert-parallel ranks depend on each other, so they form one group that restarts as a unit.
+# This example has not been run.
 #   fastdeploy-dp serve --config configs/expert_parallel.yaml --engine-bin ~/fastdeploy/bin/python
 engine: fastdeploy
 model: baidu/ERNIE-4.5-21B-A3B-Paddle
@@ -10,7 +11,7 @@ engine_worker_queue_port: "6118,6119,6110,6111"
 max_model_len: 32768
 max_num_seqs: 128
 
-# Keys that only the engine knows are passed on to it.
+# These reach the engine, as do all keys that only it knows.
 gpu_memory_utilization: 0.9
 quantization: wint8
 graph_optimization_config:

@@ -1,5 +1,5 @@
 # One rank on each of a node's eight GPUs, open to the network. Needs paddlepaddle-gpu
-# in place of paddlepaddle. Keep the key out of this file:
+# in place of paddlepaddle, and has not been run. Keep the key out of this file:
 #   FD_DP_API_KEY=... fastdeploy-dp serve --config configs/gpu_node.yaml
 model: Qwen/Qwen3-4B
 device: gpu

@@ -1,5 +1,5 @@
 # Sixteen ranks on two nodes of eight GPUs. Every node reads this file, with its own --node-rank
-# and the same FD_DP_CLUSTER_SECRET. Node 0 serves the API.
+# and the same FD_DP_CLUSTER_SECRET. Node 0 serves the API. It has not been run on GPUs.
 #   fastdeploy-dp serve --config configs/multi_node.yaml --node-rank 0
 model: Qwen/Qwen3-4B
 device: gpu

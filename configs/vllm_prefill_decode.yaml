@@ -1,4 +1,5 @@
 # vLLM with one prefill rank on two GPUs and two decode ranks on one each. It needs the package nixl.
+# This example has not been run.
 #   fastdeploy-dp serve --config configs/vllm_prefill_decode.yaml --engine-bin ~/vllm/bin/vllm
 engine: vllm
 model: Qwen/Qwen3-8B
