@@ -19,3 +19,8 @@ class StartupError(UserError, RuntimeError):
 
 class OperationError(UserError, RuntimeError):
     """An operator's command was refused or failed."""
+
+
+def error_from(exit_code: int | None, message: str, otherwise: type[UserError]) -> UserError:
+    """What another process reported. Its exit code says whether the settings are to blame."""
+    return (ConfigError if exit_code == ConfigError.exit_code else otherwise)(message)

@@ -13,6 +13,7 @@ from fastdeploy_dp.cli.parser import Parser, given_settings, is_on, variable
 from fastdeploy_dp.client.batch.retries import Retries
 from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT
 from fastdeploy_dp.config import values
+from fastdeploy_dp.config.container_variables import read_variable
 from fastdeploy_dp.config.settings import Config, flag
 from fastdeploy_dp.config.sources import Presets
 from fastdeploy_dp.errors import ConfigError
@@ -82,23 +83,13 @@ def _running_servers(args: argparse.Namespace) -> tuple[str, tuple[str, ...]]:
         origin, given = "--url", ",".join(args.url)
     elif url := variable("url"):
         origin, given = "FD_DP_URL", url
-    elif is_on(args, "from_env") and _skips_launch():
+    elif is_on(args, "from_env") and read_variable(os.environ, "SKIP_SERVER_LAUNCH", values.switch):
         origin, given = "BASE_URL", os.environ.get("BASE_URL", "")
         if not given.strip():
             raise ConfigError("SKIP_SERVER_LAUNCH is on; set BASE_URL to the running server's URL")
     else:
         return "", ()
-    try:
-        return origin, values.list_of(values.server_url)(given)
-    except ValueError as error:
-        raise ConfigError(f"{origin}: {error}") from None
-
-
-def _skips_launch() -> bool:
-    try:
-        return values.switch(os.environ.get("SKIP_SERVER_LAUNCH", "").strip() or False)
-    except ValueError as error:
-        raise ConfigError(f"SKIP_SERVER_LAUNCH: {error}") from None
+    return origin, values.checked(origin, values.list_of(values.server_url), given)
 
 
 def _as_type(parse: Callable[[str], T]) -> Callable[[str], T]:

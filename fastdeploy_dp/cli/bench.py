@@ -118,10 +118,7 @@ def _add_flags(parser: Parser) -> None:
 
 
 def _read(args: argparse.Namespace, name: str, parse: Callable[[object], T]) -> T | None:
-    try:
-        return None if getattr(args, name) is None else parse(getattr(args, name))
-    except ValueError as error:
-        raise ConfigError(f"{flag(name)}: {error}") from None
+    return None if (given := getattr(args, name)) is None else values.checked(flag(name), parse, given)
 
 
 def _rate(value: object) -> float:

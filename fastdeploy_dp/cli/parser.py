@@ -91,18 +91,13 @@ def variable(name: str) -> str | None:
 
 def is_on(args: argparse.Namespace, name: str) -> bool:
     """A switch that is no setting, from its flag or else its variable. Raises ConfigError."""
-    try:
-        return values.switch(getattr(args, name, variable(name) or False))
-    except ValueError as error:
-        raise ConfigError(f"{flag(name) if name in args else PREFIX + name.upper()}: {error}") from None
+    origin = flag(name) if name in args else PREFIX + name.upper()
+    return values.checked(origin, values.switch, getattr(args, name, variable(name) or False))
 
 
 def number(name: str, value: str, low: int, high: int | None = None) -> int:
     """Raises ConfigError."""
-    try:
-        return values.integer(low, high)(value)
-    except ValueError as error:
-        raise ConfigError(f"{name}: {error}") from None
+    return values.checked(name, values.integer(low, high), value)
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:

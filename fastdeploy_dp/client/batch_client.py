@@ -1,7 +1,7 @@
 """`BatchClient`: many requests in, their texts out in the same order."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
@@ -66,18 +66,18 @@ class BatchClient:
         if not base_url:
             raise ConfigError("base_url: expected at least one URL")
         self._delivery = Delivery(
-            _checked("base_url", values.list_of(values.server_url), base_url),
-            _checked("api_key", values.token, api_key) if api_key else None,
-            _checked("timeout", values.seconds, timeout),
+            values.checked("base_url", values.list_of(values.server_url), base_url),
+            values.checked("api_key", values.token, api_key) if api_key else None,
+            values.checked("timeout", values.seconds, timeout),
             Retries(
-                _checked("retries", values.integer(0), retries),
-                _checked("backoff", values.seconds_or_off, backoff),
-                _checked("max_backoff", values.seconds_or_off, max_backoff),
+                values.checked("retries", values.integer(0), retries),
+                values.checked("backoff", values.seconds_or_off, backoff),
+                values.checked("max_backoff", values.seconds_or_off, max_backoff),
             ),
         )
-        self._concurrency = _checked("concurrency", values.integer(1), concurrency)
+        self._concurrency = values.checked("concurrency", values.integer(1), concurrency)
         self._defaults = tidy({"model": model, "max_tokens": max_tokens, "temperature": temperature})
-        self._defaults |= _checked("extra_body", values.mapping, extra_body or {})
+        self._defaults |= values.checked("extra_body", values.mapping, extra_body or {})
 
     @overload
     def infer(self, requests: Iterable[object], *, return_exceptions: Literal[False] = ...) -> list[str]: ...
@@ -112,13 +112,6 @@ class BatchClient:
         except ValueError as error:
             return failed("bad_request", str(error))
         return await sender.send(request, self._defaults)
-
-
-def _checked(name: str, parse: Callable[[object], T], value: object) -> T:
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise ConfigError(f"{name}: {error}") from None
 
 
 def _listed(requests: Iterable[object]) -> list[object]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from fastdeploy_dp.client.address import resolve
-from fastdeploy_dp.errors import ConfigError, OperationError
+from fastdeploy_dp.errors import OperationError, error_from
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.run_folder import own_folders
 from fastdeploy_dp.ipc.url import base_url
@@ -68,8 +68,8 @@ class Launcher:
         finally:
             writer.close()
         if isinstance(reply, control.Failed):
-            kind = ConfigError if reply.exit_code == ConfigError.exit_code else OperationError
-            raise kind(printable_lines(reply.message))  # it may quote an engine
+            # It may quote an engine.
+            raise error_from(reply.exit_code, printable_lines(reply.message), OperationError)
         return reply
 
     async def _read(self, reader: asyncio.StreamReader) -> control.Reply:

@@ -10,7 +10,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from fastdeploy_dp.errors import ConfigError
+
 T = TypeVar("T")
+
+
+def checked(name: str, parse: Callable[[object], T], value: object) -> T:
+    """Applies one of the parsers below. Raises ConfigError naming where the value came from."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
 
 
 def text(value: object) -> str:

@@ -3,7 +3,7 @@
 import time
 
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.errors import StartupError, error_from
 from fastdeploy_dp.launcher.fleet import Fleet
 
 
@@ -18,8 +18,7 @@ def has_quorum(cfg: Config, fleet: Fleet, *, joined: bool) -> bool:
     failed = [group for group in fleet.groups if group.start_failure]
     hopeful = total - sum(len(group.ranks) for group in failed)
     if hopeful < needed and (failure := failed[0].start_failure):
-        kind = ConfigError if failure.exit_code == ConfigError.exit_code else StartupError
-        raise kind(failure.summary + failure.log_tail)
+        raise error_from(failure.exit_code, failure.summary + failure.log_tail, StartupError)
 
     vacancies = fleet.roster.vacancies.values() if cfg.nnodes > 1 else ()
     overdue = [v.member for v in vacancies if time.monotonic() - v.heard > cfg.startup_timeout]

@@ -18,7 +18,7 @@ import msgspec
 
 from fastdeploy_dp.client.control import Launcher, LauncherGone, urls_of
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.errors import StartupError, UserError, error_from
 from fastdeploy_dp.ipc.control import CONTROL_SOCKET, Description
 from fastdeploy_dp.ipc.run_folder import own_folders
 from fastdeploy_dp.procs.interpreter import python_command
@@ -109,11 +109,10 @@ class LauncherProcess:
         self._ended.wait(timeout)
         return self.exit_code
 
-    def failure(self) -> ConfigError | StartupError:
+    def failure(self) -> UserError:
         """Why it ended, in its own words."""
         if self._last_words:
-            kind = ConfigError if self.exit_code == ConfigError.exit_code else StartupError
-            return kind("\n".join(self._last_words).removeprefix(_ERROR))
+            return error_from(self.exit_code, "\n".join(self._last_words).removeprefix(_ERROR), StartupError)
         code = self.exit_code or 0
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         return StartupError(f"the launcher {how}. End of its output:" + "\n  ".join(["", *self._tail]))
