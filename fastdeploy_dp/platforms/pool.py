@@ -176,7 +176,9 @@ class ServerPool:
         settings, on_ray = self._settings, None
         if settings.ray_address:
             if not find_spec("ray"):
-                raise StartupError("ray_address needs Ray; run `pip install 'fastdeploy-dp[ray]'`")
+                raise StartupError(
+                    "ray_address needs Ray; in the project's folder, run `pip install '.[ray]'`"
+                )
             from fastdeploy_dp.platforms.pool_on_ray import start_on_ray
 
             cfg, on_ray = start_on_ray(settings, settings.ray_address, resources)

@@ -1,6 +1,5 @@
 """Lays a pool out on Ray: a head without ranks beside the driver, so that any node may be lost."""
 
-import ipaddress
 import logging
 import secrets
 import socket
@@ -65,7 +64,7 @@ def _api_host(settings: PoolSettings, here: str, nodes: list[NodeRoom]) -> str:
         return settings.cfg.host
     if settings.cfg.api_key:
         return here
-    if any(node.ip != here and not ipaddress.ip_address(node.ip).is_loopback for node in nodes):
+    if any(node.ip != here and not node.is_loopback for node in nodes):
         log.warning("the pool's URLs work on this machine only; give api_key to open them to Ray's nodes")
     return settings.cfg.host
 

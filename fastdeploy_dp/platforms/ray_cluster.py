@@ -1,6 +1,5 @@
 """The connection to a Ray cluster, and what its nodes have."""
 
-import ipaddress
 import logging
 import socket
 import threading
@@ -84,7 +83,7 @@ def live_nodes() -> list[NodeRoom]:
 
 def own_address(nodes: list[NodeRoom]) -> str:
     """This machine's address as the nodes see it. Raises StartupError."""
-    for node in sorted(nodes, key=lambda node: ipaddress.ip_address(node.ip).is_loopback):
+    for node in sorted(nodes, key=lambda node: node.is_loopback):
         family = socket.AF_INET6 if ":" in node.ip else socket.AF_INET
         with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as route:
             route.connect((node.ip, 9))  # sends nothing

@@ -1,5 +1,6 @@
 """How many replicas a cluster has room for, and what it lacks. A replica must fit on one node."""
 
+import ipaddress
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,8 +11,15 @@ _STEPS = 10_000  # per unit of a resource, as Ray counts them
 @dataclass(frozen=True)
 class NodeRoom:
     node_id: str
-    ip: str
+    ip: str  # or the name that the node was started with
     free: Mapping[str, float]
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.ip).is_loopback
+        except ValueError:
+            return self.ip == "localhost"
 
 
 @dataclass(frozen=True)

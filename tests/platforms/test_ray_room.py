@@ -26,3 +26,8 @@ def test_a_shortage_names_what_each_node_lacks():
         "  node node1 at 127.0.0.1 has 0 CPU and 4 GPU free: room for 0, and lacks 1 CPU for one more",
         "  node node2 at 127.0.0.1 has 8 CPU and 4 GPU free: room for 1, and STRICT_SPREAD allows no more",
     ]
+
+
+def test_a_node_may_have_a_name_for_its_address():
+    addresses = ["127.0.0.1", "::1", "localhost", "10.0.0.7", "worker-0.ray.svc"]
+    assert [ip for ip in addresses if NodeRoom("node", ip, {}).is_loopback] == addresses[:3]
