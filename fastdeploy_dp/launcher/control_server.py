@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import traceback
 from contextlib import suppress
 
 import msgspec
@@ -67,20 +68,29 @@ class ControlServer:
             self._node.log.write(text)
             say(text)
 
+        try:
+            outcome = await self._run_in_turn(command, log_and_say)
+        except UserError:
+            raise
+        except Exception as error:  # unanswered, a head would wait for this command for ever
+            for line in traceback.format_exc().splitlines():
+                self._node.log.write(line)
+            raise OperationError(f"the command failed: {error!r}; see the launcher's log") from None
+        self._node.log.write(outcome)
+        return outcome
+
+    async def _run_in_turn(self, command: control.Command, say: Say) -> str:
         if self.operations is None:
             raise OperationError(f"the deployment is {self._fleet.stage}; try again once it serves")
         if isinstance(command, control.Harm):
-            outcome = await self.operations.run(command, log_and_say)
-        elif self._running:
+            return await self.operations.run(command, say)
+        if self._running:
             raise OperationError("another restart or scale is under way; try again when it has ended")
-        else:
-            self._running = asyncio.current_task()
-            try:
-                outcome = await self.operations.run(command, log_and_say)
-            finally:
-                self._running = None
-        self._node.log.write(outcome)
-        return outcome
+        self._running = asyncio.current_task()
+        try:
+            return await self.operations.run(command, say)
+        finally:
+            self._running = None
 
     def _describe(self) -> control.Description:
         return control.Description(
