@@ -135,3 +135,12 @@ def test_an_input_that_cannot_be_a_job_is_refused_before_anything_is_written(job
         job.input = tmp_path / name
         ran = job.run(*flags)
         assert ran.code == 2 and cause in ran.err and not job.output.exists()
+
+
+def test_a_linked_folder_is_read_once(tmp_path):
+    for name in ("pages", "scans"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.png").touch()
+    (tmp_path / "pages/more").symlink_to(tmp_path / "scans")
+    (tmp_path / "scans/back").symlink_to(tmp_path / "pages")
+    assert [entry.custom_id for entry in inputs.Images(tmp_path / "pages", "Read")] == ["1.png", "more/1.png"]

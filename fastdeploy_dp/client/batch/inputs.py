@@ -91,8 +91,14 @@ class Images:
         self._prompt = prompt
         self._names: list[str] = []
         self.other_files: list[str] = []
-        for folder, folders, files in os.walk(path, onerror=_cannot_read):
-            folders[:] = [name for name in folders if not name.startswith(".")]
+        seen: set[str] = set()
+        for folder, folders, files in os.walk(path, onerror=_cannot_read, followlinks=True):
+            if (real := os.path.realpath(folder)) in seen:  # links may lead in a circle
+                folders.clear()
+                continue
+            seen.add(real)
+            # In order, so that a folder with two names has the same one in every run.
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
             for name in files:
                 if not name.startswith("."):
                     kept = self._names if name.lower().endswith(IMAGE_SUFFIXES) else self.other_files
