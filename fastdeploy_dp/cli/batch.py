@@ -20,7 +20,7 @@ from fastdeploy_dp.client.batch.output import Output
 from fastdeploy_dp.client.batch.retries import Retries
 from fastdeploy_dp.client.batch.sender import Delivery, Sender
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.errors import ConfigError, OperationError
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
 
 SOME_FAILED = 3  # unlike a job that stopped early, running it again would change nothing
@@ -62,6 +62,8 @@ def _servers(args: argparse.Namespace, cfg: Config) -> Iterator[tuple[Sequence[s
         return
     launcher = LauncherProcess(cfg, _show_launcher_line).start()
     try:
+        if not launcher.urls:
+            raise ConfigError("a launcher that joins a head has no API; give --url the head's API instead")
         yield launcher.urls, launcher
     finally:
         launcher.stop(drain=False)

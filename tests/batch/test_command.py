@@ -1,7 +1,9 @@
 """How the command finds its server, and what it says."""
 
 import threading
+from unittest.mock import Mock
 
+from fastdeploy_dp.cli import batch
 from fastdeploy_dp.cli.batch_view import progress_line
 from fastdeploy_dp.client.batch import contact
 from fastdeploy_dp.client.batch.job import Counts
@@ -75,3 +77,12 @@ def test_rate_and_time_left_come_from_this_run_alone():
     )
     assert "3.0 requests/min" in progress_line(counts, 5, 100)
     assert progress_line(counts, 0, 0) == "3,000 of 10,000 done, 10 failed"
+
+
+def test_a_launcher_that_joined_a_head_is_refused_and_stopped(job, cli, monkeypatch):
+    joined = Mock(urls=[], exit_code=None)
+    monkeypatch.setattr(batch, "LauncherProcess", lambda *_: Mock(start=lambda: joined))
+    ran = cli("batch", job.write({"prompt": "a"}).input, "-o", job.output)
+    assert ran.code == 2
+    assert "give --url" in ran.err
+    joined.stop.assert_called_once()
