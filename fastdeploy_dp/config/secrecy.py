@@ -7,6 +7,10 @@ from collections.abc import Mapping, Sequence
 MASK = "***"
 _SECRET_NAME = re.compile(r"passw|secret|credential|authorization|(token|key)s?$", re.IGNORECASE)
 _JSON_KEY = re.compile(r'"([\w.-]+)"\s*:\s*"')
+# In a header or a shell's command line.
+_EMBEDDED = re.compile(
+    r"(bearer\s+|(?:key|token|password|secret)=|-(?:key|token|password|secret)\s+)\S+", re.IGNORECASE
+)
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
@@ -22,7 +26,7 @@ def masked(value: object) -> object:
 
 
 def masked_value(name: str, value: str) -> str:
-    return MASK if _is_secret(name, value) else _URL_LOGIN.sub(MASK, value)
+    return MASK if _is_secret(name, value) else _EMBEDDED.sub(rf"\1{MASK}", _URL_LOGIN.sub(MASK, value))
 
 
 def masked_command(command: Sequence[str]) -> list[str]:
@@ -34,7 +38,7 @@ def masked_command(command: Sequence[str]) -> list[str]:
         elif before.startswith("-") and "=" not in before and not word.startswith("--"):
             shown.append(masked_value(before, word))
         else:
-            shown.append(f"{name}={masked_value(name, value)}" if equals else masked_value("", word))
+            shown.append(masked_value("", f"{name}={masked_value(name, value)}" if equals else word))
     return shown
 
 

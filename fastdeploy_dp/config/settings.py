@@ -9,6 +9,7 @@ from fastdeploy_dp.config.values import integer, list_of, one_of, port, seconds,
 from fastdeploy_dp.errors import ConfigError
 
 MAX_RANKS = 1024
+MAX_BODY_BYTES = 200 << 20  # a body must fit in one message to a rank
 ALIASES = {"data_parallel_size": "dp", "tensor_parallel_size": "tp"}
 # What a rolling restart may change: nothing that the layout or the listeners depend on.
 ROLLING_SETTINGS = (
@@ -173,7 +174,7 @@ class Config:
         "cache-aware, least-load or round-robin",
     )
     max_concurrency: int = _setting(4096, integer(1), "open sequences in the deployment before 429")
-    max_body_bytes: int = _setting(32 << 20, integer(1), "size of a request body before 413")
+    max_body_bytes: int = _setting(32 << 20, integer(1, MAX_BODY_BYTES), "size of a request body before 413")
     # `module:function`, called with each API server's app and gateway. It is how a platform adds routes.
     api_extension: str | None = field(default=None, metadata={"parse": text})
 

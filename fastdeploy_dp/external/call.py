@@ -10,8 +10,18 @@ from fastdeploy_dp.external.continuation import Continuation
 from fastdeploy_dp.external.dialect import Json
 from fastdeploy_dp.external.plain_text import can_continue
 from fastdeploy_dp.external.server import UNREACHABLE, Refused, Server, describe
-from fastdeploy_dp.external.streams import Interrupted, Stream, TrackedStream, ending
-from fastdeploy_dp.ipc.relay import CHAT, COMPLETIONS, UNLOAD_ADAPTER, Failure, Item, Prefilled, Relay, Whole
+from fastdeploy_dp.external.streams import INTERRUPTIONS, Interrupted, Stream, TrackedStream, ending
+from fastdeploy_dp.ipc.relay import (
+    CHAT,
+    COMPLETIONS,
+    TOKEN_ROUTES,
+    UNLOAD_ADAPTER,
+    Failure,
+    Item,
+    Prefilled,
+    Relay,
+    Whole,
+)
 from fastdeploy_dp.ipc.wire import MAX_MESSAGE_BYTES
 
 MAX_ANSWER_BYTES = MAX_MESSAGE_BYTES - (1 << 20)
@@ -42,10 +52,18 @@ class Call:
         is_json = order.body and order.headers.get("content-type") == "application/json"
         self._body = msgspec.json.decode(order.body, type=Json) if is_json else {}
         self._added: Json = {}
+        self.awaits_prefill = order.registrations is not None and not order.is_prefill_leg
+        self._uses_model = order.method == "POST" and order.path not in (*TOKEN_ROUTES, UNLOAD_ADAPTER)
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether only this engine's model stands between it and its answer."""
+        return self._uses_model and not (self.awaits_prefill and not (self._stream and self._stream.events))
 
     @property
     def is_flex(self) -> bool:
-        return self._body.get("service_tier") == "flex"
+        """Not a leg of a pair: holding that back would stall the other leg."""
+        return self._body.get("service_tier") == "flex" and not self._order.registrations
 
     @property
     def is_queued(self) -> bool:
@@ -70,9 +88,9 @@ class Call:
     async def _choose_model(self, adapters: AdapterSet) -> None:
         """The API server has checked the name, but it may be one that the engine does not know."""
         name = self._body.get("model")
-        if name in adapters.wanted.calls or self._order.path == UNLOAD_ADAPTER:
+        if self._order.names_adapter or self._order.path == UNLOAD_ADAPTER:
             await adapters.catch_up()
-            if name and not adapters.has(name):
+            if name in adapters.wanted.calls and not adapters.has(name):
                 raise Interrupted(f"it could not load the adapter {name!r}")
         elif name and name not in self._server.models:
             self._added["model"] = self._server.models[0]
@@ -88,6 +106,8 @@ class Call:
         if order.is_prefill_leg and not order.registrations:
             path, body = order.path, dialect.prefill_body(self._body | self._added)
         elif order.trail:
+            if not dialect.id_fields or (order.trail.prompt is None and not dialect.renders_prompts):
+                raise Interrupted("it cannot continue the stream of another kind of engine")
             self._stream = Continuation(order.key, dialect, self._pass_on, self._body, order.trail)
             if (request := await self._stream.request(server)) is None:
                 return self._end_leg({})
@@ -121,7 +141,7 @@ class Call:
 
     def _take_whole(self, whole: Whole) -> None:
         key, body = whole.key, whole.body
-        self._server.signs_of_life += 1
+        self._server.signs_of_life += self._uses_model  # a frozen engine's HTTP server still tokenizes
         if self._order.is_prefill_leg:
             return self._end_leg(msgspec.json.decode(body))
         if len(body) > MAX_ANSWER_BYTES:
@@ -130,7 +150,7 @@ class Call:
         with suppress(*_MALFORMED):
             summary = msgspec.json.decode(body, type=_Summary)
         reason = summary.choices[0].finish_reason if summary.choices else None
-        if reason == "abort":
+        if reason in INTERRUPTIONS:
             raise Interrupted("the engine aborted the request")
         self._emit(whole)
         return self._emit(ending(key, reason, summary.usage))

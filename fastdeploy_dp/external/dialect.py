@@ -84,6 +84,7 @@ class Dialect:
 
     id_fields: ClassVar[Json] = {}  # have a stream give its token ids; none if it cannot be continued
     can_tokenize = False
+    renders_prompts = False  # has `prompt_ids`
     default_completion_tokens: int | None = None
 
     def take_marks(self, chunk: Json, choice: Json) -> Marks:

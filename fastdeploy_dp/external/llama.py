@@ -73,7 +73,7 @@ class Llama(Dialect):
     # Its OpenAI routes give ids only with probabilities; those after sampling cost next to nothing.
     # A token that ends within a character gets no event, so only the timings show that ids are missing.
     id_fields: ClassVar = {"n_probs": 1, "post_sampling_probs": True, "timings_per_token": True}
-    can_tokenize = True
+    can_tokenize = renders_prompts = True
 
     def take_marks(self, chunk: Json, choice: Json) -> Marks:
         scored = (choice.pop("logprobs", None) or {}).get("content") or ()

@@ -10,6 +10,7 @@ from fastdeploy_dp.ipc.relay import End, Item, Opening, Part, Trail
 
 MAX_EVENT_BYTES = 64 << 20
 DONE = b"data: [DONE]\n\n"
+INTERRUPTIONS = ("abort", "recover_stop")  # finish reasons of vLLM and FastDeploy that are no finish
 _ENVELOPE = ("id", "object", "created", "model", "system_fingerprint")
 _NOT_TEXT = ("reasoning_content", "reasoning", "tool_calls", "refusal", "audio", "multimodal_content")
 _decode = msgspec.json.Decoder(Json).decode
@@ -85,7 +86,7 @@ class Stream:
         if choice is None or choice.get("finish_reason"):
             self._reason = choice["finish_reason"] if choice else self._reason
             self._usage = self._dialect.usage(chunk) or self._usage
-            if self._reason == "abort":
+            if self._reason in INTERRUPTIONS:
                 raise Interrupted("the engine aborted the request")
         self._take(event, chunk, choice)
 

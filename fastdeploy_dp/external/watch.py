@@ -37,12 +37,15 @@ class Watch:
         server, interval = self._server, min(1.0, self._stall_timeout / 8)
         seen, last_beat = server.signs_of_life, time.monotonic()
         probing: asyncio.Task[None] | None = None
+        in_doubt = False
         try:
             while True:
                 await asyncio.sleep(interval)
+                # Clients that give up on a frozen engine must not clear it, if a probe can settle the doubt.
+                in_doubt = is_owed() or (in_doubt and self._probe is not None)
                 if self._has_computed() or server.signs_of_life != seen:
                     working = True
-                elif not is_owed():
+                elif not in_doubt:
                     working = await self.check_health()
                 else:  # an answer that is not streamed, a long prompt, or a frozen engine
                     silent = time.monotonic() - last_beat
@@ -51,7 +54,7 @@ class Watch:
                         await self.check_health()
                         probing = asyncio.create_task(self._send_probe())
                 if working:
-                    seen, last_beat = server.signs_of_life, time.monotonic()
+                    seen, last_beat, in_doubt = server.signs_of_life, time.monotonic(), False
                     beat()
         finally:
             if probing:

@@ -12,7 +12,7 @@ from fastdeploy_dp.gateway.relay_placement import RelayPlacer
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.ledger import Column
 from fastdeploy_dp.ipc.messages import Adapters, FromRank
-from fastdeploy_dp.ipc.relay import End, Failure, Item, Opening, Part, Prefilled, Relayed, Whole
+from fastdeploy_dp.ipc.relay import Due, End, Failure, Item, Opening, Part, Prefilled, Relayed, Whole
 
 RETRIES = 2  # of a request that failed on a healthy engine
 
@@ -33,7 +33,7 @@ class RelayDispatcher(Dispatcher):
 
     def _start(self, job: BaseJob, place: Place) -> None:
         assert isinstance(job, RelayJob)
-        job.registrations = None
+        job.registrations, job.is_answering = None, False
         if beside := place.beside:
             job.registrations = beside.link.announcement.registration, place.link.announcement.registration
             job.order.headers.pop("x-request-id", None)  # an engine may still know an earlier attempt by it
@@ -45,6 +45,8 @@ class RelayDispatcher(Dispatcher):
                 rank=job.rank,  # so that it does not count as another request
                 owner=job.owner,
                 order=job.order,
+                has_sent=job.has_sent,
+                trail=job.trail,
                 registrations=job.registrations,
                 main=job,
             )
@@ -114,6 +116,8 @@ class RelayDispatcher(Dispatcher):
             if not job.main:
                 job.added_fields = item.added_fields
                 self.submit(job)
+            elif job.main.rank is not None and job.main.key is not None:
+                self.links[job.main.rank].send(Due(job.main.key))
         elif isinstance(item, Failure):
             self._detach(link, job, abort=False)
             job.shunned_rank = job.rank
@@ -121,7 +125,7 @@ class RelayDispatcher(Dispatcher):
 
     def _on_failure(self, job: RelayJob, failure: Failure, *, by_prefill_leg: bool) -> None:
         if by_prefill_leg:
-            if job.has_sent or job.rank is None or job.key is None:
+            if job.is_answering or job.rank is None or job.key is None:
                 return  # the decode rank has all that it needs
             self._detach(self.links[job.rank], job, abort=True)
         job.failures += 1

@@ -34,6 +34,7 @@ class RelayJob(BaseJob):
     generates: bool = False
     is_one_sequence: bool = True
     has_sent: bool = False  # something to the client
+    is_answering: bool = False  # in the attempt under way
     tokens: int = 0
     trail: Trail | None = None
     failures: int = 0  # on ranks that lived on
@@ -73,7 +74,7 @@ class RelayJob(BaseJob):
         )
 
     def note(self, part: Part) -> None:
-        self.has_sent = True
+        self.has_sent = self.is_answering = True
         self.tokens += part.tokens
         if part.text is None:
             self.trail = None

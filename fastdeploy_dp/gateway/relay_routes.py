@@ -6,7 +6,8 @@ import time
 from typing import Any
 
 from fastapi import FastAPI, Request
-from starlette.types import Receive, Scope, Send
+from msgspec.structs import replace
+from starlette.types import Message, Receive, Scope, Send
 
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import parse_object, read_body
@@ -15,7 +16,7 @@ from fastdeploy_dp.gateway.relay_exchange import RelayExchange
 from fastdeploy_dp.gateway.relay_job import RelayJob, RelayOwner, text_blocks
 from fastdeploy_dp.ipc.control import SetAdapter
 from fastdeploy_dp.ipc.messages import AdapterCall
-from fastdeploy_dp.ipc.relay import CHAT, COMPLETIONS, LOAD_ADAPTER, UNLOAD_ADAPTER, Relay
+from fastdeploy_dp.ipc.relay import CHAT, COMPLETIONS, LOAD_ADAPTER, TOKEN_ROUTES, UNLOAD_ADAPTER, Relay
 
 _GENERATING = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/completion", "/infill")
 _UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")  # forms, not JSON
@@ -24,7 +25,7 @@ ROUTES = (
     *_UPLOADS,
     *("/v1/embeddings", "/v2/embed", "/pooling", "/classify"),
     *("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score"),
-    *("/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens"),
+    *TOKEN_ROUTES,
     *(LOAD_ADAPTER, UNLOAD_ADAPTER),
 )
 _READ_ONLY_ROUTES = ("/lora-adapters",)
@@ -49,7 +50,7 @@ class _Forward:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway, http = self._gateway, Request(scope, receive)
-        body = (await read_body(http, gateway.cfg.max_body_bytes)).removeprefix(codecs.BOM_UTF8)
+        body = await read_body(http, gateway.cfg.max_body_bytes)
         arrived = time.monotonic()
         with gateway.admission() as held:
             inline = len(body) <= INLINE_BODY_BYTES
@@ -57,7 +58,9 @@ class _Forward:
                 self._read(http, body) if inline else await asyncio.to_thread(self._read, http, body)
             )
             self._check_model(fields)
-            change = self._adapter_change(fields, body)
+            if fields.get("model") in gateway.membership.adapters.calls:
+                order = replace(order, names_adapter=True)
+            change = self._adapter_change(fields, order.body)
             version = await gateway.hold_model(arrived, held)
 
             def make_job(owner: RelayOwner) -> RelayJob:
@@ -74,7 +77,8 @@ class _Forward:
             exchange = RelayExchange(gateway.dispatcher, make_job, scope, send)
             gateway.track(exchange, held)
             streamed = self._path in _GENERATING and fields.get("stream") is True
-            if response := await exchange.run(scope, receive, streamed=streamed):
+            # A change that one engine has made must reach the others, even if the client leaves.
+            if response := await exchange.run(scope, _never if change else receive, streamed=streamed):
                 if change and response.status_code == 200:
                     await gateway.set_adapter(change)
                 await response(scope, receive, send)
@@ -90,6 +94,7 @@ class _Forward:
         if self._path in _UPLOADS or self._method == "GET":
             return {}, Relay(0, self._method, self._path, headers, body)
         fields = parse_object(body)
+        body = body.removeprefix(codecs.BOM_UTF8)
         blocks = text_blocks(fields) if self._path in _GENERATING else []
         return fields, Relay(
             0, "POST", self._path, headers | {"content-type": "application/json"}, body, blocks
@@ -119,7 +124,11 @@ class _Forward:
         if len(body) > MAX_ADAPTER_CALL_BYTES or len(loaded) >= MAX_ADAPTERS:
             limits = f"{MAX_ADAPTERS} adapters, each loaded by at most {MAX_ADAPTER_CALL_BYTES} bytes"
             raise ApiError(400, f"a deployment holds at most {limits}; unload some, or send less")
-        return SetAdapter(name, AdapterCall(self._path, body.decode()))
+        return SetAdapter(name, AdapterCall(self._path, body.decode(), time.time_ns()))
+
+
+def _never() -> "asyncio.Future[Message]":
+    return asyncio.get_running_loop().create_future()
 
 
 def _has_many_prompts(fields: dict[str, Any]) -> bool:

@@ -56,7 +56,7 @@ class Reply(ABC):
 
     def _on_backlog(self) -> None:
         self._attention.set()
-        if len(self._stream.backlog) > MAX_BACKLOG_BYTES and not self._error:
+        if self._stream.is_open and len(self._stream.backlog) > MAX_BACKLOG_BYTES and not self._error:
             self._error = ApiError(408, "the client read this stream too slowly")
             # Not from here: the dispatcher is in the middle of delivering to one of the jobs.
             asyncio.get_running_loop().call_soon(self._end_jobs, Column.ENDED_ABORT)

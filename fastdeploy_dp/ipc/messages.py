@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from fastdeploy_dp.ipc.relay import Relay, Relayed
+from fastdeploy_dp.ipc.relay import Due, Relay, Relayed
 
 FinishReason = Literal["stop", "length"]
 
@@ -79,6 +79,7 @@ class AdapterCall(msgspec.Struct, frozen=True):
 
     path: str
     body: str
+    made_ns: int  # the same call again may load new weights
 
 
 class Adapters(msgspec.Struct, frozen=True, tag=True):
@@ -148,7 +149,7 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     reason: str
 
 
-ToRank = Generate | Abort | Trial | Relay | Adapters
+ToRank = Generate | Abort | Trial | Relay | Due | Adapters
 FromRank = Greeting | Step | Tried | Refusal | Relayed
 
 encode = msgspec.msgpack.Encoder().encode

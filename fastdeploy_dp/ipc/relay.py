@@ -9,6 +9,7 @@ import msgspec
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+TOKEN_ROUTES = ("/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens")
 
 
 class Trail(msgspec.Struct):
@@ -30,11 +31,18 @@ class Relay(msgspec.Struct, frozen=True, tag=True):
     headers: dict[str, str]
     body: bytes
     blocks: list[bytes] = []  # names for the prompt's prefixes
+    names_adapter: bool = False  # as its model
     trail: Trail | None = None
     # With prefill and decode ranks.
     is_prefill_leg: bool = False
     added_fields: bytes = b""  # from a prefill leg that has ended, as JSON
     registrations: tuple[str, str] | None = None  # of a prefill and a decode rank that get it together
+
+
+class Due(msgspec.Struct, frozen=True, tag=True):
+    """To a decode rank: the prefill leg beside this attempt has ended, so any further wait is its own."""
+
+    key: int
 
 
 class _Item(msgspec.Struct, array_like=True, tag=True, gc=False):

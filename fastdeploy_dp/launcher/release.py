@@ -11,7 +11,7 @@ from fastdeploy_dp.checkpoint.identity import files_identity, model_identity
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.errors import StartupError, error_from
 from fastdeploy_dp.external.engines import DIALECTS, needs_model, preview, ready_to_run
 from fastdeploy_dp.external.ports import with_free_ports
 from fastdeploy_dp.host.memory import with_cache_sizes
@@ -89,5 +89,5 @@ async def fetch(node: Node, cfg: Config) -> Path:
         raise StartupError(f"the process fetching {cfg.model} {child.ending}; start again to resume")
     code, text = json.loads(lines[0])
     if code:
-        raise (ConfigError if code == ConfigError.exit_code else StartupError)(text)
+        raise error_from(code, text, StartupError)
     return Path(text)

@@ -7,11 +7,12 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from fastdeploy_dp.cache.holdings import Holdings
+from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.adapters import AdapterSet
 from fastdeploy_dp.external.call import Call
 from fastdeploy_dp.external.server import Server
 from fastdeploy_dp.ipc.messages import Abort, Adapters, FromRank, Greeting, Load, Step
-from fastdeploy_dp.ipc.relay import End, Item, Relay, Relayed, Whole
+from fastdeploy_dp.ipc.relay import Due, End, Failure, Item, Relay, Relayed, Whole
 from fastdeploy_dp.service.router_socket import RouterSocket
 
 LOAD_INTERVAL = 0.1
@@ -43,7 +44,7 @@ class Front:
         self._adapters = AdapterSet(server)
         self._tasks: dict[bytes, dict[int, asyncio.Task[None]]] = {}  # by API server and key
         self._chores: set[asyncio.Task[None]] = set()
-        self._running: set[Call] = set()  # at the engine
+        self._running: dict[tuple[bytes, int], Call] = {}  # at the engine
         self._call_ended = asyncio.Event()
         self._outbox: defaultdict[bytes, list[Item]] = defaultdict(list)
         self._flush_due: asyncio.Handle | None = None
@@ -55,10 +56,10 @@ class Front:
         self._loop.call_soon(self._receive)
 
     def is_owed(self) -> bool:
-        return bool(self._running)
+        return any(call.is_owed for call in self._running.values())
 
     def load(self) -> Load:
-        running = sum(not call.is_queued for call in self._running)
+        running = sum(not call.is_queued for call in self._running.values())
         return Load(running, sum(map(len, self._tasks.values())) - running, 0, self._prefill_tokens)
 
     def _receive(self) -> None:
@@ -73,6 +74,8 @@ class Front:
                 self._remember(message.blocks)
             elif isinstance(message, Abort) and (task := tasks.pop(message.key, None)):
                 task.cancel()  # which closes the connection, and that is how an engine hears of it
+            elif isinstance(message, Due) and (call := self._running.get((peer, message.key))):
+                call.awaits_prefill = False
             elif isinstance(message, Adapters) and message.changed_ns > self._adapters.wanted.changed_ns:
                 self._adapters.wanted = message
                 self.start_chore(self._adapters.catch_up())
@@ -92,19 +95,24 @@ class Front:
 
     async def _serve(self, peer: bytes, order: Relay) -> None:
         emit = partial(self._emit, peer)
-        call = Call(order, self._server, emit, relay_only=self._relay_only)
         try:
+            call = Call(order, self._server, emit, relay_only=self._relay_only)
             while call.is_flex and self._must_yield():
                 await self._call_ended.wait()
-            self._running.add(call)
+            self._running[peer, order.key] = call
             if failure := await call.run(self._adapters):
                 if not failure.is_clients:
                     # If the engine is down this ends the rank, and the request moves with all the others.
                     await self._check_health()
                     log.warning("%s %s: %s", order.method, order.path, failure.reason)
                 emit(failure)
+        except StartupError:
+            raise
+        except Exception:  # one request must not take the others down
+            log.exception("%s %s failed", order.method, order.path)
+            emit(Failure(order.key, "the rank failed on this request; its log has the cause", True, None))
         finally:
-            self._running.discard(call)
+            self._running.pop((peer, order.key), None)
             self._tasks.get(peer, {}).pop(order.key, None)
             self._call_ended.set()
             self._call_ended = asyncio.Event()
@@ -112,7 +120,7 @@ class Front:
 
     def _must_yield(self) -> bool:
         """Beside interactive requests, flex ones go to the engine one at a time."""
-        return len({call.is_flex for call in self._running}) == 2
+        return len({call.is_flex for call in self._running.values()}) == 2
 
     def _remember(self, blocks: list[bytes]) -> None:
         for name in reversed(blocks):  # so that a prompt's end is forgotten before its beginning

@@ -76,6 +76,7 @@ def test_container_variables_become_vllms_flags(plan):
 
 def test_the_table_shows_commands_that_a_shell_would_read_back_and_no_secret(cli, plan):
     arguments = "--engine", "vllm", "--dp", 1, "--", "--chat-template", "a 'b' $c", "--hf-token", "hunter2"
+    arguments += "--header", "Authorization: Bearer hunter2", "-c", "run --api-key hunter2 A_KEY=hunter2"
     outcome = cli("serve", "--dry-run", *arguments)
     words = shlex.split(outcome.out.partition("rank 0: ")[2].splitlines()[0])
     assert words[words.index("vllm") :] == plan(*arguments).ranks[0]["command"]

@@ -81,6 +81,15 @@ def test_a_frozen_engine_with_green_health_is_replaced_and_a_busy_one_is_not(pai
     assert after[busy.rank]["engine_pid"] == before[busy.rank]["engine_pid"]
 
 
+@pytest.mark.parametrize("kind", ["vllm"])
+def test_a_freeze_is_found_although_clients_give_up_and_tokenizing_still_works(pair):
+    restarts, stream = pair.total("restarts"), held_stream(pair, 10, max_tokens=40)
+    pair.set_fault(f"freeze.{pair.ranks()[stream.rank]['engine_pid']}")
+    stream.read(lambda stream: stream.comments).response.close()
+    pair.clear_fault("hold")
+    wait_for(lambda: pair.post("/tokenize", {"prompt": "a"}).ok and pair.total("restarts") > restarts, 30)
+
+
 @pytest.mark.parametrize("kind", ["vllm", "command"])
 def test_an_adapter_is_loaded_on_every_rank_and_again_after_a_restart(pair, tmp_path):
     def load(path):

@@ -110,7 +110,7 @@ def test_a_group_that_hangs_restarts_as_a_unit_while_the_other_serves(launch, fa
 
 
 def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fastdeploy):
-    deployment = launch(*fastdeploy, "--prefill", 2, "--decode", 1, "--tp", 2, env=GPUS)
+    deployment = launch(*fastdeploy, "--prefill", 2, "--decode", 1, "--tp", 2, "--stall-timeout", 5, env=GPUS)
     unbroken = deployment.stream(max_tokens=30).whole()
     legs = seen(deployment, "body")
     assert len({leg["pid"] for leg in legs}) == 2 and legs[0]["body"] == legs[1]["body"]
@@ -118,16 +118,24 @@ def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fast
     assert (info["transfer_protocol"], info["decode_device_ids"]) == ("ipc", ["4", "5"])
     assert len(info["decode_rdma_ports"]) == info["decode_tp_size"] == 2
 
-    # The decode server would wait for ever for a prefill server that dies.
+    # The decode server waits for a frozen prefill server, and is not to blame for that.
     deployment.set_fault(f"freeze.{engine_pid(deployment, 0)}")
     with ThreadPoolExecutor() as pool:
         answers = [pool.submit(deployment.complete, max_tokens=30) for _ in range(4)]
-        wait_for(lambda: deployment.ranks()[0]["running"])
-        healed = lose_engine(deployment, 0)
         assert [answer.result().json()["choices"][0]["text"] for answer in answers] == [unbroken[1]] * 4
-    healed()
+    assert [rank["restarts"] for rank in deployment.wait_healed(1)] == [1, 0, 0]
 
+    def busy_prefill_ranks():
+        return [rank["rank"] for rank in deployment.ranks()[:2] if rank["running"] + rank["waiting"]]
+
+    # A stream loses its decode server, and then the prefill server of its continuation.
     stream = held_stream(deployment, 10, max_tokens=30)
+    wait_for(lambda: not busy_prefill_ranks())
+    for rank in (0, 1):
+        deployment.set_fault(f"freeze.{engine_pid(deployment, rank)}")
     lose_engine(deployment, 2)
+    (owing,) = wait_for(busy_prefill_ranks)
+    deployment.clear_fault(f"freeze.{engine_pid(deployment, 1 - owing)}")
+    lose_engine(deployment, owing)
     assert stream.whole() == unbroken
     assert deployment.metric("requests_total") == 6

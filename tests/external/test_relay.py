@@ -1,5 +1,6 @@
 """What goes through to an external engine, and what happens to it when a rank is lost."""
 
+import codecs
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,6 +52,7 @@ def test_only_listed_routes_and_served_models_reach_the_engine(pair):
     assert pair.complete(model="other").json()["error"]["code"] == "model_not_found"
     assert pair.complete(model=["toy"]).status_code == 400
     assert pair.request("POST", CHAT, data="{").status_code == 400
+    assert pair.request("POST", CHAT, data=codecs.BOM_UTF8 * 2 + b"{}").status_code == 400
     assert len(seen(pair, "body")) == before
 
 

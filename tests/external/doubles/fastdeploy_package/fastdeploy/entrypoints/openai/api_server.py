@@ -14,6 +14,7 @@ import threading
 import time
 import urllib.request
 import uuid
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -115,13 +116,17 @@ class Handler(toy.Handler):
             assert info[f"{role}_connector_port"] == str(args.pd_comm_port[own])
             count = 1 if role == "prefill" else count
 
+        cache = (
+            f"{body.get('request_id')} {zlib.crc32(str(prompt).encode())}"  # of use only for the same prompt
+        )
+
         def may_step():
-            return group_is_whole() and (role != "decode" or body["request_id"] in toy.arrived)
+            return group_is_whole() and (role != "decode" or cache in toy.arrived)
 
         def pieces():
             for piece in self.tokens(prompt, count, may_step):
                 if role == "prefill":
-                    toy.tell(info["decode_connector_port"], body["request_id"])
+                    toy.tell(info["decode_connector_port"], cache)
                 yield piece
 
         envelope = {"id": f"cmpl-{body.get('request_id') or uuid.uuid4()}", "model": served}
