@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
 from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, number, variable
 from fastdeploy_dp.cli.tables import print_table
-from fastdeploy_dp.client.comparison import Tally
 from fastdeploy_dp.client.control import urls_of
+from fastdeploy_dp.client.drill_comparison import Tally
 from fastdeploy_dp.config.settings import parse_setting
 from fastdeploy_dp.errors import ConfigError, OperationError
 

@@ -15,7 +15,7 @@ from fastdeploy_dp.config.settings import flag
 from fastdeploy_dp.config.sources import PREFIX, Presets
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.engines import installed_engine
-from fastdeploy_dp.platforms.init import leave_init_behind
+from fastdeploy_dp.platforms.pid_one import leave_init_behind
 from fastdeploy_dp.platforms.runpod import settings as runpod_settings
 from fastdeploy_dp.platforms.sagemaker import settings as sagemaker_settings
 

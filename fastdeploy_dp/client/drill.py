@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from fastdeploy_dp.client.comparison import Answer, Question, Tally, tally
 from fastdeploy_dp.client.control import Launcher, Say, urls_of
-from fastdeploy_dp.client.load import SteadyLoad, make_questions, record_references
+from fastdeploy_dp.client.drill_comparison import Answer, Question, Tally, tally
+from fastdeploy_dp.client.drill_load import SteadyLoad, make_questions, record_references
 from fastdeploy_dp.client.streams import StreamClient
 from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.ipc.control import Description, Harm, Member, RollingRestart

@@ -8,7 +8,7 @@ from itertools import cycle
 import aiohttp
 import msgspec
 
-from fastdeploy_dp.client.comparison import Answer, Question
+from fastdeploy_dp.client.drill_comparison import Answer, Question
 from fastdeploy_dp.client.reception import Broken, Reception, error_message
 from fastdeploy_dp.errors import OperationError
 

@@ -13,14 +13,14 @@ from starlette.types import Send
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import parse_object, read_body
-from fastdeploy_dp.gateway.exchange import StreamedExchange, WholeExchange
-from fastdeploy_dp.gateway.grammar_check import GrammarCheck
-from fastdeploy_dp.gateway.relay_dispatcher import RelayDispatcher
+from fastdeploy_dp.gateway.relay.dispatcher import RelayDispatcher
 from fastdeploy_dp.gateway.reply import Reply
-from fastdeploy_dp.gateway.schema import ChatRequest, CompletionRequest, validate
-from fastdeploy_dp.gateway.served_model import AnyRequest, ServedModel
 from fastdeploy_dp.gateway.tally import Tally
-from fastdeploy_dp.gateway.token_dispatcher import TokenDispatcher
+from fastdeploy_dp.gateway.tokens.dispatcher import TokenDispatcher
+from fastdeploy_dp.gateway.tokens.exchange import StreamedExchange, WholeExchange
+from fastdeploy_dp.gateway.tokens.grammar_check import GrammarCheck
+from fastdeploy_dp.gateway.tokens.schema import ChatRequest, CompletionRequest, validate
+from fastdeploy_dp.gateway.tokens.served_model import AnyRequest, ServedModel
 from fastdeploy_dp.ipc.control import Membership, Pulse, SetAdapter
 from fastdeploy_dp.ipc.ledger import Column
 

@@ -14,8 +14,8 @@ from starlette.responses import HTMLResponse
 from starlette.routing import Route
 
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.gateway import answers, schema
 from fastdeploy_dp.gateway.api_error import json_response
+from fastdeploy_dp.gateway.tokens import answers, schema
 
 Json = dict[str, Any]
 _REFERENCES = "#/components/schemas/"

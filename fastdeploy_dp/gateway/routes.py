@@ -13,10 +13,10 @@ from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.gateway.cors import allow_origins
 from fastdeploy_dp.gateway.gate import Gate
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.model_routes import add_model_routes
-from fastdeploy_dp.gateway.monitoring import add_monitoring_routes
+from fastdeploy_dp.gateway.monitoring.routes import add_monitoring_routes
 from fastdeploy_dp.gateway.openapi import add_openapi_routes
-from fastdeploy_dp.gateway.relay_routes import add_relay_routes
+from fastdeploy_dp.gateway.relay.routes import add_relay_routes
+from fastdeploy_dp.gateway.tokens.routes import add_model_routes
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -31,7 +31,7 @@ from fastdeploy_dp.ipc.messages import Generate, Sampling
 from fastdeploy_dp.ipc.run_folder import RunFolder
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.ipc.wire import Wire, tcp_address
-from fastdeploy_dp.service.placement import occupy
+from fastdeploy_dp.service.confinement import occupy
 from fastdeploy_dp.service.router_socket import RouterSocket
 
 if TYPE_CHECKING:

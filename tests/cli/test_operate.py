@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from fastdeploy_dp.client.comparison import Tally
 from fastdeploy_dp.client.drill import Report, Round
+from fastdeploy_dp.client.drill_comparison import Tally
 from fastdeploy_dp.ipc import control, run_folder
 from fastdeploy_dp.ipc.messages import Load
 

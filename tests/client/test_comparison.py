@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdeploy_dp.client.comparison import Answer, Question, Tally, slip, tally
+from fastdeploy_dp.client.drill_comparison import Answer, Question, Tally, slip, tally
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 TOKENS = tuple(range(40))

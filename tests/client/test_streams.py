@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from fastdeploy_dp.client.comparison import Question
-from fastdeploy_dp.client.load import SteadyLoad, make_questions, record_references
+from fastdeploy_dp.client.drill_comparison import Question
+from fastdeploy_dp.client.drill_load import SteadyLoad, make_questions, record_references
 from fastdeploy_dp.client.streams import StreamClient
 from fastdeploy_dp.errors import OperationError
 

@@ -13,7 +13,7 @@ from fastdeploy_dp.external.continuation import Continuation
 from fastdeploy_dp.external.engines import DIALECTS
 from fastdeploy_dp.external.plain_text import can_continue
 from fastdeploy_dp.external.streams import Interrupted, Stream, TrackedStream
-from fastdeploy_dp.gateway.relay_job import RelayJob
+from fastdeploy_dp.gateway.relay.job import RelayJob
 from fastdeploy_dp.ipc.relay import End, Opening, Part, Relay
 from tests.external.doubles import toy
 

@@ -1,6 +1,6 @@
 from msgspec.structs import replace
 
-from fastdeploy_dp.gateway.events import KEPT_EVENTS, Events
+from fastdeploy_dp.gateway.monitoring.events import KEPT_EVENTS, Events
 from fastdeploy_dp.ipc.control import ApiServerInfo, Member, Membership
 
 READY = Member(0, "mixed", "ready", ("0",), 0, 1, 0, 0, None, None, "host-8000", 0)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
-from fastdeploy_dp.gateway.text import Detokenizer
+from fastdeploy_dp.gateway.tokens.text import Detokenizer
 from fastdeploy_dp.ipc.stops import StopMatcher
 from tests.tiny_models import EOS
 

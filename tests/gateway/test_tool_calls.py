@@ -10,11 +10,11 @@ from llguidance import LLMatcher, LLTokenizer
 
 from fastdeploy_dp.checkpoint.call_format import BARE, TAGGED
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
-from fastdeploy_dp.gateway.choice import Piece
-from fastdeploy_dp.gateway.conversation import render_chat
-from fastdeploy_dp.gateway.grammar import grammar_for
-from fastdeploy_dp.gateway.schema import ChatRequest, validate
-from fastdeploy_dp.gateway.tool_calls import CallReader, tool_use
+from fastdeploy_dp.gateway.tokens.choice import Piece
+from fastdeploy_dp.gateway.tokens.conversation import render_chat
+from fastdeploy_dp.gateway.tokens.grammar import grammar_for
+from fastdeploy_dp.gateway.tokens.schema import ChatRequest, validate
+from fastdeploy_dp.gateway.tokens.tool_calls import CallReader, tool_use
 from tests.gateway.clients import HELLO
 from tests.gateway.tool_models import BARE_TEMPLATE, OTHER_TEMPLATE, TAGGED_TEMPLATE
 from tests.tiny_models import CHAT_TEMPLATE

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.platforms.ray_room import Demand, NodeRoom
+from fastdeploy_dp.platforms.pool.ray_room import Demand, NodeRoom
 
 
 def nodes(*free):

@@ -11,9 +11,9 @@ from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
-from fastdeploy_dp.gateway.conversation import render_chat
-from fastdeploy_dp.gateway.grammar import grammar_for
-from fastdeploy_dp.gateway.schema import (
+from fastdeploy_dp.gateway.tokens.conversation import render_chat
+from fastdeploy_dp.gateway.tokens.grammar import grammar_for
+from fastdeploy_dp.gateway.tokens.schema import (
     MAX_TOKENIZED,
     ChatRequest,
     CompletionRequest,
@@ -21,8 +21,8 @@ from fastdeploy_dp.gateway.schema import (
     TokenizeChat,
     TokenizeText,
 )
-from fastdeploy_dp.gateway.text import Detokenizer
-from fastdeploy_dp.gateway.tool_calls import ToolUse, tool_use
+from fastdeploy_dp.gateway.tokens.text import Detokenizer
+from fastdeploy_dp.gateway.tokens.tool_calls import ToolUse, tool_use
 from fastdeploy_dp.ipc.messages import Sampling
 
 DEFAULT_COMPLETION_TOKENS = 16

@@ -10,9 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.gateway.body import parse_object, read_body
-from fastdeploy_dp.gateway.choice import token_name
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.schema import (
+from fastdeploy_dp.gateway.tokens.choice import token_name
+from fastdeploy_dp.gateway.tokens.schema import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
@@ -20,7 +20,7 @@ from fastdeploy_dp.gateway.schema import (
     TokenizeText,
     validate,
 )
-from fastdeploy_dp.gateway.served_model import ServedModel
+from fastdeploy_dp.gateway.tokens.served_model import ServedModel
 
 Json = dict[str, Any]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from fastdeploy_dp.gateway.events import Events
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.link import Link
+from fastdeploy_dp.gateway.monitoring.events import Events
 from fastdeploy_dp.ipc.control import Member
 from fastdeploy_dp.ipc.ledger import HISTOGRAM_WIDTH, NO_RANK, Column, token_counts
 from fastdeploy_dp.ipc.messages import Load

@@ -8,7 +8,7 @@ import ray
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError, UserError
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
-from fastdeploy_dp.platforms.pool_replica import read_tail
+from fastdeploy_dp.platforms.pool.replica import read_tail
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host.paddle_build import paddle_has_gpu
-from fastdeploy_dp.platforms import ray_cluster
-from fastdeploy_dp.platforms.pool_settings import PoolSettings
-from fastdeploy_dp.platforms.ray_launchers import Launchers
-from fastdeploy_dp.platforms.ray_placement import Placement
-from fastdeploy_dp.platforms.ray_room import Demand, NodeRoom
+from fastdeploy_dp.platforms.pool import ray_cluster
+from fastdeploy_dp.platforms.pool.ray_launchers import Launchers
+from fastdeploy_dp.platforms.pool.ray_placement import Placement
+from fastdeploy_dp.platforms.pool.ray_room import Demand, NodeRoom
+from fastdeploy_dp.platforms.pool.settings import PoolSettings
 
 log = logging.getLogger("fastdeploy_dp.pool")
 

@@ -19,11 +19,11 @@ from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
 from fastdeploy_dp.host.survey import survey
 from fastdeploy_dp.ipc.url import base_url
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
-from fastdeploy_dp.platforms.pool_replica import Endpoint, Whereabouts, log_of, read_tail
-from fastdeploy_dp.platforms.pool_settings import PoolSettings, read_pool_settings
+from fastdeploy_dp.platforms.pool.replica import Endpoint, Whereabouts, log_of, read_tail
+from fastdeploy_dp.platforms.pool.settings import PoolSettings, read_pool_settings
 
 if TYPE_CHECKING:
-    from fastdeploy_dp.platforms.ray_launchers import Launchers
+    from fastdeploy_dp.platforms.pool.ray_launchers import Launchers
 
 STATUS_TIMEOUT = 30.0
 
@@ -179,7 +179,7 @@ class ServerPool:
                 raise StartupError(
                     "ray_address needs Ray; in the project's folder, run `pip install '.[ray]'`"
                 )
-            from fastdeploy_dp.platforms.pool_on_ray import start_on_ray
+            from fastdeploy_dp.platforms.pool.on_ray import start_on_ray
 
             cfg, on_ray = start_on_ray(settings, settings.ray_address, resources)
         else:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fastdeploy_dp.gateway.job import BaseJob
 from fastdeploy_dp.gateway.placement import Place, Placer, Pools
-from fastdeploy_dp.gateway.relay_job import RelayJob
+from fastdeploy_dp.gateway.relay.job import RelayJob
 from fastdeploy_dp.routing.policies import Candidates
 
 

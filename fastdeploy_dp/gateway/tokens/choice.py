@@ -6,9 +6,9 @@ from itertools import accumulate
 import msgspec
 
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
-from fastdeploy_dp.gateway.schema import ChatRequest, Generation
-from fastdeploy_dp.gateway.text import Detokenizer
-from fastdeploy_dp.gateway.tool_calls import Call, CallReader, ToolUse
+from fastdeploy_dp.gateway.tokens.schema import ChatRequest, Generation
+from fastdeploy_dp.gateway.tokens.text import Detokenizer
+from fastdeploy_dp.gateway.tokens.tool_calls import Call, CallReader, ToolUse
 from fastdeploy_dp.ipc.messages import FinishReason, Logprobs, Output
 from fastdeploy_dp.ipc.stops import StopMatcher
 

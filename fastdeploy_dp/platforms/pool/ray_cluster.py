@@ -12,7 +12,7 @@ from ray._private.state import available_resources_per_node
 
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError, StartupError
-from fastdeploy_dp.platforms.ray_room import NodeRoom
+from fastdeploy_dp.platforms.pool.ray_room import NodeRoom
 
 CONNECT_TIMEOUT = 10.0
 

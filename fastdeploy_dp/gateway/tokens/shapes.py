@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
-from fastdeploy_dp.gateway.choice import Piece, Scored, token_name
-from fastdeploy_dp.gateway.schema import Generation
-from fastdeploy_dp.gateway.tool_calls import Call
+from fastdeploy_dp.gateway.tokens.choice import Piece, Scored, token_name
+from fastdeploy_dp.gateway.tokens.schema import Generation
+from fastdeploy_dp.gateway.tokens.tool_calls import Call
 
 Json = dict[str, Any]
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 
-from fastdeploy_dp.client.comparison import Answer, Question
+from fastdeploy_dp.client.drill_comparison import Answer, Question
 from fastdeploy_dp.client.streams import StreamClient
 from fastdeploy_dp.errors import OperationError
 

@@ -12,8 +12,8 @@ from starlette.types import Message, Receive, Scope, Send
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import parse_object, read_body
 from fastdeploy_dp.gateway.gateway import INLINE_BODY_BYTES, Gateway
-from fastdeploy_dp.gateway.relay_exchange import RelayExchange
-from fastdeploy_dp.gateway.relay_job import RelayJob, RelayOwner, text_blocks
+from fastdeploy_dp.gateway.relay.exchange import RelayExchange
+from fastdeploy_dp.gateway.relay.job import RelayJob, RelayOwner, text_blocks
 from fastdeploy_dp.ipc.control import SetAdapter
 from fastdeploy_dp.ipc.messages import AdapterCall
 from fastdeploy_dp.ipc.relay import CHAT, COMPLETIONS, LOAD_ADAPTER, TOKEN_ROUTES, UNLOAD_ADAPTER, Relay

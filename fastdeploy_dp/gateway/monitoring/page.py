@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse, Response
 
 @cache
 def _page() -> tuple[str, str]:
-    html = (files("fastdeploy_dp.gateway") / "page.html").read_text(encoding="utf-8")
+    html = (files("fastdeploy_dp.gateway.monitoring") / "page.html").read_text(encoding="utf-8")
     policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
     for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
         digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()

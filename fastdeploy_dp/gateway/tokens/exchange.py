@@ -6,15 +6,15 @@ from abc import abstractmethod
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from fastdeploy_dp.gateway import shapes
 from fastdeploy_dp.gateway.api_error import ApiError, json_response
-from fastdeploy_dp.gateway.choice import Choice, Piece
 from fastdeploy_dp.gateway.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.job import Job
 from fastdeploy_dp.gateway.reply import KEEP_ALIVE_INTERVAL, Reply
-from fastdeploy_dp.gateway.schema import ChatRequest, Generation
-from fastdeploy_dp.gateway.served_model import ServedModel
 from fastdeploy_dp.gateway.sse import EventStream
+from fastdeploy_dp.gateway.tokens import shapes
+from fastdeploy_dp.gateway.tokens.choice import Choice, Piece
+from fastdeploy_dp.gateway.tokens.schema import ChatRequest, Generation
+from fastdeploy_dp.gateway.tokens.served_model import ServedModel
 from fastdeploy_dp.ipc.ledger import Column
 from fastdeploy_dp.ipc.messages import FinishReason, Output, Sampling
 

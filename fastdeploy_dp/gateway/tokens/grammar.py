@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
-from fastdeploy_dp.gateway.schema import Function, ResponseFormat
-from fastdeploy_dp.gateway.tool_calls import ToolUse
+from fastdeploy_dp.gateway.tokens.schema import Function, ResponseFormat
+from fastdeploy_dp.gateway.tokens.tool_calls import ToolUse
 
 MAX_GRAMMAR_BYTES = 256 << 10
 # Forcing looks ahead through all text that has only one continuation, which a schema can make endless.

@@ -10,8 +10,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.platforms.ray_cluster import live_nodes
-from fastdeploy_dp.platforms.ray_room import Demand
+from fastdeploy_dp.platforms.pool.ray_cluster import live_nodes
+from fastdeploy_dp.platforms.pool.ray_room import Demand
 
 RELEASE_TIMEOUT = 10.0
 _POLL_INTERVAL = 0.1

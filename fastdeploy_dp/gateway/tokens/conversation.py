@@ -10,7 +10,7 @@ from fastdeploy_dp.checkpoint.call_format import BARE
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import parse_json
-from fastdeploy_dp.gateway.schema import ChatRequest, Message, ToolCall
+from fastdeploy_dp.gateway.tokens.schema import ChatRequest, Message, ToolCall
 
 Json = dict[str, Any]
 

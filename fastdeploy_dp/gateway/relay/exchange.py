@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from fastdeploy_dp.gateway.dispatcher import Dispatcher
-from fastdeploy_dp.gateway.relay_job import RelayJob, RelayOwner
+from fastdeploy_dp.gateway.relay.job import RelayJob, RelayOwner
 from fastdeploy_dp.gateway.reply import KEEP_ALIVE_INTERVAL, Reply
 from fastdeploy_dp.gateway.sse import EventStream
 from fastdeploy_dp.ipc.ledger import Column

@@ -13,9 +13,9 @@ from ray.exceptions import RayError
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import OperationError, StartupError, UserError
 from fastdeploy_dp.platforms.launcher_process import STOP_TIMEOUT
-from fastdeploy_dp.platforms.pool_replica import Whereabouts, log_of
-from fastdeploy_dp.platforms.ray_placement import Placement
-from fastdeploy_dp.platforms.ray_worker import Grant, LauncherActor, read_grant
+from fastdeploy_dp.platforms.pool.ray_placement import Placement
+from fastdeploy_dp.platforms.pool.ray_worker import Grant, LauncherActor, read_grant
+from fastdeploy_dp.platforms.pool.replica import Whereabouts, log_of
 
 CALL_TIMEOUT = 30.0
 GATHER_SECONDS = 3.0  # that a replica which has moved waits for others, to share a launcher with them

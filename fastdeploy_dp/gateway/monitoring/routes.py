@@ -4,11 +4,11 @@ from fastapi import FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
 from fastdeploy_dp.gateway.api_error import json_response
-from fastdeploy_dp.gateway.events import Events
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.metrics import DeploymentMetrics
-from fastdeploy_dp.gateway.page import page_response
-from fastdeploy_dp.gateway.status import status
+from fastdeploy_dp.gateway.monitoring.events import Events
+from fastdeploy_dp.gateway.monitoring.metrics import DeploymentMetrics
+from fastdeploy_dp.gateway.monitoring.page import page_response
+from fastdeploy_dp.gateway.monitoring.status import status
 
 
 def add_monitoring_routes(app: FastAPI, gateway: Gateway) -> None:

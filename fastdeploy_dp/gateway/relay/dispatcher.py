@@ -7,8 +7,8 @@ from fastdeploy_dp.gateway.dispatcher import ENDINGS, Dispatcher
 from fastdeploy_dp.gateway.job import BaseJob
 from fastdeploy_dp.gateway.link import Link
 from fastdeploy_dp.gateway.placement import Place
-from fastdeploy_dp.gateway.relay_job import RelayJob
-from fastdeploy_dp.gateway.relay_placement import RelayPlacer
+from fastdeploy_dp.gateway.relay.job import RelayJob
+from fastdeploy_dp.gateway.relay.placement import RelayPlacer
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.ledger import Column
 from fastdeploy_dp.ipc.messages import Adapters, FromRank

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fastdeploy_dp.checkpoint.call_format import BARE, CallFormat
 from fastdeploy_dp.gateway.api_error import bad_field
-from fastdeploy_dp.gateway.schema import ChatRequest, Function, Tool
+from fastdeploy_dp.gateway.tokens.schema import ChatRequest, Function, Tool
 
 
 @dataclass(frozen=True)

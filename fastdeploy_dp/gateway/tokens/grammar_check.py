@@ -11,7 +11,7 @@ from contextlib import suppress
 from hashlib import blake2b
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.grammar import refusal
+from fastdeploy_dp.gateway.tokens.grammar import refusal
 from fastdeploy_dp.procs.interpreter import python_command
 
 KEPT_VERDICTS = 4096
@@ -29,7 +29,7 @@ class _Trial:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(TIMEOUT)
-        command, env = python_command("fastdeploy_dp.gateway.grammar_trial", os.environ)
+        command, env = python_command("fastdeploy_dp.gateway.tokens.grammar_trial", os.environ)
         with theirs:
             self._process = subprocess.Popen(
                 command, env=env, stdin=theirs.fileno(), stderr=subprocess.DEVNULL

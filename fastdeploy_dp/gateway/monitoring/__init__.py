@@ -1,0 +1,1 @@
+"""/status, /metrics and the status page."""

@@ -1,0 +1,1 @@
+"""Requests for an external engine, which travel as the client wrote them."""

@@ -1,0 +1,1 @@
+"""Requests for the built-in engine, which travel as token ids."""

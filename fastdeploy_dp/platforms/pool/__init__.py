@@ -1,0 +1,1 @@
+"""`ServerPool`, on this machine or on Ray."""
