@@ -6,8 +6,14 @@ BIN := .venv/bin
 run: install
 	@exec $(BIN)/python launch.py $(ARGS)
 
+# A file's tests share deployments, so they stay together and in order. ARGS makes it one plain run.
 test: .venv/installed-dev
+ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
+else
+	$(BIN)/python -m pytest -m 'not alone' -n 2 --dist loadfile
+	$(BIN)/python -m pytest -m alone
+endif
 
 # The suite that `test` runs on llama-server. ENGINE_BIN names the program, if that is not on PATH.
 test-vllm test-fastdeploy: .venv/installed-dev

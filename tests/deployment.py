@@ -1,7 +1,9 @@
 """Runs `launch.py` as a user would, and looks at it from outside."""
 
+import itertools
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -29,9 +31,20 @@ def wait_for(condition, timeout=PATIENCE):
     return value
 
 
+def _own_ports():
+    """Below those that the kernel and our launchers hand out, and apart from other test workers'."""
+    ports = range(10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 20_000, 16)
+    return itertools.cycle(random.SystemRandom().sample(ports, len(ports)))
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    while True:
+        port = next(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def is_running(process):

@@ -41,14 +41,20 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _restore_signal_handlers() -> None:
-    # Paddle's handlers report SIGTERM as a crash. It installs them behind Python's back, so Python still
-    # knows the ones that were there.
-    paddle.disable_signal_handler()
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGTERM, signal.SIGINT):
-            if (handler := signal.getsignal(number)) is not None:
-                signal.signal(number, handler)
+@contextmanager
+def _signal_handlers_kept() -> Iterator[None]:
+    """Paddle's handlers report SIGTERM as a crash, so one that comes meanwhile waits until they are gone."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+        paddle.disable_signal_handler()
+        # It installs them behind Python's back, so Python still knows the ones that were there.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                if (handler := signal.getsignal(number)) is not None:
+                    signal.signal(number, handler)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 # libgomp reads this once, when Paddle loads it. Its default spins for milliseconds, on cores that other
@@ -57,11 +63,9 @@ os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 # Paddle warns about any other value. The kernels get their thread count as an argument.
 os.environ["OMP_NUM_THREADS"] = "1"
 
-with warnings.catch_warnings(), _root_logger_kept(), _collector_paused():
+with _signal_handlers_kept(), warnings.catch_warnings(), _root_logger_kept(), _collector_paused():
     warnings.filterwarnings("ignore", "No ccache found")
     import paddle
-
-_restore_signal_handlers()
 
 
 def to_tensor(array: NDArray[Any]) -> Tensor:

@@ -62,6 +62,7 @@ def test_twenty_crashes_in_a_row_leave_files_and_descriptors_flat(launch):
     wait_for(lambda: all(now <= then for now, then in zip(footprint(), before, strict=True)), 10)
 
 
+@pytest.mark.alone  # any other start would sweep
 def test_the_next_start_sweeps_up_after_all_were_killed_at_once_and_spares_the_living(launch):
     bystander = launch("--dp", 1, faults=SETSID_CHILD)
     killed = launch("--dp", 1, faults=SETSID_CHILD)
