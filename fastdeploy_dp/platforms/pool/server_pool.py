@@ -1,6 +1,7 @@
 """`ServerPool`: a model's replicas for the length of a `with` block, on this machine or on Ray."""
 
 import atexit
+import http.client
 import json
 import logging
 import os
@@ -25,6 +26,7 @@ from fastdeploy_dp.platforms.pool.settings import PoolSettings, read_pool_settin
 if TYPE_CHECKING:
     from fastdeploy_dp.platforms.pool.ray_launchers import Launchers
 
+DYING_TIME = 5.0  # from when a launcher's API goes until its end is known
 STATUS_TIMEOUT = 30.0
 
 log = logging.getLogger("fastdeploy_dp.pool")
@@ -140,9 +142,7 @@ class ServerPool:
     def status(self) -> list[dict[str, Any]]:
         """For each replica, its entry in `/status`. Raises OperationError if the API gives no answer."""
         head, places = self._run.head, self._whereabouts()
-        if head.exit_code is None:
-            entries = self._ask_ranks()
-        else:
+        if (entries := self._ask_ranks() if head.exit_code is None else None) is None:
             state, error = ("failed", str(head.failure())) if self._resources else ("stopped", None)
             entries = [
                 {"rank": n, "state": state, "pid": None, "last_error": error} for n in range(len(places))
@@ -209,14 +209,17 @@ class ServerPool:
         ip = str(urllib.parse.urlsplit(self.base_url).hostname)
         return [Whereabouts(ip, log_of(n, run.head.log_dir)) for n in range(len(run.replica_ports))]
 
-    def _ask_ranks(self) -> list[dict[str, Any]]:
+    def _ask_ranks(self) -> list[dict[str, Any]] | None:
+        """None if the launcher turns out to have ended."""
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         request = urllib.request.Request(f"{self._run.head.url}/status", headers=headers)
         without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with without_proxy.open(request, timeout=STATUS_TIMEOUT) as response:
                 return list(json.load(response)["ranks"])
-        except OSError as error:
+        except (OSError, http.client.HTTPException) as error:
+            if self._run.head.wait(DYING_TIME) is not None:
+                return None
             raise OperationError(f"the pool's API gave no status: {error}; try again") from None
 
 
