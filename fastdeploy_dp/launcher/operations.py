@@ -2,8 +2,8 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable
+from dataclasses import replace
 
 from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.plan import Plan, make_plan
@@ -15,28 +15,16 @@ from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.group import Group, StartFailure
 from fastdeploy_dp.launcher.guests import Guest
 from fastdeploy_dp.launcher.node import Node
-from fastdeploy_dp.launcher.rank import Rank
 from fastdeploy_dp.launcher.release import Release, fetch, make_release, resized
 from fastdeploy_dp.launcher.turnover import drain_group, replace_group
-
-
-@dataclass(frozen=True)
-class _Unit:
-    """A group, wherever its ranks are."""
-
-    number: int
-    ranks: list[int]
-    own: Group | None
-    elsewhere: list[tuple[Guest, int]]  # each other launcher, and its number for one of the ranks
-
-    def __str__(self) -> str:
-        return f"rank {self.ranks[0]}" if len(self.ranks) == 1 else f"ranks {self.ranks[0]}-{self.ranks[-1]}"
+from fastdeploy_dp.launcher.units import Unit, Units
 
 
 class Operations:
     def __init__(self, node: Node, fleet: Fleet, host: Host, plan: Plan, release: Release) -> None:
         self._node = node
         self._fleet = fleet
+        self._units = Units(fleet, joined=node.joined)
         self._host = host
         self._plan = plan
         self._release = release
@@ -48,8 +36,8 @@ class Operations:
             case control.Harm():
                 return await self._harm(command, say)
             case control.Restart():
-                unit = self._unit_of(command.rank)
-                self._check_cover([unit.number], command.force)
+                unit = self._units.of_rank(command.rank)
+                self._units.check_cover([unit.number], command.force)
                 if failure := await self._renew(unit, say, revised=False):
                     raise OperationError(f"{failure.summary}; the launcher keeps trying{failure.log_tail}")
                 return f"restarted {unit}"
@@ -63,7 +51,7 @@ class Operations:
                 self._revision = await self._revised(command.settings)
                 return f"prepared model {self._revision.version}"
             case control.Renew():
-                unit = self._unit_of(command.rank)
+                unit = self._units.of_rank(command.rank)
                 if failure := await self._renew(unit, say, revised=command.revised):
                     raise OperationError(failure.summary + failure.log_tail)
                 return f"restarted {unit} for the head"
@@ -79,7 +67,7 @@ class Operations:
         if found := self._fleet.roster.find(command.rank):
             await self._ask(found[0], control.Harm(found[1], command.how), say)
         else:
-            group, rank = self._find(command.rank)
+            group, rank = self._units.own_rank(command.rank)
             if rank.child is None or group.state != "ready":
                 raise OperationError(f"rank {command.rank} is {group.state}; choose a ready one")
             rank.child.send_signal(signal.SIGKILL if command.how == "kill" else signal.SIGSTOP)
@@ -91,9 +79,9 @@ class Operations:
             raise OperationError("this node shares a group with others; run this on the head")
         guests = list(fleet.roster.guests.values())
         # Those that are down go first: they cost no capacity, and may come back to cover for the others.
-        ready = self._ready_groups()
-        units = sorted(self._units(), key=lambda unit: unit.number in ready)
-        self._check_cover([unit.number for unit in units[-1:]], command.force)
+        ready = self._units.ready()
+        units = sorted(self._units.within_reach(), key=lambda unit: unit.number in ready)
+        self._units.check_cover([unit.number for unit in units[-1:]], command.force)
         new = await self._prepare(guests, command.settings, say)
         if new.version != old.version:
             fleet.changing_model = True
@@ -130,9 +118,9 @@ class Operations:
         except OperationError as error:
             say(str(error))  # its ranks already run the revision, so there is nothing to undo
 
-    async def _renew_in_turn(self, units: list[_Unit], say: Say) -> None:
+    async def _renew_in_turn(self, units: list[Unit], say: Say) -> None:
         for count, unit in enumerate(units, 1):
-            was_ready = unit.number in self._ready_groups()
+            was_ready = unit.number in self._units.ready()
             failure = await self._renew(unit, say, revised=True)
             if failure and was_ready:
                 say(f"{failure.summary}; rolling back")
@@ -144,7 +132,7 @@ class Operations:
                 await self._renew(unit, say, revised=False)
             raise OperationError("no rank came up; rolled back. See `status` for each rank's error")
 
-    async def _renew(self, unit: _Unit, say: Say, *, revised: bool) -> StartFailure | None:
+    async def _renew(self, unit: Unit, say: Say, *, revised: bool) -> StartFailure | None:
         """Replaces all parts of a group at once."""
 
         async def elsewhere(guest: Guest, rank: int) -> StartFailure | None:
@@ -177,7 +165,7 @@ class Operations:
             self._release = release
         else:
             surplus = [group for group in fleet.groups if group.ranks[0].plan.rank >= command.ranks]
-            self._check_cover([group.ranks[0].plan.group for group in surplus], command.force)
+            self._units.check_cover([group.ranks[0].plan.group for group in surplus], command.force)
             await self._retire(surplus, say)
         self._plan = replace(self._plan, ranks=plan.ranks)
         await self._node.until(lambda: fleet.acknowledged)
@@ -188,11 +176,11 @@ class Operations:
         if found := self._fleet.roster.find(command.rank):
             await self._ask(found[0], control.SetRole(found[1], command.role, command.force), say)
         else:
-            group, rank = self._find(command.rank)
+            group, rank = self._units.own_rank(command.rank)
             lacks_manager = command.role != "mixed" and not (rank.announcement and rank.announcement.kv_peer)
             restarts = lacks_manager or group.release.rank_cfg.is_external
             if restarts:
-                self._check_cover([rank.plan.group], command.force)
+                self._units.check_cover([rank.plan.group], command.force)
             rank.plan = replace(rank.plan, role=command.role)
             if restarts and (
                 failure := await replace_group(self._node, self._fleet, group, group.release, say)
@@ -237,50 +225,6 @@ class Operations:
 
     async def _ask(self, guest: Guest, command: control.Command, say: Say) -> str:
         return await ask(self._node, self._fleet.roster, guest, command, say)
-
-    def _units(self) -> list[_Unit]:
-        """Those of which some part is within reach."""
-        ranks: dict[int, list[int]] = {}
-        for member in self._fleet.members:
-            ranks.setdefault(member.group, []).append(member.rank)
-        own = {group.ranks[0].plan.group: group for group in self._fleet.groups}
-        units = []
-        for number, members in ranks.items():
-            places = {
-                place[0].report.name: place for place in filter(None, map(self._fleet.roster.find, members))
-            }
-            if places or number in own:
-                units.append(_Unit(number, members, own.get(number), list(places.values())))
-        return units
-
-    def _unit_of(self, rank: int) -> _Unit:
-        if not self._fleet.roster.find(rank):
-            self._find(rank)
-        return next(unit for unit in self._units() if rank in unit.ranks)
-
-    def _find(self, number: int) -> tuple[Group, Rank]:
-        for group in self._fleet.groups:
-            for rank in group.ranks:
-                if rank.plan.rank == number:
-                    return group, rank
-        if vacancy := self._fleet.roster.vacancies.get(number):
-            raise OperationError(f"rank {number} {vacancy.member.last_error}; start its launcher")
-        numbers = [member.rank for member in self._fleet.members]
-        there = f"ranks are {numbers[0]} to {numbers[-1]}" if numbers else "no launcher has joined"
-        elsewhere = " here; run this on the head for the others" if self._node.joined else ""
-        raise OperationError(f"there is no rank {number}; {there}{elsewhere}")
-
-    def _ready_groups(self) -> set[int]:
-        return {member.group for member in self._fleet.members if member.state == "ready"}
-
-    def _check_cover(self, leaving: Collection[int], force: bool) -> None:
-        ready = self._ready_groups()
-        if ready and ready <= set(leaving) and not force and not self._fleet.from_head.has_cover:
-            last = next(unit for unit in self._units() if unit.number == max(ready))
-            raise OperationError(
-                f"no other rank is ready to cover for {last}, so requests would have to wait; "
-                "scale up first, or pass --force"
-            )
 
     async def _retire(self, groups: list[Group], say: Say) -> None:
         for group in reversed(groups):
