@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import re
-import resource
 import signal
 import time
 from collections.abc import Coroutine, Iterator, Sequence
@@ -21,6 +20,7 @@ from fastdeploy_dp.client.batch.retries import Retries
 from fastdeploy_dp.client.batch.sender import Delivery, Sender
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, OperationError
+from fastdeploy_dp.host.open_files import take_open_file_limit
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
 
 SOME_FAILED = 3  # unlike a job that stopped early, running it again would change nothing
@@ -119,8 +119,5 @@ def _seats(cfg: Config, ranks: int) -> int:
 
 
 def _within_file_limit(concurrency: int) -> int:
-    """Each open request is a socket, and shells commonly allow 1,024 files until more are asked for."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = min(max(soft, 2 * concurrency + _SPARE_FILES), hard)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    return max(1, min(concurrency, limit - _SPARE_FILES))
+    """Each open request is a socket."""
+    return max(1, min(concurrency, take_open_file_limit() - _SPARE_FILES))

@@ -1,7 +1,6 @@
 """The flags of `bench`."""
 
 import argparse
-import resource
 import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar, get_args
@@ -11,6 +10,7 @@ from fastdeploy_dp.client.workloads import Api, Kind, Workload
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import flag
 from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.host.open_files import take_open_file_limit
 
 T = TypeVar("T")
 
@@ -92,8 +92,7 @@ def _workload(args: argparse.Namespace) -> Workload:
 
 def _concurrency(args: argparse.Namespace, rate: float | None, workload: Workload) -> int:
     """Also makes room for that many sockets: our own limit must not pass for the server's failure."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    most_files = take_open_file_limit()
     room = max(most_files - _SPARE_FILES, 1)
     usual = min(MAX_OPEN_STREAMS if rate else DEFAULT_CONCURRENCY, room)
     concurrency = _read(args, "concurrency", values.integer(1, MAX_OPEN_STREAMS)) or usual

@@ -1,7 +1,6 @@
 """Checks that take no time, made before any model loads. Each raises StartupError."""
 
 import errno
-import resource
 import shutil
 import socket
 from contextlib import ExitStack, suppress
@@ -12,6 +11,7 @@ import psutil
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.host.open_files import take_open_file_limit
 
 SHARED_BYTES_PER_SERVER = 1 << 20
 FILES_PER_PROCESS = 6
@@ -63,9 +63,7 @@ def _holder(port: int) -> str:
 
 def raise_file_limit(cfg: Config, plan: Plan) -> str | None:
     """Takes all that the hard limit allows. Returns a warning if that is too few for every client."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = min(hard, 1 << 20)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    limit = take_open_file_limit()
     needed = SPARE_FILES + FILES_PER_PROCESS * (len(plan.ranks) + len(plan.api_ports))
     remedy = "raise it with `ulimit -n` or LimitNOFILE"
     if limit < needed:
