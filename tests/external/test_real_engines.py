@@ -1,6 +1,7 @@
 """The real servers on the default model: llama-server always, the others by `make test-vllm` and so on."""
 
 import os
+import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ QUESTION = {"messages": [{"role": "user", "content": "What is the capital of Fra
 # Each of the two signs takes it several tokens.
 COUNTING = "".join(f"{number} 猫🙂\n" for number in range(1, 5))
 VARYING = ("id", "created", "timings", "usage", "arrival_time")
+TEXT = re.compile(r'"(?:text|delta)": ?"([^"]*)"')
 
 
 @dataclass
@@ -113,6 +115,28 @@ def test_the_engines_own_features_and_refusals_come_through(pair, engine):
     with pytest.raises(openai.BadRequestError):
         client.completions.create(model="real", prompt="word " * 600, max_tokens=1, stream=True)
     assert pair.total("restarts") == 0
+
+
+def test_responses_and_messages_equal_those_of_a_direct_call(pair, engine):
+    if engine.name == "fastdeploy":
+        pytest.skip("it has neither route")
+    question = QUESTION["messages"]
+    usual = {"model": "real", "temperature": 0, **engine.uncached}
+    bodies = {
+        "/v1/responses": {**usual, "input": question[0]["content"], "max_output_tokens": 6},
+        "/v1/messages": {**usual, "messages": question, "max_tokens": 6},
+    }
+
+    def said(answer):
+        assert answer.ok, answer.text
+        lines = answer.text.splitlines()
+        return [line for line in lines if line.startswith("event:")], TEXT.findall(answer.text)
+
+    for path, body in bodies.items():
+        for stream in (False, True):
+            events, texts = ours = said(pair.post(path, body | {"stream": stream}))
+            assert ours == said(direct(pair, path, body | {"stream": stream}))
+            assert "capital" in "".join(texts) and bool(events) == stream
 
 
 def test_embeddings_equal_those_of_a_direct_call(pair, engine, launch):

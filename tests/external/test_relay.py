@@ -56,6 +56,14 @@ def test_only_listed_routes_and_served_models_reach_the_engine(pair):
     assert len(seen(pair, "body")) == before
 
 
+@pytest.mark.parametrize("path", ["/v1/audio/transcriptions", "/v1/audio/translations"])
+def test_an_upload_reaches_the_engine_byte_for_byte(pair, path):
+    answer = pair.request("POST", path, data={"model": "toy"}, files={"file": bytes(range(256)) * 4096})
+    assert answer.text == answer.request.headers["content-type"]  # the double's echo, with the boundary
+    assert seen(pair, "raw", path)[-1]["raw"].encode("latin-1") == answer.request.body
+    assert "multipart/form-data" in pair.post(path, {}).json()["error"]["message"]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_clients_fault_comes_back_unchanged_and_is_not_retried(pair, stream):
     before = len(seen(pair, "body"))

@@ -54,6 +54,8 @@ class Handler(toy.Handler):
             self.reply(
                 200, {"object": "list", "route": self.path, "data": data, "usage": {"prompt_tokens": 3}}
             )
+        elif self.path.startswith("/v1/audio/"):
+            self.reply(200, self.headers["content-type"], "text/plain")
         elif self.path.endswith("/completions") and args.runner != "pooling":
             self.complete(body)
         else:
