@@ -133,8 +133,7 @@ def _meeting_point(slot: Slot) -> dict[str, object]:
             "a vLLM group that spans nodes must begin on the head; give --head, and make it the only "
             "group or choose a --group-size that fits on a node"
         )
-    own_host = (
-        slot.cfg.advertise_host if slot.cfg.node_rank == 0 else None
-    )  # the head's name may be a proxy's
+    # The head's name may be a proxy's.
+    own_host = slot.cfg.advertise_host if slot.cfg.node_rank == 0 else None
     host = own_host or split_address(slot.cfg.head)[0]
     return {"data_parallel_address": host}  # all nodes know vLLM's default port

@@ -9,6 +9,8 @@ from hmac import compare_digest
 import zmq
 from zmq.utils import z85
 
+from fastdeploy_dp.ipc.addresses import join_address
+
 Socket = zmq.Socket[bytes]
 Frames = Sequence[bytes | memoryview]
 
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def tcp_address(host: str, port: int | None) -> str:
     """With no port, binding takes a free one."""
-    return f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}"
+    return f"tcp://{join_address(host, port or '*')}"
 
 
 class Wire:

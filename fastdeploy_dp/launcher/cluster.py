@@ -12,6 +12,7 @@ from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config, parse_setting
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.ipc.addresses import address_facing, family_of
 from fastdeploy_dp.ipc.joining import Layout
 from fastdeploy_dp.ipc.wire import tcp_address
 
@@ -58,8 +59,8 @@ def find_place(cfg: Config) -> tuple[Config, Cluster | None]:
             "and give it to each in FD_DP_CLUSTER_SECRET or --cluster-secret-file"
         )
     try:
-        own = own or _facing(head or name, port)
-        socket.create_server((own, 0), family=_family(own)).close()
+        own = own or address_facing(head or name, port)
+        socket.create_server((own, 0), family=family_of(own)).close()
     except OSError as error:
         raise StartupError(f"cannot use {own or head}: {error}; check --head and --advertise-host") from None
     # The head's name may stand for a proxy, or for where it last ran.
@@ -89,7 +90,7 @@ def _head_address(cfg: Config, name: str, own: str | None) -> str | None:
 def _listen(cfg: Config, hosts: list[str], port: int) -> socket.socket | None:
     """At the first of these addresses that this host has. None if that is another launcher's place."""
     try:
-        listener = socket.create_server((hosts[0], port), family=_family(hosts[0]))
+        listener = socket.create_server((hosts[0], port), family=family_of(hosts[0]))
     except OSError as error:
         if error.errno == errno.EADDRNOTAVAIL and hosts[1:]:
             return _listen(cfg, hosts[1:], port)
@@ -102,16 +103,6 @@ def _listen(cfg: Config, hosts: list[str], port: int) -> socket.socket | None:
         ) from None
     listener.setblocking(False)
     return listener
-
-
-def _facing(host: str, port: int) -> str:
-    with socket.socket(_family(host), socket.SOCK_DGRAM) as route:
-        route.connect((host, port))  # sends nothing, but picks our address on the way there
-        return str(route.getsockname()[0])
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def _is_loopback(address: str) -> bool:

@@ -14,6 +14,7 @@ from fastdeploy_dp.cache.tiers import Tiers
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.engine import Engine
+from fastdeploy_dp.ipc.addresses import family_of
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.messages import KvPeer
 from fastdeploy_dp.ipc.wire import Wire, bound_address, tcp_address
@@ -35,9 +36,8 @@ def start_transfers(
     # A deployment on one host opens no port that it was not asked to.
     data = data_address = None
     if "tcp" in protocols and (cfg.head or plan.rdma_comm_ports or "ipc" not in protocols):
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         port = plan.rdma_comm_ports[0] if plan.rdma_comm_ports else 0
-        data = resources.enter_context(socket.create_server((host, port), family=family))
+        data = resources.enter_context(socket.create_server((host, port), family=family_of(host)))
         data.setblocking(False)
         data_address = tcp_address(host, data.getsockname()[1])
     commands = resources.enter_context(socket.socket(socket.AF_UNIX))

@@ -10,6 +10,7 @@ from typing import Any
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host.paddle_build import paddle_has_gpu
+from fastdeploy_dp.ipc.addresses import family_of, join_address
 from fastdeploy_dp.platforms.pool import ray_cluster
 from fastdeploy_dp.platforms.pool.ray_launchers import Launchers
 from fastdeploy_dp.platforms.pool.ray_placement import Placement
@@ -70,10 +71,9 @@ def _api_host(settings: PoolSettings, here: str, nodes: list[NodeRoom]) -> str:
 
 
 def _free_address(host: str) -> str:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        with socket.create_server((host, 0), family=family) as probe:
+        with socket.create_server((host, 0), family=family_of(host)) as probe:
             port = probe.getsockname()[1]
     except OSError as error:
         raise StartupError(f"cannot listen at {host}: {error}; check advertise_host") from None
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return join_address(host, port)

@@ -12,6 +12,7 @@ from ray._private.state import available_resources_per_node
 
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.ipc.addresses import address_facing
 from fastdeploy_dp.platforms.pool.ray_room import NodeRoom
 
 CONNECT_TIMEOUT = 10.0
@@ -84,8 +85,6 @@ def live_nodes() -> list[NodeRoom]:
 def own_address(nodes: list[NodeRoom]) -> str:
     """This machine's address as the nodes see it. Raises StartupError."""
     for node in sorted(nodes, key=lambda node: node.is_loopback):
-        family = socket.AF_INET6 if ":" in node.ip else socket.AF_INET
-        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect((node.ip, 9))  # sends nothing
-            return str(route.getsockname()[0])
+        with suppress(OSError):
+            return address_facing(node.ip, 9)
     raise StartupError("this machine has no route to any of Ray's nodes; run the program on one of them")

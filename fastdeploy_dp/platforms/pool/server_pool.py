@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from fastdeploy_dp.config.devices import choose_devices
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
 from fastdeploy_dp.host.survey import survey
 from fastdeploy_dp.ipc.url import base_url
@@ -193,7 +194,7 @@ class ServerPool:
         seen = head.describe()
         host = seen.host
         if on_ray and cfg.head and host in ("0.0.0.0", "::"):
-            host = cfg.head.rpartition(":")[0].strip("[]")  # which the nodes can reach
+            host = split_address(cfg.head)[0]  # which the nodes can reach
         return _Run(head, on_ray, host, seen.ports[0], seen.rank_ports, seen.membership.names[0])
 
     def _abandon(self) -> None:
