@@ -37,7 +37,7 @@ def read_bench_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
     args = parser.read(argv)
     args.json = is_on(args, "json")
     args.workload = _workload(args)
-    args.rate = _read(args, "rate", _rate)
+    args.rate = _read(args, "rate", values.positive("requests per second"))
     args.concurrency = _concurrency(args, args.rate, args.workload)
     args.timeout = _read(args, "timeout", values.seconds) or 300.0
     args.model = _read(args, "model", values.text)
@@ -64,13 +64,6 @@ def _add_flags(parser: Parser) -> None:
 
 def _read(args: argparse.Namespace, name: str, parse: Callable[[object], T]) -> T | None:
     return None if (given := getattr(args, name)) is None else values.checked(flag(name), parse, given)
-
-
-def _rate(value: object) -> float:
-    try:
-        return values.seconds(value)
-    except ValueError:
-        raise ValueError("expected a number of requests per second above 0") from None
 
 
 def _workload(args: argparse.Namespace) -> Workload:

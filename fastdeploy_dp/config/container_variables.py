@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import parse_setting
-from fastdeploy_dp.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -62,7 +61,4 @@ def read_variable(environ: Mapping[str, str], name: str, parse: Callable[[object
     """None if it is not set, or blank. Raises ConfigError naming it."""
     if not (value := environ.get(name, "").strip()):
         return None
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise ConfigError(f"{name}: {error}, got {value!r:.80}") from None
+    return values.checked(name, parse, value, quote=True)

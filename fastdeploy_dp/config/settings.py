@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.values import integer, list_of, one_of, port, seconds, switch, text
-from fastdeploy_dp.errors import ConfigError
 
 MAX_RANKS = 1024
 MAX_BODY_BYTES = 200 << 20  # a body must fit in one message to a rank
@@ -207,8 +206,4 @@ SETTINGS = {setting.name: setting for setting in fields(Config)}
 def parse_setting(name: str, value: object, origin: str | None = None) -> Any:
     """Raises ConfigError naming `origin`, the place where the value was written."""
     setting = SETTINGS[name]
-    try:
-        return setting.metadata["parse"](value)
-    except ValueError as error:
-        got = f", got {value!r:.80}" if setting.repr else ""
-        raise ConfigError(f"{origin or flag(name)}: {error}{got}") from None
+    return values.checked(origin or flag(name), setting.metadata["parse"], value, quote=setting.repr)

@@ -15,12 +15,13 @@ from fastdeploy_dp.errors import ConfigError
 T = TypeVar("T")
 
 
-def checked(name: str, parse: Callable[[object], T], value: object) -> T:
-    """Applies one of the parsers below. Raises ConfigError naming where the value came from."""
+def checked(name: str, parse: Callable[[object], T], value: object, *, quote: bool = False) -> T:
+    """Applies a parser. Raises ConfigError naming where the value came from, and with `quote` the value."""
     try:
         return parse(value)
     except ValueError as error:
-        raise ConfigError(f"{name}: {error}") from None
+        got = f", got {value!r:.80}" if quote else ""
+        raise ConfigError(f"{name}: {error}{got}") from None
 
 
 def text(value: object) -> str:
@@ -79,14 +80,17 @@ def integer(low: int, high: int | None = None) -> Callable[[object], int]:
     return parse
 
 
-def seconds(value: object) -> float:
-    try:
-        number = float(str(value))
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise ValueError("expected a number of seconds above 0")
-    return number
+def positive(unit: str) -> Callable[[object], float]:
+    def parse(value: object) -> float:
+        try:
+            number = float(str(value))
+        except ValueError:
+            number = math.nan
+        if not 0 < number < math.inf:
+            raise ValueError(f"expected a number of {unit} above 0")
+        return number
+
+    return parse
 
 
 def one_of(*words: str) -> Callable[[object], str]:
@@ -178,3 +182,4 @@ def seconds_or_off(value: object) -> float:
 
 
 port = integer(1, 65535)
+seconds = positive("seconds")

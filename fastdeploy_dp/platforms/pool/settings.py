@@ -77,11 +77,7 @@ def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
     _check_names(given)
 
     def own(name: str, parse: Callable[[object], T], default: T) -> T:
-        try:
-            return parse(given[name]) if name in given else default
-        except ValueError as error:
-            got = "" if name == "env" else f", got {given[name]!r:.80}"
-            raise ConfigError(f"{name}: {error}{got}") from None
+        return values.checked(name, parse, given[name], quote=name != "env") if name in given else default
 
     settings: dict[str, Any] = {"port": 0, "api_key": os.environ.get("FD_DP_API_KEY") or None}
     for name in given.keys() - set(_OF_THE_POOL):
@@ -97,7 +93,7 @@ def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
     return PoolSettings(
         cfg=_for_other_nodes(cfg) if ray_address else cfg,
         env=env,
-        cpu_per_replica=own("cpu_per_replica", _cores, 1.0),
+        cpu_per_replica=own("cpu_per_replica", values.positive("cores"), 1.0),
         base_port=own("base_port", values.integer(0, 65535), 0) or None,
         host_given="host" in given,
         ray_address=ray_address,
@@ -117,13 +113,6 @@ def _check_names(given: Mapping[str, Any]) -> None:
             raise ConfigError(f"{name} is not a setting of the pool; {remedy}")
         if name in _NOT_ON_RAY and given[name] and "ray_address" in given:
             raise ConfigError(f"{name} does not go with ray_address, since Ray places each replica; drop one")
-
-
-def _cores(value: object) -> float:
-    try:
-        return values.seconds(value)
-    except ValueError:
-        raise ValueError("expected a number of cores above 0") from None
 
 
 def _strategy(value: object) -> str:
