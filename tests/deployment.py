@@ -54,6 +54,16 @@ def is_running(process):
         return False
 
 
+def processes_with(variable, value):
+    """Those that run with this in their environment."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(variable) == value and is_running(process):
+                found.append(process)
+    return found
+
+
 class Deployment:
     def __init__(self, folder, model, *flags, env=None, faults=None, prefix=(), subcommand=None):
         self.folder = Path(folder)
@@ -167,12 +177,7 @@ class Deployment:
 
     def processes(self):
         """All that the launcher ever started and that still runs, whoever is its parent now."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("TEST_DEPLOYMENT") == self.mark and is_running(process):
-                    found.append(process)
-        return found
+        return processes_with("TEST_DEPLOYMENT", self.mark)
 
     def run_folder(self):
         def marked():

@@ -6,14 +6,13 @@ import signal
 import subprocess
 import sys
 import uuid
-from contextlib import suppress
 
 import psutil
 import pytest
 import requests
 
 from tests.batch.jobs import lines_of, read_rows, text_of
-from tests.deployment import PATIENCE, ROOT, is_running, wait_for
+from tests.deployment import PATIENCE, ROOT, processes_with, wait_for
 
 
 class Run:
@@ -52,12 +51,7 @@ class Run:
             return session.get(f"{url}/status", timeout=PATIENCE).json()["ranks"]
 
     def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("TEST_RUN") == str(self._said) and is_running(process):
-                    found.append(process)
-        return found
+        return processes_with("TEST_RUN", str(self._said))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import requests
 
-from tests.deployment import PATIENCE, ROOT, is_running, wait_for
+from tests.deployment import PATIENCE, ROOT, processes_with, wait_for
 
 _DRIVER = """
 import json, sys
@@ -46,12 +46,7 @@ class Trial:
         }
 
     def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("TEST_POOL") == self._mark and is_running(process):
-                    found.append(process)
-        return found
+        return processes_with("TEST_POOL", self._mark)
 
     def _has_a_stray(self):
         time.sleep(0.2)  # looking at every process is costly
