@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.programs import NoMeasurement
 from benchmarks.rig import Verdicts
-from tests.deployment import ROOT
+from harness.deployment import ROOT
 
 DEFAULT_RESULTS = ROOT / "build/benchmarks.json"
 

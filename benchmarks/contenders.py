@@ -14,7 +14,7 @@ import psutil
 from benchmarks.programs import NoMeasurement, Server
 from benchmarks.rig import REAL_MODEL, deployed
 from fastdeploy_dp.checkpoint.download import fetch_model
-from tests.gguf_file import write_gguf
+from harness.gguf_file import write_gguf
 
 CORES = sorted(os.sched_getaffinity(0))
 MODEL_NAME = "bench"

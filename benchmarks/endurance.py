@@ -5,7 +5,7 @@ import random
 import resource
 
 from benchmarks.rig import Timed, Verdicts, deployed, session, until
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 
 REQUESTS = 100_000
 SAMPLES = 5

@@ -15,7 +15,7 @@ from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.engine.kernels.cpu.jit import host_target
 from fastdeploy_dp.engine.kernels.cpu.panels import Panels
 from fastdeploy_dp.engine.weights import Weights
-from tests.engine.driving import request, start_engine
+from harness.engine import request, start_engine
 
 DECODE_STEPS = 32
 KV_TOKENS = 1 << 14

@@ -19,7 +19,7 @@ from benchmarks.rig import deployed, until
 from fastdeploy_dp.client.reception import Reception
 from fastdeploy_dp.client.streams import StreamClient, first_model
 from fastdeploy_dp.client.workloads import Workload
-from tests.deployment import ROOT, free_port
+from harness.deployment import ROOT, free_port
 
 TOKEN_RATE = 10_000
 RANKS, STREAMS = 8, 256

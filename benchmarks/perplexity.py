@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 from benchmarks.rig import REAL_MODEL
 from fastdeploy_dp.checkpoint.download import fetch_model
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
-from tests.engine.driving import request, run, start_engine
+from harness.engine import request, run, start_engine
 
 WINDOW = 512
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tests.deployment import ROOT, free_port
+from harness.deployment import ROOT, free_port
 
 STARTUP_TIMEOUT = 900
 _without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))

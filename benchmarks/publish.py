@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.chart import draw
 from benchmarks.comparisons import DEFAULT_RESULTS, load
-from tests.deployment import ROOT
+from harness.deployment import ROOT
 
 PAGE, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg"
 GENERATED = re.compile(r"(?<=<!-- benchmarks.publish -->\n).*?(?=<!-- end -->)", re.DOTALL)

@@ -13,8 +13,8 @@ from pathlib import Path
 import aiohttp
 
 from fastdeploy_dp import Config
-from tests.deployment import Deployment
-from tests.tiny_models import write_tiny_model
+from harness.deployment import Deployment
+from harness.tiny_models import write_tiny_model
 
 REAL_MODEL = Config().model
 

@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import settings
 
-from tests.deployment import Deployment
-from tests.tiny_models import write_tiny_model
+from harness.deployment import Deployment
+from harness.tiny_models import write_tiny_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.deployment import ROOT, wait_for
+from harness.deployment import ROOT, wait_for
 
 
 def test_the_wheel_serves_from_outside_the_checkout(tmp_path, tiny_model):

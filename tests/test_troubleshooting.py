@@ -1,7 +1,7 @@
 import ast
 import re
 
-from tests.deployment import ROOT
+from harness.deployment import ROOT
 
 
 def test_every_message_on_the_troubleshooting_page_is_in_the_source():

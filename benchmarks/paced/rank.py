@@ -2,23 +2,21 @@
 
 import os
 import random
-import sys
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import msgspec
 import numpy as np
 import zmq
 
-from fastdeploy_dp.config.orders import RankOrders
+from fastdeploy_dp.config.launch_spec import RankLaunchSpec
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, extend_hashes
-from fastdeploy_dp.ipc.control import Announcement, Beat
+from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
+from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
 from fastdeploy_dp.ipc.messages import Generate, Greeting, Load, Output, Step, decode_to_rank, encode
 from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
-from fastdeploy_dp.ipc.uplink import Uplink
-from fastdeploy_dp.ipc.wire import Wire
+from fastdeploy_dp.ipc.sockets import ZmqContext
 
 BEAT_INTERVAL = 0.2
 KV_BLOCKS = 4096
@@ -36,7 +34,7 @@ class PacedRank:
     """Reports the blocks that it would store and evict, since indexing them is part of a gateway's work."""
 
     def __init__(self, address):
-        self._socket = Wire().bind(zmq.ROUTER, address, {zmq.SNDHWM: 0, zmq.RCVHWM: 0})
+        self._socket = ZmqContext().bind(zmq.ROUTER, address, {zmq.SNDHWM: 0, zmq.RCVHWM: 0})
         self._open = {}
 
     @property
@@ -71,15 +69,17 @@ class PacedRank:
 
 
 def main():
-    interval, uplink = float(os.environ["PACED_INTERVAL"]), Uplink()
-    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=RankOrders)
-    plan = orders.plan
-    address = f"ipc://{folder_path(orders.suffix)}/rank-{plan.rank}-{orders.epoch}.sock"
+    interval, launcher = float(os.environ["PACED_INTERVAL"]), LauncherConnection()
+    launch_spec = launcher.read_launch_spec(RankLaunchSpec)
+    plan = launch_spec.plan
+    address = f"ipc://{folder_path(launch_spec.suffix)}/rank-{plan.rank}-{launch_spec.incarnation}.sock"
     rank = PacedRank(address)
-    length = orders.cfg.max_model_len
-    uplink.send(Announcement(plan.role, plan.node_id, address, orders.model_version, length, KV_BLOCKS, None))
+    length = launch_spec.cfg.max_model_len
+    launcher.send(
+        Announcement(plan.role, plan.node_id, address, launch_spec.model_version, length, KV_BLOCKS, None)
+    )
     slots = np.zeros(plan.local_rank + 1, np.int32)
-    IPCSignal(READY_SIGNAL, slots, np.int32, orders.suffix, create=False).value[plan.local_rank] = 1
+    IPCSignal(READY_SIGNAL, slots, np.int32, launch_spec.suffix, create=False).value[plan.local_rank] = 1
 
     next_step = next_beat = time.monotonic() + random.uniform(0, interval)
     while True:
@@ -89,7 +89,7 @@ def main():
         next_step = max(next_step + interval, now)  # a late step is not made up for, so overload shows
         if now >= next_beat:
             next_beat = now + BEAT_INTERVAL
-            uplink.send(Beat(rank.load, has_served=True))
+            launcher.send(RankHeartbeat(rank.load, has_served=True))
 
 
 if __name__ == "__main__":

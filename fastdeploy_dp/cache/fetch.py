@@ -7,7 +7,7 @@ import msgspec
 import zmq
 
 from fastdeploy_dp.cache.commands import PEER_TIMEOUT, Pull, Read, TransferError
-from fastdeploy_dp.ipc.wire import Wire
+from fastdeploy_dp.ipc.sockets import ZmqContext
 
 BYTES_PER_READ = 8 << 20
 
@@ -21,13 +21,13 @@ class Target:
     length: int
 
 
-def fetch(wire: Wire, pull: Pull, target: Target) -> str:
+def fetch(zmq_context: ZmqContext, pull: Pull, target: Target) -> str:
     """Returns the protocol that it used. Raises TransferError or OSError."""
     if "ipc" in pull.protocols and _on_this_host(pull, target):
         return "ipc"
     if "tcp" not in pull.protocols or not pull.peer.data_address:
         raise TransferError("its memory cannot be reached from here, and tcp is not allowed on both sides")
-    _over_tcp(wire, pull.peer.data_address, pull, target)
+    _over_tcp(zmq_context, pull.peer.data_address, pull, target)
     return "tcp"
 
 
@@ -55,7 +55,7 @@ def _on_this_host(pull: Pull, target: Target) -> bool:
         os.close(source)
 
 
-def _over_tcp(wire: Wire, address: str, pull: Pull, target: Target) -> None:
+def _over_tcp(zmq_context: ZmqContext, address: str, pull: Pull, target: Target) -> None:
     batch = max(1, BYTES_PER_READ // target.length)
 
     def ask(start: int) -> None:
@@ -63,7 +63,7 @@ def _over_tcp(wire: Wire, address: str, pull: Pull, target: Target) -> None:
         source.send(msgspec.msgpack.encode(read))
 
     try:
-        with wire.asker(address, PEER_TIMEOUT) as source:
+        with zmq_context.asker(address, PEER_TIMEOUT) as source:
             ask(0)
             for start in range(0, len(pull.offsets), batch):
                 frames, offsets = source.recv_multipart(copy=False), target.offsets[start : start + batch]

@@ -27,7 +27,7 @@ from fastdeploy_dp.cache.commands import (
 )
 from fastdeploy_dp.cache.fetch import Target, fetch
 from fastdeploy_dp.cache.shared_blocks import trial_pattern
-from fastdeploy_dp.ipc.wire import Frames, Wire
+from fastdeploy_dp.ipc.sockets import Frames, ZmqContext
 
 
 class Manager:
@@ -36,10 +36,10 @@ class Manager:
         self._memory = memoryview(mmap.mmap(setup.memory_fd, 0))
         host_bytes = max(setup.host_blocks * setup.block_bytes, 1)
         self._host = memoryview(mmap.mmap(-1, host_bytes, flags=mmap.MAP_PRIVATE))
-        self._wire = Wire(setup.secret)
+        self._zmq_context = ZmqContext(setup.secret)
         if setup.data_address and setup.data_fd is not None:
-            data = self._wire.bind(zmq.REP, setup.data_address, {zmq.USE_FD: setup.data_fd})
-            self._wire.answer_forever(data, self._serve_read)
+            data = self._zmq_context.bind(zmq.REP, setup.data_address, {zmq.USE_FD: setup.data_fd})
+            self._zmq_context.answer_forever(data, self._serve_read)
 
     def accept_calls(self) -> None:
         listener = socket.socket(fileno=self._setup.commands_fd)
@@ -76,13 +76,13 @@ class Manager:
         # Opened anew, for a file position that no other thread moves.
         with open(f"/proc/self/fd/{self._setup.memory_fd}", "r+b", buffering=0) as pool:
             return fetch(
-                self._wire, pull, Target(pool.fileno(), [block * size for block in pull.blocks], size)
+                self._zmq_context, pull, Target(pool.fileno(), [block * size for block in pull.blocks], size)
             )
 
     def _try(self, pull: Pull) -> str:
         expected = trial_pattern(pull.peer.token)
         with open(os.memfd_create("trial"), "r+b", buffering=0) as scratch:
-            protocol = fetch(self._wire, pull, Target(scratch.fileno(), [0], len(expected)))
+            protocol = fetch(self._zmq_context, pull, Target(scratch.fileno(), [0], len(expected)))
             if os.pread(scratch.fileno(), len(expected), 0) != expected:
                 raise TransferError("the trial block arrived changed")
         return protocol

@@ -13,21 +13,26 @@ from fastdeploy_dp.cache.commands import PEER_TIMEOUT, Claim, Grant, Pull, Trans
 from fastdeploy_dp.cache.manager_handle import ManagerHandle
 from fastdeploy_dp.cache.shared_blocks import SharedBlocks
 from fastdeploy_dp.ipc.messages import KvPeer, Ticket
-from fastdeploy_dp.ipc.wire import Frames, Socket, Wire
+from fastdeploy_dp.ipc.sockets import Frames, Socket, ZmqContext
 
 
 class SplitwiseReceiver:
     """Answers on `socket` from a thread of its own, since the token loop may be deep in a prefill."""
 
     def __init__(
-        self, wire: Wire, socket: Socket, peer: KvPeer, shared: SharedBlocks, manager: ManagerHandle
+        self,
+        zmq_context: ZmqContext,
+        socket: Socket,
+        peer: KvPeer,
+        shared: SharedBlocks,
+        manager: ManagerHandle,
     ) -> None:
         self.peer = peer  # this rank, as others reach it
         self.offered: dict[int, list[int]] = {}  # blocks by lease; an entry must go before its blocks do
-        self._wire = wire
+        self._zmq_context = zmq_context
         self._shared = shared
         self._manager = manager
-        wire.answer_forever(socket, self._answer)
+        zmq_context.answer_forever(socket, self._answer)
 
     def _answer(self, request: list[bytes]) -> Frames:
         return [msgspec.msgpack.encode(self._grant(msgspec.msgpack.decode(request[0], type=Claim)))]
@@ -51,7 +56,7 @@ class SplitwiseReceiver:
         return self._transfer(peer, None, 0, [])
 
     def _transfer(self, peer: KvPeer, lease: int | None, skip: int, blocks: list[int]) -> str:
-        with self._wire.asker(peer.receiver_address, PEER_TIMEOUT) as source:
+        with self._zmq_context.asker(peer.receiver_address, PEER_TIMEOUT) as source:
 
             def claim() -> list[int]:
                 try:

@@ -11,8 +11,8 @@ import msgspec
 from fastdeploy_dp.client.address import resolve
 from fastdeploy_dp.errors import OperationError, error_from
 from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.ipc.run_folder import own_folders
-from fastdeploy_dp.ipc.url import base_url
 from fastdeploy_dp.procs.logs import printable_lines
 
 ANSWER_TIMEOUT = 10.0
@@ -55,7 +55,7 @@ class Launcher:
             raise self._unreadable()
         return printable_lines(reply.text)
 
-    async def _exchange(self, command: control.Command, say: Say | None) -> control.Reply:
+    async def _exchange(self, command: control.Describe | control.Command, say: Say | None) -> control.Reply:
         try:
             reader, writer = await asyncio.open_unix_connection(self.socket, limit=control.MAX_LINE_BYTES)
         except OSError:

@@ -12,7 +12,7 @@ from fastdeploy_dp.client.drill_comparison import Answer, Question, Tally, tally
 from fastdeploy_dp.client.drill_load import SteadyLoad, make_questions, record_references
 from fastdeploy_dp.client.streams import StreamClient
 from fastdeploy_dp.errors import OperationError, UserError
-from fastdeploy_dp.ipc.control import Description, Harm, Member, RollingRestart
+from fastdeploy_dp.ipc.control import Description, InjectFault, Member, RollingRestart
 
 _POLL_INTERVAL = 0.05
 _GRACE = 30.0  # on top of the deployment's own timeouts, for backoff and for clearing a rank away
@@ -99,7 +99,7 @@ class Drill:
         """Harms a busy rank, and waits until it is replaced. Raises OperationError."""
         before = await self._launcher.describe()
         rank = await self.busy_rank()
-        await self._launcher.run(Harm(rank, how))
+        await self._launcher.run(InjectFault(rank, how))
         await self._await_full_strength(before, {rank})
 
     async def roll(self, say: Say | None = None) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fastdeploy_dp.client.control import Launcher
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.ipc.control import Description, Member
-from fastdeploy_dp.ipc.ledger import Column, read_totals, token_counts
+from fastdeploy_dp.ipc.counters import Column, read_totals, token_counts
 from fastdeploy_dp.ipc.messages import Load
 
 _PLAIN_FIELDS = ("rank", "role", "state", "pid", "devices", "group", "node_id", "restarts", "last_error")

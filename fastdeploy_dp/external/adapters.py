@@ -7,7 +7,7 @@ import msgspec
 
 from fastdeploy_dp.external.server import UNREACHABLE, Refused, Server, describe
 from fastdeploy_dp.ipc.messages import AdapterCall, Adapters
-from fastdeploy_dp.ipc.relay import UNLOAD_ADAPTER
+from fastdeploy_dp.ipc.proxy import UNLOAD_ADAPTER
 
 LOAD_TIMEOUT = 600.0  # the engine may download it
 

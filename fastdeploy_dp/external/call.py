@@ -11,18 +11,18 @@ from fastdeploy_dp.external.dialect import Json
 from fastdeploy_dp.external.plain_text import can_continue
 from fastdeploy_dp.external.server import UNREACHABLE, Refused, Server, describe
 from fastdeploy_dp.external.streams import INTERRUPTIONS, Interrupted, Stream, TrackedStream, ending
-from fastdeploy_dp.ipc.relay import (
+from fastdeploy_dp.ipc.proxy import (
     CHAT,
     COMPLETIONS,
     TOKEN_ROUTES,
     UNLOAD_ADAPTER,
-    Failure,
-    Item,
-    Prefilled,
-    Relay,
-    Whole,
+    FullResponse,
+    PrefillResult,
+    ProxyFailure,
+    ProxyOutput,
+    ProxyRequest,
 )
-from fastdeploy_dp.ipc.wire import MAX_MESSAGE_BYTES
+from fastdeploy_dp.ipc.sockets import MAX_MESSAGE_BYTES
 
 MAX_ANSWER_BYTES = MAX_MESSAGE_BYTES - (1 << 20)
 # What reading an answer of an unexpected shape raises.
@@ -40,7 +40,7 @@ class _Summary(msgspec.Struct):
 
 class Call:
     def __init__(
-        self, order: Relay, server: Server, emit: Callable[[Item], None], *, relay_only: bool
+        self, order: ProxyRequest, server: Server, emit: Callable[[ProxyOutput], None], *, relay_only: bool
     ) -> None:
         self._order = order
         self._server = server
@@ -70,19 +70,19 @@ class Call:
         """As far as can be told: an answer that is not streamed shows nothing until it is whole."""
         return self._body.get("stream") is True and not (self._stream and self._stream.events)
 
-    async def run(self, adapters: AdapterSet) -> Failure | None:
+    async def run(self, adapters: AdapterSet) -> ProxyFailure | None:
         key, dialect = self._order.key, self._server.dialect
         try:
             await self._choose_model(adapters)
             await self._carry()
         except Refused as refusal:
             status = dialect.client_status(refusal.status, refusal.body)
-            answer = Whole(key, status or max(refusal.status, 400), refusal.content_type, refusal.body)
+            answer = FullResponse(key, status or max(refusal.status, 400), refusal.content_type, refusal.body)
             if not status and refusal.status < 400:  # FastDeploy says 304 while it has no weights
                 answer.status = 503
-            return Failure(key, f"{dialect.title} answered {refusal}", status is not None, answer)
+            return ProxyFailure(key, f"{dialect.title} answered {refusal}", status is not None, answer)
         except (Interrupted, *UNREACHABLE, *_MALFORMED) as error:
-            return Failure(key, f"{dialect.title} broke off its answer: {describe(error)}", False, None)
+            return ProxyFailure(key, f"{dialect.title} broke off its answer: {describe(error)}", False, None)
         return None
 
     async def _choose_model(self, adapters: AdapterSet) -> None:
@@ -120,7 +120,7 @@ class Call:
             order.method, path, order.headers, data, self._feed if self._stream else None
         )
         if answer.body is not None:
-            return self._take_whole(Whole(order.key, answer.status, answer.content_type, answer.body))
+            return self._take_whole(FullResponse(order.key, answer.status, answer.content_type, answer.body))
         assert self._stream
         self._stream.close()
         return self._end_leg({})
@@ -139,7 +139,7 @@ class Call:
         self._server.signs_of_life += self._stream.feed(data)
         return self._stream.is_complete
 
-    def _take_whole(self, whole: Whole) -> None:
+    def _take_whole(self, whole: FullResponse) -> None:
         key, body = whole.key, whole.body
         self._server.signs_of_life += self._uses_model  # a frozen engine's HTTP server still tokenizes
         if self._order.is_prefill_leg:
@@ -158,4 +158,4 @@ class Call:
     def _end_leg(self, answer: Json) -> None:
         if self._order.is_prefill_leg:
             fields = {} if self._order.registrations else self._server.dialect.decode_fields(answer)
-            self._emit(Prefilled(self._order.key, msgspec.json.encode(fields)))
+            self._emit(PrefillResult(self._order.key, msgspec.json.encode(fields)))

@@ -9,13 +9,13 @@ from fastdeploy_dp.external.dialect import Dialect, Json
 from fastdeploy_dp.external.plain_text import SAMPLING_FIELDS, stop_strings
 from fastdeploy_dp.external.server import Server
 from fastdeploy_dp.external.streams import DONE, TrackedStream, as_event, text_of
-from fastdeploy_dp.ipc.relay import Item, Trail
-from fastdeploy_dp.ipc.stops import StopMatcher
+from fastdeploy_dp.ipc.proxy import ProxyOutput, ResumeState
+from fastdeploy_dp.ipc.stop_strings import StopMatcher
 
 
 class Continuation(TrackedStream):
     def __init__(
-        self, key: int, dialect: Dialect, emit: Callable[[Item], None], body: Json, trail: Trail
+        self, key: int, dialect: Dialect, emit: Callable[[ProxyOutput], None], body: Json, trail: ResumeState
     ) -> None:
         super().__init__(key, dialect, emit, keeps_ids=bool(body.get("return_token_ids")))
         self._body = body

@@ -6,7 +6,7 @@ import msgspec
 
 from fastdeploy_dp.external.dialect import Dialect, Json
 from fastdeploy_dp.external.server import Refused
-from fastdeploy_dp.ipc.relay import End, Item, Opening, Part, Trail
+from fastdeploy_dp.ipc.proxy import ProxyOutput, ResponseEnd, ResumeState, StreamChunk, StreamStart
 
 MAX_EVENT_BYTES = 64 << 20
 DONE = b"data: [DONE]\n\n"
@@ -25,11 +25,11 @@ def as_event(chunk: Json) -> bytes:
     return b"data: %b\n\n" % _encode(chunk)
 
 
-def ending(key: int, reason: str | None, usage: Json | None) -> End:
+def ending(key: int, reason: str | None, usage: Json | None) -> ResponseEnd:
     def count(holder: object, name: str) -> int:
         return value if isinstance(holder, dict) and isinstance(value := holder.get(name), int) else 0
 
-    return End(
+    return ResponseEnd(
         key,
         "length" if reason == "length" else "stop",
         count(usage, "prompt_tokens"),
@@ -42,7 +42,7 @@ class Stream:
     """Passes events on as they are. It holds the opening ones back, so that a retry stays possible."""
 
     def __init__(
-        self, key: int, dialect: Dialect, emit: Callable[[Item], None], *, has_choices: bool
+        self, key: int, dialect: Dialect, emit: Callable[[ProxyOutput], None], *, has_choices: bool
     ) -> None:
         self.events = 0
         self.is_complete = False
@@ -95,7 +95,7 @@ class Stream:
         has_token = choice is not None and bool(text_of(choice) or not is_plain(choice))
         if has_token or self._begun or not self._has_choices:
             self._begun = True
-            self._emit(Part(self._key, b"".join(self._held), int(has_token), None, []))
+            self._emit(StreamChunk(self._key, b"".join(self._held), int(has_token), None, []))
             self._held.clear()
 
     def close(self) -> None:
@@ -107,7 +107,7 @@ class Stream:
 
     def _finish(self, last: bytes) -> None:
         self.is_complete = True
-        self._emit(Part(self._key, b"".join([*self._held, last]), 0, None, []))
+        self._emit(StreamChunk(self._key, b"".join([*self._held, last]), 0, None, []))
         self._emit(ending(self._key, self._reason, self._usage))
 
 
@@ -117,7 +117,9 @@ class TrackedStream(Stream):
     So events without text wait for the next that has some, and those from the finish on wait for the end.
     """
 
-    def __init__(self, key: int, dialect: Dialect, emit: Callable[[Item], None], *, keeps_ids: bool) -> None:
+    def __init__(
+        self, key: int, dialect: Dialect, emit: Callable[[ProxyOutput], None], *, keeps_ids: bool
+    ) -> None:
         super().__init__(key, dialect, emit, has_choices=True)
         self._keeps_ids = keeps_ids  # the client asked for them too
         self._prompt: list[int] | None = None
@@ -135,7 +137,7 @@ class TrackedStream(Stream):
             if not self._begun:
                 self._begun = True
                 envelope = {name: chunk[name] for name in _ENVELOPE if name in chunk}
-                self._emit(Opening(self._key, Trail(envelope, self._prompt)))
+                self._emit(StreamStart(self._key, ResumeState(envelope, self._prompt)))
             # A server that ignores our request for ids gives nothing to continue from.
             self._release(text if plain and self._total else None)
 
@@ -146,7 +148,9 @@ class TrackedStream(Stream):
         self._total = marks.total or self._total + len(marks.ids)
 
     def _release(self, text: str | None) -> None:
-        self._emit(Part(self._key, b"".join(self._held), self._total - self._reported, text, self._ids))
+        self._emit(
+            StreamChunk(self._key, b"".join(self._held), self._total - self._reported, text, self._ids)
+        )
         self._held, self._ids, self._reported = [], [], self._total
 
     def _finish(self, last: bytes) -> None:

@@ -10,7 +10,7 @@ from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.dialect import Json
 from fastdeploy_dp.external.engines import dialect_for
 from fastdeploy_dp.external.server import UNREACHABLE, Refused, Server, describe
-from fastdeploy_dp.ipc.relay import CHAT, COMPLETIONS
+from fastdeploy_dp.ipc.proxy import CHAT, COMPLETIONS
 
 POLL_INTERVAL = 0.1
 TRIALS: list[tuple[str, str, Json]] = [

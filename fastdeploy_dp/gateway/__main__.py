@@ -1,19 +1,17 @@
 """An API server's process, as the launcher starts it."""
 
-import logging
 import os
-import socket
-import sys
 
-import msgspec
 import uvloop
 
-from fastdeploy_dp.config.orders import ApiServerOrders
+from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec
 from fastdeploy_dp.gateway.server import serve
+from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
+from fastdeploy_dp.procs.log_queue import log_to_launcher
 
 # In the library's own thread pool, a short prompt would queue behind a huge one.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
-logging.basicConfig(format="%(message)s")
-logging.getLogger("fastdeploy_dp").setLevel(logging.INFO)
-orders = msgspec.json.decode(sys.stdin.buffer.read(), type=ApiServerOrders)
-uvloop.run(serve(orders, socket.socket(fileno=int(sys.argv[1]))))
+log_to_launcher()
+launcher = LauncherConnection()
+launch_spec = launcher.read_launch_spec(ApiServerLaunchSpec)
+uvloop.run(serve(launch_spec, launcher.socket))

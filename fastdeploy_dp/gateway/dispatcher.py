@@ -12,9 +12,9 @@ from fastdeploy_dp.gateway.link import Link
 from fastdeploy_dp.gateway.placement import Place, Placer
 from fastdeploy_dp.gateway.tally import Tally
 from fastdeploy_dp.ipc.control import Membership
-from fastdeploy_dp.ipc.ledger import Column
+from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Step
-from fastdeploy_dp.ipc.wire import Wire
+from fastdeploy_dp.ipc.sockets import ZmqContext
 
 ENDINGS = {"stop": Column.ENDED_STOP, "length": Column.ENDED_LENGTH}
 
@@ -29,7 +29,7 @@ class Dispatcher(ABC):
         self._tally = tally
         self._placer = self._placer_kind(cfg, tally, self.links, own_rank)
         self._failover_timeout = cfg.failover_timeout
-        self._wire = Wire(cfg.cluster_secret)
+        self._zmq_context = ZmqContext(cfg.cluster_secret)
         self._keys = itertools.count()
         self._models: dict[str, str] = {}
         self._waiting: dict[BaseJob, None] = {}  # for a rank to come back, or for their turn as a suspect
@@ -48,7 +48,7 @@ class Dispatcher(ABC):
         for rank, member in members.items():
             if member.announcement and rank not in self.links:
                 row = self._tally.row(rank)
-                self.links[rank] = Link(self._wire, member, member.announcement, row, self._on_message)
+                self.links[rank] = Link(self._zmq_context, member, member.announcement, row, self._on_message)
                 self._brief(self.links[rank])
         self._placer.refresh()
         self.tick()

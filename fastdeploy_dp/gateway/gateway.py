@@ -21,8 +21,8 @@ from fastdeploy_dp.gateway.tokens.exchange import StreamedExchange, WholeExchang
 from fastdeploy_dp.gateway.tokens.grammar_check import GrammarCheck
 from fastdeploy_dp.gateway.tokens.schema import ChatRequest, CompletionRequest, validate
 from fastdeploy_dp.gateway.tokens.served_model import AnyRequest, ServedModel
-from fastdeploy_dp.ipc.control import Membership, Pulse, SetAdapter
-from fastdeploy_dp.ipc.ledger import Column
+from fastdeploy_dp.ipc.control import GatewayHeartbeat, Membership, SetAdapter
+from fastdeploy_dp.ipc.counters import Column
 
 INLINE_BODY_BYTES = 8 << 10  # larger bodies are parsed and tokenized in a thread
 
@@ -83,9 +83,11 @@ class Gateway:
         announced = [link.announcement.max_model_len for link in self.dispatcher.links.values()]
         return min(announced or [model.max_len for model in self.models.values()], default=0) or None
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> GatewayHeartbeat:
         busy = [rank for rank, link in self.dispatcher.links.items() if link.jobs or link.lent]
-        return Pulse(self.membership.version, self._open_requests, busy, sorted(+self._models_in_use))
+        return GatewayHeartbeat(
+            self.membership.version, self._open_requests, busy, sorted(+self._models_in_use)
+        )
 
     def shut_down(self) -> None:
         for exchange in list(self._exchanges):

@@ -8,8 +8,8 @@ import zmq
 from fastdeploy_dp.gateway.job import BaseJob
 from fastdeploy_dp.gateway.tally import Row
 from fastdeploy_dp.ipc.control import Announcement, Member
-from fastdeploy_dp.ipc.messages import FromRank, Load, ToRank, Tried, decode_from_rank, encode
-from fastdeploy_dp.ipc.wire import Wire
+from fastdeploy_dp.ipc.messages import FromRank, Load, ToRank, TransferChecked, decode_from_rank, encode
+from fastdeploy_dp.ipc.sockets import ZmqContext
 
 MAX_MESSAGES_PER_TURN = 16
 _POLLIN, _EVENTS, _NOBLOCK = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.NOBLOCK)  # enum arithmetic is slow
@@ -18,7 +18,7 @@ _POLLIN, _EVENTS, _NOBLOCK = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.NOBLOCK) 
 class Link:
     def __init__(
         self,
-        wire: Wire,
+        zmq_context: ZmqContext,
         member: Member,
         announcement: Announcement,
         row: Row,
@@ -30,7 +30,7 @@ class Link:
         self.jobs: dict[int, BaseJob] = {}
         self.lent: set[BaseJob] = set()  # jobs whose KV it keeps for another rank
         self.kv_token = announcement.kv_peer.token if announcement.kv_peer else ""
-        self.trials: dict[str, Tried] = {}  # of fetching from prefill ranks, by their token
+        self.trials: dict[str, TransferChecked] = {}  # of fetching from prefill ranks, by their token
         self.trying: set[str] = set()
         self.greeted = False
         self.load = Load()
@@ -41,7 +41,7 @@ class Link:
         # The probe has the rank greet each new connection, which is how a broken one is noticed.
         # What is queued is bounded by --max-concurrency; a high-water mark could only block or drop.
         options: dict[int, int] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.PROBE_ROUTER: 1}
-        self._socket = wire.connect(zmq.DEALER, announcement.address, options)
+        self._socket = zmq_context.connect(zmq.DEALER, announcement.address, options)
         self._loop.add_reader(self._socket.fileno(), self._receive)
         self._look_soon()
 

@@ -8,7 +8,7 @@ from fastdeploy_dp.gateway.job import BaseJob
 from fastdeploy_dp.gateway.link import Link
 from fastdeploy_dp.gateway.tally import Tally
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
-from fastdeploy_dp.ipc.messages import Trial
+from fastdeploy_dp.ipc.messages import CheckTransfer
 from fastdeploy_dp.routing.policies import Candidates, Router
 from fastdeploy_dp.routing.prefix_index import PrefixIndex
 
@@ -87,7 +87,7 @@ class Placer:
             if peer and peer.token not in target.trying and (again or peer.token not in target.trials):
                 target.trials = {token: trial for token, trial in target.trials.items() if token in tokens}
                 target.trying.add(peer.token)
-                target.send(Trial(peer))
+                target.send(CheckTransfer(peer))
 
     def for_suspect(self, job: BaseJob) -> Place | None:
         pools = self._pools.get(job.model_version)

@@ -8,7 +8,7 @@ from starlette.types import Receive
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.sse import MAX_BACKLOG_BYTES, EventStream
-from fastdeploy_dp.ipc.ledger import Column
+from fastdeploy_dp.ipc.counters import Column
 
 KEEP_ALIVE_INTERVAL = 5.0
 

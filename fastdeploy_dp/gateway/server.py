@@ -6,14 +6,14 @@ import socket
 
 import uvicorn
 
-from fastdeploy_dp.config.orders import ApiServerOrders
+from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.gateway.connection import HEADER_TIMEOUT, BoundedConnection, limit_unread_time
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.routes import make_app
 from fastdeploy_dp.gateway.tally import Tally
 from fastdeploy_dp.ipc.control import MAX_LINE_BYTES, decode_membership, to_line
-from fastdeploy_dp.ipc.ledger import open_ledger
+from fastdeploy_dp.ipc.counters import open_counters
 
 PULSE_INTERVAL = 0.2
 
@@ -48,12 +48,14 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "without completing response" not in str(record.msg)
 
 
-async def serve(orders: ApiServerOrders, launcher: socket.socket) -> None:
+async def serve(launch_spec: ApiServerLaunchSpec, launcher: socket.socket) -> None:
     logging.getLogger("uvicorn.error").addFilter(_is_news)
-    ledger = open_ledger(orders.suffix, orders.servers, MAX_RANKS, create=False)
+    ledger = open_counters(launch_spec.suffix, launch_spec.servers, MAX_RANKS, create=False)
     reader, writer = await asyncio.open_unix_connection(sock=launcher, limit=MAX_LINE_BYTES)
-    tally = Tally(ledger.value, orders.index)
-    gateway = Gateway(orders.cfg, tally, orders.own_rank, lambda change: writer.write(to_line(change)))
+    tally = Tally(ledger.value, launch_spec.index)
+    gateway = Gateway(
+        launch_spec.cfg, tally, launch_spec.own_rank, lambda change: writer.write(to_line(change))
+    )
 
     def pulse() -> None:
         if not writer.transport.get_write_buffer_size():  # or the launcher is not reading
@@ -71,7 +73,7 @@ async def serve(orders: ApiServerOrders, launcher: socket.socket) -> None:
             await asyncio.sleep(PULSE_INTERVAL)
 
     await gateway.follow(decode_membership(await reader.readline()))
-    listeners = [socket.socket(fileno=fd) for fd in (orders.listener_fd, *orders.rank_listener_fds)]
+    listeners = [socket.socket(fileno=fd) for fd in (launch_spec.listener_fd, *launch_spec.rank_listener_fds)]
     for listener in listeners:
         limit_unread_time(listener)
     rank_at_port = {listener.getsockname()[1]: rank for rank, listener in enumerate(listeners[1:])}

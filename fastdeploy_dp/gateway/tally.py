@@ -5,7 +5,7 @@ from bisect import bisect_left
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.ipc.ledger import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
+from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
 
 
 class Row:

@@ -2,6 +2,8 @@
 
 import socket
 
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -16,3 +18,8 @@ def address_facing(host: str, port: int) -> str:
     with socket.socket(family_of(host), socket.SOCK_DGRAM) as route:
         route.connect((host, port))  # sends nothing
         return str(route.getsockname()[0])
+
+
+def base_url(host: str, port: int) -> str:
+    """The URL at which a client on this machine reaches a listener that is bound to `host`."""
+    return f"http://{join_address(_LOOPBACK.get(host, host), port)}"

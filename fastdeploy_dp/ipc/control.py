@@ -1,10 +1,11 @@
-"""What the launcher exchanges with its children and with operators: one JSON object per line."""
+"""The messages that the launcher exchanges with its children and with operators: a JSON object per line."""
 
 from typing import Literal
 
 import msgspec
 
 from fastdeploy_dp.ipc.messages import AdapterCall, Adapters, KvPeer, Load
+from fastdeploy_dp.ipc.protocol import UNVERSIONED
 
 CONTROL_SOCKET = "control.sock"  # in the run folder
 MAX_LINE_BYTES = 16 << 20
@@ -15,22 +16,22 @@ Stage = Literal["starting", "serving", "draining"]
 Pairing = Literal["in turn", "together"]
 
 
-class _Message(msgspec.Struct, frozen=True, tag=True):
-    pass
-
-
-def to_line(message: _Message) -> bytes:
+def to_line(message: msgspec.Struct) -> bytes:
     return msgspec.json.encode(message) + b"\n"
 
 
-# From a child, over the socket that it inherits.
+# From a child to the launcher, over the socket that the child inherits.
 
 
-class Phase(_Message, frozen=True):
+class StartupPhase(msgspec.Struct, frozen=True, tag="Phase"):
+    """What a starting rank is doing now, such as "loading weights"."""
+
     text: str
 
 
-class Announcement(_Message, frozen=True):
+class Announcement(msgspec.Struct, frozen=True, tag="Announcement"):
+    """A rank has loaded its model: where to reach it, and what it can do."""
+
     role: str
     node_id: str
     address: str
@@ -39,51 +40,62 @@ class Announcement(_Message, frozen=True):
     kv_blocks: int
     kv_peer: KvPeer | None  # None without a cache manager
     tasks: tuple[str, ...] = ("generate",)  # or embed, rerank, score, classify
-    # The rest is for an external engine.
+    # The rest is set only by a rank with an external engine.
     engine_pid: int | None = None
-    models: list[str] = []  # the names that it answers to
+    models: list[str] = []  # the model names that the engine lists
     pairing: Pairing | None = None
-    registration: str = ""  # JSON that tells its partner in a pair how to reach it
+    registration: str = ""  # JSON that tells the other side of a prefill/decode pair how to reach it
 
 
-class Beat(_Message, frozen=True):
-    """Sent by a rank's token loop while it computes or has nothing to do; never by a side thread."""
+class RankHeartbeat(msgspec.Struct, frozen=True, tag="Beat"):
+    """Proof of progress. A rank sends it from its token loop, never from a side thread."""
 
     load: Load
     has_served: bool
 
 
-class Pulse(_Message, frozen=True):
-    """Sent by an API server's event loop."""
+class GatewayHeartbeat(msgspec.Struct, frozen=True, tag="Pulse"):
+    """Sent by an API server's event loop. It tells the launcher when a drain is complete."""
 
-    version: int  # of the membership that it acts on
+    version: int  # of the membership that the server acts on
     open_requests: int
-    busy_ranks: list[int]
-    models_in_use: list[str]
+    busy_ranks: list[int]  # the ranks on which it has requests
+    models_in_use: list[str]  # the model versions that its open requests are bound to
 
 
-class Failed(_Message, frozen=True):
-    """A child's last words, or the answer to a command that failed."""
+class Failed(msgspec.Struct, frozen=True, tag="Failed"):
+    """A child's fatal error, or the answer to a command that failed. Every protocol version can read it."""
 
     message: str
     exit_code: int = 1
 
 
-class SetAdapter(_Message, frozen=True):
-    """From an API server: an adapter that every rank is to have from now on, or with None no longer."""
+class SetAdapter(msgspec.Struct, frozen=True, tag="SetAdapter"):
+    """From an API server: load this LoRA adapter on every rank, or unload it if `call` is None."""
 
     name: str
     call: AdapterCall | None
 
 
-decode_from_child = msgspec.json.Decoder(Phase | Announcement | Beat | Pulse | Failed | SetAdapter).decode
+FromChild = StartupPhase | Announcement | RankHeartbeat | GatewayHeartbeat | Failed | SetAdapter
+decode_from_child = msgspec.json.Decoder(FromChild).decode
 
 
-# To API servers.
+# From the launcher to API servers.
+
+
+class RankId(msgspec.Struct, frozen=True, array_like=True):
+    """Identifies one process of one rank. A rank's number is only for people, metrics and commands."""
+
+    node: str  # the name of its launcher, which differs for each start of that launcher
+    slot: int  # its place among that launcher's ranks
+    incarnation: int  # counts the processes that have run in that slot
 
 
 class Member(msgspec.Struct, frozen=True):
-    rank: int
+    """One rank, as API servers and operators see it."""
+
+    rank: int  # its number, which never changes while its launcher is part of the deployment
     role: str
     state: RankState
     devices: tuple[str, ...]
@@ -94,7 +106,8 @@ class Member(msgspec.Struct, frozen=True):
     last_error: str | None
     announcement: Announcement | None  # None unless the rank is ready or draining
     node_id: str
-    earlier_prefill_tokens: int  # computed by the processes before this one
+    earlier_prefill_tokens: int  # computed by its earlier incarnations
+    id: RankId | None = None  # None while its launcher is not connected
 
 
 class ApiServerInfo(msgspec.Struct, frozen=True):
@@ -103,14 +116,16 @@ class ApiServerInfo(msgspec.Struct, frozen=True):
     restarts: int
 
 
-class Membership(_Message, frozen=True):
+class Membership(msgspec.Struct, frozen=True, tag="Membership"):
+    """All that an API server needs to know about the deployment. Each message replaces the last."""
+
     version: int
     stage: Stage
     members: list[Member]
     api_servers: list[ApiServerInfo]
     names: list[str]  # that clients may use for the model, newest first
-    models: dict[str, str]  # version to folder
-    awaited_model: str | None  # the version to wait for while no rank is ready; None if that is not settled
+    models: dict[str, str]  # each model version's folder; a rolling restart to a new model has two
+    awaited_model: str | None  # the version for new requests; None while a rolling restart changes it
     adapters: Adapters = Adapters(0, {})
 
 
@@ -120,70 +135,73 @@ decode_membership = msgspec.json.Decoder(Membership).decode
 # From an operator, over the control socket: one command per connection.
 
 
-class Describe(_Message, frozen=True):
+class Describe(msgspec.Struct, frozen=True, tag="Describe"):
     pass
 
 
-class Restart(_Message, frozen=True):
+class Restart(msgspec.Struct, frozen=True, tag="Restart"):
     rank: int
     force: bool = False
 
 
-class RollingRestart(_Message, frozen=True):
+class RollingRestart(msgspec.Struct, frozen=True, tag="RollingRestart"):
     settings: dict[str, str] = {}
     force: bool = False
 
 
-class Scale(_Message, frozen=True):
+class Scale(msgspec.Struct, frozen=True, tag="Scale"):
     ranks: int
     force: bool = False
 
 
-class SetRole(_Message, frozen=True):
+class SetRole(msgspec.Struct, frozen=True, tag="SetRole"):
     rank: int
     role: Literal["mixed", "prefill", "decode"]
     force: bool = False
 
 
-class Harm(_Message, frozen=True):
+class InjectFault(msgspec.Struct, frozen=True, tag="Harm"):
     """For drills. The launcher sends the signal, since only it knows that the pid is still the rank's."""
 
     rank: int
     how: Literal["kill", "freeze"]
 
 
-# The steps of a restart, which the head has a joined launcher take.
+# From the head to a worker node: the steps of a restart.
 
 
-class Revise(_Message, frozen=True):
-    """Fetches and checks the model for these settings, and answers with its version last. Touches no rank."""
+class PrepareRelease(msgspec.Struct, frozen=True, tag="PrepareRelease"):
+    """Fetch and check the model for these settings, without touching a rank."""
 
     settings: dict[str, str]
 
 
-class Renew(_Message, frozen=True):
-    """Replaces a rank's group."""
+class RestartGroup(msgspec.Struct, frozen=True, tag="RestartGroup"):
+    """Restart the group of this rank, with the prepared release or with the committed one."""
 
     rank: int
-    revised: bool
+    use_prepared: bool
+    force: bool = False
 
 
-class KeepRevision(_Message, frozen=True):
-    pass
+class CommitRelease(msgspec.Struct, frozen=True, tag="CommitRelease"):
+    """Every group runs the prepared release, so it is now the one to keep."""
 
 
-Command = Describe | Restart | RollingRestart | Scale | SetRole | Harm | Revise | Renew | KeepRevision
-decode_command = msgspec.json.Decoder(Command).decode
+Command = (
+    Restart | RollingRestart | Scale | SetRole | InjectFault | PrepareRelease | RestartGroup | CommitRelease
+)
+decode_command = msgspec.json.Decoder(Describe | Command).decode
 
 
-# To an operator: any number of Progress, then one of the others.
+# To an operator: any number of Progress messages, then one of the others.
 
 
-class Progress(_Message, frozen=True):
+class Progress(msgspec.Struct, frozen=True, tag="Progress"):
     text: str
 
 
-class Description(_Message, frozen=True):
+class Description(msgspec.Struct, frozen=True, tag="Description"):
     pid: int
     host: str  # as bound; may be a wildcard
     ports: list[int]
@@ -191,12 +209,14 @@ class Description(_Message, frozen=True):
     stall_timeout: float
     startup_timeout: float
     membership: Membership
-    loads: dict[int, Load]  # by rank
+    loads: dict[int, Load]  # of this launcher's own ranks, by number
     rank_ports: list[int] = []
+    protocol: int = UNVERSIONED
 
 
-class Done(_Message, frozen=True):
+class Done(msgspec.Struct, frozen=True, tag="Done"):
     text: str
+    model_version: str | None = None  # the one that PrepareRelease has prepared
 
 
 Reply = Progress | Description | Done | Failed

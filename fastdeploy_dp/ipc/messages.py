@@ -1,10 +1,10 @@
-"""What an API server and a rank say to each other over ZMQ."""
+"""The messages between an API server and a rank, as MessagePack over ZMQ. This module is public."""
 
 from typing import Literal
 
 import msgspec
 
-from fastdeploy_dp.ipc.relay import Due, Relay, Relayed
+from fastdeploy_dp.ipc.proxy import PrefillFinished, ProxyOutputs, ProxyRequest
 
 FinishReason = Literal["stop", "length"]
 
@@ -25,8 +25,8 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to list beside each token
     prompt_logprobs: bool = False
-    flex: bool = False  # yields to the requests that are not
-    grammar: str | None = None  # in llguidance's Lark syntax; the API server has tried it
+    flex: bool = False  # lower priority: other requests are scheduled first
+    grammar: str | None = None  # in llguidance's Lark syntax; the API server has checked that it compiles
 
 
 class KvPeer(msgspec.Struct, frozen=True):
@@ -41,7 +41,7 @@ class KvPeer(msgspec.Struct, frozen=True):
 
 
 class Ticket(msgspec.Struct, frozen=True):
-    """Where the KV of all but a request's last token is waiting."""
+    """Tells a decode rank where to fetch a request's KV: that of all its tokens but the last."""
 
     peer: KvPeer
     lease: int
@@ -50,7 +50,7 @@ class Ticket(msgspec.Struct, frozen=True):
 # To a rank.
 
 
-class Generate(msgspec.Struct, frozen=True, tag=True):
+class Generate(msgspec.Struct, frozen=True, tag="Generate"):
     """`key` names one attempt at a request, so that late output of an earlier attempt matches nothing."""
 
     key: int
@@ -58,18 +58,18 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     sampling: Sampling
     output: list[int] = []  # what earlier attempts produced
     cache_salt: str = ""
-    hand_off: bool = False  # stop after one token, and lend the KV
+    hand_off: bool = False  # stop after one token, and keep the KV for a decode rank to fetch
     ticket: Ticket | None = None
 
 
-class Abort(msgspec.Struct, frozen=True, tag=True):
-    """Also ends the request's lease."""
+class Abort(msgspec.Struct, frozen=True, tag="Abort"):
+    """Stops a request. On a prefill rank, it also frees the KV that is leased for that request."""
 
     key: int
 
 
-class Trial(msgspec.Struct, frozen=True, tag=True):
-    """Asks whether KV can be fetched from a peer."""
+class CheckTransfer(msgspec.Struct, frozen=True, tag="Trial"):
+    """Asks a decode rank to test whether it can fetch KV from this prefill rank."""
 
     source: KvPeer
 
@@ -79,11 +79,11 @@ class AdapterCall(msgspec.Struct, frozen=True):
 
     path: str
     body: str
-    made_ns: int  # the same call again may load new weights
+    made_ns: int  # tells a repeated call apart, since the files at that path may have changed
 
 
-class Adapters(msgspec.Struct, frozen=True, tag=True):
-    """All that a rank is to have. Several API servers send this, so only the newest counts."""
+class Adapters(msgspec.Struct, frozen=True, tag="Adapters"):
+    """Every LoRA adapter that a rank should have. Each API server sends this, and the newest one wins."""
 
     changed_ns: int
     calls: dict[str, AdapterCall]
@@ -120,7 +120,7 @@ class Load(msgspec.Struct, frozen=True, array_like=True):
     cache_manager_pid: int | None = None
 
 
-class Step(msgspec.Struct, frozen=True, tag=True):
+class Step(msgspec.Struct, frozen=True, tag="Step"):
     """One engine step's outputs for one API server; without outputs, a load report."""
 
     outputs: list[Output]
@@ -129,29 +129,33 @@ class Step(msgspec.Struct, frozen=True, tag=True):
     dropped: list[bytes] = []
 
 
-class Greeting(msgspec.Struct, frozen=True, tag=True):
-    """The first message on each connection."""
+class Greeting(msgspec.Struct, frozen=True, tag="Greeting"):
+    """A rank's first message on each connection. A second one means that the connection had broken."""
 
     load: Load
     stored: list[bytes]
 
 
-class Tried(msgspec.Struct, frozen=True, tag=True):
+class TransferChecked(msgspec.Struct, frozen=True, tag="Tried"):
     source_token: str
     worked: bool
     detail: str  # the protocol, or the reason for failing
 
 
-class Refusal(msgspec.Struct, frozen=True, tag=True):
+class Refusal(msgspec.Struct, frozen=True, tag="Refusal"):
     """The request is at fault, so no other rank need try it."""
 
     key: int
     reason: str
 
 
-ToRank = Generate | Abort | Trial | Relay | Due | Adapters
-FromRank = Greeting | Step | Tried | Refusal | Relayed
+ToRank = Generate | Abort | CheckTransfer | ProxyRequest | PrefillFinished | Adapters
+FromRank = Greeting | Step | TransferChecked | Refusal | ProxyOutputs
 
 encode = msgspec.msgpack.Encoder().encode
 decode_to_rank = msgspec.msgpack.Decoder(ToRank).decode
 decode_from_rank = msgspec.msgpack.Decoder(FromRank).decode
+
+# The names under which these classes were first released.
+Trial, Tried = CheckTransfer, TransferChecked
+Relay, Due, Relayed = ProxyRequest, PrefillFinished, ProxyOutputs

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from fastdeploy_dp.ipc.joining import Layout
+from fastdeploy_dp.ipc.cluster import NodeLayout
 
 
-def layout_refusal(head: Layout, guest: Layout) -> str | None:
+def layout_refusal(head: NodeLayout, guest: NodeLayout) -> str | None:
     compared = [("--engine", head.engine, guest.engine)]
     if guest.nnodes > 1:
         compared += [

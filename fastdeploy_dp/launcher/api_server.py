@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from fastdeploy_dp.config.orders import ApiServerOrders
+from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.ipc.control import ApiServerInfo, Pulse, SetAdapter, decode_from_child
+from fastdeploy_dp.ipc.control import ApiServerInfo, GatewayHeartbeat, SetAdapter, decode_from_child
 from fastdeploy_dp.launcher.node import STOP_GRACE, Node, cancel
 from fastdeploy_dp.launcher.policy import WATCH_INTERVAL, Silence, backoff, strikes_after
 from fastdeploy_dp.procs.child import Child
@@ -24,13 +24,13 @@ class ApiServer:
     def __init__(
         self,
         node: Node,
-        orders: ApiServerOrders,
+        orders: ApiServerLaunchSpec,
         listener: socket.socket,
         set_adapter: Callable[[SetAdapter], None],
     ) -> None:
         self._set_adapter = set_adapter
         self.port: int = listener.getsockname()[1]
-        self.pulse: Pulse | None = None  # None while no process is up
+        self.pulse: GatewayHeartbeat | None = None  # None while no process is up
         self._node = node
         self._orders = orders
         self._log = node.open_log(f"api {orders.index}")
@@ -56,7 +56,7 @@ class ApiServer:
     def _on_message(self, line: bytes) -> None:
         message = decode_from_child(line)
         self._silence.heard(time.monotonic())
-        if isinstance(message, Pulse) and message != self.pulse:
+        if isinstance(message, GatewayHeartbeat) and message != self.pulse:
             self.pulse = message
             self._node.wake()
         elif isinstance(message, SetAdapter):

@@ -13,8 +13,8 @@ from fastdeploy_dp.config.settings import Config, parse_setting
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.addresses import address_facing, family_of
-from fastdeploy_dp.ipc.joining import Layout
-from fastdeploy_dp.ipc.wire import tcp_address
+from fastdeploy_dp.ipc.cluster import NodeLayout
+from fastdeploy_dp.ipc.sockets import tcp_address
 
 REPORT_INTERVAL = 0.2
 SILENCE_LIMIT = 3.0  # after which the other side counts as gone
@@ -27,13 +27,13 @@ class Cluster:
     listener: socket.socket | None  # held by the head alone
 
 
-def layout_of(cfg: Config, plan: Plan) -> Layout:
+def layout_of(cfg: Config, plan: Plan) -> NodeLayout:
     planned = len(plan.ranks) * cfg.nnodes if cfg.nnodes > 1 else 0
     if cfg.own_ranks is not None and cfg.dp != "auto":
         planned = cfg.dp
     numbered = cfg.nnodes > 1 or cfg.own_ranks is not None
     numbers = tuple(rank.rank for rank in plan.ranks) if numbered else None
-    return Layout(cfg.engine, cfg.nnodes, cfg.node_rank, planned, plan.group_size, numbers)
+    return NodeLayout(cfg.engine, cfg.nnodes, cfg.node_rank, planned, plan.group_size, numbers)
 
 
 def find_place(cfg: Config) -> tuple[Config, Cluster | None]:

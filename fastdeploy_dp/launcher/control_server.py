@@ -56,7 +56,7 @@ class ControlServer:
             finally:
                 writer.close()
 
-    async def _execute(self, command: control.Command, say: Say) -> control.Reply:
+    async def _execute(self, command: control.Describe | control.Command, say: Say) -> control.Reply:
         if isinstance(command, control.Describe):
             return self._describe()
         return control.Done(await self.run(command, say))
@@ -82,7 +82,7 @@ class ControlServer:
     async def _run_in_turn(self, command: control.Command, say: Say) -> str:
         if self.operations is None:
             raise OperationError(f"the deployment is {self._fleet.stage}; try again once it serves")
-        if isinstance(command, control.Harm):
+        if isinstance(command, control.InjectFault):
             return await self.operations.run(command, say)
         if self._running:
             raise OperationError("another restart or scale is under way; try again when it has ended")

@@ -9,8 +9,8 @@ import numpy as np
 
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
-from fastdeploy_dp.ipc.control import Member, Membership, Pulse, SetAdapter, Stage, to_line
-from fastdeploy_dp.ipc.joining import Answer, Layout, Part
+from fastdeploy_dp.ipc.cluster import GroupPart, HeadReply, NodeLayout
+from fastdeploy_dp.ipc.control import GatewayHeartbeat, Member, Membership, SetAdapter, Stage, to_line
 from fastdeploy_dp.ipc.messages import Adapters
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.launcher.api_server import ApiServer
@@ -23,13 +23,13 @@ from fastdeploy_dp.launcher.span import Span, as_units, nodes_of
 
 
 class Fleet:
-    def __init__(self, node: Node, cfg: Config, layout: Layout, ranks: int) -> None:
+    def __init__(self, node: Node, cfg: Config, layout: NodeLayout, ranks: int) -> None:
         self.layout = layout
         self.stage: Stage = "starting"
         self.groups: list[Group] = []
         self.api_servers: list[ApiServer] = []
         self.roster = Roster(cfg, layout, joined=node.joined)
-        self.from_head = Answer()  # empty unless this launcher has joined one that answers
+        self.from_head = HeadReply()  # empty unless this launcher has joined one that answers
         self.names = [cfg.served_model_name or cfg.model]
         self.spare_models: dict[str, str] = {}  # served although no rank of ours may run them
         self.folder_without_ranks: str | None = None  # the model of a head that has no ranks
@@ -76,16 +76,16 @@ class Fleet:
         return {group.release.version: str(group.release.folder) for group in self.groups} | self.spare_models
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[GroupPart]:
         return [group.span.part for group in self.groups if group.span]
 
-    def parts_elsewhere(self) -> list[Part]:
+    def parts_elsewhere(self) -> list[GroupPart]:
         """Other nodes' shares of groups that span several."""
         guests = self.roster.guests.values()
         return [*self.from_head.parts, *(part for guest in guests for part in guest.report.parts)]
 
     @property
-    def pulses(self) -> list[Pulse]:
+    def pulses(self) -> list[GatewayHeartbeat]:
         return list(filter(None, [self.from_head.pulse, *(server.pulse for server in self.api_servers)]))
 
     @property

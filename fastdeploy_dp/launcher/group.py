@@ -5,8 +5,8 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from fastdeploy_dp.ipc.cluster import GroupPart
 from fastdeploy_dp.ipc.control import RankState
-from fastdeploy_dp.ipc.joining import Part
 from fastdeploy_dp.launcher.node import Node, cancel
 from fastdeploy_dp.launcher.policy import WATCH_INTERVAL, backoff, strikes_after
 from fastdeploy_dp.launcher.rank import Rank
@@ -26,7 +26,7 @@ class StartFailure:
 class _PartnerEnded(Exception):
     """Another node's part of the group has ended, so this one must."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: GroupPart) -> None:
         self.part = part
 
 
@@ -91,7 +91,7 @@ class Group:
                 self.advance("failed")
             await asyncio.sleep(cfg.retry_interval)
 
-    def _follow(self, part: Part) -> None:
+    def _follow(self, part: GroupPart) -> None:
         """The node that is at fault counts the strikes and backs off, and this one waits for it."""
         assert self.span
         self._node.log.write(f"restarting {self} with the rest of the group, on node {part.node_rank}")

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
+from fastdeploy_dp.ipc.cluster import NodeLayout, WorkerReport
 from fastdeploy_dp.ipc.control import Command, Member
-from fastdeploy_dp.ipc.joining import Layout, Report
 from fastdeploy_dp.launcher.policy import Silence
 
 
-def label_of(report: Report) -> str:
+def label_of(report: WorkerReport) -> str:
     return f"node {report.layout.node_rank}" if report.layout.nnodes > 1 else f"launcher {report.name}"
 
 
 @dataclass
 class Guest:
-    report: Report  # in its own numbering
+    report: WorkerReport  # in its own numbering
     earlier: dict[int, Member]  # the last that was known of ranks that it took over
     numbers: dict[int, int] = field(default_factory=dict)  # its rank to ours
     merged_at: int = 0  # the version of our membership that first held this report
@@ -69,7 +69,7 @@ class Vacancy:
 
 
 class Roster:
-    def __init__(self, cfg: Config, layout: Layout, *, joined: bool) -> None:
+    def __init__(self, cfg: Config, layout: NodeLayout, *, joined: bool) -> None:
         self.guests: dict[str, Guest] = {}
         self._planned_ranks = layout.planned_ranks
         expected = set(range(0 if joined else layout.planned_ranks)) - set(layout.numbers or ())
@@ -93,7 +93,7 @@ class Roster:
         pairs = ((guest, own, ours) for guest in self.guests.values() for own, ours in guest.numbers.items())
         return next(((guest, own) for guest, own, ours in pairs if ours == number), None)
 
-    def admit(self, report: Report) -> Guest:
+    def admit(self, report: WorkerReport) -> Guest:
         earlier = {}
         for number in report.layout.numbers or ():
             vacancy = self.vacancies.pop(number)
@@ -111,7 +111,7 @@ class Roster:
             down = replace(member, state="restarting", pid=None, announcement=None)
             self.vacancies[member.rank] = Vacancy(down, time.monotonic(), guest)
 
-    def explain(self, report: Report, why: str) -> None:
+    def explain(self, report: WorkerReport, why: str) -> None:
         """Notes why that launcher's ranks are missing, if they are planned."""
         for number in self.vacancies.keys() & set(report.layout.numbers or ()):
             vacancy = self.vacancies[number]
@@ -130,7 +130,7 @@ class Roster:
             guest.numbers.update(zip(new, free, strict=False))
 
 
-def _expected(rank: int, cfg: Config, layout: Layout) -> Member:
+def _expected(rank: int, cfg: Config, layout: NodeLayout) -> Member:
     """What can be said of a rank before its launcher has been heard."""
     node = rank * layout.nnodes // layout.planned_ranks
     owner = f"node {node}" if layout.nnodes > 1 else "a launcher"

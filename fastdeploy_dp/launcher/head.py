@@ -11,9 +11,9 @@ import zmq
 import zmq.asyncio
 
 from fastdeploy_dp.config.values import split_address
-from fastdeploy_dp.ipc.control import Failed, Pulse
-from fastdeploy_dp.ipc.joining import Answer, Report, decode_report
-from fastdeploy_dp.ipc.wire import Wire
+from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport, decode_report
+from fastdeploy_dp.ipc.control import Failed, GatewayHeartbeat
+from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.launcher.admission import layout_refusal, model_refusal
 from fastdeploy_dp.launcher.cluster import REPORT_INTERVAL, SILENCE_LIMIT
 from fastdeploy_dp.launcher.fleet import Fleet
@@ -26,7 +26,9 @@ KNOCK_INTERVAL = 1.0
 
 
 class Head:
-    def __init__(self, node: Node, fleet: Fleet, wire: Wire, address: str, listener: socket.socket) -> None:
+    def __init__(
+        self, node: Node, fleet: Fleet, wire: ZmqContext, address: str, listener: socket.socket
+    ) -> None:
         self._node = node
         self._fleet = fleet
         self._roster = fleet.roster
@@ -51,7 +53,7 @@ class Head:
                     self._keep_out(guest.report, "has gone silent")
             await asyncio.sleep(0)  # a busy socket never suspends this task
 
-    def _answer(self, line: bytes) -> Answer | Failed:
+    def _answer(self, line: bytes) -> HeadReply | Failed:
         try:
             report = decode_report(line)
         except msgspec.DecodeError:
@@ -69,13 +71,13 @@ class Head:
             self._keep_out(report, "waits for the model to be fetched")
             for number in report.layout.numbers or ():
                 self._roster.vacancies[number].heard = time.monotonic()
-        return Answer()
+        return HeadReply()
 
-    def _rival_of(self, report: Report) -> Guest | None:
+    def _rival_of(self, report: WorkerReport) -> Guest | None:
         known = report.name in self._roster.guests
         return None if known else self._roster.holder_of(report.layout.numbers or ())
 
-    def _refusal(self, report: Report) -> str | None:
+    def _refusal(self, report: WorkerReport) -> str | None:
         fleet, theirs = self._fleet, report.membership.models
         if refusal := layout_refusal(fleet.layout, report.layout):
             return refusal
@@ -90,7 +92,7 @@ class Head:
             fleet.spare_models = dict.fromkeys(theirs, fleet.folder_without_ranks)
         return model_refusal(fleet.names[0], fleet.models, theirs) if theirs and fleet.models else None
 
-    def _keep_out(self, report: Report, why: str) -> None:
+    def _keep_out(self, report: WorkerReport, why: str) -> None:
         if guest := self._roster.guests.get(report.name):
             self._roster.remove(guest)
         elif (report.name, why) in self._told:
@@ -100,7 +102,7 @@ class Head:
         self._node.log.write(f"{label_of(report)} {why}")
         self._node.changed()
 
-    def _take(self, report: Report) -> Guest:
+    def _take(self, report: WorkerReport) -> Guest:
         guest = self._roster.guests.get(report.name)
         if guest is None:
             guest, earlier = self._roster.admit(report), None
@@ -147,7 +149,7 @@ class Head:
             await asyncio.sleep(KNOCK_INTERVAL)
         del self._knocks[guest.report.name, address]
 
-    def _answer_to(self, guest: Guest) -> Answer:
+    def _answer_to(self, guest: Guest) -> HeadReply:
         fleet, members = self._fleet, self._fleet.members
         numbers = set(guest.numbers.values())
         groups = {member.group for member in members if member.rank in numbers}
@@ -162,8 +164,8 @@ class Head:
         current = guest.addresses <= guest.obstacles.keys() and all(
             pulse.version >= guest.merged_at for pulse in fleet.pulses
         )
-        return Answer(
-            Pulse(guest.report.membership.version if current else -1, len(busy), busy, needed),
+        return HeadReply(
+            GatewayHeartbeat(guest.report.membership.version if current else -1, len(busy), busy, needed),
             has_cover=bool(cover),
             parts=[part for part in (*fleet.parts, *fleet.parts_elsewhere()) if part.group in groups],
             errands=guest.errands,

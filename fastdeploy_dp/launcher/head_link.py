@@ -12,9 +12,9 @@ from zmq.utils.monitor import recv_monitor_message
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport, decode_head_reply
 from fastdeploy_dp.ipc.control import Failed
-from fastdeploy_dp.ipc.joining import Answer, Report, decode_answer
-from fastdeploy_dp.ipc.wire import Wire
+from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.launcher.cluster import REPORT_INTERVAL, SILENCE_LIMIT
 from fastdeploy_dp.launcher.errands import Errands
 from fastdeploy_dp.launcher.fleet import Fleet
@@ -36,7 +36,7 @@ class HeadLink:
     """A refusal is final only before the first admission. Later the ranks stay loaded for `head_timeout`."""
 
     def __init__(
-        self, node: Node, fleet: Fleet, cfg: Config, wire: Wire, address: str, errands: Errands
+        self, node: Node, fleet: Fleet, cfg: Config, wire: ZmqContext, address: str, errands: Errands
     ) -> None:
         self._node = node
         self._fleet = fleet
@@ -76,7 +76,9 @@ class HeadLink:
 
     def _send(self, farewell: str | None = None) -> None:
         fleet, name = self._fleet, f"{self._cfg.advertise_host}/{self._node.suffix}"
-        report = Report(name, fleet.layout, fleet.membership(), fleet.parts, self._errands.replies, farewell)
+        report = WorkerReport(
+            name, fleet.layout, fleet.membership(), fleet.parts, self._errands.replies, farewell
+        )
         with suppress(zmq.Again):
             self._socket.send(msgspec.json.encode(report), zmq.NOBLOCK)
 
@@ -97,7 +99,7 @@ class HeadLink:
         self._silence.heard(time.monotonic())
         self._failed_handshakes = 0
         try:
-            answer = decode_answer(line)
+            answer = decode_head_reply(line)
         except msgspec.DecodeError:
             answer = Failed(f"cannot read the answer of {self._head}; run the same version on both")
         if isinstance(answer, Failed):
@@ -145,9 +147,9 @@ class HeadLink:
         if trouble != self._trouble:
             self._node.log.write(trouble)
         self._trouble = trouble
-        self._hear(Answer())
+        self._hear(HeadReply())
 
-    def _hear(self, answer: Answer) -> None:
+    def _hear(self, answer: HeadReply) -> None:
         if answer != self._fleet.from_head:
             self._fleet.from_head = answer
             self._node.wake()

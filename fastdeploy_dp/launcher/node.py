@@ -6,19 +6,27 @@ import os
 import socket
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
 
 from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.procs.child import Child
-from fastdeploy_dp.procs.logs import Console, Log
-from fastdeploy_dp.procs.orphans import Orphanage
+from fastdeploy_dp.procs.logs import LogWriter, log_path
+from fastdeploy_dp.procs.orphans import OrphanReaper
 
 STOP_GRACE = 2.0
 _NOT_FOR_CHILDREN = ("FD_DP_API_KEY", "FD_DP_CLUSTER_SECRET", "FD_DP_ENGINE_API_KEY", "NOTIFY_SOCKET")
 
 
+class Log:
+    def __init__(self, folder: Path, name: str, writer: LogWriter) -> None:
+        self.path = log_path(folder, name)
+        self.write = partial(writer.write, name)
+        self.excerpt = partial(writer.take_tail, name)
+
+
 class Node:
-    def __init__(self, suffix: str, log_dir: Path, console: Console, *, joined: bool) -> None:
+    def __init__(self, suffix: str, log_dir: Path, console: LogWriter, *, joined: bool) -> None:
         self.joined = joined  # to another launcher's endpoint
         self.suffix = suffix
         self.log_dir = log_dir
@@ -27,7 +35,7 @@ class Node:
         self.rank_listeners: list[socket.socket] = []  # at `rank_ports`
         self.epochs = itertools.count(1)
         self.listeners: list[Callable[[], None]] = []
-        self._orphanage = Orphanage()
+        self._orphanage = OrphanReaper()
         self._woken = asyncio.Event()
 
     def open_log(self, name: str) -> Log:
@@ -48,7 +56,7 @@ class Node:
             # numpy's BLAS would start a thread per core in every process, and none of them uses it.
             env={"OPENBLAS_NUM_THREADS": "1", **env},
             run_folder=folder_path(self.suffix),
-            orphanage=self._orphanage,
+            reaper=self._orphanage,
             on_message=on_message,
             on_output=log.write if log else None,
             on_change=self.changed,

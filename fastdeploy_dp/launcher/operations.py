@@ -33,7 +33,7 @@ class Operations:
     async def run(self, command: control.Command, say: Say) -> str:
         """Returns what it did, or raises a UserError."""
         match command:
-            case control.Harm():
+            case control.InjectFault():
                 return await self._harm(command, say)
             case control.Restart():
                 unit = self._units.of_rank(command.rank)
@@ -47,15 +47,15 @@ class Operations:
                 return await self._scale(command, say)
             case control.SetRole():
                 return await self._set_role(command, say)
-            case control.Revise():
+            case control.PrepareRelease():
                 self._revision = await self._revised(command.settings)
                 return f"prepared model {self._revision.version}"
-            case control.Renew():
+            case control.RestartGroup():
                 unit = self._units.of_rank(command.rank)
-                if failure := await self._renew(unit, say, revised=command.revised):
+                if failure := await self._renew(unit, say, revised=command.use_prepared):
                     raise OperationError(failure.summary + failure.log_tail)
                 return f"restarted {unit} for the head"
-            case control.KeepRevision():
+            case control.CommitRelease():
                 if self._revision.name != self._release.name:
                     # Earlier names stay valid, or clients that have not heard of the change would fail.
                     self._fleet.names = list(dict.fromkeys([self._revision.name, *self._fleet.names]))
@@ -63,9 +63,9 @@ class Operations:
                 return "the rolling restart is complete"
         raise OperationError(f"{type(command).__name__} is no operation")
 
-    async def _harm(self, command: control.Harm, say: Say) -> str:
+    async def _harm(self, command: control.InjectFault, say: Say) -> str:
         if found := self._fleet.roster.find(command.rank):
-            await self._ask(found[0], control.Harm(found[1], command.how), say)
+            await self._ask(found[0], control.InjectFault(found[1], command.how), say)
         else:
             group, rank = self._units.own_rank(command.rank)
             if rank.child is None or group.state != "ready":
@@ -88,7 +88,7 @@ class Operations:
             fleet.spare_models = {release.version: str(release.folder) for release in (old, new)}
         try:
             await self._renew_in_turn(units, say)
-            await self.run(control.KeepRevision(), say)
+            await self.run(control.CommitRelease(), say)
             await asyncio.gather(*(self._keep_revision(guest, say) for guest in guests))
         finally:
             if fleet.changing_model:
@@ -101,7 +101,7 @@ class Operations:
     async def _prepare(self, guests: list[Guest], settings: dict[str, str], say: Say) -> Release:
         """Has every launcher fetch and check the model before any rank is touched."""
         self._revision = await self._revised(settings)
-        asked = (self._ask(guest, control.Revise(settings), say) for guest in guests)
+        asked = (self._ask(guest, control.PrepareRelease(settings), say) for guest in guests)
         for guest, outcome in zip(guests, await asyncio.gather(*asked, return_exceptions=True), strict=True):
             if isinstance(outcome, BaseException):
                 raise outcome
@@ -114,7 +114,7 @@ class Operations:
 
     async def _keep_revision(self, guest: Guest, say: Say) -> None:
         try:
-            await self._ask(guest, control.KeepRevision(), say)
+            await self._ask(guest, control.CommitRelease(), say)
         except OperationError as error:
             say(str(error))  # its ranks already run the revision, so there is nothing to undo
 
@@ -137,7 +137,7 @@ class Operations:
 
         async def elsewhere(guest: Guest, rank: int) -> StartFailure | None:
             try:
-                await self._ask(guest, control.Renew(rank, revised), say)
+                await self._ask(guest, control.RestartGroup(rank, revised), say)
             except OperationError as error:
                 summary, newline, log_tail = str(error).partition("\n")
                 return StartFailure(summary, newline + log_tail)

@@ -4,10 +4,19 @@ import time
 
 import msgspec
 
-from fastdeploy_dp.config.orders import RankOrders
+from fastdeploy_dp.config.launch_spec import RankLaunchSpec
 from fastdeploy_dp.config.plan import RankPlan
-from fastdeploy_dp.ipc.control import Announcement, Beat, Failed, Member, Phase, RankState, decode_from_child
+from fastdeploy_dp.ipc.control import (
+    Announcement,
+    Failed,
+    Member,
+    RankHeartbeat,
+    RankState,
+    StartupPhase,
+    decode_from_child,
+)
 from fastdeploy_dp.ipc.messages import Load
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.signal import IPCSignal
 from fastdeploy_dp.launcher.node import STOP_GRACE, Node
@@ -42,7 +51,7 @@ class Rank:
         self.phase = "starting Python"
         self.announcement: Announcement | None = None
         self.last_words: Failed | None = None
-        self.beat = Beat(Load(), has_served=False)
+        self.beat = RankHeartbeat(Load(), has_served=False)
         self.silence = Silence(time.monotonic())
 
     def advance(self, state: RankState) -> None:
@@ -54,12 +63,19 @@ class Rank:
     def spawn(self, release: Release, group: tuple[RankPlan, ...]) -> None:
         self._earlier_prefill_tokens += self.beat.load.prefill_tokens
         self._forget_process()
-        self.log.tail.clear()
+        self.log.excerpt()
         self._starts += 1
         self._epoch = next(self._node.epochs)
         node, plan = self._node, next(plan for plan in group if plan.rank == self.plan.rank)
-        orders = RankOrders(
-            release.rank_cfg, plan, node.suffix, release.version, self._epoch, node.joined, group
+        orders = RankLaunchSpec(
+            PROTOCOL_VERSION,
+            release.rank_cfg,
+            plan,
+            node.suffix,
+            release.version,
+            self._epoch,
+            node.joined,
+            group,
         )
         self.child = self._node.spawn(
             "fastdeploy_dp.service", msgspec.json.encode(orders), self._on_message, self.log
@@ -68,9 +84,9 @@ class Rank:
     def _on_message(self, line: bytes) -> None:
         message = decode_from_child(line)
         self.silence.heard(time.monotonic())
-        if isinstance(message, Beat):
+        if isinstance(message, RankHeartbeat):
             self.beat = message
-        elif isinstance(message, Phase):
+        elif isinstance(message, StartupPhase):
             self.phase = message.text
         elif isinstance(message, Announcement):
             self.announcement = message

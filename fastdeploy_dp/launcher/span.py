@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from fastdeploy_dp.ipc.cluster import GroupPart, NodeLayout
 from fastdeploy_dp.ipc.control import Member
-from fastdeploy_dp.ipc.joining import Layout, Part
 
 
-def nodes_of(group: int, layout: Layout) -> range:
+def nodes_of(group: int, layout: NodeLayout) -> range:
     if layout.nnodes == 1:
         return range(1)
     per_node, first = layout.planned_ranks // layout.nnodes, group * layout.group_size
@@ -25,12 +25,12 @@ def nodes_of(group: int, layout: Layout) -> range:
 class Span:
     """This node's part of one group."""
 
-    def __init__(self, group: int, layout: Layout, elsewhere: Callable[[], Iterable[Part]]) -> None:
-        self.part = Part(group, layout.node_rank)
+    def __init__(self, group: int, layout: NodeLayout, elsewhere: Callable[[], Iterable[GroupPart]]) -> None:
+        self.part = GroupPart(group, layout.node_rank)
         self._nodes = nodes_of(group, layout)
         self._elsewhere = elsewhere
 
-    def _parts(self) -> dict[int, Part]:
+    def _parts(self) -> dict[int, GroupPart]:
         """Those that can be seen, by node."""
         seen = [*self._elsewhere(), self.part]
         return {part.node_rank: part for part in seen if part.group == self.part.group}
@@ -58,7 +58,7 @@ class Span:
         self.part = replace(self.part, loaded=True)
 
     def end(self, failure: str | None) -> None:
-        self.part = Part(self.part.group, self.part.node_rank, failure=failure)
+        self.part = GroupPart(self.part.group, self.part.node_rank, failure=failure)
 
     @property
     def all_loaded(self) -> bool:
@@ -66,7 +66,7 @@ class Span:
         return self.missing_node is None and all(p.loaded and p.started_with == lives for p in parts)
 
     @property
-    def ended_part(self) -> Part | None:
+    def ended_part(self) -> GroupPart | None:
         """One whose life has ended since this one started."""
         lives = dict(zip(self._nodes, self.part.started_with, strict=False))
         return next((p for node, p in self._parts().items() if p.life != lives.get(node, p.life)), None)

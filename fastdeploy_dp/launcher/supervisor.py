@@ -8,14 +8,15 @@ from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 
 from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.orders import ApiServerOrders, without_engine_settings
+from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, without_engine_settings
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.errors import ConfigError, StartupError, UserError
-from fastdeploy_dp.ipc.ledger import open_ledger
+from fastdeploy_dp.ipc.addresses import base_url
+from fastdeploy_dp.ipc.counters import open_counters
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.run_folder import RunFolder, sweep_abandoned
-from fastdeploy_dp.ipc.url import base_url
-from fastdeploy_dp.ipc.wire import Wire
+from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.launcher import preflight, systemd
 from fastdeploy_dp.launcher.api_server import ApiServer
 from fastdeploy_dp.launcher.banner import banner
@@ -31,7 +32,7 @@ from fastdeploy_dp.launcher.operations import Operations
 from fastdeploy_dp.launcher.quorum import has_quorum
 from fastdeploy_dp.launcher.release import Release, check_engine, fetch, make_release
 from fastdeploy_dp.launcher.stop_request import StopRequest
-from fastdeploy_dp.procs.logs import Console
+from fastdeploy_dp.procs.logs import LogWriter
 from fastdeploy_dp.procs.orphans import end_marked
 
 PROGRESS_INTERVAL = 5.0
@@ -48,10 +49,10 @@ def serve(cfg: Config, host: Host, plan: Plan) -> None:
 async def _serve(cfg: Config, host: Host, plan: Plan, cluster: Cluster | None) -> None:
     with ExitStack() as resources:
         joined = cluster is not None and cluster.listener is None
-        console = Console()
-        resources.callback(console.close)
         suffix = secrets.token_hex(4)
-        node = Node(suffix, claim_log_folder(cfg.log_dir, suffix, resources), console, joined=joined)
+        log_dir = claim_log_folder(cfg.log_dir, suffix, resources)
+        node = Node(suffix, log_dir, LogWriter(log_dir), joined=joined)
+        resources.callback(node.console.flush)
         stop = StopRequest(node)
         node.log.write(f"logs are in {node.log_dir}")
         for folder in sweep_abandoned():
@@ -64,9 +65,10 @@ async def _serve(cfg: Config, host: Host, plan: Plan, cluster: Cluster | None) -
 
         run_folder = RunFolder(suffix)
         resources.callback(run_folder.release)
+        resources.callback(node.console.flush)
         preflight.check_shared_memory(run_folder.path, plan)
         if listeners:
-            resources.callback(open_ledger(suffix, len(listeners), MAX_RANKS, create=True).clear)
+            resources.callback(open_counters(suffix, len(listeners), MAX_RANKS, create=True).clear)
         fleet = Fleet(node, cfg, layout_of(cfg, plan), len(plan.ranks))
         resources.callback(fleet.ready_signal.clear)
         # Ranks are told the real folder, since an external engine's own logs go there too.
@@ -105,7 +107,7 @@ class _Supervisor:
 
     def take_place(self, cluster: Cluster, resources: ExitStack) -> Head | HeadLink:
         node, fleet, cfg = self._node, self._fleet, self._cfg
-        wire = Wire(cfg.cluster_secret)
+        wire = ZmqContext(cfg.cluster_secret)
         resources.callback(wire.close)
         if cluster.listener is None:
             return HeadLink(node, fleet, cfg, wire, cluster.address, Errands(self._control.run))
@@ -150,8 +152,8 @@ class _Supervisor:
         by_rank = tuple(listener.fileno() for listener in self._node.rank_listeners)
         for index, listener in enumerate(self._listeners):
             own_rank = self._plan.ranks[index].rank if self._plan.server_per_rank else None
-            orders = ApiServerOrders(
-                cfg, self._node.suffix, index, count, listener.fileno(), own_rank, by_rank
+            orders = ApiServerLaunchSpec(
+                PROTOCOL_VERSION, cfg, self._node.suffix, index, count, listener.fileno(), own_rank, by_rank
             )
             self._fleet.api_servers.append(ApiServer(self._node, orders, listener, self._fleet.set_adapter))
         self._node.changed()
@@ -173,9 +175,9 @@ class _Supervisor:
         await node.until(lambda: fleet.acknowledged)
         urls = [base_url(self._address, port) for port in dict.fromkeys(s.port for s in fleet.api_servers)]
         if node.joined:
-            node.console.show(f"\nServing {fleet.names[0]} through the head at {cfg.head}\n", 1)
+            node.console.print(f"\nServing {fleet.names[0]} through the head at {cfg.head}\n")
         else:
-            node.console.show(banner(fleet.names[0], fleet.ready_ranks, urls, has_key=bool(cfg.api_key)), 1)
+            node.console.print(banner(fleet.names[0], fleet.ready_ranks, urls, has_key=bool(cfg.api_key)))
         systemd.notify("READY=1", f"STATUS=serving {fleet.names[0]}")
 
     async def _show_progress(self) -> None:

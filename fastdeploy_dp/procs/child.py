@@ -13,7 +13,7 @@ from pathlib import Path
 from fastdeploy_dp.procs import keeper
 from fastdeploy_dp.procs.interpreter import python_command
 from fastdeploy_dp.procs.lines import LineReader
-from fastdeploy_dp.procs.orphans import RUN_MARK, Orphanage, settle_notes
+from fastdeploy_dp.procs.orphans import RUN_MARK, OrphanReaper, settle_notes
 
 KILL_TIMEOUT = 10.0  # a process inside a wedged GPU driver can outlast SIGKILL
 
@@ -32,7 +32,7 @@ class Child:
         *,
         env: Mapping[str, str],
         run_folder: Path,
-        orphanage: Orphanage,
+        reaper: OrphanReaper,
         on_message: Callable[[bytes], None],
         on_output: Callable[[bytes], None] | None,
         on_change: Callable[[], None],
@@ -42,7 +42,7 @@ class Child:
         self.ending: str | None = None  # how it died
         self.killed = False  # by SIGKILL, which comes from outside
         self.gone = False  # with all its descendants
-        self._orphanage = orphanage
+        self._reaper = reaper
         self._run_folder = run_folder
         self._on_change = on_change
         self._unsent = b""
@@ -70,7 +70,7 @@ class Child:
                 pass_fds=(far_lifeline.fileno(), far_channel.fileno(), *pass_fds),
                 start_new_session=True,  # Ctrl-C reaches the launcher alone, which stops things in order
             )
-        orphanage.keepers.add(self._keeper.pid)
+        reaper.keepers.add(self._keeper.pid)
 
         self._readers = [LineReader(self._channel.fileno(), on_message)]
         if on_output:
@@ -99,11 +99,11 @@ class Child:
     async def _clean_up(self, keeper_ended: asyncio.Event) -> None:
         await keeper_ended.wait()
         code = self._keeper.wait()
-        self._orphanage.keepers.discard(self._keeper.pid)
+        self._reaper.keepers.discard(self._keeper.pid)
         if self.ending is None:
             self._died(-signal.SIGKILL)  # the kernel's doing, once the keeper is dead
         if code:
-            await self._orphanage.end_all()
+            await self._reaper.end_all()
             settle_notes(self._run_folder, self._keeper.pid)
         for reader in self._readers:
             reader.finish()

@@ -1,22 +1,24 @@
-"""A log file per process, also shown on the console with a prefix."""
+"""The launcher's side of logging: a rotating file for each process, and all of them on the console."""
 
-import os
-import queue
+import logging
 import re
-import threading
-import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
+from functools import cache
+from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
+from fastdeploy_dp.procs.log_queue import BackgroundHandler, ConsoleHandler
+
 MAX_FILE_BYTES = 16 << 20
+TAIL_LINES = 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-# With the characters that break a line or reverse its direction.
+# Control characters, and the Unicode characters that break a line or reverse its direction.
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """One line that a terminal shows and does not act on: colours go, other controls become escapes."""
+    """Makes text safe for a terminal: removes colours, and writes other control characters as escapes."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], _COLOUR.sub("", text))
 
 
@@ -32,54 +34,58 @@ def rotated_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.1")
 
 
-class Console:
-    """Writes from a thread, so that a reader who stops reading cannot stop the supervisor.
+class _LogFile(RotatingFileHandler):
+    """Keeps the current file and one older one, each of at most MAX_FILE_BYTES."""
 
-    When the queue is full, lines are dropped; the files still have them.
-    """
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, maxBytes=MAX_FILE_BYTES, backupCount=1, encoding="utf-8", delay=True)
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 
-    def __init__(self) -> None:
-        self._lines: queue.Queue[tuple[int, bytes] | None] = queue.Queue(10_000)
-        self._thread = threading.Thread(target=self._run, name="console", daemon=True)
-        self._thread.start()
+    def emit(self, record: logging.LogRecord) -> None:
+        super().emit(record)
+        with suppress(OSError):
+            self.close()  # the next line opens it again, so a file that someone moved or deleted comes back
 
-    def show(self, text: str, descriptor: int = 2) -> None:
-        with suppress(queue.Full):
-            self._lines.put_nowait((descriptor, f"{printable_lines(text)}\n".encode(errors="replace")))
-
-    def _run(self) -> None:
-        while item := self._lines.get():
-            descriptor, data = item
-            with suppress(OSError):
-                while data:
-                    data = data[os.write(descriptor, data) :]
-
-    def close(self) -> None:
-        with suppress(queue.Full):
-            self._lines.put(None, timeout=1)
-        self._thread.join(1)
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk costs log lines, and nothing else."""
 
 
-class Log:
-    """Keeps the file and one older one, each of at most MAX_FILE_BYTES."""
+class _FileByName(logging.Handler):
+    """Writes each record to the file that is named after its logger."""
 
-    def __init__(self, folder: Path, name: str, console: Console) -> None:
-        self.path = log_path(folder, name)
-        self.tail: deque[str] = deque(maxlen=20)
-        self._name = name
-        self._console = console
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._file = cache(lambda name: _LogFile(log_path(folder, name)))
 
-    def excerpt(self) -> str:
-        """The last lines, for an error message."""
-        return f"End of {self.path}:" + "".join(f"\n  {line}" for line in self.tail)
+    def handle(self, record: logging.LogRecord) -> bool:
+        return bool(self._file(record.name).handle(record))
 
-    def write(self, line: str | bytes) -> None:
-        text = line.decode(errors="replace") if isinstance(line, bytes) else line
-        text = printable(text.rstrip())
-        self.tail.append(text)
-        self._console.show(f"[{self._name}] {text}")
-        # A full disk costs log lines, not the deployment.
-        with suppress(OSError), self.path.open("a", encoding="utf-8", errors="replace") as file:
-            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
-            if file.tell() > MAX_FILE_BYTES:
-                self.path.replace(rotated_path(self.path))
+
+class LogWriter:
+    """The files and the console each have a queue, so a stuck terminal does not hold up the files."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files = BackgroundHandler(_FileByName(folder))
+        self._console = BackgroundHandler(ConsoleHandler())
+        self._tails: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=TAIL_LINES))
+
+    def write(self, name: str, line: str | bytes) -> None:
+        """`name` is that of a log: "launcher", "rank 3" or "api 0"."""
+        text = printable((line.decode(errors="replace") if isinstance(line, bytes) else line).rstrip())
+        self._tails[name].append(text)
+        self._files.handle(logging.makeLogRecord({"name": name, "msg": text}))
+        self._console.handle(logging.makeLogRecord({"msg": f"[{name}] {text}"}))
+
+    def print(self, text: str) -> None:
+        """Writes to standard output only, in order with the log lines on standard error."""
+        self._console.handle(logging.makeLogRecord({"msg": printable_lines(text), "descriptor": 1}))
+
+    def take_tail(self, name: str) -> str:
+        """The log's last lines since the previous call, for an error message."""
+        lines = self._tails.pop(name, ())
+        return f"End of {log_path(self._folder, name)}:" + "".join(f"\n  {line}" for line in lines)
+
+    def flush(self) -> None:
+        self._files.flush()
+        self._console.flush()

@@ -14,7 +14,7 @@ from fastdeploy_dp.procs.keeper import adopt_orphans, notes_path, own_children, 
 RUN_MARK = "FASTDEPLOY_DP_RUN"
 
 
-class Orphanage:
+class OrphanReaper:
     """Takes in the trees of dead keepers, and tells them from processes that are not ours."""
 
     def __init__(self) -> None:

@@ -4,27 +4,31 @@ import logging
 import os
 import sys
 
-import msgspec
-
-from fastdeploy_dp.config.orders import RankOrders
+from fastdeploy_dp.config.launch_spec import RankLaunchSpec
 from fastdeploy_dp.errors import UserError
 from fastdeploy_dp.ipc.control import Failed
-from fastdeploy_dp.ipc.uplink import Uplink
+from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
+from fastdeploy_dp.procs.log_queue import log_to_launcher
 from fastdeploy_dp.service.expert_service import start_data_parallel_service
 
-logging.basicConfig(format="%(message)s")
-logging.getLogger("fastdeploy_dp").setLevel(logging.INFO)
-uplink = Uplink()
-orders = msgspec.json.decode(sys.stdin.buffer.read(), type=RankOrders)
+log_to_launcher()
+launcher = LauncherConnection()
+launch_spec = launcher.read_launch_spec(RankLaunchSpec)
+exit_code = 0
 try:
     start_data_parallel_service(
-        orders.cfg, orders.plan.local_rank, orders.suffix, orders=orders, report=uplink.send
+        launch_spec.cfg,
+        launch_spec.plan.local_rank,
+        launch_spec.suffix,
+        launch_spec=launch_spec,
+        report=launcher.send,
     )
 except UserError as error:
-    uplink.send(Failed(str(error), error.exit_code))
+    launcher.send(Failed(str(error), error.exit_code))
     sys.exit(error.exit_code)
 except Exception as error:
     logging.exception("the rank failed")
-    uplink.send(Failed(f"{type(error).__name__}: {error}"))
-    os._exit(1)
-os._exit(0)  # Paddle takes half a second to unload, and has nothing to save
+    launcher.send(Failed(f"{type(error).__name__}: {error}"))
+    exit_code = 1
+logging.shutdown()
+os._exit(exit_code)  # Paddle takes half a second to unload, and has nothing to save

@@ -18,7 +18,7 @@ import zmq
 
 from fastdeploy_dp.checkpoint.download import fetch_model
 from fastdeploy_dp.checkpoint.identity import model_identity
-from fastdeploy_dp.config.orders import RankOrders
+from fastdeploy_dp.config.launch_spec import RankLaunchSpec
 from fastdeploy_dp.config.plan import RankPlan, make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import load_config
@@ -26,11 +26,11 @@ from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.host.survey import free_memory, survey
-from fastdeploy_dp.ipc.control import Announcement, Beat, Phase
+from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat, StartupPhase
 from fastdeploy_dp.ipc.messages import Generate, Sampling
 from fastdeploy_dp.ipc.run_folder import RunFolder
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
-from fastdeploy_dp.ipc.wire import Wire, tcp_address
+from fastdeploy_dp.ipc.sockets import ZmqContext, tcp_address
 from fastdeploy_dp.service.confinement import occupy
 from fastdeploy_dp.service.router_socket import RouterSocket
 
@@ -42,7 +42,7 @@ BEAT_INTERVAL = 0.1
 IDLE_WAIT = 0.2
 STOP_TIMEOUT = 30.0
 
-Report = Callable[[Phase | Announcement | Beat], None]
+Report = Callable[[StartupPhase | Announcement | RankHeartbeat], None]
 log = logging.getLogger(__name__)
 
 
@@ -50,7 +50,7 @@ class ExpertService:
     """Takes its slice of the plan when it is made, and serves from `start` until `stop`.
 
     With `start_queue` it binds its ZMQ intake itself; without, it accepts on `listener`, a bound and
-    listening Unix socket. A launcher also passes the `orders` that it has worked out, and a `report`
+    listening Unix socket. A launcher also passes the `launch_spec` that it has worked out, and a `report`
     to hear of progress. Raises ConfigError if the rank is not in the plan.
     """
 
@@ -61,15 +61,19 @@ class ExpertService:
         start_queue: bool = True,
         *,
         listener: socket.socket | None = None,
-        orders: RankOrders | None = None,
+        launch_spec: RankLaunchSpec | None = None,
         report: Report = lambda message: None,
+        orders: RankLaunchSpec | None = None,  # the first release's name for `launch_spec`
     ) -> None:
+        launch_spec = launch_spec or orders
         self.cfg = cfg
-        self.plan, self._node_ranks = (orders.plan, 1) if orders else _plan_for(cfg, local_data_parallel_id)
+        self.plan, self._node_ranks = (
+            (launch_spec.plan, 1) if launch_spec else _plan_for(cfg, local_data_parallel_id)
+        )
         self.address: str | None = None  # of the intake, once it is open
         self._start_queue = start_queue
         self._listener = listener
-        self._orders = orders
+        self._launch_spec = launch_spec
         self._report = report
         self._resources = ExitStack()
         self._stopping = threading.Event()
@@ -93,7 +97,10 @@ class ExpertService:
                 ready = self._attach_signal(ipc_signal_suffix)
                 run_folder = RunFolder(ipc_signal_suffix)
                 resources.callback(run_folder.release)
-                stem = run_folder.path / f"rank-{self.plan.rank}-{self._orders.epoch if self._orders else 0}"
+                stem = (
+                    run_folder.path
+                    / f"rank-{self.plan.rank}-{self._launch_spec.incarnation if self._launch_spec else 0}"
+                )
                 if not self._start_queue and not self._listener:
                     raise ConfigError("start_queue=False needs listener=, a bound and listening Unix socket")
             serve = (self._start_external if self.cfg.is_external else self._start_built_in)(stem, resources)
@@ -120,9 +127,9 @@ class ExpertService:
 
     def _version_of(self, model: Path) -> str:
         on_disk = model_identity(model)
-        if self._orders and not self._orders.model_version.startswith(on_disk):
+        if self._launch_spec and not self._launch_spec.model_version.startswith(on_disk):
             raise StartupError(f"the files in {model} have changed; load them with `restart --rolling`")
-        return self._orders.model_version if self._orders else on_disk
+        return self._launch_spec.model_version if self._launch_spec else on_disk
 
     def _attach_signal(self, suffix: object) -> IPCSignal | None:
         slots = np.zeros(self.plan.local_rank + 1, np.int32)
@@ -144,8 +151,13 @@ class ExpertService:
         """Like `_start_built_in`, returns what serves. Unix sockets are named after `stem`."""
         from fastdeploy_dp.service.external_rank import ExternalRank, prepare_alone
 
-        if orders := self._orders:
-            cfg, plan, group, version = orders.cfg, orders.plan, orders.group, orders.model_version
+        if launch_spec := self._launch_spec:
+            cfg, plan, group, version = (
+                launch_spec.cfg,
+                launch_spec.plan,
+                launch_spec.group,
+                launch_spec.model_version,
+            )
         else:
             cfg, plan, version = prepare_alone(self.cfg, self.plan, resources)
             group = (plan,)
@@ -174,29 +186,29 @@ class ExpertService:
         from fastdeploy_dp.service.transfers import start_transfers
 
         with _socket_errors():
-            wire, router = self._bind(stem, resources, plan.engine_worker_queue_port)
+            zmq_context, router = self._bind(stem, resources, plan.engine_worker_queue_port)
             peer = None
             if plan.role != "mixed" or self.cfg.host_cache_tokens:
-                peer = start_transfers(self.cfg, plan, engine, version, wire, stem, resources)
+                peer = start_transfers(self.cfg, plan, engine, version, zmq_context, stem, resources)
         self._intake = Intake(engine, router)
         sizes = engine.max_model_len, engine.kv_blocks
         self._report(Announcement(plan.role, plan.node_id, router.address, version, *sizes, peer))
         return partial(self._serve_tokens, self._intake)
 
-    def _bind(self, stem: Path, resources: ExitStack, port: int | None) -> tuple[Wire, RouterSocket]:
+    def _bind(self, stem: Path, resources: ExitStack, port: int | None) -> tuple[ZmqContext, RouterSocket]:
         address, handed = f"ipc://{stem}.sock", None
         if self._listener and not self._start_queue:
             name = os.fsdecode(self._listener.getsockname())
             address = "ipc://" + name.replace("\0", "@", 1)  # how ZMQ writes an abstract name
             handed = self._listener.dup().detach()
-        elif self._orders and self._orders.joined and self.cfg.advertise_host:
+        elif self._launch_spec and self._launch_spec.joined and self.cfg.advertise_host:
             address = tcp_address(self.cfg.advertise_host, port)
-        wire = Wire(self.cfg.cluster_secret)
-        resources.callback(wire.close)
-        router = RouterSocket(wire, address, handed)
+        zmq_context = ZmqContext(self.cfg.cluster_secret)
+        resources.callback(zmq_context.close)
+        router = RouterSocket(zmq_context, address, handed)
         resources.callback(router.close)
         self.address = router.address
-        return wire, router
+        return zmq_context, router
 
     def _boot_engine(self, model: Path) -> "Engine":
         check_paddle()
@@ -204,7 +216,7 @@ class ExpertService:
         self._enter("importing PaddlePaddle")
         from fastdeploy_dp.engine.engine import Engine
 
-        if not self._orders:
+        if not self._launch_spec:
             self.cfg = with_cache_sizes(self.cfg, model, self.plan.device, self._node_ranks, free_memory())
         return Engine(
             self.cfg,
@@ -224,12 +236,12 @@ class ExpertService:
 
     def _enter(self, phase: str) -> None:
         log.info(phase)
-        self._report(Phase(phase))
+        self._report(StartupPhase(phase))
 
     def _beat(self) -> None:
         if self._intake and (now := time.monotonic()) >= self._next_beat:
             self._next_beat = now + BEAT_INTERVAL
-            self._report(Beat(self._intake.load(), self._has_served))
+            self._report(RankHeartbeat(self._intake.load(), self._has_served))
 
     def _run(self, serve: Callable[[], None] | None) -> None:
         try:
@@ -275,11 +287,12 @@ def start_data_parallel_service(
     local_data_parallel_id: int,
     ipc_signal_suffix: object = None,
     *,
-    orders: RankOrders | None = None,
+    launch_spec: RankLaunchSpec | None = None,
     report: Report = lambda message: None,
+    orders: RankLaunchSpec | None = None,  # the first release's name for `launch_spec`
 ) -> None:
     """A rank process's entry point: serves until SIGTERM or Ctrl-C. Failures are raised."""
-    service = ExpertService(cfg, local_data_parallel_id, orders=orders, report=report)
+    service = ExpertService(cfg, local_data_parallel_id, launch_spec=launch_spec or orders, report=report)
     service.start(ipc_signal_suffix, local_data_parallel_id)
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -27,7 +27,7 @@ from fastdeploy_dp.external.server import Server
 from fastdeploy_dp.external.slot import Slot
 from fastdeploy_dp.external.trial import Probe, await_server, try_tasks
 from fastdeploy_dp.external.watch import Watch
-from fastdeploy_dp.ipc.control import Announcement, Beat
+from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
 from fastdeploy_dp.service.front import Front
 from fastdeploy_dp.service.router_socket import RouterSocket
 
@@ -82,7 +82,9 @@ class ExternalRank:
             registration=self._registration,
         )
 
-    def serve(self, socket: RouterSocket, stopping: threading.Event, report: Callable[[Beat], None]) -> None:
+    def serve(
+        self, socket: RouterSocket, stopping: threading.Event, report: Callable[[RankHeartbeat], None]
+    ) -> None:
         self._loop.run_until_complete(self._serve(socket, stopping, report))
 
     def close(self) -> None:
@@ -130,7 +132,7 @@ class ExternalRank:
             self._tasks = await try_tasks(server, cfg.startup_timeout)
 
     async def _serve(
-        self, socket: RouterSocket, stopping: threading.Event, report: Callable[[Beat], None]
+        self, socket: RouterSocket, stopping: threading.Event, report: Callable[[RankHeartbeat], None]
     ) -> None:
         process, probe = self._process, next(iter(self._tasks.values()), None)
         by_cpu_time = self._plan.device == "cpu" and self._server.dialect.sleeps_when_stuck
@@ -139,7 +141,9 @@ class ExternalRank:
         front = Front(socket, self._server, watch.check_health, relay_only=self._cfg.relay_only)
 
         async def work() -> None:
-            front.start_chore(watch.run(front.is_owed, lambda: report(Beat(front.load(), front.has_served))))
+            front.start_chore(
+                watch.run(front.is_owed, lambda: report(RankHeartbeat(front.load(), front.has_served)))
+            )
             await front.failure
 
         try:

@@ -12,7 +12,15 @@ from fastdeploy_dp.external.adapters import AdapterSet
 from fastdeploy_dp.external.call import Call
 from fastdeploy_dp.external.server import Server
 from fastdeploy_dp.ipc.messages import Abort, Adapters, FromRank, Greeting, Load, Step
-from fastdeploy_dp.ipc.relay import Due, End, Failure, Item, Relay, Relayed, Whole
+from fastdeploy_dp.ipc.proxy import (
+    FullResponse,
+    PrefillFinished,
+    ProxyFailure,
+    ProxyOutput,
+    ProxyOutputs,
+    ProxyRequest,
+    ResponseEnd,
+)
 from fastdeploy_dp.service.router_socket import RouterSocket
 
 LOAD_INTERVAL = 0.1
@@ -46,7 +54,7 @@ class Front:
         self._chores: set[asyncio.Task[None]] = set()
         self._running: dict[tuple[bytes, int], Call] = {}  # at the engine
         self._call_ended = asyncio.Event()
-        self._outbox: defaultdict[bytes, list[Item]] = defaultdict(list)
+        self._outbox: defaultdict[bytes, list[ProxyOutput]] = defaultdict(list)
         self._flush_due: asyncio.Handle | None = None
         self._report_due: asyncio.Handle | None = None
         self._recent: OrderedDict[bytes, None] = OrderedDict()
@@ -69,12 +77,12 @@ class Front:
             tasks = self._tasks.setdefault(peer, {})
             if message is None:
                 self._send(peer, Greeting(self.load(), self._holdings.everything()))
-            elif isinstance(message, Relay):
+            elif isinstance(message, ProxyRequest):
                 tasks[message.key] = self.start_chore(self._serve(peer, message))
                 self._remember(message.blocks)
             elif isinstance(message, Abort) and (task := tasks.pop(message.key, None)):
                 task.cancel()  # which closes the connection, and that is how an engine hears of it
-            elif isinstance(message, Due) and (call := self._running.get((peer, message.key))):
+            elif isinstance(message, PrefillFinished) and (call := self._running.get((peer, message.key))):
                 call.awaits_prefill = False
             elif isinstance(message, Adapters) and message.changed_ns > self._adapters.wanted.changed_ns:
                 self._adapters.wanted = message
@@ -93,7 +101,7 @@ class Front:
         if not task.cancelled() and (error := task.exception()) and not self.failure.done():
             self.failure.set_exception(error)
 
-    async def _serve(self, peer: bytes, order: Relay) -> None:
+    async def _serve(self, peer: bytes, order: ProxyRequest) -> None:
         emit = partial(self._emit, peer)
         try:
             call = Call(order, self._server, emit, relay_only=self._relay_only)
@@ -110,7 +118,9 @@ class Front:
             raise
         except Exception:  # one request must not take the others down
             log.exception("%s %s failed", order.method, order.path)
-            emit(Failure(order.key, "the rank failed on this request; its log has the cause", True, None))
+            emit(
+                ProxyFailure(order.key, "the rank failed on this request; its log has the cause", True, None)
+            )
         finally:
             self._running.pop((peer, order.key), None)
             self._tasks.get(peer, {}).pop(order.key, None)
@@ -133,11 +143,11 @@ class Front:
         if blocks:
             self._report()
 
-    def _emit(self, peer: bytes, item: Item) -> None:
-        if isinstance(item, End):
+    def _emit(self, peer: bytes, item: ProxyOutput) -> None:
+        if isinstance(item, ResponseEnd):
             self.has_served = True
             self._prefill_tokens += item.prompt_tokens - item.cached_tokens
-        elif isinstance(item, Whole) and len(item.body) > LARGE_ANSWER_BYTES:
+        elif isinstance(item, FullResponse) and len(item.body) > LARGE_ANSWER_BYTES:
             self._flush()  # several could exceed the size of a message
         self._outbox[peer].append(item)
         if self._flush_due is None:
@@ -146,7 +156,7 @@ class Front:
     def _flush(self) -> None:
         outbox, self._outbox, self._flush_due = self._outbox, defaultdict(list), None
         for peer, items in outbox.items():
-            self._send(peer, Relayed(items))
+            self._send(peer, ProxyOutputs(items))
         self._receive()
 
     def _report_soon(self) -> None:

@@ -12,6 +12,7 @@ from fastdeploy_dp.cache.background import Outcome
 from fastdeploy_dp.engine.engine import Engine
 from fastdeploy_dp.ipc.messages import (
     Abort,
+    CheckTransfer,
     FromRank,
     Generate,
     Greeting,
@@ -20,8 +21,7 @@ from fastdeploy_dp.ipc.messages import (
     Refusal,
     Step,
     ToRank,
-    Trial,
-    Tried,
+    TransferChecked,
 )
 from fastdeploy_dp.service.router_socket import RouterSocket
 
@@ -68,11 +68,11 @@ class Intake:
             self._add(peer, message)
         elif isinstance(message, Abort):
             self._abort(numbers.pop(message.key, None))
-        elif isinstance(message, Trial) and self._engine.tiers:
+        elif isinstance(message, CheckTransfer) and self._engine.tiers:
             self._engine.tiers.try_peer(message.source, partial(self._tried, peer, message.source.token))
 
     def _tried(self, peer: bytes, token: str, outcome: Outcome) -> None:
-        self._send(peer, Tried(token, isinstance(outcome, str), str(outcome)))
+        self._send(peer, TransferChecked(token, isinstance(outcome, str), str(outcome)))
 
     def _add(self, peer: bytes, request: Generate) -> None:
         number = next(self._numbers)

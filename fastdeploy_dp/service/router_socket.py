@@ -6,7 +6,7 @@ import msgspec
 import zmq
 
 from fastdeploy_dp.ipc.messages import FromRank, ToRank, decode_to_rank, encode
-from fastdeploy_dp.ipc.wire import Wire, bound_address
+from fastdeploy_dp.ipc.sockets import ZmqContext, bound_address
 
 _POLLIN, _EVENTS, _MORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.SNDMORE)  # enum arithmetic is slow
 
@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 
 
 class RouterSocket:
-    def __init__(self, wire: Wire, address: str, listener_fd: int | None) -> None:
+    def __init__(self, zmq_context: ZmqContext, address: str, listener_fd: int | None) -> None:
         """Binds `address`, or accepts on `listener_fd` if someone else has bound it."""
         # At its high-water mark ZMQ would drop tokens. The bound is upstream: API servers admit a limited
         # number of sequences, and one that stops reading is killed by the launcher.
         options: dict[int, int] = {zmq.ROUTER_MANDATORY: 1, zmq.SNDHWM: 0, zmq.RCVHWM: 0}
         if listener_fd is not None:
             options[zmq.USE_FD] = listener_fd
-        self.raw = wire.bind(zmq.ROUTER, address, options)
+        self.raw = zmq_context.bind(zmq.ROUTER, address, options)
         self.address = bound_address(self.raw) if address.startswith("tcp") else address
 
     def fileno(self) -> int:

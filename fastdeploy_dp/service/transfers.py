@@ -17,7 +17,7 @@ from fastdeploy_dp.engine.engine import Engine
 from fastdeploy_dp.ipc.addresses import family_of
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.messages import KvPeer
-from fastdeploy_dp.ipc.wire import Wire, bound_address, tcp_address
+from fastdeploy_dp.ipc.sockets import ZmqContext, bound_address, tcp_address
 
 
 def start_transfers(
@@ -25,7 +25,7 @@ def start_transfers(
     plan: RankPlan,
     engine: Engine,
     model_version: str,
-    wire: Wire,
+    zmq_context: ZmqContext,
     stem: Path,
     resources: ExitStack,
 ) -> KvPeer:
@@ -59,7 +59,7 @@ def start_transfers(
     manager = ManagerHandle(setup, commands)
     resources.callback(manager.close)
     on_tcp = cfg.head or plan.pd_comm_port
-    claims = wire.bind(zmq.REP, tcp_address(host, plan.pd_comm_port) if on_tcp else f"ipc://{stem}.pd")
+    claims = zmq_context.bind(zmq.REP, tcp_address(host, plan.pd_comm_port) if on_tcp else f"ipc://{stem}.pd")
     peer = KvPeer(
         token=shared.token,
         kv_format=f"model {model_version}, float32, {BLOCK_SIZE} tokens, {engine.window.layout}",
@@ -68,7 +68,7 @@ def start_transfers(
         data_address=data_address,
         memory_path=f"/proc/{os.getpid()}/fd/{shared.descriptor}",
     )
-    receiver = SplitwiseReceiver(wire, claims, peer, shared, manager)
+    receiver = SplitwiseReceiver(zmq_context, claims, peer, shared, manager)
     engine.tiers = tiers = Tiers(engine.pool, engine.window, manager, receiver, host_blocks)
     resources.callback(tiers.background.close)
     return peer

@@ -18,8 +18,8 @@ from PIL import Image
 
 from fastdeploy_dp import BatchClient, BatchError, ConfigError, RequestError
 from fastdeploy_dp.client.batch.retries import Retries
+from harness.deployment import wait_for
 from tests.batch.scripted_server import hang_up, never_answer, refusal
-from tests.deployment import wait_for
 
 PROMPTS = [f"p{number}" for number in range(40)]
 ANSWERS = [prompt.upper() for prompt in PROMPTS]

@@ -11,8 +11,8 @@ import psutil
 import pytest
 import requests
 
+from harness.deployment import PATIENCE, ROOT, processes_with, wait_for
 from tests.batch.jobs import lines_of, read_rows, text_of
-from tests.deployment import PATIENCE, ROOT, processes_with, wait_for
 
 
 class Run:
@@ -21,7 +21,7 @@ class Run:
     def __init__(self, folder, model, *flags):
         self._said = folder / f"said-{uuid.uuid4().hex}"
         env = {name: value for name, value in os.environ.items() if not name.startswith("FD_")}
-        env |= {"PYTHONPATH": str(ROOT / "tests/faults"), "TEST_FAULTS": str(folder)}
+        env |= {"PYTHONPATH": str(ROOT / "harness/faults"), "TEST_FAULTS": str(folder)}
         files = [folder / "in.jsonl", "-o", folder / "out.jsonl", "--log-dir", folder / "logs"]
         flags = [*files, "--model", model, "--device", "cpu", "--cache-dir", folder / "weights", *flags]
         with self._said.open("w") as said:

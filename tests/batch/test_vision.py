@@ -8,8 +8,8 @@ import sys
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
+from harness.deployment import ROOT
 from tests.batch.jobs import read_rows, text_of
-from tests.deployment import ROOT
 
 FLAGS = shlex.split(os.environ.get("TEST_VISION_FLAGS", ""))
 PAGES = {"page1.png": "INVOICE", "page2.jpg": "HARBOUR", "more/page3.tif": "ELEPHANT"}

@@ -4,7 +4,7 @@ import pytest
 
 from fastdeploy_dp import ConfigError
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
-from tests.tiny_models import CHAT_TEMPLATE
+from harness.tiny_models import CHAT_TEMPLATE
 
 HELLO = [{"role": "user", "content": "<é>"}]
 

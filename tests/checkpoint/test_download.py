@@ -13,7 +13,7 @@ import pytest
 
 from fastdeploy_dp import ConfigError
 from fastdeploy_dp.checkpoint.download import fetch_model, local_folder
-from tests.tiny_models import write_tiny_model
+from harness.tiny_models import write_tiny_model
 
 MODEL = "acme/tiny"
 COMMIT = "c0ffee" + "0" * 34

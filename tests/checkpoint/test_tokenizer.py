@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fastdeploy_dp import ConfigError
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
-from tests.tiny_models import EOS, SPECIAL_TOKENS, VOCAB_SIZE, write_tiny_model
+from harness.tiny_models import EOS, SPECIAL_TOKENS, VOCAB_SIZE, write_tiny_model
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 

@@ -13,7 +13,7 @@ import pytest
 
 from fastdeploy_dp.client.bench_report import summarize
 from fastdeploy_dp.client.reception import Reception, Usage
-from tests.deployment import ROOT
+from harness.deployment import ROOT
 
 DONE = "[DONE]"
 USAGE = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 3}}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 
 EXAMPLES = Path(__file__).parents[2] / "configs/cluster"
 

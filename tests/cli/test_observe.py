@@ -13,8 +13,8 @@ from rich.console import Console
 
 from fastdeploy_dp.cli.status_view import HEADINGS, as_text
 from fastdeploy_dp.client.snapshot import Snapshot
+from harness.deployment import ROOT, free_port, wait_for
 from tests.cli.test_operate import description
-from tests.deployment import ROOT, free_port, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -159,7 +159,7 @@ def test_bad_usage_sends_nothing(cli, deploy, monkeypatch, line, message):
         ([control.Failed("pass --force")], 1, "error: pass --force"),
         ([control.Failed("too many ranks", 2)], 2, "error: too many ranks"),
         ([control.Progress("draining")], 1, "stopped before the command was done"),
-        ([control.Phase("of another version")], 1, "use the version that started it"),
+        ([control.StartupPhase("of another version")], 1, "use the version that started it"),
     ],
 )
 def test_a_failed_command_is_one_message(cli, deploy, replies, code, message):

@@ -5,7 +5,7 @@ import pytest
 
 from fastdeploy_dp import ConfigError
 from fastdeploy_dp.client.address import resolve
-from fastdeploy_dp.ipc.url import base_url
+from fastdeploy_dp.ipc.addresses import base_url
 
 
 @pytest.fixture(autouse=True)

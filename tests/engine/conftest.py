@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from fastdeploy_dp.checkpoint.download import fetch_model
-from tests.tiny_models import FAMILIES, write_tiny_model
+from harness.tiny_models import FAMILIES, write_tiny_model
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.tiny_models import FAMILIES, write_tiny_model
+from harness.tiny_models import FAMILIES, write_tiny_model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 24

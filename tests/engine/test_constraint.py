@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from fastdeploy_dp.engine.constraint import Constraint
-from tests.engine.driving import request, run, start_engine, tokens
-from tests.tiny_models import EOS
+from harness.engine import request, run, start_engine, tokens
+from harness.tiny_models import EOS
 
 DIGITS = {"grammar": "start: /[0-9]{40}/", "temperature": 1, "max_tokens": 60}
 

@@ -4,8 +4,9 @@ import pytest
 
 from fastdeploy_dp.engine import engine as engine_module
 from fastdeploy_dp.engine.sampler import pick_token
-from tests.engine.driving import EXPECTED, REAL_MODEL, answer, request, run, start_engine, tokens
-from tests.tiny_models import FAMILIES
+from harness.engine import answer, request, run, start_engine, tokens
+from harness.tiny_models import FAMILIES
+from tests.engine.expected import EXPECTED, REAL_MODEL
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.messages import Load
-from tests.engine.driving import answer, request, run, start_engine, tokens
-from tests.tiny_models import EOS, VOCAB_SIZE, write_tiny_model
+from harness.engine import answer, request, run, start_engine, tokens
+from harness.tiny_models import EOS, VOCAB_SIZE, write_tiny_model
 
 PROMPT = b"The quick brown fox jumps over the lazy dog"
 

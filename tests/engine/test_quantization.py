@@ -8,8 +8,9 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.quantization import to_int8
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.host.memory import with_cache_sizes
-from tests.engine.driving import EXPECTED, answer, request, run, start_engine
-from tests.tiny_models import FAMILIES
+from harness.engine import answer, request, run, start_engine
+from harness.tiny_models import FAMILIES
+from tests.engine.expected import EXPECTED
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=50)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.engine.driving import EXPECTED, REAL_MODEL, request, run, start_engine, tokens
-from tests.tiny_models import FAMILIES
+from harness.engine import request, run, start_engine, tokens
+from harness.tiny_models import FAMILIES
+from tests.engine.expected import EXPECTED, REAL_MODEL
 
 
 @pytest.fixture(

@@ -11,7 +11,7 @@ import pytest
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, host_target
 from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, Team
-from tests.engine.driving import request, run, start_engine
+from harness.engine import request, run, start_engine
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])

@@ -14,7 +14,7 @@ from fastdeploy_dp.engine.kernels.cpu.panels import Panels
 from fastdeploy_dp.engine.weight_cache import WeightCache, default_cache_dir
 from fastdeploy_dp.engine.weights import Weights
 from fastdeploy_dp.errors import StartupError
-from tests.tiny_models import write_tiny_model
+from harness.tiny_models import write_tiny_model
 
 
 def load(root, on_progress=lambda: None):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from fastdeploy_dp import Config, ExpertService
-from tests.deployment import free_port, wait_for
+from harness.deployment import free_port, wait_for
 from tests.external.doubles import vllm_program
 from tests.external.engines import engine_pid, held_stream, lose_engine, seen
 

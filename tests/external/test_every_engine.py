@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 from tests.external.engines import (
     CHAT,
     GPUS,

@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.deployment import is_running, wait_for
+from harness.deployment import is_running, wait_for
 from tests.external.engines import CHAT, GPUS, HELLO, engine_pid, held_stream, lose_engine, seen, shared_files
 
 YAML = """

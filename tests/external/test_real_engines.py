@@ -15,9 +15,9 @@ import pytest
 
 from fastdeploy_dp import Config
 from fastdeploy_dp.checkpoint.download import fetch_model
-from tests.deployment import Stream, wait_for
+from harness.deployment import Stream, wait_for
+from harness.gguf_file import write_gguf
 from tests.external.engines import CHAT, KNOWN_KEY, attach_to, engine_url, ranks_of_a_conversation, wait_idle
-from tests.gguf_file import write_gguf
 from tests.needs import needs
 
 pytestmark = pytest.mark.timeout(1800)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 from tests.external.engines import CHAT, HELLO, engine_pid, held_stream, lose_engine, seen, wait_idle
 
 FAULTS = ("hold", "fail", "abort", "reasoning", "poison")

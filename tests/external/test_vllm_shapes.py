@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 from tests.external.engines import CHAT, GPUS, held_stream, lose_engine, seen
 
 LONG = [{"role": "user", "content": "a long question " * 40}]

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import openai
 
-from tests.deployment import PATIENCE
+from harness.deployment import PATIENCE
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -5,7 +5,7 @@ import re
 import openai
 import pytest
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 from tests.gateway.clients import HELLO, error_of, sdk
 
 KEY = "sk-only-for-this-test"

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
+from harness.tiny_models import EOS
 from tests.gateway.clients import HELLO
-from tests.tiny_models import EOS
 
 A, B = b"ab"
 TWO_LETTERS = {A: 100, B: 100}

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.deployment import ROOT, wait_for
+from harness.deployment import ROOT, wait_for
 
 
 @pytest.fixture(scope="module")

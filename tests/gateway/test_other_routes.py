@@ -5,8 +5,8 @@ import re
 import jsonschema
 import pytest
 
+from harness.tiny_models import CHAT_TEMPLATE, EOS
 from tests.gateway.clients import HELLO, error_of
-from tests.tiny_models import CHAT_TEMPLATE, EOS
 
 ORIGIN = "https://app.example"
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from harness.deployment import wait_for
 from tests.browser import Browser
-from tests.deployment import wait_for
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 # Has the page's next requests for one path answered with this text, until it is loaded again.

@@ -8,10 +8,10 @@ import openai
 import pydantic
 import pytest
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
+from harness.tiny_models import EOS
 from tests.gateway.clients import HELLO, error_of
 from tests.gateway.tool_models import MARKER_TOKEN, write_tool_model
-from tests.tiny_models import EOS
 
 CHAT = "/v1/chat/completions"
 ASK = {"model": "tiny", "messages": HELLO, "seed": 1, "max_tokens": 1000}

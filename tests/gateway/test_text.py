@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.gateway.tokens.text import Detokenizer
-from fastdeploy_dp.ipc.stops import StopMatcher
-from tests.tiny_models import EOS
+from fastdeploy_dp.ipc.stop_strings import StopMatcher
+from harness.tiny_models import EOS
 
 
 @pytest.fixture(scope="module")

@@ -15,9 +15,9 @@ from fastdeploy_dp.gateway.tokens.conversation import render_chat
 from fastdeploy_dp.gateway.tokens.grammar import grammar_for
 from fastdeploy_dp.gateway.tokens.schema import ChatRequest, validate
 from fastdeploy_dp.gateway.tokens.tool_calls import CallReader, tool_use
+from harness.tiny_models import CHAT_TEMPLATE
 from tests.gateway.clients import HELLO
 from tests.gateway.tool_models import BARE_TEMPLATE, OTHER_TEMPLATE, TAGGED_TEMPLATE
-from tests.tiny_models import CHAT_TEMPLATE
 
 BYTES = LLTokenizer("byte")
 COUNT = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}

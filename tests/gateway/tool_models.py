@@ -2,7 +2,7 @@
 
 import json
 
-from tests.tiny_models import write_tiny_model
+from harness.tiny_models import write_tiny_model
 
 MARKER_TOKEN = 259
 _TEMPLATE = (

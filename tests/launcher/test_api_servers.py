@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.deployment import free_port, wait_for
+from harness.deployment import free_port, wait_for
 
 
 def servers(deployment):

@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from fastdeploy_dp.ipc.control import Failed, Revise
+from fastdeploy_dp.ipc.control import Failed, PrepareRelease
 from fastdeploy_dp.launcher.control_server import ControlServer
 from fastdeploy_dp.launcher.errands import Errands
 
@@ -13,7 +13,7 @@ def test_the_head_hears_of_an_unforeseen_failure():
         raise OSError("stale file handle")
 
     async def run_errand():
-        errands.follow({"key": Revise({})})
+        errands.follow({"key": PrepareRelease({})})
         await asyncio.sleep(0)  # the errand's one step
         await errands.end()
 

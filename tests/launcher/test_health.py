@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from tests.deployment import is_running, wait_for
+from harness.deployment import is_running, wait_for
 
 POISON = [13, 13, 13]
 

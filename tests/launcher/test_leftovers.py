@@ -4,7 +4,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.deployment import is_running, wait_for
+from harness.deployment import is_running, wait_for
 
 SETSID_CHILD = {"setsid_child": ""}
 PROMISED_SECONDS = 5

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.deployment import wait_for
-from tests.tiny_models import write_tiny_model
+from harness.deployment import wait_for
+from harness.tiny_models import write_tiny_model
 
 BODY = {"max_tokens": 40, "seed": 9}
 

@@ -6,8 +6,8 @@ import subprocess
 import psutil
 import pytest
 
-from tests.deployment import free_port, wait_for
-from tests.tiny_models import write_tiny_model
+from harness.deployment import free_port, wait_for
+from harness.tiny_models import write_tiny_model
 
 
 def assert_failed_cleanly(deployment, code, *mentions):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 
 CHAT = {"path": "/v1/chat/completions", "messages": [{"role": "user", "content": "Hi"}]}
 

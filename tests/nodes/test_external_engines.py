@@ -1,4 +1,4 @@
-from tests.deployment import free_port, wait_for
+from harness.deployment import free_port, wait_for
 from tests.external.doubles import vllm_program
 from tests.external.engines import GPUS, seen
 

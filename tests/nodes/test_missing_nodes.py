@@ -1,4 +1,4 @@
-from tests.deployment import free_port
+from harness.deployment import free_port
 
 
 def test_a_node_that_waits_in_vain_says_for_whom(launch):

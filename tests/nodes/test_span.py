@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from fastdeploy_dp.ipc.joining import Layout
+from fastdeploy_dp.ipc.cluster import NodeLayout
 from fastdeploy_dp.launcher.span import Span, nodes_of
 
 
 def layout(node=0, nnodes=3, ranks=6, group_size=6):
-    return Layout("paddle", nnodes, node, ranks, group_size, ())
+    return NodeLayout("paddle", nnodes, node, ranks, group_size, ())
 
 
 def test_groups_need_not_end_where_nodes_do():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.deployment import free_port, wait_for
+from harness.deployment import free_port, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 import pytest
 import requests
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
+from harness.tiny_models import write_tiny_model
 from tests.hosts import inside, ip, two_hosts
-from tests.tiny_models import write_tiny_model
 
 SECRET = "a secret of some length"
 BODY = {"max_tokens": 24, "seed": 5}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-from tests.deployment import PATIENCE, wait_for
+from harness.deployment import PATIENCE, wait_for
 
 KEY = "key-of-the-queue"
 

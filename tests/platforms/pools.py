@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import requests
 
-from tests.deployment import PATIENCE, ROOT, processes_with, wait_for
+from harness.deployment import PATIENCE, ROOT, processes_with, wait_for
 
 _DRIVER = """
 import json, sys
@@ -41,7 +41,7 @@ class Trial:
             "env": {
                 "TEST_POOL": self._mark,
                 "TEST_FAULTS": str(self.faults),
-                "PYTHONPATH": str(ROOT / "tests/faults"),
+                "PYTHONPATH": str(ROOT / "harness/faults"),
             },
         }
 

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from fastdeploy_dp import BatchClient, ConfigError, ServerPool, StartupError
-from tests.deployment import ROOT, Stream, wait_for
+from harness.deployment import ROOT, Stream, wait_for
 from tests.external.doubles import vllm_program
 from tests.loopback_only import is_confined
 from tests.needs import needs

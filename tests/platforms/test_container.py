@@ -11,7 +11,7 @@ import psutil
 import pytest
 import requests
 
-from tests.deployment import ROOT, wait_for
+from harness.deployment import ROOT, wait_for
 from tests.needs import needs
 from tests.platforms.guards import guarded
 from tests.platforms.job_queue import JobQueue

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.deployment import ROOT
+from harness.deployment import ROOT
 from tests.external.doubles import fastdeploy_python, vllm_program
 from tests.external.engines import seen
 from tests.platforms.guards import guarded

@@ -12,7 +12,7 @@ import pytest
 
 from fastdeploy_dp import ConfigError, ServerPool, StartupError
 from fastdeploy_dp.errors import OperationError
-from tests.deployment import Stream, wait_for
+from harness.deployment import Stream, wait_for
 from tests.platforms.pools import Trial, complete, press_ctrl_c, rank_behind, states
 
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.deployment import ROOT
+from harness.deployment import ROOT
 from tests.loopback_only import loopback_only
 from tests.needs import needs
 

@@ -9,7 +9,7 @@ import pytest
 
 from fastdeploy_dp.platforms.runpod.handler import Handler
 from fastdeploy_dp.platforms.runpod.settings import WorkerOptions
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 from tests.platforms.guards import guarded
 from tests.platforms.job_queue import JobQueue
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deployment import ROOT, wait_for
+from harness.deployment import ROOT, wait_for
 from tests.platforms.guards import guarded
 
 GREEDY = {"max_tokens": 16, "temperature": 0, "ignore_eos": True, "return_token_ids": True}

@@ -21,9 +21,9 @@ import fastdeploy_dp
 from fastdeploy_dp.cli.main import COMMANDS, main
 from fastdeploy_dp.cli.parser import Parser
 from fastdeploy_dp.ipc import messages
-from tests.deployment import Deployment
+from harness.deployment import Deployment
+from harness.tiny_models import write_tiny_model
 from tests.external.doubles import vllm_program
-from tests.tiny_models import write_tiny_model
 
 
 def python_lines():

@@ -9,7 +9,7 @@ import yaml
 from fastdeploy_dp import Config
 from fastdeploy_dp.cli.main import main
 from fastdeploy_dp.config.sources import load_config
-from tests.deployment import ROOT
+from harness.deployment import ROOT
 from tests.releases import surface
 
 RELEASED = [line for file in Path(__file__).parent.glob("*.txt") for line in file.read_text().splitlines()]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 from tests.splitwise.prompts import fresh_prompt
 
 

@@ -19,7 +19,7 @@ from fastdeploy_dp import (
 )
 from fastdeploy_dp.ipc.messages import Generate, Refusal, Sampling, decode_from_rank, encode
 from fastdeploy_dp.ipc.run_folder import folder_path
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 
 
 @pytest.fixture

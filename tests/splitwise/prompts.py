@@ -1,7 +1,7 @@
 import itertools
 import random
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 
 _seeds = itertools.count()
 

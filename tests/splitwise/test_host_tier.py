@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.deployment import wait_for
+from harness.deployment import wait_for
 from tests.splitwise.prompts import fresh_prompt, wait_until_all_blocks_are_free
 
 SMALL = ["--dp", 1, "--kv-cache-tokens", 256, "--host-cache-tokens", 1024]

@@ -3,11 +3,11 @@ import shutil
 import pytest
 import zmq
 
-from fastdeploy_dp.ipc.wire import Wire
-from tests.deployment import free_port, wait_for
+from fastdeploy_dp.ipc.sockets import ZmqContext
+from harness.deployment import free_port, wait_for
+from harness.tiny_models import write_tiny_model
 from tests.hosts import inside, ip, two_hosts
 from tests.splitwise.prompts import fresh_prompt, wait_until_all_blocks_are_free
-from tests.tiny_models import write_tiny_model
 
 SECRET = "a secret of some length"
 
@@ -92,17 +92,17 @@ def test_blocks_of_another_layout_are_refused_and_the_pair_is_not_used(head, joi
 
 
 def handshake_succeeds(port, secret):
-    wire, address = Wire(secret), f"tcp://127.0.0.1:{port}"
+    zmq_context, address = ZmqContext(secret), f"tcp://127.0.0.1:{port}"
     events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
     with (
-        wire._socket(zmq.DEALER, address, None, server=False) as client,
+        zmq_context._socket(zmq.DEALER, address, None, server=False) as client,
         client.get_monitor_socket(events) as monitor,
     ):
         client.connect(address)
         assert monitor.poll(30_000)
         event = int.from_bytes(monitor.recv_multipart()[0][:2], "little")
         client.disable_monitor()
-    wire.close()
+    zmq_context.close()
     return event == zmq.EVENT_HANDSHAKE_SUCCEEDED
 
 

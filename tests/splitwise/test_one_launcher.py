@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from tests.deployment import free_port, wait_for
+from harness.deployment import free_port, wait_for
 from tests.splitwise.prompts import fresh_prompt, wait_until_all_blocks_are_free
 
 PREFILL, DECODE = 0, 1

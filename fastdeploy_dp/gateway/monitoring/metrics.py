@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.monitoring.status import rank_status
-from fastdeploy_dp.ipc.ledger import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
+from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
 
 PREFIX = "fastdeploy_dp:"
 LABELS = ["model_name", "rank"]

@@ -9,7 +9,7 @@ from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.link import Link
 from fastdeploy_dp.gateway.monitoring.events import Events
 from fastdeploy_dp.ipc.control import Member
-from fastdeploy_dp.ipc.ledger import HISTOGRAM_WIDTH, NO_RANK, Column, token_counts
+from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, Column, token_counts
 from fastdeploy_dp.ipc.messages import Load
 
 

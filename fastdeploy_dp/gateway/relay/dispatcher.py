@@ -10,9 +10,19 @@ from fastdeploy_dp.gateway.placement import Place
 from fastdeploy_dp.gateway.relay.job import RelayJob
 from fastdeploy_dp.gateway.relay.placement import RelayPlacer
 from fastdeploy_dp.ipc.control import Membership
-from fastdeploy_dp.ipc.ledger import Column
+from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import Adapters, FromRank
-from fastdeploy_dp.ipc.relay import Due, End, Failure, Item, Opening, Part, Prefilled, Relayed, Whole
+from fastdeploy_dp.ipc.proxy import (
+    FullResponse,
+    PrefillFinished,
+    PrefillResult,
+    ProxyFailure,
+    ProxyOutput,
+    ProxyOutputs,
+    ResponseEnd,
+    StreamChunk,
+    StreamStart,
+)
 
 RETRIES = 2  # of a request that failed on a healthy engine
 
@@ -64,7 +74,7 @@ class RelayDispatcher(Dispatcher):
         assert isinstance(job, RelayJob)
         lost = f"rank {link.member.rank} was lost"
         if job.main:
-            self._on_failure(job.main, Failure(0, f"prefill {lost}", False, None), by_prefill_leg=True)
+            self._on_failure(job.main, ProxyFailure(0, f"prefill {lost}", False, None), by_prefill_leg=True)
         elif job.can_move:
             super()._move(link, job)
         else:
@@ -72,18 +82,18 @@ class RelayDispatcher(Dispatcher):
             self._fail(job, ApiError(502, message, code="stream_interrupted"))
 
     def _take(self, link: Link, message: FromRank) -> None:
-        if isinstance(message, Relayed):
+        if isinstance(message, ProxyOutputs):
             now = time.monotonic()
             for item in message.items:
                 job = link.jobs.get(item.key)
                 if not isinstance(job, RelayJob):
                     continue
-                if isinstance(item, Part):
+                if isinstance(item, StreamChunk):
                     self._on_part(link, job, item, now)
                 else:
                     self._on_other(link, job, item)
 
-    def _on_part(self, link: Link, job: RelayJob, part: Part, now: float) -> None:
+    def _on_part(self, link: Link, job: RelayJob, part: StreamChunk, now: float) -> None:
         if job.backlog:
             link.row.add(Column.PREFILL, -job.backlog)
             job.backlog = 0
@@ -99,31 +109,31 @@ class RelayDispatcher(Dispatcher):
         if job is self._on_trial and not job.is_suspect:
             self._end_trial(job)
 
-    def _on_other(self, link: Link, job: RelayJob, item: Item) -> None:
-        if isinstance(item, Opening) and not job.has_sent:
+    def _on_other(self, link: Link, job: RelayJob, item: ProxyOutput) -> None:
+        if isinstance(item, StreamStart) and not job.has_sent:
             job.trail = item.trail
-        elif isinstance(item, Whole):
+        elif isinstance(item, FullResponse):
             job.owner.on_whole(item)
-        elif isinstance(item, End):
+        elif isinstance(item, ResponseEnd):
             link.row.add(Column.PROMPT_TOKENS, item.prompt_tokens)
             link.row.add(Column.CACHED_TOKENS, item.cached_tokens)
             link.row.add(Column.GENERATED_TOKENS, max(item.completion_tokens - job.tokens, 0))
             self.end(job, ENDINGS[item.reason], running=False)
             completion_tokens = item.completion_tokens or job.tokens
             job.owner.on_end(f"prompt_tokens={item.prompt_tokens} completion_tokens={completion_tokens}")
-        elif isinstance(item, Prefilled):
+        elif isinstance(item, PrefillResult):
             self._detach(link, job, abort=False)
             if not job.main:
                 job.added_fields = item.added_fields
                 self.submit(job)
             elif job.main.rank is not None and job.main.key is not None:
-                self.links[job.main.rank].send(Due(job.main.key))
-        elif isinstance(item, Failure):
+                self.links[job.main.rank].send(PrefillFinished(job.main.key))
+        elif isinstance(item, ProxyFailure):
             self._detach(link, job, abort=False)
             job.shunned_rank = job.rank
             self._on_failure(job.main or job, item, by_prefill_leg=job.main is not None)
 
-    def _on_failure(self, job: RelayJob, failure: Failure, *, by_prefill_leg: bool) -> None:
+    def _on_failure(self, job: RelayJob, failure: ProxyFailure, *, by_prefill_leg: bool) -> None:
         if by_prefill_leg:
             if job.is_answering or job.rank is None or job.key is None:
                 return  # the decode rank has all that it needs

@@ -10,8 +10,8 @@ from fastdeploy_dp.gateway.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.relay.job import RelayJob, RelayOwner
 from fastdeploy_dp.gateway.reply import KEEP_ALIVE_INTERVAL, Reply
 from fastdeploy_dp.gateway.sse import EventStream
-from fastdeploy_dp.ipc.ledger import Column
-from fastdeploy_dp.ipc.relay import Whole
+from fastdeploy_dp.ipc.counters import Column
+from fastdeploy_dp.ipc.proxy import FullResponse
 
 
 class RelayExchange(Reply):
@@ -22,7 +22,7 @@ class RelayExchange(Reply):
         self._dispatcher = dispatcher
         self._jobs = [make_job(self)]
         self._stream = EventStream(scope, send)
-        self._answer: Whole | None = None
+        self._answer: FullResponse | None = None
         self._summary: str | None = None
 
     async def run(self, scope: Scope, receive: Receive, *, streamed: bool) -> Response | None:
@@ -56,7 +56,7 @@ class RelayExchange(Reply):
     def on_part(self, data: bytes) -> None:
         self._send_events(data)
 
-    def on_whole(self, answer: Whole) -> None:
+    def on_whole(self, answer: FullResponse) -> None:
         self._answer = answer
 
     def on_end(self, summary: str) -> None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.job import BaseJob
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
-from fastdeploy_dp.ipc.relay import Part, Relay, Trail, Whole
+from fastdeploy_dp.ipc.proxy import FullResponse, ProxyRequest, ResumeState, StreamChunk
 
 TEXT_BLOCK_BYTES = 4 * BLOCK_SIZE  # about a KV block's worth of tokens
 MAX_HASHED_BYTES = 256 << 10
@@ -20,7 +20,7 @@ MAX_HASHED_BYTES = 256 << 10
 class RelayOwner(Protocol):
     def on_part(self, data: bytes) -> None: ...
 
-    def on_whole(self, answer: Whole) -> None: ...
+    def on_whole(self, answer: FullResponse) -> None: ...
 
     def on_end(self, summary: str) -> None: ...
 
@@ -30,13 +30,13 @@ class RelayOwner(Protocol):
 @dataclass(slots=True, eq=False, kw_only=True)
 class RelayJob(BaseJob):
     owner: RelayOwner
-    order: Relay
+    order: ProxyRequest
     generates: bool = False
     is_one_sequence: bool = True
     has_sent: bool = False  # something to the client
     is_answering: bool = False  # in the attempt under way
     tokens: int = 0
-    trail: Trail | None = None
+    trail: ResumeState | None = None
     failures: int = 0  # on ranks that lived on
     shunned_rank: int | None = None
     # With prefill and decode ranks.
@@ -60,7 +60,7 @@ class RelayJob(BaseJob):
     def block_names(self) -> list[bytes]:
         return self.order.blocks
 
-    def attempt(self, key: int, *, hand_off: bool) -> Relay:
+    def attempt(self, key: int, *, hand_off: bool) -> ProxyRequest:
         if hand_off or self.registrations:  # engines match the two legs by it
             self.order.headers.setdefault("x-request-id", secrets.token_hex(16))
         added, self.added_fields = self.added_fields, b""  # they name KV that can be claimed once
@@ -73,7 +73,7 @@ class RelayJob(BaseJob):
             registrations=self.registrations,
         )
 
-    def note(self, part: Part) -> None:
+    def note(self, part: StreamChunk) -> None:
         self.has_sent = self.is_answering = True
         self.tokens += part.tokens
         if part.text is None:

@@ -16,7 +16,14 @@ from fastdeploy_dp.gateway.relay.exchange import RelayExchange
 from fastdeploy_dp.gateway.relay.job import RelayJob, RelayOwner, text_blocks
 from fastdeploy_dp.ipc.control import SetAdapter
 from fastdeploy_dp.ipc.messages import AdapterCall
-from fastdeploy_dp.ipc.relay import CHAT, COMPLETIONS, LOAD_ADAPTER, TOKEN_ROUTES, UNLOAD_ADAPTER, Relay
+from fastdeploy_dp.ipc.proxy import (
+    CHAT,
+    COMPLETIONS,
+    LOAD_ADAPTER,
+    TOKEN_ROUTES,
+    UNLOAD_ADAPTER,
+    ProxyRequest,
+)
 
 _GENERATING = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/completion", "/infill")
 _UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")  # forms, not JSON
@@ -83,7 +90,7 @@ class _Forward:
                     await gateway.set_adapter(change)
                 await response(scope, receive, send)
 
-    def _read(self, http: Request, body: bytes) -> tuple[dict[str, Any], Relay]:
+    def _read(self, http: Request, body: bytes) -> tuple[dict[str, Any], ProxyRequest]:
         headers = {
             name: value for name in _HEADERS if (value := http.headers.get(name, "")).isascii() and value
         }
@@ -92,11 +99,11 @@ class _Forward:
             if not headers["content-type"].startswith("multipart/") or not headers["content-type"].isascii():
                 raise ApiError(400, "the body must be multipart/form-data")
         if self._path in _UPLOADS or self._method == "GET":
-            return {}, Relay(0, self._method, self._path, headers, body)
+            return {}, ProxyRequest(0, self._method, self._path, headers, body)
         fields = parse_object(body)
         body = body.removeprefix(codecs.BOM_UTF8)
         blocks = text_blocks(fields) if self._path in _GENERATING else []
-        return fields, Relay(
+        return fields, ProxyRequest(
             0, "POST", self._path, headers | {"content-type": "application/json"}, body, blocks
         )
 

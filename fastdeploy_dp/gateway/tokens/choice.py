@@ -10,7 +10,7 @@ from fastdeploy_dp.gateway.tokens.schema import ChatRequest, Generation
 from fastdeploy_dp.gateway.tokens.text import Detokenizer
 from fastdeploy_dp.gateway.tokens.tool_calls import Call, CallReader, ToolUse
 from fastdeploy_dp.ipc.messages import FinishReason, Logprobs, Output
-from fastdeploy_dp.ipc.stops import StopMatcher
+from fastdeploy_dp.ipc.stop_strings import StopMatcher
 
 
 def token_name(tokenizer: Tokenizer, token: int) -> str:

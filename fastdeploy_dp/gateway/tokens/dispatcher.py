@@ -7,8 +7,8 @@ from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatcher import ENDINGS, Dispatcher
 from fastdeploy_dp.gateway.job import Job, Lease
 from fastdeploy_dp.gateway.link import Link
-from fastdeploy_dp.ipc.ledger import Column
-from fastdeploy_dp.ipc.messages import FromRank, Output, Refusal, Step, Ticket, Tried
+from fastdeploy_dp.ipc.counters import Column
+from fastdeploy_dp.ipc.messages import FromRank, Output, Refusal, Step, Ticket, TransferChecked
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +18,12 @@ class TokenDispatcher(Dispatcher):
         if isinstance(message, Step):
             if message.outputs:
                 self._on_outputs(link, message.outputs)
-        elif isinstance(message, Tried):
+        elif isinstance(message, TransferChecked):
             self._on_tried(link, message)
         elif isinstance(message, Refusal) and (job := link.jobs.get(message.key)):
             self._fail(job, ApiError(400, f"prompt: {message.reason}", "prompt"))
 
-    def _on_tried(self, link: Link, trial: Tried) -> None:
+    def _on_tried(self, link: Link, trial: TransferChecked) -> None:
         link.trying.discard(trial.source_token)
         if link.trials.get(trial.source_token) != trial:
             link.trials[trial.source_token] = trial

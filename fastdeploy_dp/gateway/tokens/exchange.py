@@ -15,7 +15,7 @@ from fastdeploy_dp.gateway.tokens import shapes
 from fastdeploy_dp.gateway.tokens.choice import Choice, Piece
 from fastdeploy_dp.gateway.tokens.schema import ChatRequest, Generation
 from fastdeploy_dp.gateway.tokens.served_model import ServedModel
-from fastdeploy_dp.ipc.ledger import Column
+from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import FinishReason, Output, Sampling
 
 # Headers wait this long for a first token, so that an early failure can still have its own status.

@@ -19,7 +19,7 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
 from fastdeploy_dp.host.survey import survey
-from fastdeploy_dp.ipc.url import base_url
+from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
 from fastdeploy_dp.platforms.pool.replica import Endpoint, Whereabouts, log_of, read_tail
 from fastdeploy_dp.platforms.pool.settings import PoolSettings, read_pool_settings

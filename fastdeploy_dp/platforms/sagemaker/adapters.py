@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import parse_object, read_body
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.ipc.relay import LOAD_ADAPTER, UNLOAD_ADAPTER
+from fastdeploy_dp.ipc.proxy import LOAD_ADAPTER, UNLOAD_ADAPTER
 from fastdeploy_dp.platforms.sagemaker import standards
 from fastdeploy_dp.platforms.sagemaker.forward import Forward
 

@@ -44,7 +44,7 @@ _NAME = "ledger"
 _WIDTH = Column.END_TO_END + HISTOGRAM_WIDTH
 
 
-def open_ledger(suffix: str, servers: int, ranks: int, *, create: bool) -> IPCSignal:
+def open_counters(suffix: str, servers: int, ranks: int, *, create: bool) -> IPCSignal:
     """An array indexed by server, rank and column."""
     return IPCSignal(_NAME, np.zeros((servers, ranks + 1, _WIDTH)), np.float64, suffix, create)
 

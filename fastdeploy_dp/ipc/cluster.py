@@ -5,11 +5,11 @@ Each message holds all that its sender has to say, so any of them may be lost, a
 
 import msgspec
 
-from fastdeploy_dp.ipc.control import Command, Done, Failed, Membership, Progress, Pulse
+from fastdeploy_dp.ipc.control import Command, Done, Failed, GatewayHeartbeat, Membership, Progress
 from fastdeploy_dp.ipc.messages import Adapters
 
 
-class Layout(msgspec.Struct, frozen=True):
+class NodeLayout(msgspec.Struct, frozen=True):
     """A launcher's idea of the deployment."""
 
     engine: str
@@ -20,7 +20,7 @@ class Layout(msgspec.Struct, frozen=True):
     numbers: tuple[int, ...] | None  # of its own ranks, unless the head is to choose them
 
 
-class Part(msgspec.Struct, frozen=True):
+class GroupPart(msgspec.Struct, frozen=True):
     """One node's share of a group that spans several."""
 
     group: int
@@ -31,22 +31,22 @@ class Part(msgspec.Struct, frozen=True):
     failure: str | None = None  # of its own latest start
 
 
-class Report(msgspec.Struct, frozen=True):
+class WorkerReport(msgspec.Struct, frozen=True):
     name: str  # differs for each start of a launcher
-    layout: Layout
+    layout: NodeLayout
     membership: Membership  # without members while it fetches the model
-    parts: list[Part] = []
+    parts: list[GroupPart] = []
     replies: dict[str, list[Progress | Done | Failed]] = {}  # so far, by errand
     farewell: str | None = None  # set in its last report; empty after a clean stop
 
 
-class Answer(msgspec.Struct, frozen=True, tag=True):
-    pulse: Pulse | None = None  # what the head's API servers would say; None until it is admitted
+class HeadReply(msgspec.Struct, frozen=True, tag="Answer"):
+    pulse: GatewayHeartbeat | None = None  # what the head's API servers would say; None until it is admitted
     has_cover: bool = False  # whether ranks that do not depend on it are ready
-    parts: list[Part] = []  # of its groups
+    parts: list[GroupPart] = []  # of its groups
     errands: dict[str, Command] = {}  # that it is to run, once each
     adapters: Adapters = Adapters(0, {})
 
 
-decode_report = msgspec.json.Decoder(Report).decode
-decode_answer = msgspec.json.Decoder(Answer | Failed).decode
+decode_report = msgspec.json.Decoder(WorkerReport).decode
+decode_head_reply = msgspec.json.Decoder(HeadReply | Failed).decode

@@ -25,7 +25,7 @@ def tcp_address(host: str, port: int | None) -> str:
     return f"tcp://{join_address(host, port or '*')}"
 
 
-class Wire:
+class ZmqContext:
     def __init__(self, secret: str | None = None) -> None:
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 4096)

@@ -12,7 +12,7 @@ LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter
 TOKEN_ROUTES = ("/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens")
 
 
-class Trail(msgspec.Struct):
+class ResumeState(msgspec.Struct):
     """What a client has been sent of a stream: all that another rank needs to continue it."""
 
     envelope: dict[str, Any]  # what every event repeats, such as its id
@@ -22,7 +22,7 @@ class Trail(msgspec.Struct):
     tokens: int = 0
 
 
-class Relay(msgspec.Struct, frozen=True, tag=True):
+class ProxyRequest(msgspec.Struct, frozen=True, tag="Relay"):
     """One attempt at a request."""
 
     key: int
@@ -32,30 +32,30 @@ class Relay(msgspec.Struct, frozen=True, tag=True):
     body: bytes
     blocks: list[bytes] = []  # names for the prompt's prefixes
     names_adapter: bool = False  # as its model
-    trail: Trail | None = None
+    trail: ResumeState | None = None
     # With prefill and decode ranks.
     is_prefill_leg: bool = False
     added_fields: bytes = b""  # from a prefill leg that has ended, as JSON
     registrations: tuple[str, str] | None = None  # of a prefill and a decode rank that get it together
 
 
-class Due(msgspec.Struct, frozen=True, tag=True):
+class PrefillFinished(msgspec.Struct, frozen=True, tag="Due"):
     """To a decode rank: the prefill leg beside this attempt has ended, so any further wait is its own."""
 
     key: int
 
 
-class _Item(msgspec.Struct, array_like=True, tag=True, gc=False):
+class _Output(msgspec.Struct, array_like=True, gc=False):
     key: int
 
 
-class Opening(_Item):
+class StreamStart(_Output, tag="Opening"):
     """Comes before the first part of a stream that can be continued."""
 
-    trail: Trail
+    trail: ResumeState
 
 
-class Part(_Item):
+class StreamChunk(_Output, tag="Part"):
     """Whole events of a stream."""
 
     data: bytes
@@ -64,7 +64,7 @@ class Part(_Item):
     ids: list[int]
 
 
-class Whole(_Item):
+class FullResponse(_Output, tag="Whole"):
     """An answer that is not a stream."""
 
     status: int
@@ -72,7 +72,7 @@ class Whole(_Item):
     body: bytes
 
 
-class End(_Item):
+class ResponseEnd(_Output, tag="End"):
     """Follows the last part or the whole."""
 
     reason: Literal["stop", "length"]
@@ -81,20 +81,20 @@ class End(_Item):
     completion_tokens: int = 0
 
 
-class Prefilled(_Item):
+class PrefillResult(_Output, tag="Prefilled"):
     """The end of a prefill leg."""
 
     added_fields: bytes
 
 
-class Failure(_Item):
+class ProxyFailure(_Output, tag="Failure"):
     reason: str
     is_clients: bool  # or else another try may succeed
-    answer: Whole | None  # the engine's own, if it gave one
+    answer: FullResponse | None  # the engine's own, if it gave one
 
 
-Item = Opening | Part | Whole | End | Prefilled | Failure
+ProxyOutput = StreamStart | StreamChunk | FullResponse | ResponseEnd | PrefillResult | ProxyFailure
 
 
-class Relayed(msgspec.Struct, frozen=True, tag=True):
-    items: list[Item]
+class ProxyOutputs(msgspec.Struct, frozen=True, tag="Relayed"):
+    items: list[ProxyOutput]

@@ -78,7 +78,7 @@ class Deployment:
         self.mark = uuid.uuid4().hex
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("FD_")},
-            "PYTHONPATH": str(ROOT / "tests/faults"),
+            "PYTHONPATH": str(ROOT / "harness/faults"),
             "TEST_FAULTS": str(self._faults),
             "FD_DP_CACHE_DIR": str(self.folder.parent / "weights"),
             **(env or {}),

@@ -1,14 +1,10 @@
 """Starts engines and runs requests through them."""
 
-import json
 from pathlib import Path
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.engine import Engine
 from fastdeploy_dp.ipc.messages import Generate, Output, Sampling
-
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXPECTED = json.loads(Path(__file__).with_name("expected.json").read_text())
 
 
 def start_engine(

@@ -1,0 +1,35 @@
+"""What the launcher hands to a child process, as JSON on its standard input."""
+
+from dataclasses import dataclass, replace
+
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.settings import Config
+
+
+@dataclass(frozen=True)
+class RankLaunchSpec:
+    protocol: int
+    cfg: Config  # its model is a local folder
+    plan: RankPlan
+    suffix: str  # of the run folder
+    model_version: str
+    incarnation: int  # part of its sockets' names, so that no message for an earlier process reaches it
+    joined: bool  # whether it runs on a worker node, and so takes requests over TCP
+    group: tuple[RankPlan, ...]  # its group's ranks on this node, itself among them
+
+
+@dataclass(frozen=True)
+class ApiServerLaunchSpec:
+    protocol: int
+    cfg: Config
+    suffix: str  # of the run folder
+    index: int
+    servers: int
+    listener_fd: int
+    own_rank: int | None  # with one API server per rank, the rank that this one prefers
+    rank_listener_fds: tuple[int, ...]  # the sockets at `rank_ports`, by rank
+
+
+def without_engine_settings(cfg: Config) -> Config:
+    """For a process that runs no engine, and need not know the engine's secrets."""
+    return replace(cfg, engine_options={}, engine_args=(), engine_env={}, engine_api_key=None)
