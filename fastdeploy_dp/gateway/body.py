@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from fastdeploy_dp.gateway.api_error import ApiError
 
 BODY_TIMEOUT = 120.0
+INLINE_BODY_BYTES = 8 << 10  # larger bodies are parsed and tokenized in a thread
 MAX_DEPTH = 64
 # The decoder holds the GIL, and building millions of lists or keys would take it seconds.
 MAX_CONTAINERS = 200_000

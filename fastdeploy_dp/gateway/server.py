@@ -3,22 +3,28 @@
 import asyncio
 import logging
 import socket
+from functools import partial
 
 import uvicorn
 
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec
-from fastdeploy_dp.config.settings import MAX_RANKS
-from fastdeploy_dp.gateway.connection import HEADER_TIMEOUT, BoundedConnection, limit_unread_time
+from fastdeploy_dp.config.settings import MAX_RANKS, Config
+from fastdeploy_dp.gateway.app import make_app
+from fastdeploy_dp.gateway.builtin.handler import BuiltinHandler
+from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
+from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.routes import make_app
-from fastdeploy_dp.gateway.tally import Tally
+from fastdeploy_dp.gateway.http.connection import HEADER_TIMEOUT, BoundedConnection, limit_unread_time
+from fastdeploy_dp.gateway.http.request import ModelHandler
+from fastdeploy_dp.gateway.proxy.handler import ProxyHandler
 from fastdeploy_dp.ipc.control import MAX_LINE_BYTES, decode_membership, to_line
 from fastdeploy_dp.ipc.counters import open_counters
+from fastdeploy_dp.ipc.sockets import ZmqContext
 
-PULSE_INTERVAL = 0.2
+HEARTBEAT_INTERVAL = 0.2
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     def __init__(self, gateway: Gateway, rank_at_port: dict[int, int]) -> None:
         super().__init__(
             uvicorn.Config(
@@ -43,41 +49,50 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """A stream that fails is left unfinished on purpose, and has its own log line."""
     return "without completing response" not in str(record.msg)
 
 
+def _handler_class(cfg: Config) -> type[ModelHandler]:
+    return ProxyHandler if cfg.is_external else BuiltinHandler
+
+
 async def serve(launch_spec: ApiServerLaunchSpec, launcher: socket.socket) -> None:
-    logging.getLogger("uvicorn.error").addFilter(_is_news)
-    ledger = open_counters(launch_spec.suffix, launch_spec.servers, MAX_RANKS, create=False)
+    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
+    shared = open_counters(launch_spec.suffix, launch_spec.servers, MAX_RANKS, create=False)
     reader, writer = await asyncio.open_unix_connection(sock=launcher, limit=MAX_LINE_BYTES)
-    tally = Tally(ledger.value, launch_spec.index)
+    cfg = launch_spec.cfg
     gateway = Gateway(
-        launch_spec.cfg, tally, launch_spec.own_rank, lambda change: writer.write(to_line(change))
+        cfg,
+        _handler_class(cfg),
+        SharedCounters(shared.value, launch_spec.index),
+        partial(ZmqChannel, ZmqContext(cfg.cluster_secret)),
+        launch_spec.own_rank,
+        lambda change: writer.write(to_line(change)),
     )
 
-    def pulse() -> None:
-        if not writer.transport.get_write_buffer_size():  # or the launcher is not reading
-            writer.write(to_line(gateway.pulse()))
+    def send_heartbeat() -> None:
+        if not writer.transport.get_write_buffer_size():  # otherwise the launcher is not reading
+            writer.write(to_line(gateway.heartbeat()))
 
     async def follow_launcher() -> None:
         async for line in reader:
             await gateway.follow(decode_membership(line))
-            pulse()
+            send_heartbeat()
 
     async def keep_time() -> None:
         while True:
-            pulse()
+            send_heartbeat()
             gateway.dispatcher.tick()
-            await asyncio.sleep(PULSE_INTERVAL)
+            await asyncio.sleep(HEARTBEAT_INTERVAL)
 
     await gateway.follow(decode_membership(await reader.readline()))
     listeners = [socket.socket(fileno=fd) for fd in (launch_spec.listener_fd, *launch_spec.rank_listener_fds)]
     for listener in listeners:
         limit_unread_time(listener)
     rank_at_port = {listener.getsockname()[1]: rank for rank, listener in enumerate(listeners[1:])}
-    parts = (_Server(gateway, rank_at_port).serve(listeners), follow_launcher(), keep_time())
+    parts = (_UvicornServer(gateway, rank_at_port).serve(listeners), follow_launcher(), keep_time())
     ended, _ = await asyncio.wait(
         [asyncio.create_task(part) for part in parts], return_when=asyncio.FIRST_COMPLETED
     )

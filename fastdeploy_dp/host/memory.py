@@ -1,5 +1,6 @@
 """Shares a node's memory out among its ranks."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,9 +18,13 @@ MIN_KV_TOKENS = 256
 MAX_DEFAULT_KV_TOKENS = 1 << 20
 
 
-def with_cache_sizes(cfg: Config, folder: Path, device: str, ranks: int, free_memory: int) -> Config:
-    """Fills in each rank's KV capacity, unless it is on a GPU, and its host tier's.
+def with_cache_sizes(
+    cfg: Config, folder: Path, device: str, ranks: int, free_memory: int, running: Sequence[Config] = ()
+) -> Config:
+    """Fills in the capacity of each rank's host tier, and of its KV cache unless that is on a GPU.
 
+    `free_memory` was measured before any rank started. When `ranks` are added to others, `running` has the
+    settings of each of those, and the new caches get a share of what has not been promised to them.
     Raises StartupError if the ranks cannot fit, or ConfigError.
     """
     spec, int8 = read_spec(folder), uses_int8(cfg.quantization, on_gpu=device != "cpu")
@@ -27,25 +32,30 @@ def with_cache_sizes(cfg: Config, folder: Path, device: str, ranks: int, free_me
         raise ConfigError(f"--max-model-len is above the model's {spec.max_positions} positions; lower it")
     if cfg.max_model_len and cfg.kv_cache_tokens and cfg.max_model_len > cfg.kv_cache_tokens:
         raise ConfigError("--max-model-len is above --kv-cache-tokens; lower the one or raise the other")
-    per_token = ranks * spec.kv_bytes_per_token
+    all_ranks, per_token = ranks + len(running), spec.kv_bytes_per_token
 
     def affordable(share: float) -> int:
-        return min(max(int((free_memory - needed) * share) // per_token, 0), MAX_DEFAULT_KV_TOKENS)
+        """Tokens per rank, if this share of the remaining memory were divided among all ranks."""
+        tokens = int((free_memory - needed) * share) // (all_ranks * per_token)
+        return min(max(tokens, 0), MAX_DEFAULT_KV_TOKENS)
 
-    needed, tokens = ranks * RANK_HEAP_BYTES, cfg.kv_cache_tokens
+    promised = sum((other.kv_cache_tokens or 0) for other in running) if device == "cpu" else 0
+    promised += sum(other.host_cache_tokens or 0 for other in running)
+    needed, tokens = all_ranks * RANK_HEAP_BYTES + promised * per_token, cfg.kv_cache_tokens
     if device == "cpu":
         weights = sum(file.stat().st_size for file in weight_files(folder))
-        # From 16 bits: plain Paddle needs them in float32.
+        # The files hold 16-bit weights. Plain Paddle widens them to float32, and int8 halves them.
         needed += weights * 2 if cfg.kernels == "plain" else weights // 2 if int8 else weights
         least = blocks_for(cfg.max_model_len or MIN_KV_TOKENS) * BLOCK_SIZE
         tokens = tokens or max(affordable(KV_SHARE), least)
-        needed += tokens * per_token
+        needed += ranks * tokens * per_token
     host_tokens = affordable(HOST_TIER_SHARE) if cfg.host_cache_tokens is None else cfg.host_cache_tokens
-    needed += host_tokens * per_token
+    needed += ranks * host_tokens * per_token
     if needed > free_memory:
         raise StartupError(
-            f"{ranks} ranks and their caches need {needed / 1e9:.1f} GB of memory, but "
+            f"{all_ranks} ranks and their caches need {needed / 1e9:.1f} GB of memory, but "
             f"{free_memory / 1e9:.1f} GB is free; "
             "lower --dp, --kv-cache-tokens, --host-cache-tokens or --max-model-len"
+            + (", or shrink the running ranks' caches with `restart --rolling`" if running else "")
         )
     return replace(cfg, kv_cache_tokens=tokens, host_cache_tokens=host_tokens)

@@ -1,50 +1,57 @@
-"""What a head exchanges with a launcher that joins it: a report, and the answer to it.
+"""The messages between a head and a worker node: the worker's report, and the head's reply to it.
 
-Each message holds all that its sender has to say, so any of them may be lost, and either side may restart.
+Each message holds its sender's whole state. So any of them may be lost, and either side may restart.
 """
+
+from typing import Literal
 
 import msgspec
 
 from fastdeploy_dp.ipc.control import Command, Done, Failed, GatewayHeartbeat, Membership, Progress
 from fastdeploy_dp.ipc.messages import Adapters
 
+# Whether other ranks can take the requests while a group is down: now, once they have started, or not at all.
+Backup = Literal["ready", "starting", "none"]
+
 
 class NodeLayout(msgspec.Struct, frozen=True):
-    """A launcher's idea of the deployment."""
+    """The deployment's layout according to one launcher's flags. The head checks that they agree."""
 
     engine: str
     nnodes: int
     node_rank: int
-    planned_ranks: int  # on all nodes; 0 if each launcher only knows its own
+    planned_ranks: int  # on all nodes; 0 if each launcher knows only its own
     group_size: int
-    numbers: tuple[int, ...] | None  # of its own ranks, unless the head is to choose them
+    numbers: tuple[int, ...] | None  # of this launcher's ranks; None if the head is to choose them
 
 
 class GroupPart(msgspec.Struct, frozen=True):
-    """One node's share of a group that spans several."""
+    """One node's share of a group that spans several nodes. See launcher/cluster/group_barrier.py."""
 
     group: int
     node_rank: int
-    life: str = ""  # drawn anew for each start; empty until the last one is cleared away
-    started_with: tuple[str, ...] = ()  # the lives of all parts, by node; empty while it waits for them
+    attempt: str = ""  # unique for each start; empty until the processes of the last start are gone
+    started_with: tuple[str, ...] = ()  # every node's attempt, in node order; empty while it waits for them
     loaded: bool = False
-    failure: str | None = None  # of its own latest start
+    failure: str | None = None  # why its own latest start failed
 
 
-class WorkerReport(msgspec.Struct, frozen=True):
+class WorkerReport(msgspec.Struct, frozen=True, tag="Report"):
+    protocol: int
     name: str  # differs for each start of a launcher
     layout: NodeLayout
-    membership: Membership  # without members while it fetches the model
+    membership: Membership  # in the worker's own numbering; without members while it fetches the model
     parts: list[GroupPart] = []
-    replies: dict[str, list[Progress | Done | Failed]] = {}  # so far, by errand
-    farewell: str | None = None  # set in its last report; empty after a clean stop
+    results: dict[str, list[Progress | Done | Failed]] = {}  # so far, for each command from the head
+    leaving: str | None = None  # set in its last report: the reason, or empty after a clean stop
 
 
 class HeadReply(msgspec.Struct, frozen=True, tag="Answer"):
-    pulse: GatewayHeartbeat | None = None  # what the head's API servers would say; None until it is admitted
-    has_cover: bool = False  # whether ranks that do not depend on it are ready
-    parts: list[GroupPart] = []  # of its groups
-    errands: dict[str, Command] = {}  # that it is to run, once each
+    # Stands in for the API servers that a worker does not have. None until the worker is admitted.
+    heartbeat: GatewayHeartbeat | None = None
+    backup: Backup = "none"  # from the groups in which this worker has no rank
+    parts: list[GroupPart] = []  # the other nodes' parts of this worker's groups
+    commands: dict[str, Command] = {}  # for the worker to run, once for each id
     adapters: Adapters = Adapters(0, {})
 
 

@@ -129,6 +129,11 @@ class Membership(msgspec.Struct, frozen=True, tag="Membership"):
     adapters: Adapters = Adapters(0, {})
 
 
+def membership_interval(stall_timeout: float) -> float:
+    """The launcher repeats the membership this often, so that API servers notice when it falls silent."""
+    return min(2.0, stall_timeout / 4)
+
+
 decode_membership = msgspec.json.Decoder(Membership).decode
 
 

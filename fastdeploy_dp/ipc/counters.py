@@ -1,7 +1,7 @@
-"""Counts that span API servers, in shared memory.
+"""Counters that cover all API servers, in shared memory.
 
-Each server writes only its own part, so no lock is needed, and a server that is restarted counts on
-from where the last one stopped.
+Each server writes only its own part, so no lock is needed. A server that is restarted continues from the
+values that its predecessor left.
 """
 
 from enum import IntEnum

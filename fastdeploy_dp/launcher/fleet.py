@@ -1,167 +1,227 @@
-"""The node's groups and API servers, and the membership that the launcher publishes about them."""
+"""Read-only answers to questions about the two states, such as which ranks are ready."""
 
-import asyncio
-import time
-from collections.abc import Iterable
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
 
-import numpy as np
+from msgspec.structs import replace
 
 from fastdeploy_dp.config.plan import RankPlan
-from fastdeploy_dp.config.settings import MAX_RANKS, Config
-from fastdeploy_dp.ipc.cluster import GroupPart, HeadReply, NodeLayout
-from fastdeploy_dp.ipc.control import GatewayHeartbeat, Member, Membership, SetAdapter, Stage, to_line
-from fastdeploy_dp.ipc.messages import Adapters
-from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
-from fastdeploy_dp.launcher.api_server import ApiServer
-from fastdeploy_dp.launcher.group import Group
-from fastdeploy_dp.launcher.guests import Roster
-from fastdeploy_dp.launcher.node import Node
-from fastdeploy_dp.launcher.rank import Rank
-from fastdeploy_dp.launcher.release import Release
-from fastdeploy_dp.launcher.span import Span, as_units, nodes_of
+from fastdeploy_dp.ipc.cluster import Backup, GroupPart
+from fastdeploy_dp.ipc.control import (
+    ApiServerInfo,
+    GatewayHeartbeat,
+    InjectFault,
+    Member,
+    Membership,
+    RankId,
+    RankState,
+    Stage,
+)
+from fastdeploy_dp.launcher.admin.operation import Operation
+from fastdeploy_dp.launcher.state import Desired, GroupStatus, Observed
+
+_PUBLIC_STAGES: dict[str, Stage] = {"starting": "starting", "serving": "serving"}
 
 
 class Fleet:
-    def __init__(self, node: Node, cfg: Config, layout: NodeLayout, ranks: int) -> None:
-        self.layout = layout
-        self.stage: Stage = "starting"
-        self.groups: list[Group] = []
-        self.api_servers: list[ApiServer] = []
-        self.roster = Roster(cfg, layout, joined=node.joined)
-        self.from_head = HeadReply()  # empty unless this launcher has joined one that answers
-        self.names = [cfg.served_model_name or cfg.model]
-        self.spare_models: dict[str, str] = {}  # served although no rank of ours may run them
-        self.folder_without_ranks: str | None = None  # the model of a head that has no ranks
-        self.changing_model = False
-        self.adapters = Adapters(0, {})
-        self.ready_signal = IPCSignal(READY_SIGNAL, np.zeros(max(ranks, 1), np.int32), np.int32, node.suffix)
-        self._node = node
-        self._loading = asyncio.Semaphore(cfg.start_concurrency or MAX_RANKS)
-        self.version = 0
-        self._others: list[Member] | None = None  # kept between changes, since each report needs them
-        self._publishing = False
-        node.listeners.append(self._on_change)
+    """It caches its answers, so make a new one after the states have changed."""
+
+    def __init__(self, desired: Desired, observed: Observed) -> None:
+        self.desired = desired
+        self.observed = observed
+        self.node = desired.node
+        self.cfg = desired.node.cfg
 
     @property
-    def children(self) -> list[ApiServer | Group]:
-        return [*self.api_servers, *self.groups]
+    def is_stopping(self) -> bool:
+        return self.observed.stage in ("stopping", "stopped")
 
     @property
-    def ranks(self) -> list[Rank]:
-        """This launcher's own."""
-        return [rank for group in self.groups for rank in group.ranks]
+    def operation(self) -> Operation | None:
+        """The restart or scale that is under way. Only a drill's faults may run beside one."""
+        operations = self.desired.operations.values()
+        return next((each for each in operations if not isinstance(each.command, InjectFault)), None)
+
+    # Ranks.
 
     @property
+    def own_plans(self) -> list[RankPlan]:
+        return [plan for spec in self.desired.groups.values() for plan in spec.plans]
+
+    @cached_property
     def members(self) -> list[Member]:
-        """On a head, the ranks of all launchers."""
-        if self._others is None:
-            self._others = self.roster.members(len(self.ranks))
-        own = [rank.member() for rank in self.ranks]
-        return as_units(sorted(own + self._others, key=lambda member: member.rank))
+        """This launcher's ranks, by number. On a head, also those of the worker nodes."""
+        members = [*map(self._own_member, self.own_plans), *self.observed.registry.members()]
+        return _with_group_states(sorted(members, key=lambda member: member.rank))
+
+    def _own_member(self, plan: RankPlan) -> Member:
+        rank, state = self.observed.ranks[plan.local_rank], _public_state(self.observed.groups[plan.group])
+        process, serving = rank.process, state in ("ready", "draining")
+        # While it serves, API servers add the tokens of its own load reports.
+        unreported = process.rank_heartbeat.load.prefill_tokens if process and not serving else 0
+        return Member(
+            rank=plan.rank,
+            role=plan.role,
+            state=state,
+            devices=plan.devices,
+            group=plan.group,
+            pid=process.live_pid if process else None,
+            restarts=max(rank.starts - 1, 0),
+            crashes=rank.crashes,
+            last_error=rank.last_error,
+            announcement=process.announcement if process and serving else None,
+            node_id=plan.node_id,
+            earlier_prefill_tokens=rank.earlier_prefill_tokens + unreported,
+            id=RankId(self.node.name, plan.local_rank, rank.incarnation),
+        )
+
+    def members_of(self, group: int) -> list[Member]:
+        return [member for member in self.members if member.group == group]
+
+    def label(self, group: int) -> str:
+        """How messages name a group: "rank 3", or "ranks 4-7"."""
+        return name_ranks([member.rank for member in self.members_of(group)])
 
     @property
     def ready_ranks(self) -> int:
         return sum(member.state == "ready" for member in self.members)
 
-    @property
-    def busy_ranks(self) -> set[int]:
-        """Those whose group an API server still uses."""
-        members, busy = self.members, {rank for pulse in self.pulses for rank in pulse.busy_ranks}
-        groups = {member.group for member in members if member.rank in busy}
-        return {member.rank for member in members if member.group in groups}
+    @cached_property
+    def ready_groups(self) -> set[int]:
+        return {member.group for member in self.members if member.state == "ready"}
+
+    def is_reachable(self, group: int) -> bool:
+        """Whether this launcher or a connected worker runs some of the group's ranks."""
+        return any(member.id for member in self.members_of(group))
+
+    def backup_for(self, groups: Collection[int]) -> Backup:
+        """Whether other ranks can take the requests while these groups are down."""
+        states = {member.state for member in self.members if member.group not in groups and member.id}
+        elsewhere = self.observed.head.reply.backup if self.observed.head else "none"
+        if "ready" in states or elsewhere == "ready":
+            return "ready"
+        return "starting" if states & {"starting", "restarting"} else elsewhere
 
     @property
-    def models(self) -> dict[str, str]:
-        return {group.release.version: str(group.release.folder) for group in self.groups} | self.spare_models
+    def own_parts(self) -> list[GroupPart]:
+        """This node's shares of the groups that span nodes."""
+        return [status.part for status in self.observed.groups.values() if status.part]
+
+    @cached_property
+    def other_parts(self) -> list[GroupPart]:
+        if head := self.observed.head:
+            return head.reply.parts
+        return [part for worker in self.observed.registry.workers.values() for part in worker.report.parts]
+
+    # Models.
+
+    @cached_property
+    def model_folders(self) -> dict[str, str]:
+        """Each model version that API servers may need, the committed one first."""
+        model = self.desired.model
+        if model.release is None:
+            return {}
+        if not self.node.plan.ranks:  # a ServerPool's head serves whatever its first worker has
+            return dict.fromkeys(self.observed.registry.model_versions, model.release.folder)
+        releases = [model.release, *(status.release for status in self.observed.groups.values())]
+        if model.prepared and self.operation and self.operation.is_rolling_out:
+            releases.append(model.prepared)
+        return {release.version: release.folder for release in releases}
+
+    # API servers.
+
+    @cached_property
+    def _heartbeats(self) -> list[GatewayHeartbeat | None]:
+        """One for each running API server, or None until it has sent one. On a worker node, the head's."""
+        if head := self.observed.head:
+            return [head.reply.heartbeat] if head.reply.heartbeat else []
+        processes = self.observed.api_processes.values()
+        return [process.gateway_heartbeat for process in processes if not process.exit]
 
     @property
-    def parts(self) -> list[GroupPart]:
-        return [group.span.part for group in self.groups if group.span]
-
-    def parts_elsewhere(self) -> list[GroupPart]:
-        """Other nodes' shares of groups that span several."""
-        guests = self.roster.guests.values()
-        return [*self.from_head.parts, *(part for guest in guests for part in guest.report.parts)]
+    def heartbeats(self) -> list[GatewayHeartbeat]:
+        return [heartbeat for heartbeat in self._heartbeats if heartbeat]
 
     @property
-    def pulses(self) -> list[GatewayHeartbeat]:
-        return list(filter(None, [self.from_head.pulse, *(server.pulse for server in self.api_servers)]))
+    def all_api_servers_are_up(self) -> bool:
+        return len(self.heartbeats) == (1 if self.node.is_worker else len(self.node.api_ports))
 
-    @property
-    def is_heard(self) -> bool:
-        """Whether all API servers are up, or the head that stands in for them answers."""
-        return len(self.pulses) == (1 if self._node.joined else len(self.api_servers))
-
-    @property
+    @cached_property
     def acknowledged(self) -> bool:
-        """Whether every running API server acts on all changes so far."""
-        return all(pulse.version == self.version for pulse in self.pulses)
+        """Whether every running API server acts on the present state, so that its heartbeat is current."""
+        version = self._membership.version
+        return self.is_published and all(beat and beat.version == version for beat in self._heartbeats)
 
-    def enter(self, stage: Stage) -> None:
-        self.stage = stage
-        self._node.changed()
+    @cached_property
+    def busy_groups(self) -> set[int]:
+        """Those on which an API server still has requests."""
+        busy = {rank for heartbeat in self.heartbeats for rank in heartbeat.busy_ranks}
+        return {member.group for member in self.members if member.rank in busy}
 
-    def set_adapter(self, order: SetAdapter) -> None:
-        calls = {**self.adapters.calls, order.name: order.call}
-        now = max(time.time_ns(), self.adapters.changed_ns + 1)  # an earlier head's clock may have been ahead
-        self.adopt_adapters(Adapters(now, {name: call for name, call in calls.items() if call}))
+    @property
+    def versions_in_use(self) -> set[str]:
+        return {version for heartbeat in self.heartbeats for version in heartbeat.models_in_use}
 
-    def adopt_adapters(self, adapters: Adapters) -> None:
-        """Every launcher keeps the newest list, so a head that restarts gets it back from those that join."""
-        if adapters.changed_ns > self.adapters.changed_ns:
-            self.adapters = adapters
-            self._node.changed()
+    # The membership.
 
-    def add(self, plans: Iterable[RankPlan], release: Release) -> list[Group]:
-        """Starts these ranks in parallel."""
-        added = [
-            Group(
-                self._node,
-                [Rank(self._node, plan, self.ready_signal) for plan in part],
-                self._loading,
-                release,
-                Span(number, self.layout, self.parts_elsewhere)
-                if len(nodes_of(number, self.layout)) > 1
-                else None,
-            )
-            for number, part in groupby(plans, lambda plan: plan.group)
-        ]
-        self.groups += added
-        self.ready_signal.grow(len(self.ranks))
-        for group in added:
-            group.start(release)
-        self._node.changed()
-        return added
+    @property
+    def is_published(self) -> bool:
+        return self._membership == self.observed.published
 
-    async def remove(self, group: Group) -> None:
-        await group.stop()
-        self.groups.remove(group)
-        self._node.changed()
+    def next_membership(self) -> Membership:
+        """The present state, under the version that it has or will get when it is published."""
+        return replace(self._membership, version=self._membership.version + (not self.is_published))
 
-    def membership(self) -> Membership:
-        models = self.models
+    @cached_property
+    def _membership(self) -> Membership:
+        observed, folders = self.observed, self.model_folders
+        pids = {index: process.live_pid for index, process in observed.api_processes.items()}
         return Membership(
-            version=self.version,
-            stage=self.stage,
+            version=observed.published.version if observed.published else 0,
+            stage=_PUBLIC_STAGES.get(observed.stage, "draining"),
             members=self.members,
-            api_servers=[server.info() for server in self.api_servers],
-            names=self.names,
-            models=models,
-            awaited_model=None if self.changing_model else next(iter(models), None),
-            adapters=self.adapters,
+            api_servers=[
+                ApiServerInfo(pids.get(index), port, observed.api_servers[index].restarts)
+                for index, port in enumerate(self.node.api_ports)
+            ],
+            names=list(self.desired.model.names),
+            models=folders,
+            awaited_model=next(iter(folders)) if len(folders) == 1 else None,
+            adapters=self.desired.adapters,
         )
 
-    def _on_change(self) -> None:
-        self.version += 1
-        self._others = None
-        if not self._publishing:
-            # Deferred, so that a change in several steps is seen only when whole.
-            self._publishing = True
-            asyncio.get_running_loop().call_soon(self._publish)
 
-    def _publish(self) -> None:
-        self._publishing = False
-        line = to_line(self.membership())
-        for server in self.api_servers:
-            server.tell(line)
+def name_ranks(numbers: Iterable[int]) -> str:
+    first, *others = sorted(numbers)
+    if not others:
+        return f"rank {first}"
+    if others[-1] - first == len(others):
+        return f"ranks {first}-{others[-1]}"
+    return f"ranks {', '.join(map(str, [first, *others]))}"
+
+
+def _public_state(status: GroupStatus) -> RankState:
+    if status.phase == "ready":
+        return "ready"
+    if status.phase == "draining":
+        return "draining"
+    return "failed" if status.has_failed else "restarting" if status.has_stopped else "starting"
+
+
+def _with_group_states(members: list[Member]) -> list[Member]:
+    """A group that spans nodes serves only while all its parts do, so each rank shows the worst state."""
+    states = defaultdict(set)
+    for member in members:
+        states[member.group].add(member.state)
+
+    def adjusted(member: Member) -> Member:
+        if len(states[member.group]) == 1:
+            return member
+        down = states[member.group] - {"ready", "draining"}
+        if down and member.state not in down:
+            state = "starting" if down == {"starting"} else "restarting"
+            return replace(member, state=state, announcement=None)
+        return replace(member, state="draining") if member.state == "ready" else member
+
+    return [adjusted(member) for member in members]

@@ -1,9 +1,10 @@
-"""Checks that take no time, made before any model loads. Each raises StartupError."""
+"""Quick checks of ports, files and shared memory, made before any model loads. Each raises StartupError."""
 
 import errno
 import shutil
 import socket
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -18,26 +19,36 @@ FILES_PER_PROCESS = 6
 SPARE_FILES = 64
 
 
-def bind_ports(cfg: Config, plan: Plan, resources: ExitStack, *, joined: bool) -> list[socket.socket]:
-    """Returns each API server's listening socket, and checks the other ports that the user named."""
+@dataclass(frozen=True)
+class Listeners:
+    """The launcher holds these sockets, so that they outlive any one API server."""
+
+    api: list[socket.socket]  # one for each API server; servers that share a port share the socket
+    by_rank: list[socket.socket]  # at `rank_ports`
+    probe: socket.socket | None  # at --probe-port
+
+    @property
+    def host(self) -> str:
+        return str(self.api[0].getsockname()[0]) if self.api else "127.0.0.1"
+
+
+def bind_ports(cfg: Config, plan: Plan, resources: ExitStack, *, is_worker: bool) -> Listeners:
+    """Also checks that the ports which ranks will bind are free, if the user named them."""
+
+    def hold(port: int, flag: str) -> socket.socket:
+        return resources.enter_context(_listen(cfg.host, port, flag))
+
+    by_rank = [hold(port, "base_port") for port in cfg.rank_ports]
     for port, flag in plan.named_ports():
         if port not in plan.api_ports:
             _listen(cfg.advertise_host or "127.0.0.1", port, flag).close()
-    if joined:
-        return []
-    if plan.server_per_rank:
-        return [resources.enter_context(_listen(cfg.host, port, "--ports")) for port in plan.api_ports]
-    return [resources.enter_context(_listen(cfg.host, cfg.port, "--port"))] * len(plan.api_ports)
-
-
-def bind_rank_ports(cfg: Config, resources: ExitStack) -> list[socket.socket]:
-    return [resources.enter_context(_listen(cfg.host, port, "base_port")) for port in cfg.rank_ports]
-
-
-def bind_probe_port(cfg: Config, resources: ExitStack) -> socket.socket | None:
-    return (
-        resources.enter_context(_listen(cfg.host, cfg.probe_port, "--probe-port")) if cfg.probe_port else None
-    )
+    if is_worker:
+        api = []
+    elif plan.server_per_rank:
+        api = [hold(port, "--ports") for port in plan.api_ports]
+    else:
+        api = [hold(cfg.port, "--port")] * len(plan.api_ports)
+    return Listeners(api, by_rank, hold(cfg.probe_port, "--probe-port") if cfg.probe_port else None)
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
@@ -62,7 +73,7 @@ def _holder(port: int) -> str:
 
 
 def raise_file_limit(cfg: Config, plan: Plan) -> str | None:
-    """Takes all that the hard limit allows. Returns a warning if that is too few for every client."""
+    """Raises it to the hard limit. Returns a warning if that allows fewer than --max-concurrency clients."""
     limit = take_open_file_limit()
     needed = SPARE_FILES + FILES_PER_PROCESS * (len(plan.ranks) + len(plan.api_ports))
     remedy = "raise it with `ulimit -n` or LimitNOFILE"

@@ -1,9 +1,11 @@
-"""A fetched model with the settings that ranks run it under."""
+"""A release: a fetched model, with the settings that ranks run it under."""
 
-import json
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+
+from msgspec import Struct
 
 from fastdeploy_dp.checkpoint.download import local_folder
 from fastdeploy_dp.checkpoint.for_engine import local_model
@@ -11,33 +13,30 @@ from fastdeploy_dp.checkpoint.identity import files_identity, model_identity
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.errors import StartupError, error_from
-from fastdeploy_dp.external.engines import DIALECTS, needs_model, preview, ready_to_run
+from fastdeploy_dp.external.engines import DIALECTS, preview, ready_to_run
 from fastdeploy_dp.external.ports import with_free_ports
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
-from fastdeploy_dp.launcher.node import Node
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(Struct, frozen=True, tag="Release"):
     asked: Config  # as the user gave it
-    rank_cfg: Config  # with nothing left to resolve, so that a restart runs exactly the same
-    folder: Path
-    version: str
+    rank_cfg: Config  # with nothing left to resolve, so that a restarted rank runs exactly the same
+    folder: str
+    version: str  # an answer can move between any two ranks of the same version
 
     @property
     def name(self) -> str:
         return self.asked.served_model_name or self.asked.model
 
-    def for_one_life(self, group: list[RankPlan], claims: ExitStack) -> tuple[RankPlan, ...]:
-        """The plans with which a group's ranks start. Its ports are kept for it until `claims` closes."""
-        return with_free_ports(self.rank_cfg, group, claims) if self.rank_cfg.is_external else tuple(group)
+    def with_free_ports(self, group: tuple[RankPlan, ...], claims: ExitStack) -> tuple[RankPlan, ...]:
+        """The plans for one start of a group. Its ports are reserved until `claims` is closed."""
+        return with_free_ports(self.rank_cfg, list(group), claims) if self.rank_cfg.is_external else group
 
 
 def check_engine(cfg: Config, plan: Plan) -> None:
-    """What can be found wrong before anything starts. Raises ConfigError or StartupError."""
+    """Finds what is wrong before anything is downloaded or started. Raises ConfigError or StartupError."""
     if not cfg.is_external:
         check_paddle()
         local_folder(cfg.model)
@@ -49,16 +48,18 @@ def check_engine(cfg: Config, plan: Plan) -> None:
 
 def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Release:
     """Raises StartupError if the ranks would not fit in memory, or ConfigError."""
+    if not plan.ranks:  # a ServerPool's head needs the model only for its tokenizer
+        return Release(cfg, cfg, str(folder), "")
     if cfg.is_external:
         check_engine(cfg, plan)  # a rolling restart may have changed the program or its arguments
         rank_cfg = replace(ready_to_run(cfg, folder), api_key=None)
-        return Release(cfg, rank_cfg, folder, _version(files_identity(folder, cfg.model), rank_cfg))
+        return Release(cfg, rank_cfg, str(folder), _version(files_identity(folder, cfg.model), rank_cfg))
     rank_cfg = replace(cfg, model=str(folder), api_key=None, engine_options={})
     rank_cfg = with_cache_sizes(rank_cfg, folder, plan.ranks[0].device, len(plan.ranks), free_memory)
     if rank_cfg.kv_cache_tokens and not cfg.max_model_len:
         capacity = rank_cfg.kv_cache_tokens // BLOCK_SIZE * BLOCK_SIZE
         rank_cfg = replace(rank_cfg, max_model_len=min(read_spec(folder).max_positions, capacity))
-    return Release(cfg, rank_cfg, folder, _version(model_identity(folder), rank_cfg))
+    return Release(cfg, rank_cfg, str(folder), _version(model_identity(folder), rank_cfg))
 
 
 def _version(identity: str, cfg: Config) -> str:
@@ -67,27 +68,13 @@ def _version(identity: str, cfg: Config) -> str:
     return "-".join(str(part) for part in parts if part)
 
 
-def resized(release: Release, plan: Plan, free_memory: int) -> Release:
-    """The same release, with memory shared out among another number of ranks."""
-    same_length = replace(release.asked, max_model_len=release.rank_cfg.max_model_len)
-    return replace(release, rank_cfg=make_release(same_length, release.folder, plan, free_memory).rank_cfg)
-
-
-async def fetch(node: Node, cfg: Config) -> Path:
-    """Takes as long as the download does; the hub client has its own timeouts for a dead connection."""
-    if not needs_model(cfg):
-        return Path()
-    node.log.write(f"fetching {cfg.model}")
-    lines: list[bytes] = []
-    orders = json.dumps([cfg.engine, cfg.model, cfg.revision]).encode()
-    child = node.spawn("fastdeploy_dp.checkpoint", orders, lines.append, log=None)
-    try:
-        await node.until(lambda: child.gone)
-    finally:
-        await child.stop(grace=0)
-    if not lines:
-        raise StartupError(f"the process fetching {cfg.model} {child.ending}; start again to resume")
-    code, text = json.loads(lines[0])
-    if code:
-        raise error_from(code, text, StartupError)
-    return Path(text)
+def resize_release(
+    release: Release, device: str, added: int, running: Sequence[Config], free_memory: int
+) -> Release:
+    """The release for `added` more ranks, whose caches must fit beside those of the `running` ones."""
+    if release.rank_cfg.is_external:
+        return release
+    sizes = {name: getattr(release.asked, name) for name in ("kv_cache_tokens", "host_cache_tokens")}
+    unsized = replace(release.rank_cfg, **sizes)
+    rank_cfg = with_cache_sizes(unsized, Path(release.folder), device, added, free_memory, running)
+    return Release(release.asked, rank_cfg, release.folder, release.version)

@@ -1,221 +1,244 @@
-"""A deployment's life: check, start, serve, drain, stop."""
+"""Connects the Controller to the real world: processes, sockets, signals and the clock."""
 
 import asyncio
 import ipaddress
+import os
 import secrets
-import socket
-from contextlib import AsyncExitStack, ExitStack
+import signal
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 
 from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, without_engine_settings
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
-from fastdeploy_dp.errors import ConfigError, StartupError, UserError
-from fastdeploy_dp.ipc.addresses import base_url
+from fastdeploy_dp.errors import StartupError, error_from
+from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
 from fastdeploy_dp.ipc.counters import open_counters
+from fastdeploy_dp.ipc.messages import Load
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
-from fastdeploy_dp.ipc.run_folder import RunFolder, sweep_abandoned
+from fastdeploy_dp.ipc.run_folder import RunFolder, folder_path, sweep_abandoned
 from fastdeploy_dp.ipc.sockets import ZmqContext
-from fastdeploy_dp.launcher import preflight, systemd
-from fastdeploy_dp.launcher.api_server import ApiServer
-from fastdeploy_dp.launcher.banner import banner
-from fastdeploy_dp.launcher.cluster import Cluster, find_place, layout_of
-from fastdeploy_dp.launcher.control_server import ControlServer
-from fastdeploy_dp.launcher.errands import Errands
-from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.launcher.head import Head
-from fastdeploy_dp.launcher.head_link import HeadLink
+from fastdeploy_dp.launcher import events, preflight
+from fastdeploy_dp.launcher.actions import BuildRelease, ResizeRelease
+from fastdeploy_dp.launcher.admin.server import ControlServer
+from fastdeploy_dp.launcher.clock import TICK, RunningClock
+from fastdeploy_dp.launcher.cluster.discovery import HeadAddress, find_head, layout_of
+from fastdeploy_dp.launcher.cluster.head import reply_to
+from fastdeploy_dp.launcher.cluster.sockets import HeadConnection, can_connect, serve_workers
+from fastdeploy_dp.launcher.cluster.worker import make_report
+from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.local.processes import Processes
 from fastdeploy_dp.launcher.log_folder import claim_log_folder
-from fastdeploy_dp.launcher.node import Node, cancel
-from fastdeploy_dp.launcher.operations import Operations
-from fastdeploy_dp.launcher.quorum import has_quorum
-from fastdeploy_dp.launcher.release import Release, check_engine, fetch, make_release
-from fastdeploy_dp.launcher.stop_request import StopRequest
+from fastdeploy_dp.launcher.progress import ProgressReporter
+from fastdeploy_dp.launcher.release import check_engine
+from fastdeploy_dp.launcher.release_builder import build_release
+from fastdeploy_dp.launcher.state import NodeSpec, initial_states
 from fastdeploy_dp.procs.logs import LogWriter
 from fastdeploy_dp.procs.orphans import end_marked
-
-PROGRESS_INTERVAL = 5.0
 
 
 def serve(cfg: Config, host: Host, plan: Plan) -> None:
     """Runs in the main thread until a signal stops it. Raises StartupError or ConfigError."""
     if plan.ranks:
         check_engine(cfg, plan)
-    cfg, cluster = find_place(cfg)
-    asyncio.run(_serve(cfg, host, plan, cluster))
+    cfg, head = find_head(cfg)
+    asyncio.run(_serve(cfg, host, plan, head))
 
 
-async def _serve(cfg: Config, host: Host, plan: Plan, cluster: Cluster | None) -> None:
+async def _serve(cfg: Config, host: Host, plan: Plan, head: HeadAddress | None) -> None:
+    stop_signals = _catch_stop_signals()
     with ExitStack() as resources:
-        joined = cluster is not None and cluster.listener is None
-        suffix = secrets.token_hex(4)
+        suffix, is_worker = secrets.token_hex(4), head is not None and head.listener is None
         log_dir = claim_log_folder(cfg.log_dir, suffix, resources)
-        node = Node(suffix, log_dir, LogWriter(log_dir), joined=joined)
-        resources.callback(node.console.flush)
-        stop = StopRequest(node)
-        node.log.write(f"logs are in {node.log_dir}")
+        logs = LogWriter(log_dir)
+        resources.callback(logs.flush)
+        logs.write("launcher", f"logs are in {log_dir}")
         for folder in sweep_abandoned():
-            node.log.write(f"sweeping up {folder} and {end_marked(folder)} of its processes")
+            logs.write("launcher", f"sweeping up {folder} and {end_marked(folder)} of its processes")
         if warning := preflight.raise_file_limit(cfg, plan):
-            node.log.write(f"warning: {warning}")
-        node.rank_listeners = preflight.bind_rank_ports(cfg, resources)
-        listeners = preflight.bind_ports(cfg, plan, resources, joined=joined)
-        probe_listener = preflight.bind_probe_port(cfg, resources)
+            logs.write("launcher", f"warning: {warning}")
+        listeners = preflight.bind_ports(cfg, plan, resources, is_worker=is_worker)
 
         run_folder = RunFolder(suffix)
         resources.callback(run_folder.release)
-        resources.callback(node.console.flush)
+        resources.callback(logs.flush)  # `logs -f` stops reading when the run folder goes
         preflight.check_shared_memory(run_folder.path, plan)
-        if listeners:
-            resources.callback(open_counters(suffix, len(listeners), MAX_RANKS, create=True).clear)
-        fleet = Fleet(node, cfg, layout_of(cfg, plan), len(plan.ranks))
-        resources.callback(fleet.ready_signal.clear)
-        # Ranks are told the real folder, since an external engine's own logs go there too.
-        supervisor = _Supervisor(node, fleet, replace(cfg, log_dir=str(node.log_dir)), host, plan, listeners)
-        async with AsyncExitStack() as services:
-            if probe_listener:
-                from fastdeploy_dp.launcher.probes import answering_probes  # few launchers need aiohttp
-
-                await services.enter_async_context(answering_probes(fleet, probe_listener))
-            await supervisor.run(stop, supervisor.take_place(cluster, resources) if cluster else None)
-
-
-def _attached_names(fleet: Fleet) -> list[str]:
-    announcements = (member.announcement for member in fleet.members if member.announcement)
-    names = sorted({name for announcement in announcements for name in announcement.models[:1]})
-    if len(names) > 1:
-        raise ConfigError(
-            f"the attached servers serve different models ({', '.join(names)}); "
-            "if they are the same, name it in --served-model-name"
+        if listeners.api:
+            resources.callback(open_counters(suffix, len(listeners.api), MAX_RANKS, create=True).clear)
+        node = NodeSpec(
+            name=f"{cfg.advertise_host or host.name}/{suffix}",
+            cfg=replace(cfg, log_dir=str(log_dir)),  # an external engine's own logs go there too
+            host=host,
+            plan=plan,
+            layout=layout_of(cfg, plan),
+            is_worker=is_worker,
+            api_ports=tuple(listener.getsockname()[1] for listener in listeners.api),
         )
-    return names
+        await Supervisor(node, suffix, listeners, logs).run(head, stop_signals)
 
 
-class _Supervisor:
-    def __init__(
-        self, node: Node, fleet: Fleet, cfg: Config, host: Host, plan: Plan, listeners: list[socket.socket]
-    ) -> None:
+def _catch_stop_signals() -> "asyncio.Queue[int]":
+    caught: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, caught.put_nowait, number)
+    return caught
+
+
+class Supervisor:
+    """Feeds events to the controller, and implements the controller's `Effects`."""
+
+    def __init__(self, node: NodeSpec, suffix: str, listeners: preflight.Listeners, logs: LogWriter) -> None:
         self._node = node
-        self._fleet = fleet
-        self._cfg = cfg
-        self._host = host
-        self._plan = plan
+        self._suffix = suffix
         self._listeners = listeners
-        self._address = listeners[0].getsockname()[0] if listeners else "127.0.0.1"
-        self._control = ControlServer(node, fleet, cfg, self._address)
+        self._logs = logs
+        self._clock = RunningClock()
+        self._has_news = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._processes = processes = Processes(node, suffix, listeners, logs, self._post, self._start_task)
+        self._control = ControlServer(self._describe, lambda *args: self._post(events.CommandReceived(*args)))
+        self._progress = ProgressReporter(logs, listeners.host)
+        self._controller = Controller(*initial_states(node, self._clock.now()), effects=self)
+        # The effects that other objects carry out.
+        self.answer = self._control.answer
+        self.announce_serving = self._progress.announce_serving
+        self.publish = processes.publish
+        self.start_ranks = processes.start_ranks
+        self.start_api_server = processes.start_api_server
+        self.stop_process = processes.stop_process
+        self.signal_process = processes.signal_process
 
-    def take_place(self, cluster: Cluster, resources: ExitStack) -> Head | HeadLink:
-        node, fleet, cfg = self._node, self._fleet, self._cfg
-        wire = ZmqContext(cfg.cluster_secret)
-        resources.callback(wire.close)
-        if cluster.listener is None:
-            return HeadLink(node, fleet, cfg, wire, cluster.address, Errands(self._control.run))
-        node.log.write(
-            f"this launcher is the head; others join it at {cluster.address.removeprefix('tcp://')}"
-        )
-        if cfg.nnodes > 1 and ipaddress.ip_address(cluster.listener.getsockname()[0]).is_loopback:
-            node.log.write(
-                "warning: no other host can reach that; give this one's address as --advertise-host"
-            )
-        return Head(node, fleet, wire, cluster.address, resources.enter_context(cluster.listener))
+    async def run(self, head: HeadAddress | None, stop_signals: "asyncio.Queue[int]") -> None:
+        """Returns when all children have ended. Raises the reason if that was a failure."""
+        observed, cfg = self._controller.fleet.observed, self._node.cfg
+        if not cfg.api_key and not ipaddress.ip_address(self._listeners.host).is_loopback:
+            self.log(f"warning: listening on {self._listeners.host} without a key; set FD_DP_API_KEY")
+        async with AsyncExitStack() as services:
+            services.callback(self._processes.close)
+            context = ZmqContext(cfg.cluster_secret) if head else None
+            if context:
+                services.callback(context.close)
+            services.push_async_callback(self._cancel_tasks)
+            if self._listeners.probe:
+                from fastdeploy_dp.launcher.admin.probes import answering_probes  # few launchers need aiohttp
 
-    async def run(self, stop: StopRequest, contact: Head | HeadLink | None) -> None:
-        node, fleet, failure = self._node, self._fleet, ""
-        self._start_api_servers()
-        control_socket = await self._control.open()
-        progress = asyncio.create_task(self._show_progress())
-        starting = node.start_task(self._start())
-        try:
-            await node.until(lambda: self._must_stop(stop, starting, contact.task if contact else None))
-            if fleet.stage == "serving" and not stop.urgent:
-                await self._drain(stop)
-        except UserError as error:
-            failure = str(error).partition("\n")[0]
-            raise
-        finally:
-            systemd.notify("STOPPING=1")
+                probes = answering_probes(lambda: self._controller.fleet, self._listeners.probe)
+                await services.enter_async_context(probes)
+            control_socket = await self._control.open(folder_path(self._suffix))
+            services.callback(control_socket.close)
+            self._start_task(self._forward_signals(stop_signals))
+            self._start_task(self._repeat_membership())
+            contact = self._join_cluster(context, head) if context and head else None
+
+            await self._reconcile_until("stopping", "stopped")
             control_socket.close()
-            await asyncio.gather(cancel(starting), cancel(progress), self._control.end_operations())
-            fleet.enter("draining")
-            if isinstance(contact, HeadLink):
-                await contact.stop(failure)  # first, so that requests move at once
-            await asyncio.gather(*(child.stop() for child in fleet.children))
-            if isinstance(contact, Head):
-                await contact.stop()
-            node.log.write("stopped")
+            if contact and self._node.is_worker:
+                contact.cancel()  # it says goodbye at once, so that the head moves our requests
+            await self._reconcile_until("stopped")
+        self.log("stopped")
+        if observed.failure:
+            raise error_from(observed.failure.exit_code, observed.failure.message, StartupError)
 
-    def _start_api_servers(self) -> None:
-        if not self._cfg.api_key and not ipaddress.ip_address(self._address).is_loopback:
-            self._node.log.write(f"warning: listening on {self._address} without a key; set FD_DP_API_KEY")
-        cfg, count = without_engine_settings(self._cfg), len(self._listeners)
-        by_rank = tuple(listener.fileno() for listener in self._node.rank_listeners)
-        for index, listener in enumerate(self._listeners):
-            own_rank = self._plan.ranks[index].rank if self._plan.server_per_rank else None
-            orders = ApiServerLaunchSpec(
-                PROTOCOL_VERSION, cfg, self._node.suffix, index, count, listener.fileno(), own_rank, by_rank
+    async def _reconcile_until(self, *stages: str) -> None:
+        """The launcher's main loop. It runs after each event that matters, and every TICK for deadlines."""
+        while True:
+            self._has_news.clear()
+            for task in [task for task in self._tasks if task.done()]:
+                self._tasks.remove(task)
+                if not task.cancelled():
+                    task.result()
+            now = self._clock.now()
+            self._controller.settle(now)
+            self._progress.follow(self._controller.fleet, now)
+            if self._controller.fleet.observed.stage in stages:
+                return
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._has_news.wait(), TICK)
+
+    def _post(self, event: events.LauncherEvent) -> None:
+        if self._controller.handle(event, self._clock.now()):
+            self._has_news.set()
+
+    def _start_task(self, work: Coroutine[object, object, None]) -> "asyncio.Task[None]":
+        """If the task fails, the main loop raises its error."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        return task
+
+    async def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    # Sources of events.
+
+    async def _forward_signals(self, stop_signals: "asyncio.Queue[int]") -> None:
+        """SIGTERM asks for a drain. Ctrl-C, a closed terminal or a second SIGTERM asks to stop now."""
+        while True:
+            self._post(events.StopSignalled(urgent=await stop_signals.get() != signal.SIGTERM))
+
+    def _join_cluster(self, context: ZmqContext, head: HeadAddress) -> "asyncio.Task[None]":
+        cfg, controller = self._node.cfg, self._controller
+        if head.listener is None:
+            connection = HeadConnection(
+                context,
+                head.address,
+                cfg,
+                lambda: make_report(controller.fleet),
+                lambda reply: self._post(events.HeadReplied(reply)),
             )
-            self._fleet.api_servers.append(ApiServer(self._node, orders, listener, self._fleet.set_adapter))
-        self._node.changed()
+            return self._start_task(connection.run())
 
-    async def _start(self) -> None:
-        node, fleet, cfg = self._node, self._fleet, self._cfg
-        folder = await fetch(node, cfg)
-        if self._plan.ranks:
-            # In a thread: on a slow disk it takes longer than other launchers wait for a sign of life.
-            release = await asyncio.to_thread(make_release, cfg, folder, self._plan, self._host.free_memory)
-            fleet.add(self._plan.ranks, release)
-        else:
-            release, fleet.folder_without_ranks = Release(cfg, cfg, folder, ""), str(folder)
-        await node.until(lambda: has_quorum(cfg, fleet, joined=node.joined) and fleet.is_heard)
-        if cfg.attach and not cfg.served_model_name:
-            fleet.names = _attached_names(fleet) or fleet.names
-        fleet.enter("serving")
-        self._control.operations = Operations(node, fleet, self._host, self._plan, release)
-        await node.until(lambda: fleet.acknowledged)
-        urls = [base_url(self._address, port) for port in dict.fromkeys(s.port for s in fleet.api_servers)]
-        if node.joined:
-            node.console.print(f"\nServing {fleet.names[0]} through the head at {cfg.head}\n")
-        else:
-            node.console.print(banner(fleet.names[0], fleet.ready_ranks, urls, has_key=bool(cfg.api_key)))
-        systemd.notify("READY=1", f"STATUS=serving {fleet.names[0]}")
+        def on_report(report: WorkerReport) -> HeadReply | control.Failed:
+            self._post(events.WorkerReported(report))
+            return reply_to(controller.fleet, report)
 
-    async def _show_progress(self) -> None:
-        """Each rank's own phases appear in its log; this is the overview."""
-        fleet, shown = self._fleet, 0
-        while fleet.stage == "starting":
-            systemd.notify(systemd.extend_timeout(6 * PROGRESS_INTERVAL))
-            news = await self._node.until(lambda: fleet.ready_ranks != shown, PROGRESS_INTERVAL)  # noqa: B023
-            shown = fleet.ready_ranks
-            members, phases = fleet.members, {rank.plan.rank: rank.phase for rank in fleet.ranks}
-            late = [
-                f"rank {member.rank}: {phases.get(member.rank) or member.last_error or member.state}"
-                for member in members
-                if member.state != "ready"
-            ]
-            if news or late:
-                self._node.log.write("; ".join([f"{shown} of {len(members)} ranks ready", *late[:8]]))
+        self.log(f"this launcher is the head; others join it at {head.address.removeprefix('tcp://')}")
+        if cfg.nnodes > 1 and ipaddress.ip_address(head.listener.getsockname()[0]).is_loopback:
+            self.log("warning: no other host can reach that; give this one's address as --advertise-host")
+        return self._start_task(serve_workers(context, head.address, head.listener, on_report))
 
-    def _must_stop(self, stop: StopRequest, *tasks: "asyncio.Task[None] | None") -> bool:
-        """Raises the reason if it is a failure."""
-        if stop.made:
-            return True
-        fleet = self._fleet
-        for task in (*tasks, *(child.task for child in fleet.children)):
-            if task and task.done() and not task.cancelled():
-                task.result()
-        failures = [group.start_failure if group.state == "failed" else None for group in fleet.groups]
-        if failures and all(failures) and failures[0] and not fleet.roster.guests:
-            raise StartupError(f"no rank is left: {failures[0].summary}{failures[0].log_tail}")
-        return False
+    async def _repeat_membership(self) -> None:
+        while True:
+            await asyncio.sleep(control.membership_interval(self._node.cfg.stall_timeout))
+            self._processes.repeat_membership()
 
-    async def _drain(self, stop: StopRequest) -> None:
-        fleet, timeout = self._fleet, self._cfg.drain_timeout
-        systemd.notify("STOPPING=1", systemd.extend_timeout(timeout + 30))
-        self._node.log.write(f"draining for up to {timeout:g} s; signal again to stop now")
-        fleet.enter("draining")
+    def _describe(self) -> control.Description:
+        fleet, cfg = self._controller.fleet, self._node.cfg
+        processes = {plan.rank: fleet.observed.ranks[plan.local_rank].process for plan in fleet.own_plans}
+        return control.Description(
+            pid=os.getpid(),
+            host=self._listeners.host,
+            ports=list(dict.fromkeys(self._node.api_ports)),
+            rank_ports=[listener.getsockname()[1] for listener in self._listeners.by_rank],
+            log_dir=str(cfg.log_dir),
+            stall_timeout=cfg.stall_timeout,
+            startup_timeout=cfg.startup_timeout,
+            membership=fleet.next_membership(),
+            loads={
+                rank: process.rank_heartbeat.load if process else Load()
+                for rank, process in processes.items()
+            },
+            protocol=PROTOCOL_VERSION,
+        )
 
-        def idle() -> bool:
-            return fleet.acknowledged and not any(pulse.open_requests for pulse in fleet.pulses)
+    # The remaining effects.
 
-        await self._node.until(lambda: stop.urgent or idle(), timeout)
+    def log(self, text: str) -> None:
+        self._logs.write("launcher", text)
+
+    def build_release(self, request: BuildRelease | ResizeRelease) -> None:
+        async def build() -> None:
+            result = await build_release(request, self._node, self._processes, self.log)
+            self._post(events.ReleaseBuilt(request.build_id, result))
+
+        self._start_task(build())
+
+    def probe_address(self, worker: str, address: str) -> None:
+        async def probe() -> None:
+            self._post(events.AddressProbed(worker, address, await can_connect(address)))
+
+        self._start_task(probe())

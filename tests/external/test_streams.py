@@ -13,7 +13,7 @@ from fastdeploy_dp.external.continuation import Continuation
 from fastdeploy_dp.external.engines import DIALECTS
 from fastdeploy_dp.external.plain_text import can_continue
 from fastdeploy_dp.external.streams import Interrupted, Stream, TrackedStream
-from fastdeploy_dp.gateway.relay.job import RelayJob
+from fastdeploy_dp.gateway.proxy.job import ProxyJob
 from fastdeploy_dp.ipc.proxy import ProxyRequest, ResponseEnd, StreamChunk, StreamStart
 from tests.external.doubles import toy
 
@@ -42,7 +42,7 @@ def events_of(dialect, request):
     yield {"choices": [], "usage": toy.usage(prompt, ids)}
 
 
-def zmq_context(events):
+def wire(events):
     return [b"data: %b\n\n" % json.dumps(event).encode() for event in events] + [b"data: [DONE]\n\n"]
 
 
@@ -54,14 +54,14 @@ async def ask(path, body):
 
 def answer(dialect, body, breaks):
     """What a client gets if one attempt after another breaks after these numbers of events."""
-    job = RelayJob(model_version="", arrived=0, owner=None, order=ProxyRequest(0, "", "", {}, b""))
+    job = ProxyJob(backend=None, arrived=0, listener=None, request=ProxyRequest(0, "", "", {}, b""))
     received, ends = [], []
 
     def take(item):
         if isinstance(item, StreamStart):
-            job.trail = item.trail
+            job.resume_state = item.trail
         elif isinstance(item, StreamChunk):
-            job.note(item)
+            job.record(item)
             received.extend(item.data.split(b"\n\n")[:-1])
         else:
             ends.append(item)
@@ -70,11 +70,11 @@ def answer(dialect, body, breaks):
         if ends:
             break
         if job.has_sent:
-            stream = Continuation(0, dialect, take, body, copy.deepcopy(job.trail))
+            stream = Continuation(0, dialect, take, body, copy.deepcopy(job.resume_state))
             request = asyncio.run(stream.request(SimpleNamespace(ask=ask, max_model_len=toy.MAX_LEN)))
         else:
             stream, request = TrackedStream(0, dialect, take, keeps_ids=False), body
-        for data in zmq_context(events_of(dialect, request))[:limit] if request else ():
+        for data in wire(events_of(dialect, request))[:limit] if request else ():
             stream.feed(data)
     assert len(ends) == 1 and received.pop() == b"data: [DONE]"
     *events, last = (json.loads(event[6:]) for event in received)
@@ -107,7 +107,7 @@ def test_a_stream_is_the_same_wherever_and_however_often_it_breaks(dialect, prom
 
 @given(st.lists(st.integers(1, 40), min_size=1), st.sampled_from([b"\n", b"\r\n"]))
 def test_events_are_read_however_the_bytes_are_cut(sizes, newline):
-    clean = b"".join(zmq_context(events_of(VLLM, {"prompt": [1], "max_tokens": 8})))
+    clean = b"".join(wire(events_of(VLLM, {"prompt": [1], "max_tokens": 8})))
     data, items = (b": ping\n\n" + clean).replace(b"\n", newline), []
     stream = Stream(0, VLLM, items.append, has_choices=True)
     for size in [*sizes, len(data)]:

@@ -1,6 +1,6 @@
 from msgspec.structs import replace
 
-from fastdeploy_dp.gateway.monitoring.events import KEPT_EVENTS, Events
+from fastdeploy_dp.gateway.monitoring.events import KEPT_EVENTS, EventLog
 from fastdeploy_dp.ipc.control import ApiServerInfo, Member, Membership
 
 READY = Member(0, "mixed", "ready", ("0",), 0, 1, 0, 0, None, None, "host-8000", 0)
@@ -11,7 +11,7 @@ def membership(*members, api_restarts=0):
 
 
 def told(first, *later):
-    events = Events(first)
+    events = EventLog(first)
     for each in later:
         events.follow(each)
     return [(event.level, event.text) for event in events.recent]

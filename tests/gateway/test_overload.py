@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from fastdeploy_dp.gateway.connection import MAX_HEADER_BYTES
+from fastdeploy_dp.gateway.http.connection import MAX_HEADER_BYTES
 from harness.deployment import wait_for
 from tests.gateway.clients import connect, error_of, raw_post, read_response
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 
 import pytest
 
@@ -152,4 +153,13 @@ def test_it_says_so_while_the_server_is_out_of_reach(page):
     page.set_network_conditions(offline=True, latency=0, throughput=0)
     wait_for(lambda: page.texts("#stage") == ["unreachable"])
     page.delete_network_conditions()
+    wait_for(lambda: page.texts("#stage") == ["serving"])
+
+
+def test_the_page_says_when_the_launcher_is_silent(page, served):
+    served.process.send_signal(signal.SIGSTOP)
+    try:
+        wait_for(lambda: page.texts("#stage") == ["serving, but the launcher is silent"])
+    finally:
+        served.process.send_signal(signal.SIGCONT)
     wait_for(lambda: page.texts("#stage") == ["serving"])

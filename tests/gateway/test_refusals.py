@@ -4,7 +4,7 @@ import msgspec
 import openai
 import pytest
 
-from fastdeploy_dp.gateway.tokens.schema import ChatRequest, CompletionRequest
+from fastdeploy_dp.gateway.protocols.requests import ChatRequest, CompletionRequest
 from tests.gateway.clients import HELLO, connect, error_of, read_response
 
 TOOL = {"type": "function", "function": {"name": "f"}}

@@ -10,11 +10,11 @@ from llguidance import LLMatcher, LLTokenizer
 
 from fastdeploy_dp.checkpoint.call_format import BARE, TAGGED
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
-from fastdeploy_dp.gateway.tokens.choice import Piece
-from fastdeploy_dp.gateway.tokens.conversation import render_chat
-from fastdeploy_dp.gateway.tokens.grammar import grammar_for
-from fastdeploy_dp.gateway.tokens.schema import ChatRequest, validate
-from fastdeploy_dp.gateway.tokens.tool_calls import CallReader, tool_use
+from fastdeploy_dp.gateway.builtin.chat_prompt import render_chat
+from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
+from fastdeploy_dp.gateway.builtin.tool_calls import ToolCallParser, tool_use
+from fastdeploy_dp.gateway.protocols.deltas import ChoiceDelta
+from fastdeploy_dp.gateway.protocols.requests import ChatRequest, validate
 from harness.tiny_models import CHAT_TEMPLATE
 from tests.gateway.clients import HELLO
 from tests.gateway.tool_models import BARE_TEMPLATE, OTHER_TEMPLATE, TAGGED_TEMPLATE
@@ -92,11 +92,11 @@ def test_the_grammar_allows_what_the_request_does(form, body, allowed, barred):
 
 
 def read(form, text, cuts, **body):
-    reader, whole = CallReader(tool_use(request(**body), form)), Piece(0)
+    reader, whole = ToolCallParser(tool_use(request(**body), form)), ChoiceDelta(0)
     edges = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
     for number, (start, end) in enumerate(pairwise(edges)):
         content, calls = reader.read(text[start:end], last=number == len(cuts))
-        whole.extend(Piece(0, content, calls=calls))
+        whole.extend(ChoiceDelta(0, content, calls=calls))
     return whole.text, [(call.index, call.name, call.arguments) for call in whole.calls], reader.has_called
 
 

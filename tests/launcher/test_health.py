@@ -2,6 +2,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import requests
 
 from harness.deployment import is_running, wait_for
 
@@ -121,3 +122,20 @@ def test_a_request_that_kills_every_rank_fails_alone(launch):
     assert answer.json()["error"]["code"] == "request_crashes_ranks"
     assert [stream.whole() for stream in bystanders] == [unbroken] * 2
     assert sum(rank["restarts"] for rank in deployment.wait_healed(restarts=3)) == 3
+
+
+def test_a_suspended_launcher_does_not_block_the_request_log_and_is_reported(launch):
+    deployment = launch("--dp", 1, "--stall-timeout", 3)
+    assert deployment.get("/status").json()["launcher_silent_s"] == 0
+    deployment.process.send_signal(signal.SIGSTOP)
+    try:
+        with requests.Session() as session:
+            session.trust_env = False
+            for number in range(1500):  # 300 kB of log lines, and a pipe holds 64 kB
+                assert session.get(f"{deployment.url}/{number:0200}", timeout=30).status_code == 404
+        assert deployment.complete().ok
+        wait_for(lambda: deployment.get("/status").json()["launcher_silent_s"] > 0)
+    finally:
+        deployment.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: "POST /v1/completions 200" in deployment.output)
+    wait_for(lambda: deployment.get("/status").json()["launcher_silent_s"] == 0)

@@ -1,25 +1,25 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.launcher.policy import WATCH_INTERVAL, Silence, backoff, strikes_after
+from fastdeploy_dp.launcher.clock import TICK, RunningClock
+from fastdeploy_dp.launcher.local.restart_policy import backoff, failures_after
 
 
-def test_only_lives_that_came_to_nothing_count_against_the_budget():
-    assert strikes_after(2, uptime=None, has_served=False, killed=True) == 3
-    assert strikes_after(2, uptime=1, has_served=False, killed=False) == 3
-    assert strikes_after(2, uptime=1, has_served=True, killed=False) == 0
-    assert strikes_after(2, uptime=1, has_served=False, killed=True) == 0
-    assert strikes_after(2, uptime=3600, has_served=False, killed=False) == 0
+def test_only_a_process_that_did_no_work_counts_against_the_budget():
+    assert failures_after(2, uptime=None, has_served=False, killed=True) == 3
+    assert failures_after(2, uptime=1, has_served=False, killed=False) == 3
+    assert failures_after(2, uptime=1, has_served=True, killed=False) == 0
+    assert failures_after(2, uptime=1, has_served=False, killed=True) == 0
+    assert failures_after(2, uptime=3600, has_served=False, killed=False) == 0
 
 
 @given(st.integers(1, 10**6))
-def test_backoff_starts_at_once_and_grows_to_a_bound(strikes):
-    assert backoff(0) == 0 < backoff(strikes) <= backoff(strikes + 1) <= 10
+def test_backoff_starts_at_once_and_grows_to_a_bound(failures):
+    assert backoff(0) == 0 < backoff(failures) <= backoff(failures + 1) <= 10
 
 
-def test_time_in_which_the_watcher_slept_is_not_silence():
-    silence = Silence(last_look=0)
-    assert silence.look(WATCH_INTERVAL) == WATCH_INTERVAL
-    assert silence.look(3600) < 1
-    silence.heard(3600)
-    assert silence.look(3600) == 0
+def test_time_in_which_the_launcher_slept_does_not_count():
+    clock = RunningClock(iter([0, TICK, 3600, 3600]).__next__)
+    assert clock.now() == TICK
+    assert (after_sleep := clock.now()) < 1
+    assert clock.now() == after_sleep

@@ -6,7 +6,7 @@ import pytest
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
-from fastdeploy_dp.launcher.cluster import find_place
+from fastdeploy_dp.launcher.cluster.discovery import find_head
 from tests.hosts import inside, two_hosts
 
 
@@ -21,7 +21,7 @@ def place(first_host):
     """Gives the address that the launcher listens at or dials, and whether it is the head."""
 
     def place(**settings):
-        _, cluster = find_place(Config(**{"nnodes": 2, "cluster_secret": "s" * 16, **settings}))
+        _, cluster = find_head(Config(**{"nnodes": 2, "cluster_secret": "s" * 16, **settings}))
         if cluster.listener:
             cluster.listener.close()
         return cluster.address.removeprefix("tcp://"), bool(cluster.listener)

@@ -80,3 +80,29 @@ def test_news_keeps_every_listener_exact_whenever_it_joined(steps):
             stored, dropped = holdings.take_news()
             listeners = [known - set(dropped) | set(stored) for known in listeners]
             assert all(known == set(copies) for known in listeners)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["store", "drop", "forget"]), st.integers(0, 3), st.integers(0, 5)))
+)
+def test_a_lost_ranks_blocks_stay_forgotten_whatever_is_stored_later(steps):
+    index, held = PrefixIndex(), {rank: set() for rank in range(4)}
+    for step, rank, block in steps:
+        if step == "forget":
+            index.forget(rank)
+            held[rank].clear()
+        else:
+            getattr(index, step)(rank, [NAMES[block]])
+            (held[rank].add if step == "store" else held[rank].discard)(block)
+    for block in range(6):
+        holders = sum(1 << rank for rank in held if block in held[rank])
+        assert index.levels([NAMES[block]], 0b1111) == ([(1, holders)] if holders else [])
+
+
+def test_losing_a_rank_touches_no_entry_of_the_index():
+    index = PrefixIndex()
+    index.store(0, NAMES)
+    entries, index._entries = index._entries, None
+    index.forget(0)
+    index._entries = entries
+    assert index.levels(NAMES, 1) == []

@@ -1,4 +1,4 @@
-"""What has happened lately, worked out from one membership and the next."""
+"""The recent events in /status, worked out by comparing each membership with the one before."""
 
 import time
 from collections import deque
@@ -15,18 +15,18 @@ Level = Literal["info", "error"]
 News = tuple[Level, str]
 
 
-class Event(msgspec.Struct):
+class StatusEvent(msgspec.Struct):
     time: float  # Unix time
     level: Level
     rank: int | None
     text: str  # of a rank: what follows "rank N"
 
 
-class Events:
-    """A busy API server skips memberships, so restarts are told from counts, not from states."""
+class EventLog:
+    """A busy API server may skip memberships, so a restart is detected from the counts and not the states."""
 
     def __init__(self, first: Membership) -> None:
-        self.recent: deque[Event] = deque(maxlen=KEPT_EVENTS)  # oldest first
+        self.recent: deque[StatusEvent] = deque(maxlen=KEPT_EVENTS)  # oldest first
         self._last = first
         if any(server.restarts for server in first.api_servers):
             self._add(
@@ -48,10 +48,10 @@ class Events:
         self._add(None, _deployment_news(old, new))
 
     def _add(self, rank: int | None, news: Iterable[News]) -> None:
-        self.recent.extend(Event(time.time(), level, rank, text) for level, text in news)
+        self.recent.extend(StatusEvent(time.time(), level, rank, text) for level, text in news)
 
     def _amend(self, old: Member, new: Member) -> None:
-        """A crash is announced at once, and the rank's last words are added when it has been cleared away."""
+        """A crash is published at once. The rank's own error message follows when its process is gone."""
         if new.crashes != old.crashes or not new.last_error or new.last_error == old.last_error:
             return
         last = next((event for event in reversed(self.recent) if event.rank == new.rank), None)

@@ -53,7 +53,7 @@ class DeploymentMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         membership = self._gateway.membership
-        model = membership.names[-1]  # the first that it had, so that series outlive a change of model
+        model = membership.names[-1]  # its oldest name, so that a series outlives a change of model
         ranks = [rank_status(self._gateway, member) for member in membership.members]
         for name, about, read in _GAUGES:
             gauge = GaugeMetricFamily(PREFIX + name, about, labels=LABELS)
@@ -66,10 +66,10 @@ class DeploymentMetrics(Collector):
             for rank in ranks:
                 counter.add_metric([model, str(rank["rank"])], rank[field])
             yield counter
-        yield from self._from_ledger(model, [member.rank for member in membership.members])
+        yield from self._from_counters(model, [member.rank for member in membership.members])
 
-    def _from_ledger(self, model: str, ranks: list[int]) -> Iterator[Metric]:
-        totals = self._gateway.tally.ledger.sum(axis=0)
+    def _from_counters(self, model: str, ranks: list[int]) -> Iterator[Metric]:
+        totals = self._gateway.counters.array.sum(axis=0)
         # Ranks that were scaled away keep their series, or sums would fall.
         numbers = sorted({*ranks, *np.flatnonzero(totals[:NO_RANK].any(axis=1)).tolist()})
         rows = {str(number): totals[number] for number in numbers}

@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.monitoring.events import Events
+from fastdeploy_dp.gateway.monitoring.events import EventLog
 from fastdeploy_dp.gateway.monitoring.metrics import DeploymentMetrics
 from fastdeploy_dp.gateway.monitoring.page import page_response
 from fastdeploy_dp.gateway.monitoring.status import status
@@ -14,7 +14,7 @@ from fastdeploy_dp.gateway.monitoring.status import status
 def add_monitoring_routes(app: FastAPI, gateway: Gateway) -> None:
     registry = CollectorRegistry()
     registry.register(DeploymentMetrics(gateway))
-    events = Events(gateway.membership)
+    events = EventLog(gateway.membership)
     gateway.watchers.append(events.follow)
     app.state.open_paths.add("/")  # it holds no data, and asks for the key itself
 

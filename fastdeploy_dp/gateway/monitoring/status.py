@@ -5,18 +5,20 @@ from typing import Any
 
 import msgspec
 
+from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
+from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.link import Link
-from fastdeploy_dp.gateway.monitoring.events import Events
+from fastdeploy_dp.gateway.monitoring.events import EventLog
 from fastdeploy_dp.ipc.control import Member
 from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, Column, token_counts
 from fastdeploy_dp.ipc.messages import Load
 
 
-def status(gateway: Gateway, events: Events) -> dict[str, Any]:
+def status(gateway: Gateway, events: EventLog) -> dict[str, Any]:
     membership = gateway.membership
     return {
         "stage": membership.stage,
+        "launcher_silent_s": round(gateway.launcher_silence, 1),
         "model": membership.names[0],
         "tasks": sorted(gateway.tasks),
         "ranks": [rank_status(gateway, member) for member in membership.members],
@@ -28,7 +30,7 @@ def status(gateway: Gateway, events: Events) -> dict[str, Any]:
 
 def _totals(gateway: Gateway) -> dict[str, Any]:
     """Counts since the launcher started, removed ranks included. Two readings give rates and means."""
-    row = gateway.tally.ledger.sum(axis=(0, 1))
+    row = gateway.counters.array.sum(axis=(0, 1))
 
     def latency(histogram: Column) -> dict[str, float]:
         *counts, seconds = row[histogram : histogram + HISTOGRAM_WIDTH].tolist()
@@ -41,7 +43,7 @@ def _totals(gateway: Gateway) -> dict[str, Any]:
         "moved_total": int(row[Column.MOVED]),
         "failed_total": int(row[Column.ENDED_ERROR]),
         "rejected_total": int(row[Column.REJECTED]),
-        "open": int(gateway.tally.ledger[:, NO_RANK, Column.OPEN].sum()),
+        "open": int(gateway.counters.array[:, NO_RANK, Column.OPEN].sum()),
         "first_token": latency(Column.FIRST_TOKEN),
         "inter_token": latency(Column.INTER_TOKEN),
     }
@@ -50,9 +52,10 @@ def _totals(gateway: Gateway) -> dict[str, Any]:
 def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
     link = gateway.dispatcher.links.get(member.rank)
     load = link.load if link else Load()
-    row = gateway.tally.ledger[:, member.rank].sum(axis=0)
+    row = gateway.counters.array[:, member.rank].sum(axis=0)
     return {
         "rank": member.rank,
+        "id": member.id and msgspec.structs.asdict(member.id),
         "role": member.role,
         "state": member.state,
         "group": member.group,
@@ -73,16 +76,17 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
         "restored_tokens": load.restored_tokens,
         "received_tokens": load.received_tokens,
         "host_blocks_used": load.host_blocks_used,
-        "kv_sources": _kv_sources(gateway, link) if link and link.trials else [],
+        "kv_sources": _kv_sources(link),
         "cache_manager_pid": load.cache_manager_pid,
         "last_error": member.last_error,
     }
 
 
-def _kv_sources(gateway: Gateway, link: Link) -> list[dict[str, Any]]:
-    """The last trial transfer from each prefill rank."""
+def _kv_sources(link: RankLink | None) -> list[dict[str, Any]]:
+    """For a decode rank: the latest transfer check from each prefill rank."""
+    if link is None or not isinstance(link.backend, BuiltinBackend):
+        return []
     return [
-        {"rank": rank, "usable": trial.worked, "protocol" if trial.worked else "error": trial.detail}
-        for rank, source in gateway.dispatcher.links.items()
-        if source.member.role == "prefill" and (trial := link.trials.get(source.kv_token))
+        {"rank": rank, "usable": check.worked, "protocol" if check.worked else "error": check.detail}
+        for rank, check in sorted(link.backend.transfer_checks.results_of(link).items())
     ]

@@ -1,0 +1,97 @@
+"""Writes the grammar, in llguidance's Lark syntax, that holds an answer to a response format or to tools."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from fastdeploy_dp.gateway.api_error import ApiError, bad_field
+from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse
+from fastdeploy_dp.gateway.protocols.requests import Function, ResponseFormat
+
+MAX_GRAMMAR_BYTES = 256 << 10
+# With forcing, llguidance looks ahead while only one continuation is possible, which may be for ever.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+# Given the choice, a small model can write spaces until it reaches max_tokens.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_TEXT = "/(?s:.*)/"
+_PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+
+def grammar_for(response_format: ResponseFormat, tools: ToolUse | None) -> str | None:
+    """None if any text will do. Raises ApiError."""
+    answer = _answer(response_format)
+    if not (tools or answer):
+        return None
+    grammar = "\n".join([_OPTIONS, *(_with_calls(tools, answer) if tools else [f"start: {answer}"])])
+    if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
+        problem = f"the schemas are over {MAX_GRAMMAR_BYTES} bytes; send fewer or smaller ones"
+        raise bad_field("tools" if tools else "response_format", problem, "invalid_schema")
+    return grammar
+
+
+def refusal(grammar: str, problem: str) -> ApiError:
+    """Rewrites llguidance's error about a grammar so that it names the request's field."""
+    field = "tools" if "\ncall: " in grammar else "response_format"
+    if place := re.match(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?", problem):
+        tool = re.match(r"arguments_(\d+):", grammar.split("\n")[int(place[1]) - 1])
+        field = f"tools[{tool[1]}].function.parameters" if tool else "response_format"
+        problem = problem[place.end() :]
+    problem = problem.partition("\n")[0][:300]
+    remedy = "leave that out, or send strict: false" if "Unimplemented" in problem else "mend or simplify it"
+    return bad_field(field, f"the schema cannot be enforced: {problem}; {remedy}", "invalid_schema")
+
+
+def _answer(response_format: ResponseFormat) -> str | None:
+    if response_format.type == "text":
+        return None
+    given = response_format.json_schema
+    schema = response_format.schema if given is None or given.schema is None else given.schema
+    if schema is None and response_format.type == "json_schema":
+        raise bad_field("response_format.json_schema.schema", "is required")
+    return _json(
+        {"type": "object"} if schema is None else schema, lenient=bool(given and given.strict is False)
+    )
+
+
+def _with_calls(tools: ToolUse, answer: str | None) -> list[str]:
+    form = tools.form
+    # The marker that opens a call gets a rule of its own, since free text ends there.
+    heads = {n: _quote(form.head(f.name).removeprefix(form.marker)) for n, f in tools.functions.items()}
+    calls = " | ".join(f"{head} arguments_{n}" for n, head in heads.items())
+    marker = _quote(form.marker) if form.marker else ""
+    more = " (" + _quote("\n" + form.marker) + " call)*" if tools.parallel else ""
+    if tools.forced:
+        start = [f"start: {marker} call{more}"]
+    elif answer and not marker:
+        problem = "this model's calls cannot be told from JSON answers; leave out tools or response_format"
+        raise bad_field("response_format", problem, "unsupported_parameter")
+    elif answer:
+        start = [f"start: answer | {marker} call{more}", f"answer: {answer}"]
+    elif marker:
+        start = [f"start: TEXT | lead call{more}", f"lead[lazy]: TEXT {marker}", f"TEXT: {_ANY_TEXT}"]
+    else:
+        start = ["start: TEXT | call", f"TEXT: {_ANY_TEXT} & ~(({' | '.join(heads.values())}) {_ANY_TEXT})"]
+    arguments = [f"arguments_{n}: {_arguments(n, function)}" for n, function in tools.functions.items()]
+    return [*start, f"call: ({calls}) {_quote(form.tail)}", *arguments]
+
+
+def _arguments(index: int, function: Function) -> str:
+    schema = {"type": "object", **(function.parameters or {"properties": {}})}
+    if schema["type"] != "object":
+        raise bad_field(f"tools[{index}].function.parameters", "must describe an object", "invalid_schema")
+    properties, required = schema.get("properties"), schema.get("required", [])
+    plain = (
+        schema.keys() <= _PLAIN_OBJECT_KEYS and isinstance(properties, dict) and isinstance(required, list)
+    )
+    if plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
+        schema["additionalProperties"] = False  # a function would choke on arguments that it does not name
+    return _json(schema, lenient=not function.strict)
+
+
+def _json(schema: dict[str, Any], *, lenient: bool) -> str:
+    return "%json " + _quote({**schema, "x-guidance": {**_LAYOUT, "lenient": lenient}})
+
+
+def _quote(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,104 @@
+"""Answers the routes of a model on the built-in engine."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_dp.gateway.api_error import ApiError, bad_field, json_response
+from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
+from fastdeploy_dp.gateway.builtin.choice import token_name
+from fastdeploy_dp.gateway.builtin.grammar.checker import shared_checker
+from fastdeploy_dp.gateway.builtin.prompts import AnyRequest, PromptBuilder
+from fastdeploy_dp.gateway.builtin.response import JsonGeneration, StreamedGeneration
+from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
+from fastdeploy_dp.gateway.protocols.answers import DetokenizeAnswer, TokenizeAnswer
+from fastdeploy_dp.gateway.protocols.encoders import encoder_for
+from fastdeploy_dp.gateway.protocols.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeChat,
+    TokenizeText,
+    validate,
+)
+
+_GENERATION_ROUTES: dict[str, type[AnyRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+}
+# Routes that only external engines have, with those engines.
+_UNSUPPORTED_ROUTES = {
+    "/v1/embeddings": "vllm, fastdeploy or llama",
+    "/v1/rerank": "vllm or llama",
+    "/v1/responses": "vllm or llama",
+    "/v1/messages": "vllm or llama",
+    "/v1/score": "vllm",
+    "/v1/audio/transcriptions": "vllm",
+}
+
+
+class BuiltinHandler(ModelHandler):
+    backend_class = BuiltinBackend
+    routes = (
+        *map(ModelRoute, [*_GENERATION_ROUTES, "/tokenize", "/detokenize"]),
+        ModelRoute("/tokenizer_info", "GET", body="other"),
+        *(ModelRoute(path, body="other", documented=False) for path in _UNSUPPORTED_ROUTES),
+    )
+
+    def __init__(self, gateway: Gateway, version: str, folder: str) -> None:
+        super().__init__(gateway, version, folder)
+        self._prompts = PromptBuilder(Path(folder))
+
+    def on_membership(self) -> None:
+        super().on_membership()
+        self.max_model_len = self._prompts.max_len = self.max_model_len or self._prompts.max_len
+
+    async def serve(self, request: ModelRequest) -> None:
+        path = request.route.path
+        if path in _GENERATION_ROUTES:
+            await self._generate(request, _GENERATION_ROUTES[path])
+        elif path in _UNSUPPORTED_ROUTES:
+            message = (
+                f"the built-in engine does not offer {path}; serve with --engine {_UNSUPPORTED_ROUTES[path]}"
+            )
+            raise ApiError(400, message, code="unsupported_route")
+        else:
+            work = {"/tokenize": self._tokenize, "/detokenize": self._detokenize}.get(
+                path, self._tokenizer_info
+            )
+            await request.respond(json_response(await asyncio.to_thread(work, request.fields)))
+
+    async def _generate(self, request: ModelRequest, kind: type[AnyRequest]) -> None:
+        gateway = self._gateway
+        options: AnyRequest = await request.compute(validate, request.fields, kind)
+        request.fields = {}  # a long prompt need not be held in a third form
+        self._admit_choices(request, options)
+        sequences = await request.compute(self._prompts.prepare, options)
+        await shared_checker().check(sequences[0][1].grammar)
+        encoder = encoder_for(options, options.model or gateway.membership.names[0])
+        response_class = StreamedGeneration if options.stream else JsonGeneration
+        response = response_class(request, options, sequences, self._prompts, encoder, self.backend)
+        gateway.track(response, request.resources)
+        await response.run()
+
+    def _admit_choices(self, request: ModelRequest, options: AnyRequest) -> None:
+        count = options.n * (len(options.prompts()) if isinstance(options, CompletionRequest) else 1)
+        if count > (limit := self._gateway.cfg.max_concurrency):
+            raise bad_field(
+                "n", f"the request makes {count} sequences; split it into parts of at most {limit}"
+            )
+        self._gateway.admit_sequences(count - 1, request.resources)  # the first was admitted with the request
+
+    def _tokenize(self, fields: dict[str, Any]) -> object:
+        options = validate(fields, TokenizeChat) if "messages" in fields else validate(fields, TokenizeText)
+        tokens, tokenizer = self._prompts.tokenize(options), self._prompts.tokenizer
+        names = [token_name(tokenizer, token) for token in tokens] if options.return_token_strs else None
+        return TokenizeAnswer(len(tokens), self._prompts.max_len, tokens, names)
+
+    def _detokenize(self, fields: dict[str, Any]) -> object:
+        return DetokenizeAnswer(self._prompts.detokenize(validate(fields, DetokenizeRequest).tokens))
+
+    def _tokenizer_info(self, fields: dict[str, Any]) -> object:
+        template = self._prompts.template
+        return {"eos_token": None, **template.special_tokens, "chat_template": template.source or None}

@@ -1,0 +1,185 @@
+"""Turns a request into token ids and sampling settings for one model."""
+
+import secrets
+from collections.abc import Iterator
+from hashlib import blake2b
+from pathlib import Path
+
+import msgspec
+
+from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
+from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
+from fastdeploy_dp.gateway.api_error import ApiError, bad_field
+from fastdeploy_dp.gateway.builtin.chat_prompt import render_chat
+from fastdeploy_dp.gateway.builtin.detokenizer import Detokenizer
+from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
+from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse, tool_use
+from fastdeploy_dp.gateway.protocols.requests import (
+    MAX_TOKENIZED,
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    TokenizeChat,
+    TokenizeText,
+)
+from fastdeploy_dp.ipc.messages import Sampling
+
+DEFAULT_COMPLETION_TOKENS = 16
+# These limits count all choices of a request, because each is sent and echoed separately on the event loop.
+MAX_INPUT_TOKENS = 1 << 23
+MAX_ECHOED_TOKENS = 1 << 21
+MAX_GRAMMAR_COPIES_BYTES = 32 << 20
+
+AnyRequest = ChatRequest | CompletionRequest
+
+
+class PromptBuilder:
+    def __init__(self, folder: Path) -> None:
+        spec = read_spec(folder)
+        self.tokenizer = Tokenizer(folder)
+        _ = self.tokenizer.whole_texts  # made now, off the event loop
+        self.max_len = spec.max_positions  # until ranks announce theirs
+        self._vocab_size = spec.vocab_size
+        self.template = ChatTemplate(folder)
+
+    def prepare(self, request: AnyRequest) -> list[tuple[list[int], Sampling]]:
+        """The prompt and sampling of each choice, in index order. Raises ApiError."""
+        self._check_ids(list(request.logit_bias), "logit_bias")
+        self._check_ids(request.stop_token_ids, "stop_token_ids")
+        field = "messages" if isinstance(request, ChatRequest) else "prompt"
+        grammar = grammar_for(request.response_format, self.tool_use(request))
+        choices = []
+        tokens = 0
+        for count, prompt in enumerate(self._prompts(request), 1):
+            if not prompt:
+                raise bad_field(field, "must hold at least one token")
+            sampling = _sampling(request, self._max_tokens(request, len(prompt), field), grammar)
+            tokens += len(prompt)
+            _check_size(request, count, tokens, len(grammar or ""), field)
+            choices += [
+                (prompt, msgspec.structs.replace(sampling, seed=_seed(request.seed, sample)))
+                for sample in range(request.n)
+            ]
+        return choices
+
+    def tokenize(self, request: TokenizeText | TokenizeChat) -> list[int]:
+        """Also tokenizes text that would not fit the context, since clients ask in order to find that out."""
+        if isinstance(request, TokenizeChat):
+            field, text = "messages", render_chat(self.template, request)
+        else:
+            field, text = "prompt", request.prompt
+        if len(text) > MAX_TOKENIZED:
+            raise bad_field(field, f"is over {MAX_TOKENIZED} characters; send it in parts")
+        return self.tokenizer.encode(text, add_special_tokens=bool(request.add_special_tokens))
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._check_ids(tokens, "tokens")
+        text = Detokenizer(self.tokenizer, skip_special=False, starts_text=True)
+        return "".join(map(text.push, tokens)) + text.flush()
+
+    def tool_use(self, request: GenerationRequest) -> ToolUse | None:
+        return tool_use(request, self.template.call_format) if isinstance(request, ChatRequest) else None
+
+    def _prompts(self, request: AnyRequest) -> Iterator[list[int]]:
+        """One at a time, so that a refusal stops the tokenizing."""
+        if isinstance(request, ChatRequest):
+            yield self._chat_prompt(request)
+            return
+        special = request.add_special_tokens is not False
+        for p in request.prompts():
+            yield (
+                self._encode(p, "prompt", add_special_tokens=special) if isinstance(p, str) else self._ids(p)
+            )
+
+    def _chat_prompt(self, request: ChatRequest) -> list[int]:
+        if request.echo:
+            raise bad_field("echo", "is offered on /v1/completions only")
+        if request.top_logprobs and not request.logprobs:
+            raise bad_field("top_logprobs", "needs logprobs: true")
+        text = render_chat(self.template, request)
+        return self._encode(text, "messages", add_special_tokens=bool(request.add_special_tokens))
+
+    def _ids(self, prompt: object) -> list[int]:
+        if isinstance(prompt, list) and len(prompt) > self.max_len:
+            raise self._too_long("prompt", f"{len(prompt)} tokens")
+        if not isinstance(prompt, list) or not set(map(type, prompt)) <= {int}:
+            raise bad_field("prompt", "must be text, token ids, or a list of either")
+        self._check_ids(prompt, "prompt")
+        return prompt
+
+    def _encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+        if len(text) > self.max_len * self.tokenizer.longest_token:  # no need to spend seconds finding out
+            raise self._too_long(field, f"{len(text)} characters")
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _check_ids(self, ids: list[int], field: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            raise bad_field(field, f"token ids must be from 0 to {self._vocab_size - 1}")
+
+    def _max_tokens(self, request: AnyRequest, prompt_length: int, prompt_field: str) -> int:
+        field = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
+        asked: int | None = getattr(request, field)
+        room = self.max_len - prompt_length
+        needed = 0 if asked == 0 else 1
+        if room < needed:
+            raise self._too_long(prompt_field, f"{prompt_length} tokens")
+        if asked == 0 and not request.echo:
+            raise bad_field(field, "must be at least 1, unless echo is set")
+        if asked is None:
+            asked = room if isinstance(request, ChatRequest) else min(room, DEFAULT_COMPLETION_TOKENS)
+        if asked > room:
+            raise self._too_long(field, f"{prompt_length} prompt tokens and {asked} more")
+        if request.min_tokens > asked:
+            raise bad_field("min_tokens", f"is above the {asked} tokens that the answer may have")
+        return asked
+
+    def _too_long(self, field: str, what: str) -> ApiError:
+        problem = (
+            f"{what} do not fit the maximum context length of {self.max_len} tokens; send or ask for less"
+        )
+        return bad_field(field, problem, "context_length_exceeded")
+
+
+def _check_size(request: AnyRequest, prompts: int, tokens: int, grammar_length: int, field: str) -> None:
+    named_ids = len(request.logit_bias) + len(request.stop_token_ids)
+    if request.n * (tokens + prompts * named_ids) > MAX_INPUT_TOKENS:
+        raise bad_field(field, f"times n makes over {MAX_INPUT_TOKENS} tokens; split the request")
+    if request.n * prompts * grammar_length > MAX_GRAMMAR_COPIES_BYTES:
+        raise bad_field("n", "makes too many choices for schemas of this size; split the request")
+    if request.echo and request.n * tokens * (1 + (request.logprobs or 0)) > MAX_ECHOED_TOKENS:
+        raise bad_field(
+            "echo", f"would return over {MAX_ECHOED_TOKENS} tokens and alternatives; split the request"
+        )
+
+
+def _sampling(request: AnyRequest, max_tokens: int, grammar: str | None) -> Sampling:
+    if isinstance(request, ChatRequest):
+        logprobs = request.top_logprobs if request.logprobs else None
+    else:
+        logprobs = request.logprobs
+    return Sampling(
+        max_tokens=max_tokens,
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=max(request.top_k, 0),
+        min_p=request.min_p,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=request.repetition_penalty,
+        logit_bias=request.logit_bias,
+        stop_token_ids=tuple(request.stop_token_ids),
+        min_tokens=request.min_tokens,
+        ignore_eos=request.ignore_eos,
+        logprobs=logprobs,
+        prompt_logprobs=request.echo and logprobs is not None,
+        flex=request.service_tier == "flex",
+        grammar=grammar,
+    )
+
+
+def _seed(given: int | None, sample: int) -> int:
+    """Chosen here even if the client gave none, so that another rank can go on with the same draws."""
+    if given is None:
+        return secrets.randbits(63)
+    return int.from_bytes(blake2b(f"{given} {sample}".encode(), digest_size=8).digest(), "big") >> 1

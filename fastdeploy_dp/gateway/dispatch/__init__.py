@@ -1,0 +1,1 @@
+"""Which rank runs a request, and what happens when that rank fails."""

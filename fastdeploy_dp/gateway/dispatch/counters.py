@@ -1,0 +1,50 @@
+"""An API server's access to the counters in shared memory: it writes its own part, and reads all parts."""
+
+from bisect import bisect_left
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
+
+
+class CounterRow:
+    """The counts of one rank."""
+
+    def __init__(self, cells: NDArray[np.float64]) -> None:
+        self._cells: memoryview[float] = cells.data  # type: ignore[assignment]  # quicker than numpy per item
+
+    def add(self, column: Column, amount: float = 1) -> None:
+        self._cells[column] += amount
+
+    def observe(self, histogram: Column, seconds: float, times: int = 1) -> None:
+        self._cells[histogram + bisect_left(SECONDS_BUCKETS, seconds)] += times
+        self._cells[histogram + HISTOGRAM_WIDTH - 1] += seconds * times
+
+
+class SharedCounters:
+    def __init__(self, array: NDArray[np.float64], server: int) -> None:
+        self.array = array
+        self._own = array[server]
+        # If this server has restarted, the requests that it had open are gone.
+        self._own[:, [Column.OPEN, Column.SUSPECTS, Column.PREFILL]] = 0
+        self.server = self.row(NO_RANK)
+
+    def row(self, rank: int) -> CounterRow:
+        return CounterRow(self._own[rank])
+
+    def loads(self, ranks: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The open sequences and uncomputed prompt tokens of the first `ranks` ranks.
+
+        Counted at dispatch: load reports lag, so a burst would land on the rank that last looked idle.
+        """
+        rows = self.array[:, :ranks]
+        return rows[..., Column.OPEN].sum(axis=0), rows[..., Column.PREFILL].sum(axis=0)
+
+    def reserve(self, column: Column, amount: int, limit: int) -> bool:
+        """Adds first and looks second, so that two servers at once cannot both take the last place."""
+        self.server.add(column, amount)
+        if self.array[:, NO_RANK, column].sum() <= limit:
+            return True
+        self.server.add(column, -amount)
+        return False

@@ -1,0 +1,48 @@
+"""A job: one sequence or forwarded request, with all that another rank needs in order to continue it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fastdeploy_dp.gateway.api_error import ApiError
+
+if TYPE_CHECKING:
+    from fastdeploy_dp.gateway.dispatch.backend import Backend
+    from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Job:
+    """Each run of a job on a rank is an attempt. Not an ABC, whose `isinstance` is too slow per token."""
+
+    backend: "Backend"
+    arrived: float
+    wanted_rank: int | None = None  # use this rank for as long as it is ready
+    required_name: str | None = None  # a model name that only some ranks serve, such as an adapter's
+    # The attempt under way.
+    link: "RankLink | None" = None
+    key: int = -1  # names the attempt, so that late output of an earlier one matches nothing
+    uncached_tokens: int = 0  # that the rank must compute before its first output
+    # Its history.
+    rank: int | None = None  # the number of the rank that has it, or had it last
+    excluded_rank: int | None = None  # where its last attempt failed
+    last_token_at: float = 0.0
+    waiting_since: float = 0.0
+    crashes: int = 0  # see quarantine.py
+    tokens_at_last_crash: int = 0
+    ended: bool = False
+
+    @property
+    def output_tokens(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def length(self) -> int:
+        """Prompt and output tokens."""
+        raise NotImplementedError
+
+    def block_hashes(self) -> list[bytes]:
+        """Identify the prefixes that a rank may have cached."""
+        raise NotImplementedError
+
+    def report_failure(self, error: ApiError) -> None:
+        raise NotImplementedError

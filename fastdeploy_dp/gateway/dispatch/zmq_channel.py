@@ -1,0 +1,46 @@
+"""The ZMQ socket behind a RankLink."""
+
+import asyncio
+from collections.abc import Callable
+
+import zmq
+
+from fastdeploy_dp.ipc.messages import FromRank, ToRank, decode_from_rank, encode
+from fastdeploy_dp.ipc.sockets import ZmqContext
+
+MAX_MESSAGES_PER_TURN = 16
+_POLLIN, _EVENTS, _NOBLOCK = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.NOBLOCK)  # enum arithmetic is slow
+
+
+class ZmqChannel:
+    def __init__(self, context: ZmqContext, address: str, on_message: Callable[[FromRank], None]) -> None:
+        self._on_message = on_message
+        self._loop = asyncio.get_running_loop()
+        self._is_receive_scheduled = False
+        # PROBE_ROUTER makes the rank greet each new connection, which is how a broken one is noticed.
+        # --max-concurrency bounds what is queued. A high-water mark could only block or drop.
+        options: dict[int, int] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.PROBE_ROUTER: 1}
+        self._socket = context.connect(zmq.DEALER, address, options)
+        self._loop.add_reader(self._socket.fileno(), self._receive)
+        self._receive_soon()
+
+    def send(self, message: ToRank) -> None:
+        self._socket.send(encode(message), _NOBLOCK)
+        self._receive_soon()  # ZMQ's descriptor is edge-triggered, and a send can swallow an edge
+
+    def _receive_soon(self) -> None:
+        if not self._is_receive_scheduled:
+            self._is_receive_scheduled = True
+            self._loop.call_soon(self._receive)
+
+    def _receive(self) -> None:
+        self._is_receive_scheduled = False
+        for _ in range(MAX_MESSAGES_PER_TURN):
+            if self._socket.closed or not int(self._socket.get(_EVENTS)) & _POLLIN:
+                return
+            self._on_message(decode_from_rank(self._socket.recv(_NOBLOCK)))
+        self._receive_soon()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()

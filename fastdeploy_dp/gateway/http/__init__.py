@@ -1,0 +1,1 @@
+"""Connections, the API key, request logs and server-sent events."""

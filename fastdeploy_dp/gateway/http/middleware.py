@@ -1,0 +1,77 @@
+"""What every request passes through: CORS, a request id, the check of the API key, and the log line."""
+
+import hmac
+import logging
+import re
+import secrets
+import time
+from collections.abc import Awaitable, Mapping
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fastdeploy_dp.gateway.api_error import ApiError
+
+# These routes are polled so often that their lines would bury the log.
+_POLLED = ("/health", "/live", "/ping", "/status", "/metrics")
+_USABLE_ID = re.compile(rb"[!-~]{1,128}")
+_EXPOSED_HEADERS = ("x-request-id", "x-dp-rank", "retry-after", "x-should-retry")
+
+log = logging.getLogger(__name__)
+
+
+class RequestMiddleware:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, open_paths: set[str], rank_at_port: Mapping[int, int]
+    ) -> None:
+        self._rank_at_port = rank_at_port
+        self._open_paths = open_paths
+        self._app = app
+        self._key = api_key.encode() if api_key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status = time.monotonic(), 0
+        headers = dict(scope["headers"])
+        request_id = headers.get(b"x-request-id", b"")
+        if not _USABLE_ID.fullmatch(request_id):
+            request_id = secrets.token_hex(16).encode()
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+            return send(message)
+
+        wanted_rank = self._rank_at_port.get(scope["server"][1])
+        state = scope["state"] = {"summary": "", "wanted_rank": wanted_rank}
+        try:
+            if self._is_open(scope["path"]) or self._has_key(headers.get(b"authorization", b"")):
+                await self._app(scope, receive, send_with_id)
+            else:
+                message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
+                await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send_with_id)
+        finally:
+            if scope["path"] not in _POLLED or status == 401:
+                line = f"{scope['method']} {scope['raw_path'][:200].decode('latin-1')} {status}"
+                log.info(
+                    "%s id=%s%s %.3fs", line, request_id.decode(), state["summary"], time.monotonic() - began
+                )
+
+    def _is_open(self, path: str) -> bool:
+        """`/name/*` opens all below `/name`."""
+        return path in self._open_paths or f"/{path[1:].partition('/')[0]}/*" in self._open_paths
+
+    def _has_key(self, authorization: bytes) -> bool:
+        scheme, _, token = authorization.partition(b" ")
+        return self._key is None or (
+            hmac.compare_digest(token.strip(), self._key) and scheme.lower() == b"bearer"
+        )
+
+
+def allow_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
+    """Wrap the key check in this: a preflight request has no key, and a page must be able to read a 401."""
+    if not origins:
+        return app
+    normalised = [origin.lower().rstrip("/") for origin in origins]
+    return CORSMiddleware(app, normalised, ["GET", "HEAD", "POST"], ["*"], expose_headers=_EXPOSED_HEADERS)

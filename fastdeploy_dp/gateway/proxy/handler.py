@@ -1,0 +1,88 @@
+"""Forwards a fixed list of routes to a model's external engine."""
+
+import asyncio
+import codecs
+from typing import Any
+
+from starlette.types import Message
+
+from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
+from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
+from fastdeploy_dp.gateway.proxy.job import ProxyJob, ProxyListener, text_block_hashes
+from fastdeploy_dp.gateway.proxy.lora import adapter_change
+from fastdeploy_dp.gateway.proxy.response import ProxyResponse
+from fastdeploy_dp.ipc.proxy import (
+    CHAT,
+    COMPLETIONS,
+    LOAD_ADAPTER,
+    TOKEN_ROUTES,
+    UNLOAD_ADAPTER,
+    ProxyRequest,
+)
+
+_GENERATING = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/completion", "/infill")
+_POOLING = ("/v1/embeddings", "/v2/embed", "/pooling", "/classify")
+_SCORING = ("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score")
+_UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")  # forms, not JSON
+_HEADERS = ("x-request-id", "traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+
+
+class ProxyHandler(ModelHandler):
+    backend_class = ProxyBackend
+    routes = (
+        *map(ModelRoute, [*_GENERATING, *_POOLING, *_SCORING, *TOKEN_ROUTES, LOAD_ADAPTER, UNLOAD_ADAPTER]),
+        *(ModelRoute(path, body="other") for path in _UPLOADS),
+        ModelRoute("/lora-adapters", "GET", body="other"),
+    )
+
+    async def serve(self, request: ModelRequest) -> None:
+        gateway, path, fields = self._gateway, request.route.path, request.fields
+        names_adapter = request.model_name in gateway.membership.adapters.calls
+        forwarded = await request.compute(_forwarded, request, names_adapter)
+        change = adapter_change(gateway, request, forwarded.body)
+
+        def make_job(listener: ProxyListener) -> ProxyJob:
+            return ProxyJob(
+                backend=self.backend,
+                arrived=request.arrived,
+                wanted_rank=request.wanted_rank,
+                required_name=request.required_name,
+                listener=listener,
+                request=forwarded,
+                can_split=path in (CHAT, COMPLETIONS),
+                is_one_sequence=fields.get("n", 1) == 1 and not _has_many_prompts(fields),
+            )
+
+        response = ProxyResponse(request, make_job)
+        gateway.track(response, request.resources)
+        # A change that one engine has made must reach the others, even if the client disconnects.
+        receive = _never if change else request.http.receive
+        if answer := await response.run(
+            receive, streamed=path in _GENERATING and fields.get("stream") is True
+        ):
+            if change and answer.status_code == 200:
+                await gateway.set_adapter(change)
+            await request.respond(answer)
+
+
+def _forwarded(request: ModelRequest, names_adapter: bool) -> ProxyRequest:
+    route, given, body = request.route, request.http.headers, request.body
+    headers = {name: value for name in _HEADERS if (value := given.get(name, "")).isascii() and value}
+    if route.path in _UPLOADS:
+        headers["content-type"] = given.get("content-type", "")
+        if not headers["content-type"].startswith("multipart/") or not headers["content-type"].isascii():
+            raise ApiError(400, "the body must be multipart/form-data")
+    elif route.body == "json":
+        headers["content-type"], body = "application/json", body.removeprefix(codecs.BOM_UTF8)
+    hashes = text_block_hashes(request.fields) if route.path in _GENERATING else []
+    return ProxyRequest(0, route.method, route.path, headers, body, hashes, names_adapter)
+
+
+def _never() -> "asyncio.Future[Message]":
+    return asyncio.get_running_loop().create_future()
+
+
+def _has_many_prompts(fields: dict[str, Any]) -> bool:
+    prompt = fields.get("prompt")
+    return isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)

@@ -1,1 +1,0 @@
-"""Requests for an external engine, which travel as the client wrote them."""

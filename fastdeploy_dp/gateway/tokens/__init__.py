@@ -1,1 +1,0 @@
-"""Requests for the built-in engine, which travel as token ids."""

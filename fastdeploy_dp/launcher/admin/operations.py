@@ -1,0 +1,176 @@
+"""Runs each operation a step at a time, and decides what follows when a step fails."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from msgspec.structs import replace
+
+from fastdeploy_dp.ipc.control import Done, Failed, PrepareRelease, Progress, RestartGroup, RollingRestart
+from fastdeploy_dp.launcher.actions import Action, AnswerCommand, SetOperation
+from fastdeploy_dp.launcher.admin.commands import answering_errors
+from fastdeploy_dp.launcher.admin.operation import (
+    AddGroups,
+    AwaitApiServers,
+    Commit,
+    Operation,
+    PrepareWorkers,
+    RemoteCommand,
+    RemoveGroup,
+    Replace,
+    RequireReadyRank,
+    Step,
+)
+from fastdeploy_dp.launcher.admin.steps import added_groups, begin_step, check_step, remote_commands
+from fastdeploy_dp.launcher.failure import FailureReport
+from fastdeploy_dp.launcher.fleet import Fleet
+
+
+def reconcile_operations(fleet: Fleet, now: float) -> Iterator[Action]:
+    for operation in fleet.desired.operations.values():
+        yield from answering_errors(operation.id, partial(_advance, fleet, operation, now))
+
+
+def _advance(fleet: Fleet, operation: Operation, now: float) -> Iterator[Action]:
+    if fleet.is_stopping:
+        yield AnswerCommand(
+            operation.id, Failed("the launcher stopped before the command was done; see its log")
+        )
+    elif not operation.steps:
+        yield AnswerCommand(operation.id, _final_answer(fleet, operation))
+    elif operation.began_at is None:
+        yield from begin_step(fleet, operation)
+        yield SetOperation(_begun(fleet, operation, now))
+    elif progress := list(_pass_on_progress(fleet, operation)):
+        yield from progress
+    else:
+        yield from _end_step(fleet, operation, now)
+
+
+def _begun(fleet: Fleet, operation: Operation, now: float) -> Operation:
+    step, workers = operation.steps[0], fleet.observed.registry.workers
+    remote_id = f"{fleet.node.name}/{operation.id}/{len(operation.done)}"
+    remote = tuple(
+        RemoteCommand(remote_id, name, workers[name].label if name in workers else name, command)
+        for name, command in remote_commands(fleet, step).items()
+    )
+    were_ready = operation.were_ready
+    if isinstance(step, Replace) and not operation.failure:
+        were_ready |= fleet.ready_groups & {step.group}
+    return replace(operation, began_at=now, remote=remote, were_ready=were_ready)
+
+
+def _end_step(fleet: Fleet, operation: Operation, now: float) -> Iterator[Action]:
+    """Does nothing until this node and every worker in the step have a result."""
+    step, own = operation.steps[0], check_step(fleet, operation, now)
+    theirs = [_remote_result(fleet, step, remote) for remote in operation.remote]
+    if own is None or None in theirs:
+        return
+    yield from own.edits
+    failures = [result for result in (own.failure, *theirs) if isinstance(result, FailureReport)]
+    operation = replace(
+        operation, steps=operation.steps[1:], done=(*operation.done, step), began_at=None, remote=()
+    )
+    if not failures:
+        yield SetOperation(operation)
+    else:  # in a group that spans nodes, the node with a log to show is the one at fault
+        yield from _recover(fleet, operation, step, max(failures, key=lambda failure: bool(failure.log_tail)))
+
+
+# Worker nodes.
+
+
+def _replies(fleet: Fleet, remote: RemoteCommand) -> list[Progress | Done | Failed]:
+    if worker := fleet.observed.registry.workers.get(remote.worker):
+        return worker.report.results.get(remote.id, [])
+    return [Failed("it is out of reach; try again when `status` shows its ranks")]
+
+
+def _pass_on_progress(fleet: Fleet, operation: Operation) -> Iterator[Action]:
+    updated = []
+    for remote in operation.remote:
+        progress = [reply for reply in _replies(fleet, remote) if isinstance(reply, Progress)]
+        for reply in progress[remote.progress_passed_on :]:
+            yield AnswerCommand(operation.id, Progress(f"{remote.label}: {reply.text}"))
+        updated.append(replace(remote, progress_passed_on=max(len(progress), remote.progress_passed_on)))
+    if tuple(updated) != operation.remote:
+        yield SetOperation(replace(operation, remote=tuple(updated)))
+
+
+def _remote_result(fleet: Fleet, step: Step, remote: RemoteCommand) -> Done | FailureReport | None:
+    result = next((reply for reply in _replies(fleet, remote) if not isinstance(reply, Progress)), None)
+    if isinstance(result, Failed):
+        return FailureReport.of(Failed(result.message), prefix=f"{remote.label}: ")
+    ours = fleet.desired.model.prepared if fleet.desired.groups else None
+    if result and ours and isinstance(step, PrepareWorkers) and result.model_version != ours.version:
+        return FailureReport(
+            f"{remote.label} prepared model {result.model_version}, but the head {ours.version}; "
+            "give both the same files, and pass --max-model-len"
+        )
+    return result
+
+
+# Failures.
+
+
+def _recover(fleet: Fleet, operation: Operation, step: Step, failure: FailureReport) -> Iterator[Action]:
+    """`operation` already has the failed step among those that are done."""
+    rolling = isinstance(operation.command, RollingRestart)
+    if isinstance(step, Commit):  # that worker already runs the new release, so there is nothing to undo
+        yield AnswerCommand(operation.id, Progress(failure.summary))
+        yield SetOperation(operation)
+    elif rolling and isinstance(step, Replace) and not _must_come_up(fleet, operation, step):
+        yield SetOperation(operation)
+    elif rolling and operation.failure:
+        yield AnswerCommand(operation.id, _rollback_failed(fleet, operation, operation.failure, failure))
+    elif rolling and isinstance(step, Replace | RequireReadyRank):
+        yield AnswerCommand(operation.id, Progress(f"{failure.summary}; rolling back"))
+        yield SetOperation(replace(operation, steps=_rollback_steps(fleet, operation), failure=failure))
+    elif isinstance(step, AddGroups):
+        removals = [RemoveGroup(group) for group in reversed(added_groups(fleet, step))]
+        failure = failure.followed_by(f"staying at {len(fleet.own_plans) - len(step.plans)} ranks")
+        yield SetOperation(replace(operation, steps=(*removals, AwaitApiServers()), failure=failure))
+    else:
+        is_down = isinstance(step, Replace) and step.group not in fleet.ready_groups
+        if is_down and not isinstance(operation.command, RestartGroup):
+            failure = failure.followed_by("the launcher keeps trying")
+        yield AnswerCommand(operation.id, failure.message())
+
+
+def _must_come_up(fleet: Fleet, operation: Operation, step: Replace) -> bool:
+    """A group that was already down says nothing about a release. A lost node does not stop a rollback."""
+    return step.group in operation.were_ready and (not operation.failure or fleet.is_reachable(step.group))
+
+
+def _rollback_steps(fleet: Fleet, operation: Operation) -> tuple[Step, ...]:
+    replaced = [step for step in operation.done if isinstance(step, Replace)]
+    if operation.done[-1] in replaced and replaced[-1].group in fleet.ready_groups:
+        replaced.pop()  # it never went down, because no other group could cover for it
+    return tuple(replace(step, use_prepared=False) for step in reversed(replaced))
+
+
+def _rollback_failed(
+    fleet: Fleet, operation: Operation, first: FailureReport, second: FailureReport
+) -> Failed:
+    """The old release does not start either. Going on would stop the ranks that still serve."""
+    keep_new = {step.group for step in operation.steps if isinstance(step, Replace)}
+    if isinstance(last := operation.done[-1], Replace) and last.group in fleet.ready_groups:
+        keep_new.add(last.group)  # it never went down
+    states = ", ".join(
+        f"rank {m.rank} is {m.state} with the {'new' if m.group in keep_new else 'old'} settings"
+        for m in fleet.members
+    )
+    summary = (
+        f"{first.summary}. The rollback has stopped too: {second.summary}. Now {states}. "
+        "Mend the cause, and run `restart --rolling` again"
+    )
+    return Failed(summary + (second.log_tail or first.log_tail))
+
+
+def _final_answer(fleet: Fleet, operation: Operation) -> Done | Failed:
+    rolling = isinstance(operation.command, RollingRestart)
+    if failure := operation.failure:
+        return (failure.followed_by("rolled back") if rolling else failure).message()
+    if rolling:
+        return Done(f"{operation.success}; {fleet.ready_ranks} of {len(fleet.members)} are ready")
+    prepared = fleet.desired.model.prepared if isinstance(operation.command, PrepareRelease) else None
+    return Done(operation.success, prepared.version if prepared else None)

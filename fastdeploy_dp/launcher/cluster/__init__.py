@@ -1,0 +1,1 @@
+"""Several launchers behind one endpoint: a head, and the worker nodes that join it."""

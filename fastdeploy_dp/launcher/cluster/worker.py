@@ -1,0 +1,81 @@
+"""A worker node's decisions about its head, which stands in for the API servers that it does not have.
+
+A refusal ends the worker only before its first admission. After that, it keeps its ranks loaded for
+--head-timeout, and rejoins.
+"""
+
+import math
+from collections.abc import Iterator
+
+from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
+from fastdeploy_dp.ipc.control import Failed
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
+from fastdeploy_dp.launcher.actions import Action, Log, LoseHead, SetAdapters, SetStage
+from fastdeploy_dp.launcher.admin.commands import accept_command
+from fastdeploy_dp.launcher.cluster.discovery import SILENCE_LIMIT
+from fastdeploy_dp.launcher.fleet import Fleet
+
+
+def make_report(fleet: Fleet) -> WorkerReport:
+    head, failure, node = fleet.observed.head, fleet.observed.failure, fleet.node
+    assert head and fleet.observed.published
+    leaving = (failure.message.partition("\n")[0] if failure else "") if fleet.is_stopping else None
+    results = {command_id: list(replies) for command_id, replies in head.results.items()}
+    membership = fleet.observed.published
+    return WorkerReport(
+        PROTOCOL_VERSION, node.name, node.layout, membership, fleet.own_parts, results, leaving
+    )
+
+
+def record_reply(fleet: Fleet, reply: HeadReply | Failed, now: float) -> Iterator[Action]:
+    head = fleet.observed.head
+    assert head
+    head.last_heard = now
+    if isinstance(reply, Failed):
+        if not head.admitted and not fleet.is_stopping:
+            yield SetStage("stopping", Failed(reply.message, 2))
+        else:
+            yield from _lose_head(fleet, reply.message)
+        return
+    was_joined, head.reply, head.last_accepted = bool(head.reply.heartbeat), reply, now
+    if not reply.heartbeat:
+        return
+    if not was_joined:
+        yield Log(f"joined the head at {fleet.cfg.head}")
+    head.admitted, head.trouble = True, None
+    if reply.adapters.changed_ns > fleet.desired.adapters.changed_ns:
+        yield SetAdapters(reply.adapters)
+    # The head repeats a command until it has the result. Once it stops, the result can be forgotten.
+    head.results = {key: replies for key, replies in head.results.items() if key in reply.commands}
+    for command_id, command in reply.commands.items():
+        if command_id not in head.results:
+            head.results[command_id] = []
+            yield from accept_command(Fleet(fleet.desired, fleet.observed), command_id, command)
+
+
+def reconcile_head_contact(fleet: Fleet, now: float) -> Iterator[Action]:
+    head, cfg = fleet.observed.head, fleet.cfg
+    if head is None or fleet.is_stopping:
+        return
+    without_head = now - head.last_accepted
+    if not head.admitted and without_head > cfg.startup_timeout:
+        reason = (
+            f"the head at {cfg.head} has not answered in {cfg.startup_timeout:g} s; start it, check that "
+            "this host can reach that port, or raise --startup-timeout"
+        )
+        yield SetStage("stopping", Failed(reason))
+    elif head.admitted and head.trouble and without_head > (cfg.head_timeout or math.inf):
+        reason = (
+            f"gave up after {cfg.head_timeout:g} s without the head ({head.trouble}); "
+            "raise --head-timeout, or set it to off"
+        )
+        yield SetStage("stopping", Failed(reason))
+    elif now - head.last_heard > SILENCE_LIMIT:
+        yield from _lose_head(fleet, f"waiting for the head at {cfg.head}")
+
+
+def _lose_head(fleet: Fleet, trouble: str) -> Iterator[Action]:
+    assert fleet.observed.head
+    if trouble != fleet.observed.head.trouble:
+        yield Log(trouble)
+        yield LoseHead(trouble)

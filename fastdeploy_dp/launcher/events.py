@@ -1,0 +1,155 @@
+"""What can happen to a launcher, and how each event is recorded in the observed state."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
+from fastdeploy_dp.ipc.messages import Adapters
+from fastdeploy_dp.launcher.actions import Action, SetAdapters, SetStop
+from fastdeploy_dp.launcher.admin.commands import accept_command
+from fastdeploy_dp.launcher.cluster import head, worker
+from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.release import Release
+from fastdeploy_dp.launcher.state import Process, ProcessKey
+
+
+class LauncherEvent(Struct, frozen=True):
+    pass
+
+
+class ProcessEvent(LauncherEvent, frozen=True):
+    key: ProcessKey
+
+
+class ProcessSpawned(ProcessEvent, frozen=True):
+    pid: int
+
+
+class ProcessSent(ProcessEvent, frozen=True):
+    message: control.FromChild
+
+
+class RankSignalled(ProcessEvent, frozen=True):
+    """It has set its slot in the readiness array."""
+
+
+class ProcessExited(ProcessEvent, frozen=True):
+    how: str
+    killed: bool
+
+
+class ProcessGone(ProcessEvent, frozen=True):
+    """All its descendants have ended too."""
+
+    log_tail: str
+
+
+class ProcessUnkillable(ProcessEvent, frozen=True):
+    pass
+
+
+class ReleaseBuilt(LauncherEvent, frozen=True):
+    build_id: str
+    result: Release | control.Failed
+
+
+class StopSignalled(LauncherEvent, frozen=True):
+    urgent: bool
+
+
+class CommandReceived(LauncherEvent, frozen=True):
+    command_id: str
+    command: control.Command
+
+
+class AdapterRequested(LauncherEvent, frozen=True):
+    change: control.SetAdapter
+    wall_clock_ns: int
+
+
+class WorkerReported(LauncherEvent, frozen=True):
+    report: WorkerReport
+
+
+class AddressProbed(LauncherEvent, frozen=True):
+    worker: str
+    address: str
+    reachable: bool
+
+
+class HeadReplied(LauncherEvent, frozen=True):
+    reply: HeadReply | control.Failed
+
+
+def is_routine(fleet: Fleet, event: LauncherEvent) -> bool:
+    """Whether the event only shows that its sender is alive. Nothing needs to be reconciled for it."""
+    if isinstance(event, ProcessSent):
+        unchanged = event.message == fleet.observed.process(event.key).gateway_heartbeat
+        return unchanged or isinstance(event.message, control.RankHeartbeat)
+    if isinstance(event, WorkerReported):
+        known = fleet.observed.registry.workers.get(event.report.name)
+        return known is not None and known.report == event.report
+    return False
+
+
+def record(fleet: Fleet, event: LauncherEvent, now: float) -> Iterator[Action]:
+    """Writes the event into the observed state, and yields the edits and log lines that it calls for."""
+    observed = fleet.observed
+    match event:
+        case ProcessEvent():
+            _record_process_event(observed.process(event.key), event, now)
+        case ReleaseBuilt() if event.build_id in observed.builds:
+            observed.builds[event.build_id] = event.result
+        case StopSignalled():
+            yield SetStop("now" if event.urgent or fleet.desired.stop else "drain")
+        case CommandReceived():
+            yield from accept_command(fleet, event.command_id, event.command)
+        case AdapterRequested():
+            yield SetAdapters(_with_change(fleet.desired.adapters, event))
+        case WorkerReported():
+            yield from head.record_report(fleet, event.report, now)
+        case AddressProbed():
+            yield from head.record_probe(fleet, event.worker, event.address, event.reachable, now)
+        case HeadReplied():
+            yield from worker.record_reply(fleet, event.reply, now)
+
+
+def _record_process_event(process: Process, event: ProcessEvent, now: float) -> None:
+    match event:
+        case ProcessSent():
+            process.last_heard = now
+            _record_message(process, event.message)
+        case ProcessSpawned():
+            process.pid = event.pid
+        case RankSignalled():
+            process.signalled = True
+        case ProcessExited():
+            process.exit, process.killed = event.how, event.killed
+        case ProcessGone():
+            process.gone, process.log_tail = True, event.log_tail
+        case ProcessUnkillable():
+            process.unkillable = True
+
+
+def _record_message(process: Process, message: control.FromChild) -> None:
+    match message:
+        case control.RankHeartbeat():
+            process.rank_heartbeat = message
+        case control.GatewayHeartbeat():
+            process.gateway_heartbeat = message
+        case control.StartupPhase():
+            process.phase = message.text
+        case control.Announcement():
+            process.announcement = message
+        case control.Failed():
+            process.fatal_error = message
+
+
+def _with_change(adapters: Adapters, event: AdapterRequested) -> Adapters:
+    calls = {**adapters.calls, event.change.name: event.change.call}
+    changed_ns = max(
+        event.wall_clock_ns, adapters.changed_ns + 1
+    )  # an earlier head's clock may have been ahead
+    return Adapters(changed_ns, {name: call for name, call in calls.items() if call})

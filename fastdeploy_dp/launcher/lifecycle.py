@@ -1,0 +1,128 @@
+"""The launcher's own stages: starting, serving, draining, stopping, stopped."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from fastdeploy_dp.errors import ConfigError, StartupError, UserError, error_from
+from fastdeploy_dp.ipc.control import Failed
+from fastdeploy_dp.launcher.actions import (
+    Action,
+    AddGroup,
+    AnnounceServing,
+    BuildRelease,
+    Log,
+    SetModel,
+    SetStage,
+)
+from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.release import Release
+from fastdeploy_dp.launcher.state import GroupSpec
+
+_FIRST_BUILD = "start"
+
+
+def reconcile_stage(fleet: Fleet, now: float) -> Iterator[Action]:
+    stage, stop = fleet.observed.stage, fleet.desired.stop
+    try:
+        if fleet.is_stopping:
+            if stage == "stopping" and _nothing_runs(fleet):
+                yield SetStage("stopped")
+        elif stop == "now" or (stop and stage == "starting"):
+            yield SetStage("stopping")
+        elif stage == "starting":
+            yield from _start(fleet, now)
+        elif stage == "serving":
+            yield from _serve(fleet)
+        elif _is_drained(fleet) or now - fleet.observed.stage_since > fleet.cfg.drain_timeout:
+            yield SetStage("stopping")
+    except UserError as error:
+        yield SetStage("stopping", Failed(str(error), error.exit_code))
+
+
+def _start(fleet: Fleet, now: float) -> Iterator[Action]:
+    cfg, model, builds = fleet.cfg, fleet.desired.model, fleet.observed.builds
+    if model.release:
+        if _has_quorum(fleet, now) and fleet.all_api_servers_are_up:
+            if cfg.attach and not cfg.served_model_name:
+                yield SetModel(replace(model, names=_attached_names(fleet) or model.names))
+            yield SetStage("serving")
+    elif _FIRST_BUILD not in builds:
+        yield BuildRelease(_FIRST_BUILD, cfg, cfg, fleet.node.plan)
+    elif isinstance(built := builds[_FIRST_BUILD], Failed):
+        yield SetStage("stopping", built)
+    elif isinstance(built, Release):
+        yield SetModel(replace(model, release=built))
+        for group, plans in groupby(fleet.node.plan.ranks, lambda plan: plan.group):
+            yield AddGroup(group, GroupSpec(tuple(plans), built))
+
+
+def _serve(fleet: Fleet) -> Iterator[Action]:
+    if fleet.desired.stop:
+        yield Log(f"draining for up to {fleet.cfg.drain_timeout:g} s; signal again to stop now")
+        yield SetStage("draining")
+    elif not fleet.observed.has_announced and fleet.acknowledged:
+        yield AnnounceServing()
+    else:
+        _check_some_rank_is_left(fleet)
+
+
+def _has_quorum(fleet: Fleet, now: float) -> bool:
+    """Whether enough ranks are ready to begin serving. Raises a UserError once that is out of reach."""
+    cfg, is_worker, own = fleet.cfg, fleet.node.is_worker, len(fleet.own_plans)
+    total = own * cfg.nnodes
+    needed = min(cfg.min_ready_ranks or total, total)
+    if is_worker:  # it cannot see the other nodes, and must suppose that all their ranks start
+        total, needed = own, max(needed - (total - own), 1)
+
+    failures = [
+        failure for plan in fleet.own_plans if (failure := fleet.observed.groups[plan.group].start_failure)
+    ]
+    possible = total - len(failures)
+    if possible < needed and failures:
+        raise error_from(failures[0].exit_code, failures[0].message().message, StartupError)
+
+    vacancies = fleet.observed.registry.vacancies.values() if cfg.nnodes > 1 else ()
+    overdue = [vacancy.member for vacancy in vacancies if now - vacancy.last_heard > cfg.startup_timeout]
+    if overdue and possible - len(overdue) < needed:
+        raise StartupError(
+            f"after {cfg.startup_timeout:g} s (--startup-timeout), rank {overdue[0].rank} "
+            f"{overdue[0].last_error}; start that node, or serve without it with --min-ready-ranks"
+        )
+    planned = (member for member in fleet.members if is_worker or cfg.own_ranks or member.rank < total)
+    return sum(member.state == "ready" for member in planned) >= needed
+
+
+def _attached_names(fleet: Fleet) -> tuple[str, ...]:
+    announcements = (member.announcement for member in fleet.members if member.announcement)
+    names = sorted({name for announcement in announcements for name in announcement.models[:1]})
+    if len(names) > 1:
+        raise ConfigError(
+            f"the attached servers serve different models ({', '.join(names)}); "
+            "if they are the same, name it in --served-model-name"
+        )
+    return tuple(names)
+
+
+def _check_some_rank_is_left(fleet: Fleet) -> None:
+    """Raises StartupError. An operation gets its chance first, since a rollback may bring ranks back."""
+    failures = [
+        status.start_failure if status.has_failed else None for status in fleet.observed.groups.values()
+    ]
+    if (
+        failures
+        and all(failures)
+        and failures[0]
+        and not (fleet.observed.registry.workers or fleet.operation)
+    ):
+        raise StartupError(f"no rank is left: {failures[0].message().message}")
+
+
+def _is_drained(fleet: Fleet) -> bool:
+    return fleet.acknowledged and not any(heartbeat.open_requests for heartbeat in fleet.heartbeats)
+
+
+def _nothing_runs(fleet: Fleet) -> bool:
+    groups, servers = fleet.observed.groups.values(), fleet.observed.api_servers.values()
+    return {status.phase for status in groups} | {status.phase for status in servers} <= {"waiting"}

@@ -1,0 +1,1 @@
+"""The processes on this node: when to start and stop them, and the code that does it."""

@@ -1,0 +1,86 @@
+"""Tells the terminal and systemd how the launcher is getting on."""
+
+import json
+import os
+import shlex
+import socket
+from contextlib import suppress
+
+from fastdeploy_dp.ipc.addresses import base_url
+from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.local.group import startup_phase
+from fastdeploy_dp.procs.logs import LogWriter
+
+PROGRESS_INTERVAL = 5.0
+MAX_RANKS_LISTED = 8
+
+
+class ProgressReporter:
+    def __init__(self, logs: LogWriter, bound_host: str) -> None:
+        self._logs = logs
+        self._bound_host = bound_host
+        self._ready_ranks = 0
+        self._next_report = 0.0
+        self._stage = "starting"
+
+    def follow(self, fleet: Fleet, now: float) -> None:
+        """Call it each time the controller has settled."""
+        stage = fleet.observed.stage
+        if self._stage == "starting" and (fleet.ready_ranks != self._ready_ranks or now >= self._next_report):
+            _notify_systemd(_extend_timeout(6 * PROGRESS_INTERVAL))
+            self._ready_ranks, self._next_report = fleet.ready_ranks, now + PROGRESS_INTERVAL
+            if fleet.members and not fleet.is_stopping:
+                self._logs.write("launcher", _overview(fleet))
+        if stage != self._stage and stage == "draining":
+            _notify_systemd("STOPPING=1", _extend_timeout(fleet.cfg.drain_timeout + 30))
+        elif stage != self._stage and fleet.is_stopping:
+            _notify_systemd("STOPPING=1")
+        self._stage = stage
+
+    def announce_serving(self, fleet: Fleet) -> None:
+        name = fleet.desired.model.names[0]
+        if fleet.node.is_worker:
+            self._logs.print(f"\nServing {name} through the head at {fleet.cfg.head}\n")
+        else:
+            urls = [base_url(self._bound_host, port) for port in dict.fromkeys(fleet.node.api_ports)]
+            self._logs.print(_banner(name, fleet.ready_ranks, urls, has_key=bool(fleet.cfg.api_key)))
+        _notify_systemd("READY=1", f"STATUS=serving {name}")
+
+
+def _overview(fleet: Fleet) -> str:
+    """Each rank's own phases are in its log. This line has all of them together."""
+    observed = fleet.observed
+    phases = {
+        plan.rank: startup_phase(observed.groups[plan.group], observed.ranks[plan.local_rank].process)
+        for plan in fleet.own_plans
+    }
+    late = [
+        f"rank {member.rank}: {phases.get(member.rank) or member.last_error or member.state}"
+        for member in fleet.members
+        if member.state != "ready"
+    ]
+    return "; ".join([f"{fleet.ready_ranks} of {len(fleet.members)} ranks ready", *late[:MAX_RANKS_LISTED]])
+
+
+def _banner(name: str, ranks: int, urls: list[str], *, has_key: bool) -> str:
+    body = {"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    key = ' -H "Authorization: Bearer $FD_DP_API_KEY"' if has_key else ""
+    return (
+        f"\nServing {name} with {ranks} rank{'s' * (ranks != 1)} at {' '.join(urls)}\n\n"
+        f"curl --noproxy '*' {shlex.quote(urls[0] + '/v1/chat/completions')}{key} "
+        f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}\n"
+    )
+
+
+def _notify_systemd(*assignments: str) -> None:
+    """Does nothing unless systemd, or a program that listens as it does, has started the launcher."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.setblocking(False)
+            sender.sendto(
+                "\n".join(assignments).encode(), "\0" + address[1:] if address[0] == "@" else address
+            )
+
+
+def _extend_timeout(seconds: float) -> str:
+    return f"EXTEND_TIMEOUT_USEC={int(seconds * 1e6)}"

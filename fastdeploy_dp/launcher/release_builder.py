@@ -1,0 +1,50 @@
+"""Fetches and checks a model in the background, for a BuildRelease or ResizeRelease action."""
+
+import asyncio
+import json
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import StartupError, UserError, error_from
+from fastdeploy_dp.external.engines import needs_model
+from fastdeploy_dp.ipc.control import Failed
+from fastdeploy_dp.launcher.actions import BuildRelease, ResizeRelease
+from fastdeploy_dp.launcher.local.processes import Processes
+from fastdeploy_dp.launcher.release import Release, make_release, resize_release
+from fastdeploy_dp.launcher.state import NodeSpec
+
+
+async def build_release(
+    request: BuildRelease | ResizeRelease, node: NodeSpec, processes: Processes, log: Callable[[str], None]
+) -> Release | Failed:
+    """Files are read in a thread: on a slow disk, that takes longer than a head waits for a report."""
+    free_memory = node.host.free_memory
+    try:
+        if isinstance(request, ResizeRelease):
+            sizing = node.plan.ranks[0].device, request.added, request.running, free_memory
+            return await asyncio.to_thread(resize_release, request.release, *sizing)
+        folder = await _fetch(request.source, processes, log)
+        return await asyncio.to_thread(make_release, request.cfg, folder, request.plan, free_memory)
+    except UserError as error:
+        return Failed(str(error), error.exit_code)
+    except Exception as error:  # unanswered, the command or the head would wait for ever
+        for line in traceback.format_exc().splitlines():
+            log(line)
+        return Failed(f"cannot prepare the model: {error!r}; see the launcher's log")
+
+
+async def _fetch(cfg: Config, processes: Processes, log: Callable[[str], None]) -> Path:
+    """Takes as long as the download does. The hub's client has its own timeouts for a dead connection."""
+    if not needs_model(cfg):
+        return Path()
+    log(f"fetching {cfg.model}")
+    request = json.dumps([cfg.engine, cfg.model, cfg.revision]).encode()
+    lines, ending = await processes.run_to_end("fastdeploy_dp.checkpoint", request)
+    if not lines:
+        raise StartupError(f"the process fetching {cfg.model} {ending}; start again to resume")
+    code, text = json.loads(lines[0])
+    if code:
+        raise error_from(code, text, StartupError)
+    return Path(text)

@@ -1,0 +1,242 @@
+"""Fake ranks, and fake API servers around the real dispatcher and the real built-in backend."""
+
+import itertools
+from collections import defaultdict
+
+import numpy as np
+
+from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
+from fastdeploy_dp.gateway.builtin.job import SequenceJob
+from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
+from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
+from fastdeploy_dp.ipc import messages
+from fastdeploy_dp.ipc.control import Announcement, GatewayHeartbeat, RankHeartbeat
+from fastdeploy_dp.ipc.counters import Column
+from fastdeploy_dp.launcher import events
+from tests.simulation.timeline import Pipe
+
+STEP = 0.25
+_pids = itertools.count(100)
+
+
+def true_token(version, prompt, position):
+    return hash((int.from_bytes(version.encode(), "big"), prompt[0], position)) % 1000
+
+
+class FakeProcess:
+    def __init__(self, launcher, key):
+        self.launcher, self.key = launcher, key
+        self.world, self.timeline = launcher.world, launcher.world.timeline
+        self.alive, self.frozen = True, False
+        self._to_launcher = Pipe(self.timeline)
+        self.tell(events.ProcessSpawned(key, next(_pids)))
+
+    @property
+    def runs(self):
+        return self.alive and not self.frozen
+
+    def tell(self, event):
+        self._to_launcher.send(self.launcher.post, event)
+
+    def die(self, how="was killed by SIGKILL"):
+        if self.alive:
+            self.alive = False
+            self.tell(events.ProcessExited(self.key, how, killed="SIGKILL" in how))
+            self.tell(events.ProcessGone(self.key, "the end of its log"))
+
+    def stop(self, gracefully):
+        self.timeline.after(2.0 if self.frozen and gracefully else 0.05, self.die, "exited with code 0")
+
+
+class FakeRank(FakeProcess):
+    def __init__(self, launcher, key, plan, release, incarnation):
+        super().__init__(launcher, key)
+        self.plan, self.release = plan, release
+        self.address = f"{launcher.name}/{plan.rank}/{incarnation}"
+        self.sequences = {}  # by channel and key: the request, and the position of its next token
+        self.leases = set()
+        self.is_loaded = self._is_stepping = self._has_served = False
+        self.world.ranks_by_address[self.address] = self
+        self.timeline.after(self.timeline.chance.uniform(0.1, 1.0), self._load)
+
+    def _load(self):
+        if self.runs and self.world.fails_to_start(self):
+            self.die("exited with code 1")
+        elif self.runs:
+            plan, peer = self.plan, messages.KvPeer(self.address, "", (), "", None, "")
+            announcement = Announcement(
+                plan.role, plan.node_id, self.address, self.release.version, 99, 9, peer
+            )
+            self.tell(events.ProcessSent(self.key, announcement))
+            self.tell(events.RankSignalled(self.key))
+            self.is_loaded = True
+            self.timeline.every(1.0, self._send_heartbeat)
+
+    def _send_heartbeat(self):
+        if self.runs:
+            self.tell(events.ProcessSent(self.key, RankHeartbeat(messages.Load(), self._has_served)))
+        return self.runs
+
+    def receive(self, channel, message):
+        if not self.runs:
+            return
+        match message:
+            case None:
+                channel.reply(messages.Greeting(messages.Load(), []))
+            case messages.Generate():
+                self.sequences[channel, message.key] = message, len(message.output)
+                if not self._is_stepping:
+                    self._is_stepping = True
+                    self.timeline.every(STEP, self._step)
+            case messages.Abort():
+                self.sequences.pop((channel, message.key), None)
+                self.leases.discard((channel, message.key))
+            case messages.CheckTransfer():
+                channel.reply(messages.TransferChecked(message.source.token, True, "ipc"))
+
+    def disconnect(self, channel):
+        self.sequences = {owner: state for owner, state in self.sequences.items() if owner[0] is not channel}
+        self.leases = {owner for owner in self.leases if owner[0] is not channel}
+
+    def _step(self):
+        batches = defaultdict(list)
+        for (channel, key), (request, position) in list(self.sequences.items()) if self.runs else ():
+            output = messages.Output(
+                key, position, true_token(self.release.version, request.prompt, position)
+            )
+            self.sequences[channel, key] = request, position + 1
+            if position + 1 == request.sampling.max_tokens:
+                output.finish = "length"
+            elif request.hand_off:
+                output.lease = key
+                self.leases.add((channel, key))
+            if output.finish or request.hand_off:
+                del self.sequences[channel, key]
+            batches[channel].append(output)
+            self._has_served = True
+        for channel, outputs in batches.items():
+            channel.reply(messages.Step(outputs, messages.Load()))
+        self._is_stepping = self.runs and bool(self.sequences)
+        return self._is_stepping
+
+
+class FakeChannel:
+    """Like TCP, it holds its messages back during a partition."""
+
+    def __init__(self, server, address, on_message):
+        self._server, self._on_message = server, on_message
+        self._rank = server.world.ranks_by_address[address]
+        self._out, self._back = Pipe(server.timeline), Pipe(server.timeline)
+        self._is_open = True
+        self.send(None)
+
+    def send(self, message):
+        if isinstance(message, messages.Generate):
+            message = messages.decode_to_rank(messages.encode(message))  # its output list goes on growing
+        self._out.send(self._rank.launcher.when_connected, self._rank.receive, self, message)
+
+    def reply(self, message):
+        self._back.send(self._rank.launcher.when_connected, self._deliver, message)
+
+    def _deliver(self, message):
+        if self._is_open and self._server.runs:
+            self._on_message(message)
+
+    def close(self):
+        self._is_open = False
+        self._out.send(self._rank.launcher.when_connected, self._rank.disconnect, self)
+
+
+class Client:
+    """One request, and all that its client has seen."""
+
+    def __init__(self, server, number, max_tokens):
+        self.server = server
+        self.prompt, self.max_tokens = [number] * 80, max_tokens
+        self.version = self.job = None
+        self.tokens, self.endings = [], []
+
+    def on_output(self, job, output):
+        assert not self.endings, "a token came after the end"
+        self.tokens.append(output.token)
+        if output.finish:
+            self.end("complete")
+        return output.finish
+
+    def on_failure(self, error):
+        self.end(str(error))
+
+    def disconnect(self):
+        if self.server.runs and not self.endings:
+            if self.job:
+                self.server.dispatcher.finish(self.job, Column.ENDED_ABORT)
+            self.end("disconnected")
+
+    def end(self, how):
+        self.endings.append(how)
+        self.server.clients.pop(self, None)
+
+
+class FakeApiServer(FakeProcess):
+    def __init__(self, launcher, key):
+        super().__init__(launcher, key)
+        self.counters = SharedCounters(launcher.counters, key.index)
+        self.dispatcher = Dispatcher(launcher.cfg, self.counters, BuiltinBackend, self._connect, self._now)
+        self.membership = None
+        self.clients = {}
+        self._from_launcher = Pipe(self.timeline)
+        self._last_heartbeat = None, 0.0
+        self.timeline.every(STEP, self._tick)
+
+    def _now(self):
+        return self.timeline.now
+
+    def _connect(self, address, on_message):
+        return FakeChannel(self, address, on_message)
+
+    def publish(self, membership):
+        self._from_launcher.send(self._follow, membership)
+
+    def _follow(self, membership):
+        if self.runs:
+            self.membership = membership
+            self.dispatcher.follow(membership)
+            self._tick()
+
+    def accept(self, client):
+        self.clients[client] = None
+        self._bind(client)
+
+    def _bind(self, client):
+        """As `Gateway.handler_for` does."""
+        client.version = self.membership.awaited_model or self.dispatcher.least_busy_version(None)
+        if client.version:
+            sampling, backend = messages.Sampling(client.max_tokens), self.dispatcher.backends[client.version]
+            client.job = SequenceJob(
+                client, 0, client.prompt, sampling, "", backend=backend, arrived=self._now()
+            )
+            self.dispatcher.submit(client.job)
+
+    def _tick(self):
+        if self.runs and self.membership:
+            for client in [client for client in self.clients if not client.job]:
+                self._bind(client)
+            self.dispatcher.tick()
+            in_use = sorted({client.version for client in self.clients if client.version})
+            busy = self.dispatcher.busy_ranks()
+            heartbeat = GatewayHeartbeat(self.membership.version, len(self.clients), busy, in_use)
+            if heartbeat != self._last_heartbeat[0] or self._now() >= self._last_heartbeat[1] + 1:
+                self._last_heartbeat = heartbeat, self._now()
+                self.tell(events.ProcessSent(self.key, heartbeat))
+        return self.runs
+
+    def die(self, how="was killed by SIGKILL"):
+        for link in self.dispatcher.links.values() if self.alive else ():
+            link.channel.close()
+        for client in list(self.clients):
+            client.end("its API server has gone")
+        super().die(how)
+
+
+def new_counters(servers):
+    return np.zeros((servers, 128, Column.END_TO_END + 32))

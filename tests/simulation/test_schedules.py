@@ -1,0 +1,187 @@
+"""Random schedules of faults and commands. Hypothesis shrinks a failing one to a short case."""
+
+import os
+
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.counters import Column
+from fastdeploy_dp.launcher import events
+from tests.simulation.processes import FakeRank, true_token
+from tests.simulation.world import LAYOUTS, World
+
+SCHEDULES = int(os.environ.get("SCHEDULES", "1000"))
+SMALL = st.integers(0, 5)
+MOVES = {
+    "request": st.tuples(st.integers(1, 30), st.integers(0, 1)),
+    "disconnect": st.tuples(SMALL),
+    "kill": st.tuples(SMALL),
+    "freeze": st.tuples(SMALL),
+    "kill_api_server": st.tuples(SMALL, st.booleans()),
+    "break_starts": st.tuples(SMALL, st.sampled_from([1, 6])),
+    "delay_messages": st.tuples(st.sampled_from([0.01, 0.3, 0.8])),
+    "partition": st.tuples(st.sampled_from([1, 5])),
+    "restart": st.tuples(SMALL, st.booleans()),
+    "roll": st.tuples(st.sampled_from(["old", "new", "broken", "broken on one"]), st.booleans()),
+    "scale": st.tuples(st.integers(1, 4), st.booleans(), SMALL),
+    "set_role": st.tuples(SMALL, st.sampled_from(["mixed", "prefill", "decode"])),
+    "copy_states": st.tuples(),
+}
+MOVE = st.one_of(st.tuples(st.just(name), arguments) for name, arguments in MOVES.items())
+PAUSE = st.sampled_from([0.0, 0.1, 0.4, 1.5])
+
+
+class CheckedWorld(World):
+    def __init__(self, layout, seed):
+        self.excuses = {"complete", "disconnected"}
+        super().__init__(layout, seed)
+        self.start_faults += [
+            lambda rank: rank.release.version == "broken",
+            lambda rank: rank.release.version == "broken on one" and rank.plan.rank == 1,
+        ]
+
+    # The moves. A number picks one of whatever exists at the time.
+
+    def disconnect(self, which):
+        if self.clients:
+            self.clients[which % len(self.clients)].disconnect()
+
+    def kill(self, which):
+        if self.ranks:
+            self.ranks[which % len(self.ranks)].die()
+
+    def freeze(self, which):
+        if self.ranks:
+            self.ranks[which % len(self.ranks)].frozen = True
+
+    def kill_api_server(self, which, only_freeze):
+        server = self.api_servers[which % len(self.api_servers)]
+        self.excuses.add("its API server has gone")
+        server.frozen = True
+        if not only_freeze:
+            server.die()
+
+    def break_starts(self, number, seconds):
+        end = self.timeline.now + seconds
+        self.excuses.add("the model that began this answer is gone; send it again")
+        self.start_faults.append(lambda rank: rank.plan.rank == number and self.timeline.now < end)
+
+    def delay_messages(self, seconds):
+        self.timeline.max_lag = seconds
+
+    def partition(self, seconds):
+        for worker in self.launchers[1:]:
+            self.excuses.add("the model that began this answer is gone; send it again")
+            worker.is_cut_off = True
+            self.timeline.after(seconds, worker.reconnect)
+
+    def restart(self, rank, force):
+        self.send(control.Restart(rank, force))
+
+    def roll(self, model, force):
+        self.send(control.RollingRestart({"model": model}, force))
+
+    def scale(self, ranks, force, which):
+        self.send(control.Scale(ranks, force), self.launchers[which % len(self.launchers)])
+
+    def set_role(self, rank, role):
+        self.send(control.SetRole(rank, role))
+
+    def copy_states(self):
+        for launcher in self.launchers:
+            launcher.copy_states()
+
+    # Invariants that hold at every moment.
+
+    def on_publish(self, launcher, before, after):
+        numbers = [member.rank for member in after.members]
+        assert len(set(numbers)) == len(numbers), "two ranks have one number"
+        earlier = {(m.id.node, m.id.slot): m.rank for m in (before.members if before else ()) if m.id}
+        for member in (member for member in after.members if member.id):
+            assert earlier.get((member.id.node, member.id.slot), member.rank) == member.rank, "renumbered"
+
+    def on_stop(self, launcher, process):
+        """No command takes down the last ready rank, unless it was forced."""
+        if launcher is not self.launchers[0] or not isinstance(process, FakeRank):
+            return  # a worker decides on news of the head that may be old
+        fleet, group = launcher.fleet, process.plan.group
+        operation, observed = fleet.operation, fleet.observed
+        if not operation or operation.command.force or fleet.is_stopping:
+            return
+        serving = [m for m in launcher.membership.members if m.announcement]
+        is_planned = not observed.groups[group].crash and not observed.groups[group].part
+        if is_planned and any(member.group == group for member in serving):
+            others = [status.phase for number, status in observed.groups.items() if number != group]
+            others += [member.state for member in observed.registry.members()]
+            assert "ready" in others, f"{operation.command} stops the last ready rank"
+
+    # Invariants that hold once the faults have ended.
+
+    def check_end(self):
+        self.timeline.max_lag = 0.01
+        self.wait_until(lambda: not any(each.fleet.desired.operations for each in self.launchers))
+        self.start_faults.clear()
+        self.wait_until(lambda: self._has_settled() or self._has_given_up())
+        self.timeline.run(0.1)  # for the last aborts
+        for client in self.clients:
+            assert len(client.endings) == 1
+            assert client.tokens == [
+                true_token(client.version, client.prompt, n) for n in range(len(client.tokens))
+            ]
+            assert client.endings != ["complete"] or len(client.tokens) == client.max_tokens
+        if self._has_given_up():
+            return
+        endings = {client.endings[0] for client in self.clients}
+        assert {ending for ending in endings if "ranks crashed while they ran" not in ending} <= self.excuses
+        assert all(len(launcher.answers[command_id]) == 1 for launcher, command_id in self.commands)
+        assert not any(rank.sequences or rank.leases for rank in self.ranks)
+        assert not self.head.counters[..., [Column.OPEN, Column.SUSPECTS, Column.PREFILL]].any()
+        for launcher in self.launchers:
+            specs = launcher.fleet.desired.groups.values()
+            wanted = {plan.local_rank: spec.wanted_release for spec in specs for plan in spec.plans}
+            assert {rank.plan.local_rank: rank.release for rank in launcher.ranks} == wanted
+
+    def _has_settled(self):
+        return self.is_healthy() and all(client.endings for client in self.clients)
+
+    def _has_given_up(self):
+        """A launcher may exit, but only because none of its ranks or API servers can start."""
+        stopped = [each for each in self.launchers if each.fleet.observed.stage == "stopped"]
+        for launcher in stopped:
+            assert any(
+                words in launcher.fleet.observed.failure.message
+                for words in ("no rank is left", "API server")
+            )
+            assert not any(process.alive for process in launcher.processes.values())
+        return bool(stopped) and all(client.endings for client in self.clients)
+
+    def check_shutdown(self):
+        for launcher in self.launchers:
+            launcher.post(events.StopSignalled(urgent=False))
+        self.wait_until(lambda: all(each.fleet.observed.stage == "stopped" for each in self.launchers))
+        assert not any(process.alive for each in self.launchers for process in each.processes.values())
+
+
+def play(world, schedule):
+    for (move, arguments), pause in schedule:
+        world.request(12)
+        getattr(world, move)(*arguments)
+        world.timeline.run(pause)
+    world.check_end()
+    world.check_shutdown()
+
+
+@settings(max_examples=SCHEDULES)
+@given(
+    layout=st.sampled_from([name for name in LAYOUTS if name != "64 ranks"]),
+    seed=st.integers(0, 1000),
+    schedule=st.lists(st.tuples(MOVE, PAUSE), min_size=1, max_size=14),
+)
+def test_no_schedule_loses_a_request_and_the_fleet_converges(layout, seed, schedule):
+    world = CheckedWorld(layout, seed)
+    try:
+        play(world, schedule)
+    except AssertionError:
+        note("\n".join(world.log))
+        raise
