@@ -5,6 +5,8 @@ from itertools import pairwise
 
 import msgspec
 
+from fastdeploy_dp.ipc.sse import EventTooLarge, SseParser, event_data
+
 MAX_EVENT_BYTES = 16 << 20
 # How vLLM ends an answer that it has given up, with [DONE] after it as if all were well.
 _INTERRUPTIONS = ("abort", "error")
@@ -66,7 +68,7 @@ class Reception:
         self.usage: Usage | None = None
         self.failure: str | None = None
         self._finished = self._done = False
-        self._unfinished_line = b""
+        self._parser = SseParser(MAX_EVENT_BYTES)
 
     @property
     def pause(self) -> float:
@@ -84,14 +86,16 @@ class Reception:
     def feed(self, chunk: bytes) -> None:
         """Raises Broken."""
         now = time.monotonic()
-        *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
-        if len(self._unfinished_line) > MAX_EVENT_BYTES:
-            raise Broken(f"malformed event: longer than {MAX_EVENT_BYTES >> 20} MiB")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()):
-                self._take(data, now)
+        try:
+            events = self._parser.feed(chunk)
+        except EventTooLarge as error:
+            raise Broken(f"malformed event: {error}") from None
+        for event in events:
+            self._take(event, now)
 
-    def _take(self, data: bytes, now: float) -> None:
+    def _take(self, raw_event: bytes, now: float) -> None:
+        if not (data := event_data(raw_event).strip()):
+            return
         if self._done:
             raise Broken("the stream went on after [DONE]")
         if data == b"[DONE]":
@@ -117,7 +121,7 @@ class Reception:
 
     def check_whole(self) -> None:
         """For when the server has closed the stream. Raises Broken."""
-        self.feed(b"\n")
+        self._take(self._parser.finish(), time.monotonic())
         if not self._done:
             raise Broken("the stream ended without [DONE]")
         if not self._finished:

@@ -66,6 +66,12 @@ def test_a_whole_stream_is_read_however_it_is_split(monkeypatch):
     assert (answer.token_ids, answer.text, answer.failure) == ((1, 2), "xy", None)
 
 
+def test_data_may_span_lines_and_the_last_event_may_lack_its_blank_line():
+    two_lines = FIRST.replace(b', "usage"', b',\r\ndata: "usage"')
+    answer = ask(script(two_lines, LAST, USAGE, DONE.rstrip()))
+    assert (answer.text, answer.failure) == ("xy", None)
+
+
 async def cut(request, _):
     request.transport.close()
 
@@ -81,6 +87,7 @@ async def cut(request, _):
         ([FIRST, LAST, DONE], "usage does not count"),
         ([FIRST, LAST, USAGE, DONE, FIRST], "after [DONE]"),
         ([b"data: {\n\n"], "malformed event"),
+        ([b"data: ", b"x" * (16 << 20)], "larger than"),
     ],
 )
 def test_a_broken_stream_is_a_failure(parts, failure):

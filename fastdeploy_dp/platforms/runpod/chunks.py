@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from fastdeploy_dp.ipc.sse import EVENT_END, event_data
+
 Chunk = dict[str, Any]
 
 
@@ -13,14 +15,13 @@ class Event(NamedTuple):
     chunk: Chunk | None  # its data; None for [DONE]
 
 
-def read_event(block: bytes) -> Event | None:
+def read_event(event: bytes) -> Event | None:
     """None for a comment. Raises msgspec.DecodeError or UnicodeDecodeError."""
-    lines = [line for line in block.splitlines() if not line.startswith(b":")]
-    data = b"\n".join(line.removeprefix(b"data:") for line in lines if line.startswith(b"data:")).strip()
-    if not data:
+    if not (data := event_data(event).strip()):
         return None
     chunk = None if data == b"[DONE]" else msgspec.json.decode(data, type=dict)
-    return Event(b"\n".join(lines).decode() + "\n\n", chunk)
+    without_comments = b"\n".join(line for line in event.split(b"\n") if not line.startswith(b":"))
+    return Event((without_comments + EVENT_END).decode(), chunk)
 
 
 def as_text(events: Iterable[Event]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from fastdeploy_dp.ipc.sse import EventTooLarge, SseParser
 from fastdeploy_dp.platforms.runpod.chunks import Event, as_chunks, as_text, read_event
 from fastdeploy_dp.platforms.runpod.job_input import Call, JobError, read_input
 from fastdeploy_dp.platforms.runpod.settings import WorkerOptions
@@ -106,6 +107,8 @@ class Handler:
             return JobError(502, f"the connection to the deployment failed ({type(error).__name__}); retry")
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             return JobError(502, f"the engine's answer is not JSON: {error}")
+        except EventTooLarge as error:
+            return JobError(502, f"the engine's stream cannot be read: {error}")
         except asyncio.TimeoutError:
             return JobError(504, f"the job took over {timeout:g} s; ask for less, or raise --request-timeout")
         return None
@@ -132,10 +135,9 @@ class Handler:
 
 async def _read_events(response: aiohttp.ClientResponse, answer: _Answer) -> None:
     """The deployment ends a stream cleanly only if it is whole."""
-    unfinished = b""
+    parser = SseParser()
     async for piece in response.content.iter_any():
-        *blocks, unfinished = (unfinished + piece).replace(b"\r\n", b"\n").split(b"\n\n")
-        for event in filter(None, map(read_event, blocks)):
+        for event in filter(None, map(read_event, parser.feed(piece))):
             if event.chunk and event.chunk.get("error"):
                 raise _error(502, json.dumps(event.chunk))
             await answer.add(event)
