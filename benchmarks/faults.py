@@ -6,8 +6,8 @@ import random
 from collections import Counter
 
 from benchmarks.rig import Verdicts, deployed
-from fastdeploy_dp.client.control import find_launcher
-from fastdeploy_dp.client.drill import under_load
+from fastdeploy_dp.client.admin.discovery import find_launcher
+from fastdeploy_dp.client.drill.runner import under_load
 from fastdeploy_dp.ipc.control import Restart, Scale
 
 
@@ -23,8 +23,8 @@ async def torment(url, faults, max_tokens):
             await launcher.run(Scale(3 if ranks == 2 else 2))
 
         kinds = {
-            "kill": lambda: drill.harm("kill"),
-            "freeze": lambda: drill.harm("freeze"),
+            "kill": lambda: drill.inject_fault("kill"),
+            "freeze": lambda: drill.inject_fault("freeze"),
             "restart": restart,
             "scale": scale,
         }

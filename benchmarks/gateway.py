@@ -16,9 +16,9 @@ import uvloop
 from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_turns
 from benchmarks.programs import VLLM_ROUTER, NoMeasurement, Server
 from benchmarks.rig import deployed, until
-from fastdeploy_dp.client.reception import Reception
-from fastdeploy_dp.client.streams import StreamClient, first_model
-from fastdeploy_dp.client.workloads import Workload
+from fastdeploy_dp.client.bench.workloads import Workload
+from fastdeploy_dp.client.stream_client import StreamClient, first_model
+from fastdeploy_dp.client.stream_record import StreamRecord
 from harness.deployment import ROOT, free_port
 
 TOKEN_RATE = 10_000
@@ -96,26 +96,26 @@ def _processes(deployment, *kinds):
 async def cost_per_token(subject, seconds, doubts):
     """Microseconds, in a steady state: answers end and requests arrive all the time, and that counts too."""
     conversations = replace(REQUEST, seed=random.getrandbits(31)).conversations()
-    receptions, failures = [], []
+    records, failures = [], []
 
     async def user(client):
         length = random.randint(1, REQUEST.output_tokens)  # as if its first answer had begun earlier
         for conversation in conversations:
-            receptions.append(reception := Reception())
-            await client.stream(REQUEST.path, {**next(conversation), "max_tokens": length}, reception)
-            if reception.failure or reception.output_tokens != length:
-                failures.append(reception.failure or "an answer had the wrong length")
+            records.append(record := StreamRecord())
+            await client.stream(REQUEST.path, {**next(conversation), "max_tokens": length}, record)
+            if record.failure or record.output_tokens != length:
+                failures.append(record.failure or "an answer had the wrong length")
                 return
             length = REQUEST.output_tokens
 
     def all_are_streaming():
-        return receptions and all(each.arrivals for each in receptions[: subject.streams])
+        return records and all(each.arrivals for each in records[: subject.streams])
 
     def reading():
-        return time.monotonic(), subject.cpu_seconds(), sum(len(each.arrivals) for each in receptions)
+        return time.monotonic(), subject.cpu_seconds(), sum(len(each.arrivals) for each in records)
 
     model = await first_model(subject.url, None)
-    async with StreamClient([subject.url], model, api_key=None, patience=120) as client:
+    async with StreamClient([subject.url], model, api_key=None, token_timeout=120) as client:
         users = [asyncio.create_task(user(client)) for _ in range(subject.streams)]
         await until(lambda: failures or all_are_streaming())
         await asyncio.sleep(1)  # for the backlog of that burst to clear

@@ -14,9 +14,9 @@ from benchmarks import start_up
 from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_turns
 from benchmarks.contenders import CORES, MODEL_NAME, Contenders
 from benchmarks.programs import LLAMA_SERVER, VLLM, NoMeasurement
-from fastdeploy_dp.client.bench import run_workload
-from fastdeploy_dp.client.streams import StreamClient
-from fastdeploy_dp.client.workloads import Workload
+from fastdeploy_dp.client.bench.runner import run_workload
+from fastdeploy_dp.client.bench.workloads import Workload
+from fastdeploy_dp.client.stream_client import StreamClient
 
 VOCAB_SIZE = 49_152
 # After the first round, a side's runner-up goes on if it is this close to the best.
@@ -45,13 +45,13 @@ WORKS = {
 
 
 async def _wave(urls, workload):
-    async with StreamClient(urls, MODEL_NAME, api_key=None, patience=900) as client:
-        receptions = await run_workload(client, workload, concurrency=workload.requests)
-    for each in receptions:
+    async with StreamClient(urls, MODEL_NAME, api_key=None, token_timeout=900) as client:
+        records = await run_workload(client, workload, concurrency=workload.requests)
+    for each in records:
         counts = each.usage and (each.usage.prompt_tokens, each.usage.completion_tokens)
         if each.failure or counts != (workload.prompt_tokens, workload.output_tokens):
             raise NoMeasurement(f"a stream from {urls[0]} was not as asked: {each.failure or each.usage}")
-    return receptions
+    return records
 
 
 class Trial:
@@ -67,13 +67,13 @@ class Trial:
             if not self._workload:
                 self._prepare(urls)
             workload = self._workload if work.from_cache else _with_new_prompts(self._workload)
-            receptions = asyncio.run(_wave(urls, workload))
-        details = [each.usage.prompt_tokens_details for each in receptions]
+            records = asyncio.run(_wave(urls, workload))
+        details = [each.usage.prompt_tokens_details for each in records]
         cached = [(each and each.cached_tokens) or 0 for each in details]
         if any((count > work.prompt_tokens * 0.9) != work.from_cache for count in cached):
             raise NoMeasurement(f"{self._contender.name} had {cached} prompt tokens cached, against the plan")
         tokens = work.prompt_tokens if work.output_tokens == 1 else work.output_tokens
-        return work.streams * tokens / (max(r.ended for r in receptions) - min(r.began for r in receptions))
+        return work.streams * tokens / (max(r.ended for r in records) - min(r.began for r in records))
 
     def _prepare(self, urls):
         """Lets every thread and replica do its first work, or fills the cache."""

@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
-    "BatchClient": "client.batch_client",
-    "BatchError": "client.batch_client",
+    "BatchClient": "client.batch.client",
+    "BatchError": "client.batch.client",
     "Config": "config.settings",
     "ConfigError": "errors",
     "ExpertService": "service.expert_service",
     "IPCSignal": "ipc.signal",
-    "RequestError": "client.batch_client",
+    "RequestError": "client.batch.client",
     "ServerPool": "platforms.pool.server_pool",
     "StartupError": "errors",
     "start_data_parallel_service": "service.expert_service",

@@ -8,16 +8,16 @@ import time
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import closing, contextmanager
 
-from fastdeploy_dp.cli.batch_flags import SEATS_PER_RANK, body_defaults, read_batch_flags
+from fastdeploy_dp.cli.batch_flags import CONCURRENCY_PER_RANK, body_defaults, read_batch_flags
 from fastdeploy_dp.cli.batch_view import print_summary, say, show_progress
 from fastdeploy_dp.cli.parser import Parser
-from fastdeploy_dp.client.batch.catalogue import Catalogue
-from fastdeploy_dp.client.batch.contact import choose_model, count_ranks, wait_until_serving
-from fastdeploy_dp.client.batch.inputs import Images, open_input
-from fastdeploy_dp.client.batch.job import Job
-from fastdeploy_dp.client.batch.output import Output
-from fastdeploy_dp.client.batch.retries import Retries
-from fastdeploy_dp.client.batch.sender import Delivery, Sender
+from fastdeploy_dp.client.batch.index import InputIndex
+from fastdeploy_dp.client.batch.inputs import ImageFolderInput, open_input
+from fastdeploy_dp.client.batch.job import BatchJob
+from fastdeploy_dp.client.batch.output import OutputFile
+from fastdeploy_dp.client.batch.preflight import choose_model, count_ranks, wait_until_serving
+from fastdeploy_dp.client.batch.retries import RetryPolicy
+from fastdeploy_dp.client.batch.sender import BatchSender, SenderSettings
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, OperationError
 from fastdeploy_dp.host.open_files import take_open_file_limit
@@ -25,34 +25,34 @@ from fastdeploy_dp.platforms.launcher_process import LauncherProcess
 
 SOME_FAILED = 3  # unlike a job that stopped early, running it again would change nothing
 # Of the launcher's lines: one for each request, which the log folder has too, and the banner's example.
-_CHATTER = re.compile(r"\[api \d+\] (GET|POST) |curl |$")
+_HIDDEN_LINES = re.compile(r"\[api \d+\] (GET|POST) |curl |$")
 _SPARE_FILES = 128
 _WATCH_INTERVAL = 0.2
 
 
 def batch(parser: Parser, argv: list[str]) -> int:
     args, cfg = read_batch_flags(parser, argv)
-    catalogue = _read_input(args)
-    with closing(Output(args.output)) as output:
-        job = Job(catalogue, output, fail_cut_off=args.fail_cut_off)
+    index = _read_input(args)
+    with closing(OutputFile(args.output)) as output:
+        job = BatchJob(index, output, fail_cut_off=args.fail_cut_off)
         job.prepare(retry_failed=args.retry_failed)
         if job.counts.done == job.counts.total:
             print_summary(job.counts, args.output, 0, 0)
         else:
             with _servers(args, cfg) as (urls, launcher):
-                delivery = Delivery(urls, cfg.api_key, args.timeout, Retries(args.retries))
-                if stopped_by := asyncio.run(_until_stopped(_send(job, args, cfg, delivery), launcher)):
+                settings = SenderSettings(urls, cfg.api_key, args.timeout, RetryPolicy(args.retries))
+                if stopped_by := asyncio.run(_until_stopped(_send(job, args, cfg, settings), launcher)):
                     return 128 + stopped_by
     return SOME_FAILED if job.counts.failed else 0
 
 
-def _read_input(args: argparse.Namespace) -> Catalogue:
+def _read_input(args: argparse.Namespace) -> InputIndex:
     source = open_input(args.input, args.prompt)
-    if isinstance(source, Images):
+    if isinstance(source, ImageFolderInput):
         output = args.output.resolve()
         if others := [name for name in source.other_files if (source.path / name).resolve() != output]:
             say(f"warning: files that are no images are left out: {len(others):,}, such as {min(others)}")
-    return Catalogue(source)
+    return InputIndex(source)
 
 
 @contextmanager
@@ -70,16 +70,18 @@ def _servers(args: argparse.Namespace, cfg: Config) -> Iterator[tuple[Sequence[s
 
 
 def _show_launcher_line(line: str) -> None:
-    if not _CHATTER.match(line):
+    if not _HIDDEN_LINES.match(line):
         say(line)
 
 
-async def _send(job: Job, args: argparse.Namespace, cfg: Config, delivery: Delivery) -> None:
-    async with Sender(delivery) as sender:
+async def _send(job: BatchJob, args: argparse.Namespace, cfg: Config, settings: SenderSettings) -> None:
+    async with BatchSender(settings) as sender:
         await wait_until_serving(sender, cfg.startup_timeout, say)
         model = await choose_model(sender, _wanted_model(args, cfg) if args.urls else None)
-        concurrency = _within_file_limit(args.concurrency or _seats(cfg, await count_ranks(sender)))
-        say(f"Sending to {model} at {' '.join(delivery.urls)}, up to {concurrency:,} at a time")
+        concurrency = _within_file_limit(
+            args.concurrency or _default_concurrency(cfg, await count_ranks(sender))
+        )
+        say(f"Sending to {model} at {' '.join(settings.urls)}, up to {concurrency:,} at a time")
         began, done_before = time.monotonic(), job.counts.done
         progress = asyncio.create_task(show_progress(job.counts))
         try:
@@ -112,9 +114,9 @@ def _wanted_model(args: argparse.Namespace, cfg: Config) -> str | None:
     return cfg.served_model_name or (cfg.model if "model" in args or cfg.model != Config.model else None)
 
 
-def _seats(cfg: Config, ranks: int) -> int:
+def _default_concurrency(cfg: Config, ranks: int) -> int:
     """A queue behind each rank's batch, and room left under the deployment's limit for other clients."""
-    per_rank = max(SEATS_PER_RANK, 2 * (cfg.max_num_seqs or 0))
+    per_rank = max(CONCURRENCY_PER_RANK, 2 * (cfg.max_num_seqs or 0))
     return max(1, min(ranks * per_rank, cfg.max_concurrency * 3 // 4))
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from fastdeploy_dp.cli.deployment_flags import deployment_config, read_deployment_flags
 from fastdeploy_dp.cli.parser import Parser, given_settings, is_on, variable
-from fastdeploy_dp.client.batch.retries import Retries
+from fastdeploy_dp.client.batch.retries import RetryPolicy
 from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.container_variables import read_variable
@@ -19,7 +19,7 @@ from fastdeploy_dp.config.sources import Presets
 from fastdeploy_dp.errors import ConfigError
 
 MAX_CONCURRENCY = 16_384
-SEATS_PER_RANK = 128
+CONCURRENCY_PER_RANK = 128
 _SETTINGS_WITH_URL = ("model", "served_model_name", "api_key", "startup_timeout")
 
 T = TypeVar("T")
@@ -31,9 +31,9 @@ def read_batch_flags(parser: Parser, argv: list[str]) -> tuple[argparse.Namespac
     _add_job_flags(parser)
     args = read_deployment_flags(parser, argv)
     origin, args.urls = _running_servers(args)
-    if args.urls and (idle := [name for name in given_settings(args) if name not in _SETTINGS_WITH_URL]):
+    if args.urls and (unused := [name for name in given_settings(args) if name not in _SETTINGS_WITH_URL]):
         raise ConfigError(
-            f"{flag(idle[0])} is for starting a deployment, but {origin} names one; drop either"
+            f"{flag(unused[0])} is for starting a deployment, but {origin} names one; drop either"
         )
     # A free port, since a job should not fail because something else serves on this machine.
     return args, deployment_config(args, Presets(defaults={"port": 0}))
@@ -59,12 +59,12 @@ def _add_job_flags(parser: Parser) -> None:
         "--concurrency",
         type=_as_type(values.integer(1, MAX_CONCURRENCY)),
         metavar="N",
-        help=f"requests open at once (default: {SEATS_PER_RANK} per rank)",
+        help=f"requests open at once (default: {CONCURRENCY_PER_RANK} per rank)",
     )
     add(
         "--retries",
         type=_as_type(values.integer(0)),
-        default=Retries.count,
+        default=RetryPolicy.count,
         metavar="N",
         help="more tries after a failure that may pass (default: %(default)s)",
     )

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from fastdeploy_dp.client.batch.job import Counts
+from fastdeploy_dp.client.batch.job import BatchCounts
 
 LOG_INTERVAL = 10.0
 _REDRAW_INTERVAL = 0.5
@@ -20,7 +20,7 @@ def say(text: str) -> None:
     print(_printable(text), file=sys.stderr, flush=True)
 
 
-async def show_progress(counts: Counts) -> None:
+async def show_progress(counts: BatchCounts) -> None:
     """Until it is cancelled: a bar on a terminal, and otherwise a line now and then."""
     began, done_before = time.monotonic(), counts.done
     console = Console(stderr=True)
@@ -37,7 +37,7 @@ async def show_progress(counts: Counts) -> None:
             await asyncio.sleep(_REDRAW_INTERVAL)
 
 
-def progress_line(counts: Counts, new_rows: int, seconds: float) -> str:
+def progress_line(counts: BatchCounts, new_rows: int, seconds: float) -> str:
     """Rows that were there before the sending began do not count towards the rate."""
     line = f"{counts.done:,} of {counts.total:,} done, {counts.failed:,} failed"
     if not new_rows:
@@ -46,7 +46,7 @@ def progress_line(counts: Counts, new_rows: int, seconds: float) -> str:
     return f"{line}; {_rates(counts, new_rows, seconds)}; {_duration(left)} left"
 
 
-def print_summary(counts: Counts, output: Path, new_rows: int, seconds: float) -> None:
+def print_summary(counts: BatchCounts, output: Path, new_rows: int, seconds: float) -> None:
     lines = [
         f"{counts.succeeded:,} of {counts.total:,} succeeded, {counts.failed:,} failed, "
         f"{counts.cut_off:,} cut off at max_tokens; see {output}"
@@ -65,7 +65,7 @@ def print_summary(counts: Counts, output: Path, new_rows: int, seconds: float) -
     print(*map(_printable, lines), sep="\n")
 
 
-def _rates(counts: Counts, new_rows: int, seconds: float) -> str:
+def _rates(counts: BatchCounts, new_rows: int, seconds: float) -> str:
     rate = new_rows / seconds
     requests = f"{rate:,.1f} requests/s" if rate >= 1 else f"{rate * 60:.1f} requests/min"
     return f"{requests}, {counts.new_output_tokens / seconds:,.0f} output tokens/s"

@@ -13,11 +13,11 @@ from fastdeploy_dp.cli.bench_flags import read_bench_flags
 from fastdeploy_dp.cli.bench_view import print_report, progress_display
 from fastdeploy_dp.cli.operate import chosen_launcher
 from fastdeploy_dp.cli.parser import Parser, variable
-from fastdeploy_dp.client.bench import run_workload
-from fastdeploy_dp.client.bench_report import summarize
-from fastdeploy_dp.client.control import urls_of
-from fastdeploy_dp.client.reception import Reception
-from fastdeploy_dp.client.streams import StreamClient, first_model
+from fastdeploy_dp.client.admin.control import urls_of
+from fastdeploy_dp.client.bench.report import summarize
+from fastdeploy_dp.client.bench.runner import run_workload
+from fastdeploy_dp.client.stream_client import StreamClient, first_model
+from fastdeploy_dp.client.stream_record import StreamRecord
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import parse_setting
 from fastdeploy_dp.errors import ConfigError, OperationError
@@ -31,16 +31,16 @@ def bench(parser: Parser, argv: list[str]) -> int:
     urls = _urls(args)
     model = args.model or asyncio.run(first_model(urls[0], key))
 
-    ended: list[Reception] = []
+    ended: list[StreamRecord] = []
 
     async def run(model: str, progress: Progress) -> None:
         bar = progress.add_task("requests", total=workload.requests)
 
-        def note(reception: Reception) -> None:
-            ended.append(reception)
+        def note(record: StreamRecord) -> None:
+            ended.append(record)
             progress.advance(bar)
 
-        async with StreamClient(urls, model, api_key=key, patience=args.timeout) as client:
+        async with StreamClient(urls, model, api_key=key, token_timeout=args.timeout) as client:
             await run_workload(client, workload, concurrency=concurrency, rate=rate, on_end=note)
 
     try:

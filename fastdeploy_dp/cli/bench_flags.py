@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
 from fastdeploy_dp.cli.parser import Parser, add_switch, is_on
-from fastdeploy_dp.client.workloads import Api, Kind, Workload
+from fastdeploy_dp.client.bench.workloads import Api, Workload, WorkloadKind
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import flag
 from fastdeploy_dp.errors import ConfigError
@@ -19,7 +19,7 @@ MAX_OPEN_STREAMS = 16_384
 _SPARE_FILES = 64
 _length = values.integer(1, 1 << 20)
 # By field of a Workload: its parser, its help, and the one kind that it applies to.
-_WORKLOAD_FLAGS: dict[str, tuple[Callable[[object], Any], str, Kind | None]] = {
+_WORKLOAD_FLAGS: dict[str, tuple[Callable[[object], Any], str, WorkloadKind | None]] = {
     "api": (values.one_of(*get_args(Api)), "completions or chat", None),
     "requests": (values.integer(1, 1_000_000), "requests in all", None),
     "prompt_tokens": (_length, "new words in each prompt, about a token each", None),
@@ -67,7 +67,7 @@ def _read(args: argparse.Namespace, name: str, parse: Callable[[object], T]) -> 
 
 
 def _workload(args: argparse.Namespace) -> Workload:
-    kind: Any = _read(args, "workload", values.one_of(*get_args(Kind))) or Workload.kind
+    kind: Any = _read(args, "workload", values.one_of(*get_args(WorkloadKind))) or Workload.kind
     given = {}
     for name, (parse, _, only_for) in _WORKLOAD_FLAGS.items():
         if (value := _read(args, name, parse)) is not None:

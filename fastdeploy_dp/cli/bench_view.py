@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from fastdeploy_dp.cli.tables import print_table
-from fastdeploy_dp.client.bench_report import Report
-from fastdeploy_dp.client.workloads import Workload
+from fastdeploy_dp.client.bench.report import BenchReport
+from fastdeploy_dp.client.bench.workloads import Workload
 
 
 def progress_display() -> Progress:
@@ -16,7 +16,7 @@ def progress_display() -> Progress:
     return Progress(console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal)
 
 
-def print_report(report: Report, workload: Workload) -> None:
+def print_report(report: BenchReport, workload: Workload) -> None:
     whole = report.requests - report.failed
     totals = [
         ("whole answers", whole, report.requests_per_second),

@@ -4,24 +4,18 @@ import asyncio
 import json
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
 from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, number, variable
 from fastdeploy_dp.cli.tables import print_table
-from fastdeploy_dp.client.control import urls_of
-from fastdeploy_dp.client.drill_comparison import Tally
+from fastdeploy_dp.client.admin.control import urls_of
+from fastdeploy_dp.client.drill.comparison import ClientImpact
+from fastdeploy_dp.client.drill.runner import DrillReport, has_one_ready_group, run_drill
 from fastdeploy_dp.config.settings import parse_setting
 from fastdeploy_dp.errors import ConfigError, OperationError
 
-if TYPE_CHECKING:
-    from fastdeploy_dp.client.drill import Report
-
 
 def drill(parser: Parser, argv: list[str]) -> int:
-    # Imported late, so that a launcher does not carry an HTTP client.
-    from fastdeploy_dp.client.drill import has_no_cover, run_drill
-
     _add_flags(parser)
     args = parser.read(argv)
     as_json = is_on(args, "json")
@@ -33,7 +27,7 @@ def drill(parser: Parser, argv: list[str]) -> int:
     launcher = chosen_launcher(args)
     description = asyncio.run(launcher.describe())
     say(f"This kills, freezes and restarts ranks of the deployment at {' '.join(urls_of(description))}.")
-    if has_no_cover(description):
+    if has_one_ready_group(description):
         say("No rank can cover for another: the rolling restart is forced, and all requests wait each time.")
     if not args.yes:
         _confirm()
@@ -68,7 +62,7 @@ def _confirm() -> None:
         raise OperationError("the drill was called off; nothing was harmed")
 
 
-def _print_report(report: "Report", passed: bool) -> None:
+def _print_report(report: DrillReport, passed: bool) -> None:
     headings = ("fault", "requests", "failed", "tokens lost", "tokens repeated", "changed texts")
     rows = []
     for each in report.rounds:
@@ -87,6 +81,6 @@ def _print_report(report: "Report", passed: bool) -> None:
         print("FAILED")
 
 
-def _cells(seen: Tally) -> list[object]:
+def _cells(seen: ClientImpact) -> list[object]:
     counts = [seen.requests, seen.failed, seen.tokens_lost, seen.tokens_repeated, seen.changed_texts]
     return [*counts, f"{seen.longest_pause:.2f} s"]

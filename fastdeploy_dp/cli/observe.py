@@ -15,8 +15,9 @@ from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
 from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, number
 from fastdeploy_dp.cli.status_view import as_json, as_text
 from fastdeploy_dp.cli.tables import make_console
-from fastdeploy_dp.client.control import Launcher, find_owner
-from fastdeploy_dp.client.snapshot import Snapshot
+from fastdeploy_dp.client.admin.control import LauncherClient
+from fastdeploy_dp.client.admin.discovery import find_owner
+from fastdeploy_dp.client.admin.snapshot import StatusSnapshot
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.procs.log_reader import LogReader
 from fastdeploy_dp.procs.logs import log_path, printable
@@ -33,7 +34,7 @@ def status(parser: Parser, argv: list[str]) -> int:
     wants_json, watch = is_on(args, "json"), is_on(args, "watch")
     launcher, console = chosen_launcher(args), make_console()
     if wants_json and not watch:
-        print(as_json(asyncio.run(Snapshot.take(launcher)), None, indent=2))
+        print(as_json(asyncio.run(StatusSnapshot.take(launcher)), None, indent=2))
     elif not watch:
         console.print(as_text(*next(_snapshots(launcher)), console))
     elif wants_json:
@@ -49,12 +50,12 @@ def status(parser: Parser, argv: list[str]) -> int:
     return 0
 
 
-def _snapshots(launcher: Launcher) -> Iterator[tuple[Snapshot, Snapshot]]:
+def _snapshots(launcher: LauncherClient) -> Iterator[tuple[StatusSnapshot, StatusSnapshot]]:
     """Each with the one before it. Ends only by raising OperationError."""
-    now = asyncio.run(Snapshot.take(launcher))
+    now = asyncio.run(StatusSnapshot.take(launcher))
     while True:
         time.sleep(RATE_INTERVAL)
-        now, earlier = asyncio.run(Snapshot.take(launcher)), now
+        now, earlier = asyncio.run(StatusSnapshot.take(launcher)), now
         yield now, earlier
 
 
@@ -88,7 +89,7 @@ def logs(parser: Parser, argv: list[str]) -> int:
     return 0
 
 
-async def _find_log(launcher: Launcher, kind: str, index: int) -> tuple[Launcher, Path]:
+async def _find_log(launcher: LauncherClient, kind: str, index: int) -> tuple[LauncherClient, Path]:
     """The file, and the launcher that writes it."""
     description = await launcher.describe()
     members = {member.rank: member for member in description.membership.members}

@@ -7,7 +7,8 @@ import sys
 
 from fastdeploy_dp.checkpoint.download import local_folder
 from fastdeploy_dp.cli.parser import Parser, add_setting, given_settings, number, variable
-from fastdeploy_dp.client.control import Launcher, find_launcher
+from fastdeploy_dp.client.admin.control import LauncherClient
+from fastdeploy_dp.client.admin.discovery import find_launcher
 from fastdeploy_dp.config.settings import MAX_RANKS, ROLLING_SETTINGS, flag, parse_setting
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.ipc import control
@@ -17,7 +18,7 @@ def add_url(parser: Parser) -> None:
     parser.add_argument("--url", help="address of the deployment's API (default: the only one running)")
 
 
-def chosen_launcher(args: argparse.Namespace) -> Launcher:
+def chosen_launcher(args: argparse.Namespace) -> LauncherClient:
     if args.url is not None and not args.url.strip():
         # An unset shell variable must not turn into whichever deployment happens to run.
         raise ConfigError("--url is empty; give an address, or leave the flag out")

@@ -15,7 +15,7 @@ from fastdeploy_dp.config.settings import flag
 from fastdeploy_dp.config.sources import PREFIX, Presets
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.engines import installed_engine
-from fastdeploy_dp.platforms.pid_one import leave_init_behind
+from fastdeploy_dp.platforms.pid_one import fork_init_if_pid_one
 from fastdeploy_dp.platforms.runpod import settings as runpod_settings
 from fastdeploy_dp.platforms.sagemaker import settings as sagemaker_settings
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def container(parser: Parser, argv: list[str]) -> int:
-    leave_init_behind()
+    fork_init_if_pid_one()
     if argv[:1] == ["serve"]:
         return sagemaker(parser, argv[1:], in_image=True)
     mode = read_variable(os.environ, "MODE", values.one_of("local", "serverless"))
@@ -67,7 +67,7 @@ def runpod(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
         parser.add_argument(flag(name), default=argparse.SUPPRESS, metavar=metavar, help=about)
     args, image = _read_flags(parser, argv, in_image=in_image)
     cfg = deployment_config(args, runpod_settings.presets(image))
-    options = runpod_settings.WorkerOptions(
+    options = runpod_settings.RunPodOptions(
         streaming=_option(args, "streaming", values.switch, "ENABLE_STREAMING") is not False,
         max_jobs=_option(args, "max_jobs", values.integer(1)),
         request_timeout=_option(args, "request_timeout", values.seconds, "REQUEST_TIMEOUT_S"),

@@ -7,8 +7,8 @@ from rich.console import Console, Group
 from rich.text import Text
 
 from fastdeploy_dp.cli.tables import make_table
-from fastdeploy_dp.client.control import urls_of
-from fastdeploy_dp.client.snapshot import Snapshot
+from fastdeploy_dp.client.admin.control import urls_of
+from fastdeploy_dp.client.admin.snapshot import StatusSnapshot
 from fastdeploy_dp.procs.logs import printable
 
 HEADINGS = ("rank", "role", "devices", "state", "load", "tokens/s", "cache hits", "restarts", "last error")
@@ -16,7 +16,7 @@ _COLOURS = {"ready": "green", "failed": "red"}
 _OTHER_LINES = 8  # of a screen, beside the rows
 
 
-def as_json(now: Snapshot, earlier: Snapshot | None, indent: int | None) -> str:
+def as_json(now: StatusSnapshot, earlier: StatusSnapshot | None, indent: int | None) -> str:
     description, membership = now.description, now.description.membership
     document = {
         "pid": description.pid,
@@ -32,7 +32,9 @@ def as_json(now: Snapshot, earlier: Snapshot | None, indent: int | None) -> str:
     return json.dumps(document, indent=indent)
 
 
-def as_text(now: Snapshot, earlier: Snapshot, console: Console, *, one_screen: bool = False) -> Group:
+def as_text(
+    now: StatusSnapshot, earlier: StatusSnapshot, console: Console, *, one_screen: bool = False
+) -> Group:
     description, membership, ranks = now.description, now.description.membership, now.ranks(earlier)
     urls = urls_of(description)
     place = f"at {' '.join(urls)}" if urls else "through a head, whose `status` has the token counts"

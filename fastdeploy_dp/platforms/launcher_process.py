@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from fastdeploy_dp.client.control import Launcher, LauncherGone, urls_of
+from fastdeploy_dp.client.admin.control import LauncherClient, LauncherGone, urls_of
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError, UserError, error_from
 from fastdeploy_dp.ipc.control import CONTROL_SOCKET, Description
@@ -26,7 +26,7 @@ from fastdeploy_dp.procs.lines import LineReader
 
 STOP_TIMEOUT = 30.0  # after the drain, and before SIGKILL
 _POLL_INTERVAL = 0.05
-_ERROR = "error: "
+_ERROR_PREFIX = "error: "
 
 
 def _to_stderr(line: str) -> None:
@@ -55,7 +55,7 @@ class LauncherProcess:
         self.exit_code: int | None = None  # None while it runs; negative for a signal
         self._on_output = on_output or _to_stderr
         self._tail: deque[str] = deque(maxlen=20)
-        self._last_words: deque[str] = deque(maxlen=200)
+        self._fatal_error: deque[str] = deque(maxlen=200)
         self._signals: deque[int] = deque()
         self._serving = False
         self._settled = threading.Event()  # serving or ended
@@ -111,17 +111,19 @@ class LauncherProcess:
 
     def failure(self) -> UserError:
         """Why it ended, in its own words."""
-        if self._last_words:
-            return error_from(self.exit_code, "\n".join(self._last_words).removeprefix(_ERROR), StartupError)
+        if self._fatal_error:
+            return error_from(
+                self.exit_code, "\n".join(self._fatal_error).removeprefix(_ERROR_PREFIX), StartupError
+            )
         code = self.exit_code or 0
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         return StartupError(f"the launcher {how}. End of its output:" + "\n  ".join(["", *self._tail]))
 
     def describe(self) -> Description:
         """Its ranks and ports as they are now. Raises OperationError."""
-        with ThreadPoolExecutor(1) as aside:  # the caller's thread may have a loop already
-            return aside.submit(
-                asyncio.run, Launcher(self._run_folder() / CONTROL_SOCKET).describe()
+        with ThreadPoolExecutor(1) as thread:  # the caller's thread may have a loop already
+            return thread.submit(
+                asyncio.run, LauncherClient(self._run_folder() / CONTROL_SOCKET).describe()
             ).result()
 
     def _run_folder(self) -> Path:
@@ -138,7 +140,7 @@ class LauncherProcess:
         try:
             self.exit_code = asyncio.run(self._watch())
         except Exception as error:
-            self._last_words.append(f"cannot run a launcher: {error}")
+            self._fatal_error.append(f"cannot run a launcher: {error}")
             self.exit_code = 1
         finally:
             self._ended.set()
@@ -147,12 +149,14 @@ class LauncherProcess:
     async def _watch(self) -> int:
         # It says that it serves as it would to systemd.
         name = f"fastdeploy-dp-{secrets.token_hex(8)}"
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as news:
-            news.bind(f"\0{name}")
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifications:
+            notifications.bind(f"\0{name}")
             with self._spawn(f"@{name}") as process:
                 assert process.stdout
                 self.pid = process.pid
-                asyncio.get_running_loop().add_reader(news, lambda: self._on_news(news.recv(4096)))
+                asyncio.get_running_loop().add_reader(
+                    notifications, lambda: self._on_notification(notifications.recv(4096))
+                )
                 output = LineReader(process.stdout.fileno(), self._on_line)
                 while process.poll() is None:
                     while self._signals:
@@ -176,15 +180,15 @@ class LauncherProcess:
                 start_new_session=True,  # Ctrl-C reaches our program alone, which decides
             )
 
-    def _on_news(self, assignments: bytes) -> None:
+    def _on_notification(self, assignments: bytes) -> None:
         if b"READY=1" in assignments.splitlines():
             self._serving = True
             self._settled.set()
 
     def _on_line(self, raw: bytes) -> None:
         line = raw.decode(errors="replace")
-        if self._last_words or line.startswith(_ERROR):
-            self._last_words.append(line)
+        if self._fatal_error or line.startswith(_ERROR_PREFIX):
+            self._fatal_error.append(line)
             if not self._serving:
                 return  # `start` raises it
         self._tail.append(line)

@@ -17,7 +17,7 @@ from aiohttp import web
 from PIL import Image
 
 from fastdeploy_dp import BatchClient, BatchError, ConfigError, RequestError
-from fastdeploy_dp.client.batch.retries import Retries
+from fastdeploy_dp.client.batch.retries import RetryPolicy
 from harness.deployment import wait_for
 from tests.batch.scripted_server import hang_up, never_answer, refusal
 
@@ -134,7 +134,7 @@ def test_failures_that_may_pass_are_retried_no_sooner_than_the_server_asks(serve
 
 
 def test_the_pause_doubles_up_to_its_limit_and_follows_the_headers():
-    retries = Retries(count=6, backoff=1, max_backoff=10)
+    retries = RetryPolicy(count=6, backoff=1, max_backoff=10)
     for done, longest in enumerate([1, 2, 4, 8, 10, 10]):
         assert 0.75 * longest <= retries.pause(done, 503, {}) <= longest
     assert retries.pause(6, 503, {}) is None

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 
 from fastdeploy_dp.cli import batch
 from fastdeploy_dp.cli.batch_view import progress_line
-from fastdeploy_dp.client.batch import contact
-from fastdeploy_dp.client.batch.job import Counts
+from fastdeploy_dp.client.batch import preflight
+from fastdeploy_dp.client.batch.job import BatchCounts
 from tests.batch.scripted_server import never_answer, refusal
 
 
@@ -24,7 +24,7 @@ def test_the_plain_variables_name_a_server_only_with_from_env(job, cli, server):
 
 
 def test_a_mistake_about_the_server_costs_no_rows(job, cli, server, shut_url, monkeypatch):
-    monkeypatch.setattr(contact, "UNREACHABLE_PATIENCE", 0)
+    monkeypatch.setattr(preflight, "UNREACHABLE_TIMEOUT", 0)
     job.write({"prompt": "a"})
     assert "pass --model with one of: echo, adapter" in job.run("--model", "other").err
     assert "--dp is for starting a deployment" in job.run("--dp", 2).err
@@ -71,7 +71,7 @@ def test_text_from_the_input_cannot_steer_the_terminal(job):
 
 
 def test_rate_and_time_left_come_from_this_run_alone():
-    counts = Counts(10_000, succeeded=2_990, failed=10, new_output_tokens=5_000)
+    counts = BatchCounts(10_000, succeeded=2_990, failed=10, new_output_tokens=5_000)
     assert progress_line(counts, 100, 100) == (
         "3,000 of 10,000 done, 10 failed; 1.0 requests/s, 50 output tokens/s; 1:56:40 left"
     )

@@ -143,4 +143,7 @@ def test_a_linked_folder_is_read_once(tmp_path):
         (tmp_path / name / "1.png").touch()
     (tmp_path / "pages/more").symlink_to(tmp_path / "scans")
     (tmp_path / "scans/back").symlink_to(tmp_path / "pages")
-    assert [entry.custom_id for entry in inputs.Images(tmp_path / "pages", "Read")] == ["1.png", "more/1.png"]
+    assert [entry.custom_id for entry in inputs.ImageFolderInput(tmp_path / "pages", "Read")] == [
+        "1.png",
+        "more/1.png",
+    ]

@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from fastdeploy_dp.client.bench_report import summarize
-from fastdeploy_dp.client.reception import Reception, Usage
+from fastdeploy_dp.client.bench.report import summarize
+from fastdeploy_dp.client.stream_record import ReportedUsage, StreamRecord
 from harness.deployment import ROOT
 
 DONE = "[DONE]"
@@ -93,10 +93,10 @@ def test_tokens_are_counted_as_the_server_counts_them(bench, endpoint):
 
 def test_figures_come_from_the_whole_streams_alone():
     def stream(began, arrivals, tokens, failure=None):
-        reception = Reception()
-        reception.began, reception.arrivals, reception.ended = began, arrivals, arrivals[-1]
-        reception.usage, reception.failure = Usage(tokens, 10), failure
-        return reception
+        record = StreamRecord()
+        record.began, record.arrivals, record.ended = began, arrivals, arrivals[-1]
+        record.usage, record.failure = ReportedUsage(tokens, 10), failure
+        return record
 
     report = summarize([stream(0, [1, 2, 5], 5), stream(1, [4, 6], 2), stream(2, [9, 10], 2, "cut")])
     assert (report.seconds, report.failed, report.failures) == (10, 1, {"cut": 1})

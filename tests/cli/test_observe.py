@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from fastdeploy_dp.cli.status_view import HEADINGS, as_text
-from fastdeploy_dp.client.snapshot import Snapshot
+from fastdeploy_dp.client.admin.snapshot import StatusSnapshot
 from harness.deployment import ROOT, free_port, wait_for
 from tests.cli.test_operate import description
 
@@ -128,7 +128,7 @@ def test_a_small_screen_keeps_the_ranks_in_trouble_and_their_errors_as_text():
     members = [replace(member, rank=rank, last_error=None) for rank in range(64)]
     members[50] = replace(member, rank=50, state="failed", last_error="[red]\x1b[2J" + "long " * 10)
     crowd = replace(base, membership=replace(base.membership, members=members))
-    console, snapshot = Console(width=100, height=24, color_system=None), Snapshot(crowd, None, 0)
+    console, snapshot = Console(width=100, height=24, color_system=None), StatusSnapshot(crowd, None, 0)
     with console.capture() as screen:
         console.print(as_text(snapshot, snapshot, console, one_screen=True))
     assert re.search(r"─\n +50 .* failed ", screen.get()) and "63 of 64 ranks ready" in screen.get()

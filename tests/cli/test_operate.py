@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from fastdeploy_dp.client.drill import Report, Round
-from fastdeploy_dp.client.drill_comparison import Tally
+from fastdeploy_dp.client.drill.comparison import ClientImpact
+from fastdeploy_dp.client.drill.runner import DrillReport, DrillRound
 from fastdeploy_dp.ipc import control, run_folder
 from fastdeploy_dp.ipc.messages import Load
 
@@ -199,7 +199,7 @@ def test_among_several_deployments_the_url_chooses(cli, deploy):
 
 
 def test_a_suspended_launcher_is_reported_and_no_other_takes_its_command(cli, deploy, monkeypatch):
-    monkeypatch.setattr("fastdeploy_dp.client.control.ANSWER_TIMEOUT", 0.5)
+    monkeypatch.setattr("fastdeploy_dp.client.admin.control.ANSWER_TIMEOUT", 0.5)
     deploy(8000).suspend_on_command = True
     assert "gave no answer" in cli("restart", 0).err
     other = deploy(8001)
@@ -212,10 +212,10 @@ class Terminal(io.StringIO):
         return True
 
 
-def report(problem=None, **harm):
+def report(problem=None, **losses):
     clean = {"failed": 0, "tokens_lost": 0, "tokens_repeated": 0, "changed_texts": 0}
-    seen = Tally(requests=9, longest_pause=0.25, failures=(), **clean | harm)
-    return Report([Round("kill", seen, None if problem else 1.5, problem)], seen)
+    seen = ClientImpact(requests=9, longest_pause=0.25, failures=(), **clean | losses)
+    return DrillReport([DrillRound("kill", seen, None if problem else 1.5, problem)], seen)
 
 
 @pytest.fixture
@@ -227,7 +227,7 @@ def drills(deploy, monkeypatch):
     async def run_drill(*_, **__):
         return reports.pop()
 
-    monkeypatch.setattr("fastdeploy_dp.client.drill.run_drill", run_drill)
+    monkeypatch.setattr("fastdeploy_dp.cli.drill.run_drill", run_drill)
     return reports
 
 
@@ -241,12 +241,12 @@ def test_a_drill_asks_first(cli, drills, monkeypatch, typed, runs):
 
 
 @pytest.mark.parametrize(
-    "harm",
+    "losses",
     [{"failed": 1}, {"tokens_lost": 1}, {"tokens_repeated": 1}, {"changed_texts": 1}, {"problem": "dead"}],
 )
-def test_any_loss_fails_the_drill(cli, drills, harm):
-    drills += [report(**harm)] * 2
+def test_any_loss_fails_the_drill(cli, drills, losses):
+    drills += [report(**losses)] * 2
     outcome = cli("drill", "--yes")
     assert outcome.code == 1 and "FAILED" in outcome.out
     lenient = cli("drill", "--yes", "--json", "--allow-changed-texts")
-    assert json.loads(lenient.out)["passed"] == (lenient.code == 0) == ("changed_texts" in harm)
+    assert json.loads(lenient.out)["passed"] == (lenient.code == 0) == ("changed_texts" in losses)

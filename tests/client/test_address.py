@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from fastdeploy_dp import ConfigError
-from fastdeploy_dp.client.address import resolve
+from fastdeploy_dp.client.admin.discovery import resolve_url
 from fastdeploy_dp.ipc.addresses import base_url
 
 
@@ -33,7 +33,7 @@ def one_network_card(monkeypatch):
     ],
 )
 def test_which_listener_a_url_means(url, bound, reaches):
-    assert resolve(url).reaches(bound, [8000, 8001]) == reaches
+    assert resolve_url(url).reaches(bound, [8000, 8001]) == reaches
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_which_listener_a_url_means(url, bound, reaches):
 )
 def test_a_malformed_url_is_refused(url):
     with pytest.raises(ConfigError, match="--url: expected"):
-        resolve(url)
+        resolve_url(url)
 
 
 def test_a_wildcard_is_reached_over_loopback():

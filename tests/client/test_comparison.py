@@ -2,35 +2,45 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdeploy_dp.client.drill_comparison import Answer, Question, Tally, slip, tally
+from fastdeploy_dp.client.drill.comparison import (
+    ClientImpact,
+    DrillRequest,
+    DrillResponse,
+    compare_responses,
+    token_shift,
+)
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 TOKENS = tuple(range(40))
-QUESTION = Question("a", 40)
+REQUEST = DrillRequest("a", 40)
 
 
-def answer(token_ids=TOKENS, text="text", pause=0.1, failure=None):
-    return Answer(QUESTION, token_ids, text, pause, failure)
+def response(token_ids=TOKENS, text="text", pause=0.1, failure=None):
+    return DrillResponse(REQUEST, token_ids, text, pause, failure)
 
 
 @quick
 @given(st.integers(0, 25), st.integers(1, 10))
 def test_lost_tokens_are_counted_even_if_the_stream_runs_to_its_limit(at, count):
     received = TOKENS[:at] + TOKENS[at + count :]
-    assert slip(TOKENS, received) == slip(TOKENS, received + tuple(range(100, 100 + count))) == -count
+    assert (
+        token_shift(TOKENS, received)
+        == token_shift(TOKENS, received + tuple(range(100, 100 + count)))
+        == -count
+    )
 
 
 @quick
 @given(st.integers(10, 35), st.integers(1, 10))
 def test_repeated_tokens_are_counted_even_if_the_stream_stops_at_its_limit(at, count):
     received = TOKENS[:at] + TOKENS[at - count :]
-    assert slip(TOKENS, received) == slip(TOKENS, received[:40]) == count
+    assert token_shift(TOKENS, received) == token_shift(TOKENS, received[:40]) == count
 
 
 @quick
 @given(st.lists(st.integers(0, 2), max_size=12), st.lists(st.integers(0, 2), max_size=12))
 def test_any_difference_at_all_shows(expected, received):
-    seen = tally({QUESTION: answer(tuple(expected))}, [answer(tuple(received))])
+    seen = compare_responses({REQUEST: response(tuple(expected))}, [response(tuple(received))])
     assert seen.changed_texts == (expected != received)
     if expected == received:
         assert (seen.tokens_lost, seen.tokens_repeated) == (0, 0)
@@ -49,19 +59,19 @@ def test_any_difference_at_all_shows(expected, received):
     ids=["nothing", "cut", "last twice", "two gaps", "another text", "chance match"],
 )
 def test_where_no_single_slip_explains_it_the_lengths_decide(received, count):
-    assert slip(TOKENS, received) == count
+    assert token_shift(TOKENS, received) == count
 
 
 def test_a_tally_adds_up_each_kind_of_harm():
-    answers = [
-        answer(),
-        answer(text="tex\ufffd", pause=2.5),
-        answer(TOKENS[:10] + TOKENS[11:]),
-        answer(TOKENS[:10] + TOKENS[8:]),
-        answer(TOKENS[:30], failure="cut"),
-        answer(failure="cut"),
+    responses = [
+        response(),
+        response(text="tex\ufffd", pause=2.5),
+        response(TOKENS[:10] + TOKENS[11:]),
+        response(TOKENS[:10] + TOKENS[8:]),
+        response(TOKENS[:30], failure="cut"),
+        response(failure="cut"),
     ]
-    assert tally({QUESTION: answer()}, answers) == Tally(
+    assert compare_responses({REQUEST: response()}, responses) == ClientImpact(
         requests=6,
         failed=2,
         tokens_lost=11,

@@ -8,9 +8,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from fastdeploy_dp.client.drill_comparison import Question
-from fastdeploy_dp.client.drill_load import SteadyLoad, make_questions, record_references
-from fastdeploy_dp.client.streams import StreamClient
+from fastdeploy_dp.client.drill.comparison import DrillRequest
+from fastdeploy_dp.client.drill.load import SteadyLoad, make_requests, record_references, send_request
+from fastdeploy_dp.client.stream_client import StreamClient
 from fastdeploy_dp.errors import OperationError
 
 
@@ -18,7 +18,7 @@ def event(content):
     return f"data: {json.dumps(content)}\n\n".encode()
 
 
-QUESTION = Question("a", 2, seed=7)
+REQUEST = DrillRequest("a", 2, seed=7)
 FIRST = event({"choices": [{"text": "x", "token_ids": [1], "finish_reason": None}], "usage": None})
 LAST = event({"choices": [{"text": "y", "token_ids": [2], "finish_reason": "length"}]})
 USAGE = event({"choices": [], "usage": {"completion_tokens": 2}})
@@ -37,20 +37,22 @@ def script(*parts):
 
 
 @asynccontextmanager
-async def client_of(handler, patience=30):
+async def client_of(handler, token_timeout=30):
     async with (
         RawTestServer(handler) as server,
-        StreamClient([f"http://127.0.0.1:{server.port}"], "m", api_key="k", patience=patience) as client,
+        StreamClient(
+            [f"http://127.0.0.1:{server.port}"], "m", api_key="k", token_timeout=token_timeout
+        ) as client,
     ):
         yield client
 
 
-def ask(handler, patience=30):
+def ask(handler, token_timeout=30):
     async def run():
-        async with client_of(handler, patience) as client:
-            answer = await client.ask(QUESTION)
+        async with client_of(handler, token_timeout) as client:
+            response = await send_request(client, REQUEST)
             assert not client.open_streams
-            return answer
+            return response
 
     return asyncio.run(run())
 
@@ -62,14 +64,14 @@ def test_a_whole_stream_is_read_however_it_is_split(monkeypatch):
         assert request.headers["Authorization"] == "Bearer k"
         assert {"model": "m", "seed": 7, "ignore_eos": True}.items() <= (await request.json()).items()
 
-    answer = ask(script(check, b": waiting\n\n", FIRST[:9], FIRST[9:] + LAST, USAGE, DONE))
-    assert (answer.token_ids, answer.text, answer.failure) == ((1, 2), "xy", None)
+    response = ask(script(check, b": waiting\n\n", FIRST[:9], FIRST[9:] + LAST, USAGE, DONE))
+    assert (response.token_ids, response.text, response.failure) == ((1, 2), "xy", None)
 
 
 def test_data_may_span_lines_and_the_last_event_may_lack_its_blank_line():
     two_lines = FIRST.replace(b', "usage"', b',\r\ndata: "usage"')
-    answer = ask(script(two_lines, LAST, USAGE, DONE.rstrip()))
-    assert (answer.text, answer.failure) == ("xy", None)
+    response = ask(script(two_lines, LAST, USAGE, DONE.rstrip()))
+    assert (response.text, response.failure) == ("xy", None)
 
 
 async def cut(request, _):
@@ -100,8 +102,8 @@ def test_comments_do_not_keep_a_stream_without_tokens_waiting_for_ever():
             await response.write(b": waiting\n\n")
             await asyncio.sleep(0)
 
-    answer = ask(script(comments), patience=0.2)
-    assert answer.failure == "no token for 0.2 s" and answer.longest_pause >= 0.19
+    response = ask(script(comments), token_timeout=0.2)
+    assert response.failure == "no token for 0.2 s" and response.longest_pause >= 0.19
 
 
 @pytest.mark.parametrize(("status", "message"), [(401, "set FD_DP_API_KEY"), (429, "HTTP 429: too busy")])
@@ -111,7 +113,7 @@ def test_references_must_be_whole(status, message):
 
     async def run():
         async with client_of(refuse) as client:
-            await record_references(client, [QUESTION], at_once=4)
+            await record_references(client, [REQUEST], concurrency=4)
 
     with pytest.raises(OperationError, match=message):
         asyncio.run(run())
@@ -131,16 +133,16 @@ def test_the_load_keeps_its_streams_open_and_accounts_for_each():
 
         async with (
             client_of(script(FIRST, wait_for_the_others, LAST, USAGE, DONE)) as client,
-            SteadyLoad(client, [QUESTION], 5) as load,
+            SteadyLoad(client, [REQUEST], 5) as load,
         ):
             return [await load.collect(), await load.collect(), await load.finish(), await load.collect()]
 
     batches = asyncio.run(run())
     assert all(len(batch) >= 5 for batch in batches[:3]) and batches[3] == []
-    assert [answer.failure for batch in batches for answer in batch] == [None] * len(begun)
+    assert [response.failure for batch in batches for response in batch] == [None] * len(begun)
 
 
 def test_questions_are_greedy_and_seeded_and_end_at_different_times():
-    questions = make_questions(64)
-    assert {question.seed is None for question in questions} == {True, False}
-    assert sorted({question.max_tokens for question in questions}) == list(range(36, 65, 4))
+    requests = make_requests(64)
+    assert {request.seed is None for request in requests} == {True, False}
+    assert sorted({request.max_tokens for request in requests}) == list(range(36, 65, 4))

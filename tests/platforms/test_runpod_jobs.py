@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_dp.platforms.runpod.chunks import as_chunks, as_text, read_event
-from fastdeploy_dp.platforms.runpod.job_input import Call, JobError, read_input
+from fastdeploy_dp.platforms.runpod.job_input import JobError, JobRequest, read_input
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_an_input_of_no_known_shape_names_its_field(job, param):
 def test_a_shorthand_takes_nested_sampling_params_and_keeps_a_named_model():
     job = {"prompt": "Hi", "seed": 1, "model": "poet", "sampling_params": {"max_tokens": 5, "seed": 2}}
     body = {"prompt": "Hi", "seed": 1, "model": "poet", "max_tokens": 5}
-    assert read_input(job, "tiny", streaming=True) == Call("/v1/completions", body, raw_events=False)
+    assert read_input(job, "tiny", streaming=True) == JobRequest("/v1/completions", body, raw_events=False)
 
 
 def test_with_streaming_off_no_request_asks_for_it():

@@ -78,7 +78,7 @@ def flag_lines():
     for command in COMMANDS:
         with (
             mock.patch.object(Parser, "read", autospec=True, side_effect=Parsed) as read,
-            mock.patch("fastdeploy_dp.cli.platforms.leave_init_behind"),
+            mock.patch("fastdeploy_dp.cli.platforms.fork_init_if_pid_one"),
             suppress(Parsed),
         ):
             main([command])

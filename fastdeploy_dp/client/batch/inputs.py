@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from fastdeploy_dp.client.batch.images import URL_STARTS, read_image
-from fastdeploy_dp.client.batch.request import Request, read_request, tidy
+from fastdeploy_dp.client.batch.request import BatchRequest, normalize_fields, read_request
 from fastdeploy_dp.errors import ConfigError
 
 MAX_LINE_CHARACTERS = 64 << 20
@@ -29,31 +29,31 @@ codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udc80", error.end))
 
 
 @dataclass(frozen=True)
-class Entry:
+class InputEntry:
     """A line or an image, with its request or the reason why it has none."""
 
     number: int
-    place: str  # for messages
+    label: str  # for messages
     custom_id: str
-    names_itself: bool
-    written: object  # the line's fields, or its text if it has none
-    request: Request | str
+    has_explicit_id: bool
+    content: object  # the line's fields, or its text if it has none
+    request: BatchRequest | str
 
     def fingerprint(self) -> int:
         """Part of the output's format, so it must never change. It reads the entry's image."""
-        text = json.dumps([self.custom_id, self.written], sort_keys=True, separators=(",", ":"))
+        text = json.dumps([self.custom_id, self.content], sort_keys=True, separators=(",", ":"))
         digest = hashlib.sha256(text.encode())
-        if isinstance(self.request, Request) and isinstance(self.request.image, Path):
+        if isinstance(self.request, BatchRequest) and isinstance(self.request.image, Path):
             with suppress(ValueError):  # sending it will say what is wrong
                 digest.update(read_image(self.request.image))
         return int.from_bytes(digest.digest()[:8], "big")
 
 
-class Lines:
+class JsonlInput:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[InputEntry]:
         """Raises ConfigError."""
         try:
             with self.path.open("rb") as file:
@@ -65,25 +65,25 @@ class Lines:
         except OSError as error:
             _cannot_read(error)
 
-    def _entry(self, number: int, line: str | None) -> Entry:
-        written: object = line
+    def _entry(self, number: int, line: str | None) -> InputEntry:
+        content: object = line
         given_id = None
-        request: Request | str
+        request: BatchRequest | str
         try:
-            written = fields = _decode(line)
+            content = fields = _decode(line)
             given_id = _custom_id(fields.get("custom_id", ""))
-            request = self._find_image(read_request(fields))
+            request = self._resolve_image_path(read_request(fields))
         except ValueError as error:
             request = str(error)
-        return Entry(number, f"line {number}", given_id or str(number), bool(given_id), written, request)
+        return InputEntry(number, f"line {number}", given_id or str(number), bool(given_id), content, request)
 
-    def _find_image(self, request: Request) -> Request:
+    def _resolve_image_path(self, request: BatchRequest) -> BatchRequest:
         if isinstance(request.image, str) and not request.image.startswith(URL_STARTS):
             return replace(request, image=self.path.parent / request.image)
         return request
 
 
-class Images:
+class ImageFolderInput:
     """Those in a folder and the folders below it, with page 2 before page 10. Raises ConfigError."""
 
     def __init__(self, path: Path, prompt: str) -> None:
@@ -105,24 +105,24 @@ class Images:
                     kept.append(os.path.relpath(os.path.join(folder, name), path))
         self._names.sort(key=lambda name: (re.sub(r"\d+", lambda run: run[0].zfill(20), name), name))
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[InputEntry]:
         for number, name in enumerate(self._names, 1):
             shown = os.fsencode(name).decode(errors="backslashreplace")
             request = read_request({"prompt": self._prompt, "image": self.path / name})
-            yield Entry(number, shown, shown, True, {"prompt": self._prompt}, request)
+            yield InputEntry(number, shown, shown, True, {"prompt": self._prompt}, request)
 
 
-def open_input(path: Path, prompt: str | None) -> Lines | Images:
+def open_input(path: Path, prompt: str | None) -> JsonlInput | ImageFolderInput:
     """Raises ConfigError."""
     if os.path.isdir(path):
         if prompt is None:
             raise ConfigError(f"{path} is a folder; say with --prompt what to ask about each image in it")
-        return Images(path, prompt)
+        return ImageFolderInput(path, prompt)
     if os.path.exists(path) and not os.path.isfile(path):
         raise ConfigError(f"{path} is not a plain file; the input is read more than once, so save it first")
     if prompt is not None and os.path.exists(path):
         raise ConfigError(f"--prompt is for a folder of images; the lines of {path} bring their own")
-    return Lines(path)
+    return JsonlInput(path)
 
 
 def _cannot_read(error: OSError) -> NoReturn:
@@ -152,12 +152,12 @@ def _decode(line: str | None) -> dict[str, Any]:
     except RecursionError:
         raise ValueError("nested too deeply") from None
     except msgspec.DecodeError as error:
-        place = re.search(r"\(byte (\d+)\)", str(error))
-        near = f" at {line.encode()[int(place[1]) :][:20].decode(errors='ignore')!r}" if place else ""
+        offset = re.search(r"\(byte (\d+)\)", str(error))
+        near = f" at {line.encode()[int(offset[1]) :][:20].decode(errors='ignore')!r}" if offset else ""
         raise ValueError(f"{error}{near}; write one whole JSON object on each line") from None
     if not isinstance(fields, dict):
         raise ValueError('expected one JSON object on each line, like {"prompt": "..."}')
-    return tidy(fields)
+    return normalize_fields(fields)
 
 
 def _nests_deeper(value: object, levels: int) -> bool:

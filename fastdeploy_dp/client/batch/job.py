@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from fastdeploy_dp.client.batch.catalogue import Catalogue
-from fastdeploy_dp.client.batch.inputs import Entry
-from fastdeploy_dp.client.batch.outcome import Outcome, failed
-from fastdeploy_dp.client.batch.output import Output
-from fastdeploy_dp.client.batch.request import Request
-from fastdeploy_dp.client.batch.sender import Sender, for_each
+from fastdeploy_dp.client.batch.index import InputIndex
+from fastdeploy_dp.client.batch.inputs import InputEntry
+from fastdeploy_dp.client.batch.outcome import RequestOutcome, failed
+from fastdeploy_dp.client.batch.output import OutputFile
+from fastdeploy_dp.client.batch.request import BatchRequest
+from fastdeploy_dp.client.batch.sender import BatchSender, for_each
 from fastdeploy_dp.errors import ConfigError, OperationError
 
 SHOWN_FAILURES = 5
-_CUT_OFF = "the answer was cut off at max_tokens; raise that"
+_CUT_OFF_MESSAGE = "the answer was cut off at max_tokens; raise that"
 
 
 @dataclass
-class Counts:
+class BatchCounts:
     """Of the whole output, with what earlier runs wrote."""
 
     total: int
@@ -37,49 +37,49 @@ class Counts:
         return self.succeeded + self.failed
 
 
-class Job:
+class BatchJob:
     """Its methods raise ConfigError or OperationError."""
 
-    def __init__(self, catalogue: Catalogue, output: Output, *, fail_cut_off: bool) -> None:
-        self.counts = Counts(len(catalogue))
-        self._catalogue = catalogue
+    def __init__(self, index: InputIndex, output: OutputFile, *, fail_cut_off: bool) -> None:
+        self.counts = BatchCounts(len(index))
+        self._index = index
         self._output = output
         self._fail_cut_off = fail_cut_off
-        self._lacking = np.ones(len(catalogue), bool)
+        self._pending = np.ones(len(index), bool)
 
     def prepare(self, *, retry_failed: bool) -> None:
         """Does all that needs no server. The output is changed only once it is known to be this input's."""
         self._check_output(retry_failed)
         if retry_failed and self.counts.failed:
             self._output.keep_only(lambda row: not self._is_failure(row.outcome))
-            self.counts = Counts(self.counts.total)
-            self._lacking[:] = True
+            self.counts = BatchCounts(self.counts.total)
+            self._pending[:] = True
             for _, row in self._output.rows():
-                self._lacking[self._catalogue.find(row.custom_id)] = False
+                self._pending[self._index.find(row.custom_id)] = False
                 self._count(row.custom_id, row.outcome)
-        self._output.mend()
+        self._output.drop_partial_row()
         self.counts.from_earlier_runs = self.counts.done
-        for entry in self._entries(self._lacking & self._catalogue.is_bad):
+        for entry in self._entries(self._pending & self._index.is_invalid):
             self._record(entry, entry.fingerprint(), failed("bad_request", str(entry.request)))
 
-    async def run(self, sender: Sender, defaults: Mapping[str, Any], concurrency: int) -> None:
-        async def answer(entry: Entry) -> None:
-            if not isinstance(entry.request, Request):
-                raise OperationError(f"{entry.place} was changed while the job ran; run the command again")
+    async def run(self, sender: BatchSender, defaults: Mapping[str, Any], concurrency: int) -> None:
+        async def answer(entry: InputEntry) -> None:
+            if not isinstance(entry.request, BatchRequest):
+                raise OperationError(f"{entry.label} was changed while the job ran; run the command again")
             has_image = entry.request.image is not None
             fingerprint = await asyncio.to_thread(entry.fingerprint) if has_image else entry.fingerprint()
             outcome = await sender.send(entry.request, defaults)
-            if outcome.error and sender.dead_end and sender.dead_end.error:
+            if outcome.error and sender.outage and sender.outage.error:
                 # Going on would only turn the rest of the input into error rows.
-                cause = sender.dead_end.error.message
+                cause = sender.outage.error.message
                 raise OperationError(f"{cause}; once the server is back, run the command again to resume")
             self._record(entry, fingerprint, outcome)
 
-        entries = self._entries(self._lacking & ~self._catalogue.is_bad)
+        entries = self._entries(self._pending & ~self._index.is_invalid)
         await for_each(entries, answer, min(concurrency, self.counts.total - self.counts.done))
 
-    def _entries(self, chosen: np.ndarray) -> Iterator[Entry]:
-        return compress(self._catalogue, chosen) if chosen.any() else iter(())
+    def _entries(self, mask: np.ndarray) -> Iterator[InputEntry]:
+        return compress(self._index, mask) if mask.any() else iter(())
 
     def _check_output(self, retry_failed: bool) -> None:
         """Counts the rows, each of which must answer what the input asks now, or be a failure to retry."""
@@ -88,54 +88,56 @@ class Job:
         stale = None  # the id of a failed row whose line has since been mended or removed
         holds_responses = False
         for number, row in self._output.rows():
-            position, is_failure = self._catalogue.find(row.custom_id), self._is_failure(row.outcome)
+            position, is_failure = self._index.find(row.custom_id), self._is_failure(row.outcome)
             holds_responses |= row.response is not None
             self._count(row.custom_id, row.outcome)
             if position is None and is_failure:
                 stale = stale or row.custom_id
             elif position is None:
-                raise self._output.foreign(f"the input has no request with the id {row.custom_id!r:.100}")
-            elif not self._lacking[position]:
-                raise self._output.foreign(f"its line {number} repeats the id {row.custom_id!r:.100}")
+                raise self._output.mismatch_error(
+                    f"the input has no request with the id {row.custom_id!r:.100}"
+                )
+            elif not self._pending[position]:
+                raise self._output.mismatch_error(f"its line {number} repeats the id {row.custom_id!r:.100}")
             else:
-                self._lacking[position], succeeded[position] = False, not is_failure
+                self._pending[position], succeeded[position] = False, not is_failure
                 fingerprints[position] = row.fingerprint
 
         any_matches = False
-        answered = ~self._lacking
-        for place, entry in zip(np.flatnonzero(answered), self._entries(answered), strict=False):
-            if entry.fingerprint() == int(fingerprints[place]):
+        answered = ~self._pending
+        for answered_at, entry in zip(np.flatnonzero(answered), self._entries(answered), strict=False):
+            if entry.fingerprint() == int(fingerprints[answered_at]):
                 any_matches = True
-            elif succeeded[place]:
-                raise self._output.foreign(f"its answer to {entry.place} is for another request")
+            elif succeeded[answered_at]:
+                raise self._output.mismatch_error(f"its answer to {entry.label} is for another request")
             else:
                 stale = stale or entry.custom_id
         if stale and holds_responses and not any_matches:
-            raise self._output.foreign("none of its rows is for a request of the input")
+            raise self._output.mismatch_error("none of its rows is for a request of the input")
         if stale and not retry_failed:
             raise ConfigError(
                 f"{self._output.path} has a failed row, {stale!r:.100}, for a request that is not in the "
                 "input as it is now; pass --retry-failed to replace the failed rows, or choose another -o"
             )
 
-    def _is_failure(self, outcome: Outcome) -> bool:
+    def _is_failure(self, outcome: RequestOutcome) -> bool:
         return outcome.error is not None or (self._fail_cut_off and outcome.is_cut_off)
 
-    def _record(self, entry: Entry, fingerprint: int, outcome: Outcome) -> None:
+    def _record(self, entry: InputEntry, fingerprint: int, outcome: RequestOutcome) -> None:
         if self._is_failure(outcome):
             error = outcome.error
-            code, cause = (error.code, error.message) if error else ("cut_off", _CUT_OFF)
-            outcome = failed(code, f"{entry.place}: {cause}", outcome.response)
+            code, cause = (error.code, error.message) if error else ("cut_off", _CUT_OFF_MESSAGE)
+            outcome = failed(code, f"{entry.label}: {cause}", outcome.response)
         self._output.append(entry.custom_id, fingerprint, outcome)
         self._count(entry.custom_id, outcome)
         self.counts.new_output_tokens += outcome.output_tokens
 
-    def _count(self, custom_id: str, outcome: Outcome) -> None:
+    def _count(self, custom_id: str, outcome: RequestOutcome) -> None:
         self.counts.cut_off += outcome.is_cut_off
         if not self._is_failure(outcome):
             self.counts.succeeded += 1
             return
         self.counts.failed += 1
         if len(self.counts.first_failures) < SHOWN_FAILURES:
-            cause = outcome.error.message if outcome.error else f"id {custom_id}: {_CUT_OFF}"
+            cause = outcome.error.message if outcome.error else f"id {custom_id}: {_CUT_OFF_MESSAGE}"
             self.counts.first_failures.append(cause)

@@ -5,20 +5,20 @@ from typing import Any
 import msgspec
 
 
-class Response(msgspec.Struct, frozen=True):
+class RowResponse(msgspec.Struct, frozen=True):
     status_code: int
     request_id: str
     body: Any
 
 
-class Failure(msgspec.Struct, frozen=True):
+class RowError(msgspec.Struct, frozen=True):
     code: str
     message: str
 
 
-class Outcome(msgspec.Struct, frozen=True):
-    response: Response | None = None
-    error: Failure | None = None
+class RequestOutcome(msgspec.Struct, frozen=True):
+    response: RowResponse | None = None
+    error: RowError | None = None
 
     @property
     def status(self) -> int | None:
@@ -26,7 +26,7 @@ class Outcome(msgspec.Struct, frozen=True):
 
     @property
     def choices(self) -> list[dict[str, Any]]:
-        return self.objects("choices")
+        return self.body_objects("choices")
 
     @property
     def is_cut_off(self) -> bool:
@@ -34,36 +34,36 @@ class Outcome(msgspec.Struct, frozen=True):
 
     @property
     def output_tokens(self) -> int:
-        usage = self._part("usage")
+        usage = self._body_field("usage")
         count = usage.get("completion_tokens") if isinstance(usage, dict) else None
         return count if isinstance(count, int) else 0
 
-    def objects(self, name: str) -> list[dict[str, Any]]:
+    def body_objects(self, name: str) -> list[dict[str, Any]]:
         """Those in a list of the response's body, whatever shape a server gave that."""
-        items = self._part(name)
+        items = self._body_field(name)
         return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
-    def _part(self, name: str) -> object:
+    def _body_field(self, name: str) -> object:
         body = self.response and self.response.body
         return body.get(name) if isinstance(body, dict) else None
 
 
-def failed(code: str, message: str, response: Response | None = None) -> Outcome:
-    return Outcome(response, Failure(code, message))
+def failed(code: str, message: str, response: RowResponse | None = None) -> RequestOutcome:
+    return RequestOutcome(response, RowError(code, message))
 
 
-def judge(status: int, request_id: str, content: bytes) -> Outcome:
+def outcome_of_response(status: int, request_id: str, content: bytes) -> RequestOutcome:
     """Tells an answer from what only has the status of one."""
     try:
         body = msgspec.json.decode(content)
     except (ValueError, RecursionError):
         body = content[:1000].decode(errors="replace")
-    response = Response(status, request_id, body)
+    response = RowResponse(status, request_id, body)
     if status != 200:
         return failed("http_error", f"HTTP {status}: {_message(body)}", response)
     if not isinstance(body, dict) or body.get("error"):
         return failed("bad_response", f"the server sent no answer, but: {_message(body)}", response)
-    outcome = Outcome(response)
+    outcome = RequestOutcome(response)
     if any(choice.get("finish_reason") in ("abort", "error") for choice in outcome.choices):
         return failed("bad_response", "the engine gave up in the middle of the answer", response)
     return outcome

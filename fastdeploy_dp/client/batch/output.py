@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from fastdeploy_dp.client.batch.outcome import Failure, Outcome, Response
+from fastdeploy_dp.client.batch.outcome import RequestOutcome, RowError, RowResponse
 from fastdeploy_dp.errors import ConfigError, OperationError
 
 FORMAT = 1
@@ -24,25 +24,25 @@ _VERSION = re.compile(rb'"id": ?"batch_req_v(\d{1,9})_')
 _MAX_ROW_BYTES = 1 << 30
 
 
-class Row(msgspec.Struct, frozen=True):
+class OutputRow(msgspec.Struct, frozen=True):
     id: str
     custom_id: str
-    response: Response | None
-    error: Failure | None
+    response: RowResponse | None
+    error: RowError | None
 
     @property
-    def outcome(self) -> Outcome:
-        return Outcome(self.response, self.error)
+    def outcome(self) -> RequestOutcome:
+        return RequestOutcome(self.response, self.error)
 
     @property
     def fingerprint(self) -> int:
         return int(self.id[-16:], 16)
 
 
-_decode_row = msgspec.json.Decoder(Row).decode
+_decode_row = msgspec.json.Decoder(OutputRow).decode
 
 
-class Output:
+class OutputFile:
     """Locked from creation until `close`. Its methods raise ConfigError or OperationError."""
 
     def __init__(self, path: Path) -> None:
@@ -54,22 +54,22 @@ class Output:
             self._file = self._open_locked(self._real_path)
         except OSError as error:
             raise ConfigError(f"cannot write {path}: {error.strerror}; choose another -o") from None
-        self._whole_bytes = 0
+        self._valid_bytes = 0
         self._synced = time.monotonic()
 
-    def rows(self) -> Iterator[tuple[int, Row]]:
+    def rows(self) -> Iterator[tuple[int, OutputRow]]:
         """With their line numbers. A torn last line is left out."""
         return ((number, row) for number, _, row in self._read())
 
-    def mend(self) -> None:
+    def drop_partial_row(self) -> None:
         """After `rows` has been read to its end, cuts off what it left out."""
         with self._writing():
-            if os.fstat(self._file.fileno()).st_size > self._whole_bytes:
-                self._file.truncate(self._whole_bytes)
-            if self._whole_bytes and os.pread(self._file.fileno(), 1, self._whole_bytes - 1) != b"\n":
+            if os.fstat(self._file.fileno()).st_size > self._valid_bytes:
+                self._file.truncate(self._valid_bytes)
+            if self._valid_bytes and os.pread(self._file.fileno(), 1, self._valid_bytes - 1) != b"\n":
                 self._file.write(b"\n")
 
-    def keep_only(self, wanted: Callable[[Row], bool]) -> None:
+    def keep_only(self, wanted: Callable[[OutputRow], bool]) -> None:
         """A kill leaves either the old file or the new."""
         draft_path = self._real_path.with_name(f".{self._real_path.name}.draft")
         with self._writing():
@@ -79,7 +79,7 @@ class Output:
                 os.fchmod(draft.fileno(), stat.S_IMODE(os.fstat(self._file.fileno()).st_mode))
                 for _, line, row in self._read():
                     if wanted(row):
-                        _write(draft, line + b"\n")
+                        _write_all(draft, line + b"\n")
                 os.fsync(draft.fileno())
                 draft_path.replace(self._real_path)
             except BaseException:
@@ -89,10 +89,10 @@ class Output:
             self._file.close()
             self._file = draft
 
-    def append(self, custom_id: str, fingerprint: int, outcome: Outcome) -> None:
-        row = Row(f"batch_req_v{FORMAT}_{fingerprint:016x}", custom_id, outcome.response, outcome.error)
+    def append(self, custom_id: str, fingerprint: int, outcome: RequestOutcome) -> None:
+        row = OutputRow(f"batch_req_v{FORMAT}_{fingerprint:016x}", custom_id, outcome.response, outcome.error)
         with self._writing():
-            _write(self._file, msgspec.json.encode(row) + b"\n")
+            _write_all(self._file, msgspec.json.encode(row) + b"\n")
             if time.monotonic() - self._synced > SYNC_INTERVAL:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
@@ -101,7 +101,7 @@ class Output:
         with self._writing(), self._file:
             os.fsync(self._file.fileno())
 
-    def foreign(self, evidence: str) -> ConfigError:
+    def mismatch_error(self, evidence: str) -> ConfigError:
         return ConfigError(
             f"{self.path} is not the output of this input: {evidence}. "
             "It was left as it is; choose another -o, or remove it to start afresh"
@@ -120,24 +120,24 @@ class Output:
             file.close()
             raise
 
-    def _read(self) -> Iterator[tuple[int, bytes, Row]]:
-        self._whole_bytes = 0
+    def _read(self) -> Iterator[tuple[int, bytes, OutputRow]]:
+        self._valid_bytes = 0
         with open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
             for number, raw in enumerate(iter(lambda: file.readline(_MAX_ROW_BYTES), b""), 1):
                 if line := raw.removeprefix(codecs.BOM_UTF8).strip():
-                    if row := _row(line):
+                    if row := _parse_row(line):
                         yield number, line, row
-                    elif _is_torn(line, self._whole_bytes > 0) and not file.read(4096).strip():
+                    elif _is_partial_row(line, self._valid_bytes > 0) and not file.read(4096).strip():
                         return
                     else:
                         raise self._unreadable(number, line)
-                self._whole_bytes += len(raw)
+                self._valid_bytes += len(raw)
 
     def _unreadable(self, number: int, line: bytes) -> ConfigError:
         if (version := _VERSION.search(line)) and int(version[1]) > FORMAT:
             return ConfigError(f"{self.path} was written by a later release; upgrade to resume it")
-        return self.foreign(f"its line {number} is no row that this command wrote")
+        return self.mismatch_error(f"its line {number} is no row that this command wrote")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -149,7 +149,7 @@ class Output:
             ) from None
 
 
-def _row(line: bytes) -> Row | None:
+def _parse_row(line: bytes) -> OutputRow | None:
     try:
         row = _decode_row(line)
     except (ValueError, RecursionError):
@@ -157,12 +157,12 @@ def _row(line: bytes) -> Row | None:
     return row if _ID.fullmatch(row.id) else None
 
 
-def _write(file: BinaryIO, data: bytes) -> None:
+def _write_all(file: BinaryIO, data: bytes) -> None:
     while data:
         data = data[file.write(data) :]
 
 
-def _is_torn(line: bytes, follows_rows: bool) -> bool:
+def _is_partial_row(line: bytes, follows_rows: bool) -> bool:
     """The start of a row. After a power cut, zeros can stand for the rest."""
     start = line.rstrip(b"\0")[: len(_ROW_START)]
     return _ROW_START.startswith(start) and (bool(start) or follows_rows)

@@ -16,7 +16,7 @@ _ROUTE = re.compile(r"(/[\w-]+)+", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Request:
+class BatchRequest:
     route: str
     body: dict[str, Any]
     image: object = None
@@ -38,7 +38,7 @@ class Request:
             raise ValueError(f"the request cannot be written as JSON: {error}") from None
 
 
-def tidy(fields: Mapping[Any, Any]) -> dict[str, Any]:
+def normalize_fields(fields: Mapping[Any, Any]) -> dict[str, Any]:
     """Null is absent, as is the NaN of a data frame's empty cell. The case of a name does not matter."""
     return {
         str(name).strip().lower(): value
@@ -47,7 +47,7 @@ def tidy(fields: Mapping[Any, Any]) -> dict[str, Any]:
     }
 
 
-def read_request(fields: Mapping[str, Any]) -> Request:
+def read_request(fields: Mapping[str, Any]) -> BatchRequest:
     """From tidy fields, in OpenAI's batch form or the plain one. Raises ValueError naming the field."""
     rest = dict(fields)
     rest.pop("custom_id", None)
@@ -58,13 +58,13 @@ def read_request(fields: Mapping[str, Any]) -> Request:
         raise ValueError(f"url: expected a route like {CHAT}; the server's address does not go here")
     image = rest.pop("image", None)
     timeout = _timeout(rest.pop("timeout", rest.pop("request_timeout", None)))
-    extra = _section(rest, "extra_body")
-    body = (_section(rest, "body") if "body" in rest else rest) | extra
+    extra = _pop_object(rest, "extra_body")
+    body = (_pop_object(rest, "body") if "body" in rest else rest) | extra
     if route == CHAT:
         body["messages"] = _messages(body.pop("prompt", None), body.get("messages"))
-    if image is not None and not (route == CHAT and any(map(_is_users, body["messages"]))):
+    if image is not None and not (route == CHAT and any(map(_is_user_message, body["messages"]))):
         raise ValueError("image: it needs a chat request with a prompt or a user's message")
-    return Request(route, body, image, timeout)
+    return BatchRequest(route, body, image, timeout)
 
 
 def _timeout(value: object) -> float | None:
@@ -74,7 +74,7 @@ def _timeout(value: object) -> float | None:
         raise ValueError(f"timeout: {error}") from None
 
 
-def _section(fields: dict[str, Any], name: str) -> dict[str, Any]:
+def _pop_object(fields: dict[str, Any], name: str) -> dict[str, Any]:
     section = fields.pop(name, {})
     if not isinstance(section, Mapping):
         raise ValueError(f"{name}: expected an object")
@@ -93,13 +93,13 @@ def _messages(prompt: object, messages: object) -> list[Any]:
     return list(messages)
 
 
-def _is_users(message: dict[str, Any]) -> bool:
+def _is_user_message(message: dict[str, Any]) -> bool:
     return message.get("role") == "user" and isinstance(message.get("content"), (str, list))
 
 
 def _with_image(messages: list[Any], url: str) -> list[Any]:
     """The image goes before the text of the user's last message, where OCR models expect it."""
-    last = max(place for place, message in enumerate(messages) if _is_users(message))
+    last = max(index for index, message in enumerate(messages) if _is_user_message(message))
     content = messages[last]["content"]
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     changed = {**messages[last], "content": [{"type": "image_url", "image_url": {"url": url}}, *parts]}

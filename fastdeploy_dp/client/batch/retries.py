@@ -10,28 +10,28 @@ from email.utils import mktime_tz, parsedate_tz
 
 MAX_RETRY_AFTER = 3600.0
 # Engines also answer 500 to a request that they will never take, such as one with a damaged image.
-_RETRIES_OF_A_FAULT = 2
+_MAX_RETRIES_AFTER_500 = 2
 
 
 @dataclass(frozen=True)
-class Retries:
+class RetryPolicy:
     count: int = 8
     backoff: float = 0.5
     max_backoff: float = 30.0
 
-    def pause(self, done: int, status: int | None, headers: Mapping[str, str]) -> float | None:
+    def pause(self, retries_done: int, status: int | None, headers: Mapping[str, str]) -> float | None:
         """Seconds to wait after `done` retries, or None to give up. Without a response, `status` is None."""
-        asked = _retry_after(headers)
-        if done >= self.count or asked > MAX_RETRY_AFTER or not _may_pass(status, headers):
+        retry_after = _retry_after(headers)
+        if retries_done >= self.count or retry_after > MAX_RETRY_AFTER or not _is_retryable(status, headers):
             return None
-        if status == 500 and done >= _RETRIES_OF_A_FAULT:
+        if status == 500 and retries_done >= _MAX_RETRIES_AFTER_500:
             return None
-        backoff = min(self.backoff * 2.0 ** min(done, 64), self.max_backoff)
+        backoff = min(self.backoff * 2.0 ** min(retries_done, 64), self.max_backoff)
         # Requests that failed together should not all return together.
-        return max(asked, backoff * random.uniform(0.75, 1))
+        return max(retry_after, backoff * random.uniform(0.75, 1))
 
 
-def _may_pass(status: int | None, headers: Mapping[str, str]) -> bool:
+def _is_retryable(status: int | None, headers: Mapping[str, str]) -> bool:
     if (verdict := headers.get("x-should-retry")) in ("true", "false"):
         return verdict == "true"
     # A failure with status 200 is an answer that was broken off.

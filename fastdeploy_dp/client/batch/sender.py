@@ -11,48 +11,48 @@ from typing import Any, TypeVar
 
 import aiohttp
 
-from fastdeploy_dp.client.batch.outcome import Outcome, failed, judge
-from fastdeploy_dp.client.batch.request import Request
-from fastdeploy_dp.client.batch.retries import Retries
+from fastdeploy_dp.client.batch.outcome import RequestOutcome, failed, outcome_of_response
+from fastdeploy_dp.client.batch.request import BatchRequest
+from fastdeploy_dp.client.batch.retries import RetryPolicy
 
 # Long, because an answer comes whole, and may first have waited for interactive requests.
 DEFAULT_TIMEOUT = 3600.0
 CONNECT_TIMEOUT = 30.0
 # A server that fails has no requests open, so it would otherwise look like the best choice.
-_REST_AFTER_FAILURE = 5.0
+_COOLDOWN_AFTER_FAILURE = 5.0
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Delivery:
+class SenderSettings:
     """Where and how requests are sent."""
 
     urls: Sequence[str]
     api_key: str | None = field(default=None, repr=False)
     timeout: float = DEFAULT_TIMEOUT
-    retries: Retries = field(default_factory=Retries)
+    retries: RetryPolicy = field(default_factory=RetryPolicy)
 
 
 @dataclass(eq=False)
-class _Server:
+class _ServerUsage:
     url: str
     open: int = 0
     sent: int = 0
-    resting_until: float = 0.0
+    cooldown_until: float = 0.0
     is_unreachable: bool = False
 
 
-class Sender:
+class BatchSender:
     """Use with `async with`."""
 
-    def __init__(self, delivery: Delivery) -> None:
-        self._delivery = delivery
-        self._servers = [_Server(url) for url in delivery.urls]
+    def __init__(self, settings: SenderSettings) -> None:
+        self._settings = settings
+        self._servers = [_ServerUsage(url) for url in settings.urls]
         self._was_reached = False
-        self._answered = 0
-        self.dead_end: Outcome | None = None  # set when retries ran out with no server in reach
-        key = {"Authorization": f"Bearer {delivery.api_key}"} if delivery.api_key else {}
+        self._successes = 0
+        self.outage: RequestOutcome | None = None  # set when retries ran out with no server in reach
+        key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
         self._session = aiohttp.ClientSession(
             # Under the 5 s after which uvicorn, and so vLLM, closes an idle connection.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
@@ -60,16 +60,16 @@ class Sender:
             trust_env=False,
         )
 
-    async def __aenter__(self) -> "Sender":
+    async def __aenter__(self) -> "BatchSender":
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def send(self, request: Request, defaults: Mapping[str, Any]) -> Outcome:
+    async def send(self, request: BatchRequest, defaults: Mapping[str, Any]) -> RequestOutcome:
         """A failure is an outcome, and is not raised."""
-        if self.dead_end and not self._was_reached:
-            return self.dead_end  # a wrong address should cost one round of retries, not one per request
+        if self.outage and not self._was_reached:
+            return self.outage  # a wrong address should cost one round of retries, not one per request
         try:
             if request.image is None:
                 body = request.encode(defaults)
@@ -77,40 +77,40 @@ class Sender:
                 body = await asyncio.to_thread(request.encode, defaults)
         except ValueError as error:
             return failed("bad_request", str(error))
-        return await self._persist(request.route, body, request.timeout or self._delivery.timeout)
+        return await self._send_with_retries(request.route, body, request.timeout or self._settings.timeout)
 
-    async def ask_all(self, route: str) -> list[Outcome]:
+    async def get_from_all(self, route: str) -> list[RequestOutcome]:
         """One GET to each server, which is not retried."""
-        asked = (self._try(server, route, None, CONNECT_TIMEOUT) for server in self._servers)
-        return [outcome for outcome, _ in await asyncio.gather(*asked)]
+        attempts = (self._attempt(server, route, None, CONNECT_TIMEOUT) for server in self._servers)
+        return [outcome for outcome, _ in await asyncio.gather(*attempts)]
 
-    async def _persist(self, route: str, body: bytes, timeout: float) -> Outcome:
-        tried: Counter[_Server] = Counter()
-        spent, answered = 0, self._answered
+    async def _send_with_retries(self, route: str, body: bytes, timeout: float) -> RequestOutcome:
+        tried: Counter[_ServerUsage] = Counter()
+        retries_done, successes_before = 0, self._successes
         while True:
-            server = self._choose(tried)
+            server = self._choose_server(tried)
             tried[server] += 1
-            outcome, headers = await self._try(server, route, body, timeout)
+            outcome, headers = await self._attempt(server, route, body, timeout)
             if not outcome.error:
-                self._answered += 1
+                self._successes += 1
                 return outcome
-            if outcome.status == 429 and self._answered > answered:
-                spent = 0  # the seats went to our other requests, so this one's turn will come
-            if (pause := self._delivery.retries.pause(spent, outcome.status, headers)) is None:
+            if outcome.status == 429 and self._successes > successes_before:
+                retries_done = 0  # the seats went to our other requests, so this one's turn will come
+            if (pause := self._settings.retries.pause(retries_done, outcome.status, headers)) is None:
                 break
-            spent, answered = spent + 1, self._answered
+            retries_done, successes_before = retries_done + 1, self._successes
             await asyncio.sleep(pause)
         if all(server.is_unreachable for server in self._servers):
-            self.dead_end = outcome
+            self.outage = outcome
         return outcome
 
-    def _choose(self, tried: Counter[_Server]) -> _Server:
+    def _choose_server(self, tried: Counter[_ServerUsage]) -> _ServerUsage:
         now = time.monotonic()
-        return min(self._servers, key=lambda s: (tried[s], s.resting_until > now, s.open, s.sent))
+        return min(self._servers, key=lambda s: (tried[s], s.cooldown_until > now, s.open, s.sent))
 
-    async def _try(
-        self, server: _Server, route: str, body: bytes | None, timeout: float
-    ) -> tuple[Outcome, Mapping[str, str]]:
+    async def _attempt(
+        self, server: _ServerUsage, route: str, body: bytes | None, timeout: float
+    ) -> tuple[RequestOutcome, Mapping[str, str]]:
         headers: Mapping[str, str] = {}
         server.open += 1
         server.sent += 1
@@ -124,7 +124,7 @@ class Sender:
                 allow_redirects=False,
             ) as response:
                 headers = response.headers
-                outcome = judge(response.status, _request_id(headers), await response.read())
+                outcome = outcome_of_response(response.status, _request_id(headers), await response.read())
         except (aiohttp.ClientConnectorError, aiohttp.ServerTimeoutError) as error:
             outcome = failed("unreachable", f"cannot connect to {server.url}: {_cause(error)}")
         except asyncio.TimeoutError:
@@ -136,7 +136,7 @@ class Sender:
         server.is_unreachable = outcome.error is not None and outcome.error.code == "unreachable"
         self._was_reached |= not server.is_unreachable
         if outcome.status in (None, 429, 502, 503):
-            server.resting_until = time.monotonic() + _REST_AFTER_FAILURE
+            server.cooldown_until = time.monotonic() + _COOLDOWN_AFTER_FAILURE
         return outcome, headers
 
 

@@ -12,35 +12,35 @@ from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host.paddle_build import paddle_has_gpu
 from fastdeploy_dp.ipc.addresses import family_of, join_address
 from fastdeploy_dp.platforms.pool import ray_cluster
-from fastdeploy_dp.platforms.pool.ray_launchers import Launchers
-from fastdeploy_dp.platforms.pool.ray_placement import Placement
-from fastdeploy_dp.platforms.pool.ray_room import Demand, NodeRoom
+from fastdeploy_dp.platforms.pool.ray_capacity import RayNode, ReplicaRequirements
+from fastdeploy_dp.platforms.pool.ray_launchers import RayLaunchers
+from fastdeploy_dp.platforms.pool.ray_placement import PlacementGroups
 from fastdeploy_dp.platforms.pool.settings import PoolSettings
 
 log = logging.getLogger("fastdeploy_dp.pool")
 
 
-def start_on_ray(settings: PoolSettings, address: str, resources: ExitStack) -> tuple[Config, Launchers]:
+def start_on_ray(settings: PoolSettings, address: str, resources: ExitStack) -> tuple[Config, RayLaunchers]:
     """Returns the settings of the head, and the launchers that are starting and will join it."""
     resources.enter_context(ray_cluster.connected(address))
     cfg, nodes = settings.cfg, ray_cluster.live_nodes()
     device = _device(cfg)
     needs = {"CPU": settings.cores_per_replica(device), **({"GPU": cfg.tp} if device == "gpu" else {})}
-    demand = Demand(needs, settings.placement_strategy)
+    requirements = ReplicaRequirements(needs, settings.placement_strategy)
     # With room for none, waiting for one lets an autoscaler act, and says what is missing if none does.
-    replicas = min(max(demand.room(nodes), 1), MAX_RANKS) if cfg.dp == "auto" else cfg.dp
+    replicas = min(max(requirements.capacity(nodes), 1), MAX_RANKS) if cfg.dp == "auto" else cfg.dp
     rank_ports = settings.rank_ports(replicas)
 
-    placement = Placement(demand, replicas)
+    placement = PlacementGroups(requirements, replicas)
     resources.callback(placement.release)
     placement.reserve(settings.placement_timeout)
 
     here = cfg.advertise_host or ray_cluster.own_address(nodes)
     secret = cfg.cluster_secret or secrets.token_hex(32)
     cfg = replace(cfg, dp=replicas, head=_free_address(here), cluster_secret=secret)
-    for_the_head_alone: dict[str, Any] = dict.fromkeys(("advertise_host", "api_key", "probe_port"))
-    guest = replace(cfg, device=device, node_rank=1, head_timeout=0, **for_the_head_alone)
-    launchers = Launchers(placement, guest, settings.env, settings.placement_timeout)
+    head_only: dict[str, Any] = dict.fromkeys(("advertise_host", "api_key", "probe_port"))
+    worker_cfg = replace(cfg, device=device, node_rank=1, head_timeout=0, **head_only)
+    launchers = RayLaunchers(placement, worker_cfg, settings.env, settings.placement_timeout)
     resources.callback(launchers.stop)
     launchers.start()
     host = _api_host(settings, here, nodes)
@@ -59,7 +59,7 @@ def _device(cfg: Config) -> str:
     return "gpu"
 
 
-def _api_host(settings: PoolSettings, here: str, nodes: list[NodeRoom]) -> str:
+def _api_host(settings: PoolSettings, here: str, nodes: list[RayNode]) -> str:
     """Other machines get at the API only with a key, or if the caller says so."""
     if settings.host_given:
         return settings.cfg.host

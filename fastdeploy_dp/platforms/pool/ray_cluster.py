@@ -13,28 +13,28 @@ from ray._private.state import available_resources_per_node
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.addresses import address_facing
-from fastdeploy_dp.platforms.pool.ray_room import NodeRoom
+from fastdeploy_dp.platforms.pool.ray_capacity import RayNode
 
 CONNECT_TIMEOUT = 10.0
 
 log = logging.getLogger("fastdeploy_dp.pool")
 
 
-class _Connection:
+class _SharedRayConnection:
     """A process has only one. The last pool to leave closes it, unless the caller opened it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._pools = 0
-        self._ours = False
+        self._opened_by_us = False
 
     @contextmanager
-    def to(self, address: str) -> Iterator[None]:
+    def use(self, address: str) -> Iterator[None]:
         try:
             with self._lock:
                 self._pools += 1
                 if not ray.is_initialized():
-                    self._ours = True
+                    self._opened_by_us = True
                     _connect(address)
                 elif address not in ("auto", "local", present := ray.get_runtime_context().gcs_address):
                     log.warning("using this process's connection to Ray at %s for %s", present, address)
@@ -42,12 +42,12 @@ class _Connection:
         finally:
             with self._lock:
                 self._pools -= 1
-                if self._ours and not self._pools:
-                    self._ours = False
+                if self._opened_by_us and not self._pools:
+                    self._opened_by_us = False
                     ray.shutdown()
 
 
-connected = _Connection().to
+connected = _SharedRayConnection().use
 
 
 def _connect(address: str) -> None:
@@ -73,16 +73,16 @@ def has_gpus() -> bool:
     return bool(ray.cluster_resources().get("GPU"))
 
 
-def live_nodes() -> list[NodeRoom]:
+def live_nodes() -> list[RayNode]:
     free = client_mode_wrap(available_resources_per_node)()  # over ray://, a task has to ask
     return [
-        NodeRoom(node["NodeID"], node["NodeManagerAddress"], free.get(node["NodeID"], {}))
+        RayNode(node["NodeID"], node["NodeManagerAddress"], free.get(node["NodeID"], {}))
         for node in ray.nodes()
         if node["Alive"]
     ]
 
 
-def own_address(nodes: list[NodeRoom]) -> str:
+def own_address(nodes: list[RayNode]) -> str:
     """This machine's address as the nodes see it. Raises StartupError."""
     for node in sorted(nodes, key=lambda node: node.is_loopback):
         with suppress(OSError):

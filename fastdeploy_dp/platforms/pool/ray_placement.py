@@ -10,8 +10,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.platforms.pool.ray_capacity import ReplicaRequirements
 from fastdeploy_dp.platforms.pool.ray_cluster import live_nodes
-from fastdeploy_dp.platforms.pool.ray_room import Demand
 
 RELEASE_TIMEOUT = 10.0
 _POLL_INTERVAL = 0.1
@@ -19,28 +19,28 @@ _POLL_INTERVAL = 0.1
 log = logging.getLogger("fastdeploy_dp.pool")
 
 
-class Placement:
-    def __init__(self, demand: Demand, replicas: int) -> None:
-        self.demand = demand
+class PlacementGroups:
+    def __init__(self, requirements: ReplicaRequirements, replicas: int) -> None:
+        self.requirements = requirements
         self.replicas = replicas
         self._groups: list[Any] = []
         # STRICT_PACK holds for each replica, since one such group would confine the pool to one node.
-        self._per_group = 1 if demand.strategy == "STRICT_PACK" else replicas
+        self._per_group = 1 if requirements.strategy == "STRICT_PACK" else replicas
 
     def reserve(self, timeout: float) -> None:
         """Raises StartupError saying what is missing. Call `release` however it ends."""
-        if self.demand.room(nodes := live_nodes()) < self.replicas:
-            shortage = self.demand.shortage(self.replicas, nodes)
+        if self.requirements.capacity(nodes := live_nodes()) < self.replicas:
+            shortage = self.requirements.describe_shortage(self.replicas, nodes)
             log.warning("waiting up to %g s for Ray, since %s", timeout, shortage)
         # In a thread, so that Ctrl-C cannot come between making a group and noting it.
-        with ThreadPoolExecutor(1) as aside:
-            aside.submit(self._request).result()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self._create_groups).result()
         pending = [group.ready() for group in self._groups]
         if ray.wait(pending, num_returns=len(pending), timeout=timeout)[1]:
             self.release()
             raise StartupError(
                 f"Ray could not place the pool in {timeout:g} s: "
-                f"{self.demand.shortage(self.replicas, live_nodes())}\n"
+                f"{self.requirements.describe_shortage(self.replicas, live_nodes())}\n"
                 "add or free nodes, lower replicas, tp_size or cpu_per_replica, or raise placement_timeout"
             )
 
@@ -57,15 +57,15 @@ class Placement:
         for group in groups:
             ray.util.remove_placement_group(group)
         ids = tuple(group.id.hex() for group in groups)
-        _until(lambda: not any(name.endswith(ids) for node in live_nodes() for name in node.free))
+        _wait_until(lambda: not any(name.endswith(ids) for node in live_nodes() for name in node.free))
 
-    def _request(self) -> None:
+    def _create_groups(self) -> None:
         for _ in range(self.replicas // self._per_group):
-            bundles = [self.demand.needs] * self._per_group
-            self._groups.append(ray.util.placement_group(bundles, self.demand.strategy))
+            bundles = [self.requirements.needs] * self._per_group
+            self._groups.append(ray.util.placement_group(bundles, self.requirements.strategy))
 
 
-def _until(condition: Callable[[], bool]) -> None:
+def _wait_until(condition: Callable[[], bool]) -> None:
     deadline = time.monotonic() + RELEASE_TIMEOUT
     while time.monotonic() < deadline:
         time.sleep(_POLL_INTERVAL)

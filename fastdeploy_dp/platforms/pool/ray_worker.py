@@ -12,7 +12,7 @@ from fastdeploy_dp.platforms.pool.replica import read_tail
 
 
 @dataclass(frozen=True)
-class Grant:
+class BundleAssignment:
     """Where Ray has put a replica's bundle."""
 
     node_id: str
@@ -20,10 +20,10 @@ class Grant:
     gpus: tuple[str, ...]
 
 
-def read_grant() -> Grant:
+def read_assignment() -> BundleAssignment:
     """A task that asks for all of a bundle's GPUs. They stay reserved when it has ended."""
     gpus = tuple(sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu)))  # Ray's order varies
-    return Grant(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpus)
+    return BundleAssignment(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpus)
 
 
 class LauncherActor:

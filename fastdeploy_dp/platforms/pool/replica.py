@@ -23,14 +23,14 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class ReplicaLocation:
     node_ip: str = ""
     log_path: str = ""
     node_id: str | None = None  # Ray's
-    last_loss: str | None = None  # of its launcher
+    last_launcher_error: str | None = None  # of its launcher
 
 
-def log_of(replica: int, log_dir: object) -> str:
+def replica_log_path(replica: int, log_dir: object) -> str:
     return str(log_path(Path(str(log_dir)), f"rank {replica}"))
 
 

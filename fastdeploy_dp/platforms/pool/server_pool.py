@@ -21,13 +21,13 @@ from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
 from fastdeploy_dp.host.survey import survey
 from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
-from fastdeploy_dp.platforms.pool.replica import Endpoint, Whereabouts, log_of, read_tail
+from fastdeploy_dp.platforms.pool.replica import Endpoint, ReplicaLocation, read_tail, replica_log_path
 from fastdeploy_dp.platforms.pool.settings import PoolSettings, read_pool_settings
 
 if TYPE_CHECKING:
-    from fastdeploy_dp.platforms.pool.ray_launchers import Launchers
+    from fastdeploy_dp.platforms.pool.ray_launchers import RayLaunchers
 
-DYING_TIME = 5.0  # from when a launcher's API goes until its end is known
+EXIT_TIMEOUT = 5.0  # from when a launcher's API goes until its end is known
 STATUS_TIMEOUT = 30.0
 
 log = logging.getLogger("fastdeploy_dp.pool")
@@ -36,11 +36,11 @@ StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class _Run:
+class _StartedPool:
     """What a start has made."""
 
     head: LauncherProcess
-    on_ray: "Launchers | None"
+    on_ray: "RayLaunchers | None"
     host: str
     port: int
     replica_ports: list[int]
@@ -78,7 +78,7 @@ class ServerPool:
         named = {name: value for name, value in locals().items() if name not in ("self", "settings")}
         self._settings = read_pool_settings({**named, **settings})
         self._resources: ExitStack | None = None
-        self._last_run: _Run | None = None
+        self._last_run: _StartedPool | None = None
         self._owner = os.getpid()
 
     def __enter__(self) -> "ServerPool":
@@ -100,7 +100,7 @@ class ServerPool:
         except BaseException:
             self.stop(drain=False)
             raise
-        atexit.register(self._abandon)  # after Ray's own, so it runs before that
+        atexit.register(self._stop_at_exit)  # after Ray's own, so it runs before that
         return self
 
     def stop(self, drain: bool = True) -> None:
@@ -109,7 +109,7 @@ class ServerPool:
             return  # or this is a forked copy, unwinding
         with self._resources:
             self._resources = None
-            atexit.unregister(self._abandon)
+            atexit.unregister(self._stop_at_exit)
             if self._last_run and drain:
                 self._last_run.head.stop()
 
@@ -134,46 +134,56 @@ class ServerPool:
 
     @property
     def endpoints(self) -> list[Endpoint]:
-        places = zip(self._run.replica_ports, self._whereabouts(), strict=True)
+        locations = zip(self._run.replica_ports, self._locations(), strict=True)
         return [
-            Endpoint(replica, self._url(port), place.node_ip, port, self.model, place.log_path, place.node_id)
-            for replica, (port, place) in enumerate(places)
+            Endpoint(
+                replica,
+                self._url(port),
+                location.node_ip,
+                port,
+                self.model,
+                location.log_path,
+                location.node_id,
+            )
+            for replica, (port, location) in enumerate(locations)
         ]
 
     def status(self) -> list[dict[str, Any]]:
         """For each replica, its entry in `/status`. Raises OperationError if the API gives no answer."""
-        head, places = self._run.head, self._whereabouts()
-        if (entries := self._ask_ranks() if head.exit_code is None else None) is None:
+        head, locations = self._run.head, self._locations()
+        if (entries := self._fetch_ranks() if head.exit_code is None else None) is None:
             state, error = ("failed", str(head.failure())) if self._resources else ("stopped", None)
             entries = [
-                {"rank": n, "state": state, "pid": None, "last_error": error} for n in range(len(places))
+                {"rank": n, "state": state, "pid": None, "last_error": error} for n in range(len(locations))
             ]
-        for entry, place in zip(entries, places, strict=False):
-            entry.update(node_ip=place.node_ip, ray_node_id=place.node_id)
+        for entry, location in zip(entries, locations, strict=False):
+            entry.update(node_ip=location.node_ip, ray_node_id=location.node_id)
             # The head only knows that the launcher is gone.
-            if place.last_loss and (entry["state"] == "restarting" or not entry["last_error"]):
-                entry["last_error"] = place.last_loss
+            if location.last_launcher_error and (entry["state"] == "restarting" or not entry["last_error"]):
+                entry["last_error"] = location.last_launcher_error
         return entries
 
     def log_tail(self, replica: int, lines: int = 50) -> str:
         """Raises OperationError if the log is on a node that cannot be asked."""
-        places, on_ray = self._whereabouts(), self._run.on_ray
-        if replica not in range(len(places)) or lines < 1:
-            raise ConfigError(f"log_tail takes a replica from 0 to {len(places) - 1}, and at least 1 line")
-        path = places[replica].log_path
+        locations, on_ray = self._locations(), self._run.on_ray
+        if replica not in range(len(locations)) or lines < 1:
+            raise ConfigError(f"log_tail takes a replica from 0 to {len(locations) - 1}, and at least 1 line")
+        path = locations[replica].log_path
         if on_ray and (tail := on_ray.read_tail(replica, path, lines)) is not None:
             return tail
         if on_ray and not os.path.exists(path):
-            raise OperationError(f"replica {replica} is down; its log is {path} on {places[replica].node_ip}")
+            raise OperationError(
+                f"replica {replica} is down; its log is {path} on {locations[replica].node_ip}"
+            )
         return read_tail(path, lines)
 
     @property
-    def _run(self) -> _Run:
+    def _run(self) -> _StartedPool:
         if self._last_run is None:
             raise OperationError("the pool has not started; use it in a `with` block, or call start()")
         return self._last_run
 
-    def _start(self, resources: ExitStack) -> _Run:
+    def _start(self, resources: ExitStack) -> _StartedPool:
         settings, on_ray = self._settings, None
         if settings.ray_address:
             if not find_spec("ray"):
@@ -184,33 +194,37 @@ class ServerPool:
 
             cfg, on_ray = start_on_ray(settings, settings.ray_address, resources)
         else:
-            cfg = _on_this_machine(settings)
+            cfg = _local_config(settings)
         head = LauncherProcess(cfg, _log_line, settings.env)
         resources.callback(head.stop, drain=False)
         head.start()
         while on_ray and not on_ray.wait_serving(1.0):  # the launchers have the deadlines
             if head.exit_code is not None:
                 raise head.failure()
-        seen = head.describe()
-        host = seen.host
+        description = head.describe()
+        host = description.host
         if on_ray and cfg.head and host in ("0.0.0.0", "::"):
             host = split_address(cfg.head)[0]  # which the nodes can reach
-        return _Run(head, on_ray, host, seen.ports[0], seen.rank_ports, seen.membership.names[0])
+        return _StartedPool(
+            head, on_ray, host, description.ports[0], description.rank_ports, description.membership.names[0]
+        )
 
-    def _abandon(self) -> None:
+    def _stop_at_exit(self) -> None:
         self.stop(drain=False)
 
     def _url(self, port: int) -> str:
         return f"{base_url(self._run.host, port)}/v1"
 
-    def _whereabouts(self) -> list[Whereabouts]:
+    def _locations(self) -> list[ReplicaLocation]:
         run = self._run
         if run.on_ray:
-            return list(run.on_ray.whereabouts)
+            return list(run.on_ray.locations)
         ip = str(urllib.parse.urlsplit(self.base_url).hostname)
-        return [Whereabouts(ip, log_of(n, run.head.log_dir)) for n in range(len(run.replica_ports))]
+        return [
+            ReplicaLocation(ip, replica_log_path(n, run.head.log_dir)) for n in range(len(run.replica_ports))
+        ]
 
-    def _ask_ranks(self) -> list[dict[str, Any]] | None:
+    def _fetch_ranks(self) -> list[dict[str, Any]] | None:
         """None if the launcher turns out to have ended."""
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         request = urllib.request.Request(f"{self._run.head.url}/status", headers=headers)
@@ -219,12 +233,12 @@ class ServerPool:
             with without_proxy.open(request, timeout=STATUS_TIMEOUT) as response:
                 return list(json.load(response)["ranks"])
         except (OSError, http.client.HTTPException) as error:
-            if self._run.head.wait(DYING_TIME) is not None:
+            if self._run.head.wait(EXIT_TIMEOUT) is not None:
                 return None
             raise OperationError(f"the pool's API gave no status: {error}; try again") from None
 
 
-def _on_this_machine(settings: PoolSettings) -> Config:
+def _local_config(settings: PoolSettings) -> Config:
     cfg = settings.cfg
     host = survey(accelerators=cfg.device != "cpu")
     replicas = len(make_plan(cfg, host).ranks)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 STRATEGIES = ("STRICT_PACK", "PACK", "SPREAD", "STRICT_SPREAD")
 _RENAMED = {"replicas": "dp", "tp_size": "tp"}
-_OF_THE_POOL = (
+_POOL_ONLY = (
     "allowed_local_media_path",
     "base_port",
     "cpu_per_replica",
@@ -25,7 +25,7 @@ _OF_THE_POOL = (
     "ray_address",
 )
 # The launcher's settings that the pool decides, each with the argument to use instead.
-_INSTEAD = {
+_SET_BY_POOL = {
     **{theirs: ours for ours, theirs in _RENAMED.items()},
     **dict.fromkeys(("ports", "rank_ports", "multi_api_server"), "base_port"),
     **dict.fromkeys(("nnodes", "node_rank", "own_ranks", "head"), "ray_address"),
@@ -80,7 +80,7 @@ def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
         return values.checked(name, parse, given[name], quote=name != "env") if name in given else default
 
     settings: dict[str, Any] = {"port": 0, "api_key": os.environ.get("FD_DP_API_KEY") or None}
-    for name in given.keys() - set(_OF_THE_POOL):
+    for name in given.keys() - set(_POOL_ONLY):
         setting = _RENAMED.get(name, name)
         settings[setting] = parse_setting(setting, given[name], name)
     cfg = Config(**settings)
@@ -103,10 +103,10 @@ def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
 
 
 def _check_names(given: Mapping[str, Any]) -> None:
-    known = {*SETTINGS, *_RENAMED, *_OF_THE_POOL}
+    known = {*SETTINGS, *_RENAMED, *_POOL_ONLY}
     for name in given:
-        if name in _INSTEAD:
-            raise ConfigError(f"{name}: the pool sets this itself; use {_INSTEAD[name]}")
+        if name in _SET_BY_POOL:
+            raise ConfigError(f"{name}: the pool sets this itself; use {_SET_BY_POOL[name]}")
         if name not in known:
             meant = nearest(name, known)
             remedy = f"did you mean {meant}?" if meant else "an engine's own flags go in engine_args"

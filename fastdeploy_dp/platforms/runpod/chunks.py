@@ -10,36 +10,40 @@ from fastdeploy_dp.ipc.sse import EVENT_END, event_data
 Chunk = dict[str, Any]
 
 
-class Event(NamedTuple):
+class ParsedEvent(NamedTuple):
     text: str  # as it is sent, with the blank line that ends it
     chunk: Chunk | None  # its data; None for [DONE]
 
 
-def read_event(event: bytes) -> Event | None:
+def read_event(event: bytes) -> ParsedEvent | None:
     """None for a comment. Raises msgspec.DecodeError or UnicodeDecodeError."""
     if not (data := event_data(event).strip()):
         return None
     chunk = None if data == b"[DONE]" else msgspec.json.decode(data, type=dict)
     without_comments = b"\n".join(line for line in event.split(b"\n") if not line.startswith(b":"))
-    return Event((without_comments + EVENT_END).decode(), chunk)
+    return ParsedEvent((without_comments + EVENT_END).decode(), chunk)
 
 
-def as_text(events: Iterable[Event]) -> str:
+def as_text(events: Iterable[ParsedEvent]) -> str:
     return "".join(event.text for event in events)
 
 
-def as_chunks(events: Iterable[Event]) -> list[Chunk]:
+def as_chunks(events: Iterable[ParsedEvent]) -> list[Chunk]:
     """Neighbours that differ only in their text become one chunk, as if the model had said it at once."""
     chunks: list[Chunk] = []
     for chunk in filter(None, (event.chunk for event in events)):
-        if chunks and (frame := _frame(chunk)) is not None and frame == _frame(chunks[-1]):
+        if (
+            chunks
+            and (envelope := _without_text(chunk)) is not None
+            and envelope == _without_text(chunks[-1])
+        ):
             _extend(chunks[-1]["choices"][0], chunk["choices"][0])
         else:
             chunks.append(chunk)
     return chunks
 
 
-def _frame(chunk: Chunk) -> Chunk | None:
+def _without_text(chunk: Chunk) -> Chunk | None:
     """All but the text and its token ids; None for a chunk that carries more than those."""
     match chunk.get("choices"):
         case [{"text": str(), **rest}]:

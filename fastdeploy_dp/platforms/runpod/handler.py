@@ -10,9 +10,9 @@ import aiohttp
 import msgspec
 
 from fastdeploy_dp.ipc.sse import EventTooLarge, SseParser
-from fastdeploy_dp.platforms.runpod.chunks import Event, as_chunks, as_text, read_event
-from fastdeploy_dp.platforms.runpod.job_input import Call, JobError, read_input
-from fastdeploy_dp.platforms.runpod.settings import WorkerOptions
+from fastdeploy_dp.platforms.runpod.chunks import ParsedEvent, as_chunks, as_text, read_event
+from fastdeploy_dp.platforms.runpod.job_input import JobError, JobRequest, read_input
+from fastdeploy_dp.platforms.runpod.settings import RunPodOptions
 
 ATTEMPTS = 3
 CONNECT_TIMEOUT = 60.0
@@ -20,35 +20,35 @@ CONNECT_TIMEOUT = 60.0
 MAX_BATCH_CHARACTERS = 200_000
 
 
-class _Answer:
+class _ResponseBuffer:
     """What has arrived for one job and has not been passed on."""
 
     def __init__(self) -> None:
-        self.whole: object = None
-        self.news = asyncio.Event()
-        self._events: list[Event] = []
+        self.body: object = None
+        self.changed = asyncio.Event()
+        self._events: list[ParsedEvent] = []
         self._size = 0
         self._taken = asyncio.Event()
 
-    async def add(self, event: Event) -> None:
+    async def add(self, event: ParsedEvent) -> None:
         if self._events and self._size + len(event.text) > MAX_BATCH_CHARACTERS:
             self._taken.clear()
             await self._taken.wait()
         self._events.append(event)
         self._size += len(event.text)
-        self.news.set()
+        self.changed.set()
 
-    def take(self) -> list[Event]:
+    def take(self) -> list[ParsedEvent]:
         events, self._events, self._size = self._events, [], 0
-        self.news.clear()
+        self.changed.clear()
         self._taken.set()
         return events
 
 
-class Handler:
+class JobHandler:
     """Use with `async with`. The SDK calls `outputs` or `output`."""
 
-    def __init__(self, urls: Sequence[str], model: str, api_key: str | None, options: WorkerOptions) -> None:
+    def __init__(self, urls: Sequence[str], model: str, api_key: str | None, options: RunPodOptions) -> None:
         self._urls = cycle(urls)
         self._model = model
         self._options = options
@@ -59,7 +59,7 @@ class Handler:
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         )
 
-    async def __aenter__(self) -> "Handler":
+    async def __aenter__(self) -> "JobHandler":
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -73,34 +73,34 @@ class Handler:
     async def outputs(self, job: dict[str, Any]) -> AsyncIterator[object]:
         """A whole response, or the pieces of a stream. A failure is the last output."""
         try:
-            call = read_input(job.get("input"), self._model, streaming=self._options.streaming)
+            request = read_input(job.get("input"), self._model, streaming=self._options.streaming)
         except JobError as error:
             yield error.output()
             return
-        answer = _Answer()
-        asking = asyncio.create_task(self._ask_in_time(call, answer))
-        asking.add_done_callback(lambda _: answer.news.set())
+        buffer = _ResponseBuffer()
+        fetching = asyncio.create_task(self._fetch_with_timeout(request, buffer))
+        fetching.add_done_callback(lambda _: buffer.changed.set())
         # A job that is cancelled while the SDK posts an output leaves this generator suspended, not closed.
         if job_task := asyncio.current_task():
-            job_task.add_done_callback(lambda _: asking.cancel())
+            job_task.add_done_callback(lambda _: fetching.cancel())
         while True:
-            over = asking.done()
-            if events := answer.take():
-                for output in [as_text(events)] if call.raw_events else as_chunks(events):
+            finished = fetching.done()
+            if events := buffer.take():
+                for output in [as_text(events)] if request.raw_events else as_chunks(events):
                     yield output
-            elif over:
+            elif finished:
                 break
             else:
-                await answer.news.wait()
-        if failure := asking.result():
+                await buffer.changed.wait()
+        if failure := fetching.result():
             yield failure.output()
-        elif answer.whole is not None:
-            yield answer.whole
+        elif buffer.body is not None:
+            yield buffer.body
 
-    async def _ask_in_time(self, call: Call, answer: _Answer) -> JobError | None:
+    async def _fetch_with_timeout(self, request: JobRequest, buffer: _ResponseBuffer) -> JobError | None:
         timeout = self._options.request_timeout
         try:
-            await asyncio.wait_for(self._ask(call, answer), timeout)
+            await asyncio.wait_for(self._fetch(request, buffer), timeout)
         except JobError as error:
             return error
         except aiohttp.ClientError as error:
@@ -113,34 +113,34 @@ class Handler:
             return JobError(504, f"the job took over {timeout:g} s; ask for less, or raise --request-timeout")
         return None
 
-    async def _ask(self, call: Call, answer: _Answer) -> None:
-        async with await self._send(call) as response:
+    async def _fetch(self, request: JobRequest, buffer: _ResponseBuffer) -> None:
+        async with await self._send(request) as response:
             if response.status != 200:
                 raise _error(response.status, await response.text(errors="replace"))
             if response.content_type == "text/event-stream":
-                await _read_events(response, answer)
+                await _read_events(response, buffer)
             else:
-                answer.whole = msgspec.json.decode(await response.read())
+                buffer.body = msgspec.json.decode(await response.read())
 
-    async def _send(self, call: Call, attempts: int = ATTEMPTS) -> aiohttp.ClientResponse:
-        method, url = "GET" if call.body is None else "POST", next(self._urls) + call.route
+    async def _send(self, request: JobRequest, attempts: int = ATTEMPTS) -> aiohttp.ClientResponse:
+        method, url = "GET" if request.body is None else "POST", next(self._urls) + request.route
         try:
-            return await self._session.request(method, url, json=call.body, allow_redirects=False)
+            return await self._session.request(method, url, json=request.body, allow_redirects=False)
         except aiohttp.ClientConnectionError:
             # An API server died before it answered. The next finds us waiting at the same socket.
             if attempts == 1:
                 raise
-            return await self._send(call, attempts - 1)
+            return await self._send(request, attempts - 1)
 
 
-async def _read_events(response: aiohttp.ClientResponse, answer: _Answer) -> None:
+async def _read_events(response: aiohttp.ClientResponse, buffer: _ResponseBuffer) -> None:
     """The deployment ends a stream cleanly only if it is whole."""
     parser = SseParser()
     async for piece in response.content.iter_any():
         for event in filter(None, map(read_event, parser.feed(piece))):
             if event.chunk and event.chunk.get("error"):
                 raise _error(502, json.dumps(event.chunk))
-            await answer.add(event)
+            await buffer.add(event)
 
 
 def _error(status: int, body: str) -> JobError:

@@ -40,43 +40,43 @@ class JobError(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class JobRequest:
     route: str
     body: dict[str, Any] | None  # None for GET
     raw_events: bool  # whether a stream is wanted as the text of its events, or as their JSON
 
 
-def read_input(given: object, model: str, *, streaming: bool) -> Call:
+def read_input(given: object, model: str, *, streaming: bool) -> JobRequest:
     """Raises JobError."""
     if not isinstance(given, dict):
-        raise _bad("input", f"must be an object; {_SHAPES}")
+        raise _bad_field("input", f"must be an object; {_SHAPES}")
     if (route := given.get("openai_route")) is None:
         route, body = _shorthand(given)
     elif route in _GET_ROUTES:
-        return Call(route, None, raw_events=True)
+        return JobRequest(route, None, raw_events=True)
     elif route not in _POST_ROUTES:
         offered = ", ".join((*_POST_ROUTES, *_GET_ROUTES))
-        raise _bad("openai_route", f"{route!r:.200} is not offered; use one of {offered}")
+        raise _bad_field("openai_route", f"{route!r:.200} is not offered; use one of {offered}")
     elif isinstance(given.get("openai_input"), dict):
         body = given["openai_input"]
     else:
-        raise _bad("openai_input", f"{route} needs the request's body here, as an object")
+        raise _bad_field("openai_input", f"{route} needs the request's body here, as an object")
     body = {**body, "model": body.get("model") or model}
     if not streaming:
         body = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
-    return Call(route, body, raw_events=given.get("openai_route") is not None)
+    return JobRequest(route, body, raw_events=given.get("openai_route") is not None)
 
 
 def _shorthand(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     body = {name: value for name, value in given.items() if value is not None}
     # As RunPod's own vLLM worker takes them.
     if not isinstance(nested := body.pop("sampling_params", {}), dict):
-        raise _bad("sampling_params", "must be an object")
+        raise _bad_field("sampling_params", "must be an object")
     for field, route in _SHORTHANDS.items():
         if field in body:
             return route, {**nested, **body}
-    raise _bad("input", f"has no openai_route, messages or prompt; {_SHAPES}")
+    raise _bad_field("input", f"has no openai_route, messages or prompt; {_SHAPES}")
 
 
-def _bad(field: str, problem: str) -> JobError:
+def _bad_field(field: str, problem: str) -> JobError:
     return JobError(400, f"{field}: {problem}", {"param": field})

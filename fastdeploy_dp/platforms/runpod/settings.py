@@ -15,7 +15,7 @@ _LOG_LEVEL = values.one_of("notset", "trace", "debug", "info", "warn", "error")
 
 
 @dataclass(frozen=True)
-class WorkerOptions:
+class RunPodOptions:
     streaming: bool
     max_jobs: int | None
     request_timeout: float | None
@@ -37,7 +37,7 @@ def job(value: object) -> dict[str, Any]:
     return parsed
 
 
-def prepare(options: WorkerOptions, environ: MutableMapping[str, str]) -> None:
+def prepare(options: RunPodOptions, environ: MutableMapping[str, str]) -> None:
     """Call before the SDK is imported. Raises ConfigError."""
     if options.test_job is None and not environ.get(QUEUE_VARIABLE):
         raise ConfigError(

@@ -17,16 +17,16 @@ from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
 from fastdeploy_dp.host.survey import survey
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
-from fastdeploy_dp.platforms.runpod.handler import Handler
+from fastdeploy_dp.platforms.runpod.handler import JobHandler
 from fastdeploy_dp.platforms.runpod.job_loop import JobLoop
-from fastdeploy_dp.platforms.runpod.settings import WorkerOptions
+from fastdeploy_dp.platforms.runpod.settings import RunPodOptions
 
 JOBS_PER_RANK = 64  # without --max-num-seqs
 REPORT_TIMEOUT = 10.0  # for jobs that were cut short to say so
 WATCH_INTERVAL = 0.1
 
 
-def work(cfg: Config, options: WorkerOptions) -> None:
+def work(cfg: Config, options: RunPodOptions) -> None:
     """Runs in the main thread until a signal stops it. Raises UserError."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while the model loads there is nothing to drain
     if options.test_job is None:
@@ -52,9 +52,9 @@ def _check_machine(cfg: Config) -> None:
     asyncio.run(rp_fitness.run_fitness_checks())
 
 
-async def _work(launcher: LauncherProcess, membership: Membership, options: WorkerOptions) -> None:
+async def _work(launcher: LauncherProcess, membership: Membership, options: RunPodOptions) -> None:
     cfg = launcher.cfg
-    async with Handler(launcher.urls, membership.names[0], cfg.api_key, options) as handler:
+    async with JobHandler(launcher.urls, membership.names[0], cfg.api_key, options) as handler:
         if options.test_job is not None:
             await _try_job(handler, options.test_job)
             return
@@ -91,7 +91,7 @@ async def _drain(jobs: JobLoop, launcher: LauncherProcess, signals: list[int]) -
         raise launcher.failure()
 
 
-async def _try_job(handler: Handler, job: dict[str, Any]) -> None:
+async def _try_job(handler: JobHandler, job: dict[str, Any]) -> None:
     """The SDK's own way to do this would report success without running a generator."""
     async for output in handler.outputs(job):
         if isinstance(output, dict) and output.get("error"):

@@ -10,14 +10,14 @@ from fastdeploy_dp.gateway.body import parse_object, read_body
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.ipc.proxy import LOAD_ADAPTER, UNLOAD_ADAPTER
 from fastdeploy_dp.platforms.sagemaker import standards
-from fastdeploy_dp.platforms.sagemaker.forward import Forward
+from fastdeploy_dp.platforms.sagemaker.forward import ForwardedResponse
 
 
 def add_adapter_routes(app: FastAPI, gateway: Gateway) -> None:
     async def call(route: str, fields: SimpleNamespace, request: Request) -> Response:
         if not gateway.cfg.is_external:
             raise ApiError(400, "the built-in engine has no adapters; use --engine vllm with --enable-lora")
-        return await Forward(route, msgspec.json.encode(vars(fields))).collect(request)
+        return await ForwardedResponse(route, msgspec.json.encode(vars(fields))).collect(request)
 
     async def load(fields: SimpleNamespace, request: Request) -> Response:
         return await call(LOAD_ADAPTER, fields, request)

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 
-class Forward(Response):
+class ForwardedResponse(Response):
     """A response that is whatever `POST route` answers to `body`, streamed or not."""
 
     def __init__(self, route: str, body: bytes) -> None:

@@ -7,7 +7,7 @@ from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _RequestKind:
     name: str
     task: str
     route: str
@@ -19,12 +19,12 @@ class _Kind:
 
 _PAIRS = (("text_1", "text_2"), ("queries", "documents"), ("queries", "items"), ("data_1", "data_2"))
 _KINDS = (
-    _Kind("chat", "generate", "/v1/chat/completions", (("messages",),)),
-    _Kind("completion", "generate", "/v1/completions", (("prompt",), ("prompt_embeds",))),
-    _Kind("embedding", "embed", "/v1/embeddings", (("input",), ("messages",))),
-    _Kind("classify", "classify", "/classify", (("input",), ("messages",))),
-    _Kind("rerank", "rerank", "/v1/rerank", (("query", "documents"),)),
-    _Kind("score", "score", "/v1/score", _PAIRS),
+    _RequestKind("chat", "generate", "/v1/chat/completions", (("messages",),)),
+    _RequestKind("completion", "generate", "/v1/completions", (("prompt",), ("prompt_embeds",))),
+    _RequestKind("embedding", "embed", "/v1/embeddings", (("input",), ("messages",))),
+    _RequestKind("classify", "classify", "/classify", (("input",), ("messages",))),
+    _RequestKind("rerank", "rerank", "/v1/rerank", (("query", "documents"),)),
+    _RequestKind("score", "score", "/v1/score", _PAIRS),
 )
 
 

@@ -13,7 +13,7 @@ from fastdeploy_dp.gateway.body import parse_object, read_body
 from fastdeploy_dp.gateway.gateway import INLINE_BODY_BYTES, Gateway
 from fastdeploy_dp.platforms.sagemaker import sessions, settings, standards
 from fastdeploy_dp.platforms.sagemaker.adapters import add_adapter_routes
-from fastdeploy_dp.platforms.sagemaker.forward import Forward
+from fastdeploy_dp.platforms.sagemaker.forward import ForwardedResponse
 from fastdeploy_dp.platforms.sagemaker.kinds import route_for
 from fastdeploy_dp.platforms.sagemaker.script import load_script
 from fastdeploy_dp.procs.orphans import RUN_MARK
@@ -32,19 +32,19 @@ def add_routes(app: FastAPI, gateway: Gateway, *, run_script: bool = False) -> N
     add_adapter_routes(app, gateway)
     if run_script:
         load_script(app, gateway.cfg)  # of two routes for one path, the first is used
-    ours = _Routes(gateway)
+    ours = _SageMakerRoutes(gateway)
     ping = standards.handler_registry.get_handler("ping") or ours.ping
     app.add_api_route("/ping", ping, methods=["GET", "POST"])
     app.add_route("/invocations", ours.invoke, ["POST"])
 
 
-class _Routes:
+class _SageMakerRoutes:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._tasks = gateway.tasks
-        gateway.watchers.append(lambda _: self._note_tasks())
+        gateway.watchers.append(lambda _: self._update_tasks())
 
-    def _note_tasks(self) -> None:
+    def _update_tasks(self) -> None:
         """Kept while no rank is ready, so that a request waits for one as it does on any other route."""
         self._tasks = self._gateway.tasks or self._tasks
 
@@ -68,4 +68,4 @@ class _Routes:
         if adapter := request.headers.get(standards.SageMakerLoRAApiHeader.ADAPTER_IDENTIFIER):
             fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
             body = msgspec.json.encode({**fields, "model": adapter})
-        return Forward(route, body)
+        return ForwardedResponse(route, body)

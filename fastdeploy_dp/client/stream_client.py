@@ -8,19 +8,18 @@ from itertools import cycle
 import aiohttp
 import msgspec
 
-from fastdeploy_dp.client.drill_comparison import Answer, Question
-from fastdeploy_dp.client.reception import Broken, Reception, error_message
+from fastdeploy_dp.client.stream_record import BrokenStream, StreamRecord, error_message
 from fastdeploy_dp.errors import OperationError
 
 _LISTING_TIMEOUT = aiohttp.ClientTimeout(total=30)
 
 
-class _Model(msgspec.Struct):
+class _ListedModel(msgspec.Struct):
     id: str
 
 
-class _Models(msgspec.Struct):
-    data: list[_Model]
+class _ModelListing(msgspec.Struct):
+    data: list[_ListedModel]
 
 
 class StreamClient:
@@ -29,15 +28,15 @@ class StreamClient:
     A stream fails after `patience` seconds without a token.
     """
 
-    def __init__(self, urls: Sequence[str], model: str, *, api_key: str | None, patience: float) -> None:
+    def __init__(self, urls: Sequence[str], model: str, *, api_key: str | None, token_timeout: float) -> None:
         self.open_streams: Counter[int] = Counter()  # by the rank that began them
         self._urls = cycle(urls)
         self._model = model
-        self._patience = patience
+        self._token_timeout = token_timeout
         self._session = aiohttp.ClientSession(
             # A connection per request: one that the server closed for idling would count as a failure.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(sock_connect=patience, sock_read=patience),
+            timeout=aiohttp.ClientTimeout(sock_connect=token_timeout, sock_read=token_timeout),
             headers=_headers(api_key),
             trust_env=False,
         )
@@ -48,43 +47,35 @@ class StreamClient:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def ask(self, question: Question) -> Answer:
-        """A failure is part of the answer, and is not raised."""
-        sampling = {"temperature": 0} if question.seed is None else {"temperature": 1, "seed": question.seed}
-        body = {"prompt": question.prompt, "max_tokens": question.max_tokens, **sampling}
-        got = await self.stream("/v1/completions", {**body, "ignore_eos": True, "return_token_ids": True})
-        failure = got.failure
-        if not failure and (got.usage is None or got.usage.completion_tokens != len(got.token_ids)):
-            failure = "usage does not count the tokens that arrived"
-        return Answer(question, tuple(got.token_ids), got.text, got.longest_pause, failure)
-
-    async def stream(self, path: str, body: Mapping[str, object], into: Reception | None = None) -> Reception:
+    async def stream(
+        self, path: str, body: Mapping[str, object], into: StreamRecord | None = None
+    ) -> StreamRecord:
         """A failure is noted in the reception, and is not raised. Pass one to watch it fill."""
         body = {"model": self._model, **body, "stream": True, "stream_options": {"include_usage": True}}
-        url, reception, failure = next(self._urls) + path, into or Reception(), None
+        url, record, failure = next(self._urls) + path, into or StreamRecord(), None
         try:
             async with self._session.post(url, json=body, allow_redirects=False) as response:
-                await self._receive(response, reception)
-            reception.check_whole()
-        except Broken as error:
+                await self._receive(response, record)
+            record.check_complete()
+        except BrokenStream as error:
             failure = str(error)
         except asyncio.TimeoutError:
-            failure = f"no token for {self._patience:g} s"
+            failure = f"no token for {self._token_timeout:g} s"
         except (aiohttp.ClientError, OSError) as error:
             failure = f"the connection failed or was cut ({type(error).__name__})"
-        reception.end(failure)
-        return reception
+        record.end(failure)
+        return record
 
-    async def _receive(self, response: aiohttp.ClientResponse, reception: Reception) -> None:
+    async def _receive(self, response: aiohttp.ClientResponse, record: StreamRecord) -> None:
         if response.status != 200:
-            raise Broken(f"HTTP {response.status}: {error_message(await response.read())}")
+            raise BrokenStream(f"HTTP {response.status}: {error_message(await response.read())}")
         header = response.headers.get("x-dp-rank", "")
         rank = Counter([int(header)] if header.isdecimal() else [])
         self.open_streams += rank
         try:
             async for chunk in response.content.iter_any():
-                reception.feed(chunk)
-                if reception.pause > self._patience:  # keep-alive comments defeat the socket's own timeout
+                record.feed(chunk)
+                if record.pause > self._token_timeout:  # keep-alive comments defeat the socket's own timeout
                     raise asyncio.TimeoutError
         finally:
             self.open_streams -= rank
@@ -109,7 +100,7 @@ async def first_model(url: str, api_key: str | None) -> str:
     if status in (401, 403):
         raise OperationError(f"{url} wants an API key, or another one; set FD_DP_API_KEY")
     try:
-        return msgspec.json.decode(listing, type=_Models).data[0].id
+        return msgspec.json.decode(listing, type=_ModelListing).data[0].id
     except (msgspec.DecodeError, UnicodeError, IndexError):
         raise OperationError(
             f"{url}/v1/models lists no model (HTTP {status}); check --url, or name one with --model"

@@ -12,52 +12,52 @@ MAX_EVENT_BYTES = 16 << 20
 _INTERRUPTIONS = ("abort", "error")
 
 
-class _Delta(msgspec.Struct, frozen=True):
+class _ReceivedDelta(msgspec.Struct, frozen=True):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
 
-class _Choice(msgspec.Struct):
+class _ReceivedChoice(msgspec.Struct):
     text: str | None = None
-    delta: _Delta | None = None
+    delta: _ReceivedDelta | None = None
     token_ids: list[int] | None = None
     finish_reason: str | None = None
 
 
-class _PromptDetails(msgspec.Struct):
+class _ReportedPromptDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct):
+class ReportedUsage(msgspec.Struct):
     completion_tokens: int | None = None
     prompt_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
+    prompt_tokens_details: _ReportedPromptDetails | None = None
 
 
-class _Error(msgspec.Struct):
+class _ReceivedError(msgspec.Struct):
     message: str = "no message"
 
 
-class _Event(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: Usage | None = None
-    error: _Error | str | None = None
+class _ReceivedChunk(msgspec.Struct):
+    choices: list[_ReceivedChoice] | None = None
+    usage: ReportedUsage | None = None
+    error: _ReceivedError | str | None = None
 
     @property
-    def complaint(self) -> str | None:
-        return self.error.message if isinstance(self.error, _Error) else self.error
+    def error_message(self) -> str | None:
+        return self.error.message if isinstance(self.error, _ReceivedError) else self.error
 
 
-_decode_event = msgspec.json.Decoder(_Event).decode
-_NO_DELTA = _Delta()
+_decode_chunk = msgspec.json.Decoder(_ReceivedChunk).decode
+_NO_DELTA = _ReceivedDelta()
 
 
-class Broken(Exception):
+class BrokenStream(Exception):
     pass
 
 
-class Reception:
+class StreamRecord:
     """Times are on the monotonic clock."""
 
     def __init__(self) -> None:
@@ -65,9 +65,9 @@ class Reception:
         self.arrivals: list[float] = []  # of each event with tokens in it
         self.token_ids: list[int] = []  # if the server sends them
         self.text = ""
-        self.usage: Usage | None = None
+        self.usage: ReportedUsage | None = None
         self.failure: str | None = None
-        self._finished = self._done = False
+        self._has_finish_reason = self._has_done_event = False
         self._parser = SseParser(MAX_EVENT_BYTES)
 
     @property
@@ -89,29 +89,29 @@ class Reception:
         try:
             events = self._parser.feed(chunk)
         except EventTooLarge as error:
-            raise Broken(f"malformed event: {error}") from None
+            raise BrokenStream(f"malformed event: {error}") from None
         for event in events:
-            self._take(event, now)
+            self._read_event(event, now)
 
-    def _take(self, raw_event: bytes, now: float) -> None:
+    def _read_event(self, raw_event: bytes, now: float) -> None:
         if not (data := event_data(raw_event).strip()):
             return
-        if self._done:
-            raise Broken("the stream went on after [DONE]")
+        if self._has_done_event:
+            raise BrokenStream("the stream went on after [DONE]")
         if data == b"[DONE]":
-            self._done = True
+            self._has_done_event = True
             return
         try:
-            event = _decode_event(data)
+            event = _decode_chunk(data)
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise Broken(f"malformed event: {error}") from None
+            raise BrokenStream(f"malformed event: {error}") from None
         if event.error:
-            raise Broken(f"error event: {event.complaint}")
+            raise BrokenStream(f"error event: {event.error_message}")
         self.usage = event.usage or self.usage
         for choice in event.choices or ():
             if choice.finish_reason in _INTERRUPTIONS:
-                raise Broken(f"the stream ended with finish_reason {choice.finish_reason}")
-            self._finished |= bool(choice.finish_reason)
+                raise BrokenStream(f"the stream ended with finish_reason {choice.finish_reason}")
+            self._has_finish_reason |= bool(choice.finish_reason)
             delta = choice.delta or _NO_DELTA
             text = choice.text or delta.content or ""
             if text or choice.token_ids or delta.reasoning or delta.reasoning_content:
@@ -119,13 +119,13 @@ class Reception:
                 self.token_ids += choice.token_ids or ()
                 self.arrivals.append(now)
 
-    def check_whole(self) -> None:
+    def check_complete(self) -> None:
         """For when the server has closed the stream. Raises Broken."""
-        self._take(self._parser.finish(), time.monotonic())
-        if not self._done:
-            raise Broken("the stream ended without [DONE]")
-        if not self._finished:
-            raise Broken("the stream had no finish_reason")
+        self._read_event(self._parser.finish(), time.monotonic())
+        if not self._has_done_event:
+            raise BrokenStream("the stream ended without [DONE]")
+        if not self._has_finish_reason:
+            raise BrokenStream("the stream had no finish_reason")
 
     def end(self, failure: str | None) -> None:
         self.ended, self.failure = time.monotonic(), failure
@@ -134,7 +134,7 @@ class Reception:
 def error_message(body: bytes) -> str:
     """What the body of a refusal says."""
     try:
-        message = _decode_event(body).complaint
+        message = _decode_chunk(body).error_message
     except (msgspec.DecodeError, UnicodeError):
         message = None
     return message or body[:200].decode(errors="replace")

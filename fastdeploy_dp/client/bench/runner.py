@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from fastdeploy_dp.client.reception import Reception
-from fastdeploy_dp.client.streams import StreamClient
-from fastdeploy_dp.client.workloads import Conversation, Workload
+from fastdeploy_dp.client.bench.workloads import Conversation, Workload
+from fastdeploy_dp.client.stream_client import StreamClient
+from fastdeploy_dp.client.stream_record import StreamRecord
 
 
 async def run_workload(
@@ -17,23 +17,23 @@ async def run_workload(
     *,
     concurrency: int,
     rate: float | None = None,
-    on_end: Callable[[Reception], None] = lambda reception: None,
-) -> list[Reception]:
+    on_end: Callable[[StreamRecord], None] = lambda record: None,
+) -> list[StreamRecord]:
     """Keeps `concurrency` conversations going; with a `rate`, in requests per second, at most that many."""
-    receptions = []
+    records = []
 
     async def converse(conversation: Conversation, due: float | None) -> None:
         body = next(conversation)
         with suppress(StopIteration):
             while True:
-                reception = await client.stream(workload.path, body)
+                record = await client.stream(workload.path, body)
                 # If it was sent late, that is part of its wait: else an overload would hide itself.
-                reception.began, due = min(reception.began, due or reception.began), None
-                receptions.append(reception)
-                on_end(reception)
-                if reception.failure:
+                record.began, due = min(record.began, due or record.began), None
+                records.append(record)
+                on_end(record)
+                if record.failure:
                     return
-                body = conversation.send(reception.text)
+                body = conversation.send(record.text)
 
     async def user() -> None:
         for conversation in conversations:
@@ -45,7 +45,7 @@ async def run_workload(
     conversations = workload.conversations()
     schedule = _arrivals(rate / workload.requests_per_conversation, workload.seed) if rate else None
     await asyncio.gather(*(user() for _ in range(min(concurrency, workload.requests))))
-    return receptions
+    return records
 
 
 def _arrivals(rate: float, seed: int) -> Iterator[float]:

@@ -4,40 +4,40 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from fastdeploy_dp.client.batch.sender import Sender
+from fastdeploy_dp.client.batch.sender import BatchSender
 from fastdeploy_dp.errors import ConfigError, OperationError
 
 # Enough for a launcher that was started along with the job to open its port.
-UNREACHABLE_PATIENCE = 10.0
+UNREACHABLE_TIMEOUT = 10.0
 _POLL_INTERVAL = 0.5
 
 
-async def wait_until_serving(sender: Sender, startup_timeout: float, say: Callable[[str], None]) -> None:
+async def wait_until_serving(sender: BatchSender, startup_timeout: float, say: Callable[[str], None]) -> None:
     """One server is enough. Raises OperationError."""
-    began, said = time.monotonic(), False
+    began, announced = time.monotonic(), False
     while True:
-        outcomes = await sender.ask_all("/health")
+        outcomes = await sender.get_from_all("/health")
         failures = [outcome.error for outcome in outcomes if outcome.error and outcome.status in (None, 503)]
         if len(failures) < len(outcomes):
             return
         cause, waited = failures[0].message, time.monotonic() - began
-        if waited > UNREACHABLE_PATIENCE and not any(outcome.response for outcome in outcomes):
+        if waited > UNREACHABLE_TIMEOUT and not any(outcome.response for outcome in outcomes):
             raise OperationError(f"{cause}; check the URL, and that the server runs")
         if waited > startup_timeout:
             raise OperationError(f"{cause}; raise --startup-timeout if the server is still loading")
-        if not said:
+        if not announced:
             say(f"Waiting for the server: {cause}")
-            said = True
+            announced = True
         await asyncio.sleep(_POLL_INTERVAL)
 
 
-async def choose_model(sender: Sender, wanted: str | None) -> str:
+async def choose_model(sender: BatchSender, wanted: str | None) -> str:
     """`wanted`, or else the first that is served. Raises OperationError or ConfigError."""
-    outcomes = await sender.ask_all("/v1/models")
+    outcomes = await sender.get_from_all("/v1/models")
     for outcome in outcomes:
         if outcome.error and outcome.status in (401, 403):
             raise OperationError(f"{outcome.error.message}; set FD_DP_API_KEY to the server's key")
-    cards = [card for outcome in outcomes for card in outcome.objects("data")]
+    cards = [card for outcome in outcomes for card in outcome.body_objects("data")]
     served = list(dict.fromkeys(card["id"] for card in cards if isinstance(card.get("id"), str)))
     if wanted and served and wanted not in served:
         names = ", ".join(served)
@@ -47,9 +47,9 @@ async def choose_model(sender: Sender, wanted: str | None) -> str:
     return wanted or served[0]
 
 
-async def count_ranks(sender: Sender) -> int:
+async def count_ranks(sender: BatchSender) -> int:
     """A server that has no /status counts as one. Several ports of one deployment count once."""
-    listings = [outcome.objects("ranks") for outcome in await sender.ask_all("/status")]
+    listings = [outcome.body_objects("ranks") for outcome in await sender.get_from_all("/status")]
     ranks = {
         repr((rank.get("node_id"), rank.get("rank"), rank.get("pid"))) for each in listings for rank in each
     }

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any, Literal, TypeVar, overload
 
-from fastdeploy_dp.client.batch.outcome import Outcome, failed
-from fastdeploy_dp.client.batch.request import read_request, tidy
-from fastdeploy_dp.client.batch.retries import Retries
-from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT, Delivery, Sender, for_each
+from fastdeploy_dp.client.batch.outcome import RequestOutcome, failed
+from fastdeploy_dp.client.batch.request import normalize_fields, read_request
+from fastdeploy_dp.client.batch.retries import RetryPolicy
+from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT, BatchSender, SenderSettings, for_each
 from fastdeploy_dp.config import values
 from fastdeploy_dp.errors import ConfigError, OperationError
 
@@ -32,13 +32,13 @@ class BatchError(OperationError):
     def __init__(self, results: Sequence[str | RequestError]) -> None:
         super().__init__(results)  # as its argument, so that it can be pickled out of a worker process
         self.texts = [each if isinstance(each, str) else None for each in results]
-        self.errors = {place: each for place, each in enumerate(results) if not isinstance(each, str)}
+        self.errors = {index: each for index, each in enumerate(results) if not isinstance(each, str)}
 
     def __str__(self) -> str:
-        place, error = next(iter(self.errors.items()))
+        index, error = next(iter(self.errors.items()))
         return (
             f"{len(self.errors)} of {len(self.texts)} requests failed; the other answers are in this "
-            f"error's `texts`. Request {place}: {error}"
+            f"error's `texts`. Request {index}: {error}"
         )
 
 
@@ -56,8 +56,8 @@ class BatchClient:
         api_key: str | None = None,
         concurrency: int = 128,
         retries: int = 5,
-        backoff: float = Retries.backoff,
-        max_backoff: float = Retries.max_backoff,
+        backoff: float = RetryPolicy.backoff,
+        max_backoff: float = RetryPolicy.max_backoff,
         timeout: float = DEFAULT_TIMEOUT,
         max_tokens: int | None = None,
         temperature: float | None = None,
@@ -65,18 +65,20 @@ class BatchClient:
     ) -> None:
         if not base_url:
             raise ConfigError("base_url: expected at least one URL")
-        self._delivery = Delivery(
+        self._settings = SenderSettings(
             values.checked("base_url", values.list_of(values.server_url), base_url),
             values.checked("api_key", values.token, api_key) if api_key else None,
             values.checked("timeout", values.seconds, timeout),
-            Retries(
+            RetryPolicy(
                 values.checked("retries", values.integer(0), retries),
                 values.checked("backoff", values.seconds_or_off, backoff),
                 values.checked("max_backoff", values.seconds_or_off, max_backoff),
             ),
         )
         self._concurrency = values.checked("concurrency", values.integer(1), concurrency)
-        self._defaults = tidy({"model": model, "max_tokens": max_tokens, "temperature": temperature})
+        self._defaults = normalize_fields(
+            {"model": model, "max_tokens": max_tokens, "temperature": temperature}
+        )
         self._defaults |= values.checked("extra_body", values.mapping, extra_body or {})
 
     @overload
@@ -90,31 +92,31 @@ class BatchClient:
         stands in its text's place instead.
         """
         # Listed here, because a cursor or the like may be tied to the caller's thread.
-        return _run_aside(self.ainfer(_listed(requests), return_exceptions=return_exceptions))
+        return _run_in_new_thread(self.ainfer(_as_list(requests), return_exceptions=return_exceptions))
 
     async def ainfer(self, requests: Iterable[object], *, return_exceptions: bool = False) -> list[Any]:
         """As `infer`, on the caller's event loop."""
-        requests = _listed(requests)
+        requests = _as_list(requests)
         results: list[Any] = [None] * len(requests)
-        async with Sender(self._delivery) as sender:
+        async with BatchSender(self._settings) as sender:
 
-            async def answer(place: int) -> None:
-                results[place] = _text(await self._send(sender, requests[place]))
+            async def answer(index: int) -> None:
+                results[index] = _text(await self._send(sender, requests[index]))
 
             await for_each(range(len(requests)), answer, min(self._concurrency, len(requests)))
         if return_exceptions or all(isinstance(each, str) for each in results):
             return results
         raise BatchError(results)
 
-    async def _send(self, sender: Sender, given: object) -> Outcome:
+    async def _send(self, sender: BatchSender, given: object) -> RequestOutcome:
         try:
-            request = read_request(tidy(_fields(given)))
+            request = read_request(normalize_fields(_fields(given)))
         except ValueError as error:
             return failed("bad_request", str(error))
         return await sender.send(request, self._defaults)
 
 
-def _listed(requests: Iterable[object]) -> list[object]:
+def _as_list(requests: Iterable[object]) -> list[object]:
     if isinstance(requests, (str, bytes, Mapping)):
         raise ConfigError("requests: expected a list of requests; put a single one in a list")
     if hasattr(requests, "columns"):  # iterating would give the columns' names, which pass for prompts
@@ -136,7 +138,7 @@ def _fields(request: object) -> Mapping[Any, Any]:
     raise ValueError(f"expected a mapping with prompt or messages, got {type(request).__name__}")
 
 
-def _text(outcome: Outcome) -> str | RequestError:
+def _text(outcome: RequestOutcome) -> str | RequestError:
     if outcome.error:
         return RequestError(outcome.error.message, outcome.error.code, outcome.status)
     if not outcome.choices:
@@ -146,7 +148,7 @@ def _text(outcome: Outcome) -> str | RequestError:
     return str((message.get("content") if isinstance(message, dict) else choice.get("text")) or "")
 
 
-def _run_aside(work: Coroutine[Any, Any, T]) -> T:
+def _run_in_new_thread(work: Coroutine[Any, Any, T]) -> T:
     """On a loop and a thread of its own, since a notebook's thread is already running a loop."""
     loop = asyncio.new_event_loop()
     task = loop.create_task(work)

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["random", "shared-prefix", "multi-turn"]
+WorkloadKind = Literal["random", "shared-prefix", "multi-turn"]
 Api = Literal["completions", "chat"]
 Body = dict[str, object]
 # Yields request bodies, and is sent the text of each answer.
@@ -26,7 +26,7 @@ work three word must because does part even place well such here take why things
 class Workload:
     """Lengths are in words, or exactly in tokens if `vocab_size` asks for prompts of token ids."""
 
-    kind: Kind = "random"
+    kind: WorkloadKind = "random"
     requests: int = 64
     prompt_tokens: int = 128  # that are new in each request
     output_tokens: int = 128
@@ -49,18 +49,18 @@ class Workload:
     def conversations(self) -> Iterator[Conversation]:
         """Each has its own generator, so its prompts do not depend on the order in which answers arrive."""
         step = self.requests_per_conversation
-        for earlier in range(0, self.requests, step):
-            draws = random.Random(f"{self.seed} conversation {earlier}")
+        for first_request in range(0, self.requests, step):
+            rng = random.Random(f"{self.seed} conversation {first_request}")
             if self.kind == "multi-turn":
-                yield self._dialogue(draws, min(step, self.requests - earlier))
+                yield self._multi_turn(rng, min(step, self.requests - first_request))
             else:
-                yield self._question(draws)
+                yield self._single_turn(rng)
 
-    def _question(self, draws: random.Random) -> Conversation:
-        parts = [(draws, self.prompt_tokens)]
+    def _single_turn(self, rng: random.Random) -> Conversation:
+        parts = [(rng, self.prompt_tokens)]
         if self.kind == "shared-prefix":
             # Drawn, not taken in turn: round robin over as many ranks would look cache-aware.
-            shared = random.Random(f"{self.seed} prefix {draws.randrange(self.prefixes)}")
+            shared = random.Random(f"{self.seed} prefix {rng.randrange(self.prefixes)}")
             parts.insert(0, (shared, self.prefix_tokens))
         if self.vocab_size:
             # Special tokens sit at either end of a vocabulary.
@@ -69,23 +69,25 @@ class Workload:
         else:
             yield self._text_body(["".join(_words(source, n) for source, n in parts)])
 
-    def _dialogue(self, draws: random.Random, turns: int) -> Conversation:
-        said: list[str] = []
+    def _multi_turn(self, rng: random.Random, turns: int) -> Conversation:
+        history: list[str] = []
         for _ in range(turns):
-            said.append(_words(draws, self.prompt_tokens))
-            said.append((yield self._text_body(said)))
+            history.append(_words(rng, self.prompt_tokens))
+            history.append((yield self._text_body(history)))
 
-    def _text_body(self, said: list[str]) -> Body:
+    def _text_body(self, history: list[str]) -> Body:
         """`said` begins with the user, and alternates."""
         if self.api == "completions":
-            return self._body(prompt="".join(said))
+            return self._body(prompt="".join(history))
         roles = ("user", "assistant")
-        return self._body(messages=[{"role": roles[i % 2], "content": text} for i, text in enumerate(said)])
+        return self._body(
+            messages=[{"role": roles[i % 2], "content": text} for i, text in enumerate(history)]
+        )
 
     def _body(self, **prompt: object) -> Body:
         extension = {} if self.allow_eos else {"ignore_eos": True}
         return {**prompt, "max_tokens": self.output_tokens, "temperature": 0, **extension}
 
 
-def _words(draws: random.Random, length: int) -> str:
-    return " " + " ".join(draws.choices(_WORDS.split(), k=length))
+def _words(rng: random.Random, length: int) -> str:
+    return " " + " ".join(rng.choices(_WORDS.split(), k=length))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.client.control import Launcher
+from fastdeploy_dp.client.admin.control import LauncherClient
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.ipc.control import Description, Member
 from fastdeploy_dp.ipc.counters import Column, read_totals, token_counts
@@ -17,18 +17,18 @@ _PLAIN_FIELDS = ("rank", "role", "state", "pid", "devices", "group", "node_id", 
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class StatusSnapshot:
     description: Description
     totals: NDArray[np.float64] | None  # None at a launcher that has joined a head, where they are counted
     taken: float
 
     @classmethod
-    async def take(cls, launcher: Launcher) -> "Snapshot":
+    async def take(cls, launcher: LauncherClient) -> "StatusSnapshot":
         return cls(
             await launcher.describe(), read_totals(launcher.socket.parent, MAX_RANKS), time.monotonic()
         )
 
-    def ranks(self, earlier: "Snapshot | None" = None) -> list[dict[str, Any]]:
+    def ranks(self, earlier: "StatusSnapshot | None" = None) -> list[dict[str, Any]]:
         """What cannot be known here is None. Rates are those since `earlier`."""
         return [
             {name: getattr(member, name) for name in _PLAIN_FIELDS}
@@ -47,7 +47,7 @@ class Snapshot:
         parts = {"running": load.running, "waiting": load.waiting, "kv_blocks_used": load.kv_blocks_used}
         return {"load": load.running + load.waiting, **parts}
 
-    def _tokens(self, rank: int, earlier: "Snapshot | None") -> dict[str, float | None]:
+    def _tokens(self, rank: int, earlier: "StatusSnapshot | None") -> dict[str, float | None]:
         if self.totals is None:
             return dict.fromkeys([*token_counts(np.zeros(max(Column))), "tokens_per_second"])
         rate = None

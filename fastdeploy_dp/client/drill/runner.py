@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from fastdeploy_dp.client.control import Launcher, Say, urls_of
-from fastdeploy_dp.client.drill_comparison import Answer, Question, Tally, tally
-from fastdeploy_dp.client.drill_load import SteadyLoad, make_questions, record_references
-from fastdeploy_dp.client.streams import StreamClient
+from fastdeploy_dp.client.admin.control import LauncherClient, ProgressCallback, urls_of
+from fastdeploy_dp.client.drill.comparison import ClientImpact, DrillRequest, DrillResponse, compare_responses
+from fastdeploy_dp.client.drill.load import SteadyLoad, make_requests, record_references
+from fastdeploy_dp.client.stream_client import StreamClient
 from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.ipc.control import Description, InjectFault, Member, RollingRestart
 
@@ -19,37 +19,37 @@ _GRACE = 30.0  # on top of the deployment's own timeouts, for backoff and for cl
 
 
 @dataclass(frozen=True)
-class Round:
+class DrillRound:
     """One fault, from the harm until the streams that it touched have ended."""
 
     fault: str
-    seen: Tally
+    seen: ClientImpact
     seconds_to_full_strength: float | None
     problem: str | None  # why the deployment did not get back to full strength
 
 
 @dataclass(frozen=True)
-class Report:
-    rounds: list[Round]
-    total: Tally
+class DrillReport:
+    rounds: list[DrillRound]
+    total: ClientImpact
 
     def passed(self, *, allow_changed_texts: bool = False) -> bool:
         total = self.total
         changed = total.changed_texts and not allow_changed_texts
-        unhealed = any(each.problem for each in self.rounds)
-        return not (total.failed or total.tokens_lost or total.tokens_repeated or changed or unhealed)
+        not_recovered = any(each.problem for each in self.rounds)
+        return not (total.failed or total.tokens_lost or total.tokens_repeated or changed or not_recovered)
 
 
-def _ready(description: Description) -> dict[int, Member]:
+def _ready_ranks(description: Description) -> dict[int, Member]:
     return {member.rank: member for member in description.membership.members if member.state == "ready"}
 
 
-def has_no_cover(description: Description) -> bool:
+def has_one_ready_group(description: Description) -> bool:
     """Whether requests must wait while any one rank is down."""
-    return len({member.group for member in _ready(description).values()}) == 1
+    return len({member.group for member in _ready_ranks(description).values()}) == 1
 
 
-def _patience(description: Description) -> float:
+def _recovery_timeout(description: Description) -> float:
     return description.stall_timeout + description.startup_timeout + _GRACE
 
 
@@ -57,61 +57,70 @@ class Drill:
     """A deployment under load. `under_load` makes one; `measure` runs any fault against it."""
 
     def __init__(
-        self, launcher: Launcher, client: StreamClient, load: SteadyLoad, references: dict[Question, Answer]
+        self,
+        launcher: LauncherClient,
+        client: StreamClient,
+        load: SteadyLoad,
+        references: dict[DrillRequest, DrillResponse],
     ) -> None:
         self._launcher = launcher
         self._client = client
         self._load = load
         self._references = references
-        self._answers: list[Answer] = []
-        self._rounds: list[Round] = []
+        self._responses: list[DrillResponse] = []
+        self._rounds: list[DrillRound] = []
 
-    async def measure(self, fault: str, cause_and_heal: Callable[[], Awaitable[object]]) -> Round:
+    async def measure(self, fault: str, inject_and_recover: Callable[[], Awaitable[object]]) -> DrillRound:
         """`cause_and_heal` returns once the deployment is at full strength, or raises a UserError."""
         start, seconds, problem = time.monotonic(), None, None
         try:
-            await cause_and_heal()
+            await inject_and_recover()
             seconds = time.monotonic() - start
         except UserError as error:
             problem = str(error)
-        answers = await self._load.collect()
-        self._answers += answers
-        self._rounds.append(Round(fault, tally(self._references, answers), seconds, problem))
+        responses = await self._load.collect()
+        self._responses += responses
+        self._rounds.append(
+            DrillRound(fault, compare_responses(self._references, responses), seconds, problem)
+        )
         return self._rounds[-1]
 
-    async def finish(self) -> Report:
+    async def finish(self) -> DrillReport:
         """Ends the load. The total includes the streams that ended after the last round."""
-        self._answers += await self._load.finish()
-        return Report(self._rounds, tally(self._references, self._answers))
+        self._responses += await self._load.finish()
+        return DrillReport(self._rounds, compare_responses(self._references, self._responses))
 
     async def busy_rank(self) -> int:
         """The ready rank with the most of our streams. Raises OperationError if none has any."""
         deadline = time.monotonic() + _GRACE
         while time.monotonic() < deadline:
-            ready = _ready(await self._launcher.describe())
+            ready = _ready_ranks(await self._launcher.describe())
             for rank, _ in self._client.open_streams.most_common():
                 if rank in ready:
                     return rank
             await asyncio.sleep(_POLL_INTERVAL)
         raise OperationError(f"no rank began a stream in {_GRACE:g} s; see `status`")
 
-    async def harm(self, how: Literal["kill", "freeze"]) -> None:
+    async def inject_fault(self, how: Literal["kill", "freeze"]) -> None:
         """Harms a busy rank, and waits until it is replaced. Raises OperationError."""
         before = await self._launcher.describe()
         rank = await self.busy_rank()
         await self._launcher.run(InjectFault(rank, how))
-        await self._await_full_strength(before, {rank})
+        await self._wait_until_replaced(before, {rank})
 
-    async def roll(self, say: Say | None = None) -> None:
+    async def rolling_restart(self, say: ProgressCallback | None = None) -> None:
         """A rolling restart, forced if no rank could cover for another. Raises OperationError."""
         before = await self._launcher.describe()
-        await self._launcher.run(RollingRestart(force=has_no_cover(before)), say)
-        await self._await_full_strength(before, set(_ready(before)))
+        await self._launcher.run(RollingRestart(force=has_one_ready_group(before)), say)
+        await self._wait_until_replaced(before, set(_ready_ranks(before)))
 
-    async def _await_full_strength(self, before: Description, replaced: set[int]) -> None:
+    async def _wait_until_replaced(self, before: Description, replaced: set[int]) -> None:
         # A harmed rank still reads as ready until the launcher notices; only a new pid shows that it healed.
         old_pids = {member.pid for member in before.membership.members if member.rank in replaced}
-        wanted, deadline = _ready(before).keys() | replaced, time.monotonic() + _patience(before)
+        wanted, deadline = (
+            _ready_ranks(before).keys() | replaced,
+            time.monotonic() + _recovery_timeout(before),
+        )
         while True:
             members = (await self._launcher.describe()).membership.members
             late = [m for m in members if m.rank in wanted and (m.state != "ready" or m.pid in old_pids)]
@@ -120,45 +129,54 @@ class Drill:
             if failed := next((member for member in late if member.state == "failed"), None):
                 raise OperationError(f"rank {failed.rank} did not come back: {failed.last_error}")
             if time.monotonic() > deadline:
-                raise OperationError(f"rank {late[0].rank} was not replaced in {_patience(before):g} s")
+                raise OperationError(
+                    f"rank {late[0].rank} was not replaced in {_recovery_timeout(before):g} s"
+                )
             await asyncio.sleep(_POLL_INTERVAL)
 
 
 @asynccontextmanager
 async def under_load(
-    launcher: Launcher, *, streams: int, max_tokens: int, api_key: str | None = None
+    launcher: LauncherClient, *, streams: int, max_tokens: int, api_key: str | None = None
 ) -> AsyncIterator[Drill]:
     """Records unbroken answers, then keeps `streams` running. Raises OperationError."""
     description = await launcher.describe()
     membership = description.membership
-    if membership.stage != "serving" or not _ready(description):
+    if membership.stage != "serving" or not _ready_ranks(description):
         raise OperationError(f"the deployment is {membership.stage} with no rank to drill; see `status`")
     # Half the context is left for the prompt.
     limits = [member.announcement.max_model_len // 2 for member in membership.members if member.announcement]
-    questions = make_questions(min([max_tokens, *limits]))
-    urls, patience = urls_of(description), _patience(description)
-    async with StreamClient(urls, membership.names[0], api_key=api_key, patience=patience) as client:
-        references = await record_references(client, questions, at_once=streams)
-        async with SteadyLoad(client, questions, streams) as load:
+    requests = make_requests(min([max_tokens, *limits]))
+    urls, token_timeout = urls_of(description), _recovery_timeout(description)
+    async with StreamClient(
+        urls, membership.names[0], api_key=api_key, token_timeout=token_timeout
+    ) as client:
+        references = await record_references(client, requests, concurrency=streams)
+        async with SteadyLoad(client, requests, streams) as load:
             yield Drill(launcher, client, load, references)
 
 
 async def run_drill(
-    launcher: Launcher, say: Say, *, streams: int, max_tokens: int, api_key: str | None = None
-) -> Report:
+    launcher: LauncherClient,
+    say: ProgressCallback,
+    *,
+    streams: int,
+    max_tokens: int,
+    api_key: str | None = None,
+) -> DrillReport:
     """Kills a rank, freezes one and restarts all, each once the last fault has healed."""
     stall_timeout = (await launcher.describe()).stall_timeout
     say("recording unbroken answers")
     async with under_load(launcher, streams=streams, max_tokens=max_tokens, api_key=api_key) as drill:
         steps: list[tuple[str, str, Callable[[], Awaitable[object]]]] = [
             ("none", f"running {streams} streams without a fault", drill.busy_rank),
-            ("kill", "killing a busy rank", lambda: drill.harm("kill")),
+            ("kill", "killing a busy rank", lambda: drill.inject_fault("kill")),
             (
                 "freeze",
                 f"freezing a busy rank; it is replaced after {stall_timeout:g} s (--stall-timeout)",
-                lambda: drill.harm("freeze"),
+                lambda: drill.inject_fault("freeze"),
             ),
-            ("rolling restart", "restarting all ranks in turn", lambda: drill.roll(say)),
+            ("rolling restart", "restarting all ranks in turn", lambda: drill.rolling_restart(say)),
         ]
         for fault, announcement, step in steps:
             say(announcement)

@@ -1,0 +1,1 @@
+"""The operator's side of a deployment: finding its launcher, sending commands and reading its status."""

@@ -1,0 +1,1 @@
+"""The `drill` command: injects faults into a deployment under load, and checks every response."""
