@@ -16,6 +16,7 @@ from fastdeploy_dp.client.drill.comparison import ClientImpact
 from fastdeploy_dp.client.drill.runner import DrillReport, DrillRound
 from fastdeploy_dp.ipc import control, run_folder
 from fastdeploy_dp.ipc.messages import Load
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 
 
 def description(port):
@@ -62,12 +63,15 @@ class StandIn(socketserver.ThreadingUnixStreamServer):
         self.description = description(port)
         self.replies = [control.Progress("draining"), control.Done("done")]
         self.commands = []
+        self.lines = []  # all that it received, undecoded
         self.suspended = self.suspend_on_command = False
 
 
 class Handler(socketserver.StreamRequestHandler):
     def handle(self):
-        server, command = self.server, control.decode_command(self.rfile.readline())
+        server, line = self.server, self.rfile.readline()
+        server.lines.append(line)
+        command = control.decode_command(line)
         replies = [server.description]
         if not isinstance(command, control.Describe):
             server.commands.append(command)
@@ -77,7 +81,12 @@ class Handler(socketserver.StreamRequestHandler):
             if server.suspended:
                 self.rfile.read()
             else:
-                self.wfile.write(b"".join(map(control.to_line, replies)))
+                self.wfile.write(b"".join(map(as_line, replies)))
+
+
+def as_line(reply):
+    """Bytes are sent as they are, to stand for the messages of another version."""
+    return reply + b"\n" if isinstance(reply, bytes) else control.to_line(reply)
 
 
 @pytest.fixture(autouse=True)
@@ -166,6 +175,81 @@ def test_a_failed_command_is_one_message(cli, deploy, replies, code, message):
     deploy().replies = replies
     outcome = cli("restart", 0)
     assert (outcome.code, outcome.out) == (code, "") and message in outcome.err
+
+
+# As release 52418e5 writes it.
+RELEASED_DESCRIPTION = (
+    b'{"type":"Description","pid":1,"host":"127.0.0.1","ports":[8000],"log_dir":"/logs","stall_timeout":1.0,'
+    b'"startup_timeout":1.0,"membership":{"type":"Membership","version":1,"stage":"serving","members":[{'
+    b'"rank":0,"role":"mixed","state":"ready","devices":["0"],"group":0,"pid":4242,"restarts":0,"crashes":0,'
+    b'"last_error":null,"announcement":{"type":"Announcement","role":"mixed","node_id":"host-8000",'
+    b'"address":"ipc://rank","model_version":"v","max_model_len":64,"kv_blocks":8,"kv_peer":null,'
+    b'"tasks":["generate"],"engine_pid":null,"models":[],"pairing":null,"registration":""},'
+    b'"node_id":"host-8000","earlier_prefill_tokens":0}],"api_servers":[{"pid":4343,"port":8000,'
+    b'"restarts":0}],"names":["tiny"],"models":{"v":"/tiny"},"awaited_model":"v","adapters":{'
+    b'"type":"Adapters","changed_ns":0,"calls":{}}},"loads":{"0":[3,0,0,0,0,0,0,null]},"rank_ports":[]}'
+)
+NEXT_PROTOCOL = PROTOCOL_VERSION + 1
+NEXT_DESCRIPTION = b'{"type":"Description","protocol":%d,"fleet":{}}' % NEXT_PROTOCOL
+
+
+@pytest.mark.parametrize(
+    ("line", "on_the_wire"),
+    [
+        ("restart 0", {"type": "Restart", "rank": 0, "force": False}),
+        ("restart --rolling", {"type": "RollingRestart", "settings": {}, "force": False}),
+        ("scale 2 --force", {"type": "Scale", "ranks": 2, "force": True}),
+        ("role 0 decode", {"type": "SetRole", "rank": 0, "role": "decode", "force": False}),
+    ],
+)
+def test_a_launcher_of_the_first_release_can_be_operated(cli, deploy, line, on_the_wire):
+    launcher = deploy()
+    launcher.description = RELEASED_DESCRIPTION
+    launcher.replies = [b'{"type":"Progress","text":"draining"}', b'{"type":"Done","text":"done"}']
+    outcome = cli(*line.split())
+    assert (outcome.code, outcome.out, outcome.err) == (0, "done\n", "draining\n")
+    describe, command = map(json.loads, launcher.lines)
+    assert describe == {"type": "Describe"} and on_the_wire.items() <= command.items()
+    assert {"pid": 4242, "running": 3}.items() <= cli("status", "--json").ranks[0].items()
+
+
+def test_an_unreadable_reply_names_both_protocols_and_no_command_is_sent(cli, deploy):
+    launcher = deploy()
+    launcher.description = NEXT_DESCRIPTION
+    outcome = cli("restart", 0)
+    assert (outcome.code, launcher.commands) == (1, [])
+    assert f"the launcher speaks protocol {NEXT_PROTOCOL}, and this program {PROTOCOL_VERSION}" in outcome.err
+    assert "versions of fastdeploy-dp differ" in outcome.err and "use the version that" in outcome.err
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        b'{"type":"Description"}',
+        b'{"type":"Description","protocol":%d}' % PROTOCOL_VERSION,
+        b'{"type":"Description","protocol":"next"}',
+        b'{"type":"Done","text":"not a description"}',
+        b'{"type":"Failed","message":"\xff"}',
+        b"[]",
+        b"not JSON",
+        b"x" * 5000,
+    ],
+    ids=lambda reply: repr(reply[:45]),
+)
+def test_an_unreadable_reply_without_another_protocol_names_none(cli, deploy, monkeypatch, reply):
+    monkeypatch.setattr(control, "MAX_LINE_BYTES", 4096)
+    deploy().description = reply
+    outcome = cli("status")
+    assert outcome.code == 1 and "fastdeploy-dp differ; use the version that started it" in outcome.err
+
+
+def test_a_launcher_of_another_version_does_not_hide_the_others(cli, deploy):
+    deploy(8000).description = NEXT_DESCRIPTION
+    other = deploy(8001)
+    assert "1 that gave no readable answer; choose one with --url" in cli("restart", 0).err
+    assert "fastdeploy-dp differ" in cli("restart", 0, "--url", "127.0.0.1:8000").err
+    assert other.commands == []
+    assert cli("restart", 0, "--url", "127.0.0.1:8001").code == 0
 
 
 def test_status(cli, deploy, monkeypatch):

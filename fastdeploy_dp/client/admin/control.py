@@ -1,7 +1,12 @@
-"""Finds a running deployment, and sends commands to its launcher's private socket."""
+"""Sends commands to a launcher over its control socket.
+
+The launcher may run another version of this package, for example after an upgrade. The operator's commands
+are the same on the wire in every release so far, so any reply that can be decoded is used.
+"""
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +15,11 @@ import msgspec
 from fastdeploy_dp.errors import OperationError, error_from
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.addresses import base_url
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, UNVERSIONED, protocol_of
 from fastdeploy_dp.procs.logs import printable_lines
 
 ANSWER_TIMEOUT = 10.0
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError)
 
 ProgressCallback = Callable[[str], None]
 
@@ -36,7 +43,7 @@ class LauncherClient:
                 "see whether it is suspended"
             ) from None
         if not isinstance(reply, control.Description):
-            raise self._unreadable()
+            raise self._version_mismatch(control.to_line(reply))
         return reply
 
     async def run(self, command: control.Command, say: ProgressCallback | None = None) -> str:
@@ -49,7 +56,7 @@ class LauncherClient:
             exchange.cancel()
         reply = exchange.result()
         if not isinstance(reply, control.Done):
-            raise self._unreadable()
+            raise self._version_mismatch(control.to_line(reply))
         return printable_lines(reply.text)
 
     async def _exchange(
@@ -73,15 +80,26 @@ class LauncherClient:
 
     async def _read(self, reader: asyncio.StreamReader) -> control.Reply:
         try:
-            return control.decode_reply(await reader.readuntil())
+            line = await reader.readuntil()
         except (OSError, asyncio.IncompleteReadError):
             raise LauncherGone("the launcher stopped before the command was done; see its log") from None
-        except (msgspec.DecodeError, asyncio.LimitOverrunError):
-            raise self._unreadable() from None
+        except asyncio.LimitOverrunError:
+            raise self._version_mismatch(b"") from None
+        try:
+            return control.decode_reply(line)
+        except _DECODE_ERRORS:
+            raise self._version_mismatch(line) from None
 
-    def _unreadable(self) -> OperationError:
+    def _version_mismatch(self, reply: bytes) -> OperationError:
+        """The error for a reply that cannot be decoded, or that does not fit the command."""
+        protocols = ""
+        with suppress(*_DECODE_ERRORS):
+            if (theirs := protocol_of(reply)) not in (UNVERSIONED, PROTOCOL_VERSION):
+                protocols = f" (the launcher speaks protocol {theirs}, and this program {PROTOCOL_VERSION})"
         return OperationError(
-            f"cannot read the answer of the launcher at {self.socket}; use the version that started it"
+            f"cannot read the reply of the launcher at {self.socket}, because the versions of fastdeploy-dp "
+            f"differ{protocols}; use the version that started it, or stop the deployment and start it with "
+            "this version"
         )
 
 

@@ -99,7 +99,7 @@ async def find_launcher(url: str | None = None) -> LauncherClient:
         f"{' '.join(urls_of(d)) or 'one without an API'} (pid {d.pid})" for d in running.values()
     )
     if matches:
-        unknown = f", and {len(silent)} that gave no answer" if silent else ""
+        unknown = f", and {len(silent)} that gave no readable answer" if silent else ""
         raise OperationError(f"several deployments are running: {listing}{unknown}; choose one with --url")
     if silent:
         raise silent[0]
