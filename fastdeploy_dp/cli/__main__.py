@@ -1,4 +1,4 @@
-"""`python -m fastdeploy_dp.cli` is `fastdeploy-dp`."""
+"""Makes `python -m fastdeploy_dp.cli` equivalent to the `fastdeploy-dp` command."""
 
 import sys
 

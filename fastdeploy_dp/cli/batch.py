@@ -1,4 +1,4 @@
-"""`batch`: finds what a job lacks, gets a server for that, and reports."""
+"""The `batch` command: finds the unanswered requests, starts a deployment if needed, and sends them."""
 
 import argparse
 import asyncio
@@ -23,8 +23,11 @@ from fastdeploy_dp.errors import ConfigError, OperationError
 from fastdeploy_dp.host.open_files import take_open_file_limit
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
 
-SOME_FAILED = 3  # unlike a job that stopped early, running it again would change nothing
-# Of the launcher's lines: one for each request, which the log folder has too, and the banner's example.
+# The exit code of a job that finished with failed rows. It has its own code because, unlike for a job that
+# stopped early, running the same command again would change nothing.
+SOME_FAILED = 3
+# Launcher output that is not shown: the access log (it is in the log folder), the example curl command, and
+# blank lines.
 _HIDDEN_LINES = re.compile(r"\[api \d+\] (GET|POST) |curl |$")
 _SPARE_FILES = 128
 _WATCH_INTERVAL = 0.2
@@ -51,19 +54,22 @@ def _read_input(args: argparse.Namespace) -> InputIndex:
     if isinstance(source, ImageFolderInput):
         output = args.output.resolve()
         if others := [name for name in source.other_files if (source.path / name).resolve() != output]:
-            say(f"warning: files that are no images are left out: {len(others):,}, such as {min(others)}")
+            say(f"warning: skipping files that are not images: {len(others):,}, such as {min(others)}")
     return InputIndex(source)
 
 
 @contextmanager
 def _servers(args: argparse.Namespace, cfg: Config) -> Iterator[tuple[Sequence[str], LauncherProcess | None]]:
+    """Yields the URLs to send to, and the launcher if one had to be started for this job."""
     if args.urls:
         yield args.urls, None
         return
     launcher = LauncherProcess(cfg, _show_launcher_line).start()
     try:
         if not launcher.urls:
-            raise ConfigError("a launcher that joins a head has no API; give --url the head's API instead")
+            raise ConfigError(
+                "these flags start a worker node, which has no API; give --url with the head's URL instead"
+            )
         yield launcher.urls, launcher
     finally:
         launcher.stop(drain=False)
@@ -93,10 +99,14 @@ async def _send(job: BatchJob, args: argparse.Namespace, cfg: Config, settings: 
 
 
 async def _until_stopped(work: Coroutine[None, None, None], launcher: LauncherProcess | None) -> int | None:
-    """Returns the signal that stopped it, if one did. Raises OperationError if the deployment ends."""
+    """Runs `work` until it finishes or a signal arrives. Returns the signal's number, or None.
+
+    Raises OperationError if the job's own deployment exits first.
+    """
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as a script has it for what runs in the background
+        # Leave an ignored signal ignored. Shell scripts ignore SIGINT for their background jobs.
+        if signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
     task = asyncio.create_task(work)
     while not (await asyncio.wait([task], timeout=_WATCH_INTERVAL))[0]:
@@ -111,15 +121,19 @@ async def _until_stopped(work: Coroutine[None, None, None], launcher: LauncherPr
 
 
 def _wanted_model(args: argparse.Namespace, cfg: Config) -> str | None:
+    """The model name that the user gave, or None if they left the default."""
     return cfg.served_model_name or (cfg.model if "model" in args or cfg.model != Config.model else None)
 
 
 def _default_concurrency(cfg: Config, ranks: int) -> int:
-    """A queue behind each rank's batch, and room left under the deployment's limit for other clients."""
+    """Enough to keep a queue at every rank, but at most 3/4 of the deployment's limit.
+
+    The remaining quarter is left for other clients.
+    """
     per_rank = max(CONCURRENCY_PER_RANK, 2 * (cfg.max_num_seqs or 0))
     return max(1, min(ranks * per_rank, cfg.max_concurrency * 3 // 4))
 
 
 def _within_file_limit(concurrency: int) -> int:
-    """Each open request is a socket."""
+    """Each open request needs a socket, so stay below the limit on open files."""
     return max(1, min(concurrency, take_open_file_limit() - _SPARE_FILES))

@@ -26,16 +26,17 @@ T = TypeVar("T")
 
 
 def read_batch_flags(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Config]:
-    """The job's flags, parsed, with `urls` empty if a deployment is to be started. Raises ConfigError."""
+    """Parses the flags. `args.urls` is empty if the job has to start a deployment. Raises ConfigError."""
     parser.usage = "%(prog)s INPUT -o OUTPUT [FLAG ...] [-- ENGINE ARGUMENT ...]"
     _add_job_flags(parser)
     args = read_deployment_flags(parser, argv)
     origin, args.urls = _running_servers(args)
     if args.urls and (unused := [name for name in given_settings(args) if name not in _SETTINGS_WITH_URL]):
         raise ConfigError(
-            f"{flag(unused[0])} is for starting a deployment, but {origin} names one; drop either"
+            f"{flag(unused[0])} is for starting a deployment, but {origin} names a running one; "
+            "remove one of the two"
         )
-    # A free port, since a job should not fail because something else serves on this machine.
+    # Default to a free port, so that the job does not fail if another server uses the usual one.
     return args, deployment_config(args, Presets(defaults={"port": 0}))
 
 
@@ -45,40 +46,72 @@ def body_defaults(args: argparse.Namespace, model: str) -> dict[str, Any]:
 
 
 def _add_job_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("job", "Of these flags, only --url is also a variable.").add_argument
+    add = parser.add_argument_group(
+        "job", "Of these flags, only --url can be set by an environment variable."
+    ).add_argument
     add("input", type=_path, metavar="INPUT", help="a JSONL file, or a folder of images")
-    add("-o", "--output", type=_path, required=True, help="JSONL file; if it exists, the job resumes")
-    add("--url", action="append", help="use running servers (a comma list), and start none")
-    add("--prompt", metavar="TEXT", help="what to ask about each image of a folder")
-    add("--max-tokens", type=_as_type(values.integer(1)), metavar="N", help="for lines that give none")
-    add("--temperature", type=_as_type(_temperature), metavar="N", help="for lines that give none")
-    add("--extra-body", type=_as_type(_json_object), default={}, metavar="JSON", help="more such fields")
-    add("--retry-failed", action="store_true", help="replace the output's failed rows by new tries")
+    add(
+        "-o",
+        "--output",
+        type=_path,
+        required=True,
+        help="the JSONL file to write; if it exists, the job resumes",
+    )
+    add(
+        "--url",
+        action="append",
+        help="send to running servers (comma-separated URLs) instead of starting a deployment",
+    )
+    add("--prompt", metavar="TEXT", help="the text to send with each image, if INPUT is a folder")
+    add(
+        "--max-tokens",
+        type=_as_type(values.integer(1)),
+        metavar="N",
+        help="for requests that do not set their own",
+    )
+    add(
+        "--temperature",
+        type=_as_type(_temperature),
+        metavar="N",
+        help="for requests that do not set their own",
+    )
+    add(
+        "--extra-body",
+        type=_as_type(_json_object),
+        default={},
+        metavar="JSON",
+        help="default values for other fields of the request body",
+    )
+    add(
+        "--retry-failed",
+        action="store_true",
+        help="remove the output's failed rows, and send those requests again",
+    )
     add("--fail-cut-off", action="store_true", help="count an answer cut off at max_tokens as failed")
     add(
         "--concurrency",
         type=_as_type(values.integer(1, MAX_CONCURRENCY)),
         metavar="N",
-        help=f"requests open at once (default: {CONCURRENCY_PER_RANK} per rank)",
+        help=f"number of requests in flight (default: {CONCURRENCY_PER_RANK} per rank)",
     )
     add(
         "--retries",
         type=_as_type(values.integer(0)),
         default=RetryPolicy.count,
         metavar="N",
-        help="more tries after a failure that may pass (default: %(default)s)",
+        help="retries of a request after a temporary failure (default: %(default)s)",
     )
     add(
         "--timeout",
         type=_as_type(values.seconds),
         default=DEFAULT_TIMEOUT,
         metavar="N",
-        help="seconds for one try (default: %(default)g)",
+        help="seconds allowed for each attempt (default: %(default)g)",
     )
 
 
 def _running_servers(args: argparse.Namespace) -> tuple[str, tuple[str, ...]]:
-    """Where they were named, and their URLs."""
+    """Returns the flag or variable that names running servers, and their URLs. Both may be empty."""
     if args.url:
         origin, given = "--url", ",".join(args.url)
     elif url := variable("url"):
@@ -93,7 +126,7 @@ def _running_servers(args: argparse.Namespace) -> tuple[str, tuple[str, ...]]:
 
 
 def _as_type(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """argparse shows the message of this kind of error alone."""
+    """Adapts a parser for argparse, which shows an error's message only for ArgumentTypeError."""
 
     def checked(text: str) -> T:
         try:

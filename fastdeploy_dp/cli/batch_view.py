@@ -21,7 +21,7 @@ def say(text: str) -> None:
 
 
 async def show_progress(counts: BatchCounts) -> None:
-    """Until it is cancelled: a bar on a terminal, and otherwise a line now and then."""
+    """Runs until cancelled. Shows a progress bar on a terminal, and otherwise prints a line at intervals."""
     began, done_before = time.monotonic(), counts.done
     console = Console(stderr=True)
 
@@ -38,7 +38,7 @@ async def show_progress(counts: BatchCounts) -> None:
 
 
 def progress_line(counts: BatchCounts, new_rows: int, seconds: float) -> str:
-    """Rows that were there before the sending began do not count towards the rate."""
+    """The rate and the time left are based on `new_rows`, the rows that this run wrote in `seconds`."""
     line = f"{counts.done:,} of {counts.total:,} done, {counts.failed:,} failed"
     if not new_rows:
         return line
@@ -77,5 +77,5 @@ def _duration(seconds: float) -> str:
 
 
 def _printable(text: str) -> str:
-    """Ids, file names and servers' messages must not steer the terminal."""
+    """Escapes control characters, because ids, file names and server messages are untrusted text."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,4 +1,4 @@
-"""`bench`: loads an OpenAI endpoint, and shows what its clients would see."""
+"""The `bench` command: puts load on an OpenAI-compatible endpoint, and reports throughput and latency."""
 
 import argparse
 import asyncio
@@ -36,12 +36,12 @@ def bench(parser: Parser, argv: list[str]) -> int:
     async def run(model: str, progress: Progress) -> None:
         bar = progress.add_task("requests", total=workload.requests)
 
-        def note(record: StreamRecord) -> None:
+        def on_end(record: StreamRecord) -> None:
             ended.append(record)
             progress.advance(bar)
 
         async with StreamClient(urls, model, api_key=key, token_timeout=args.timeout) as client:
-            await run_workload(client, workload, concurrency=concurrency, rate=rate, on_end=note)
+            await run_workload(client, workload, concurrency=concurrency, rate=rate, on_end=on_end)
 
     try:
         with progress_display() as progress:
@@ -49,7 +49,7 @@ def bench(parser: Parser, argv: list[str]) -> int:
     except KeyboardInterrupt:
         if not ended:
             raise
-        print(f"interrupted: the figures are of the {len(ended)} requests that had ended", file=sys.stderr)
+        print(f"interrupted: the report covers the {len(ended)} requests that had ended", file=sys.stderr)
         interrupted = True
     else:
         interrupted = False

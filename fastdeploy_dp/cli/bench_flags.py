@@ -18,21 +18,25 @@ DEFAULT_CONCURRENCY = 16
 MAX_OPEN_STREAMS = 16_384
 _SPARE_FILES = 64
 _length = values.integer(1, 1 << 20)
-# By field of a Workload: its parser, its help, and the one kind that it applies to.
+# For each field of Workload: its parser, its help text, and the workload kind it is limited to, if any.
 _WORKLOAD_FLAGS: dict[str, tuple[Callable[[object], Any], str, WorkloadKind | None]] = {
-    "api": (values.one_of(*get_args(Api)), "completions or chat", None),
-    "requests": (values.integer(1, 1_000_000), "requests in all", None),
-    "prompt_tokens": (_length, "new words in each prompt, about a token each", None),
-    "output_tokens": (_length, "tokens in each answer", None),
-    "prefix_tokens": (_length, "shared words before each prompt", "shared-prefix"),
-    "prefixes": (_length, "different prefixes", "shared-prefix"),
+    "api": (values.one_of(*get_args(Api)), "the route to use: completions or chat", None),
+    "requests": (values.integer(1, 1_000_000), "total number of requests", None),
+    "prompt_tokens": (_length, "new words in each prompt; a word is about one token", None),
+    "output_tokens": (_length, "tokens to generate for each request", None),
+    "prefix_tokens": (_length, "words in the prefix that prompts share", "shared-prefix"),
+    "prefixes": (_length, "number of different prefixes", "shared-prefix"),
     "turns": (values.integer(1, 1000), "requests in each conversation", "multi-turn"),
-    "vocab_size": (values.integer(10, 1 << 24), "send ids below N, not words, for exact lengths", None),
+    "vocab_size": (
+        values.integer(10, 1 << 24),
+        "send token ids below N instead of words, so that prompt lengths are exact",
+        None,
+    ),
 }
 
 
 def read_bench_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
-    """Parsed, with those that describe the requests gathered in `workload`. Raises ConfigError."""
+    """Parses the flags, and gathers those about the requests in `args.workload`. Raises ConfigError."""
     _add_flags(parser)
     args = parser.read(argv)
     args.json = is_on(args, "json")
@@ -47,17 +51,28 @@ def read_bench_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
 def _add_flags(parser: Parser) -> None:
     parser.epilog = "The API key, if there is one, is read from FD_DP_API_KEY."
     add = parser.add_argument
-    add("--url", help="the endpoint, or several to take in turn (default: the only deployment running)")
-    add("--model", help="name to ask for (default: the first that the endpoint lists)")
+    add(
+        "--url",
+        help="one URL, or a comma-separated list to use in turn (default: the only running deployment)",
+    )
+    add("--model", help="the model name to request (default: the first that the endpoint lists)")
     add("--workload", metavar="KIND", help="random, shared-prefix or multi-turn (default: random)")
-    add("--concurrency", metavar="N", help=f"streams kept open (default: {DEFAULT_CONCURRENCY})")
-    add("--rate", metavar="N", help="requests per second, at random times; --concurrency is then a limit")
+    add("--concurrency", metavar="N", help=f"number of requests in flight (default: {DEFAULT_CONCURRENCY})")
+    add(
+        "--rate",
+        metavar="N",
+        help="mean requests per second, with Poisson arrivals; --concurrency is then an upper limit",
+    )
     for name, (_, about, kind) in _WORKLOAD_FLAGS.items():
         default = getattr(Workload, name)
         about = (f"{kind}: " if kind else "") + about + (f" (default: {default})" if default else "")
         add(flag(name), metavar="NAME" if name == "api" else "N", help=about)
     add("--allow-eos", action="store_true", help="do not send ignore_eos, which some endpoints refuse")
-    add("--seed", metavar="N", help="repeat the prompts of a run (default: new ones, which no cache holds)")
+    add(
+        "--seed",
+        metavar="N",
+        help="seed for the prompts, to repeat a run (default: random, so that no prompt is already cached)",
+    )
     add("--timeout", metavar="N", help="seconds without a token before a stream fails (default: 300)")
     add_switch(parser, "json", "print the report as JSON")
 
@@ -84,11 +99,14 @@ def _workload(args: argparse.Namespace) -> Workload:
 
 
 def _concurrency(args: argparse.Namespace, rate: float | None, workload: Workload) -> int:
-    """Also makes room for that many sockets: our own limit must not pass for the server's failure."""
-    most_files = take_open_file_limit()
-    room = max(most_files - _SPARE_FILES, 1)
-    usual = min(MAX_OPEN_STREAMS if rate else DEFAULT_CONCURRENCY, room)
-    concurrency = _read(args, "concurrency", values.integer(1, MAX_OPEN_STREAMS)) or usual
-    if min(concurrency, workload.requests) > room:
-        raise ConfigError(f"--concurrency: there are files for {room} streams; lower it, or raise ulimit -Hn")
+    """Also raises the open-file limit, so that running out of sockets is not blamed on the server."""
+    file_limit = take_open_file_limit()
+    max_streams = max(file_limit - _SPARE_FILES, 1)
+    default = min(MAX_OPEN_STREAMS if rate else DEFAULT_CONCURRENCY, max_streams)
+    concurrency = _read(args, "concurrency", values.integer(1, MAX_OPEN_STREAMS)) or default
+    if min(concurrency, workload.requests) > max_streams:
+        raise ConfigError(
+            f"--concurrency: the open-file limit allows only {max_streams} streams; "
+            "lower it, or raise ulimit -Hn"
+        )
     return concurrency

@@ -1,4 +1,4 @@
-"""The progress of `bench` on standard error, and its report."""
+"""The progress bar of `bench` on standard error, and its report."""
 
 from dataclasses import astuple
 
@@ -12,17 +12,17 @@ from fastdeploy_dp.client.bench.workloads import Workload
 
 def progress_display() -> Progress:
     console = Console(stderr=True)
-    # Redrawn seldom, since the thread that draws competes with the one that takes the times.
+    # Redraw rarely, because the drawing thread competes with the one that measures the latencies.
     return Progress(console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal)
 
 
 def print_report(report: BenchReport, workload: Workload) -> None:
-    whole = report.requests - report.failed
+    succeeded = report.requests - report.failed
     totals = [
-        ("whole answers", whole, report.requests_per_second),
+        ("successful requests", succeeded, report.requests_per_second),
         ("prompt tokens", report.prompt_tokens, report.prompt_tokens_per_second),
         (
-            "of them cached",
+            "cached prompt tokens",
             report.cached_tokens,
             report.cached_tokens and report.cached_tokens / report.seconds,
         ),
@@ -42,10 +42,10 @@ def print_report(report: BenchReport, workload: Workload) -> None:
         print()
         print_table(["ms", "mean", "p50", "p90", "p99", "max"], rows)
     print()
-    if not workload.allow_eos and report.output_tokens < whole * workload.output_tokens:
-        print(f"answers had fewer than the {workload.output_tokens} tokens that were asked for")
+    if not workload.allow_eos and report.output_tokens < succeeded * workload.output_tokens:
+        print(f"some answers had fewer than the {workload.output_tokens} tokens requested")
     for cause, count in report.failures.items():
         hint = "; set FD_DP_API_KEY" if cause.startswith("HTTP 401") else ""
-        # The server wrote it, and must not get to steer the terminal.
+        # The cause is text from the server, so remove its control characters.
         print(f"- {count} x {''.join(c if c.isprintable() else ' ' for c in cause[:300])}{hint}")
     print(f"{'FAILED: ' if report.failed else ''}{report.failed} of {report.requests} requests failed")

@@ -8,7 +8,7 @@ from fastdeploy_dp.cli.parser import Parser, add_setting, add_switch, given_sett
 from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
 from fastdeploy_dp.config.sources import Presets, load_config, unused_settings
 
-# The help's headings, each under the name of the first setting that it covers.
+# The sections of --help, keyed by the first setting in each.
 _HEADINGS = {
     "model": "model",
     "dp": "layout",
@@ -20,13 +20,14 @@ _HEADINGS = {
 
 
 def read_deployment_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
-    """Adds them to the command's own, and parses all. Raises ConfigError."""
+    """Adds the deployment's flags to `parser`, and parses `argv`. Raises ConfigError."""
     parser.epilog = (
-        "Every flag is also a variable FD_DP_<FLAG>, and every setting a key of the --config file. Flags "
-        "beat variables, which beat the file. A switch is turned off by --no-SWITCH or --SWITCH=false."
+        "Every flag can also be set by an environment variable FD_DP_<FLAG>, and every deployment setting by "
+        "a key in the --config file. Flags override variables, and variables override the file. To turn a "
+        "switch off, use --no-SWITCH or --SWITCH=false."
     )
-    parser.add_argument("--config", metavar="FILE", help="YAML file with the flags' names as keys")
-    add_switch(parser, "from_env", "also read containers' plain variables: MODEL_NAME, PORT, ...")
+    parser.add_argument("--config", metavar="FILE", help="YAML file of settings, with flag names as keys")
+    add_switch(parser, "from_env", "also read the variables that vLLM images use: MODEL_NAME, PORT, ...")
     for name, setting in SETTINGS.items():
         if name in _HEADINGS:
             group = parser.add_argument_group(_HEADINGS[name])
@@ -34,13 +35,13 @@ def read_deployment_flags(parser: Parser, argv: list[str]) -> argparse.Namespace
             add_setting(group, name)
     split = argv.index("--") if "--" in argv else len(argv)
     args = parser.read(argv[:split])
-    if passed_on := argv[split + 1 :]:
-        args.engine_args = (*parse_setting("engine_args", getattr(args, "engine_args", ())), *passed_on)
+    if engine_args := argv[split + 1 :]:
+        args.engine_args = (*parse_setting("engine_args", getattr(args, "engine_args", ())), *engine_args)
     return args
 
 
 def deployment_config(args: argparse.Namespace, presets: Presets | None = None) -> Config:
-    """Merges the flags with variables and file, and warns of what has no effect. Raises ConfigError."""
+    """Merges flags, variables and the file, and warns about unused settings. Raises ConfigError."""
     file = args.config or variable("config")
     cfg = load_config(
         given_settings(args), os.environ, file, from_env=is_on(args, "from_env"), presets=presets

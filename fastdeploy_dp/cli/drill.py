@@ -1,4 +1,4 @@
-"""`drill`: asks before it harms, and shows the report."""
+"""The `drill` command: asks for confirmation, runs the drill, and prints its report."""
 
 import asyncio
 import json
@@ -28,7 +28,10 @@ def drill(parser: Parser, argv: list[str]) -> int:
     description = asyncio.run(launcher.describe())
     say(f"This kills, freezes and restarts ranks of the deployment at {' '.join(urls_of(description))}.")
     if has_one_ready_group(description):
-        say("No rank can cover for another: the rolling restart is forced, and all requests wait each time.")
+        say(
+            "Only one rank or group is ready, so requests will wait during each fault, "
+            "and the rolling restart is forced."
+        )
     if not args.yes:
         _confirm()
     report = asyncio.run(run_drill(launcher, say, streams=streams, max_tokens=max_tokens, api_key=key))
@@ -43,44 +46,55 @@ def drill(parser: Parser, argv: list[str]) -> int:
 def _add_flags(parser: Parser) -> None:
     parser.epilog = "The API key, if there is one, is read from FD_DP_API_KEY."
     add_url(parser)
-    parser.add_argument("--yes", action="store_true", help="do not ask first")
-    parser.add_argument("--streams", default="8", metavar="N", help="streams kept running (default: 8)")
-    parser.add_argument("--max-tokens", default="64", metavar="N", help="longest answer (default: 64)")
+    parser.add_argument("--yes", action="store_true", help="do not ask for confirmation")
+    parser.add_argument(
+        "--streams", default="8", metavar="N", help="number of requests in flight (default: 8)"
+    )
+    parser.add_argument(
+        "--max-tokens", default="64", metavar="N", help="tokens in the longest answer (default: 64)"
+    )
     parser.add_argument(
         "--allow-changed-texts",
         action="store_true",
-        help="pass although texts differ; on a GPU, rounding depends on the batch",
+        help="pass even if texts differ from those without faults, as they may on a GPU, where "
+        "rounding depends on the batch",
     )
     add_switch(parser, "json", "print the report as JSON")
 
 
 def _confirm() -> None:
     if not (sys.stdin and sys.stdin.isatty()):
-        raise ConfigError("there is no terminal to ask on; pass --yes to run the drill")
-    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+        raise ConfigError("cannot ask for confirmation without a terminal; pass --yes to run the drill")
+    print("Continue? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise OperationError("the drill was called off; nothing was harmed")
+        raise OperationError("the drill was cancelled; no rank was touched")
 
 
 def _print_report(report: DrillReport, passed: bool) -> None:
     headings = ("fault", "requests", "failed", "tokens lost", "tokens repeated", "changed texts")
     rows = []
     for each in report.rounds:
-        healed = "never" if each.problem else f"{each.seconds_to_full_strength:.2f} s"
-        rows.append([each.fault, *_cells(each.seen), "" if each.fault == "none" else healed])
+        recovery = "never" if each.problem else f"{each.seconds_to_full_strength:.2f} s"
+        rows.append([each.fault, *_cells(each.seen), "" if each.fault == "none" else recovery])
     rows.append(["total", *_cells(report.total), ""])
-    print_table([*headings, "longest pause", "full strength after"], rows)
+    print_table([*headings, "longest pause", "recovered after"], rows)
     print()
     for cause in (*report.total.failures, *(each.problem for each in report.rounds if each.problem)):
         print(f"- {cause}")
     if passed:
         print("passed: no request failed, and no token was lost or repeated")
     elif report.passed(allow_changed_texts=True):
-        print("FAILED: texts changed. On a GPU rounding can do that; there, pass --allow-changed-texts")
+        print("FAILED: texts changed. On a GPU, rounding can cause this; if so, pass --allow-changed-texts")
     else:
         print("FAILED")
 
 
-def _cells(seen: ClientImpact) -> list[object]:
-    counts = [seen.requests, seen.failed, seen.tokens_lost, seen.tokens_repeated, seen.changed_texts]
-    return [*counts, f"{seen.longest_pause:.2f} s"]
+def _cells(impact: ClientImpact) -> list[object]:
+    counts = [
+        impact.requests,
+        impact.failed,
+        impact.tokens_lost,
+        impact.tokens_repeated,
+        impact.changed_texts,
+    ]
+    return [*counts, f"{impact.longest_pause:.2f} s"]

@@ -1,4 +1,4 @@
-"""Picks the subcommand, and turns its failure into one message and an exit code."""
+"""Runs the subcommand, and turns an error into one message and an exit code."""
 
 import os
 import signal
@@ -9,20 +9,21 @@ from fastdeploy_dp.cli.parser import PROGRAM, Parser
 from fastdeploy_dp.config.keys import nearest
 from fastdeploy_dp.errors import ConfigError, UserError
 
-# A command is the function of its name in this module of the package, imported only when it is run.
+# For each command: its module in this package, and its help text. The module has a function with the
+# command's name, and is imported only when that command runs.
 COMMANDS = {
     "serve": ("serve", "start a deployment, or print its plan"),
     "status": ("observe", "show the ranks of a running deployment"),
-    "logs": ("observe", "show or follow a rank's log"),
-    "restart": ("operate", "replace one rank, or all in turn, without failing a request"),
+    "logs": ("observe", "show or follow the log of a rank, an API server or the launcher"),
+    "restart": ("operate", "restart one rank, or all ranks in turn, without failing a request"),
     "scale": ("operate", "change the number of ranks without failing a request"),
-    "role": ("operate", "make a rank mixed, prefill or decode while it serves"),
+    "role": ("operate", "change a rank's role to mixed, prefill or decode while the deployment serves"),
     "drill": ("drill", "kill, freeze and restart ranks under load, and report what clients saw"),
-    "bench": ("bench", "load any OpenAI endpoint, and report throughput and latency"),
-    "batch": ("batch", "answer a file of requests or a folder of images, resuming where it stopped"),
+    "bench": ("bench", "measure the throughput and latency of any OpenAI-compatible endpoint"),
+    "batch": ("batch", "run a resumable job over a file of requests or a folder of images"),
     "runpod": ("platforms", "run as a RunPod serverless worker"),
     "sagemaker": ("platforms", "serve SageMaker's /ping and /invocations"),
-    "container": ("platforms", "the image's entry point: picks serve, runpod or sagemaker"),
+    "container": ("platforms", "the container image's entry point: runs serve, runpod or sagemaker"),
 }
 
 
@@ -36,7 +37,8 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader left, as `| head` does. Python would complain again when it flushes at exit.
+        # The pipe's reader has exited, as `| head` does. Redirect the output, or Python reports the error
+        # again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return code

@@ -1,4 +1,4 @@
-"""`status` and `logs`: a look at a running deployment."""
+"""The `status` and `logs` commands, which inspect a running deployment."""
 
 import asyncio
 import re
@@ -29,7 +29,7 @@ FOLLOW_INTERVAL = 0.2
 def status(parser: Parser, argv: list[str]) -> int:
     add_url(parser)
     add_switch(parser, "json", "print JSON; with --watch, one line a second")
-    add_switch(parser, "watch", "keep it up to date until Ctrl-C")
+    add_switch(parser, "watch", "refresh every second until Ctrl-C")
     args = parser.read(argv)
     wants_json, watch = is_on(args, "json"), is_on(args, "watch")
     launcher, console = chosen_launcher(args), make_console()
@@ -51,7 +51,7 @@ def status(parser: Parser, argv: list[str]) -> int:
 
 
 def _snapshots(launcher: LauncherClient) -> Iterator[tuple[StatusSnapshot, StatusSnapshot]]:
-    """Each with the one before it. Ends only by raising OperationError."""
+    """Yields (current, previous) snapshots forever. Raises OperationError when the launcher is gone."""
     now = asyncio.run(StatusSnapshot.take(launcher))
     while True:
         time.sleep(RATE_INTERVAL)
@@ -60,11 +60,15 @@ def _snapshots(launcher: LauncherClient) -> Iterator[tuple[StatusSnapshot, Statu
 
 
 def logs(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument("rank", metavar="RANK", help="a rank's number, launcher, or api-N for an API server")
     parser.add_argument(
-        "-f", "--follow", action="store_true", help="go on until Ctrl-C or the launcher stops"
+        "rank", metavar="RANK", help="a rank's number, `launcher`, or `api-N` for API server N"
     )
-    parser.add_argument("-n", "--lines", default="100", metavar="N", help="last lines, or all (default: 100)")
+    parser.add_argument(
+        "-f", "--follow", action="store_true", help="print new lines until Ctrl-C or until the launcher stops"
+    )
+    parser.add_argument(
+        "-n", "--lines", default="100", metavar="N", help="show the last N lines, or `all` (default: 100)"
+    )
     add_url(parser)
     args = parser.read(argv)
     count = None if args.lines.lower() == "all" else number("--lines", args.lines, 0, sys.maxsize)
@@ -74,7 +78,7 @@ def logs(parser: Parser, argv: list[str]) -> int:
     try:
         launcher = chosen_launcher(args)
     except OperationError as error:
-        files = "Logs are also files, in --log-dir or under ~/.local/state/fastdeploy_dp"
+        files = "You can also read the log files, in --log-dir or under ~/.local/state/fastdeploy_dp"
         raise OperationError(f"{error}. {files}") from None
     launcher, path = asyncio.run(_find_log(launcher, kind, int(name[2] or 0)))
     with closing(LogReader(path)) as reader:
@@ -82,7 +86,8 @@ def logs(parser: Parser, argv: list[str]) -> int:
         running = args.follow
         while running:
             time.sleep(FOLLOW_INTERVAL)
-            running = launcher.socket.parent.exists()  # the run folder goes after the last line is written
+            # The launcher removes its run folder only after it has written its last line.
+            running = launcher.socket.parent.exists()
             _show(_read(reader, path))
     if args.follow:
         say("the launcher has stopped")
@@ -90,19 +95,21 @@ def logs(parser: Parser, argv: list[str]) -> int:
 
 
 async def _find_log(launcher: LauncherClient, kind: str, index: int) -> tuple[LauncherClient, Path]:
-    """The file, and the launcher that writes it."""
+    """Returns the launcher that writes the log, which may be a worker node's, and the log's path."""
     description = await launcher.describe()
     members = {member.rank: member for member in description.membership.members}
     known = {"rank": members, "api": range(len(description.membership.api_servers)), "launcher": [0]}[kind]
     if index not in known:
-        there = ", ".join(map(str, known)) or "none"
-        raise OperationError(f"there is no {kind} {index}; this launcher has {there}. See `logs launcher`")
+        available = ", ".join(map(str, known)) or "none"
+        raise OperationError(
+            f"there is no {kind} {index}; this launcher has {available}. See `logs launcher`"
+        )
     if kind == "rank" and index not in description.loads:
         if not members[index].node_id:
-            raise OperationError(f"the launcher of rank {index} has not joined; run `logs` on its machine")
+            raise OperationError(f"the worker node of rank {index} has not joined; run `logs` on its machine")
         if not (owner := await find_owner(members[index])):
             raise OperationError(
-                f"rank {index} belongs to the launcher {printable(members[index].node_id)}; "
+                f"rank {index} runs on the worker node {printable(members[index].node_id)}; "
                 "run `logs` on that machine, with the number that `status` shows there"
             )
         launcher, description, index = owner

@@ -1,4 +1,4 @@
-"""`restart`, `scale` and `role`: commands to a running deployment's launcher."""
+"""The `restart`, `scale` and `role` commands, which change a running deployment."""
 
 import argparse
 import asyncio
@@ -15,12 +15,14 @@ from fastdeploy_dp.ipc import control
 
 
 def add_url(parser: Parser) -> None:
-    parser.add_argument("--url", help="address of the deployment's API (default: the only one running)")
+    parser.add_argument(
+        "--url", help="address of the deployment's API (default: the only running deployment)"
+    )
 
 
 def chosen_launcher(args: argparse.Namespace) -> LauncherClient:
     if args.url is not None and not args.url.strip():
-        # An unset shell variable must not turn into whichever deployment happens to run.
+        # `--url $UNSET` must not fall back to whichever deployment happens to be running.
         raise ConfigError("--url is empty; give an address, or leave the flag out")
     return asyncio.run(find_launcher(args.url or variable("url")))
 
@@ -30,10 +32,12 @@ def say(text: str) -> None:
 
 
 def restart(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument("rank", nargs="?", metavar="RANK", help="the rank to replace, with its group")
-    parser.add_argument("--rolling", action="store_true", help="replace all ranks, one group at a time")
+    parser.add_argument(
+        "rank", nargs="?", metavar="RANK", help="the rank to restart, along with the rest of its group"
+    )
+    parser.add_argument("--rolling", action="store_true", help="restart all ranks, one group at a time")
     _add_common(parser)
-    changes = parser.add_argument_group("what --rolling can change")
+    changes = parser.add_argument_group("settings that --rolling can change")
     for name in ROLLING_SETTINGS:
         add_setting(changes, name, show_default=False)
     args = parser.read(argv)
@@ -45,21 +49,21 @@ def restart(parser: Parser, argv: list[str]) -> int:
         if settings:
             parser.error(f"{flag(next(iter(settings)))} changes every rank, so it needs --rolling")
         return _run(args, control.Restart(number("RANK", args.rank, 0), args.force))
-    # The launcher has another working directory.
+    # Send an absolute path, because the launcher has a different working directory.
     if "model" in settings and (folder := local_folder(settings["model"])):
         settings["model"] = str(folder)
     return _run(args, control.RollingRestart(settings, args.force))
 
 
 def scale(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument("ranks", metavar="N", help="the number of ranks to have")
+    parser.add_argument("ranks", metavar="N", help="the new number of ranks")
     _add_common(parser)
     args = parser.read(argv)
     return _run(args, control.Scale(number("N", args.ranks, 1, MAX_RANKS), args.force))
 
 
 def role(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument("rank", metavar="RANK")
+    parser.add_argument("rank", metavar="RANK", help="the number of the rank")
     parser.add_argument(
         "role",
         metavar="ROLE",
@@ -73,7 +77,9 @@ def role(parser: Parser, argv: list[str]) -> int:
 
 
 def _add_common(parser: Parser) -> None:
-    parser.add_argument("--force", action="store_true", help="go on although requests will have to wait")
+    parser.add_argument(
+        "--force", action="store_true", help="proceed even if requests will have to wait for a ready rank"
+    )
     add_url(parser)
 
 
@@ -82,6 +88,6 @@ def _run(args: argparse.Namespace, command: control.Command) -> int:
     try:
         print(asyncio.run(launcher.run(command, say)))
     except KeyboardInterrupt:
-        say("the launcher carries on with the command; follow it with `status`")
+        say("the launcher keeps running the command; follow its progress with `status`")
         raise
     return 0

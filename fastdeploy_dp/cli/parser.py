@@ -1,4 +1,4 @@
-"""An argument parser whose errors are one message, and never quote what may be a secret."""
+"""An argument parser that reports an error as one message, without quoting values that may be secrets."""
 
 import argparse
 import os
@@ -25,7 +25,7 @@ def _version() -> str:
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, about: str, **options: Any) -> None:
-        # With abbreviations, each new flag could change what an existing script means.
+        # No abbreviations, because a new flag could then change the meaning of an existing script.
         super().__init__(prog, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False, **options)
         self.add_argument("--version", action="version", version=f"{PROGRAM} {_version()}")
 
@@ -33,10 +33,10 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}; see {self.prog} --help")
 
     def read(self, argv: list[str]) -> argparse.Namespace:
-        """Raises ConfigError."""
+        """Parses `argv`, accepting underscores for dashes in flag names. Raises ConfigError."""
         argv = [_with_dashes(word) for word in argv]
         args, extra = self.parse_known_args(argv)
-        # Flags are checked first, because the value of a misspelt one is left over too.
+        # Report unknown flags first, because the value of a misspelled flag is left over too.
         for word in extra:
             if _FLAG.fullmatch(name := word.partition("=")[0]):
                 self._refuse_flag(name)
@@ -62,7 +62,7 @@ def _with_dashes(word: str) -> str:
 
 
 def add_setting(group: "argparse._ActionsContainer", name: str, *, show_default: bool = True) -> None:
-    """Adds the flag of a setting. Its value stays text, and is absent unless it was given."""
+    """Adds the flag for a Config field. Its value stays a string, and is set only if the flag is given."""
     setting = SETTINGS[name]
     about, default = setting.metadata["about"], setting.default
     if isinstance(default, bool):
@@ -79,24 +79,25 @@ def add_setting(group: "argparse._ActionsContainer", name: str, *, show_default:
 
 
 def add_switch(group: "argparse._ActionsContainer", name: str, about: str) -> None:
-    """A flag that can also be turned off, so that it can overrule a variable or a file."""
+    """Adds a boolean flag with a --no- form, so that it can override a variable or a file either way."""
     hidden = argparse.SUPPRESS
     group.add_argument(flag(name), nargs="?", const=True, default=hidden, metavar="BOOL", help=about)
     group.add_argument(flag(f"no_{name}"), dest=name, action="store_false", default=hidden, help=hidden)
 
 
 def variable(name: str) -> str | None:
+    """The value of FD_DP_<NAME>, or None if it is unset or blank."""
     return os.environ.get(PREFIX + name.upper(), "").strip() or None
 
 
 def is_on(args: argparse.Namespace, name: str) -> bool:
-    """A switch that is no setting, from its flag or else its variable. Raises ConfigError."""
+    """Reads a switch that is not a Config field, from its flag or else its variable. Raises ConfigError."""
     origin = flag(name) if name in args else PREFIX + name.upper()
     return values.checked(origin, values.switch, getattr(args, name, variable(name) or False))
 
 
 def number(name: str, value: str, low: int, high: int | None = None) -> int:
-    """Raises ConfigError."""
+    """Parses the integer argument `name`, and checks its range. Raises ConfigError."""
     return values.checked(name, values.integer(low, high), value)
 
 

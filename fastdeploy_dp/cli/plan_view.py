@@ -1,4 +1,4 @@
-"""A plan as a table for people, or as JSON for programs."""
+"""Prints the plan for `--dry-run`, as a table or as JSON."""
 
 import json
 import shlex
@@ -24,7 +24,7 @@ def plan_json(cfg: Config, plan: Plan) -> str:
 
 
 def _launches(cfg: Config, plan: Plan) -> list[Launch]:
-    """Without secrets. Raises ConfigError."""
+    """Each external engine's command line and environment, with secrets masked. Raises ConfigError."""
     launches = preview(cfg, plan) if cfg.is_external and not cfg.attach else []
     return [
         Launch(
@@ -58,9 +58,12 @@ def print_plan(cfg: Config, plan: Plan) -> None:
         words = ["env", *(f"--unset={name}" for name in launch.unset), *map("=".join, launch.env.items())]
         print(f"\nrank {rank.rank}: {shlex.join([*words, *launch.command])}")
     if launches:
-        print("\nA start chooses the ports marked auto and the folders in capitals, and fetches a hub model.")
+        print(
+            "\nA real start fills in the ports marked auto and the folders in capitals, and downloads a hub "
+            "model."
+        )
     if cfg.head:
-        print("\nOther hosts must reach these TCP ports; name those marked auto to get through a firewall:")
+        print("\nOther hosts must reach these TCP ports. Behind a firewall, set those marked auto:")
         for what, ports in _reachable(cfg, plan).items():
             print(f"  {what}: {_ports(tuple(dict.fromkeys(ports)))}")
 
@@ -68,9 +71,7 @@ def print_plan(cfg: Config, plan: Plan) -> None:
 def _reachable(cfg: Config, plan: Plan) -> dict[str, list[int | None]]:
     return {
         "--head, on the head": [split_address(cfg.head or "")[1]],
-        "--engine-worker-queue-port, on a launcher that joins": [
-            r.engine_worker_queue_port for r in plan.ranks
-        ],
+        "--engine-worker-queue-port, on a worker node": [r.engine_worker_queue_port for r in plan.ranks],
         "--pd-comm-port": [rank.pd_comm_port for rank in plan.ranks],
         "--rdma-comm-ports": [(rank.rdma_comm_ports or (None,))[0] for rank in plan.ranks],
     }

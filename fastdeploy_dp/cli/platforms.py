@@ -1,4 +1,4 @@
-"""`runpod`, `sagemaker` and `container`: `serve`, with a platform's defaults and its way in."""
+"""The `runpod`, `sagemaker` and `container` commands: `serve` with a platform's defaults and interface."""
 
 import argparse
 import os
@@ -30,9 +30,9 @@ def container(parser: Parser, argv: list[str]) -> int:
     if mode == "serverless":
         return runpod(parser, argv, in_image=True)
     parser.description = (
-        "The image's entry point: `sagemaker` if the first argument is `serve`, `runpod` if MODE is "
-        "serverless, and `serve` on all interfaces if it is local or not set. --from-env is on, and the "
-        "default engine is the image's vLLM or FastDeploy, if it has one."
+        "The container image's entry point. It runs `sagemaker` if the first argument is `serve`, `runpod` "
+        "if MODE is serverless, and `serve` on all interfaces if MODE is local or unset. --from-env is on, "
+        "and the default engine is the image's vLLM or FastDeploy, if it has one."
     )
     if runpod_settings.QUEUE_VARIABLE in os.environ:
         warn("RunPod has a job queue for this container; to take jobs from it, set MODE=serverless")
@@ -57,11 +57,11 @@ def sagemaker(parser: Parser, argv: list[str], *, in_image: bool = False) -> int
 
 
 def runpod(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
-    parser.description = "Run as a RunPod serverless worker. By default its API takes any free port."
-    add_switch(parser, "streaming", "stream the jobs that ask for it (default: on)")
+    parser.description = "Run as a RunPod serverless worker. By default, its API listens on a free port."
+    add_switch(parser, "streaming", "stream the output of jobs that request streaming (default: on)")
     for name, metavar, about in (
-        ("max_jobs", "N", "jobs at once (default: what the ranks run at once)"),
-        ("request_timeout", "N", "seconds for one job (default: no limit but the endpoint's)"),
+        ("max_jobs", "N", "jobs to run at once (default: as many as the ranks can run at once)"),
+        ("request_timeout", "N", "seconds allowed for each job (default: only the endpoint's limit)"),
         ("test_input", "JSON", "run this one job without a queue, and print its outputs"),
     ):
         parser.add_argument(flag(name), default=argparse.SUPPRESS, metavar=metavar, help=about)
@@ -87,7 +87,7 @@ def runpod(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
 def _read_flags(
     parser: Parser, argv: list[str], *, in_image: bool
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """The flags, and the defaults that come with the image."""
+    """Returns the parsed flags, and the default settings that apply inside the container image."""
     args = read_serve_flags(parser, argv)
     if not in_image:
         return args, {}
@@ -97,10 +97,14 @@ def _read_flags(
     return args, {"host": "0.0.0.0", "engine": None if chosen else installed_engine()}
 
 
-def _option(args: argparse.Namespace, name: str, parse: Callable[[object], T], plain: str = "") -> T | None:
-    """A command's own flag, or else our variable for it, or else a container's. Raises ConfigError."""
+def _option(
+    args: argparse.Namespace, name: str, parse: Callable[[object], T], container_variable: str = ""
+) -> T | None:
+    """Reads an option from its flag, else FD_DP_<NAME>, else `container_variable`. Raises ConfigError."""
     given = {**os.environ, flag(name): str(getattr(args, name, ""))}
-    keys = [flag(name), PREFIX + name.upper(), *([plain] if plain and is_on(args, "from_env") else [])]
+    keys = [flag(name), PREFIX + name.upper()]
+    if container_variable and is_on(args, "from_env"):
+        keys.append(container_variable)
     return next((value for key in keys if (value := read_variable(given, key, parse)) is not None), None)
 
 

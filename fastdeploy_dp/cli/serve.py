@@ -1,4 +1,4 @@
-"""`serve`: from flags to a plan, which is then printed or started."""
+"""The `serve` command: turns the flags into a plan, and then prints the plan or starts it."""
 
 import argparse
 
@@ -22,7 +22,7 @@ def read_serve_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
     add_switch(parser, "json", "with --dry-run, print the plan as JSON")
     args = read_deployment_flags(parser, argv)
     if "json" in args and is_on(args, "json") and not is_on(args, "dry_run"):
-        raise ConfigError("--json is a form of the plan; add --dry-run")
+        raise ConfigError("--json only formats the plan that --dry-run prints; add --dry-run")
     return args
 
 

@@ -1,4 +1,4 @@
-"""What `status` prints."""
+"""Formats the output of `status`, as a table or as JSON."""
 
 import json
 from typing import Any
@@ -13,7 +13,7 @@ from fastdeploy_dp.procs.logs import printable
 
 HEADINGS = ("rank", "role", "devices", "state", "load", "tokens/s", "cache hits", "restarts", "last error")
 _COLOURS = {"ready": "green", "failed": "red"}
-_OTHER_LINES = 8  # of a screen, beside the rows
+_OTHER_LINES = 8  # screen lines that are needed for everything but the table's rows
 
 
 def as_json(now: StatusSnapshot, earlier: StatusSnapshot | None, indent: int | None) -> str:
@@ -37,20 +37,21 @@ def as_text(
 ) -> Group:
     description, membership, ranks = now.description, now.description.membership, now.ranks(earlier)
     urls = urls_of(description)
-    place = f"at {' '.join(urls)}" if urls else "through a head, whose `status` has the token counts"
+    place = f"at {' '.join(urls)}" if urls else "as a worker node; `status` on the head has the token counts"
     ready = sum(rank["state"] == "ready" for rank in ranks)
     lines = [
         f"{next(iter(membership.names), 'the deployment')} is {membership.stage} {place}",
         f"{ready} of {len(ranks)} ranks ready, launcher pid {description.pid}, logs in {description.log_dir}",
         "",
     ]
-    if one_screen and len(ranks) > (room := max(console.height - _OTHER_LINES, 1)):
-        lines.insert(2, f"showing {room}, those with trouble first; leave out --watch to see all")
-        ranks = sorted(ranks, key=lambda rank: (rank["state"] == "ready", not rank["last_error"]))[:room]
+    if one_screen and len(ranks) > (max_rows := max(console.height - _OTHER_LINES, 1)):
+        lines.insert(2, f"showing {max_rows}, those with problems first; leave out --watch to see all")
+        ranks = sorted(ranks, key=lambda rank: (rank["state"] == "ready", not rank["last_error"]))[:max_rows]
     rows = [_cells(rank, rank["rank"] in description.loads) for rank in ranks]
     table, notes = make_table(HEADINGS, rows), []
     if console.measure(table, options=console.options.update_width(10_000)).maximum > console.width:
-        # Folded into a narrow column, an error would be hard to read and push the other ranks off the screen.
+        # The table is too wide, so list the errors below it. Wrapped in a narrow column, they would be hard
+        # to read and would push other ranks off the screen.
         table = make_table(HEADINGS[:-1], (row[:-1] for row in rows))
         notes = [f"rank {rank['rank']} {rank['last_error']}" for rank in ranks if rank["last_error"]]
     below = ["", "last errors:", *notes] if notes else []
@@ -78,7 +79,7 @@ def _cells(rank: dict[str, Any], is_own: bool) -> list[object]:
 
 
 def _devices(devices: tuple[str, ...]) -> str:
-    """A CPU rank may have dozens of cores."""
+    """Shortens consecutive devices to a range like 0-47, because a CPU rank may have dozens of cores."""
     if len(devices) > 2 and devices[0].isdecimal():
         first = int(devices[0])
         if devices == tuple(map(str, range(first, first + len(devices)))):

@@ -18,7 +18,7 @@ def make_console() -> Console:
 
 
 def make_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A cell that is Text keeps its style. Any other may hold what an engine or a model wrote."""
+    """A `Text` cell keeps its style. Any other cell is untrusted, so its control characters are escaped."""
     columns = (Column(heading, overflow="fold") for heading in headings)
     table = Table(*columns, box=SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for row in rows:

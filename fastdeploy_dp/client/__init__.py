@@ -1,1 +1,1 @@
-"""Talks to a running deployment."""
+"""Clients of a running deployment: operator commands, batch jobs, the benchmark and the drill."""

@@ -1,4 +1,4 @@
-"""Asks for streamed completions, and notes everything that a client could hold against one."""
+"""An HTTP client for streamed completions, which the benchmark and the drill share."""
 
 import asyncio
 from collections import Counter
@@ -23,18 +23,18 @@ class _ModelListing(msgspec.Struct):
 
 
 class StreamClient:
-    """Use with `async with`. Takes the URLs in turn, and never retries.
+    """Sends requests to the URLs in turn, and never retries. Use it with `async with`.
 
-    A stream fails after `patience` seconds without a token.
+    A stream fails after `token_timeout` seconds without a token.
     """
 
     def __init__(self, urls: Sequence[str], model: str, *, api_key: str | None, token_timeout: float) -> None:
-        self.open_streams: Counter[int] = Counter()  # by the rank that began them
+        self.open_streams: Counter[int] = Counter()  # keyed by the rank that started each stream
         self._urls = cycle(urls)
         self._model = model
         self._token_timeout = token_timeout
         self._session = aiohttp.ClientSession(
-            # A connection per request: one that the server closed for idling would count as a failure.
+            # Reusing a connection that the server is closing as idle would count as a failed request.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(sock_connect=token_timeout, sock_read=token_timeout),
             headers=_headers(api_key),
@@ -50,7 +50,10 @@ class StreamClient:
     async def stream(
         self, path: str, body: Mapping[str, object], into: StreamRecord | None = None
     ) -> StreamRecord:
-        """A failure is noted in the reception, and is not raised. Pass one to watch it fill."""
+        """Streams one response. A failure is stored in the record, not raised.
+
+        To watch the stream while it runs, pass a record as `into`.
+        """
         body = {"model": self._model, **body, "stream": True, "stream_options": {"include_usage": True}}
         url, record, failure = next(self._urls) + path, into or StreamRecord(), None
         try:
@@ -75,7 +78,8 @@ class StreamClient:
         try:
             async for chunk in response.content.iter_any():
                 record.feed(chunk)
-                if record.pause > self._token_timeout:  # keep-alive comments defeat the socket's own timeout
+                # Keep-alive comments reset the socket's read timeout, so check for tokens here.
+                if record.seconds_since_last_token > self._token_timeout:
                     raise asyncio.TimeoutError
         finally:
             self.open_streams -= rank
@@ -86,7 +90,7 @@ def _headers(api_key: str | None) -> dict[str, str]:
 
 
 async def first_model(url: str, api_key: str | None) -> str:
-    """The first name that the server lists. Raises OperationError."""
+    """The first model name in the server's /v1/models. Raises OperationError."""
     try:
         async with (
             aiohttp.ClientSession(headers=_headers(api_key), timeout=_LISTING_TIMEOUT) as session,
@@ -98,7 +102,9 @@ async def first_model(url: str, api_key: str | None) -> str:
             f"no answer from {url} ({type(error).__name__}); check --url, and that the server runs"
         ) from None
     if status in (401, 403):
-        raise OperationError(f"{url} wants an API key, or another one; set FD_DP_API_KEY")
+        raise OperationError(
+            f"{url} refused the request because the API key is missing or wrong; set FD_DP_API_KEY"
+        )
     try:
         return msgspec.json.decode(listing, type=_ModelListing).data[0].id
     except (msgspec.DecodeError, UnicodeError, IndexError):

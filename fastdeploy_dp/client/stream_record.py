@@ -1,4 +1,4 @@
-"""Reads one OpenAI stream from its bytes: what arrived, when, and whether it is whole."""
+"""Records one OpenAI-style stream: its tokens, their arrival times, and whether it ended properly."""
 
 import time
 from itertools import pairwise
@@ -8,8 +8,8 @@ import msgspec
 from fastdeploy_dp.ipc.sse import EventTooLarge, SseParser, event_data
 
 MAX_EVENT_BYTES = 16 << 20
-# How vLLM ends an answer that it has given up, with [DONE] after it as if all were well.
-_INTERRUPTIONS = ("abort", "error")
+# vLLM ends an aborted response with one of these finish reasons, and then sends [DONE] as usual.
+_ABORT_REASONS = ("abort", "error")
 
 
 class _ReceivedDelta(msgspec.Struct, frozen=True):
@@ -54,16 +54,16 @@ _NO_DELTA = _ReceivedDelta()
 
 
 class BrokenStream(Exception):
-    pass
+    """The server refused the request, or its stream is malformed or incomplete."""
 
 
 class StreamRecord:
-    """Times are on the monotonic clock."""
+    """What a client received for one request. Times are on the monotonic clock."""
 
     def __init__(self) -> None:
         self.began = self.ended = time.monotonic()
-        self.arrivals: list[float] = []  # of each event with tokens in it
-        self.token_ids: list[int] = []  # if the server sends them
+        self.arrivals: list[float] = []  # the arrival time of each event that carried tokens
+        self.token_ids: list[int] = []  # empty unless the server sends ids
         self.text = ""
         self.usage: ReportedUsage | None = None
         self.failure: str | None = None
@@ -71,7 +71,7 @@ class StreamRecord:
         self._parser = SseParser(MAX_EVENT_BYTES)
 
     @property
-    def pause(self) -> float:
+    def seconds_since_last_token(self) -> float:
         return time.monotonic() - (self.arrivals[-1] if self.arrivals else self.began)
 
     @property
@@ -80,11 +80,11 @@ class StreamRecord:
 
     @property
     def output_tokens(self) -> int:
-        """An event may hold several tokens, so events are counted only if the server says nothing."""
+        """The server's own count if it gives one. Else the number of events, which may be too low."""
         return (self.usage and self.usage.completion_tokens) or len(self.token_ids) or len(self.arrivals)
 
     def feed(self, chunk: bytes) -> None:
-        """Raises Broken."""
+        """Adds the next bytes of the response body. Raises BrokenStream."""
         now = time.monotonic()
         try:
             events = self._parser.feed(chunk)
@@ -97,7 +97,7 @@ class StreamRecord:
         if not (data := event_data(raw_event).strip()):
             return
         if self._has_done_event:
-            raise BrokenStream("the stream went on after [DONE]")
+            raise BrokenStream("the stream continued after [DONE]")
         if data == b"[DONE]":
             self._has_done_event = True
             return
@@ -109,7 +109,7 @@ class StreamRecord:
             raise BrokenStream(f"error event: {event.error_message}")
         self.usage = event.usage or self.usage
         for choice in event.choices or ():
-            if choice.finish_reason in _INTERRUPTIONS:
+            if choice.finish_reason in _ABORT_REASONS:
                 raise BrokenStream(f"the stream ended with finish_reason {choice.finish_reason}")
             self._has_finish_reason |= bool(choice.finish_reason)
             delta = choice.delta or _NO_DELTA
@@ -120,7 +120,7 @@ class StreamRecord:
                 self.arrivals.append(now)
 
     def check_complete(self) -> None:
-        """For when the server has closed the stream. Raises Broken."""
+        """Call when the server has closed the stream. Raises BrokenStream if the stream is incomplete."""
         self._read_event(self._parser.finish(), time.monotonic())
         if not self._has_done_event:
             raise BrokenStream("the stream ended without [DONE]")
@@ -132,7 +132,7 @@ class StreamRecord:
 
 
 def error_message(body: bytes) -> str:
-    """What the body of a refusal says."""
+    """The message in the body of an error response, or else the start of the body."""
     try:
         message = _decode_chunk(body).error_message
     except (msgspec.DecodeError, UnicodeError):

@@ -102,12 +102,12 @@ def test_failures_name_their_cause_and_lose_no_other_result(server, tmp_path):
     failing = [
         ("refused", "HTTP 400: not now"),
         ({"prompt": "slow", "timeout": 0.05}, "within 0.05 s"),
-        ("page", "no answer, but: <html>"),
+        ("page", "without a valid answer: <html>"),
         (7, "expected a mapping"),
         ({"max_tokens": 1}, "either prompt or messages"),
         ({"prompt": "x", "seed": object()}, "cannot be written as JSON"),
         ({"prompt": "x", "image": tmp_path / "gone.png"}, "is not a file"),
-        ({"prompt": "x", "image": b"text"}, "is no image"),
+        ({"prompt": "x", "image": b"text"}, "is not an image"),
         ({"prompt": "x", "image": saved(page, "TIFF", save_all=True, append_images=[page])}, "2 pages"),
     ]
     with pytest.raises(BatchError, match="9 of 11 requests failed") as caught:

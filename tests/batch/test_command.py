@@ -79,7 +79,7 @@ def test_rate_and_time_left_come_from_this_run_alone():
     assert progress_line(counts, 0, 0) == "3,000 of 10,000 done, 10 failed"
 
 
-def test_a_launcher_that_joined_a_head_is_refused_and_stopped(job, cli, monkeypatch):
+def test_a_worker_node_is_refused_and_stopped(job, cli, monkeypatch):
     joined = Mock(urls=[], exit_code=None)
     monkeypatch.setattr(batch, "LauncherProcess", lambda *_: Mock(start=lambda: joined))
     ran = cli("batch", job.write({"prompt": "a"}).input, "-o", job.output)

@@ -113,7 +113,7 @@ def test_a_folder_gives_one_row_for_each_image(job, server, tmp_path):
     Image.new("RGB", (4, 4)).save(job.input / "zero.png")
     ran = job.run("--prompt", "read", "--retry-failed")
     assert ran.code == 0 and len(server.bodies) == 1
-    assert "left out: 1, such as notes.pdf" in ran.err
+    assert "not images: 1, such as notes.pdf" in ran.err
 
     assert "is for another request" in job.run("--prompt", "translate").err
     Image.new("RGB", (5, 5)).save(job.input / "page2.PNG")
@@ -126,10 +126,10 @@ def test_an_input_that_cannot_be_a_job_is_refused_before_anything_is_written(job
     (tmp_path / "folder").mkdir()
     for name, flags, cause in [
         ("gone", [], "No such file"),
-        ("pipe", [], "not a plain file"),
+        ("pipe", [], "not a regular file"),
         ("blank", [], "holds no requests"),
-        ("blank", ["--prompt", "x"], "--prompt is for a folder"),
-        ("folder", [], "say with --prompt"),
+        ("blank", ["--prompt", "x"], "--prompt is only for a folder"),
+        ("folder", [], "pass --prompt"),
         ("folder", ["--prompt", "x"], "holds no images"),
     ]:
         job.input = tmp_path / name

@@ -70,10 +70,10 @@ def test_an_output_of_other_input_is_left_as_it_is(job, server):
         ([{**REQUESTS[0], "seed": 1}, *REQUESTS[1:]], ours, "its answer to line 1 is for another request"),
         (REQUESTS[:2], ours, "no request with the id '3'"),
         (REQUESTS, ours + first, "its line 4 repeats the id '1'"),
-        (REQUESTS, b"".join([first[:50], b"\n", *others]), "its line 1 is no row"),
-        (REQUESTS, b"my notes", "its line 1 is no row"),
-        (REQUESTS, b'{"prompt": "a"}\n', "its line 1 is no row"),
-        (REQUESTS, openais, "its line 1 is no row"),
+        (REQUESTS, b"".join([first[:50], b"\n", *others]), "its line 1 was not written by this command"),
+        (REQUESTS, b"my notes", "its line 1 was not written by this command"),
+        (REQUESTS, b'{"prompt": "a"}\n', "its line 1 was not written by this command"),
+        (REQUESTS, openais, "its line 1 was not written by this command"),
         (REQUESTS, b'{"id":"batch_req_v2_x","new":1}\n', "a later release"),
     ]:
         job.output.write_bytes(content)

@@ -1,4 +1,4 @@
-"""`status` and `logs` against a real head and a launcher that has joined it."""
+"""`status` and `logs` against a real head and a worker node."""
 
 import json
 import re
@@ -19,11 +19,11 @@ from tests.cli.test_operate import description
 
 @pytest.fixture(scope="module")
 def head(launch_shared):
-    """Rank 0 is its own, and rank 1 is `head.guest`'s."""
+    """Rank 0 is its own, and rank 1 is `head.worker`'s."""
     flags = ["--dp", 1, "--head", f"127.0.0.1:{free_port()}", "--routing", "round-robin"]
     head = launch_shared(*flags, "--api-key", "sesame", wait=False)
     wait_for(lambda: "is the head" in head.output)
-    head.guest = launch_shared(*flags)
+    head.worker = launch_shared(*flags)
     head.wait_ready().headers = {"authorization": "Bearer sesame"}
     wait_for(lambda: len(head.wait_healed()) == 2)
     return head
@@ -50,7 +50,7 @@ def running(output, head, *arguments):
 def test_the_table_shows_the_work_of_own_and_joined_ranks(cli, head):
     for _ in range(4):
         head.complete(prompt="m" * 40, max_tokens=1)
-    for launcher in (head, head.guest):
+    for launcher in (head, head.worker):
         launcher.set_fault("slow", 0.05)
     streams = [head.stream(prompt="m" * 40, max_tokens=8000).read_tokens(1) for _ in range(4)]
 
@@ -66,7 +66,7 @@ def test_the_table_shows_the_work_of_own_and_joined_ranks(cli, head):
     assert own[6:] == joined[6:] == ["60%", "0", "-"]  # 32 of 40 tokens, in 3 of 4 prompts
     for stream in streams:
         stream.response.close()
-    for launcher in (head, head.guest):
+    for launcher in (head, head.worker):
         launcher.clear_fault("slow")
     wait_for(lambda: [rank["load"] for rank in cli("status", "--json", "--url", head.url).ranks] == [0, 0])
 
@@ -74,14 +74,14 @@ def test_the_table_shows_the_work_of_own_and_joined_ranks(cli, head):
 def test_watching_and_following_go_on_through_a_restart_and_a_rotation(head, tmp_path):
     table, log, file = tmp_path / "table", tmp_path / "log", head.log_dir / "rank-0.log"
     with running(table, head, "status", "--watch", "--json") as watch, running(log, head, "logs", "0", "-f"):
-        first_life = wait_for(log.read_text)
+        first_incarnation = wait_for(log.read_text)
         wait_for(table.read_text)
         file.replace(f"{file}.1")
         head.kill_rank(0)
         head.wait_healed(restarts=1)
         whole = file.with_name("rank-0.log.1").read_text() + file.read_text()
         wait_for(lambda: log.read_text().startswith(whole))
-        assert len(whole) > len(first_life)
+        assert len(whole) > len(first_incarnation)
 
         def shows_the_restart():
             rank = json.loads(table.read_text().split("\n")[-2])["ranks"][0]
@@ -117,9 +117,9 @@ def test_a_log_that_is_not_there_is_refused(cli, head, words, code, message):
 def test_the_log_of_a_joined_rank_is_followed_until_its_launcher_stops(head, tmp_path):
     with running(log := tmp_path / "log", head, "logs", "1", "--follow") as follow:
         wait_for(log.read_text)
-        head.guest.process.terminate()
+        head.worker.process.terminate()
         assert follow.wait(60) == 0
-    assert log.read_text() == (head.guest.log_dir / "rank-0.log").read_text() + "the launcher has stopped\n"
+    assert log.read_text() == (head.worker.log_dir / "rank-0.log").read_text() + "the launcher has stopped\n"
 
 
 def test_a_small_screen_keeps_the_ranks_in_trouble_and_their_errors_as_text():

@@ -58,11 +58,11 @@ def test_any_difference_at_all_shows(expected, received):
     ],
     ids=["nothing", "cut", "last twice", "two gaps", "another text", "chance match"],
 )
-def test_where_no_single_slip_explains_it_the_lengths_decide(received, count):
+def test_where_no_single_shift_explains_it_the_lengths_decide(received, count):
     assert token_shift(TOKENS, received) == count
 
 
-def test_a_tally_adds_up_each_kind_of_harm():
+def test_the_comparison_adds_up_each_kind_of_loss():
     responses = [
         response(),
         response(text="tex\ufffd", pause=2.5),

@@ -25,12 +25,15 @@ ProgressCallback = Callable[[str], None]
 
 
 class LauncherGone(OperationError):
-    """Nobody listens at the socket, or the listener left in the middle of a command."""
+    """Nothing listens on the control socket, or the launcher exited in the middle of a command."""
 
 
 @dataclass(frozen=True)
 class LauncherClient:
-    """Each method raises OperationError, or ConfigError where the launcher blames the settings."""
+    """A client of one launcher's control socket. It opens a new connection for each command.
+
+    Methods raise OperationError, or ConfigError if the launcher reports a bad setting.
+    """
 
     socket: Path
 
@@ -46,9 +49,13 @@ class LauncherClient:
             raise self._version_mismatch(control.to_line(reply))
         return reply
 
-    async def run(self, command: control.Command, say: ProgressCallback | None = None) -> str:
-        """Returns what was done. It may take as long as models take to load, while the launcher answers."""
-        exchange = asyncio.create_task(self._exchange(command, say))
+    async def run(self, command: control.Command, on_progress: ProgressCallback | None = None) -> str:
+        """Runs a command, and returns the launcher's summary of what it did.
+
+        A command has no overall timeout, because it may have to load a model. Instead, we check at intervals
+        that the launcher still answers.
+        """
+        exchange = asyncio.create_task(self._exchange(command, on_progress))
         try:
             while not (await asyncio.wait([exchange], timeout=ANSWER_TIMEOUT))[0]:
                 await self.describe()
@@ -60,7 +67,7 @@ class LauncherClient:
         return printable_lines(reply.text)
 
     async def _exchange(
-        self, command: control.Describe | control.Command, say: ProgressCallback | None
+        self, command: control.Describe | control.Command, on_progress: ProgressCallback | None
     ) -> control.Reply:
         try:
             reader, writer = await asyncio.open_unix_connection(self.socket, limit=control.MAX_LINE_BYTES)
@@ -69,12 +76,12 @@ class LauncherClient:
         try:
             writer.write(control.to_line(command))
             while isinstance(reply := await self._read(reader), control.Progress):
-                if say:
-                    say(printable_lines(reply.text))
+                if on_progress:
+                    on_progress(printable_lines(reply.text))
         finally:
             writer.close()
         if isinstance(reply, control.Failed):
-            # It may quote an engine.
+            # The message may quote an engine's output, so escape its control characters.
             raise error_from(reply.exit_code, printable_lines(reply.message), OperationError)
         return reply
 
@@ -104,4 +111,5 @@ class LauncherClient:
 
 
 def urls_of(description: control.Description) -> list[str]:
+    """The URLs of the deployment's API. Empty for a worker node, which has no API."""
     return [base_url(description.host, port) for port in description.ports]

@@ -1,4 +1,4 @@
-"""Relates the URL that an operator types to the address that a deployment listens on."""
+"""Finds the launcher that an operator's command is meant for, among this user's launchers on this machine."""
 
 import asyncio
 import os
@@ -21,24 +21,26 @@ def _ip(text: object) -> IPv4Address | IPv6Address:
 
 
 def _is_local(address: IPv4Address | IPv6Address) -> bool:
-    entries = (entry for card in psutil.net_if_addrs().values() for entry in card)
+    entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
     own = {_ip(entry.address) for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)}
     return address.is_loopback or address.is_unspecified or address in own
 
 
 @dataclass(frozen=True)
 class ResolvedUrl:
+    """The IP addresses and the port that a --url stands for."""
+
     addresses: frozenset[IPv4Address | IPv6Address]
     port: int
 
     def reaches(self, host: str, ports: list[int]) -> bool:
-        """Whether this is a way to a listener that is bound to `host`."""
+        """Whether the URL leads to a server that is bound to `host` and listens on `ports`."""
         if self.port not in ports:
             return False
         bound = _ip(host)
         if not bound.is_unspecified:
             return bound in self.addresses
-        # An IPv6 wildcard may take IPv4 connections too, but not the other way round.
+        # A server bound to :: may accept IPv4 connections too, but one bound to 0.0.0.0 accepts no IPv6.
         return any(address.version <= bound.version and _is_local(address) for address in self.addresses)
 
 
@@ -53,12 +55,14 @@ def resolve_url(url: str) -> ResolvedUrl:
     except ValueError:
         raise ConfigError("--url: expected an address like http://127.0.0.1:8000") from None
     except OSError as error:
-        raise OperationError(f"--url: cannot resolve {parts.hostname}: {error.strerror}; check it") from None
+        raise OperationError(
+            f"--url: cannot resolve {parts.hostname}: {error.strerror}; check the host name"
+        ) from None
     return ResolvedUrl(frozenset(_ip(entry[4][0]) for entry in found), port)
 
 
-async def _ask_all() -> tuple[dict[LauncherClient, control.Description], list[BaseException]]:
-    """This user's launchers that answer, and the errors of those that are there but do not."""
+async def _describe_all() -> tuple[dict[LauncherClient, control.Description], list[BaseException]]:
+    """Returns the launchers that answer, and the errors of those that run but give no readable answer."""
     launchers = [
         LauncherClient(folder / control.CONTROL_SOCKET) for folder in own_folders() if _is_ours(folder)
     ]
@@ -72,37 +76,42 @@ async def _ask_all() -> tuple[dict[LauncherClient, control.Description], list[Ba
 
 
 async def find_owner(member: control.Member) -> tuple[LauncherClient, control.Description, int] | None:
-    """The launcher of a rank that has joined a head, if it is on this machine, and its number there."""
-    running, _ = await _ask_all()
-    alike = [
+    """Finds the worker node that runs `member`, a rank as the head describes it.
+
+    Returns that node's launcher, its description, and the rank's local number there. Returns None if the
+    worker node is not on this machine.
+    """
+    running, _ = await _describe_all()
+    matches = [
         (launcher, description, own.rank)
         for launcher, description in running.items()
         for own in description.membership.members
         if own.rank in description.loads
         and (own.node_id, own.devices, own.pid) == (member.node_id, member.devices, member.pid)
     ]
-    # Ranks that are down have no pid, and may share their cores.
-    alike = [match for match in alike if len(alike) == 1 or match[2] == member.rank]
-    return alike[0] if alike else None
+    # Ranks that are down have no pid and may share cores, so several can match. Then the number decides.
+    matches = [match for match in matches if len(matches) == 1 or match[2] == member.rank]
+    return matches[0] if matches else None
 
 
 async def find_launcher(url: str | None = None) -> LauncherClient:
-    """This user's deployment at `url`, or else the only one. Raises OperationError or ConfigError."""
+    """Finds this user's deployment at `url`, or without `url` the only one that is running.
+
+    Raises OperationError or ConfigError.
+    """
     target = resolve_url(url) if url else None
-    running, silent = await _ask_all()
+    running, errors = await _describe_all()
     matches = [launcher for launcher, d in running.items() if not target or target.reaches(d.host, d.ports)]
-    # A launcher that gave no answer may be the one that is meant, so no other is picked by default.
-    if len(matches) == 1 and (target or not silent):
+    # Without a URL, the operator may mean a launcher that did not answer, so do not pick another.
+    if len(matches) == 1 and (target or not errors):
         return matches[0]
 
-    listing = ", ".join(
-        f"{' '.join(urls_of(d)) or 'one without an API'} (pid {d.pid})" for d in running.values()
-    )
+    listing = ", ".join(f"{' '.join(urls_of(d)) or 'a worker node'} (pid {d.pid})" for d in running.values())
     if matches:
-        unknown = f", and {len(silent)} that gave no readable answer" if silent else ""
+        unknown = f", and {len(errors)} that gave no readable answer" if errors else ""
         raise OperationError(f"several deployments are running: {listing}{unknown}; choose one with --url")
-    if silent:
-        raise silent[0]
+    if errors:
+        raise errors[0]
     if running:
         raise OperationError(f"no deployment of this user listens at that --url; running: {listing}")
     raise OperationError(
@@ -111,7 +120,7 @@ async def find_launcher(url: str | None = None) -> LauncherClient:
 
 
 def _is_ours(folder: Path) -> bool:
-    """Anyone can make a folder with our name in it."""
+    """Checks the owner, because any user can create a folder that is named like ours."""
     try:
         return folder.lstat().st_uid == os.getuid()
     except FileNotFoundError:

@@ -1,4 +1,7 @@
-"""A deployment's ranks at one moment, from the launcher's socket and the ledger, so without the API key."""
+"""The data behind the `status` command.
+
+It comes from the control socket and the counters in shared memory, so it needs no API key.
+"""
 
 import time
 from dataclasses import dataclass
@@ -18,9 +21,12 @@ _PLAIN_FIELDS = ("rank", "role", "state", "pid", "devices", "group", "node_id", 
 
 @dataclass(frozen=True)
 class StatusSnapshot:
+    """The state and the counters of a deployment's ranks at one moment."""
+
     description: Description
-    totals: NDArray[np.float64] | None  # None at a launcher that has joined a head, where they are counted
-    taken: float
+    # Counters by rank and column. None on a worker node, because only the head counts.
+    totals: NDArray[np.float64] | None
+    taken: float  # on the monotonic clock
 
     @classmethod
     async def take(cls, launcher: LauncherClient) -> "StatusSnapshot":
@@ -29,7 +35,7 @@ class StatusSnapshot:
         )
 
     def ranks(self, earlier: "StatusSnapshot | None" = None) -> list[dict[str, Any]]:
-        """What cannot be known here is None. Rates are those since `earlier`."""
+        """One dict per rank, with None for unknown values. Rates are measured since `earlier`."""
         return [
             {name: getattr(member, name) for name in _PLAIN_FIELDS}
             | self._load(member)
@@ -39,11 +45,12 @@ class StatusSnapshot:
 
     def _load(self, member: Member) -> dict[str, int | None]:
         load = self.description.loads.get(member.rank)
-        if load is None:  # a joined launcher's rank, of which the head knows what it has been sent
+        if load is None:
+            # A worker node's rank. The head knows only how many sequences it has open there.
             sent = None if self.totals is None else int(self.totals[member.rank, Column.OPEN])
             return {"load": sent, "running": None, "waiting": None, "kv_blocks_used": None}
         if member.state not in ("ready", "draining"):
-            load = Load()  # the last report is of a process that has gone
+            load = Load()  # the last report came from a process that has since exited
         parts = {"running": load.running, "waiting": load.waiting, "kv_blocks_used": load.kv_blocks_used}
         return {"load": load.running + load.waiting, **parts}
 

@@ -1,1 +1,1 @@
-"""The parts of `BatchClient` and of the `batch` command."""
+"""Batch inference: the `BatchClient` class, and the resumable jobs of the `batch` command."""

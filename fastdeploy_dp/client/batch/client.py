@@ -1,4 +1,4 @@
-"""`BatchClient`: many requests in, their texts out in the same order."""
+"""`BatchClient`: sends many requests concurrently, and returns their texts in the same order."""
 
 import asyncio
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
@@ -18,7 +18,11 @@ T = TypeVar("T")
 
 
 class RequestError(OperationError):
-    """Why one request failed. `code` is as in an output row; `status` is HTTP's, if a response came."""
+    """The failure of one request.
+
+    `code` is one of the error codes in docs/batch.md. `status` is the HTTP status, or None if there was no
+    response.
+    """
 
     def __init__(self, message: str, code: str = "", status: int | None = None) -> None:
         super().__init__(message)
@@ -27,10 +31,15 @@ class RequestError(OperationError):
 
 
 class BatchError(OperationError):
-    """Some requests failed. `texts` has all the others' answers, and None for those in `errors`."""
+    """Some requests of a batch failed.
+
+    `texts` has one item per request: its text, or None if it failed. `errors` maps the index of each failed
+    request to its RequestError.
+    """
 
     def __init__(self, results: Sequence[str | RequestError]) -> None:
-        super().__init__(results)  # as its argument, so that it can be pickled out of a worker process
+        # Passing `results` on lets the error be pickled, for example out of a worker process.
+        super().__init__(results)
         self.texts = [each if isinstance(each, str) else None for each in results]
         self.errors = {index: each for index, each in enumerate(results) if not isinstance(each, str)}
 
@@ -43,9 +52,10 @@ class BatchError(OperationError):
 
 
 class BatchClient:
-    """For any OpenAI-compatible server, or several that serve one model. Raises ConfigError.
+    """A client for an OpenAI-compatible server, or for several servers of the same model.
 
-    `max_tokens`, `temperature`, `extra_body` and `timeout` hold for requests that give none of their own.
+    `max_tokens`, `temperature`, `extra_body` and `timeout` are defaults, which each request can override.
+    Raises ConfigError for a bad argument.
     """
 
     def __init__(
@@ -86,16 +96,18 @@ class BatchClient:
     @overload
     def infer(self, requests: Iterable[object], *, return_exceptions: bool) -> list[str | RequestError]: ...
     def infer(self, requests: Iterable[object], *, return_exceptions: bool = False) -> list[Any]:
-        """A request is a mapping, an object with such attributes, or just a prompt.
+        """Sends all requests, and returns their texts in the same order.
 
-        Once all have ended, raises BatchError if any failed; with `return_exceptions`, each failure
-        stands in its text's place instead.
+        A request is a prompt string, a mapping of fields, or an object with those fields as attributes.
+
+        If any request fails, raises BatchError after all the others have finished. With `return_exceptions`,
+        returns a RequestError in place of each failed text instead.
         """
-        # Listed here, because a cursor or the like may be tied to the caller's thread.
+        # Read the iterable in the caller's thread: a database cursor, for example, may work only there.
         return _run_in_new_thread(self.ainfer(_as_list(requests), return_exceptions=return_exceptions))
 
     async def ainfer(self, requests: Iterable[object], *, return_exceptions: bool = False) -> list[Any]:
-        """As `infer`, on the caller's event loop."""
+        """Like `infer`, but runs on the caller's event loop."""
         requests = _as_list(requests)
         results: list[Any] = [None] * len(requests)
         async with BatchSender(self._settings) as sender:
@@ -119,7 +131,8 @@ class BatchClient:
 def _as_list(requests: Iterable[object]) -> list[object]:
     if isinstance(requests, (str, bytes, Mapping)):
         raise ConfigError("requests: expected a list of requests; put a single one in a list")
-    if hasattr(requests, "columns"):  # iterating would give the columns' names, which pass for prompts
+    # Iterating over a data frame yields its column names, which would be sent as prompts.
+    if hasattr(requests, "columns"):
         raise ConfigError('requests: expected a list; for a data frame, pass frame.to_dict("records")')
     return list(requests)
 
@@ -142,14 +155,14 @@ def _text(outcome: RequestOutcome) -> str | RequestError:
     if outcome.error:
         return RequestError(outcome.error.message, outcome.error.code, outcome.status)
     if not outcome.choices:
-        return RequestError("the response has no choices, so no text", "bad_response", outcome.status)
+        return RequestError("the response has no choices to take a text from", "bad_response", outcome.status)
     choice = outcome.choices[0]
     message = choice.get("message")
     return str((message.get("content") if isinstance(message, dict) else choice.get("text")) or "")
 
 
 def _run_in_new_thread(work: Coroutine[Any, Any, T]) -> T:
-    """On a loop and a thread of its own, since a notebook's thread is already running a loop."""
+    """Runs `work` on its own event loop and thread, because a notebook's thread already runs a loop."""
     loop = asyncio.new_event_loop()
     task = loop.create_task(work)
 
@@ -164,6 +177,6 @@ def _run_in_new_thread(work: Coroutine[Any, Any, T]) -> T:
         try:
             return thread.submit(run).result()
         finally:
-            # After Ctrl-C, this closes the connections, which frees the servers.
+            # After Ctrl-C, cancelling closes the connections, so that the servers abort the requests.
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(task.cancel)

@@ -1,4 +1,4 @@
-"""Turns an image into the URL that a chat request carries. Pillow is needed only to convert one."""
+"""Turns an image into a URL for a chat request. Pillow is needed only if the image has to be converted."""
 
 import base64
 import io
@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 MAX_IMAGE_BYTES = 64 << 20
-URL_STARTS = ("data:", "http://", "https://")
-# What all engines read. Other formats are sent as PNG.
+URL_PREFIXES = ("data:", "http://", "https://")
+# The formats that every engine reads. Any other format is converted to PNG.
 _SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"(?s)RIFF....WEBP"}
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
-# Several requests may share one image, which Pillow reads lazily and without a lock.
+# Several requests may share one PIL image, and Pillow's lazy loading is not thread-safe.
 _loading = threading.Lock()
 
 
 def image_url(image: object) -> str:
-    """From a PIL image, a path, bytes or a URL. Raises ValueError."""
-    if isinstance(image, str) and image.startswith(URL_STARTS):
+    """Accepts a PIL image, a path, bytes or a URL. Raises ValueError."""
+    if isinstance(image, str) and image.startswith(URL_PREFIXES):
         return image
     if isinstance(image, (str, PathLike)):
         image = read_image(Path(image))
@@ -28,14 +28,14 @@ def image_url(image: object) -> str:
         for kind, signature in _SIGNATURES.items():
             if re.match(signature, data):
                 return _data_url(kind, data)
-        return _data_url("png", _converted(data))
+        return _data_url("png", _convert_to_png(data))
     if hasattr(image, "getbands"):
         return _data_url("png", _as_png(image))
     raise ValueError(f"image: expected a PIL image, a path or bytes, got {type(image).__name__}")
 
 
 def read_image(path: Path) -> bytes:
-    """Raises ValueError."""
+    """Raises ValueError if the file is missing, unreadable or too large."""
     try:
         if not path.is_file():
             raise ValueError(f"image: {str(path)!r:.200} is not a file; check the path")
@@ -50,7 +50,7 @@ def _data_url(kind: str, data: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
-def _converted(data: bytes) -> bytes:
+def _convert_to_png(data: bytes) -> bytes:
     try:
         from PIL import Image
     except ImportError:
@@ -60,8 +60,8 @@ def _converted(data: bytes) -> bytes:
         pages = getattr(image, "n_frames", 1)
     except Image.DecompressionBombError:
         raise ValueError("image: it has too many pixels; scale it down") from None
-    except (OSError, SyntaxError, TypeError):  # the last two are Pillow's for a damaged TIFF directory
-        raise ValueError("image: it is damaged, or is no image; save it as PNG or JPEG") from None
+    except (OSError, SyntaxError, TypeError):  # Pillow raises the last two for a damaged TIFF
+        raise ValueError("image: it is damaged, or is not an image; save it as PNG or JPEG") from None
     if pages > 1:
         raise ValueError(f"image: it has {pages} pages; save each as a file of its own")
     return _as_png(image)
@@ -72,7 +72,7 @@ def _as_png(image: Any) -> bytes:
         with _loading:
             image = image.copy()
         if image.mode.startswith("I;16"):
-            # Converting would clip these values, and turn a scan white.
+            # Scale 16-bit values down first. A plain conversion clips them at 255, which turns a scan white.
             image = image.convert("I").point(lambda value: value / 256).convert("L")
         if image.mode not in _PNG_MODES:
             image = image.convert("RGB")

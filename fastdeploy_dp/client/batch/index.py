@@ -1,6 +1,7 @@
-"""Gives each entry of the input an id that no other has, and finds entries by id.
+"""Gives each entry of the input a unique id, and looks entries up by id.
 
-It holds hashes in arrays: a set of a million ids would take several times the memory.
+The index keeps hashes of the ids in arrays, because a set of a million strings would take several times as
+much memory.
 """
 
 from array import array
@@ -14,32 +15,39 @@ from fastdeploy_dp.errors import ConfigError, OperationError
 
 
 class InputIndex:
-    """An entry is known by its position among the others. Raises ConfigError."""
+    """Refers to an entry by its position in the input, counted from 0.
+
+    Raises ConfigError if the input is empty or unreadable.
+    """
 
     def __init__(self, source: JsonlInput | ImageFolderInput) -> None:
         self.path = source.path
         self._source = source
-        id_hashes, numbers, explicit, bad = array("q"), array("I"), bytearray(), bytearray()
+        id_hashes, numbers, explicit, invalid = array("q"), array("I"), bytearray(), bytearray()
         for entry in source:
             id_hashes.append(hash(entry.custom_id))
             numbers.append(entry.number)
             explicit.append(entry.has_explicit_id)
-            bad.append(isinstance(entry.request, str))
+            invalid.append(isinstance(entry.request, str))
         if not id_hashes:
             kind = "images" if isinstance(source, ImageFolderInput) else "requests"
             raise ConfigError(f"{self.path} holds no {kind}; check the path")
         self._id_hashes = np.frombuffer(id_hashes, np.int64)
         self._rename_counts = np.zeros(len(id_hashes), np.uint8)
-        self._order = self._rename_duplicates(numbers, np.frombuffer(explicit, bool))
-        self.is_invalid = np.frombuffer(bad, bool) | (
-            np.frombuffer(explicit, bool) & (self._rename_counts > 0)
-        )
+        has_explicit_id = np.frombuffer(explicit, bool)
+        self._order = self._rename_duplicates(numbers, has_explicit_id)
+        # A line that repeats an earlier line's custom_id is invalid too.
+        self.is_invalid = np.frombuffer(invalid, bool) | (has_explicit_id & (self._rename_counts > 0))
 
     def __len__(self) -> int:
         return len(self._id_hashes)
 
     def __iter__(self) -> Iterator[InputEntry]:
-        """Lines added meanwhile are left for the next run. Raises OperationError if others have changed."""
+        """Reads the input again, and yields its entries with their unique ids.
+
+        Lines that were appended after indexing are left for the next run. Raises OperationError if the ids of
+        the indexed lines have changed.
+        """
         entries = iter(self._source)
         for id_hash, rename_count in zip(self._id_hashes, self._rename_counts, strict=True):
             entry = next(entries, None)
@@ -50,13 +58,18 @@ class InputIndex:
             yield entry
 
     def find(self, custom_id: str) -> int | None:
+        """The position of the entry with this id, or None if there is none."""
         id_hash = hash(custom_id)
         insertion_point = int(self._id_hashes.searchsorted(id_hash, sorter=self._order))
         position = self._order[min(insertion_point, len(self) - 1)]
         return int(position) if self._id_hashes[position] == id_hash else None
 
     def _rename_duplicates(self, numbers: "array[int]", explicit: np.ndarray) -> np.ndarray:
-        """An id stays with the first line that chose it. Returns the positions in order of their keys."""
+        """Makes the ids unique, and returns the positions sorted by id hash.
+
+        The first line that names an id explicitly keeps it. Every other line with that id gets a fallback id.
+        A fallback id may be taken too, so this repeats until no duplicate is left.
+        """
         while True:
             order = np.lexsort((~explicit | (self._rename_counts > 0), self._id_hashes))
             in_order = self._id_hashes[order]
@@ -65,9 +78,8 @@ class InputIndex:
                 return order
             for position in duplicates:
                 self._rename_counts[position] += 1
-                self._id_hashes[position] = hash(
-                    _fallback_id(numbers[position], int(self._rename_counts[position]))
-                )
+                new_id = _fallback_id(numbers[position], int(self._rename_counts[position]))
+                self._id_hashes[position] = hash(new_id)
 
 
 def _fallback_id(number: int, rename_count: int) -> str:

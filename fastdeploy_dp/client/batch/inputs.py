@@ -1,4 +1,7 @@
-"""Reads a job's input, a JSONL file or a folder of images, as often as needed and never all at once."""
+"""Reads a job's input, which is a JSONL file or a folder of images.
+
+An input can be iterated several times, and its content is never held in memory all at once.
+"""
 
 import codecs
 import hashlib
@@ -14,47 +17,52 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from fastdeploy_dp.client.batch.images import URL_STARTS, read_image
+from fastdeploy_dp.client.batch.images import URL_PREFIXES, read_image
 from fastdeploy_dp.client.batch.request import BatchRequest, normalize_fields, read_request
 from fastdeploy_dp.errors import ConfigError
 
 MAX_LINE_CHARACTERS = 64 << 20
 MAX_ID_CHARACTERS = 1024
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
-# Joined files have byte order marks inside, and DOS tools end a file with Ctrl-Z.
+# Stripped from each line. Concatenated files contain byte order marks, and DOS tools end a file with Ctrl-Z.
 _PADDING = " \t\r\n\ufeff\u00a0\u200b\x1a"
-# Bytes that are not text become a lone surrogate, which spoils their line and no other.
+# Undecodable bytes become a lone surrogate, so that only their own line is invalid, not the whole file.
 _MARK_BAD_BYTES = "fastdeploy_dp.mark_bad_bytes"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udc80", error.end))
 
 
 @dataclass(frozen=True)
 class InputEntry:
-    """A line or an image, with its request or the reason why it has none."""
+    """One line or one image of the input."""
 
-    number: int
-    label: str  # for messages
+    number: int  # counted from 1
+    label: str  # how messages refer to it: "line 7", or the image's file name
     custom_id: str
-    has_explicit_id: bool
-    content: object  # the line's fields, or its text if it has none
-    request: BatchRequest | str
+    has_explicit_id: bool  # False if `custom_id` defaults to the line number
+    content: object  # the line's fields, or its text if it is not a JSON object
+    request: BatchRequest | str  # for an invalid entry, the error message
 
     def fingerprint(self) -> int:
-        """Part of the output's format, so it must never change. It reads the entry's image."""
+        """A hash of the entry, including its image file, by which a later run detects changed input.
+
+        It is part of the output format (see docs/batch.md), so the calculation must never change.
+        """
         text = json.dumps([self.custom_id, self.content], sort_keys=True, separators=(",", ":"))
         digest = hashlib.sha256(text.encode())
         if isinstance(self.request, BatchRequest) and isinstance(self.request.image, Path):
-            with suppress(ValueError):  # sending it will say what is wrong
+            with suppress(ValueError):  # an unreadable image is reported when the request is sent
                 digest.update(read_image(self.request.image))
         return int.from_bytes(digest.digest()[:8], "big")
 
 
 class JsonlInput:
+    """A file with one request on each line."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def __iter__(self) -> Iterator[InputEntry]:
-        """Raises ConfigError."""
+        """Skips blank lines. Raises ConfigError if the file cannot be read."""
         try:
             with self.path.open("rb") as file:
                 encoding = json.detect_encoding(file.peek(4)[:4])
@@ -78,13 +86,16 @@ class JsonlInput:
         return InputEntry(number, f"line {number}", given_id or str(number), bool(given_id), content, request)
 
     def _resolve_image_path(self, request: BatchRequest) -> BatchRequest:
-        if isinstance(request.image, str) and not request.image.startswith(URL_STARTS):
+        if isinstance(request.image, str) and not request.image.startswith(URL_PREFIXES):
             return replace(request, image=self.path.parent / request.image)
         return request
 
 
 class ImageFolderInput:
-    """Those in a folder and the folders below it, with page 2 before page 10. Raises ConfigError."""
+    """The images in a folder and its subfolders, in natural order: page 2 comes before page 10.
+
+    Raises ConfigError if a folder cannot be read.
+    """
 
     def __init__(self, path: Path, prompt: str) -> None:
         self.path = path
@@ -93,11 +104,11 @@ class ImageFolderInput:
         self.other_files: list[str] = []
         seen: set[str] = set()
         for folder, folders, files in os.walk(path, onerror=_cannot_read, followlinks=True):
-            if (real := os.path.realpath(folder)) in seen:  # links may lead in a circle
+            if (real := os.path.realpath(folder)) in seen:  # symbolic links may form a cycle
                 folders.clear()
                 continue
             seen.add(real)
-            # In order, so that a folder with two names has the same one in every run.
+            # Sorted, so that a folder that is reachable by two paths gets the same path in every run.
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             for name in files:
                 if not name.startswith("."):
@@ -113,15 +124,17 @@ class ImageFolderInput:
 
 
 def open_input(path: Path, prompt: str | None) -> JsonlInput | ImageFolderInput:
-    """Raises ConfigError."""
+    """Raises ConfigError if `path` is no usable input, or if `prompt` does not go with it."""
     if os.path.isdir(path):
         if prompt is None:
-            raise ConfigError(f"{path} is a folder; say with --prompt what to ask about each image in it")
+            raise ConfigError(
+                f"{path} is a folder; pass --prompt with the text to send with each image in it"
+            )
         return ImageFolderInput(path, prompt)
     if os.path.exists(path) and not os.path.isfile(path):
-        raise ConfigError(f"{path} is not a plain file; the input is read more than once, so save it first")
+        raise ConfigError(f"{path} is not a regular file; the input is read more than once, so save it first")
     if prompt is not None and os.path.exists(path):
-        raise ConfigError(f"--prompt is for a folder of images; the lines of {path} bring their own")
+        raise ConfigError(f"--prompt is only for a folder of images; put the prompts in the lines of {path}")
     return JsonlInput(path)
 
 
@@ -130,7 +143,7 @@ def _cannot_read(error: OSError) -> NoReturn:
 
 
 def _bounded_lines(text: io.TextIOWrapper) -> Iterator[str | None]:
-    """None stands for a line that is too long."""
+    """Yields each line stripped, or None for a line of more than MAX_LINE_CHARACTERS."""
     while line := text.readline(MAX_LINE_CHARACTERS + 1):
         if len(line) <= MAX_LINE_CHARACTERS or line.endswith("\n"):
             yield line.strip(_PADDING)
@@ -161,14 +174,14 @@ def _decode(line: str | None) -> dict[str, Any]:
 
 
 def _nests_deeper(value: object, levels: int) -> bool:
-    """What can just be decoded here might be too deep to encode from further down the stack."""
+    """Deep nesting may decode here, yet hit the recursion limit when it is encoded from a deeper stack."""
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return levels < 0 or any(_nests_deeper(item, levels - 1) for item in inner)
 
 
 def _custom_id(value: object) -> str:
     if isinstance(value, float) and value.is_integer():
-        value = int(value)  # as data frames write a column of whole numbers that has gaps
+        value = int(value)  # pandas writes integers as floats if their column has missing values
     if type(value) not in (str, int) or len(str(value)) > MAX_ID_CHARACTERS:
         raise ValueError(
             f"custom_id: expected a whole number, or text of up to {MAX_ID_CHARACTERS} characters"

@@ -1,4 +1,4 @@
-"""A job: finds what its output lacks, and adds that."""
+"""A resumable batch job: sends the requests that have no row in the output yet, and appends their rows."""
 
 import asyncio
 from collections.abc import Iterator, Mapping
@@ -17,19 +17,19 @@ from fastdeploy_dp.client.batch.sender import BatchSender, for_each
 from fastdeploy_dp.errors import ConfigError, OperationError
 
 SHOWN_FAILURES = 5
-_CUT_OFF_MESSAGE = "the answer was cut off at max_tokens; raise that"
+_CUT_OFF_MESSAGE = "the answer was cut off at max_tokens; raise max_tokens"
 
 
 @dataclass
 class BatchCounts:
-    """Of the whole output, with what earlier runs wrote."""
+    """Counts the rows of the whole output file, including those from earlier runs."""
 
     total: int
     succeeded: int = 0
     failed: int = 0
     cut_off: int = 0
     from_earlier_runs: int = 0
-    new_output_tokens: int = 0
+    new_output_tokens: int = 0  # in this run only
     first_failures: list[str] = field(default_factory=list)
 
     @property
@@ -38,17 +38,20 @@ class BatchCounts:
 
 
 class BatchJob:
-    """Its methods raise ConfigError or OperationError."""
+    """Call `prepare`, then `run`. Both raise ConfigError or OperationError."""
 
     def __init__(self, index: InputIndex, output: OutputFile, *, fail_cut_off: bool) -> None:
         self.counts = BatchCounts(len(index))
         self._index = index
         self._output = output
         self._fail_cut_off = fail_cut_off
-        self._pending = np.ones(len(index), bool)
+        self._pending = np.ones(len(index), bool)  # by position: True until a row is found for it
 
     def prepare(self, *, retry_failed: bool) -> None:
-        """Does all that needs no server. The output is changed only once it is known to be this input's."""
+        """Does the work that needs no server: reads the existing output, and records invalid entries.
+
+        The output file is modified only after it has been verified to belong to this input.
+        """
         self._check_output(retry_failed)
         if retry_failed and self.counts.failed:
             self._output.keep_only(lambda row: not self._is_failure(row.outcome))
@@ -63,6 +66,8 @@ class BatchJob:
             self._record(entry, entry.fingerprint(), failed("bad_request", str(entry.request)))
 
     async def run(self, sender: BatchSender, defaults: Mapping[str, Any], concurrency: int) -> None:
+        """Sends the pending requests. `defaults` are body fields for requests that do not set them."""
+
         async def answer(entry: InputEntry) -> None:
             if not isinstance(entry.request, BatchRequest):
                 raise OperationError(f"{entry.label} was changed while the job ran; run the command again")
@@ -70,7 +75,7 @@ class BatchJob:
             fingerprint = await asyncio.to_thread(entry.fingerprint) if has_image else entry.fingerprint()
             outcome = await sender.send(entry.request, defaults)
             if outcome.error and sender.outage and sender.outage.error:
-                # Going on would only turn the rest of the input into error rows.
+                # No server is reachable. Continuing would turn the rest of the input into error rows.
                 cause = sender.outage.error.message
                 raise OperationError(f"{cause}; once the server is back, run the command again to resume")
             self._record(entry, fingerprint, outcome)
@@ -82,10 +87,14 @@ class BatchJob:
         return compress(self._index, mask) if mask.any() else iter(())
 
     def _check_output(self, retry_failed: bool) -> None:
-        """Counts the rows, each of which must answer what the input asks now, or be a failure to retry."""
+        """Counts the existing rows, and verifies that they belong to this input.
+
+        Each successful row must match an entry by id and by fingerprint. A failed row may be stale, because
+        the user has fixed or removed its line, but then the job needs `retry_failed`.
+        """
         fingerprints = np.zeros(self.counts.total, np.uint64)
         succeeded = np.zeros(self.counts.total, bool)
-        stale = None  # the id of a failed row whose line has since been mended or removed
+        stale = None  # the id of a failed row whose line has since been fixed or removed
         holds_responses = False
         for number, row in self._output.rows():
             position, is_failure = self._index.find(row.custom_id), self._is_failure(row.outcome)
@@ -103,6 +112,7 @@ class BatchJob:
                 self._pending[position], succeeded[position] = False, not is_failure
                 fingerprints[position] = row.fingerprint
 
+        # Read the input again, to compare each answered entry with its row's fingerprint.
         any_matches = False
         answered = ~self._pending
         for answered_at, entry in zip(np.flatnonzero(answered), self._entries(answered), strict=False):

@@ -1,4 +1,4 @@
-"""What became of a request, in the shape of OpenAI's batch output."""
+"""The outcome of one request, in the shape of OpenAI's batch output."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ class RowError(msgspec.Struct, frozen=True):
 
 
 class RequestOutcome(msgspec.Struct, frozen=True):
+    """A request has failed if and only if `error` is set. `response` is None if none arrived."""
+
     response: RowResponse | None = None
     error: RowError | None = None
 
@@ -39,7 +41,7 @@ class RequestOutcome(msgspec.Struct, frozen=True):
         return count if isinstance(count, int) else 0
 
     def body_objects(self, name: str) -> list[dict[str, Any]]:
-        """Those in a list of the response's body, whatever shape a server gave that."""
+        """The JSON objects in the response's list field `name`. Empty if the body has another shape."""
         items = self._body_field(name)
         return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
@@ -53,7 +55,7 @@ def failed(code: str, message: str, response: RowResponse | None = None) -> Requ
 
 
 def outcome_of_response(status: int, request_id: str, content: bytes) -> RequestOutcome:
-    """Tells an answer from what only has the status of one."""
+    """Classifies an HTTP response. Status 200 is a failure too if the body is an error or was aborted."""
     try:
         body = msgspec.json.decode(content)
     except (ValueError, RecursionError):
@@ -62,10 +64,12 @@ def outcome_of_response(status: int, request_id: str, content: bytes) -> Request
     if status != 200:
         return failed("http_error", f"HTTP {status}: {_message(body)}", response)
     if not isinstance(body, dict) or body.get("error"):
-        return failed("bad_response", f"the server sent no answer, but: {_message(body)}", response)
+        return failed(
+            "bad_response", f"the server sent status 200 without a valid answer: {_message(body)}", response
+        )
     outcome = RequestOutcome(response)
     if any(choice.get("finish_reason") in ("abort", "error") for choice in outcome.choices):
-        return failed("bad_response", "the engine gave up in the middle of the answer", response)
+        return failed("bad_response", "the engine aborted the request in the middle of the answer", response)
     return outcome
 
 

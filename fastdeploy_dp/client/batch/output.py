@@ -1,4 +1,4 @@
-"""The output file, which is also all that a job keeps in order to resume. docs/batch.md has its format."""
+"""A job's output file, which is also its only state for resuming. docs/batch.md describes the format."""
 
 import codecs
 import fcntl
@@ -43,26 +43,26 @@ _decode_row = msgspec.json.Decoder(OutputRow).decode
 
 
 class OutputFile:
-    """Locked from creation until `close`. Its methods raise ConfigError or OperationError."""
+    """Holds an exclusive lock on the file until `close`. Methods raise ConfigError or OperationError."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._real_path = Path(os.path.realpath(path))
         if os.path.exists(path) and not os.path.isfile(path):
-            raise ConfigError(f"{path} is not a plain file; give -o the name of a file")
+            raise ConfigError(f"{path} is not a regular file; give -o the name of a file")
         try:
             self._file = self._open_locked(self._real_path)
         except OSError as error:
             raise ConfigError(f"cannot write {path}: {error.strerror}; choose another -o") from None
-        self._valid_bytes = 0
+        self._valid_bytes = 0  # the offset up to which the file has been read and found intact
         self._synced = time.monotonic()
 
     def rows(self) -> Iterator[tuple[int, OutputRow]]:
-        """With their line numbers. A torn last line is left out."""
+        """Yields each row with its line number. Skips a last row that was only partly written."""
         return ((number, row) for number, _, row in self._read())
 
     def drop_partial_row(self) -> None:
-        """After `rows` has been read to its end, cuts off what it left out."""
+        """Truncates a partly written last row. Call it only after reading `rows` to the end."""
         with self._writing():
             if os.fstat(self._file.fileno()).st_size > self._valid_bytes:
                 self._file.truncate(self._valid_bytes)
@@ -70,7 +70,7 @@ class OutputFile:
                 self._file.write(b"\n")
 
     def keep_only(self, wanted: Callable[[OutputRow], bool]) -> None:
-        """A kill leaves either the old file or the new."""
+        """Removes all other rows. The file is replaced atomically, so a kill cannot leave it half written."""
         draft_path = self._real_path.with_name(f".{self._real_path.name}.draft")
         with self._writing():
             draft_path.unlink(missing_ok=True)
@@ -102,9 +102,10 @@ class OutputFile:
             os.fsync(self._file.fileno())
 
     def mismatch_error(self, evidence: str) -> ConfigError:
+        """The error for an output file that belongs to another input."""
         return ConfigError(
             f"{self.path} is not the output of this input: {evidence}. "
-            "It was left as it is; choose another -o, or remove it to start afresh"
+            "It was left as it is; choose another -o, or remove it to start over"
         )
 
     def _open_locked(self, path: Path) -> BinaryIO:
@@ -112,7 +113,7 @@ class OutputFile:
         try:
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # The holder may have put another file in its place since it was opened here.
+                # The previous lock holder may have replaced the file (see `keep_only`) after we opened it.
                 if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                     return file
             raise OperationError(f"another batch command is writing {self.path}; wait for it, or stop it")
@@ -137,7 +138,7 @@ class OutputFile:
     def _unreadable(self, number: int, line: bytes) -> ConfigError:
         if (version := _VERSION.search(line)) and int(version[1]) > FORMAT:
             return ConfigError(f"{self.path} was written by a later release; upgrade to resume it")
-        return self.mismatch_error(f"its line {number} is no row that this command wrote")
+        return self.mismatch_error(f"its line {number} was not written by this command")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -145,7 +146,7 @@ class OutputFile:
             yield
         except OSError as error:
             raise OperationError(
-                f"cannot write {self.path}: {error.strerror}; mend that, and run the command again to resume"
+                f"cannot write {self.path}: {error.strerror}; fix that, and run the command again to resume"
             ) from None
 
 
@@ -163,6 +164,6 @@ def _write_all(file: BinaryIO, data: bytes) -> None:
 
 
 def _is_partial_row(line: bytes, follows_rows: bool) -> bool:
-    """The start of a row. After a power cut, zeros can stand for the rest."""
+    """Whether `line` is the start of a row. After a power cut, the unwritten part may read as NUL bytes."""
     start = line.rstrip(b"\0")[: len(_ROW_START)]
     return _ROW_START.startswith(start) and (bool(start) or follows_rows)

@@ -1,4 +1,7 @@
-"""What a job asks its servers before the first request, so that a mistake costs a message and no rows."""
+"""Checks the servers before a job's first request.
+
+A wrong URL, key or model name then gives one error message instead of a file full of error rows.
+"""
 
 import asyncio
 import time
@@ -7,13 +10,13 @@ from collections.abc import Callable
 from fastdeploy_dp.client.batch.sender import BatchSender
 from fastdeploy_dp.errors import ConfigError, OperationError
 
-# Enough for a launcher that was started along with the job to open its port.
+# Long enough for a launcher that was started together with the job to open its port.
 UNREACHABLE_TIMEOUT = 10.0
 _POLL_INTERVAL = 0.5
 
 
 async def wait_until_serving(sender: BatchSender, startup_timeout: float, say: Callable[[str], None]) -> None:
-    """One server is enough. Raises OperationError."""
+    """Waits until at least one server is ready. Raises OperationError."""
     began, announced = time.monotonic(), False
     while True:
         outcomes = await sender.get_from_all("/health")
@@ -32,7 +35,10 @@ async def wait_until_serving(sender: BatchSender, startup_timeout: float, say: C
 
 
 async def choose_model(sender: BatchSender, wanted: str | None) -> str:
-    """`wanted`, or else the first that is served. Raises OperationError or ConfigError."""
+    """Returns `wanted`, or if that is None the first model that the servers list.
+
+    Raises ConfigError if the model is not served, and OperationError if the API key is refused.
+    """
     outcomes = await sender.get_from_all("/v1/models")
     for outcome in outcomes:
         if outcome.error and outcome.status in (401, 403):
@@ -48,7 +54,7 @@ async def choose_model(sender: BatchSender, wanted: str | None) -> str:
 
 
 async def count_ranks(sender: BatchSender) -> int:
-    """A server that has no /status counts as one. Several ports of one deployment count once."""
+    """The number of distinct ranks behind all URLs. A server without /status counts as one rank."""
     listings = [outcome.body_objects("ranks") for outcome in await sender.get_from_all("/status")]
     ranks = {
         repr((rank.get("node_id"), rank.get("rank"), rank.get("pid"))) for each in listings for rank in each

@@ -1,4 +1,4 @@
-"""One request, from either form in which users write it to the body that is sent."""
+"""Parses one request as users write it, and encodes the HTTP body that is sent for it."""
 
 import math
 import re
@@ -23,11 +23,11 @@ class BatchRequest:
     timeout: float | None = None
 
     def encode(self, defaults: Mapping[str, Any]) -> bytes:
-        """Reads the image, so it may take a while. Raises ValueError."""
+        """The JSON body, with `defaults` for missing fields. Blocks to read the image. Raises ValueError."""
         body = {name: value for name, value in {**defaults, **self.body}.items() if value is not None}
         if "max_completion_tokens" in self.body and "max_tokens" not in self.body:
             body.pop("max_tokens", None)
-        # A row holds one whole answer.
+        # Never stream: an output row holds one complete response.
         body.pop("stream", None)
         body.pop("stream_options", None)
         if self.image is not None:
@@ -39,7 +39,7 @@ class BatchRequest:
 
 
 def normalize_fields(fields: Mapping[Any, Any]) -> dict[str, Any]:
-    """Null is absent, as is the NaN of a data frame's empty cell. The case of a name does not matter."""
+    """Trims and lowercases the names, and drops values that are None or NaN (a data frame's empty cell)."""
     return {
         str(name).strip().lower(): value
         for name, value in fields.items()
@@ -48,7 +48,10 @@ def normalize_fields(fields: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def read_request(fields: Mapping[str, Any]) -> BatchRequest:
-    """From tidy fields, in OpenAI's batch form or the plain one. Raises ValueError naming the field."""
+    """Parses normalized fields, in OpenAI's batch format or in the plain format of docs/batch.md.
+
+    Raises ValueError with the name of the bad field.
+    """
     rest = dict(fields)
     rest.pop("custom_id", None)
     if str(rest.pop("method", "POST")).strip().upper() != "POST":
@@ -63,7 +66,7 @@ def read_request(fields: Mapping[str, Any]) -> BatchRequest:
     if route == CHAT:
         body["messages"] = _messages(body.pop("prompt", None), body.get("messages"))
     if image is not None and not (route == CHAT and any(map(_is_user_message, body["messages"]))):
-        raise ValueError("image: it needs a chat request with a prompt or a user's message")
+        raise ValueError("image: it needs a chat request with a prompt or a user message")
     return BatchRequest(route, body, image, timeout)
 
 
@@ -98,7 +101,7 @@ def _is_user_message(message: dict[str, Any]) -> bool:
 
 
 def _with_image(messages: list[Any], url: str) -> list[Any]:
-    """The image goes before the text of the user's last message, where OCR models expect it."""
+    """Inserts the image before the text of the last user message, where OCR models expect it."""
     last = max(index for index, message in enumerate(messages) if _is_user_message(message))
     content = messages[last]["content"]
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -107,7 +110,7 @@ def _with_image(messages: list[Any], url: str) -> list[Any]:
 
 
 def _from_numpy(value: Any) -> Any:
-    """Values out of a data frame are numpy's."""
+    """Encodes numpy scalars and arrays, which is what a data frame holds."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"it holds a {type(value).__name__}")
     return value.tolist()

@@ -1,4 +1,4 @@
-"""Sends requests to one server or several, a bounded number at a time, and retries them."""
+"""Sends requests to one or more servers, with load balancing and retries."""
 
 import asyncio
 import io
@@ -15,10 +15,10 @@ from fastdeploy_dp.client.batch.outcome import RequestOutcome, failed, outcome_o
 from fastdeploy_dp.client.batch.request import BatchRequest
 from fastdeploy_dp.client.batch.retries import RetryPolicy
 
-# Long, because an answer comes whole, and may first have waited for interactive requests.
+# Long, because responses are not streamed, and a request may first queue behind interactive ones.
 DEFAULT_TIMEOUT = 3600.0
 CONNECT_TIMEOUT = 30.0
-# A server that fails has no requests open, so it would otherwise look like the best choice.
+# Seconds to avoid a server after a failure. It has few open requests, so it would otherwise be preferred.
 _COOLDOWN_AFTER_FAILURE = 5.0
 
 T = TypeVar("T")
@@ -36,6 +36,8 @@ class SenderSettings:
 
 @dataclass(eq=False)
 class _ServerUsage:
+    """What the load balancer knows about one server."""
+
     url: str
     open: int = 0
     sent: int = 0
@@ -44,17 +46,18 @@ class _ServerUsage:
 
 
 class BatchSender:
-    """Use with `async with`."""
+    """Sends each request to the least busy server. Use it with `async with`."""
 
     def __init__(self, settings: SenderSettings) -> None:
         self._settings = settings
         self._servers = [_ServerUsage(url) for url in settings.urls]
         self._was_reached = False
         self._successes = 0
-        self.outage: RequestOutcome | None = None  # set when retries ran out with no server in reach
+        # The outcome of a request that ran out of retries while every server was unreachable.
+        self.outage: RequestOutcome | None = None
         key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
         self._session = aiohttp.ClientSession(
-            # Under the 5 s after which uvicorn, and so vLLM, closes an idle connection.
+            # Shorter than the 5 s after which uvicorn, and so vLLM, closes an idle connection.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
             headers={"Content-Type": "application/json", **key},
             trust_env=False,
@@ -67,9 +70,10 @@ class BatchSender:
         await self._session.close()
 
     async def send(self, request: BatchRequest, defaults: Mapping[str, Any]) -> RequestOutcome:
-        """A failure is an outcome, and is not raised."""
+        """Sends one request, with retries. A failure is returned in the outcome, not raised."""
         if self.outage and not self._was_reached:
-            return self.outage  # a wrong address should cost one round of retries, not one per request
+            # No server has ever been reached, so the URL is probably wrong. Fail without more retries.
+            return self.outage
         try:
             if request.image is None:
                 body = request.encode(defaults)
@@ -80,7 +84,7 @@ class BatchSender:
         return await self._send_with_retries(request.route, body, request.timeout or self._settings.timeout)
 
     async def get_from_all(self, route: str) -> list[RequestOutcome]:
-        """One GET to each server, which is not retried."""
+        """Sends one GET request to each server, without retries."""
         attempts = (self._attempt(server, route, None, CONNECT_TIMEOUT) for server in self._servers)
         return [outcome for outcome, _ in await asyncio.gather(*attempts)]
 
@@ -95,7 +99,9 @@ class BatchSender:
                 self._successes += 1
                 return outcome
             if outcome.status == 429 and self._successes > successes_before:
-                retries_done = 0  # the seats went to our other requests, so this one's turn will come
+                # The server is busy with our own requests, and they are making progress. Keep retrying until
+                # this one gets its turn.
+                retries_done = 0
             if (pause := self._settings.retries.pause(retries_done, outcome.status, headers)) is None:
                 break
             retries_done, successes_before = retries_done + 1, self._successes
@@ -105,6 +111,7 @@ class BatchSender:
         return outcome
 
     def _choose_server(self, tried: Counter[_ServerUsage]) -> _ServerUsage:
+        """Prefers a server that this request has tried least, then one not cooling down, then low load."""
         now = time.monotonic()
         return min(self._servers, key=lambda s: (tried[s], s.cooldown_until > now, s.open, s.sent))
 
@@ -118,7 +125,7 @@ class BatchSender:
             async with self._session.request(
                 "GET" if body is None else "POST",
                 server.url + route,
-                # As a stream, since aiohttp would block the loop on large plain bytes.
+                # Wrap a large body in a file object, or aiohttp blocks the event loop while sending it.
                 data=io.BytesIO(body) if body and len(body) > 1 << 20 else body,
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT),
                 allow_redirects=False,
@@ -153,7 +160,10 @@ def _cause(error: Exception) -> str:
 
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
-    """Takes an item only when there is room for it. An exception ends all work, and is raised."""
+    """Runs `work` on each item, `concurrency` at a time, reading `items` lazily.
+
+    The first exception cancels all other work, and is raised.
+    """
     shared = iter(items)
 
     async def worker() -> None:

@@ -1,4 +1,7 @@
-"""Sums up a benchmark's streams. One that failed adds to no figure but the failures and the duration."""
+"""Computes a benchmark's throughput and latency from its streams.
+
+A failed stream counts only towards the number of requests, the failures and the total duration.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,19 +26,22 @@ class LatencyStats:
 
 @dataclass(frozen=True)
 class BenchReport:
+    """The field names are the keys of `bench --json`."""
+
     requests: int
     failed: int
-    failures: dict[str, int]  # the commonest causes
+    failures: dict[str, int]  # the most common causes, with their counts
     seconds: float
-    prompt_tokens: int | None  # these two are None if the server does not say
+    # These two are None if the server does not report them.
+    prompt_tokens: int | None
     cached_tokens: int | None
     output_tokens: int
     requests_per_second: float
     prompt_tokens_per_second: float | None
     output_tokens_per_second: float
     time_to_first_token_ms: LatencyStats | None
-    inter_token_latency_ms: LatencyStats | None  # over all gaps between a stream's events
-    time_per_output_token_ms: LatencyStats | None  # each stream's mean after its first token
+    inter_token_latency_ms: LatencyStats | None  # the gaps between consecutive events of a stream
+    time_per_output_token_ms: LatencyStats | None  # each stream's mean, not counting its first token
     request_latency_ms: LatencyStats | None
 
 

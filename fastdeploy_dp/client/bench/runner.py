@@ -19,7 +19,11 @@ async def run_workload(
     rate: float | None = None,
     on_end: Callable[[StreamRecord], None] = lambda record: None,
 ) -> list[StreamRecord]:
-    """Keeps `concurrency` conversations going; with a `rate`, in requests per second, at most that many."""
+    """Runs `concurrency` conversations at a time, and returns a record of each request.
+
+    With `rate`, in requests per second, conversations start at random times, and `concurrency` is only an
+    upper limit.
+    """
     records = []
 
     async def converse(conversation: Conversation, due: float | None) -> None:
@@ -27,7 +31,8 @@ async def run_workload(
         with suppress(StopIteration):
             while True:
                 record = await client.stream(workload.path, body)
-                # If it was sent late, that is part of its wait: else an overload would hide itself.
+                # Measure from when the request was due, not from when it was sent. Otherwise an overloaded
+                # server, by delaying our requests, would hide its own latency (coordinated omission).
                 record.began, due = min(record.began, due or record.began), None
                 records.append(record)
                 on_end(record)
@@ -49,8 +54,8 @@ async def run_workload(
 
 
 def _arrivals(rate: float, seed: int) -> Iterator[float]:
-    """The times of a Poisson process that begins now."""
-    draws, due = random.Random(seed), time.monotonic()
+    """Arrival times of a Poisson process, starting now."""
+    rng, due = random.Random(seed), time.monotonic()
     while True:
         yield due
-        due += draws.expovariate(rate)
+        due += rng.expovariate(rate)

@@ -1,4 +1,4 @@
-"""The requests of a benchmark, made up from a seed."""
+"""Generates a benchmark's requests from a seed."""
 
 import random
 from collections.abc import Generator, Iterator
@@ -8,10 +8,10 @@ from typing import Literal
 WorkloadKind = Literal["random", "shared-prefix", "multi-turn"]
 Api = Literal["completions", "chat"]
 Body = dict[str, object]
-# Yields request bodies, and is sent the text of each answer.
+# Yields request bodies. The caller passes the text of each response back with `send`.
 Conversation = Generator[Body, str, None]
 
-# So common that most tokenizers have one token for each.
+# These words are so common that most tokenizers encode each as one token.
 _WORDS = """
 the of and to in is that for it as with was on be by at this have from or one had not but what all were when
 we there can an your which their said if do will each about how up out them then she many some so these would
@@ -24,17 +24,21 @@ work three word must because does part even place well such here take why things
 
 @dataclass(frozen=True)
 class Workload:
-    """Lengths are in words, or exactly in tokens if `vocab_size` asks for prompts of token ids."""
+    """Describes the requests of a benchmark. The field names appear in `bench --json`.
+
+    Prompts are text, and their lengths count words. With `vocab_size`, prompts are token ids, so their
+    lengths are exact.
+    """
 
     kind: WorkloadKind = "random"
     requests: int = 64
-    prompt_tokens: int = 128  # that are new in each request
+    prompt_tokens: int = 128  # not counting the shared prefix or earlier turns
     output_tokens: int = 128
-    prefix_tokens: int = 512  # these two are for shared-prefix
-    prefixes: int = 4
+    prefix_tokens: int = 512  # for shared-prefix
+    prefixes: int = 4  # for shared-prefix
     turns: int = 4  # for multi-turn
     api: Api = "completions"
-    vocab_size: int | None = None  # not for chat or multi-turn, which are text
+    vocab_size: int | None = None  # not for chat or multi-turn, whose prompts must be text
     allow_eos: bool = False
     seed: int = 0
 
@@ -47,7 +51,7 @@ class Workload:
         return self.turns if self.kind == "multi-turn" else 1
 
     def conversations(self) -> Iterator[Conversation]:
-        """Each has its own generator, so its prompts do not depend on the order in which answers arrive."""
+        """Each has its own random generator, so prompts do not depend on the order of the responses."""
         step = self.requests_per_conversation
         for first_request in range(0, self.requests, step):
             rng = random.Random(f"{self.seed} conversation {first_request}")
@@ -59,11 +63,12 @@ class Workload:
     def _single_turn(self, rng: random.Random) -> Conversation:
         parts = [(rng, self.prompt_tokens)]
         if self.kind == "shared-prefix":
-            # Drawn, not taken in turn: round robin over as many ranks would look cache-aware.
+            # Pick the prefix at random. If prefixes rotated, round-robin routing could send each one to the
+            # same rank every time, and look cache-aware.
             shared = random.Random(f"{self.seed} prefix {rng.randrange(self.prefixes)}")
             parts.insert(0, (shared, self.prefix_tokens))
         if self.vocab_size:
-            # Special tokens sit at either end of a vocabulary.
+            # Avoid both ends of the vocabulary, where the special tokens are.
             ids = range(self.vocab_size // 10, self.vocab_size * 9 // 10)
             yield self._body(prompt=[token for source, n in parts for token in source.choices(ids, k=n)])
         else:
@@ -76,7 +81,7 @@ class Workload:
             history.append((yield self._text_body(history)))
 
     def _text_body(self, history: list[str]) -> Body:
-        """`said` begins with the user, and alternates."""
+        """`history` alternates between the user's and the assistant's messages, starting with the user's."""
         if self.api == "completions":
             return self._body(prompt="".join(history))
         roles = ("user", "assistant")

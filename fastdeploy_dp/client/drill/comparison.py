@@ -1,16 +1,16 @@
-"""Compares answers with those that an unbroken run gave."""
+"""Compares the responses during a drill with reference responses that were recorded without faults."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-# Fewer tokens than this can line up by chance.
+# A shorter run of equal tokens could be a coincidence.
 _MIN_MATCHING_TOKENS = 4
 _MAX_REPORTED_FAILURES = 5
 
 
 @dataclass(frozen=True)
 class DrillRequest:
-    """A request with one right answer: greedy without a seed, sampled with one."""
+    """A request whose response is reproducible: greedy if `seed` is None, else sampled with that seed."""
 
     prompt: str
     max_tokens: int
@@ -22,12 +22,14 @@ class DrillResponse:
     request: DrillRequest
     token_ids: tuple[int, ...]
     text: str
-    longest_pause: float  # seconds without a token, the wait for the first included
+    longest_pause: float  # in seconds, including the wait for the first token
     failure: str | None = None
 
 
 @dataclass(frozen=True)
 class ClientImpact:
+    """What clients saw of one or more faults. The field names are keys of `drill --json`."""
+
     requests: int
     failed: int
     tokens_lost: int
@@ -38,9 +40,11 @@ class ClientImpact:
 
 
 def token_shift(expected: Sequence[int], received: Sequence[int]) -> int:
-    """How many tokens were repeated (above 0) or lost (below 0).
+    """The number of tokens that were repeated (positive) or lost (negative).
 
-    The lengths alone cannot tell: a stream that slips may still stop at its token limit.
+    Comparing lengths is not enough, because a stream that lost or repeated tokens may still stop at its token
+    limit. So we find the first difference, and look for a shift that makes the rest match again. If there is
+    none, the result is the difference in length.
     """
     start = next((i for i, (a, b) in enumerate(zip(expected, received, strict=False)) if a != b), None)
     if start is not None:

@@ -1,4 +1,4 @@
-"""Keeps a number of streams running, each with a known right answer."""
+"""The drill's load: a constant number of streams whose correct responses are known."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from fastdeploy_dp.client.drill.comparison import DrillRequest, DrillResponse
 from fastdeploy_dp.client.stream_client import StreamClient
 from fastdeploy_dp.errors import OperationError
 
-# Without it, a dead port would be asked thousands of times a second.
+# Without this pause, a closed port would get thousands of requests a second.
 _PAUSE_AFTER_FAILURE = 0.2
 _PROMPTS = (
     "The lighthouse keeper wrote:",
@@ -19,7 +19,7 @@ _PROMPTS = (
 
 
 def make_requests(max_tokens: int) -> list[DrillRequest]:
-    """Greedy and seeded ones, of different lengths so that streams do not all end at once."""
+    """Greedy and seeded requests. Their lengths differ, so that the streams do not all end at once."""
     kinds = [(prompt, seed) for number, prompt in enumerate(_PROMPTS, 1) for seed in (None, number)]
     return [
         DrillRequest(prompt, max_tokens - number * max_tokens // (2 * len(kinds)), seed)
@@ -41,22 +41,22 @@ async def send_request(client: StreamClient, request: DrillRequest) -> DrillResp
 async def record_references(
     client: StreamClient, requests: Sequence[DrillRequest], *, concurrency: int
 ) -> dict[DrillRequest, DrillResponse]:
-    """The answers of an unharmed deployment. Raises OperationError unless all are whole."""
+    """Records each request's response before any fault. Raises OperationError if a request fails."""
     references = {}
     for start in range(0, len(requests), concurrency):
         sending = [send_request(client, request) for request in requests[start : start + concurrency]]
         for response in await asyncio.gather(*sending):
             if response.failure and response.failure.startswith("HTTP 401"):
-                raise OperationError("the deployment wants its API key; set FD_DP_API_KEY")
+                raise OperationError("the deployment requires an API key; set FD_DP_API_KEY")
             if response.failure or len(response.token_ids) != response.request.max_tokens:
                 cause = response.failure or "it had the wrong number of tokens"
-                raise OperationError(f"a request failed before any harm was done: {cause}")
+                raise OperationError(f"a request failed before any fault was injected: {cause}")
             references[response.request] = response
     return references
 
 
 class SteadyLoad:
-    """Runs inside `async with`; leaving the block abandons the streams that are still open."""
+    """Keeps `streams` requests open inside `async with`. Leaving the block cancels those still open."""
 
     def __init__(self, client: StreamClient, requests: Sequence[DrillRequest], streams: int) -> None:
         self._client = client
@@ -69,7 +69,7 @@ class SteadyLoad:
     async def __aenter__(self) -> "SteadyLoad":
         self._running = True
         for _ in range(self._streams):
-            self._begin()
+            self._start_stream()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -79,17 +79,17 @@ class SteadyLoad:
         await asyncio.gather(*self._open, return_exceptions=True)
 
     async def collect(self) -> list[DrillResponse]:
-        """Waits for the streams that are open now, and returns all answers since the last call."""
+        """Waits for the streams that are open now, and returns all responses since the previous call."""
         await asyncio.gather(*self._open)
         responses, self._responses = self._responses, []
         return responses
 
     async def finish(self) -> list[DrillResponse]:
-        """As `collect`, but no new stream begins."""
+        """Like `collect`, but starts no new streams."""
         self._running = False
         return await self.collect()
 
-    def _begin(self) -> None:
+    def _start_stream(self) -> None:
         task = asyncio.create_task(self._stream(next(self._requests)))
         self._open.add(task)
 
@@ -98,7 +98,8 @@ class SteadyLoad:
         self._responses.append(response)
         if response.failure:
             await asyncio.sleep(_PAUSE_AFTER_FAILURE)
-        # Not a done callback: a stream that raised stays in the set, so `collect` raises its error.
+        # Removed here and not in a done callback: a task that raised must stay in the set, so that `collect`
+        # raises its error.
         self._open.discard(asyncio.current_task())
         if self._running:
-            self._begin()
+            self._start_stream()

@@ -1,4 +1,4 @@
-"""Harms a running deployment under load, and measures what its clients see."""
+"""Injects faults into a running deployment under load, and measures what its clients see."""
 
 import asyncio
 import time
@@ -15,17 +15,21 @@ from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.ipc.control import Description, InjectFault, Member, RollingRestart
 
 _POLL_INTERVAL = 0.05
-_GRACE = 30.0  # on top of the deployment's own timeouts, for backoff and for clearing a rank away
+# Seconds added to the deployment's own timeouts, for the restart backoff and for cleaning up a dead rank.
+_GRACE = 30.0
 
 
 @dataclass(frozen=True)
 class DrillRound:
-    """One fault, from the harm until the streams that it touched have ended."""
+    """The result of one fault, from its injection until the streams that it affected have ended.
+
+    The field names are keys of `drill --json`.
+    """
 
     fault: str
     seen: ClientImpact
-    seconds_to_full_strength: float | None
-    problem: str | None  # why the deployment did not get back to full strength
+    seconds_to_full_strength: float | None  # until all ranks were ready again
+    problem: str | None  # why the deployment did not recover
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ def _ready_ranks(description: Description) -> dict[int, Member]:
 
 
 def has_one_ready_group(description: Description) -> bool:
-    """Whether requests must wait while any one rank is down."""
+    """If so, requests have to wait whenever a rank is down, because no other group can take them."""
     return len({member.group for member in _ready_ranks(description).values()}) == 1
 
 
@@ -54,7 +58,7 @@ def _recovery_timeout(description: Description) -> float:
 
 
 class Drill:
-    """A deployment under load. `under_load` makes one; `measure` runs any fault against it."""
+    """A deployment under load. Create one with `under_load`, and pass each fault to `measure`."""
 
     def __init__(
         self,
@@ -71,7 +75,11 @@ class Drill:
         self._rounds: list[DrillRound] = []
 
     async def measure(self, fault: str, inject_and_recover: Callable[[], Awaitable[object]]) -> DrillRound:
-        """`cause_and_heal` returns once the deployment is at full strength, or raises a UserError."""
+        """Runs one round.
+
+        `inject_and_recover` must cause the fault, and return once the deployment has recovered. If it raises
+        a UserError, that becomes the round's `problem`.
+        """
         start, seconds, problem = time.monotonic(), None, None
         try:
             await inject_and_recover()
@@ -80,9 +88,8 @@ class Drill:
             problem = str(error)
         responses = await self._load.collect()
         self._responses += responses
-        self._rounds.append(
-            DrillRound(fault, compare_responses(self._references, responses), seconds, problem)
-        )
+        impact = compare_responses(self._references, responses)
+        self._rounds.append(DrillRound(fault, impact, seconds, problem))
         return self._rounds[-1]
 
     async def finish(self) -> DrillReport:
@@ -102,25 +109,24 @@ class Drill:
         raise OperationError(f"no rank began a stream in {_GRACE:g} s; see `status`")
 
     async def inject_fault(self, how: Literal["kill", "freeze"]) -> None:
-        """Harms a busy rank, and waits until it is replaced. Raises OperationError."""
+        """Kills or freezes a busy rank, and waits until it is replaced. Raises OperationError."""
         before = await self._launcher.describe()
         rank = await self.busy_rank()
         await self._launcher.run(InjectFault(rank, how))
         await self._wait_until_replaced(before, {rank})
 
     async def rolling_restart(self, say: ProgressCallback | None = None) -> None:
-        """A rolling restart, forced if no rank could cover for another. Raises OperationError."""
+        """Restarts all ranks in turn, with force if there is only one group. Raises OperationError."""
         before = await self._launcher.describe()
         await self._launcher.run(RollingRestart(force=has_one_ready_group(before)), say)
         await self._wait_until_replaced(before, set(_ready_ranks(before)))
 
     async def _wait_until_replaced(self, before: Description, replaced: set[int]) -> None:
-        # A harmed rank still reads as ready until the launcher notices; only a new pid shows that it healed.
+        # A killed or frozen rank is listed as ready until the launcher notices, so wait for a new pid too.
         old_pids = {member.pid for member in before.membership.members if member.rank in replaced}
-        wanted, deadline = (
-            _ready_ranks(before).keys() | replaced,
-            time.monotonic() + _recovery_timeout(before),
-        )
+        wanted = _ready_ranks(before).keys() | replaced
+        timeout = _recovery_timeout(before)
+        deadline = time.monotonic() + timeout
         while True:
             members = (await self._launcher.describe()).membership.members
             late = [m for m in members if m.rank in wanted and (m.state != "ready" or m.pid in old_pids)]
@@ -129,9 +135,7 @@ class Drill:
             if failed := next((member for member in late if member.state == "failed"), None):
                 raise OperationError(f"rank {failed.rank} did not come back: {failed.last_error}")
             if time.monotonic() > deadline:
-                raise OperationError(
-                    f"rank {late[0].rank} was not replaced in {_recovery_timeout(before):g} s"
-                )
+                raise OperationError(f"rank {late[0].rank} was not replaced in {timeout:g} s")
             await asyncio.sleep(_POLL_INTERVAL)
 
 
@@ -139,18 +143,19 @@ class Drill:
 async def under_load(
     launcher: LauncherClient, *, streams: int, max_tokens: int, api_key: str | None = None
 ) -> AsyncIterator[Drill]:
-    """Records unbroken answers, then keeps `streams` running. Raises OperationError."""
+    """Records reference responses, then keeps `streams` requests running. Raises OperationError."""
     description = await launcher.describe()
     membership = description.membership
     if membership.stage != "serving" or not _ready_ranks(description):
-        raise OperationError(f"the deployment is {membership.stage} with no rank to drill; see `status`")
-    # Half the context is left for the prompt.
+        raise OperationError(
+            f"a drill needs a serving deployment with a ready rank, but this one is {membership.stage} "
+            f"with {len(_ready_ranks(description))} ready; see `status`"
+        )
+    # Leave half of the context for the prompt.
     limits = [member.announcement.max_model_len // 2 for member in membership.members if member.announcement]
     requests = make_requests(min([max_tokens, *limits]))
-    urls, token_timeout = urls_of(description), _recovery_timeout(description)
-    async with StreamClient(
-        urls, membership.names[0], api_key=api_key, token_timeout=token_timeout
-    ) as client:
+    urls, timeout = urls_of(description), _recovery_timeout(description)
+    async with StreamClient(urls, membership.names[0], api_key=api_key, token_timeout=timeout) as client:
         references = await record_references(client, requests, concurrency=streams)
         async with SteadyLoad(client, requests, streams) as load:
             yield Drill(launcher, client, load, references)
@@ -164,9 +169,9 @@ async def run_drill(
     max_tokens: int,
     api_key: str | None = None,
 ) -> DrillReport:
-    """Kills a rank, freezes one and restarts all, each once the last fault has healed."""
+    """Kills a rank, freezes one, and does a rolling restart. It waits for recovery after each."""
     stall_timeout = (await launcher.describe()).stall_timeout
-    say("recording unbroken answers")
+    say("recording reference responses")
     async with under_load(launcher, streams=streams, max_tokens=max_tokens, api_key=api_key) as drill:
         steps: list[tuple[str, str, Callable[[], Awaitable[object]]]] = [
             ("none", f"running {streams} streams without a fault", drill.busy_rank),
@@ -181,5 +186,5 @@ async def run_drill(
         for fault, announcement, step in steps:
             say(announcement)
             if (await drill.measure(fault, step)).problem:
-                break  # a deployment that has not healed is harmed no further
+                break  # inject no more faults into a deployment that has not recovered
         return await drill.finish()
