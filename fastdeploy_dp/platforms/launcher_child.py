@@ -1,4 +1,7 @@
-"""A launcher as `LauncherProcess` starts it: `python -m launcher_child PARENT_PID < CONFIG`."""
+"""The entry point of the launcher that `LauncherProcess` starts.
+
+python -m fastdeploy_dp.platforms.launcher_child PARENT_PID < CONFIG_JSON
+"""
 
 import ctypes
 import os
@@ -15,10 +18,11 @@ from fastdeploy_dp.launcher import supervisor
 
 _PR_SET_PDEATHSIG = 1
 
-# Not a pipe's end, which the parent's forked children would hold open. The keepers then end the rest.
+# Die with the parent; the keepers then kill everything else. This uses a parent-death signal, because the
+# parent's forked children would hold a lifeline pipe open.
 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 if os.getppid() != int(sys.argv[1]):
-    sys.exit(1)
+    sys.exit(1)  # the parent died before the signal was set up
 signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block SIGINT, and a child inherits that
 try:
     cfg = msgspec.json.decode(sys.stdin.buffer.read(), type=Config)

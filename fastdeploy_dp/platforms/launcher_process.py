@@ -1,4 +1,4 @@
-"""A launcher as a child of this process, for programs whose signals and main thread are their own."""
+"""Runs a launcher as a child process, so that the calling program keeps its signals and its main thread."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ from fastdeploy_dp.ipc.run_folder import own_folders
 from fastdeploy_dp.procs.interpreter import python_command
 from fastdeploy_dp.procs.lines import LineReader
 
-STOP_TIMEOUT = 30.0  # after the drain, and before SIGKILL
+STOP_TIMEOUT = 30.0  # seconds between the end of the drain and SIGKILL
 _POLL_INTERVAL = 0.05
 _ERROR_PREFIX = "error: "
 
@@ -34,10 +34,11 @@ def _to_stderr(line: str) -> None:
 
 
 class LauncherProcess:
-    """One run of a deployment. It ends with this process, however that ends.
+    """One run of a deployment. It ends when this process ends, even if this process is killed.
 
-    Any thread may call any method, also inside a running event loop. `on_output` gets each line that the
-    launcher prints, in a thread of its own. `env` adds to the variables that it inherits.
+    Every method may be called from any thread, and from inside a running event loop. `on_output` is called in
+    a background thread with each line that the launcher prints. `env` is added to the environment that the
+    launcher inherits.
     """
 
     def __init__(
@@ -48,20 +49,21 @@ class LauncherProcess:
     ) -> None:
         self.cfg = cfg
         self._env = env or {}
-        # These three are known once `start` has returned. A launcher that joins a head has no URL.
+        # These three are set once `start` has returned. A worker node has no URLs.
         self.urls: list[str] = []
         self.log_dir: Path | None = None
         self.pid: int | None = None
-        self.exit_code: int | None = None  # None while it runs; negative for a signal
+        self.exit_code: int | None = None  # None while it runs; -N if signal N killed it
         self._on_output = on_output or _to_stderr
         self._tail: deque[str] = deque(maxlen=20)
-        self._fatal_error: deque[str] = deque(maxlen=200)
+        self._fatal_error: deque[str] = deque(maxlen=200)  # its output from the first "error: " on
         self._signals: deque[int] = deque()
         self._serving = False
-        self._settled = threading.Event()  # serving or ended
+        self._settled = threading.Event()  # set once it serves or has exited
         self._ended = threading.Event()
         self._owner = os.getpid()
-        # The kernel ties a child to the thread that made it, so this one lives as long as the launcher.
+        # The parent-death signal fires when the thread that started the child ends, so this thread lives as
+        # long as the launcher.
         self._thread = threading.Thread(target=self._run, name="launcher", daemon=True)
 
     @property
@@ -75,10 +77,10 @@ class LauncherProcess:
         self.stop(drain=kind is None)
 
     def start(self) -> "LauncherProcess":
-        """Returns when it serves. Raises StartupError or ConfigError, and then nothing is left running."""
+        """Returns once the deployment serves. On StartupError or ConfigError, nothing is left running."""
         try:
             self._thread.start()
-            self._settled.wait()  # the launcher has the deadlines
+            self._settled.wait()  # the launcher enforces the startup timeout
             try:
                 description = self.describe()
             except LauncherGone:
@@ -91,10 +93,11 @@ class LauncherProcess:
         return self
 
     def stop(self, drain: bool = True) -> None:
-        """Returns when it has ended. With `drain`, open requests first get `drain_timeout` to finish."""
+        """Returns once the launcher has exited. With `drain`, open requests get `drain_timeout` first."""
         if os.getpid() != self._owner:
-            return  # a forked copy, unwinding
-        # While it starts there is nothing to drain, and no handler yet that would make SIGINT quiet.
+            return  # we are a fork of the owner, and must not stop its launcher
+        # SIGTERM drains, and SIGINT stops at once. During startup, use SIGTERM: there is nothing to drain,
+        # and SIGINT has no handler yet, so it would print a traceback.
         self._signals.append(signal.SIGINT if self._serving and not drain else signal.SIGTERM)
         if self._thread.ident is None:
             return
@@ -110,7 +113,7 @@ class LauncherProcess:
         return self.exit_code
 
     def failure(self) -> UserError:
-        """Why it ended, in its own words."""
+        """Why the launcher exited: its own error message, or else its exit code and last lines."""
         if self._fatal_error:
             return error_from(
                 self.exit_code, "\n".join(self._fatal_error).removeprefix(_ERROR_PREFIX), StartupError
@@ -120,14 +123,13 @@ class LauncherProcess:
         return StartupError(f"the launcher {how}. End of its output:" + "\n  ".join(["", *self._tail]))
 
     def describe(self) -> Description:
-        """Its ranks and ports as they are now. Raises OperationError."""
-        with ThreadPoolExecutor(1) as thread:  # the caller's thread may have a loop already
-            return thread.submit(
-                asyncio.run, LauncherClient(self._run_folder() / CONTROL_SOCKET).describe()
-            ).result()
+        """The deployment's current ranks and ports. Raises OperationError."""
+        client = LauncherClient(self._run_folder() / CONTROL_SOCKET)
+        with ThreadPoolExecutor(1) as thread:  # the caller's thread may already run an event loop
+            return thread.submit(asyncio.run, client.describe()).result()
 
     def _run_folder(self) -> Path:
-        """The one that it holds open."""
+        """Finds the launcher's run folder among its open file descriptors."""
         folders = set(own_folders())
         with suppress(OSError):
             for descriptor in Path(f"/proc/{self.pid}/fd").iterdir() if self.exit_code is None else ():
@@ -147,7 +149,7 @@ class LauncherProcess:
             self._settled.set()
 
     async def _watch(self) -> int:
-        # It says that it serves as it would to systemd.
+        # The launcher reports readiness with systemd's sd_notify protocol, so we listen as systemd would.
         name = f"fastdeploy-dp-{secrets.token_hex(8)}"
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifications:
             notifications.bind(f"\0{name}")
@@ -177,7 +179,7 @@ class LauncherProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=env,
-                start_new_session=True,  # Ctrl-C reaches our program alone, which decides
+                start_new_session=True,  # Ctrl-C goes only to our program, which then stops the launcher
             )
 
     def _on_notification(self, assignments: bytes) -> None:
@@ -190,7 +192,7 @@ class LauncherProcess:
         if self._fatal_error or line.startswith(_ERROR_PREFIX):
             self._fatal_error.append(line)
             if not self._serving:
-                return  # `start` raises it
+                return  # `start` raises this error, so do not print it too
         self._tail.append(line)
-        with suppress(OSError, ValueError):  # a closed output costs lines, not the deployment
+        with suppress(OSError, ValueError):  # if the output is closed, drop the line and keep serving
             self._on_output(line)

@@ -1,1 +1,1 @@
-"""Start a child, tie it to its parent, keep its log and end its whole tree."""
+"""Child processes: starts them, ties them to their parent, logs their output and kills their trees."""

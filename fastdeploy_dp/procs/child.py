@@ -1,4 +1,4 @@
-"""One child process under a keeper."""
+"""Starts and controls one child process through a keeper (see keeper.py)."""
 
 import asyncio
 import os
@@ -15,14 +15,17 @@ from fastdeploy_dp.procs.interpreter import python_command
 from fastdeploy_dp.procs.lines import LineReader
 from fastdeploy_dp.procs.orphans import RUN_MARK, OrphanReaper, settle_notes
 
-KILL_TIMEOUT = 10.0  # a process inside a wedged GPU driver can outlast SIGKILL
+KILL_TIMEOUT = 10.0  # a process that is stuck in a GPU driver can survive SIGKILL
 
 
 class Child:
-    """Runs `python -m module CHANNEL_FD`, with `orders` on standard input so that no secret is in argv.
+    """Runs `python -m module CHANNEL_FD`, where CHANNEL_FD is a socket connected to us.
 
-    Lines that the child writes to that socket go to `on_message`, and its output to `on_output`, or to
-    our standard error if that is None. `on_change` is called when `pid`, `ending` or `gone` changes.
+    `orders` is the child's launch spec. It is passed on standard input, so that no secret is in argv.
+
+    `on_message` gets each line that the child writes to the socket. `on_output` gets each line of its
+    standard output and error; if it is None, they go to our standard error. `on_change` is called when `pid`,
+    `ending` or `gone` changes.
     """
 
     def __init__(
@@ -39,36 +42,37 @@ class Child:
         pass_fds: tuple[int, ...] = (),
     ) -> None:
         self.pid: int | None = None
-        self.ending: str | None = None  # how it died
-        self.killed = False  # by SIGKILL, which comes from outside
-        self.gone = False  # with all its descendants
+        self.ending: str | None = None  # how it died, such as "exited with code 1"
+        self.killed = False  # whether it died of SIGKILL, so not by its own fault
+        self.gone = False  # whether it and all its descendants have exited
         self._reaper = reaper
         self._run_folder = run_folder
         self._on_change = on_change
-        self._unsent = b""
-        self._newest = b""
+        self._unsent = b""  # the rest of the line that is being written to the channel
+        self._newest = b""  # the line to write after that
 
         command, env = python_command(module, {**env, RUN_MARK: str(run_folder)})
-        self._lifeline, far_lifeline = socket.socketpair()
-        self._channel, far_channel = socket.socketpair()
-        self._output, far_output = os.pipe()
+        self._lifeline, keeper_lifeline = socket.socketpair()
+        self._channel, child_channel = socket.socketpair()
+        self._output, child_output = os.pipe()
         with (
-            far_lifeline,
-            far_channel,
-            open(far_output, "wb"),
+            keeper_lifeline,
+            child_channel,
+            open(child_output, "wb"),
             open(os.memfd_create("orders"), "r+b") as stdin,
         ):
             stdin.write(orders)
             stdin.seek(0)
-            kept = [sys.executable, "-I", "-S", keeper.__file__, str(far_lifeline.fileno()), str(run_folder)]
+            keeper_command = [sys.executable, "-I", "-S", keeper.__file__]
+            keeper_command += [str(keeper_lifeline.fileno()), str(run_folder)]
             self._keeper = subprocess.Popen(
-                [*kept, *command, str(far_channel.fileno())],
+                [*keeper_command, *command, str(child_channel.fileno())],
                 stdin=stdin,
-                stdout=far_output if on_output else 2,
+                stdout=child_output if on_output else 2,
                 stderr=subprocess.STDOUT,
                 env=env,
-                pass_fds=(far_lifeline.fileno(), far_channel.fileno(), *pass_fds),
-                start_new_session=True,  # Ctrl-C reaches the launcher alone, which stops things in order
+                pass_fds=(keeper_lifeline.fileno(), child_channel.fileno(), *pass_fds),
+                start_new_session=True,  # Ctrl-C goes only to the launcher, which stops its children in order
             )
         reaper.keepers.add(self._keeper.pid)
 
@@ -101,7 +105,7 @@ class Child:
         code = self._keeper.wait()
         self._reaper.keepers.discard(self._keeper.pid)
         if self.ending is None:
-            self._died(-signal.SIGKILL)  # the kernel's doing, once the keeper is dead
+            self._died(-signal.SIGKILL)  # the keeper died, so the kernel killed the child
         if code:
             await self._reaper.end_all()
             settle_notes(self._run_folder, self._keeper.pid)
@@ -119,7 +123,7 @@ class Child:
             self._lifeline.send(bytes([number]))
 
     def send_newest(self, line: bytes) -> None:
-        """Never blocks: a line that the child has not begun to read is replaced by this one."""
+        """Sends a line without blocking. It replaces an earlier line that has not started to be sent."""
         if self.ending is None:
             self._newest = line
             asyncio.get_running_loop().add_writer(self._channel.fileno(), self._write)
@@ -137,11 +141,11 @@ class Child:
             asyncio.get_running_loop().remove_writer(self._channel.fileno())
 
     async def stop(self, grace: float) -> bool:
-        """SIGTERM, then SIGKILL after `grace`. False if something of the tree outlasts both."""
+        """Sends SIGTERM, then SIGKILL after `grace` seconds. Returns whether the whole tree has exited."""
         self._keeper.send_signal(signal.SIGCONT)
-        for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, KILL_TIMEOUT)):
+        for number, timeout in ((signal.SIGTERM, grace), (signal.SIGKILL, KILL_TIMEOUT)):
             self.send_signal(number)
-            await asyncio.wait([self._cleanup], timeout=patience)
+            await asyncio.wait([self._cleanup], timeout=timeout)
         return self.gone
 
 

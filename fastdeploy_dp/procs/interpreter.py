@@ -9,7 +9,7 @@ _ROOT = Path(__file__).resolve().parents[2]
 
 
 def python_command(module: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """Runs `module` from this copy of the package, whatever the working directory holds."""
+    """The command and environment that run `module` from this copy of the package, in any directory."""
     env = {**env, "PYTHONUNBUFFERED": "1"}
     if _ROOT.name not in ("site-packages", "dist-packages"):
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), env.get("PYTHONPATH")]))
@@ -17,7 +17,7 @@ def python_command(module: str, env: Mapping[str, str]) -> tuple[list[str], dict
 
 
 def without_own_path(env: Mapping[str, str]) -> dict[str, str]:
-    """Undoes that, for a program of another environment."""
+    """Removes what `python_command` added to PYTHONPATH, for a program from another Python environment."""
     first, _, rest = env.get("PYTHONPATH", "").partition(os.pathsep)
     others = {name: value for name, value in env.items() if name != "PYTHONPATH"}
     return dict(env) if first != str(_ROOT) else others | ({"PYTHONPATH": rest} if rest else {})

@@ -1,12 +1,15 @@
-"""Stands between a parent and one child, and ends the child's whole tree when either dies.
+"""The keeper: a small process between a parent and one child. If either dies, it kills the child's tree.
 
-A frozen child, or one whose children call setsid, cannot be trusted to clean up; this process can.
-Run as a script with the standard library only, which keeps it to a few megabytes:
+The child cannot be relied on for that, because it may be frozen, or its descendants may have called setsid.
+The keeper runs as a script with only the standard library, which keeps it to a few megabytes:
 
     keeper.py LIFELINE_FD RUN_FOLDER COMMAND...
 
-On the lifeline it reports `pid N` and `exit CODE`, and each byte that it reads is a signal for the child.
-The child may list files in the keeper's notes, to be removed when its tree has ended.
+The lifeline is a socket to the parent. The keeper writes the lines `pid N` and `exit CODE` to it, and sends
+each byte that it reads from it to the child as a signal number. End of file means that the parent is dead.
+
+The child may list files in the keeper's notes file (see `notes_path`). The keeper removes those files after
+the whole tree has exited.
 """
 
 import ctypes
@@ -31,7 +34,7 @@ def adopt_orphans() -> None:
 
 
 def own_children() -> list[int]:
-    """These pids are safe to signal: none can be reused until this process has waited for it."""
+    """The pids of our direct children. They are safe to signal: a pid is not reused until we reap it."""
     children = []
     for entry in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as stat:
@@ -41,11 +44,12 @@ def own_children() -> list[int]:
 
 
 def notes_path(run_folder: object, keeper: int | str) -> str:
+    """The file that lists what the keeper with this pid must remove after its child's tree has exited."""
     return f"{run_folder}/keeper-{keeper}.notes"
 
 
 def remove_noted(notes: str) -> None:
-    """Each line has an inode and a path, so a newer file of the same name is spared."""
+    """Removes the files in `notes`. Each line is `INODE PATH`, so a newer file at the same path is kept."""
     for line in notes.splitlines():
         inode, _, path = line.partition(" ")
         with suppress(OSError):
@@ -58,7 +62,7 @@ def remove_noted(notes: str) -> None:
 
 
 def _remove_folder(path: str) -> None:
-    import shutil  # late, since it costs a megabyte
+    import shutil  # imported late, because it costs a megabyte in every keeper
 
     shutil.rmtree(path, ignore_errors=True)
 
@@ -82,8 +86,8 @@ def _report(lifeline: int, line: str) -> None:
         os.write(lifeline, f"{line}\n".encode())
 
 
-def _orders(lifeline: int) -> bytes | None:
-    """The signals that the parent has asked for; None once it is dead."""
+def _read_signals(lifeline: int) -> bytes | None:
+    """The signal numbers that the parent has sent, or None if the parent is dead."""
     try:
         return os.read(lifeline, 4096) or None
     except BlockingIOError:
@@ -93,9 +97,9 @@ def _orders(lifeline: int) -> bytes | None:
 
 
 def _watch(child: int, lifeline: int, wakeup: int) -> None:
-    """Returns when the child or the parent has died."""
-    while (orders := _orders(lifeline)) is not None:
-        for number in orders:
+    """Forwards signals to the child, and returns when the child or the parent has died."""
+    while (signals := _read_signals(lifeline)) is not None:
+        for number in signals:
             os.kill(child, number)
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == child:
@@ -105,8 +109,8 @@ def _watch(child: int, lifeline: int, wakeup: int) -> None:
             os.read(wakeup, 4096)
 
 
-def _end_tree() -> None:
-    """Each round orphans the next generation, which then becomes ours."""
+def _kill_tree() -> None:
+    """Kills our children until none is left. As a subreaper, we inherit their children in each round."""
     pause = 0.002
     with suppress(ChildProcessError):
         while True:
@@ -121,7 +125,7 @@ def _end_tree() -> None:
 
 def main(lifeline: int, run_folder: str, command: list[str]) -> None:
     adopt_orphans()
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # a keeper that was frozen too must wake to do its work
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # wake up to clean up, even if we were frozen
     os.set_inheritable(lifeline, False)
     os.set_blocking(lifeline, False)
     wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -129,18 +133,19 @@ def main(lifeline: int, run_folder: str, command: list[str]) -> None:
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
 
-    # Held open, since another keeper may remove the run folder first.
+    # Keep the notes file open, because another keeper may remove the run folder before we read it.
     with open(notes_path(run_folder, os.getpid()), "w+") as notes:
         child = _spawn(command)
         _report(lifeline, f"pid {child}")
         _watch(child, lifeline, wakeup)
-        _end_tree()
+        _kill_tree()
         remove_noted(notes.read())
     with suppress(OSError):
         os.unlink(notes.name)
-    while orders := _orders(lifeline):
+    # If the parent is dead, it cannot remove the run folder, so we do.
+    while signals := _read_signals(lifeline):
         pass
-    if orders is None:
+    if signals is None:
         _remove_folder(run_folder)
 
 

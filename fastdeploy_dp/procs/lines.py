@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 
 class LineReader:
-    """Does not own the descriptor. A line longer than `limit` arrives in pieces."""
+    """Calls `on_line` with each line, and `on_end` at the end. A line over `limit` arrives in pieces.
+
+    The caller still owns the descriptor, and must close it.
+    """
 
     def __init__(
         self,

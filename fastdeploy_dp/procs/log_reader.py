@@ -10,25 +10,29 @@ from fastdeploy_dp.procs.logs import rotated_path
 
 
 class LogReader:
-    """Keeps open the file that it is in, so that a rotation takes no line away. Raises OSError."""
+    """Keeps its current file open, so that no line is lost when the log rotates. Raises OSError."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: BinaryIO | None = None
 
     def new_lines(self) -> Iterator[bytes]:
-        """The whole lines written since the last call; the first begins with the rotated file."""
+        """The complete lines written since the previous call. The first call includes the rotated file."""
         with ExitStack() as opened:
-            # Found before the open file is read to its end, since nothing is added to it once they exist.
+            # Look for newer files first. Once one exists, the current file no longer grows, so reading that
+            # to its end afterwards misses nothing.
             newer = self._newer_files(opened)
-            yield from self._read_on()
+            yield from self._read_to_end()
             for file in newer:
                 self.close()
                 self._file = os.fdopen(os.dup(file.fileno()), "rb")
-                yield from self._read_on()
+                yield from self._read_to_end()
 
     def _newer_files(self, opened: ExitStack) -> list[BinaryIO]:
-        """Oldest first. They are opened newest first, or a rotation in between could hide one."""
+        """Opens the files that are newer than the current one, and returns them oldest first.
+
+        They are opened newest first, because in the other order a rotation in between could hide one.
+        """
         current = os.fstat(self._file.fileno()) if self._file else None
         found: dict[int, BinaryIO] = {}
         for path in (self._path, rotated_path(self._path)):
@@ -40,10 +44,10 @@ class LogReader:
                 found[status.st_ino] = file
         return list(reversed(found.values()))
 
-    def _read_on(self) -> Iterator[bytes]:
+    def _read_to_end(self) -> Iterator[bytes]:
         if not (file := self._file):
             return
-        if os.fstat(file.fileno()).st_size < file.tell():  # someone has emptied it
+        if os.fstat(file.fileno()).st_size < file.tell():  # the file was truncated
             file.seek(0)
         while (line := file.readline()).endswith(b"\n"):
             yield line[:-1]

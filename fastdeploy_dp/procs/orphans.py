@@ -1,4 +1,4 @@
-"""Ends what is left when a keeper itself has been killed."""
+"""Kills the processes that are left over when a keeper itself has been killed."""
 
 import asyncio
 import os
@@ -10,16 +10,17 @@ import psutil
 
 from fastdeploy_dp.procs.keeper import adopt_orphans, notes_path, own_children, remove_noted
 
-# In the environment of all that a deployment starts; its value is the run folder.
+# This variable is set in every process that a deployment starts. Its value is the run folder's path.
 RUN_MARK = "FASTDEPLOY_DP_RUN"
 
 
 class OrphanReaper:
-    """Takes in the trees of dead keepers, and tells them from processes that are not ours."""
+    """Makes this process a subreaper, so that it inherits and can kill the descendants of a dead keeper."""
 
     def __init__(self) -> None:
         self.keepers: set[int] = set()
-        # A script that starts jobs and then execs the launcher hands it children that are not its own.
+        # If a script starts background jobs and then execs the launcher, those jobs become our children.
+        # Remember their sessions, so that we never kill them.
         self._foreign_sessions = {os.getsid(0)}
         for inherited in psutil.Process().children(recursive=True):
             with suppress(ProcessLookupError):
@@ -39,7 +40,7 @@ class OrphanReaper:
 
 
 def settle_notes(run_folder: Path, keeper: int | str = "*") -> None:
-    """Removes the files that a killed keeper would have."""
+    """Removes the files in the notes of a killed keeper, or by default of all keepers."""
     for notes in run_folder.glob(Path(notes_path(run_folder, keeper)).name):
         with suppress(OSError):
             remove_noted(notes.read_text())
@@ -47,7 +48,7 @@ def settle_notes(run_folder: Path, keeper: int | str = "*") -> None:
 
 
 def end_marked(run_folder: Path) -> int:
-    """Kills the survivors of a deployment whose launcher and keepers all died. Returns how many."""
+    """Kills the processes of a deployment whose launcher and keepers have all died. Returns how many."""
     ended = 0
     for process in psutil.process_iter():
         with suppress(psutil.Error):

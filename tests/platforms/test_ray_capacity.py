@@ -9,7 +9,7 @@ def nodes(*free):
 
 
 @given(st.lists(st.tuples(st.integers(0, 80), st.integers(0, 8))), st.integers(1, 30), st.integers(1, 4))
-def test_room_is_what_placing_one_replica_after_another_achieves(sizes, tenths, gpus):
+def test_capacity_is_what_placing_one_replica_after_another_achieves(sizes, tenths, gpus):
     placed = 0
     for free_tenths, free_gpus in sizes:
         while (free_tenths := free_tenths - tenths) >= 0 and (free_gpus := free_gpus - gpus) >= 0:

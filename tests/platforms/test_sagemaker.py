@@ -82,7 +82,7 @@ def test_ping_answers_on_the_platforms_port_without_the_key_that_other_routes_ne
     assert endpoint.url == "http://127.0.0.1:9100"
     assert [endpoint.request(method, "/ping").status_code for method in ("GET", "POST")] == [200, 200]
     assert endpoint.post("/v1/completions", COMPLETION).status_code == 401
-    assert "passes no key on" in endpoint.output
+    assert "does not forward API keys" in endpoint.output
 
 
 @pytest.mark.parametrize(("route", "body"), [("/v1/chat/completions", CHAT), ("/v1/completions", COMPLETION)])

@@ -1,4 +1,8 @@
-"""Lays a pool out on Ray: a head without ranks beside the driver, so that any node may be lost."""
+"""Starts a pool on a Ray cluster.
+
+The head runs next to the Ray driver and has no ranks. Every rank runs on a worker node, so the pool survives
+the loss of any Ray node that runs replicas.
+"""
 
 import logging
 import secrets
@@ -21,13 +25,14 @@ log = logging.getLogger("fastdeploy_dp.pool")
 
 
 def start_on_ray(settings: PoolSettings, address: str, resources: ExitStack) -> tuple[Config, RayLaunchers]:
-    """Returns the settings of the head, and the launchers that are starting and will join it."""
+    """Reserves resources and begins to start the worker nodes. Returns the head's Config, and those nodes."""
     resources.enter_context(ray_cluster.connected(address))
     cfg, nodes = settings.cfg, ray_cluster.live_nodes()
     device = _device(cfg)
     needs = {"CPU": settings.cores_per_replica(device), **({"GPU": cfg.tp} if device == "gpu" else {})}
     requirements = ReplicaRequirements(needs, settings.placement_strategy)
-    # With room for none, waiting for one lets an autoscaler act, and says what is missing if none does.
+    # Ask for at least one replica even if none fits: an autoscaler may add a node, and otherwise the error
+    # says what is missing.
     replicas = min(max(requirements.capacity(nodes), 1), MAX_RANKS) if cfg.dp == "auto" else cfg.dp
     rank_ports = settings.rank_ports(replicas)
 
@@ -35,20 +40,20 @@ def start_on_ray(settings: PoolSettings, address: str, resources: ExitStack) -> 
     resources.callback(placement.release)
     placement.reserve(settings.placement_timeout)
 
-    here = cfg.advertise_host or ray_cluster.own_address(nodes)
+    own_address = cfg.advertise_host or ray_cluster.own_address(nodes)
     secret = cfg.cluster_secret or secrets.token_hex(32)
-    cfg = replace(cfg, dp=replicas, head=_free_address(here), cluster_secret=secret)
+    cfg = replace(cfg, dp=replicas, head=_free_address(own_address), cluster_secret=secret)
     head_only: dict[str, Any] = dict.fromkeys(("advertise_host", "api_key", "probe_port"))
     worker_cfg = replace(cfg, device=device, node_rank=1, head_timeout=0, **head_only)
     launchers = RayLaunchers(placement, worker_cfg, settings.env, settings.placement_timeout)
     resources.callback(launchers.stop)
     launchers.start()
-    host = _api_host(settings, here, nodes)
+    host = _api_host(settings, own_address, nodes)
     return replace(cfg, device="cpu", own_ranks=(), rank_ports=rank_ports, host=host), launchers
 
 
 def _device(cfg: Config) -> str:
-    """Never auto, or a launcher that was granted no GPU would look for one."""
+    """Resolves `auto` here, so that a launcher to which Ray gave no GPU does not look for one."""
     if cfg.device != "auto":
         return cfg.device
     if not ray_cluster.has_gpus():
@@ -59,13 +64,13 @@ def _device(cfg: Config) -> str:
     return "gpu"
 
 
-def _api_host(settings: PoolSettings, here: str, nodes: list[RayNode]) -> str:
-    """Other machines get at the API only with a key, or if the caller says so."""
+def _api_host(settings: PoolSettings, own_address: str, nodes: list[RayNode]) -> str:
+    """Exposes the API to other machines only if it has a key, or if the caller chose `host`."""
     if settings.host_given:
         return settings.cfg.host
     if settings.cfg.api_key:
-        return here
-    if any(node.ip != here and not node.is_loopback for node in nodes):
+        return own_address
+    if any(node.ip != own_address and not node.is_loopback for node in nodes):
         log.warning("the pool's URLs work on this machine only; give api_key to open them to Ray's nodes")
     return settings.cfg.host
 

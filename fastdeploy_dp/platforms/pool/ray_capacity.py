@@ -1,18 +1,19 @@
-"""How many replicas a cluster has room for, and what it lacks. A replica must fit on one node."""
+"""Computes how many replicas fit in a Ray cluster, and explains a shortage. A replica cannot span nodes."""
 
 import ipaddress
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 _MAX_LISTED_NODES = 8
-_STEPS = 10_000  # per unit of a resource, as Ray counts them
+# Ray counts resources in steps of 1/10,000. Doing the same avoids floating-point errors.
+_STEPS = 10_000
 
 
 @dataclass(frozen=True)
 class RayNode:
     node_id: str
-    ip: str  # or the name that the node was started with
-    free: Mapping[str, float]
+    ip: str  # may be a host name, if the node was started with one
+    free: Mapping[str, float]  # its available resources
 
     @property
     def is_loopback(self) -> bool:
@@ -24,14 +25,15 @@ class RayNode:
 
 @dataclass(frozen=True)
 class ReplicaRequirements:
-    needs: dict[str, float]  # of one replica, by Ray's name for the resource
-    strategy: str
+    needs: dict[str, float]  # what one replica needs, keyed by Ray's resource name
+    strategy: str  # the placement group's strategy
 
     def capacity(self, nodes: Sequence[RayNode]) -> int:
+        """The number of replicas that fit on `nodes`."""
         return sum(self._capacity_of(node) for node in nodes)
 
     def describe_shortage(self, replicas: int, nodes: Sequence[RayNode]) -> str:
-        """Why `replicas` do not fit."""
+        """Explains, node by node, why `replicas` replicas could not be placed."""
         needs = _format_resources(self.needs)
         if (capacity := self.capacity(nodes)) >= replicas:
             return f"other jobs held the {needs} that each of {replicas} replicas needs"
@@ -52,8 +54,10 @@ class ReplicaRequirements:
         lacks = {name: (capacity + 1) * need - free[name] for name, need in self.needs.items()}
         lacks = {name: amount for name, amount in lacks.items() if round(amount * _STEPS) > 0}
         why = f"lacks {_format_resources(lacks)} for one more" if lacks else "STRICT_SPREAD allows no more"
-        has = f"has {_format_resources(free)} free"
-        return f"node {node.node_id[:8]} at {node.ip} {has}: room for {capacity}, and {why}"
+        return (
+            f"node {node.node_id[:8]} at {node.ip} has {_format_resources(free)} free: "
+            f"room for {capacity}, and {why}"
+        )
 
 
 def _steps(amount: float) -> int:

@@ -1,4 +1,4 @@
-"""The connection to a Ray cluster, and what its nodes have."""
+"""Connects to a Ray cluster, and lists its nodes and their resources."""
 
 import logging
 import socket
@@ -21,7 +21,7 @@ log = logging.getLogger("fastdeploy_dp.pool")
 
 
 class _SharedRayConnection:
-    """A process has only one. The last pool to leave closes it, unless the caller opened it."""
+    """A process has one Ray connection. The last pool to stop closes it, unless the caller opened it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -53,7 +53,7 @@ connected = _SharedRayConnection().use
 def _connect(address: str) -> None:
     try:
         if address not in ("auto", "local"):
-            # Ray itself would go on trying for many minutes.
+            # Fail fast on a wrong address, because `ray.init` would keep retrying for many minutes.
             socket.create_connection(_host_and_port(address), CONNECT_TIMEOUT).close()
         ray.init(address=address)
     except ConfigError:
@@ -74,7 +74,8 @@ def has_gpus() -> bool:
 
 
 def live_nodes() -> list[RayNode]:
-    free = client_mode_wrap(available_resources_per_node)()  # over ray://, a task has to ask
+    # With Ray Client (ray://), this query must run as a task in the cluster. The wrapper sees to that.
+    free = client_mode_wrap(available_resources_per_node)()
     return [
         RayNode(node["NodeID"], node["NodeManagerAddress"], free.get(node["NodeID"], {}))
         for node in ray.nodes()

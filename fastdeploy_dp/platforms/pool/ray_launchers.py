@@ -1,4 +1,4 @@
-"""Keeps a launcher running on each node that holds bundles, for as long as the pool is open."""
+"""Keeps a worker node's launcher running on each Ray node that holds a bundle, until the pool stops."""
 
 import logging
 import threading
@@ -18,7 +18,9 @@ from fastdeploy_dp.platforms.pool.ray_worker import BundleAssignment, LauncherAc
 from fastdeploy_dp.platforms.pool.replica import ReplicaLocation, replica_log_path
 
 CALL_TIMEOUT = 30.0
-GROUPING_DELAY = 3.0  # that a replica which has moved waits for others, to share a launcher with them
+# After a node loss, a replica waits this many seconds for the others to be placed, so that those on the same
+# node can share one launcher.
+GROUPING_DELAY = 3.0
 _POLL_INTERVAL = 0.2
 
 log = logging.getLogger("fastdeploy_dp.pool")
@@ -29,22 +31,25 @@ class _NodeLauncher:
     actor: Any
     replicas: tuple[int, ...]
     node: BundleAssignment
-    call: Any  # `start`, and when that has returned, `wait`
+    call: Any  # the actor call in progress: `start` at first, and `wait` once it serves
     serving: bool = False
 
 
 @dataclass
 class _PendingReplica:
-    """A replica that has no launcher."""
+    """A replica that is waiting for a launcher."""
 
-    not_before: float = 0.0
-    call: Any = None  # `read_grant`, which Ray runs when the bundle has a node
+    not_before: float = 0.0  # the end of its restart backoff
+    call: Any = None  # a `read_assignment` task, which Ray runs once the bundle has a node
     assignment: BundleAssignment | None = None
     assigned_at: float = 0.0
 
 
 class RayLaunchers:
-    """One thread makes all changes. Until every replica has served once, any failure is final."""
+    """Starts the launchers, and replaces those that are lost. One background thread makes all changes.
+
+    Until every replica has served once, any failure fails the pool's start.
+    """
 
     def __init__(self, placement: PlacementGroups, cfg: Config, env: dict[str, str], timeout: float) -> None:
         self.locations = [ReplicaLocation()] * placement.replicas
@@ -54,7 +59,7 @@ class RayLaunchers:
         self._timeout = timeout
         self._launchers: list[_NodeLauncher] = []
         self._pending = {replica: _PendingReplica() for replica in range(placement.replicas)}
-        self._consecutive_failures = [0] * placement.replicas  # in a row
+        self._consecutive_failures = [0] * placement.replicas
         self._started: Future[None] = Future()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ray launchers", daemon=True)
@@ -66,7 +71,7 @@ class RayLaunchers:
         self._thread.start()
 
     def wait_serving(self, timeout: float) -> bool:
-        """Whether all have started. Raises StartupError or ConfigError if one could not."""
+        """Returns whether all replicas serve. Raises StartupError or ConfigError if one failed to start."""
         if done := bool(wait([self._started], timeout).done):
             self._started.result()
         return done
@@ -86,7 +91,7 @@ class RayLaunchers:
                 ray.kill(launcher.actor)
 
     def read_tail(self, replica: int, path: str, lines: int) -> str | None:
-        """None if the replica has no launcher now. Raises OperationError."""
+        """Reads a log on the replica's node. None if the replica has no launcher. Raises OperationError."""
         for launcher in list(self._launchers):
             if replica in launcher.replicas and launcher.serving and ray.is_initialized():
                 try:
@@ -101,9 +106,9 @@ class RayLaunchers:
         deadline = time.monotonic() + max(self._timeout, CALL_TIMEOUT)
         try:
             while not self._closing.is_set():
-                # Any other call would start a new cluster on this machine.
+                # Without a connection, any other Ray call would start a new cluster on this machine.
                 if not ray.is_initialized():
-                    raise StartupError("Ray was shut down under the pool; leave the pool first")
+                    raise StartupError("Ray was shut down while the pool was running; stop the pool first")
                 self._step()
                 if self._pending and not self._started.done() and time.monotonic() > deadline:
                     raise StartupError("Ray placed the pool but started no worker for it; see Ray's logs")
@@ -112,7 +117,7 @@ class RayLaunchers:
             if not self._started.done():
                 self._started.set_exception(error)
             elif not self._closing.is_set():
-                log.error("lost replicas will no longer be placed again: %s", error)
+                log.error("the pool can no longer replace lost replicas: %s", error)
 
     def _step(self) -> None:
         for launcher in list(self._launchers):
@@ -148,19 +153,14 @@ class RayLaunchers:
             pending.assignment, pending.assigned_at = result, time.monotonic()
 
     def _launch_pending(self) -> None:
+        """Starts one launcher per node for the pending replicas whose bundles Ray has placed."""
         assignments = {replica: v.assignment for replica, v in sorted(self._pending.items()) if v.assignment}
         if len(assignments) < len(self._pending):
             first = min((self._pending[replica].assigned_at for replica in assignments), default=0)
             if not self._started.done() or time.monotonic() < first + GROUPING_DELAY:
                 return
-        for node_id in {assignment.node_id for assignment in assignments.values()}:
-            self._launch(
-                {
-                    replica: assignment
-                    for replica, assignment in assignments.items()
-                    if assignment.node_id == node_id
-                }
-            )
+        for node_id in {each.node_id for each in assignments.values()}:
+            self._launch({replica: each for replica, each in assignments.items() if each.node_id == node_id})
 
     def _launch(self, assignments: dict[int, BundleAssignment]) -> None:
         replicas = tuple(assignments)
@@ -176,6 +176,7 @@ class RayLaunchers:
             self._update_location(replica, node_id=node.node_id, node_ip=node.node_ip)
 
     def _requeue(self, replicas: tuple[int, ...], cause: UserError) -> None:
+        """Makes replicas pending again, with exponential backoff. During the first start, raises `cause`."""
         if not self._started.done():
             raise cause
         log.warning("placing replicas %s again: %s", list(replicas), cause)
@@ -190,7 +191,7 @@ class RayLaunchers:
 
 
 def _result_if_done(call: Any) -> Any:
-    """None while the call is running."""
+    """The result of a Ray call, or None while it runs. A Ray failure is returned as a StartupError."""
     if not ray.wait([call], timeout=0)[0]:
         return None
     try:

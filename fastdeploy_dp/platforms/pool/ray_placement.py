@@ -1,4 +1,4 @@
-"""Reserves a bundle of a placement group for each replica. Ray moves a lost node's bundles by itself."""
+"""Reserves one placement group bundle for each replica. Ray itself moves the bundles of a lost node."""
 
 import logging
 import time
@@ -24,15 +24,15 @@ class PlacementGroups:
         self.requirements = requirements
         self.replicas = replicas
         self._groups: list[Any] = []
-        # STRICT_PACK holds for each replica, since one such group would confine the pool to one node.
+        # With STRICT_PACK, each replica gets its own group. A single group would put all on one node.
         self._per_group = 1 if requirements.strategy == "STRICT_PACK" else replicas
 
     def reserve(self, timeout: float) -> None:
-        """Raises StartupError saying what is missing. Call `release` however it ends."""
+        """Waits for the bundles, or raises StartupError saying what is missing. Always call `release`."""
         if self.requirements.capacity(nodes := live_nodes()) < self.replicas:
             shortage = self.requirements.describe_shortage(self.replicas, nodes)
             log.warning("waiting up to %g s for Ray, since %s", timeout, shortage)
-        # In a thread, so that Ctrl-C cannot come between making a group and noting it.
+        # Use a thread, so that Ctrl-C cannot interrupt between creating a group and recording it.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(self._create_groups).result()
         pending = [group.ready() for group in self._groups]
@@ -45,15 +45,15 @@ class PlacementGroups:
             )
 
     def bundle_of(self, replica: int) -> Any:
-        """The `scheduling_strategy` of a task or actor that is to run where this replica does."""
+        """The `scheduling_strategy` that runs a task or an actor in this replica's bundle."""
         group, index = divmod(replica, self._per_group)
         return PlacementGroupSchedulingStrategy(self._groups[group], index)
 
     def release(self) -> None:
-        """Returns once Ray counts the resources as free, so that the next pool finds them."""
+        """Removes the groups, and waits until Ray reports their resources as free for the next pool."""
         groups, self._groups = self._groups, []
         if not ray.is_initialized():
-            return  # they ended with the caller's connection
+            return  # Ray removed the groups when the caller disconnected
         for group in groups:
             ray.util.remove_placement_group(group)
         ids = tuple(group.id.hex() for group in groups)

@@ -1,4 +1,4 @@
-"""What runs in Ray's worker processes."""
+"""The task and the actor that run in Ray's worker processes."""
 
 import os
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from fastdeploy_dp.platforms.pool.replica import read_tail
 
 @dataclass(frozen=True)
 class BundleAssignment:
-    """Where Ray has put a replica's bundle."""
+    """The node and the GPUs that Ray has assigned to a replica's bundle."""
 
     node_id: str
     node_ip: str
@@ -21,25 +21,27 @@ class BundleAssignment:
 
 
 def read_assignment() -> BundleAssignment:
-    """A task that asks for all of a bundle's GPUs. They stay reserved when it has ended."""
+    """Runs as a task that requests all GPUs of a bundle. They stay reserved after the task ends."""
     gpus = tuple(sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu)))  # Ray's order varies
     return BundleAssignment(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpus)
 
 
 class LauncherActor:
-    """The parent of one node's launcher, which ends with it. Each call has a thread, so none holds up `stop`.
+    """The parent process of a worker node's launcher. The launcher dies when this actor does.
 
-    Failures are returned, since Ray would wrap a raised one in a traceback.
+    Each call runs in its own thread, so that none blocks `stop`. Errors are returned instead of raised,
+    because Ray would wrap a raised error in a traceback.
     """
 
     def __init__(self, cfg: Config, env: dict[str, str], node_id: str) -> None:
         self._node_id = node_id
         if os.environ.get("OMP_NUM_THREADS") == "1":
-            del os.environ["OMP_NUM_THREADS"]  # Ray's choice for this actor, which does no work itself
+            # Ray sets this for the actor, which has no CPUs. The ranks must not inherit it.
+            del os.environ["OMP_NUM_THREADS"]
         self._launcher = LauncherProcess(cfg, on_output=lambda line: None, env=env)
 
     def start(self) -> str | UserError:
-        """Returns its log folder once it serves."""
+        """Starts the launcher, and returns its log folder once it serves."""
         if ray.get_runtime_context().get_node_id() != self._node_id:
             return StartupError("the node was lost while its launcher started")
         try:

@@ -1,4 +1,4 @@
-"""What a pool knows of one replica, and its log."""
+"""Where one replica of a pool runs, and how to read its log."""
 
 from collections import deque
 from contextlib import closing
@@ -11,7 +11,10 @@ from fastdeploy_dp.procs.logs import log_path
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`base_url` and `port` never change. The rest says where the replica runs, or last ran."""
+    """One replica's address. `base_url` and `port` never change.
+
+    `node_ip`, `ray_node_id` and `log_path` say where the replica runs now, or where it last ran.
+    """
 
     replica_id: int
     base_url: str
@@ -26,8 +29,8 @@ class Endpoint:
 class ReplicaLocation:
     node_ip: str = ""
     log_path: str = ""
-    node_id: str | None = None  # Ray's
-    last_launcher_error: str | None = None  # of its launcher
+    node_id: str | None = None  # Ray's id of the node
+    last_launcher_error: str | None = None  # why its launcher was last lost
 
 
 def replica_log_path(replica: int, log_dir: object) -> str:

@@ -1,4 +1,4 @@
-"""`ServerPool`: a model's replicas for the length of a `with` block, on this machine or on Ray."""
+"""`ServerPool`: runs a model's replicas for the duration of a `with` block, locally or on Ray."""
 
 import atexit
 import http.client
@@ -27,7 +27,7 @@ from fastdeploy_dp.platforms.pool.settings import PoolSettings, read_pool_settin
 if TYPE_CHECKING:
     from fastdeploy_dp.platforms.pool.ray_launchers import RayLaunchers
 
-EXIT_TIMEOUT = 5.0  # from when a launcher's API goes until its end is known
+EXIT_TIMEOUT = 5.0  # seconds to wait for the launcher's exit after its API has stopped answering
 STATUS_TIMEOUT = 30.0
 
 log = logging.getLogger("fastdeploy_dp.pool")
@@ -37,7 +37,7 @@ StrPath = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class _StartedPool:
-    """What a start has made."""
+    """The processes and addresses of a pool that has started."""
 
     head: LauncherProcess
     on_ray: "RayLaunchers | None"
@@ -48,9 +48,10 @@ class _StartedPool:
 
 
 class ServerPool:
-    """Replicas of one model behind one endpoint. They end with the block, or with this process.
+    """Replicas of one model behind one endpoint. They stop when the block or this process ends.
 
-    Any setting of a launcher may be given too; docs/pool.md has the rest. Raises ConfigError.
+    docs/pool.md describes the arguments. Other keyword arguments are passed to `Config`. Raises ConfigError
+    for a bad argument.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class ServerPool:
         named = {name: value for name, value in locals().items() if name not in ("self", "settings")}
         self._settings = read_pool_settings({**named, **settings})
         self._resources: ExitStack | None = None
-        self._last_run: _StartedPool | None = None
+        self._last_start: _StartedPool | None = None
         self._owner = os.getpid()
 
     def __enter__(self) -> "ServerPool":
@@ -88,45 +89,45 @@ class ServerPool:
         self.stop(drain=kind is None)
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a ServerPool stays in its process; hand over its base_url, model and api_key")
+        raise TypeError("a ServerPool cannot be pickled; pass its base_url, model and api_key instead")
 
     def start(self) -> "ServerPool":
-        """Returns when every replica serves. Raises StartupError or ConfigError, and then nothing is left."""
+        """Returns once every replica serves. On StartupError or ConfigError, nothing is left running."""
         if self._resources:
             raise OperationError("the pool is running already")
-        self._resources, self._last_run, self._owner = ExitStack(), None, os.getpid()
+        self._resources, self._last_start, self._owner = ExitStack(), None, os.getpid()
         try:
-            self._last_run = self._start(self._resources)
+            self._last_start = self._start(self._resources)
         except BaseException:
             self.stop(drain=False)
             raise
-        atexit.register(self._stop_at_exit)  # after Ray's own, so it runs before that
+        atexit.register(self._stop_at_exit)  # registered after Ray's handler, so it runs first
         return self
 
     def stop(self, drain: bool = True) -> None:
-        """Returns when all has ended. With `drain`, open requests first get `drain_timeout` to finish."""
+        """Returns once all processes have exited. With `drain`, open requests get `drain_timeout` first."""
         if not self._resources or os.getpid() != self._owner:
-            return  # or this is a forked copy, unwinding
+            return  # not running, or we are a fork of the owner and must not stop its pool
         with self._resources:
             self._resources = None
             atexit.unregister(self._stop_at_exit)
-            if self._last_run and drain:
-                self._last_run.head.stop()
+            if self._last_start and drain:
+                self._last_start.head.stop()
 
     @property
     def base_url(self) -> str:
-        """Balances over all replicas."""
-        return self._url(self._run.port)
+        """The URL that balances requests over all replicas. It ends in /v1."""
+        return self._url(self._started.port)
 
     @property
     def base_urls(self) -> list[str]:
-        """One per replica. While that replica is down, others answer in its place."""
-        return [self._url(port) for port in self._run.replica_ports]
+        """One URL per replica. While a replica is down, the others answer at its URL."""
+        return [self._url(port) for port in self._started.replica_ports]
 
     @property
     def model(self) -> str:
-        """The name to use in requests."""
-        return self._run.model
+        """The model name to use in requests."""
+        return self._started.model
 
     @property
     def api_key(self) -> str | None:
@@ -134,7 +135,7 @@ class ServerPool:
 
     @property
     def endpoints(self) -> list[Endpoint]:
-        locations = zip(self._run.replica_ports, self._locations(), strict=True)
+        locations = zip(self._started.replica_ports, self._locations(), strict=True)
         return [
             Endpoint(
                 replica,
@@ -149,8 +150,8 @@ class ServerPool:
         ]
 
     def status(self) -> list[dict[str, Any]]:
-        """For each replica, its entry in `/status`. Raises OperationError if the API gives no answer."""
-        head, locations = self._run.head, self._locations()
+        """Each replica's entry in `/status`. Raises OperationError if the API does not answer."""
+        head, locations = self._started.head, self._locations()
         if (entries := self._fetch_ranks() if head.exit_code is None else None) is None:
             state, error = ("failed", str(head.failure())) if self._resources else ("stopped", None)
             entries = [
@@ -158,14 +159,14 @@ class ServerPool:
             ]
         for entry, location in zip(entries, locations, strict=False):
             entry.update(node_ip=location.node_ip, ray_node_id=location.node_id)
-            # The head only knows that the launcher is gone.
+            # The head knows only that a worker node disconnected. Ray tells us why.
             if location.last_launcher_error and (entry["state"] == "restarting" or not entry["last_error"]):
                 entry["last_error"] = location.last_launcher_error
         return entries
 
     def log_tail(self, replica: int, lines: int = 50) -> str:
-        """Raises OperationError if the log is on a node that cannot be asked."""
-        locations, on_ray = self._locations(), self._run.on_ray
+        """The last lines of a replica's log. Raises OperationError if its node cannot be reached."""
+        locations, on_ray = self._locations(), self._started.on_ray
         if replica not in range(len(locations)) or lines < 1:
             raise ConfigError(f"log_tail takes a replica from 0 to {len(locations) - 1}, and at least 1 line")
         path = locations[replica].log_path
@@ -178,10 +179,10 @@ class ServerPool:
         return read_tail(path, lines)
 
     @property
-    def _run(self) -> _StartedPool:
-        if self._last_run is None:
+    def _started(self) -> _StartedPool:
+        if self._last_start is None:
             raise OperationError("the pool has not started; use it in a `with` block, or call start()")
-        return self._last_run
+        return self._last_start
 
     def _start(self, resources: ExitStack) -> _StartedPool:
         settings, on_ray = self._settings, None
@@ -198,13 +199,13 @@ class ServerPool:
         head = LauncherProcess(cfg, _log_line, settings.env)
         resources.callback(head.stop, drain=False)
         head.start()
-        while on_ray and not on_ray.wait_serving(1.0):  # the launchers have the deadlines
+        while on_ray and not on_ray.wait_serving(1.0):  # the launchers enforce the startup timeout
             if head.exit_code is not None:
                 raise head.failure()
         description = head.describe()
         host = description.host
         if on_ray and cfg.head and host in ("0.0.0.0", "::"):
-            host = split_address(cfg.head)[0]  # which the nodes can reach
+            host = split_address(cfg.head)[0]  # an address that Ray's nodes can reach
         return _StartedPool(
             head, on_ray, host, description.ports[0], description.rank_ports, description.membership.names[0]
         )
@@ -213,29 +214,30 @@ class ServerPool:
         self.stop(drain=False)
 
     def _url(self, port: int) -> str:
-        return f"{base_url(self._run.host, port)}/v1"
+        return f"{base_url(self._started.host, port)}/v1"
 
     def _locations(self) -> list[ReplicaLocation]:
-        run = self._run
-        if run.on_ray:
-            return list(run.on_ray.locations)
+        started = self._started
+        if started.on_ray:
+            return list(started.on_ray.locations)
         ip = str(urllib.parse.urlsplit(self.base_url).hostname)
         return [
-            ReplicaLocation(ip, replica_log_path(n, run.head.log_dir)) for n in range(len(run.replica_ports))
+            ReplicaLocation(ip, replica_log_path(n, started.head.log_dir))
+            for n in range(len(started.replica_ports))
         ]
 
     def _fetch_ranks(self) -> list[dict[str, Any]] | None:
-        """None if the launcher turns out to have ended."""
+        """The ranks in the head's /status, or None if the request failed because the launcher exited."""
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        request = urllib.request.Request(f"{self._run.head.url}/status", headers=headers)
+        request = urllib.request.Request(f"{self._started.head.url}/status", headers=headers)
         without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with without_proxy.open(request, timeout=STATUS_TIMEOUT) as response:
                 return list(json.load(response)["ranks"])
         except (OSError, http.client.HTTPException) as error:
-            if self._run.head.wait(EXIT_TIMEOUT) is not None:
+            if self._started.head.wait(EXIT_TIMEOUT) is not None:
                 return None
-            raise OperationError(f"the pool's API gave no status: {error}; try again") from None
+            raise OperationError(f"cannot get /status from the pool's API: {error}; try again") from None
 
 
 def _local_config(settings: PoolSettings) -> Config:

@@ -1,4 +1,4 @@
-"""Turns the arguments of a `ServerPool` into a launcher's `Config`, and what is left for the pool itself."""
+"""Splits the arguments of a `ServerPool` into the launcher's `Config` and the pool's own settings."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -24,14 +24,14 @@ _POOL_ONLY = (
     "placement_timeout",
     "ray_address",
 )
-# The launcher's settings that the pool decides, each with the argument to use instead.
+# Launcher settings that the pool sets itself, each mapped to the pool argument to use instead.
 _SET_BY_POOL = {
     **{theirs: ours for ours, theirs in _RENAMED.items()},
     **dict.fromkeys(("ports", "rank_ports", "multi_api_server"), "base_port"),
     **dict.fromkeys(("nnodes", "node_rank", "own_ranks", "head"), "ray_address"),
     "cluster_secret_file": "cluster_secret",
 }
-# These describe one machine, or tie ranks together that Ray places one by one.
+# These settings describe a single machine or tie ranks together, whereas Ray places each replica separately.
 _NOT_ON_RAY = (
     "attach",
     "decode",
@@ -60,19 +60,19 @@ class PoolSettings:
         return max(self.cpu_per_replica, self.cfg.tp if device == "cpu" else 0)
 
     def rank_ports(self, replicas: int) -> tuple[int, ...]:
-        """0 takes a free port."""
+        """One port for each replica, where 0 means any free port. Raises ConfigError."""
         if not self.base_port:
             return (0,) * replicas
         ports = range(self.base_port, self.base_port + replicas)
         if ports[-1] > 65535:
-            raise ConfigError(f"base_port: {replicas} replicas reach port {ports[-1]}; start lower")
+            raise ConfigError(f"base_port: {replicas} replicas reach port {ports[-1]}; lower base_port")
         if self.cfg.port in ports:
-            raise ConfigError(f"port {self.cfg.port} is also a replica's, from base_port; change one")
+            raise ConfigError(f"port {self.cfg.port} is also a replica's port; change port or base_port")
         return tuple(ports)
 
 
 def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
-    """An argument that is None has its default. Raises ConfigError naming the one at fault."""
+    """An argument that is None takes its default. Raises ConfigError with the name of a bad argument."""
     given = {name: value for name, value in arguments.items() if value is not None}
     _check_names(given)
 
@@ -112,7 +112,9 @@ def _check_names(given: Mapping[str, Any]) -> None:
             remedy = f"did you mean {meant}?" if meant else "an engine's own flags go in engine_args"
             raise ConfigError(f"{name} is not a setting of the pool; {remedy}")
         if name in _NOT_ON_RAY and given[name] and "ray_address" in given:
-            raise ConfigError(f"{name} does not go with ray_address, since Ray places each replica; drop one")
+            raise ConfigError(
+                f"{name} does not go with ray_address, since Ray places each replica; remove one of the two"
+            )
 
 
 def _strategy(value: object) -> str:
@@ -131,7 +133,7 @@ def _with_media_path(cfg: Config, folder: str) -> Config:
 
 
 def _for_other_nodes(cfg: Config) -> Config:
-    """Ray's workers have another working directory."""
+    """Makes paths absolute, because Ray's workers have a different working directory."""
     program = cfg.engine_bin
     return replace(
         cfg,

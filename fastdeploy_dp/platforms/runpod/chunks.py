@@ -1,4 +1,4 @@
-"""Reads a stream's events, and turns those that pile up into few outputs: each costs a POST. Pure."""
+"""Parses a stream's events, and merges those that have piled up, because each output costs a POST."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,12 +11,12 @@ Chunk = dict[str, Any]
 
 
 class ParsedEvent(NamedTuple):
-    text: str  # as it is sent, with the blank line that ends it
-    chunk: Chunk | None  # its data; None for [DONE]
+    text: str  # the event as it is sent on, including the blank line that ends it
+    chunk: Chunk | None  # its decoded data; None for [DONE]
 
 
 def read_event(event: bytes) -> ParsedEvent | None:
-    """None for a comment. Raises msgspec.DecodeError or UnicodeDecodeError."""
+    """Returns None for an event without data. Raises msgspec.DecodeError or UnicodeDecodeError."""
     if not (data := event_data(event).strip()):
         return None
     chunk = None if data == b"[DONE]" else msgspec.json.decode(data, type=dict)
@@ -29,7 +29,7 @@ def as_text(events: Iterable[ParsedEvent]) -> str:
 
 
 def as_chunks(events: Iterable[ParsedEvent]) -> list[Chunk]:
-    """Neighbours that differ only in their text become one chunk, as if the model had said it at once."""
+    """Merges consecutive chunks that differ only in their text and token ids."""
     chunks: list[Chunk] = []
     for chunk in filter(None, (event.chunk for event in events)):
         if (
@@ -44,7 +44,10 @@ def as_chunks(events: Iterable[ParsedEvent]) -> list[Chunk]:
 
 
 def _without_text(chunk: Chunk) -> Chunk | None:
-    """All but the text and its token ids; None for a chunk that carries more than those."""
+    """The fields that must be equal for two chunks to merge, or None if this chunk cannot be merged.
+
+    A chunk cannot be merged if it has tool calls, logprobs, a finish reason or several choices.
+    """
     match chunk.get("choices"):
         case [{"text": str(), **rest}]:
             pass

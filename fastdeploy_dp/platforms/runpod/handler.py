@@ -1,4 +1,4 @@
-"""Answers jobs by asking the deployment."""
+"""The handler that RunPod's SDK calls for each job. It forwards the job to the deployment over HTTP."""
 
 import asyncio
 import json
@@ -16,15 +16,15 @@ from fastdeploy_dp.platforms.runpod.settings import RunPodOptions
 
 ATTEMPTS = 3
 CONNECT_TIMEOUT = 60.0
-# RunPod is said to take 1 MB per output. Past this much, reading waits for the last output to be posted.
+# RunPod reportedly accepts 1 MB per output. With this much buffered, we stop reading until it is posted.
 MAX_BATCH_CHARACTERS = 200_000
 
 
 class _ResponseBuffer:
-    """What has arrived for one job and has not been passed on."""
+    """The part of one job's response that has arrived but has not been passed to the SDK yet."""
 
     def __init__(self) -> None:
-        self.body: object = None
+        self.body: object = None  # the response, if it is not a stream
         self.changed = asyncio.Event()
         self._events: list[ParsedEvent] = []
         self._size = 0
@@ -46,7 +46,7 @@ class _ResponseBuffer:
 
 
 class JobHandler:
-    """Use with `async with`. The SDK calls `outputs` or `output`."""
+    """Use it with `async with`. The SDK calls `outputs` if streaming is on, and `output` if not."""
 
     def __init__(self, urls: Sequence[str], model: str, api_key: str | None, options: RunPodOptions) -> None:
         self._urls = cycle(urls)
@@ -54,7 +54,7 @@ class JobHandler:
         self._options = options
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            # The deployment has deadlines for a rank that is stuck or gone.
+            # No read timeout: the deployment itself detects a rank that is stuck or dead.
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         )
@@ -66,12 +66,12 @@ class JobHandler:
         await self._session.close()
 
     async def output(self, job: dict[str, Any]) -> object:
-        """With streaming off there is exactly one."""
+        """The job's only output. Use this only with streaming off."""
         (only,) = [output async for output in self.outputs(job)]
         return only
 
     async def outputs(self, job: dict[str, Any]) -> AsyncIterator[object]:
-        """A whole response, or the pieces of a stream. A failure is the last output."""
+        """Yields the complete response, or the pieces of a stream. An error is always the last output."""
         try:
             request = read_input(job.get("input"), self._model, streaming=self._options.streaming)
         except JobError as error:
@@ -80,7 +80,8 @@ class JobHandler:
         buffer = _ResponseBuffer()
         fetching = asyncio.create_task(self._fetch_with_timeout(request, buffer))
         fetching.add_done_callback(lambda _: buffer.changed.set())
-        # A job that is cancelled while the SDK posts an output leaves this generator suspended, not closed.
+        # If the job is cancelled while the SDK posts an output, this generator stays suspended and is never
+        # closed. So cancel the request when the job's task ends.
         if job_task := asyncio.current_task():
             job_task.add_done_callback(lambda _: fetching.cancel())
         while True:
@@ -110,7 +111,9 @@ class JobHandler:
         except EventTooLarge as error:
             return JobError(502, f"the engine's stream cannot be read: {error}")
         except asyncio.TimeoutError:
-            return JobError(504, f"the job took over {timeout:g} s; ask for less, or raise --request-timeout")
+            return JobError(
+                504, f"the job took over {timeout:g} s; lower max_tokens, or raise --request-timeout"
+            )
         return None
 
     async def _fetch(self, request: JobRequest, buffer: _ResponseBuffer) -> None:
@@ -127,14 +130,15 @@ class JobHandler:
         try:
             return await self._session.request(method, url, json=request.body, allow_redirects=False)
         except aiohttp.ClientConnectionError:
-            # An API server died before it answered. The next finds us waiting at the same socket.
+            # An API server died before it answered. Its replacement inherits the listening socket, so a retry
+            # waits there until it is up.
             if attempts == 1:
                 raise
             return await self._send(request, attempts - 1)
 
 
 async def _read_events(response: aiohttp.ClientResponse, buffer: _ResponseBuffer) -> None:
-    """The deployment ends a stream cleanly only if it is whole."""
+    """Needs no check for [DONE], because the deployment cuts the connection of an incomplete stream."""
     parser = SseParser()
     async for piece in response.content.iter_any():
         for event in filter(None, map(read_event, parser.feed(piece))):

@@ -1,10 +1,11 @@
-"""From a job's input to the request that it stands for. Pure."""
+"""Turns a job's input into an HTTP request for the deployment."""
 
 import json
 from dataclasses import dataclass
 from typing import Any
 
-# A job chooses among these, and never supplies a part of a URL: the key goes wherever the request goes.
+# A job may only pick one of these routes. If it could supply part of a URL, it could have our API key sent
+# elsewhere.
 _GET_ROUTES = ("/v1/models", "/health")
 _POST_ROUTES = (
     "/v1/chat/completions",
@@ -27,7 +28,7 @@ _SHAPES = 'send {"openai_route", "openai_input"}, {"messages", ...} or {"prompt"
 
 
 class JobError(Exception):
-    """Has the fields of an OpenAI error, and the HTTP status."""
+    """A job's failure, with the fields of an OpenAI error and the HTTP status."""
 
     def __init__(self, status: int, message: str, fields: dict[str, Any] | None = None) -> None:
         super().__init__(message)
@@ -35,7 +36,7 @@ class JobError(Exception):
         self.fields = {"type": kind, **(fields or {}), "message": message, "status": status}
 
     def output(self) -> dict[str, str]:
-        """What makes the SDK fail the job. It would turn anything but text into Python's repr."""
+        """The output that makes the SDK fail the job. The value is a string, or the SDK would repr() it."""
         return {"error": json.dumps(self.fields)}
 
 
@@ -43,11 +44,11 @@ class JobError(Exception):
 class JobRequest:
     route: str
     body: dict[str, Any] | None  # None for GET
-    raw_events: bool  # whether a stream is wanted as the text of its events, or as their JSON
+    raw_events: bool  # whether to output a stream as SSE text, instead of as JSON chunks
 
 
 def read_input(given: object, model: str, *, streaming: bool) -> JobRequest:
-    """Raises JobError."""
+    """`model` is the default model name. Raises JobError for an invalid input."""
     if not isinstance(given, dict):
         raise _bad_field("input", f"must be an object; {_SHAPES}")
     if (route := given.get("openai_route")) is None:
@@ -69,7 +70,7 @@ def read_input(given: object, model: str, *, streaming: bool) -> JobRequest:
 
 def _shorthand(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     body = {name: value for name, value in given.items() if value is not None}
-    # As RunPod's own vLLM worker takes them.
+    # RunPod's own vLLM worker takes sampling parameters nested like this.
     if not isinstance(nested := body.pop("sampling_params", {}), dict):
         raise _bad_field("sampling_params", "must be an object")
     for field, route in _SHORTHANDS.items():

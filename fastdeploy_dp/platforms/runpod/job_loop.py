@@ -1,7 +1,7 @@
-"""The SDK's worker loop, with an ending of ours.
+"""Runs the SDK's job loop, but with our own shutdown.
 
-Its own has no deadline, waits up to 90 s for idle polls, drops a job that the last poll brings, and stops
-hearing of cancellations.
+The SDK's shutdown has no deadline, waits up to 90 s for idle polls, drops a job that the last poll returns,
+and stops listening for cancellations.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ RETRY_INTERVAL = 1.0
 
 class JobLoop:
     def __init__(self, handler: Callable[..., object], capacity: int) -> None:
-        # The capacity is constant, since a change would halt intake until all jobs had ended.
+        # Keep the capacity constant: after a change, the SDK takes no job until all running ones end.
         config = {"handler": handler, "concurrency_modifier": lambda _: capacity}
         self._sdk = JobScaler({**config, "return_aggregate_stream": True})
         self._sdk_poll, self._sdk.jobs_fetcher = self._sdk.jobs_fetcher, self._poll
@@ -41,9 +41,9 @@ class JobLoop:
                 await asyncio.wait(tasks, timeout=LAST_POLL_TIMEOUT)
 
     async def finish(self, *, take_last: bool) -> None:
-        """Asks for no more jobs, and returns when each that was taken has posted its result.
+        """Stops polling for jobs, and returns when every accepted job has posted its result.
 
-        With `take_last`, a poll that is open gets a moment to end, since a job may be on its way.
+        With `take_last`, a poll in progress gets a moment to complete, because it may already carry a job.
         """
         self._taking = False
         last_poll = asyncio.create_task(self._last_poll_over.wait())
@@ -55,7 +55,7 @@ class JobLoop:
     async def _poll(self, session: object, count: int) -> Any:
         if not self._taking:
             self._last_poll_over.set()
-            await asyncio.Event().wait()  # until `finish` cancels the intake
+            await asyncio.Event().wait()  # block until `finish` cancels the polling task
         try:
             return await self._sdk_poll(session, count)
         except ClientError:

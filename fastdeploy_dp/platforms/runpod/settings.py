@@ -1,4 +1,4 @@
-"""A worker's settings, and the variables that RunPod's SDK is to find."""
+"""The RunPod worker's settings, and the environment variables that it prepares for the SDK."""
 
 import json
 from collections.abc import Mapping, MutableMapping
@@ -23,11 +23,12 @@ class RunPodOptions:
 
 
 def presets(image: Mapping[str, Any]) -> Presets:
-    """Jobs come from the queue, so the API needs no known port, and HOST does not take it off loopback."""
+    """Jobs come from the queue, so the API takes a free port and stays on loopback even if HOST is set."""
     return Presets({**image, "port": 0}, {"host": "127.0.0.1"})
 
 
 def job(value: object) -> dict[str, Any]:
+    """Parses the value of --test-input. Raises ValueError."""
     try:
         parsed = json.loads(str(value))
     except (ValueError, RecursionError):
@@ -38,12 +39,12 @@ def job(value: object) -> dict[str, Any]:
 
 
 def prepare(options: RunPodOptions, environ: MutableMapping[str, str]) -> None:
-    """Call before the SDK is imported. Raises ConfigError."""
+    """Checks and sets the SDK's variables. Call it before importing the SDK. Raises ConfigError."""
     if options.test_job is None and not environ.get(QUEUE_VARIABLE):
         raise ConfigError(
             f"there is no job queue, since {QUEUE_VARIABLE} is not set; "
             "run this as a RunPod serverless endpoint, or try one job with --test-input"
         )
-    # The SDK's own default would log every answer.
+    # Default to INFO, because the SDK's default level would log every response.
     levels = (read_variable(environ, name, _LOG_LEVEL) for name in ("RUNPOD_LOG_LEVEL", "RUNPOD_DEBUG_LEVEL"))
     environ["RUNPOD_LOG_LEVEL"] = next(filter(None, levels), "info").upper()

@@ -1,4 +1,4 @@
-"""A worker's life: check the machine, start the deployment, take jobs, drain."""
+"""The RunPod worker's main sequence: check the machine, start the deployment, take jobs, and drain."""
 
 import asyncio
 import json
@@ -21,8 +21,8 @@ from fastdeploy_dp.platforms.runpod.handler import JobHandler
 from fastdeploy_dp.platforms.runpod.job_loop import JobLoop
 from fastdeploy_dp.platforms.runpod.settings import RunPodOptions
 
-JOBS_PER_RANK = 64  # without --max-num-seqs
-REPORT_TIMEOUT = 10.0  # for jobs that were cut short to say so
+JOBS_PER_RANK = 64  # unless --max-num-seqs is set
+REPORT_TIMEOUT = 10.0  # seconds for interrupted jobs to post their errors
 WATCH_INTERVAL = 0.1
 
 
@@ -33,12 +33,16 @@ def work(cfg: Config, options: RunPodOptions) -> None:
         _check_machine(cfg)
     with LauncherProcess(cfg) as launcher:
         if not launcher.urls:
-            raise ConfigError("a launcher that joins a head has no API to answer jobs with; use `serve` here")
+            raise ConfigError("these flags start a worker node, which has no API for jobs; use `serve` here")
         asyncio.run(_work(launcher, launcher.describe().membership, options))
 
 
 def _check_machine(cfg: Config) -> None:
-    """On a failure the SDK tells RunPod and exits with 1, cleaning up nothing: so this comes first."""
+    """Runs the SDK's fitness checks and ours.
+
+    On a failure, the SDK tells RunPod and exits with 1 without any cleanup. So this must run before the
+    deployment starts.
+    """
 
     def gpu_is_visible() -> None:
         rented = os.environ.get("RUNPOD_GPU_COUNT", "").strip("0 ")
@@ -72,7 +76,10 @@ async def _work(launcher: LauncherProcess, membership: Membership, options: RunP
 
 
 async def _drain(jobs: JobLoop, launcher: LauncherProcess, signals: list[int]) -> None:
-    """As for `serve`, only a first SIGTERM lets jobs finish. Raises the reason if the deployment failed."""
+    """Stops the worker. Raises the launcher's error if the deployment failed.
+
+    As with `serve`, one SIGTERM lets running jobs finish. SIGINT or a second signal stops them at once.
+    """
     clock = asyncio.get_running_loop().time
     deadline = clock() + launcher.cfg.drain_timeout
 
@@ -85,14 +92,14 @@ async def _drain(jobs: JobLoop, launcher: LauncherProcess, signals: list[int]) -
     while may_finish() and not finishing.done():
         await asyncio.wait([finishing], timeout=WATCH_INTERVAL)
     failed = launcher.exit_code is not None
-    await asyncio.to_thread(launcher.stop, drain=False)  # which ends each open request with an error
+    await asyncio.to_thread(launcher.stop, drain=False)  # this fails every request that is still open
     await asyncio.wait([finishing], timeout=REPORT_TIMEOUT)
     if failed:
         raise launcher.failure()
 
 
 async def _try_job(handler: JobHandler, job: dict[str, Any]) -> None:
-    """The SDK's own way to do this would report success without running a generator."""
+    """Runs the job of --test-input. The SDK's test mode would report success without running a generator."""
     async for output in handler.outputs(job):
         if isinstance(output, dict) and output.get("error"):
             raise OperationError(f"the job failed: {output['error']}")
@@ -105,7 +112,7 @@ def _capacity(cfg: Config, membership: Membership) -> int:
 
 
 def _start_heartbeat() -> None:
-    """In a thread. The SDK forks a process for it, which would go on vouching for a killed worker."""
+    """Sends heartbeats from a thread. The SDK would fork a process, which could outlive a killed worker."""
     if os.environ.get("RUNPOD_WEBHOOK_PING"):
         JobsProgress().set_mirror(jobs_in_progress := PingJobMirror())
         threading.Thread(target=Heartbeat.process_loop, args=[jobs_in_progress], daemon=True).start()

@@ -1,1 +1,1 @@
-"""SageMaker's container contract. `settings` is for the launcher; the rest runs in each API server."""
+"""SageMaker's container contract. `settings` runs in the launcher, and the rest in each API server."""

@@ -1,4 +1,4 @@
-"""SageMaker's adapter routes, as vLLM's, which load an adapter on every rank."""
+"""SageMaker's LoRA adapter routes. They forward to our vLLM-style routes, which act on every rank."""
 
 from types import SimpleNamespace
 
@@ -25,13 +25,13 @@ def add_adapter_routes(app: FastAPI, gateway: Gateway) -> None:
     async def unload(fields: SimpleNamespace, request: Request) -> Response:
         return await call(UNLOAD_ADAPTER, fields, request)
 
-    # The package checks the request, renames its fields, and words the reply.
+    # The standards package validates the request, renames its fields, and formats the response.
     names = {"lora_name": "body.name", "lora_path": "body.src"}
     register = standards.register_load_adapter_handler(names)(load)
     unregister = standards.register_unload_adapter_handler({"lora_name": "path_params.adapter_name"})(unload)
 
     async def register_within_limits(request: Request) -> Response:
-        """The package would read a body of any size, and fail on one that is not UTF-8."""
+        """Reads the body first, because the package has no size limit and fails on invalid UTF-8."""
         body = await read_body(request, gateway.cfg.max_body_bytes)
         request._body = msgspec.json.encode(
             parse_object(body) if body.strip() else dict(request.query_params)

@@ -1,4 +1,4 @@
-"""Hands a request to another of the API server's own routes, without a second connection."""
+"""Forwards a request to another route of the same API server, without opening a connection."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -6,7 +6,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 
 class ForwardedResponse(Response):
-    """A response that is whatever `POST route` answers to `body`, streamed or not."""
+    """Responds with whatever `POST route` returns for `body`, whether that is streamed or not."""
 
     def __init__(self, route: str, body: bytes) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class ForwardedResponse(Response):
         await scope["app"].router(request, receive_body_first, send)
 
     async def collect(self, request: Request) -> Response:
-        """The whole answer, for a caller that has to look at it."""
+        """Runs the request and buffers the response, for a caller that has to inspect it."""
         messages: list[Message] = []
 
         async def keep(message: Message) -> None:

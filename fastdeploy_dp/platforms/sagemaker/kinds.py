@@ -1,4 +1,4 @@
-"""Tells from a body's fields, and from what the model can do, which route it is meant for. Pure."""
+"""Picks the route for an /invocations request, from the body's fields and the model's tasks."""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ class _RequestKind:
     name: str
     task: str
     route: str
-    shapes: tuple[tuple[str, ...], ...]  # each is a set of fields that makes a body this kind
+    shapes: tuple[tuple[str, ...], ...]  # a body is of this kind if it has all fields of any one shape
 
     def __str__(self) -> str:
         return f"{self.name} ({' or '.join(' and '.join(shape) for shape in self.shapes)})"
@@ -29,7 +29,7 @@ _KINDS = (
 
 
 def route_for(fields: Set[str], tasks: Set[str]) -> str:
-    """Only names count: it is for the route to say what is wrong with a value. Raises ApiError."""
+    """Looks only at field names, and leaves checking the values to the route. Raises ApiError."""
     offered = [kind for kind in _KINDS if kind.task in tasks]
     for kind in offered:
         if any(fields >= set(shape) for shape in kind.shapes):
@@ -40,4 +40,4 @@ def route_for(fields: Set[str], tasks: Set[str]) -> str:
             if fields & set(shape):
                 missing = next(field for field in shape if field not in fields)
                 raise bad_field(missing, f"is missing from this {kind.name} request; {accepted}")
-    raise ApiError(400, f"the body is of no kind that is served here; {accepted}")
+    raise ApiError(400, f"the body matches no supported kind of request; {accepted}")

@@ -1,4 +1,7 @@
-"""/ping and /invocations. Each API server calls one of the two functions, which `api_extension` names."""
+"""SageMaker's /ping and /invocations routes.
+
+The `api_extension` setting names `add_routes` or `add_routes_and_script`, and each API server calls it.
+"""
 
 import asyncio
 import codecs
@@ -24,14 +27,14 @@ def add_routes_and_script(app: FastAPI, gateway: Gateway) -> None:
 
 
 def add_routes(app: FastAPI, gateway: Gateway, *, run_script: bool = False) -> None:
-    # SageMaker has checked the caller already, and strips the header that would hold our key.
+    # These need no key: SageMaker has authenticated the caller, and strips the Authorization header.
     app.state.open_paths.update(["/ping", "/invocations", "/adapters/*"])
     if lifetime := settings.session_lifetime(os.environ):
         folder = settings.sessions_folder(os.environ) or Path(os.environ[RUN_MARK], "sessions")
         standards.session_store.session_manager = sessions.SessionStore(folder, lifetime, gateway)
     add_adapter_routes(app, gateway)
     if run_script:
-        load_script(app, gateway.cfg)  # of two routes for one path, the first is used
+        load_script(app, gateway.cfg)  # first, so that the script's routes take priority over ours
     ours = _SageMakerRoutes(gateway)
     ping = standards.handler_registry.get_handler("ping") or ours.ping
     app.add_api_route("/ping", ping, methods=["GET", "POST"])
@@ -45,7 +48,7 @@ class _SageMakerRoutes:
         gateway.watchers.append(lambda _: self._update_tasks())
 
     def _update_tasks(self) -> None:
-        """Kept while no rank is ready, so that a request waits for one as it does on any other route."""
+        """Keeps the last known tasks while no rank is ready, so that requests wait as on other routes."""
         self._tasks = self._gateway.tasks or self._tasks
 
     async def ping(self) -> Response:

@@ -1,4 +1,4 @@
-"""Runs the model folder's script, which may bring handlers and middleware of its own."""
+"""Runs the model folder's script, which may add its own handlers and middleware."""
 
 import asyncio
 import os
@@ -20,7 +20,10 @@ def load_script(app: FastAPI, cfg: Config) -> None:
 
 
 def _sending_from_tasks(app: ASGIApp) -> ASGIApp:
-    """The gateway writes tokens from outside any task, which middleware cannot bear, unless `send` waits."""
+    """Makes every `send` yield to the event loop first.
+
+    The script's middleware needs this, because it fails if the gateway writes tokens from outside a task.
+    """
 
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_later(message: Message) -> None:

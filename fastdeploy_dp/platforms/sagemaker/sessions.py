@@ -1,7 +1,7 @@
-"""Stateful sessions that every API server knows, and that each stay on one rank.
+"""Stateful sessions, which are shared by all API servers and are each pinned to one rank.
 
-A session is a folder whose name is its id, and the id names the rank and the time of expiry. So nothing is
-kept in a process, and nothing needs a lock.
+A session is a folder named after its id, and the id contains the rank and the expiry time. So no process
+keeps any state, and no lock is needed.
 """
 
 import os
@@ -31,7 +31,7 @@ _ID = re.compile(r"(?P<rank>[0-9]{1,4})-(?P<expiry>[0-9]{1,12})-[0-9a-f]{32}")
 
 
 class SessionStore:
-    """Has the methods of the standards package's own store, so that its handlers and users' scripts work."""
+    """Has the interface of the standards package's store, so that its handlers and user scripts work."""
 
     def __init__(self, folder: Path, lifetime: int, gateway: Gateway) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -50,7 +50,7 @@ class SessionStore:
         return left
 
     def create_session(self) -> Any:
-        """On the rank with the fewest sessions, among those that are best able to generate."""
+        """Prefers a rank that is not prefill-only, then a ready one, then the one with fewest sessions."""
         counts, members = self.sweep(), self._gateway.membership.members
         member = min(members, key=lambda m: (m.role == "prefill", m.state != "ready", counts[m.rank]))
         expiry = int(time.time()) + 1 + self._lifetime
@@ -59,7 +59,7 @@ class SessionStore:
         return self.get_session(session_id)
 
     def get_session(self, session_id: str | None) -> Any:
-        """None for a request outside any session. Raises ValueError."""
+        """Returns None for a request without a session. Raises ValueError for an unknown or expired id."""
         if not session_id or session_id == _NEW:
             return None
         parts = _ID.fullmatch(session_id)
@@ -69,12 +69,12 @@ class SessionStore:
 
     def close_session(self, session_id: str) -> None:
         if not _ID.fullmatch(session_id or ""):
-            raise ValueError("that is not a session's id")
+            raise ValueError("that is not a valid session id")
         shutil.rmtree(self._folder / session_id, ignore_errors=True)
 
 
 def rank_of_session(request: Request) -> int | None:
-    """None for a request outside any session. Raises ApiError."""
+    """The rank of the request's session, or None if it has no session. Raises ApiError."""
     if not (session_id := request.headers.get(HEADER)):
         return None
     try:

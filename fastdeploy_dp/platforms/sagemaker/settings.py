@@ -1,4 +1,4 @@
-"""What SageMaker's variables and model folder mean for a deployment."""
+"""Derives a deployment's settings from SageMaker's environment variables and model folder."""
 
 import os
 from collections.abc import Mapping
@@ -19,12 +19,12 @@ DRAIN_TIMEOUT = 24.0  # SIGKILL comes 30 s after SIGTERM, and the processes need
 SESSION_LIFETIME = 1200
 SESSION_VARIABLES = ("SAGEMAKER_ENABLE_STATEFUL_SESSIONS", "SAGEMAKER_SESSIONS_EXPIRATION")
 _FLAG_PREFIX = "SM_VLLM_"
-# The standards package reads these, and then runs the model folder's script.
+# If a variable with one of these prefixes is set, the standards package runs the model folder's script.
 _SCRIPT_PREFIXES = ("CUSTOM_FASTAPI_", "CUSTOM_PRE_PROCESS", "CUSTOM_POST_PROCESS")
 
 
 def presets(environ: Mapping[str, str], image: Mapping[str, Any], *, run_script: bool) -> Presets:
-    """Raises ConfigError naming the variable."""
+    """The settings that SageMaker's variables imply. Raises ConfigError with the name of a bad variable."""
     defaults = {"model": _model(environ), "host": "0.0.0.0", "port": PORT, "drain_timeout": DRAIN_TIMEOUT}
     given = _flags(environ)
     given["api_extension"] = f"{__package__}.routes:{'add_routes_and_script' if run_script else 'add_routes'}"
@@ -36,7 +36,11 @@ def presets(environ: Mapping[str, str], image: Mapping[str, Any], *, run_script:
 
 
 def hide_from_engines(cfg: Config, environ: Mapping[str, str]) -> Config:
-    """vLLM has the standards package too: each rank would run the script, unasked or a second time."""
+    """Hides the script and session variables from an external engine.
+
+    vLLM uses the standards package too. Each rank would otherwise run the script, either without
+    --model-script or in addition to the API servers.
+    """
     hidden = dict.fromkeys((name for name in environ if name.startswith(_SCRIPT_PREFIXES)), "")
     hidden |= zip(SESSION_VARIABLES, ("false", str(SESSION_LIFETIME)), strict=True)
     hidden["CUSTOM_SCRIPT_FILENAME"] = os.devnull
@@ -44,7 +48,7 @@ def hide_from_engines(cfg: Config, environ: Mapping[str, str]) -> Config:
 
 
 def check(cfg: Config, environ: Mapping[str, str], *, run_script: bool) -> list[str]:
-    """Returns warnings. Raises ConfigError for what would fail later, in an API server."""
+    """Returns warnings. Raises ConfigError for a setting that would make an API server fail later."""
     if session_lifetime(environ) and (folder := sessions_folder(environ)):
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -59,14 +63,14 @@ def check(cfg: Config, environ: Mapping[str, str], *, run_script: bool) -> list[
     if not run_script and (ignored := [str(script)] * script.is_file() + custom):
         warnings.append(f"ignoring {', '.join(ignored)}; to run such code, set FD_DP_MODEL_SCRIPT=true")
     if cfg.api_key:
-        warnings.append("SageMaker passes no key on, so /ping, /invocations and /adapters ask for none")
+        warnings.append("SageMaker does not forward API keys, so /ping, /invocations and /adapters need none")
     if cfg.drain_timeout > DRAIN_TIMEOUT:
         warnings.append(f"SageMaker kills a container after 30 s; lower --drain-timeout to {DRAIN_TIMEOUT:g}")
     return warnings
 
 
 def session_lifetime(environ: Mapping[str, str]) -> int | None:
-    """In seconds; None if sessions are off. Raises ConfigError."""
+    """A session's lifetime in seconds, or None if sessions are off. Raises ConfigError."""
     switch, expiration = SESSION_VARIABLES
     lifetime = read_variable(environ, expiration, values.integer(1, 10**9)) or SESSION_LIFETIME
     return lifetime if read_variable(environ, switch, values.switch) else None
@@ -86,11 +90,11 @@ def _folder(environ: Mapping[str, str]) -> Path:
 
 
 def _model(environ: Mapping[str, str]) -> str:
-    """Never our default model: an endpoint whose archive is empty has to fail."""
+    """Finds the model. Never falls back to our default model: an empty model archive must fail the start."""
     folder = _folder(environ)
     if (folder / "config.json").exists():
         return str(folder)
-    # An archive is often made of the model's folder instead of its files.
+    # Users often archive the model's folder instead of its contents, so look one level down too.
     found = [*folder.glob("*.gguf")] or [config.parent for config in folder.glob("*/config.json")]
     if len(found) == 1:
         return str(found[0])
@@ -98,7 +102,10 @@ def _model(environ: Mapping[str, str]) -> str:
 
 
 def _flags(environ: Mapping[str, str]) -> dict[str, Any]:
-    """SM_VLLM_A_B=v is vLLM's `--a-b v`, and an empty one is a bare flag. Ours are taken out."""
+    """Reads SM_VLLM_A_B=v as the flag `--a-b v`, and an empty value as a flag without a value.
+
+    A flag that is one of our settings sets that. Every other flag goes to the engine.
+    """
     settings: dict[str, Any] = {"engine_options": {}}
     for variable in sorted(environ):
         if variable.startswith(_FLAG_PREFIX):

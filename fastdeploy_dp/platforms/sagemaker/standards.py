@@ -1,4 +1,4 @@
-"""The one place that imports `model_hosting_container_standards`, since importing it has effects."""
+"""The only module that imports `model_hosting_container_standards`, whose import has side effects."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from fastdeploy_dp.platforms.sagemaker.settings import SESSION_VARIABLES
 
 @contextmanager
 def _undoing_effects() -> Iterator[None]:
-    """It raises the levels of the root logger and its handlers, and opens a session store for one process."""
+    """Undoes the import's changes to log levels, and keeps it from creating a per-process session store."""
     root = logging.getLogger()
     levels = [(root.setLevel, root.level), *((handler.setLevel, handler.level) for handler in root.handlers)]
     hidden = {name: os.environ.pop(name) for name in SESSION_VARIABLES if name in os.environ}
