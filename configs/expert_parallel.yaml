@@ -1,4 +1,5 @@
-# A mixture-of-experts model, written as FastDeploy's own files are: long names, comma strings.
+# A mixture-of-experts model, in the style of FastDeploy's own files: long key names, and lists as
+# comma-separated strings.
 # Expert-parallel ranks depend on each other, so they form one group that restarts as a unit.
 # This example has not been run.
 #   fastdeploy-dp serve --config configs/expert_parallel.yaml --engine-bin ~/fastdeploy/bin/python
@@ -11,7 +12,7 @@ engine_worker_queue_port: "6118,6119,6110,6111"
 max_model_len: 32768
 max_num_seqs: 128
 
-# These reach the engine, as do all keys that only it knows.
+# These are passed on to the engine, like every key that is not one of our settings.
 gpu_memory_utilization: 0.9
 quantization: wint8
 graph_optimization_config:

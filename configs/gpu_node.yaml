@@ -4,7 +4,7 @@
 model: Qwen/Qwen3-4B
 device: gpu
 dp: 8               # or auto: one rank per visible GPU
-min_ready_ranks: 7  # start although one GPU is dead; its rank is tried again slowly
+min_ready_ranks: 7  # start even if one GPU is dead; its rank is retried at long intervals
 max_model_len: 8192
 host: 0.0.0.0
 port: 8000

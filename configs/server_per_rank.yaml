@@ -3,4 +3,4 @@
 #   fastdeploy-dp serve --config configs/server_per_rank.yaml
 dp: 4
 ports: [8100, 8101, 8102, 8103]
-# The same without a list: `port: 8100` and FD_ENABLE_MULTI_API_SERVER=1.
+# To get the same without a list, set `port: 8100` and FD_ENABLE_MULTI_API_SERVER=1.

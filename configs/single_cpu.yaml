@@ -3,5 +3,5 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 device: cpu
 dp: 1
-tp: 1  # on a CPU, the cores that the rank computes on
+tp: 1  # on a CPU, the number of cores for each rank
 max_model_len: 2048

@@ -14,7 +14,7 @@ from fastdeploy_dp import BatchClient, ServerPool
 COUNTRIES = ["France", "Japan", "Kenya", "Peru", "Canada", "India", "Norway", "Egypt"]
 
 
-class Answer:
+class AnswerPrompts:
     def __init__(self, base_url: str, model: str, api_key: str) -> None:
         self.client = BatchClient(base_url, model, api_key=api_key, max_tokens=16, temperature=0)
 
@@ -26,15 +26,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ray-address", default="local", help="auto, HOST:PORT, or local for a new cluster")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    # Not auto, which could take every CPU and leave none for the pipeline.
+    # Do not use replicas="auto": it could take every CPU and leave none for the pipeline.
     parser.add_argument("--replicas", type=int, default=1)
     args = parser.parse_args()
 
-    key = secrets.token_hex(16)  # with a key, the pool listens where the other nodes can reach it
+    key = secrets.token_hex(16)  # with a key, the pool accepts connections from other nodes
     with ServerPool(args.model, replicas=args.replicas, ray_address=args.ray_address, api_key=key) as pool:
         prompts = ray.data.from_items([{"prompt": f"What is the capital of {each}?"} for each in COUNTRIES])
         answers = prompts.map_batches(
-            Answer,
+            AnswerPrompts,
             fn_constructor_args=(pool.base_url, pool.model, key),
             batch_size=64,
             compute=ray.data.ActorPoolStrategy(size=1),

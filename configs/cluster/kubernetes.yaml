@@ -12,7 +12,7 @@ spec:
   ports:
     - {name: api, port: 8000, targetPort: api}
 ---
-# Gives the head a name, which the others need before it is ready.
+# Gives the head a DNS name. Worker nodes need that name before the head is ready.
 apiVersion: v1
 kind: Service
 metadata:
@@ -29,10 +29,10 @@ kind: StatefulSet
 metadata:
   name: fastdeploy-dp
 spec:
-  replicas: 2  # as --nnodes
+  replicas: 2  # must equal --nnodes
   serviceName: fastdeploy-dp-nodes
-  podManagementPolicy: Parallel  # the head is not ready until the others have joined
-  updateStrategy: {type: OnDelete}  # the head would refuse a pod with a new model, and stall the rollout
+  podManagementPolicy: Parallel  # the head is not ready until the worker nodes have joined
+  updateStrategy: {type: OnDelete}  # a rolling update would stall: the head refuses a pod with a new model
   selector:
     matchLabels: {app: fastdeploy-dp}
   template:
@@ -43,7 +43,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: launcher
-          image: fastdeploy-dp  # built from the Dockerfile on a vLLM image; put your registry in front
+          image: fastdeploy-dp  # built from the Dockerfile on a vLLM image; prefix it with your registry
           args:
             - --engine=vllm
             - --model=Qwen/Qwen3-4B
@@ -71,7 +71,7 @@ spec:
           ports:
             - {name: api, containerPort: 8000}
             - {name: probes, containerPort: 8001}
-          # /live answers while the model downloads and loads, which has the launcher's own deadline.
+          # /live already answers while the model downloads and loads. The launcher has its own timeout for that.
           startupProbe:
             httpGet: {path: /live, port: probes}
             periodSeconds: 2
@@ -90,5 +90,5 @@ spec:
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
-        - name: shared-memory  # a container's own 64 MiB are too few for GPU engines
+        - name: shared-memory  # the default of 64 MiB is too small for GPU engines
           emptyDir: {medium: Memory, sizeLimit: 16Gi}

@@ -1,5 +1,6 @@
 #!/bin/bash
-# One endpoint on all nodes of a job, at port 8000 of the first. Arguments go to each node's launcher.
+# One deployment across all nodes of a job, with its API on port 8000 of the first node.
+# Arguments go to each node's launcher.
 #   FD_DP_API_KEY=... sbatch configs/cluster/slurm.sbatch --model Qwen/Qwen3-4B
 #SBATCH --job-name=fastdeploy-dp
 #SBATCH --nodes=2
@@ -7,9 +8,9 @@
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --time=08:00:00
-# The job outlives a node that fails.
+# Keep the job running if a node fails.
 #SBATCH --no-kill
-# Leaves time to drain (--drain-timeout, 120 s) before the limit.
+# Send SIGTERM early enough to drain (--drain-timeout, 120 s) before the time limit.
 #SBATCH --signal=TERM@150
 set -euo pipefail
 
@@ -18,7 +19,7 @@ FD_DP_CLUSTER_SECRET=$(openssl rand -hex 32)
 export FD_DP_CLUSTER_SECRET
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 
-# Each node is a step of its own, so that the end of one leaves the others running.
+# Each node is a separate job step, so that the others keep running if one ends.
 launcher() {
   local node=$1
   shift

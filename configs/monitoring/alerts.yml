@@ -1,4 +1,4 @@
-# Prometheus rules. Fit the thresholds on latency and queues to your model. Remedies: docs/troubleshooting.md.
+# Prometheus rules. Adjust the latency and queue thresholds to your model. See also docs/troubleshooting.md.
 groups:
   - name: fastdeploy_dp
     rules:
@@ -7,7 +7,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} gives no metrics"
+          summary: "{{ $labels.instance }} cannot be scraped"
           description: The launcher is gone, or Prometheus has the wrong API key.
 
       - alert: NoRankReady
@@ -37,7 +37,7 @@ groups:
           description: "See `fastdeploy-dp logs {{ $labels.rank }}`."
 
       - alert: RanksMissing
-        # Outside --nnodes, the ranks of a lost launcher have no series any more for RankDown to see.
+        # Without --nnodes, the series of a lost worker node's ranks disappear, so RankDown cannot fire for them.
         expr: >-
           count by (instance) (fastdeploy_dp:rank_ready)
           < max_over_time((count by (instance) (fastdeploy_dp:rank_ready))[1h:1m])
@@ -45,7 +45,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is down to {{ $value }} ranks"
-          description: Unless it was scaled down, `fastdeploy-dp logs launcher` names the launcher that left.
+          description: Unless it was scaled down, `fastdeploy-dp logs launcher` names the worker node that left.
 
       - alert: RankKeepsCrashing
         expr: increase(fastdeploy_dp:rank_crashes_total[15m]) > 2.5
@@ -69,7 +69,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "One request in 20 on {{ $labels.instance }} waits over {{ $value | humanizeDuration }} to begin"
+          summary: "One request in 20 on {{ $labels.instance }} waits over {{ $value | humanizeDuration }} for its first token"
           description: Add ranks, or shorten the prompts.
 
       - alert: KvCacheFull

@@ -11,5 +11,5 @@ scrape_configs:
     # With an API key:
     # authorization: {credentials_file: /etc/prometheus/fastdeploy_dp.key}
     static_configs:
-      # One port of each deployment. Every API server reports the whole of it, so more would count double.
+      # List only one port per deployment. Every API server reports the totals, so more would count double.
       - targets: ["127.0.0.1:8000"]
