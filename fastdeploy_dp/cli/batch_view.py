@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from fastdeploy_dp.client.batch.job import Counts
+from fastdeploy_dp.client.batch.job import BatchCounts
 
 LOG_INTERVAL = 10.0
 _REDRAW_INTERVAL = 0.5
@@ -20,8 +20,8 @@ def say(text: str) -> None:
     print(_printable(text), file=sys.stderr, flush=True)
 
 
-async def show_progress(counts: Counts) -> None:
-    """Until it is cancelled: a bar on a terminal, and otherwise a line now and then."""
+async def show_progress(counts: BatchCounts) -> None:
+    """Runs until cancelled. Shows a progress bar on a terminal, and otherwise prints a line at intervals."""
     began, done_before = time.monotonic(), counts.done
     console = Console(stderr=True)
 
@@ -37,8 +37,8 @@ async def show_progress(counts: Counts) -> None:
             await asyncio.sleep(_REDRAW_INTERVAL)
 
 
-def progress_line(counts: Counts, new_rows: int, seconds: float) -> str:
-    """Rows that were there before the sending began do not count towards the rate."""
+def progress_line(counts: BatchCounts, new_rows: int, seconds: float) -> str:
+    """The rate and the time left are based on `new_rows`, the rows that this run wrote in `seconds`."""
     line = f"{counts.done:,} of {counts.total:,} done, {counts.failed:,} failed"
     if not new_rows:
         return line
@@ -46,7 +46,7 @@ def progress_line(counts: Counts, new_rows: int, seconds: float) -> str:
     return f"{line}; {_rates(counts, new_rows, seconds)}; {_duration(left)} left"
 
 
-def print_summary(counts: Counts, output: Path, new_rows: int, seconds: float) -> None:
+def print_summary(counts: BatchCounts, output: Path, new_rows: int, seconds: float) -> None:
     lines = [
         f"{counts.succeeded:,} of {counts.total:,} succeeded, {counts.failed:,} failed, "
         f"{counts.cut_off:,} cut off at max_tokens; see {output}"
@@ -65,7 +65,7 @@ def print_summary(counts: Counts, output: Path, new_rows: int, seconds: float) -
     print(*map(_printable, lines), sep="\n")
 
 
-def _rates(counts: Counts, new_rows: int, seconds: float) -> str:
+def _rates(counts: BatchCounts, new_rows: int, seconds: float) -> str:
     rate = new_rows / seconds
     requests = f"{rate:,.1f} requests/s" if rate >= 1 else f"{rate * 60:.1f} requests/min"
     return f"{requests}, {counts.new_output_tokens / seconds:,.0f} output tokens/s"
@@ -77,5 +77,5 @@ def _duration(seconds: float) -> str:
 
 
 def _printable(text: str) -> str:
-    """Ids, file names and servers' messages must not steer the terminal."""
+    """Escapes control characters, because ids, file names and server messages are untrusted text."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -17,7 +17,7 @@ from aiohttp import web
 from PIL import Image
 
 from fastdeploy_dp import BatchClient, BatchError, ConfigError, RequestError
-from fastdeploy_dp.client.batch.retries import Retries
+from fastdeploy_dp.client.batch.retries import RetryPolicy
 from harness.deployment import wait_for
 from tests.batch.scripted_server import hang_up, never_answer, refusal
 
@@ -102,12 +102,12 @@ def test_failures_name_their_cause_and_lose_no_other_result(server, tmp_path):
     failing = [
         ("refused", "HTTP 400: not now"),
         ({"prompt": "slow", "timeout": 0.05}, "within 0.05 s"),
-        ("page", "no answer, but: <html>"),
+        ("page", "without a valid answer: <html>"),
         (7, "expected a mapping"),
         ({"max_tokens": 1}, "either prompt or messages"),
         ({"prompt": "x", "seed": object()}, "cannot be written as JSON"),
         ({"prompt": "x", "image": tmp_path / "gone.png"}, "is not a file"),
-        ({"prompt": "x", "image": b"text"}, "is no image"),
+        ({"prompt": "x", "image": b"text"}, "is not an image"),
         ({"prompt": "x", "image": saved(page, "TIFF", save_all=True, append_images=[page])}, "2 pages"),
     ]
     with pytest.raises(BatchError, match="9 of 11 requests failed") as caught:
@@ -134,7 +134,7 @@ def test_failures_that_may_pass_are_retried_no_sooner_than_the_server_asks(serve
 
 
 def test_the_pause_doubles_up_to_its_limit_and_follows_the_headers():
-    retries = Retries(count=6, backoff=1, max_backoff=10)
+    retries = RetryPolicy(count=6, backoff=1, max_backoff=10)
     for done, longest in enumerate([1, 2, 4, 8, 10, 10]):
         assert 0.75 * longest <= retries.pause(done, 503, {}) <= longest
     assert retries.pause(6, 503, {}) is None

@@ -1,4 +1,4 @@
-"""One request, from either form in which users write it to the body that is sent."""
+"""Parses one request as users write it, and encodes the HTTP body that is sent for it."""
 
 import math
 import re
@@ -16,18 +16,18 @@ _ROUTE = re.compile(r"(/[\w-]+)+", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Request:
+class BatchRequest:
     route: str
     body: dict[str, Any]
     image: object = None
     timeout: float | None = None
 
     def encode(self, defaults: Mapping[str, Any]) -> bytes:
-        """Reads the image, so it may take a while. Raises ValueError."""
+        """The JSON body, with `defaults` for missing fields. Blocks to read the image. Raises ValueError."""
         body = {name: value for name, value in {**defaults, **self.body}.items() if value is not None}
         if "max_completion_tokens" in self.body and "max_tokens" not in self.body:
             body.pop("max_tokens", None)
-        # A row holds one whole answer.
+        # Never stream: an output row holds one complete response.
         body.pop("stream", None)
         body.pop("stream_options", None)
         if self.image is not None:
@@ -38,8 +38,8 @@ class Request:
             raise ValueError(f"the request cannot be written as JSON: {error}") from None
 
 
-def tidy(fields: Mapping[Any, Any]) -> dict[str, Any]:
-    """Null is absent, as is the NaN of a data frame's empty cell. The case of a name does not matter."""
+def normalize_fields(fields: Mapping[Any, Any]) -> dict[str, Any]:
+    """Trims and lowercases the names, and drops values that are None or NaN (a data frame's empty cell)."""
     return {
         str(name).strip().lower(): value
         for name, value in fields.items()
@@ -47,8 +47,11 @@ def tidy(fields: Mapping[Any, Any]) -> dict[str, Any]:
     }
 
 
-def read_request(fields: Mapping[str, Any]) -> Request:
-    """From tidy fields, in OpenAI's batch form or the plain one. Raises ValueError naming the field."""
+def read_request(fields: Mapping[str, Any]) -> BatchRequest:
+    """Parses normalized fields, in OpenAI's batch format or in the plain format of docs/batch.md.
+
+    Raises ValueError with the name of the bad field.
+    """
     rest = dict(fields)
     rest.pop("custom_id", None)
     if str(rest.pop("method", "POST")).strip().upper() != "POST":
@@ -58,13 +61,13 @@ def read_request(fields: Mapping[str, Any]) -> Request:
         raise ValueError(f"url: expected a route like {CHAT}; the server's address does not go here")
     image = rest.pop("image", None)
     timeout = _timeout(rest.pop("timeout", rest.pop("request_timeout", None)))
-    extra = _section(rest, "extra_body")
-    body = (_section(rest, "body") if "body" in rest else rest) | extra
+    extra = _pop_object(rest, "extra_body")
+    body = (_pop_object(rest, "body") if "body" in rest else rest) | extra
     if route == CHAT:
         body["messages"] = _messages(body.pop("prompt", None), body.get("messages"))
-    if image is not None and not (route == CHAT and any(map(_is_users, body["messages"]))):
-        raise ValueError("image: it needs a chat request with a prompt or a user's message")
-    return Request(route, body, image, timeout)
+    if image is not None and not (route == CHAT and any(map(_is_user_message, body["messages"]))):
+        raise ValueError("image: it needs a chat request with a prompt or a user message")
+    return BatchRequest(route, body, image, timeout)
 
 
 def _timeout(value: object) -> float | None:
@@ -74,7 +77,7 @@ def _timeout(value: object) -> float | None:
         raise ValueError(f"timeout: {error}") from None
 
 
-def _section(fields: dict[str, Any], name: str) -> dict[str, Any]:
+def _pop_object(fields: dict[str, Any], name: str) -> dict[str, Any]:
     section = fields.pop(name, {})
     if not isinstance(section, Mapping):
         raise ValueError(f"{name}: expected an object")
@@ -93,13 +96,13 @@ def _messages(prompt: object, messages: object) -> list[Any]:
     return list(messages)
 
 
-def _is_users(message: dict[str, Any]) -> bool:
+def _is_user_message(message: dict[str, Any]) -> bool:
     return message.get("role") == "user" and isinstance(message.get("content"), (str, list))
 
 
 def _with_image(messages: list[Any], url: str) -> list[Any]:
-    """The image goes before the text of the user's last message, where OCR models expect it."""
-    last = max(place for place, message in enumerate(messages) if _is_users(message))
+    """Inserts the image before the text of the last user message, where OCR models expect it."""
+    last = max(index for index, message in enumerate(messages) if _is_user_message(message))
     content = messages[last]["content"]
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     changed = {**messages[last], "content": [{"type": "image_url", "image_url": {"url": url}}, *parts]}
@@ -107,7 +110,7 @@ def _with_image(messages: list[Any], url: str) -> list[Any]:
 
 
 def _from_numpy(value: Any) -> Any:
-    """Values out of a data frame are numpy's."""
+    """Encodes numpy scalars and arrays, which is what a data frame holds."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"it holds a {type(value).__name__}")
     return value.tolist()

@@ -1,4 +1,4 @@
-"""Sends requests to one server or several, a bounded number at a time, and retries them."""
+"""Sends requests to one or more servers, with load balancing and retries."""
 
 import asyncio
 import io
@@ -11,65 +11,69 @@ from typing import Any, TypeVar
 
 import aiohttp
 
-from fastdeploy_dp.client.batch.outcome import Outcome, failed, judge
-from fastdeploy_dp.client.batch.request import Request
-from fastdeploy_dp.client.batch.retries import Retries
+from fastdeploy_dp.client.batch.outcome import RequestOutcome, failed, outcome_of_response
+from fastdeploy_dp.client.batch.request import BatchRequest
+from fastdeploy_dp.client.batch.retries import RetryPolicy
 
-# Long, because an answer comes whole, and may first have waited for interactive requests.
+# Long, because responses are not streamed, and a request may first queue behind interactive ones.
 DEFAULT_TIMEOUT = 3600.0
 CONNECT_TIMEOUT = 30.0
-# A server that fails has no requests open, so it would otherwise look like the best choice.
-_REST_AFTER_FAILURE = 5.0
+# Seconds to avoid a server after a failure. It has few open requests, so it would otherwise be preferred.
+_COOLDOWN_AFTER_FAILURE = 5.0
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Delivery:
+class SenderSettings:
     """Where and how requests are sent."""
 
     urls: Sequence[str]
     api_key: str | None = field(default=None, repr=False)
     timeout: float = DEFAULT_TIMEOUT
-    retries: Retries = field(default_factory=Retries)
+    retries: RetryPolicy = field(default_factory=RetryPolicy)
 
 
 @dataclass(eq=False)
-class _Server:
+class _ServerUsage:
+    """What the load balancer knows about one server."""
+
     url: str
     open: int = 0
     sent: int = 0
-    resting_until: float = 0.0
+    cooldown_until: float = 0.0
     is_unreachable: bool = False
 
 
-class Sender:
-    """Use with `async with`."""
+class BatchSender:
+    """Sends each request to the least busy server. Use it with `async with`."""
 
-    def __init__(self, delivery: Delivery) -> None:
-        self._delivery = delivery
-        self._servers = [_Server(url) for url in delivery.urls]
+    def __init__(self, settings: SenderSettings) -> None:
+        self._settings = settings
+        self._servers = [_ServerUsage(url) for url in settings.urls]
         self._was_reached = False
-        self._answered = 0
-        self.dead_end: Outcome | None = None  # set when retries ran out with no server in reach
-        key = {"Authorization": f"Bearer {delivery.api_key}"} if delivery.api_key else {}
+        self._successes = 0
+        # The outcome of a request that ran out of retries while every server was unreachable.
+        self.outage: RequestOutcome | None = None
+        key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
         self._session = aiohttp.ClientSession(
-            # Under the 5 s after which uvicorn, and so vLLM, closes an idle connection.
+            # Shorter than the 5 s after which uvicorn, and so vLLM, closes an idle connection.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
             headers={"Content-Type": "application/json", **key},
             trust_env=False,
         )
 
-    async def __aenter__(self) -> "Sender":
+    async def __aenter__(self) -> "BatchSender":
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def send(self, request: Request, defaults: Mapping[str, Any]) -> Outcome:
-        """A failure is an outcome, and is not raised."""
-        if self.dead_end and not self._was_reached:
-            return self.dead_end  # a wrong address should cost one round of retries, not one per request
+    async def send(self, request: BatchRequest, defaults: Mapping[str, Any]) -> RequestOutcome:
+        """Sends one request, with retries. A failure is returned in the outcome, not raised."""
+        if self.outage and not self._was_reached:
+            # No server has ever been reached, so the URL is probably wrong. Fail without more retries.
+            return self.outage
         try:
             if request.image is None:
                 body = request.encode(defaults)
@@ -77,40 +81,43 @@ class Sender:
                 body = await asyncio.to_thread(request.encode, defaults)
         except ValueError as error:
             return failed("bad_request", str(error))
-        return await self._persist(request.route, body, request.timeout or self._delivery.timeout)
+        return await self._send_with_retries(request.route, body, request.timeout or self._settings.timeout)
 
-    async def ask_all(self, route: str) -> list[Outcome]:
-        """One GET to each server, which is not retried."""
-        asked = (self._try(server, route, None, CONNECT_TIMEOUT) for server in self._servers)
-        return [outcome for outcome, _ in await asyncio.gather(*asked)]
+    async def get_from_all(self, route: str) -> list[RequestOutcome]:
+        """Sends one GET request to each server, without retries."""
+        attempts = (self._attempt(server, route, None, CONNECT_TIMEOUT) for server in self._servers)
+        return [outcome for outcome, _ in await asyncio.gather(*attempts)]
 
-    async def _persist(self, route: str, body: bytes, timeout: float) -> Outcome:
-        tried: Counter[_Server] = Counter()
-        spent, answered = 0, self._answered
+    async def _send_with_retries(self, route: str, body: bytes, timeout: float) -> RequestOutcome:
+        tried: Counter[_ServerUsage] = Counter()
+        retries_done, successes_before = 0, self._successes
         while True:
-            server = self._choose(tried)
+            server = self._choose_server(tried)
             tried[server] += 1
-            outcome, headers = await self._try(server, route, body, timeout)
+            outcome, headers = await self._attempt(server, route, body, timeout)
             if not outcome.error:
-                self._answered += 1
+                self._successes += 1
                 return outcome
-            if outcome.status == 429 and self._answered > answered:
-                spent = 0  # the seats went to our other requests, so this one's turn will come
-            if (pause := self._delivery.retries.pause(spent, outcome.status, headers)) is None:
+            if outcome.status == 429 and self._successes > successes_before:
+                # The server is busy with our own requests, and they are making progress. Keep retrying until
+                # this one gets its turn.
+                retries_done = 0
+            if (pause := self._settings.retries.pause(retries_done, outcome.status, headers)) is None:
                 break
-            spent, answered = spent + 1, self._answered
+            retries_done, successes_before = retries_done + 1, self._successes
             await asyncio.sleep(pause)
         if all(server.is_unreachable for server in self._servers):
-            self.dead_end = outcome
+            self.outage = outcome
         return outcome
 
-    def _choose(self, tried: Counter[_Server]) -> _Server:
+    def _choose_server(self, tried: Counter[_ServerUsage]) -> _ServerUsage:
+        """Prefers a server that this request has tried least, then one not cooling down, then low load."""
         now = time.monotonic()
-        return min(self._servers, key=lambda s: (tried[s], s.resting_until > now, s.open, s.sent))
+        return min(self._servers, key=lambda s: (tried[s], s.cooldown_until > now, s.open, s.sent))
 
-    async def _try(
-        self, server: _Server, route: str, body: bytes | None, timeout: float
-    ) -> tuple[Outcome, Mapping[str, str]]:
+    async def _attempt(
+        self, server: _ServerUsage, route: str, body: bytes | None, timeout: float
+    ) -> tuple[RequestOutcome, Mapping[str, str]]:
         headers: Mapping[str, str] = {}
         server.open += 1
         server.sent += 1
@@ -118,13 +125,13 @@ class Sender:
             async with self._session.request(
                 "GET" if body is None else "POST",
                 server.url + route,
-                # As a stream, since aiohttp would block the loop on large plain bytes.
+                # Wrap a large body in a file object, or aiohttp blocks the event loop while sending it.
                 data=io.BytesIO(body) if body and len(body) > 1 << 20 else body,
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT),
                 allow_redirects=False,
             ) as response:
                 headers = response.headers
-                outcome = judge(response.status, _request_id(headers), await response.read())
+                outcome = outcome_of_response(response.status, _request_id(headers), await response.read())
         except (aiohttp.ClientConnectorError, aiohttp.ServerTimeoutError) as error:
             outcome = failed("unreachable", f"cannot connect to {server.url}: {_cause(error)}")
         except asyncio.TimeoutError:
@@ -136,7 +143,7 @@ class Sender:
         server.is_unreachable = outcome.error is not None and outcome.error.code == "unreachable"
         self._was_reached |= not server.is_unreachable
         if outcome.status in (None, 429, 502, 503):
-            server.resting_until = time.monotonic() + _REST_AFTER_FAILURE
+            server.cooldown_until = time.monotonic() + _COOLDOWN_AFTER_FAILURE
         return outcome, headers
 
 
@@ -153,7 +160,10 @@ def _cause(error: Exception) -> str:
 
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
-    """Takes an item only when there is room for it. An exception ends all work, and is raised."""
+    """Runs `work` on each item, `concurrency` at a time, reading `items` lazily.
+
+    The first exception cancels all other work, and is raised.
+    """
     shared = iter(items)
 
     async def worker() -> None:

@@ -1,45 +1,53 @@
-"""Reads a stream's events, and turns those that pile up into few outputs: each costs a POST. Pure."""
+"""Parses a stream's events, and merges those that have piled up, because each output costs a POST."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
 
+from fastdeploy_dp.ipc.sse import EVENT_END, event_data
+
 Chunk = dict[str, Any]
 
 
-class Event(NamedTuple):
-    text: str  # as it is sent, with the blank line that ends it
-    chunk: Chunk | None  # its data; None for [DONE]
+class ParsedEvent(NamedTuple):
+    text: str  # the event as it is sent on, including the blank line that ends it
+    chunk: Chunk | None  # its decoded data; None for [DONE]
 
 
-def read_event(block: bytes) -> Event | None:
-    """None for a comment. Raises msgspec.DecodeError or UnicodeDecodeError."""
-    lines = [line for line in block.splitlines() if not line.startswith(b":")]
-    data = b"\n".join(line.removeprefix(b"data:") for line in lines if line.startswith(b"data:")).strip()
-    if not data:
+def read_event(event: bytes) -> ParsedEvent | None:
+    """Returns None for an event without data. Raises msgspec.DecodeError or UnicodeDecodeError."""
+    if not (data := event_data(event).strip()):
         return None
     chunk = None if data == b"[DONE]" else msgspec.json.decode(data, type=dict)
-    return Event(b"\n".join(lines).decode() + "\n\n", chunk)
+    without_comments = b"\n".join(line for line in event.split(b"\n") if not line.startswith(b":"))
+    return ParsedEvent((without_comments + EVENT_END).decode(), chunk)
 
 
-def as_text(events: Iterable[Event]) -> str:
+def as_text(events: Iterable[ParsedEvent]) -> str:
     return "".join(event.text for event in events)
 
 
-def as_chunks(events: Iterable[Event]) -> list[Chunk]:
-    """Neighbours that differ only in their text become one chunk, as if the model had said it at once."""
+def as_chunks(events: Iterable[ParsedEvent]) -> list[Chunk]:
+    """Merges consecutive chunks that differ only in their text and token ids."""
     chunks: list[Chunk] = []
     for chunk in filter(None, (event.chunk for event in events)):
-        if chunks and (frame := _frame(chunk)) is not None and frame == _frame(chunks[-1]):
+        if (
+            chunks
+            and (envelope := _without_text(chunk)) is not None
+            and envelope == _without_text(chunks[-1])
+        ):
             _extend(chunks[-1]["choices"][0], chunk["choices"][0])
         else:
             chunks.append(chunk)
     return chunks
 
 
-def _frame(chunk: Chunk) -> Chunk | None:
-    """All but the text and its token ids; None for a chunk that carries more than those."""
+def _without_text(chunk: Chunk) -> Chunk | None:
+    """The fields that must be equal for two chunks to merge, or None if this chunk cannot be merged.
+
+    A chunk cannot be merged if it has tool calls, logprobs, a finish reason or several choices.
+    """
     match chunk.get("choices"):
         case [{"text": str(), **rest}]:
             pass

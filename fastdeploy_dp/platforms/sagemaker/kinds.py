@@ -1,4 +1,4 @@
-"""Tells from a body's fields, and from what the model can do, which route it is meant for. Pure."""
+"""Picks the route for an /invocations request, from the body's fields and the model's tasks."""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _RequestKind:
     name: str
     task: str
     route: str
-    shapes: tuple[tuple[str, ...], ...]  # each is a set of fields that makes a body this kind
+    shapes: tuple[tuple[str, ...], ...]  # a body is of this kind if it has all fields of any one shape
 
     def __str__(self) -> str:
         return f"{self.name} ({' or '.join(' and '.join(shape) for shape in self.shapes)})"
@@ -19,17 +19,17 @@ class _Kind:
 
 _PAIRS = (("text_1", "text_2"), ("queries", "documents"), ("queries", "items"), ("data_1", "data_2"))
 _KINDS = (
-    _Kind("chat", "generate", "/v1/chat/completions", (("messages",),)),
-    _Kind("completion", "generate", "/v1/completions", (("prompt",), ("prompt_embeds",))),
-    _Kind("embedding", "embed", "/v1/embeddings", (("input",), ("messages",))),
-    _Kind("classify", "classify", "/classify", (("input",), ("messages",))),
-    _Kind("rerank", "rerank", "/v1/rerank", (("query", "documents"),)),
-    _Kind("score", "score", "/v1/score", _PAIRS),
+    _RequestKind("chat", "generate", "/v1/chat/completions", (("messages",),)),
+    _RequestKind("completion", "generate", "/v1/completions", (("prompt",), ("prompt_embeds",))),
+    _RequestKind("embedding", "embed", "/v1/embeddings", (("input",), ("messages",))),
+    _RequestKind("classify", "classify", "/classify", (("input",), ("messages",))),
+    _RequestKind("rerank", "rerank", "/v1/rerank", (("query", "documents"),)),
+    _RequestKind("score", "score", "/v1/score", _PAIRS),
 )
 
 
 def route_for(fields: Set[str], tasks: Set[str]) -> str:
-    """Only names count: it is for the route to say what is wrong with a value. Raises ApiError."""
+    """Looks only at field names, and leaves checking the values to the route. Raises ApiError."""
     offered = [kind for kind in _KINDS if kind.task in tasks]
     for kind in offered:
         if any(fields >= set(shape) for shape in kind.shapes):
@@ -40,4 +40,4 @@ def route_for(fields: Set[str], tasks: Set[str]) -> str:
             if fields & set(shape):
                 missing = next(field for field in shape if field not in fields)
                 raise bad_field(missing, f"is missing from this {kind.name} request; {accepted}")
-    raise ApiError(400, f"the body is of no kind that is served here; {accepted}")
+    raise ApiError(400, f"the body matches no supported kind of request; {accepted}")

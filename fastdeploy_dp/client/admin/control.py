@@ -1,0 +1,115 @@
+"""Sends commands to a launcher over its control socket.
+
+The launcher may run another version of this package, for example after an upgrade. The operator's commands
+are the same on the wire in every release so far, so any reply that can be decoded is used.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from fastdeploy_dp.errors import OperationError, error_from
+from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.addresses import base_url
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, UNVERSIONED, protocol_of
+from fastdeploy_dp.procs.logs import printable_lines
+
+ANSWER_TIMEOUT = 10.0
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError)
+
+ProgressCallback = Callable[[str], None]
+
+
+class LauncherGone(OperationError):
+    """Nothing listens on the control socket, or the launcher exited in the middle of a command."""
+
+
+@dataclass(frozen=True)
+class LauncherClient:
+    """A client of one launcher's control socket. It opens a new connection for each command.
+
+    Methods raise OperationError, or ConfigError if the launcher reports a bad setting.
+    """
+
+    socket: Path
+
+    async def describe(self) -> control.Description:
+        try:
+            reply = await asyncio.wait_for(self._exchange(control.Describe(), None), ANSWER_TIMEOUT)
+        except asyncio.TimeoutError:
+            raise OperationError(
+                f"the launcher at {self.socket} gave no answer in {ANSWER_TIMEOUT:g} s; "
+                "see whether it is suspended"
+            ) from None
+        if not isinstance(reply, control.Description):
+            raise self._version_mismatch(control.to_line(reply))
+        return reply
+
+    async def run(self, command: control.Command, on_progress: ProgressCallback | None = None) -> str:
+        """Runs a command, and returns the launcher's summary of what it did.
+
+        A command has no overall timeout, because it may have to load a model. Instead, we check at intervals
+        that the launcher still answers.
+        """
+        exchange = asyncio.create_task(self._exchange(command, on_progress))
+        try:
+            while not (await asyncio.wait([exchange], timeout=ANSWER_TIMEOUT))[0]:
+                await self.describe()
+        finally:
+            exchange.cancel()
+        reply = exchange.result()
+        if not isinstance(reply, control.Done):
+            raise self._version_mismatch(control.to_line(reply))
+        return printable_lines(reply.text)
+
+    async def _exchange(
+        self, command: control.Describe | control.Command, on_progress: ProgressCallback | None
+    ) -> control.Reply:
+        try:
+            reader, writer = await asyncio.open_unix_connection(self.socket, limit=control.MAX_LINE_BYTES)
+        except OSError:
+            raise LauncherGone("the deployment has stopped; see its launcher's log") from None
+        try:
+            writer.write(control.to_line(command))
+            while isinstance(reply := await self._read(reader), control.Progress):
+                if on_progress:
+                    on_progress(printable_lines(reply.text))
+        finally:
+            writer.close()
+        if isinstance(reply, control.Failed):
+            # The message may quote an engine's output, so escape its control characters.
+            raise error_from(reply.exit_code, printable_lines(reply.message), OperationError)
+        return reply
+
+    async def _read(self, reader: asyncio.StreamReader) -> control.Reply:
+        try:
+            line = await reader.readuntil()
+        except (OSError, asyncio.IncompleteReadError):
+            raise LauncherGone("the launcher stopped before the command was done; see its log") from None
+        except asyncio.LimitOverrunError:
+            raise self._version_mismatch(b"") from None
+        try:
+            return control.decode_reply(line)
+        except _DECODE_ERRORS:
+            raise self._version_mismatch(line) from None
+
+    def _version_mismatch(self, reply: bytes) -> OperationError:
+        """The error for a reply that cannot be decoded, or that does not fit the command."""
+        protocols = ""
+        with suppress(*_DECODE_ERRORS):
+            if (theirs := protocol_of(reply)) not in (UNVERSIONED, PROTOCOL_VERSION):
+                protocols = f" (the launcher speaks protocol {theirs}, and this program {PROTOCOL_VERSION})"
+        return OperationError(
+            f"cannot read the reply of the launcher at {self.socket}, because the versions of fastdeploy-dp "
+            f"differ{protocols}; use the version that started it, or stop the deployment and start it with "
+            "this version"
+        )
+
+
+def urls_of(description: control.Description) -> list[str]:
+    """The URLs of the deployment's API. Empty for a worker node, which has no API."""
+    return [base_url(description.host, port) for port in description.ports]
