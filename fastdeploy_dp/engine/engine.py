@@ -12,10 +12,9 @@ from fastdeploy_dp.cache.tiers import Tiers
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.constraint import Constraint, GrammarError, Grammars, Mask
-from fastdeploy_dp.engine.kernels.choice import load_kernels
-from fastdeploy_dp.engine.kernels.interface import Batch, Span
+from fastdeploy_dp.engine.kernels.interface import Batch, Span, Tensor
+from fastdeploy_dp.engine.kernels.loader import load_kernels
 from fastdeploy_dp.engine.model import Model
-from fastdeploy_dp.engine.runtime import Tensor
 from fastdeploy_dp.engine.sampler import pick_token, score_token
 from fastdeploy_dp.engine.scheduler import Scheduler
 from fastdeploy_dp.engine.sequence import Chunk, Sequence

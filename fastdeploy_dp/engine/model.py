@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.interface import Batch, Kernels, Operation
+from fastdeploy_dp.engine.kernels.interface import Batch, Kernels, Operation, Tensor
 from fastdeploy_dp.engine.rope import Rope
-from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
 
 Vectors = Mapping[str, NDArray[np.float32]]
 
@@ -61,6 +60,5 @@ class Model:
 
     def logits(self, hidden: Tensor, rows: list[int]) -> NDArray[np.float32]:
         if rows != list(range(hidden.shape[0])):
-            hidden = paddle.index_select(hidden, to_tensor(np.array(rows)))
-        logits: NDArray[np.float32] = self._head(hidden).numpy()
-        return logits
+            hidden = self._kernels.select_rows(hidden, rows)
+        return self._kernels.to_numpy(self._head(hidden))

@@ -168,12 +168,12 @@ def test_a_checkpoint_that_would_not_run_exactly_is_refused(tmp_path, change, er
         start_engine(tmp_path)
 
 
-def test_importing_the_engine_is_silent_and_keeps_signal_handlers_and_logging():
+def test_importing_the_engine_and_paddle_is_silent_and_keeps_signal_handlers_and_logging():
     script = """
 import logging, signal
 signal.signal(signal.SIGTERM, lambda *_: print("terminated"))
 signal.signal(signal.SIGINT, signal.default_int_handler)
-import fastdeploy_dp.engine.engine
+import fastdeploy_dp.engine.engine, fastdeploy_dp.engine.kernels.plain.loader
 signal.raise_signal(signal.SIGTERM)
 try:
     signal.raise_signal(signal.SIGINT)

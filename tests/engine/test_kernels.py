@@ -10,18 +10,19 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.choice import Float32
 from fastdeploy_dp.engine.kernels.cpu.attention import Geometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.jit import Target, host_target, optimise
 from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
 from fastdeploy_dp.engine.kernels.cpu.panels import Panels
+from fastdeploy_dp.engine.kernels.cpu.program import Buffer
 from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
 from fastdeploy_dp.engine.kernels.cpu.team import team_code
 from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 from fastdeploy_dp.engine.kernels.interface import Batch, Span
-from fastdeploy_dp.engine.kernels.plain import PlainKernels
+from fastdeploy_dp.engine.kernels.plain.kernels import PlainKernels
+from fastdeploy_dp.engine.kernels.plain.loader import Float32
+from fastdeploy_dp.engine.kernels.plain.runtime import paddle
 from fastdeploy_dp.engine.rope import Rope
-from fastdeploy_dp.engine.runtime import paddle
 from fastdeploy_dp.engine.weights import Matrix
 
 SPEC = ModelSpec("llama", 1, 1, 1, 2, 1, 1, 2, 1e-5, 1024, 1e4, None, True, ())
@@ -60,11 +61,12 @@ def noise(*shape):
 
 
 def apply(kernels, operation, x):
-    return kernels.chain([operation], x.shape[1], lambda: None)(paddle.to_tensor(x))
+    tensor = paddle.to_tensor(x) if isinstance(kernels, PlainKernels) else x.copy()
+    return kernels.to_numpy(kernels.chain([operation], x.shape[1], lambda: None)(tensor))
 
 
 def assert_close(tuned, plain, tolerance=1e-5):
-    np.testing.assert_allclose(tuned.numpy(), plain.numpy(), rtol=tolerance, atol=tolerance, equal_nan=False)
+    np.testing.assert_allclose(tuned, plain, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
 @every_target
@@ -81,9 +83,9 @@ def test_linear_and_embedding(both, target, dtype, inputs, outputs, biased):
     whole = apply(tuned, tuned.linear("m", bias), x)
     assert_close(whole, apply(plain, plain.linear("m", bias), x), 1e-4)
     for rows in range(1, 27):
-        assert np.array_equal(apply(tuned, tuned.linear("m", bias), x[:rows]).numpy(), whole.numpy()[:rows])
+        assert np.array_equal(apply(tuned, tuned.linear("m", bias), x[:rows]), whole[:rows])
     ids = np.arange(outputs)[::-1].copy()
-    assert_close(tuned.embed("m", ids), plain.embed("m", ids), 0)
+    assert_close(tuned.embed("m", ids), plain.to_numpy(plain.embed("m", ids)), 0)
 
 
 @every_target
@@ -96,12 +98,21 @@ def test_rms_norm_swiglu_and_add(both, target, rows, size, runs, kept):
     assert_close(*(apply(k, lambda x, k=k: k.add(x, k.add(x, x)), x) for k in kernels), 0)
 
 
+@pytest.mark.parametrize("width", [1, 7, 576, 49152])
+def test_a_buffer_starts_on_a_cache_line_at_every_size(width):
+    buffer = Buffer(width)
+    for rows in (1, 2, 3, 64, 1):
+        buffer.resize(rows)
+        assert buffer.array.shape == (rows, width) and buffer.array.flags.c_contiguous
+        assert buffer.address == buffer.array.ctypes.data and buffer.address % 64 == 0
+
+
 def test_swiglu_is_accurate_far_from_zero(both):
     gate = np.concatenate([np.linspace(-120, 120, 4001), [-1e4, 1e4]]).astype(np.float32)
     tuned, _ = both(host_target())
     result = apply(tuned, tuned.swiglu, np.concatenate([gate, np.ones_like(gate)])[None])
     exact = gate * np.exp(-np.logaddexp(0, -gate.astype(np.float64)))
-    np.testing.assert_allclose(result.numpy()[0], exact, rtol=1e-6, atol=1e-30)
+    np.testing.assert_allclose(result[0], exact, rtol=1e-6, atol=1e-30)
 
 
 @every_target

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.shared_blocks import Window
-from fastdeploy_dp.engine.runtime import Tensor
 
+# A numpy array with the tuned kernels, and a Paddle tensor with the plain ones.
+Tensor: TypeAlias = Any
 Operation = Callable[[Tensor], Tensor]
 
 
@@ -51,6 +52,10 @@ class Kernels(Protocol):
         """Says which tokens the rows are, for `attend`."""
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor: ...
+
+    def select_rows(self, x: Tensor, rows: list[int]) -> Tensor: ...
+
+    def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...
 
     def chain(
         self, operations: Sequence[Operation], width: int, on_progress: Callable[[], None]

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel
 from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, Team
-from fastdeploy_dp.engine.runtime import Tensor, paddle
 
 # Between two reports of progress, unless one operation alone takes more: about a tenth of a core's second.
 _PRODUCTS_PER_REPORT = 1 << 32
@@ -43,17 +43,27 @@ class Call:
 
 
 class Buffer:
-    """A tensor that serves again while the batch keeps its size: making one costs 1% of a decoding step."""
+    """A float32 array of [rows, width] that starts on a cache line, so no vector load straddles two lines.
+
+    It is reused from step to step for as long as the number of rows stays the same.
+    """
 
     def __init__(self, width: int) -> None:
-        self._width, self._rows = width, 0
-        self.tensor: Tensor = None
+        self.array: NDArray[np.float32] = np.empty((0, width), np.float32)
         self.address = 0
 
     def resize(self, rows: int) -> None:
-        if rows != self._rows:
-            self.tensor = paddle.empty([rows, self._width], paddle.float32)
-            self._rows, self.address = rows, self.tensor.data_ptr()
+        if rows != len(self.array):
+            width = self.array.shape[1]
+            memory = np.empty(rows * width + _LINE_FLOATS, np.float32)
+            first = -(memory.ctypes.data // memory.itemsize) % _LINE_FLOATS
+            self.array = memory[first : first + rows * width].reshape(rows, width)
+            self.address = self.array.ctypes.data
+
+    def copy_of(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        self.resize(len(values))
+        self.array[:] = values
+        return self.array
 
 
 class Program:
@@ -95,18 +105,18 @@ class Program:
                     gaps.append((row * CALL_WORDS + column, places[argument]))
         self._gaps, self._fillings = np.array(gaps).T.copy()
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
         rows = x.shape[0]
         self._result.resize(rows)
         self._scratch.resize(rows)
-        numbers = [x.data_ptr(), self._result.address, rows, *map(self._named.get, self._names)]
+        numbers = [x.ctypes.data, self._result.address, rows, *map(self._named.get, self._names)]
         numbers += (self._scratch.address + 4 * rows * offset for offset in self._offsets)
         self._table.put(self._gaps, np.array(numbers)[self._fillings])
         together = max(1, _PRODUCTS_PER_REPORT // (rows * self._weights_per_operation))
         for start, stop in pairwise([*self._starts[::together], len(self._table)]):
             self._team.run(self._table[start:stop])
             self._on_progress()
-        return self._result.tensor
+        return self._result.array
 
 
 def _share_buffers(calls: list[Call], outside: set[Rows]) -> tuple[dict[Rows, int], list[int]]:

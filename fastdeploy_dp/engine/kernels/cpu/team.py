@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Pointer, Value, Variable
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, Target
-from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.engine.kernels.openmp import load_openmp
 
 CALL_WORDS = 12  # a kernel's address, then room for its arguments
 _LINE_WORDS = 8  # each counter has a cache line to itself
@@ -71,11 +71,8 @@ def _wait(target: Target, counter: Pointer, total: Value, usleep: Pointer) -> No
 
 @cache
 def _parallel() -> Callable[..., None]:
-    """GOMP_parallel(function, argument, threads, flags), of the OpenMP library that Paddle links."""
-    try:
-        function = ctypes.CDLL("libgomp.so.1").GOMP_parallel
-    except OSError:
-        raise StartupError("libgomp.so.1 is missing; install the libgomp1 or libgomp package") from None
+    """GOMP_parallel(function, argument, threads, flags), which runs `function` on each thread."""
+    function = load_openmp().GOMP_parallel
     function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     function.restype = None
     return function

@@ -1,6 +1,5 @@
 """The generated kernels behind the model's interface: its operations record calls, and a chain runs them."""
 
-import ctypes
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.cache.shared_blocks import Window
+from fastdeploy_dp.cache.shared_blocks import SharedBlocks, Window
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.attention import Geometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
@@ -18,10 +17,24 @@ from fastdeploy_dp.engine.kernels.cpu.panels import unpack_rows
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer, Call, Program, Rows
 from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
 from fastdeploy_dp.engine.kernels.cpu.team import Team
-from fastdeploy_dp.engine.kernels.interface import Batch, Operation
-from fastdeploy_dp.engine.kernels.kv_memory import DirectWindow
-from fastdeploy_dp.engine.runtime import Tensor
+from fastdeploy_dp.engine.kernels.interface import Batch, Operation, Tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
+
+
+class DirectWindow:
+    """The shared blocks are the cache itself, so opening and closing copy nothing."""
+
+    layout = "tuned layout"
+
+    def __init__(self, blocks: int, floats_per_block: int) -> None:
+        self.shared = SharedBlocks(blocks, floats_per_block * 4)
+        self.cache = np.frombuffer(self.shared.memory, np.float32)
+
+    def open(self, blocks: list[int], *, for_reading: bool) -> None:
+        pass
+
+    def close(self, blocks: list[int], *, written: bool) -> None:
+        pass
 
 
 class TunedKernels:
@@ -47,7 +60,7 @@ class TunedKernels:
         window = DirectWindow(kv_blocks, self._geometry.block_size)
         self.window: Window = window
         self._cache = window.cache
-        self._embedded = Buffer(spec.hidden_size)
+        self._embedded, self._selected = Buffer(spec.hidden_size), Buffer(spec.hidden_size)
         # Kernels see only addresses, so the arrays behind them are held here.
         self._vectors: list[NDArray[np.float32]] = []
         self._batch_arrays: dict[str, NDArray[Any]] = {}
@@ -75,10 +88,13 @@ class TunedKernels:
         self._batch_numbers.update(addresses, tile_count=len(tiles))
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
-        rows = unpack_rows(self._packed[matrix], tokens).tobytes()
-        self._embedded.resize(len(tokens))
-        ctypes.memmove(self._embedded.address, rows, len(rows))
-        return self._embedded.tensor
+        return self._embedded.copy_of(unpack_rows(self._packed[matrix], tokens))
+
+    def select_rows(self, x: Tensor, rows: list[int]) -> Tensor:
+        return self._selected.copy_of(x[rows])
+
+    def to_numpy(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
+        return x
 
     def linear(self, matrix: str, bias: NDArray[np.float32] | None) -> Operation:
         packed, outputs = self._packed[matrix], self._outputs[matrix]

@@ -9,14 +9,15 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Tensor", "paddle", "to_tensor"]
+from fastdeploy_dp.engine.kernels.interface import Tensor
+from fastdeploy_dp.engine.kernels.openmp import load_openmp
 
-Tensor: TypeAlias = Any
+__all__ = ["paddle", "to_tensor"]
 
 
 @contextmanager
@@ -57,9 +58,7 @@ def _signal_handlers_kept() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-# libgomp reads this once, when Paddle loads it. Its default spins for milliseconds, on cores that other
-# ranks may need; this much only bridges the microseconds between the parts of a step.
-os.environ.setdefault("GOMP_SPINCOUNT", "4000")
+load_openmp()
 # Paddle warns about any other value. The kernels get their thread count as an argument.
 os.environ["OMP_NUM_THREADS"] = "1"
 

@@ -1,6 +1,5 @@
-"""Puts a model's matrices where the chosen kernels can use them."""
+"""Loads a model's matrices into Paddle tensors, on a CPU or on a GPU."""
 
-import ctypes
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,19 +9,17 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.checkpoint.tensor_file import Layout
-from fastdeploy_dp.config.quantization import uses_int8
-from fastdeploy_dp.engine.kernels.interface import Kernels
-from fastdeploy_dp.engine.kernels.plain import PlainKernels
+from fastdeploy_dp.engine.kernels.plain.kernels import PlainKernels
+from fastdeploy_dp.engine.kernels.plain.runtime import paddle
 from fastdeploy_dp.engine.quantization import to_int8
-from fastdeploy_dp.engine.runtime import paddle
 from fastdeploy_dp.engine.weight_cache import WeightCache
 from fastdeploy_dp.engine.weights import Matrix
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
-# Of the memory that the weights leave free; the rest is for activations and Paddle's workspaces.
+# The KV cache's default share of the GPU memory that the weights leave free. The rest is for activations
+# and Paddle's workspaces.
 _GPU_KV_SHARE = 0.8
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 @dataclass(frozen=True)
@@ -45,53 +42,23 @@ class Float32:
         return matrix.read(np.dtype(np.float32))
 
 
-def load_kernels(
-    kind: str,
+def load_on_cpu(
     spec: ModelSpec,
     matrices: Mapping[str, Matrix],
     cache: WeightCache,
-    *,
     threads: int,
-    kv_blocks: int | None,
-    quantization: str | None = None,
-) -> Kernels:
-    """`kind` is "gpu", or for a CPU "tuned" or "plain". Raises ConfigError or StartupError."""
-    int8 = uses_int8(quantization, on_gpu=kind == "gpu")
-    if kind == "gpu":
-        return _on_gpu(spec, matrices, cache, kv_blocks)
-    if kv_blocks is None:
-        raise ValueError("on a CPU the size of the KV cache must be given")
+    kv_blocks: int,
+    int8: bool,
+) -> PlainKernels:
     paddle.set_device("cpu")
-    _keep_freed_memory()
-    if kind == "plain":
-        paddle.base.core.set_num_threads(threads)
-        mapped = cache.load(matrices, Float32(int8))
-        return PlainKernels(spec, {name: paddle.from_dlpack(mapped[name]) for name in matrices}, kv_blocks)
-
-    # LLVM is large, and the other kinds have no use for it.
-    from fastdeploy_dp.engine.kernels.cpu.jit import host_target
-    from fastdeploy_dp.engine.kernels.cpu.panels import Panels
-    from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
-
-    target = host_target()
-    packed = cache.load(matrices, Panels(target, int8))
-    outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
-    folder = cache.cache_dir / "kernels"
-    return TunedKernels(
-        spec, packed, outputs, target, threads=threads, kv_blocks=kv_blocks, code_folder=folder
-    )
+    paddle.base.core.set_num_threads(threads)
+    mapped = cache.load(matrices, Float32(int8))
+    return PlainKernels(spec, {name: paddle.from_dlpack(mapped[name]) for name in matrices}, kv_blocks)
 
 
-def _keep_freed_memory() -> None:
-    """By default malloc hands each layer's activations back to Linux, and the next faults them in again."""
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-    mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-
-
-def _on_gpu(
+def load_on_gpu(
     spec: ModelSpec, matrices: Mapping[str, Matrix], cache: WeightCache, kv_blocks: int | None
-) -> Kernels:
+) -> PlainKernels:
     if not paddle.is_compiled_with_cuda() or not paddle.device.cuda.device_count():
         raise StartupError("Paddle sees no GPU; install paddlepaddle-gpu, or start with --device cpu")
     paddle.set_device("gpu:0")  # a rank sees only its own device

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.shared_blocks import SharedBlocks, reserving
-from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
+from fastdeploy_dp.engine.kernels.interface import Tensor
+from fastdeploy_dp.engine.kernels.plain.runtime import paddle, to_tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 
@@ -18,22 +19,6 @@ def reserve(*shape: int) -> NDArray[np.float32]:
     with reserving(size):
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     return np.frombuffer(memory, np.float32).reshape(shape)
-
-
-class DirectWindow:
-    """The shared blocks are the cache itself, so opening and closing copy nothing."""
-
-    layout = "tuned layout"
-
-    def __init__(self, blocks: int, floats_per_block: int) -> None:
-        self.shared = SharedBlocks(blocks, floats_per_block * 4)
-        self.cache = np.frombuffer(self.shared.memory, np.float32)
-
-    def open(self, blocks: list[int], *, for_reading: bool) -> None:
-        pass
-
-    def close(self, blocks: list[int], *, written: bool) -> None:
-        pass
 
 
 class MirrorWindow:

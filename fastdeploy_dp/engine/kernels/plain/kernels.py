@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.shared_blocks import Window
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.interface import Batch, Operation
-from fastdeploy_dp.engine.kernels.kv_memory import MirrorWindow, reserve
-from fastdeploy_dp.engine.runtime import Tensor, paddle, to_tensor
+from fastdeploy_dp.engine.kernels.interface import Batch, Operation, Tensor
+from fastdeploy_dp.engine.kernels.plain.kv_cache import MirrorWindow, reserve
+from fastdeploy_dp.engine.kernels.plain.runtime import paddle, to_tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 # These bound the scores, and the copies of keys and values, that attention holds at once.
@@ -60,6 +60,13 @@ class PlainKernels:
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
         return paddle.index_select(self._matrices[matrix], to_tensor(tokens)).astype("float32")
+
+    def select_rows(self, x: Tensor, rows: list[int]) -> Tensor:
+        return paddle.index_select(x, to_tensor(np.array(rows)))
+
+    def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
+        array: NDArray[np.float32] = x.numpy()
+        return array
 
     def chain(
         self, operations: Sequence[Operation], width: int, on_progress: Callable[[], None]
