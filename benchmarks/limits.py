@@ -18,7 +18,8 @@ TURNS = 100_000
 
 def _best_seconds(code, threads, *arguments):
     with tempfile.TemporaryDirectory() as cache:
-        kernel, team = Kernel(code, host_target(), Path(cache)), Team(host_target(), threads, Path(cache))
+        kernel = Kernel(lambda: code, target=host_target(), cache_folder=Path(cache))
+        team = Team(host_target(), threads, Path(cache))
     call = np.zeros((1, CALL_WORDS), np.int64)
     call[0, : 1 + len(arguments)] = kernel.address, *arguments
     times = []

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
 from fastdeploy_dp.errors import ConfigError, StartupError
@@ -58,11 +59,26 @@ def ask_hub(
         return from_cache(f"the download failed ({cause}); check the name and the network")
 
 
-def _download(model: str, revision: str) -> Path:
-    from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+def _list_files(model: str, revision: str) -> list[str]:
+    """Sends the request of `HfApi.model_info`. Importing `HfApi` would add 0.3 s to every start."""
+    from huggingface_hub import constants, get_session
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+        validate_repo_id,
+    )
 
-    info = HfApi().model_info(model, revision=revision, timeout=20)
-    files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+    validate_repo_id(model)
+    url = f"{constants.ENDPOINT}/api/models/{model}/revision/{quote(revision, safe='')}"
+    response = get_session().get(url, headers=build_hf_headers(), timeout=20)
+    hf_raise_for_status(response)
+    return [file["rfilename"] for file in response.json().get("siblings") or ()]
+
+
+def _download(model: str, revision: str) -> Path:
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    files = [name for name in _list_files(model, revision) if "/" not in name]
 
     def matching(patterns: list[str]) -> list[str]:
         return [name for name in files if any(fnmatch(name, pattern) for pattern in patterns)]

@@ -1,12 +1,12 @@
 """Text to ids, and ids to the bytes that they stand for."""
 
-import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from fastdeploy_dp.errors import ConfigError
@@ -14,11 +14,18 @@ from fastdeploy_dp.errors import ConfigError
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies write a visible byte as itself, and the others from U+0100 upward."""
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+def _byte_level_alphabet() -> dict[int, int]:
+    """Maps the code point of each character of a byte-level vocabulary to the byte that it stands for.
+
+    A printable byte is spelled as itself. The others are numbered from U+0100 upward.
+    """
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {byte: byte for byte in printable} | dict(enumerate(others, 256))
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+_BYTE_LEVEL_CHARACTERS = frozenset(map(chr, _BYTE_OF_CHARACTER))
 
 
 def _decoder_types(decoder: dict[str, Any] | None) -> Iterator[str]:
@@ -29,31 +36,41 @@ def _decoder_types(decoder: dict[str, Any] | None) -> Iterator[str]:
 
 
 class Tokenizer:
-    """Works with `tokenizers` before and after 1.0. Raises ConfigError for a missing or bad file."""
+    """Wraps the `tokenizers` library, before and after its 1.0.
+
+    Raises ConfigError if tokenizer.json is missing or damaged.
+    """
 
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         try:
-            description = json.loads(path.read_bytes())
-            loaded = tokenizers.Tokenizer.from_str(
-                json.dumps({**description, "padding": None, "truncation": None})
-            )
+            # Raw sections, because parsing the vocabulary here as well would only waste time.
+            sections = msgspec.json.decode(path.read_bytes(), type=dict[str, msgspec.Raw])
+            description = msgspec.json.encode({**sections, "padding": None, "truncation": None})
+            loaded = tokenizers.Tokenizer.from_str(description.decode())
             self._inner = loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # the library raises bare Exception
             raise ConfigError(
                 f"cannot load {path}: {error}; save the model's fast tokenizer in that folder"
             ) from None
-        added = description.get("added_tokens") or []
-        decoders = set(_decoder_types(description.get("decoder")))
+        added = msgspec.json.decode(sections.get("added_tokens", b"null")) or []
+        decoders = set(_decoder_types(msgspec.json.decode(sections.get("decoder", b"null"))))
         self.special_ids = frozenset(token["id"] for token in added if token["special"])
-        vocabulary = self._inner.get_vocab()
-        self.longest_token: int = max(map(len, vocabulary))
-        self._size = len(vocabulary)
         self._added = {token["id"]: token["content"] for token in added}
-        self._alphabet = _byte_level_alphabet() if "ByteLevel" in decoders else None
+        self._byte_level = "ByteLevel" in decoders
         self._byte_fallback = "ByteFallback" in decoders
         self._anchor = self.encode("a", add_special_tokens=False)
         self._pieces: dict[int, bytes] = {}
+
+    @cached_property
+    def _spellings(self) -> list[str | None]:
+        """How the vocabulary spells each token, by id."""
+        return list(map(self._inner.id_to_token, range(self._inner.get_vocab_size())))
+
+    @cached_property
+    def longest_token(self) -> int:
+        """An upper bound on the number of characters that one token stands for."""
+        return max(map(len, filter(None, [*self._spellings, *self._added.values()])))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that releases the GIL in every version.
@@ -74,7 +91,7 @@ class Tokenizer:
     @cached_property
     def whole_texts(self) -> list[str | None]:
         """Each token's `piece` as text, if it is whole characters and the token is not special."""
-        return [self._whole_text(token) for token in range(self._size)]
+        return [self._whole_text(token) for token in range(len(self._spellings))]
 
     def _whole_text(self, token: int) -> str | None:
         try:
@@ -85,12 +102,12 @@ class Tokenizer:
     def _find_piece(self, token: int) -> bytes:
         if token in self._added:
             return str(self._added[token]).encode()
-        name = self._inner.id_to_token(token)
+        name = self._spellings[token] if token < len(self._spellings) else self._inner.id_to_token(token)
         if name is None:  # models pad their vocabulary beyond the tokenizer's
             return b""
-        if self._alphabet:
-            known = set(name) <= self._alphabet.keys()
-            return bytes(map(self._alphabet.__getitem__, name)) if known else name.encode()
+        if self._byte_level:
+            in_alphabet = _BYTE_LEVEL_CHARACTERS.issuperset(name)
+            return name.translate(_BYTE_OF_CHARACTER).encode("latin-1") if in_alphabet else name.encode()
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
         return self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor)).encode()

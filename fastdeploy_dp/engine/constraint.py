@@ -1,35 +1,45 @@
-"""Which tokens a request's grammar allows next.
+"""Structured output: which tokens a request's grammar allows next.
 
-That depends only on the grammar and the tokens so far, so another rank finds the same. It is worked out
-on side threads while the model runs, so a slow grammar holds up no request that is without one.
+The mask of allowed tokens depends only on the grammar and the output so far, so a request that moves to
+another rank gets the same masks there. Masks are computed on other threads while the model runs, so a slow
+grammar does not delay requests that have none.
+
+llguidance and the tokenizer are imported at the first grammar, which many ranks never see.
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.errors import ConfigError
 
-Mask = NDArray[np.bool_]
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
-KEPT_GRAMMARS = 8
+    from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
+
+TokenMask = NDArray[np.bool_]  # for each token of the vocabulary, whether it is allowed
+
+CACHED_GRAMMARS = 8
 
 
 class GrammarError(Exception):
-    """The request cannot go on, here or on any other rank."""
+    """The request's grammar cannot be followed any further, on this rank or any other."""
 
 
 class _Vocabulary:
-    """A tokenizer as llguidance reads it. Its own loader would bar `<think>` and the like from text."""
+    """Our tokenizer in the form that llguidance reads.
+
+    llguidance's own loader would treat added tokens such as `<think>` as special, and forbid them in text.
+    """
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, eos: frozenset[int]) -> None:
+    def __init__(self, tokenizer: "Tokenizer", size: int, eos: frozenset[int]) -> None:
         self.tokens = [tokenizer.piece(token) for token in range(size)]
         self.eos_token_id = min(eos)
         self.special_token_ids = [token for token in tokenizer.special_ids | eos if token < size]
@@ -39,19 +49,25 @@ class _Vocabulary:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-class Grammars:
+class GrammarCompiler:
+    """Compiles and caches an engine's grammars, and owns the threads that compute their masks."""
+
     def __init__(self, folder: Path, vocab_size: int, eos: frozenset[int]) -> None:
         self.eos = frozenset(token for token in eos if token < vocab_size)
-        # Two threads, so that grammars under way do not wait for a new one to compile.
-        self.starter = ThreadPoolExecutor(1, "grammar-start")
-        self.stepper = ThreadPoolExecutor(1, "grammar-step")
-        self.compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
+        # Separate threads, so that running requests do not wait while a new grammar compiles.
+        self.compile_thread = ThreadPoolExecutor(1, "grammar-compile")
+        self.mask_thread = ThreadPoolExecutor(1, "grammar-mask")
+        self.compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
         self._folder = folder
         self._vocab_size = vocab_size
 
     @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        """Made at first use: it costs a rank tens of megabytes."""
+    def _tokenizer(self) -> "LLTokenizer":
+        """Built at first use, because it costs a rank tens of megabytes."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
+
         if not self.eos:
             raise GrammarError("this model names no end token")
         try:
@@ -60,29 +76,34 @@ class Grammars:
         except (ConfigError, ValueError) as error:
             raise GrammarError(str(error)) from None
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
 class Constraint:
-    """One sequence's place in its grammar. `mask` is for its next token, and may raise GrammarError."""
+    """One sequence's position in its grammar.
 
-    def __init__(self, grammars: Grammars, grammar: str, output: list[int]) -> None:
+    `mask` is the future mask for the sequence's next token. Its result may raise GrammarError.
+    """
+
+    def __init__(self, grammars: GrammarCompiler, grammar: str, output: list[int]) -> None:
         self._grammars = grammars
-        self.mask: Future[Mask] = grammars.starter.submit(self._start, grammar, output)
+        self.mask: Future[TokenMask] = grammars.compile_thread.submit(self._start, grammar, output)
 
     def advance(self, token: int) -> None:
-        self.mask = self._grammars.stepper.submit(self._after, [token])
+        self.mask = self._grammars.mask_thread.submit(self._mask_after, [token])
 
-    def _start(self, grammar: str, output: list[int]) -> Mask:
+    def _start(self, grammar: str, output: list[int]) -> TokenMask:
         self._matcher = self._grammars.compiled(grammar).deep_copy()
-        return self._after(output)
+        return self._mask_after(output)
 
-    def _after(self, tokens: list[int]) -> Mask:
+    def _mask_after(self, tokens: list[int]) -> TokenMask:
         matcher = self._matcher
         matcher.consume_tokens(tokens)
-        allowed: Mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+        allowed: TokenMask = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
         allowed[list(self._grammars.eos)] = matcher.is_accepting()
         if matcher.is_error() or not allowed.any():
-            raise GrammarError(matcher.get_error().partition("\n")[0][:200] or "no token fits it")
+            raise GrammarError(matcher.get_error().partition("\n")[0][:200] or "it allows no next token")
         return allowed

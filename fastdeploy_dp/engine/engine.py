@@ -11,7 +11,7 @@ from fastdeploy_dp.cache.block_pool import BlockPool
 from fastdeploy_dp.cache.tiers import Tiers
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.engine.constraint import Constraint, GrammarError, Grammars, Mask
+from fastdeploy_dp.engine.constraint import Constraint, GrammarCompiler, GrammarError, TokenMask
 from fastdeploy_dp.engine.kernels.interface import Batch, Span, Tensor
 from fastdeploy_dp.engine.kernels.loader import load_kernels
 from fastdeploy_dp.engine.model import Model
@@ -78,7 +78,7 @@ class Engine:
         )
         self._vocabulary = range(spec.vocab_size)
         self._eos = eos_token_ids(folder, spec)
-        self._grammars = Grammars(folder, spec.vocab_size, self._eos)
+        self._grammars = GrammarCompiler(folder, spec.vocab_size, self._eos)
         self._prefill_tokens = 0
         self.is_waiting = False  # whether the last step did nothing because blocks are in transit or on loan
 
@@ -213,7 +213,7 @@ class Engine:
             scores.append(score_token(logits, sequence.tokens[position + 1], sequence.sampling.logprobs or 0))
 
     def _advance(
-        self, sequence: Sequence, logits: NDArray[np.float32], allowed: Mask | None = None
+        self, sequence: Sequence, logits: NDArray[np.float32], allowed: TokenMask | None = None
     ) -> Output:
         sampling, eos = sequence.sampling, list(self._grammars.eos)
         if allowed is not None and sampling.ignore_eos and allowed.sum() > allowed[eos].sum():

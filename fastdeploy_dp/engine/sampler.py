@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.engine.constraint import Mask
+from fastdeploy_dp.engine.constraint import TokenMask
 from fastdeploy_dp.engine.sequence import Sequence
 from fastdeploy_dp.ipc.messages import Logprobs, Sampling
 
@@ -16,7 +16,7 @@ Scores = NDArray[np.floating[Any]]
 _LIMIT = 1e30
 
 
-def pick_token(logits: Scores, sequence: Sequence, allowed: Mask | None = None) -> int:
+def pick_token(logits: Scores, sequence: Sequence, allowed: TokenMask | None = None) -> int:
     sampling = sequence.sampling
     # Extreme settings overflow by design: `_finite` and `exp` turn the infinities back into numbers.
     with np.errstate(all="ignore"):

@@ -1,12 +1,16 @@
 """Tells which PaddlePaddle is installed, without the seconds that importing it takes."""
 
-from importlib import metadata, util
+import sys
+from importlib import util
+from pathlib import Path
 
 from fastdeploy_dp.errors import StartupError
 
 
 def _installed(distribution: str) -> bool:
-    return any(True for _ in metadata.distributions(name=distribution))
+    # Every rank asks this at its start, and importing importlib.metadata takes longer than the search.
+    pattern = f"{distribution.replace('-', '_')}-*.dist-info"
+    return any(any(Path(folder).glob(pattern)) for folder in sys.path)
 
 
 def paddle_has_gpu() -> bool:

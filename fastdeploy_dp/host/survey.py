@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-import psutil
-
 from fastdeploy_dp.config.devices import Host, device_variable
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host.paddle_build import paddle_has_gpu
@@ -30,6 +28,8 @@ def survey(*, accelerators: bool = True) -> Host:
 
 
 def free_memory() -> int:
+    import psutil  # a rank that a launcher starts imports this module, but never calls this
+
     return min([psutil.virtual_memory().available, *memory_left(_own_cgroups())])
 
 

@@ -1,5 +1,8 @@
 import ctypes
 import os
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,6 +13,8 @@ from fastdeploy_dp.engine.cache_files import locked
 from fastdeploy_dp.engine.kernels.cpu import code_cache, jit
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, host_target
+from harness.deployment import ROOT
+from harness.engine import start_engine
 
 
 @pytest.fixture
@@ -19,12 +24,17 @@ def compilations(monkeypatch):
     return seen
 
 
-def run(folder, number=7, target=None):
-    """Makes and runs a kernel that adds `number`."""
-    code, cell = Code(), np.ones(1, np.int64)
+def adding_code(number):
+    code = Code()
     pointer = code.pointer("i64")
     pointer[0] = pointer[0] + number
-    kernel = Kernel(code, target or host_target(), folder)
+    return code
+
+
+def run(folder, number=7, target=None):
+    """Makes and runs a kernel that adds `number`."""
+    cell = np.ones(1, np.int64)
+    kernel = Kernel(adding_code, number, target=target or host_target(), cache_folder=folder)
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(kernel.address)((ctypes.c_int64 * 1)(cell.ctypes.data))
     assert cell[0] == 1 + number
 
@@ -44,6 +54,32 @@ def test_other_source_another_processor_or_another_llvm_is_compiled_anew(tmp_pat
     monkeypatch.setattr(jit.llvm, "llvm_version_info", (1, 0, 0))
     run(tmp_path)
     assert len(compilations) == 4
+
+
+def test_a_warm_start_generates_no_source(model_folder, tmp_path, monkeypatch):
+    start_engine(model_folder("qwen3"), cache_dir=str(tmp_path))
+    generated, create = [], Code.__init__
+    monkeypatch.setattr(Code, "__init__", lambda code: generated.append(code) or create(code))
+    start_engine(model_folder("qwen3"), cache_dir=str(tmp_path))
+    assert not generated
+
+
+def test_an_edit_to_a_generators_file_is_compiled_anew(tmp_path):
+    shutil.copytree(ROOT / "fastdeploy_dp", tmp_path / "fastdeploy_dp")
+    script = (
+        "from pathlib import Path; from fastdeploy_dp.engine.kernels.cpu import jit, rowwise; "
+        "target = jit.host_target(); "
+        "jit.Kernel(rowwise.swiglu_code, target, 64, target=target, cache_folder=Path('cache'))"
+    )
+
+    def entries_after_a_start():
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=120)
+        return len(list(tmp_path.glob("cache/*.kernel")))
+
+    assert [entries_after_a_start(), entries_after_a_start()] == [1, 1]
+    with (tmp_path / "fastdeploy_dp/engine/kernels/cpu/vector_math.py").open("a") as file:
+        file.write("LARGEST_EXPONENT = 80.0\n")
+    assert entries_after_a_start() == 2
 
 
 @pytest.mark.parametrize(

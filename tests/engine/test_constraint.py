@@ -25,8 +25,8 @@ def test_neither_preemption_nor_a_move_changes_a_constrained_answer(engine):
 
 def test_a_slow_grammar_holds_up_no_other_request(engine, monkeypatch):
     expected = tokens(run(engine, request([1], **DIGITS))[0])
-    released, after = threading.Event(), Constraint._after
-    monkeypatch.setattr(Constraint, "_after", lambda *args: released.wait(60) and after(*args))
+    released, after = threading.Event(), Constraint._mask_after
+    monkeypatch.setattr(Constraint, "_mask_after", lambda *args: released.wait(60) and after(*args))
     engine.add(0, request([1], **DIGITS))
     engine.add(1, request([2], 10))
     engine.add(2, request([3], **DIGITS))

@@ -26,7 +26,7 @@ def test_each_task_runs_once_and_only_after_the_whole_call_before(tmp_path, thre
     task = code.task(count)
     with code.loop(before_count) as index:
         cells[task] = cells[task] + before[index]
-    kernel = Kernel(code, host_target(), tmp_path)
+    kernel = Kernel(lambda: code, target=host_target(), cache_folder=tmp_path)
 
     counts = np.random.default_rng(0).integers(1, 200, 3000) | 1  # odd, so the products never wrap to 0
     cells = np.zeros((len(counts), 200), np.uint64)

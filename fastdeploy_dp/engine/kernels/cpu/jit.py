@@ -1,7 +1,9 @@
 """Compiles kernels inside the process."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,7 @@ import llvmlite.binding as llvm
 
 from fastdeploy_dp.engine.kernels.cpu.code_cache import cached
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
-
-_COMPILER_VERSION = 1  # raise it when `optimise` or `_machine` changes
+from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 
 @dataclass(frozen=True)
@@ -63,21 +64,35 @@ def optimise(source: str, target: Target) -> tuple[Any, Any]:
     return module, machine
 
 
-def _machine_code(source: str, target: Target, folder: Path) -> bytes:
-    def build() -> bytes:
-        module, machine = optimise(source, target)
-        return bytes(machine.emit_object(module))
+def _digest_of_generators() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return blake2b(b"".join(path.read_bytes() for path in sources), digest_size=16).hexdigest()
 
-    return cached(folder, f"{_COMPILER_VERSION} {llvm.llvm_version_info} {target}\n{source}", build)
+
+# Read at import, so that it describes the code in this process even if the package is upgraded later.
+_GENERATORS_DIGEST = _digest_of_generators()
 
 
 class Kernel:
-    """`address` is that of the function, and is valid for as long as this object lives."""
+    """The machine code of `generate(*arguments)`, from the disk cache or compiled now.
 
-    def __init__(self, code: Code, target: Target, cache_folder: Path) -> None:
-        # LLVM's engine links the machine code into this process, and owns it from then on.
+    `generate` is called only on a cache miss. The cache key covers the source files of this package and the
+    `repr` of the arguments, so a generator must depend on nothing else, apart from BLOCK_SIZE.
+
+    `address` is the kernel's entry point, and is valid for as long as this object lives.
+    """
+
+    def __init__(
+        self, generate: Callable[..., Code], *arguments: Hashable, target: Target, cache_folder: Path
+    ) -> None:
+        def build() -> bytes:
+            module, machine = optimise(str(generate(*arguments)), target)
+            return bytes(machine.emit_object(module))
+
+        key = _GENERATORS_DIGEST, BLOCK_SIZE, llvm.llvm_version_info, target, generate.__qualname__, arguments
+        machine_code = cached(cache_folder, repr(key), build)
+        # LLVM's execution engine links the machine code into this process, and owns it from then on.
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
-        machine_code = _machine_code(str(code), target, cache_folder)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address("kernel")

@@ -80,7 +80,7 @@ def _parallel() -> Callable[..., None]:
 
 class Team:
     def __init__(self, target: Target, threads: int, cache_folder: Path) -> None:
-        self._kernel = Kernel(team_code(target), target, cache_folder)
+        self._kernel = Kernel(team_code, target, target=target, cache_folder=cache_folder)
         self._threads = threads
 
     def run(self, calls: NDArray[np.int64]) -> None:

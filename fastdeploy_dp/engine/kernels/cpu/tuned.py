@@ -69,7 +69,9 @@ class TunedKernels:
     def _kernel(self, generate: Callable[..., Code], *shape: Hashable) -> Kernel:
         key = (generate, *shape)
         if key not in self._compiled:
-            self._compiled[key] = Kernel(generate(*shape), self._target, self._code_folder)
+            self._compiled[key] = Kernel(
+                generate, *shape, target=self._target, cache_folder=self._code_folder
+            )
         return self._compiled[key]
 
     def _address(self, vector: NDArray[np.float32]) -> int:
