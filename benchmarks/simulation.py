@@ -51,7 +51,7 @@ def simulate(policy, ranks):
         for block, name in zip(held, names, strict=True):
             pool.publish(block, name)
         pool.release(held)
-        stored, dropped = pool.holdings.take_news()
+        stored, dropped = pool.cached_hashes.take_changes()
         index.drop(rank, dropped)
         index.store(rank, stored)
         hits, blocks = hits + len(cached), blocks + len(names)

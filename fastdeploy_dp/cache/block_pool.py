@@ -1,81 +1,86 @@
-"""Which KV blocks are in use, and which still hold a prefix worth keeping."""
+"""Allocates KV blocks, and keeps the unused ones as a prefix cache."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import islice, takewhile
 
-from fastdeploy_dp.cache.holdings import Holdings
+from fastdeploy_dp.cache.cached_hashes import CachedHashes
 
 
 class BlockPool:
-    """Block numbers only; the tensors are the engine's."""
+    """Deals only in block numbers. The keys and values themselves are in the kernels' memory.
+
+    A block is in use (its reference count is above zero), evictable (unused, but cached under its hash)
+    or empty.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.holdings = Holdings()
+        self.cached_hashes = CachedHashes()
         self.on_evict: Callable[[int], object] = lambda block: None
-        self._users = [0] * size
-        # A stack, so that memory that was touched once is used again before fresh pages are.
-        self._blank = list(reversed(range(size)))
-        # Cached blocks without a user, next to be evicted first.
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._ref_counts = [0] * size
+        # A stack, so that blocks whose pages are already in memory are reused before untouched ones.
+        self._empty = list(reversed(range(size)))
+        # In order of eviction: the least recently used block comes first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._empty) + len(self._evictable)
 
     @property
     def used(self) -> int:
         return self.size - self.free
 
     def claim_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        """Takes the cached blocks for as many leading hashes as there are."""
-        blocks = [self._by_hash[name] for name in takewhile(self._by_hash.__contains__, hashes)]
+        """Returns the blocks of the longest cached prefix of `hashes`, and adds a reference to each."""
+        blocks = [self._by_hash[block_hash] for block_hash in takewhile(self._by_hash.__contains__, hashes)]
         self.retain(blocks)
         return blocks
 
     def retain(self, blocks: list[int]) -> None:
         for block in blocks:
-            self._idle.pop(block, None)
-            self._users[block] += 1
+            self._evictable.pop(block, None)
+            self._ref_counts[block] += 1
 
     def next_victims(self, count: int) -> list[tuple[int, bytes]]:
-        """The cached blocks that allocating `count` would evict."""
+        """The cached blocks, with their hashes, that allocating `count` blocks would evict."""
         return [
-            (block, self._hash_of[block]) for block in islice(self._idle, max(count - len(self._blank), 0))
+            (block, self._hash_of[block])
+            for block in islice(self._evictable, max(count - len(self._empty), 0))
         ]
 
     def allocate(self, count: int) -> list[int]:
-        """Takes `count` blocks to write to; at most `free`."""
-        blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        """Returns `count` blocks to write to, evicting if need be. `count` must not exceed `free`."""
+        blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
         for block in blocks:
-            self._users[block] = 1
+            self._ref_counts[block] = 1
         return blocks
 
     def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        name = self._hash_of.pop(block)
-        del self._by_hash[name]
-        self.holdings.remove(name)
+        block, _ = self._evictable.popitem(last=False)
+        block_hash = self._hash_of.pop(block)
+        del self._by_hash[block_hash]
+        self.cached_hashes.remove(block_hash)
         self.on_evict(block)
         return block
 
-    def publish(self, block: int, name: bytes) -> None:
-        """Offers a full block for reuse, unless an equal one is on offer already."""
-        if name not in self._by_hash:
-            self._by_hash[name] = block
-            self._hash_of[block] = name
-            self.holdings.add(name)
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Adds a full block to the prefix cache, unless a block with the same hash is there already."""
+        if block_hash not in self._by_hash:
+            self._by_hash[block_hash] = block
+            self._hash_of[block] = block_hash
+            self.cached_hashes.add(block_hash)
 
     def release(self, blocks: list[int]) -> None:
-        # Last block first: a block is of no use once an earlier one of its prefix is evicted.
+        # In reverse, so that a prefix is evicted from its end. A block is useless without those before it.
         for block in reversed(blocks):
-            self._users[block] -= 1
-            if self._users[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
             if block in self._hash_of:
-                self._idle[block] = None
+                self._evictable[block] = None
             else:
-                self._blank.append(block)
+                self._empty.append(block)

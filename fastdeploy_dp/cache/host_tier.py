@@ -1,56 +1,61 @@
-"""The index of the host tier. The blocks themselves are in the cache manager's memory."""
+"""The index of the host tier, the second-level cache for blocks that the pool evicts.
+
+The blocks themselves are in the cache manager's memory, in numbered slots.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import takewhile
 
-from fastdeploy_dp.cache.holdings import Holdings
+from fastdeploy_dp.cache.cached_hashes import CachedHashes
 
 
 class HostTier:
-    def __init__(self, size: int, holdings: Holdings) -> None:
+    def __init__(self, size: int, cached_hashes: CachedHashes) -> None:
         self.size = size
-        self._holdings = holdings
-        self._blank = list(reversed(range(size)))
-        self._slots: OrderedDict[bytes, int] = OrderedDict()  # next to be overwritten first
+        self._cached_hashes = cached_hashes
+        self._empty = list(reversed(range(size)))
+        self._slots: OrderedDict[bytes, int] = OrderedDict()  # by block hash, least recently used first
 
     def __len__(self) -> int:
         return len(self._slots)
 
-    def keep(self, name: bytes) -> bool:
-        """Whether it is here; if so, it is now the last to go."""
-        if name in self._slots:
-            self._slots.move_to_end(name)
-        return name in self._slots
+    def touch(self, block_hash: bytes) -> bool:
+        """Returns whether the block is here, and if so marks it as the most recently used."""
+        if block_hash in self._slots:
+            self._slots.move_to_end(block_hash)
+        return block_hash in self._slots
 
-    def find(self, names: Iterable[bytes]) -> list[int]:
-        """The slots of as many leading names as are here."""
-        return [self._slots[name] for name in takewhile(self.keep, names)]
+    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        """Returns the slots of the longest prefix of `hashes` that is here, and touches them."""
+        return [self._slots[block_hash] for block_hash in takewhile(self.touch, hashes)]
 
-    def demote(self, names: Iterable[bytes]) -> None:
-        """These are back in the pool, so their copies here are the cheapest to lose."""
-        for name in names:
-            if name in self._slots:
-                self._slots.move_to_end(name, last=False)
+    def demote(self, hashes: Iterable[bytes]) -> None:
+        """Makes these blocks the next to be overwritten. For blocks that the pool has a copy of again."""
+        for block_hash in hashes:
+            if block_hash in self._slots:
+                self._slots.move_to_end(block_hash, last=False)
 
     def take_slot(self) -> int | None:
-        """None if all are being written to."""
-        if self._blank or not self._slots:
-            return self._blank.pop() if self._blank else None
-        name, slot = self._slots.popitem(last=False)
-        self._holdings.remove(name)
+        """Returns a slot to write to, evicting a block if need be, or None if every slot is being written."""
+        if self._empty:
+            return self._empty.pop()
+        if not self._slots:
+            return None
+        block_hash, slot = self._slots.popitem(last=False)
+        self._cached_hashes.remove(block_hash)
         return slot
 
-    def return_slot(self, slot: int, name: bytes | None) -> None:
-        """With the name of the block that it now holds, if any."""
-        if name is None or name in self._slots:
-            self._blank.append(slot)
+    def return_slot(self, slot: int, block_hash: bytes | None) -> None:
+        """Ends a write. `block_hash` names the block that the slot now holds, or is None after a failure."""
+        if block_hash is None or block_hash in self._slots:
+            self._empty.append(slot)
         else:
-            self._slots[name] = slot
-            self._holdings.add(name)
+            self._slots[block_hash] = slot
+            self._cached_hashes.add(block_hash)
 
     def clear(self) -> None:
         while self._slots:
-            name, slot = self._slots.popitem()
-            self._holdings.remove(name)
-            self._blank.append(slot)
+            block_hash, slot = self._slots.popitem()
+            self._cached_hashes.remove(block_hash)
+            self._empty.append(slot)

@@ -1,6 +1,7 @@
-"""The cache manager's process: it holds the host tier, and copies blocks while the engine computes.
+"""The cache manager's process. It stores the host tier, and copies KV blocks while the engine computes.
 
-It decides nothing. The rank keeps every index, so this process can die at any moment.
+It only carries out the rank's commands. The rank keeps every index, so if this process dies, the only loss
+is that some blocks are computed again.
 """
 
 import mmap
@@ -10,93 +11,106 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from hmac import compare_digest
+from typing import TYPE_CHECKING
 
 import msgspec
-import zmq
 
-from fastdeploy_dp.cache.commands import (
-    Call,
-    Command,
-    Pull,
-    Read,
-    Result,
-    Save,
-    Setup,
+from fastdeploy_dp.cache.local_transfer import Destination, pull_on_this_host
+from fastdeploy_dp.cache.messages import (
+    CopyCommand,
+    ManagerReply,
+    ManagerRequest,
+    ManagerSetup,
+    PullBlocks,
+    SaveBlocks,
     TransferError,
+    check_pattern,
 )
-from fastdeploy_dp.cache.fetch import Target, fetch
-from fastdeploy_dp.cache.shared_blocks import trial_pattern
-from fastdeploy_dp.ipc.sockets import Frames, ZmqContext
+
+if TYPE_CHECKING:
+    from fastdeploy_dp.cache.tcp_transfer import TcpTransfers
 
 
-class Manager:
-    def __init__(self, setup: Setup) -> None:
+class CacheManager:
+    def __init__(self, setup: ManagerSetup) -> None:
         self._setup = setup
-        self._memory = memoryview(mmap.mmap(setup.memory_fd, 0))
+        self._pool = memoryview(mmap.mmap(setup.memory_fd, 0))
         host_bytes = max(setup.host_blocks * setup.block_bytes, 1)
         self._host = memoryview(mmap.mmap(-1, host_bytes, flags=mmap.MAP_PRIVATE))
-        self._zmq_context = ZmqContext(setup.secret)
-        if setup.data_address and setup.data_fd is not None:
-            data = self._zmq_context.bind(zmq.REP, setup.data_address, {zmq.USE_FD: setup.data_fd})
-            self._zmq_context.answer_forever(data, self._serve_read)
+        self._tcp: TcpTransfers | None = None
+        self._tcp_lock = threading.Lock()
+        if setup.data_address:
+            self._start_tcp()
 
-    def accept_calls(self) -> None:
+    def _start_tcp(self) -> "TcpTransfers":
+        """Loads ZMQ at the first call. A deployment on one host normally never needs it here."""
+        with self._tcp_lock:
+            if self._tcp is None:
+                from fastdeploy_dp.cache.tcp_transfer import TcpTransfers
+
+                self._tcp = TcpTransfers(self._setup, self._pool)
+            return self._tcp
+
+    def serve_requests(self) -> None:
         listener = socket.socket(fileno=self._setup.commands_fd)
         while True:
-            # A thread each, so that a peer that has stopped answering holds up nothing else.
+            # One thread per request, so that a pull from a peer that hangs delays no other copy.
             threading.Thread(target=self._answer, args=(listener.accept()[0],), daemon=True).start()
 
     def _answer(self, connection: socket.socket) -> None:
         with suppress(OSError, msgspec.DecodeError), connection, connection.makefile("rb") as incoming:
-            call = msgspec.msgpack.decode(incoming.read(), type=Call)
+            request = msgspec.msgpack.decode(incoming.read(), type=ManagerRequest)
             try:
-                if call.life != self._setup.life:
+                if request.incarnation != self._setup.incarnation:
                     raise TransferError("the cache manager was replaced")
-                result = Result(self._execute(call.command))
+                reply = ManagerReply(self._execute(request.command))
             except (TransferError, OSError) as error:
-                result = Result(error=str(error))
-            connection.sendall(msgspec.msgpack.encode(result))
+                reply = ManagerReply(error=str(error))
+            connection.sendall(msgspec.msgpack.encode(reply))
 
-    def _piece(self, memory: memoryview, index: int) -> memoryview:
+    def _block_in(self, memory: memoryview, index: int) -> memoryview:
         return memory[index * self._setup.block_bytes : (index + 1) * self._setup.block_bytes]
 
-    def _execute(self, command: Command) -> str:
-        if isinstance(command, Pull):
-            return self._pull(command) if command.blocks else self._try(command)
+    def _execute(self, command: CopyCommand) -> str:
+        """Returns the name of the protocol that was used. Raises TransferError or OSError."""
+        if isinstance(command, PullBlocks):
+            return self._pull_blocks(command) if command.blocks else self._check_transfer(command)
         for block, slot in zip(command.blocks, command.slots, strict=True):
-            if isinstance(command, Save):
-                self._piece(self._host, slot)[:] = self._piece(self._memory, block)
+            if isinstance(command, SaveBlocks):
+                self._block_in(self._host, slot)[:] = self._block_in(self._pool, block)
             else:
-                self._piece(self._memory, block)[:] = self._piece(self._host, slot)
+                self._block_in(self._pool, block)[:] = self._block_in(self._host, slot)
         return "host"
 
-    def _pull(self, pull: Pull) -> str:
+    def _pull_blocks(self, pull: PullBlocks) -> str:
         size = self._setup.block_bytes
-        # Opened anew, for a file position that no other thread moves.
+        # Opening the file again gives this thread a file position of its own.
         with open(f"/proc/self/fd/{self._setup.memory_fd}", "r+b", buffering=0) as pool:
-            return fetch(
-                self._zmq_context, pull, Target(pool.fileno(), [block * size for block in pull.blocks], size)
-            )
+            return self._pull(pull, Destination(pool.fileno(), [block * size for block in pull.blocks], size))
 
-    def _try(self, pull: Pull) -> str:
-        expected = trial_pattern(pull.peer.token)
-        with open(os.memfd_create("trial"), "r+b", buffering=0) as scratch:
-            protocol = fetch(self._zmq_context, pull, Target(scratch.fileno(), [0], len(expected)))
+    def _check_transfer(self, pull: PullBlocks) -> str:
+        expected = check_pattern(pull.peer.token)
+        with open(os.memfd_create("transfer-check"), "r+b", buffering=0) as scratch:
+            protocol = self._pull(pull, Destination(scratch.fileno(), [0], len(expected)))
             if os.pread(scratch.fileno(), len(expected), 0) != expected:
-                raise TransferError("the trial block arrived changed")
+                raise TransferError("the test data arrived corrupted")
         return protocol
 
-    def _serve_read(self, request: list[bytes]) -> Frames:
-        read = msgspec.msgpack.decode(request[0], type=Read)
-        if not compare_digest(read.token.encode(), self._setup.token.encode()) or not read.offsets:
-            raise ValueError("it is meant for another rank")
-        return [self._memory[offset : offset + read.length] for offset in read.offsets]
+    def _pull(self, pull: PullBlocks, destination: Destination) -> str:
+        if "ipc" in pull.protocols and pull_on_this_host(pull, destination):
+            return "ipc"
+        if "tcp" not in pull.protocols or not pull.peer.data_address:
+            raise TransferError(
+                "the peer's memory cannot be read from here, and tcp is not enabled on both ranks; "
+                "start both with --cache-transfer-protocol tcp"
+            )
+        self._start_tcp().pull(pull.peer.data_address, pull, destination)
+        return "tcp"
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the rank to act on
-    manager = Manager(msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup))
-    threading.Thread(target=manager.accept_calls, daemon=True).start()
-    sys.stdin.buffer.read()  # ends when the rank does
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the rank handles Ctrl-C, and then stops this process
+    manager = CacheManager(msgspec.json.decode(sys.stdin.buffer.readline(), type=ManagerSetup))
+    threading.Thread(target=manager.serve_requests, daemon=True).start()
+    sys.stdin.buffer.read()  # returns when the rank exits, which closes the pipe
     os._exit(0)

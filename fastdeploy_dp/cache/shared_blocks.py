@@ -1,4 +1,4 @@
-"""KV blocks in memory that a cache manager can reach, and through which it reaches the engine's."""
+"""KV blocks in memory that a rank shares with its cache manager."""
 
 import mmap
 import os
@@ -8,17 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from fastdeploy_dp.cache.messages import check_pattern
 from fastdeploy_dp.errors import StartupError
 
 
-def trial_pattern(token: str) -> bytes:
-    """What follows the last block, for peers to fetch as a test of the way."""
-    return token.encode() * 128
-
-
 @contextmanager
-def reserving(size: int) -> Iterator[None]:
-    """Around the calls that map `size` bytes of KV cache. Raises StartupError."""
+def explain_mapping_failure(size: int) -> Iterator[None]:
+    """Turns a failure to map `size` bytes of KV cache into a StartupError."""
     try:
         yield
     except (OSError, OverflowError):
@@ -28,9 +24,9 @@ def reserving(size: int) -> Iterator[None]:
 
 
 class SharedBlocks:
-    """A file without a name: it takes memory only where written, and goes with its last user.
+    """An anonymous memory file. Only written pages use memory, and it is freed when its last user exits.
 
-    `token` is shown only to the deployment's own processes, and is their pass to these blocks.
+    A peer must present `token` to read these blocks. Only the deployment's own processes are told it.
     """
 
     def __init__(self, count: int, block_bytes: int) -> None:
@@ -40,24 +36,43 @@ class SharedBlocks:
         self.descriptor = os.memfd_create(f"kv-{self.token}")
         weakref.finalize(self, os.close, self.descriptor)
         size = count * block_bytes
-        with reserving(size):
-            os.pwrite(self.descriptor, trial_pattern(self.token), size)
+        with explain_mapping_failure(size):
+            os.pwrite(self.descriptor, check_pattern(self.token), size)
             self.memory = mmap.mmap(self.descriptor, size)
 
     def discard(self, block: int) -> None:
-        """Gives back the memory of the pages that lie wholly inside a block."""
+        """Frees the memory pages that lie wholly inside a block."""
         start = -(-block * self.block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
         end = (block + 1) * self.block_bytes // mmap.PAGESIZE * mmap.PAGESIZE
         if end > start:
             self.memory.madvise(mmap.MADV_REMOVE, start, end - start)
 
 
-class Window(Protocol):
-    """Between `open` and `close`, the given blocks of `shared` stand for those of the engine."""
+class KvStaging(Protocol):
+    """Makes blocks of the engine's KV cache available in shared memory while the cache manager copies them.
+
+    The tuned kernels keep their cache in `shared`, so they have nothing to do. The plain kernels keep it in
+    Paddle tensors, and copy blocks to and from `shared`.
+    """
 
     shared: SharedBlocks
-    layout: str
+    layout: str  # names the arrangement of a block's bytes; ranks exchange blocks only if theirs match
 
-    def open(self, blocks: list[int], *, for_reading: bool) -> None: ...
+    def stage(self, blocks: list[int], *, for_reading: bool) -> None:
+        """Called before a transfer. With `for_reading`, `shared` must then hold the blocks' contents."""
 
-    def close(self, blocks: list[int], *, written: bool) -> None: ...
+    def unstage(self, blocks: list[int], *, written: bool) -> None:
+        """Called after a transfer. With `written`, the engine must take the new contents from `shared`."""
+
+
+class ZeroCopyStaging:
+    """For kernels that use the shared blocks as their KV cache."""
+
+    def __init__(self, shared: SharedBlocks, layout: str) -> None:
+        self.shared, self.layout = shared, layout
+
+    def stage(self, blocks: list[int], *, for_reading: bool) -> None:
+        pass
+
+    def unstage(self, blocks: list[int], *, written: bool) -> None:
+        pass

@@ -1,7 +1,7 @@
-"""Where blocks go when the pool evicts them, and where they come from other than computing.
+"""Moves KV blocks between a rank's pool, its host tier and other ranks.
 
-All of this runs in the token loop and none of it waits: copies happen in the cache manager, and a block that
-is being filled or lent is held in the pool until that has ended.
+All of this runs in the token loop and never waits. The cache manager does the copying. A block that is being
+filled, or is leased to another rank, has an extra reference in the pool so that it cannot be evicted.
 """
 
 import logging
@@ -11,22 +11,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from fastdeploy_dp.cache.background import Background, Outcome
 from fastdeploy_dp.cache.block_pool import BlockPool
-from fastdeploy_dp.cache.commands import Restore, Save, TransferError
 from fastdeploy_dp.cache.host_tier import HostTier
-from fastdeploy_dp.cache.manager_handle import ManagerHandle
-from fastdeploy_dp.cache.shared_blocks import Window
+from fastdeploy_dp.cache.manager_handle import CacheManagerHandle
+from fastdeploy_dp.cache.messages import RestoreBlocks, SaveBlocks, TransferError
+from fastdeploy_dp.cache.shared_blocks import KvStaging
 from fastdeploy_dp.cache.splitwise import SplitwiseReceiver
+from fastdeploy_dp.cache.transfer_threads import TransferCallback, TransferOutcome, TransferThreads
 from fastdeploy_dp.ipc.messages import KvPeer, Ticket
 
-# A lease normally ends when its API server says so. This frees those whose decode rank stays full.
+# Normally the API server ends a lease. This limit frees the blocks if the decode rank has no room for long.
 LEASE_SECONDS = 60.0
 MAX_SAVED_AHEAD = 256  # blocks
 
 log = logging.getLogger(__name__)
 
-Filled = Callable[[int], None]  # told how many blocks arrived
+OnFilled = Callable[[int], None]  # called with the number of blocks that arrived, which is 0 after a failure
 
 
 @dataclass(frozen=True)
@@ -36,38 +36,39 @@ class _Lease:
     deadline: float
 
 
-class Tiers:
+class CacheTiers:
     def __init__(
         self,
         pool: BlockPool,
-        window: Window,
-        manager: ManagerHandle,
+        staging: KvStaging,
+        manager: CacheManagerHandle,
         receiver: SplitwiseReceiver,
         host_blocks: int,
     ) -> None:
         self.manager = manager
-        self.background = Background()
-        self.host = HostTier(host_blocks, pool.holdings)
+        self.threads = TransferThreads()
+        self.host = HostTier(host_blocks, pool.cached_hashes)
         self._pool = pool
-        self._window = window
+        self._staging = staging
         self._receiver = receiver
-        self._life = manager.life
-        self._saving: dict[int, int] = {}  # block to slot
-        self._failing = False
-        self._filling = 0
-        self._leases: dict[int, _Lease] = {}  # by request, oldest first
-        # What was being copied out of an evicted block may be torn, so it will not be kept.
+        self._incarnation = manager.incarnation
+        self._saving: dict[int, int] = {}  # the host slot that each block is being copied to
+        self._last_save_failed = False
+        self._fills_in_flight = 0
+        self._leases: dict[int, _Lease] = {}  # by request key, oldest first
+        # An evicted block may be overwritten while it is still being saved, so that copy is thrown away.
         pool.on_evict = lambda block: self._saving.pop(block, None)
 
     @property
     def holds_blocks(self) -> bool:
-        """Whether a request may be waiting for something here. All of it ends by a deadline."""
-        return bool(self._saving or self._filling or self._leases)
+        """Whether a copy or a lease is open, which a request may be waiting for. Each has a deadline."""
+        return bool(self._saving or self._fills_in_flight or self._leases)
 
     def catch_up(self) -> None:
-        self.background.finish()
-        if self._life != self.manager.life:
-            self._life = self.manager.life
+        """Handles what happened since the last step: ended copies, a dead manager and expired leases."""
+        self.threads.run_callbacks()
+        if self._incarnation != self.manager.incarnation:
+            self._incarnation = self.manager.incarnation
             self._saving.clear()
             self.host.clear()
         now = time.monotonic()
@@ -75,83 +76,94 @@ class Tiers:
             self.end_lease(oldest)
 
     def save_ahead(self) -> None:
-        """Decoding takes blocks without asking, and short prompts should not have to wait."""
+        """Starts to save the blocks that will be evicted next.
+
+        A decoding sequence evicts a block without waiting for a copy, and a short prompt should not wait.
+        """
         self.make_room(min(self._pool.size // 8, self.host.size // 8, MAX_SAVED_AHEAD), [])
 
     def make_room(self, count: int, wanted: list[bytes]) -> bool:
-        """Whether the pool can hand out `count` blocks and lose nothing that there is room for.
+        """Starts to save to the host tier the blocks that allocating `count` blocks would evict.
 
-        If not, it soon can. The host tier's copies of `wanted` are about to be restored, and are spared.
+        Returns True if the caller can allocate now, and False if it should wait for those copies.
+        `wanted` are the hashes that the caller is about to restore, so their slots are not overwritten.
         """
-        room = self.host.size - len(self.host.find(wanted))
+        room = self.host.size - len(self.host.find_prefix(wanted))
         victims = self._pool.next_victims(count) if room else []
-        victims = victims[-room:]  # where not all fit, the starts of prefixes, which go last
-        unsaved = [(block, name) for block, name in victims if not self.host.keep(name)]
+        # If not all fit, keep the last victims. They are the starts of prefixes, which are worth the most.
+        victims = victims[-room:]
+        unsaved = [(block, block_hash) for block, block_hash in victims if not self.host.touch(block_hash)]
         batch = []
-        for block, name in unsaved:
+        for block, block_hash in unsaved:
             if block not in self._saving and (slot := self.host.take_slot()) is not None:
                 self._saving[block] = slot
-                batch.append((block, slot, name))
+                batch.append((block, slot, block_hash))
         if batch:
-            save = Save([block for block, _, _ in batch], [slot for _, slot, _ in batch])
-            self._window.open(save.blocks, for_reading=True)
-            work = partial(self.manager.call, save, self._life)
-            self.background.run(self.background.host, work, partial(self._saved, batch))
-        # A manager that has just failed is not waited for.
-        return self._failing or not any(block in self._saving for block, _ in unsaved)
+            save = SaveBlocks([block for block, _, _ in batch], [slot for _, slot, _ in batch])
+            self._staging.stage(save.blocks, for_reading=True)
+            transfer = partial(self.manager.call, save, self._incarnation)
+            self.threads.submit(self.threads.host_copies, transfer, partial(self._on_saved, batch))
+        # While saves are failing, it is better to lose cached blocks than to keep requests waiting.
+        return self._last_save_failed or not any(block in self._saving for block, _ in unsaved)
 
-    def _saved(self, batch: list[tuple[int, int, bytes]], outcome: Outcome) -> None:
-        self._window.close([block for block, _, _ in batch], written=False)
-        self._failing = isinstance(outcome, TransferError)
-        for block, slot, name in batch:
+    def _on_saved(self, batch: list[tuple[int, int, bytes]], outcome: TransferOutcome) -> None:
+        self._staging.unstage([block for block, _, _ in batch], written=False)
+        self._last_save_failed = isinstance(outcome, TransferError)
+        for block, slot, block_hash in batch:
             intact = self._saving.get(block) == slot
             if intact:
                 del self._saving[block]
-            self.host.return_slot(slot, name if intact and not self._failing else None)
+            self.host.return_slot(slot, block_hash if intact and not self._last_save_failed else None)
 
-    def restore(self, names: list[bytes], blocks: list[int], filled: Filled) -> bool:
-        """Fills the leading blocks whose names the host tier has. False if it has none."""
-        slots = self.host.find(names)
+    def restore(self, hashes: list[bytes], blocks: list[int], on_filled: OnFilled) -> bool:
+        """Starts to copy the longest prefix of `hashes` that the host tier has into `blocks`.
+
+        Returns False, and never calls `on_filled`, if the host tier does not have the first block.
+        """
+        slots = self.host.find_prefix(hashes)
         if slots:
-            self.host.demote(names[: len(slots)])
+            self.host.demote(hashes[: len(slots)])
             blocks = blocks[: len(slots)]
-            work = partial(self.manager.call, Restore(blocks, slots), self._life)
-            self.background.run(self.background.host, work, self._hold(blocks, filled))
+            transfer = partial(self.manager.call, RestoreBlocks(blocks, slots), self._incarnation)
+            self.threads.submit(self.threads.host_copies, transfer, self._begin_fill(blocks, on_filled))
         return bool(slots)
 
-    def pull(self, ticket: Ticket, skip: int, blocks: list[int], filled: Filled) -> None:
-        work = partial(self._receiver.pull, ticket, skip, blocks)
-        self.background.run(self.background.peers, work, self._hold(blocks, filled))
+    def pull(self, ticket: Ticket, skip: int, blocks: list[int], on_filled: OnFilled) -> None:
+        """Starts to fill `blocks` from a prefill rank's lease, leaving out its first `skip` blocks."""
+        transfer = partial(self._receiver.pull, ticket, skip, blocks)
+        self.threads.submit(self.threads.peer_pulls, transfer, self._begin_fill(blocks, on_filled))
 
-    def _hold(self, blocks: list[int], filled: Filled) -> Callable[[Outcome], None]:
+    def _begin_fill(self, blocks: list[int], on_filled: OnFilled) -> TransferCallback:
+        """Keeps the blocks allocated, even if their request is aborted, until the returned callback runs."""
         self._pool.retain(blocks)
-        self._window.open(blocks, for_reading=False)
-        self._filling += 1
+        self._staging.stage(blocks, for_reading=False)
+        self._fills_in_flight += 1
 
-        def let_go(outcome: Outcome) -> None:
+        def end_fill(outcome: TransferOutcome) -> None:
             failed = isinstance(outcome, TransferError)
             if failed:
                 log.warning("computing %d blocks that could not be fetched: %s", len(blocks), outcome)
-            self._window.close(blocks, written=not failed)
-            self._filling -= 1
-            filled(0 if failed else len(blocks))
+            self._staging.unstage(blocks, written=not failed)
+            self._fills_in_flight -= 1
+            on_filled(0 if failed else len(blocks))
             self._pool.release(blocks)
 
-        return let_go
+        return end_fill
 
-    def try_peer(self, peer: KvPeer, then: Callable[[Outcome], None]) -> None:
-        self.background.run(self.background.trials, partial(self._receiver.try_peer, peer), then)
+    def check_peer(self, peer: KvPeer, callback: TransferCallback) -> None:
+        """Starts a small transfer from `peer`, to learn whether real ones would work."""
+        self.threads.submit(self.threads.peer_checks, partial(self._receiver.check_peer, peer), callback)
 
-    def lend(self, key: int, blocks: list[int]) -> int:
-        """Keeps a request's blocks for another rank to pull. Returns the lease's number."""
+    def start_lease(self, key: int, blocks: list[int]) -> int:
+        """Keeps a request's blocks for a decode rank to pull. Returns the lease's number."""
         lease = self._leases[key] = _Lease(secrets.randbits(63), blocks, time.monotonic() + LEASE_SECONDS)
         self._pool.retain(blocks)
-        self._window.open(blocks, for_reading=True)
-        self._receiver.offered[lease.number] = blocks
+        self._staging.stage(blocks, for_reading=True)
+        self._receiver.leased_blocks[lease.number] = blocks
         return lease.number
 
     def end_lease(self, key: int) -> None:
         if lease := self._leases.pop(key, None):
-            del self._receiver.offered[lease.number]
-            self._window.close(lease.blocks, written=False)
+            del self._receiver.leased_blocks[lease.number]
+            self._staging.unstage(lease.blocks, written=False)
             self._pool.release(lease.blocks)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.block_pool import BlockPool
-from fastdeploy_dp.cache.tiers import Tiers
+from fastdeploy_dp.cache.tiers import CacheTiers
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.constraint import Constraint, GrammarCompiler, GrammarError, TokenMask
@@ -69,7 +69,7 @@ class Engine:
         self.max_model_len = _model_length(cfg, spec, self.kv_blocks)
         on_phase("preparing kernels")
         self._model = Model(spec, kernels, weights.vectors, on_progress)
-        self.window = kernels.window
+        self.kv_staging = kernels.kv_staging
         self.pool = BlockPool(self.kv_blocks)
         self._scheduler = Scheduler(
             self.pool,
@@ -83,12 +83,12 @@ class Engine:
         self.is_waiting = False  # whether the last step did nothing because blocks are in transit or on loan
 
     @property
-    def tiers(self) -> Tiers | None:
+    def tiers(self) -> CacheTiers | None:
         """Set by a rank that has a cache manager."""
         return self._scheduler.tiers
 
     @tiers.setter
-    def tiers(self, tiers: Tiers) -> None:
+    def tiers(self, tiers: CacheTiers) -> None:
         self._scheduler.tiers = tiers
 
     @property
@@ -233,7 +233,9 @@ class Engine:
         elif sequence.generated >= sampling.max_tokens or len(sequence.tokens) >= self.max_model_len:
             output.finish = "length"
         elif sequence.hand_off and self.tiers:
-            output.lease = self.tiers.lend(sequence.key, sequence.blocks[: blocks_for(sequence.computed)])
+            output.lease = self.tiers.start_lease(
+                sequence.key, sequence.blocks[: blocks_for(sequence.computed)]
+            )
         if output.finish or output.lease is not None:
             self._scheduler.remove(sequence.key)
         elif sequence.constraint:

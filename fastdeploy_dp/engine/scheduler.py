@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from fastdeploy_dp.cache.block_pool import BlockPool
-from fastdeploy_dp.cache.tiers import Tiers
+from fastdeploy_dp.cache.tiers import CacheTiers
 from fastdeploy_dp.engine.sequence import Chunk, Sequence
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for, extend_hashes
 
@@ -17,7 +17,7 @@ class Scheduler:
 
     def __init__(self, pool: BlockPool, *, max_seqs: int, max_batched_tokens: int) -> None:
         self.pool = pool
-        self.tiers: Tiers | None = None
+        self.tiers: CacheTiers | None = None
         self.restored_tokens = self.received_tokens = 0
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
@@ -125,7 +125,7 @@ class Scheduler:
         # With no block to spare for each running sequence, the newcomer would soon be preempted.
         return others < self._max_seqs and blocks + others <= free
 
-    def _fetch(self, tiers: Tiers, sequence: Sequence, uncached: list[bytes]) -> None:
+    def _fetch(self, tiers: CacheTiers, sequence: Sequence, uncached: list[bytes]) -> None:
         """Has what the pool lacks brought in from a prefill rank or the host tier, if either has it."""
         blocks, start = sequence.blocks, sequence.computed
         ticket, sequence.ticket = sequence.ticket, None

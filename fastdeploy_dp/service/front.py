@@ -6,7 +6,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from fastdeploy_dp.cache.holdings import Holdings
+from fastdeploy_dp.cache.cached_hashes import CachedHashes
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.adapters import AdapterSet
 from fastdeploy_dp.external.call import Call
@@ -58,7 +58,7 @@ class Front:
         self._flush_due: asyncio.Handle | None = None
         self._report_due: asyncio.Handle | None = None
         self._recent: OrderedDict[bytes, None] = OrderedDict()
-        self._holdings = Holdings()
+        self._holdings = CachedHashes()
         self._prefill_tokens = 0
         self._loop.add_reader(socket.fileno(), self._receive)
         self._loop.call_soon(self._receive)
@@ -76,7 +76,7 @@ class Front:
             peer, message = received
             tasks = self._tasks.setdefault(peer, {})
             if message is None:
-                self._send(peer, Greeting(self.load(), self._holdings.everything()))
+                self._send(peer, Greeting(self.load(), self._holdings.reported()))
             elif isinstance(message, ProxyRequest):
                 tasks[message.key] = self.start_chore(self._serve(peer, message))
                 self._remember(message.blocks)
@@ -172,7 +172,7 @@ class Front:
         self._receive()
 
     def _report(self) -> None:
-        step = Step([], self.load(), *self._holdings.take_news())
+        step = Step([], self.load(), *self._holdings.take_changes())
         for peer in list(self._tasks):
             self._send(peer, step)
 

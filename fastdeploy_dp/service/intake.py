@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 import zmq
 
-from fastdeploy_dp.cache.background import Outcome
+from fastdeploy_dp.cache.transfer_threads import TransferOutcome
 from fastdeploy_dp.engine.engine import Engine
 from fastdeploy_dp.ipc.messages import (
     Abort,
@@ -47,7 +47,7 @@ class Intake:
 
     def wait(self, seconds: float) -> None:
         """Returns early when a message arrives or a transfer ends."""
-        wakeups = [self._engine.tiers.background.wakeup] if self._engine.tiers else []
+        wakeups = [self._engine.tiers.threads.wakeup] if self._engine.tiers else []
         zmq.select([self._socket.raw, *wakeups], [], [], seconds)
 
     def receive(self) -> None:
@@ -58,7 +58,7 @@ class Intake:
             peer, message = received
             if message is None:
                 self._numbers_of.setdefault(peer, {})
-                self._send(peer, Greeting(self.load(), self._engine.pool.holdings.everything()))
+                self._send(peer, Greeting(self.load(), self._engine.pool.cached_hashes.reported()))
             else:
                 self._handle(peer, message)
 
@@ -69,9 +69,9 @@ class Intake:
         elif isinstance(message, Abort):
             self._abort(numbers.pop(message.key, None))
         elif isinstance(message, CheckTransfer) and self._engine.tiers:
-            self._engine.tiers.try_peer(message.source, partial(self._tried, peer, message.source.token))
+            self._engine.tiers.check_peer(message.source, partial(self._tried, peer, message.source.token))
 
-    def _tried(self, peer: bytes, token: str, outcome: Outcome) -> None:
+    def _tried(self, peer: bytes, token: str, outcome: TransferOutcome) -> None:
         self._send(peer, TransferChecked(token, isinstance(outcome, str), str(outcome)))
 
     def _add(self, peer: bytes, request: Generate) -> None:
@@ -99,7 +99,7 @@ class Intake:
             if output.finish:
                 del self._owners[number], self._numbers_of[peer][output.key]
         load, now = self.load(), time.monotonic()
-        stored, dropped = self._engine.pool.holdings.take_news()
+        stored, dropped = self._engine.pool.cached_hashes.take_changes()
         # Reporting while there is work, changed or not, is also how a dead API server is noticed.
         due = now >= self._next_report if self._owners else load != self._reported
         due = due or bool(stored or dropped)

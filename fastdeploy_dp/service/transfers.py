@@ -7,10 +7,10 @@ from pathlib import Path
 
 import zmq
 
-from fastdeploy_dp.cache.commands import Setup
-from fastdeploy_dp.cache.manager_handle import ManagerHandle
+from fastdeploy_dp.cache.manager_handle import CacheManagerHandle
+from fastdeploy_dp.cache.messages import ManagerSetup
 from fastdeploy_dp.cache.splitwise import SplitwiseReceiver
-from fastdeploy_dp.cache.tiers import Tiers
+from fastdeploy_dp.cache.tiers import CacheTiers
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.engine import Engine
@@ -30,7 +30,7 @@ def start_transfers(
     resources: ExitStack,
 ) -> KvPeer:
     """Returns how peers reach this rank. Unix sockets are named after `stem`. Raises OSError or ZMQError."""
-    shared, host = engine.window.shared, cfg.advertise_host or "127.0.0.1"
+    shared, host = engine.kv_staging.shared, cfg.advertise_host or "127.0.0.1"
     asked = {name.replace("rdma", "tcp") for name in cfg.cache_transfer_protocol}
     protocols = tuple(sorted(asked)) or ("ipc", "tcp")
     # A deployment on one host opens no port that it was not asked to.
@@ -45,8 +45,8 @@ def start_transfers(
     commands.bind(f"{stem}.cache")
     commands.listen()
     host_blocks = (cfg.host_cache_tokens or 0) // BLOCK_SIZE
-    setup = Setup(
-        life=0,
+    setup = ManagerSetup(
+        incarnation=0,
         memory_fd=shared.descriptor,
         commands_fd=commands.fileno(),
         data_fd=data.fileno() if data else None,
@@ -56,19 +56,19 @@ def start_transfers(
         token=shared.token,
         secret=cfg.cluster_secret,
     )
-    manager = ManagerHandle(setup, commands)
+    manager = CacheManagerHandle(setup, commands)
     resources.callback(manager.close)
     on_tcp = cfg.head or plan.pd_comm_port
     claims = zmq_context.bind(zmq.REP, tcp_address(host, plan.pd_comm_port) if on_tcp else f"ipc://{stem}.pd")
     peer = KvPeer(
         token=shared.token,
-        kv_format=f"model {model_version}, float32, {BLOCK_SIZE} tokens, {engine.window.layout}",
+        kv_format=f"model {model_version}, float32, {BLOCK_SIZE} tokens, {engine.kv_staging.layout}",
         protocols=protocols,
         receiver_address=bound_address(claims),
         data_address=data_address,
         memory_path=f"/proc/{os.getpid()}/fd/{shared.descriptor}",
     )
     receiver = SplitwiseReceiver(zmq_context, claims, peer, shared, manager)
-    engine.tiers = tiers = Tiers(engine.pool, engine.window, manager, receiver, host_blocks)
-    resources.callback(tiers.background.close)
+    engine.tiers = tiers = CacheTiers(engine.pool, engine.kv_staging, manager, receiver, host_blocks)
+    resources.callback(tiers.threads.close)
     return peer

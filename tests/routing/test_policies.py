@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.cache.holdings import Holdings
+from fastdeploy_dp.cache.cached_hashes import CachedHashes
 from fastdeploy_dp.routing.policies import Candidates, Router
 from fastdeploy_dp.routing.prefix_index import PrefixIndex
 
@@ -66,7 +66,7 @@ def test_a_full_index_forgets_the_oldest():
 
 @given(st.lists(st.tuples(st.sampled_from(["add", "remove", "tell", "greet"]), st.sampled_from(NAMES[:3]))))
 def test_news_keeps_every_listener_exact_whenever_it_joined(steps):
-    holdings, copies, listeners = Holdings(), [], [set()]
+    holdings, copies, listeners = CachedHashes(), [], [set()]
     for action, name in [*steps, ("tell", None)]:
         if action == "add":
             holdings.add(name)
@@ -75,8 +75,8 @@ def test_news_keeps_every_listener_exact_whenever_it_joined(steps):
             holdings.remove(name)
             copies.remove(name)
         elif action == "greet":
-            listeners.append(set(holdings.everything()))
+            listeners.append(set(holdings.reported()))
         elif action == "tell":
-            stored, dropped = holdings.take_news()
+            stored, dropped = holdings.take_changes()
             listeners = [known - set(dropped) | set(stored) for known in listeners]
             assert all(known == set(copies) for known in listeners)

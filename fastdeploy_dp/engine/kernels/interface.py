@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.cache.shared_blocks import Window
+from fastdeploy_dp.cache.shared_blocks import KvStaging
 
 # A numpy array with the tuned kernels, and a Paddle tensor with the plain ones.
 Tensor: TypeAlias = Any
@@ -46,7 +46,7 @@ class Kernels(Protocol):
     """
 
     kv_blocks: int
-    window: Window
+    kv_staging: KvStaging
 
     def begin(self, batch: Batch, rotations: NDArray[np.float32]) -> None:
         """Says which tokens the rows are, for `attend`."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.cache.shared_blocks import SharedBlocks, Window
+from fastdeploy_dp.cache.shared_blocks import KvStaging, SharedBlocks, ZeroCopyStaging
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.attention import Geometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
@@ -19,22 +19,6 @@ from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, sw
 from fastdeploy_dp.engine.kernels.cpu.team import Team
 from fastdeploy_dp.engine.kernels.interface import Batch, Operation, Tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
-
-
-class DirectWindow:
-    """The shared blocks are the cache itself, so opening and closing copy nothing."""
-
-    layout = "tuned layout"
-
-    def __init__(self, blocks: int, floats_per_block: int) -> None:
-        self.shared = SharedBlocks(blocks, floats_per_block * 4)
-        self.cache = np.frombuffer(self.shared.memory, np.float32)
-
-    def open(self, blocks: list[int], *, for_reading: bool) -> None:
-        pass
-
-    def close(self, blocks: list[int], *, written: bool) -> None:
-        pass
 
 
 class TunedKernels:
@@ -57,9 +41,9 @@ class TunedKernels:
         self._team = Team(target, threads, code_folder)
         self._compiled: dict[Hashable, Kernel] = {}
         self._geometry = Geometry(spec, target)
-        window = DirectWindow(kv_blocks, self._geometry.block_size)
-        self.window: Window = window
-        self._cache = window.cache
+        shared = SharedBlocks(kv_blocks, self._geometry.block_size * 4)
+        self.kv_staging: KvStaging = ZeroCopyStaging(shared, "tuned layout")
+        self._cache = np.frombuffer(shared.memory, np.float32)
         self._embedded, self._selected = Buffer(spec.hidden_size), Buffer(spec.hidden_size)
         # Kernels see only addresses, so the arrays behind them are held here.
         self._vectors: list[NDArray[np.float32]] = []

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.cache.shared_blocks import Window
+from fastdeploy_dp.cache.shared_blocks import KvStaging
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.interface import Batch, Operation, Tensor
-from fastdeploy_dp.engine.kernels.plain.kv_cache import MirrorWindow, reserve
+from fastdeploy_dp.engine.kernels.plain.kv_cache import CopyingStaging, lazy_zeros
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle, to_tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
@@ -53,10 +53,12 @@ class PlainKernels:
         shape = [kv_blocks * BLOCK_SIZE, spec.kv_heads, spec.head_dim]
 
         def cache() -> Tensor:
-            return paddle.from_dlpack(reserve(*shape)) if device == "cpu" else paddle.zeros(shape, "float32")
+            return (
+                paddle.from_dlpack(lazy_zeros(*shape)) if device == "cpu" else paddle.zeros(shape, "float32")
+            )
 
         self._kv = [(cache(), cache()) for _ in range(spec.layers)]
-        self.window: Window = MirrorWindow([half for layer in self._kv for half in layer])
+        self.kv_staging: KvStaging = CopyingStaging([half for layer in self._kv for half in layer])
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
         return paddle.index_select(self._matrices[matrix], to_tensor(tokens)).astype("float32")
