@@ -13,7 +13,7 @@ from benchmarks.rig import REAL_MODEL, random_prompt
 from fastdeploy_dp.checkpoint.download import fetch_model
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.engine.kernels.cpu.jit import host_target
-from fastdeploy_dp.engine.kernels.cpu.panels import Panels
+from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
 from fastdeploy_dp.engine.weights import Weights
 from harness.engine import request, start_engine
 
@@ -22,23 +22,23 @@ KV_TOKENS = 1 << 14
 
 
 @dataclass(frozen=True)
-class Work:
-    about: str
+class Workload:
+    label: str
     streams: int
-    context: int  # on average while decoding, or the prompt's length
+    context: int  # tokens per stream: the average while decoding, or the prompt's length in a prefill
     decodes: bool = True
 
 
-WORKS = {
-    "single": Work("Decode, 1 stream at 96 tokens", 1, 96),
-    "streams": Work("Decode, 16 streams at 192", 16, 192),
-    "context": Work("Decode, 4 streams at 2,048", 4, 2048),
-    "prefill": Work("Prefill of 1,024", 1, 1024, decodes=False),
+WORKLOADS = {
+    "single": Workload("Decode, 1 stream at 96 tokens", 1, 96),
+    "streams": Workload("Decode, 16 streams at 192", 16, 192),
+    "context": Workload("Decode, 4 streams at 2,048", 4, 2048),
+    "prefill": Workload("Prefill of 1,024", 1, 1024, decodes=False),
 }
 
 
 class Costs:
-    """The least that a model must read and compute, in the number formats that the engine uses."""
+    """The minimum bytes that a step must read, and FLOPs that it must compute, in the engine's formats."""
 
     def __init__(self, folder, int8):
         self._spec = spec = read_spec(folder)
@@ -47,7 +47,7 @@ class Costs:
         del matrices["embedding"]
         self._head_weights = math.prod(head.shape)
         self._layer_weights = sum(math.prod(matrix.shape) for matrix in matrices.values())
-        layouts = map(Panels(host_target(), int8).layout, [head, *matrices.values()])
+        layouts = map(PanelPacking(host_target(), int8).layout, [head, *matrices.values()])
         self._weight_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in layouts)
 
     def bytes(self, work):
@@ -76,7 +76,7 @@ def prefill_seconds(engine, work):
 
 
 def decode_seconds(engine, work):
-    # Streams that are done with their prompt decode while the others' are computed.
+    # Shorten the prompts by what the first streams decode while the others are still in prefill.
     length = work.context - DECODE_STEPS // 2 - work.streams * work.context // 512
     for key in range(work.streams):
         # Nothing is shared between the streams, so each reads a KV cache of its own.
@@ -91,7 +91,7 @@ def decode_seconds(engine, work):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--quantization", choices=["int8"])
@@ -104,11 +104,11 @@ def main():
     bandwidth, rate = limits.bytes_per_second(args.threads), limits.flops_per_second(args.threads)
     print(f"Limits with {args.threads} threads: {bandwidth / 1e9:.1f} GB/s and {rate / 1e9:.0f} GFLOP/s\n")
     print("| Work | tok/s | Of the bandwidth | Of the FLOP rate |\n|---|---|---|---|")
-    for work in map(WORKS.get, args.rows):
+    for work in map(WORKLOADS.get, args.rows):
         seconds = (decode_seconds if work.decodes else prefill_seconds)(engine, work)
         tokens = work.streams if work.decodes else work.context
         shares = costs.bytes(work) / bandwidth / seconds, costs.flops(work) / rate / seconds
-        print(f"| {work.about} | {tokens / seconds:.0f} | {shares[0]:.0%} | {shares[1]:.0%} |", flush=True)
+        print(f"| {work.label} | {tokens / seconds:.0f} | {shares[0]:.0%} | {shares[1]:.0%} |", flush=True)
 
 
 if __name__ == "__main__":

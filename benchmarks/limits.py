@@ -8,7 +8,7 @@ import numpy as np
 
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Variable, floats
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, host_target
-from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, Team
+from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, ThreadTeam
 
 MEMORY_BYTES = 1 << 30  # far more than a processor's caches
 PIECE_FLOATS = 1 << 18
@@ -19,7 +19,7 @@ TURNS = 100_000
 def _best_seconds(code, threads, *arguments):
     with tempfile.TemporaryDirectory() as cache:
         kernel = Kernel(lambda: code, target=host_target(), cache_folder=Path(cache))
-        team = Team(host_target(), threads, Path(cache))
+        team = ThreadTeam(host_target(), threads, Path(cache))
     call = np.zeros((1, CALL_WORDS), np.int64)
     call[0, : 1 + len(arguments)] = kernel.address, *arguments
     times = []

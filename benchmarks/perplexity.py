@@ -14,7 +14,7 @@ WINDOW = 512
 
 
 def windows(folder, count):
-    """Spread evenly over the whole text, and the same at every run of one Python version."""
+    """`count` prompts of WINDOW tokens, spread evenly over the text. They vary with the Python version."""
     text = "\n".join(topics[name] for name in sorted(topics))
     tokens = Tokenizer(folder).encode(text, add_special_tokens=False)
     step = max(WINDOW, len(tokens) // count)

@@ -28,7 +28,7 @@ def request(prompt, max_tokens=12, *, output=(), salt="", ignore_eos=True, **sam
 
 
 def run(engine: Engine, *requests: Generate) -> list[list[Output]]:
-    """Each request's outputs, from running them all at once."""
+    """Runs all requests together to their end, and returns each one's outputs."""
     outputs = [[] for _ in requests]
     for key, item in enumerate(requests):
         engine.add(key, item)
@@ -44,5 +44,5 @@ def tokens(outputs: list[Output]) -> list[int]:
 
 
 def answer(outputs: list[Output]) -> list[tuple]:
-    """All that must not depend on how a request was computed."""
+    """The fields of the outputs that must not depend on batching, caching or preemption."""
     return [(o.position, o.token, o.finish, o.logprobs, o.prompt_logprobs) for o in outputs]

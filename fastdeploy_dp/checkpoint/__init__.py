@@ -1,1 +1,1 @@
-"""A model's files: download, settings, tensors, tokenizer and chat template."""
+"""A model's files: download, settings, stop tokens, tensors, tokenizer and chat template."""

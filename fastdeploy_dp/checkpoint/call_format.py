@@ -1,4 +1,4 @@
-"""The ways in which models write a tool call."""
+"""The text formats in which models write a tool call."""
 
 import json
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CallFormat:
-    marker: str  # that begins a call anywhere in the text; without one, a call is the whole answer
-    arguments_key: str
-    tail: str
+    marker: str  # the text that starts a call; if it is empty, a call must be the whole answer
+    arguments_key: str  # the JSON key of the call's arguments
+    tail: str  # the text after the arguments
 
     def head(self, name: str) -> str:
-        """All that comes before the arguments."""
+        """The text of a call up to its arguments."""
         call = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
         return f"{self.marker}\n{call}" if self.marker else call
 

@@ -72,15 +72,16 @@ class ChatTemplate:
             self.source = _find_source(folder, config) or ""
             self._template = environment.from_string(self.source)
         except (jinja2.TemplateError, TypeError, KeyError, UnicodeError) as error:
-            raise ConfigError(f"the chat template in {folder} does not compile: {error}; mend it") from None
+            raise ConfigError(f"the chat template in {folder} does not compile: {error}; fix it") from None
 
     @cached_property
     def takes_tools(self) -> bool:
+        """Whether the template puts a request's tools in the prompt."""
         return "probe_name" in self._probe([_PROBE_QUESTION])
 
     @cached_property
     def call_format(self) -> CallFormat | None:
-        """Found by having the template write a call. None if it writes none, or in some other way."""
+        """Found by rendering a sample tool call. None if the template drops it, or uses another format."""
         call = {
             "id": "call12345",
             "type": "function",
@@ -109,4 +110,4 @@ class ChatTemplate:
         try:
             return self._template.render({**self.special_tokens, **variables, "messages": messages})
         except (jinja2.TemplateError, ValueError, TypeError, LookupError, ArithmeticError) as error:
-            raise ValueError(f"the model's chat template does not accept them: {error}") from None
+            raise ValueError(f"the model's chat template does not accept these messages: {error}") from None

@@ -16,7 +16,7 @@ _WEIGHTS = ["model*.safetensors"]
 
 
 def local_folder(model: str) -> Path | None:
-    """None if `model` is a hub name. Raises ConfigError if it can be neither."""
+    """The folder that `model` names, or None for a hub name. Raises ConfigError if it is neither."""
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -37,7 +37,10 @@ def fetch_model(model: str, revision: str) -> Path:
 def ask_hub(
     model: str, revision: str, download: Callable[[], Path], from_cache: Callable[[str], Path]
 ) -> Path:
-    """Without the hub it calls `from_cache`, with the reason."""
+    """Calls `download`, and turns the hub's refusals into ConfigError or StartupError.
+
+    If the hub cannot be used, calls `from_cache` with the reason instead.
+    """
     from huggingface_hub import constants, errors
 
     if constants.HF_HUB_OFFLINE:
@@ -85,13 +88,13 @@ def _download(model: str, revision: str) -> Path:
 
     if "config.json" not in files:
         raise ConfigError(f"{model} has no config.json; the built-in engine needs a Hugging Face model")
-    # Asking by the revision's name records what it stands for, which an offline start needs.
+    # Asking by the revision's name makes the hub client record its commit, which an offline start needs.
     folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
     read_spec(folder)  # refuses a model that cannot run before its weights are fetched
     commit = folder.name
     if not matching(_WEIGHTS) or "tokenizer.json" not in files:
         raise ConfigError(f"{model} lacks model.safetensors or tokenizer.json; choose a model that has both")
-    # Weights come last, so a cached snapshot that has them is whole.
+    # The weights are downloaded last, so a cached snapshot that has them is complete.
     missing = [name for name in matching(_SETTINGS) + matching(_WEIGHTS) if not (folder / name).exists()]
     needed = sum(get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0 for name in missing)
     check_disk_space(Path(constants.HF_HUB_CACHE), needed, f"downloading {model}", "HF_HOME")
@@ -111,7 +114,7 @@ def _from_cache(model: str, revision: str, why_not_hub: str) -> Path:
         if isinstance(config, str) and weight_files(Path(config).parent):
             return Path(config).parent
     except ValueError:
-        pass  # a name that the hub would not take, or an unfinished download
+        pass  # an invalid hub name, or an unfinished download
     raise StartupError(f"{model} is not in the local cache, and {why_not_hub}")
 
 

@@ -57,7 +57,7 @@ class ModelSpec:
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
-    """Raises ConfigError."""
+    """Reads a JSON object. A missing file that is not required gives {}. Raises ConfigError."""
     if not required and not path.exists():
         return {}
     try:
@@ -65,7 +65,7 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise ConfigError(
-            f"cannot read {path}: {cause}; --model must be a whole Hugging Face model"
+            f"cannot read {path}: {cause}; --model must be a complete Hugging Face model"
         ) from None
     if not isinstance(content, dict):
         raise ConfigError(f"{path} does not hold a JSON object; fetch the model again")
@@ -73,7 +73,7 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    """Raises ConfigError for a model that the built-in engine would not run exactly."""
+    """Raises ConfigError for a model that the built-in engine cannot run correctly."""
     config = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}
     generation = read_json(folder / "generation_config.json", required=False)
     try:
@@ -103,7 +103,7 @@ def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
     if config.get("hidden_act", "silu") != "silu":
         raise _unsupported(f"the activation {config['hidden_act']}")
 
-    # transformers 5 writes rope_parameters; earlier versions rope_theta and rope_scaling.
+    # transformers 5 writes rope_parameters; earlier versions write rope_theta and rope_scaling.
     rope = {**config.get("rope_scaling", {}), **config.get("rope_parameters", {})}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     if rope_type not in ("default", "llama3"):
@@ -135,7 +135,7 @@ def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Raises ConfigError if one is missing."""
+    """The model's safetensors files. Raises ConfigError if one is missing."""
     index = read_json(folder / "model.safetensors.index.json", required=False)
     files = [folder / name for name in sorted(set(index.get("weight_map", {}).values()))]
     files = files or [folder / "model.safetensors"]
@@ -145,8 +145,8 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def model_version(folder: Path) -> str:
-    """Changes when the files do. Streams move only between ranks that agree on it."""
+def files_fingerprint(folder: Path) -> str:
+    """A hash of config.json and the weight files' paths, sizes and times, which keys the weight cache."""
     digest = blake2b((folder / "config.json").read_bytes(), digest_size=8)
     for file in weight_files(folder):
         status = file.stat()

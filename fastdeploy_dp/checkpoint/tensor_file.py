@@ -1,6 +1,7 @@
-"""Safetensors files as numpy views of one shared mapping.
+"""Reads safetensors files as numpy views of a memory mapping, and writes them.
 
-The safetensors package copies each tensor out and has no bfloat16 for numpy; ranks need neither.
+The safetensors package does not fit here: it copies each tensor, so ranks could not share the memory, and it
+cannot load bfloat16 into numpy.
 """
 
 import json
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.errors import StartupError
 
-# bfloat16 travels as its bits in uint16, which is also how Paddle exchanges it with numpy.
+# numpy has no bfloat16, so its bits are held as uint16. Paddle uses the same convention.
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(np.uint16),
     "F16": np.dtype(np.float16),
@@ -24,7 +25,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 }
 _ALIGNMENT = 64
 
-Layout = tuple[np.dtype[Any], tuple[int, ...]]
+TensorLayout = tuple[np.dtype[Any], tuple[int, ...]]
 
 
 def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
@@ -43,10 +44,12 @@ def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
             if entry.get("dtype") in _DTYPES
         }
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-        raise StartupError(f"{path} is not a whole safetensors file ({error}); fetch it again") from None
+        raise StartupError(f"{path} is not a valid safetensors file ({error}); fetch it again") from None
 
 
-def write_tensors(file: BinaryIO, layouts: Mapping[str, Layout], tensors: Iterable[NDArray[Any]]) -> None:
+def write_tensors(
+    file: BinaryIO, layouts: Mapping[str, TensorLayout], tensors: Iterable[NDArray[Any]]
+) -> None:
     """Writes `tensors` one at a time, in the order of `layouts`, so a model need not fit in memory."""
     names = {dtype: name for name, dtype in _DTYPES.items()}
     header, end = {}, 0

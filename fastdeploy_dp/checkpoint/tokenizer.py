@@ -1,4 +1,4 @@
-"""Text to ids, and ids to the bytes that they stand for."""
+"""Encodes text as token ids, and gives the bytes that each token stands for."""
 
 import re
 from collections.abc import Iterator
@@ -73,24 +73,24 @@ class Tokenizer:
         return max(map(len, filter(None, [*self._spellings, *self._added.values()])))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # The batch form is the one that releases the GIL in every version.
+        # Only the batch method releases the GIL in every version of the library.
         return list(self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def piece(self, token: int) -> bytes:
-        """The bytes that a token adds in the middle of a text; perhaps only part of a character."""
+        """The bytes that a token adds in the middle of a text. They may be only part of a character."""
         piece = self._pieces.get(token)
         if piece is None:
             piece = self._pieces[token] = self._find_piece(token)
         return piece
 
     def first_piece(self, token: int) -> bytes:
-        """As `piece`, at the start of a text, where SentencePiece drops the space before a word."""
+        """Like `piece`, but at the start of a text, where SentencePiece drops the space before a word."""
         piece = self.piece(token)
         return piece[1:] if piece[:1] == b" " and not self._decode([token]).startswith(" ") else piece
 
     @cached_property
     def whole_texts(self) -> list[str | None]:
-        """Each token's `piece` as text, if it is whole characters and the token is not special."""
+        """Each token's `piece` as text, by id. None for a special token, or for part of a character."""
         return [self._whole_text(token) for token in range(len(self._spellings))]
 
     def _whole_text(self, token: int) -> str | None:
@@ -110,6 +110,7 @@ class Tokenizer:
             return name.translate(_BYTE_OF_CHARACTER).encode("latin-1") if in_alphabet else name.encode()
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
+        # Decode it after another token, so that it keeps any leading space.
         return self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor)).encode()
 
     def _decode(self, tokens: list[int]) -> str:

@@ -1,4 +1,4 @@
-"""How the files under --cache-dir are written, shared between ranks, and in the end removed."""
+"""Locks, writes and expires the files under --cache-dir, which all ranks share."""
 
 import fcntl
 import os
@@ -13,7 +13,10 @@ UNUSED_SECONDS = 30 * 24 * 3600
 
 @contextmanager
 def locked(folder: Path, keep_waiting: Callable[[], bool]) -> Iterator[bool]:
-    """Whether this process got the folder's lock, which ends with its holder. Raises OSError."""
+    """Waits for the folder's lock while `keep_waiting()` is true, and yields whether it got the lock.
+
+    The lock is released if its holder dies. Raises OSError.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         held = False
@@ -29,13 +32,13 @@ def locked(folder: Path, keep_waiting: Callable[[], bool]) -> Iterator[bool]:
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """For the holder of the folder's lock. Raises OSError."""
+    """`path` appears only once it is complete. The caller must hold the folder's lock. Raises OSError."""
     path.unlink(missing_ok=True)  # ranks that still map the old file keep their pages
     try:
         # A file without a name leaves nothing behind, even after SIGKILL.
         descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o644)
     except OSError:
-        # Not on every file system. The next writer overwrites what an interrupted one left.
+        # Some file systems lack O_TMPFILE. There, the next writer overwrites an interrupted writer's file.
         partial = path.with_stem("partial")
         with partial.open("wb") as file:
             write(file)
@@ -44,17 +47,17 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
     with open(descriptor, "wb") as file:
         write(file)
         file.flush()
-        # Python calls linkat, which alone can follow this link, only when it is given a descriptor.
+        # Only linkat follows the /proc link, and Python uses linkat only if `src_dir_fd` is given.
         os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
 
 
 def mark_used(path: Path) -> None:
-    with suppress(OSError):  # a read-only cache still serves
+    with suppress(OSError):  # a read-only cache is still usable
         os.utime(path)
 
 
 def remove_unused(paths: Iterable[Path]) -> None:
-    """Those that no start has used for a month. Another deployment may be removing them too."""
+    """Removes the files that no start has used for 30 days. Another deployment may be doing the same."""
     for path in paths:
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > UNUSED_SECONDS:

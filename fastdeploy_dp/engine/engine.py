@@ -10,30 +10,32 @@ from numpy.typing import NDArray
 from fastdeploy_dp.cache.block_pool import BlockPool
 from fastdeploy_dp.cache.tiers import CacheTiers
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
+from fastdeploy_dp.checkpoint.stop_tokens import eos_token_ids
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.constraint import Constraint, GrammarCompiler, GrammarError, TokenMask
-from fastdeploy_dp.engine.kernels.interface import Batch, Span, Tensor
+from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry, Tensor
 from fastdeploy_dp.engine.kernels.loader import load_kernels
-from fastdeploy_dp.engine.model import Model
+from fastdeploy_dp.engine.model import Decoder
 from fastdeploy_dp.engine.sampler import pick_token, score_token
 from fastdeploy_dp.engine.scheduler import Scheduler
 from fastdeploy_dp.engine.sequence import Chunk, Sequence
-from fastdeploy_dp.engine.stop_tokens import eos_token_ids
 from fastdeploy_dp.engine.weight_cache import WeightCache, default_cache_dir
 from fastdeploy_dp.engine.weights import Weights
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 from fastdeploy_dp.ipc.messages import Generate, Load, Output
 
-# A row of logits is as long as the vocabulary, so a prompt's rows are never all held at once.
+# A row of logits is as long as the vocabulary, so they are computed this many rows at a time.
 _LOGIT_ROWS = 64
-# Seconds that a step waits for grammars: if it has computed something, and if it has not.
-_MASK_WAIT, _IDLE_MASK_WAIT = 0.001, 0.01
+# Seconds that a step waits for grammar masks. It can afford to wait longer if it had nothing to compute.
+_MASK_WAIT = 0.001
+_IDLE_MASK_WAIT = 0.01
 
 
 class Engine:
-    """Not thread-safe: after construction, one thread makes all calls.
+    """Call `add` for each request, and `step` while `has_work`. Only one thread may use an engine.
 
+    `on_phase` is told each phase of loading. `on_progress` is called regularly during loading and steps.
     `kv_cache_tokens` may be None only on a GPU, where the cache then takes most of the free memory.
     Raises ConfigError or StartupError.
     """
@@ -52,7 +54,7 @@ class Engine:
         spec = read_spec(folder)
         kv_blocks = None if kv_cache_tokens is None else blocks_for(kv_cache_tokens)
         if kv_blocks is not None:
-            _model_length(cfg, spec, kv_blocks)  # refuses before the slow part
+            _max_model_len(cfg, spec, kv_blocks)  # refuses a bad limit before the slow loading
         on_phase("loading weights")
         weights = Weights(folder, spec)
         cache_dir = Path(cfg.cache_dir).expanduser() if cfg.cache_dir else default_cache_dir()
@@ -66,9 +68,9 @@ class Engine:
             quantization=cfg.quantization,
         )
         self.kv_blocks = kernels.kv_blocks
-        self.max_model_len = _model_length(cfg, spec, self.kv_blocks)
+        self.max_model_len = _max_model_len(cfg, spec, self.kv_blocks)
         on_phase("preparing kernels")
-        self._model = Model(spec, kernels, weights.vectors, on_progress)
+        self._model = Decoder(spec, kernels, weights.vectors, on_progress)
         self.kv_staging = kernels.kv_staging
         self.pool = BlockPool(self.kv_blocks)
         self._scheduler = Scheduler(
@@ -80,11 +82,12 @@ class Engine:
         self._eos = eos_token_ids(folder, spec)
         self._grammars = GrammarCompiler(folder, spec.vocab_size, self._eos)
         self._prefill_tokens = 0
-        self.is_waiting = False  # whether the last step did nothing because blocks are in transit or on loan
+        # Whether the last step could do nothing until a KV transfer or a lease ends.
+        self.is_waiting = False
 
     @property
     def tiers(self) -> CacheTiers | None:
-        """Set by a rank that has a cache manager."""
+        """The host tier and KV transfers. None unless the rank has a cache manager."""
         return self._scheduler.tiers
 
     @tiers.setter
@@ -109,11 +112,12 @@ class Engine:
         )
 
     def add(self, key: int, request: Generate) -> None:
-        """Replaces any request with that key. Raises ValueError for one that can never run."""
+        """Queues a request, replacing any with the same key. Raises ValueError if it can never run."""
         sampling, tokens = request.sampling, request.prompt + request.output
         if not request.prompt:
             raise ValueError("the prompt is empty")
-        if len(tokens) + (sampling.max_tokens > len(request.output)) > self.max_model_len:
+        room_needed = 1 if sampling.max_tokens > len(request.output) else 0
+        if len(tokens) + room_needed > self.max_model_len:
             raise ValueError(
                 f"the prompt has {len(tokens)} tokens, which leaves no room for an answer "
                 f"within the limit of {self.max_model_len}"
@@ -124,10 +128,9 @@ class Engine:
                     raise ValueError(
                         f"token id {token} in {field} is outside the vocabulary of {len(self._vocabulary)}"
                     )
-        stop_ids = (
-            *sampling.stop_token_ids,
-            *(() if sampling.ignore_eos and not sampling.grammar else self._eos),
-        )
+        stop_ids = set(sampling.stop_token_ids)
+        if sampling.grammar or not sampling.ignore_eos:  # only an end token can follow a complete grammar
+            stop_ids |= self._eos
         self.abort(key)
         self._scheduler.add(
             Sequence(
@@ -137,7 +140,7 @@ class Engine:
                 sampling,
                 request.cache_salt,
                 stop_ids=frozenset(token for token in stop_ids if token in self._vocabulary),
-                # An attempt that produced output has sent them already.
+                # A request that resumes here got its prompt's logprobs with its first token.
                 prompt_logprobs=[] if sampling.prompt_logprobs and not request.output else None,
                 hand_off=request.hand_off,
                 ticket=request.ticket,
@@ -150,12 +153,16 @@ class Engine:
             self.tiers.end_lease(key)
 
     def step(self) -> list[Output]:
-        """At most one output per request; none for a request that is still in its prompt."""
+        """Runs one batch. Returns at most one output per request, and none while its prefill goes on."""
         chunks = self._scheduler.schedule()
         outputs = self._compute(chunks) if chunks else []
-        held = [sequence for sequence in self._scheduler.running.values() if sequence.logits is not None]
-        self.is_waiting = not (chunks or held) and bool(self.tiers and self.tiers.holds_blocks)
-        return outputs + self._advance_constrained(held, idle=not chunks) if held else outputs
+        awaiting_mask = [
+            sequence for sequence in self._scheduler.running.values() if sequence.logits is not None
+        ]
+        self.is_waiting = not (chunks or awaiting_mask) and bool(self.tiers and self.tiers.holds_blocks)
+        if awaiting_mask:
+            outputs += self._sample_constrained(awaiting_mask, idle=not chunks)
+        return outputs
 
     def _compute(self, chunks: list[Chunk]) -> list[Output]:
         if self.tiers:
@@ -164,34 +171,39 @@ class Engine:
             if (grammar := sequence.sampling.grammar) and not sequence.constraint:
                 output = sequence.tokens[sequence.prompt_length :]
                 sequence.constraint = Constraint(self._grammars, grammar, output)
-        batch = Batch([Span(c.start, c.sequence.tokens[c.start : c.stop], c.sequence.blocks) for c in chunks])
+        batch = Batch(
+            [BatchEntry(c.start, c.sequence.tokens[c.start : c.stop], c.sequence.blocks) for c in chunks]
+        )
         hidden = self._model.forward(batch)
-        due: dict[int, Sequence] = {}
+        last_rows: dict[int, Sequence] = {}  # the sequences that get a token now, by their row in `hidden`
         for chunk, row in zip(chunks, batch.first_rows, strict=True):
             sequence = chunk.sequence
             self._scheduler.complete(chunk)
             self._prefill_tokens += max(0, min(chunk.stop, sequence.prompt_length) - chunk.start)
             self._score_prompt(chunk, hidden, row)
             if not sequence.pending:
-                due[row + len(chunk) - 1] = sequence
+                last_rows[row + len(chunk) - 1] = sequence
         outputs = []
-        for sequence, logits in zip(due.values(), self._logits(hidden, list(due)), strict=True):
+        for sequence, logits in zip(last_rows.values(), self._logits(hidden, list(last_rows)), strict=True):
             if sequence.constraint:
                 sequence.logits = logits.copy()
             else:
-                outputs.append(self._advance(sequence, logits))
+                outputs.append(self._sample(sequence, logits))
         return outputs
 
-    def _advance_constrained(self, held: list[Sequence], *, idle: bool) -> list[Output]:
-        """A sequence whose mask is late keeps its logits, and sits out the steps until it comes."""
-        masks = {sequence.constraint.mask: sequence for sequence in held if sequence.constraint}
-        wait(masks, *((_IDLE_MASK_WAIT, FIRST_COMPLETED) if idle else (_MASK_WAIT, ALL_COMPLETED)))
+    def _sample_constrained(self, awaiting_mask: list[Sequence], *, idle: bool) -> list[Output]:
+        """Samples for the sequences whose masks are ready. The others keep their logits for a later step."""
+        masks = {sequence.constraint.mask: sequence for sequence in awaiting_mask if sequence.constraint}
+        if idle:
+            wait(masks, _IDLE_MASK_WAIT, FIRST_COMPLETED)
+        else:
+            wait(masks, _MASK_WAIT, ALL_COMPLETED)
         outputs = []
         for mask, sequence in masks.items():
             if mask.done() and (logits := sequence.logits) is not None:
                 sequence.logits = None
                 try:
-                    outputs.append(self._advance(sequence, logits, mask.result()))
+                    outputs.append(self._sample(sequence, logits, mask.result()))
                 except GrammarError as error:
                     self._scheduler.remove(sequence.key)
                     ending = Output(sequence.key, sequence.generated, None, "stop", grammar_error=str(error))
@@ -206,23 +218,24 @@ class Engine:
         sequence = chunk.sequence
         if (scores := sequence.prompt_logprobs) is None:
             return
-        # After a preemption, the chunk may cover positions that have been scored.
+        # After a preemption, the chunk may cover positions that were already scored.
         positions = range(len(scores), min(chunk.stop, sequence.prompt_length - 1))
         rows = [first_row + position - chunk.start for position in positions]
         for position, logits in zip(positions, self._logits(hidden, rows), strict=True):
             scores.append(score_token(logits, sequence.tokens[position + 1], sequence.sampling.logprobs or 0))
 
-    def _advance(
+    def _sample(
         self, sequence: Sequence, logits: NDArray[np.float32], allowed: TokenMask | None = None
     ) -> Output:
+        """Picks the sequence's next token, and removes the sequence if it is finished or handed off."""
         sampling, eos = sequence.sampling, list(self._grammars.eos)
         if allowed is not None and sampling.ignore_eos and allowed.sum() > allowed[eos].sum():
-            allowed[eos] = False
+            allowed[eos] = False  # ignore_eos holds for as long as the grammar allows another token
         output = Output(sequence.key, sequence.generated, None)
-        if not sequence.answered:
+        if not sequence.has_sent_output:
             output.cached_tokens = sequence.cached_tokens or 0
             output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
-            sequence.answered = True
+            sequence.has_sent_output = True
         if sequence.generated < sampling.max_tokens:
             output.token = pick_token(logits, sequence, allowed)
             sequence.tokens.append(output.token)
@@ -243,7 +256,7 @@ class Engine:
         return output
 
 
-def _model_length(cfg: Config, spec: ModelSpec, kv_blocks: int) -> int:
+def _max_model_len(cfg: Config, spec: ModelSpec, kv_blocks: int) -> int:
     capacity = kv_blocks * BLOCK_SIZE
     length = cfg.max_model_len or min(spec.max_positions, capacity)
     if length > spec.max_positions:

@@ -1,5 +1,6 @@
-"""The decoder that Llama, Qwen2, Qwen3 and ERNIE 4.5 share. They differ in which weights they have."""
+"""The transformer decoder of Llama, Qwen2, Qwen3 and ERNIE 4.5, which differ only in their weights."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -7,19 +8,43 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.interface import Batch, Kernels, Operation, Tensor
-from fastdeploy_dp.engine.rope import Rope
 
 Vectors = Mapping[str, NDArray[np.float32]]
+
+
+class Rope:
+    """The angles of rotary position embeddings.
+
+    It rounds to float32 at the same points as `transformers`, because at large positions that rounding
+    changes the angle noticeably.
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        exponents = np.arange(0, spec.head_dim, 2, dtype=np.float32) / spec.head_dim
+        frequencies = 1 / (spec.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        if scaling := spec.rope_scaling:
+            # Llama 3 divides the low frequencies by a factor, keeps the high ones, and blends the rest.
+            turns = scaling.original_max_position_embeddings / (2 * math.pi / frequencies)
+            span = scaling.high_freq_factor - scaling.low_freq_factor
+            kept = np.clip((turns - scaling.low_freq_factor) / span, 0, 1)
+            frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
+        self._frequencies = frequencies
+
+    def rotations(self, positions: NDArray[np.int64]) -> NDArray[np.float32]:
+        """Returns [tokens, head_dim]. Each row holds the cosines, then the sines."""
+        angles = np.outer(positions.astype(np.float32), self._frequencies).astype(np.float64)
+        return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
 
 
 def _projection(kernels: Kernels, vectors: Vectors, name: str) -> Operation:
     return kernels.linear(name, vectors.get(f"{name}.bias"))
 
 
-class _Layer:
+class _DecoderLayer:
     def __init__(self, index: int, spec: ModelSpec, kernels: Kernels, vectors: Vectors) -> None:
-        def norm(**runs: int) -> Operation:
-            gains = [np.tile(vectors[f"{index}.{name}"], (count, 1)) for name, count in runs.items()]
+        def norm(**groups: int) -> Operation:
+            """Each keyword names a gain vector, and says how many consecutive groups of a row use it."""
+            gains = [np.tile(vectors[f"{index}.{name}"], (count, 1)) for name, count in groups.items()]
             return kernels.rms_norm(np.concatenate(gains), spec.norm_eps)
 
         self._index, self._kernels = index, kernels
@@ -41,13 +66,13 @@ class _Layer:
         return kernels.add(x, self._down(kernels.swiglu(self._gate_up(self._mlp_norm(x)))))
 
 
-class Model:
+class Decoder:
     def __init__(
         self, spec: ModelSpec, kernels: Kernels, vectors: Vectors, on_progress: Callable[[], None]
     ) -> None:
         self._kernels = kernels
         self._rope = Rope(spec)
-        layers = [_Layer(index, spec, kernels, vectors) for index in range(spec.layers)]
+        layers = [_DecoderLayer(index, spec, kernels, vectors) for index in range(spec.layers)]
         self._layers = kernels.chain(layers, spec.hidden_size, on_progress)
         norm = kernels.rms_norm(vectors["norm"][None], spec.norm_eps)
         head = _projection(kernels, vectors, "embedding" if spec.tied_embeddings else "head")
@@ -59,6 +84,7 @@ class Model:
         return self._layers(self._kernels.embed("embedding", batch.tokens))
 
     def logits(self, hidden: Tensor, rows: list[int]) -> NDArray[np.float32]:
+        """The logits of the given rows of `hidden`. The next call may overwrite the result."""
         if rows != list(range(hidden.shape[0])):
             hidden = self._kernels.select_rows(hidden, rows)
         return self._kernels.to_numpy(self._head(hidden))

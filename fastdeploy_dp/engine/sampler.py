@@ -1,4 +1,4 @@
-"""From one row of logits to a token. Keeps no state, so a sequence can go on in any process."""
+"""Picks a token from a row of logits. It keeps no state, so a sequence can resume on any rank."""
 
 from hashlib import blake2b
 from typing import Any
@@ -12,17 +12,17 @@ from fastdeploy_dp.ipc.messages import Logprobs, Sampling
 
 Scores = NDArray[np.floating[Any]]
 
-# Beyond any real score, yet the difference of two such values still fits in a float32.
+# Scores are clipped to this. It exceeds any real score, and twice as much still fits in a float32.
 _LIMIT = 1e30
 
 
 def pick_token(logits: Scores, sequence: Sequence, allowed: TokenMask | None = None) -> int:
     sampling = sequence.sampling
-    # Extreme settings overflow by design: `_finite` and `exp` turn the infinities back into numbers.
+    # Extreme settings may overflow. That is harmless: `_finite` and `exp` turn infinities into numbers.
     with np.errstate(all="ignore"):
-        scores = _adjust(_finite(logits), sequence)
+        scores = _apply_bias_and_penalties(_finite(logits), sequence)
         if allowed is not None:
-            # A stop that `min_tokens` has ruled out comes back if the grammar allows nothing else.
+            # The floor lets a stop token that `min_tokens` masked be picked if the grammar allows no other.
             scores = np.where(allowed, np.maximum(scores, -2 * _LIMIT), -np.inf)
         if not sampling.temperature > 0:
             return int(scores.argmax())
@@ -34,7 +34,7 @@ def pick_token(logits: Scores, sequence: Sequence, allowed: TokenMask | None = N
 
 
 def score_token(logits: Scores, token: int, alternatives: int) -> Logprobs:
-    """Log-probabilities under the model itself, before any sampling setting."""
+    """The log-probabilities of `token` and of the best `alternatives`, before any sampling setting."""
     logits = _finite(logits)
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
@@ -52,7 +52,7 @@ def _finite(scores: Scores) -> Scores:
     return np.clip(np.nan_to_num(scores, nan=-_LIMIT), -_LIMIT, _LIMIT)
 
 
-def _adjust(logits: Scores, sequence: Sequence) -> Scores:
+def _apply_bias_and_penalties(logits: Scores, sequence: Sequence) -> Scores:
     sampling = sequence.sampling
     penalised = sampling.presence_penalty or sampling.frequency_penalty
     too_early = sequence.generated < sampling.min_tokens
@@ -68,14 +68,14 @@ def _adjust(logits: Scores, sequence: Sequence) -> Scores:
         produced, counts = np.unique(sequence.tokens[sequence.prompt_length :], return_counts=True)
         scores[produced] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     scores = _finite(scores)
-    # If every token would stop the sequence, one of them has to.
+    # If every token is a stop token, masking them would leave nothing to pick.
     if too_early and len(sequence.stop_ids) < len(scores):
         scores[list(sequence.stop_ids)] = -np.inf
     return scores
 
 
 def _cutoff(weights: Scores, sampling: Sampling) -> float:
-    """The least weight that passes min_p, top_k and top_p, in that order. The best token weighs 1."""
+    """The smallest weight that passes min_p, top_k and top_p, in that order. The largest weight is 1."""
     cutoff = max(float(np.finfo(np.float64).tiny), min(sampling.min_p, 1))
     if 0 < sampling.top_k < len(weights):
         cutoff = max(cutoff, float(np.partition(weights, -sampling.top_k)[-sampling.top_k]))
@@ -87,5 +87,6 @@ def _cutoff(weights: Scores, sampling: Sampling) -> float:
 
 
 def _uniform(seed: int, position: int) -> float:
+    """A number in [0, 1) that depends only on the seed and the token's position in the output."""
     digest = blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53

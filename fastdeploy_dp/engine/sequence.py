@@ -12,23 +12,23 @@ from fastdeploy_dp.ipc.messages import Logprobs, Sampling, Ticket
 @dataclass(eq=False)
 class Sequence:
     key: int
-    tokens: list[int]  # the prompt, then the output
+    tokens: list[int]  # the prompt, followed by the output so far
     prompt_length: int
     sampling: Sampling
     salt: str = ""
     stop_ids: frozenset[int] = frozenset()
-    # Entry n scores token n + 1. None if they were not asked for, or have been sent.
+    # Entry n scores prompt token n + 1. None if the request did not ask for them, or they have been sent.
     prompt_logprobs: list[Logprobs] | None = None
-    answered: bool = False
-    hand_off: bool = False
-    ticket: Ticket | None = None
+    has_sent_output: bool = False
+    hand_off: bool = False  # on a prefill rank: stop after one token, and lease the blocks to a decode rank
+    ticket: Ticket | None = None  # on a decode rank: where to fetch the prompt's blocks
 
     blocks: list[int] = field(default_factory=list)
-    hashes: list[bytes] = field(default_factory=list)
-    computed: int = 0  # leading tokens whose keys and values are in `blocks`
-    filling: bool = False  # while blocks are on their way from the host tier or another rank
-    cached_tokens: int | None = None  # the prefix hit at its first admission
-    constraint: Constraint | None = None  # while it runs, if it has a grammar
+    hashes: list[bytes] = field(default_factory=list)  # of its full blocks
+    computed: int = 0  # the number of leading tokens whose keys and values are in `blocks`
+    awaiting_blocks: bool = False  # true while blocks are being copied from the host tier or another rank
+    cached_tokens: int | None = None  # prompt tokens found in the cache when it was first admitted
+    constraint: Constraint | None = None  # set while it runs, if it has a grammar
     logits: NDArray[np.float32] | None = None  # kept until the constraint's mask is ready
 
     @property
@@ -37,11 +37,12 @@ class Sequence:
 
     @property
     def pending(self) -> int:
+        """The number of tokens still to compute: 1 while decoding, and more during prefill."""
         return len(self.tokens) - self.computed
 
     @property
-    def first_needed(self) -> int:
-        """The first position whose logits are still wanted, which no cached block can supply."""
+    def first_uncacheable(self) -> int:
+        """The first position whose logits are needed. Cached blocks hold no logits, so it must be run."""
         if self.prompt_logprobs is not None:
             return len(self.prompt_logprobs)
         return len(self.tokens) - 1

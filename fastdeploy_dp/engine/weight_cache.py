@@ -1,4 +1,4 @@
-"""A model's matrices as the CPU kernels want them, in one file that all ranks map."""
+"""Caches a model's matrices, packed for the CPU kernels, in one file that all ranks map."""
 
 import math
 import os
@@ -12,21 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.download import check_disk_space
-from fastdeploy_dp.checkpoint.model_spec import model_version
-from fastdeploy_dp.checkpoint.tensor_file import Layout, map_tensors, write_tensors
+from fastdeploy_dp.checkpoint.model_spec import files_fingerprint
+from fastdeploy_dp.checkpoint.tensor_file import TensorLayout, map_tensors, write_tensors
 from fastdeploy_dp.engine.cache_files import locked, mark_used, remove_unused, write_atomically
 from fastdeploy_dp.engine.weights import Matrix
 from fastdeploy_dp.errors import StartupError
 
-_LAYOUT_VERSION = 1  # raise it when a packing, or what `Weights` puts in a matrix, changes
+_LAYOUT_VERSION = 1  # increase it when a `Packing` changes, or what `Weights` puts in a matrix
 _CHECKSUMS = "checksums"
 
 
 class Packing(Protocol):
+    """A way to arrange a matrix in memory. Its `name` is part of the cache file's name."""
+
     @property
     def name(self) -> str: ...
 
-    def layout(self, matrix: Matrix) -> Layout: ...
+    def layout(self, matrix: Matrix) -> TensorLayout: ...
 
     def pack(self, matrix: Matrix) -> NDArray[Any]: ...
 
@@ -43,9 +45,12 @@ class WeightCache:
     on_progress: Callable[[], None]
 
     def load(self, matrices: Mapping[str, Matrix], packing: Packing) -> dict[str, NDArray[Any]]:
-        """Read-only views of the file, which is written first if need be. Raises StartupError."""
+        """Read-only views of the packed matrices. A missing or damaged file is written first.
+
+        Raises StartupError.
+        """
         source = blake2b(bytes(self.model_folder.resolve()), digest_size=8).hexdigest()
-        version = f"{model_version(self.model_folder)}-v{_LAYOUT_VERSION}-"
+        version = f"{files_fingerprint(self.model_folder)}-v{_LAYOUT_VERSION}-"
         path = self.cache_dir / "weights" / source / f"{version}{packing.name}.safetensors"
         layouts = {name: packing.layout(matrix) for name, matrix in matrices.items()}
         if packed := self._read(path, layouts):
@@ -58,7 +63,7 @@ class WeightCache:
                 self.on_phase("waiting for packed weights")
             announced = True
             self.on_progress()
-            return True  # the start-up deadline bounds a holder that hangs
+            return True  # if the rank that holds the lock hangs, --startup-timeout ends this wait
 
         try:
             with locked(path.parent, keep_waiting):
@@ -79,7 +84,7 @@ class WeightCache:
                 "point --cache-dir at a writable folder with room for the model"
             ) from None
 
-    def _read(self, path: Path, layouts: Mapping[str, Layout]) -> dict[str, NDArray[Any]] | None:
+    def _read(self, path: Path, layouts: Mapping[str, TensorLayout]) -> dict[str, NDArray[Any]] | None:
         try:
             packed = map_tensors(path)
         except StartupError:
@@ -111,6 +116,6 @@ class WeightCache:
 
 
 def _checksum(tensor: NDArray[Any]) -> np.uint32:
-    # A plain sum runs at the speed of memory, and pages in what the first step would anyway. It also
-    # stands in for fsync: a file torn by a power cut is found out and written again.
+    # A plain sum runs at memory speed, and faults in pages that the first step needs anyway. It also makes
+    # fsync unnecessary: a file that a power cut left incomplete fails the check and is written again.
     return np.uint32(tensor.reshape(-1).view(np.uint32).sum(dtype=np.uint32))

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, checked against its config and regrouped into the ones that the model uses."""
+"""Reads a checkpoint's tensors, checks them against its config, and regroups them for the model."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +11,19 @@ from fastdeploy_dp.checkpoint.model_spec import ModelSpec, weight_files
 from fastdeploy_dp.checkpoint.tensor_file import map_tensors, to_float32
 from fastdeploy_dp.errors import StartupError
 
+# A large model's output head takes gigabytes in float32, so it is quantized this many rows at a time.
+_ROWS_AT_ONCE = 1024
+
 
 @dataclass(frozen=True)
 class Matrix:
-    """Projections of one input, stacked as [outputs, inputs]. Nothing is read from disk before `read`."""
+    """One or more projections of the same input, stacked as [outputs, inputs].
+
+    The parts are views of the checkpoint, so nothing is read from disk until `read`.
+    """
 
     parts: tuple[NDArray[Any], ...]
-    order: NDArray[np.intp] | None = None  # of the outputs, where it is not the checkpoint's
+    order: NDArray[np.intp] | None = None  # a permutation to apply to the outputs
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -29,13 +35,13 @@ class Matrix:
         return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
 
     def read(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """`dtype` is its own, or float32."""
+        """`dtype` must be `self.dtype` or float32."""
         stacked = np.concatenate([part if part.dtype == dtype else to_float32(part) for part in self.parts])
         return stacked if self.order is None else stacked[self.order]
 
 
 class Weights:
-    """Raises StartupError if a tensor is missing or has the wrong shape."""
+    """The model's matrices and vectors, by name. Raises StartupError if a tensor is missing or misshapen."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.matrices: dict[str, Matrix] = {}
@@ -49,25 +55,25 @@ class Weights:
         }
         hidden, inner = spec.hidden_size, spec.intermediate_size
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self._stack("embedding", hidden, {"model.embed_tokens": spec.vocab_size})
+        self._add_matrix("embedding", hidden, {"model.embed_tokens": spec.vocab_size})
         for layer in range(spec.layers):
             source = f"model.layers.{layer}"
             attention, mlp = f"{source}.self_attn", f"{source}.mlp"
             qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-            self._stack(f"{layer}.qkv", hidden, qkv, _rotary_order(spec))
-            self._stack(f"{layer}.out", queries, {f"{attention}.o_proj": hidden})
-            self._stack(f"{layer}.gate_up", hidden, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner})
-            self._stack(f"{layer}.down", inner, {f"{mlp}.down_proj": hidden})
-            self._norm(f"{layer}.attention_norm", f"{source}.input_layernorm", hidden)
-            self._norm(f"{layer}.mlp_norm", f"{source}.post_attention_layernorm", hidden)
+            self._add_matrix(f"{layer}.qkv", hidden, qkv, _rotary_order(spec))
+            self._add_matrix(f"{layer}.out", queries, {f"{attention}.o_proj": hidden})
+            self._add_matrix(f"{layer}.gate_up", hidden, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner})
+            self._add_matrix(f"{layer}.down", inner, {f"{mlp}.down_proj": hidden})
+            self._add_norm(f"{layer}.attention_norm", f"{source}.input_layernorm", hidden)
+            self._add_norm(f"{layer}.mlp_norm", f"{source}.post_attention_layernorm", hidden)
             if spec.family == "qwen3":
-                self._norm(f"{layer}.q_norm", f"{attention}.q_norm", spec.head_dim)
-                self._norm(f"{layer}.k_norm", f"{attention}.k_norm", spec.head_dim)
-        self._norm("norm", "model.norm", hidden)
+                self._add_norm(f"{layer}.q_norm", f"{attention}.q_norm", spec.head_dim)
+                self._add_norm(f"{layer}.k_norm", f"{attention}.k_norm", spec.head_dim)
+        self._add_norm("norm", "model.norm", hidden)
         if not spec.tied_embeddings:
-            self._stack("head", hidden, {"lm_head": spec.vocab_size})
+            self._add_matrix("head", hidden, {"lm_head": spec.vocab_size})
 
-    def _take(self, name: str, *shape: int) -> NDArray[Any]:
+    def _checked_tensor(self, name: str, *shape: int) -> NDArray[Any]:
         tensor = self._tensors.get(name)
         if tensor is None or tensor.shape != shape:
             found = "no such float tensor" if tensor is None else str(list(tensor.shape))
@@ -77,24 +83,29 @@ class Weights:
             )
         return tensor
 
-    def _norm(self, name: str, source: str, size: int) -> None:
-        self.vectors[name] = to_float32(self._take(f"{source}.weight", size))
+    def _add_norm(self, name: str, source: str, size: int) -> None:
+        self.vectors[name] = to_float32(self._checked_tensor(f"{source}.weight", size))
 
-    def _stack(
+    def _add_matrix(
         self, name: str, inputs: int, sources: dict[str, int], order: NDArray[np.intp] | None = None
     ) -> None:
-        parts = tuple(self._take(f"{source}.weight", size, inputs) for source, size in sources.items())
+        parts = tuple(
+            self._checked_tensor(f"{source}.weight", size, inputs) for source, size in sources.items()
+        )
         self.matrices[name] = Matrix(parts, order)
         if any(f"{source}.bias" in self._tensors for source in sources):
-            biases = [to_float32(self._take(f"{source}.bias", size)) for source, size in sources.items()]
+            biases = [
+                to_float32(self._checked_tensor(f"{source}.bias", size)) for source, size in sources.items()
+            ]
             bias = np.concatenate(biases)
             self.vectors[f"{name}.bias"] = bias if order is None else bias[order]
 
 
 def _rotary_order(spec: ModelSpec) -> NDArray[np.intp] | None:
-    """ERNIE rotates neighbouring pairs, the others a head's two halves.
+    """The order of ERNIE's qkv outputs that lets it use the same rope kernel as the other models.
 
-    Reordering queries and keys alike leaves their products as they were, so one rope kernel serves all.
+    ERNIE rotates the features (2i, 2i + 1) together, and the others (i, i + head_dim / 2). Reordering
+    queries and keys in the same way does not change their dot products.
     """
     if spec.family != "ernie4_5":
         return None
@@ -102,3 +113,14 @@ def _rotary_order(spec: ModelSpec) -> NDArray[np.intp] | None:
     order = np.arange((rotated + spec.kv_heads) * spec.head_dim).reshape(-1, spec.head_dim)
     order[:rotated] = np.hstack([order[:rotated, 0::2], order[:rotated, 1::2]])
     return order.ravel()
+
+
+def to_int8(matrix: NDArray[Any]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """Returns integers [outputs, inputs] and scales [outputs, 1], whose product is about `matrix`."""
+    integers, scales = np.empty(matrix.shape, np.int8), np.empty((len(matrix), 1), np.float32)
+    for first in range(0, len(matrix), _ROWS_AT_ONCE):
+        part = slice(first, first + _ROWS_AT_ONCE)
+        rows = to_float32(matrix[part])
+        scales[part] = np.maximum(np.abs(rows).max(axis=1, keepdims=True) / 127, np.finfo(np.float32).tiny)
+        integers[part] = np.rint(rows / scales[part])
+    return integers, scales

@@ -1,1 +1,1 @@
-"""What this machine has: devices, cores, memory and a PaddlePaddle build."""
+"""Inspects this machine: its devices, cores, memory, limits and PaddlePaddle build."""

@@ -4,7 +4,7 @@ import resource
 
 
 def take_open_file_limit() -> int:
-    """Raises this process's limit as far as the hard one allows, up to about a million, and returns it."""
+    """Raises this process's soft limit to its hard limit, at most about a million, and returns it."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = min(hard, 1 << 20)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))

@@ -51,18 +51,18 @@ def _query_gpus() -> tuple[str, ...]:
     try:
         output, _ = query.communicate(timeout=DEVICE_QUERY_TIMEOUT)
     except subprocess.TimeoutExpired:
-        # Not waited for: a query stuck in the driver survives SIGKILL.
+        # Do not wait for it: a process that is stuck in the driver survives SIGKILL.
         query.kill()
         raise StartupError(
-            f"nvidia-smi gave no answer in {DEVICE_QUERY_TIMEOUT:g} s, so a GPU may be wedged; "
-            "name the sound ones in CUDA_VISIBLE_DEVICES, or use --device cpu"
+            f"nvidia-smi gave no answer in {DEVICE_QUERY_TIMEOUT:g} s, so a GPU may have hung; "
+            "name the working ones in CUDA_VISIBLE_DEVICES, or use --device cpu"
         ) from None
-    # With one GPU off the bus the query fails, but still lists the others.
+    # The exit code is ignored: if one GPU has fallen off the bus, the query fails but lists the others.
     return tuple(line.strip() for line in output.splitlines() if line.strip().isdigit())
 
 
 def _own_cgroups() -> list[Path]:
-    """This process's control groups, v1 and v2, and all above them: a limit on any of them applies."""
+    """This process's cgroups (v1 and v2) and their ancestors, since a limit on any of them applies."""
     folders = []
     listing = Path("/proc/self/cgroup")
     for line in listing.read_text().splitlines() if listing.exists() else ():
@@ -80,6 +80,7 @@ def _words(*files: Path) -> list[str]:
 
 
 def core_limits(cgroups: list[Path]) -> Iterator[int]:
+    """The CPU quota of each cgroup that has one, rounded up to whole cores."""
     for group in cgroups:
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if words and words[0].isdigit():
@@ -87,10 +88,11 @@ def core_limits(cgroups: list[Path]) -> Iterator[int]:
 
 
 def memory_left(cgroups: list[Path]) -> Iterator[int]:
+    """The bytes still available in each cgroup that has a memory limit."""
     for group in cgroups:
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
             words = _words(group / "memory.stat")
             stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-            # The page cache counts as used, but gives way.
+            # Leave out the page cache, which the kernel frees when memory is needed.
             yield max(0, int(limit[0]) - stat.get("anon", stat.get("total_rss", 0)) - stat.get("shmem", 0))

@@ -20,7 +20,7 @@ def test_a_released_prefix_is_found_again_up_to_the_first_miss():
     assert pool.used == 2
 
 
-def test_blank_blocks_go_first_and_then_the_tail_of_the_oldest_prefix():
+def test_empty_blocks_go_first_and_then_the_tail_of_the_oldest_prefix():
     pool = BlockPool(5)
     old, new = cached(pool, [b"a", b"b"]), cached(pool, [b"c", b"d"])
     assert pool.allocate(2)[1] == old[1]
@@ -38,7 +38,7 @@ def test_a_second_copy_of_a_block_is_not_kept():
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.text("ab", min_size=1, max_size=4) | st.integers(0, 5), max_size=40))
-def test_a_block_is_never_rewritten_while_it_is_held_or_on_offer(actions):
+def test_a_block_is_never_rewritten_while_it_is_in_use_or_cached(actions):
     pool, contents, held = BlockPool(6), {}, []
     for action in actions:
         if isinstance(action, int):

@@ -47,7 +47,9 @@ def test_of_many_ranks_starting_at_once_one_compiles(tmp_path, compilations):
     assert len(compilations) == 1
 
 
-def test_other_source_another_processor_or_another_llvm_is_compiled_anew(tmp_path, compilations, monkeypatch):
+def test_other_arguments_another_processor_or_another_llvm_is_compiled_anew(
+    tmp_path, compilations, monkeypatch
+):
     run(tmp_path)
     run(tmp_path, 8)
     run(tmp_path, target=replace(host_target(), cpu="", features=""))
@@ -105,7 +107,7 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, compilations, damage):
 def test_kernels_work_without_a_usable_folder_and_past_a_stuck_rank(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     run(tmp_path / "file")
-    monkeypatch.setattr(code_cache, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(code_cache, "_LOCK_TIMEOUT", 0)
     with locked(tmp_path, lambda: False):
         run(tmp_path)
     assert not list(tmp_path.glob("*.kernel"))

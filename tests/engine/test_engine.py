@@ -119,19 +119,19 @@ def test_another_thread_can_step_and_every_long_layer_reports_progress(
     model_folder, cache_dir, kernels, monkeypatch
 ):
     monkeypatch.setattr("fastdeploy_dp.engine.kernels.cpu.program._PRODUCTS_PER_REPORT", 1)
-    beats = []
+    reports = []
     engine = start_engine(
         model_folder("llama"),
         cache_dir=cache_dir,
         kernels=kernels,
         threads=2,
-        on_progress=lambda: beats.append(1),
+        on_progress=lambda: reports.append(1),
     )
     expected = tokens(run(engine, request(PROMPT))[0])
-    beats.clear()
+    reports.clear()
     with ThreadPoolExecutor(1) as pool:
         assert tokens(pool.submit(run, engine, request(PROMPT)).result()[0]) == expected
-    assert len(beats) >= 3 * len(expected)  # two layers and the head
+    assert len(reports) >= 3 * len(expected)  # two layers and the head
 
 
 def test_the_length_limit_defaults_to_what_fits_and_one_request_can_fill_the_cache(model_folder, cache_dir):

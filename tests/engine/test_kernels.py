@@ -10,19 +10,19 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.cpu.attention import Geometry, attention_code, store_code
-from fastdeploy_dp.engine.kernels.cpu.jit import Target, host_target, optimise
+from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
+from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, host_target, optimise
 from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
-from fastdeploy_dp.engine.kernels.cpu.panels import Panels
+from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer
 from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
 from fastdeploy_dp.engine.kernels.cpu.team import team_code
 from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
-from fastdeploy_dp.engine.kernels.interface import Batch, Span
+from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry
 from fastdeploy_dp.engine.kernels.plain.kernels import PlainKernels
-from fastdeploy_dp.engine.kernels.plain.loader import Float32
+from fastdeploy_dp.engine.kernels.plain.loader import Float32Packing
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle
-from fastdeploy_dp.engine.rope import Rope
+from fastdeploy_dp.engine.model import Rope
 from fastdeploy_dp.engine.weights import Matrix
 
 SPEC = ModelSpec("llama", 1, 1, 1, 2, 1, 1, 2, 1e-5, 1024, 1e4, None, True, ())
@@ -45,9 +45,11 @@ def both(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
 
     def make(target, spec=SPEC, *, int8=False, **matrices):
-        packed = {name: Panels(target, int8).pack(matrix) for name, matrix in matrices.items()}
+        packed = {name: PanelPacking(target, int8).pack(matrix) for name, matrix in matrices.items()}
         outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
-        widened = {name: paddle.to_tensor(Float32(int8).pack(matrix)) for name, matrix in matrices.items()}
+        widened = {
+            name: paddle.to_tensor(Float32Packing(int8).pack(matrix)) for name, matrix in matrices.items()
+        }
         return (
             TunedKernels(spec, packed, outputs, target, threads=2, kv_blocks=BLOCKS, code_folder=folder),
             PlainKernels(spec, widened, BLOCKS),
@@ -128,27 +130,30 @@ def test_attention_over_scattered_blocks_that_hold_stale_values(
     both, target, kv_heads, sharing, half, lengths
 ):
     spec = replace(SPEC, heads=kv_heads * sharing, kv_heads=kv_heads, head_dim=2 * half)
-    kernels, width = both(target, spec), Geometry(spec, target).qkv_width
+    kernels, width = both(target, spec), AttentionGeometry(spec, target).qkv_width
 
-    def attend(spans, fill=noise):
-        batch = Batch(spans)
+    def attend(entries, fill=noise):
+        batch = Batch(entries)
         rotations, qkv = Rope(spec).rotations(batch.positions), fill(len(batch.tokens), width)
         for k in kernels:
             k.begin(batch, rotations)
         return [apply(k, partial(k.attend, 1), qkv) for k in kernels]
 
-    attend([Span(0, [0] * 16, [b]) for b in range(BLOCKS)], lambda *shape: np.full(shape, np.nan, np.float32))
+    attend(
+        [BatchEntry(0, [0] * 16, [b]) for b in range(BLOCKS)],
+        lambda *shape: np.full(shape, np.nan, np.float32),
+    )
     tables = np.random.default_rng(0).permutation(120).reshape(3, 40).tolist()
-    assert_close(*attend([Span(0, [0] * past, tables[n]) for n, (past, _) in enumerate(lengths)]))
-    assert_close(*attend([Span(past, [0] * new, tables[n]) for n, (past, new) in enumerate(lengths)]))
+    assert_close(*attend([BatchEntry(0, [0] * past, tables[n]) for n, (past, _) in enumerate(lengths)]))
+    assert_close(*attend([BatchEntry(past, [0] * new, tables[n]) for n, (past, new) in enumerate(lengths)]))
 
 
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [
-        (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 24, True), "fmla"),
-        (Target("x86_64-unknown-linux-gnu", "haswell", "", 8, 12, True), "vfmadd"),
-        (Target("x86_64-unknown-linux-gnu", "skylake-avx512", "", 16, 24, True), "zmm"),
+        (CpuTarget("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 24, True), "fmla"),
+        (CpuTarget("x86_64-unknown-linux-gnu", "haswell", "", 8, 12, True), "vfmadd"),
+        (CpuTarget("x86_64-unknown-linux-gnu", "skylake-avx512", "", 16, 24, True), "zmm"),
     ],
     ids=["aarch64", "avx2", "avx512"],
 )
@@ -164,7 +169,7 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
         module, machine = optimise(str(code), target)
         return machine.emit_assembly(module)
 
-    geometry = Geometry(replace(SPEC, heads=9, kv_heads=3, head_dim=64), target)
+    geometry = AttentionGeometry(replace(SPEC, heads=9, kv_heads=3, head_dim=64), target)
     assert all(map(assembly, (store_code(geometry), add_code(target, 70), team_code(target))))
     for code in (
         attention_code(geometry),

@@ -7,6 +7,8 @@ import sys
 import psutil
 import pytest
 
+from harness.deployment import wait_for
+
 
 def packages_loaded_by(pid):
     return {part for mapping in psutil.Process(pid).memory_maps() for part in mapping.path.split("/")[:-1]}
@@ -17,7 +19,10 @@ def test_a_serving_rank_has_loaded_only_what_its_kernels_need(launch, kernels, e
     deployment = launch("--dp", 1, "--kernels", kernels)
     assert deployment.complete(max_tokens=4).json()["usage"]["completion_tokens"] == 4
     [rank] = deployment.ranks()
-    assert packages_loaded_by(rank["pid"]) & {"paddle", "llvmlite"} == expected
+    assert packages_loaded_by(rank["pid"]) & {"paddle", "llvmlite", "llguidance", "tokenizers"} == expected
+    manager = wait_for(lambda: deployment.ranks()[0]["cache_manager_pid"])
+    wait_for(lambda: psutil.Process(manager).num_threads() > 1)  # it has started to serve
+    assert packages_loaded_by(manager) & {"msgspec", "zmq", "numpy"} == {"msgspec"}
 
 
 @pytest.mark.parametrize("kernels", ["tuned", "plain"])

@@ -78,7 +78,7 @@ def test_flex_requests_are_admitted_last_and_get_what_is_left_of_a_step():
 
 
 @pytest.mark.parametrize("limits", [{"blocks": 20, "max_seqs": 2}, {"blocks": 6}])
-def test_the_youngest_flex_request_gives_up_its_seat_or_blocks_at_once(limits):
+def test_the_youngest_flex_request_gives_up_its_batch_slot_or_blocks_at_once(limits):
     simulation = Simulation(**limits)
     for key in range(2):
         simulation.add(key, [key] * 20, 9, flex=True)
@@ -121,7 +121,7 @@ def test_flex_requests_run_on_if_their_blocks_would_not_help_but_no_more_are_adm
     budget=st.integers(1, 70),
     aborts=st.dictionaries(st.integers(0, 60), st.integers(0, 7), max_size=3),
 )
-def test_every_request_ends_within_the_limits_and_reads_only_its_own_past(
+def test_every_request_ends_within_the_limits_and_reads_only_its_own_context(
     requests, flex, spare, max_seqs, budget, aborts
 ):
     size = max(blocks_for(length + new) for _, length, new, _ in requests) + spare

@@ -10,7 +10,7 @@ import pytest
 
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, host_target
-from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, Team
+from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, ThreadTeam
 from harness.engine import request, run, start_engine
 
 
@@ -34,7 +34,7 @@ def test_each_task_runs_once_and_only_after_the_whole_call_before(tmp_path, thre
     calls = np.zeros((len(counts) - 1, CALL_WORDS), np.int64)
     for n, call in enumerate(calls):
         call[:5] = kernel.address, cells[n].ctypes.data, counts[n], cells[n + 1].ctypes.data, counts[n + 1]
-    Team(host_target(), threads, tmp_path).run(calls)
+    ThreadTeam(host_target(), threads, tmp_path).run(calls)
 
     products = np.cumprod(counts[:-1].astype(np.uint64))
     assert np.array_equal(cells[1:], products[:, None] * (np.arange(200) < counts[1:, None]))

@@ -10,7 +10,7 @@ import pytest
 
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.engine.kernels.cpu.jit import host_target
-from fastdeploy_dp.engine.kernels.cpu.panels import Panels
+from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
 from fastdeploy_dp.engine.weight_cache import WeightCache, default_cache_dir
 from fastdeploy_dp.engine.weights import Weights
 from fastdeploy_dp.errors import StartupError
@@ -19,7 +19,7 @@ from harness.tiny_models import write_tiny_model
 
 def load(root, on_progress=lambda: None):
     """Whether this call had to pack the weights."""
-    phases, folder, packing = [], root / "model", Panels(host_target())
+    phases, folder, packing = [], root / "model", PanelPacking(host_target())
     matrices = Weights(folder, read_spec(folder)).matrices
     packed = WeightCache(root / "cache", folder, phases.append, on_progress).load(matrices, packing)
     for name, matrix in matrices.items():
@@ -59,7 +59,7 @@ def test_packing_removes_what_no_start_has_used_for_a_month(root):
         if not folder.exists():
             write_tiny_model(folder)
         matrices = Weights(folder, read_spec(folder)).matrices
-        WeightCache(root / "cache", folder, print, lambda: None).load(matrices, Panels(host_target()))
+        WeightCache(root / "cache", folder, print, lambda: None).load(matrices, PanelPacking(host_target()))
 
     use("forgotten")
     [forgotten] = files(root)

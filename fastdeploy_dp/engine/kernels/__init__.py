@@ -1,1 +1,1 @@
-"""The model's hot spots: one interface, in plain Paddle and tuned for the CPU."""
+"""The model's operations: one interface, with tuned CPU kernels (cpu/) and plain Paddle (plain/)."""

@@ -1,4 +1,4 @@
-"""What the model asks of a set of kernels. Activations are contiguous float32 [tokens, features]."""
+"""The operations that the model needs. Activations are contiguous float32 [tokens, features]."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ Operation = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Span:
-    """Consecutive tokens of one sequence, and the KV blocks of that whole sequence."""
+class BatchEntry:
+    """One sequence's part of a batch: its tokens from position `start` on, and all of its KV blocks."""
 
     start: int
     tokens: list[int]
@@ -29,27 +29,27 @@ class Span:
 
 
 class Batch:
-    """A step's spans, laid end to end with one row for each token."""
+    """The tokens that one step computes. The entries are concatenated, with one row for each token."""
 
-    def __init__(self, spans: list[Span]) -> None:
-        self.spans = spans
-        self.first_rows = list(accumulate((len(span.tokens) for span in spans[:-1]), initial=0))
-        self.tokens = np.array([token for span in spans for token in span.tokens], np.int64)
-        self.positions = np.array([p for span in spans for p in range(span.start, span.stop)], np.int64)
+    def __init__(self, entries: list[BatchEntry]) -> None:
+        self.entries = entries
+        self.first_rows = list(accumulate((len(entry.tokens) for entry in entries[:-1]), initial=0))
+        self.tokens = np.array([token for entry in entries for token in entry.tokens], np.int64)
+        self.positions = np.array([p for entry in entries for p in range(entry.start, entry.stop)], np.int64)
 
 
 class Kernels(Protocol):
-    """Owns the matrices and the KV cache, since their layouts are the kernels' choice.
+    """An implementation owns the matrices and the KV cache, because it chooses their layouts.
 
-    The methods after `chain` are for use inside one, where a tensor may be only a placeholder. What `embed`
-    or a chain returns holds good until its next call.
+    The operations from `linear` on may only be used inside a `chain`, where a tensor may be a placeholder
+    without values. The result of `embed`, `select_rows` or a chain may be overwritten by its next call.
     """
 
     kv_blocks: int
     kv_staging: KvStaging
 
     def begin(self, batch: Batch, rotations: NDArray[np.float32]) -> None:
-        """Says which tokens the rows are, for `attend`."""
+        """Starts a step: tells `attend` each row's sequence, position and rope angles."""
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor: ...
 
@@ -60,20 +60,26 @@ class Kernels(Protocol):
     def chain(
         self, operations: Sequence[Operation], width: int, on_progress: Callable[[], None]
     ) -> Operation:
-        """All of them in turn, on rows of `width`. Reports progress after each one that may take long."""
+        """Combines `operations` into one that applies them in order to rows of `width` features.
+
+        It calls `on_progress` between operations, often enough that a long step does not look frozen.
+        """
 
     def linear(self, matrix: str, bias: NDArray[np.float32] | None) -> Operation: ...
 
     def rms_norm(self, gains: NDArray[np.float32], eps: float) -> Operation:
-        """`gains` is [runs, size]: a row's first runs are normalised one by one, and the rest is kept."""
+        """`gains` is [groups, size]. Normalises each of a row's first `groups` groups of `size` features.
+
+        Any features after them are copied. For example, Qwen3 normalises query and key heads, not values.
+        """
 
     def swiglu(self, x: Tensor) -> Tensor:
-        """From rows of [gate, up] to rows half as wide."""
+        """Turns rows of [gate, up] into silu(gate) * up, which is half as wide."""
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        """Applies rope, stores the keys and values, and attends to each sequence's past.
+        """Applies rope, stores the keys and values, and attends to each sequence's context.
 
-        It may overwrite `qkv`, the rows of [queries, keys, values].
+        The rows of `qkv` are [queries, keys, values]. They may be overwritten.
         """

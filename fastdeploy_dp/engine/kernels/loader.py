@@ -40,11 +40,11 @@ def load_kernels(
         return load_on_cpu(spec, matrices, cache, threads, kv_blocks, int8)
 
     from fastdeploy_dp.engine.kernels.cpu.jit import host_target
-    from fastdeploy_dp.engine.kernels.cpu.panels import Panels
+    from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
     from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 
     target = host_target()
-    packed = cache.load(matrices, Panels(target, int8))
+    packed = cache.load(matrices, PanelPacking(target, int8))
     outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
     folder = cache.cache_dir / "kernels"
     return TunedKernels(

@@ -1,32 +1,39 @@
 """Rope and paged attention.
 
-The cache is [block, layer, keys or values, kv_head, BLOCK_SIZE * head_dim], so a block is one piece of
-memory. Keys are [dim, token], which gives a block's scores as one vector with no sum across lanes; values
-are [token, dim].
+The KV cache is [block, layer, keys or values, kv_head, BLOCK_SIZE * head_dim], so a block is contiguous.
+A head's keys are [dim, token], so that a block's scores come out as one vector, with no sum across lanes.
+Its values are [token, dim].
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Pointer, Value, Variable, floats
-from fastdeploy_dp.engine.kernels.cpu.jit import Target
-from fastdeploy_dp.engine.kernels.cpu.lookahead import Lookahead
+from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Pointer, Value, Variable, floats
+from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
 from fastdeploy_dp.engine.kernels.cpu.vector_math import exp, fold
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
-# The softmax is brought up to date after each segment. Segments start at fixed positions, and one that
-# lies in a query's future changes none of its bits, so a query's result does not depend on its tile.
+# Attention uses an online softmax, which is updated after each segment of the context. Segments start at
+# fixed positions, and a segment that is fully masked for a query leaves its sums unchanged. So a query's
+# result does not depend on which other queries share its tile.
 _SEGMENT_BLOCKS = 16
 _SEGMENT = _SEGMENT_BLOCKS * BLOCK_SIZE
+_LINE_FLOATS = 16  # in a cache line
+# A core gets more memory bandwidth when it reads from several places at once.
+_PREFETCH_STREAMS = 4
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """Sizes in floats, and the shape of a tile: the queries that share each load of keys and values."""
+class AttentionGeometry:
+    """The KV cache's sizes, in floats, and the shape of a tile.
+
+    A tile is the queries, `tile_tokens` by `tile_heads`, that share each load of keys and values.
+    """
 
     spec: ModelSpec
-    target: Target
+    target: CpuTarget
 
     @property
     def qkv_width(self) -> int:
@@ -50,8 +57,8 @@ class Geometry:
 
     @property
     def tile_heads(self) -> int:
-        sharing = self.spec.heads // self.spec.kv_heads
-        return max(heads for heads in range(1, 9) if sharing % heads == 0)
+        heads_per_kv = self.spec.heads // self.spec.kv_heads
+        return max(heads for heads in range(1, 9) if heads_per_kv % heads == 0)
 
     @property
     def tile_tokens(self) -> int:
@@ -59,8 +66,8 @@ class Geometry:
         return max(1, self.target.accumulators // vectors_per_row // self.tile_heads)
 
 
-def store_code(geometry: Geometry) -> Code:
-    """Rotates and scales the queries in place, and puts rotated keys and the values in their slots."""
+def store_code(geometry: AttentionGeometry) -> Code:
+    """Rotates and scales the queries in place, and stores the rotated keys and the values in the cache."""
     code = Code()
     spec, lanes = geometry.spec, geometry.target.lanes
     dim, half = spec.head_dim, spec.head_dim // 2
@@ -88,11 +95,11 @@ def store_code(geometry: Geometry) -> Code:
     return code
 
 
-def attention_code(geometry: Geometry) -> Code:
-    """A task is one tile of tokens for one tile of heads.
+def attention_code(geometry: AttentionGeometry) -> Code:
+    """Attention over the KV cache. A task is one entry of `tiles`, for `tile_heads` heads.
 
-    `tiles` holds four numbers for each: its first row, that row's position, where its sequence's block
-    numbers begin in `tables`, and its tokens, which are 1 or `tile_tokens`.
+    An entry is four numbers: the tile's first row, that row's position in its sequence, the index in
+    `tables` where the sequence's block numbers begin, and the number of tokens (1 or `tile_tokens`).
     """
     code = Code()
     spec = geometry.spec
@@ -101,97 +108,122 @@ def attention_code(geometry: Geometry) -> Code:
     total = tile_count * (spec.heads // geometry.tile_heads)
     task = code.task(total)
 
-    def look_up(task: Value) -> tuple[Value, Value, Value, _Past]:
-        # Tiles vary fastest, so one head's keys and values stay in the cache for a whole prompt.
+    def look_up(task: Value) -> tuple[Value, Value, Value, _HeadContext]:
+        # Consecutive tasks share a head, so its keys and values stay in the CPU's cache for a whole prompt.
         entry, head = tiles + task % tile_count * 4, task // tile_count * geometry.tile_heads
         row, position, table, tokens = (entry[field] for field in range(4))
         keys = cache + head // (spec.heads // spec.kv_heads) * geometry.head_size
-        return row, head, tokens, _Past(geometry, keys, tables + table, position + tokens)
+        return row, head, tokens, _HeadContext(geometry, keys, tables + table, position + tokens)
 
-    row, head, tokens, past = look_up(task)
+    row, head, tokens, context = look_up(task)
     *_, upcoming = look_up((task + 1) % total)
     queries = qkv + row * geometry.qkv_width + head * spec.head_dim
     result = y + (row * spec.heads + head) * spec.head_dim
     for count in sorted({1, geometry.tile_tokens}):
         with code.when(tokens.equals(count)):
-            _Tile(code, geometry, count, past).attend(queries, result, upcoming)
+            _Tile(code, geometry, count, context).attend(queries, result, upcoming)
     return code
 
 
-class _Past:
-    """One head's keys and values for the first `context` tokens of a sequence."""
+class _HeadContext:
+    """One head's keys and values for the first `length` tokens of a sequence."""
 
-    def __init__(self, geometry: Geometry, keys: Pointer, table: Pointer, context: Value) -> None:
+    def __init__(self, geometry: AttentionGeometry, keys: Pointer, table: Pointer, length: Value) -> None:
         self._geometry, self._keys, self._table = geometry, keys, table
-        self.context = context
-        self.blocks = (context + (BLOCK_SIZE - 1)) // BLOCK_SIZE
+        self.length = length
+        self.blocks = (length + (BLOCK_SIZE - 1)) // BLOCK_SIZE
 
     def keys(self, index: Value) -> Pointer:
-        """Past the end, the last block again: its scores are never used."""
+        """The keys of block `index`. An index past the end gives the last block; its scores go unused."""
         return self._keys + self._table[index.at_most(self.blocks - 1)] * self._geometry.block_size
 
     def values(self, index: Value) -> Pointer:
         return self.keys(index) + self._geometry.values_offset
 
 
-class _Tile:
-    """Writes the code for one size of tile. Its row r is token r // tile_heads, head r % tile_heads."""
+class _Prefetcher:
+    """Prefetches KV blocks, which lie too far apart for the processor to predict.
 
-    def __init__(self, code: Code, geometry: Geometry, tokens: int, past: _Past) -> None:
-        self._code, self._geometry, self._past = code, geometry, past
-        self._position = past.context - tokens
-        # The tiles of a prompt find in the cache what the tile before has read.
-        self._lookahead = Lookahead(code, _SEGMENT_BLOCKS, geometry.spec.head_dim) if tokens == 1 else None
+    It works through `count` pieces of memory of `lines` cache lines each, a few lines per `fetch`.
+    """
+
+    def __init__(self, code: Code, count: int, lines: int) -> None:
+        self._code, self._count, self._lines = code, count, lines
+        self._pieces = code.scratch(2 * count).of("i64")
+        self._fetched = Variable(code.value(0, INDEX))
+
+    def start_at(self, piece: Callable[[Value], Pointer], first: Value) -> None:
+        """Starts over with the pieces `piece(first)`, `piece(first + 1)` and so on."""
+        with self._code.loop(self._count) as index:
+            self._pieces[index] = piece(first + index).address()
+        self._fetched.value = self._code.value(0, INDEX)
+
+    def fetch(self, lines: int) -> None:
+        for _ in range(lines):
+            turn, stream = self._fetched.value // _PREFETCH_STREAMS, self._fetched.value % _PREFETCH_STREAMS
+            piece = self._pieces[(turn // self._lines * _PREFETCH_STREAMS + stream) % self._count]
+            piece.pointer().prefetch(turn % self._lines * _LINE_FLOATS)
+            self._fetched.value += 1
+
+
+class _Tile:
+    """Generates the code for one size of tile. Its row r is token r // tile_heads, head r % tile_heads."""
+
+    def __init__(self, code: Code, geometry: AttentionGeometry, tokens: int, context: _HeadContext) -> None:
+        self._code, self._geometry, self._context = code, geometry, context
+        self._position = context.length - tokens
+        # Only decoding prefetches. In a prompt, the previous tile has just read the same blocks.
+        self._prefetcher = _Prefetcher(code, _SEGMENT_BLOCKS, geometry.spec.head_dim) if tokens == 1 else None
         self._rows = tokens * geometry.tile_heads
         self._dim = geometry.spec.head_dim
         self._scores = code.scratch(self._rows * _SEGMENT)
-        self._peaks = code.scratch(self._rows)
+        self._maxima = code.scratch(self._rows)
         self._totals = code.scratch(self._rows * BLOCK_SIZE)
-        self._mixed = code.scratch(self._rows * self._dim)
+        self._value_sums = code.scratch(self._rows * self._dim)
 
-    def attend(self, queries: Pointer, result: Pointer, upcoming: _Past) -> None:
-        code, past, dim, heads = self._code, self._past, self._dim, self._geometry.tile_heads
+    def attend(self, queries: Pointer, result: Pointer, upcoming: _HeadContext) -> None:
+        code, context, dim, heads = self._code, self._context, self._dim, self._geometry.tile_heads
         with code.loop(self._rows) as row:
-            self._peaks[row] = code.value(-math.inf, floats(0))
+            self._maxima[row] = code.value(-math.inf, floats(0))
             self._totals[row * BLOCK_SIZE] = code.zeros(BLOCK_SIZE)
             for offset, width in code.strips(dim, self._geometry.target.lanes):
-                self._mixed[row * dim + offset] = code.zeros(width)
-        with code.loop(past.blocks, step=_SEGMENT_BLOCKS) as first:
-            count, following = (past.blocks - first).at_most(_SEGMENT_BLOCKS), first + _SEGMENT_BLOCKS
-            # Each phase fetches what the next will read, so that memory never rests.
-            if self._lookahead:
-                self._lookahead.aim(past.values, first)
+                self._value_sums[row * dim + offset] = code.zeros(width)
+        with code.loop(context.blocks, step=_SEGMENT_BLOCKS) as first:
+            count, following = (context.blocks - first).at_most(_SEGMENT_BLOCKS), first + _SEGMENT_BLOCKS
+            # Each phase prefetches what the next one will read, which keeps the memory bus busy.
+            if self._prefetcher:
+                self._prefetcher.start_at(context.values, first)
             self._score(queries, first, count)
-            self._soften(first, count)
-            if self._lookahead:
-                with code.when(following < past.blocks):
-                    self._lookahead.aim(past.keys, following)
-                with code.when(following > past.blocks - 1):
-                    self._lookahead.aim(upcoming.keys, code.value(0, first.type))
-            self._mix(first, count)
+            self._update_softmax(first, count)
+            if self._prefetcher:
+                with code.when(following < context.blocks):
+                    self._prefetcher.start_at(context.keys, following)
+                with code.when(following > context.blocks - 1):
+                    self._prefetcher.start_at(upcoming.keys, code.value(0, first.type))
+            self._add_values(first, count)
         with code.loop(self._rows) as row:
             total = fold(self._totals.load(row * BLOCK_SIZE, BLOCK_SIZE), Value.__add__)
             head = result + (row // heads * self._geometry.spec.heads + row % heads) * dim
             for offset, width in code.strips(dim, self._geometry.target.lanes):
-                head[offset] = self._mixed.load(row * dim + offset, width) / total
+                head[offset] = self._value_sums.load(row * dim + offset, width) / total
 
-    def _side_by_side(self, floats_each: int, most: int) -> int:
-        """How many operands of this size the registers hold, each with a sum for every row."""
+    def _fit_in_registers(self, floats_each: int, most: int) -> int:
+        """How many operands of `floats_each` fit in the registers, along with a sum per row for each."""
         target = self._geometry.target
-        room = target.accumulators * 4 // 3 - 1  # all registers but the one for a row's factor
+        registers = target.accumulators * 4 // 3 - 1  # all registers but the one for a row's factor
         each = (self._rows + 1) * floats_each // target.lanes
-        return max(n for n in (1, 2, 4, 8) if n == 1 or (n <= most and n * each <= room))
+        return max(n for n in (1, 2, 4, 8) if n == 1 or (n <= most and n * each <= registers))
 
     def _score(self, queries: Pointer, first: Value, count: Value) -> None:
         code, geometry = self._code, self._geometry
-        together = self._side_by_side(BLOCK_SIZE, most=4)
+        together = self._fit_in_registers(BLOCK_SIZE, most=4)
         with code.loop(count, step=together) as index:
-            blocks = [self._past.keys(first + index + n) for n in range(together)]
+            blocks = [self._context.keys(first + index + n) for n in range(together)]
             sums = [[Variable(code.zeros(BLOCK_SIZE)) for _ in blocks] for _ in range(self._rows)]
             with code.loop(self._dim) as d:
                 line = d * BLOCK_SIZE
-                if self._lookahead:
-                    self._lookahead.fetch(together)
+                if self._prefetcher:
+                    self._prefetcher.fetch(together)
                 keys, column = [block.load(line, BLOCK_SIZE) for block in blocks], queries + d
                 for row in range(self._rows):
                     token, head = divmod(row, geometry.tile_heads)
@@ -202,43 +234,43 @@ class _Tile:
                 for n, total in enumerate(sums[row]):
                     self._scores[index * BLOCK_SIZE + (row * _SEGMENT + n * BLOCK_SIZE)] = total.value
 
-    def _soften(self, first: Value, count: Value) -> None:
-        """Turns scores into weights relative to the highest so far, and rescales what came before."""
+    def _update_softmax(self, first: Value, count: Value) -> None:
+        """Turns a segment's scores into exp(score - running maximum), and rescales the earlier sums."""
         code = self._code
         with code.loop(self._rows) as row:
-            scores, mixed = self._scores + row * _SEGMENT, self._mixed + row * self._dim
+            scores, value_sums = self._scores + row * _SEGMENT, self._value_sums + row * self._dim
             visible = self._position + row // self._geometry.tile_heads + 1 - first * BLOCK_SIZE
-            before = self._peaks[row]
-            peaks = Variable(code.value(before, floats(BLOCK_SIZE)))
+            before = self._maxima[row]
+            maxima = Variable(code.value(before, floats(BLOCK_SIZE)))
             partly_seen = visible.at_least(0) & -BLOCK_SIZE
             with code.loop(count * BLOCK_SIZE, start=partly_seen, step=BLOCK_SIZE) as offset:
                 seen = code.ramp(BLOCK_SIZE) < (visible - offset).cast("trunc", "i32")
                 scores[offset] = scores.load(offset, BLOCK_SIZE).where(seen, -math.inf)
             with code.loop(count * BLOCK_SIZE, step=BLOCK_SIZE) as offset:
-                peaks.value = peaks.value.at_least(scores.load(offset, BLOCK_SIZE))
-            self._peaks[row] = peak = fold(peaks.value, Value.at_least)
-            decay = exp(before - peak)
+                maxima.value = maxima.value.at_least(scores.load(offset, BLOCK_SIZE))
+            self._maxima[row] = maximum = fold(maxima.value, Value.at_least)
+            decay = exp(before - maximum)
             totals = Variable(self._totals.load(row * BLOCK_SIZE, BLOCK_SIZE) * decay)
             with code.loop(count * BLOCK_SIZE, step=BLOCK_SIZE) as offset:
-                scores[offset] = weights = exp(scores.load(offset, BLOCK_SIZE) - peak)
+                scores[offset] = weights = exp(scores.load(offset, BLOCK_SIZE) - maximum)
                 totals.value += weights
             self._totals[row * BLOCK_SIZE] = totals.value
             for offset, width in code.strips(self._dim, self._geometry.target.lanes):
-                mixed[offset] = mixed.load(offset, width) * decay
+                value_sums[offset] = value_sums.load(offset, width) * decay
 
-    def _mix(self, first: Value, count: Value) -> None:
-        code, past, dim, lanes = self._code, self._past, self._dim, self._geometry.target.lanes
-        for offset, width in code.strips(dim, self._side_by_side(lanes, most=8) * lanes):
-            mixed = self._mixed + offset
-            sums = [Variable(mixed.load(row * dim, width)) for row in range(self._rows)]
+    def _add_values(self, first: Value, count: Value) -> None:
+        code, context, dim, lanes = self._code, self._context, self._dim, self._geometry.target.lanes
+        for offset, width in code.strips(dim, self._fit_in_registers(lanes, most=8) * lanes):
+            value_sums = self._value_sums + offset
+            sums = [Variable(value_sums.load(row * dim, width)) for row in range(self._rows)]
             with code.loop(count) as index:
-                values, weights = past.values(first + index) + offset, self._scores + index * BLOCK_SIZE
-                # Slots past the context hold another sequence's values, and 0 times NaN is not 0.
-                with code.loop((past.context - (first + index) * BLOCK_SIZE).at_most(BLOCK_SIZE)) as token:
-                    if self._lookahead:
-                        self._lookahead.fetch(-(-width // BLOCK_SIZE))
+                values, weights = context.values(first + index) + offset, self._scores + index * BLOCK_SIZE
+                # Stop at the context's end: later slots hold stale values, and 0 times NaN is not 0.
+                with code.loop((context.length - (first + index) * BLOCK_SIZE).at_most(BLOCK_SIZE)) as token:
+                    if self._prefetcher:
+                        self._prefetcher.fetch(-(-width // BLOCK_SIZE))
                     value, column = values.load(token * dim, width), weights + token
                     for row, total in enumerate(sums):
                         total.add_product(column[row * _SEGMENT], value)
             for row, total in enumerate(sums):
-                mixed[row * dim] = total.value
+                value_sums[row * dim] = total.value

@@ -1,4 +1,4 @@
-"""Machine code on disk, so that a kernel is compiled once and not by every rank at every start."""
+"""Caches machine code on disk, so that a kernel is compiled once and not by every rank at every start."""
 
 import time
 from collections.abc import Callable
@@ -9,21 +9,24 @@ from pathlib import Path
 from fastdeploy_dp.engine.cache_files import locked, mark_used, remove_unused, write_atomically
 
 _DIGEST_BYTES = 16
-# Compiling takes well under a second. Whoever holds the lock for this long has been stopped.
-_PATIENCE_SECONDS = 10
+# In seconds. Compiling takes well under one, so a rank that holds the lock for this long is frozen.
+_LOCK_TIMEOUT = 10
 
 
-def cached(folder: Path, recipe: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` gives. `recipe` is all that this depends on. Works without a usable folder too."""
-    path = folder / f"{_digest(recipe.encode()).hex()}.kernel"
+def cached(folder: Path, key: str, build: Callable[[], bytes]) -> bytes:
+    """Returns the entry for `key`, or calls `build` and stores its result.
+
+    `key` must cover everything that the result depends on. If the folder is unusable, nothing is stored.
+    """
+    path = folder / f"{_digest(key.encode()).hex()}.kernel"
     if content := _read(path):
         return content
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _LOCK_TIMEOUT
     with suppress(OSError), locked(folder, lambda: time.monotonic() < deadline) as held:
         if held and not (content := _read(path)):
             content = built = build()
             remove_unused(folder.glob("*.kernel"))
-            write_atomically(path, lambda file: file.write(_seal(path, built) + built))
+            write_atomically(path, lambda file: file.write(_checksum(path, built) + built))
     return content or build()
 
 
@@ -32,15 +35,15 @@ def _read(path: Path) -> bytes | None:
         stored = path.read_bytes()
     except OSError:
         return None
-    seal, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    if seal != _seal(path, content):
+    checksum, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    if checksum != _checksum(path, content):
         return None
     mark_used(path)
     return content
 
 
-def _seal(path: Path, content: bytes) -> bytes:
-    """Covers the name too: another kernel's code would run just as badly as damaged code."""
+def _checksum(path: Path, content: bytes) -> bytes:
+    """Includes the file's name, so that another kernel's code under this name is rejected too."""
     return _digest(path.name.encode() + content)
 
 

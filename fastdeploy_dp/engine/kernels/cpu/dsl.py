@@ -1,7 +1,8 @@
-"""Just enough of a language to write kernels in Python and get LLVM IR.
+"""A small language for writing kernels in Python. Running the Python emits LLVM IR.
 
-Python's own loops and lists unroll; `Code.loop` and `Code.when` run in the kernel. No operation has a
-fast-math flag, so LLVM keeps every sum in the order written.
+A Python `for` or `if` runs while the kernel is generated, so it unrolls or specialises the code.
+`Code.loop` and `Code.when` become loops and branches in the kernel. No operation has a fast-math flag, so
+LLVM keeps every sum in the order written.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def floats(lanes: int) -> Type:
 
 @dataclass(frozen=True)
 class Value:
-    """A scalar or vector. A number or a scalar that meets a vector is repeated in every lane."""
+    """A scalar or a vector. In an operation with a vector, a scalar is broadcast to every lane."""
 
     code: Code
     type: Type
@@ -133,7 +134,7 @@ Index = Value | int
 
 @dataclass(frozen=True)
 class Pointer:
-    """Offsets count elements."""
+    """An address in the kernel. Offsets count elements, not bytes."""
 
     code: Code
     element: str
@@ -163,21 +164,24 @@ class Pointer:
         return Pointer(self.code, element, self.name)
 
     def fetch_add(self, amount: Index) -> Value:
-        """On a counter that threads share. Whoever sees the new count sees this thread's earlier stores."""
+        """Adds atomically and returns the old value.
+
+        A thread that reads the new value with `load_acquire` also sees this thread's earlier stores.
+        """
         step = self.code.value(amount, INDEX)
         return self.code.compute(INDEX, f"atomicrmw add ptr {self.name}, {step} release")
 
-    def current(self) -> Value:
+    def load_acquire(self) -> Value:
         return self.code.compute(INDEX, f"load atomic i64, ptr {self.name} acquire, align 8")
 
     def prefetch(self, offset: Index) -> None:
-        """Into the second-level cache. Any address will do: a prefetch never faults."""
+        """Prefetches into the L2 cache. The address may be invalid, since a prefetch never faults."""
         self.code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.code.emit(f"call void @llvm.prefetch.p0(ptr {(self + offset).name}, i32 0, i32 2, i32 1)")
 
 
 class Variable:
-    """A value that changes from one turn of a loop to the next. LLVM keeps it in a register."""
+    """A value that changes from one iteration of a loop to the next. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
         self._code, self._type = initial.code, initial.type
@@ -197,9 +201,10 @@ class Variable:
 
 
 class Code:
-    """One function, `int64 kernel(int64 *arguments, int64 task)`, that many threads may run at once.
+    """Builds one function, `int64 kernel(int64 *arguments, int64 task)`. `str(code)` is its IR.
 
-    The arguments are those that the kernel asks for with `integer` and `pointer`, in that order.
+    Each call of `integer` or `pointer` declares the next argument. A kernel's work is divided into
+    numbered tasks, which threads may run at the same time.
     """
 
     def __init__(self) -> None:
@@ -253,6 +258,7 @@ class Code:
         )
 
     def ramp(self, lanes: int, first: int = 0) -> Value:
+        """The vector [first, first + 1, ...]."""
         return Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {first + n}' for n in range(lanes))}>")
 
     def zeros(self, lanes: int) -> Value:
@@ -266,7 +272,7 @@ class Code:
         return self.integer().pointer(element)
 
     def scratch(self, size: int) -> Pointer:
-        """Floats on the stack of the thread that runs the kernel."""
+        """Allocates `size` floats on the stack of the thread that runs the kernel."""
         return Pointer(self, "float", self.allocate(f"[{size} x float]"))
 
     @contextmanager
@@ -278,7 +284,7 @@ class Code:
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Value], None]]:
-        """A loop that ends when the function that this gives is called with a false condition."""
+        """A while loop. The body must call the yielded function once, with the condition to continue."""
         label = f"loop{next(self._numbers)}"
         self.emit(f"br label %{label}\n{label}:")
         yield lambda go_on: self.emit(f"br {go_on}, label %{label}.body, label %{label}.end\n{label}.body:")
@@ -294,13 +300,13 @@ class Code:
             counter.value = index + step
 
     def task(self, total: Value) -> Value:
-        """The number of the task to do. Called with -1, the kernel only returns `total`."""
+        """Returns the number of the task to run. Given task -1, the kernel just returns `total`."""
         task = Value(self, INDEX, "%task")
         self.emit(f"br {task < 0}, label %count, label %work\ncount:\nret {total}\nwork:")
         return task
 
     def strips(self, size: int, lanes: int) -> Iterator[tuple[Value, int]]:
-        """Offsets and widths that cover `size` elements: a loop of whole vectors, then a narrower one."""
+        """Yields (offset, width) to cover `size` elements: a loop of full vectors, then the remainder."""
         whole = size - size % lanes
         if whole:
             with self.loop(whole, step=lanes) as offset:

@@ -1,4 +1,4 @@
-"""Compiles kernels inside the process."""
+"""Compiles kernels with LLVM, and loads their machine code into this process."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -15,17 +15,17 @@ from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     triple: str
     cpu: str
     features: str
     lanes: int  # floats in a vector register
-    accumulators: int  # vector registers for sums; the others hold the operands
-    widens_float16: bool
+    accumulators: int  # how many vector registers may hold sums; the others hold the operands
+    widens_float16: bool  # whether it has an instruction that converts float16 to float32
 
 
 @cache
-def host_target() -> Target:
+def host_target() -> CpuTarget:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     triple = llvm.get_process_triple()
@@ -35,7 +35,7 @@ def host_target() -> Target:
         features = llvm.FeatureMap()
     arm = triple.startswith("aarch64")
     lanes = 16 if features.get("avx512f") else 8 if features.get("avx2") else 4
-    return Target(
+    return CpuTarget(
         triple,
         llvm.get_host_cpu_name(),
         features.flatten(),
@@ -45,18 +45,18 @@ def host_target() -> Target:
     )
 
 
-def _machine(target: Target) -> Any:
+def _machine(target: CpuTarget) -> Any:
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )
 
 
-def optimise(source: str, target: Target) -> tuple[Any, Any]:
-    """LLVM's module, and the machine that turns it into instructions."""
+def optimise(source: str, target: CpuTarget) -> tuple[Any, Any]:
+    """Returns the optimised LLVM module, and the target machine that can emit its code."""
     machine, module = _machine(target), llvm.parse_assembly(source)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
-    # Kernels come vectorised and unrolled as they should be; more passes would only slow the start.
+    # The generators already vectorise and unroll, so those passes would only slow the compilation.
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, options)
@@ -83,7 +83,7 @@ class Kernel:
     """
 
     def __init__(
-        self, generate: Callable[..., Code], *arguments: Hashable, target: Target, cache_folder: Path
+        self, generate: Callable[..., Code], *arguments: Hashable, target: CpuTarget, cache_folder: Path
     ) -> None:
         def build() -> bytes:
             module, machine = optimise(str(generate(*arguments)), target)

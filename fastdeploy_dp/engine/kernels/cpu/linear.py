@@ -1,4 +1,7 @@
-"""Rows times a matrix in panels. Each output is one float32 sum in input order, whatever the tile."""
+"""Matrix multiplication, with the weights packed in panels (see panels.py).
+
+Each output is a single float32 sum in input order, so it does not depend on how the rows are tiled.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from fastdeploy_dp.engine.kernels.cpu.dsl import BYTES, INDEX, Code, Index, Pointer, Value, Variable
-from fastdeploy_dp.engine.kernels.cpu.jit import Target
+from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
 from fastdeploy_dp.engine.kernels.cpu.panels import BFLOAT16, INT8, SCALE_ROWS
 
 _CACHE_LINE = 64
-# Of the rows that pass over each panel, so that they stay in the second-level cache.
+# Rows are multiplied in blocks of this size, so that a block stays in the L2 cache for all panels.
 _ROW_BLOCK_BYTES = 256 << 10
-# For a single row. One panel's two sums would wait on each other, and a core draws more from memory when
-# it reads at several places at once.
+# A single row is multiplied by this many panels at once. One panel gives only two independent sums, too
+# few to hide their latency, and a core gets more memory bandwidth when it reads from several places.
 _PANELS_TOGETHER = 4
 _LINES_AHEAD = 8
 _ELEMENTS = {BFLOAT16: "i32", INT8: "i8", np.dtype(np.float16): "half", np.dtype(np.float32): "float"}
 
 
 @dataclass(frozen=True)
-class _Shape:
-    target: Target
+class _PanelShape:
+    target: CpuTarget
     inputs: int
     dtype: np.dtype[Any]
 
@@ -44,16 +47,16 @@ class _Shape:
         return _CACHE_LINE // BYTES[_ELEMENTS[self.dtype]]
 
 
-def linear_code(target: Target, inputs: int, dtype: np.dtype[Any], biased: bool) -> Code:
+def linear_code(target: CpuTarget, inputs: int, dtype: np.dtype[Any], biased: bool) -> Code:
     """A task is one block of rows times one panel, or a single row times several panels."""
-    code, shape = Code(), _Shape(target, inputs, dtype)
+    code, shape = Code(), _PanelShape(target, inputs, dtype)
     x, y, rows = code.pointer(), code.pointer(), code.integer()
     weights, outputs, bias = code.pointer(_ELEMENTS[dtype]), code.integer(), code.pointer()
-    width, size, tallest = shape.width, shape.panel_size, target.accumulators // 2
-    sums = code.scratch(tallest * width)
+    width, size, max_height = shape.width, shape.panel_size, target.accumulators // 2
+    sums = code.scratch(max_height * width)
 
     def finish(row: Index, index: Value, total: Pointer) -> None:
-        """From one row's sums for one panel to its outputs."""
+        """Scales one row's sums for panel `index`, adds the bias, and stores them as outputs."""
         first, scales = index * width, (weights + index * size + inputs * shape.stride).of("float")
 
         def put(offset: Index, lanes: int) -> None:
@@ -68,8 +71,8 @@ def linear_code(target: Target, inputs: int, dtype: np.dtype[Any], biased: bool)
             put(offset, 0)
 
     panels = (outputs + (width - 1)) // width
-    # Every block reads all the weights again, which takes several tiles of work to hide.
-    block = tallest * max(4, _ROW_BLOCK_BYTES // (4 * inputs * tallest))
+    # Each block of rows reads all the weights again. It takes at least four tiles to hide that cost.
+    block = max_height * max(4, _ROW_BLOCK_BYTES // (4 * inputs * max_height))
     blocks = (rows + (block - 1)) // block
     groups = (panels + (_PANELS_TOGETHER - 1)) // _PANELS_TOGETHER
     task = code.task(groups.where(rows.equals(1), blocks * panels))
@@ -85,14 +88,14 @@ def linear_code(target: Target, inputs: int, dtype: np.dtype[Any], biased: bool)
         index, number = task % panels, task // panels
         first = rows * number // blocks
         count, panel = rows * (number + 1) // blocks - first, weights + index * size
-        tiles = (count + (tallest - 1)) // tallest
-        # Each tile fetches its share of the next panel, so memory is busy for as long as the arithmetic.
+        tiles = (count + (max_height - 1)) // max_height
+        # Each tile prefetches its share of the next panel, so loading overlaps with all of the arithmetic.
         pace = (tiles + (shape.line - 1)) // tiles
         with code.loop(tiles) as tile:
-            # Tiles of equal height: a short last one would wait on the latency of its few sums.
+            # Make the tiles equally high. A short last tile would have too few sums to hide their latency.
             start, stop = first + count * tile // tiles, first + count * (tile + 1) // tiles
             ahead = tile * size // tiles + size
-            for height in range(2, tallest + 1):
+            for height in range(2, max_height + 1):
                 with code.when((stop - start).equals(height)):
                     _tile(shape, x + start * inputs, height, [panel], sums, ahead=ahead, pace=pace)
             with code.loop(stop, start=start) as row:
@@ -101,7 +104,7 @@ def linear_code(target: Target, inputs: int, dtype: np.dtype[Any], biased: bool)
 
 
 def _tile(
-    shape: _Shape,
+    shape: _PanelShape,
     x: Pointer,
     height: int,
     panels: list[Pointer],
@@ -110,9 +113,9 @@ def _tile(
     ahead: Index,
     pace: Index,
 ) -> None:
-    """Writes [row, panel, width] to `result`.
+    """Multiplies `height` rows of `x` by `panels`, and writes the sums to `result` as [row, panel, width].
 
-    Prefetching starts `ahead` of each panel, and moves on by `pace` for each cache line that is used.
+    Prefetching starts `ahead` elements into each panel, and advances by `pace` per cache line read.
     """
     code, lanes, inputs = x.code, shape.target.lanes, shape.inputs
     sums = [[Variable(code.zeros(lanes)) for _ in range(2 * len(panels))] for _ in range(height)]
@@ -126,14 +129,14 @@ def _tile(
                 for total, vector in zip(sums[row], vectors, strict=True):
                     total.add_product(factor, vector)
 
-    turn, lines = max(1, shape.line // shape.stride), max(1, shape.stride // shape.line)
-    whole, fetched = inputs - inputs % turn, Variable(code.value(ahead, INDEX))
-    with code.loop(whole, step=turn) as k:
+    unroll, lines = max(1, shape.line // shape.stride), max(1, shape.stride // shape.line)
+    whole, fetched = inputs - inputs % unroll, Variable(code.value(ahead, INDEX))
+    with code.loop(whole, step=unroll) as k:
         for _ in range(lines):
             for panel in panels:
                 panel.prefetch(fetched.value)
             fetched.value += pace
-        multiply(k, turn)
+        multiply(k, unroll)
     if whole < inputs:
         with code.loop(inputs, start=whole) as k:
             multiply(k, 1)
@@ -142,6 +145,7 @@ def _tile(
 
 
 def _widen(weights: Pointer, lanes: int) -> list[Value]:
+    """Loads one input's weights from a panel as two float32 vectors."""
     if weights.element == "i32":
         words = weights.load(0, lanes)
         return [bits.cast("bitcast", "float") for bits in (words << 16, words & -(1 << 16))]

@@ -1,8 +1,8 @@
-"""The layout of a matrix for the linear kernel: [panel, input, 2 * lanes outputs].
+"""Packs a matrix for the linear kernel, as [panel, input, 2 * lanes outputs].
 
-A panel is read front to back, and each input's weights fill two vector registers. In bfloat16, outputs j
-and j + lanes share a 32-bit word, so that a shift gives one register and a mask the other. In int8, a
-panel ends with the scales of its outputs.
+A panel holds all the weights of 2 * lanes consecutive outputs. It is read front to back, and each
+input's weights fill two vector registers. In bfloat16, outputs j and j + lanes share a 32-bit word, so that
+a shift gives one register and a mask the other. In int8, a panel ends with the scales of its outputs.
 """
 
 from dataclasses import dataclass
@@ -11,18 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.checkpoint.tensor_file import Layout, to_float32
-from fastdeploy_dp.engine.kernels.cpu.jit import Target
-from fastdeploy_dp.engine.quantization import to_int8
-from fastdeploy_dp.engine.weights import Matrix
+from fastdeploy_dp.checkpoint.tensor_file import TensorLayout, to_float32
+from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
+from fastdeploy_dp.engine.weights import Matrix, to_int8
 
 BFLOAT16, INT8 = np.dtype(np.uint16), np.dtype(np.int8)
-SCALE_ROWS = 4  # a float32 for each output takes the room of this many inputs
+SCALE_ROWS = 4  # an int8 panel's float32 scales take as much space as this many inputs
 
 
 @dataclass(frozen=True)
-class Panels:
-    target: Target
+class PanelPacking:
+    target: CpuTarget
     int8: bool = False
 
     @property
@@ -30,7 +29,7 @@ class Panels:
         kind = "-int8" if self.int8 else "" if self.target.widens_float16 else "-widened"
         return f"panels{2 * self.target.lanes}{kind}"
 
-    def layout(self, matrix: Matrix) -> Layout:
+    def layout(self, matrix: Matrix) -> TensorLayout:
         outputs, inputs = matrix.shape
         width = 2 * self.target.lanes
         panels = -(-outputs // width)
@@ -56,7 +55,7 @@ class Panels:
 
 
 def unpack_rows(packed: NDArray[Any], rows: NDArray[np.int64]) -> NDArray[np.float32]:
-    """Rows of the original matrix, so that tied embeddings need no second copy."""
+    """Recovers rows of the original matrix, so that tied embeddings need no second copy of it."""
     width = packed.shape[2]
     panel, column = np.divmod(rows, width)
     if packed.dtype == INT8:

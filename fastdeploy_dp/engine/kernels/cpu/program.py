@@ -1,6 +1,7 @@
-"""The model's Python runs once, on placeholders. Each step replays the kernel calls that it made.
+"""Records the model's kernel calls once, and replays them in native code at each step.
 
-For a small model, the interpreter would otherwise take a quarter of a decoding step.
+The model's Python code runs only at the start, on placeholders. For a small model, the interpreter would
+otherwise take a quarter of a decoding step.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,35 +12,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel
-from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, Team
+from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, ThreadTeam
 
-# Between two reports of progress, unless one operation alone takes more: about a tenth of a core's second.
+# Progress is reported after about this many multiplications (0.1 s on one core), between operations.
 _PRODUCTS_PER_REPORT = 1 << 32
-_LINE_FLOATS = 16
+_LINE_FLOATS = 16  # in a cache line
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class Placeholder:
     """Stands for a tensor of [rows, width] while a program is recorded."""
 
     width: int
-    recording: "list[Call]"
+    recording: "list[KernelCall]"
 
-    def through(self, kernel: Kernel, width: int, *arguments: "Argument", weights: int = 0) -> "Rows":
-        """Records a call of kernel(these rows, the result, the number of rows, *arguments)."""
-        result = Rows(width, self.recording)
-        self.recording.append(Call(kernel, (self, result, "rows", *arguments), weights))
+    def record(self, kernel: Kernel, width: int, *arguments: "Argument", weights: int = 0) -> "Placeholder":
+        """Records `kernel(self, result, row count, *arguments)`, and returns the result's placeholder."""
+        result = Placeholder(width, self.recording)
+        self.recording.append(KernelCall(kernel, (self, result, "rows", *arguments), weights))
         return result
 
 
-Argument = int | Rows | str  # a string names a number that changes with each run
+Argument = int | Placeholder | str  # a string names a value that changes at each step
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     kernel: Kernel
     arguments: tuple[Argument, ...]
-    weights: int = 0  # that each row is multiplied by
+    weights: int = 0  # how many weights each row is multiplied by, as a measure of the call's cost
 
 
 class Buffer:
@@ -67,66 +68,75 @@ class Buffer:
 
 
 class Program:
-    """Applies `operations` in turn to a tensor of [rows, width]. `named` is read anew for each run."""
+    """Applies `operations` in order to an array of [rows, width].
+
+    `step_values` gives the values of named arguments, and is read again at each run.
+    """
 
     def __init__(
         self,
-        operations: Sequence[Callable[[Rows], Rows]],
+        operations: Sequence[Callable[[Placeholder], Placeholder]],
         width: int,
-        team: Team,
-        named: Mapping[str, int],
+        team: ThreadTeam,
+        step_values: Mapping[str, int],
         on_progress: Callable[[], None],
     ) -> None:
-        self._team, self._named, self._on_progress = team, named, on_progress
-        calls: list[Call] = []
-        source = result = Rows(width, calls)
-        self._starts = []  # of each operation, in `calls`
+        self._team, self._step_values, self._on_progress = team, step_values, on_progress
+        calls: list[KernelCall] = []
+        source = result = Placeholder(width, calls)
+        self._starts = []  # the index in `calls` where each operation begins
         for operation in operations:
             self._starts.append(len(calls))
             result = operation(result)
         self._weights_per_operation = max(1, sum(call.weights for call in calls) // len(operations))
 
-        buffers, widths = _share_buffers(calls, outside={source, result})
-        # In floats for each row, within one tensor.
+        buffers, widths = _share_buffers(calls, external={source, result})
+        # The intermediate buffers lie in one scratch array. Each starts `offset * rows` floats into it.
         *self._offsets, total = accumulate((w + -w % _LINE_FLOATS for w in widths), initial=0)
         self._result, self._scratch = Buffer(result.width), Buffer(max(total, 1))
         self._names = list({a for call in calls for a in call.arguments if isinstance(a, str)} - {"rows"})
-        # Each run lists the numbers that vary, in this order, and fills the table's gaps from that list.
+        # The table has a row per call: the kernel's address, then its arguments. Constants are written now.
+        # Each run lists the variable values in this order, and copies them into the remaining cells.
         order: list[Argument] = [source, result, "rows", *self._names]
-        places = {argument: place for place, argument in enumerate(order)}
-        places.update((rows, len(order) + buffer) for rows, buffer in buffers.items())
+        index_of = {argument: place for place, argument in enumerate(order)}
+        index_of.update((rows, len(order) + buffer) for rows, buffer in buffers.items())
         self._table = np.zeros((len(calls), CALL_WORDS), np.int64)
-        gaps = []
+        variable_cells = []
         for row, call in enumerate(calls):
             for column, argument in enumerate((call.kernel.address, *call.arguments)):
                 if isinstance(argument, int):
                     self._table[row, column] = argument
                 else:
-                    gaps.append((row * CALL_WORDS + column, places[argument]))
-        self._gaps, self._fillings = np.array(gaps).T.copy()
+                    variable_cells.append((row * CALL_WORDS + column, index_of[argument]))
+        self._variable_cells, self._value_indices = np.array(variable_cells).T.copy()
 
     def __call__(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
         rows = x.shape[0]
         self._result.resize(rows)
         self._scratch.resize(rows)
-        numbers = [x.ctypes.data, self._result.address, rows, *map(self._named.get, self._names)]
-        numbers += (self._scratch.address + 4 * rows * offset for offset in self._offsets)
-        self._table.put(self._gaps, np.array(numbers)[self._fillings])
-        together = max(1, _PRODUCTS_PER_REPORT // (rows * self._weights_per_operation))
-        for start, stop in pairwise([*self._starts[::together], len(self._table)]):
+        values = [x.ctypes.data, self._result.address, rows, *map(self._step_values.get, self._names)]
+        values += (self._scratch.address + 4 * rows * offset for offset in self._offsets)
+        self._table.put(self._variable_cells, np.array(values)[self._value_indices])
+        per_report = max(1, _PRODUCTS_PER_REPORT // (rows * self._weights_per_operation))
+        for start, stop in pairwise([*self._starts[::per_report], len(self._table)]):
             self._team.run(self._table[start:stop])
             self._on_progress()
         return self._result.array
 
 
-def _share_buffers(calls: list[Call], outside: set[Rows]) -> tuple[dict[Rows, int], list[int]]:
-    """Each placeholder's buffer, and each buffer's width. Reused memory is still in the processor's cache."""
-    last_use = {a: call for call in calls for a in call.arguments if isinstance(a, Rows)}
-    buffers: dict[Rows, int] = {}
+def _share_buffers(
+    calls: list[KernelCall], external: set[Placeholder]
+) -> tuple[dict[Placeholder, int], list[int]]:
+    """Assigns buffers to placeholders. Returns each placeholder's buffer number, and each buffer's width.
+
+    A buffer is reused once its contents are no longer needed, since it is then still in the CPU's cache.
+    """
+    last_use = {a: call for call in calls for a in call.arguments if isinstance(a, Placeholder)}
+    buffers: dict[Placeholder, int] = {}
     widths: list[int] = []
     free: list[int] = []
     for call in calls:
-        used = dict.fromkeys(a for a in call.arguments if isinstance(a, Rows) and a not in outside)
+        used = dict.fromkeys(a for a in call.arguments if isinstance(a, Placeholder) and a not in external)
         for rows in (rows for rows in used if rows not in buffers):
             if fitting := [buffer for buffer in free if widths[buffer] == rows.width]:
                 buffers[rows] = fitting[-1]

@@ -1,17 +1,17 @@
-"""Kernels whose task is one row. Paddle's would round differently as the batch changes shape."""
+"""RMS norm, SwiGLU and addition. A task is one row, so rounding never depends on the batch's shape."""
 
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Value, Variable, floats
-from fastdeploy_dp.engine.kernels.cpu.jit import Target
+from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
 from fastdeploy_dp.engine.kernels.cpu.vector_math import LARGEST_EXPONENT, exp, fold
 
 
-def rms_norm_code(target: Target, width: int, runs: int, size: int, eps: float) -> Code:
-    """Normalises the first `runs` runs of `size` features, and copies the rest."""
+def rms_norm_code(target: CpuTarget, width: int, groups: int, size: int, eps: float) -> Code:
+    """Normalises each of a row's first `groups` groups of `size` features, and copies the rest."""
     code = Code()
     x, y, rows, gains = code.pointer(), code.pointer(), code.integer(), code.pointer()
     whole = size - size % target.lanes
     row = code.task(rows)
-    with code.loop(runs * size, step=size) as start:
+    with code.loop(groups * size, step=size) as start:
         source, result, gain = x + row * width + start, y + row * width + start, gains + start
         squares = Variable(code.zeros(target.lanes))
         with code.loop(whole, step=target.lanes) as offset:
@@ -23,13 +23,13 @@ def rms_norm_code(target: Target, width: int, runs: int, size: int, eps: float) 
         scale = code.value(1, floats(0)) / (total / size + eps).sqrt()
         for offset, lanes in code.strips(size, target.lanes):
             result[offset] = source.load(offset, lanes) * scale * gain.load(offset, lanes)
-    for offset, lanes in code.strips(width - runs * size, target.lanes):
-        place = row * width + runs * size + offset
+    for offset, lanes in code.strips(width - groups * size, target.lanes):
+        place = row * width + groups * size + offset
         y[place] = x.load(place, lanes)
     return code
 
 
-def swiglu_code(target: Target, width: int) -> Code:
+def swiglu_code(target: CpuTarget, width: int) -> Code:
     code = Code()
     x, y, rows = code.pointer(), code.pointer(), code.integer()
     row = code.task(rows)
@@ -40,7 +40,7 @@ def swiglu_code(target: Target, width: int) -> Code:
     return code
 
 
-def add_code(target: Target, width: int) -> Code:
+def add_code(target: CpuTarget, width: int) -> Code:
     code = Code()
     x, y, rows, other = code.pointer(), code.pointer(), code.integer(), code.pointer()
     start = code.task(rows) * width

@@ -1,8 +1,8 @@
-"""Runs a list of kernel calls on a rank's threads, without a return to Python between them.
+"""Runs a list of kernel calls on a rank's threads, without returning to Python between them.
 
-Each thread starts on its own share of a call's tasks, which keeps its reads consecutive, and then takes
-what is left of the others'. It waits for tasks and never for threads, so one that lost its core between
-two tasks holds nobody up.
+Each thread starts on its own share of a call's tasks, which keeps its reads sequential, and then steals
+the tasks that are left in other shares. The next call starts when all tasks are done, not when all threads
+have arrived. So a thread that is descheduled between two tasks delays nobody.
 """
 
 import ctypes
@@ -14,18 +14,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Pointer, Value, Variable
-from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, Target
+from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
 from fastdeploy_dp.engine.kernels.openmp import load_openmp
 
 CALL_WORDS = 12  # a kernel's address, then room for its arguments
 _LINE_WORDS = 8  # each counter has a cache line to itself
-# Some tens of microseconds, which outlasts a decoding task. A longer wait may be for this very core.
+# A waiting thread spins for some tens of microseconds, longer than a decoding task takes. After that it
+# sleeps, because the thread that it waits for may need its core.
 _SPINS = 2000
 _USLEEP = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value or 0
 
 
-def team_code(target: Target) -> Code:
-    """Each call has a counter of its finished tasks, then one for each share, of the tasks taken from it."""
+def team_code(target: CpuTarget) -> Code:
+    """The loop that every thread runs.
+
+    The first counter hands out thread numbers. After it, each call has one counter of finished tasks, and
+    one counter per share of the tasks that have been taken from that share.
+    """
     code = Code()
     calls, count, counters = code.pointer("i64"), code.integer(), code.pointer("i64")
     threads, usleep = code.integer(), code.pointer()
@@ -42,7 +47,7 @@ def team_code(target: Target) -> Code:
             share = turn % threads
             first, stop = total * share // threads, total * (share + 1) // threads
             taken, done = finished + (share + 1) * _LINE_WORDS, Variable(code.value(0, INDEX))
-            with code.when(first + taken.current() < stop):  # looking is cheaper than taking
+            with code.when(first + taken.load_acquire() < stop):  # a load is cheaper than an atomic add
                 with code.repeat() as go_on_if:
                     task = first + taken.fetch_add(1)
                     go_on_if(task < stop)
@@ -53,16 +58,16 @@ def team_code(target: Target) -> Code:
     return code
 
 
-def _wait(target: Target, counter: Pointer, total: Value, usleep: Pointer) -> None:
+def _wait(target: CpuTarget, counter: Pointer, total: Value, usleep: Pointer) -> None:
     code = counter.code
     spins = Variable(code.value(0, INDEX))
     with code.repeat() as go_on_if:
-        go_on_if(counter.current() < total)
+        go_on_if(counter.load_acquire() < total)
         spins.value += 1
         if target.triple.startswith("x86"):
             code.declare("void @llvm.x86.sse2.pause()")
             code.emit("call void @llvm.x86.sse2.pause()")
-        elif target.triple.startswith("aarch64"):  # its `yield` takes no time on most cores
+        elif target.triple.startswith("aarch64"):  # `yield` does not pause on most ARM cores
             code.declare("void @llvm.aarch64.isb(i32)")
             code.emit("call void @llvm.aarch64.isb(i32 15)")
         with code.when(spins.value > _SPINS):
@@ -78,8 +83,8 @@ def _parallel() -> Callable[..., None]:
     return function
 
 
-class Team:
-    def __init__(self, target: Target, threads: int, cache_folder: Path) -> None:
+class ThreadTeam:
+    def __init__(self, target: CpuTarget, threads: int, cache_folder: Path) -> None:
         self._kernel = Kernel(team_code, target, target=target, cache_folder=cache_folder)
         self._threads = threads
 

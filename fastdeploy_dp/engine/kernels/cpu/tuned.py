@@ -1,4 +1,7 @@
-"""The generated kernels behind the model's interface: its operations record calls, and a chain runs them."""
+"""Implements `Kernels` with the generated CPU kernels.
+
+The operations only record kernel calls. `chain` turns the recorded calls into a `Program` that runs them.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
@@ -9,27 +12,27 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.shared_blocks import KvStaging, SharedBlocks, ZeroCopyStaging
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.cpu.attention import Geometry, attention_code, store_code
+from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
-from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, Target
+from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
 from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
 from fastdeploy_dp.engine.kernels.cpu.panels import unpack_rows
-from fastdeploy_dp.engine.kernels.cpu.program import Buffer, Call, Program, Rows
+from fastdeploy_dp.engine.kernels.cpu.program import Buffer, KernelCall, Placeholder, Program
 from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
-from fastdeploy_dp.engine.kernels.cpu.team import Team
+from fastdeploy_dp.engine.kernels.cpu.team import ThreadTeam
 from fastdeploy_dp.engine.kernels.interface import Batch, Operation, Tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 
 
 class TunedKernels:
-    """`packed` holds each matrix in panels for `target`, and `outputs` its size without their padding."""
+    """`packed` holds each matrix in panels for `target`. `outputs` holds its outputs without padding."""
 
     def __init__(
         self,
         spec: ModelSpec,
         packed: Mapping[str, NDArray[Any]],
         outputs: Mapping[str, int],
-        target: Target,
+        target: CpuTarget,
         *,
         threads: int,
         kv_blocks: int,
@@ -38,17 +41,17 @@ class TunedKernels:
         self.kv_blocks = kv_blocks
         self._packed, self._outputs = packed, outputs
         self._target, self._code_folder = target, code_folder
-        self._team = Team(target, threads, code_folder)
+        self._team = ThreadTeam(target, threads, code_folder)
         self._compiled: dict[Hashable, Kernel] = {}
-        self._geometry = Geometry(spec, target)
+        self._geometry = AttentionGeometry(spec, target)
         shared = SharedBlocks(kv_blocks, self._geometry.block_size * 4)
         self.kv_staging: KvStaging = ZeroCopyStaging(shared, "tuned layout")
         self._cache = np.frombuffer(shared.memory, np.float32)
         self._embedded, self._selected = Buffer(spec.hidden_size), Buffer(spec.hidden_size)
-        # Kernels see only addresses, so the arrays behind them are held here.
+        # Kernels see only addresses, so the arrays behind them are kept alive here.
         self._vectors: list[NDArray[np.float32]] = []
         self._batch_arrays: dict[str, NDArray[Any]] = {}
-        self._batch_numbers: dict[str, int] = {}
+        self._step_values: dict[str, int] = {}
 
     def _kernel(self, generate: Callable[..., Code], *shape: Hashable) -> Kernel:
         key = (generate, *shape)
@@ -65,13 +68,13 @@ class TunedKernels:
     def chain(
         self, operations: Sequence[Operation], width: int, on_progress: Callable[[], None]
     ) -> Operation:
-        return Program(operations, width, self._team, self._batch_numbers, on_progress)
+        return Program(operations, width, self._team, self._step_values, on_progress)
 
     def begin(self, batch: Batch, rotations: NDArray[np.float32]) -> None:
-        slots, tiles, tables = _index(batch, self._geometry.tile_tokens)
+        slots, tiles, tables = _batch_tables(batch, self._geometry.tile_tokens)
         self._batch_arrays = {"rotations": rotations, "slots": slots, "tiles": tiles, "tables": tables}
         addresses = {name: array.ctypes.data for name, array in self._batch_arrays.items()}
-        self._batch_numbers.update(addresses, tile_count=len(tiles))
+        self._step_values.update(addresses, tile_count=len(tiles))
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
         return self._embedded.copy_of(unpack_rows(self._packed[matrix], tokens))
@@ -86,46 +89,47 @@ class TunedKernels:
         packed, outputs = self._packed[matrix], self._outputs[matrix]
         arguments = packed.ctypes.data, outputs, 0 if bias is None else self._address(bias)
 
-        def multiply(x: Rows) -> Rows:
+        def multiply(x: Placeholder) -> Placeholder:
             kernel = self._kernel(linear_code, self._target, x.width, packed.dtype, bias is not None)
-            return x.through(kernel, outputs, *arguments, weights=packed.size)
+            return x.record(kernel, outputs, *arguments, weights=packed.size)
 
         return multiply
 
     def rms_norm(self, gains: NDArray[np.float32], eps: float) -> Operation:
-        def normalise(x: Rows) -> Rows:
+        def normalise(x: Placeholder) -> Placeholder:
             kernel = self._kernel(rms_norm_code, self._target, x.width, *gains.shape, eps)
-            return x.through(kernel, x.width, self._address(gains))
+            return x.record(kernel, x.width, self._address(gains))
 
         return normalise
 
-    def swiglu(self, x: Rows) -> Rows:
-        return x.through(self._kernel(swiglu_code, self._target, x.width // 2), x.width // 2)
+    def swiglu(self, x: Placeholder) -> Placeholder:
+        return x.record(self._kernel(swiglu_code, self._target, x.width // 2), x.width // 2)
 
-    def add(self, x: Rows, y: Rows) -> Rows:
-        return x.through(self._kernel(add_code, self._target, x.width), x.width, y)
+    def add(self, x: Placeholder, y: Placeholder) -> Placeholder:
+        return x.record(self._kernel(add_code, self._target, x.width), x.width, y)
 
-    def attend(self, layer: int, qkv: Rows) -> Rows:
+    def attend(self, layer: int, qkv: Placeholder) -> Placeholder:
         geometry, spec = self._geometry, self._geometry.spec
         cache = self._cache.ctypes.data + layer * geometry.layer_size * self._cache.itemsize
         store, attention = self._kernel(store_code, geometry), self._kernel(attention_code, geometry)
-        qkv.recording.append(Call(store, (qkv, "rows", cache, "rotations", "slots")))
-        return qkv.through(attention, spec.heads * spec.head_dim, cache, "tiles", "tables", "tile_count")
+        qkv.recording.append(KernelCall(store, (qkv, "rows", cache, "rotations", "slots")))
+        return qkv.record(attention, spec.heads * spec.head_dim, cache, "tiles", "tables", "tile_count")
 
 
-def _index(batch: Batch, tile_tokens: int) -> list[NDArray[np.int64]]:
-    """Each row's slot in the cache, then the tiles and tables that `attention_code` describes."""
+def _batch_tables(batch: Batch, tile_tokens: int) -> list[NDArray[np.int64]]:
+    """Returns each row's slot in the KV cache, and the `tiles` and `tables` of `attention_code`."""
     slots: list[int] = []
     tiles: list[tuple[int, int, int, int]] = []
     tables: list[int] = []
-    for span, row in zip(batch.spans, batch.first_rows, strict=True):
+    for entry, row in zip(batch.entries, batch.first_rows, strict=True):
         slots += (
-            span.blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in range(span.start, span.stop)
+            entry.blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
+            for p in range(entry.start, entry.stop)
         )
-        position = span.start
-        while position < span.stop:
-            tokens = tile_tokens if span.stop - position >= tile_tokens else 1
-            tiles.append((row + position - span.start, position, len(tables), tokens))
+        position = entry.start
+        while position < entry.stop:
+            tokens = tile_tokens if entry.stop - position >= tile_tokens else 1
+            tiles.append((row + position - entry.start, position, len(tables), tokens))
             position += tokens
-        tables += span.blocks[: blocks_for(span.stop)]
+        tables += entry.blocks[: blocks_for(entry.stop)]
     return [np.array(numbers, np.int64) for numbers in (slots, tiles, tables)]

@@ -1,4 +1,4 @@
-"""Functions on vectors whose result in a lane depends on nothing but their input."""
+"""Vector exp and reduction for the kernels. Both round the same way wherever they are used."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from fastdeploy_dp.engine.kernels.cpu.dsl import Value
 
 # Adding this leaves the nearest integer in the low bits of a float32.
 _ROUNDER = 1.5 * 2**23
-# In two parts, the first so short that its product with a small integer is exact.
+# ln(2) in two parts. The first has so few bits that its product with a small integer is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Results below exp(-64) become 0: they add nothing to a sum, and would lead to slow subnormal products.
@@ -16,7 +16,7 @@ LARGEST_EXPONENT = 88.0
 
 
 def exp(x: Value) -> Value:
-    """As 2**n * exp(rest), with the series for a rest of at most ln(2) / 2. Exactly 1 at 0.
+    """Computes 2**n * exp(rest), with a Taylor series for |rest| <= ln(2) / 2. exp(0) is exactly 1.
 
     `x` must not be above LARGEST_EXPONENT.
     """
@@ -32,7 +32,7 @@ def exp(x: Value) -> Value:
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Reduces a power of two of lanes to a scalar, always by the same tree."""
+    """Reduces a vector to a scalar, always in the same order. Its lanes must be a power of two."""
     while vector.type.lanes > 1:
         vector = combine(*vector.halves())
     return vector.lane(0)

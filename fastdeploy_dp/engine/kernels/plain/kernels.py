@@ -1,4 +1,4 @@
-"""The kernels in stock Paddle operations: the GPU's path, and the reference for the tuned ones."""
+"""The model's operations, written with stock Paddle operations."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from fastdeploy_dp.engine.kernels.plain.kv_cache import CopyingStaging, lazy_zer
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle, to_tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
-# These bound the scores, and the copies of keys and values, that attention holds at once.
+# Attention runs on groups of queries. These limits bound the memory of a group's scores, keys and values.
 _GROUP_QUERIES = 256
 _GROUP_CONTEXT = 1 << 16
 
@@ -21,16 +21,16 @@ _GROUP_CONTEXT = 1 << 16
 @dataclass(frozen=True)
 class _Queries:
     rows: range
-    slots: NDArray[np.int64]  # of the sequence's tokens, up to the last of these queries
+    slots: NDArray[np.int64]  # where the sequence's tokens are in the cache, up to the last of these queries
 
 
-class _Group:
-    """Equally many queries from each of some sequences, with their pasts padded to one length."""
+class _AttentionGroup:
+    """Queries that are attended in one call: equally many per sequence, with contexts padded alike."""
 
     def __init__(self, members: list[_Queries], positions: NDArray[np.int64]) -> None:
         rows = np.array([member.rows for member in members])
         context = max(len(member.slots) for member in members)
-        # Padding repeats a slot of the sequence's own: a stale one might hold NaN, which no mask removes.
+        # Pad with the sequence's own last slot. Another slot might hold NaN, which no mask can remove.
         slots = [np.pad(member.slots, (0, context - len(member.slots)), "edge") for member in members]
         future = np.arange(context) > positions[rows][:, None, None, :, None]
         self.size, self.queries = rows.shape
@@ -97,8 +97,10 @@ class PlainKernels:
             if kept := x.shape[1] - gains.size:
                 front, rest = paddle.split(x, [gains.size, kept], axis=1)
                 return paddle.concat([normalise(front), rest], axis=1)
-            runs = x.reshape([-1, *gains.shape])
-            return (runs * paddle.rsqrt((runs * runs).mean(-1, keepdim=True) + eps) * gain).reshape(x.shape)
+            groups = x.reshape([-1, *gains.shape])
+            return (groups * paddle.rsqrt((groups * groups).mean(-1, keepdim=True) + eps) * gain).reshape(
+                x.shape
+            )
 
         return normalise
 
@@ -112,13 +114,18 @@ class PlainKernels:
     def begin(self, batch: Batch, rotations: NDArray[np.float32]) -> None:
         paddle.set_device(self._device)  # Paddle keeps a current device for each thread
         slots = [
-            (np.array(span.blocks)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()[: span.stop]
-            for span in batch.spans
+            (np.array(entry.blocks)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()[: entry.stop]
+            for entry in batch.entries
         ]
-        self._written = to_tensor(
-            np.concatenate([own[span.start :] for span, own in zip(batch.spans, slots, strict=True)])
+        self._new_slots = to_tensor(
+            np.concatenate(
+                [
+                    sequence_slots[entry.start :]
+                    for entry, sequence_slots in zip(batch.entries, slots, strict=True)
+                ]
+            )
         )
-        self._groups = [_Group(members, batch.positions) for members in _grouped(batch, slots)]
+        self._groups = [_AttentionGroup(members, batch.positions) for members in _group_queries(batch, slots)]
         self._order = to_tensor(np.argsort(np.concatenate([group.row_numbers for group in self._groups])))
         self._cos, self._sin = paddle.split(to_tensor(rotations[:, None]), 2, axis=2)
 
@@ -127,8 +134,8 @@ class PlainKernels:
         heads = qkv.reshape([qkv.shape[0], -1, spec.head_dim])
         q, k, v = paddle.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], axis=1)
         keys, values = self._kv[layer]
-        paddle.scatter_(keys, self._written, self._rotate(k))
-        paddle.scatter_(values, self._written, v)
+        paddle.scatter_(keys, self._new_slots, self._rotate(k))
+        paddle.scatter_(values, self._new_slots, v)
         q = self._rotate(q) * spec.head_dim**-0.5
         results = [self._attend(group, q, keys, values) for group in self._groups]
         return paddle.gather(paddle.concat(results), self._order)
@@ -137,38 +144,40 @@ class PlainKernels:
         (low, high), cos, sin = paddle.split(heads, 2, axis=2), self._cos, self._sin
         return paddle.concat([low * cos - high * sin, high * cos + low * sin], axis=2)
 
-    def _attend(self, group: _Group, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def _attend(self, group: _AttentionGroup, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         size, queries, kv_heads, dim = group.size, group.queries, self._spec.kv_heads, self._spec.head_dim
-        sharing = self._spec.heads // kv_heads
+        heads_per_kv = self._spec.heads // kv_heads
 
-        def past(cache: Tensor) -> Tensor:
+        def context_of(cache: Tensor) -> Tensor:
             return (
                 paddle.gather(cache, group.slots).reshape([size, -1, kv_heads, dim]).transpose([0, 2, 1, 3])
             )
 
-        # The heads that share a KV head become further rows of one product, so keys are never repeated.
-        q = paddle.gather(q, group.rows).reshape([size, queries, kv_heads, sharing, dim])
-        q = q.transpose([0, 2, 3, 1, 4]).reshape([size, kv_heads, sharing * queries, dim])
-        scores = paddle.matmul(q, past(keys), transpose_y=True).reshape(
-            [size, kv_heads, sharing, queries, -1]
+        # Heads that share a KV head become extra rows of one matmul, so the keys need not be repeated.
+        q = paddle.gather(q, group.rows).reshape([size, queries, kv_heads, heads_per_kv, dim])
+        q = q.transpose([0, 2, 3, 1, 4]).reshape([size, kv_heads, heads_per_kv * queries, dim])
+        scores = paddle.matmul(q, context_of(keys), transpose_y=True).reshape(
+            [size, kv_heads, heads_per_kv, queries, -1]
         )
-        shares = paddle.nn.functional.softmax(scores + group.mask)
-        mixed = paddle.matmul(shares.reshape([size, kv_heads, sharing * queries, -1]), past(values))
-        mixed = mixed.reshape([size, kv_heads, sharing, queries, dim]).transpose([0, 3, 1, 2, 4])
+        weights = paddle.nn.functional.softmax(scores + group.mask)
+        mixed = paddle.matmul(
+            weights.reshape([size, kv_heads, heads_per_kv * queries, -1]), context_of(values)
+        )
+        mixed = mixed.reshape([size, kv_heads, heads_per_kv, queries, dim]).transpose([0, 3, 1, 2, 4])
         return mixed.reshape([size * queries, -1])
 
 
-def _grouped(batch: Batch, slots: list[NDArray[np.int64]]) -> Iterator[list[_Queries]]:
-    """Each slice of a prompt on its own, and decodes of like length together."""
+def _group_queries(batch: Batch, slots: list[NDArray[np.int64]]) -> Iterator[list[_Queries]]:
+    """Each slice of a prompt is a group of its own. Decodes with similar context lengths share one."""
     decodes = []
-    for span, first, own in zip(batch.spans, batch.first_rows, slots, strict=True):
-        count = len(span.tokens)
+    for entry, first, sequence_slots in zip(batch.entries, batch.first_rows, slots, strict=True):
+        count = len(entry.tokens)
         if count == 1:
-            decodes.append(_Queries(range(first, first + 1), own))
+            decodes.append(_Queries(range(first, first + 1), sequence_slots))
             continue
         for start in range(0, count, _GROUP_QUERIES):
             stop = min(start + _GROUP_QUERIES, count)
-            yield [_Queries(range(first + start, first + stop), own[: span.start + stop])]
+            yield [_Queries(range(first + start, first + stop), sequence_slots[: entry.start + stop])]
     decodes.sort(key=lambda decode: -len(decode.slots))
     while decodes:
         size = max(1, _GROUP_CONTEXT // len(decodes[0].slots))

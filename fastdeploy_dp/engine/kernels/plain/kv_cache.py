@@ -1,4 +1,4 @@
-"""Each set of kernels' window onto its KV cache."""
+"""The memory of the plain kernels' KV cache, and its copies for the cache manager."""
 
 import math
 import mmap
@@ -22,7 +22,7 @@ def lazy_zeros(*shape: int) -> NDArray[np.float32]:
 
 
 class CopyingStaging:
-    """The cache is Paddle's, perhaps on a GPU. Only open blocks have a copy in shared memory."""
+    """The KV cache is in Paddle tensors, perhaps on a GPU. Only staged blocks are in shared memory."""
 
     layout = "plain layout"
 
@@ -32,7 +32,7 @@ class CopyingStaging:
         self.shared = SharedBlocks(shape[0], math.prod(shape[1:]) * 4)
         self._mirror = np.frombuffer(self.shared.memory, np.float32).reshape(shape)
         self._caches = caches
-        self._staged: Counter[int] = Counter()
+        self._staged: Counter[int] = Counter()  # how many transfers and leases use each block
 
     def stage(self, blocks: list[int], *, for_reading: bool) -> None:
         self._staged.update(blocks)

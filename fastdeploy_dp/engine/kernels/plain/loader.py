@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.checkpoint.tensor_file import Layout
+from fastdeploy_dp.checkpoint.tensor_file import TensorLayout
 from fastdeploy_dp.engine.kernels.plain.kernels import PlainKernels
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle
-from fastdeploy_dp.engine.quantization import to_int8
 from fastdeploy_dp.engine.weight_cache import WeightCache
-from fastdeploy_dp.engine.weights import Matrix
+from fastdeploy_dp.engine.weights import Matrix, to_int8
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
@@ -23,8 +22,12 @@ _GPU_KV_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Float32:
-    """Paddle has no 16-bit matmul on a CPU. With `int8`, these are the rounded values: a reference only."""
+class Float32Packing:
+    """Widens matrices to float32, because Paddle has no 16-bit matmul on a CPU.
+
+    With `int8` they are first rounded as the tuned kernels round them. That saves no memory, and serves
+    only as a reference.
+    """
 
     int8: bool
 
@@ -32,7 +35,7 @@ class Float32:
     def name(self) -> str:
         return "float32-of-int8" if self.int8 else "float32"
 
-    def layout(self, matrix: Matrix) -> Layout:
+    def layout(self, matrix: Matrix) -> TensorLayout:
         return np.dtype(np.float32), matrix.shape
 
     def pack(self, matrix: Matrix) -> NDArray[Any]:
@@ -52,7 +55,7 @@ def load_on_cpu(
 ) -> PlainKernels:
     paddle.set_device("cpu")
     paddle.base.core.set_num_threads(threads)
-    mapped = cache.load(matrices, Float32(int8))
+    mapped = cache.load(matrices, Float32Packing(int8))
     return PlainKernels(spec, {name: paddle.from_dlpack(mapped[name]) for name in matrices}, kv_blocks)
 
 

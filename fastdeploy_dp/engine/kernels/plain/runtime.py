@@ -1,4 +1,4 @@
-"""Imports Paddle without the marks that it leaves on a process. The engine takes Paddle from here."""
+"""Imports Paddle, and undoes its changes to logging and signal handlers. Always import it from here."""
 
 import ctypes
 import gc
@@ -22,7 +22,7 @@ __all__ = ["paddle", "to_tensor"]
 
 @contextmanager
 def _root_logger_kept() -> Iterator[None]:
-    """Paddle adds a handler and lowers the level, which would print every line twice."""
+    """Paddle adds a handler to the root logger and lowers its level, which would print every line twice."""
     handlers, level = logging.root.handlers[:], logging.root.level
     yield
     logging.root.handlers[:] = handlers
@@ -31,7 +31,7 @@ def _root_logger_kept() -> Iterator[None]:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """The import makes a few hundred thousand objects that stay, and each collection would walk them all."""
+    """The import creates several hundred thousand permanent objects, which each collection would scan."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -44,12 +44,12 @@ def _collector_paused() -> Iterator[None]:
 
 @contextmanager
 def _signal_handlers_kept() -> Iterator[None]:
-    """Paddle's handlers report SIGTERM as a crash, so one that comes meanwhile waits until they are gone."""
+    """Paddle's signal handlers report SIGTERM as a crash, so SIGTERM is blocked until they are removed."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         yield
         paddle.disable_signal_handler()
-        # It installs them behind Python's back, so Python still knows the ones that were there.
+        # Paddle installs its handlers from C, so `getsignal` still returns the earlier ones.
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 if (handler := signal.getsignal(number)) is not None:
@@ -59,7 +59,7 @@ def _signal_handlers_kept() -> Iterator[None]:
 
 
 load_openmp()
-# Paddle warns about any other value. The kernels get their thread count as an argument.
+# Paddle warns about any other value. Its thread count is set later, with `set_num_threads`.
 os.environ["OMP_NUM_THREADS"] = "1"
 
 with _signal_handlers_kept(), warnings.catch_warnings(), _root_logger_kept(), _collector_paused():
@@ -68,7 +68,7 @@ with _signal_handlers_kept(), warnings.catch_warnings(), _root_logger_kept(), _c
 
 
 def to_tensor(array: NDArray[Any]) -> Tensor:
-    """A copy on the current device, for use in each step: `paddle.to_tensor` leaks 100 bytes a call."""
+    """Copies an array to the current device. On a CPU, `paddle.to_tensor` leaks 100 bytes per call."""
     tensor = paddle.empty(array.shape, array.dtype.name)
     if not tensor.place.is_cpu_place():
         return paddle.to_tensor(array)

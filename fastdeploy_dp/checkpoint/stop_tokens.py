@@ -13,13 +13,13 @@ class _AddedToken(msgspec.Struct):
 
 
 class _TokenizerFile(msgspec.Struct):
-    """Decoding only this field skips the vocabulary, which is megabytes long."""
+    """The one field of tokenizer.json that is needed. Its vocabulary, megabytes long, is skipped."""
 
     added_tokens: list[_AddedToken] = []
 
 
 def eos_token_ids(folder: Path, spec: ModelSpec) -> frozenset[int]:
-    """Some chat models name their end of turn only in the tokenizer's settings."""
+    """The config's end tokens plus the tokenizer's. Some chat models name theirs only in the latter."""
     token = read_json(folder / "tokenizer_config.json", required=False).get("eos_token")
     text = token.get("content") if isinstance(token, dict) else token
     try:
@@ -27,5 +27,5 @@ def eos_token_ids(folder: Path, spec: ModelSpec) -> frozenset[int]:
             (folder / "tokenizer.json").read_bytes(), type=_TokenizerFile
         ).added_tokens
     except (OSError, msgspec.DecodeError):
-        added = []  # the engine deals in ids, and can run without a tokenizer
+        added = []  # the engine works on token ids, so it can run without a tokenizer
     return frozenset(spec.eos_token_ids) | {entry.id for entry in added if entry.content == text}
