@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
 from fastdeploy_dp.errors import ConfigError, StartupError
@@ -15,7 +16,7 @@ _WEIGHTS = ["model*.safetensors"]
 
 
 def local_folder(model: str) -> Path | None:
-    """None if `model` is a hub name. Raises ConfigError if it can be neither."""
+    """The folder that `model` names, or None for a hub name. Raises ConfigError if it is neither."""
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -36,7 +37,10 @@ def fetch_model(model: str, revision: str) -> Path:
 def ask_hub(
     model: str, revision: str, download: Callable[[], Path], from_cache: Callable[[str], Path]
 ) -> Path:
-    """Without the hub it calls `from_cache`, with the reason."""
+    """Calls `download`, and turns the hub's refusals into ConfigError or StartupError.
+
+    If the hub cannot be used, calls `from_cache` with the reason instead.
+    """
     from huggingface_hub import constants, errors
 
     if constants.HF_HUB_OFFLINE:
@@ -58,24 +62,39 @@ def ask_hub(
         return from_cache(f"the download failed ({cause}); check the name and the network")
 
 
-def _download(model: str, revision: str) -> Path:
-    from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+def _list_files(model: str, revision: str) -> list[str]:
+    """Sends the request of `HfApi.model_info`. Importing `HfApi` would add 0.3 s to every start."""
+    from huggingface_hub import constants, get_session
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+        validate_repo_id,
+    )
 
-    info = HfApi().model_info(model, revision=revision, timeout=20)
-    files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+    validate_repo_id(model)
+    url = f"{constants.ENDPOINT}/api/models/{model}/revision/{quote(revision, safe='')}"
+    response = get_session().get(url, headers=build_hf_headers(), timeout=20)
+    hf_raise_for_status(response)
+    return [file["rfilename"] for file in response.json().get("siblings") or ()]
+
+
+def _download(model: str, revision: str) -> Path:
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    files = [name for name in _list_files(model, revision) if "/" not in name]
 
     def matching(patterns: list[str]) -> list[str]:
         return [name for name in files if any(fnmatch(name, pattern) for pattern in patterns)]
 
     if "config.json" not in files:
         raise ConfigError(f"{model} has no config.json; the built-in engine needs a Hugging Face model")
-    # Asking by the revision's name records what it stands for, which an offline start needs.
+    # Asking by the revision's name makes the hub client record its commit, which an offline start needs.
     folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
     read_spec(folder)  # refuses a model that cannot run before its weights are fetched
     commit = folder.name
     if not matching(_WEIGHTS) or "tokenizer.json" not in files:
         raise ConfigError(f"{model} lacks model.safetensors or tokenizer.json; choose a model that has both")
-    # Weights come last, so a cached snapshot that has them is whole.
+    # The weights are downloaded last, so a cached snapshot that has them is complete.
     missing = [name for name in matching(_SETTINGS) + matching(_WEIGHTS) if not (folder / name).exists()]
     needed = sum(get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0 for name in missing)
     check_disk_space(Path(constants.HF_HUB_CACHE), needed, f"downloading {model}", "HF_HOME")
@@ -95,7 +114,7 @@ def _from_cache(model: str, revision: str, why_not_hub: str) -> Path:
         if isinstance(config, str) and weight_files(Path(config).parent):
             return Path(config).parent
     except ValueError:
-        pass  # a name that the hub would not take, or an unfinished download
+        pass  # an invalid hub name, or an unfinished download
     raise StartupError(f"{model} is not in the local cache, and {why_not_hub}")
 
 

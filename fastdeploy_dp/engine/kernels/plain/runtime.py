@@ -1,4 +1,4 @@
-"""Imports Paddle without the marks that it leaves on a process. The engine takes Paddle from here."""
+"""Imports Paddle, and undoes its changes to logging and signal handlers. Always import it from here."""
 
 import ctypes
 import gc
@@ -9,19 +9,20 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Tensor", "paddle", "to_tensor"]
+from fastdeploy_dp.engine.kernels.interface import Tensor
+from fastdeploy_dp.engine.kernels.openmp import load_openmp
 
-Tensor: TypeAlias = Any
+__all__ = ["paddle", "to_tensor"]
 
 
 @contextmanager
 def _root_logger_kept() -> Iterator[None]:
-    """Paddle adds a handler and lowers the level, which would print every line twice."""
+    """Paddle adds a handler to the root logger and lowers its level, which would print every line twice."""
     handlers, level = logging.root.handlers[:], logging.root.level
     yield
     logging.root.handlers[:] = handlers
@@ -30,7 +31,7 @@ def _root_logger_kept() -> Iterator[None]:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """The import makes a few hundred thousand objects that stay, and each collection would walk them all."""
+    """The import creates several hundred thousand permanent objects, which each collection would scan."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -43,12 +44,12 @@ def _collector_paused() -> Iterator[None]:
 
 @contextmanager
 def _signal_handlers_kept() -> Iterator[None]:
-    """Paddle's handlers report SIGTERM as a crash, so one that comes meanwhile waits until they are gone."""
+    """Paddle's signal handlers report SIGTERM as a crash, so SIGTERM is blocked until they are removed."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         yield
         paddle.disable_signal_handler()
-        # It installs them behind Python's back, so Python still knows the ones that were there.
+        # Paddle installs its handlers from C, so `getsignal` still returns the earlier ones.
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 if (handler := signal.getsignal(number)) is not None:
@@ -57,10 +58,8 @@ def _signal_handlers_kept() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-# libgomp reads this once, when Paddle loads it. Its default spins for milliseconds, on cores that other
-# ranks may need; this much only bridges the microseconds between the parts of a step.
-os.environ.setdefault("GOMP_SPINCOUNT", "4000")
-# Paddle warns about any other value. The kernels get their thread count as an argument.
+load_openmp()
+# Paddle warns about any other value. Its thread count is set later, with `set_num_threads`.
 os.environ["OMP_NUM_THREADS"] = "1"
 
 with _signal_handlers_kept(), warnings.catch_warnings(), _root_logger_kept(), _collector_paused():
@@ -69,7 +68,7 @@ with _signal_handlers_kept(), warnings.catch_warnings(), _root_logger_kept(), _c
 
 
 def to_tensor(array: NDArray[Any]) -> Tensor:
-    """A copy on the current device, for use in each step: `paddle.to_tensor` leaks 100 bytes a call."""
+    """Copies an array to the current device. On a CPU, `paddle.to_tensor` leaks 100 bytes per call."""
     tensor = paddle.empty(array.shape, array.dtype.name)
     if not tensor.place.is_cpu_place():
         return paddle.to_tensor(array)
