@@ -1,7 +1,7 @@
 """Fetches and checks a model in a process of its own, which Ctrl-C can end at any moment.
 
-Reads [engine, model, revision] as JSON on standard input, and writes [exit code, folder or reason] to the
-descriptor that its argument names.
+It reads the JSON array [engine, model, revision] from standard input. Its one argument is a file descriptor,
+to which it writes [0, the model's path] on success, or [exit code, error message] on failure.
 """
 
 import json
@@ -14,10 +14,11 @@ from fastdeploy_dp.checkpoint.for_engine import fetch_for_engine
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.errors import UserError
+from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
 engine, model, revision = json.load(sys.stdin)
 try:
-    if engine == "paddle":
+    if engine == BUILTIN_ENGINE:
         folder = fetch_model(model, revision)
         for check in (read_spec, weight_files, Tokenizer, ChatTemplate):
             check(folder)

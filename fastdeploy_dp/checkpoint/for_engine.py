@@ -1,4 +1,4 @@
-"""Fetches a model for an external engine, which alone knows whether it can run it."""
+"""Finds or downloads the model of an external engine. Only the engine checks whether it can run it."""
 
 import re
 import sys
@@ -7,49 +7,66 @@ from pathlib import Path
 
 from fastdeploy_dp.checkpoint.download import ask_hub, check_disk_space
 from fastdeploy_dp.errors import ConfigError, StartupError, UserError
+from fastdeploy_dp.known_engines import KNOWN_ENGINES
 
 DEFAULT_QUANTIZATION = "Q4_K_M"  # as in llama.cpp
-# The same weights for other programs.
+# A hub repository often holds the same weights again in other programs' formats. These are not downloaded.
 _OTHER_FORMS = ("*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.pth")
 _OTHER_FOLDERS = ("onnx/*", "openvino/*", "original/*", "coreml/*", "metal/*", "runs/*")
+_HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
 def local_model(engine: str, model: str) -> Path | None:
-    """None if it is not on this machine. Raises ConfigError if it should be."""
-    path = Path(model).expanduser().absolute()  # not resolved: shards find each other by their links' names
+    """The file or folder that `model` names on this machine, or None if it is not a local path.
+
+    Raises ConfigError if it looks like a path but does not exist.
+    """
+    traits = KNOWN_ENGINES[engine]
+    # Links are not resolved: in the hub's cache, only the links have the names by which shards are found.
+    path = Path(model).expanduser().absolute()
     if not path.exists():
-        is_path = model.startswith((".", "/", "~")) or model.endswith(".gguf")
-        if is_path and engine != "command" and "://" not in model:
-            raise ConfigError(f"--model {model}: no such file or folder; give one, or a hub name")
+        looks_like_path = model.startswith((".", "/", "~")) or model.endswith(".gguf")
+        if looks_like_path and not traits.accepts_any_model_name and "://" not in model:
+            raise ConfigError(f"--model {model}: no such file or folder; give an existing path or a hub name")
         return None
-    return _gguf_in(path, "", model) if engine == "llama" and path.is_dir() else path
+    return _gguf_in(path, "", model) if traits.loads_gguf and path.is_dir() else path
 
 
 def fetch_for_engine(engine: str, model: str, revision: str) -> Path:
-    """A relative path means that the engine is to find the model itself. Raises a UserError."""
+    """The absolute path of the model, which is downloaded if necessary. Raises a UserError.
+
+    Returns the empty `Path()` if the engine must find the model by itself.
+    """
     if path := local_model(engine, model):
         return path
-    name, _, quantization = model.partition(":") if engine == "llama" else (model, "", "")
-    if engine != "llama" and not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
+    traits = KNOWN_ENGINES[engine]
+    name, quantization = model, None
+    if traits.loads_gguf:
+        name, _, quantization = model.partition(":")  # as in owner/model-GGUF:Q8_0
+    elif not _HUB_NAME.fullmatch(name):
         return Path()
     try:
         folder = ask_hub(
             name,
             revision,
-            lambda: _download(name, revision, quantization if engine == "llama" else None),
+            lambda: _download(name, revision, quantization),
             lambda why_not_hub: _from_cache(name, revision, why_not_hub),
         )
     except UserError as error:
-        if engine in ("vllm", "llama"):
+        if not traits.has_other_model_sources:
             raise
         print(f"{error}. Leaving it to the engine, which may have other sources", file=sys.stderr)
         return Path()
-    return _gguf_in(folder, quantization, model) if engine == "llama" else folder
+    return folder if quantization is None else _gguf_in(folder, quantization, model)
 
 
 def _download(model: str, revision: str, quantization: str | None) -> Path:
-    """With a quantization, even an empty one, only the GGUF files that it needs."""
+    """Returns the snapshot's folder.
+
+    If `quantization` is None, this downloads a Hugging Face model. Otherwise it downloads only that
+    quantization's GGUF files, and a vision projector if there is one. An empty string selects the default.
+    """
     from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub import try_to_load_from_cache as cached
 
@@ -75,8 +92,8 @@ def _download(model: str, revision: str, quantization: str | None) -> Path:
         print(f"downloading {model} ({needed / 1e9:.2f} GB)", file=sys.stderr)
     for name in missing:
         hf_hub_download(model, name, revision=info.sha)
-    # Asking by the revision's name records what it stands for, which an offline start needs. Coming last,
-    # that also marks the snapshot as whole.
+    # A download by the revision's name makes the hub client record which commit that name stands for, and an
+    # offline start needs that record. It is written last, so it also shows that the snapshot is complete.
     return Path(hf_hub_download(model, wanted[0], revision=revision)).parents[wanted[0].count("/")]
 
 
@@ -107,5 +124,7 @@ def _choose_gguf(files: list[str], quantization: str, model: str) -> str:
     tag = re.compile(rf"(^|[-./_]){re.escape(quantization or DEFAULT_QUANTIZATION)}[-.]", re.IGNORECASE)
     if chosen := next(filter(tag.search, models), None):
         return chosen
-    listed = ", ".join(models[:12])
-    raise ConfigError(f"{model} has {listed}; name one file, or add its kind to a hub name, like :Q8_0")
+    raise ConfigError(
+        f"cannot choose a GGUF file: {model} has {', '.join(models[:12])}; "
+        "name one file in --model, or add a quantization to the hub name, like :Q8_0"
+    )

@@ -1,1 +1,1 @@
-"""Flags, variables and YAML to one frozen Config, and a Config to one plan per rank."""
+"""Merges flags, variables and a YAML file into one frozen Config, and plans the ranks from it."""

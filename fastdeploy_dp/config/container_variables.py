@@ -1,4 +1,4 @@
-"""The plain variables that vLLM containers are commonly set up with."""
+"""Reads the unprefixed variables, such as MODEL_NAME, with which vLLM containers are commonly set up."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ from fastdeploy_dp.config.settings import parse_setting
 
 T = TypeVar("T")
 
-# Where two name one setting, the later wins.
+# Maps a variable to our setting. If two variables for the same setting are set, the later one wins.
 _SETTINGS = {
     "MODEL_ID": "model",
     "MODEL_NAME": "model",
@@ -24,7 +24,7 @@ _SETTINGS = {
     "STARTUP_TIMEOUT_S": "startup_timeout",
     "EXTRA_VLLM_ARGS": "engine_args",
 }
-# Each of these is the engine's flag of the same name.
+# Each of these is passed to the engine as the flag of the same name: DTYPE becomes --dtype.
 _ENGINE_FLAGS: dict[str, Callable[[object], object]] = {
     "DTYPE": values.text,
     "GPU_MEMORY_UTILIZATION": values.text,
@@ -38,9 +38,9 @@ _ENGINE_FLAGS: dict[str, Callable[[object], object]] = {
 
 
 def read_container_variables(environ: Mapping[str, str]) -> dict[str, Any]:
-    """Parsed settings. Raises ConfigError naming the variable."""
+    """Returns the parsed settings. Raises ConfigError, which names the variable with the bad value."""
     given = {name: value.strip() for name, value in environ.items() if value.strip()}
-    if given.get("QUANTIZATION", "").lower() == "none":  # how a template's menu says that there is none
+    if given.get("QUANTIZATION", "").lower() == "none":  # the "off" entry in a template's drop-down menu
         del given["QUANTIZATION"]
     settings = {
         name: parse_setting(name, given[variable], variable)
@@ -48,7 +48,8 @@ def read_container_variables(environ: Mapping[str, str]) -> dict[str, Any]:
         if variable in given
     }
     if "api_key" in settings:
-        settings["engine_api_key"] = settings["api_key"]  # a running vLLM that we attach to has read it too
+        # If we attach to a vLLM in the same container, it has read VLLM_API_KEY too and expects that key.
+        settings["engine_api_key"] = settings["api_key"]
     options = {
         name.lower(): read_variable(given, name, parse)
         for name, parse in _ENGINE_FLAGS.items()
@@ -58,7 +59,7 @@ def read_container_variables(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def read_variable(environ: Mapping[str, str], name: str, parse: Callable[[object], T]) -> T | None:
-    """None if it is not set, or blank. Raises ConfigError naming it."""
+    """The parsed value, or None if the variable is unset or blank. Raises ConfigError for a bad value."""
     if not (value := environ.get(name, "").strip()):
         return None
     return values.checked(name, parse, value, quote=True)

@@ -1,4 +1,4 @@
-"""Decides which of a machine's devices the ranks are laid out on."""
+"""Chooses the devices that the ranks will use: GPUs or CPU cores, and which of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,17 +16,17 @@ _OTHER_DEVICE_VARIABLES = ("XPU_VISIBLE_DEVICES", "HPU_VISIBLE_DEVICES", "MACA_V
 
 
 def device_variable(environ: Mapping[str, str]) -> str:
-    """The variable that lists this machine's accelerators."""
+    """The name of the environment variable that lists this machine's accelerators."""
     return next((name for name in _OTHER_DEVICE_VARIABLES if environ.get(name)), "CUDA_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
 class Host:
-    """What a machine offers to this process."""
+    """The cores, memory and accelerators that this process may use on its machine."""
 
     name: str
     cores: tuple[str, ...]
-    core_quota: int  # how many of the cores may be busy at once
+    core_quota: int  # how many cores the control group lets it keep busy at once
     free_memory: int
     accelerators: tuple[str, ...] = ()
     paddle_has_gpu: bool = False
@@ -35,25 +35,30 @@ class Host:
 @dataclass(frozen=True)
 class Devices:
     kind: str  # cpu, gpu or attached
-    ids: tuple[str, ...]  # empty in a dry run that assumes enough
-    notice: str | None = None
+    ids: tuple[str, ...]  # empty for attached servers, and in a dry run that assumes there are enough GPUs
+    notice: str | None = None  # for the user, if the choice may be a surprise
 
 
 def choose_devices(cfg: Config, host: Host, *, dry_run: bool = False) -> Devices:
-    """A dry run may be planning for another machine, so it accepts accelerators that are not here."""
+    """Raises ConfigError. A dry run may be meant for another machine, so it accepts GPUs that are absent."""
     if len(set(cfg.device_ids)) < len(cfg.device_ids):
-        raise ConfigError("--device-ids names a device twice; to put ranks on one, use --share-devices")
+        raise ConfigError(
+            "--device-ids names a device twice; to run several ranks on one device, use --share-devices"
+        )
     if cfg.attach:
         return Devices("attached", ())
     if cfg.device == "cpu":
         return _cores(cfg, host)
-    if host.accelerators and (host.paddle_has_gpu or cfg.engine != "paddle"):
-        return Devices("gpu", _among(cfg.device_ids, host.accelerators, "visible accelerators"))
+    if host.accelerators and (host.paddle_has_gpu or cfg.is_external):
+        return Devices("gpu", _select(cfg.device_ids, host.accelerators, "visible accelerators"))
     if dry_run and host.accelerators:
-        ids = _among(cfg.device_ids, host.accelerators, "visible accelerators")
+        ids = _select(cfg.device_ids, host.accelerators, "visible accelerators")
         return Devices("gpu", ids, f"planned on GPUs that this PaddlePaddle cannot use; {GPU_PADDLE_HINT}")
     if dry_run and _needs_accelerators(cfg, host):
-        notice = "no accelerator is visible here; the plan assumes enough (--device cpu plans for cores)"
+        notice = (
+            "no accelerator is visible here; the plan assumes enough of them. "
+            "Pass --device cpu to plan for this machine's cores"
+        )
         return Devices("gpu", cfg.device_ids, notice)
     unused = f"this PaddlePaddle cannot use the {len(host.accelerators)} visible GPUs; {GPU_PADDLE_HINT}"
     if cfg.device == "gpu":
@@ -63,17 +68,19 @@ def choose_devices(cfg: Config, host: Host, *, dry_run: bool = False) -> Devices
 
 
 def _needs_accelerators(cfg: Config, host: Host) -> bool:
-    widest = max([cfg.tp, *(role.tp or 1 for role in (cfg.prefill, cfg.decode) if role)])
-    on_these_cores = set(cfg.device_ids) <= set(host.cores) and widest <= host.core_quota
-    return cfg.device == "gpu" or cfg.engine not in ("paddle", "llama") or not on_these_cores
+    """Whether the settings look meant for a GPU machine, and not for this machine's cores."""
+    largest_tp = max([cfg.tp, *(role.tp or 1 for role in (cfg.prefill, cfg.decode) if role)])
+    fits_these_cores = set(cfg.device_ids) <= set(host.cores) and largest_tp <= host.core_quota
+    return cfg.device == "gpu" or not cfg.engine_traits.made_for_cpu or not fits_these_cores
 
 
 def _cores(cfg: Config, host: Host, notice: str | None = None) -> Devices:
-    ids = _among(cfg.device_ids, host.cores, "cores that this process may use")
+    ids = _select(cfg.device_ids, host.cores, "cores that this process may use")
     return Devices("cpu", ids if cfg.device_ids else ids[: host.core_quota], notice)
 
 
-def _among(named: tuple[str, ...], present: tuple[str, ...], what: str) -> tuple[str, ...]:
+def _select(named: tuple[str, ...], present: tuple[str, ...], what: str) -> tuple[str, ...]:
+    """The devices that the user named, or all that are present if none was named."""
     if absent := [device for device in named if device not in present]:
         raise ConfigError(
             f"--device-ids: {','.join(absent)} is not among the {what}; choose from {','.join(present)}"

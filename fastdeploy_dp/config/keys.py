@@ -1,12 +1,12 @@
-"""Tells our keys from an external engine's, and both from slips of the pen."""
+"""Recognizes the names of settings: ours, an external engine's, and misspellings of either."""
 
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS
 
-# Settings of FastDeploy and vLLM. The list need not be complete: it keeps real keys that look like
-# ours from being called misspelt, and lets us catch slips in the common ones.
+# Settings of FastDeploy and vLLM. The list need not be complete. It has two uses: a real key that resembles
+# one of ours is not reported as misspelt, and a misspelling of a common engine key gets a suggestion.
 ENGINE_KEYS = frozenset(
     """
     block_size chat_template controller_port cpu_offload_gb data_parallel_address data_parallel_rank
@@ -24,12 +24,13 @@ ENGINE_KEYS = frozenset(
 
 
 def canonical(key: str) -> str:
+    """The standard spelling of a key or flag: `--Tensor-Parallel-Size` gives `tp`."""
     name = key.strip().lower().lstrip("-").replace("-", "_").replace(" ", "_")
     return ALIASES.get(name, name)
 
 
 def nearest(name: str, known: Iterable[str] = (*SETTINGS, *ALIASES)) -> str | None:
-    """The known name that `name` misses by a letter, or by two if it is long."""
+    """The known name that differs from `name` by at most one letter (two from 8 letters up), or None."""
 
     def distance(other: str) -> int:
         same = sum(block.size for block in SequenceMatcher(None, name, other).get_matching_blocks())

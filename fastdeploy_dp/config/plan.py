@@ -1,4 +1,4 @@
-"""The one pure function that gives each rank its devices and ports."""
+"""Assigns devices and ports to each rank. `make_plan` is pure: it sees only a Config and a Host."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,31 +9,27 @@ from fastdeploy_dp.config.settings import MAX_RANKS, Config, flag
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError
 
-# What `--dp auto` sets aside for a CPU rank: its own heap and a modest KV cache. Weights are shared.
-AUTO_RANK_BYTES = 1 << 30
-AUTO_REPLICA_BYTES = 6 << 30  # for an engine that loads a copy of its own
-
 
 @dataclass(frozen=True)
 class RankPlan:
-    """A port that is None is chosen free when it is needed."""
+    """One rank's devices and ports. Where a port is None, a free one is chosen when the rank needs it."""
 
-    rank: int
-    local_rank: int
+    rank: int  # among the ranks of all nodes
+    local_rank: int  # among the ranks of this node
     group: int
-    role: str
+    role: str  # mixed, prefill or decode
     device: str  # cpu, gpu or attached
     devices: tuple[str, ...]
-    pinned: bool  # whether a CPU rank is held to its cores
+    pinned: bool  # whether a CPU rank may run only on the cores in `devices`
     rdma_comm_ports: tuple[int, ...] | None
     pd_comm_port: int | None
     engine_worker_queue_port: int | None
     cache_queue_port: int | None
     node_id: str
-    group_size: int = 1  # on all nodes
-    group_rank: int = 0
-    engine_port: int | None = None  # of an external engine's HTTP server
-    group_port: int | None = None  # at which the engines of a group find each other
+    group_size: int = 1  # counting the group's ranks on all nodes
+    group_rank: int = 0  # its position in the group
+    engine_port: int | None = None  # where an external engine's HTTP server listens
+    group_port: int | None = None  # where a group's first engine listens for the others
 
 
 @dataclass(frozen=True)
@@ -43,8 +39,8 @@ class Plan:
     ranks: tuple[RankPlan, ...]
     api_ports: tuple[int, ...]  # one per API server; servers that share a port repeat it
     server_per_rank: bool
-    notice: str | None
-    group_size: int  # a group may span nodes
+    notice: str | None  # for the user, about the choice of devices
+    group_size: int  # may exceed len(ranks), because a group can span nodes
 
     def named_ports(self) -> Iterator[tuple[int, str]]:
         """Every port that the user chose, with its flag."""
@@ -60,23 +56,25 @@ class Plan:
 def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
     """Raises ConfigError for a layout that cannot work."""
     if cfg.nnodes == 1 and cfg.head:
-        cfg = replace(cfg, node_rank=0)  # a higher one only says that this launcher is not the head
+        # In a one-node plan, a node rank above 0 only means that this launcher joins a head.
+        cfg = replace(cfg, node_rank=0)
     if cfg.node_rank >= cfg.nnodes:
         raise ConfigError(f"--node-rank {cfg.node_rank} needs --nnodes of at least {cfg.node_rank + 1}")
     devices = choose_devices(cfg, host, dry_run=dry_run)
-    shapes = _local_shapes(cfg, host, devices)
-    widths = [tp for _, tp in shapes]
-    ids = devices.ids or tuple(map(str, range(sum(widths))))
-    if widths and not cfg.attach:
-        _check_fit(cfg, host, devices.kind, len(ids), widths)
-    # Pinning a part of the machine unasked would put every deployment on the same first cores.
-    pinned = devices.kind == "cpu" and (bool(cfg.device_ids) or sum(widths) == len(host.cores))
+    roles = _local_roles(cfg, host, devices)
+    tp_sizes = [tp for _, tp in roles]
+    ids = devices.ids or tuple(map(str, range(sum(tp_sizes))))
+    if tp_sizes and not cfg.attach:
+        _check_fit(cfg, host, devices.kind, len(ids), tp_sizes)
+    # Pin ranks only if the user named the cores or the ranks fill the machine. Otherwise every deployment on
+    # the machine would be pinned to the same first cores.
+    pinned = devices.kind == "cpu" and (bool(cfg.device_ids) or sum(tp_sizes) == len(host.cores))
 
     ranks = []
-    for local, ((role, tp), start) in enumerate(zip(shapes, accumulate(widths, initial=0), strict=False)):
-        rank = cfg.own_ranks[local] if cfg.own_ranks else cfg.node_rank * len(shapes) + local
-        split = role != "mixed"
-        group, group_rank, group_size = _group_of(cfg, rank, len(shapes) * cfg.nnodes)
+    for local, ((role, tp), start) in enumerate(zip(roles, accumulate(tp_sizes, initial=0), strict=False)):
+        rank = cfg.own_ranks[local] if cfg.own_ranks else cfg.node_rank * len(roles) + local
+        moves_kv = role != "mixed"
+        group, group_rank, group_size = _group_of(cfg, rank, len(roles) * cfg.nnodes)
         ranks.append(
             RankPlan(
                 rank=rank,
@@ -86,10 +84,10 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
                 device=devices.kind,
                 devices=tuple(ids[(start + i) % len(ids)] for i in range(0 if cfg.attach else tp)),
                 pinned=pinned,
-                rdma_comm_ports=_rdma_slice(cfg, start, tp, sum(widths)) if split else None,
-                pd_comm_port=_pd_port(cfg, local, len(shapes)) if split else None,
-                engine_worker_queue_port=_entry(cfg, "engine_worker_queue_port", local, len(shapes)),
-                cache_queue_port=_entry(cfg, "cache_queue_port", local, len(shapes)),
+                rdma_comm_ports=_rdma_slice(cfg, start, tp, sum(tp_sizes)) if moves_kv else None,
+                pd_comm_port=_pd_port(cfg, local, len(roles)) if moves_kv else None,
+                engine_worker_queue_port=_listed_port(cfg, "engine_worker_queue_port", local, len(roles)),
+                cache_queue_port=_listed_port(cfg, "cache_queue_port", local, len(roles)),
                 node_id=f"{host.name}-{cfg.port}" + (f"_{rank}" if cfg.scheduler_name == "splitwise" else ""),
                 group_size=group_size,
                 group_rank=group_rank,
@@ -103,11 +101,14 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
     return plan
 
 
-def _local_shapes(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, int]]:
+def _local_roles(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, int]]:
     """The role and the number of devices of each rank on this node."""
     if cfg.own_ranks is not None:
         if not cfg.head or cfg.nnodes > 1 or cfg.prefill or len(set(cfg.own_ranks)) < len(cfg.own_ranks):
-            raise ConfigError("own_ranks names each rank once, with --head and without --nnodes or --prefill")
+            raise ConfigError(
+                "own_ranks must name each rank once, needs --head, and cannot be combined with --nnodes or "
+                "--prefill; correct it, or leave it out"
+            )
         return [(cfg.splitwise_role, cfg.tp)] * len(cfg.own_ranks)
     if cfg.prefill and cfg.decode:
         total = cfg.prefill.dp + cfg.decode.dp
@@ -115,60 +116,68 @@ def _local_shapes(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, 
             raise ConfigError("--prefill and --decode set the roles themselves; drop --splitwise-role")
         if cfg.dp not in ("auto", total):
             raise ConfigError(f"--prefill and --decode make {total} ranks, but --dp is {cfg.dp}; drop --dp")
-        shapes = [("prefill", cfg.prefill.tp or cfg.tp)] * cfg.prefill.dp
-        shapes += [("decode", cfg.decode.tp or cfg.tp)] * cfg.decode.dp
+        roles = [("prefill", cfg.prefill.tp or cfg.tp)] * cfg.prefill.dp
+        roles += [("decode", cfg.decode.tp or cfg.tp)] * cfg.decode.dp
     elif cfg.prefill or cfg.decode:
         raise ConfigError("--prefill and --decode go together; for one role alone, use --splitwise-role")
     else:
         total = _auto_ranks(cfg, host, devices) * cfg.nnodes if cfg.dp == "auto" else cfg.dp
-        shapes = [(cfg.splitwise_role, cfg.tp)] * total
+        roles = [(cfg.splitwise_role, cfg.tp)] * total
     if cfg.attach and (total != len(cfg.attach) or cfg.nnodes > 1):
         raise ConfigError(
-            f"--attach makes one rank of each of its {len(cfg.attach)} servers, on one node, "
-            f"but the layout has {total}; drop --dp and --nnodes, or list other servers"
+            f"--attach lists {len(cfg.attach)} servers, and each becomes one rank on this node, "
+            f"but the layout has {total} ranks; drop --dp and --nnodes, or list other servers"
         )
     if total > MAX_RANKS:
-        raise ConfigError(f"the layout has {total} ranks; a deployment holds at most {MAX_RANKS}")
+        raise ConfigError(
+            f"the layout has {total} ranks; a deployment holds at most {MAX_RANKS}, so use fewer"
+        )
     if total % cfg.nnodes:
-        raise ConfigError(f"{total} ranks do not divide over --nnodes {cfg.nnodes}; make --dp a multiple")
+        raise ConfigError(
+            f"{total} ranks do not divide over --nnodes {cfg.nnodes}; make --dp a multiple of it"
+        )
     if cfg.min_ready_ranks and cfg.min_ready_ranks > total:
         raise ConfigError(f"--min-ready-ranks {cfg.min_ready_ranks} is above the {total} ranks; lower it")
     count = total // cfg.nnodes
-    return shapes[cfg.node_rank * count : (cfg.node_rank + 1) * count]
+    return roles[cfg.node_rank * count : (cfg.node_rank + 1) * count]
 
 
 def _auto_ranks(cfg: Config, host: Host, devices: Devices) -> int:
+    """The number of ranks that `--dp auto` gives this node."""
     if cfg.attach or cfg.ports:
         return len(cfg.attach or cfg.ports)
     count = len(devices.ids) // cfg.tp
     if devices.kind == "cpu":
-        each = AUTO_RANK_BYTES if cfg.engine in ("paddle", "llama") else AUTO_REPLICA_BYTES
-        count = min(count, host.free_memory // each)
+        count = min(count, host.free_memory // cfg.engine_traits.cpu_rank_bytes)
     return max(count, 1)
 
 
-def _check_fit(cfg: Config, host: Host, kind: str, count: int, widths: list[int]) -> None:
+def _check_fit(cfg: Config, host: Host, kind: str, count: int, tp_sizes: list[int]) -> None:
     unit = "cores" if kind == "cpu" else "devices"
-    if max(widths) > count:
-        raise ConfigError(f"--tp {max(widths)} needs as many {unit}, but there are {count}; lower --tp")
+    if max(tp_sizes) > count:
+        raise ConfigError(f"--tp {max(tp_sizes)} needs as many {unit}, but there are {count}; lower --tp")
     if kind == "cpu":
         return
-    if cfg.engine == "paddle" and max(widths) > 1 and (cfg.device == "gpu" or host.paddle_has_gpu):
+    if not cfg.is_external and max(tp_sizes) > 1 and (cfg.device == "gpu" or host.paddle_has_gpu):
         raise ConfigError("the built-in engine runs a rank on one GPU; use --tp 1, or another --engine")
-    if sum(widths) > count and not cfg.share_devices:
+    if sum(tp_sizes) > count and not cfg.share_devices:
         raise ConfigError(
-            f"{len(widths)} ranks need {sum(widths)} devices on this node, but there are {count}; "
+            f"{len(tp_sizes)} ranks need {sum(tp_sizes)} devices on this node, but there are {count}; "
             "lower --dp or --tp, or pass --share-devices"
         )
 
 
 def _group_of(cfg: Config, rank: int, total: int) -> tuple[int, int, int]:
-    """The rank's group, its place in that, and the group's size. Experts are never shared between roles."""
+    """The number of the rank's group, the rank's position in that group, and the group's size.
+
+    With expert parallelism, prefill ranks and decode ranks form separate groups.
+    """
     earlier_groups = 0
     if cfg.enable_expert_parallel and cfg.prefill and cfg.decode:
         if cfg.nnodes > 1 and not cfg.group_size and cfg.prefill.dp != cfg.decode.dp:
             raise ConfigError(
-                "groups on several nodes must be of one size; give a --group-size that fits both"
+                "on several nodes, prefill and decode groups must be of one size; "
+                "give a --group-size that divides both --prefill and --decode"
             )
         total = cfg.prefill.dp
         if rank >= total:
@@ -185,29 +194,29 @@ def _group_size(cfg: Config, total: int) -> int:
 
 
 def _rdma_slice(cfg: Config, start: int, tp: int, needed: int) -> tuple[int, ...] | None:
-    # Unlike devices, ports do not wrap round: ranks that share a device still cannot share a port.
+    # The device list wraps around when ranks share devices. This list must not: ranks cannot share a port.
     if 0 < len(cfg.rdma_comm_ports) < needed:
-        raise _short("rdma_comm_ports", len(cfg.rdma_comm_ports), needed, "device of each rank")
+        raise _too_few_ports("rdma_comm_ports", len(cfg.rdma_comm_ports), needed, "device of each rank")
     return cfg.rdma_comm_ports[start : start + tp] or None
 
 
 def _pd_port(cfg: Config, local: int, count: int) -> int | None:
     if len(cfg.pd_comm_port) == 1:
         return cfg.pd_comm_port[0] + local
-    return _entry(cfg, "pd_comm_port", local, count)
+    return _listed_port(cfg, "pd_comm_port", local, count)
 
 
-def _entry(cfg: Config, name: str, local: int, count: int) -> int | None:
-    """A rank's port from a list that covers either this node or all nodes."""
+def _listed_port(cfg: Config, name: str, local: int, count: int) -> int | None:
+    """A rank's port from the setting `name`, which lists the ports of this node's ranks or of all ranks."""
     ports: tuple[int, ...] = getattr(cfg, name)
     if not ports:
         return None
     if len(ports) < count:
-        raise _short(name, len(ports), count, "rank")
+        raise _too_few_ports(name, len(ports), count, "rank")
     return ports[cfg.node_rank * count + local if len(ports) >= count * cfg.nnodes else local]
 
 
-def _short(name: str, given: int, needed: int, per: str) -> ConfigError:
+def _too_few_ports(name: str, given: int, needed: int, per: str) -> ConfigError:
     return ConfigError(
         f"{flag(name)} lists {given} of the {needed} ports that this node needs; "
         f"give one per {per}, or leave it out to have free ports chosen"
@@ -223,8 +232,9 @@ def _port_per_rank(cfg: Config, count: int) -> tuple[int, ...]:
 
 
 def _shared_port(cfg: Config, host: Host, count: int) -> tuple[int, ...]:
+    """The port, once for each API server. By default there is one server per 4 ranks and 8 cores, up to 8."""
     if cfg.own_ranks == () and cfg.dp != "auto":
-        count = cfg.dp  # it has no ranks, but serves them all
+        count = cfg.dp  # a head with no ranks of its own still serves the requests of all ranks
     return (cfg.port,) * (cfg.api_server_count or max(1, min(count // 4, host.core_quota // 8, 8)))
 
 
@@ -232,7 +242,7 @@ def _check_ports(plan: Plan, head: str | None) -> None:
     owners = {split_address(head)[1]: "--head"} if head else {}
     for port, name in plan.named_ports():
         if port > 65535:
-            raise ConfigError(f"{name}: counting up by rank reaches {port}, above 65535; start lower")
+            raise ConfigError(f"{name}: adding 1 per rank reaches {port}, above 65535; start at a lower port")
         if port in owners:
             raise ConfigError(f"port {port} is used twice, by {owners[port]} and {name}; change one")
         owners[port] = name

@@ -4,7 +4,7 @@ from fastdeploy_dp.errors import ConfigError
 
 
 def uses_int8(method: str | None, *, on_gpu: bool) -> bool:
-    """Raises ConfigError for anything else."""
+    """Whether the weights are quantized to int8. Raises ConfigError for another method, or on a GPU."""
     if method is None:
         return False
     if method.lower() != "int8":

@@ -1,4 +1,4 @@
-"""Hides what looks like a secret in settings and commands that are shown."""
+"""Masks whatever looks like a secret, before settings or a command line are printed or logged."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 MASK = "***"
 _SECRET_NAME = re.compile(r"passw|secret|credential|authorization|(token|key)s?$", re.IGNORECASE)
 _JSON_KEY = re.compile(r'"([\w.-]+)"\s*:\s*"')
-# In a header or a shell's command line.
+# A secret inside a longer text, such as "Authorization: Bearer X" or "run --api-key X".
 _EMBEDDED = re.compile(
     r"(bearer\s+|(?:key|token|password|secret)=|-(?:key|token|password|secret)\s+)\S+", re.IGNORECASE
 )
@@ -15,7 +15,7 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
 def masked(value: object) -> object:
-    """A copy without secrets, in which what YAML has and JSON lacks (dates, infinity) is text."""
+    """A copy with secrets masked. It is valid JSON: YAML's dates and infinities become strings."""
     if isinstance(value, Mapping):
         return {str(key): MASK if _is_secret(str(key), item) else masked(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -30,6 +30,7 @@ def masked_value(name: str, value: str) -> str:
 
 
 def masked_command(command: Sequence[str]) -> list[str]:
+    """Masks secrets in `--flag VALUE`, in `--flag=VALUE` and in JSON arguments."""
     shown = []
     for before, word in zip(["", *command], command, strict=False):
         name, equals, value = word.partition("=")
@@ -43,5 +44,5 @@ def masked_command(command: Sequence[str]) -> list[str]:
 
 
 def _is_secret(name: str, value: object) -> bool:
-    counts_tokens = str(value).isdigit() and name.lower().endswith("tokens")
+    counts_tokens = str(value).isdigit() and name.lower().endswith("tokens")  # such as max_tokens: 100
     return bool(_SECRET_NAME.search(name)) and not counts_tokens

@@ -1,4 +1,4 @@
-"""Every setting, declared once: flags, variables and YAML keys all come from this class."""
+"""Declares every setting once. Flags, variables and YAML keys are all derived from the fields of Config."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.values import integer, list_of, one_of, port, seconds, switch, text
+from fastdeploy_dp.known_engines import BUILTIN_ENGINE, EXTERNAL_ENGINES, KNOWN_ENGINES, EngineTraits
 
 MAX_RANKS = 1024
 MAX_BODY_BYTES = 200 << 20  # a body must fit in one message to a rank
 ALIASES = {"data_parallel_size": "dp", "tensor_parallel_size": "tp"}
-# What a rolling restart may change: nothing that the layout or the listeners depend on.
+# The settings that a rolling restart may change. None of them affects the layout or a listening socket.
 ROLLING_SETTINGS = (
     "model",
     "revision",
@@ -32,16 +33,17 @@ def flag(name: str) -> str:
 
 
 def _setting(default: object, parse: Callable[[object], object], about: str, *, secret: bool = False) -> Any:
+    """A field that is also a flag, with `about` as its help text. A secret's value is never shown."""
     return field(default=default, repr=not secret, metadata={"parse": parse, "about": about})
 
 
 @dataclass(frozen=True)
 class RoleConfig:
-    """The ranks of one role, when a launcher runs both prefill and decode."""
+    """The settings of the prefill ranks or of the decode ranks, when one launcher runs both."""
 
     dp: int = 1
     tp: int | None = None
-    engine_args: tuple[str, ...] = field(default=(), repr=False)  # after the deployment's own
+    engine_args: tuple[str, ...] = field(default=(), repr=False)  # appended to Config.engine_args
     engine_env: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
 
 
@@ -69,68 +71,106 @@ def _role(value: object) -> RoleConfig:
 class Config:
     """A deployment's settings. Values may be given as text, as on the command line.
 
-    Raises ConfigError for a value of the wrong kind. Whether a layout is possible is the plan's question.
+    Raises ConfigError for a value of the wrong kind. `make_plan` checks whether the layout is possible.
     """
 
-    model: str = _setting("HuggingFaceTB/SmolLM2-135M-Instruct", text, "hub name or folder")
-    revision: str = _setting("main", text, "hub revision, resolved once per start")
-    served_model_name: str | None = _setting(None, text, "name that clients use (default: the model)")
+    model: str = _setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", text, "Hugging Face hub name, or a local path"
+    )
+    revision: str = _setting("main", text, "branch, tag or commit on the hub, resolved once at start-up")
+    served_model_name: str | None = _setting(None, text, "model name that clients use (default: --model)")
 
-    dp: int | Literal["auto"] = _setting("auto", values.or_auto(integer(1, MAX_RANKS)), "ranks on all nodes")
-    tp: int = _setting(1, integer(1, MAX_RANKS), "devices per rank; cores on a CPU")
-    device: str = _setting("auto", one_of("auto", "cpu", "gpu"), "auto, cpu or gpu")
-    device_ids: tuple[str, ...] = _setting((), list_of(text), "this node's devices (default: all visible)")
+    dp: int | Literal["auto"] = _setting(
+        "auto", values.or_auto(integer(1, MAX_RANKS)), "number of ranks (copies of the model) on all nodes"
+    )
+    tp: int = _setting(1, integer(1, MAX_RANKS), "GPUs per rank, or cores per rank on a CPU")
+    device: str = _setting("auto", one_of("auto", "cpu", "gpu"), "cpu, gpu, or auto to use GPUs if possible")
+    device_ids: tuple[str, ...] = _setting(
+        (), list_of(text), "GPUs or cores to use on this node (default: all visible)"
+    )
     share_devices: bool = _setting(False, switch, "let several ranks use one accelerator")
-    group_size: int | None = _setting(None, integer(1), "ranks that restart as a unit (default: 1)")
-    enable_expert_parallel: bool = _setting(False, switch, "make all ranks one group, unless --group-size")
-    nnodes: int = _setting(1, integer(1, MAX_RANKS), "nodes in the plan")
-    node_rank: int = _setting(0, integer(0), "this node's number")
-    # For ServerPool, whose launchers hold unequal shares: the numbers of this one's ranks, if it has any.
+    group_size: int | None = _setting(
+        None, integer(1), "number of ranks that start and restart together (default: 1)"
+    )
+    enable_expert_parallel: bool = _setting(
+        False,
+        switch,
+        "have an external engine spread its experts over a group of ranks: all ranks, or --group-size",
+    )
+    nnodes: int = _setting(1, integer(1, MAX_RANKS), "number of nodes that the ranks are divided among")
+    node_rank: int = _setting(0, integer(0), "this node's number; node 0 is the head")
+    # The numbers of the ranks that this launcher runs. ServerPool sets it on Ray, where launchers run
+    # different numbers of ranks. An empty tuple makes a head that only serves the API.
     own_ranks: tuple[int, ...] | None = field(
         default=None, metadata={"parse": list_of(integer(0, MAX_RANKS - 1))}
     )
 
-    splitwise_role: str = _setting("mixed", one_of("mixed", "prefill", "decode"), "mixed, prefill or decode")
-    prefill: RoleConfig | None = _setting(None, _role, "prefill ranks, with --decode")  # noqa: RUF009
-    decode: RoleConfig | None = _setting(None, _role, "decode ranks, with --prefill")  # noqa: RUF009
-    rdma_comm_ports: tuple[int, ...] = _setting((), list_of(port), "KV transfer ports, one per device")
-    pd_comm_port: tuple[int, ...] = _setting((), list_of(port), "first prefill/decode port, or one per rank")
-    engine_worker_queue_port: tuple[int, ...] = _setting((), list_of(port), "queue ports, one per rank")
-    cache_queue_port: tuple[int, ...] = _setting((), list_of(port), "cache queue ports, one per rank")
+    splitwise_role: str = _setting(
+        "mixed",
+        one_of("mixed", "prefill", "decode"),
+        "role of this launcher's ranks: mixed, prefill or decode",
+    )
+    prefill: RoleConfig | None = _setting(None, _role, "number of prefill ranks; needs --decode")  # noqa: RUF009
+    decode: RoleConfig | None = _setting(None, _role, "number of decode ranks; needs --prefill")  # noqa: RUF009
+    rdma_comm_ports: tuple[int, ...] = _setting(
+        (), list_of(port), "ports for KV transfers, one per device of each rank"
+    )
+    pd_comm_port: tuple[int, ...] = _setting(
+        (), list_of(port), "ports where prefill and decode ranks talk: one per rank, or only the first rank's"
+    )
+    engine_worker_queue_port: tuple[int, ...] = _setting(
+        (),
+        list_of(port),
+        "one port per rank: FastDeploy's worker queue, or else where a worker node's rank takes requests",
+    )
+    cache_queue_port: tuple[int, ...] = _setting(
+        (), list_of(port), "FastDeploy's cache queue ports, one per rank"
+    )
     scheduler_name: str = _setting(
-        "local", one_of("local", "global", "splitwise", "dp"), "local, global, splitwise or dp"
+        "local",
+        one_of("local", "global", "splitwise", "dp"),
+        "FastDeploy's scheduler: local, global, splitwise or dp",
     )
     cache_transfer_protocol: tuple[str, ...] = _setting(
-        (), list_of(one_of("ipc", "tcp", "rdma")), "ways to move KV: ipc, tcp, rdma"
+        (), list_of(one_of("ipc", "tcp", "rdma")), "transports allowed for KV transfers: ipc, tcp, rdma"
     )
-    min_prefill_tokens: int = _setting(64, integer(1), "uncached tokens from which a prefill rank is used")
-    head: str | None = _setting(None, values.address, "HOST:PORT at which launchers join one endpoint")
+    min_prefill_tokens: int = _setting(
+        64, integer(1), "use a prefill rank only for prompts with at least this many uncached tokens"
+    )
+    head: str | None = _setting(
+        None, values.address, "HOST:PORT where the head node listens for the other nodes' launchers"
+    )
     head_timeout: float = _setting(
-        600.0, values.seconds_or_off, "seconds that a launcher outlives its head, or off"
+        600.0,
+        values.seconds_or_off,
+        "seconds that a worker node keeps running without its head, or off for no limit",
     )
-    probe_port: int | None = _setting(None, port, "port for this launcher's own /live and /health")
-    advertise_host: str | None = _setting(None, text, "this host's address for other launchers")
-    cluster_secret_file: str | None = _setting(None, text, "file with the secret that launchers share")
+    probe_port: int | None = _setting(None, port, "port where the launcher itself answers /live and /health")
+    advertise_host: str | None = _setting(None, text, "address at which other nodes can reach this one")
+    cluster_secret_file: str | None = _setting(None, text, "file with the secret that all nodes share")
     # Not a flag, since other users could read it in the process list.
     cluster_secret: str | None = field(default=None, repr=False, metadata={"parse": values.secret})
 
     engine: str = _setting(
-        "paddle",
-        one_of("paddle", "fastdeploy", "vllm", "llama", "command"),
-        "paddle (built in), fastdeploy, vllm, llama or command",
+        BUILTIN_ENGINE,
+        one_of(*KNOWN_ENGINES),
+        f"{BUILTIN_ENGINE} for the built-in engine, or an external one: {', '.join(EXTERNAL_ENGINES)}",
     )
     engine_bin: str | None = _setting(None, text, "an external engine's program (default: found on PATH)")
     engine_command: tuple[str, ...] = _setting(
         (),
         values.words,
-        "for --engine command, with {port}, {rank}, {devices}, {model}",
+        "command line for --engine command; it may use {port}, {rank}, {devices}, {tp}, {model} and {name}",
         secret=True,
     )
     engine_args: tuple[str, ...] = _setting(
-        (), values.words, "more arguments for an external engine; also all after --", secret=True
+        (),
+        values.words,
+        "extra arguments for an external engine; arguments after -- are added to these",
+        secret=True,
     )
     engine_ports: tuple[int, int] | None = _setting(
-        None, values.port_range, "LOW-HIGH: ports for external engines (default: 20000-31999)"
+        None, values.port_range, "range of ports for external engines, as LOW-HIGH (default: 20000-31999)"
     )
     engine_env: dict[str, str] = field(
         default_factory=dict, repr=False, hash=False, metadata={"parse": values.variables}
@@ -140,50 +180,77 @@ class Config:
     )
     engine_api_key: str | None = field(default=None, repr=False, metadata={"parse": values.token})
     relay_only: bool = _setting(False, switch, "never continue an external engine's stream on another rank")
-    quantization: str | None = _setting(None, text, "int8 weights on a CPU, or an external engine's method")
+    quantization: str | None = _setting(
+        None, text, "int8 for the built-in engine on a CPU, or a method that the external engine knows"
+    )
     engine_options: dict[str, Any] = field(
         default_factory=dict, repr=False, hash=False, metadata={"parse": values.mapping}
     )
-    kernels: str = _setting("tuned", one_of("tuned", "plain"), "CPU kernels: tuned, or plain Paddle")
-    max_model_len: int | None = _setting(None, integer(2), "prompt plus answer, in tokens (default: model's)")
-    max_num_seqs: int | None = _setting(None, integer(1), "sequences that a rank runs at once (default: 64)")
+    kernels: str = _setting(
+        "tuned",
+        one_of("tuned", "plain"),
+        "CPU kernels: tuned (compiled for this CPU) or plain (Paddle's own)",
+    )
+    max_model_len: int | None = _setting(
+        None, integer(2), "most tokens in a prompt and its answer together (default: the model's limit)"
+    )
+    max_num_seqs: int | None = _setting(
+        None, integer(1), "most sequences that a rank runs at once (default: 64)"
+    )
     max_num_batched_tokens: int | None = _setting(
-        None, integer(1), "tokens per engine step (default: 256 on a CPU, 2048 on a GPU)"
+        None, integer(1), "most tokens in one engine step (default: 256 on a CPU, 2048 on a GPU)"
     )
-    kv_cache_tokens: int | None = _setting(None, integer(16), "KV capacity per rank (default: from memory)")
+    kv_cache_tokens: int | None = _setting(
+        None, integer(16), "size of each rank's KV cache, in tokens (default: from free memory)"
+    )
     host_cache_tokens: int | None = _setting(
-        None, integer(0), "host tier per rank; 0 is off (default: from memory)"
+        None,
+        integer(0),
+        "size of each rank's second KV cache in host memory, in tokens; 0 is off (default: from free memory)",
     )
-    cache_dir: str | None = _setting(None, text, "repacked weights (default: ~/.cache/fastdeploy_dp)")
+    cache_dir: str | None = _setting(
+        None, text, "folder for packed weights and compiled kernels (default: ~/.cache/fastdeploy_dp)"
+    )
 
     host: str = _setting("127.0.0.1", text, "address that the API listens on")
-    port: int = _setting(8000, integer(0, 65535), "port of the API; 0 takes a free one")
-    ports: tuple[int, ...] = _setting((), list_of(values.port), "one API server per rank, on these ports")
-    # More ports of the API servers, for ServerPool: a request at the Nth goes to rank N if that is ready.
+    port: int = _setting(8000, integer(0, 65535), "port that the API listens on; 0 picks a free one")
+    ports: tuple[int, ...] = _setting((), list_of(values.port), "run one API server per rank, on these ports")
+    # Extra ports on which the API servers listen, for ServerPool. A request that arrives on the Nth port goes
+    # to rank N, as long as that rank is ready.
     rank_ports: tuple[int, ...] = field(default=(), metadata={"parse": list_of(integer(0, 65535))})
-    multi_api_server: bool = _setting(False, switch, "one API server per rank, on --port plus the rank")
+    multi_api_server: bool = _setting(False, switch, "run one API server per rank, on --port plus the rank")
     api_server_count: int | None = _setting(
-        None, integer(1, 64), "API processes sharing --port (default: by ranks and cores)"
+        None, integer(1, 64), "number of API servers that share --port (default: one per 4 ranks and 8 cores)"
     )
-    api_key: str | None = _setting(None, values.token, "bearer token; prefer FD_DP_API_KEY", secret=True)
-    cors_origins: tuple[str, ...] = _setting((), list_of(text), "web origins that may call the API, or *")
+    api_key: str | None = _setting(
+        None, values.token, "bearer token that clients must send; FD_DP_API_KEY is safer", secret=True
+    )
+    cors_origins: tuple[str, ...] = _setting(
+        (), list_of(text), "web origins that may call the API, or * for all"
+    )
     routing: str = _setting(
         "cache-aware",
         one_of("cache-aware", "least-load", "round-robin"),
-        "cache-aware, least-load or round-robin",
+        "how a request's rank is chosen: cache-aware, least-load or round-robin",
     )
-    max_concurrency: int = _setting(4096, integer(1), "open sequences in the deployment before 429")
-    max_body_bytes: int = _setting(32 << 20, integer(1, MAX_BODY_BYTES), "size of a request body before 413")
-    # `module:function`, called with each API server's app and gateway. It is how a platform adds routes.
+    max_concurrency: int = _setting(
+        4096, integer(1), "most open sequences in the whole deployment; further requests get 429"
+    )
+    max_body_bytes: int = _setting(
+        32 << 20, integer(1, MAX_BODY_BYTES), "largest request body, in bytes; a larger one gets 413"
+    )
+    # `module:function`. Each API server calls it with its app and its gateway, so that it can add routes.
     api_extension: str | None = field(default=None, metadata={"parse": text})
 
-    min_ready_ranks: int | None = _setting(None, integer(1), "ranks needed to start serving (default: all)")
-    start_concurrency: int | None = _setting(None, integer(1), "ranks loading at once (default: all)")
+    min_ready_ranks: int | None = _setting(
+        None, integer(1), "number of ranks that must be ready before serving begins (default: all)"
+    )
+    start_concurrency: int | None = _setting(None, integer(1), "most ranks that load at once (default: all)")
     crash_budget: int = _setting(5, integer(1), "failed starts in a row before a rank is marked failed")
-    retry_interval: float = _setting(60.0, seconds, "seconds between tries of a failed rank")
-    startup_timeout: float = _setting(1800.0, seconds, "seconds for a rank to get ready")
+    retry_interval: float = _setting(60.0, seconds, "seconds between attempts to start a failed rank")
+    startup_timeout: float = _setting(1800.0, seconds, "seconds that a rank may take to get ready")
     stall_timeout: float = _setting(60.0, seconds, "seconds without progress before a process is replaced")
-    drain_timeout: float = _setting(120.0, seconds, "seconds for open requests after SIGTERM")
+    drain_timeout: float = _setting(120.0, seconds, "seconds that open requests get to finish after SIGTERM")
     failover_timeout: float = _setting(600.0, seconds, "seconds that a request waits while no rank is ready")
     log_dir: str | None = _setting(None, text, "log folder (default: under ~/.local/state/fastdeploy_dp)")
 
@@ -196,14 +263,18 @@ class Config:
 
     @property
     def is_external(self) -> bool:
-        """Whether ranks front another program's server."""
-        return self.engine != "paddle" or bool(self.attach)
+        """Whether ranks forward requests to another program's server and not to the built-in engine."""
+        return self.engine != BUILTIN_ENGINE or bool(self.attach)
+
+    @property
+    def engine_traits(self) -> EngineTraits:
+        return KNOWN_ENGINES[self.engine]
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config)}
 
 
 def parse_setting(name: str, value: object, origin: str | None = None) -> Any:
-    """Raises ConfigError naming `origin`, the place where the value was written."""
+    """Raises ConfigError naming `origin`, the variable or line that gave the value, or the flag."""
     setting = SETTINGS[name]
     return values.checked(origin or flag(name), setting.metadata["parse"], value, quote=setting.repr)

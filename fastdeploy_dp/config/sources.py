@@ -1,4 +1,4 @@
-"""Merges the three sources: flags beat the environment, which beats the file."""
+"""Merges the sources of settings. Flags override environment variables, which override the YAML file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,16 +12,16 @@ from fastdeploy_dp.config.yaml_file import read_settings
 
 PREFIX = "FD_DP_"
 MULTI_API_SERVER = "FD_ENABLE_MULTI_API_SERVER"
-# Variables that steer the command line and are no part of a Config.
+# These FD_DP_ variables are options of a command, not fields of Config.
 _COMMAND_VARIABLES = ("config", "dry_run", "json", "url", "from_env")
 
 
 @dataclass(frozen=True)
 class Presets:
-    """Parsed settings that come with a platform."""
+    """Parsed settings that a platform, such as RunPod or SageMaker, supplies."""
 
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # below the file
-    given: Mapping[str, Any] = field(default_factory=dict)  # above plain variables, below our own
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # every other source overrides these
+    given: Mapping[str, Any] = field(default_factory=dict)  # only FD_DP_ variables and flags override these
 
 
 def load_config(
@@ -32,18 +32,19 @@ def load_config(
     from_env: bool = False,
     presets: Presets | None = None,
 ) -> Config:
-    """Raises ConfigError naming the flag, variable or line at fault.
+    """Raises ConfigError, which names the flag, variable or line with the bad value.
 
-    With `from_env`, containers' plain variables count too, below our own.
+    From lowest priority to highest, the sources are: `presets.defaults`, the file, container variables such
+    as MODEL_NAME (only with `from_env`), `presets.given`, FD_DP_ variables, and flags.
     """
     presets = presets or Presets()
     settings = {**presets.defaults, **(read_settings(Path(file).expanduser()) if file else {})}
     given = {name: parse_setting(name, value) for name, value in flags.items()}
-    plain = read_container_variables(environ) if from_env else {}
-    for layer in (plain, presets.given, _from_environment(environ), given):
+    container = read_container_variables(environ) if from_env else {}
+    for layer in (container, presets.given, _from_environment(environ), given):
         for name, value in layer.items():
             if name in ("prefill", "decode") and name in settings:
-                # A flag gives only the count; the rest of the file's section stands.
+                # A flag or variable sets only the number of ranks. Keep the rest of the file's section.
                 value = replace(settings[name], dp=value.dp)
             elif name == "engine_options":
                 value = settings.get(name, {}) | value
@@ -63,11 +64,12 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _our_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Maps each FD_DP_ variable that is set to the name of the setting that it stands for."""
     return {key: canonical(key.removeprefix(PREFIX)) for key in sorted(environ) if key.startswith(PREFIX)}
 
 
 def unused_settings(cfg: Config, environ: Mapping[str, str]) -> list[str]:
-    """Warnings about what the user set to no effect."""
+    """Warnings about settings and variables that the user gave but that have no effect."""
     known = (*SETTINGS, *ALIASES, *_COMMAND_VARIABLES)
     warnings = [
         f"{variable} is not a setting; did you mean {PREFIX}{meant.upper()}?"
@@ -80,7 +82,7 @@ def unused_settings(cfg: Config, environ: Mapping[str, str]) -> list[str]:
         keys = ", ".join(sorted(cfg.engine_options))
         warnings.append(f"the built-in engine ignores these keys, which are for external engines: {keys}")
     if cfg.engine_args:
-        warnings.append("the built-in engine ignores extra engine arguments; choose another with --engine")
+        warnings.append("the built-in engine ignores extra engine arguments; drop them, or pass --engine")
     if "rdma" in cfg.cache_transfer_protocol:
         warnings.append("the built-in engine does not speak RDMA; it uses TCP on --rdma-comm-ports instead")
     return warnings

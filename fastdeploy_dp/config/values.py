@@ -1,7 +1,7 @@
 """Parsers for single settings.
 
-Each takes text, as flags, variables and YAML give it, or the value that it would return, and raises
-ValueError saying what it expected.
+A parser accepts text, which is what flags, variables and YAML give, and also a value that is already parsed.
+For anything else it raises ValueError, with a message that says what it expected.
 """
 
 import math
@@ -16,7 +16,11 @@ T = TypeVar("T")
 
 
 def checked(name: str, parse: Callable[[object], T], value: object, *, quote: bool = False) -> T:
-    """Applies a parser. Raises ConfigError naming where the value came from, and with `quote` the value."""
+    """Applies a parser, and turns its ValueError into a ConfigError.
+
+    The message begins with `name`, the flag, variable or line that gave the value. With `quote` it also shows
+    the value, so leave that off for secrets.
+    """
     try:
         return parse(value)
     except ValueError as error:
@@ -42,7 +46,7 @@ def token(value: object) -> str:
 
 def secret(value: object) -> str:
     if len(word := text(value)) < 16:
-        raise ValueError("expected at least 16 characters; make them with `openssl rand -hex 32`")
+        raise ValueError("expected at least 16 characters; generate a secret with `openssl rand -hex 32`")
     return word
 
 
@@ -114,14 +118,14 @@ def or_auto(parse: Callable[[object], int]) -> Callable[[object], int | str]:
 
 
 def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
-    """A list, a comma string or a single value."""
+    """A parser that accepts a list, a comma-separated string or a single value."""
 
     def parse_list(value: object) -> tuple[T, ...]:
         items = value if isinstance(value, (list, tuple)) else str(value).strip(" ,[]").split(",")
         try:
             return tuple(parse(item) for item in items)
         except ValueError as error:
-            raise ValueError(f"{error} in each place of a comma list") from None
+            raise ValueError(f"{error} for each item of the comma-separated list") from None
 
     return parse_list
 
@@ -133,18 +137,18 @@ def mapping(value: object) -> dict[str, Any]:
 
 
 def words(value: object) -> tuple[str, ...]:
-    """A list of arguments, or one text that is split as a shell would."""
+    """A list of arguments, or one string that is split into arguments as a shell would split it."""
     try:
         items = value if isinstance(value, (list, tuple)) else shlex.split(str(value))
     except ValueError as error:
-        raise ValueError(f"expected arguments as for a shell ({str(error).lower()})") from None
+        raise ValueError(f"expected arguments quoted as in a shell ({str(error).lower()})") from None
     if any(isinstance(item, (list, tuple, dict)) or "\0" in str(item) for item in items):
         raise ValueError("expected plain arguments; put JSON in quotes")
     return tuple(map(str, items))
 
 
 def variables(value: object) -> dict[str, str]:
-    """A mapping, or NAME=VALUE words."""
+    """Environment variables, as a mapping or as NAME=VALUE words."""
     pairs = value.items() if isinstance(value, Mapping) else (word.split("=", 1) for word in words(value))
     found = {}
     for name, *rest in pairs:
@@ -155,18 +159,18 @@ def variables(value: object) -> dict[str, str]:
 
 
 def server_url(value: object) -> str:
-    """Without /v1, whether or not it was given."""
+    """A server's base URL. A trailing /v1 is removed, and http:// is added if there is no scheme."""
     url = text(value).rstrip("/").removesuffix("/v1")
     parts = urlsplit(url := url if "://" in url else f"http://{url}")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
         raise ValueError("expected a URL like http://127.0.0.1:8001")
     if parts.username:
-        raise ValueError("expected a URL without a login (give the key separately)")
+        raise ValueError("expected a URL without a login; put the key in FD_DP_ENGINE_API_KEY")
     return url
 
 
 def port_range(value: object) -> tuple[int, int]:
-    """The first and the last."""
+    """The first and the last port of a range that is written LOW-HIGH."""
     ends = value if isinstance(value, (list, tuple)) else str(value).split("-")
     if len(ends) != 2 or port(ends[0]) > port(ends[1]):
         raise ValueError("expected ports as LOW-HIGH")
@@ -174,7 +178,7 @@ def port_range(value: object) -> tuple[int, int]:
 
 
 def seconds_or_off(value: object) -> float:
-    """Off is 0."""
+    """A number of seconds, or 0.0 for "off"."""
     try:
         return 0.0 if str(value).strip().lower() in ("0", "0.0", "off", "never") else seconds(value)
     except ValueError as error:

@@ -28,7 +28,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     try:
         return _settings(yaml.SafeLoader(data), path)
     except yaml.MarkedYAMLError as error:
-        # The library's own message quotes the line and the name of an alias, which may hold a secret.
+        # PyYAML's own message quotes the source line and alias names, and either may contain a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = re.sub(r"(?<=alias) '.*'", "", ", ".join(filter(None, [error.context, error.problem])))
         if "\u00a0".encode() in data:
@@ -37,7 +37,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     except yaml.YAMLError:
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     except RecursionError:
-        raise _too_intricate(path) from None
+        raise _too_complex(path) from None
 
 
 def _settings(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def _settings(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
         if name == "engine_options":
             options |= parse_setting(name, _typed(loader, node, where), f"{where}: {name}")
         elif name == "quantization" and str(node.value).strip().lower() != "int8":
-            options[name] = _typed(loader, node, where)  # as in FastDeploy's files
+            options[name] = _typed(loader, node, where)  # an engine's own method, as in FastDeploy's files
         elif name in SETTINGS:
             settings[name] = parse_setting(name, _as_written(node), f"{where}: {name}")
         elif name not in ENGINE_KEYS and (meant := nearest(name) or nearest(name, ENGINE_KEYS)):
@@ -77,16 +77,17 @@ def _settings(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
 
 
 def _typed(loader: yaml.SafeLoader, node: yaml.Node, where: str) -> object:
+    """The value with YAML's own types, as an external engine would read it from the same file."""
     try:
         return loader.construct_object(node, deep=True)
-    except (ValueError, KeyError, AttributeError):  # what the library raises for a date or tag that is wrong
+    except (ValueError, KeyError, AttributeError):  # PyYAML raises these for an invalid date or tag
         raise ConfigError(
             f"{where}: not a valid date or tagged value; put it in quotes if it is text"
         ) from None
 
 
 def _as_written(node: yaml.Node) -> object:
-    """Scalars stay text: YAML's own typing would turn the key 0123 into 83, and the name 1.10 into 1.1."""
+    """The value with scalars left as text. YAML's types would read the API key 0123 as 83, or 1.10 as 1.1."""
     if isinstance(node, yaml.MappingNode):
         return {str(key.value): _as_written(value) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):
@@ -95,7 +96,7 @@ def _as_written(node: yaml.Node) -> object:
 
 
 def _check_size(root: yaml.Node, path: Path) -> None:
-    """Counts values with aliases expanded, since a few lines of them can stand for billions."""
+    """Counts values with aliases expanded, because a few lines of aliases can expand to billions."""
     pending = [(root, 0)]
     for _ in range(MAX_VALUES):
         node, depth = pending.pop()
@@ -107,8 +108,8 @@ def _check_size(root: yaml.Node, path: Path) -> None:
             pending += [(item, depth + 1) for item in node.value]
         if not pending:
             return
-    raise _too_intricate(path)
+    raise _too_complex(path)
 
 
-def _too_intricate(path: Path) -> ConfigError:
+def _too_complex(path: Path) -> ConfigError:
     return ConfigError(f"{path} nests over {MAX_DEPTH} levels or holds over {MAX_VALUES} values; simplify it")

@@ -1,0 +1,37 @@
+"""The one list of the engines that `--engine` accepts.
+
+Each external engine has a row here and a module of the same name in `external/engines/`. The row holds only
+what the plan and the model download must know, because those are in lower layers and cannot import that
+module. Everything else about an engine belongs in the module.
+"""
+
+from dataclasses import dataclass
+
+BUILTIN_ENGINE = "paddle"
+
+
+@dataclass(frozen=True)
+class EngineTraits:
+    # Whether it is normally run on a CPU. For any other engine, a dry run on a machine without GPUs assumes
+    # that the plan is meant for a machine that has them.
+    made_for_cpu: bool = False
+    # The memory that `--dp auto` sets aside for each CPU rank. The default allows for a copy of the weights
+    # in every rank. Ranks that map one shared file need only their heap and a modest KV cache.
+    cpu_rank_bytes: int = 6 << 30
+    # Whether it loads one GGUF file. Other engines load a Hugging Face folder.
+    loads_gguf: bool = False
+    # Whether it can get models from elsewhere than the Hugging Face hub. If so, a failed download is only a
+    # warning, and the engine is given the model's name.
+    has_other_model_sources: bool = False
+    # Whether `--model` may be any text, even one that looks like the path of a missing file.
+    accepts_any_model_name: bool = False
+
+
+KNOWN_ENGINES = {
+    BUILTIN_ENGINE: EngineTraits(made_for_cpu=True, cpu_rank_bytes=1 << 30),
+    "vllm": EngineTraits(),
+    "fastdeploy": EngineTraits(has_other_model_sources=True),
+    "llama": EngineTraits(made_for_cpu=True, cpu_rank_bytes=1 << 30, loads_gguf=True),
+    "command": EngineTraits(has_other_model_sources=True, accepts_any_model_name=True),
+}
+EXTERNAL_ENGINES = tuple(name for name in KNOWN_ENGINES if name != BUILTIN_ENGINE)
