@@ -9,8 +9,7 @@ from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.secrecy import masked, masked_command, masked_value
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import split_address
-from fastdeploy_dp.external.engines import preview
-from fastdeploy_dp.external.slot import Launch
+from fastdeploy_dp.external.launch.command_line import EngineCommand, preview_commands
 
 
 def plan_json(cfg: Config, plan: Plan) -> str:
@@ -23,11 +22,11 @@ def plan_json(cfg: Config, plan: Plan) -> str:
     return json.dumps({"ranks": ranks}, indent=2)
 
 
-def _launches(cfg: Config, plan: Plan) -> list[Launch]:
+def _launches(cfg: Config, plan: Plan) -> list[EngineCommand]:
     """Without secrets. Raises ConfigError."""
-    launches = preview(cfg, plan) if cfg.is_external and not cfg.attach else []
+    launches = preview_commands(cfg, plan) if cfg.is_external and not cfg.attach else []
     return [
-        Launch(
+        EngineCommand(
             masked_command(launch.command),
             {name: masked_value(name, value) for name, value in launch.env.items()},
             launch.unset,

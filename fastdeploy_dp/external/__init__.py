@@ -1,1 +1,1 @@
-"""Other programs' OpenAI-compatible servers: how to start one, and how to talk to it."""
+"""External engines: how a rank starts another program's OpenAI-compatible server, and how it talks to it."""

@@ -1,31 +1,34 @@
-"""Turns an engine's server-sent events into parts for the API server."""
+"""Reads an engine's server-sent events, and turns them into messages for the API server."""
 
 from collections.abc import Callable
 
 import msgspec
 
-from fastdeploy_dp.external.dialect import Dialect, Json
-from fastdeploy_dp.external.server import Refused
+from fastdeploy_dp.external.client import EngineError
+from fastdeploy_dp.external.engines.base import EngineAdapter, Json
 from fastdeploy_dp.ipc.proxy import ProxyOutput, ResponseEnd, ResumeState, StreamChunk, StreamStart
 
 MAX_EVENT_BYTES = 64 << 20
 DONE = b"data: [DONE]\n\n"
-INTERRUPTIONS = ("abort", "recover_stop")  # finish reasons of vLLM and FastDeploy that are no finish
-_ENVELOPE = ("id", "object", "created", "model", "system_fingerprint")
-_NOT_TEXT = ("reasoning_content", "reasoning", "tool_calls", "refusal", "audio", "multimodal_content")
+# The finish reasons with which vLLM and FastDeploy end an answer that they have cut short.
+ABORT_REASONS = ("abort", "recover_stop")
+_ENVELOPE_FIELDS = ("id", "object", "created", "model", "system_fingerprint")  # the same in every event
+_NON_TEXT_FIELDS = ("reasoning_content", "reasoning", "tool_calls", "refusal", "audio", "multimodal_content")
 _decode = msgspec.json.Decoder(Json).decode
 _encode = msgspec.json.Encoder().encode
 
 
-class Interrupted(Exception):
-    """The stream stopped short."""
+class IncompleteAnswer(Exception):
+    """The engine did not produce the whole answer, but reported no error. Another rank may succeed."""
 
 
-def as_event(chunk: Json) -> bytes:
-    return b"data: %b\n\n" % _encode(chunk)
+def encode_event(event: Json) -> bytes:
+    return b"data: %b\n\n" % _encode(event)
 
 
-def ending(key: int, reason: str | None, usage: Json | None) -> ResponseEnd:
+def response_end(key: int, reason: str | None, usage: Json | None) -> ResponseEnd:
+    """A count that is missing from `usage`, or is not an integer, becomes 0."""
+
     def count(holder: object, name: str) -> int:
         return value if isinstance(holder, dict) and isinstance(value := holder.get(name), int) else 0
 
@@ -38,127 +41,141 @@ def ending(key: int, reason: str | None, usage: Json | None) -> ResponseEnd:
     )
 
 
-class Stream:
-    """Passes events on as they are. It holds the opening ones back, so that a retry stays possible."""
+class PassthroughStream:
+    """Passes events on unchanged.
+
+    Events that come before the first token, such as the role delta, are held back until that token. Up to
+    then the client has received nothing, so the request can still be retried on another rank.
+
+    `has_choices` says that the events are those of a chat or text completion. We do not interpret events of
+    other formats, and pass each on at once.
+    """
 
     def __init__(
-        self, key: int, dialect: Dialect, emit: Callable[[ProxyOutput], None], *, has_choices: bool
+        self, key: int, adapter: EngineAdapter, emit: Callable[[ProxyOutput], None], *, has_choices: bool
     ) -> None:
-        self.events = 0
+        self.event_count = 0
         self.is_complete = False
         self._key = key
-        self._dialect = dialect
+        self._adapter = adapter
         self._emit = emit
-        self._has_choices = has_choices  # or else it is of a format that we do not follow
-        self._rest = b""
-        self._held: list[bytes] = []
-        self._begun = False
-        self._reason: str | None = None
+        self._has_choices = has_choices
+        self._partial_event = b""
+        self._held: list[bytes] = []  # events that have not been emitted yet
+        self._has_emitted = False
+        self._finish_reason: str | None = None
         self._usage: Json | None = None
 
     def feed(self, data: bytes) -> int:
-        """Returns the number of events in it. Raises Refused for an error event, or Interrupted."""
-        earlier = self.events
-        if b"\r" in (data := self._rest + data):
-            data = data.replace(b"\r\n", b"\n")
-        *events, self._rest = data.split(b"\n\n")
-        if len(self._rest) > MAX_EVENT_BYTES:
-            raise Interrupted(f"an event is over {MAX_EVENT_BYTES} bytes")
-        for event in events:
-            if not self.is_complete:
-                self._read(event)
-        return self.events - earlier
+        """Takes the response's next bytes, and returns the number of events that they completed.
 
-    def _read(self, event: bytes) -> None:
-        if event.startswith(b"data: {") and b"\n" not in event:
-            payload = event[6:]
-        elif not (payload := b"".join(line[5:] for line in event.split(b"\n") if line.startswith(b"data:"))):
-            return  # a comment, which a frozen engine may still send
+        Raises EngineError for an error event, or IncompleteAnswer.
+        """
+        earlier = self.event_count
+        if b"\r" in (data := self._partial_event + data):
+            data = data.replace(b"\r\n", b"\n")
+        *raw_events, self._partial_event = data.split(b"\n\n")
+        if len(self._partial_event) > MAX_EVENT_BYTES:
+            raise IncompleteAnswer(f"an event is over {MAX_EVENT_BYTES} bytes")
+        for raw in raw_events:
+            if not self.is_complete:
+                self._parse(raw)
+        return self.event_count - earlier
+
+    def _parse(self, raw: bytes) -> None:
+        if raw.startswith(b"data: {") and b"\n" not in raw:
+            payload = raw[6:]
+        elif not (payload := b"".join(line[5:] for line in raw.split(b"\n") if line.startswith(b"data:"))):
+            return  # A keep-alive comment does not count as an event, since a frozen engine may send it.
         elif payload.strip() == b"[DONE]":
             self._finish(DONE)
             return
-        chunk = _decode(payload)
-        if error := chunk.get("error"):
+        event = _decode(payload)
+        if error := event.get("error"):
             code = error.get("code") if isinstance(error, dict) else None
-            raise Refused(code if isinstance(code, int) and 400 <= code < 600 else 502, payload)
-        self.events += 1
-        choice = choices[0] if (choices := chunk.get("choices")) else None
+            raise EngineError(code if isinstance(code, int) and 400 <= code < 600 else 502, payload)
+        self.event_count += 1
+        choice = choices[0] if (choices := event.get("choices")) else None
         if choice is None or choice.get("finish_reason"):
-            self._reason = choice["finish_reason"] if choice else self._reason
-            self._usage = self._dialect.usage(chunk) or self._usage
-            if self._reason in INTERRUPTIONS:
-                raise Interrupted("the engine aborted the request")
-        self._take(event, chunk, choice)
+            self._finish_reason = choice["finish_reason"] if choice else self._finish_reason
+            self._usage = self._adapter.usage(event) or self._usage
+            if self._finish_reason in ABORT_REASONS:
+                raise IncompleteAnswer("the engine aborted the request")
+        self._on_event(raw, event, choice)
 
-    def _take(self, event: bytes, chunk: Json, choice: Json | None) -> None:
-        self._held += event, b"\n\n"
-        has_token = choice is not None and bool(text_of(choice) or not is_plain(choice))
-        if has_token or self._begun or not self._has_choices:
-            self._begun = True
+    def _on_event(self, raw: bytes, event: Json, choice: Json | None) -> None:
+        """Gets each event as bytes and parsed, with its first choice. Subclasses override this."""
+        self._held += raw, b"\n\n"
+        has_token = choice is not None and bool(text_of(choice) or not _has_only_text(choice))
+        if has_token or self._has_emitted or not self._has_choices:
+            self._has_emitted = True
             self._emit(StreamChunk(self._key, b"".join(self._held), int(has_token), None, []))
             self._held.clear()
 
     def close(self) -> None:
-        """The response has ended properly. Some servers and formats have no closing event."""
+        """Call this when the HTTP response has ended normally. Some servers and formats send no [DONE]."""
         if not self.is_complete:
-            if self._has_choices and not self._reason:
-                raise Interrupted("the stream ended without a finish reason")
+            if self._has_choices and not self._finish_reason:
+                raise IncompleteAnswer("the stream ended without a finish reason")
             self._finish(b"")
 
-    def _finish(self, last: bytes) -> None:
+    def _finish(self, last_event: bytes) -> None:
         self.is_complete = True
-        self._emit(StreamChunk(self._key, b"".join([*self._held, last]), 0, None, []))
-        self._emit(ending(self._key, self._reason, self._usage))
+        self._emit(StreamChunk(self._key, b"".join([*self._held, last_event]), 0, None, []))
+        self._emit(response_end(self._key, self._finish_reason, self._usage))
 
 
-class TrackedStream(Stream):
-    """Also reports its text and ids, and sends a part only where a continuation could follow.
+class ResumableStream(PassthroughStream):
+    """Also reports the text and the token ids of what it emits, so that another rank can resume the stream.
 
-    So events without text wait for the next that has some, and those from the finish on wait for the end.
+    It emits only at points from which the stream could be resumed. So an event without text is held until
+    the next event that has some, and the event with the finish reason is held until the stream ends.
+
+    The ids are removed from the events, unless the client asked for them too.
     """
 
     def __init__(
-        self, key: int, dialect: Dialect, emit: Callable[[ProxyOutput], None], *, keeps_ids: bool
+        self, key: int, adapter: EngineAdapter, emit: Callable[[ProxyOutput], None], *, client_wants_ids: bool
     ) -> None:
-        super().__init__(key, dialect, emit, has_choices=True)
-        self._keeps_ids = keeps_ids  # the client asked for them too
-        self._prompt: list[int] | None = None
-        self._ids: list[int] = []
-        self._total = self._reported = 0
+        super().__init__(key, adapter, emit, has_choices=True)
+        self._client_wants_ids = client_wants_ids
+        self._prompt_ids: list[int] | None = None
+        self._held_ids: list[int] = []  # the token ids of the held events
+        self._generated_tokens = self._emitted_tokens = 0  # both count this attempt only
 
-    def _take(self, event: bytes, chunk: Json, choice: Json | None) -> None:
+    def _on_event(self, raw: bytes, event: Json, choice: Json | None) -> None:
         if choice is None:
-            self._held += event, b"\n\n"
+            self._held += raw, b"\n\n"
             return
-        self._count(chunk, choice)
-        self._held.append(event + b"\n\n" if self._keeps_ids else as_event(chunk))
-        text, plain = text_of(choice), is_plain(choice)
-        if (text or not plain) and not self._reason:
-            if not self._begun:
-                self._begun = True
-                envelope = {name: chunk[name] for name in _ENVELOPE if name in chunk}
-                self._emit(StreamStart(self._key, ResumeState(envelope, self._prompt)))
-            # A server that ignores our request for ids gives nothing to continue from.
-            self._release(text if plain and self._total else None)
+        self._record_tokens(event, choice)
+        self._held.append(raw + b"\n\n" if self._client_wants_ids else encode_event(event))
+        text, only_text = text_of(choice), _has_only_text(choice)
+        if (text or not only_text) and not self._finish_reason:
+            if not self._has_emitted:
+                self._has_emitted = True
+                envelope = {name: event[name] for name in _ENVELOPE_FIELDS if name in event}
+                self._emit(StreamStart(self._key, ResumeState(envelope, self._prompt_ids)))
+            # Resuming is impossible after reasoning or a tool call, or if the server sent no token ids.
+            self._emit_held(text if only_text and self._generated_tokens else None)
 
-    def _count(self, chunk: Json, choice: Json) -> None:
-        marks = self._dialect.take_marks(chunk, choice)
-        self._prompt = marks.prompt or self._prompt
-        self._ids += marks.ids
-        self._total = marks.total or self._total + len(marks.ids)
+    def _record_tokens(self, event: Json, choice: Json) -> None:
+        tokens = self._adapter.pop_token_ids(event, choice)
+        self._prompt_ids = tokens.prompt or self._prompt_ids
+        self._held_ids += tokens.ids
+        self._generated_tokens = tokens.total or self._generated_tokens + len(tokens.ids)
 
-    def _release(self, text: str | None) -> None:
-        self._emit(
-            StreamChunk(self._key, b"".join(self._held), self._total - self._reported, text, self._ids)
-        )
-        self._held, self._ids, self._reported = [], [], self._total
+    def _emit_held(self, text: str | None) -> None:
+        """`text` is the text of the held events, or None if the stream cannot be resumed after them."""
+        new_tokens = self._generated_tokens - self._emitted_tokens
+        self._emit(StreamChunk(self._key, b"".join(self._held), new_tokens, text, self._held_ids))
+        self._held, self._held_ids, self._emitted_tokens = [], [], self._generated_tokens
 
-    def _finish(self, last: bytes) -> None:
+    def _finish(self, last_event: bytes) -> None:
         self.is_complete = True
-        self._held.append(last)
-        self._release(None)
-        usage = self._usage or {"prompt_tokens": len(self._prompt or ())}
-        self._emit(ending(self._key, self._reason, usage))
+        self._held.append(last_event)
+        self._emit_held(None)
+        usage = self._usage or {"prompt_tokens": len(self._prompt_ids or ())}
+        self._emit(response_end(self._key, self._finish_reason, usage))
 
 
 def text_of(choice: Json) -> str:
@@ -166,7 +183,6 @@ def text_of(choice: Json) -> str:
     return (choice.get("text") if delta is None else delta.get("content")) or ""
 
 
-def is_plain(choice: Json) -> bool:
-    """Whether it carries nothing but text."""
+def _has_only_text(choice: Json) -> bool:
     delta = choice.get("delta")
-    return not delta or (len(delta) == 1 and "content" in delta) or not any(map(delta.get, _NOT_TEXT))
+    return not delta or (len(delta) == 1 and "content" in delta) or not any(map(delta.get, _NON_TEXT_FIELDS))

@@ -1,6 +1,7 @@
-"""What an API server and a rank say to each other about a request for an external engine.
+"""The messages that an API server and a rank exchange about a request for an external engine.
 
-The request goes through as the client wrote it, and the answer comes back as the engine wrote it.
+They carry the client's request and the engine's answer as raw bytes. With separate prefill and decode ranks,
+a request is sent to one rank of each role. The part that runs on the prefill rank is its "prefill leg".
 """
 
 from typing import Any, Literal
@@ -9,38 +10,40 @@ import msgspec
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+# The routes that need only the tokenizer, and do not run the model.
 TOKEN_ROUTES = ("/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens")
 
 
 class ResumeState(msgspec.Struct):
-    """What a client has been sent of a stream: all that another rank needs to continue it."""
+    """The part of a stream that the client has received. Another rank can resume the stream from this."""
 
-    envelope: dict[str, Any]  # what every event repeats, such as its id
-    prompt: list[int] | None  # None if the engine did not say
-    texts: list[str] = []
-    ids: list[int] = []  # fewer than `tokens` if the engine skipped some
-    tokens: int = 0
+    envelope: dict[str, Any]  # the fields that every event repeats, such as `id` and `model`
+    prompt: list[int] | None  # the prompt's token ids, or None if the engine did not report them
+    texts: list[str] = []  # the output's text, in pieces
+    ids: list[int] = []  # the output's token ids; fewer than `tokens` if the engine skipped some
+    tokens: int = 0  # the number of tokens in the output
 
 
 class ProxyRequest(msgspec.Struct, frozen=True, tag="Relay"):
     """One attempt at a request."""
 
-    key: int
+    key: int  # identifies the attempt in the rank's replies
     method: str
     path: str
     headers: dict[str, str]
     body: bytes
-    blocks: list[bytes] = []  # names for the prompt's prefixes
-    names_adapter: bool = False  # as its model
-    trail: ResumeState | None = None
-    # With prefill and decode ranks.
+    blocks: list[bytes] = []  # hashes of the prompt's prefixes, for cache-aware routing
+    names_adapter: bool = False  # whether the body's `model` is a LoRA adapter
+    trail: ResumeState | None = None  # set if the rank must resume a stream that another rank began
+    # The remaining fields are used only with separate prefill and decode ranks.
     is_prefill_leg: bool = False
-    added_fields: bytes = b""  # from a prefill leg that has ended, as JSON
-    registrations: tuple[str, str] | None = None  # of a prefill and a decode rank that get it together
+    added_fields: bytes = b""  # JSON fields for the decode rank's request, from a PrefillResult
+    # If both ranks get the request at once: the registrations of the prefill engine and the decode engine.
+    registrations: tuple[str, str] | None = None
 
 
 class PrefillFinished(msgspec.Struct, frozen=True, tag="Due"):
-    """To a decode rank: the prefill leg beside this attempt has ended, so any further wait is its own."""
+    """Tells a decode rank that the prefill leg has ended. From now on, its own engine must show progress."""
 
     key: int
 
@@ -50,18 +53,18 @@ class _Output(msgspec.Struct, array_like=True, gc=False):
 
 
 class StreamStart(_Output, tag="Opening"):
-    """Comes before the first part of a stream that can be continued."""
+    """Precedes the first StreamChunk of a stream that can be resumed."""
 
     trail: ResumeState
 
 
 class StreamChunk(_Output, tag="Part"):
-    """Whole events of a stream."""
+    """One or more complete server-sent events, ready to be written to the client."""
 
     data: bytes
-    tokens: int
-    text: str | None  # None if the stream cannot be continued from here on
-    ids: list[int]
+    tokens: int  # the number of tokens in these events
+    text: str | None  # their text, or None if the stream cannot be resumed after them
+    ids: list[int]  # their token ids
 
 
 class FullResponse(_Output, tag="Whole"):
@@ -73,7 +76,7 @@ class FullResponse(_Output, tag="Whole"):
 
 
 class ResponseEnd(_Output, tag="End"):
-    """Follows the last part or the whole."""
+    """Ends a successful attempt. It follows the last StreamChunk, or the FullResponse."""
 
     reason: Literal["stop", "length"]
     prompt_tokens: int = 0
@@ -82,15 +85,17 @@ class ResponseEnd(_Output, tag="End"):
 
 
 class PrefillResult(_Output, tag="Prefilled"):
-    """The end of a prefill leg."""
+    """Ends a successful prefill leg."""
 
-    added_fields: bytes
+    added_fields: bytes  # JSON fields to add to the decode rank's request
 
 
 class ProxyFailure(_Output, tag="Failure"):
+    """Ends an attempt that failed."""
+
     reason: str
-    is_clients: bool  # or else another try may succeed
-    answer: FullResponse | None  # the engine's own, if it gave one
+    is_clients: bool  # whether the request itself is at fault; if not, a retry may succeed
+    answer: FullResponse | None  # the engine's error response, if it sent one
 
 
 ProxyOutput = StreamStart | StreamChunk | FullResponse | ResponseEnd | PrefillResult | ProxyFailure

@@ -12,8 +12,9 @@ from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError, error_from
-from fastdeploy_dp.external.engines import DIALECTS, needs_model, preview, ready_to_run
-from fastdeploy_dp.external.ports import with_free_ports
+from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
+from fastdeploy_dp.external.launch.command_line import preview_commands
+from fastdeploy_dp.external.launch.prepare import needs_model, with_free_ports, with_resolved_paths
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
@@ -42,8 +43,8 @@ def check_engine(cfg: Config, plan: Plan) -> None:
         check_paddle()
         local_folder(cfg.model)
     elif not cfg.attach:
-        preview(cfg, plan)
-        DIALECTS[cfg.engine].find_program(cfg)
+        preview_commands(cfg, plan)
+        ENGINE_ADAPTERS[cfg.engine].find_program(cfg)
         local_model(cfg.engine, cfg.model)
 
 
@@ -51,7 +52,7 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
     """Raises StartupError if the ranks would not fit in memory, or ConfigError."""
     if cfg.is_external:
         check_engine(cfg, plan)  # a rolling restart may have changed the program or its arguments
-        rank_cfg = replace(ready_to_run(cfg, folder), api_key=None)
+        rank_cfg = replace(with_resolved_paths(cfg, folder), api_key=None)
         return Release(cfg, rank_cfg, folder, _version(files_identity(folder, cfg.model), rank_cfg))
     rank_cfg = replace(cfg, model=str(folder), api_key=None, engine_options={})
     rank_cfg = with_cache_sizes(rank_cfg, folder, plan.ranks[0].device, len(plan.ranks), free_memory)

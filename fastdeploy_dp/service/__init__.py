@@ -1,1 +1,1 @@
-"""One rank: an engine behind a ZMQ intake."""
+"""A rank: the process that takes requests from API servers over ZMQ and has an engine answer them."""

@@ -1,4 +1,4 @@
-"""A rank's process, as the launcher starts it."""
+"""The entry point of a rank that a launcher starts. The launch spec arrives on standard input."""
 
 import logging
 import os
@@ -31,4 +31,4 @@ except Exception as error:
     launcher.send(Failed(f"{type(error).__name__}: {error}"))
     exit_code = 1
 logging.shutdown()
-os._exit(exit_code)  # Paddle takes half a second to unload, and has nothing to save
+os._exit(exit_code)  # a normal exit takes half a second if Paddle is loaded, and there is nothing to save

@@ -1,4 +1,4 @@
-"""The socket on which a rank hears from all API servers."""
+"""The ZMQ socket on which a rank exchanges messages with all API servers."""
 
 import logging
 
@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 class RouterSocket:
     def __init__(self, zmq_context: ZmqContext, address: str, listener_fd: int | None) -> None:
         """Binds `address`, or accepts on `listener_fd` if someone else has bound it."""
-        # At its high-water mark ZMQ would drop tokens. The bound is upstream: API servers admit a limited
-        # number of sequences, and one that stops reading is killed by the launcher.
+        # There are no high-water marks, because ZMQ would drop tokens on reaching one. The queues are bounded
+        # anyway: API servers admit a limited number of sequences, and the launcher kills one that hangs.
         options: dict[int, int] = {zmq.ROUTER_MANDATORY: 1, zmq.SNDHWM: 0, zmq.RCVHWM: 0}
         if listener_fd is not None:
             options[zmq.USE_FD] = listener_fd
@@ -28,17 +28,20 @@ class RouterSocket:
         return self.raw.fileno()
 
     def receive(self) -> tuple[bytes, ToRank | None] | None:
-        """A peer and its message, which is None if it has just connected. None if nothing has arrived."""
+        """The next message and its sender's identity, or None if nothing has arrived.
+
+        An API server sends an empty frame when it connects (ZMQ_PROBE_ROUTER). For that, the message is None.
+        """
         while int(self.raw.get(_EVENTS)) & _POLLIN:
             peer, *frames = self.raw.recv_multipart()
             try:
-                return peer, decode_to_rank(frames[-1]) if frames[-1] else None  # ZMQ_PROBE_ROUTER's is empty
+                return peer, decode_to_rank(frames[-1]) if frames[-1] else None
             except msgspec.DecodeError as error:
                 log.warning("dropped a malformed message: %s", error)
         return None
 
     def send(self, peer: bytes, message: FromRank) -> bool:
-        """False if that API server is dead, so that nobody is left to read its requests."""
+        """Returns False if that API server is gone. The caller should then drop its requests."""
         try:
             self.raw.send(peer, _MORE)
             self.raw.send(encode(message))

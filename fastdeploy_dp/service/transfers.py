@@ -1,4 +1,4 @@
-"""Starts a rank's cache manager and splitwise receiver, and joins them to its engine."""
+"""Starts what moves a built-in rank's KV blocks: the cache manager process and the splitwise receiver."""
 
 import os
 import socket
@@ -26,14 +26,17 @@ def start_transfers(
     engine: Engine,
     model_version: str,
     zmq_context: ZmqContext,
-    stem: Path,
+    socket_prefix: Path,
     resources: ExitStack,
 ) -> KvPeer:
-    """Returns how peers reach this rank. Unix sockets are named after `stem`. Raises OSError or ZMQError."""
+    """Connects both to the engine, and returns what other ranks need in order to fetch KV from this one.
+
+    The paths of Unix sockets begin with `socket_prefix`. Raises OSError or ZMQError.
+    """
     shared, host = engine.window.shared, cfg.advertise_host or "127.0.0.1"
-    asked = {name.replace("rdma", "tcp") for name in cfg.cache_transfer_protocol}
-    protocols = tuple(sorted(asked)) or ("ipc", "tcp")
-    # A deployment on one host opens no port that it was not asked to.
+    requested = {name.replace("rdma", "tcp") for name in cfg.cache_transfer_protocol}
+    protocols = tuple(sorted(requested)) or ("ipc", "tcp")
+    # On a single host, KV moves through shared memory. Open a TCP port there only if the user asked for one.
     data = data_address = None
     if "tcp" in protocols and (cfg.head or plan.rdma_comm_ports or "ipc" not in protocols):
         port = plan.rdma_comm_ports[0] if plan.rdma_comm_ports else 0
@@ -41,8 +44,8 @@ def start_transfers(
         data.setblocking(False)
         data_address = tcp_address(host, data.getsockname()[1])
     commands = resources.enter_context(socket.socket(socket.AF_UNIX))
-    Path(f"{stem}.cache").unlink(missing_ok=True)
-    commands.bind(f"{stem}.cache")
+    Path(f"{socket_prefix}.cache").unlink(missing_ok=True)
+    commands.bind(f"{socket_prefix}.cache")
     commands.listen()
     host_blocks = (cfg.host_cache_tokens or 0) // BLOCK_SIZE
     setup = Setup(
@@ -59,7 +62,9 @@ def start_transfers(
     manager = ManagerHandle(setup, commands)
     resources.callback(manager.close)
     on_tcp = cfg.head or plan.pd_comm_port
-    claims = zmq_context.bind(zmq.REP, tcp_address(host, plan.pd_comm_port) if on_tcp else f"ipc://{stem}.pd")
+    claims = zmq_context.bind(
+        zmq.REP, tcp_address(host, plan.pd_comm_port) if on_tcp else f"ipc://{socket_prefix}.pd"
+    )
     peer = KvPeer(
         token=shared.token,
         kv_format=f"model {model_version}, float32, {BLOCK_SIZE} tokens, {engine.window.layout}",

@@ -1,6 +1,7 @@
 """Makes a real rank misbehave on demand. Python loads this file when its folder is on PYTHONPATH.
 
-A fault is on while a file of its name, or of its name and a rank (`freeze.1`), exists in $TEST_FAULTS.
+A fault is on while a file with its name exists in the folder $TEST_FAULTS. The file `freeze` affects every
+rank, and `freeze.1` only rank 1. These faults apply to the built-in engine; external engines have doubles.
 """
 
 import os
@@ -14,7 +15,7 @@ POISON = [13, 13, 13]
 
 
 def fault(name, rank):
-    """The file's text, or None if the fault is off."""
+    """The text of the fault's file, or None if the fault is off."""
     for file in (f"{name}.{rank}", name):
         try:
             return Path(os.environ["TEST_FAULTS"], file).read_text()
@@ -23,8 +24,8 @@ def fault(name, rank):
     return None
 
 
-def before_loading(service):
-    rank = service.plan.rank
+def before_loading(builtin_rank):
+    rank = builtin_rank.plan.rank
     if fault("setsid_child", rank) is not None:
         subprocess.Popen(["sh", "-c", "sleep 600 & sleep 600"], start_new_session=True)
     if seconds := fault("lease_seconds", rank):
@@ -34,39 +35,43 @@ def before_loading(service):
     if fault("exit_loading", rank) is not None:
         print("the disk is on fire", flush=True)
         os._exit(0)
-    if fault("bad_setting", rank) == str(service.cfg.max_num_seqs):
+    if fault("bad_setting", rank) == str(builtin_rank.cfg.max_num_seqs):
         raise RuntimeError("this setting does not suit me")
     while fault("hang_loading", rank) is not None:
         time.sleep(0.01)
 
 
-def afflict(engine, service):
-    rank, add, step = service.plan.rank, engine.add, engine.step
-    furthest = 0
+def with_faults(engine, builtin_rank):
+    rank, add, step = builtin_rank.plan.rank, engine.add, engine.step
+    longest_output = 0
 
     def add_unless_poison(key, request):
-        nonlocal furthest
+        nonlocal longest_output
         if request.prompt == POISON and fault("poison", rank) is not None:
             os._exit(70)
-        furthest = len(request.output)
+        longest_output = len(request.output)
         add(key, request)
 
     def faulty_step():
-        nonlocal furthest
+        nonlocal longest_output
         if fault("freeze", rank) is not None:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             time.sleep(600)
         if fault("mute", rank) is not None:
             return []
-        # Busy, but producing nothing, from this many output tokens on.
-        if service.address and (limit := fault("hold", rank)) is not None and furthest >= int(limit or 0):
+        # Once a request has this many output tokens, stay alive but produce no more. The warm-up is exempt.
+        if (
+            builtin_rank._intake
+            and (limit := fault("hold", rank)) is not None
+            and longest_output >= int(limit or 0)
+        ):
             time.sleep(0.005)
-            service._beat()
+            builtin_rank._send_heartbeat()
             return []
         if delay := fault("slow", rank):
             time.sleep(float(delay))
         outputs = step()
-        furthest = max([furthest, *(output.position + 1 for output in outputs)])
+        longest_output = max([longest_output, *(output.position + 1 for output in outputs)])
         return outputs
 
     engine.add, engine.step = add_unless_poison, faulty_step
@@ -74,12 +79,12 @@ def afflict(engine, service):
 
 
 if "TEST_FAULTS" in os.environ and "fastdeploy_dp.service" in sys.orig_argv:
-    from fastdeploy_dp.service.expert_service import ExpertService
+    from fastdeploy_dp.service.builtin_rank import BuiltinRank
 
-    boot = ExpertService._boot_engine
+    load_engine = BuiltinRank._load_engine
 
-    def faulty_boot(service, model):
-        before_loading(service)
-        return afflict(boot(service, model), service)
+    def load_faulty_engine(builtin_rank, model):
+        before_loading(builtin_rank)
+        return with_faults(load_engine(builtin_rank, model), builtin_rank)
 
-    ExpertService._boot_engine = faulty_boot
+    BuiltinRank._load_engine = load_faulty_engine

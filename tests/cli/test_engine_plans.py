@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fastdeploy_dp.external.arguments import flags_in
+from fastdeploy_dp.external.launch.arguments import flags_in
 
 FOUR = {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}
 GROUP = "--dp", 2, "--tp", 2, "--enable-expert-parallel"

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from fastdeploy_dp.external.http import Client
+from fastdeploy_dp.external.http import HttpClient
 
 OK = b"HTTP/1.1 200 OK\r\n"
 EVENTS = OK + b"Content-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -25,7 +25,7 @@ def exchange(*answers, on_events=None):
 
     async def ask():
         async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
-            client = Client(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/behind proxy", {})
+            client = HttpClient(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/behind proxy", {})
             bodies = [(await client.request("GET", "/a", {}, b"", on_events)).body for _ in answers]
             client.close()
             return bodies

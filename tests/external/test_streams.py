@@ -6,22 +6,25 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.external.continuation import Continuation
-from fastdeploy_dp.external.engines import DIALECTS
-from fastdeploy_dp.external.plain_text import can_continue
-from fastdeploy_dp.external.streams import Interrupted, Stream, TrackedStream
+from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
+from fastdeploy_dp.external.resume import ResumedStream, is_resumable
+from fastdeploy_dp.external.streams import IncompleteAnswer, PassthroughStream, ResumableStream
 from fastdeploy_dp.gateway.relay.job import RelayJob
 from fastdeploy_dp.ipc.proxy import ProxyRequest, ResponseEnd, StreamChunk, StreamStart
 from tests.external.doubles import toy
 
-VLLM, LLAMA = DIALECTS["vllm"], DIALECTS["llama"]
+VLLM, LLAMA = ENGINE_ADAPTERS["vllm"], ENGINE_ADAPTERS["llama"]
 
 
-def events_of(dialect, request):
-    """vLLM's text lags its ids under a stop string. llama-server skips the ids within a character."""
+def events_of(adapter, request):
+    """With a stop string, vLLM's text lags its ids by a fixed length.
+
+    llama-server holds back whole tokens while the text ends in the beginning of a stop string. It also skips
+    the ids of tokens that end within a character.
+    """
     prompt, stops, count = request["prompt"], request.get("stop", []), request["max_tokens"]
     lag = max(map(len, stops), default=1) - 1
     ids, sent, reason = [], "", None
@@ -31,10 +34,15 @@ def events_of(dialect, request):
         whole, text = not text.endswith("\ufffd"), text.rstrip("\ufffd")
         found = [text.index(stop) for stop in stops if stop in text]
         reason = "stop" if found else "length" if len(ids) == count else None
-        new = text[len(sent) : min(found) if found else None if reason else max(len(text) - lag, 0)]
+        if adapter is VLLM:
+            safe = max(len(text) - lag, 0)
+        else:
+            may_stop = any(text.endswith(stop[:end]) for stop in stops for end in range(1, len(stop)))
+            safe = len(sent) if may_stop or not whole else len(text)
+        new = text[len(sent) : min(found) if found else None if reason else safe]
         sent += new
         choice = {"text": new, "finish_reason": reason}
-        if dialect is VLLM:
+        if adapter is VLLM:
             yield {"choices": [{**choice, "token_ids": ids[-1:], "prompt_token_ids": prompt}]}
         elif whole or reason:
             choice["logprobs"] = {"content": [{"id": ids[-1]}]}
@@ -42,17 +50,17 @@ def events_of(dialect, request):
     yield {"choices": [], "usage": toy.usage(prompt, ids)}
 
 
-def zmq_context(events):
+def encode_stream(events):
     return [b"data: %b\n\n" % json.dumps(event).encode() for event in events] + [b"data: [DONE]\n\n"]
 
 
-async def ask(path, body):
+async def post_json(path, body):
     if path == "/tokenize":
         return {"tokens": toy.tokenize(body.get("prompt") or body["content"])}
     return dict.fromkeys(["prompt", "content"], toy.detokenize(body["tokens"]))
 
 
-def answer(dialect, body, breaks):
+def answer(adapter, body, breaks):
     """What a client gets if one attempt after another breaks after these numbers of events."""
     job = RelayJob(model_version="", arrived=0, owner=None, order=ProxyRequest(0, "", "", {}, b""))
     received, ends = [], []
@@ -70,11 +78,13 @@ def answer(dialect, body, breaks):
         if ends:
             break
         if job.has_sent:
-            stream = Continuation(0, dialect, take, body, copy.deepcopy(job.trail))
-            request = asyncio.run(stream.request(SimpleNamespace(ask=ask, max_model_len=toy.MAX_LEN)))
+            stream = ResumedStream(0, adapter, take, body, copy.deepcopy(job.trail))
+            request = asyncio.run(
+                stream.build_request(SimpleNamespace(post_json=post_json, max_model_len=toy.MAX_LEN))
+            )
         else:
-            stream, request = TrackedStream(0, dialect, take, keeps_ids=False), body
-        for data in zmq_context(events_of(dialect, request))[:limit] if request else ():
+            stream, request = ResumableStream(0, adapter, take, client_wants_ids=False), body
+        for data in encode_stream(events_of(adapter, request))[:limit] if request else ():
             stream.feed(data)
     assert len(ends) == 1 and received.pop() == b"data: [DONE]"
     *events, last = (json.loads(event[6:]) for event in received)
@@ -93,10 +103,11 @@ def answer(dialect, body, breaks):
     st.lists(st.sampled_from(["cat on", "🙂 a", "t,", "猫猫", "never to be said"]), max_size=1),
     st.lists(st.integers(0, 30), max_size=3),
 )
-def test_a_stream_is_the_same_wherever_and_however_often_it_breaks(dialect, prompt, count, stops, breaks):
+@example(LLAMA, "a", 6, ["🙂 a"], [3])
+def test_a_stream_is_the_same_wherever_and_however_often_it_breaks(adapter, prompt, count, stops, breaks):
     options = {"stream": True, "stream_options": {"include_usage": True}}
     body = {"prompt": toy.tokenize(prompt), "max_tokens": count, "stop": stops, **options}
-    (text, reasons, usage), expected = answer(dialect, body, breaks), answer(dialect, body, [])
+    (text, reasons, usage), expected = answer(adapter, body, breaks), answer(adapter, body, [])
     if stops and expected[1] == ["stop"]:
         assert (text, reasons) == expected[:2]
     elif not stops:
@@ -107,9 +118,9 @@ def test_a_stream_is_the_same_wherever_and_however_often_it_breaks(dialect, prom
 
 @given(st.lists(st.integers(1, 40), min_size=1), st.sampled_from([b"\n", b"\r\n"]))
 def test_events_are_read_however_the_bytes_are_cut(sizes, newline):
-    clean = b"".join(zmq_context(events_of(VLLM, {"prompt": [1], "max_tokens": 8})))
+    clean = b"".join(encode_stream(events_of(VLLM, {"prompt": [1], "max_tokens": 8})))
     data, items = (b": ping\n\n" + clean).replace(b"\n", newline), []
-    stream = Stream(0, VLLM, items.append, has_choices=True)
+    stream = PassthroughStream(0, VLLM, items.append, has_choices=True)
     for size in [*sizes, len(data)]:
         stream.feed(data[:size])
         data = data[size:]
@@ -118,9 +129,9 @@ def test_events_are_read_however_the_bytes_are_cut(sizes, newline):
 
 
 def test_a_stream_that_ends_without_a_finish_reason_is_not_taken_as_whole():
-    stream = Stream(0, VLLM, lambda item: None, has_choices=True)
+    stream = PassthroughStream(0, VLLM, lambda item: None, has_choices=True)
     stream.feed(b'data: {"choices": [{"text": "a"}]}\n\n')
-    with pytest.raises(Interrupted):
+    with pytest.raises(IncompleteAnswer):
         stream.close()
 
 
@@ -148,4 +159,4 @@ def test_a_stream_that_ends_without_a_finish_reason_is_not_taken_as_whole():
     ],
 )
 def test_only_plain_text_can_be_continued(fields, expected):
-    assert can_continue({"prompt": "a", "stream": True, **fields}, VLLM) is expected
+    assert is_resumable({"prompt": "a", "stream": True, **fields}, VLLM) is expected

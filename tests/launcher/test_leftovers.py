@@ -20,7 +20,7 @@ def assert_nothing_left(deployment, folder):
     wait_for(lambda: not deployment.processes() and not folder.exists(), PROMISED_SECONDS)
 
 
-@pytest.mark.parametrize("phase", ["fetching", "importing PaddlePaddle", "Serving"])
+@pytest.mark.parametrize("phase", ["fetching", "importing the engine", "Serving"])
 def test_sigkill_of_the_launcher_leaves_nothing_even_if_all_else_is_frozen(launch, phase):
     deployment = launch("--dp", 1, faults=SETSID_CHILD, wait=False)
     folder = deployment.run_folder()

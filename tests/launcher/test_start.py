@@ -122,7 +122,7 @@ def test_a_rank_is_held_to_the_cores_that_were_named(launch):
     assert psutil.Process(deployment.ranks()[0]["pid"]).cpu_affinity() == [core]
 
 
-@pytest.mark.parametrize("phase", ["fetching", "importing PaddlePaddle", "loading weights", "Serving"])
+@pytest.mark.parametrize("phase", ["fetching", "importing the engine", "loading weights", "Serving"])
 def test_ctrl_c_in_any_phase_leaves_nothing(launch, phase):
     deployment = launch("--dp", 1, wait=False)
     folder = deployment.run_folder()

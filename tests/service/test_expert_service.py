@@ -111,3 +111,13 @@ def test_the_entry_point_serves_until_sigterm_and_fails_loudly(cfg, suffix, read
         process.join(60)
     assert (rank.exitcode, broken.exitcode) == (0, 1)
     assert not ready.value.any()
+
+
+def test_a_launched_built_in_rank_imports_nothing_that_only_other_starts_need(launch):
+    deployment = launch("--dp", 1, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    log = deployment.log_dir / "rank-0.log"
+    wait_for(lambda: "ready in" in log.read_text())
+    imported = {line.rpartition("|")[2].strip() for line in log.read_text().splitlines()}
+    assert "fastdeploy_dp.engine.engine" in imported
+    ours = "external", "service.standalone", "checkpoint.for_engine", "config.sources", "host.survey"
+    assert not imported & {"huggingface_hub", "uvloop", *(f"fastdeploy_dp.{name}" for name in ours)}

@@ -10,6 +10,7 @@ from fastdeploy_dp.config import values
 from fastdeploy_dp.config.keys import nearest
 from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
 from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 
 T = TypeVar("T")
 
@@ -42,7 +43,6 @@ _NOT_ON_RAY = (
     "prefill",
     "share_devices",
 )
-_MEDIA_FLAGS = {"vllm": "--allowed-local-media-path", "llama": "--media-path"}
 
 
 @dataclass(frozen=True)
@@ -122,12 +122,13 @@ def _strategy(value: object) -> str:
 
 
 def _with_media_path(cfg: Config, folder: str) -> Config:
-    if cfg.engine not in _MEDIA_FLAGS:
+    flags = {name: flag for name, adapter in ENGINE_ADAPTERS.items() if (flag := adapter.local_media_flag)}
+    if cfg.engine not in flags:
         raise ConfigError(
-            f"allowed_local_media_path is for the engines {' and '.join(_MEDIA_FLAGS)}; "
+            f"allowed_local_media_path is for the engines {' and '.join(flags)}; "
             "give any other its own flag in engine_args"
         )
-    return replace(cfg, engine_args=(*cfg.engine_args, _MEDIA_FLAGS[cfg.engine], _absolute(folder)))
+    return replace(cfg, engine_args=(*cfg.engine_args, flags[cfg.engine], _absolute(folder)))
 
 
 def _for_other_nodes(cfg: Config) -> Config:

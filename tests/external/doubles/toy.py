@@ -56,7 +56,7 @@ def chat_prompt(messages):
 
 
 def next_token(ids):
-    """Depends on all that went before, so a token lost or repeated at a seam changes the rest."""
+    """Depends on all that went before, so a token lost or repeated on resuming changes the rest."""
     data = b"".join(PIECES[token] for token in ids)
     for character in WIDE:
         for length in range(1, len(character)):

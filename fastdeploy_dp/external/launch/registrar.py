@@ -1,4 +1,8 @@
-"""Stands in for FastDeploy's router, to which a prefill or decode server says how to reach it."""
+"""Receives the registration of a FastDeploy prefill or decode server.
+
+Such a server posts its addresses to a router when it starts. The rank plays the part of that router, and
+passes the registration on to the API servers, which pair the ranks.
+"""
 
 import asyncio
 import socket
@@ -9,7 +13,7 @@ from aiohttp import web
 
 
 class _Registration(msgspec.Struct):
-    """What we use of it."""
+    """The fields that we use."""
 
     role: str
     host_ip: str
@@ -27,7 +31,7 @@ class Registrar:
         self._expected = role, str(engine_port)
 
     async def listen(self, resources: AsyncExitStack) -> int:
-        """Returns its port, which is on loopback."""
+        """Listens on loopback until `resources` is closed. Returns the port."""
         app = web.Application()
         app.router.add_post("/register", self._register)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
@@ -43,7 +47,9 @@ class Registrar:
         except msgspec.DecodeError as error:
             return web.json_response({"detail": str(error)}, status=400)
         if (given.role, str(given.port)) != self._expected:
-            return web.json_response({"detail": "this is another server's router"}, status=400)
+            return web.json_response(
+                {"detail": "this router is for a server with another role or port"}, status=400
+            )
         if not self.registration.done():
             given.tp_size = given.tp_size or len(given.device_ids)
             self.registration.set_result(msgspec.json.encode(given).decode())

@@ -1,4 +1,4 @@
-"""Builds an engine's arguments from ours and the user's."""
+"""Writes and reads the flags on an engine's command line."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from fastdeploy_dp.errors import ConfigError
 
 
 def as_arguments(options: Mapping[str, object]) -> Iterator[str]:
-    """Settings, as a YAML file holds them, in the form of flags. One that is None is left out."""
+    """Turns options into flags: {"a_b": 1, "c": False, "d": None} gives `--a-b 1 --no-c`."""
     for name, value in options.items():
         if isinstance(value, bool):
             yield flag(name if value else f"no_{name}")
@@ -23,8 +23,13 @@ def _word(value: object) -> str:
     return json.dumps(value, default=str) if isinstance(value, (Mapping, list)) else str(value)
 
 
+def format_ports(*ports: int | None) -> str:
+    """A comma-separated list. In a dry run, a port that is not chosen yet is written as "auto"."""
+    return ",".join(str(port or "auto") for port in ports)
+
+
 def flags_in(arguments: Sequence[str]) -> dict[str, str | None]:
-    """Each flag with the word after it, however it is written: `--a_b=1` gives {"--a-b": "1"}."""
+    """Maps each flag, in its standard spelling, to the word after it: `--a_b=1` gives {"--a-b": "1"}."""
     found: dict[str, str | None] = {}
     for word, following in zip_longest(arguments, arguments[1:]):
         if word.startswith("-"):
@@ -33,10 +38,13 @@ def flags_in(arguments: Sequence[str]) -> dict[str, str | None]:
     return found
 
 
-def refuse_contradictions(ours: Sequence[str], theirs: Sequence[str], planned: Mapping[str, str]) -> None:
-    """`planned` maps the spellings of each flag that the plan decides to what the user may do instead."""
+def refuse_contradictions(ours: Sequence[str], theirs: Sequence[str], reserved: Mapping[str, str]) -> None:
+    """Raises ConfigError if the user's arguments, `theirs`, give a reserved flag another value than ours do.
+
+    `reserved` is an adapter's `reserved_flags`.
+    """
     our_flags, their_flags = flags_in(ours), flags_in(theirs)
-    for spellings, remedy in planned.items():
+    for spellings, remedy in reserved.items():
         names = spellings.split()
         for name in filter(their_flags.__contains__, names):
             if names[0] not in our_flags or our_flags[names[0]] != their_flags[name]:

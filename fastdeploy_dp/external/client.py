@@ -1,0 +1,94 @@
+"""A rank's client for its engine's HTTP server."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from fastdeploy_dp.external.engines.base import EngineAdapter, Json
+from fastdeploy_dp.external.http import HttpClient, HttpResponse, OnEvents
+
+DEFAULT_TIMEOUT = 60.0
+HEALTH_TIMEOUT = 5.0
+CONNECTION_ERRORS = (OSError, asyncio.TimeoutError)
+
+
+class EngineError(Exception):
+    """The engine answered with an error status, or sent an error event in a stream."""
+
+    def __init__(self, status: int, body: bytes, content_type: str = "application/json") -> None:
+        super().__init__(f"{status} {_error_message(body)}".strip())
+        self.status = status
+        self.body = body
+        self.content_type = content_type
+
+
+def _error_message(body: bytes) -> str:
+    """The message in an error's body, shortened to one line. Each engine nests it differently."""
+    try:
+        found: Any = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        found = body.decode(errors="replace")
+    while isinstance(found, dict) and (name := next(filter(found.get, ("error", "detail", "message")), None)):
+        found = found[name]
+    return " ".join(str(found)[:500].split())
+
+
+def describe_error(error: BaseException) -> str:
+    return str(error) or type(error).__name__
+
+
+class EngineClient:
+    """Sends requests to one engine, and holds what the rank has learned about that engine."""
+
+    def __init__(self, url: str, api_key: str | None, adapter: EngineAdapter) -> None:
+        self.url = url
+        self.adapter = adapter
+        self.health_path = "/health"
+        self.models: list[str] = []  # the model names that it lists
+        self.max_model_len = 0  # 0 if unknown
+        self.progress_count = 0  # grows with each streamed event and each answer that the model computed
+        self._http = HttpClient(url, {"authorization": f"Bearer {api_key}"} if api_key else {})
+
+    async def request(
+        self, method: str, path: str, headers: dict[str, str], body: bytes, on_events: OnEvents | None = None
+    ) -> HttpResponse:
+        """Raises EngineError, one of CONNECTION_ERRORS, or whatever `on_events` raises.
+
+        There is no timeout, because an answer may take any time. If the engine freezes, the HealthMonitor
+        stops sending heartbeats and the launcher replaces the rank.
+        """
+        response = await self._http.request(method, path, headers, body, on_events)
+        if not 200 <= response.status < 300:
+            raise EngineError(response.status, response.body or b"", response.content_type)
+        return response
+
+    async def fetch(self, path: str, body: bytes = b"", timeout: float = DEFAULT_TIMEOUT) -> bytes:
+        """Sends a GET, or a POST if there is a body, and returns the body of the response."""
+        request = self.request("POST" if body else "GET", path, {"content-type": "application/json"}, body)
+        return (await asyncio.wait_for(request, timeout)).body or b""
+
+    async def post_json(self, path: str, body: Json) -> Json:
+        return msgspec.json.decode(await self.fetch(path, msgspec.json.encode(body)), type=Json)
+
+    async def list_models(self) -> list[Json]:
+        listing = msgspec.json.decode(await self.fetch("/v1/models"), type=Json)
+        return msgspec.convert(listing.get("data"), list[Json])
+
+    async def health_problem(self) -> str | None:
+        """Why the health check fails, as a phrase like "cannot be reached". None if it passes.
+
+        A timeout is raised as asyncio.TimeoutError, because a slow engine is not necessarily a broken one.
+        """
+        try:
+            await self.fetch(self.health_path, timeout=HEALTH_TIMEOUT)
+        except EngineError as error:
+            return f"answers {self.health_path} with {error}"
+        except asyncio.TimeoutError:  # since Python 3.11 this is an OSError, so it must come first
+            raise
+        except OSError as error:
+            return f"cannot be reached ({describe_error(error)})"
+        return None
+
+    def close(self) -> None:
+        self._http.close()

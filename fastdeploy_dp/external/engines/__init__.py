@@ -1,0 +1,35 @@
+"""One module per external engine. It is named as in `known_engines.py`, and exports `ADAPTER`."""
+
+from contextlib import suppress
+from importlib import import_module
+
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.external.engines.base import EngineAdapter
+from fastdeploy_dp.known_engines import EXTERNAL_ENGINES
+
+ENGINE_ADAPTERS: dict[str, EngineAdapter] = {
+    name: import_module(f"{__name__}.{name}").ADAPTER for name in EXTERNAL_ENGINES
+}
+
+
+def adapter_for(cfg: Config, owned_by: object = None) -> EngineAdapter:
+    """The adapter with which to talk to a rank's server.
+
+    With `--attach` or `--engine command`, the settings need not say which engine the server is. It is then
+    recognized by `owned_by`, the field of that name in its answer to /v1/models.
+    """
+    configured = ENGINE_ADAPTERS.get(cfg.engine, EngineAdapter())
+    if configured.owned_by or not owned_by:
+        return configured
+    return next((adapter for adapter in ENGINE_ADAPTERS.values() if adapter.owned_by == owned_by), configured)
+
+
+def installed_engine() -> str | None:
+    """The engine that a container uses by default: the first candidate that is installed, if any is."""
+    for name, adapter in ENGINE_ADAPTERS.items():
+        if adapter.is_container_default:
+            with suppress(ConfigError):
+                adapter.find_program(Config())
+                return name
+    return None

@@ -1,0 +1,173 @@
+"""The interface that hides the differences between external engines."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import msgspec
+
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.launch.ports import PortAllocator
+from fastdeploy_dp.ipc.control import Pairing
+
+Json = dict[str, Any]
+PostJson = Callable[[str, Json], Awaitable[Json]]  # posts a body to a path of the engine; returns the answer
+
+# Remedies for `reserved_flags`, for the flags that every engine has.
+USE_OUR_ADDRESS = "use our own --host and --port; clients never connect to the engine itself"
+USE_OUR_KEY = "set FD_DP_API_KEY; the engine gets a key of its own"
+
+
+class EventTokens(msgspec.Struct, gc=False):
+    """The token ids that one event of a stream reports."""
+
+    ids: list[int]  # generated since the previous event
+    prompt: list[int] | None = None
+    total: int | None = None  # the number of tokens generated so far, from an engine that may skip ids
+
+
+class EngineAdapter:
+    """All that is particular to one engine. An adapter has no state, and one instance serves all ranks.
+
+    The defaults describe a generic OpenAI-compatible server, whose streams cannot be resumed and which has no
+    prefill and decode roles. To be started by us, an engine needs at least `program` and `arguments`.
+    """
+
+    title = "the engine"  # its name in messages
+
+    # Finding the program and the model.
+
+    program = ""  # looked up on PATH, unless --engine-bin is given
+    install_hint = "check --engine-command"  # the remedy if the program is missing
+    is_container_default = False  # whether a container that has it installed uses it without --engine
+
+    def program_name(self, cfg: Config) -> str:
+        return cfg.engine_bin or self.program
+
+    def find_program(self, cfg: Config) -> str:
+        """The program's absolute path. Raises ConfigError with the install hint."""
+        name = os.path.expanduser(self.program_name(cfg))
+        # Also look beside our own Python, in case its virtual environment was not activated.
+        if found := shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent):
+            return os.path.abspath(found)
+        raise ConfigError(f"cannot find the program {name}; {self.install_hint}")
+
+    def uses_model(self, cfg: Config) -> bool:
+        """Whether the engine is given `--model`. If not, there is nothing to download."""
+        return True
+
+    def model_options(self, cfg: Config, model: Path) -> dict[str, str]:
+        """Engine options that follow from the fetched model's files. The user's own options override them."""
+        return {}
+
+    # Starting it.
+
+    key_variables: tuple[str, ...] = ()  # the environment variables from which it reads its API key
+    # Inherited variables that are removed. This one would merge the metrics of all ranks.
+    unwanted_variables = re.compile("PROMETHEUS_MULTIPROC_DIR")
+    # The flags that the plan decides, which the user must not contradict. Each key lists the spellings of one
+    # flag, separated by spaces, and its value tells the user what to do instead.
+    reserved_flags: ClassVar[Mapping[str, str]] = {}
+    local_media_flag: str | None = None  # its flag that lets requests read images from a local folder
+    binds_queue_port = False  # whether it listens on `engine_worker_queue_port`, so that the rank must not
+
+    def with_extra_ports(self, plan: RankPlan, ports: PortAllocator) -> RankPlan:
+        """Fills in any ports that it needs besides `engine_port`, `group_port` and `pd_comm_port`."""
+        return plan
+
+    def arguments(self, context: LaunchContext) -> list[str]:
+        """The arguments that follow from the plan and our settings.
+
+        Raises ConfigError for a layout or a setting that the engine does not support.
+        """
+        raise NotImplementedError
+
+    def user_options(self, context: LaunchContext) -> Mapping[str, object]:
+        """Those of the user's `engine_options` that are passed as flags."""
+        return context.cfg.engine_options
+
+    def variables(self, context: LaunchContext) -> dict[str, str]:
+        """Environment variables to set, besides those for its devices and its key."""
+        return {}
+
+    def files(self, context: LaunchContext) -> dict[Path, str]:
+        """Files to write before it starts, with their contents. They belong in `context.scratch`."""
+        return {}
+
+    # Checking its health and reading its answers.
+
+    owned_by = ""  # that field's value in its /v1/models, by which an attached server is recognized
+    # Matches the lines of its /metrics that change while it is making progress.
+    progress_metrics = re.compile(r"^[\w:]*tokens\w*(?:\{.*\})? \S+$", re.MULTILINE)
+    # Whether using CPU time counts as progress, on a CPU. That is wrong for an engine that busy-waits when
+    # it is stuck, as those with several cooperating processes do.
+    cpu_time_is_progress = False
+
+    def client_error_status(self, status: int, body: bytes) -> int | None:
+        """The status to send the client if this error is the client's fault.
+
+        None means that it is the engine's fault, so the request may succeed on another rank.
+        """
+        return status if 400 <= status < 500 and status != 429 else None
+
+    def usage(self, event: Json) -> Json | None:
+        """The token counts in a stream's event, in the form of OpenAI's `usage`."""
+        return event.get("usage")
+
+    # Resuming a stream that another rank began.
+
+    # The request fields that make a stream report its token ids. Without any, streams cannot be resumed.
+    token_id_fields: ClassVar[Json] = {}
+    can_tokenize = False  # whether it implements `tokenize` and `detokenize`
+    can_render_prompts = False  # whether it implements `prompt_ids`
+    default_completion_tokens: int | None = None  # its limit for a completion request without `max_tokens`
+
+    def pop_token_ids(self, event: Json, choice: Json) -> EventTokens:
+        """Returns the event's token ids, and removes from it what `token_id_fields` made the engine add."""
+        raise NotImplementedError
+
+    def put_token_ids(self, choice: Json, ids: list[int]) -> None:
+        """Writes ids into an event that we made, for a client that asked for `return_token_ids` itself."""
+
+    def prompt_fields(self, ids: list[int]) -> Json:
+        """The fields of a completion request whose prompt is these token ids."""
+        return {"prompt": ids}
+
+    async def prompt_ids(self, post: PostJson, body: Json) -> list[int]:
+        """The token ids of a request's prompt, for an engine whose streams do not report them."""
+        raise NotImplementedError
+
+    async def tokenize(self, post: PostJson, text: str) -> list[int]:
+        raise NotImplementedError
+
+    async def detokenize(self, post: PostJson, ids: list[int]) -> str:
+        raise NotImplementedError
+
+    # Separate prefill and decode ranks.
+
+    def pairing(self, cfg: Config) -> Pairing | None:
+        """How a request reaches its prefill rank and its decode rank. None if we do not arrange that.
+
+        With "in turn", the decode rank gets it once the prefill rank has answered; implement `prefill_body`
+        and `decode_fields`. With "together", both get it at once; implement `pair_fields`.
+        """
+        return None
+
+    def prefill_body(self, body: Json) -> Json:
+        """The request for the prefill rank, made from the client's."""
+        raise NotImplementedError
+
+    def decode_fields(self, prefill_answer: Json) -> Json:
+        """The fields to add to the decode rank's request, so that it can fetch the prompt's KV cache."""
+        raise NotImplementedError
+
+    def pair_fields(self, request_id: str, prefill: Json, decode: Json) -> Json:
+        """The fields to add to both ranks' requests, given the registrations of their two engines."""
+        raise NotImplementedError

@@ -1,0 +1,227 @@
+"""The adapter for PaddlePaddle's FastDeploy 2."""
+
+import re
+import subprocess
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+import yaml
+
+from fastdeploy_dp.config.devices import device_variable
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.external.engines.base import USE_OUR_ADDRESS, USE_OUR_KEY, EngineAdapter, EventTokens, Json
+from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
+from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.launch.ports import PortAllocator
+from fastdeploy_dp.ipc.control import Pairing
+
+# A script that prints where FastDeploy is installed. Importing it would take many seconds and need a GPU.
+_LOCATE_PACKAGE = """import importlib.util as u
+s = u.find_spec("fastdeploy")
+print([*(s.submodule_search_locations or ()), s.origin][0] if s else "")"""
+# If the user sets one of these, each rank gets that port plus its local rank.
+_PER_RANK_PORTS = ("metrics_port", "controller_port")
+_SERVER_ERROR_TYPES = (b'"timeout_error"', b'"server_error"', b'"internal_error"')
+
+
+def _message_queue_name(queue_port: int) -> str:
+    """FastDeploy keys a System V message queue by the port's low byte, so that must be unique too."""
+    return f"queue-{queue_port % 256}"
+
+
+class FastDeployAdapter(EngineAdapter):
+    title = "FastDeploy"
+    program = "python3"
+    install_hint = (
+        "install PaddlePaddle's fastdeploy-gpu in an environment of its own, "
+        "and give that environment's Python as --engine-bin"
+    )
+    is_container_default = True
+    binds_queue_port = True
+    key_variables = ("FD_API_KEY",)
+    reserved_flags: ClassVar = {
+        "--host": USE_OUR_ADDRESS,
+        "--port": USE_OUR_ADDRESS,
+        "--api-key": USE_OUR_KEY,
+        "--router": "leave the routing to this launcher",
+        "--metrics-port --controller-port": "put it in the YAML file; each rank then adds its number to it",
+        "--data-parallel-size -dp --local-data-parallel-id": "use our --dp and --enable-expert-parallel",
+        **{
+            f"--{name}": f"use our --{name}"
+            for name in """model config served-model-name tensor-parallel-size splitwise-role pd-comm-port
+            engine-worker-queue-port cache-queue-port rdma-comm-ports""".split()  # noqa: SIM905
+        },
+    }
+
+    def find_program(self, cfg: Config) -> str:
+        python = super().find_program(cfg)
+        try:
+            found = subprocess.run([python, "-c", _LOCATE_PACKAGE], capture_output=True, timeout=30, cwd="/")
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise ConfigError(f"cannot run {python} ({type(error).__name__}); {self.install_hint}") from None
+        if found.returncode or not (package := found.stdout.decode(errors="replace").strip()):
+            raise ConfigError(f"{python} is not a Python that has FastDeploy; {self.install_hint}")
+        if not Path(package, "entrypoints/openai/api_server.py").exists():
+            raise ConfigError(
+                f"{package} is not FastDeploy 2: the package `fastdeploy` on PyPI is an unrelated "
+                f"project of the same name. Uninstall it, {self.install_hint}"
+            )
+        return python
+
+    def with_extra_ports(self, plan: RankPlan, ports: PortAllocator) -> RankPlan:
+        if plan.role != "mixed" and not plan.rdma_comm_ports:
+            plan = replace(plan, rdma_comm_ports=tuple(ports.reserve() for _ in plan.devices))
+        return replace(
+            plan,
+            engine_worker_queue_port=plan.engine_worker_queue_port or ports.reserve(_message_queue_name),
+            cache_queue_port=plan.cache_queue_port or ports.reserve(),
+        )
+
+    def arguments(self, context: LaunchContext) -> list[str]:
+        self._check_supported(context)
+        cfg, plan = context.cfg, context.plan
+        # Each port list must cover exactly the ranks that FastDeploy knows of. If its length is different,
+        # FastDeploy silently picks other ports.
+        ranks = context.group if context.shares_experts else (plan,)
+        registers = plan.role != "mixed" and self.pairing(cfg)
+        options: dict[str, object] = {
+            "model": cfg.model,
+            # FastDeploy registers only after it has reached itself through its host name's address.
+            "host": "0.0.0.0" if registers else "127.0.0.1",
+            "port": format_ports(plan.engine_port),
+            "served_model_name": context.model_name,
+            "tensor_parallel_size": len(plan.devices),
+            "data_parallel_size": plan.group_size if context.shares_experts else 1,
+            "local_data_parallel_id": ranks.index(plan),
+            "enable_expert_parallel": cfg.enable_expert_parallel or None,
+            "engine_worker_queue_port": format_ports(*(rank.engine_worker_queue_port for rank in ranks)),
+            "cache_queue_port": format_ports(*(rank.cache_queue_port for rank in ranks)),
+            "max_model_len": cfg.max_model_len,
+            "max_num_seqs": cfg.max_num_seqs,
+            "max_num_batched_tokens": cfg.max_num_batched_tokens,
+            "quantization": cfg.quantization,
+            "scheduler_name": None if cfg.scheduler_name == "local" else cfg.scheduler_name,
+            "config": next(iter(self.files(context)), None),
+        }
+        if plan.role != "mixed":
+            rdma = (port for rank in ranks for port in rank.rdma_comm_ports or [None] * len(rank.devices))
+            options |= {
+                "splitwise_role": plan.role,
+                "pd_comm_port": format_ports(*(rank.pd_comm_port for rank in ranks)),
+                "rdma_comm_ports": format_ports(*rdma),
+                "cache_transfer_protocol": ",".join(cfg.cache_transfer_protocol) or None,
+                "router": f"127.0.0.1:{format_ports(context.registrar_port)}" if registers else None,
+            }
+        for name in filter(cfg.engine_options.get, _PER_RANK_PORTS):
+            first = int(cfg.engine_options[name])
+            options[name] = first + plan.local_rank if first > 0 else first
+        return ["-m", "fastdeploy.entrypoints.openai.api_server", *as_arguments(options)]
+
+    def _check_supported(self, context: LaunchContext) -> None:
+        cfg, plan = context.cfg, context.plan
+        if plan.device == "cpu" and cfg.device != "cpu":
+            raise ConfigError(
+                "FastDeploy needs accelerators, and none is visible; list them in CUDA_VISIBLE_DEVICES, "
+                "or in XPU_VISIBLE_DEVICES, HPU_VISIBLE_DEVICES or MACA_VISIBLE_DEVICES"
+            )
+        if not all(map(str.isdigit, plan.devices)):
+            raise ConfigError("FastDeploy takes devices by number; use no UUIDs in CUDA_VISIBLE_DEVICES")
+        if "tcp" in cfg.cache_transfer_protocol:
+            raise ConfigError("FastDeploy moves KV by ipc or rdma; drop tcp from --cache-transfer-protocol")
+        if cfg.prefill and cfg.decode and (cfg.decode.tp or cfg.tp) not in (1, cfg.prefill.tp or cfg.tp):
+            raise ConfigError(
+                "FastDeploy needs the decode ranks' tp to be 1 or equal to the prefill ranks'; change it"
+            )
+        if (
+            context.spans_nodes
+            and "ips" not in cfg.engine_options
+            and "--ips" not in flags_in(context.user_args)
+        ):
+            raise ConfigError(
+                "a FastDeploy group that spans nodes needs `ips`; set it to the nodes' addresses, in order"
+            )
+        if not all(str(cfg.engine_options.get(name, 0)).lstrip("-").isdigit() for name in _PER_RANK_PORTS):
+            raise ConfigError(f"{' and '.join(_PER_RANK_PORTS)} take one number each: the first rank's port")
+        named = set(cfg.engine_worker_queue_port) if cfg.nnodes == 1 else set()
+        if len(set(map(_message_queue_name, named))) < len(named):
+            raise ConfigError(
+                "FastDeploy keys a message queue by the low byte of --engine-worker-queue-port; "
+                "choose ports that are not a multiple of 256 apart"
+            )
+
+    def user_options(self, context: LaunchContext) -> Mapping[str, object]:
+        """They go in a file instead. There, a key that this version of FastDeploy lacks is not an error."""
+        return {}
+
+    def files(self, context: LaunchContext) -> dict[Path, str]:
+        ours = (
+            "router",
+            "local_data_parallel_id",
+            *_PER_RANK_PORTS,
+            *(() if context.spans_nodes else ("ips",)),
+        )
+        options = {name: value for name, value in context.cfg.engine_options.items() if name not in ours}
+        return {context.scratch / "options.yaml": yaml.safe_dump(options)} if options else {}
+
+    def variables(self, context: LaunchContext) -> dict[str, str]:
+        logs = Path(context.environ.get("FD_LOG_DIR") or context.cfg.log_dir or "LOG_DIR")
+        variables = {
+            "FD_ENABLE_MULTI_API_SERVER": str(int(context.shares_experts)),
+            "FD_LOG_DIR": str(logs / f"fastdeploy-{context.plan.rank}"),
+        }
+        if context.shares_experts and context.plan.device == "gpu":
+            # The group's first engine starts the workers of all, so it must see all their devices.
+            devices = ",".join(device for rank in context.group for device in rank.devices)
+            variables |= dict.fromkeys(["CUDA_VISIBLE_DEVICES", device_variable(context.environ)], devices)
+        return variables
+
+    owned_by = "FastDeploy"
+    progress_metrics = re.compile(r"^fastdeploy:(?:generation|prompt)_tokens_total.*$", re.MULTILINE)
+
+    def client_error_status(self, status: int, body: bytes) -> int | None:
+        """FastDeploy answers a bad request with 500 too. Only the error's type shows whose fault it is."""
+        if status == 500 and b'"error"' in body and not any(kind in body for kind in _SERVER_ERROR_TYPES):
+            return 400
+        return super().client_error_status(status, body)
+
+    token_id_fields: ClassVar = {"return_token_ids": True}
+
+    def pop_token_ids(self, event: Json, choice: Json) -> EventTokens:
+        holder = choice.get("delta", choice)
+        tokens = EventTokens(holder.get("completion_token_ids") or [], holder.get("prompt_token_ids"))
+        for name in ("completion_token_ids", "prompt_token_ids", "completion_tokens", "prompt_tokens"):
+            if name in holder:
+                holder[name] = None
+        return tokens
+
+    def put_token_ids(self, choice: Json, ids: list[int]) -> None:
+        choice.get("delta", choice)["completion_token_ids"] = ids
+
+    def prompt_fields(self, ids: list[int]) -> Json:
+        return {"prompt": "", "prompt_token_ids": ids}
+
+    def pairing(self, cfg: Config) -> Pairing | None:
+        """With any scheduler but `local`, FastDeploy pairs its prefill and decode servers itself."""
+        return "together" if cfg.scheduler_name == "local" else None
+
+    def pair_fields(self, request_id: str, prefill: Json, decode: Json) -> Json:
+        same_host_and_tp = all(prefill[name] == decode[name] for name in ("host_ip", "tp_size"))
+        by_ipc = same_host_and_tp and all("ipc" in side["transfer_protocol"] for side in (prefill, decode))
+        info = {
+            "prefill_ip": prefill["host_ip"],
+            "decode_ip": decode["host_ip"],
+            "prefill_connector_port": str(prefill["connector_port"]),
+            "decode_connector_port": str(decode["connector_port"]),
+            "decode_device_ids": [str(device) for device in decode["device_ids"]],
+            "decode_rdma_ports": [str(port) for port in decode["rdma_ports"] or ()],
+            "transfer_protocol": "ipc" if by_ipc else "rdma",
+            "decode_tp_size": decode["tp_size"],
+        }
+        return {"request_id": request_id, "disaggregate_info": info}
+
+
+ADAPTER = FastDeployAdapter()

@@ -1,0 +1,120 @@
+"""The adapter for llama.cpp's llama-server."""
+
+import re
+from pathlib import Path
+from typing import ClassVar
+
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.external.engines.base import (
+    USE_OUR_ADDRESS,
+    USE_OUR_KEY,
+    EngineAdapter,
+    EventTokens,
+    Json,
+    PostJson,
+)
+from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
+from fastdeploy_dp.external.launch.context import LaunchContext
+
+SLOTS_PER_CORE = 4  # a slot is llama-server's term for a sequence that it can run at once with others
+
+
+class LlamaServerAdapter(EngineAdapter):
+    title = "llama-server"
+    program = "llama-server"
+    install_hint = "install llama.cpp (conda-forge has it), or give its `llama-server` as --engine-bin"
+    key_variables = ("LLAMA_API_KEY",)
+    reserved_flags: ClassVar = {
+        "--host": USE_OUR_ADDRESS,
+        "--port": USE_OUR_ADDRESS,
+        "--api-key --api-key-file": USE_OUR_KEY,
+        "--model -m --model-url -mu --hf-repo -hf -hfr": "use our --model",
+        "--alias -a": "use our --served-model-name",
+        "--parallel -np": "use our --max-num-seqs",
+    }
+    unwanted_variables = re.compile(r"LLAMA_ARG_\w+")  # each stands for a flag, and could contradict the plan
+    local_media_flag = "--media-path"
+
+    def model_options(self, cfg: Config, model: Path) -> dict[str, str]:
+        """Adds a vision model's projector, if one lies beside the model's file.
+
+        That is not done if the user named a single file, since a projector beside it may be another model's.
+        """
+        if Path(cfg.model).expanduser().is_file():
+            return {}
+        projector = min(model.parent.glob("mmproj*.gguf"), default=None)
+        return {"mmproj": str(projector)} if projector else {}
+
+    def arguments(self, context: LaunchContext) -> list[str]:
+        cfg, plan = context.cfg, context.plan
+        if plan.role != "mixed" or cfg.enable_expert_parallel:
+            raise ConfigError("llama-server runs only independent, mixed ranks; use vllm or fastdeploy")
+        if cfg.quantization:
+            raise ConfigError("llama-server does not quantize; name a quantized GGUF file in --model")
+        given = flags_in(context.user_args)
+        cores = len(plan.devices) if plan.device == "cpu" else None
+        asked_slots = given.get("--parallel") or given.get("-np") or ""
+        slots = cfg.max_num_seqs or (int(asked_slots) if asked_slots.isdigit() else None)
+        slots = slots or SLOTS_PER_CORE * (cores or 1)
+        options = {
+            "model": cfg.model,
+            "host": "127.0.0.1",
+            "port": format_ports(plan.engine_port),
+            "alias": context.model_name,
+            "metrics": True,
+            "threads": cores,
+            "parallel": slots,
+            # llama-server divides `ctx_size` among its slots. With `kv_unified`, they share all of it.
+            "ctx_size": cfg.max_model_len and cfg.max_model_len * slots,
+            "kv_unified": None if cfg.max_model_len else True,
+            "batch_size": cfg.max_num_batched_tokens,
+        }
+        return list(as_arguments(options))
+
+    owned_by = "llamacpp"
+    progress_metrics = re.compile(r"^llamacpp:n_decode_total.*$", re.MULTILINE)
+    # No counter changes while it processes a batch or an image, and on a CPU that can take minutes.
+    cpu_time_is_progress = True
+
+    def client_error_status(self, status: int, body: bytes) -> int | None:
+        """It answers 501 to a request for a task that it was not started for, such as embeddings."""
+        return status if status == 501 else super().client_error_status(status, body)
+
+    def usage(self, event: Json) -> Json | None:
+        if event.get("usage") or not (timings := event.get("timings")):
+            return event.get("usage")
+        cached = max(timings.get("cache_n", 0), 0)
+        return {
+            "prompt_tokens": timings["prompt_n"] + cached,
+            "completion_tokens": timings["predicted_n"],
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    # Its OpenAI routes report token ids only along with probabilities, and the probabilities after sampling
+    # cost almost nothing. It sends no event for a token that ends in the middle of a character, so we also
+    # ask for the timings, whose token count shows when ids are missing.
+    token_id_fields: ClassVar = {"n_probs": 1, "post_sampling_probs": True, "timings_per_token": True}
+    can_tokenize = can_render_prompts = True
+
+    def pop_token_ids(self, event: Json, choice: Json) -> EventTokens:
+        scored = (choice.pop("logprobs", None) or {}).get("content") or ()
+        if "text" in choice:
+            choice["logprobs"] = None
+        timings = event.get("timings") if choice.get("finish_reason") else event.pop("timings", None)
+        return EventTokens([token["id"] for token in scored], None, timings and timings["predicted_n"])
+
+    async def prompt_ids(self, post: PostJson, body: Json) -> list[int]:
+        prompt = (await post("/apply-template", body))["prompt"] if "messages" in body else body["prompt"]
+        if isinstance(prompt, list):
+            return prompt
+        return list((await post("/tokenize", {"content": prompt, "add_special": True}))["tokens"])
+
+    async def tokenize(self, post: PostJson, text: str) -> list[int]:
+        return list((await post("/tokenize", {"content": text, "parse_special": False}))["tokens"])
+
+    async def detokenize(self, post: PostJson, ids: list[int]) -> str:
+        return str((await post("/detokenize", {"tokens": ids}))["content"])
+
+
+ADAPTER = LlamaServerAdapter()

@@ -1,0 +1,159 @@
+"""The adapter for vLLM."""
+
+import re
+from collections.abc import Mapping
+from typing import ClassVar
+
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.config.values import split_address
+from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.external.engines.base import (
+    USE_OUR_ADDRESS,
+    USE_OUR_KEY,
+    EngineAdapter,
+    EventTokens,
+    Json,
+    PostJson,
+)
+from fastdeploy_dp.external.launch.arguments import as_arguments, format_ports
+from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.ipc.control import Pairing
+
+# The size of each replica's KV cache on a CPU. By default, each would take most of the machine's memory.
+CPU_CACHE_GIB = "4"
+
+
+class VllmAdapter(EngineAdapter):
+    title = "vLLM"
+    program = "vllm"
+    install_hint = "install vLLM (`pip install vllm`) in any environment, and give its `vllm` as --engine-bin"
+    is_container_default = True
+    key_variables = ("VLLM_API_KEY",)
+    reserved_flags: ClassVar = {
+        "--host": USE_OUR_ADDRESS,
+        "--port": USE_OUR_ADDRESS,
+        "--uds": USE_OUR_ADDRESS,
+        "--api-key": USE_OUR_KEY,
+        "--model": "use our --model",
+        "--served-model-name": "use our --served-model-name",
+        "--tensor-parallel-size -tp": "use our --tp",
+        "--data-parallel-size -dp --data-parallel-size-local -dpl": "use our --dp",
+        "--data-parallel-rank -dpn --data-parallel-start-rank -dpr": "use our --enable-expert-parallel",
+        "--data-parallel-hybrid-lb -dph --data-parallel-multi-port-external-lb -dpm": "use our --dp",
+    }
+    local_media_flag = "--allowed-local-media-path"
+    # vLLM looks for free internal ports from VLLM_PORT upwards, so replicas would race for the same ones.
+    unwanted_variables = re.compile("PROMETHEUS_MULTIPROC_DIR|VLLM_PORT")
+
+    def arguments(self, context: LaunchContext) -> list[str]:
+        cfg, plan = context.cfg, context.plan
+        options: dict[str, object] = {
+            "host": "127.0.0.1",
+            "port": format_ports(plan.engine_port),
+            "served_model_name": context.model_name,
+            "tensor_parallel_size": 1 if plan.device == "cpu" else len(plan.devices),
+            "enable_prompt_tokens_details": True,
+            "max_model_len": cfg.max_model_len,
+            "max_num_seqs": cfg.max_num_seqs,
+            "max_num_batched_tokens": cfg.max_num_batched_tokens,
+            "quantization": cfg.quantization,
+            "enable_expert_parallel": cfg.enable_expert_parallel or None,
+        }
+        if context.shares_experts:
+            options |= {"data_parallel_size": plan.group_size, "data_parallel_rank": plan.group_rank}
+            options |= _rendezvous_options(context)
+        if plan.role != "mixed":
+            options["kv_transfer_config"] = {
+                "kv_connector": "NixlConnector",
+                "kv_role": "kv_producer" if plan.role == "prefill" else "kv_consumer",
+                "kv_load_failure_policy": "recompute",
+            }
+        return ["serve", cfg.model, *as_arguments(options)]
+
+    def user_options(self, context: LaunchContext) -> Mapping[str, object]:
+        """The hub token is passed in the environment instead, where other users cannot read it."""
+        return {name: value for name, value in context.cfg.engine_options.items() if name != "hf_token"}
+
+    def variables(self, context: LaunchContext) -> dict[str, str]:
+        cfg, plan = context.cfg, context.plan
+        host = cfg.advertise_host or "127.0.0.1"
+        defaults = {
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": host if context.spans_nodes else "127.0.0.1",
+        }
+        fixed = {"VLLM_RPC_BASE_PATH": str(context.scratch)}
+        if plan.device == "cpu":
+            defaults["VLLM_CPU_KVCACHE_SPACE"] = CPU_CACHE_GIB
+            fixed["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(plan.devices)
+        if plan.role != "mixed":
+            defaults["VLLM_NIXL_SIDE_CHANNEL_HOST"] = host
+            # vLLM adds its data-parallel rank to this port, so subtract that first.
+            offset = plan.group_rank if context.shares_experts else 0
+            fixed["VLLM_NIXL_SIDE_CHANNEL_PORT"] = format_ports(
+                plan.pd_comm_port and plan.pd_comm_port - offset
+            )
+        if token := cfg.engine_options.get("hf_token"):
+            fixed["HF_TOKEN"] = str(token)
+        return {name: value for name, value in defaults.items() if name not in context.environ} | fixed
+
+    owned_by = "vllm"
+    # The token counters do not change during a long prefill, but the KV cache's usage does.
+    progress_metrics = re.compile(
+        r"^vllm:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc).*$", re.MULTILINE
+    )
+
+    token_id_fields: ClassVar = {"return_token_ids": True}
+    can_tokenize = True
+    default_completion_tokens = 16
+
+    def pop_token_ids(self, event: Json, choice: Json) -> EventTokens:
+        if ids := choice.get("token_ids"):
+            choice["token_ids"] = None
+        holder = event if "delta" in choice else choice
+        if prompt := holder.get("prompt_token_ids"):
+            holder["prompt_token_ids"] = None
+        return EventTokens(ids or [], prompt)
+
+    def put_token_ids(self, choice: Json, ids: list[int]) -> None:
+        choice["token_ids"] = ids
+
+    async def tokenize(self, post: PostJson, text: str) -> list[int]:
+        return list((await post("/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
+
+    async def detokenize(self, post: PostJson, ids: list[int]) -> str:
+        return str((await post("/detokenize", {"tokens": ids}))["prompt"])
+
+    def pairing(self, cfg: Config) -> Pairing:
+        return "in turn"
+
+    def prefill_body(self, body: Json) -> Json:
+        dropped = ("stream_options", "max_completion_tokens", "min_tokens")
+        return {name: value for name, value in body.items() if name not in dropped} | {
+            "stream": False,
+            "max_tokens": 1,
+            "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
+        }
+
+    def decode_fields(self, prefill_answer: Json) -> Json:
+        return {"kv_transfer_params": params} if (params := prefill_answer.get("kv_transfer_params")) else {}
+
+
+def _rendezvous_options(context: LaunchContext) -> dict[str, object]:
+    """The flags that say where the first engine of an expert-parallel group listens for the others."""
+    if not context.spans_nodes:
+        return {
+            "data_parallel_address": "127.0.0.1",
+            "data_parallel_rpc_port": format_ports(context.plan.group_port),
+        }
+    if context.plan.rank != context.plan.group_rank or not context.cfg.head:
+        raise ConfigError(
+            "the first rank of a vLLM group that spans nodes must be on the head; give --head and use a "
+            "single group, or choose a --group-size that fits on one node"
+        )
+    # The host in --head may be a proxy, which the head could not bind. So the head uses its own address.
+    own_host = context.cfg.advertise_host if context.cfg.node_rank == 0 else None
+    host = own_host or split_address(context.cfg.head)[0]
+    return {"data_parallel_address": host}  # the port is left at vLLM's default, which all nodes share
+
+
+ADAPTER = VllmAdapter()

@@ -1,0 +1,106 @@
+"""Detects a frozen engine. Its own health check cannot: that passes as long as its HTTP server runs."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError
+from fastdeploy_dp.external.warmup import ProbeRequest
+
+RECHECK_DELAY = 0.2  # between a failed health check and the one that confirms it
+MIN_BUSY_CORES = 0.05  # an engine that only answers our health checks uses far less CPU than this
+
+
+class HealthMonitor:
+    """Sends the rank's heartbeats, but only while there is evidence that the engine works.
+
+    After --stall-timeout without a heartbeat, the launcher replaces the rank. The evidence is one of these:
+
+    - The engine has sent a token or an answer.
+    - It has used CPU time. This counts only if `cpu_seconds` is given.
+    - No request is waiting for it, and its health check passes.
+    - A progress counter in its /metrics has changed. We look after 1/8 of the timeout without other evidence.
+    - It has answered the `probe` request, which we send after 1/3 of the timeout.
+    """
+
+    def __init__(
+        self,
+        engine: EngineClient,
+        probe: ProbeRequest | None,
+        stall_timeout: float,
+        cpu_seconds: Callable[[], float] | None,
+    ) -> None:
+        self._engine = engine
+        self._probe = probe
+        self._stall_timeout = stall_timeout
+        self._cpu_seconds = cpu_seconds
+        self._cpu_reading = time.monotonic(), 0.0  # when it was taken, and the CPU seconds used until then
+        self._counters: list[str] | None = None
+
+    async def run(self, has_pending_work: Callable[[], bool], send_heartbeat: Callable[[], None]) -> NoReturn:
+        """Runs until it is cancelled. Raises StartupError if the engine fails its health check."""
+        engine, interval = self._engine, min(1.0, self._stall_timeout / 8)
+        progress_seen, last_heartbeat = engine.progress_count, time.monotonic()
+        probing: asyncio.Task[None] | None = None
+        expects_progress = False
+        try:
+            while True:
+                await asyncio.sleep(interval)
+                # When the clients of a frozen engine give up, it looks idle and passes its health check. So
+                # keep expecting progress until there is some, provided that we have a probe to cause it.
+                expects_progress = has_pending_work() or (expects_progress and self._probe is not None)
+                if self._used_cpu() or engine.progress_count != progress_seen:
+                    working = True
+                elif not expects_progress:
+                    working = await self.check_health()
+                else:  # It may be frozen, or busy with a long prompt or with an answer that is not streamed.
+                    silence = time.monotonic() - last_heartbeat
+                    working = silence > self._stall_timeout / 8 and await self._counters_changed()
+                    if silence > self._stall_timeout / 3 and (probing is None or probing.done()):
+                        await self.check_health()
+                        probing = asyncio.create_task(self._send_probe())
+                if working:
+                    progress_seen, last_heartbeat = engine.progress_count, time.monotonic()
+                    expects_progress = False
+                    send_heartbeat()
+        finally:
+            if probing:
+                probing.cancel()
+
+    async def check_health(self) -> bool:
+        """True if the check passes, False if it times out. Raises StartupError if it fails twice in a row."""
+        try:
+            if await self._engine.health_problem():
+                await asyncio.sleep(RECHECK_DELAY)
+                if problem := await self._engine.health_problem():
+                    raise StartupError(f"{self._engine.adapter.title} at {self._engine.url} {problem}")
+        except asyncio.TimeoutError:
+            return False
+        return True
+
+    def _used_cpu(self) -> bool:
+        """Whether the engine has been computing since the previous call."""
+        if self._cpu_seconds is None:
+            return False
+        then, used_then = self._cpu_reading
+        now, used_now = self._cpu_reading = time.monotonic(), self._cpu_seconds()
+        return used_now - used_then > MIN_BUSY_CORES * (now - then)
+
+    async def _counters_changed(self) -> bool:
+        try:
+            page = await self._engine.fetch("/metrics", timeout=self._stall_timeout / 4)
+        except (EngineError, *CONNECTION_ERRORS):
+            return False
+        earlier = self._counters
+        self._counters = self._engine.adapter.progress_metrics.findall(page.decode(errors="replace"))
+        return earlier is not None and self._counters != earlier
+
+    async def _send_probe(self) -> None:
+        """Gives an engine that has no progress counters a way to show that it works."""
+        if self._probe:
+            with suppress(EngineError, *CONNECTION_ERRORS):
+                await self._engine.fetch(*self._probe, timeout=self._stall_timeout)
+                self._engine.progress_count += 1

@@ -1,0 +1,1 @@
+"""Starting an external engine: its ports, its command line and its process."""

@@ -1,0 +1,82 @@
+"""Runs an engine's server as a child process of its rank."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.external.launch.command_line import EngineCommand
+from fastdeploy_dp.procs.child import describe_exit
+from fastdeploy_dp.procs.interpreter import without_own_path
+from fastdeploy_dp.procs.leftovers import SharedFiles
+
+STOP_GRACE = 1.2  # seconds from SIGTERM to SIGKILL; less than the launcher gives the rank itself
+
+
+class EngineProcess:
+    """`stop` ends the engine and its descendants. If the rank is killed first, the rank's keeper does."""
+
+    def __init__(self, command: EngineCommand, plan: RankPlan, scratch: Path) -> None:
+        """Starts the engine. Raises StartupError."""
+        self._shared_files = SharedFiles(scratch)
+        self._tree: set[psutil.Process] = set()
+        for path, text in command.files.items():
+            path.write_text(text)
+        env = {
+            name: value for name, value in without_own_path(os.environ).items() if name not in command.unset
+        }
+        # The engine inherits our CPU affinity, so pin this thread while it starts the engine. Then undo that,
+        # so that the rank's own work can run on any free core.
+        own_cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, map(int, plan.devices) if plan.pinned else own_cores)
+        try:
+            self._process = subprocess.Popen(command.command, env=env | command.env, stdin=subprocess.DEVNULL)
+        except OSError as error:
+            raise StartupError(
+                f"cannot run {command.command[0]}: {error.strerror}; check --engine-bin"
+            ) from None
+        finally:
+            os.sched_setaffinity(0, own_cores)
+        self.pid = self._process.pid
+
+    @property
+    def exit_description(self) -> str | None:
+        """How it ended, or None while it runs. Even code 0 is a failure: some failed starts end with it."""
+        return None if (code := self._process.poll()) is None else describe_exit(code)
+
+    def cpu_seconds(self) -> float:
+        try:
+            return sum(psutil.Process(self.pid).cpu_times()[:2])
+        except psutil.Error:
+            return 0.0
+
+    def track_resources(self, *, force: bool) -> None:
+        """Records its descendants and their files in /dev/shm, which cannot be found once it has died.
+
+        The search is slow, so without `force` it is made only if the contents of /dev/shm have changed.
+        """
+        if (self._shared_files.has_news() or force) and not self.exit_description:
+            with suppress(psutil.Error):
+                own = psutil.Process(self.pid)
+                self._tree = {p for p in self._tree if p.is_running()} | {own, *own.children(recursive=True)}
+                self._shared_files.note(self._tree)
+
+    async def stop(self) -> None:
+        self.track_resources(force=True)
+        self._process.send_signal(signal.SIGTERM)
+        deadline = time.monotonic() + STOP_GRACE
+        while not self.exit_description and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        for process in self._tree:
+            with suppress(psutil.Error):
+                process.kill()  # psutil checks the start time, so this cannot hit a reused pid
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(STOP_GRACE)
+        self._shared_files.remove()

@@ -1,0 +1,49 @@
+"""Loads and unloads an engine's LoRA adapters, so that it has the same ones as the rest of the deployment."""
+
+import asyncio
+import logging
+
+import msgspec
+
+from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
+from fastdeploy_dp.ipc.messages import AdapterCall, Adapters
+from fastdeploy_dp.ipc.proxy import UNLOAD_ADAPTER
+
+LOAD_TIMEOUT = 600.0  # long, because the engine may have to download the adapter
+
+log = logging.getLogger(__name__)
+
+
+class LoraAdapters:
+    def __init__(self, engine: EngineClient) -> None:
+        self.wanted = Adapters(0, {})  # the deployment's adapters, as API servers last reported them
+        self._engine = engine
+        self._loaded: dict[str, AdapterCall] = {}
+        self._syncing = asyncio.Lock()
+
+    async def sync(self) -> None:
+        """Makes the engine's adapters match `wanted`. A change that fails is retried by the next call."""
+        async with self._syncing:
+            wanted = self.wanted.calls
+            for name in self._loaded.keys() | wanted.keys():
+                if self._loaded.get(name) != wanted.get(name):
+                    try:
+                        await self._change(name, wanted.get(name))
+                    except (EngineError, msgspec.DecodeError, *CONNECTION_ERRORS) as error:
+                        log.warning("cannot load or unload the adapter %r: %s", name, describe_error(error))
+
+    def is_loaded(self, name: str) -> bool:
+        return name in self._loaded
+
+    async def _change(self, name: str, load_call: AdapterCall | None) -> None:
+        """Loads or replaces the adapter, or unloads it if `load_call` is None."""
+        # If the client's request went to this rank, its engine has already made the change.
+        listed = any(model.get("id") == name for model in await self._engine.list_models())
+        if load_call is None:
+            if listed:
+                await self._engine.fetch(UNLOAD_ADAPTER, msgspec.json.encode({"lora_name": name}))
+            del self._loaded[name]
+        else:
+            if not listed or name in self._loaded:
+                await self._engine.fetch(load_call.path, load_call.body.encode(), LOAD_TIMEOUT)
+            self._loaded[name] = load_call

@@ -1,0 +1,94 @@
+"""Waits for an engine to come up, and sends it warm-up requests to find out which tasks it can do."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
+from fastdeploy_dp.external.engines import adapter_for
+from fastdeploy_dp.external.engines.base import Json
+from fastdeploy_dp.ipc.proxy import CHAT, COMPLETIONS
+
+POLL_INTERVAL = 0.1
+# Task, path and body. An engine can do a task if it answers one of that task's requests.
+WARMUP_REQUESTS: list[tuple[str, str, Json]] = [
+    ("generate", COMPLETIONS, {"prompt": "Hi", "max_tokens": 1}),
+    ("generate", CHAT, {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}),
+    ("embed", "/v1/embeddings", {"input": "Hi"}),
+    ("rerank", "/v1/rerank", {"query": "Hi", "documents": ["Hi"]}),
+    ("score", "/v1/score", {"text_1": "Hi", "text_2": "Hi"}),
+    ("classify", "/classify", {"input": "Hi"}),
+]
+
+
+class ProbeRequest(NamedTuple):
+    """A small request that the engine has answered. Sending it again shows whether the engine still works."""
+
+    path: str
+    body: bytes
+
+
+async def wait_until_healthy(engine: EngineClient, cfg: Config, on_phase: Callable[[str], None]) -> None:
+    """Also fills in the client's adapter, models and context length. The caller must set a deadline."""
+    reported = None
+    while problem := await _poll(engine, cfg):
+        if cfg.attach and problem != reported:
+            on_phase(f"waiting for {engine.url}, which {problem}")
+            reported = problem
+        await asyncio.sleep(POLL_INTERVAL)
+
+
+async def _poll(engine: EngineClient, cfg: Config) -> str | None:
+    """Why the engine is not ready yet, as a phrase like "does not answer". None if it is ready."""
+    try:
+        models = await engine.list_models()
+    except EngineError as error:
+        _raise_if_unauthorized(engine, error)
+        if error.status != 404:
+            return f"answers {error}"
+        models = []
+    except (*CONNECTION_ERRORS, msgspec.DecodeError) as error:
+        return f"does not answer ({describe_error(error)})"
+    first = models[0] if models else {}
+    engine.adapter = adapter_for(cfg, first.get("owned_by"))
+    engine.models = [str(model.get("id")) for model in models] or [cfg.served_model_name or cfg.model]
+    length = first.get("max_model_len") or (first.get("meta") or {}).get("n_ctx")
+    engine.max_model_len = length if isinstance(length, int) else cfg.max_model_len or 0
+    try:
+        problem = await engine.health_problem()
+    except asyncio.TimeoutError:
+        return "is slow to answer"
+    if problem and "404" in problem and models and not engine.adapter.owned_by:
+        engine.health_path = "/v1/models"  # an unknown kind of server may have no /health
+    return problem
+
+
+async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeRequest]:
+    """Maps each task that the engine can do to the request that showed it. Raises StartupError if none."""
+    tasks: dict[str, ProbeRequest] = {}
+    failures = []
+    for task, path, fields in WARMUP_REQUESTS:
+        if task not in tasks:
+            body = msgspec.json.encode({"model": engine.models[0], **fields})
+            try:
+                await engine.fetch(path, body, timeout)
+                tasks[task] = ProbeRequest(path, body)
+            except EngineError as error:
+                _raise_if_unauthorized(engine, error)
+                failures.append(f"{path} with {error}")
+            except CONNECTION_ERRORS as error:
+                raise StartupError(
+                    f"{engine.url} did not finish a warm-up request ({describe_error(error)}); see its log"
+                ) from None
+    if not tasks:
+        raise StartupError(f"{engine.url} is up but fails every warm-up request; it answers {failures[0]}")
+    return tasks
+
+
+def _raise_if_unauthorized(engine: EngineClient, error: EngineError) -> None:
+    if error.status in (401, 403):
+        raise StartupError(f"{engine.url} refuses our key; put the key that it needs in FD_DP_ENGINE_API_KEY")

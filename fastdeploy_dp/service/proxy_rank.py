@@ -1,0 +1,170 @@
+"""A rank that forwards requests to an external engine, which it has either started or attached to."""
+
+import asyncio
+import logging
+import os
+import secrets
+import shlex
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack, ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import uvloop
+
+from fastdeploy_dp.config.secrecy import masked_command
+from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.external.client import EngineClient
+from fastdeploy_dp.external.engines import adapter_for
+from fastdeploy_dp.external.health import HealthMonitor
+from fastdeploy_dp.external.launch.command_line import build_command
+from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.launch.process import EngineProcess
+from fastdeploy_dp.external.warmup import ProbeRequest, wait_until_healthy, warm_up
+from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
+from fastdeploy_dp.ipc.sockets import ZmqContext
+from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
+from fastdeploy_dp.service.proxy_intake import ProxyIntake
+from fastdeploy_dp.service.router_socket import RouterSocket
+
+EXIT_CHECK_INTERVAL = 0.1
+RESOURCE_SCAN_INTERVAL = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class ProxyRank(BaseRank):
+    """It has an event loop of its own, which runs while `start_engine` or `serve` blocks."""
+
+    def __init__(self, setup: RankSetup, report: ReportToLauncher, resources: ExitStack) -> None:
+        super().__init__(setup, report, resources)
+        self._async_resources = AsyncExitStack()
+        self._process: EngineProcess | None = None  # None for an attached server
+        self._probes: dict[str, ProbeRequest] = {}  # by task
+        self._registration: asyncio.Future[str] | None = None  # set if the engine must register with us
+
+    @property
+    def intake_port(self) -> int | None:
+        return None if adapter_for(self.cfg).binds_queue_port else super().intake_port
+
+    def start_engine(self, run_folder: Path | None) -> None:
+        folder = run_folder or Path(self._resources.enter_context(TemporaryDirectory()))
+        self._loop = uvloop.new_event_loop()
+        self._resources.callback(self._close)
+        self._loop.run_until_complete(self._start_engine(folder / f"engine-{self.plan.rank}"))
+
+    def open_intake(self, socket: RouterSocket, zmq_context: ZmqContext, socket_prefix: Path) -> Announcement:
+        self._socket = socket
+        return Announcement(
+            self.plan.role,
+            self.plan.node_id,
+            socket.address,
+            self._setup.model_version,
+            self._engine.max_model_len,
+            kv_blocks=0,
+            kv_peer=None,
+            tasks=tuple(self._probes) or ("generate",),
+            engine_pid=self._process.pid if self._process else None,
+            models=self._engine.models,
+            pairing=self._engine.adapter.pairing(self.cfg),
+            registration=self._registration.result() if self._registration else "",
+        )
+
+    def serve(self, stopping: threading.Event) -> None:
+        self._loop.run_until_complete(self._serve(stopping))
+
+    def _close(self) -> None:
+        self._loop.run_until_complete(self._async_resources.aclose())
+        self._loop.close()
+
+    async def _start_engine(self, scratch: Path) -> None:
+        cfg, plan = self.cfg, self.plan
+        if cfg.attach:
+            url, api_key = cfg.attach[plan.local_rank], cfg.engine_api_key
+        else:
+            url, api_key = f"http://127.0.0.1:{plan.engine_port}", cfg.engine_api_key or secrets.token_hex(16)
+            await self._spawn(api_key, scratch)
+        self._engine = EngineClient(url, api_key, adapter_for(cfg))
+        self._async_resources.callback(self._engine.close)
+        # This deadline is for a rank without a launcher. It is twice the launcher's, which therefore comes
+        # first and has the more helpful message.
+        deadline = time.monotonic() + 2 * cfg.startup_timeout
+        if not await self._run_while_engine_lives(
+            self._wait_until_ready(), lambda: time.monotonic() > deadline
+        ):
+            raise StartupError(f"{url} did not get ready; raise startup_timeout if its log shows progress")
+
+    async def _spawn(self, api_key: str, scratch: Path) -> None:
+        cfg, plan, adapter = self.cfg, self.plan, adapter_for(self.cfg)
+        registrar_port = None
+        if plan.role != "mixed" and adapter.pairing(cfg) == "together":
+            from fastdeploy_dp.external.launch.registrar import Registrar  # late, because it imports aiohttp
+
+            registrar = Registrar(plan.role, plan.engine_port)
+            registrar_port = await registrar.listen(self._async_resources)
+            self._registration = registrar.registration
+        context = LaunchContext(cfg, plan, self._setup.group, os.environ, api_key, scratch, registrar_port)
+        command = build_command(context)
+        log.info("running %s", shlex.join(masked_command(command.command)))
+        self._process = EngineProcess(command, plan, scratch)
+        self._async_resources.push_async_callback(self._process.stop)
+        self._enter_phase(f"starting {adapter.title}")
+
+    async def _wait_until_ready(self) -> None:
+        cfg, engine = self.cfg, self._engine
+        await wait_until_healthy(engine, cfg, self._enter_phase)
+        if self._registration:
+            # Such an engine cannot answer without a partner of the other role, so it gets no warm-up request.
+            self._enter_phase(f"waiting for {engine.adapter.title} to register")
+            await self._registration
+        elif self.plan.role != "mixed" and engine.adapter.pairing(cfg) == "together":
+            raise ConfigError(
+                f"{engine.adapter.title}'s prefill and decode servers cannot be attached, because they must "
+                "register with their ranks; start them with --engine instead"
+            )
+        else:
+            self._enter_phase("sending warm-up requests")
+            self._probes = await warm_up(engine, cfg.startup_timeout)
+
+    async def _serve(self, stopping: threading.Event) -> None:
+        process, probe = self._process, next(iter(self._probes.values()), None)
+        by_cpu_time = self.plan.device == "cpu" and self._engine.adapter.cpu_time_is_progress
+        cpu_seconds = process.cpu_seconds if process and by_cpu_time else None
+        monitor = HealthMonitor(self._engine, probe, self.cfg.stall_timeout, cpu_seconds)
+        intake = ProxyIntake(self._socket, self._engine, monitor.check_health, relay_only=self.cfg.relay_only)
+
+        def send_heartbeat() -> None:
+            self._report(RankHeartbeat(intake.load(), intake.has_served))
+
+        async def serve_until_failure() -> None:
+            intake.start_background_task(monitor.run(intake.has_pending_work, send_heartbeat))
+            await intake.failure
+
+        try:
+            await self._run_while_engine_lives(serve_until_failure(), stopping.is_set)
+        finally:
+            await intake.close()
+
+    async def _run_while_engine_lives(
+        self, work: Coroutine[Any, Any, None], should_cancel: Callable[[], bool]
+    ) -> bool:
+        """Returns True if `work` finishes, or False if `should_cancel` becomes true first.
+
+        Raises whatever `work` raises, or StartupError if the engine's process ends.
+        """
+        task, process, next_scan = asyncio.create_task(work), self._process, 0.0
+        try:
+            while not task.done() and not should_cancel():
+                await asyncio.wait([task], timeout=EXIT_CHECK_INTERVAL)
+                if process and process.exit_description:
+                    raise StartupError(f"{self._engine.adapter.title} {process.exit_description}")
+                if process and (task.done() or time.monotonic() > next_scan):
+                    process.track_resources(force=task.done())
+                    next_scan = time.monotonic() + RESOURCE_SCAN_INTERVAL
+            return task.done() and task.result() is None
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)

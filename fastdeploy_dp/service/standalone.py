@@ -1,0 +1,60 @@
+"""Does the launcher's preparations for a rank that a program starts by itself, with no launcher."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from fastdeploy_dp.checkpoint.download import fetch_model
+from fastdeploy_dp.checkpoint.for_engine import fetch_for_engine
+from fastdeploy_dp.checkpoint.identity import files_identity, model_identity
+from fastdeploy_dp.config.plan import RankPlan, make_plan
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.config.sources import load_config
+from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.host.memory import with_cache_sizes
+from fastdeploy_dp.host.paddle_build import check_paddle
+from fastdeploy_dp.host.survey import free_memory, survey
+from fastdeploy_dp.service.base_rank import RankSetup
+
+
+class StandaloneStart:
+    """Raises ConfigError if the settings are impossible, or have no such rank."""
+
+    def __init__(self, cfg: Config, local_rank: int) -> None:
+        ranks = make_plan(cfg, survey(accelerators=cfg.device != "cpu")).ranks
+        if not 0 <= local_rank < len(ranks):
+            raise ConfigError(f"there is no local rank {local_rank}: this node has {len(ranks)}; raise dp")
+        self.plan: RankPlan = ranks[local_rank]
+        self._cfg = cfg
+        self._ranks_on_node = len(ranks)
+
+    def needs_ready_signal(self) -> bool:
+        """Whether the program must have created the signal, in order to wait for several ranks."""
+        if self._ranks_on_node == 1 or self._cfg.multi_api_server:
+            return False
+        return not load_config({}, os.environ).multi_api_server
+
+    def prepare(self, resources: ExitStack) -> RankSetup:
+        """Fetches the model, and chooses ports or cache sizes. Raises ConfigError or StartupError."""
+        return self._prepare_external(resources) if self._cfg.is_external else self._prepare_builtin()
+
+    def _prepare_builtin(self) -> RankSetup:
+        check_paddle()
+        model = fetch_model(self._cfg.model, self._cfg.revision)
+        cfg = replace(self._cfg, model=str(model))
+        cfg = with_cache_sizes(cfg, model, self.plan.device, self._ranks_on_node, free_memory())
+        return RankSetup(cfg, self.plan, (self.plan,), model_identity(model), has_launcher=False)
+
+    def _prepare_external(self, resources: ExitStack) -> RankSetup:
+        from fastdeploy_dp.external.launch.prepare import needs_model, with_free_ports, with_resolved_paths
+
+        cfg = self._cfg
+        if cfg.enable_expert_parallel and self.plan.group_size > 1:
+            raise ConfigError(
+                "an expert-parallel group needs a launcher; start it with `fastdeploy-dp serve`"
+            )
+        model = fetch_for_engine(cfg.engine, cfg.model, cfg.revision) if needs_model(cfg) else Path()
+        group = with_free_ports(cfg, [self.plan], resources)
+        version = files_identity(model, cfg.model)
+        return RankSetup(with_resolved_paths(cfg, model), group[0], group, version, has_launcher=False)
