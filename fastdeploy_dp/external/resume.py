@@ -90,7 +90,8 @@ class ResumedStream(ResumableStream):
         self._stream_options = body.get("stream_options") or {}
         # We match stop strings ourselves. The engine would miss one that began before the resume point.
         self._stops = StopMatcher(_stop_strings(body), include=bool(body.get("include_stop_str_in_output")))
-        self._final_text = ""  # goes out with the finish reason
+        self._held_text = ""  # has passed the stop matcher, but has not been emitted
+        self._undecided_chars = 0  # still in the stop matcher, because they may begin a stop string
         self._prompt_tokens = 0
 
     async def build_request(self, engine: EngineClient) -> Json | None:
@@ -142,20 +143,22 @@ class ResumedStream(ResumableStream):
     def _add_text(self, new_text: str) -> None:
         may_stop = self._sent.tokens + self._generated_tokens > (self._body.get("min_tokens") or 0)
         text, stopped = self._stops.push(new_text, armed=may_stop)
+        self._held_text += text
+        self._undecided_chars += len(new_text) - len(text)
         if stopped:
             self._finish_reason = "stop"
-        if self._finish_reason:
-            self._final_text += text
-            if stopped:
-                self._finish(DONE)
-        elif text:
-            self._held.append(self._make_event(text, None))
-            self._emit_held(text)
+            self._finish(DONE)
+        elif self._held_text and not self._finish_reason and not self._undecided_chars:
+            # Emit only whole tokens. The next rank may have to resume from the text alone, and a text that
+            # ends in the middle of a token would lead the model astray.
+            self._held.append(self._make_event(self._held_text, None))
+            self._emit_held(self._held_text)
+            self._held_text = ""
 
     def _finish(self, last_event: bytes) -> None:
         counted_by_engine = (self._usage or {}).get("completion_tokens") or 0
         self._generated_tokens = max(self._generated_tokens, counted_by_engine)
-        text = self._final_text + self._stops.flush()
+        text = self._held_text + self._stops.flush()
         self._held.append(self._make_event(text, self._finish_reason or "stop"))
         self._usage = self._total_usage()
         if self._stream_options.get("include_usage"):

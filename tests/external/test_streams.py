@@ -104,6 +104,7 @@ def answer(adapter, body, breaks):
     st.lists(st.integers(0, 30), max_size=3),
 )
 @example(LLAMA, "a", 6, ["🙂 a"], [3])
+@example(LLAMA, "a", 13, ["t,"], [4, 2])  # the second break comes while " sat" may begin the stop string
 def test_a_stream_is_the_same_wherever_and_however_often_it_breaks(adapter, prompt, count, stops, breaks):
     options = {"stream": True, "stream_options": {"include_usage": True}}
     body = {"prompt": toy.tokenize(prompt), "max_tokens": count, "stop": stops, **options}
