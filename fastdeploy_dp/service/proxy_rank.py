@@ -109,7 +109,7 @@ class ProxyRank(BaseRank):
         context = LaunchContext(cfg, plan, self._setup.group, os.environ, api_key, scratch, registrar_port)
         command = build_command(context)
         log.info("running %s", shlex.join(masked_command(command.command)))
-        self._process = EngineProcess(command, plan, scratch)
+        self._process = EngineProcess(command, plan, scratch, log_output=self._setup.has_launcher)
         self._async_resources.push_async_callback(self._process.stop)
         self._enter_phase(f"starting {adapter.title}")
 

@@ -13,6 +13,7 @@ import psutil
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.launch.command_line import EngineCommand
+from fastdeploy_dp.external.launch.output import EngineOutput
 from fastdeploy_dp.procs.child import describe_exit
 from fastdeploy_dp.procs.interpreter import without_own_path
 from fastdeploy_dp.procs.leftovers import SharedFiles
@@ -23,8 +24,11 @@ STOP_GRACE = 1.2  # seconds from SIGTERM to SIGKILL; less than the launcher give
 class EngineProcess:
     """`stop` ends the engine and its descendants. If the rank is killed first, the rank's keeper does."""
 
-    def __init__(self, command: EngineCommand, plan: RankPlan, scratch: Path) -> None:
-        """Starts the engine. Raises StartupError."""
+    def __init__(self, command: EngineCommand, plan: RankPlan, scratch: Path, *, log_output: bool) -> None:
+        """Starts the engine. Raises StartupError.
+
+        With `log_output`, its output goes through our logging. Otherwise it inherits our output streams.
+        """
         self._shared_files = SharedFiles(scratch)
         self._tree: set[psutil.Process] = set()
         for path, text in command.files.items():
@@ -37,7 +41,13 @@ class EngineProcess:
         own_cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, map(int, plan.devices) if plan.pinned else own_cores)
         try:
-            self._process = subprocess.Popen(command.command, env=env | command.env, stdin=subprocess.DEVNULL)
+            self._process = subprocess.Popen(
+                command.command,
+                env=env | command.env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE if log_output else None,
+                stderr=subprocess.STDOUT if log_output else None,
+            )
         except OSError as error:
             raise StartupError(
                 f"cannot run {command.command[0]}: {error.strerror}; check --engine-bin"
@@ -45,6 +55,7 @@ class EngineProcess:
         finally:
             os.sched_setaffinity(0, own_cores)
         self.pid = self._process.pid
+        self._output = EngineOutput(self._process.stdout) if self._process.stdout else None
 
     @property
     def exit_description(self) -> str | None:
@@ -80,3 +91,5 @@ class EngineProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(STOP_GRACE)
         self._shared_files.remove()
+        if self._output:
+            await self._output.close()

@@ -127,6 +127,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(raw) if is_json else {}
         if self.command == "POST":
             record(path=self.path, body=body, raw=raw.decode("latin-1"), id=self.headers["x-request-id"])
+            for _ in range(int(fault("verbose") or 0)):
+                print(f"received {body}".ljust(100, "."), flush=True)
         try:
             return self.route(body)
         except (Left, ConnectionError):
