@@ -31,7 +31,7 @@ def compare(first, second, *lengths):
 def main():
     verdicts = Verdicts()
     memory = idle_gigabytes()
-    verdicts.check(memory <= 2.5, f"dp 8 idle: {memory:.2f} GB PSS; at most 2.5")
+    verdicts.check(memory <= 1.2, f"dp 8 idle: {memory:.2f} GB PSS; at most 1.2")
 
     cores = sorted(os.sched_getaffinity(0))
     one_core = ["--dp", 1, "--device-ids", cores[0]]

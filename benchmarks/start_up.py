@@ -10,7 +10,7 @@ from benchmarks.rig import deployed
 COLD, WARM = "--dp 8, empty caches", "--dp 8, warm caches"
 START_ROWS = {
     COLD: Row("Time until dp 8 is ready, the first time", "s", 0.25, more_is_better=False),
-    WARM: Row("Time until dp 8 is ready, later", "s", 0.25, more_is_better=False),
+    WARM: Row("Time until dp 8 is ready, later", "s", 0.1, more_is_better=False),
 }
 RESTART_ROW = Row("Time from a rank's death until it serves again", "s", 1.0, more_is_better=False)
 

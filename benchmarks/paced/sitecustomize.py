@@ -8,4 +8,4 @@ if "fastdeploy_dp.service" in sys.orig_argv:
 elif any(word.endswith("launch.py") for word in sys.orig_argv):
     from fastdeploy_dp.host import memory
 
-    memory.RANK_HEAP_BYTES //= 4  # they do not load Paddle, and 64 of them must be allowed to start
+    memory.RANK_HEAP_BYTES //= 4  # they compute nothing, and 64 of them must be allowed to start

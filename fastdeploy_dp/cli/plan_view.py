@@ -9,8 +9,8 @@ from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.secrecy import masked, masked_command, masked_value
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import split_address
-from fastdeploy_dp.external.engines import preview
-from fastdeploy_dp.external.slot import Launch
+from fastdeploy_dp.external.launch.command_line import EngineCommand, preview_commands
+from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
 
 def plan_json(cfg: Config, plan: Plan) -> str:
@@ -23,11 +23,11 @@ def plan_json(cfg: Config, plan: Plan) -> str:
     return json.dumps({"ranks": ranks}, indent=2)
 
 
-def _launches(cfg: Config, plan: Plan) -> list[Launch]:
+def _launches(cfg: Config, plan: Plan) -> list[EngineCommand]:
     """Each external engine's command line and environment, with secrets masked. Raises ConfigError."""
-    launches = preview(cfg, plan) if cfg.is_external and not cfg.attach else []
+    launches = preview_commands(cfg, plan) if cfg.is_external and not cfg.attach else []
     return [
-        Launch(
+        EngineCommand(
             masked_command(launch.command),
             {name: masked_value(name, value) for name, value in launch.env.items()},
             launch.unset,
@@ -49,7 +49,7 @@ def print_plan(cfg: Config, plan: Plan) -> None:
     else:
         count = len(plan.api_ports)
         print(f"API on {cfg.host}, port {_ports(plan.api_ports[:1])}, {count} server{'s' * (count > 1)}")
-    if cfg.engine != "paddle" and cfg.engine_options:
+    if cfg.engine != BUILTIN_ENGINE and cfg.engine_options:
         print(f"passed on to the engine: {json.dumps(masked(cfg.engine_options))}")
     print()
     rows = [_row(rank) for rank in plan.ranks]

@@ -13,11 +13,13 @@ from fastdeploy_dp.checkpoint.identity import files_identity, model_identity
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.external.engines import DIALECTS, preview, ready_to_run
-from fastdeploy_dp.external.ports import with_free_ports
+from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
+from fastdeploy_dp.external.launch.command_line import preview_commands
+from fastdeploy_dp.external.launch.prepare import with_free_ports, with_resolved_paths
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
+from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
 
 class Release(Struct, frozen=True, tag="Release"):
@@ -41,8 +43,8 @@ def check_engine(cfg: Config, plan: Plan) -> None:
         check_paddle()
         local_folder(cfg.model)
     elif not cfg.attach:
-        preview(cfg, plan)
-        DIALECTS[cfg.engine].find_program(cfg)
+        preview_commands(cfg, plan)
+        ENGINE_ADAPTERS[cfg.engine].find_program(cfg)
         local_model(cfg.engine, cfg.model)
 
 
@@ -52,7 +54,7 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
         return Release(cfg, cfg, str(folder), "")
     if cfg.is_external:
         check_engine(cfg, plan)  # a rolling restart may have changed the program or its arguments
-        rank_cfg = replace(ready_to_run(cfg, folder), api_key=None)
+        rank_cfg = replace(with_resolved_paths(cfg, folder), api_key=None)
         return Release(cfg, rank_cfg, str(folder), _version(files_identity(folder, cfg.model), rank_cfg))
     rank_cfg = replace(cfg, model=str(folder), api_key=None, engine_options={})
     rank_cfg = with_cache_sizes(rank_cfg, folder, plan.ranks[0].device, len(plan.ranks), free_memory)
@@ -64,7 +66,12 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
 
 def _version(identity: str, cfg: Config) -> str:
     # The length is part of it, since a stream cannot move to a rank that it does not fit.
-    parts = identity, cfg.engine != "paddle" and cfg.engine, cfg.quantization, cfg.max_model_len or "auto"
+    parts = (
+        identity,
+        cfg.engine != BUILTIN_ENGINE and cfg.engine,
+        cfg.quantization,
+        cfg.max_model_len or "auto",
+    )
     return "-".join(str(part) for part in parts if part)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError, UserError, error_from
-from fastdeploy_dp.external.engines import needs_model
+from fastdeploy_dp.external.launch.prepare import needs_model
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher.actions import BuildRelease, ResizeRelease
 from fastdeploy_dp.launcher.local.processes import Processes

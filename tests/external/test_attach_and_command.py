@@ -13,8 +13,8 @@ from tests.external.engines import engine_pid, held_stream, lose_engine, seen
 def start_server(tmp_path):
     started = []
 
-    def start(deployment, port, model="theirs"):
-        command = [vllm_program(tmp_path / str(len(started))), "serve", model, "--port", str(port)]
+    def start(deployment, port, model="theirs", *flags):
+        command = [vllm_program(tmp_path / str(len(started))), "serve", model, "--port", str(port), *flags]
         env = {"TEST_FAULTS": deployment.env["TEST_FAULTS"], "VLLM_API_KEY": "their-key", "PATH": os.defpath}
         started.append(subprocess.Popen(command, env=env))
         return started[-1]
@@ -65,6 +65,19 @@ def test_servers_of_different_models_are_not_mixed(launch, start_server):
     for port, model in zip(ports, ("one", "another"), strict=True):
         start_server(deployment, port, model)
     assert deployment.wait_exit() == 2 and "different models" in deployment.output
+
+
+def test_an_adapter_that_only_one_server_has_is_answered_only_there(launch, start_server, tmp_path):
+    deployment = attach(launch, ports := [free_port(), free_port()], "--routing", "round-robin")
+    start_server(deployment, ports[0])
+    start_server(deployment, ports[1], "theirs", "--lora-modules", f"poet={tmp_path}")
+    deployment.wait_ready()
+
+    def ranks_for(model):
+        return {deployment.complete(model=model).headers["x-dp-rank"] for _ in range(4)}
+
+    assert (ranks_for("poet"), ranks_for("theirs")) == ({"1"}, {"0", "1"})
+    assert deployment.complete(model="novelist").status_code == 404
 
 
 def test_any_server_runs_from_a_template_without_a_shell(launch, tmp_path):

@@ -15,6 +15,7 @@ from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host.paddle_build import paddle_has_gpu
 from fastdeploy_dp.ipc.addresses import family_of, join_address
+from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 from fastdeploy_dp.platforms.pool import ray_cluster
 from fastdeploy_dp.platforms.pool.ray_capacity import RayNode, ReplicaRequirements
 from fastdeploy_dp.platforms.pool.ray_launchers import RayLaunchers
@@ -58,7 +59,7 @@ def _device(cfg: Config) -> str:
         return cfg.device
     if not ray_cluster.has_gpus():
         return "cpu"
-    if cfg.engine == "paddle" and not paddle_has_gpu():
+    if cfg.engine == BUILTIN_ENGINE and not paddle_has_gpu():
         log.warning("running on CPUs, since the cluster's GPUs need the paddlepaddle-gpu build")
         return "cpu"
     return "gpu"

@@ -12,6 +12,7 @@ from fastdeploy_dp.config.keys import canonical
 from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
 from fastdeploy_dp.config.sources import Presets
 from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
 PORT = 8080
 MODEL_FOLDER = "/opt/ml/model"
@@ -44,7 +45,7 @@ def hide_from_engines(cfg: Config, environ: Mapping[str, str]) -> Config:
     hidden = dict.fromkeys((name for name in environ if name.startswith(_SCRIPT_PREFIXES)), "")
     hidden |= zip(SESSION_VARIABLES, ("false", str(SESSION_LIFETIME)), strict=True)
     hidden["CUSTOM_SCRIPT_FILENAME"] = os.devnull
-    return replace(cfg, engine_env=hidden | cfg.engine_env) if cfg.engine != "paddle" else cfg
+    return replace(cfg, engine_env=hidden | cfg.engine_env) if cfg.engine != BUILTIN_ENGINE else cfg
 
 
 def check(cfg: Config, environ: Mapping[str, str], *, run_script: bool) -> list[str]:

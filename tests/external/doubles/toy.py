@@ -56,7 +56,7 @@ def chat_prompt(messages):
 
 
 def next_token(ids):
-    """Depends on all that went before, so a token lost or repeated at a seam changes the rest."""
+    """Depends on all that went before, so a token lost or repeated on resuming changes the rest."""
     data = b"".join(PIECES[token] for token in ids)
     for character in WIDE:
         for length in range(1, len(character)):
@@ -127,6 +127,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(raw) if is_json else {}
         if self.command == "POST":
             record(path=self.path, body=body, raw=raw.decode("latin-1"), id=self.headers["x-request-id"])
+            for _ in range(int(fault("verbose") or 0)):
+                print(f"received {body}".ljust(100, "."), flush=True)
         try:
             return self.route(body)
         except (Left, ConnectionError):

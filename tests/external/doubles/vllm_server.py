@@ -20,9 +20,10 @@ for name in ("tensor-parallel-size", "data-parallel-size"):
 for name in ("enable-prompt-tokens-details", "enable-expert-parallel", "enable-lora"):
     parser.add_argument(f"--{name}", action="store_true")
 parser.add_argument("--kv-transfer-config", type=json.loads)
+parser.add_argument("--lora-modules", nargs="+", default=[])
 args = parser.parse_args()
 served = args.served_model_name or args.model
-adapters = {}
+adapters = dict(module.split("=") for module in args.lora_modules)
 side_port = int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", 5600)) + (args.data_parallel_rank or 0)
 POOLING = ("/v1/embeddings", "/v1/rerank", "/rerank", "/v1/score", "/score", "/classify", "/pooling")
 
