@@ -81,11 +81,14 @@ class Subjects:
         return [server.wait_ready().url for server in servers]
 
     def _over_paced_ranks(self, ranks, streams):
-        path = os.pathsep.join([str(ROOT / "benchmarks/paced"), str(ROOT)])
-        env = {"PYTHONPATH": path, "PACED_INTERVAL": str(streams / TOKEN_RATE)}
-        flags = ["--dp", ranks, "--kv-cache-tokens", 1024, "--host-cache-tokens", 0, "--api-server-count", 1]
-        deployment = self._enter(deployed(*flags, env=env))
+        deployment = self._enter(paced_ranks(ranks, streams / TOKEN_RATE))
         return Subject(f"{ranks} ranks", deployment.url, _processes(deployment, "api_servers"), streams)
+
+
+def paced_ranks(ranks, interval):
+    path = os.pathsep.join([str(ROOT / "benchmarks/paced"), str(ROOT)])
+    flags = ["--dp", ranks, "--kv-cache-tokens", 1024, "--host-cache-tokens", 0, "--api-server-count", 1]
+    return deployed(*flags, env={"PYTHONPATH": path, "PACED_INTERVAL": str(interval)})
 
 
 def _processes(deployment, *kinds):

@@ -1,11 +1,11 @@
 """An API server's process, as the launcher starts it."""
 
+import gc
 import os
 
 import uvloop
 
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec
-from fastdeploy_dp.gateway.server import serve
 from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
 from fastdeploy_dp.procs.log_queue import log_to_launcher
 
@@ -14,4 +14,11 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 log_to_launcher()
 launcher = LauncherConnection()
 launch_spec = launcher.read_launch_spec(ApiServerLaunchSpec)
+
+# The import makes a great many objects that stay for good, and each garbage collection would walk them all.
+gc.disable()
+from fastdeploy_dp.gateway.server import serve  # noqa: E402
+
+gc.freeze()
+gc.enable()
 uvloop.run(serve(launch_spec, launcher.socket))

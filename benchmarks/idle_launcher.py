@@ -1,0 +1,25 @@
+"""The launcher's CPU time while 64 ranks are idle. The ranks are doubles that only send heartbeats."""
+
+import time
+
+import psutil
+
+from benchmarks.gateway import paced_ranks
+from benchmarks.rig import Verdicts
+
+SECONDS = 20
+
+
+def main():
+    with paced_ranks(64, interval=0.2) as deployment:
+        launcher = psutil.Process(deployment.process.pid)
+        before = sum(launcher.cpu_times()[:2])
+        time.sleep(SECONDS)
+        share = (sum(launcher.cpu_times()[:2]) - before) / SECONDS
+    verdicts = Verdicts()
+    verdicts.check(share <= 0.03, f"64 idle ranks: the launcher takes {share:.1%} of a core; at most 3%")
+    verdicts.exit()
+
+
+if __name__ == "__main__":
+    main()
