@@ -1,4 +1,4 @@
-"""The launcher's CPU time while 64 ranks are idle. The ranks are doubles that only send heartbeats."""
+"""The launcher's CPU time while 64 ranks are idle. They are doubles, with a real rank's heartbeats."""
 
 import time
 

@@ -11,14 +11,13 @@ import zmq
 
 from fastdeploy_dp.config.launch_spec import RankLaunchSpec
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, extend_hashes
-from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
+from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat, idle_heartbeat_interval
 from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
 from fastdeploy_dp.ipc.messages import Generate, Greeting, Load, Output, Step, decode_to_rank, encode
 from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.ipc.sockets import ZmqContext
 
-BEAT_INTERVAL = 0.2
 KV_BLOCKS = 4096
 WORDS = range(1000, 40_000)
 
@@ -88,7 +87,7 @@ def main():
         now = time.monotonic()
         next_step = max(next_step + interval, now)  # a late step is not made up for, so overload shows
         if now >= next_beat:
-            next_beat = now + BEAT_INTERVAL
+            next_beat = now + idle_heartbeat_interval(launch_spec.cfg.stall_timeout)
             launcher.send(RankHeartbeat(rank.load, has_served=True))
 
 

@@ -9,6 +9,7 @@ from typing import NoReturn
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError
 from fastdeploy_dp.external.warmup import ProbeRequest
+from fastdeploy_dp.ipc.control import idle_heartbeat_interval
 
 RECHECK_DELAY = 0.2  # between a failed health check and the one that confirms it
 MIN_BUSY_CORES = 0.05  # an engine that only answers our health checks uses far less CPU than this
@@ -42,7 +43,7 @@ class HealthMonitor:
 
     async def run(self, has_pending_work: Callable[[], bool], send_heartbeat: Callable[[], None]) -> NoReturn:
         """Runs until it is cancelled. Raises StartupError if the engine fails its health check."""
-        engine, interval = self._engine, min(1.0, self._stall_timeout / 8)
+        engine, interval = self._engine, idle_heartbeat_interval(self._stall_timeout)
         progress_seen, last_heartbeat = engine.progress_count, time.monotonic()
         probing: asyncio.Task[None] | None = None
         expects_progress = False

@@ -124,7 +124,7 @@ class Gateway:
             self.check_name(name)
             request.required_name = name  # only some engines list it, as with an adapter loaded at start
         while not (
-            version := self.membership.awaited_model
+            version := self.membership.default_version
             or self.dispatcher.least_busy_version(request.required_name)
         ):
             deadline = request.arrived + self.cfg.failover_timeout

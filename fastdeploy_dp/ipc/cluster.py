@@ -12,6 +12,7 @@ from fastdeploy_dp.ipc.messages import Adapters
 
 # Whether other ranks can take the requests while a group is down: now, once they have started, or not at all.
 Backup = Literal["ready", "starting", "none"]
+RolloutOutcome = Literal["committed", "rolled back"]
 
 
 class NodeLayout(msgspec.Struct, frozen=True):
@@ -52,6 +53,7 @@ class HeadReply(msgspec.Struct, frozen=True, tag="Answer"):
     backup: Backup = "none"  # from the groups in which this worker has no rank
     parts: list[GroupPart] = []  # the other nodes' parts of this worker's groups
     commands: dict[str, Command] = {}  # for the worker to run, once for each id
+    rollouts: dict[str, RolloutOutcome] = {}  # the latest ones, also for a worker that missed their end
     adapters: Adapters = Adapters(0, {})
 
 

@@ -54,6 +54,11 @@ class RankHeartbeat(msgspec.Struct, frozen=True, tag="Beat"):
     has_served: bool
 
 
+def idle_heartbeat_interval(stall_timeout: float) -> float:
+    """How often a rank sends a heartbeat that holds no news."""
+    return min(1.0, stall_timeout / 8)
+
+
 class GatewayHeartbeat(msgspec.Struct, frozen=True, tag="Pulse"):
     """Sent by an API server's event loop. It tells the launcher when a drain is complete."""
 
@@ -125,8 +130,14 @@ class Membership(msgspec.Struct, frozen=True, tag="Membership"):
     api_servers: list[ApiServerInfo]
     names: list[str]  # that clients may use for the model, newest first
     models: dict[str, str]  # each model version's folder; a rolling restart to a new model has two
-    awaited_model: str | None  # the version for new requests; None while a rolling restart changes it
+    # The model version for new requests. None while there are two.
+    default_version: str | None = msgspec.field(name="awaited_model")
     adapters: Adapters = Adapters(0, {})
+
+    @property
+    def awaited_model(self) -> str | None:
+        """The name under which `default_version` was first released."""
+        return self.default_version
 
 
 def membership_interval(stall_timeout: float) -> float:
@@ -178,24 +189,19 @@ class InjectFault(msgspec.Struct, frozen=True, tag="Harm"):
 class PrepareRelease(msgspec.Struct, frozen=True, tag="PrepareRelease"):
     """Fetch and check the model for these settings, without touching a rank."""
 
+    rollout: str  # names the rolling restart
     settings: dict[str, str]
 
 
 class RestartGroup(msgspec.Struct, frozen=True, tag="RestartGroup"):
-    """Restart the group of this rank, with the prepared release or with the committed one."""
+    """Restart the group of this rank with that rollout's release, or with the committed one if None."""
 
     rank: int
-    use_prepared: bool
+    rollout: str | None
     force: bool = False
 
 
-class CommitRelease(msgspec.Struct, frozen=True, tag="CommitRelease"):
-    """Every group runs the prepared release, so it is now the one to keep."""
-
-
-Command = (
-    Restart | RollingRestart | Scale | SetRole | InjectFault | PrepareRelease | RestartGroup | CommitRelease
-)
+Command = Restart | RollingRestart | Scale | SetRole | InjectFault | PrepareRelease | RestartGroup
 decode_command = msgspec.json.Decoder(Describe | Command).decode
 
 

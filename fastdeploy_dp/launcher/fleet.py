@@ -137,7 +137,7 @@ class Fleet:
         if head := self.observed.head:
             return [head.reply.heartbeat] if head.reply.heartbeat else []
         processes = self.observed.api_processes.values()
-        return [process.gateway_heartbeat for process in processes if not process.exit]
+        return [process.gateway_heartbeat for process in processes if not (process.exit or process.unkillable)]
 
     @property
     def heartbeats(self) -> list[GatewayHeartbeat]:
@@ -187,7 +187,7 @@ class Fleet:
             ],
             names=list(self.desired.model.names),
             models=folders,
-            awaited_model=next(iter(folders)) if len(folders) == 1 else None,
+            default_version=next(iter(folders)) if len(folders) == 1 else None,
             adapters=self.desired.adapters,
         )
 

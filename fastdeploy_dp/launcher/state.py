@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.ipc.cluster import GroupPart, HeadReply, NodeLayout
+from fastdeploy_dp.ipc.cluster import GroupPart, HeadReply, NodeLayout, RolloutOutcome
 from fastdeploy_dp.ipc.control import (
     Announcement,
     Done,
@@ -45,6 +45,8 @@ class ModelTarget(Struct, frozen=True):
     names: tuple[str, ...]  # that clients may use, newest first
     release: Release | None = None  # None until the model has been fetched
     prepared: Release | None = None  # what the latest rolling restart has fetched and checked
+    rollout: str | None = None  # names that rolling restart
+    outcomes: dict[str, RolloutOutcome] = {}  # of the latest rollouts
 
 
 class GroupSpec(Struct, frozen=True):

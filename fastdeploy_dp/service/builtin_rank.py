@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from fastdeploy_dp.checkpoint.identity import model_identity
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
+from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat, idle_heartbeat_interval
 from fastdeploy_dp.ipc.messages import Generate, Sampling
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
@@ -28,7 +28,8 @@ class BuiltinRank(BaseRank):
     def __init__(self, setup: RankSetup, report: ReportToLauncher, resources: ExitStack) -> None:
         super().__init__(setup, report, resources)
         self._intake: BuiltinIntake | None = None  # None until the rank takes requests
-        self._next_heartbeat = 0.0
+        self._next_heartbeat = self._next_repeat = 0.0
+        self._last_heartbeat: RankHeartbeat | None = None
         self._has_served = False
 
     def start_engine(self, run_folder: Path | None) -> None:
@@ -92,7 +93,11 @@ class BuiltinRank(BaseRank):
     def _send_heartbeat(self) -> None:
         if self._intake and (now := time.monotonic()) >= self._next_heartbeat:
             self._next_heartbeat = now + HEARTBEAT_INTERVAL
-            self._report(RankHeartbeat(self._intake.load(), self._has_served))
+            heartbeat = RankHeartbeat(self._intake.load(), self._has_served)
+            if heartbeat != self._last_heartbeat or now >= self._next_repeat:
+                self._last_heartbeat = heartbeat
+                self._next_repeat = now + idle_heartbeat_interval(self.cfg.stall_timeout)
+                self._report(heartbeat)
 
 
 def _confine_to_devices(plan: RankPlan) -> None:

@@ -209,7 +209,7 @@ class FakeApiServer(FakeProcess):
 
     def _bind(self, client):
         """As `Gateway.handler_for` does."""
-        client.version = self.membership.awaited_model or self.dispatcher.least_busy_version(None)
+        client.version = self.membership.default_version or self.dispatcher.least_busy_version(None)
         if client.version:
             sampling, backend = messages.Sampling(client.max_tokens), self.dispatcher.backends[client.version]
             client.job = SequenceJob(

@@ -5,7 +5,8 @@ import pytest
 
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.launcher import controller, events
-from fastdeploy_dp.launcher.admin import steps
+from fastdeploy_dp.launcher.admin import operations
+from fastdeploy_dp.launcher.admin.steps import begin_step
 from fastdeploy_dp.launcher.clock import TICK
 from fastdeploy_dp.launcher.reconcile import reconcile
 from fastdeploy_dp.launcher.state import ProcessKey
@@ -122,20 +123,56 @@ def test_an_api_server_that_keeps_failing_ends_the_launcher():
 
 
 def test_the_head_hears_of_an_unforeseen_failure_on_a_worker(monkeypatch):
-    def fail_on_the_worker(fleet, *_):
+    def fail_on_the_worker(fleet, operation):
         if fleet.node.is_worker:
             raise OSError("stale file handle")
-        return iter(())
+        return begin_step(fleet, operation)
 
     world = World("two nodes")
-    monkeypatch.setattr(steps, "_commit", fail_on_the_worker)
-    answer = world.run(control.CommitRelease(), world.launchers[1])
-    assert isinstance(answer, control.Failed) and "stale file handle" in answer.message
+    monkeypatch.setattr(operations, "begin_step", fail_on_the_worker)
+    answer = world.run(ROLL)
+    assert isinstance(answer, control.Failed) and "node 1: the command failed" in answer.message
+    assert "stale file handle" in answer.message
     assert any("node1: Traceback" in line for line in world.log)
-    world.run(control.RollingRestart())
-    assert any(
-        "node0: node 1: the command failed: OSError('stale file handle')" in line for line in world.log
+
+
+def test_a_worker_that_is_lost_in_a_rollout_rolls_back_when_it_returns():
+    world = World("two nodes")
+    worker, answers = world.launchers[1], world.send(ROLL)
+    world.wait_until(lambda: worker.fleet.desired.groups[1].candidate)
+    worker.is_cut_off = True
+    world.wait_until(lambda: answers)
+    # The head's rank is the last that is ready, so it cannot go back yet.
+    assert "rank 0 is ready with the new settings, rank 1 is restarting with the old" in answers[0].message
+    worker.reconnect()
+    world.wait_until(lambda: versions(world) == {0: "new", 1: "old"} and world.is_healthy())
+
+
+def test_a_worker_that_missed_its_turn_catches_up_and_the_operator_is_told():
+    world = World("two nodes")
+    worker, answers = (
+        world.launchers[1],
+        world.send(control.RollingRestart({"max_num_seqs": "7"}, force=True)),
     )
+    for _ in range(2):  # the head's rank has to drain one, so its turn outlasts the worker's silence
+        world.request(200)
+    world.timeline.run(10, until=lambda: world.head.fleet.desired.groups[0].candidate)
+    worker.is_cut_off = True
+    world.wait_until(lambda: answers)
+    assert answers[0].text.startswith("restarted all ranks within reach")
+    worker.reconnect()
+    world.wait_until(
+        lambda: worker.fleet.desired.model.release.asked.max_num_seqs == 7 and world.is_healthy()
+    )
+    assert {rank.release.rank_cfg.max_num_seqs for rank in world.ranks} == {7}
+
+
+def test_an_api_server_that_survives_sigkill_holds_up_no_command():
+    world = World("three ranks")
+    stuck = world.api_servers[1]
+    stuck.frozen = True
+    stuck.stop = lambda gracefully: world.timeline.after(10, stuck.tell, events.ProcessUnkillable(stuck.key))
+    assert world.run(control.Restart(0)).text == "restarted rank 0"
 
 
 def test_reconcile_changes_neither_state_and_always_decides_alike(monkeypatch):

@@ -35,7 +35,7 @@ class RankPool:
         self._by_required_name.clear()
 
     def usable_links(self, name: str | None = None) -> list[RankLink]:
-        """The ready ranks. If there are none, the draining ones: an answer cannot move to another model."""
+        """The ready ranks. If none is ready, the draining ones, since no other rank has this model version."""
         links = [link for link in self.links.values() if name is None or name in link.announcement.models]
         return [link for link in links if link.member.state == "ready"] or links
 

@@ -1,7 +1,9 @@
 """The ZMQ socket behind a RankLink."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import zmq
 
@@ -17,16 +19,25 @@ class ZmqChannel:
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._is_receive_scheduled = False
-        # PROBE_ROUTER makes the rank greet each new connection, which is how a broken one is noticed.
+        self._unsent: deque[bytes] = deque()  # while there is no connection
+        # PROBE_ROUTER makes the rank greet a new connection, which is how a broken one is noticed. Only with
+        # IMMEDIATE does ZMQ probe again when it reconnects.
         # --max-concurrency bounds what is queued. A high-water mark could only block or drop.
-        options: dict[int, int] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.PROBE_ROUTER: 1}
+        options: dict[int, int] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.PROBE_ROUTER: 1, zmq.IMMEDIATE: 1}
         self._socket = context.connect(zmq.DEALER, address, options)
         self._loop.add_reader(self._socket.fileno(), self._receive)
         self._receive_soon()
 
     def send(self, message: ToRank) -> None:
-        self._socket.send(encode(message), _NOBLOCK)
+        self._unsent.append(encode(message))
+        self._flush()
         self._receive_soon()  # ZMQ's descriptor is edge-triggered, and a send can swallow an edge
+
+    def _flush(self) -> None:
+        with suppress(zmq.Again):
+            while self._unsent:
+                self._socket.send(self._unsent[0], _NOBLOCK)
+                self._unsent.popleft()
 
     def _receive_soon(self) -> None:
         if not self._is_receive_scheduled:
@@ -35,6 +46,8 @@ class ZmqChannel:
 
     def _receive(self) -> None:
         self._is_receive_scheduled = False
+        if self._unsent and not self._socket.closed:
+            self._flush()
         for _ in range(MAX_MESSAGES_PER_TURN):
             if self._socket.closed or not int(self._socket.get(_EVENTS)) & _POLLIN:
                 return

@@ -28,6 +28,8 @@ from fastdeploy_dp.launcher.admin.operation import (
 )
 from fastdeploy_dp.launcher.fleet import Fleet
 
+RESTARTED_SOME = "restarted all ranks within reach"
+
 
 def accept_command(fleet: Fleet, command_id: str, command: control.Command) -> list[Action]:
     """A command that is refused changes nothing."""
@@ -84,19 +86,20 @@ class _Planner:
                 yield from self._inject_fault(command)
             case control.PrepareRelease():
                 self._check_settings(command.settings)
-                yield self._begin("prepared the model for a rolling restart", PrepareHere(command.settings))
+                prepare = PrepareHere(command.rollout, command.settings)
+                yield self._begin("prepared the model for a rolling restart", prepare)
             case control.RestartGroup():
                 group = self._group_of(command.rank)
-                step = Replace(group, command.use_prepared, command.force)
+                if command.rollout not in (None, fleet.desired.model.rollout):
+                    raise OperationError("it was out of reach when the model was prepared; try again")
+                step = Replace(group, command.rollout is not None, command.force)
                 yield self._begin(f"restarted {fleet.label(group)} for the head", step)
-            case control.CommitRelease():
-                yield self._begin("the rolling restart is complete", Commit())
 
     def _begin(self, success: str, *steps: Step) -> Action:
         return SetOperation(Operation(self._id, self._command, steps, success))
 
     def _rolling_restart(self, command: control.RollingRestart) -> Action:
-        fleet = self._fleet
+        fleet, rollout = self._fleet, f"{self._fleet.node.name}/{self._id}"
         if command.settings and fleet.node.is_worker and fleet.own_parts:
             raise OperationError("this node shares a group with others; run this on the head")
         # Groups that are down go first: that costs no capacity, and they may come back to cover for the rest.
@@ -105,11 +108,9 @@ class _Planner:
         self._check_backup(groups[-1:], command.force)
         self._check_settings(command.settings)
         return self._begin(
-            "restarted all ranks within reach"
-            if fleet.observed.registry.vacancies
-            else "restarted all ranks",
-            PrepareHere(command.settings),
-            PrepareWorkers(command.settings),
+            RESTARTED_SOME if fleet.observed.registry.vacancies else "restarted all ranks",
+            PrepareHere(rollout, command.settings),
+            PrepareWorkers(rollout, command.settings),
             *(Replace(group, use_prepared=True, force=command.force) for group in groups),
             RequireReadyRank(),
             Commit(),

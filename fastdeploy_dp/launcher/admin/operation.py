@@ -19,12 +19,14 @@ class _Step(Struct, frozen=True, tag=True):
 class PrepareHere(_Step, frozen=True):
     """Fetch and check the model for these settings."""
 
+    rollout: str
     settings: dict[str, str]
 
 
 class PrepareWorkers(_Step, frozen=True):
     """Have every worker node do the same."""
 
+    rollout: str
     settings: dict[str, str]
 
 
@@ -42,7 +44,7 @@ class RequireReadyRank(_Step, frozen=True):
 
 
 class Commit(_Step, frozen=True):
-    """Make the prepared release the one that every later start uses."""
+    """Make the prepared release the one that every later start uses. Workers follow when they hear."""
 
 
 class SizeCaches(_Step, frozen=True):
@@ -95,9 +97,13 @@ class RemoteCommand(Struct, frozen=True):
     progress_passed_on: int = 0  # how many of the worker's Progress messages the operator has had
 
 
+class CatchUp(Struct, frozen=True, tag=True):
+    """A worker's own command, to reach the outcome of a rolling restart that it has missed in part."""
+
+
 class Operation(Struct, frozen=True):
     id: str
-    command: Command
+    command: Command | CatchUp
     steps: tuple[Step, ...]  # the first is the current one
     success: str  # what the operator is told at the end
     done: tuple[Step, ...] = ()  # including those that failed

@@ -6,8 +6,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from fastdeploy_dp.ipc.control import Done, Failed, PrepareRelease, Progress, RestartGroup, RollingRestart
-from fastdeploy_dp.launcher.actions import Action, AnswerCommand, SetOperation
-from fastdeploy_dp.launcher.admin.commands import answering_errors
+from fastdeploy_dp.launcher.actions import Action, AnswerCommand, SetModel, SetOperation
+from fastdeploy_dp.launcher.admin.commands import RESTARTED_SOME, answering_errors
 from fastdeploy_dp.launcher.admin.operation import (
     AddGroups,
     AwaitApiServers,
@@ -20,7 +20,7 @@ from fastdeploy_dp.launcher.admin.operation import (
     RequireReadyRank,
     Step,
 )
-from fastdeploy_dp.launcher.admin.steps import added_groups, begin_step, check_step, remote_commands
+from fastdeploy_dp.launcher.admin.steps import added_groups, begin_step, check_step, remote_commands, with_outcome
 from fastdeploy_dp.launcher.failure import FailureReport
 from fastdeploy_dp.launcher.fleet import Fleet
 
@@ -36,6 +36,8 @@ def _advance(fleet: Fleet, operation: Operation, now: float) -> Iterator[Action]
             operation.id, Failed("the launcher stopped before the command was done; see its log")
         )
     elif not operation.steps:
+        if operation.failure and isinstance(operation.command, RollingRestart):
+            yield SetModel(with_outcome(fleet.desired.model, "rolled back"))
         yield AnswerCommand(operation.id, _final_answer(fleet, operation))
     elif operation.began_at is None:
         yield from begin_step(fleet, operation)
@@ -115,11 +117,9 @@ def _remote_result(fleet: Fleet, step: Step, remote: RemoteCommand) -> Done | Fa
 def _recover(fleet: Fleet, operation: Operation, step: Step, failure: FailureReport) -> Iterator[Action]:
     """`operation` already has the failed step among those that are done."""
     rolling = isinstance(operation.command, RollingRestart)
-    if isinstance(step, Commit):  # that worker already runs the new release, so there is nothing to undo
-        yield AnswerCommand(operation.id, Progress(failure.summary))
-        yield SetOperation(operation)
-    elif rolling and isinstance(step, Replace) and not _must_come_up(fleet, operation, step):
-        yield SetOperation(operation)
+    if rolling and isinstance(step, Replace) and not _failure_counts(fleet, operation, step):
+        yield AnswerCommand(operation.id, Progress(f"{failure.summary}; going on with the others"))
+        yield SetOperation(operation if fleet.is_reachable(step.group) else replace(operation, success=RESTARTED_SOME))
     elif rolling and operation.failure:
         yield AnswerCommand(operation.id, _rollback_failed(fleet, operation, operation.failure, failure))
     elif rolling and isinstance(step, Replace | RequireReadyRank):
@@ -136,8 +136,8 @@ def _recover(fleet: Fleet, operation: Operation, step: Step, failure: FailureRep
         yield AnswerCommand(operation.id, failure.message())
 
 
-def _must_come_up(fleet: Fleet, operation: Operation, step: Replace) -> bool:
-    """A group that was already down says nothing about a release. A lost node does not stop a rollback."""
+def _failure_counts(fleet: Fleet, operation: Operation, step: Replace) -> bool:
+    """Only if the group served before. In a rollback, it must also still be reachable."""
     return step.group in operation.were_ready and (not operation.failure or fleet.is_reachable(step.group))
 
 

@@ -27,7 +27,10 @@ from fastdeploy_dp.launcher.failure import FailureReport
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.local.group import may_go_down
 from fastdeploy_dp.launcher.release import Release
-from fastdeploy_dp.launcher.state import GroupSpec
+from fastdeploy_dp.launcher.state import GroupSpec, ModelTarget
+from fastdeploy_dp.ipc.cluster import RolloutOutcome
+
+KEPT_OUTCOMES = 8
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def begin_step(fleet: Fleet, operation: Operation) -> Iterator[Action]:
                 GroupSpec(spec.plans, spec.release, candidate, generation, step.plans, force=step.force),
             )
         case steps.Commit():
-            yield from _commit(fleet)
+            yield from commit(fleet)
         case steps.SizeCaches():
             running = tuple(groups[plan.group].wanted_release.rank_cfg for plan in fleet.own_plans)
             yield ResizeRelease(operation.id, release, step.added, running)
@@ -72,16 +75,15 @@ def remote_commands(fleet: Fleet, step: steps.Step) -> dict[str, control.Command
     workers = fleet.observed.registry.workers
     match step:
         case steps.PrepareWorkers():
-            return dict.fromkeys(workers, control.PrepareRelease(step.settings))
+            return dict.fromkeys(workers, control.PrepareRelease(step.rollout, step.settings))
         case steps.Replace():
+            rollout = fleet.desired.model.rollout if step.use_prepared else None
             places = filter(
                 None, (fleet.observed.registry.find(m.rank) for m in fleet.members_of(step.group))
             )
             return {
-                w.report.name: control.RestartGroup(rank, step.use_prepared, step.force) for w, rank in places
+                w.report.name: control.RestartGroup(rank, rollout, step.force) for w, rank in places
             }
-        case steps.Commit():
-            return dict.fromkeys(workers, control.CommitRelease())
         case steps.Forward():
             return {step.worker: step.command}
     return {}
@@ -96,7 +98,7 @@ def check_step(fleet: Fleet, operation: Operation, now: float) -> StepResult | N
             if not isinstance(built, Release):
                 return StepResult(FailureReport.of(built)) if built else None
             if isinstance(step, steps.PrepareHere):
-                return StepResult(edits=(SetModel(replace(fleet.desired.model, prepared=built)),))
+                return StepResult(edits=(SetModel(replace(fleet.desired.model, prepared=built, rollout=step.rollout)),))
         case steps.Replace() if step.group in observed.groups:
             return _check_replacement(fleet, operation, step.group, now)
         case steps.Replace() if not operation.remote:
@@ -111,7 +113,7 @@ def check_step(fleet: Fleet, operation: Operation, now: float) -> StepResult | N
                 next((status.start_failure for status in statuses if status.start_failure), None)
             )
         case steps.RemoveGroup() if step.group in observed.groups:
-            return _give_up_without_backup(fleet, operation, step.group, now)
+            return _fail_if_no_backup_comes(fleet, operation, step.group, now)
         case steps.AwaitApiServers() if not fleet.acknowledged:
             return None
     return StepResult()
@@ -122,14 +124,19 @@ def added_groups(fleet: Fleet, step: steps.AddGroups) -> list[int]:
     return [number for number, spec in fleet.desired.groups.items() if spec.plans[0].local_rank in slots]
 
 
-def _commit(fleet: Fleet) -> Iterator[Action]:
-    model, specs = fleet.desired.model, fleet.desired.groups.values()
+def with_outcome(model: ModelTarget, outcome: RolloutOutcome) -> ModelTarget:
+    """Ends the rollout that `model` has prepared."""
+    earlier = list(model.outcomes.items())[-KEPT_OUTCOMES:]
+    return replace(model, prepared=None, rollout=None, outcomes=dict([*earlier, (str(model.rollout), outcome)]))
+
+
+def commit(fleet: Fleet) -> Iterator[Action]:
+    model = fleet.desired.model
     release = model.prepared
-    if not (release and model.release and any(spec.candidate == release for spec in specs)):
-        return  # a head without ranks, or a worker that joined in the middle of the rollout
+    assert release and model.release
     # Earlier names stay valid, or clients that have not heard of the change would fail.
     names = model.names if release.name == model.release.name else (release.name, *model.names)
-    yield SetModel(replace(model, names=tuple(dict.fromkeys(names)), release=release, prepared=None))
+    yield SetModel(replace(with_outcome(model, "committed"), names=tuple(dict.fromkeys(names)), release=release))
     for number, spec in fleet.desired.groups.items():
         yield SetGroupSpec(number, replace(spec, release=spec.wanted_release, candidate=None))
 
@@ -148,7 +155,7 @@ def _add_groups(fleet: Fleet, step: steps.AddGroups, release: object) -> Iterato
 def _check_replacement(fleet: Fleet, operation: Operation, group: int, now: float) -> StepResult | None:
     status = fleet.observed.groups[group]
     if status.generation != fleet.desired.groups[group].generation:
-        return _give_up_without_backup(fleet, operation, group, now)
+        return _fail_if_no_backup_comes(fleet, operation, group, now)
     if not fleet.acknowledged:
         return None
     if status.phase == "ready" or status.start_failure:
@@ -162,7 +169,7 @@ def _check_replacement(fleet: Fleet, operation: Operation, group: int, now: floa
     return None
 
 
-def _give_up_without_backup(fleet: Fleet, operation: Operation, group: int, now: float) -> StepResult | None:
+def _fail_if_no_backup_comes(fleet: Fleet, operation: Operation, group: int, now: float) -> StepResult | None:
     """A group that is the last to serve waits for another to start. If none does, it is left as it was."""
     spec, status = fleet.desired.groups[group], fleet.observed.groups[group]
     if status.phase != "ready" or may_go_down(fleet, group):

@@ -136,5 +136,6 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
             for remote in operation.remote
             if remote.worker == report.name
         },
+        rollouts=fleet.desired.model.outcomes,
         adapters=fleet.desired.adapters,
     )

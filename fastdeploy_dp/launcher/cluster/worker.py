@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
-from fastdeploy_dp.launcher.actions import Action, Log, LoseHead, SetAdapters, SetStage
+from fastdeploy_dp.launcher.actions import Action, Log, LoseHead, SetAdapters, SetModel, SetOperation, SetStage
 from fastdeploy_dp.launcher.admin.commands import accept_command
+from fastdeploy_dp.launcher.admin.operation import CatchUp, Commit, Operation, Replace, Step
+from fastdeploy_dp.launcher.admin.steps import commit, with_outcome
 from fastdeploy_dp.launcher.cluster.discovery import SILENCE_LIMIT
 from fastdeploy_dp.launcher.fleet import Fleet
 
@@ -45,12 +47,33 @@ def record_reply(fleet: Fleet, reply: HeadReply | Failed, now: float) -> Iterato
     head.admitted, head.trouble = True, None
     if reply.adapters.changed_ns > fleet.desired.adapters.changed_ns:
         yield SetAdapters(reply.adapters)
+    yield from _follow_rollout(fleet, reply)
     # The head repeats a command until it has the result. Once it stops, the result can be forgotten.
     head.results = {key: replies for key, replies in head.results.items() if key in reply.commands}
     for command_id, command in reply.commands.items():
         if command_id not in head.results:
             head.results[command_id] = []
             yield from accept_command(Fleet(fleet.desired, fleet.observed), command_id, command)
+
+
+def _follow_rollout(fleet: Fleet, reply: HeadReply) -> Iterator[Action]:
+    """Ends the head's rolling restart here too. This worker may have been out of reach for a part of it."""
+    model = fleet.desired.model
+    outcome = reply.rollouts.get(model.rollout or "")
+    if outcome is None or fleet.operation:
+        return
+    wanted = model.prepared if outcome == "committed" else None
+    stale = [number for number, spec in fleet.desired.groups.items() if spec.candidate != wanted]
+    steps: list[Step] = [Replace(group, use_prepared=wanted is not None) for group in stale]
+    if outcome == "rolled back":
+        yield SetModel(with_outcome(model, outcome))
+    elif stale:
+        steps.append(Commit())
+    else:
+        yield from commit(fleet)
+    if steps:
+        done = f"caught up with a rolling restart that the head has {outcome}"
+        yield SetOperation(Operation(f"{model.rollout}/catch-up", CatchUp(), tuple(steps), done))
 
 
 def reconcile_head_contact(fleet: Fleet, now: float) -> Iterator[Action]:

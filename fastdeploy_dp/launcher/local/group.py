@@ -76,7 +76,7 @@ class GroupReconciler:
         status, barrier = self._status, self._barrier
         if self._fleet.is_stopping:
             return
-        if self._is_outdated and (status.is_being_replaced or self._may_drop_model()):
+        if self._is_outdated and (status.is_being_replaced or self._strands_no_answer()):
             yield from self._adopt_spec()
         elif status.deadline is not None and self._now < status.deadline:
             return
@@ -94,7 +94,7 @@ class GroupReconciler:
 
     def _load(self) -> Iterator[Action]:
         barrier = self._barrier
-        if self._is_outdated and self._may_drop_model():
+        if self._is_outdated and self._strands_no_answer():
             yield from self._stop(is_being_replaced=True)
         elif self._status.phase == "loading":
             if all(process.signalled for _, process in self._processes()):
@@ -111,7 +111,7 @@ class GroupReconciler:
         fleet, deadline = self._fleet, self._status.deadline
         if not (self._is_outdated and may_go_down(fleet, self._number)):
             yield self._update(phase="ready")
-        elif not self._may_drop_model():
+        elif not self._strands_no_answer():
             return
         elif deadline is None:
             # Some of an external engine's streams cannot move, so they get longer.
@@ -231,8 +231,8 @@ class GroupReconciler:
     def _is_outdated(self) -> bool:
         return self._spec.remove or self._spec.generation != self._status.generation
 
-    def _may_drop_model(self) -> bool:
-        """An answer cannot move to another model, so a model's last group stays until its answers have ended.
+    def _strands_no_answer(self) -> bool:
+        """An answer cannot move to another model, so a model's last group stays until its answers end.
 
         They will end: no new one begins, each has a token limit, and a frozen rank is replaced.
         """
