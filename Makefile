@@ -15,9 +15,17 @@ else
 	$(BIN)/python -m pytest -m alone
 endif
 
-# The suite that `test` runs on llama-server. ENGINE_BIN names the program, if that is not on PATH.
+# The tests that `test` runs on llama-server, and more. ENGINE_BIN names the program. Without it, `test-vllm`
+# installs vLLM's CPU build in build/vllm.
+test-vllm: ENGINE_BIN ?= build/vllm/bin/vllm
+test-vllm: $(if $(ENGINE_BIN),,build/vllm/installed)
 test-vllm test-fastdeploy: .venv/installed-dev
-	TEST_ENGINE=$(@:test-%=%) TEST_ENGINE_BIN=$(ENGINE_BIN) $(BIN)/python -m pytest tests/external/test_real_engines.py $(ARGS)
+	TEST_ENGINE=$(@:test-%=%) TEST_ENGINE_BIN=$(ENGINE_BIN) $(BIN)/python -m pytest tests/external/real $(ARGS)
+
+build/vllm/installed: tests/external/real/vllm_on_cpu/install.py
+	$(PYTHON) -m venv build/vllm
+	build/vllm/bin/python $<
+	touch $@
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.peers $(ARGS); peers=$$?; $(BIN)/python -m benchmarks.gateway && exit $$peers

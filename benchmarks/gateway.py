@@ -25,10 +25,12 @@ TOKEN_RATE = 10_000
 RANKS, STREAMS = 8, 256
 MANY_RANKS, MANY_STREAMS = 64, 2560
 REQUEST = Workload(requests=1 << 30, prompt_tokens=32, output_tokens=512)
+TOOLS = [{"type": "function", "function": {"name": "edit", "parameters": {"type": "object"}}}]
 COST = partial(Row, unit="µs", more_is_better=False)
 ROWS = {
     "gateway": COST(f"Gateway CPU per token, {STREAMS} streams", target=1.0),
-    "external": COST("Gateway and rank CPU per token, external engine", target=2.0),
+    "external": COST("Gateway and rank CPU per token, external engine", target=1.5),
+    "external-tools": COST("Gateway and rank CPU per token, chat with tools", target=1.5),
     "many-ranks": COST(f"Gateway CPU per token, {MANY_RANKS} ranks and {MANY_STREAMS:,} streams", target=1.3),
 }
 
@@ -96,16 +98,17 @@ def _processes(deployment, *kinds):
     return [psutil.Process(entry["pid"]) for kind in kinds for entry in status[kind]]
 
 
-async def cost_per_token(subject, seconds, doubts):
+async def cost_per_token(subject, seconds, doubts, *, with_tools=False):
     """Microseconds, in a steady state: answers end and requests arrive all the time, and that counts too."""
-    conversations = replace(REQUEST, seed=random.getrandbits(31)).conversations()
+    workload = replace(REQUEST, seed=random.getrandbits(31), api="chat" if with_tools else "completions")
+    conversations, fields = workload.conversations(), {"tools": TOOLS} if with_tools else {}
     records, failures = [], []
 
     async def user(client):
         length = random.randint(1, REQUEST.output_tokens)  # as if its first answer had begun earlier
         for conversation in conversations:
             records.append(record := StreamRecord())
-            await client.stream(REQUEST.path, {**next(conversation), "max_tokens": length}, record)
+            await client.stream(workload.path, {**next(conversation), **fields, "max_tokens": length}, record)
             if record.failure or record.output_tokens != length:
                 failures.append(record.failure or "an answer had the wrong length")
                 return
@@ -139,10 +142,10 @@ async def cost_per_token(subject, seconds, doubts):
 
 def compare(name, subjects, rounds, seconds):
     theirs = subjects.gateway if name == "many-ranks" else subjects.router
-    ours, doubts = getattr(subjects, name.replace("-", "_")), []
+    ours, doubts = getattr(subjects, name.removesuffix("-tools").replace("-", "_")), []
 
     def measure(subject):
-        return uvloop.run(cost_per_token(subject, seconds, doubts))
+        return uvloop.run(cost_per_token(subject, seconds, doubts, with_tools=name == "external-tools"))
 
     print(ROWS[name].work, flush=True)
     samples = take_turns({each.name: partial(measure, each) for each in (ours, theirs)}, rounds, "µs")

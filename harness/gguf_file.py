@@ -1,4 +1,4 @@
-"""Converts a SmolLM checkpoint to GGUF, so that llama-server runs the same weights as the built-in engine."""
+"""Converts a SmolLM checkpoint, or one with its kind of tokenizer, to GGUF for llama-server."""
 
 import json
 
@@ -57,9 +57,14 @@ def _add_tokenizer(writer, folder):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if t in added else gguf.TokenType.NORMAL for t in tokens])
+    # llama-server hides control tokens from its parsers, so tags such as <think> must be user-defined.
+    kinds = {
+        token["content"]: gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
+        for token in tokenizer["added_tokens"]
+    }
+    writer.add_token_types([kinds.get(token, gguf.TokenType.NORMAL) for token in tokens])
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
     writer.add_bos_token_id(ids[settings["bos_token"]])
     writer.add_eos_token_id(ids[settings["eos_token"]])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(settings["chat_template"])
+    writer.add_chat_template(settings.get("chat_template") or (folder / "chat_template.jinja").read_text())

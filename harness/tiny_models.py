@@ -11,6 +11,7 @@ import numpy as np
 
 from fastdeploy_dp.checkpoint.tensor_file import write_tensors
 
+AGENT_MODEL = Path(__file__).with_name("agent_model")  # trained, not random; see train_agent_model.py
 SPECIAL_TOKENS = {"<|endoftext|>": 256, "<|im_start|>": 257, "<|im_end|>": 258}
 EOS = SPECIAL_TOKENS["<|im_end|>"]
 VOCAB_SIZE = 259

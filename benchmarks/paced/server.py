@@ -1,11 +1,13 @@
-"""Streams completions as vLLM does, token ids included, so that a rank treats it as it would vLLM."""
+"""Streams completions and chats as vLLM does, token ids included, so that a rank takes it for vLLM."""
 
 import argparse
 import asyncio
 import secrets
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import repeat
 
 import msgspec
 import uvloop
@@ -14,16 +16,34 @@ from aiohttp import web
 MODEL, WORD, WORD_ID = "paced", " word", 2229
 
 
-def _event(stream_id, choices, **more):
-    envelope = {"id": stream_id, "object": "text_completion", "created": int(time.time()), "model": MODEL}
+def _event(envelope, choices, **more):
     return b"data: " + msgspec.json.encode({**envelope, "choices": choices, **more}) + b"\n\n"
+
+
+def _text_events(envelope, tokens, choice, prompt_ids):
+    choice = {**choice, "text": WORD, "stop_reason": None, "prompt_token_ids": None}
+    yield _event(envelope, [{**choice, "prompt_token_ids": prompt_ids}], usage=None)
+    yield from repeat(_event(envelope, [choice], usage=None), tokens - 2)
+
+
+def _chat_events(envelope, tokens, choice, prompt_ids):
+    """An agent's turn: 60% of the tokens are reasoning, 30% are text, and the rest are a tool call."""
+
+    def event(**delta):
+        return _event(envelope, [{**choice, "delta": delta}])
+
+    role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+    yield _event(envelope, [role], prompt_token_ids=prompt_ids) + event(reasoning=WORD)
+    yield from repeat(event(reasoning=WORD), tokens * 6 // 10)
+    yield from repeat(event(content=WORD), tokens * 3 // 10)
+    yield event(tool_calls=[{"index": 0, "id": "call_1", "type": "function", "function": {"name": "edit"}}])
+    yield from repeat(event(tool_calls=[{"index": 0, "function": {"arguments": WORD}}]))
 
 
 @dataclass(eq=False)
 class Stream:
     response: web.StreamResponse
-    event: bytes
-    later_events: bytes
+    events: Iterator[bytes]
     tokens_left: int
     last_is_due: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -34,30 +54,38 @@ class PacedServer:
         self._open = set()
 
     async def complete(self, request):
-        body, stream_id = await request.json(), f"cmpl-{secrets.token_hex(16)}"
-        prompt, tokens = body["prompt"], body["max_tokens"]
+        body = await request.json()
+        is_chat, tokens = "messages" in body, body["max_tokens"]
+        prompt = body["messages"][-1]["content"] if is_chat else body["prompt"]
         asked = len(prompt.split() if isinstance(prompt, str) else prompt)
-        choice = {"index": 0, "text": WORD, "logprobs": None, "finish_reason": None, "stop_reason": None}
-        first = choice = {**choice, "prompt_token_ids": None, "token_ids": None}
+        kind = "chat.completion.chunk" if is_chat else "text_completion"
+        envelope = {
+            "id": f"cmpl-{secrets.token_hex(16)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": MODEL,
+        }
+        choice, prompt_ids = {"index": 0, "logprobs": None, "finish_reason": None, "token_ids": None}, None
         if body.get("return_token_ids"):
-            choice = {**choice, "token_ids": [WORD_ID]}
-            first = {**choice, "prompt_token_ids": [secrets.randbelow(40_000) for _ in range(asked)]}
+            choice["token_ids"], prompt_ids = [WORD_ID], [secrets.randbelow(40_000) for _ in range(asked)]
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         await asyncio.sleep(self._prefill)
-        stream = Stream(
-            response, *(_event(stream_id, [each], usage=None) for each in (first, choice)), tokens
-        )
+        events = (_chat_events if is_chat else _text_events)(envelope, tokens, choice, prompt_ids)
+        stream = Stream(response, events, tokens)
         self._open.add(stream)
         try:
             await stream.last_is_due.wait()
         finally:
             self._open.discard(stream)
         usage = {"prompt_tokens": asked, "completion_tokens": tokens, "total_tokens": asked + tokens}
-        last = _event(
-            stream_id, [{**(choice if tokens > 1 else first), "finish_reason": "length"}], usage=None
-        )
-        await response.write_eof(last + _event(stream_id, [], usage=usage) + b"data: [DONE]\n\n")
+        last = {
+            **choice,
+            **({"delta": {"content": WORD}} if is_chat else {"text": WORD}),
+            "finish_reason": "length",
+        }
+        ending = _event(envelope, [last]) + _event(envelope, [], usage=usage)
+        await response.write_eof(ending + b"data: [DONE]\n\n")
         return response
 
     async def step_forever(self):
@@ -71,8 +99,7 @@ class PacedServer:
                     stream.last_is_due.set()
                 else:
                     with suppress(ConnectionError):  # its handler is about to be cancelled
-                        await stream.response.write(stream.event)
-                    stream.event = stream.later_events
+                        await stream.response.write(next(stream.events))
 
 
 async def _list_models(_):
@@ -83,6 +110,7 @@ async def _list_models(_):
 async def serve(port, interval, prefill):
     server, app = PacedServer(interval, prefill), web.Application()
     app.router.add_post("/v1/completions", server.complete)
+    app.router.add_post("/v1/chat/completions", server.complete)
     app.router.add_get("/v1/models", _list_models)
     app.router.add_get("/health", _list_models)
     runner = web.AppRunner(app, handler_cancellation=True)

@@ -16,6 +16,7 @@ _HEADINGS = {
     "engine": "engine",
     "host": "API",
     "min_ready_ranks": "supervision",
+    "tool_call_hold": "failover on external engines",
 }
 
 

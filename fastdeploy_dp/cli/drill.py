@@ -19,7 +19,7 @@ def drill(parser: Parser, argv: list[str]) -> int:
     _add_flags(parser)
     args = parser.read(argv)
     as_json = is_on(args, "json")
-    streams = number("--streams", args.streams, 1, 4096)
+    streams = number("--streams", args.streams, 1, 4096) if args.streams else None
     max_tokens = number("--max-tokens", args.max_tokens, 2)
     key = variable("api_key")
     key = key and parse_setting("api_key", key, "FD_DP_API_KEY")
@@ -32,6 +32,7 @@ def drill(parser: Parser, argv: list[str]) -> int:
             "Only one rank or group is ready, so requests will wait during each fault, "
             "and the rolling restart is forced."
         )
+    streams = streams or max(8, 4 * len(description.membership.members))
     if not args.yes:
         _confirm()
     report = asyncio.run(run_drill(launcher, say, streams=streams, max_tokens=max_tokens, api_key=key))
@@ -48,10 +49,13 @@ def _add_flags(parser: Parser) -> None:
     add_url(parser)
     parser.add_argument("--yes", action="store_true", help="do not ask for confirmation")
     parser.add_argument(
-        "--streams", default="8", metavar="N", help="number of requests in flight (default: 8)"
+        "--streams", metavar="N", help="number of requests in flight (default: 4 per rank, and at least 8)"
     )
     parser.add_argument(
-        "--max-tokens", default="64", metavar="N", help="tokens in the longest answer (default: 64)"
+        "--max-tokens",
+        default="64",
+        metavar="N",
+        help="tokens in the longest text; a chat may have 8 times as many (default: 64)",
     )
     parser.add_argument(
         "--allow-changed-texts",
@@ -79,6 +83,12 @@ def _print_report(report: DrillReport, passed: bool) -> None:
     rows.append(["total", *_cells(report.total), ""])
     print_table([*headings, "longest pause", "recovered after"], rows)
     print()
+    if report.kinds:
+        rows = [[k.kind, *_cells(k.seen), k.interrupted, " or ".join(k.failover)] for k in report.kinds]
+        print_table(["kind", *headings[1:], "longest pause", "interrupted", "failover"], rows)
+        print()
+    for kind, reason in report.skipped_kinds.items():
+        print(f"- {kind} streams were left out, because even without a fault: {reason}")
     for cause in (*report.total.failures, *(each.problem for each in report.rounds if each.problem)):
         print(f"- {cause}")
     if passed:

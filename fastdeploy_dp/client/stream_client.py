@@ -1,7 +1,6 @@
 """An HTTP client for streamed completions, which the benchmark and the drill share."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
@@ -29,7 +28,6 @@ class StreamClient:
     """
 
     def __init__(self, urls: Sequence[str], model: str, *, api_key: str | None, token_timeout: float) -> None:
-        self.open_streams: Counter[int] = Counter()  # keyed by the rank that started each stream
         self._urls = cycle(urls)
         self._model = model
         self._token_timeout = token_timeout
@@ -72,17 +70,14 @@ class StreamClient:
     async def _receive(self, response: aiohttp.ClientResponse, record: StreamRecord) -> None:
         if response.status != 200:
             raise BrokenStream(f"HTTP {response.status}: {error_message(await response.read())}")
-        header = response.headers.get("x-dp-rank", "")
-        rank = Counter([int(header)] if header.isdecimal() else [])
-        self.open_streams += rank
-        try:
-            async for chunk in response.content.iter_any():
-                record.feed(chunk)
-                # Keep-alive comments reset the socket's read timeout, so check for tokens here.
-                if record.seconds_since_last_token > self._token_timeout:
-                    raise asyncio.TimeoutError
-        finally:
-            self.open_streams -= rank
+        rank = response.headers.get("x-dp-rank", "")
+        record.rank = int(rank) if rank.isdecimal() else None
+        record.failover = response.headers.get("x-dp-failover")
+        async for chunk in response.content.iter_any():
+            record.feed(chunk)
+            # Keep-alive comments reset the socket's read timeout, so check for tokens here.
+            if record.seconds_since_last_token > self._token_timeout:
+                raise asyncio.TimeoutError
 
 
 def _headers(api_key: str | None) -> dict[str, str]:

@@ -12,10 +12,26 @@ MAX_EVENT_BYTES = 16 << 20
 _ABORT_REASONS = ("abort", "error")
 
 
+class _ReceivedFunction(msgspec.Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _ReceivedCall(msgspec.Struct):
+    index: int = 0
+    function: _ReceivedFunction | None = None
+
+
+class AssembledCall(msgspec.Struct):
+    name: str = ""
+    arguments: str = ""
+
+
 class _ReceivedDelta(msgspec.Struct, frozen=True):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    tool_calls: list[_ReceivedCall] | None = None
 
 
 class _ReceivedChoice(msgspec.Struct):
@@ -64,7 +80,10 @@ class StreamRecord:
         self.began = self.ended = time.monotonic()
         self.arrivals: list[float] = []  # the arrival time of each event that carried tokens
         self.token_ids: list[int] = []  # empty unless the server sends ids
-        self.text = ""
+        self.text = self.reasoning = ""
+        self.calls: dict[int, AssembledCall] = {}  # by index
+        self.rank: int | None = None  # that began the stream
+        self.failover: str | None = None  # the header x-dp-failover
         self.usage: ReportedUsage | None = None
         self.failure: str | None = None
         self._has_finish_reason = self._has_done_event = False
@@ -82,6 +101,16 @@ class StreamRecord:
     def output_tokens(self) -> int:
         """The server's own count if it gives one. Else the number of events, which may be too low."""
         return (self.usage and self.usage.completion_tokens) or len(self.token_ids) or len(self.arrivals)
+
+    @property
+    def token_ids_differ_from_usage(self) -> bool:
+        return self.usage is None or self.usage.completion_tokens != len(self.token_ids)
+
+    @property
+    def whole_output(self) -> str:
+        """The reasoning, the text and the tool calls."""
+        calls = (f" {call.name} {call.arguments}" for call in self.calls.values())
+        return "".join([self.reasoning, self.text, *calls])
 
     def feed(self, chunk: bytes) -> None:
         """Adds the next bytes of the response body. Raises BrokenStream."""
@@ -114,8 +143,15 @@ class StreamRecord:
             self._has_finish_reason |= bool(choice.finish_reason)
             delta = choice.delta or _NO_DELTA
             text = choice.text or delta.content or ""
-            if text or choice.token_ids or delta.reasoning or delta.reasoning_content:
+            reasoning = delta.reasoning or delta.reasoning_content or ""
+            for piece in delta.tool_calls or ():
+                call = self.calls.setdefault(piece.index, AssembledCall())
+                if function := piece.function:
+                    call.name += function.name or ""
+                    call.arguments += function.arguments or ""
+            if text or choice.token_ids or reasoning or delta.tool_calls:
                 self.text += text
+                self.reasoning += reasoning
                 self.token_ids += choice.token_ids or ()
                 self.arrivals.append(now)
 

@@ -254,6 +254,23 @@ class Config:
     failover_timeout: float = _setting(600.0, seconds, "seconds that a request waits while no rank is ready")
     log_dir: str | None = _setting(None, text, "log folder (default: under ~/.local/state/fastdeploy_dp)")
 
+    # New settings go below, since the position of each one above is a part of the public interface.
+    tool_call_hold: float = _setting(
+        5.0,
+        values.seconds_or_off,
+        "most seconds that an external engine's tool call is held back, so that its stream can move to "
+        "another rank; 0 never holds",
+    )
+    add_seeds: bool = _setting(
+        False, switch, "give a seed to an external engine's streams that have none, so they can be replayed"
+    )
+    vllm_plugin: str = _setting(
+        "auto",
+        values.auto_or_switch,
+        "on, off or auto: load our plugin into vLLM, so that streams with a schema or an image can move. "
+        "auto loads it only on a CPU",
+    )
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)

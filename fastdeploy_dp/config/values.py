@@ -69,6 +69,14 @@ def switch(value: object) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
+def auto_or_switch(value: object) -> str:
+    """YAML reads `on` and `off` as booleans, so any spelling of a switch is accepted."""
+    try:
+        return "auto" if str(value).strip().lower() == "auto" else "on" if switch(value) else "off"
+    except ValueError:
+        raise ValueError("expected on, off or auto") from None
+
+
 def integer(low: int, high: int | None = None) -> Callable[[object], int]:
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
 

@@ -1,7 +1,7 @@
 """A rank's client for its engine's HTTP server."""
 
 import asyncio
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -47,6 +47,9 @@ class EngineClient:
         self.health_path = "/health"
         self.models: list[str] = []  # the model names that it lists
         self.max_model_len = 0  # 0 if unknown
+        # When its streams report their token counts. "on request" means with `include_usage`.
+        self.stream_usage: Literal["always", "on request", "never"] = "on request"
+        self.can_force_tokens = False  # whether it has loaded our plugin
         self.progress_count = 0  # grows with each streamed event and each answer that the model computed
         self._http = HttpClient(url, {"authorization": f"Bearer {api_key}"} if api_key else {})
 

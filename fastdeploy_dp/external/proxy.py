@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 
 import msgspec
 
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
 from fastdeploy_dp.external.engines.base import Json
+from fastdeploy_dp.external.failover.first_release import TextReporter, transcript_from_text
+from fastdeploy_dp.external.failover.resume import ResumedStream
+from fastdeploy_dp.external.failover.strategies import CannotResume
+from fastdeploy_dp.external.failover.transcript import Transcript
+from fastdeploy_dp.external.http import HttpResponse, OnEvents
 from fastdeploy_dp.external.lora import LoraAdapters
-from fastdeploy_dp.external.resume import ResumedStream, is_resumable
-from fastdeploy_dp.external.streams import (
-    ABORT_REASONS,
-    IncompleteAnswer,
-    PassthroughStream,
-    ResumableStream,
-    response_end,
-)
+from fastdeploy_dp.external.streams.events import ABORT_REASONS, IncompleteAnswer, response_end
+from fastdeploy_dp.external.streams.other_formats import OtherFormatRelay, openai_usage
+from fastdeploy_dp.external.streams.relay import CompletionRelay
+from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.proxy import (
     CHAT,
     COMPLETIONS,
@@ -26,12 +29,15 @@ from fastdeploy_dp.ipc.proxy import (
     ProxyFailure,
     ProxyOutput,
     ProxyRequest,
+    ResumeState,
+    StreamResumed,
 )
 from fastdeploy_dp.ipc.sockets import MAX_MESSAGE_BYTES
+from fastdeploy_dp.ipc.sse import EventTooLarge
 
 MAX_ANSWER_BYTES = MAX_MESSAGE_BYTES - (1 << 20)  # an answer must fit in one message to the API server
 # The exceptions that reading an answer of an unexpected shape can raise.
-_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, LookupError, TypeError, AttributeError)
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, EventTooLarge, LookupError, TypeError, AttributeError)
 
 
 class _ChoiceSummary(msgspec.Struct):
@@ -48,7 +54,7 @@ class _AnswerSummary(msgspec.Struct):
 class ProxyAttempt:
     """One attempt at a request. If it fails, the API server decides whether to make another.
 
-    `emit` gets the messages for the API server. With `relay_only`, streams are never made resumable.
+    `emit` gets the messages for the API server.
     """
 
     def __init__(
@@ -56,27 +62,26 @@ class ProxyAttempt:
         request: ProxyRequest,
         engine: EngineClient,
         emit: Callable[[ProxyOutput], None],
-        *,
-        relay_only: bool,
+        cfg: Config,
     ) -> None:
         self._request = request
         self._engine = engine
-        self._emit = emit
+        self._emit = emit if request.keeps_events else TextReporter(emit, has_started=bool(request.trail))
         # The client gets the decode rank's answer, so a prefill rank discards its own.
-        self._emit_events = (lambda item: None) if request.is_prefill_leg else emit
-        self._relay_only = relay_only
-        self._stream: PassthroughStream | None = None
+        self._emit_events = (lambda item: None) if request.is_prefill_leg else self._emit
+        self._cfg = cfg
+        self._relay: CompletionRelay | OtherFormatRelay | None = None
         is_json = request.body and request.headers.get("content-type") == "application/json"
         self._body = msgspec.json.decode(request.body, type=Json) if is_json else {}
         self._overrides: Json = {}  # the fields that we add to the client's body, or replace in it
         # True on a decode rank while a prefill rank is still working on the same request.
         self.awaits_prefill = request.registrations is not None and not request.is_prefill_leg
-        self._runs_model = request.method == "POST" and request.path not in (*TOKEN_ROUTES, UNLOAD_ADAPTER)
+        self._runs_model = bool(request.body) and request.path not in (*TOKEN_ROUTES, UNLOAD_ADAPTER)
 
     @property
     def expects_progress(self) -> bool:
         """Whether the request is waiting for this engine's model, and not for a prefill rank."""
-        return self._runs_model and (self._has_events or not self.awaits_prefill)
+        return self._runs_model and (self._has_begun or not self.awaits_prefill)
 
     @property
     def is_flex(self) -> bool:
@@ -88,12 +93,12 @@ class ProxyAttempt:
 
     @property
     def is_queued(self) -> bool:
-        """Whether the engine has yet to start on it. We can only tell for a stream, by its first event."""
-        return self._body.get("stream") is True and not self._has_events
+        """Whether the engine has yet to start on it. We can only tell for a stream, by its first token."""
+        return self._body.get("stream") is True and not self._has_begun
 
     @property
-    def _has_events(self) -> bool:
-        return self._stream is not None and self._stream.event_count > 0
+    def _has_begun(self) -> bool:
+        return self._relay is not None and self._relay.has_begun
 
     async def run(self, loras: LoraAdapters) -> ProxyFailure | None:
         """Returns None once the whole answer has been emitted. A failure is returned, not emitted."""
@@ -107,9 +112,14 @@ class ProxyAttempt:
             if not status and error.status < 400:  # FastDeploy answers 304 while it has no weights
                 answer.status = 503
             return ProxyFailure(key, f"{adapter.title} answered {error}", status is not None, answer)
+        except CannotResume as error:
+            return ProxyFailure(key, f"another rank could not resume this answer ({error})", True, None)
         except (IncompleteAnswer, *CONNECTION_ERRORS, *_MALFORMED) as error:
             reason = f"{adapter.title} did not finish its answer: {describe_error(error)}"
             return ProxyFailure(key, reason, False, None)
+        finally:
+            if self._relay:
+                self._relay.cancel()
         return None
 
     async def _choose_model(self, loras: LoraAdapters) -> None:
@@ -126,49 +136,75 @@ class ProxyAttempt:
             self._overrides["model"] = self._engine.models[0]
 
     async def _forward(self) -> None:
-        request, engine, adapter = self._request, self._engine, self._engine.adapter
+        request, adapter = self._request, self._engine.adapter
         if request.registrations:
             prefill, decode = (msgspec.json.decode(text) for text in request.registrations)
             self._overrides |= adapter.pair_fields(request.headers["x-request-id"], prefill, decode)
         elif request.added_fields:
             self._overrides |= msgspec.json.decode(request.added_fields)
-        body: Json | None  # None to send the client's bytes unchanged
+        stream_request = self._read_stream_request()
+        if request.trail:
+            await self._resume(stream_request, request.trail)
+            return self._report_prefill({})
+        self._relay = relay = self._new_relay(stream_request)
         if request.is_prefill_leg and not request.registrations:
-            path, body = request.path, adapter.prefill_body(self._body | self._overrides)
-        elif state := request.trail:
-            if not adapter.token_id_fields or (state.prompt is None and not adapter.can_render_prompts):
-                raise IncompleteAnswer("it cannot continue a stream that another kind of engine began")
-            self._stream = ResumedStream(request.key, adapter, self._emit_events, self._body, state)
-            if (completion := await self._stream.build_request(engine)) is None:
-                return self._report_prefill({})
-            path, body = COMPLETIONS, completion | self._overrides
+            body, self._overrides = adapter.prefill_body(self._body | self._overrides), {}
+            response = await self._send(request.path, body, None)
         else:
-            self._stream = self._new_stream()
-            path, body = request.path, self._body | self._overrides if self._overrides else None
-        data = request.body if body is None else msgspec.json.encode(body)
-        on_events = self._on_events if self._stream else None
-        response = await engine.request(request.method, path, request.headers, data, on_events)
+            response = await self._send(
+                request.path, stream_request.body if stream_request else self._body, relay.feed
+            )
         if response.body is not None:
             full = FullResponse(request.key, response.status, response.content_type, response.body)
             return self._on_full_response(full)
-        assert self._stream
-        self._stream.close()
+        relay.close()
         return self._report_prefill({})
 
-    def _new_stream(self) -> PassthroughStream:
-        """The reader for a stream of which the client has had nothing yet."""
-        request, adapter = self._request, self._engine.adapter
-        has_choices = request.path in (CHAT, COMPLETIONS)
-        if self._relay_only or not has_choices or not is_resumable(self._body, adapter):
-            return PassthroughStream(request.key, adapter, self._emit_events, has_choices=has_choices)
-        self._overrides |= adapter.token_id_fields
-        client_wants_ids = all(self._body.get(name) for name in adapter.token_id_fields)
-        return ResumableStream(request.key, adapter, self._emit_events, client_wants_ids=client_wants_ids)
+    async def _send(self, path: str, body: Json, on_events: OnEvents | None) -> HttpResponse:
+        request = self._request
+        is_unchanged = body is self._body and not self._overrides
+        data = request.body if is_unchanged else msgspec.json.encode(body | self._overrides)
+        return await self._engine.request(request.method, path, request.headers, data, on_events)
 
-    def _on_events(self, data: bytes) -> bool:
-        assert self._stream
-        self._engine.progress_count += self._stream.feed(data)
-        return self._stream.is_complete
+    def _read_stream_request(self) -> StreamRequest | None:
+        """None unless this is a stream that we may have to resume."""
+        request, body = self._request, self._body
+        if self._cfg.relay_only or request.path not in (CHAT, COMPLETIONS) or not body.get("stream"):
+            return None
+        try:
+            stream_request = StreamRequest(body, is_chat=request.path == CHAT)
+        except msgspec.ValidationError:
+            return None
+        if request.seed is not None and not stream_request.is_repeatable:
+            stream_request.add_seed(request.seed)
+        return stream_request
+
+    def _new_relay(self, stream_request: StreamRequest | None) -> CompletionRelay | OtherFormatRelay:
+        if self._request.path not in (CHAT, COMPLETIONS):
+            return OtherFormatRelay(self._request.key, self._engine, self._emit_events)
+        return self._new_completion_relay(stream_request, None)
+
+    def _new_completion_relay(
+        self, request: StreamRequest | None, sent: Transcript | None
+    ) -> CompletionRelay:
+        key, hold = self._request.key, self._cfg.tool_call_hold
+        relay = CompletionRelay(key, request, self._engine, self._emit_events, hold, sent)
+        self._overrides |= relay.additions.fields
+        return relay
+
+    async def _resume(self, request: StreamRequest | None, state: ResumeState) -> None:
+        if request is None:
+            raise CannotResume("that rank runs with --relay-only")
+        if self._request.keeps_events:
+            sent = Transcript.read(state)
+        else:
+            sent = transcript_from_text(state, is_chat=request.is_chat)
+        self._relay = relay = self._new_completion_relay(request, deepcopy(sent))
+        stream = ResumedStream(request, sent, self._engine, self._send, relay)
+        if self._request.is_prefill_leg:
+            await stream.run_prefill_leg()
+        else:
+            await stream.run(lambda strategy: self._emit(StreamResumed(self._request.key, strategy)))
 
     def _on_full_response(self, response: FullResponse) -> None:
         # A frozen engine's HTTP server can still tokenize, so only an answer from the model is progress.
@@ -185,7 +221,8 @@ class ProxyAttempt:
         if reason in ABORT_REASONS:
             raise IncompleteAnswer("the engine aborted the request")
         self._emit(response)
-        return self._emit(response_end(response.key, reason, summary.usage))
+        usage = openai_usage({"usage": summary.usage}) or summary.usage
+        return self._emit(response_end(response.key, reason, usage))
 
     def _report_prefill(self, answer: Json) -> None:
         """On a prefill rank, tells the API server that the prompt is computed. Does nothing on others."""

@@ -11,9 +11,12 @@ from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.engines.base import Json
+from fastdeploy_dp.external.streams.events import IncompleteAnswer, is_done, parse_event, token_ids
 from fastdeploy_dp.ipc.proxy import CHAT, COMPLETIONS
+from fastdeploy_dp.ipc.sse import SseParser
 
 POLL_INTERVAL = 0.1
+FORCED_IDS = [97, 43, 71]  # any tokens that a model would not choose by itself
 # Task, path and body. An engine can do a task if it answers one of that task's requests.
 WARMUP_REQUESTS: list[tuple[str, str, Json]] = [
     ("generate", COMPLETIONS, {"prompt": "Hi", "max_tokens": 1}),
@@ -87,6 +90,31 @@ async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeReques
     if not tasks:
         raise StartupError(f"{engine.url} is up but fails every warm-up request; it answers {failures[0]}")
     return tasks
+
+
+async def learn_stream_features(
+    engine: EngineClient, probe: ProbeRequest, timeout: float, *, has_plugin: bool
+) -> None:
+    """Sends `probe` as a stream, to fill in the client's `stream_usage` and `can_force_tokens`."""
+    adapter, body = engine.adapter, msgspec.json.decode(probe.body, type=Json) | {"stream": True}
+
+    async def events(body: Json) -> list[Json]:
+        try:
+            answer = await engine.fetch(probe.path, msgspec.json.encode(body), timeout)
+            parsed = (parse_event(raw) for raw in SseParser().feed(answer) if not is_done(raw))
+            return [event for event in parsed if event]
+        except (EngineError, IncompleteAnswer, msgspec.DecodeError, *CONNECTION_ERRORS):
+            return []
+
+    if any(map(adapter.usage, await events(body))):
+        engine.stream_usage = "always"
+    elif not adapter.owned_by:  # an unknown kind of server may refuse the option
+        asking = body | {"stream_options": {"include_usage": True}}
+        engine.stream_usage = "on request" if any(map(adapter.usage, await events(asking))) else "never"
+    if has_plugin:
+        forcing = body | {"max_tokens": len(FORCED_IDS), "ignore_eos": True, "return_token_ids": True}
+        choices = [c for e in await events(adapter.force_tokens(forcing, FORCED_IDS)) for c in e["choices"]]
+        engine.can_force_tokens = [token for choice in choices for token in token_ids(choice)] == FORCED_IDS
 
 
 def _raise_if_unauthorized(engine: EngineClient, error: EngineError) -> None:

@@ -9,6 +9,9 @@ from fastdeploy_dp.ipc.protocol import UNVERSIONED
 
 CONTROL_SOCKET = "control.sock"  # in the run folder
 MAX_LINE_BYTES = 16 << 20
+# In a planned restart, requests that can move get this many seconds to finish where they are. Moving the
+# rest loses nothing, but they have to be computed again.
+FINISH_IN_PLACE = 3.0
 
 RankState = Literal["starting", "ready", "draining", "restarting", "failed"]
 Stage = Literal["starting", "serving", "draining"]

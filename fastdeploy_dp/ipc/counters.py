@@ -5,15 +5,21 @@ values that its predecessor left.
 """
 
 from enum import IntEnum
+from itertools import product
 from pathlib import Path
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_dp.ipc.proxy import StrategyName
 from fastdeploy_dp.ipc.signal import IPCSignal
 
 SECONDS_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 HISTOGRAM_WIDTH = len(SECONDS_BUCKETS) + 2  # a count per bucket, one for the rest, then the sum
+# Whether a move led to more output or a proper end, or else the client left first.
+MoveOutcome = Literal["succeeded", "failed", "cancelled"]
+MOVE_KINDS = list(product(get_args(StrategyName), get_args(MoveOutcome)))
 
 
 class Column(IntEnum):
@@ -37,11 +43,16 @@ class Column(IntEnum):
     FIRST_TOKEN = 14
     INTER_TOKEN = FIRST_TOKEN + HISTOGRAM_WIDTH
     END_TO_END = INTER_TOKEN + HISTOGRAM_WIDTH
+    MOVES = END_TO_END + HISTOGRAM_WIDTH  # the first of the columns, one for each of MOVE_KINDS
 
 
 NO_RANK = -1  # the row for what belongs to a server as a whole
 _NAME = "ledger"
-_WIDTH = Column.END_TO_END + HISTOGRAM_WIDTH
+_WIDTH = Column.MOVES + len(MOVE_KINDS)
+
+
+def move_column(strategy: StrategyName, outcome: MoveOutcome) -> int:
+    return Column.MOVES + MOVE_KINDS.index((strategy, outcome))
 
 
 def open_counters(suffix: str, servers: int, ranks: int, *, create: bool) -> IPCSignal:

@@ -4,6 +4,7 @@ They carry the client's request and the engine's answer as raw bytes. With separ
 a request is sent to one rank of each role. The part that runs on the prefill rank is its "prefill leg".
 """
 
+import zlib
 from typing import Any, Literal
 
 import msgspec
@@ -14,14 +15,25 @@ LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter
 TOKEN_ROUTES = ("/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens")
 
 
+# What happens to a stream if its rank is lost. The client is told in the header x-dp-failover.
+Protection = Literal["continue", "replay", "none"]
+# How a request was moved. The first two need no help from a rank; see external/failover/ for the others.
+StrategyName = Literal["none", "resend", "token_ids", "forced_tokens", "prefill", "completion", "replay"]
+
+
 class ResumeState(msgspec.Struct):
     """The part of a stream that the client has received. Another rank can resume the stream from this."""
 
-    envelope: dict[str, Any]  # the fields that every event repeats, such as `id` and `model`
-    prompt: list[int] | None  # the prompt's token ids, or None if the engine did not report them
+    # These five are used only if the request's `keeps_events` is off.
+    envelope: dict[str, Any] = {}  # the fields that every event repeats, such as `id` and `model`
+    prompt: list[int] | None = None  # the prompt's token ids, or None if the engine did not report them
     texts: list[str] = []  # the output's text, in pieces
     ids: list[int] = []  # the output's token ids; fewer than `tokens` if the engine skipped some
     tokens: int = 0  # the number of tokens in the output
+    events: list[bytes] = []  # the raw events of all StreamChunks, in blocks compressed with zlib
+
+    def unpack_events(self) -> bytes:
+        return b"".join(map(zlib.decompress, self.events))
 
 
 class ProxyRequest(msgspec.Struct, frozen=True, tag="Relay"):
@@ -35,11 +47,13 @@ class ProxyRequest(msgspec.Struct, frozen=True, tag="Relay"):
     blocks: list[bytes] = []  # hashes of the prompt's prefixes, for cache-aware routing
     names_adapter: bool = False  # whether the body's `model` is a LoRA adapter
     trail: ResumeState | None = None  # set if the rank must resume a stream that another rank began
-    # The remaining fields are used only with separate prefill and decode ranks.
+    # The next three fields are used only with separate prefill and decode ranks.
     is_prefill_leg: bool = False
     added_fields: bytes = b""  # JSON fields for the decode rank's request, from a PrefillResult
     # If both ranks get the request at once: the registrations of the prefill engine and the decode engine.
     registrations: tuple[str, str] | None = None
+    keeps_events: bool = False  # whether the sender keeps a stream's raw events, as an API server does
+    seed: int | None = None  # for a streamed completion that has none, so that it can be replayed
 
 
 class PrefillFinished(msgspec.Struct, frozen=True, tag="Due"):
@@ -53,9 +67,21 @@ class _Output(msgspec.Struct, array_like=True, gc=False):
 
 
 class StreamStart(_Output, tag="Opening"):
-    """Precedes the first StreamChunk of a stream that can be resumed."""
+    """Precedes the first StreamChunk of a stream of plain text, if the request's `keeps_events` is off."""
 
     trail: ResumeState
+
+
+class StreamProtection(_Output, tag="Protection"):
+    """Precedes a stream's first StreamChunk, and any after which the stream has less protection."""
+
+    mode: Protection
+
+
+class StreamResumed(_Output, tag="Resumed"):
+    """Says how the rank is trying to resume a stream. If that fails and it tries another way, it says so."""
+
+    strategy: StrategyName
 
 
 class StreamChunk(_Output, tag="Part"):
@@ -63,8 +89,9 @@ class StreamChunk(_Output, tag="Part"):
 
     data: bytes
     tokens: int  # the number of tokens in these events
-    text: str | None  # their text, or None if the stream cannot be resumed after them
-    ids: list[int]  # their token ids
+    text: str | None = None  # after a StreamStart: their text, or None if the stream cannot be resumed
+    ids: list[int] = []  # after a StreamStart: their token ids
+    raw: bytes | None = None  # the events as the engine sent them, if that differs from `data`
 
 
 class FullResponse(_Output, tag="Whole"):
@@ -98,7 +125,16 @@ class ProxyFailure(_Output, tag="Failure"):
     answer: FullResponse | None  # the engine's error response, if it sent one
 
 
-ProxyOutput = StreamStart | StreamChunk | FullResponse | ResponseEnd | PrefillResult | ProxyFailure
+ProxyOutput = (
+    StreamStart
+    | StreamProtection
+    | StreamResumed
+    | StreamChunk
+    | FullResponse
+    | ResponseEnd
+    | PrefillResult
+    | ProxyFailure
+)
 
 
 class ProxyOutputs(msgspec.Struct, frozen=True, tag="Relayed"):

@@ -36,6 +36,10 @@ class StopMatcher:
                     return start
         return len(text)
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held

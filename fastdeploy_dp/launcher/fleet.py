@@ -137,7 +137,9 @@ class Fleet:
         if head := self.observed.head:
             return [head.reply.heartbeat] if head.reply.heartbeat else []
         processes = self.observed.api_processes.values()
-        return [process.gateway_heartbeat for process in processes if not (process.exit or process.unkillable)]
+        return [
+            process.gateway_heartbeat for process in processes if not (process.exit or process.unkillable)
+        ]
 
     @property
     def heartbeats(self) -> list[GatewayHeartbeat]:

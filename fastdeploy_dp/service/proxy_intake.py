@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from fastdeploy_dp.cache.cached_hashes import CachedHashes
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.lora import LoraAdapters
@@ -43,8 +44,7 @@ class ProxyIntake:
         socket: RouterSocket,
         engine: EngineClient,
         check_health: Callable[[], Awaitable[object]],
-        *,
-        relay_only: bool,
+        cfg: Config,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[None] = self._loop.create_future()  # gets any fatal error
@@ -52,7 +52,7 @@ class ProxyIntake:
         self._socket = socket
         self._engine = engine
         self._check_health = check_health
-        self._relay_only = relay_only
+        self._cfg = cfg
         self._loras = LoraAdapters(engine)
         self._requests: dict[bytes, dict[int, asyncio.Task[None]]] = {}  # by peer, then by key
         self._background_tasks: set[asyncio.Task[None]] = set()
@@ -113,7 +113,7 @@ class ProxyIntake:
     async def _forward(self, peer: bytes, request: ProxyRequest) -> None:
         emit = partial(self._emit, peer)
         try:
-            attempt = ProxyAttempt(request, self._engine, emit, relay_only=self._relay_only)
+            attempt = ProxyAttempt(request, self._engine, emit, self._cfg)
             while attempt.is_flex and self._flex_must_wait():
                 await self._attempt_ended.wait()
             self._running[peer, request.key] = attempt

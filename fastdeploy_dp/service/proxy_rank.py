@@ -23,7 +23,7 @@ from fastdeploy_dp.external.health import HealthMonitor
 from fastdeploy_dp.external.launch.command_line import build_command
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.process import EngineProcess
-from fastdeploy_dp.external.warmup import ProbeRequest, wait_until_healthy, warm_up
+from fastdeploy_dp.external.warmup import ProbeRequest, learn_stream_features, wait_until_healthy, warm_up
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
@@ -43,6 +43,7 @@ class ProxyRank(BaseRank):
         super().__init__(setup, report, resources)
         self._async_resources = AsyncExitStack()
         self._process: EngineProcess | None = None  # None for an attached server
+        self._has_plugin = False
         self._probes: dict[str, ProbeRequest] = {}  # by task
         self._registration: asyncio.Future[str] | None = None  # set if the engine must register with us
 
@@ -107,7 +108,7 @@ class ProxyRank(BaseRank):
             registrar_port = await registrar.listen(self._async_resources)
             self._registration = registrar.registration
         context = LaunchContext(cfg, plan, self._setup.group, os.environ, api_key, scratch, registrar_port)
-        command = build_command(context)
+        command, self._has_plugin = build_command(context), adapter.has_plugin(context)
         log.info("running %s", shlex.join(masked_command(command.command)))
         self._process = EngineProcess(command, plan, scratch, log_output=self._setup.has_launcher)
         self._async_resources.push_async_callback(self._process.stop)
@@ -128,13 +129,17 @@ class ProxyRank(BaseRank):
         else:
             self._enter_phase("sending warm-up requests")
             self._probes = await warm_up(engine, cfg.startup_timeout)
+            if (probe := self._probes.get("generate")) and not cfg.relay_only:
+                await learn_stream_features(engine, probe, cfg.startup_timeout, has_plugin=self._has_plugin)
+                if self._has_plugin and not engine.can_force_tokens:
+                    log.warning("%s does not use our plugin, so fewer streams can move", engine.adapter.title)
 
     async def _serve(self, stopping: threading.Event) -> None:
         process, probe = self._process, next(iter(self._probes.values()), None)
         by_cpu_time = self.plan.device == "cpu" and self._engine.adapter.cpu_time_is_progress
         cpu_seconds = process.cpu_seconds if process and by_cpu_time else None
         monitor = HealthMonitor(self._engine, probe, self.cfg.stall_timeout, cpu_seconds)
-        intake = ProxyIntake(self._socket, self._engine, monitor.check_health, relay_only=self.cfg.relay_only)
+        intake = ProxyIntake(self._socket, self._engine, monitor.check_health, self.cfg)
 
         def send_heartbeat() -> None:
             self._report(RankHeartbeat(intake.load(), intake.has_served))

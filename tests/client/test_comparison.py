@@ -4,11 +4,11 @@ from hypothesis import strategies as st
 
 from fastdeploy_dp.client.drill.comparison import (
     ClientImpact,
-    DrillRequest,
     DrillResponse,
     compare_responses,
     token_shift,
 )
+from fastdeploy_dp.client.drill.kinds import DrillRequest
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 TOKENS = tuple(range(40))

@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from fastdeploy_dp.client.drill.comparison import DrillRequest
-from fastdeploy_dp.client.drill.load import SteadyLoad, make_requests, record_references, send_request
+from fastdeploy_dp.client.drill.kinds import DrillRequest, make_requests
+from fastdeploy_dp.client.drill.load import SteadyLoad, record_references, send_request
 from fastdeploy_dp.client.stream_client import StreamClient
 from fastdeploy_dp.errors import OperationError
 
@@ -50,9 +50,7 @@ async def client_of(handler, token_timeout=30):
 def ask(handler, token_timeout=30):
     async def run():
         async with client_of(handler, token_timeout) as client:
-            response = await send_request(client, REQUEST)
-            assert not client.open_streams
-            return response
+            return await send_request(client, REQUEST)
 
     return asyncio.run(run())
 

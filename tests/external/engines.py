@@ -52,9 +52,11 @@ def engine_url(deployment, rank):
     return f"http://127.0.0.1:{command[command.index('--port') + 1]}"
 
 
-def attach_to(launch, deployment):
+def attach_to(launch, deployment, *flags):
     """Another deployment in front of this one's engines, which must have been started with KNOWN_KEY."""
-    return launch("--attach", ",".join(engine_url(deployment, rank) for rank in (0, 1)), env=KNOWN_KEY)
+    return launch(
+        "--attach", ",".join(engine_url(deployment, rank) for rank in (0, 1)), *flags, env=KNOWN_KEY
+    )
 
 
 def ranks_of_a_conversation(deployment, topic):

@@ -81,6 +81,38 @@ def test_a_frozen_engine_with_green_health_is_replaced_and_a_busy_one_is_not(pai
     assert after[busy.rank]["engine_pid"] == before[busy.rank]["engine_pid"]
 
 
+@pytest.mark.parametrize("kind", ["fastdeploy", "command"])
+def test_a_seeded_stream_is_replayed(pair):
+    unbroken, stream = (
+        pair.stream(max_tokens=40, seed=1).whole(),
+        held_stream(pair, 10, max_tokens=40, seed=1),
+    )
+    healed = lose_engine(pair, stream.rank)
+    assert stream.whole() == unbroken and stream.response.headers["x-dp-failover"] == "replay"
+    assert pair.metric("moves_total", strategy="replay", outcome="succeeded") == 1
+    healed()
+
+
+@pytest.mark.parametrize("kind", ["fastdeploy"])
+def test_a_stream_whose_ids_have_a_gap_is_not_continued_from_them(pair):
+    pair.set_fault("withhold")
+    unbroken = pair.stream(max_tokens=40, temperature=0).whole()
+    stream = held_stream(pair, 10, max_tokens=40, temperature=0)
+    healed = lose_engine(pair, stream.rank)
+    assert stream.whole() == unbroken and stream.response.headers["x-dp-failover"] == "replay"
+    assert not any(event["usage"] for event in stream.events[:-1])
+    pair.clear_fault("withhold")
+    healed()
+
+
+def test_tokens_are_counted_without_include_usage(pair):
+    before = [pair.metric(f"{name}_tokens_total") for name in ("prompt", "generation")]
+    stream = pair.stream(max_tokens=30, stream_options=None, return_token_ids=False).read()
+    assert stream.done and not any(event.get("usage") for event in stream.events)
+    after = [pair.metric(f"{name}_tokens_total") for name in ("prompt", "generation")]
+    assert after == [before[0] + len("Once"), before[1] + 30]
+
+
 @pytest.mark.parametrize("kind", ["vllm"])
 def test_a_freeze_is_found_although_clients_give_up_and_tokenizing_still_works(pair):
     restarts, stream = pair.total("restarts"), held_stream(pair, 10, max_tokens=40)

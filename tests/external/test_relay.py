@@ -6,10 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.deployment import wait_for
-from tests.external.engines import CHAT, HELLO, engine_pid, held_stream, lose_engine, seen, wait_idle
+from harness.deployment import Stream, wait_for
+from tests.external.engines import (
+    CHAT,
+    HELLO,
+    engine_pid,
+    engine_url,
+    held_stream,
+    lose_engine,
+    seen,
+    wait_idle,
+)
 
 FAULTS = ("hold", "fail", "abort", "reasoning", "poison")
+UNMOVABLE = {
+    "response_format": {"type": "json_object"}
+}  # sampled without a seed, and the double has no plugin
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +52,13 @@ def test_the_engine_is_on_loopback_with_a_key_that_only_its_rank_knows(pair):
 def test_ids_that_we_ask_for_are_not_shown_to_a_client_that_did_not(pair):
     tracked = pair.stream(CHAT, messages=HELLO, max_tokens=20, return_token_ids=False).read()
     assert seen(pair, "body")[-1]["body"]["return_token_ids"]
-    relayed = pair.stream(CHAT, messages=HELLO, max_tokens=20, return_token_ids=False, unknown=1).read()
-    assert not seen(pair, "body")[-1]["body"]["return_token_ids"]
-    assert [event | {"id": 0} for event in tracked.events] == [event | {"id": 0} for event in relayed.events]
+    body = {"messages": HELLO, "max_tokens": 20, "stream": True, "stream_options": {"include_usage": True}}
+    key = {
+        "authorization": "Bearer "
+        + next(s for s in seen(pair, "argv") if s["pid"] == engine_pid(pair, 0))["env"]["VLLM_API_KEY"]
+    }
+    direct = Stream(pair.post(CHAT, body, url=engine_url(pair, 0), headers=key, stream=True)).read()
+    assert [event | {"id": 0} for event in tracked.events] == [event | {"id": 0} for event in direct.events]
 
 
 def test_only_listed_routes_and_served_models_reach_the_engine(pair):
@@ -110,14 +126,15 @@ def test_a_stream_that_the_engine_aborts_continues(pair):
 
 def test_what_cannot_continue_is_retried_if_nothing_was_sent_and_otherwise_ends_in_an_error(pair):
     expected = pair.complete(seed=1).json()["choices"]
-    begun = [held_stream(pair, 8, seed=1) for _ in range(2)]
+    begun = [held_stream(pair, 8, **UNMOVABLE) for _ in range(2)]
     with ThreadPoolExecutor() as pool:
         whole = [pool.submit(pair.complete, seed=1) for _ in range(2)]
         wait_for(lambda: [rank["running"] for rank in pair.ranks()] == [2, 2])
         healed = lose_engine(pair, begun[0].rank)
         assert [answer.result().json()["choices"] for answer in whole] == [expected] * 2
     assert begun[0].read().error["code"] == "stream_interrupted" and begun[0].cut and not begun[0].done
-    assert begun[1].whole()
+    assert begun[1].whole() and begun[1].response.headers["x-dp-failover"] == "none"
+    assert pair.metric("moves_total", strategy="none", outcome="failed") == 1
     healed()
 
 
@@ -126,7 +143,8 @@ def test_a_stream_with_reasoning_is_not_continued_as_plain_text(pair):
     pair.set_fault("abort", 10)
     stream = pair.stream(CHAT, messages=HELLO, max_tokens=30).read()
     assert any(choice["delta"].get("reasoning") for choice in stream.choices)
-    assert "aborted" in stream.error["message"] and not stream.done
+    # The double is like an older vLLM, which cannot continue a chat from token ids.
+    assert "ignores a prompt" in stream.error["message"] and not stream.done and not stream.text
 
 
 def test_a_client_that_leaves_is_dropped_at_the_engine(pair):
@@ -146,7 +164,7 @@ def test_flex_requests_go_one_at_a_time_beside_interactive_ones(pair):
 
 
 def test_a_restart_waits_for_a_stream_that_cannot_move(pair):
-    stream = held_stream(pair, 8, seed=1)
+    stream = held_stream(pair, 8, **UNMOVABLE)
     pid = engine_pid(pair, stream.rank)
     with ThreadPoolExecutor() as pool:
         restart = pool.submit(pair.command, "restart", stream.rank)
@@ -156,6 +174,46 @@ def test_a_restart_waits_for_a_stream_that_cannot_move(pair):
         assert stream.whole() and restart.result().returncode == 0
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
+
+
+def test_a_restart_moves_a_stream_that_can_be_continued(pair):
+    unbroken, stream = pair.stream(max_tokens=30).whole(), held_stream(pair, 8, max_tokens=30)
+    assert stream.response.headers["x-dp-failover"] == "continue"
+    moves = pair.metric("moves_total", strategy="token_ids", outcome="succeeded")
+    assert pair.command("restart", stream.rank).returncode == 0
+    pair.clear_fault("hold")
+    assert stream.whole() == unbroken
+    assert pair.metric("moves_total", strategy="token_ids", outcome="succeeded") == moves + 1
+
+
+def test_a_stored_response_is_found_on_whichever_rank_has_it(pair):
+    for _ in range(2):
+        stored = pair.post("/v1/responses", {"input": "a"})
+        path, rank = f"/v1/responses/{stored.json()['id']}", stored.headers["x-dp-rank"]
+        follow_up = {"input": "b", "previous_response_id": stored.json()["id"]}
+        for answer in (
+            pair.get(path),
+            pair.post(f"{path}/cancel", {}),
+            pair.post("/v1/responses", follow_up),
+        ):
+            assert (answer.status_code, answer.headers["x-dp-rank"]) == (200, rank)
+    assert pair.get("/v1/responses/resp_unknown").status_code == 404
+
+
+def test_vllms_own_headers_and_short_paths_reach_it(pair):
+    headers = {"X-Session-ID": "s", "X-Vllm-Priority": "3"}
+    assert pair.post(
+        "/chat/completions", {"messages": HELLO, "max_tokens": 1}, headers=pair.headers | headers
+    ).ok
+    assert (
+        seen(pair, "body", CHAT)[-1]["headers"].items()
+        >= {"x-session-id": "s", "x-vllm-priority": "3"}.items()
+    )
+
+
+def test_a_task_that_the_engine_lacks_is_not_retried(pair):
+    assert pair.post("/generative_scoring", {}).status_code == 501
+    assert len(seen(pair, "body", "/generative_scoring")) == 1
 
 
 def test_a_request_that_kills_engines_is_given_up(pair):

@@ -1,20 +1,21 @@
-"""Continuing a stream at every point where it can break, and reading events however they are cut."""
+"""Continuing a text at every point where it can break, and reading events however they are cut."""
 
 import asyncio
-import copy
 import json
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from fastdeploy_dp import Config
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
-from fastdeploy_dp.external.resume import ResumedStream, is_resumable
-from fastdeploy_dp.external.streams import IncompleteAnswer, PassthroughStream, ResumableStream
-from fastdeploy_dp.gateway.proxy.job import ProxyJob
-from fastdeploy_dp.ipc.proxy import ProxyRequest, ResponseEnd, StreamChunk, StreamStart
+from fastdeploy_dp.external.proxy import ProxyAttempt
+from fastdeploy_dp.external.streams.events import IncompleteAnswer
+from fastdeploy_dp.external.streams.relay import CompletionRelay
+from fastdeploy_dp.ipc.messages import Relay
+from fastdeploy_dp.ipc.proxy import COMPLETIONS, ResponseEnd, StreamChunk, StreamStart
 from tests.external.doubles import toy
+from tests.external.scripted import ScriptedEngine, encode_stream, receive
 
 VLLM, LLAMA = ENGINE_ADAPTERS["vllm"], ENGINE_ADAPTERS["llama"]
 
@@ -22,8 +23,8 @@ VLLM, LLAMA = ENGINE_ADAPTERS["vllm"], ENGINE_ADAPTERS["llama"]
 def events_of(adapter, request):
     """With a stop string, vLLM's text lags its ids by a fixed length.
 
-    llama-server holds back whole tokens while the text ends in the beginning of a stop string. It also skips
-    the ids of tokens that end within a character.
+    llama-server holds back whole tokens while the text ends in the beginning of a stop string. It sends no
+    ids, and no event for a token that ends within a character.
     """
     prompt, stops, count = request["prompt"], request.get("stop", []), request["max_tokens"]
     lag = max(map(len, stops), default=1) - 1
@@ -45,49 +46,18 @@ def events_of(adapter, request):
         if adapter is VLLM:
             yield {"choices": [{**choice, "token_ids": ids[-1:], "prompt_token_ids": prompt}]}
         elif whole or reason:
-            choice["logprobs"] = {"content": [{"id": ids[-1]}]}
             yield {"choices": [choice], "timings": {"predicted_n": len(ids), "prompt_n": len(prompt)}}
     yield {"choices": [], "usage": toy.usage(prompt, ids)}
 
 
-def encode_stream(events):
-    return [b"data: %b\n\n" % json.dumps(event).encode() for event in events] + [b"data: [DONE]\n\n"]
-
-
-async def post_json(path, body):
-    if path == "/tokenize":
-        return {"tokens": toy.tokenize(body.get("prompt") or body["content"])}
-    return dict.fromkeys(["prompt", "content"], toy.detokenize(body["tokens"]))
+def toy_engine(adapter):
+    return ScriptedEngine(adapter, lambda path, body: events_of(adapter, body), toy)
 
 
 def answer(adapter, body, breaks):
-    """What a client gets if one attempt after another breaks after these numbers of events."""
-    job = ProxyJob(backend=None, arrived=0, listener=None, request=ProxyRequest(0, "", "", {}, b""))
-    received, ends = [], []
-
-    def take(item):
-        if isinstance(item, StreamStart):
-            job.resume_state = item.trail
-        elif isinstance(item, StreamChunk):
-            job.record(item)
-            received.extend(item.data.split(b"\n\n")[:-1])
-        else:
-            ends.append(item)
-
-    for limit in [*breaks, None]:
-        if ends:
-            break
-        if job.has_sent:
-            stream = ResumedStream(0, adapter, take, body, copy.deepcopy(job.resume_state))
-            request = asyncio.run(
-                stream.build_request(SimpleNamespace(post_json=post_json, max_model_len=toy.MAX_LEN))
-            )
-        else:
-            stream, request = ResumableStream(0, adapter, take, client_wants_ids=False), body
-        for data in encode_stream(events_of(adapter, request))[:limit] if request else ():
-            stream.feed(data)
-    assert len(ends) == 1 and received.pop() == b"data: [DONE]"
-    *events, last = (json.loads(event[6:]) for event in received)
+    received = receive(toy_engine(adapter), body, breaks)
+    assert received.end and received.data.endswith(b"data: [DONE]\n\n")
+    *events, last = received.events
     choices = [event["choices"][0] for event in events]
     return (
         "".join(c["text"] for c in choices),
@@ -121,43 +91,38 @@ def test_a_stream_is_the_same_wherever_and_however_often_it_breaks(adapter, prom
 def test_events_are_read_however_the_bytes_are_cut(sizes, newline):
     clean = b"".join(encode_stream(events_of(VLLM, {"prompt": [1], "max_tokens": 8})))
     data, items = (b": ping\n\n" + clean).replace(b"\n", newline), []
-    stream = PassthroughStream(0, VLLM, items.append, has_choices=True)
+    stream = CompletionRelay(0, None, toy_engine(VLLM), items.append, 0)
     for size in [*sizes, len(data)]:
         stream.feed(data[:size])
         data = data[size:]
-    assert b"".join(item.data for item in items[:-1]) == clean
+    assert b"".join(item.data for item in items[1:-1]) == clean
     assert items[-1] == ResponseEnd(0, "length", 1, 0, 8)
 
 
 def test_a_stream_that_ends_without_a_finish_reason_is_not_taken_as_whole():
-    stream = PassthroughStream(0, VLLM, lambda item: None, has_choices=True)
+    stream = CompletionRelay(0, None, toy_engine(VLLM), lambda item: None, 0)
     stream.feed(b'data: {"choices": [{"text": "a"}]}\n\n')
     with pytest.raises(IncompleteAnswer):
         stream.close()
 
 
-@pytest.mark.parametrize(
-    ("fields", "expected"),
-    [
-        ({"temperature": 0.7, "n": 1, "presence_penalty": 0.0, "seed": None, "logprobs": False}, True),
-        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}]}, True),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, False),
-        ({"prompt": ["a", "b"]}, False),
-        ({"max_tokens": "9"}, False),
-        *(
-            ({name: value}, False)
-            for name, value in [
-                ("seed", 1),
-                ("n", 2),
-                ("logprobs", 0),
-                ("frequency_penalty", 0.5),
-                ("tools", [{}]),
-                ("response_format", {"type": "json_object"}),
-                ("unheard_of", 1),
-                ("stream", False),
-            ]
-        ),
-    ],
-)
-def test_only_plain_text_can_be_continued(fields, expected):
-    assert is_resumable({"prompt": "a", "stream": True, **fields}, VLLM) is expected
+def test_a_program_of_the_first_release_can_still_resume_a_text():
+    body = {"prompt": [97], "max_tokens": 20, "stream": True}
+    engine, items = toy_engine(VLLM), []
+
+    def relay(trail):
+        headers = {"content-type": "application/json"}
+        request = Relay(0, "POST", COMPLETIONS, headers, json.dumps(body).encode(), trail=trail)
+        return asyncio.run(ProxyAttempt(request, engine, items.append, Config()).run(None))
+
+    engine.events_left = 9
+    assert relay(None)
+    opening, *parts = items
+    assert isinstance(opening, StreamStart) and parts
+    trail = opening.trail
+    trail.texts, trail.ids = [part.text for part in parts], [token for part in parts for token in part.ids]
+    trail.tokens, engine.events_left = len(trail.ids), None
+    assert relay(trail) is None and items[-1].completion_tokens == 20
+    data = b"".join(item.data for item in items if isinstance(item, StreamChunk))
+    text = "".join(json.loads(raw[6:])["choices"][0]["text"] for raw in data.split(b"\n\n")[:-2])
+    assert text == "".join(c["text"] for event in events_of(VLLM, body) for c in event["choices"])

@@ -3,8 +3,6 @@
 import asyncio
 from contextlib import asynccontextmanager, suppress
 
-import zmq
-
 from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
 from fastdeploy_dp.ipc.messages import Abort, Greeting, Load
 from fastdeploy_dp.ipc.sockets import ZmqContext

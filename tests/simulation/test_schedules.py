@@ -142,7 +142,9 @@ class CheckedWorld(World):
             wanted = {plan.local_rank: spec.wanted_release for spec in specs for plan in spec.plans}
             assert {rank.plan.local_rank: rank.release for rank in launcher.ranks} == wanted
         if not any("The rollback has stopped" in line for line in self.log):
-            assert {rank.release.version for rank in self.ranks} == {self.head.fleet.desired.model.release.version}
+            assert {rank.release.version for rank in self.ranks} == {
+                self.head.fleet.desired.model.release.version
+            }
 
     def _has_settled(self):
         return self.is_healthy() and all(client.endings for client in self.clients)

@@ -4,12 +4,20 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from fastdeploy_dp.client.admin.control import LauncherClient, ProgressCallback, urls_of
-from fastdeploy_dp.client.drill.comparison import ClientImpact, DrillRequest, DrillResponse, compare_responses
-from fastdeploy_dp.client.drill.load import SteadyLoad, make_requests, record_references
+from fastdeploy_dp.client.drill.comparison import ClientImpact, DrillResponse, compare_responses
+from fastdeploy_dp.client.drill.kinds import (
+    CHAT_TOKENS_FACTOR,
+    DrillRequest,
+    Kind,
+    make_chat_requests,
+    make_requests,
+)
+from fastdeploy_dp.client.drill.load import SteadyLoad, record_references
 from fastdeploy_dp.client.stream_client import StreamClient
 from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.ipc.control import Description, InjectFault, Member, RollingRestart
@@ -17,6 +25,7 @@ from fastdeploy_dp.ipc.control import Description, InjectFault, Member, RollingR
 _POLL_INTERVAL = 0.05
 # Seconds added to the deployment's own timeouts, for the restart backoff and for cleaning up a dead rank.
 _GRACE = 30.0
+_WAIT_FOR_ALL_KINDS = 5.0  # seconds; after that, a fault hits the rank that has the most kinds of stream
 
 
 @dataclass(frozen=True)
@@ -33,9 +42,21 @@ class DrillRound:
 
 
 @dataclass(frozen=True)
+class KindReport:
+    """The result for one kind of stream, over all faults. The field names are keys of `drill --json`."""
+
+    kind: Kind
+    failover: list[str]  # the values of its streams' header x-dp-failover
+    interrupted: int  # streams whose rank was killed or frozen after their first output
+    seen: ClientImpact
+
+
+@dataclass(frozen=True)
 class DrillReport:
     rounds: list[DrillRound]
     total: ClientImpact
+    kinds: list[KindReport] = field(default_factory=list)
+    skipped_kinds: dict[Kind, str] = field(default_factory=dict)  # with the reason
 
     def passed(self, *, allow_changed_texts: bool = False) -> bool:
         total = self.total
@@ -63,14 +84,16 @@ class Drill:
     def __init__(
         self,
         launcher: LauncherClient,
-        client: StreamClient,
         load: SteadyLoad,
         references: dict[DrillRequest, DrillResponse],
+        skipped_kinds: dict[Kind, str],
+        *,
+        keeps_seeds: bool,
     ) -> None:
         self._launcher = launcher
-        self._client = client
         self._load = load
-        self._references = references
+        self._compare = partial(compare_responses, references, keeps_seeds=keeps_seeds)
+        self._skipped_kinds = skipped_kinds
         self._responses: list[DrillResponse] = []
         self._rounds: list[DrillRound] = []
 
@@ -88,23 +111,34 @@ class Drill:
             problem = str(error)
         responses = await self._load.collect()
         self._responses += responses
-        impact = compare_responses(self._references, responses)
+        impact = self._compare(responses)
         self._rounds.append(DrillRound(fault, impact, seconds, problem))
         return self._rounds[-1]
 
     async def finish(self) -> DrillReport:
         """Ends the load. The total includes the streams that ended after the last round."""
         self._responses += await self._load.finish()
-        return DrillReport(self._rounds, compare_responses(self._references, self._responses))
+        kinds = [self._report_kind(kind) for kind in self._load.kinds]
+        return DrillReport(self._rounds, self._compare(self._responses), kinds, self._skipped_kinds)
+
+    def _report_kind(self, kind: Kind) -> KindReport:
+        responses = [response for response in self._responses if response.request.kind == kind]
+        failover = sorted({response.failover for response in responses if response.failover})
+        interrupted = sum(response.was_interrupted for response in responses)
+        return KindReport(kind, failover, interrupted, self._compare(responses))
 
     async def busy_rank(self) -> int:
-        """The ready rank with the most of our streams. Raises OperationError if none has any."""
-        deadline = time.monotonic() + _GRACE
-        while time.monotonic() < deadline:
+        """The ready rank with the most kinds of our streams. Raises OperationError if none has any."""
+        start = time.monotonic()
+        while (waited := time.monotonic() - start) < _GRACE:
             ready = _ready_ranks(await self._launcher.describe())
-            for rank, _ in self._client.open_streams.most_common():
-                if rank in ready:
-                    return rank
+            busy = [
+                (len(set(kinds)), len(kinds), rank)
+                for rank, kinds in self._load.kinds_by_rank().items()
+                if rank in ready
+            ]
+            if busy and (max(busy)[0] == len(self._load.kinds) or waited > _WAIT_FOR_ALL_KINDS):
+                return max(busy)[-1]
             await asyncio.sleep(_POLL_INTERVAL)
         raise OperationError(f"no rank began a stream in {_GRACE:g} s; see `status`")
 
@@ -113,6 +147,7 @@ class Drill:
         before = await self._launcher.describe()
         rank = await self.busy_rank()
         await self._launcher.run(InjectFault(rank, how))
+        self._load.note_fault(rank)
         await self._wait_until_replaced(before, {rank})
 
     async def rolling_restart(self, say: ProgressCallback | None = None) -> None:
@@ -141,9 +176,17 @@ class Drill:
 
 @asynccontextmanager
 async def under_load(
-    launcher: LauncherClient, *, streams: int, max_tokens: int, api_key: str | None = None
+    launcher: LauncherClient,
+    *,
+    streams: int,
+    max_tokens: int,
+    api_key: str | None = None,
+    chats: bool = False,
 ) -> AsyncIterator[Drill]:
-    """Records reference responses, then keeps `streams` requests running. Raises OperationError."""
+    """Records reference responses, then keeps `streams` requests running. Raises OperationError.
+
+    With `chats`, they include each kind of chat that the model can answer.
+    """
     description = await launcher.describe()
     membership = description.membership
     if membership.stage != "serving" or not _ready_ranks(description):
@@ -152,13 +195,18 @@ async def under_load(
             f"with {len(_ready_ranks(description))} ready; see `status`"
         )
     # Leave half of the context for the prompt.
-    limits = [member.announcement.max_model_len // 2 for member in membership.members if member.announcement]
+    announcements = [member.announcement for member in membership.members if member.announcement]
+    limits = [each.max_model_len // 2 for each in announcements if each.max_model_len]
     requests = make_requests(min([max_tokens, *limits]))
+    requests += make_chat_requests(min([CHAT_TOKENS_FACTOR * max_tokens, *limits])) if chats else []
     urls, timeout = urls_of(description), _recovery_timeout(description)
     async with StreamClient(urls, membership.names[0], api_key=api_key, token_timeout=timeout) as client:
-        references = await record_references(client, requests, concurrency=streams)
-        async with SteadyLoad(client, requests, streams) as load:
-            yield Drill(launcher, client, load, references)
+        references, skipped = await record_references(client, requests, concurrency=streams)
+        async with SteadyLoad(client, list(references), streams) as load:
+            # Only the built-in engine, whose KV blocks we know, resumes a seed's random numbers.
+            yield Drill(
+                launcher, load, references, skipped, keeps_seeds=all(a.kv_blocks for a in announcements)
+            )
 
 
 async def run_drill(
@@ -172,7 +220,9 @@ async def run_drill(
     """Kills a rank, freezes one, and does a rolling restart. It waits for recovery after each."""
     stall_timeout = (await launcher.describe()).stall_timeout
     say("recording reference responses")
-    async with under_load(launcher, streams=streams, max_tokens=max_tokens, api_key=api_key) as drill:
+    async with under_load(
+        launcher, streams=streams, max_tokens=max_tokens, api_key=api_key, chats=True
+    ) as drill:
         steps: list[tuple[str, str, Callable[[], Awaitable[object]]]] = [
             ("none", f"running {streams} streams without a fault", drill.busy_rank),
             ("kill", "killing a busy rank", lambda: drill.inject_fault("kill")),

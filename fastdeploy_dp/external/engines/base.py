@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-import msgspec
-
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.ports import PortAllocator
+from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
+from fastdeploy_dp.ipc.proxy import StrategyName
 
 Json = dict[str, Any]
 PostJson = Callable[[str, Json], Awaitable[Json]]  # posts a body to a path of the engine; returns the answer
@@ -25,19 +25,11 @@ USE_OUR_ADDRESS = "use our own --host and --port; clients never connect to the e
 USE_OUR_KEY = "set FD_DP_API_KEY; the engine gets a key of its own"
 
 
-class EventTokens(msgspec.Struct, gc=False):
-    """The token ids that one event of a stream reports."""
-
-    ids: list[int]  # generated since the previous event
-    prompt: list[int] | None = None
-    total: int | None = None  # the number of tokens generated so far, from an engine that may skip ids
-
-
 class EngineAdapter:
     """All that is particular to one engine. An adapter has no state, and one instance serves all ranks.
 
-    The defaults describe a generic OpenAI-compatible server, whose streams cannot be resumed and which has no
-    prefill and decode roles. To be started by us, an engine needs at least `program` and `arguments`.
+    The defaults describe a generic OpenAI-compatible server, whose streams can only be replayed and which has
+    no prefill and decode roles. To be started by us, an engine needs at least `program` and `arguments`.
     """
 
     title = "the engine"  # its name in messages
@@ -115,34 +107,44 @@ class EngineAdapter:
 
         None means that it is the engine's fault, so the request may succeed on another rank.
         """
-        return status if 400 <= status < 500 and status != 429 else None
+        # 501 is for a task that the engine was not started for, such as embeddings.
+        return status if (400 <= status < 500 and status != 429) or status == 501 else None
 
     def usage(self, event: Json) -> Json | None:
         """The token counts in a stream's event, in the form of OpenAI's `usage`."""
         return event.get("usage")
 
-    # Resuming a stream that another rank began.
+    # Resuming a stream that another rank began; see external/failover/strategies.py.
 
-    # The request fields that make a stream report its token ids. Without any, streams cannot be resumed.
-    token_id_fields: ClassVar[Json] = {}
+    # For an engine that takes `return_token_ids`: matches the values that this field adds to an event.
+    token_id_pattern: re.Pattern[bytes] | None = None
+    may_skip_token_ids = False  # whether it sends no event at all for a token that a parser withholds
     can_tokenize = False  # whether it implements `tokenize` and `detokenize`
-    can_render_prompts = False  # whether it implements `prompt_ids`
-    default_completion_tokens: int | None = None  # its limit for a completion request without `max_tokens`
+    default_max_tokens: int | None = None  # its limit for a text completion that states none
 
-    def pop_token_ids(self, event: Json, choice: Json) -> EventTokens:
-        """Returns the event's token ids, and removes from it what `token_id_fields` made the engine add."""
-        raise NotImplementedError
+    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
+        """The strategies that it supports for this request, the best first."""
+        return ("replay",)
 
-    def put_token_ids(self, choice: Json, ids: list[int]) -> None:
-        """Writes ids into an event that we made, for a client that asked for `return_token_ids` itself."""
-
-    def prompt_fields(self, ids: list[int]) -> Json:
-        """The fields of a completion request whose prompt is these token ids."""
+    def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
+        """The fields that replace a request's prompt with these token ids."""
         return {"prompt": ids}
 
-    async def prompt_ids(self, post: PostJson, body: Json) -> list[int]:
-        """The token ids of a request's prompt, for an engine whose streams do not report them."""
+    def has_plugin(self, context: LaunchContext) -> bool:
+        """Whether it is started with the plugin that `force_tokens` needs."""
+        return False
+
+    def force_tokens(self, body: Json, ids: list[int]) -> Json:
+        """The request, changed so that its output begins with these tokens."""
         raise NotImplementedError
+
+    def prefill_answer(self, body: Json, reasoning: str, content: str, *, is_reasoning: bool) -> Json:
+        """The chat request, changed so that it continues an answer that begins like this."""
+        raise NotImplementedError
+
+    async def prompt_ids(self, post: PostJson, body: Json) -> list[int] | None:
+        """The token ids of a request's prompt, for an engine whose streams do not report them."""
+        return None
 
     async def tokenize(self, post: PostJson, text: str) -> list[int]:
         raise NotImplementedError

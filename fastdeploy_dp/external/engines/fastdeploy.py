@@ -13,11 +13,13 @@ from fastdeploy_dp.config.devices import device_variable
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import USE_OUR_ADDRESS, USE_OUR_KEY, EngineAdapter, EventTokens, Json
+from fastdeploy_dp.external.engines.base import USE_OUR_ADDRESS, USE_OUR_KEY, EngineAdapter, Json
 from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.ports import PortAllocator
+from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
+from fastdeploy_dp.ipc.proxy import StrategyName
 
 # A script that prints where FastDeploy is installed. Importing it would take many seconds and need a GPU.
 _LOCATE_PACKAGE = """import importlib.util as u
@@ -188,20 +190,16 @@ class FastDeployAdapter(EngineAdapter):
             return 400
         return super().client_error_status(status, body)
 
-    token_id_fields: ClassVar = {"return_token_ids": True}
+    # Beside the ids, it repeats their text in `prompt_tokens` and `completion_tokens`.
+    token_id_pattern = re.compile(rb'(?<=_token_ids":) ?\[[\d, ]*\]|(?<=_tokens":) ?"(?:[^"\\]|\\.)*"')
+    may_skip_token_ids = True
 
-    def pop_token_ids(self, event: Json, choice: Json) -> EventTokens:
-        holder = choice.get("delta", choice)
-        tokens = EventTokens(holder.get("completion_token_ids") or [], holder.get("prompt_token_ids"))
-        for name in ("completion_token_ids", "prompt_token_ids", "completion_tokens", "prompt_tokens"):
-            if name in holder:
-                holder[name] = None
-        return tokens
+    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
+        if request.has_sampler_state or request.choices > 1:
+            return ("replay",)
+        return ("completion" if request.is_chat else "token_ids"), "replay"
 
-    def put_token_ids(self, choice: Json, ids: list[int]) -> None:
-        choice.get("delta", choice)["completion_token_ids"] = ids
-
-    def prompt_fields(self, ids: list[int]) -> Json:
+    def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
         return {"prompt": "", "prompt_token_ids": ids}
 
     def pairing(self, cfg: Config) -> Pairing | None:

@@ -10,12 +10,13 @@ from fastdeploy_dp.external.engines.base import (
     USE_OUR_ADDRESS,
     USE_OUR_KEY,
     EngineAdapter,
-    EventTokens,
     Json,
     PostJson,
 )
 from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
 from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.ipc.proxy import StrategyName
 
 SLOTS_PER_CORE = 4  # a slot is llama-server's term for a sequence that it can run at once with others
 
@@ -77,10 +78,6 @@ class LlamaServerAdapter(EngineAdapter):
     # No counter changes while it processes a batch or an image, and on a CPU that can take minutes.
     cpu_time_is_progress = True
 
-    def client_error_status(self, status: int, body: bytes) -> int | None:
-        """It answers 501 to a request for a task that it was not started for, such as embeddings."""
-        return status if status == 501 else super().client_error_status(status, body)
-
     def usage(self, event: Json) -> Json | None:
         if event.get("usage") or not (timings := event.get("timings")):
             return event.get("usage")
@@ -91,18 +88,27 @@ class LlamaServerAdapter(EngineAdapter):
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
-    # Its OpenAI routes report token ids only along with probabilities, and the probabilities after sampling
-    # cost almost nothing. It sends no event for a token that ends in the middle of a character, so we also
-    # ask for the timings, whose token count shows when ids are missing.
-    token_id_fields: ClassVar = {"n_probs": 1, "post_sampling_probs": True, "timings_per_token": True}
-    can_tokenize = can_render_prompts = True
+    can_tokenize = True
 
-    def pop_token_ids(self, event: Json, choice: Json) -> EventTokens:
-        scored = (choice.pop("logprobs", None) or {}).get("content") or ()
-        if "text" in choice:
-            choice["logprobs"] = None
-        timings = event.get("timings") if choice.get("finish_reason") else event.pop("timings", None)
-        return EventTokens([token["id"] for token in scored], None, timings and timings["predicted_n"])
+    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
+        """Its streams lack the ids of many tokens, so all of these work from the text."""
+        return ("prefill", "completion", "replay") if request.is_chat else ("token_ids", "replay")
+
+    def prefill_answer(self, body: Json, reasoning: str, content: str, *, is_reasoning: bool) -> Json:
+        *earlier, last = body["messages"]
+        if last.get("role") != "assistant":
+            earlier, last = body["messages"], {"role": "assistant"}
+        # The client may have begun the answer itself.
+        begun = last.get("content") or ""
+        begun = begun if isinstance(begun, str) else "".join(part.get("text", "") for part in begun)
+        last = last | {"content": begun + content}
+        if reasoning:
+            last["reasoning_content"] = (last.get("reasoning_content") or "") + reasoning
+        return body | {
+            "messages": [*earlier, last],
+            "add_generation_prompt": False,
+            "continue_final_message": "reasoning_content" if is_reasoning else "content",
+        }
 
     async def prompt_ids(self, post: PostJson, body: Json) -> list[int]:
         prompt = (await post("/apply-template", body))["prompt"] if "messages" in body else body["prompt"]

@@ -1,7 +1,9 @@
 """The adapter for vLLM."""
 
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import ClassVar
 
 from fastdeploy_dp.config.settings import Config
@@ -11,16 +13,18 @@ from fastdeploy_dp.external.engines.base import (
     USE_OUR_ADDRESS,
     USE_OUR_KEY,
     EngineAdapter,
-    EventTokens,
     Json,
     PostJson,
 )
-from fastdeploy_dp.external.launch.arguments import as_arguments, format_ports
+from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
 from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
+from fastdeploy_dp.ipc.proxy import StrategyName
 
 # The size of each replica's KV cache on a CPU. By default, each would take most of the machine's memory.
 CPU_CACHE_GIB = "4"
+_PLUGIN = "fastdeploy_dp_vllm_plugin"  # the name under which vLLM imports vllm_plugin.py
 
 
 class VllmAdapter(EngineAdapter):
@@ -83,7 +87,11 @@ class VllmAdapter(EngineAdapter):
         }
         fixed = {"VLLM_RPC_BASE_PATH": str(context.scratch)}
         if plan.device == "cpu":
-            defaults["VLLM_CPU_KVCACHE_SPACE"] = CPU_CACHE_GIB
+            # The variable would override this flag.
+            if "--kv-cache-memory-bytes" not in flags_in(
+                [*as_arguments(cfg.engine_options), *context.user_args]
+            ):
+                defaults["VLLM_CPU_KVCACHE_SPACE"] = CPU_CACHE_GIB
             fixed["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(plan.devices)
         if plan.role != "mixed":
             defaults["VLLM_NIXL_SIDE_CHANNEL_HOST"] = host
@@ -92,9 +100,33 @@ class VllmAdapter(EngineAdapter):
             fixed["VLLM_NIXL_SIDE_CHANNEL_PORT"] = format_ports(
                 plan.pd_comm_port and plan.pd_comm_port - offset
             )
+        if self.has_plugin(context):
+            inherited = context.environ.get("PYTHONPATH")
+            fixed["PYTHONPATH"] = os.pathsep.join(filter(None, [inherited, str(context.scratch / "plugin")]))
         if token := cfg.engine_options.get("hf_token"):
             fixed["HF_TOKEN"] = str(token)
         return {name: value for name, value in defaults.items() if name not in context.environ} | fixed
+
+    def has_plugin(self, context: LaunchContext) -> bool:
+        cfg = context.cfg
+        is_wanted = context.plan.device == "cpu" if cfg.vllm_plugin == "auto" else cfg.vllm_plugin == "on"
+        return is_wanted and not cfg.relay_only
+
+    def files(self, context: LaunchContext) -> dict[Path, str]:
+        """The plugin, as an installed package with an entry point.
+
+        vLLM skips such a plugin where it cannot use one, as with a pooling model or speculative decoding.
+        Given --logits-processors instead, it would refuse to start.
+        """
+        if not self.has_plugin(context):
+            return {}
+        folder = context.scratch / "plugin"
+        metadata = folder / f"{_PLUGIN}-1.dist-info"
+        return {
+            folder / f"{_PLUGIN}.py": Path(__file__).with_name("vllm_plugin.py").read_text(),
+            metadata / "METADATA": f"Metadata-Version: 2.1\nName: {_PLUGIN}\nVersion: 1\n",
+            metadata / "entry_points.txt": f"[vllm.logits_processors]\nforced = {_PLUGIN}:ForcedTokens\n",
+        }
 
     owned_by = "vllm"
     # The token counters do not change during a long prefill, but the KV cache's usage does.
@@ -102,20 +134,21 @@ class VllmAdapter(EngineAdapter):
         r"^vllm:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc).*$", re.MULTILINE
     )
 
-    token_id_fields: ClassVar = {"return_token_ids": True}
+    token_id_pattern = re.compile(rb'(?<=token_ids":) ?\[[\d, ]*\]')
     can_tokenize = True
-    default_completion_tokens = 16
+    default_max_tokens = 16
 
-    def pop_token_ids(self, event: Json, choice: Json) -> EventTokens:
-        if ids := choice.get("token_ids"):
-            choice["token_ids"] = None
-        holder = event if "delta" in choice else choice
-        if prompt := holder.get("prompt_token_ids"):
-            holder["prompt_token_ids"] = None
-        return EventTokens(ids or [], prompt)
+    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
+        """Token ids cost only a prefill, but they restart the penalties' counts and the random numbers."""
+        if request.has_sampler_state:
+            return "forced_tokens", "token_ids", "completion", "replay"
+        return "token_ids", "completion", "forced_tokens", "replay"
 
-    def put_token_ids(self, choice: Json, ids: list[int]) -> None:
-        choice["token_ids"] = ids
+    def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
+        return {"kv_transfer_params": {"prompt_token_ids": ids}} if is_chat else {"prompt": ids}
+
+    def force_tokens(self, body: Json, ids: list[int]) -> Json:
+        return body | {"vllm_xargs": (body.get("vllm_xargs") or {}) | {"forced_ids": ids}}
 
     async def tokenize(self, post: PostJson, text: str) -> list[int]:
         return list((await post("/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])

@@ -32,6 +32,7 @@ class EngineProcess:
         self._shared_files = SharedFiles(scratch)
         self._tree: set[psutil.Process] = set()
         for path, text in command.files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
         env = {
             name: value for name, value in without_own_path(os.environ).items() if name not in command.unset

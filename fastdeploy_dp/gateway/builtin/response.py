@@ -169,7 +169,7 @@ class StreamedGeneration(GenerationResponse):
         await self._wait_for_news(HEADER_DELAY)
         if self._error:
             raise self._error
-        await stream.open(self._headers())
+        await stream.open(self._headers() | {"x-dp-failover": "continue"})
         await self._stream_until_complete()
         self._send_events(self._encoder.closing_events(self._usage()))
         await self._end_stream()

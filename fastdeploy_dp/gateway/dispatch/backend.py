@@ -30,7 +30,7 @@ class Backend(ABC):
 
     def on_attempt_lost(self, job: Job, link: RankLink) -> None:
         """The job's rank has gone. By default, it continues on another."""
-        self.dispatcher.retry(job)
+        self.dispatcher.retry(job, "token_ids")
 
     def is_using(self, link: RankLink) -> bool:
         """Whether the rank still holds anything of ours, so that a drain must wait."""

@@ -14,7 +14,7 @@ class CounterRow:
     def __init__(self, cells: NDArray[np.float64]) -> None:
         self._cells: memoryview[float] = cells.data  # type: ignore[assignment]  # quicker than numpy per item
 
-    def add(self, column: Column, amount: float = 1) -> None:
+    def add(self, column: int, amount: float = 1) -> None:
         self._cells[column] += amount
 
     def observe(self, histogram: Column, seconds: float, times: int = 1) -> None:

@@ -13,11 +13,13 @@ from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.job import Job
+from fastdeploy_dp.gateway.dispatch.moves import Move
 from fastdeploy_dp.gateway.dispatch.quarantine import Quarantine, is_suspect, note_crash
 from fastdeploy_dp.gateway.dispatch.rank_link import Connect, RankLink
 from fastdeploy_dp.ipc.control import Announcement, Member, Membership
 from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Step
+from fastdeploy_dp.ipc.proxy import StrategyName
 
 ENDINGS = {"stop": Column.ENDED_STOP, "length": Column.ENDED_LENGTH}
 
@@ -83,6 +85,8 @@ class Dispatcher:
         counters = self.counters.server if job.rank is None else self.counters.row(job.rank)
         counters.add(ending)
         counters.observe(Column.END_TO_END, self.clock() - job.arrived)
+        if job.move:
+            job.move.count(self.counters.server, job.output_tokens, ending)
         self.end_attempt(job, abort=abort)
         job.backend.on_job_ended(job)
 
@@ -143,10 +147,16 @@ class Dispatcher:
         self.quarantine.leave(job)
         job.backend.on_attempt_ended(job)
 
-    def retry(self, job: Job) -> None:
-        """Counts a move. The next tick starts the job again."""
+    def retry(self, job: Job, strategy: StrategyName) -> None:
+        """The next tick starts the job again. `strategy` is for a job that already has output."""
         self.counters.row(job.rank or 0).add(Column.MOVED)
+        self.note_move(job, strategy if job.output_tokens else "resend")
         self._enqueue(job)
+
+    def note_move(self, job: Job, strategy: StrategyName) -> None:
+        if job.move:
+            job.move.count(self.counters.server, job.output_tokens, None)
+        job.move = Move(strategy, job.output_tokens)
 
     def fail(self, job: Job, error: ApiError) -> None:
         self.finish(job, Column.ENDED_ERROR, abort=False)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.dispatch.moves import Move
 
 if TYPE_CHECKING:
     from fastdeploy_dp.gateway.dispatch.backend import Backend
@@ -24,7 +25,8 @@ class Job:
     uncached_tokens: int = 0  # that the rank must compute before its first output
     # Its history.
     rank: int | None = None  # the number of the rank that has it, or had it last
-    excluded_rank: int | None = None  # where its last attempt failed
+    excluded_ranks: frozenset[int] = frozenset()  # where an attempt failed; avoided if there are others
+    move: Move | None = None
     last_token_at: float = 0.0
     waiting_since: float = 0.0
     crashes: int = 0  # see quarantine.py

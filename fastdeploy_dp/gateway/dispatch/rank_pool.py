@@ -35,7 +35,7 @@ class RankPool:
         self._by_required_name.clear()
 
     def usable_links(self, name: str | None = None) -> list[RankLink]:
-        """The ready ranks. If none is ready, the draining ones, since no other rank has this model version."""
+        """The ready ranks. If none is ready, the draining ones, as no other rank has this model version."""
         links = [link for link in self.links.values() if name is None or name in link.announcement.models]
         return [link for link in links if link.member.state == "ready"] or links
 
@@ -53,7 +53,7 @@ class RankPool:
     def choose(self, job: Job, candidates: Candidates, purpose: Purpose = "answer") -> RankLink:
         if purpose == "answer" and is_suspect(job):
             return self.links[int(candidates.ranks[0])]  # always the same, so that only one rank is at risk
-        if job.excluded_rank is not None and (others := set(candidates.ranks.tolist()) - {job.excluded_rank}):
+        if job.excluded_ranks and (others := set(candidates.ranks.tolist()) - job.excluded_ranks):
             candidates = Candidates.of(others)
         for rank in (job.wanted_rank, self._own_rank):
             if rank is not None and candidates.bits >> rank & 1:

@@ -14,8 +14,10 @@ from fastdeploy_dp.gateway.api_error import ApiError
 
 # These routes are polled so often that their lines would bury the log.
 _POLLED = ("/health", "/live", "/ping", "/status", "/metrics")
+# Clients whose base URL lacks /v1 use these, and llama-server accepts them.
+_SHORT_PATHS = frozenset(["/chat/completions", "/completions", "/embeddings", "/models"])
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
-_EXPOSED_HEADERS = ("x-request-id", "x-dp-rank", "retry-after", "x-should-retry")
+_EXPOSED_HEADERS = ("x-request-id", "x-dp-rank", "x-dp-failover", "retry-after", "x-should-retry")
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,8 @@ class RequestMiddleware:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
             return send(message)
 
+        if scope["path"] in _SHORT_PATHS:
+            scope["path"] = "/v1" + scope["path"]
         wanted_rank = self._rank_at_port.get(scope["server"][1])
         state = scope["state"] = {"summary": "", "wanted_rank": wanted_rank}
         try:

@@ -9,7 +9,14 @@ from prometheus_client.registry import Collector
 
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.monitoring.status import rank_status
-from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
+from fastdeploy_dp.ipc.counters import (
+    HISTOGRAM_WIDTH,
+    MOVE_KINDS,
+    NO_RANK,
+    SECONDS_BUCKETS,
+    Column,
+    move_column,
+)
 
 PREFIX = "fastdeploy_dp:"
 LABELS = ["model_name", "rank"]
@@ -92,6 +99,12 @@ class DeploymentMetrics(Collector):
             for reason, column in _ENDINGS.items():
                 ended.add_metric([model, rank, reason], row[column])
         yield ended
+        moves = CounterMetricFamily(
+            PREFIX + "moves", "Moves to another rank", labels=["model_name", "strategy", "outcome"]
+        )
+        for kind in MOVE_KINDS:
+            moves.add_metric([model, *kind], totals[NO_RANK, move_column(*kind)])
+        yield moves
         yield CounterMetricFamily(
             PREFIX + "requests_rejected", "Answered with 429", totals[NO_RANK, Column.REJECTED]
         )

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.backend import Backend
-from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS
+from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS, Dispatcher
 from fastdeploy_dp.gateway.dispatch.job import Job
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
@@ -14,7 +14,7 @@ from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
 from fastdeploy_dp.gateway.proxy.disaggregation import place
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
 from fastdeploy_dp.ipc import proxy
-from fastdeploy_dp.ipc.control import Membership
+from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Membership
 from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import Adapters, FromRank
 
@@ -22,7 +22,10 @@ RETRIES = 2  # of a request that failed on a healthy engine
 
 
 class ProxyBackend(Backend):
-    _adapters = Adapters(0, {})
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(dispatcher)
+        self._adapters = Adapters(0, {})
+        self._draining_since: dict[RankLink, float] = {}
 
     # Starting a job.
 
@@ -38,7 +41,7 @@ class ProxyBackend(Backend):
             headers.setdefault("x-request-id", secrets.token_hex(16))  # engines match the two requests by it
         request = replace(
             job.request,
-            trail=job.resume_state if job.has_sent else None,
+            trail=job.sent_events.resume_state() if job.has_sent and job.sent_events else None,
             registrations=(partner.announcement.registration, link.announcement.registration)
             if partner
             else None,
@@ -106,8 +109,10 @@ class ProxyBackend(Backend):
 
     def _on_other_output(self, link: RankLink, job: ProxyJob, output: proxy.ProxyOutput) -> None:
         match output:
-            case proxy.StreamStart() if not job.has_sent:
-                job.resume_state = output.trail
+            case proxy.StreamProtection():
+                job.protect(output.mode)
+            case proxy.StreamResumed() if job.move:
+                job.move.strategy = output.strategy
             case proxy.FullResponse():
                 job.listener.on_full_response(output)
             case proxy.ResponseEnd():
@@ -116,7 +121,7 @@ class ProxyBackend(Backend):
                 self._on_prefill_result(job, output)
             case proxy.ProxyFailure():
                 self.dispatcher.end_attempt(job, abort=False)
-                job.excluded_rank = link.rank
+                job.excluded_ranks |= {link.rank}
                 self._on_failure(job, output)
 
     def _on_end(self, link: RankLink, job: ProxyJob, end: proxy.ResponseEnd) -> None:
@@ -142,9 +147,10 @@ class ProxyBackend(Backend):
         lost = f"rank {link.rank} was lost"
         if job.decode_job:
             self._on_failure(job, proxy.ProxyFailure(0, f"prefill {lost}", False, None))
-        elif job.can_move:
-            self.dispatcher.retry(job)
+        elif self._can_move(job):
+            self._move(job)
         else:
+            self.dispatcher.note_move(job, "none")
             message = f"{lost} in the middle of this answer, which another cannot continue; send it again"
             self.dispatcher.fail(job, ApiError(502, message, code="stream_interrupted"))
 
@@ -154,13 +160,48 @@ class ProxyBackend(Backend):
             if job.attempt_has_output or job.link is None:
                 return  # the decode rank no longer needs its partner
             self.dispatcher.end_attempt(job, abort=True)
+        if job.refers_to_state and failure.answer and failure.answer.status == 404:
+            links = self.pool.usable_links(job.required_name)
+            if {link.rank for link in links if link.role != "prefill"} - job.excluded_ranks:
+                self.dispatcher.submit(job)
+                return
         job.failures += 1
-        if not failure.is_clients and job.can_move and job.failures <= RETRIES:
-            self.dispatcher.retry(job)
+        if not failure.is_clients and self._can_move(job) and job.failures <= RETRIES:
+            self._move(job)
             return
         if failure.answer:
             job.listener.on_full_response(failure.answer)
-        self.dispatcher.fail(job, ApiError(failure.answer.status if failure.answer else 502, failure.reason))
+        status = failure.answer.status if failure.answer else 502
+        code = "stream_interrupted" if job.has_sent and not failure.answer else None
+        self.dispatcher.fail(job, ApiError(status, failure.reason, code=code))
+
+    def _can_move(self, job: ProxyJob) -> bool:
+        """An adapter that has been loaded anew under the same name is another model."""
+        if job.has_sent and job.adapter and self._adapters.calls.get(job.adapter[0]) != job.adapter[1]:
+            return False
+        return job.can_move
+
+    def _move(self, job: ProxyJob) -> None:
+        self.dispatcher.retry(job, "none")  # the new rank will say which strategy it uses
+
+    # Planned restarts.
+
+    def tick(self, now: float) -> None:
+        """Moves the streams that can be continued off draining ranks. The others get to finish there."""
+        draining = [link for link in self.pool.links.values() if link.member.state == "draining"]
+        self._draining_since = {link: self._draining_since.get(link, now) for link in draining}
+        for link, since in self._draining_since.items():
+            if now - since < FINISH_IN_PLACE or link.role == "prefill":
+                continue
+            for job in list(link.jobs.values()):
+                assert isinstance(job, ProxyJob)
+                if job.protection == "continue" and self._can_move(job) and self._has_ready_rank(job):
+                    self.dispatcher.end_attempt(job, abort=True)
+                    self._move(job)
+
+    def _has_ready_rank(self, job: ProxyJob) -> bool:
+        links = self.pool.usable_links(job.required_name)
+        return any(link.member.state == "ready" and link.role != "prefill" for link in links)
 
     # LoRA adapters, which every rank must have.
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import codecs
+import re
+import secrets
 from typing import Any
+from urllib.parse import urlencode
 
 from starlette.types import Message
 
@@ -21,11 +24,15 @@ from fastdeploy_dp.ipc.proxy import (
     ProxyRequest,
 )
 
-_GENERATING = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/completion", "/infill")
+_GENERATING = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/completion", "/infill", f"{CHAT}/batch")
 _POOLING = ("/v1/embeddings", "/v2/embed", "/pooling", "/classify")
-_SCORING = ("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score")
+_SCORING = ("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/generative_scoring")
+_STORED_RESPONSE = "/v1/responses/{response_id}"
 _UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")  # forms, not JSON
-_HEADERS = ("x-request-id", "traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+_HEADERS = (
+    *("x-request-id", "traceparent", "tracestate"),
+    *("anthropic-version", "anthropic-beta", "x-session-id", "x-vllm-priority"),
+)
 
 
 class ProxyHandler(ModelHandler):
@@ -33,13 +40,16 @@ class ProxyHandler(ModelHandler):
     routes = (
         *map(ModelRoute, [*_GENERATING, *_POOLING, *_SCORING, *TOKEN_ROUTES, LOAD_ADAPTER, UNLOAD_ADAPTER]),
         *(ModelRoute(path, body="other") for path in _UPLOADS),
-        ModelRoute("/lora-adapters", "GET", body="other"),
+        *(ModelRoute(path, "GET", body="other") for path in ("/lora-adapters", "/version", _STORED_RESPONSE)),
+        ModelRoute(f"{_STORED_RESPONSE}/cancel", body="other"),
     )
 
     async def serve(self, request: ModelRequest) -> None:
         gateway, path, fields = self._gateway, request.route.path, request.fields
-        names_adapter = request.model_name in gateway.membership.adapters.calls
-        forwarded = await request.compute(_forwarded, request, names_adapter)
+        name = request.model_name
+        adapter = gateway.membership.adapters.calls.get(name)
+        seed = secrets.randbits(31) if gateway.cfg.add_seeds else None
+        forwarded = await request.compute(_forwarded, request, adapter is not None, seed)
         change = adapter_change(gateway, request, forwarded.body)
 
         def make_job(listener: ProxyListener) -> ProxyJob:
@@ -50,7 +60,9 @@ class ProxyHandler(ModelHandler):
                 required_name=request.required_name,
                 listener=listener,
                 request=forwarded,
+                adapter=(name, adapter) if adapter else None,
                 can_split=path in (CHAT, COMPLETIONS),
+                refers_to_state=bool(request.http.path_params or fields.get("previous_response_id")),
                 is_one_sequence=fields.get("n", 1) == 1 and not _has_many_prompts(fields),
             )
 
@@ -66,7 +78,7 @@ class ProxyHandler(ModelHandler):
             await request.respond(answer)
 
 
-def _forwarded(request: ModelRequest, names_adapter: bool) -> ProxyRequest:
+def _forwarded(request: ModelRequest, names_adapter: bool, seed: int | None) -> ProxyRequest:
     route, given, body = request.route, request.http.headers, request.body
     headers = {name: value for name in _HEADERS if (value := given.get(name, "")).isascii() and value}
     if route.path in _UPLOADS:
@@ -76,7 +88,19 @@ def _forwarded(request: ModelRequest, names_adapter: bool) -> ProxyRequest:
     elif route.body == "json":
         headers["content-type"], body = "application/json", body.removeprefix(codecs.BOM_UTF8)
     hashes = text_block_hashes(request.fields) if route.path in _GENERATING else []
-    return ProxyRequest(0, route.method, route.path, headers, body, hashes, names_adapter)
+    return ProxyRequest(
+        0, route.method, _target(request), headers, body, hashes, names_adapter, keeps_events=True, seed=seed
+    )
+
+
+def _target(request: ModelRequest) -> str:
+    """The path and query for the engine."""
+    if not (response_id := request.http.path_params.get("response_id")):
+        return request.route.path
+    if not re.fullmatch(r"[\w-]+", response_id, re.ASCII):
+        raise ApiError(404, "no response has such an id")
+    query = urlencode(request.http.query_params.multi_items())
+    return request.route.path.format(response_id=response_id) + (query and f"?{query}")
 
 
 def _never() -> "asyncio.Future[Message]":

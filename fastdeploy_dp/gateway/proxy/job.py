@@ -8,8 +8,10 @@ import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.job import Job
+from fastdeploy_dp.gateway.proxy.sent_events import SentEvents
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
-from fastdeploy_dp.ipc.proxy import FullResponse, ProxyRequest, ResumeState, StreamChunk
+from fastdeploy_dp.ipc.messages import AdapterCall
+from fastdeploy_dp.ipc.proxy import FullResponse, Protection, ProxyRequest, StreamChunk
 
 TEXT_BLOCK_BYTES = 4 * BLOCK_SIZE  # about as many tokens as a KV block holds
 MAX_HASHED_BYTES = 256 << 10
@@ -31,10 +33,14 @@ class ProxyJob(Job):
     request: ProxyRequest
     can_split: bool = False  # whether its route can use prefill and decode ranks
     is_one_sequence: bool = True
+    # It names a stored response, which only one engine has. We ask the ranks in turn until it is found.
+    refers_to_state: bool = False
     has_sent: bool = False  # anything to the client
     attempt_has_output: bool = False
     tokens: int = 0
-    resume_state: ResumeState | None = None  # None unless the stream can be continued
+    protection: Protection | None = None  # None until a rank has said
+    sent_events: SentEvents | None = None  # None unless the stream can be resumed
+    adapter: tuple[str, AdapterCall] | None = None  # the LoRA adapter that it names, as it was loaded then
     failures: int = 0  # attempts that failed although their rank lived on
     # With prefill and decode ranks; see disaggregation.py.
     kv_fields: bytes = b""  # JSON from a prefill rank that has finished
@@ -51,7 +57,7 @@ class ProxyJob(Job):
 
     @property
     def can_move(self) -> bool:
-        return not self.has_sent or self.resume_state is not None
+        return not self.has_sent or self.sent_events is not None
 
     def block_hashes(self) -> list[bytes]:
         return self.request.blocks
@@ -59,15 +65,18 @@ class ProxyJob(Job):
     def report_failure(self, error: ApiError) -> None:
         self.listener.on_failure(error)
 
+    def protect(self, mode: Protection) -> None:
+        if not self.has_sent:
+            self.sent_events = SentEvents()
+        if mode == "none":
+            self.sent_events = None
+        self.protection = mode if self.sent_events else "none"
+
     def record(self, chunk: StreamChunk) -> None:
         self.has_sent = self.attempt_has_output = True
         self.tokens += chunk.tokens
-        if chunk.text is None:
-            self.resume_state = None
-        elif state := self.resume_state:
-            state.texts.append(chunk.text)
-            state.ids += chunk.ids
-            state.tokens = self.tokens
+        if (sent := self.sent_events) and not sent.add(chunk.raw or chunk.data):
+            self.protect("none")
 
 
 def text_block_hashes(body: dict[str, Any]) -> list[bytes]:

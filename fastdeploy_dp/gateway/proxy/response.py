@@ -39,6 +39,8 @@ class ProxyResponse(PendingResponse):
                 return Response(answer.body, answer.status, headers | {"content-type": answer.content_type})
             if not job.has_sent and self._error:
                 raise self._error
+            if job.protection:
+                headers["x-dp-failover"] = job.protection
             await self._stream.open(headers)
             await self._stream_until_complete()
             if self._answer:  # the engine did not stream after all

@@ -11,7 +11,6 @@ from fastdeploy_dp.launcher.admin.commands import RESTARTED_SOME, answering_erro
 from fastdeploy_dp.launcher.admin.operation import (
     AddGroups,
     AwaitApiServers,
-    Commit,
     Operation,
     PrepareWorkers,
     RemoteCommand,
@@ -20,7 +19,13 @@ from fastdeploy_dp.launcher.admin.operation import (
     RequireReadyRank,
     Step,
 )
-from fastdeploy_dp.launcher.admin.steps import added_groups, begin_step, check_step, remote_commands, with_outcome
+from fastdeploy_dp.launcher.admin.steps import (
+    added_groups,
+    begin_step,
+    check_step,
+    remote_commands,
+    with_outcome,
+)
 from fastdeploy_dp.launcher.failure import FailureReport
 from fastdeploy_dp.launcher.fleet import Fleet
 
@@ -119,7 +124,9 @@ def _recover(fleet: Fleet, operation: Operation, step: Step, failure: FailureRep
     rolling = isinstance(operation.command, RollingRestart)
     if rolling and isinstance(step, Replace) and not _failure_counts(fleet, operation, step):
         yield AnswerCommand(operation.id, Progress(f"{failure.summary}; going on with the others"))
-        yield SetOperation(operation if fleet.is_reachable(step.group) else replace(operation, success=RESTARTED_SOME))
+        yield SetOperation(
+            operation if fleet.is_reachable(step.group) else replace(operation, success=RESTARTED_SOME)
+        )
     elif rolling and operation.failure:
         yield AnswerCommand(operation.id, _rollback_failed(fleet, operation, operation.failure, failure))
     elif rolling and isinstance(step, Replace | RequireReadyRank):

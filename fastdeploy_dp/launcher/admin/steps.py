@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.cluster import RolloutOutcome
 from fastdeploy_dp.launcher.actions import (
     Action,
     AddGroup,
@@ -28,7 +29,6 @@ from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.local.group import may_go_down
 from fastdeploy_dp.launcher.release import Release
 from fastdeploy_dp.launcher.state import GroupSpec, ModelTarget
-from fastdeploy_dp.ipc.cluster import RolloutOutcome
 
 KEPT_OUTCOMES = 8
 
@@ -81,9 +81,7 @@ def remote_commands(fleet: Fleet, step: steps.Step) -> dict[str, control.Command
             places = filter(
                 None, (fleet.observed.registry.find(m.rank) for m in fleet.members_of(step.group))
             )
-            return {
-                w.report.name: control.RestartGroup(rank, rollout, step.force) for w, rank in places
-            }
+            return {w.report.name: control.RestartGroup(rank, rollout, step.force) for w, rank in places}
         case steps.Forward():
             return {step.worker: step.command}
     return {}
@@ -98,7 +96,9 @@ def check_step(fleet: Fleet, operation: Operation, now: float) -> StepResult | N
             if not isinstance(built, Release):
                 return StepResult(FailureReport.of(built)) if built else None
             if isinstance(step, steps.PrepareHere):
-                return StepResult(edits=(SetModel(replace(fleet.desired.model, prepared=built, rollout=step.rollout)),))
+                return StepResult(
+                    edits=(SetModel(replace(fleet.desired.model, prepared=built, rollout=step.rollout)),)
+                )
         case steps.Replace() if step.group in observed.groups:
             return _check_replacement(fleet, operation, step.group, now)
         case steps.Replace() if not operation.remote:
@@ -127,7 +127,9 @@ def added_groups(fleet: Fleet, step: steps.AddGroups) -> list[int]:
 def with_outcome(model: ModelTarget, outcome: RolloutOutcome) -> ModelTarget:
     """Ends the rollout that `model` has prepared."""
     earlier = list(model.outcomes.items())[-KEPT_OUTCOMES:]
-    return replace(model, prepared=None, rollout=None, outcomes=dict([*earlier, (str(model.rollout), outcome)]))
+    return replace(
+        model, prepared=None, rollout=None, outcomes=dict([*earlier, (str(model.rollout), outcome)])
+    )
 
 
 def commit(fleet: Fleet) -> Iterator[Action]:
@@ -136,7 +138,9 @@ def commit(fleet: Fleet) -> Iterator[Action]:
     assert release and model.release
     # Earlier names stay valid, or clients that have not heard of the change would fail.
     names = model.names if release.name == model.release.name else (release.name, *model.names)
-    yield SetModel(replace(with_outcome(model, "committed"), names=tuple(dict.fromkeys(names)), release=release))
+    yield SetModel(
+        replace(with_outcome(model, "committed"), names=tuple(dict.fromkeys(names)), release=release)
+    )
     for number, spec in fleet.desired.groups.items():
         yield SetGroupSpec(number, replace(spec, release=spec.wanted_release, candidate=None))
 

@@ -10,7 +10,15 @@ from collections.abc import Iterator
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
-from fastdeploy_dp.launcher.actions import Action, Log, LoseHead, SetAdapters, SetModel, SetOperation, SetStage
+from fastdeploy_dp.launcher.actions import (
+    Action,
+    Log,
+    LoseHead,
+    SetAdapters,
+    SetModel,
+    SetOperation,
+    SetStage,
+)
 from fastdeploy_dp.launcher.admin.commands import accept_command
 from fastdeploy_dp.launcher.admin.operation import CatchUp, Commit, Operation, Replace, Step
 from fastdeploy_dp.launcher.admin.steps import commit, with_outcome

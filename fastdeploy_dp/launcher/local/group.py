@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.ipc.cluster import GroupPart
-from fastdeploy_dp.ipc.control import Progress
+from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Progress
 from fastdeploy_dp.launcher.actions import (
     Action,
     AnswerCommand,
@@ -27,10 +27,6 @@ from fastdeploy_dp.launcher.fleet import Fleet, name_ranks
 from fastdeploy_dp.launcher.local.restart_policy import backoff, failures_after
 from fastdeploy_dp.launcher.state import Crash, GroupStatus, Process
 from fastdeploy_dp.procs.logs import log_path
-
-# In a planned restart, the built-in engine's requests get this long to finish where they are. Moving the
-# rest loses nothing, but they have to be computed again.
-FINISH_IN_PLACE = 3.0
 
 
 def reconcile_groups(fleet: Fleet, now: float) -> Iterator[Action]:
@@ -114,7 +110,8 @@ class GroupReconciler:
         elif not self._strands_no_answer():
             return
         elif deadline is None:
-            # Some of an external engine's streams cannot move, so they get longer.
+            # Some of an external engine's requests cannot move, so they get longer. The API servers
+            # move the others.
             grace = fleet.cfg.drain_timeout if fleet.cfg.is_external else FINISH_IN_PLACE
             yield self._update(deadline=self._now + grace)
         elif self._now >= deadline or (fleet.acknowledged and self._number not in fleet.busy_groups):

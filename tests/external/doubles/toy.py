@@ -126,7 +126,14 @@ class Handler(BaseHTTPRequestHandler):
         is_json = raw and self.headers["content-type"] == "application/json"
         body = json.loads(raw) if is_json else {}
         if self.command == "POST":
-            record(path=self.path, body=body, raw=raw.decode("latin-1"), id=self.headers["x-request-id"])
+            headers = {name: value for name, value in self.headers.items() if name.startswith("x-")}
+            record(
+                path=self.path,
+                body=body,
+                raw=raw.decode("latin-1"),
+                id=self.headers["x-request-id"],
+                headers=headers,
+            )
             for _ in range(int(fault("verbose") or 0)):
                 print(f"received {body}".ljust(100, "."), flush=True)
         try:

@@ -55,12 +55,23 @@ class Handler(toy.Handler):
             self.reply(
                 200, {"object": "list", "route": self.path, "data": data, "usage": {"prompt_tokens": 3}}
             )
+        elif self.path == "/generative_scoring":
+            self.refuse(501, "The model does not support this.")
+        elif self.path.startswith("/v1/responses"):
+            self.store_or_find_response(body)
         elif self.path.startswith("/v1/audio/"):
             self.reply(200, self.headers["content-type"], "text/plain")
         elif self.path.endswith("/completions") and args.runner != "pooling":
             self.complete(body)
         else:
             self.reply(404, {"detail": "Not Found"})
+
+    def store_or_find_response(self, body):
+        wanted = body.get("previous_response_id") or "".join(self.path.split("/")[3:4])
+        own = f"resp_{os.getpid()}_"
+        if wanted and not wanted.startswith(own):
+            return self.refuse(404, f"Response with id '{wanted}' not found.")
+        return self.reply(200, {"id": own + uuid.uuid4().hex})
 
     def change_adapter(self, body):
         name, loads = body["lora_name"], self.path == "/v1/load_lora_adapter"

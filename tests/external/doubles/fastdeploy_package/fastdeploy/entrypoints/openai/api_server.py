@@ -142,19 +142,24 @@ class Handler(toy.Handler):
             ids = {name: value if body.get("return_token_ids") else None for name, value in ids.items()}
             delta = {"content": text, "reasoning_content": "", "tool_calls": None, **ids}
             content = {"delta": delta} if chat else {"text": text, **ids}
-            self.event({**envelope, "choices": [{"index": 0, **content, "finish_reason": reason}]})
+            usage = toy.usage(prompt, generated) if options.get("continuous_usage_stats") else None
+            self.event(
+                {**envelope, "choices": [{"index": 0, **content, "finish_reason": reason}], "usage": usage}
+            )
 
+        options, generated = body.get("stream_options") or {}, []
         self.begin_stream()
         send("", prompt_token_ids=prompt)
-        ids = []
         for token, text in pieces:
-            ids.append(token)
-            if len(ids) > int(toy.fault("error_event") or count):
+            generated.append(token)
+            if toy.fault("withhold") and len(generated) == 1:  # as a parser does with a tag
+                continue
+            if len(generated) > int(toy.fault("error_event") or count):
                 self.event({"error": {"message": "generate stream error", "code": "400"}})
                 return self.end_stream()
-            send(text, "length" if len(ids) == count else None, completion_token_ids=[token])
-        if (body.get("stream_options") or {}).get("include_usage"):
-            self.event({**envelope, "choices": [], "usage": toy.usage(prompt, ids)})
+            send(text, "length" if len(generated) == count else None, completion_token_ids=[token])
+        if options.get("include_usage"):
+            self.event({**envelope, "choices": [], "usage": toy.usage(prompt, generated)})
         return self.end_stream()
 
 

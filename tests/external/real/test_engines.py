@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,10 +17,10 @@ from fastdeploy_dp.checkpoint.download import fetch_model
 from harness.deployment import Stream, wait_for
 from harness.gguf_file import write_gguf
 from tests.external.engines import CHAT, KNOWN_KEY, attach_to, engine_url, ranks_of_a_conversation, wait_idle
-from tests.needs import needs
+from tests.external.real import engine_choice
+from tests.external.real.engine_choice import NAME, START, VLLM_ARGUMENTS, VLLM_ENV
 
 pytestmark = pytest.mark.timeout(1800)
-START = 900
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
 # A pattern that the model follows with a wide margin, so that rounding cannot change the greedy answer.
 # Each of the two signs takes it several tokens.
@@ -42,17 +41,12 @@ class Engine:
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    name, program = os.environ.get("TEST_ENGINE", "llama"), os.environ.get("TEST_ENGINE_BIN")
-    flags = ["--engine", name, *(["--engine-bin", program] if program else [])]
+    name, flags = NAME, ["--engine", NAME, "--engine-bin", engine_choice.program()]
     if name == "vllm":
-        arguments = ["--enforce-eager", "--dtype", "float32", "--no-enable-prefix-caching"]
-        env = {"VLLM_CPU_KVCACHE_SPACE": "1", "DO_NOT_TRACK": "1"}
-        return Engine(name, [*flags, "--stall-timeout", 30], arguments=arguments, env=env)
+        return Engine(name, [*flags, "--stall-timeout", 30], arguments=VLLM_ARGUMENTS, env=VLLM_ENV)
     if name == "fastdeploy":
         model = os.environ.get("TEST_MODEL", "baidu/ERNIE-4.5-0.3B-Paddle")
         return Engine(name, [*flags, "--device", "auto", "--stall-timeout", 30], model)
-    how = "`micromamba create -p DIR -c conda-forge 'llama.cpp=*=cpu*'`, then put DIR/bin on PATH"
-    needs(program or shutil.which("llama-server"), f"needs llama-server; get it with {how}")
     file = write_gguf(fetch_model(Config().model, "main"), tmp_path_factory.mktemp("gguf") / "m.gguf", "q8_0")
     arguments = ["--embeddings", "--pooling", "mean", "--no-warmup"]
     flags += ["--stall-timeout", 4]
@@ -62,11 +56,8 @@ def engine(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared(launch_shared, engine):
     flags = "--dp", 2, "--served-model-name", "real", "--max-model-len", 512, *engine.flags
-    deployment = launch_shared(
-        *flags, "--", *engine.arguments, model=engine.model, env=engine.env | KNOWN_KEY, wait=False
-    )
-    deployment.expects_tracebacks = True  # an engine's own, when it is killed
-    return deployment.wait_ready(START)
+    env = engine.env | KNOWN_KEY
+    return engine_choice.start(launch_shared, *flags, "--", *engine.arguments, model=engine.model, env=env)
 
 
 @pytest.fixture
@@ -144,11 +135,8 @@ def test_embeddings_equal_those_of_a_direct_call(pair, engine, launch):
         pytest.skip("no embedding model is known to run on it")
     if engine.name == "vllm":
         flags = "--dp", 1, "--served-model-name", "real", *engine.flags, "--", *engine.arguments
-        pair = launch(
-            *flags, model="sentence-transformers/all-MiniLM-L6-v2", env=engine.env | KNOWN_KEY, wait=False
-        )
-        pair.expects_tracebacks = True
-        pair.wait_ready(START)
+        model = "sentence-transformers/all-MiniLM-L6-v2"
+        pair = engine_choice.start(launch, *flags, model=model, env=engine.env | KNOWN_KEY)
     body = {"model": "real", "input": "A cat sat."}
     ours = pair.post("/v1/embeddings", body).json()["data"][0]["embedding"]
     theirs = direct(pair, "/v1/embeddings", body).json()["data"][0]["embedding"]

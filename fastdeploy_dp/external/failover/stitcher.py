@@ -1,0 +1,202 @@
+"""Rewrites the events of a continuation, so that they read as the rest of the first answer."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from fastdeploy_dp.external.engines.base import Json
+from fastdeploy_dp.external.failover.strategies import CannotResume, Continuation
+from fastdeploy_dp.external.failover.transcript import SentChoice, Strand, Transcript, strands_in
+from fastdeploy_dp.external.streams.events import (
+    TEXT_FIELDS,
+    delta_of,
+    has_output,
+    prompt_id_holder,
+    token_id_slot,
+    token_ids,
+)
+from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.ipc.stop_strings import StopMatcher
+
+
+class Stitcher:
+    """Serves one continuation. It adds the events that it returns to `sent`."""
+
+    def __init__(self, request: StreamRequest, sent: Transcript, continuation: Continuation) -> None:
+        self.is_stopped = False  # a stop string has ended the choice, unknown to the engine
+        self.new_tokens = 0  # a count for when the engine's usage does not arrive
+        self._request = request
+        self._sent = sent
+        self._continuation = continuation
+        self._expected_prompt = continuation.expected_prompt
+        self._repeated: Counter[tuple[int, Strand]] = Counter()  # items seen again, by choice and strand
+        before = sent.choices[continuation.choice or 0]
+        self._earlier_calls = 0 if continuation.repeats else before.calls
+        self._earlier_characters = 0 if continuation.repeats else len(before.content)
+        self._boundary = None if continuation.repeats else _TextBoundary(request, before, continuation)
+        self._open_field = _open_field(request, before)
+
+    def stitch(self, event: Json) -> Iterator[Json]:
+        """The events for the client, of one choice each. Raises CannotResume."""
+        self._take_prompt(event)
+        for choice in event.get("choices") or ():
+            own = self._continuation.choice
+            index = choice["index"] = (choice.get("index") or 0) if own is None else own
+            sent = self._sent.choices[index]
+            self.new_tokens += len(token_ids(choice)) or has_output(choice)
+            if self._request.is_chat and "delta" not in choice:
+                _make_chat_choice(choice)
+            delta = delta_of(choice)
+            if sent.has_role:
+                delta.pop("role", None)
+            if self._boundary:
+                self._append(choice, self._boundary)
+            else:
+                self._drop_repeated(index, choice, sent)
+            if (
+                any(strands_in(choice))
+                or has_output(choice)
+                or delta.get("role")
+                or choice.get("finish_reason")
+            ):
+                stitched = {**event, **self._sent.envelope, "choices": [choice]}
+                if usage := event.get("usage"):
+                    stitched["usage"] = self.whole_usage(usage)
+                self._sent.record(stitched)
+                yield stitched
+
+    def stitch_length_limit(self) -> Iterator[Json]:
+        """Ends a choice that needs no request, because it has no tokens left."""
+        return self.stitch({"choices": [{"text": "", "logprobs": None, "finish_reason": "length"}]})
+
+    def whole_usage(self, usage: Json | None) -> Json:
+        """The continuation's usage, corrected so that it counts the earlier output as output."""
+        usage, continuation = usage or {}, self._continuation
+        earlier = continuation.earlier_tokens
+        prompt = continuation.prompt_tokens or max((usage.get("prompt_tokens") or 0) - earlier, 0)
+        completion = earlier + usage.get("completion_tokens", self.new_tokens)
+        whole = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+        if cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens"):
+            whole["prompt_tokens_details"] = usage["prompt_tokens_details"] | {
+                "cached_tokens": min(cached, prompt)
+            }
+        if earlier and (details := usage.get("completion_tokens_details")):
+            reasoning = self._sent.choices[continuation.choice or 0].reasoning_tokens
+            whole["completion_tokens_details"] = details | {"reasoning_tokens": reasoning}
+        return usage | whole
+
+    def _take_prompt(self, event: Json) -> None:
+        """Checks the prompt that the engine reports, and removes it. The client has had the original."""
+        holder = prompt_id_holder(event)
+        if self._expected_prompt and (not holder or holder["prompt_token_ids"] != self._expected_prompt):
+            raise CannotResume("the engine ignores a prompt that is given as token ids")
+        self._expected_prompt = None
+        if holder:
+            holder["prompt_token_ids"] = None
+
+    def _drop_repeated(self, index: int, choice: Json, sent: SentChoice) -> None:
+        """Removes what the client already has, after checking that it is the same."""
+        delta, known_calls = delta_of(choice), sent.calls
+        for strand, holder, name in list(strands_in(choice)):
+            piece, start = holder[name], self._repeated[index, strand]
+            known = sent.strands.get(strand, [])[start : start + len(piece)]
+            if strand.kind != "logprobs" and known != list(piece[: len(known)]):  # those may round otherwise
+                raise CannotResume("its output differs from what was sent")
+            self._repeated[index, strand] += len(piece)
+            holder[name] = piece[len(known) :]
+        if calls := delta.pop("tool_calls", None):
+            calls = [
+                _without_header(call) if (call.get("index") or 0) < known_calls else call for call in calls
+            ]
+            if calls := list(filter(None, calls)):
+                delta["tool_calls"] = calls
+        if not (has_output(choice) or choice.get("finish_reason")):
+            return
+        for strand, items in sent.strands.items():
+            if strand.kind in ("text", "call") and self._repeated[index, strand] < len(items):
+                raise CannotResume("its output differs from what was sent")
+
+    def _append(self, choice: Json, boundary: "_TextBoundary") -> None:
+        """Shifts the numbers that the new request counts from zero, and joins the text."""
+        delta = delta_of(choice)
+        for call in delta.get("tool_calls") or ():
+            call["index"] = (call.get("index") or 0) + self._earlier_calls
+        if offsets := (choice.get("logprobs") or {}).get("text_offset"):
+            offsets[:] = [offset + self._earlier_characters for offset in offsets]
+        if self._earlier_calls and choice.get("finish_reason") == "stop":
+            choice["finish_reason"] = "tool_calls"
+        if boundary.is_open and (has_output(choice) or choice.get("finish_reason")):
+            name = self._open_field
+            others = (other for other in (*TEXT_FIELDS, "tool_calls") if other != name)
+            is_last = bool(choice.get("finish_reason")) or (
+                not delta.get(name) and any(map(delta.get, others))
+            )
+            may_stop = self._continuation.earlier_tokens + self.new_tokens > self._request.min_tokens
+            text, self.is_stopped = boundary.join(delta.get(name) or "", may_stop=may_stop, is_last=is_last)
+            if text or name in delta:
+                delta[name] = text
+            if self.is_stopped:
+                choice["finish_reason"] = "stop"
+        if choice.get("logprobs") and not (has_output(choice) or token_ids(choice)):
+            choice["logprobs"] = None  # of white space that the client already has
+
+
+class _TextBoundary:
+    """Joins the new text to the text that was sent. Once that is done, it is no longer open.
+
+    The new engine does not see the earlier text as output, so it would miss a stop string that began there.
+    """
+
+    def __init__(self, request: StreamRequest, before: SentChoice, continuation: Continuation) -> None:
+        self._unsent_text = continuation.unsent_text
+        self._sent_space = continuation.sent_space
+        includes_stop = bool(request.body.get("include_stop_str_in_output"))
+        self._stops = StopMatcher(request.stops, include=includes_stop)
+        # Unless the stop string is to be included, an engine sends no text that may begin one.
+        tail = (
+            before.content[-max(map(len, request.stops), default=0) :]
+            if includes_stop and request.stops
+            else ""
+        )
+        self._held_but_sent = len(tail) - len(self._stops.push(tail, armed=False)[0])
+        self.is_open = bool(self._unsent_text or self._sent_space or self._held_but_sent)
+
+    def join(self, text: str, *, may_stop: bool, is_last: bool) -> tuple[str, bool]:
+        """The text to send, and whether a stop string has ended it."""
+        while text and self._sent_space:
+            if text[0] == self._sent_space[0]:
+                text, self._sent_space = text[1:], self._sent_space[1:]
+            else:
+                self._sent_space = ""
+        text, self._unsent_text = self._unsent_text + text, ""
+        text, stopped = self._stops.push(text, armed=may_stop)
+        if is_last:
+            text += self._stops.flush()
+        skipped = min(self._held_but_sent, len(text))
+        self._held_but_sent -= skipped
+        self.is_open = not is_last and bool(self._sent_space or self._stops.is_holding)
+        return text[skipped:], stopped
+
+
+def _open_field(request: StreamRequest, before: SentChoice) -> str:
+    """The field in which the sent text ends."""
+    sent = (name for name in reversed(TEXT_FIELDS) if before.strands.get(Strand("text", name)))
+    return next(sent, "content" if request.is_chat else "text")
+
+
+def _without_header(call: Json) -> Json | None:
+    """A call keeps the id that the client got first. None if this delta has nothing else."""
+    function = {name: piece for name, piece in (call.get("function") or {}).items() if piece}
+    return {"index": call.get("index") or 0, "function": function} if function else None
+
+
+def _make_chat_choice(choice: Json) -> None:
+    """Turns a choice of a text completion into one of a chat."""
+    holder, name = token_id_slot(choice)
+    delta = {"content": choice.pop("text")}
+    if name == "completion_token_ids":  # FastDeploy has them in the delta
+        delta[name] = holder.pop(name)
+    choice["delta"] = delta

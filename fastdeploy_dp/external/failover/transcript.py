@@ -1,0 +1,134 @@
+"""What a client has received of an answer, read from the events as the engine sent them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from fastdeploy_dp.external.engines.base import Json
+from fastdeploy_dp.external.streams.events import (
+    OPAQUE_FIELDS,
+    REASONING_FIELDS,
+    TEXT_FIELDS,
+    delta_of,
+    has_output,
+    parse_event,
+    prompt_id_holder,
+    token_id_slot,
+    token_ids,
+)
+from fastdeploy_dp.ipc.proxy import ResumeState
+from fastdeploy_dp.ipc.sse import SseParser
+
+# A comment among the kept events. It says that the event before it completed a tool call.
+CALL_IS_WHOLE = b": whole call"
+_ENVELOPE_FIELDS = ("id", "object", "created", "model")  # the same in every event of an answer
+
+
+class Strand(NamedTuple):
+    """Names one of the sequences that a choice's events extend: its content or a call's arguments, say."""
+
+    kind: Literal["text", "call", "ids", "logprobs"]
+    name: str = ""
+    call: int = 0
+
+
+IDS = Strand("ids")
+
+
+def strands_in(choice: Json) -> Iterator[tuple[Strand, Json, str]]:
+    """Each strand that this event extends, with the object and the key that hold the new piece."""
+    delta = delta_of(choice)
+    for name in filter(delta.get, TEXT_FIELDS):
+        yield Strand("text", name), delta, name
+    for call in delta.get("tool_calls") or ():
+        function = call.get("function") or {}
+        for name in filter(function.get, ("name", "arguments")):
+            yield Strand("call", name, call.get("index") or 0), function, name
+    if token_ids(choice):
+        yield IDS, *token_id_slot(choice)
+    logprobs = choice.get("logprobs") or {}
+    for name in filter(logprobs.get, list(logprobs)):
+        yield Strand("logprobs", name), logprobs, name
+
+
+@dataclass
+class SentChoice:
+    # The items are characters, token ids or log probabilities.
+    strands: defaultdict[Strand, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    has_role: bool = False
+    calls: int = 0
+    ends_in_call: bool = False  # its latest call may be incomplete
+    lacks_ids: bool = False  # the engine did not report the id of every token
+    reasoning_tokens: int = 0
+
+    @property
+    def ids(self) -> list[int]:
+        return self.strands.get(IDS, [])
+
+    @property
+    def reasoning(self) -> str:
+        return next(filter(None, map(self._text, REASONING_FIELDS)), "")
+
+    @property
+    def content(self) -> str:
+        return self._text("content") or self._text("text")
+
+    def _text(self, name: str) -> str:
+        return "".join(self.strands.get(Strand("text", name), ()))
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.envelope: Json = {}
+        self.prompt_ids: list[int] | None = None
+        self.choices: defaultdict[int, SentChoice] = defaultdict(SentChoice)
+        self.has_reasoning = False
+        self.has_opaque_output = False
+        self._latest_choice = 0
+
+    @classmethod
+    def read(cls, state: ResumeState) -> "Transcript":
+        transcript = cls()
+        for raw in SseParser().feed(state.unpack_events()):
+            if raw == CALL_IS_WHOLE:
+                transcript.note_whole_call()
+            elif event := parse_event(raw):
+                transcript.record(event)
+        return transcript
+
+    def record(self, event: Json) -> None:
+        if holder := prompt_id_holder(event):
+            self.prompt_ids = holder["prompt_token_ids"]
+        for choice in event.get("choices") or ():
+            self.envelope = self.envelope or {name: event[name] for name in _ENVELOPE_FIELDS if name in event}
+            self._latest_choice = choice.get("index") or 0
+            self._record_choice(self.choices[self._latest_choice], choice, event.get("usage") or {})
+
+    def _record_choice(self, sent: SentChoice, choice: Json, usage: Json) -> None:
+        delta = delta_of(choice)
+        for strand, holder, name in strands_in(choice):
+            sent.strands[strand] += holder[name]
+        sent.has_role |= bool(delta.get("role"))
+        for call in delta.get("tool_calls") or ():
+            sent.calls, sent.ends_in_call = max(sent.calls, (call.get("index") or 0) + 1), True
+        if any(map(delta.get, REASONING_FIELDS)):
+            self.has_reasoning, sent.reasoning_tokens = True, len(sent.ids)
+        self.has_opaque_output |= any(map(delta.get, OPAQUE_FIELDS))
+        if has_output(choice):
+            sent.lacks_ids = not sent.ids or len(sent.ids) < (usage.get("completion_tokens") or 0)
+
+    def note_whole_call(self) -> None:
+        self.choices[self._latest_choice].ends_in_call = False
+
+    @property
+    def has_all_ids(self) -> bool:
+        return not any(sent.lacks_ids for sent in self.choices.values())
+
+    @property
+    def has_calls(self) -> bool:
+        return any(sent.calls for sent in self.choices.values())
+
+    @property
+    def ends_in_call(self) -> bool:
+        return any(sent.ends_in_call for sent in self.choices.values())

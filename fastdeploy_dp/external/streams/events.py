@@ -1,0 +1,89 @@
+"""The events of a chat or text completion: how to read one, and what its parts are."""
+
+import msgspec
+
+from fastdeploy_dp.external.client import EngineError
+from fastdeploy_dp.external.engines.base import Json
+from fastdeploy_dp.ipc.proxy import ResponseEnd
+from fastdeploy_dp.ipc.sse import event_data
+
+DONE = b"data: [DONE]"
+# The finish reasons with which vLLM and FastDeploy end an answer that they have cut short.
+ABORT_REASONS = ("abort", "recover_stop")
+REASONING_FIELDS = ("reasoning_content", "reasoning")
+TEXT_FIELDS = (*REASONING_FIELDS, "content", "text", "refusal")
+# Output that we can pass on, but can neither continue nor compare.
+OPAQUE_FIELDS = ("audio", "images", "multimodal_content", "function_call")
+_OUTPUT_FIELDS = (*TEXT_FIELDS, "tool_calls", *OPAQUE_FIELDS)
+_decode = msgspec.json.Decoder(Json).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class IncompleteAnswer(Exception):
+    """The engine did not produce the whole answer, but reported no error. Another rank may succeed."""
+
+
+def is_done(raw: bytes) -> bool:
+    return b"[DONE]" in raw and event_data(raw).strip() == b"[DONE]"
+
+
+def parse_event(raw: bytes) -> Json | None:
+    """None for a comment. Raises EngineError for an error event, or IncompleteAnswer."""
+    if not (payload := event_data(raw)):
+        return None
+    event = _decode(payload)
+    if error := event.get("error"):
+        code = error.get("code") if isinstance(error, dict) else None
+        raise EngineError(code if isinstance(code, int) and 400 <= code < 600 else 502, payload)
+    if any(choice.get("finish_reason") in ABORT_REASONS for choice in event.get("choices") or ()):
+        raise IncompleteAnswer("the engine aborted the request")
+    return event
+
+
+def encode_event(event: Json) -> bytes:
+    """Without the blank line that ends it, as SseParser returns an event."""
+    return b"data: " + _encode(event)
+
+
+def delta_of(choice: Json) -> Json:
+    """What holds a choice's new output. In a text completion, that is the choice itself."""
+    delta: Json | None = choice.get("delta")
+    return choice if delta is None else delta
+
+
+def has_output(choice: Json) -> bool:
+    """False for a role delta, and for a token that has no text yet."""
+    return any(map(delta_of(choice).get, _OUTPUT_FIELDS))
+
+
+def token_id_slot(choice: Json) -> tuple[Json, str]:
+    """The object and the key under which a choice reports its new token ids, if it does."""
+    delta = delta_of(choice)
+    return (delta, "completion_token_ids") if "completion_token_ids" in delta else (choice, "token_ids")
+
+
+def token_ids(choice: Json) -> list[int]:
+    holder, name = token_id_slot(choice)
+    return holder.get(name) or []
+
+
+def prompt_id_holder(event: Json) -> Json | None:
+    """The object in which the event has `prompt_token_ids`. Each engine and route puts them elsewhere."""
+    choices = event.get("choices") or ()
+    holders = (event, *choices, *map(delta_of, choices))
+    return next((holder for holder in holders if holder.get("prompt_token_ids")), None)
+
+
+def response_end(key: int, reason: str | None, usage: Json | None) -> ResponseEnd:
+    """A count that is missing from `usage`, or is not an integer, becomes 0."""
+
+    def count(holder: object, name: str) -> int:
+        return value if isinstance(holder, dict) and isinstance(value := holder.get(name), int) else 0
+
+    return ResponseEnd(
+        key,
+        "length" if reason == "length" else "stop",
+        count(usage, "prompt_tokens"),
+        count(usage and usage.get("prompt_tokens_details"), "cached_tokens"),
+        count(usage, "completion_tokens"),
+    )

@@ -1,0 +1,191 @@
+"""Passes the events of a chat or text completion on to the API server.
+
+Most streams never move, so most events are not parsed. An event that only adds text is recognized by a few
+searches in its bytes. The API server keeps those bytes, and they are read only if the stream must resume.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from fastdeploy_dp.external.client import EngineClient
+from fastdeploy_dp.external.engines.base import Json
+from fastdeploy_dp.external.failover.strategies import protection
+from fastdeploy_dp.external.failover.transcript import CALL_IS_WHOLE, Transcript
+from fastdeploy_dp.external.streams.additions import NO_IDS, Additions
+from fastdeploy_dp.external.streams.events import (
+    DONE,
+    TEXT_FIELDS,
+    IncompleteAnswer,
+    delta_of,
+    encode_event,
+    has_output,
+    is_done,
+    parse_event,
+    response_end,
+    token_ids,
+)
+from fastdeploy_dp.external.streams.holdback import ChoiceEvent, Holdback
+from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.ipc.proxy import Protection, ProxyOutput, StreamChunk, StreamProtection
+from fastdeploy_dp.ipc.sse import EVENT_END, SseParser
+
+_QUOTE = ord('"')
+
+
+class CompletionRelay:
+    """`request` is None for a stream that will not be resumed. `sent` is what earlier ranks have sent.
+
+    A tool call is held back for at most `call_hold` seconds. Call `cancel` if the stream is abandoned.
+    """
+
+    def __init__(
+        self,
+        key: int,
+        request: StreamRequest | None,
+        engine: EngineClient,
+        emit: Callable[[ProxyOutput], None],
+        call_hold: float,
+        sent: Transcript | None = None,
+    ) -> None:
+        self.additions = Additions(request, engine)
+        self.has_begun = False  # whether the engine has generated anything
+        self.is_complete = False
+        self._key = key
+        self._request = request
+        self._engine = engine
+        self._emit = emit
+        self._call_hold = call_hold if request else 0
+        self._parser = SseParser()
+        self._holdbacks: dict[int, Holdback] = {}  # by choice
+        self._hold_timers: dict[int, asyncio.TimerHandle] = {}
+        self._ending: list[ChoiceEvent] = []  # what follows the choices, such as the usage
+        self._finish_reason: str | None = None
+        self._usage: Json | None = None
+        # How the text of the next event is expected to begin, such as `"content":"`. None to parse it.
+        self._text_marker: bytes | None = None
+        # It gets only the events that we parse, which is enough to tell what kinds of output there are.
+        self._sent = sent or Transcript()
+        self._protection: Protection | None = None
+        self._report_protection()
+
+    def feed(self, data: bytes) -> bool:
+        """Takes the response's next bytes, and returns `is_complete`. Raises as `parse_event` does."""
+        for raw in self._parser.feed(data):
+            marker = self._text_marker
+            if (
+                marker
+                and (start := raw.find(marker)) > 0
+                and raw[start + len(marker)] != _QUOTE
+                and b'"finish_reason":"' not in raw
+                and b'"finish_reason": "' not in raw
+                and b'"function"' not in raw
+            ):
+                self._engine.progress_count += 1
+                self._send_token(raw + EVENT_END)
+            elif is_done(raw):
+                self.finish(DONE + EVENT_END)
+                break
+            elif event := parse_event(raw):
+                self.add(encode_event(event) if self.additions.drop_reasoning(event) else raw, event)
+        return self.is_complete
+
+    def _send_token(self, raw: bytes) -> None:
+        if ids := self.additions.hidden_ids:
+            self._emit(StreamChunk(self._key, ids.sub(NO_IDS, raw), 1, raw=raw))
+        else:
+            self._emit(StreamChunk(self._key, raw, 1))
+
+    def add(self, raw: bytes, event: Json) -> None:
+        """Takes an event that has been parsed."""
+        self._text_marker = None
+        self._usage = self._engine.adapter.usage(event) or self._usage
+        choices = event.get("choices") or [{}]
+        if len(choices) > 1:
+            for single in ({**event, "choices": [choice]} for choice in choices):
+                self.add(encode_event(single), single)
+            return
+        choice = choices[0]
+        if has_output(choice) or token_ids(choice) or choice.get("finish_reason"):
+            self.note_progress()
+        self._finish_reason = choice.get("finish_reason") or self._finish_reason
+        if not choice and self._finish_reason:
+            self._ending.append(ChoiceEvent(raw, event, choice))
+            return
+        self._hold(choice.get("index") or 0, ChoiceEvent(raw, event, choice))
+        if not (self.additions.need_parsing or any(held.events for held in self._holdbacks.values())):
+            self._text_marker = _text_marker(raw, choice)
+
+    def note_progress(self) -> None:
+        self.has_begun = True
+        self._engine.progress_count += 1
+
+    def _hold(self, index: int, event: ChoiceEvent) -> None:
+        if (holdback := self._holdbacks.get(index)) is None:
+            splits_calls = bool(self._request and not self._request.forces_call)
+            holdback = Holdback(holds_calls=self._call_hold > 0, splits_calls=splits_calls)
+            self._holdbacks[index] = holdback
+        released = holdback.add(event)
+        holds_call = holdback.held_call is not None
+        if released:
+            self._send(released, ends_with_whole_call=holds_call)
+        if holds_call and (released or index not in self._hold_timers):
+            if timer := self._hold_timers.get(index):
+                timer.cancel()
+            loop = asyncio.get_running_loop()
+            self._hold_timers[index] = loop.call_later(self._call_hold, self._stop_holding, holdback)
+
+    def _stop_holding(self, holdback: Holdback) -> None:
+        holdback.holds_calls = False
+        if released := holdback.release_output():
+            self._send(released)
+
+    def _send(self, events: list[ChoiceEvent], *, ends_with_whole_call: bool = False) -> None:
+        raw = b"".join(event.raw + EVENT_END for event in events)
+        for event in events:
+            self._sent.record(event.parsed)
+        if ends_with_whole_call:
+            raw += CALL_IS_WHOLE + EVENT_END
+            self._sent.note_whole_call()
+        self._report_protection()
+        data = self._for_client(events)
+        self._emit(StreamChunk(self._key, data, _count_tokens(events), raw=None if raw == data else raw))
+
+    def _for_client(self, events: list[ChoiceEvent]) -> bytes:
+        shown = (self.additions.hide(event.raw, event.parsed) for event in events)
+        return b"".join(raw + EVENT_END for raw in shown if raw)
+
+    def _report_protection(self) -> None:
+        mode = protection(self._request, self._sent, self._engine) if self._request else "none"
+        if mode != self._protection:
+            self._protection = mode
+            self._emit(StreamProtection(self._key, mode))
+
+    def close(self) -> None:
+        """Call this when the HTTP response has ended normally. Some servers send no [DONE]."""
+        if not self.is_complete:
+            if not self._finish_reason:
+                raise IncompleteAnswer("the stream ended without a finish reason")
+            self.finish(b"")
+
+    def finish(self, last_event: bytes, usage: Json | None = None) -> None:
+        self.is_complete = True
+        self.cancel()
+        events = [event for held in self._holdbacks.values() for event in held.events] + self._ending
+        self._emit(StreamChunk(self._key, self._for_client(events) + last_event, _count_tokens(events)))
+        self._emit(response_end(self._key, self._finish_reason, usage or self._usage))
+
+    def cancel(self) -> None:
+        for timer in self._hold_timers.values():
+            timer.cancel()
+
+
+def _text_marker(raw: bytes, choice: Json) -> bytes | None:
+    names = filter(delta_of(choice).get, TEXT_FIELDS)
+    spellings = (b'"%b":%b"' % (name.encode(), space) for name in names for space in (b"", b" "))
+    return next((marker for marker in spellings if marker in raw), None)
+
+
+def _count_tokens(events: list[ChoiceEvent]) -> int:
+    """A lower bound, if the engine sends no ids. The usage at the stream's end corrects the total."""
+    has_ids = any(token_ids(event.choice) for event in events)
+    return sum(len(token_ids(event.choice)) if has_ids else has_output(event.choice) for event in events)

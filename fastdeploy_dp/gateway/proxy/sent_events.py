@@ -1,0 +1,33 @@
+"""Keeps the raw events of a stream, for the rank that may have to resume it."""
+
+import zlib
+
+from fastdeploy_dp.ipc.proxy import ResumeState
+
+BLOCK_BYTES = 16 << 10
+# Events repeat most of their bytes, so this holds about a million tokens.
+MAX_COMPRESSED_BYTES = 16 << 20
+
+
+class SentEvents:
+    __slots__ = ("_blocks", "_compressed_bytes", "_latest")
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+        self._compressed_bytes = 0
+        self._latest = bytearray()
+
+    def add(self, events: bytes) -> bool:
+        """False if it has become too large to keep."""
+        self._latest += events
+        return len(self._latest) < BLOCK_BYTES or self._compress() <= MAX_COMPRESSED_BYTES
+
+    def resume_state(self) -> ResumeState:
+        self._compress()
+        return ResumeState(events=list(self._blocks))
+
+    def _compress(self) -> int:
+        self._blocks.append(zlib.compress(self._latest, 1))
+        self._latest.clear()
+        self._compressed_bytes += len(self._blocks[-1])
+        return self._compressed_bytes
