@@ -270,6 +270,15 @@ class Config:
         "on, off or auto: load our plugin into vLLM, so that streams with a schema or an image can move. "
         "auto loads it only on a CPU",
     )
+    translate_apis: bool = _setting(
+        False,
+        switch,
+        "serve the Responses and Messages APIs through chat although the engine has those routes, so that "
+        "their streams can move to another rank",
+    )
+    response_store_bytes: int = _setting(
+        1 << 30, integer(0), "size of the store behind previous_response_id, in bytes; 0 turns it off"
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):

@@ -8,11 +8,11 @@ import msgspec
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
+from fastdeploy_dp.external.client import CONNECTION_ERRORS, HEALTH_TIMEOUT, EngineClient, EngineError, describe_error
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.streams.events import IncompleteAnswer, is_done, parse_event, token_ids
-from fastdeploy_dp.ipc.proxy import CHAT, COMPLETIONS
+from fastdeploy_dp.ipc.proxy import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, RESPONSES
 from fastdeploy_dp.ipc.sse import SseParser
 
 POLL_INTERVAL = 0.1
@@ -115,6 +115,20 @@ async def learn_stream_features(
         forcing = body | {"max_tokens": len(FORCED_IDS), "ignore_eos": True, "return_token_ids": True}
         choices = [c for e in await events(adapter.force_tokens(forcing, FORCED_IDS)) for c in e["choices"]]
         engine.can_force_tokens = [token for choice in choices for token in token_ids(choice)] == FORCED_IDS
+
+
+async def find_missing_routes(engine: EngineClient) -> tuple[str, ...]:
+    """The routes of the Responses and Messages APIs that it lacks. It refuses the others' empty requests."""
+    missing = []
+    for path in () if engine.adapter.has_agent_apis else (RESPONSES, MESSAGES, COUNT_TOKENS):
+        try:
+            await engine.fetch(path, msgspec.json.encode({"model": engine.models[0]}), HEALTH_TIMEOUT)
+        except EngineError as error:
+            if error.status in (404, 405, 501):
+                missing.append(path)
+        except CONNECTION_ERRORS:
+            pass  # a handler that fails on such a request is there all the same
+    return tuple(missing)
 
 
 def _raise_if_unauthorized(engine: EngineClient, error: EngineError) -> None:

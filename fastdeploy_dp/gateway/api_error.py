@@ -12,22 +12,23 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self._param = param
-        self._code = code
+        self.param = param
+        self.code = code
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}}
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
+    def response(self, body: object = None) -> Response:
+        """Pass `body` to answer in another shape than OpenAI's."""
         headers = {}
         if self.status in (429, 503):
             headers["retry-after"] = "1"
         if self.status == 401:
             headers["www-authenticate"] = "Bearer"
-        if self._code == "request_crashes_ranks":
+        if self.code == "request_crashes_ranks":
             headers["x-should-retry"] = "false"  # or the SDK would send it twice more
-        return json_response(self.body(), self.status, headers)
+        return json_response(body or self.body(), self.status, headers)
 
 
 def bad_field(param: str, problem: str, code: str | None = None) -> ApiError:

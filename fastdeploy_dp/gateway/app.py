@@ -16,6 +16,8 @@ from fastdeploy_dp.gateway.http.middleware import RequestMiddleware, allow_origi
 from fastdeploy_dp.gateway.http.openapi import add_openapi_routes
 from fastdeploy_dp.gateway.monitoring.routes import add_monitoring_routes
 from fastdeploy_dp.gateway.protocols.answers import Health, ModelCard, ModelList
+from fastdeploy_dp.gateway.protocols.typed_events import error_response
+from fastdeploy_dp.gateway.translation.translator import TRANSLATED_ROUTES, Translator
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -26,7 +28,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, ApiError):
         error = ApiError(500, "the API server failed on this request; its log has the cause")
     request.state.summary = request.state.summary or f" error={str(error)!r}"
-    response = error.response()
+    response = error_response(error, request.scope["path"])
     response.headers.update(headers)
     return response
 
@@ -36,10 +38,10 @@ def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
     app.state.open_paths = {"/health", "/live"}  # that need no key
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
-    for route in gateway.handler_class.routes:
-        endpoint: Any = ModelEndpoint(
-            gateway, route
-        )  # Starlette takes an ASGI app here, but is not typed for it
+    translator = Translator(gateway)
+    for route in dict.fromkeys([*gateway.handler_class.routes, *TRANSLATED_ROUTES]):
+        # Starlette takes an ASGI app here, but is not typed for it.
+        endpoint: Any = ModelEndpoint(gateway, route, translator if route in TRANSLATED_ROUTES else None)
         app.add_route(route.path, endpoint, [route.method], include_in_schema=route.documented)
     started = int(time.time())
 

@@ -88,6 +88,11 @@ class Gateway:
         while self.membership.adapters.calls.get(change.name) != change.call:
             await self._next_membership(deadline, "the launcher has not taken the change; see /live")
 
+    async def wait_for_a_rank(self, request: ModelRequest, is_there: Callable[[], bool]) -> None:
+        """Raises ApiError after --failover-timeout."""
+        while not is_there():
+            await self._next_membership(request.arrived + self.cfg.failover_timeout, "no rank is ready; see /status")
+
     async def _next_membership(self, deadline: float, too_late: str) -> None:
         if (left := deadline - time.monotonic()) <= 0:
             raise ApiError(503, too_late)

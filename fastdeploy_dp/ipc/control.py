@@ -48,6 +48,7 @@ class Announcement(msgspec.Struct, frozen=True, tag="Announcement"):
     models: list[str] = []  # the model names that the engine lists
     pairing: Pairing | None = None
     registration: str = ""  # JSON that tells the other side of a prefill/decode pair how to reach it
+    missing_routes: tuple[str, ...] = ()  # those of the Responses and Messages APIs that the engine lacks
 
 
 class RankHeartbeat(msgspec.Struct, frozen=True, tag="Beat"):

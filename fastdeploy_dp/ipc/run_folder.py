@@ -8,7 +8,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fastdeploy_dp.errors import StartupError
@@ -48,24 +48,22 @@ def _lock_alone(descriptor: int) -> bool:
     return True
 
 
-class RunFolder:
-    """A hold on the folder that `suffix` names, which is made if it does not exist."""
+class HeldFolder:
+    """A hold on a private folder, which is made if it does not exist. Raises OSError."""
 
-    def __init__(self, suffix: object) -> None:
-        self.path = folder_path(suffix)
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._descriptor: int | None = None
         while self._descriptor is None:
             self._descriptor = self._hold()
 
     def _hold(self) -> int | None:
         """None if another start swept the new folder away before it was locked."""
+        self.path.mkdir(mode=0o700, exist_ok=True)
         try:
-            self.path.mkdir(mode=0o700, exist_ok=True)
             descriptor = _open(self.path)
         except FileNotFoundError:
             return None
-        except OSError as error:
-            raise StartupError(f"cannot use the run folder: {error}; remove it or free space") from None
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         if os.fstat(descriptor).st_nlink:
             return descriptor
@@ -81,9 +79,17 @@ class RunFolder:
             self._descriptor = None
 
 
-def sweep_abandoned() -> Iterator[Path]:
-    """Yields each folder that nobody holds, then removes it."""
-    for path in own_folders():
+class RunFolder(HeldFolder):
+    def __init__(self, suffix: object) -> None:
+        try:
+            super().__init__(folder_path(suffix))
+        except OSError as error:
+            raise StartupError(f"cannot use the run folder: {error}; remove it or free space") from None
+
+
+def sweep_abandoned(folders: Iterable[Path] | None = None) -> Iterator[Path]:
+    """Yields each folder that nobody holds, then removes it. By default, it looks at all run folders."""
+    for path in own_folders() if folders is None else folders:
         try:
             descriptor = _open(path)
         except OSError:

@@ -10,6 +10,7 @@ class StopMatcher:
         self._longest = max(map(len, self._stops), default=0)
         self._initials = {stop[0] for stop in self._stops}
         self._held = ""
+        self.matched: str | None = None  # the stop string that has ended the text
 
     def push(self, new: str, *, armed: bool) -> tuple[str, bool]:
         """The text that is now safe to send, and whether a stop string ended it."""
@@ -21,9 +22,9 @@ class StopMatcher:
             # Not `find`: it can take quadratic time on a long stop string that nearly matches.
             for end in range(seen + 1, len(text) + 1):
                 if text.endswith(self._stops, 0, end):
-                    length = max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))
+                    self.matched = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
                     self._held = ""
-                    return text[: end if self._include else end - length], True
+                    return text[: end if self._include else end - len(self.matched)], True
         safe = self._first_open_match(text)
         self._held = text[safe:]
         return text[:safe], False

@@ -29,6 +29,7 @@ from fastdeploy_dp.launcher.cluster.head import reply_to
 from fastdeploy_dp.launcher.cluster.sockets import HeadConnection, can_connect, serve_workers
 from fastdeploy_dp.launcher.cluster.worker import make_report
 from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.disk_folder import claim_disk_folder
 from fastdeploy_dp.launcher.local.processes import Processes
 from fastdeploy_dp.launcher.log_folder import claim_log_folder
 from fastdeploy_dp.launcher.progress import ProgressReporter
@@ -67,6 +68,8 @@ async def _serve(cfg: Config, host: Host, plan: Plan, head: HeadAddress | None) 
         preflight.check_shared_memory(run_folder.path, plan)
         if listeners.api:
             resources.callback(open_counters(suffix, len(listeners.api), MAX_RANKS, create=True).clear)
+            if cfg.response_store_bytes and (warning := claim_disk_folder(run_folder.path, suffix, resources)):
+                logs.write("launcher", f"warning: {warning}")
         node = NodeSpec(
             name=f"{cfg.advertise_host or host.name}/{suffix}",
             cfg=replace(cfg, log_dir=str(log_dir)),  # an external engine's own logs go there too

@@ -22,6 +22,7 @@ from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+DISK_LINK = "disk"  # in the run folder; it leads to the deployment's folder on disk, if there is one
 
 
 def _prctl(option: int, value: int) -> None:
@@ -133,7 +134,8 @@ def main(lifeline: int, run_folder: str, command: list[str]) -> None:
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
 
-    # Keep the notes file open, because another keeper may remove the run folder before we read it.
+    # Read the link now and keep the notes file open, because another keeper may remove the run folder.
+    disk_folder = os.path.realpath(f"{run_folder}/{DISK_LINK}")
     with open(notes_path(run_folder, os.getpid()), "w+") as notes:
         child = _spawn(command)
         _report(lifeline, f"pid {child}")
@@ -142,10 +144,11 @@ def main(lifeline: int, run_folder: str, command: list[str]) -> None:
         remove_noted(notes.read())
     with suppress(OSError):
         os.unlink(notes.name)
-    # If the parent is dead, it cannot remove the run folder, so we do.
+    # If the parent is dead, it cannot remove its folders, so we do.
     while signals := _read_signals(lifeline):
         pass
     if signals is None:
+        _remove_folder(disk_folder)
         _remove_folder(run_folder)
 
 

@@ -23,7 +23,7 @@ from fastdeploy_dp.external.health import HealthMonitor
 from fastdeploy_dp.external.launch.command_line import build_command
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.process import EngineProcess
-from fastdeploy_dp.external.warmup import ProbeRequest, learn_stream_features, wait_until_healthy, warm_up
+from fastdeploy_dp.external.warmup import ProbeRequest, find_missing_routes, learn_stream_features, wait_until_healthy, warm_up
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
@@ -45,6 +45,7 @@ class ProxyRank(BaseRank):
         self._process: EngineProcess | None = None  # None for an attached server
         self._has_plugin = False
         self._probes: dict[str, ProbeRequest] = {}  # by task
+        self._missing_routes: tuple[str, ...] = ()
         self._registration: asyncio.Future[str] | None = None  # set if the engine must register with us
 
     @property
@@ -70,6 +71,7 @@ class ProxyRank(BaseRank):
             tasks=tuple(self._probes) or ("generate",),
             engine_pid=self._process.pid if self._process else None,
             models=self._engine.models,
+            missing_routes=self._missing_routes,
             pairing=self._engine.adapter.pairing(self.cfg),
             registration=self._registration.result() if self._registration else "",
         )
@@ -117,6 +119,7 @@ class ProxyRank(BaseRank):
     async def _wait_until_ready(self) -> None:
         cfg, engine = self.cfg, self._engine
         await wait_until_healthy(engine, cfg, self._enter_phase)
+        self._missing_routes = await find_missing_routes(engine)
         if self._registration:
             # Such an engine cannot answer without a partner of the other role, so it gets no warm-up request.
             self._enter_phase(f"waiting for {engine.adapter.title} to register")

@@ -101,6 +101,8 @@ class EngineAdapter:
     # Whether using CPU time counts as progress, on a CPU. That is wrong for an engine that busy-waits when
     # it is stuck, as those with several cooperating processes do.
     cpu_time_is_progress = False
+    # Whether it is known to serve the Responses and Messages APIs itself. Any other engine is asked.
+    has_agent_apis = False
 
     def client_error_status(self, status: int, body: bytes) -> int | None:
         """The status to send the client if this error is the client's fault.

@@ -74,6 +74,7 @@ class LlamaServerAdapter(EngineAdapter):
         return list(as_arguments(options))
 
     owned_by = "llamacpp"
+    has_agent_apis = True
     progress_metrics = re.compile(r"^llamacpp:n_decode_total.*$", re.MULTILINE)
     # No counter changes while it processes a batch or an image, and on a CPU that can take minutes.
     cpu_time_is_progress = True

@@ -129,6 +129,7 @@ class VllmAdapter(EngineAdapter):
         }
 
     owned_by = "vllm"
+    has_agent_apis = True
     # The token counters do not change during a long prefill, but the KV cache's usage does.
     progress_metrics = re.compile(
         r"^vllm:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc).*$", re.MULTILINE

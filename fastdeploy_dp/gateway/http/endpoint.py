@@ -9,14 +9,16 @@ from fastdeploy_dp.gateway.api_error import bad_field
 from fastdeploy_dp.gateway.body import parse_object, read_body
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
+from fastdeploy_dp.gateway.translation.translator import Translator
 
 
 class ModelEndpoint:
     """A bare ASGI endpoint, because a handler writes its own response and watches for a disconnect."""
 
-    def __init__(self, gateway: Gateway, route: ModelRoute) -> None:
+    def __init__(self, gateway: Gateway, route: ModelRoute, translator: Translator | None) -> None:
         self._gateway = gateway
         self._route = route
+        self._translator = translator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway, http = self._gateway, Request(scope, receive)
@@ -28,4 +30,4 @@ class ModelEndpoint:
             if not isinstance(request.fields.get("model", ""), str):
                 raise bad_field("model", "expected a name")
             handler = await gateway.handler_for(request)
-            await handler.serve(request)
+            await (self._translator.serve(handler, request) if self._translator else handler.serve(request))

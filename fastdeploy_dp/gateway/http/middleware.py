@@ -11,6 +11,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.protocols.typed_events import error_response
+from fastdeploy_dp.ipc.proxy import MESSAGES
 
 # These routes are polled so often that their lines would bury the log.
 _POLLED = ("/health", "/live", "/ping", "/status", "/metrics")
@@ -43,6 +45,8 @@ class RequestMiddleware:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+                if scope["path"].startswith(MESSAGES):
+                    message["headers"].append((b"request-id", request_id))  # where Anthropic's SDK looks
             return send(message)
 
         if scope["path"] in _SHORT_PATHS:
@@ -50,11 +54,12 @@ class RequestMiddleware:
         wanted_rank = self._rank_at_port.get(scope["server"][1])
         state = scope["state"] = {"summary": "", "wanted_rank": wanted_rank}
         try:
-            if self._is_open(scope["path"]) or self._has_key(headers.get(b"authorization", b"")):
+            if self._is_open(scope["path"]) or self._has_key(headers):
                 await self._app(scope, receive, send_with_id)
             else:
-                message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
-                await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send_with_id)
+                message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
+                refusal = error_response(ApiError(401, message, code="invalid_api_key"), scope["path"])
+                await refusal(scope, receive, send_with_id)
         finally:
             if scope["path"] not in _POLLED or status == 401:
                 line = f"{scope['method']} {scope['raw_path'][:200].decode('latin-1')} {status}"
@@ -66,11 +71,10 @@ class RequestMiddleware:
         """`/name/*` opens all below `/name`."""
         return path in self._open_paths or f"/{path[1:].partition('/')[0]}/*" in self._open_paths
 
-    def _has_key(self, authorization: bytes) -> bool:
-        scheme, _, token = authorization.partition(b" ")
-        return self._key is None or (
-            hmac.compare_digest(token.strip(), self._key) and scheme.lower() == b"bearer"
-        )
+    def _has_key(self, headers: dict[bytes, bytes]) -> bool:
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        return self._key is None or any(hmac.compare_digest(each.strip(), self._key) for each in offered)
 
 
 def allow_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
@@ -78,4 +82,4 @@ def allow_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
     if not origins:
         return app
     normalised = [origin.lower().rstrip("/") for origin in origins]
-    return CORSMiddleware(app, normalised, ["GET", "HEAD", "POST"], ["*"], expose_headers=_EXPOSED_HEADERS)
+    return CORSMiddleware(app, normalised, ["GET", "HEAD", "POST", "DELETE"], ["*"], expose_headers=_EXPOSED_HEADERS)

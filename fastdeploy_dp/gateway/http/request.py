@@ -13,6 +13,7 @@ from starlette.types import Send
 
 from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES
 from fastdeploy_dp.gateway.dispatch.backend import Backend
+from fastdeploy_dp.gateway.translation.writer import AnswerWriter
 
 if TYPE_CHECKING:
     from fastdeploy_dp.gateway.gateway import Gateway
@@ -38,6 +39,7 @@ class ModelRequest:
     resources: ExitStack  # closed when the request ends, however it ends
     fields: dict[str, Any]  # of a JSON body
     required_name: str | None = None  # its model's name, if only some ranks serve that
+    writer: AnswerWriter | None = None  # set if this chat request was translated from another API
 
     @property
     def model_name(self) -> str:
@@ -80,3 +82,11 @@ class ModelHandler(ABC):
     @abstractmethod
     async def serve(self, request: ModelRequest) -> None:
         """Sends the whole response, or raises ApiError before any of it."""
+
+    @abstractmethod
+    async def count_prompt_tokens(self, request: ModelRequest) -> int:
+        """Takes a chat request that is not streamed. Raises ApiError."""
+
+    async def engine_has_route(self, path: str, request: ModelRequest) -> bool:
+        """Whether `serve` takes this route of the Responses or Messages API as it is."""
+        return False

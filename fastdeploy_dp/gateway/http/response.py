@@ -80,9 +80,12 @@ class PendingResponse(ABC):
         self._stream.was_written = False
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_INTERVAL / 2, self._keep_alive)
 
+    def _error_events(self, error: ApiError) -> bytes:
+        return error_event(error)
+
     async def _end_stream(self) -> None:
         if self._error:
-            self._stream.write(error_event(self._error))
+            self._stream.write(self._error_events(self._error))
         await self._stream.flush()
         # After an error the response is left unfinished, so the server cuts the connection. Some clients
         # skip error events, and would take a clean end for a complete answer.

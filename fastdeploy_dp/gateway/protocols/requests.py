@@ -205,12 +205,17 @@ def validate(content: dict[str, Any], kind: type[R]) -> R:
             raise bad_field(
                 name, f"the built-in engine does not offer this; {instead}", "unsupported_parameter"
             )
+    request = convert(content, kind)
+    if isinstance(request, GenerationRequest) and request.best_of not in (None, request.n):
+        raise bad_field("best_of", "only a value equal to n is offered", "unsupported_parameter")
+    return request
+
+
+def convert(content: dict[str, Any], kind: type[R]) -> R:
+    """Checks only the types and ranges. Raises ApiError naming the field."""
     try:
-        request = msgspec.convert(content, kind, strict=False)
+        return msgspec.convert(content, kind, strict=False)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).rpartition(" - at ")
         path = re.search(r"`\$\.([^`]+)`" if problem else r"`(\w+)`", place)
         raise bad_field(path[1].removesuffix("[...]") if path else "body", (problem or place)[:200]) from None
-    if isinstance(request, GenerationRequest) and request.best_of not in (None, request.n):
-        raise bad_field("best_of", "only a value equal to n is offered", "unsupported_parameter")
-    return request

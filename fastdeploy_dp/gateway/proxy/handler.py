@@ -4,12 +4,20 @@ import asyncio
 import codecs
 import re
 import secrets
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlencode
 
+import msgspec
+from starlette.responses import Response
 from starlette.types import Message
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.proxy.chat_reader import engine_error, prompt_tokens_of
+from fastdeploy_dp.gateway.proxy.relayed import RelayedResponse, ResponseOwners
+from fastdeploy_dp.gateway.proxy.translated import TranslatedResponse
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
 from fastdeploy_dp.gateway.proxy.job import ProxyJob, ProxyListener, text_block_hashes
@@ -19,15 +27,16 @@ from fastdeploy_dp.ipc.proxy import (
     CHAT,
     COMPLETIONS,
     LOAD_ADAPTER,
+    MESSAGES,
+    RESPONSES,
     TOKEN_ROUTES,
     UNLOAD_ADAPTER,
     ProxyRequest,
 )
 
-_GENERATING = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/completion", "/infill", f"{CHAT}/batch")
+_GENERATING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, "/completion", "/infill", f"{CHAT}/batch")
 _POOLING = ("/v1/embeddings", "/v2/embed", "/pooling", "/classify")
 _SCORING = ("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/generative_scoring")
-_STORED_RESPONSE = "/v1/responses/{response_id}"
 _UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")  # forms, not JSON
 _HEADERS = (
     *("x-request-id", "traceparent", "tracestate"),
@@ -40,42 +49,77 @@ class ProxyHandler(ModelHandler):
     routes = (
         *map(ModelRoute, [*_GENERATING, *_POOLING, *_SCORING, *TOKEN_ROUTES, LOAD_ADAPTER, UNLOAD_ADAPTER]),
         *(ModelRoute(path, body="other") for path in _UPLOADS),
-        *(ModelRoute(path, "GET", body="other") for path in ("/lora-adapters", "/version", _STORED_RESPONSE)),
-        ModelRoute(f"{_STORED_RESPONSE}/cancel", body="other"),
+        *(ModelRoute(path, "GET", body="other") for path in ("/lora-adapters", "/version")),
     )
 
+    def __init__(self, gateway: Gateway, version: str, folder: str) -> None:
+        super().__init__(gateway, version, folder)
+        self._missing_routes: set[str] | None = None  # None until a rank has been ready
+        self._owners = ResponseOwners()
+
+    def on_membership(self) -> None:
+        super().on_membership()
+        if links := self.backend.pool.links.values():
+            self._missing_routes = {path for link in links for path in link.announcement.missing_routes}
+
+    async def engine_has_route(self, path: str, request: ModelRequest) -> bool:
+        await self._gateway.wait_for_a_rank(request, lambda: self._missing_routes is not None)
+        return path not in (self._missing_routes or ())
+
+    async def count_prompt_tokens(self, request: ModelRequest) -> int:
+        """Asks for one token, since the usage of an answer is the only count that every engine gives."""
+        fields = request.fields | {"max_tokens": 1}
+        answer = await self._forward(replace(request, fields=fields, body=msgspec.json.encode(fields)))
+        if answer is None:
+            raise ApiError(502, "the engine streamed an answer that was not to be streamed")
+        if answer.status_code != 200:
+            raise engine_error(answer.status_code, bytes(answer.body))
+        return prompt_tokens_of(bytes(answer.body))
+
     async def serve(self, request: ModelRequest) -> None:
+        if answer := await self._forward(request):
+            await request.respond(answer)
+
+    async def _forward(self, request: ModelRequest) -> Response | None:
+        """Sends a stream itself, and returns any other answer."""
         gateway, path, fields = self._gateway, request.route.path, request.fields
         name = request.model_name
         adapter = gateway.membership.adapters.calls.get(name)
         seed = secrets.randbits(31) if gateway.cfg.add_seeds else None
         forwarded = await request.compute(_forwarded, request, adapter is not None, seed)
         change = adapter_change(gateway, request, forwarded.body)
+        response_id = request.http.path_params.get("response_id") or fields.get("previous_response_id")
+        owner = self._owners.rank_of(response_id)
 
         def make_job(listener: ProxyListener) -> ProxyJob:
             return ProxyJob(
                 backend=self.backend,
                 arrived=request.arrived,
-                wanted_rank=request.wanted_rank,
+                wanted_rank=request.wanted_rank if owner is None else owner,
                 required_name=request.required_name,
                 listener=listener,
                 request=forwarded,
                 adapter=(name, adapter) if adapter else None,
                 can_split=path in (CHAT, COMPLETIONS),
-                refers_to_state=bool(request.http.path_params or fields.get("previous_response_id")),
+                refers_to_state=bool(response_id),
                 is_one_sequence=fields.get("n", 1) == 1 and not _has_many_prompts(fields),
             )
 
-        response = ProxyResponse(request, make_job)
+        response = self._new_response(request, make_job)
         gateway.track(response, request.resources)
         # A change that one engine has made must reach the others, even if the client disconnects.
         receive = _never if change else request.http.receive
-        if answer := await response.run(
-            receive, streamed=path in _GENERATING and fields.get("stream") is True
-        ):
-            if change and answer.status_code == 200:
-                await gateway.set_adapter(change)
-            await request.respond(answer)
+        answer = await response.run(receive, streamed=path in _GENERATING and fields.get("stream") is True)
+        if change and answer and answer.status_code == 200:
+            await gateway.set_adapter(change)
+        return answer
+
+    def _new_response(self, request: ModelRequest, make_job: Callable[[ProxyListener], ProxyJob]) -> ProxyResponse:
+        if request.writer:
+            return TranslatedResponse(request, make_job, request.writer)
+        if request.route.path.startswith((RESPONSES, MESSAGES)):
+            return RelayedResponse(request, make_job, self._owners)
+        return ProxyResponse(request, make_job)
 
 
 def _forwarded(request: ModelRequest, names_adapter: bool, seed: int | None) -> ProxyRequest:

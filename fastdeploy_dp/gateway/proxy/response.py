@@ -43,8 +43,7 @@ class ProxyResponse(PendingResponse):
                 headers["x-dp-failover"] = job.protection
             await self._stream.open(headers)
             await self._stream_until_complete()
-            if self._answer:  # the engine did not stream after all
-                self._send_events(b"data: %b\n\n" % self._answer.body.replace(b"\n", b" "))
+            await self._send_last_events()
             await self._end_stream()
             return None
         finally:
@@ -53,6 +52,10 @@ class ProxyResponse(PendingResponse):
             outcome = f"error={str(self._error)!r}" if self._error else self._summary
             self._request.http.state.summary = f" rank={job.rank} {outcome}"
             self._job = None  # it refers back to this object, and the cycle would hold the body
+
+    async def _send_last_events(self) -> None:
+        if self._answer:  # the engine did not stream after all
+            self._send_events(b"data: %b\n\n" % self._answer.body.replace(b"\n", b" "))
 
     def on_events(self, data: bytes) -> None:
         self._send_events(data)

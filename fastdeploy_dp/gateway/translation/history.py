@@ -1,0 +1,99 @@
+"""What the Responses API does with stored responses: keep one, continue it, quote its items, show it, delete it."""
+
+import asyncio
+
+import msgspec
+
+from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.translation.chat_request import Json, NotCovered
+from fastdeploy_dp.gateway.translation.ids import place_of_item
+from fastdeploy_dp.gateway.translation.responses_request import (
+    Item,
+    ItemReference,
+    MessageItem,
+    ResponsesRequest,
+    chat_messages,
+)
+from fastdeploy_dp.gateway.translation.responses_writer import SaveResponse
+from fastdeploy_dp.gateway.translation.store import LIFETIME_HOURS, ResponseStore
+
+MAX_QUOTED_RESPONSES = 4096
+
+
+class _StoredOutput(msgspec.Struct):
+    output: list[Item]
+
+
+_decode_output = msgspec.json.Decoder(_StoredOutput).decode
+
+
+class History:
+    """`store` is None if it is turned off. The methods raise ApiError."""
+
+    def __init__(self, store: ResponseStore | None, max_request_bytes: int) -> None:
+        self._store = store
+        self._max_request_bytes = max_request_bytes
+
+    def saver(self, messages: bytes) -> SaveResponse | None:
+        """`messages` is the JSON of the conversation before the answer, without the instructions."""
+        if not (store := self._store):
+            return None
+        return lambda response: store.put(response["id"], msgspec.json.encode(response), messages)
+
+    async def response(self, response_id: str, param: str | None = None) -> bytes:
+        if found := self._store and await self._store.get(response_id, "response"):
+            return found
+        raise self._not_found(response_id, param)
+
+    async def delete(self, response_id: str) -> None:
+        if not (self._store and await self._store.delete(response_id)):
+            raise self._not_found(response_id, None)
+
+    async def messages_until(self, response_id: str) -> list[Json]:
+        """The conversation as chat messages, with that response's answer at its end."""
+        response = await self.response(response_id, "previous_response_id")
+        if not (earlier := self._store and await self._store.get(response_id, "messages")):
+            raise self._not_found(response_id, "previous_response_id")
+
+        def read() -> list[Json]:
+            return msgspec.json.decode(earlier, type=list[Json]) + chat_messages(_decode_output(response).output)
+
+        return await asyncio.to_thread(read)
+
+    async def input_items(self, request: ResponsesRequest) -> list[Item]:
+        """With each reference replaced by the item that it names."""
+        if isinstance(request.input, str):
+            return [MessageItem("user", request.input)]
+        outputs: dict[str, list[Item]] = {}
+        items, quoted_bytes = [], 0
+        for item in request.input:
+            if isinstance(item, ItemReference):
+                if not (place := place_of_item(item.id)):
+                    raise NotCovered("input", f"a reference to {item.id!r:.100}, which is not an item of ours,")
+                response_id, index = place
+                if response_id not in outputs:
+                    outputs[response_id] = _decode_output(await self.response(response_id, "input")).output
+                if index >= len(outputs[response_id]):
+                    raise ApiError(404, f"input: no stored response has the item {item.id!r:.100}", "input")
+                item = outputs[response_id][index]
+                # A short request could otherwise name one large item very many times.
+                quoted_bytes += len(msgspec.json.encode(item))
+                if quoted_bytes > self._max_request_bytes or len(outputs) > MAX_QUOTED_RESPONSES:
+                    message = (
+                        f"input: its references name over {self._max_request_bytes} bytes, "
+                        f"or over {MAX_QUOTED_RESPONSES} responses; send fewer"
+                    )
+                    raise ApiError(413, message, "input")
+            items.append(item)
+        return items
+
+    def _not_found(self, response_id: str, param: str | None) -> ApiError:
+        why = (
+            f"Responses are kept for {LIFETIME_HOURS} hours, unless they are deleted, have `store: false`, "
+            "or must make room for newer ones (--response-store-bytes)"
+            if self._store
+            else "The store is turned off (--response-store-bytes 0)"
+        )
+        message = f"the response {response_id!r:.100} was not found. {why}; send the whole conversation instead"
+        code = "previous_response_not_found" if param == "previous_response_id" else "response_not_found"
+        return ApiError(404, message, param, code)

@@ -1,0 +1,203 @@
+"""A request of Anthropic's Messages API, and the chat request that it stands for."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from fastdeploy_dp.gateway.api_error import bad_field
+from fastdeploy_dp.gateway.translation.chat_request import (
+    Conversation,
+    Json,
+    Part,
+    common_fields,
+    image_part,
+    read_fields,
+    schema_format,
+    tool_fields,
+    with_system,
+    without_none,
+)
+
+# Claude Code begins its system prompt with this block. It differs in each request, so no prefix would be cached.
+_BILLING_BLOCK = "x-anthropic-billing-header:"
+_CHAT_CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+
+
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class Base64Source(Struct, tag="base64"):
+    media_type: str
+    data: str
+
+
+class UrlSource(Struct, tag="url"):
+    url: str
+
+
+class ImageBlock(Struct, tag="image"):
+    source: Base64Source | UrlSource
+
+
+class TextSource(Struct, tag="text"):
+    data: str
+
+
+class DocumentBlock(Struct, tag="document"):
+    source: TextSource
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+
+
+class RedactedThinkingBlock(Struct, tag="redacted_thinking"):
+    """Only Anthropic can read it."""
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: Json
+
+
+PlainBlock = TextBlock | ImageBlock | DocumentBlock
+
+
+class ToolResultBlock(Struct, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[PlainBlock] | None = None
+
+
+Block = PlainBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
+
+
+class Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+
+class ClientTool(Struct):
+    type: Literal["custom"] | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class ToolUseChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: str
+
+
+class OutputFormat(Struct, tag="json_schema"):
+    schema: Json
+
+
+class OutputConfig(Struct):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesPrompt(Struct, kw_only=True):
+    """All that `count_tokens` needs."""
+
+    messages: Annotated[list[Turn], Meta(min_length=1)]
+    model: str | None = None
+    system: str | list[TextBlock] = ""
+    tools: list[ClientTool] = []
+    tool_choice: ToolUseChoice = msgspec.field(default_factory=lambda: ToolUseChoice("auto"))
+    thinking: Thinking | None = None
+    output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
+    output_format: OutputFormat | None = None  # the older place of `output_config.format`
+
+
+class MessagesRequest(MessagesPrompt, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=1)]
+    stop_sequences: list[str] = []
+    stream: bool = False
+
+
+def messages_to_chat(fields: Json, kind: type[MessagesPrompt] = MessagesRequest) -> Json:
+    """Raises NotCovered, or another ApiError."""
+    request = read_fields(fields, kind, not_covered=("container", "mcp_servers"))
+    thinks = request.thinking.type != "disabled" if request.thinking else None
+    if isinstance(request, MessagesRequest):
+        chat = common_fields(fields, request.max_tokens, stream=request.stream, thinks=thinks)
+        chat |= without_none(stop=request.stop_sequences or None)
+    else:
+        chat = common_fields(fields, None, stream=False, thinks=thinks)
+    messages = chat["messages"] = _chat_messages(request)
+    if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+        chat |= {"continue_final_message": True, "add_generation_prompt": False}
+    if form := request.output_config.format or request.output_format:
+        chat["response_format"] = schema_format(form.schema, "answer", None)
+    return chat | _tool_fields(request) | without_none(reasoning_effort=request.output_config.effort)
+
+
+def _tool_fields(request: MessagesPrompt) -> Json:
+    functions, choice = [], request.tool_choice
+    for index, tool in enumerate(request.tools):
+        if not tool.name or tool.input_schema is None:
+            raise bad_field(f"tools[{index}]", "needs a name and an input_schema")
+        functions.append(
+            without_none(
+                name=tool.name, description=tool.description, parameters=tool.input_schema, strict=tool.strict
+            )
+        )
+    only = choice.name if choice.type == "tool" else None
+    return tool_fields(functions, _CHAT_CHOICES[choice.type], only, parallel=not choice.disable_parallel_tool_use)
+
+
+def _chat_messages(request: MessagesPrompt) -> list[Json]:
+    conversation = Conversation()
+    for index, turn in enumerate(request.messages):
+        parts: list[Part] = []
+        for block in [TextBlock(turn.content)] if isinstance(turn.content, str) else turn.content:
+            match turn.role, block:
+                case "assistant", TextBlock(text):
+                    conversation.add_answer_text(text)
+                case "assistant", ThinkingBlock(text):
+                    conversation.add_reasoning(text)
+                case "assistant", RedactedThinkingBlock():
+                    pass
+                case "assistant", ToolUseBlock(call_id, name, arguments):
+                    conversation.add_call(call_id, name, _spaced_json(arguments))
+                case "user", ToolResultBlock(call_id, list(blocks)):
+                    conversation.add_result(call_id, list(map(_part, blocks)))
+                case "user", ToolResultBlock(call_id, text):
+                    conversation.add_result(call_id, [str(text or "")])
+                case "user" | "system", TextBlock() | ImageBlock() | DocumentBlock() as plain:
+                    parts.append(_part(plain))
+                case _:
+                    problem = f"the role {turn.role} cannot have a block of type {block.__struct_config__.tag}"
+                    raise bad_field(f"messages[{index}].content", problem)
+        if parts:
+            conversation.add_message(turn.role, parts)
+    system = request.system
+    if isinstance(system, list):
+        system = "\n\n".join(block.text for block in system if not block.text.startswith(_BILLING_BLOCK))
+    return with_system(system, conversation.messages())
+
+
+def _spaced_json(value: Json) -> str:
+    """With a space after each colon and comma, as models write a call. So the turn's cached tokens match."""
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+
+def _part(block: PlainBlock) -> Part:
+    if isinstance(block, TextBlock):
+        return block.text
+    if isinstance(block, DocumentBlock):
+        return block.source.data
+    source = block.source
+    return image_part(
+        source.url if isinstance(source, UrlSource) else f"data:{source.media_type};base64,{source.data}"
+    )

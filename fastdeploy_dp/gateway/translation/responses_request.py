@@ -1,0 +1,203 @@
+"""A request of OpenAI's Responses API, and the chat request that it stands for."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from fastdeploy_dp.gateway.api_error import bad_field
+from fastdeploy_dp.gateway.translation.chat_request import (
+    Conversation,
+    Json,
+    NotCovered,
+    Part,
+    common_fields,
+    image_part,
+    read_fields,
+    schema_format,
+    tool_fields,
+    with_system,
+    without_none,
+)
+
+_NOT_COVERED = ("background", "conversation", "prompt", "top_logprobs", "context_management", "moderation")
+_LOGPROBS = "message.output_text.logprobs"
+
+
+class InputText(Struct, tag="input_text"):
+    text: str
+
+
+class OutputText(Struct, tag="output_text"):
+    text: str
+
+
+class Refusal(Struct, tag="refusal"):
+    text: str = msgspec.field(name="refusal")
+
+
+class InputImage(Struct, tag="input_image"):
+    image_url: str | None = None
+
+
+Content = str | list[InputText | OutputText | Refusal | InputImage]
+
+
+class MessageItem(Struct, tag="message"):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Content
+
+
+class ReasoningText(Struct):
+    text: str
+
+
+class ReasoningItem(Struct, tag="reasoning"):
+    content: list[ReasoningText] | None = None
+    summary: list[ReasoningText] | None = None
+
+
+class FunctionCallItem(Struct, tag="function_call"):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class FunctionOutputItem(Struct, tag="function_call_output"):
+    call_id: str
+    output: Content
+
+
+class ItemReference(Struct, tag="item_reference"):
+    id: str
+
+
+Item = MessageItem | ReasoningItem | FunctionCallItem | FunctionOutputItem
+
+
+class FunctionTool(Struct, tag="function"):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class NamedFunction(Struct, tag="function"):
+    name: str
+
+
+class PlainFormat(Struct, tag="text"):
+    pass
+
+
+class ObjectFormat(Struct, tag="json_object"):
+    pass
+
+
+class SchemaFormat(Struct, tag="json_schema"):
+    schema: Json
+    name: str = "answer"
+    strict: bool | None = None
+
+
+class TextOptions(Struct):
+    format: PlainFormat | ObjectFormat | SchemaFormat | None = msgspec.field(default_factory=PlainFormat)
+
+
+class ReasoningOptions(Struct):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class ResponseSettings(Struct, kw_only=True):
+    """The fields that the answer repeats."""
+
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    tools: list[FunctionTool] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedFunction = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = msgspec.field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
+    metadata: dict[str, str] = {}
+
+
+class ResponsesRequest(ResponseSettings, kw_only=True):
+    input: str | list[Item | ItemReference] = []
+    model: str | None = None
+    include: list[str] = []
+    stream: bool = False
+
+
+def read_responses_request(fields: Json) -> ResponsesRequest:
+    """Raises NotCovered, or another ApiError."""
+    if isinstance(items := fields.get("input"), list):
+        fields = fields | {"input": list(map(_with_type, items))}
+    request = read_fields(fields, ResponsesRequest, _NOT_COVERED)
+    if _LOGPROBS in request.include:
+        raise NotCovered("include", _LOGPROBS)
+    return request
+
+
+def _with_type(item: object) -> object:
+    """A message and a reference may leave their type out."""
+    if not isinstance(item, dict) or item.get("type"):
+        return item
+    return item | {"type": "item_reference" if "id" in item and "role" not in item else "message"}
+
+
+def chat_messages(items: Iterable[Item]) -> list[Json]:
+    """Raises NotCovered, or another ApiError."""
+    conversation = Conversation()
+    for item in items:
+        match item:
+            case MessageItem("assistant", content):
+                for part in _parts(content):
+                    if not isinstance(part, str):
+                        raise bad_field("input", "an assistant's message cannot have an image")
+                    conversation.add_answer_text(part)
+            case MessageItem(role, content):
+                conversation.add_message("user" if role == "user" else "system", _parts(content))
+            case ReasoningItem(content, summary):
+                for piece in content or summary or ():
+                    conversation.add_reasoning(piece.text)
+            case FunctionCallItem(call_id, name, arguments):
+                conversation.add_call(call_id, name, arguments)
+            case FunctionOutputItem(call_id, output):
+                conversation.add_result(call_id, _parts(output))
+    return conversation.messages()
+
+
+def _parts(content: Content) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [_image(part) if isinstance(part, InputImage) else part.text for part in content]
+
+
+def _image(part: InputImage) -> Part:
+    if not part.image_url:
+        raise NotCovered("input", "an input_image without image_url")
+    return image_part(part.image_url)
+
+
+def responses_to_chat(request: ResponsesRequest, fields: Json, messages: list[Json]) -> Json:
+    """`messages` are those of any earlier responses and of the input. Raises ApiError."""
+    if not messages:
+        raise bad_field("input", "is missing or empty; send a text or a list of items")
+    effort = request.reasoning.effort
+    thinks = effort != "none" if effort else None
+    chat = common_fields(fields, request.max_output_tokens, stream=request.stream, thinks=thinks)
+    chat |= without_none(messages=with_system(request.instructions, messages), reasoning_effort=effort)
+    match request.text.format:
+        case ObjectFormat():
+            chat["response_format"] = {"type": "json_object"}
+        case SchemaFormat(schema, name, strict):
+            chat["response_format"] = schema_format(schema, name, strict)
+    functions = [without_none(**msgspec.structs.asdict(tool)) for tool in request.tools]
+    choice = request.tool_choice
+    mode, only = (choice, None) if isinstance(choice, str) else ("required", choice.name)
+    return chat | tool_fields(functions, mode, only, parallel=request.parallel_tool_calls)

@@ -1,0 +1,133 @@
+"""Writes an answer of OpenAI's Responses API."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.protocols.typed_events import responses_error, typed_event
+from fastdeploy_dp.gateway.translation.chat_request import Json
+from fastdeploy_dp.gateway.translation.ids import item_id, new_response_id
+from fastdeploy_dp.gateway.translation.responses_request import ResponseSettings
+from fastdeploy_dp.gateway.translation.writer import AnswerWriter, Outcome, OutputBlock
+
+# For each kind of block: the prefix of its item's id, and how the types of its text's events begin.
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_EVENT_TYPES = {
+    "reasoning": "response.reasoning_text",
+    "text": "response.output_text",
+    "call": "response.function_call_arguments",
+}
+_INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_encode = msgspec.json.encode
+
+SaveResponse = Callable[[Json], Awaitable[bool]]  # returns whether it has stored the response
+
+
+class ResponsesWriter(AnswerWriter):
+    def __init__(self, model: str, settings: ResponseSettings, save: SaveResponse | None) -> None:
+        super().__init__()
+        self._save = save
+        self._output: list[Json] = []  # the items that are done
+        self._response: Json = {
+            "id": new_response_id(),
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "model": model,
+            "output": self._output,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            **{name: getattr(settings, name) for name in ResponseSettings.__struct_fields__},
+            "store": save is not None,
+        }
+        self._sequence_number = -1  # of the latest event
+        self._delta_head = b""
+
+    def begin(self, prompt_tokens: int) -> bytes:
+        created = self._event("response.created", response=self._response)
+        return created + self._event("response.in_progress", response=self._response)
+
+    def extend(self, text: str) -> bytes:
+        self._pieces.append(text)
+        self._sequence_number = number = self._sequence_number + 1
+        return b'%b,"delta":%b,"sequence_number":%d}\n\n' % (self._delta_head, _encode(text), number)
+
+    def body(self) -> Json:
+        return self._response
+
+    def error_events(self, error: ApiError) -> bytes:
+        """The SDK raises an exception for the first. Some other clients read only the second."""
+        self._sequence_number += 1
+        first = typed_event(responses_error(error, self._sequence_number))
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        failed = {"status": "failed", "error": {"code": code, "message": str(error)}, "store": False}
+        return first + self._event("response.failed", response=self._response | failed)
+
+    def _event(self, kind: str, **fields: object) -> bytes:
+        self._sequence_number += 1
+        return typed_event({"type": kind, **fields, "sequence_number": self._sequence_number})
+
+    def _block_start(self, block: OutputBlock, index: int) -> bytes:
+        delta = {"type": f"{_EVENT_TYPES[block.kind]}.delta", **self._text_event_fields(block, index)}
+        self._delta_head = typed_event(delta).removesuffix(b"}\n\n")
+        item = self._item(block, index, "in_progress", content=[])
+        events = self._event("response.output_item.added", output_index=index, item=item)
+        if block.kind != "call":
+            events += self._event("response.content_part.added", **self._place(block, index), part=_part(block))
+        return events
+
+    def _block_end(self, block: OutputBlock, index: int, *, is_whole: bool) -> bytes:
+        done, fields = f"{_EVENT_TYPES[block.kind]}.done", self._text_event_fields(block, index)
+        if block.kind == "call":
+            content, events = [], self._event(done, **fields, arguments=block.text)
+        else:
+            content = [part := _part(block)]
+            events = self._event(done, **fields, text=part["text"])
+            events += self._event("response.content_part.done", **self._place(block, index), part=part)
+        self._output.append(self._item(block, index, "completed" if is_whole else "incomplete", content))
+        return events + self._event("response.output_item.done", output_index=index, item=self._output[-1])
+
+    async def _closing_events(self, outcome: Outcome) -> bytes:
+        response = self._response
+        if reason := _INCOMPLETE_REASONS.get(outcome.finish_reason or ""):
+            response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        else:
+            response |= {"status": "completed", "completed_at": int(time.time())}
+        response["usage"] = {
+            "input_tokens": outcome.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": outcome.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": outcome.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": outcome.reasoning_tokens},
+            "total_tokens": outcome.prompt_tokens + outcome.output_tokens,
+        }
+        if self._save:  # before the client hears of the end, since it may follow up at once
+            response["store"] = await self._save(response)
+        return self._event(f"response.{response['status']}", response=response)
+
+    def _item_id(self, block: OutputBlock, index: int) -> str:
+        return item_id(_ID_PREFIXES[block.kind], self._response["id"], index)
+
+    def _place(self, block: OutputBlock, index: int) -> Json:
+        place = {"item_id": self._item_id(block, index), "output_index": index}
+        return place if block.kind == "call" else place | {"content_index": 0}
+
+    def _text_event_fields(self, block: OutputBlock, index: int) -> Json:
+        return self._place(block, index) | ({"logprobs": []} if block.kind == "text" else {})
+
+    def _item(self, block: OutputBlock, index: int, status: str, content: list[Json]) -> Json:
+        item = {"id": self._item_id(block, index), "status": status}
+        if block.kind == "reasoning":
+            return {"type": "reasoning", **item, "summary": [], "content": content}
+        if block.kind == "text":
+            return {"type": "message", **item, "role": "assistant", "content": content}
+        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+        return {"type": "function_call", **item, **call}
+
+
+def _part(block: OutputBlock) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

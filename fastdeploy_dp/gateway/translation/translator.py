@@ -1,0 +1,133 @@
+"""Decides whether a request of the Responses or Messages API is translated or relayed, and serves it."""
+
+import os
+from pathlib import Path
+from fastdeploy_dp.procs.keeper import DISK_LINK
+from fastdeploy_dp.procs.orphans import RUN_MARK
+from collections.abc import Callable
+from dataclasses import replace
+
+import msgspec
+from starlette.responses import Response
+
+from fastdeploy_dp.gateway.api_error import ApiError, json_response
+from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
+from fastdeploy_dp.gateway.translation.chat_request import Json, NotCovered
+from fastdeploy_dp.gateway.translation.history import History
+from fastdeploy_dp.gateway.translation.ids import is_our_response
+from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, messages_to_chat
+from fastdeploy_dp.gateway.translation.messages_writer import MessagesWriter
+from fastdeploy_dp.gateway.translation.responses_request import (
+    chat_messages,
+    read_responses_request,
+    responses_to_chat,
+)
+from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter
+from fastdeploy_dp.gateway.translation.store import ResponseStore
+from fastdeploy_dp.gateway.translation.writer import AnswerWriter
+from fastdeploy_dp.ipc.proxy import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, STORED_RESPONSE
+
+TRANSLATED_ROUTES = (
+    *map(ModelRoute, [RESPONSES, MESSAGES, COUNT_TOKENS]),
+    *(ModelRoute(STORED_RESPONSE, method, body="other") for method in ("GET", "DELETE")),
+    ModelRoute(f"{STORED_RESPONSE}/cancel", body="other"),
+)
+# An error about a field of the chat request must name the field that the client sent.
+_CLIENTS_FIELDS = {
+    RESPONSES: {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"},
+    MESSAGES: {"stop": "stop_sequences", "response_format": "output_config.format"},
+}
+_TOO_LONG = "maximum context length"  # in the refusals of vLLM and of the built-in engine
+
+
+class Translator:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        store = None
+        if size := gateway.cfg.response_store_bytes:
+            store = ResponseStore(Path(os.environ[RUN_MARK], DISK_LINK, "responses.sqlite"), size)
+        self._history = History(store, gateway.cfg.max_body_bytes)
+
+    async def serve(self, handler: ModelHandler, request: ModelRequest) -> None:
+        """Serves one of TRANSLATED_ROUTES, as `ModelHandler.serve` does."""
+        path = request.route.path
+        # A stored response is either ours or the engine's, and only its owner can use it.
+        response_id = request.http.path_params.get("response_id")
+        if path == RESPONSES:
+            response_id = request.fields.get("previous_response_id")
+        api = RESPONSES if path.startswith(RESPONSES) else path
+        can_relay = not is_our_response(response_id) and await handler.engine_has_route(api, request)
+        # Through chat, counting costs a prefill, and fails for a prompt that is too long.
+        if can_relay and (response_id or path == COUNT_TOKENS or not self._gateway.cfg.translate_apis):
+            return await handler.serve(request)
+        translations = {RESPONSES: self._respond, MESSAGES: self._send_message, COUNT_TOKENS: self._count}
+        try:
+            return await translations.get(path, self._serve_stored)(handler, request)
+        except NotCovered:
+            if not can_relay:
+                raise
+        return await handler.serve(request)
+
+    async def _send_message(self, handler: ModelHandler, request: ModelRequest) -> None:
+        chat = await request.compute(messages_to_chat, request.fields)
+        model, max_tokens = self._model_name(request), chat["max_tokens"]
+        await self._chat(handler, request, chat, lambda: MessagesWriter(model, max_tokens))
+
+    async def _count(self, handler: ModelHandler, request: ModelRequest) -> None:
+        chat = await request.compute(messages_to_chat, request.fields, MessagesPrompt)
+        count = await handler.count_prompt_tokens(await self._as_chat_request(request, chat))
+        await request.respond(json_response({"input_tokens": count}))
+
+    async def _respond(self, handler: ModelHandler, request: ModelRequest) -> None:
+        options = await request.compute(read_responses_request, request.fields)
+        messages = await request.compute(chat_messages, await self._history.input_items(options))
+        if options.previous_response_id:
+            messages = await self._history.messages_until(options.previous_response_id) + messages
+        chat, model = responses_to_chat(options, request.fields, messages), self._model_name(request)
+        save = self._history.saver(msgspec.json.encode(messages)) if options.store else None
+        options.input = []  # a long prompt need not be held in yet another form
+        await self._chat(handler, request, chat, lambda: ResponsesWriter(model, options, save))
+
+    async def _serve_stored(self, handler: ModelHandler, request: ModelRequest) -> None:
+        response_id = request.http.path_params["response_id"]
+        if request.route.method == "DELETE":
+            await self._history.delete(response_id)
+            return await request.respond(json_response({"id": response_id, "object": "response", "deleted": True}))
+        response = await self._history.response(response_id)
+        if request.route.method == "POST":
+            raise ApiError(400, "only a background response can be cancelled, and this one has already ended")
+        if request.http.query_params.get("stream") == "true":
+            raise ApiError(400, "stream: a stored response cannot be streamed again; leave it out", "stream")
+        return await request.respond(Response(response, media_type="application/json"))
+
+    async def _chat(
+        self, handler: ModelHandler, request: ModelRequest, chat: Json, new_writer: Callable[[], AnswerWriter]
+    ) -> None:
+        """In these APIs, a limit of output tokens may exceed what the context has left. Agents rely on that."""
+        if chat.get("max_tokens", 0) >= (handler.max_model_len or float("inf")):
+            del chat["max_tokens"]
+        try:
+            await handler.serve(await self._as_chat_request(request, chat, new_writer()))
+        except ApiError as error:
+            if not (error.status == 400 and _TOO_LONG in str(error) and chat.pop("max_tokens", None)):
+                raise _with_clients_field(error, _CLIENTS_FIELDS[request.route.path]) from None
+            await self._chat(handler, request, chat, new_writer)
+
+    async def _as_chat_request(self, request: ModelRequest, chat: Json, writer: AnswerWriter | None = None) -> ModelRequest:
+        body, limit = await request.compute(msgspec.json.encode, chat), self._gateway.cfg.max_body_bytes
+        if len(body) > limit:
+            message = f"the whole conversation is over {limit} bytes; send less, or raise --max-body-bytes"
+            raise ApiError(413, message)
+        request.fields = {}
+        return replace(request, route=ModelRoute(CHAT), body=body, fields=chat, writer=writer)
+
+    def _model_name(self, request: ModelRequest) -> str:
+        return request.model_name or self._gateway.membership.names[0]
+
+
+def _with_clients_field(error: ApiError, names: dict[str, str]) -> ApiError:
+    param = error.param or ""
+    if not (name := names.get(param.partition("[")[0].partition(".")[0])):
+        return error
+    return ApiError(error.status, f"{name}: {str(error).removeprefix(f'{param}: ')}", name, error.code)

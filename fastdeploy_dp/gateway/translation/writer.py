@@ -1,0 +1,110 @@
+"""Arranges a model's output in blocks: runs of reasoning or of text, and tool calls.
+
+Both APIs stream an answer as blocks that open, grow and close, one at a time. Each method returns the events
+for the client. If the answer is not streamed, the caller drops those, and asks for `body` at the end.
+"""
+
+import secrets
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fastdeploy_dp.gateway.api_error import ApiError
+
+BlockKind = Literal["reasoning", "text", "call"]
+
+
+@dataclass(slots=True)
+class OutputBlock:
+    kind: BlockKind
+    pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
+    call_id: str = ""
+    name: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+@dataclass(slots=True)
+class Outcome:
+    finish_reason: str | None = None  # as in chat
+    stop_string: str | None = None  # that ended the answer, if the engine says so
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class AnswerWriter(ABC):
+    def __init__(self) -> None:
+        self.open_kind: BlockKind | None = None
+        self._blocks: list[OutputBlock] = []
+        self._pieces: list[str] = []  # those of the open block
+        self._held_spaces: list[str] = []
+
+    @abstractmethod
+    def begin(self, prompt_tokens: int) -> bytes:
+        """`prompt_tokens` is 0 if the count is not known yet."""
+
+    @abstractmethod
+    def extend(self, text: str) -> bytes:
+        """Adds to the open block. This runs for nearly every token, so it only fills in a template."""
+
+    def add_reasoning(self, text: str) -> bytes:
+        opening = b"" if self.open_kind == "reasoning" else self._open(OutputBlock("reasoning"))
+        return opening + self.extend(text)
+
+    def add_text(self, text: str) -> bytes:
+        """White space alone opens no block. Models write it around calls, and clients refuse such a block."""
+        if self.open_kind == "text":
+            return self.extend(text)
+        self._held_spaces.append(text)
+        return b"" if text.isspace() else self._release_text()
+
+    def begin_call(self, name: str, call_id: str | None = None) -> bytes:
+        """Pass its arguments to `extend`."""
+        self._held_spaces.clear()
+        return self._open(OutputBlock("call", call_id=call_id or f"call_{secrets.token_hex(12)}", name=name))
+
+    async def end(self, outcome: Outcome) -> bytes:
+        events = self._release_text() if self._held_spaces and not self._has_call else b""
+        events += self._close(is_whole=outcome.finish_reason != "length")
+        return events + await self._closing_events(outcome)
+
+    @abstractmethod
+    def body(self) -> dict[str, Any]:
+        """The whole answer, after `end`."""
+
+    @abstractmethod
+    def error_events(self, error: ApiError) -> bytes:
+        """They end a stream instead of `end`."""
+
+    @property
+    def _has_call(self) -> bool:
+        return any(block.kind == "call" for block in self._blocks)
+
+    def _release_text(self) -> bytes:
+        text, self._held_spaces = "".join(self._held_spaces), []
+        return self._open(OutputBlock("text")) + self.extend(text)
+
+    def _open(self, block: OutputBlock) -> bytes:
+        closing = self._close(is_whole=True)
+        self._blocks.append(block)
+        self.open_kind, self._pieces = block.kind, block.pieces
+        return closing + self._block_start(block, len(self._blocks) - 1)
+
+    def _close(self, *, is_whole: bool) -> bytes:
+        if self.open_kind is None:
+            return b""
+        self.open_kind = None
+        return self._block_end(self._blocks[-1], len(self._blocks) - 1, is_whole=is_whole)
+
+    @abstractmethod
+    def _block_start(self, block: OutputBlock, index: int) -> bytes: ...
+
+    @abstractmethod
+    def _block_end(self, block: OutputBlock, index: int, *, is_whole: bool) -> bytes: ...
+
+    @abstractmethod
+    async def _closing_events(self, outcome: Outcome) -> bytes: ...
