@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
+from fastdeploy_dp.checkpoint.reasoning_format import TAGS
 from fastdeploy_dp.errors import ConfigError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -57,6 +58,7 @@ class Tokenizer:
         decoders = set(_decoder_types(msgspec.json.decode(sections.get("decoder", b"null"))))
         self.special_ids = frozenset(token["id"] for token in added if token["special"])
         self._added = {token["id"]: token["content"] for token in added}
+        self.reasoning_tag_ids = frozenset(token for token, text in self._added.items() if text in TAGS)
         self._byte_level = "ByteLevel" in decoders
         self._byte_fallback = "ByteFallback" in decoders
         self._anchor = self.encode("a", add_special_tokens=False)

@@ -17,6 +17,7 @@ _HEADINGS = {
     "host": "API",
     "min_ready_ranks": "supervision",
     "tool_call_hold": "failover on external engines",
+    "reasoning_parser": "reasoning and sampling",
 }
 
 

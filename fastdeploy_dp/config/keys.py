@@ -15,7 +15,7 @@ ENGINE_KEYS = frozenset(
     graph_optimization_config guided_decoding_backend innode_prefill_ports ips kv_cache_dtype kv_cache_ratio
     limit_mm_per_prompt load_choices local_data_parallel_id long_prefill_token_threshold max_logprobs
     max_long_partial_prefills max_num_partial_prefills max_waiting_time metrics_port metrics_ports
-    mm_processor_kwargs num_gpu_blocks_override pipeline_parallel_size reasoning_parser router
+    mm_processor_kwargs num_gpu_blocks_override pipeline_parallel_size router
     scheduler_host scheduler_password scheduler_port scheduler_topic scheduler_ttl seed speculative_config
     static_decode_blocks swap_space tokenizer tool_call_parser trust_remote_code use_cudagraph use_warmup
     workers

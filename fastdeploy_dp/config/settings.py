@@ -26,6 +26,8 @@ ROLLING_SETTINGS = (
     "engine_bin",
     "engine_args",
 )
+# External engines have options of the same names, and get these settings as such.
+_ALSO_ENGINE_OPTIONS = ("reasoning_parser", "generation_config")
 
 
 def flag(name: str) -> str:
@@ -270,6 +272,16 @@ class Config:
         "on, off or auto: load our plugin into vLLM, so that streams with a schema or an image can move. "
         "auto loads it only on a CPU",
     )
+    reasoning_parser: str | None = _setting(
+        None,
+        values.text_or_off,
+        "split reasoning from content in chat answers: a parser's name, such as qwen3 (default: off)",
+    )
+    generation_config: str | None = _setting(
+        None,
+        values.text_or_off,
+        "auto takes sampling defaults from the model's generation_config.json (default: off)",
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -277,6 +289,9 @@ class Config:
             default = {} if setting.default is MISSING else setting.default
             parsed = default if value is None else parse_setting(setting.name, value)
             object.__setattr__(self, setting.name, parsed)
+        if self.is_external:
+            given = {name: value for name in _ALSO_ENGINE_OPTIONS if (value := getattr(self, name))}
+            object.__setattr__(self, "engine_options", self.engine_options | given)
 
     @property
     def is_external(self) -> bool:

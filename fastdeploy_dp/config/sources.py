@@ -83,6 +83,8 @@ def unused_settings(cfg: Config, environ: Mapping[str, str]) -> list[str]:
         warnings.append(f"the built-in engine ignores these keys, which are for external engines: {keys}")
     if cfg.engine_args:
         warnings.append("the built-in engine ignores extra engine arguments; drop them, or pass --engine")
+    if cfg.generation_config not in (None, "auto", "vllm"):  # vllm is vLLM's word for off
+        warnings.append("the built-in engine ignores a --generation-config other than auto or off")
     if "rdma" in cfg.cache_transfer_protocol:
         warnings.append("the built-in engine does not speak RDMA; it uses TCP on --rdma-comm-ports instead")
     return warnings

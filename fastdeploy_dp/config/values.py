@@ -36,6 +36,10 @@ def text(value: object) -> str:
     return str(value).strip()
 
 
+def text_or_off(value: object) -> str | None:
+    return None if str(value).strip().lower() in ("", "off", "false") else text(value)
+
+
 def token(value: object) -> str:
     """A secret that has to fit in an HTTP header."""
     word = text(value)

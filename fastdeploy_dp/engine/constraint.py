@@ -42,7 +42,8 @@ class _Vocabulary:
     def __init__(self, tokenizer: "Tokenizer", size: int, eos: frozenset[int]) -> None:
         self.tokens = [tokenizer.piece(token) for token in range(size)]
         self.eos_token_id = min(eos)
-        self.special_token_ids = [token for token in tokenizer.special_ids | eos if token < size]
+        special = (tokenizer.special_ids - tokenizer.reasoning_tag_ids) | eos  # grammars spell those tags
+        self.special_token_ids = [token for token in special if token < size]
         self._tokenizer = tokenizer
 
     def __call__(self, text: str) -> list[int]:

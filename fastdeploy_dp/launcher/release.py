@@ -9,10 +9,12 @@ from msgspec import Struct
 
 from fastdeploy_dp.checkpoint.download import local_folder
 from fastdeploy_dp.checkpoint.for_engine import local_model
+from fastdeploy_dp.checkpoint.generation_config import recommended_sampling
 from fastdeploy_dp.checkpoint.identity import files_identity, model_identity
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.launch.command_line import preview_commands
 from fastdeploy_dp.external.launch.prepare import with_free_ports, with_resolved_paths
@@ -62,6 +64,22 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
         capacity = rank_cfg.kv_cache_tokens // BLOCK_SIZE * BLOCK_SIZE
         rank_cfg = replace(rank_cfg, max_model_len=min(read_spec(folder).max_positions, capacity))
     return Release(cfg, rank_cfg, str(folder), _version(model_identity(folder), rank_cfg))
+
+
+def sampling_notice(cfg: Config, folder: Path) -> str | None:
+    """Says that the model's own sampling defaults go unused. Raises ConfigError if they are used but bad."""
+    if cfg.is_external:
+        return None
+    try:
+        recommended = recommended_sampling(folder)
+    except ConfigError:
+        if cfg.generation_config == "auto":
+            raise
+        return None
+    if cfg.generation_config or not recommended:
+        return None
+    settings = ", ".join(f"{name} {value:g}" for name, value in recommended.items())
+    return f"the model recommends {settings}; pass --generation-config auto to make that the default"
 
 
 def _version(identity: str, cfg: Config) -> str:

@@ -12,7 +12,7 @@ from fastdeploy_dp.external.launch.prepare import needs_model
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher.actions import BuildRelease, ResizeRelease
 from fastdeploy_dp.launcher.local.processes import Processes
-from fastdeploy_dp.launcher.release import Release, make_release, resize_release
+from fastdeploy_dp.launcher.release import Release, make_release, resize_release, sampling_notice
 from fastdeploy_dp.launcher.state import NodeSpec
 
 
@@ -26,6 +26,8 @@ async def build_release(
             sizing = node.plan.ranks[0].device, request.added, request.running, free_memory
             return await asyncio.to_thread(resize_release, request.release, *sizing)
         folder = await _fetch(request.source, processes, log)
+        if notice := await asyncio.to_thread(sampling_notice, request.cfg, folder):
+            log(notice)
         return await asyncio.to_thread(make_release, request.cfg, folder, request.plan, free_memory)
     except UserError as error:
         return Failed(str(error), error.exit_code)

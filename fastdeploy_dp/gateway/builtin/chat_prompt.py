@@ -1,6 +1,7 @@
 """Turns a chat request's messages and tools into the text of a prompt."""
 
 import json
+import secrets
 from contextlib import suppress
 from typing import Any
 
@@ -14,10 +15,14 @@ from fastdeploy_dp.gateway.protocols.requests import ChatMessage, ChatRequest, T
 
 Json = dict[str, Any]
 
+# Marks a place in a message, to find it again in the prompt. No filter of a template changes digits.
+_MARK = str(secrets.randbits(96))
+
 
 def render_chat(template: ChatTemplate, request: ChatRequest) -> str:
     """Raises ApiError."""
-    variables = {"add_generation_prompt": request.add_generation_prompt, **request.chat_template_kwargs}
+    opens_answer = request.add_generation_prompt is not False and not request.continue_final_message
+    variables = {"add_generation_prompt": opens_answer, **request.chat_template_kwargs}
     if request.reasoning_effort:
         variables["reasoning_effort"] = request.reasoning_effort
     messages = [_plain_message(message, index) for index, message in enumerate(request.messages)]
@@ -29,9 +34,35 @@ def render_chat(template: ChatTemplate, request: ChatRequest) -> str:
     elif tools:
         variables["tools"] = tools
     try:
+        if request.continue_final_message:
+            _check_continuation(request)
+            return _render_unfinished(template, messages, variables)
         return template.render(messages, variables)
     except ValueError as error:
         raise bad_field("messages", str(error)) from None
+
+
+def continued_text(request: ChatRequest) -> str:
+    """The text of the final message if the answer continues that, or else an empty string."""
+    if not request.continue_final_message:
+        return ""
+    return str(_plain_message(request.messages[-1], len(request.messages) - 1)["content"])
+
+
+def _check_continuation(request: ChatRequest) -> None:
+    if request.add_generation_prompt:
+        raise bad_field("continue_final_message", "contradicts add_generation_prompt: true; drop one of them")
+    if request.messages[-1].tool_calls:
+        raise bad_field("continue_final_message", "cannot continue tool calls; send their results instead")
+
+
+def _render_unfinished(template: ChatTemplate, messages: list[Json], variables: Json) -> str:
+    """The prompt up to the end of the final message's text, without what the template closes it with."""
+    final = {**messages[-1], "content": messages[-1]["content"] + _MARK}
+    text, found, _ = template.render([*messages[:-1], final], variables).rpartition(_MARK)
+    if not found:
+        raise ValueError("the model's chat template leaves out the final message, so it cannot be continued")
+    return text.replace(_MARK, "")
 
 
 def _plain_message(message: ChatMessage, index: int) -> Json:
@@ -51,6 +82,7 @@ def _plain_message(message: ChatMessage, index: int) -> Json:
         raise bad_field(field, "is required")
     calls = [_plain_call(call) for call in message.tool_calls or ()]
     plain = {**msgspec.structs.asdict(message), "content": content or "", "tool_calls": calls or None}
+    plain["reasoning"] = plain["reasoning_content"] = message.reasoning or message.reasoning_content
     return {name: value for name, value in plain.items() if value is not None}
 
 

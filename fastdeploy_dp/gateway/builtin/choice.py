@@ -1,4 +1,4 @@
-"""Turns a rank's outputs for one choice into text, tool calls and log probabilities."""
+"""Turns a rank's outputs for one choice into text, reasoning, tool calls and log probabilities."""
 
 from itertools import accumulate
 
@@ -6,7 +6,9 @@ import msgspec
 
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.gateway.builtin.detokenizer import Detokenizer
-from fastdeploy_dp.gateway.builtin.tool_calls import ToolCallParser, ToolUse
+from fastdeploy_dp.gateway.builtin.prompts import AnswerForm
+from fastdeploy_dp.gateway.builtin.reasoning import ReasoningParser
+from fastdeploy_dp.gateway.builtin.tool_calls import ToolCallParser
 from fastdeploy_dp.gateway.protocols.deltas import ChoiceDelta, TokenScore
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, GenerationRequest
 from fastdeploy_dp.ipc.messages import Logprobs, Output
@@ -24,7 +26,7 @@ class ChoiceDecoder:
         prompt: list[int],
         request: GenerationRequest,
         tokenizer: Tokenizer,
-        tools: ToolUse | None,
+        form: AnswerForm,
     ) -> None:
         self._index = index
         self._prompt = prompt
@@ -32,11 +34,20 @@ class ChoiceDecoder:
         self._tokenizer = tokenizer
         self._length = 0
         self.text = Detokenizer(
-            tokenizer, skip_special=request.skip_special_tokens, starts_text=isinstance(request, ChatRequest)
+            tokenizer, skip_special=request.skip_special_tokens, starts_text=form.starts_text
         )
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         self.stops = StopMatcher(stops, include=request.include_stop_str_in_output) if stops else None
-        self._calls = ToolCallParser(tools) if tools else None
+        self._calls = ToolCallParser(form.tools) if form.tools else None
+        self._reasoning = None
+        if form.reasoning:
+            self._reasoning = ReasoningParser(form.reasoning, starts_text=form.starts_text)
+            self.text.keep(tokenizer.reasoning_tag_ids)
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether the rest of the answer needs no parsing."""
+        return not (self._calls or self._reasoning)
 
     def decode(self, output: Output) -> ChoiceDelta:
         piece = ChoiceDelta(self._index, finish=output.finish)
@@ -58,6 +69,11 @@ class ChoiceDecoder:
         piece.text += new + self.stops.flush() if output.finish and self.stops else new
         if stopped:
             piece.finish = "stop"
+        if self._reasoning:
+            parts = self._reasoning.read(piece.text, last=piece.finish is not None)
+            piece.reasoning, piece.text, piece.reasoning_tokens = parts
+            if self._reasoning.is_done:
+                self._reasoning = None
         if self._calls:
             piece.text, piece.calls = self._calls.read(piece.text, last=piece.finish is not None)
             piece.has_called = self._calls.has_called

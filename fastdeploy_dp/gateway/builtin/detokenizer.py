@@ -18,6 +18,10 @@ class Detokenizer:
         self._half = b""  # of a character
         self._whole_texts = tokenizer.whole_texts
 
+    def keep(self, tokens: frozenset[int]) -> None:
+        """Has these tokens written out even if they are special."""
+        self._skipped -= tokens
+
     def push(self, token: int) -> str:
         whole = self._whole_texts[token] if token < len(self._whole_texts) else None
         if whole is not None and not (self._half or self._at_start):

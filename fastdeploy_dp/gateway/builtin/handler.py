@@ -48,7 +48,7 @@ class BuiltinHandler(ModelHandler):
 
     def __init__(self, gateway: Gateway, version: str, folder: str) -> None:
         super().__init__(gateway, version, folder)
-        self._prompts = PromptBuilder(Path(folder))
+        self._prompts = PromptBuilder(Path(folder), gateway.cfg)
 
     def on_membership(self) -> None:
         super().on_membership()
@@ -71,14 +71,16 @@ class BuiltinHandler(ModelHandler):
 
     async def _generate(self, request: ModelRequest, kind: type[AnyRequest]) -> None:
         gateway = self._gateway
-        options: AnyRequest = await request.compute(validate, request.fields, kind)
+        options = await request.compute(self._prompts.read_request, request.fields, kind)
         request.fields = {}  # a long prompt need not be held in a third form
         self._admit_choices(request, options)
-        sequences = await request.compute(self._prompts.prepare, options)
-        await shared_checker().check(sequences[0][1].grammar)
+        generation = await request.compute(self._prompts.prepare, options)
+        await shared_checker().check(generation.sequences[0][1].grammar)
         encoder = encoder_for(options, options.model or gateway.membership.names[0])
         response_class = StreamedGeneration if options.stream else JsonGeneration
-        response = response_class(request, options, sequences, self._prompts, encoder, self.backend)
+        response = response_class(
+            request, options, generation, self._prompts.tokenizer, encoder, self.backend
+        )
         gateway.track(response, request.resources)
         await response.run()
 

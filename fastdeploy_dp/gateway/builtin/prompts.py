@@ -2,26 +2,32 @@
 
 import secrets
 from collections.abc import Iterator
+from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
+from fastdeploy_dp.checkpoint.generation_config import recommended_sampling
 from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.checkpoint.reasoning_format import CLOSING_TAG
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
-from fastdeploy_dp.gateway.builtin.chat_prompt import render_chat
+from fastdeploy_dp.gateway.builtin.chat_prompt import continued_text, render_chat
 from fastdeploy_dp.gateway.builtin.detokenizer import Detokenizer
 from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
+from fastdeploy_dp.gateway.builtin.reasoning import Phase, first_phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse, tool_use
 from fastdeploy_dp.gateway.protocols.requests import (
     MAX_TOKENIZED,
     ChatRequest,
     CompletionRequest,
-    GenerationRequest,
     TokenizeChat,
     TokenizeText,
+    validate,
 )
 from fastdeploy_dp.ipc.messages import Sampling
 
@@ -34,24 +40,54 @@ MAX_GRAMMAR_COPIES_BYTES = 32 << 20
 AnyRequest = ChatRequest | CompletionRequest
 
 
+@dataclass(frozen=True)
+class AnswerForm:
+    """What an answer may hold besides text. The defaults describe a text completion."""
+
+    starts_text: bool = False  # if not, it continues the prompt's text
+    tools: ToolUse | None = None
+    reasoning: Phase | None = None  # at its first token; None if reasoning is not split from content
+
+
+@dataclass(frozen=True)
+class Generation:
+    sequences: list[tuple[list[int], Sampling]]  # the prompt and sampling of each choice, in index order
+    form: AnswerForm
+
+
 class PromptBuilder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, cfg: Config) -> None:
         spec = read_spec(folder)
         self.tokenizer = Tokenizer(folder)
         _ = self.tokenizer.whole_texts  # made now, off the event loop
         self.max_len = spec.max_positions  # until ranks announce theirs
         self._vocab_size = spec.vocab_size
         self.template = ChatTemplate(folder)
+        self.model_reasons = bool(self.tokenizer.reasoning_tag_ids) or CLOSING_TAG in self.template.source
+        self._defaults = recommended_sampling(folder) if cfg.generation_config == "auto" else {}
+        if cfg.reasoning_parser:
+            self._defaults["separate_reasoning"] = True
 
-    def prepare(self, request: AnyRequest) -> list[tuple[list[int], Sampling]]:
-        """The prompt and sampling of each choice, in index order. Raises ApiError."""
+    def read_request(self, fields: dict[str, Any], kind: type[AnyRequest]) -> AnyRequest:
+        """The request, with the defaults of this model and deployment. Raises ApiError."""
+        request: AnyRequest = validate(self._defaults | fields, kind)
+        if isinstance(request, ChatRequest) and not self.model_reasons:
+            request.separate_reasoning = False
+        return request
+
+    def prepare(self, request: AnyRequest) -> Generation:
+        """Raises ApiError."""
         self._check_ids(list(request.logit_bias), "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
-        field = "messages" if isinstance(request, ChatRequest) else "prompt"
-        grammar = grammar_for(request.response_format, self.tool_use(request))
+        if isinstance(request, ChatRequest):
+            chat_prompt, form = self._chat_prompt(request)
+            field, prompts = "messages", iter([chat_prompt])
+        else:
+            field, prompts, form = "prompt", self._completion_prompts(request), AnswerForm()
+        grammar = grammar_for(request.response_format, form.tools, form.reasoning)
         choices = []
         tokens = 0
-        for count, prompt in enumerate(self._prompts(request), 1):
+        for count, prompt in enumerate(prompts, 1):
             if not prompt:
                 raise bad_field(field, "must hold at least one token")
             sampling = _sampling(request, self._max_tokens(request, len(prompt), field), grammar)
@@ -61,7 +97,7 @@ class PromptBuilder:
                 (prompt, msgspec.structs.replace(sampling, seed=_seed(request.seed, sample)))
                 for sample in range(request.n)
             ]
-        return choices
+        return Generation(choices, form)
 
     def tokenize(self, request: TokenizeText | TokenizeChat) -> list[int]:
         """Also tokenizes text that would not fit the context, since clients ask in order to find that out."""
@@ -78,27 +114,24 @@ class PromptBuilder:
         text = Detokenizer(self.tokenizer, skip_special=False, starts_text=True)
         return "".join(map(text.push, tokens)) + text.flush()
 
-    def tool_use(self, request: GenerationRequest) -> ToolUse | None:
-        return tool_use(request, self.template.call_format) if isinstance(request, ChatRequest) else None
-
-    def _prompts(self, request: AnyRequest) -> Iterator[list[int]]:
+    def _completion_prompts(self, request: CompletionRequest) -> Iterator[list[int]]:
         """One at a time, so that a refusal stops the tokenizing."""
-        if isinstance(request, ChatRequest):
-            yield self._chat_prompt(request)
-            return
         special = request.add_special_tokens is not False
         for p in request.prompts():
             yield (
                 self._encode(p, "prompt", add_special_tokens=special) if isinstance(p, str) else self._ids(p)
             )
 
-    def _chat_prompt(self, request: ChatRequest) -> list[int]:
+    def _chat_prompt(self, request: ChatRequest) -> tuple[list[int], AnswerForm]:
         if request.echo:
             raise bad_field("echo", "is offered on /v1/completions only")
         if request.top_logprobs and not request.logprobs:
             raise bad_field("top_logprobs", "needs logprobs: true")
-        text = render_chat(self.template, request)
-        return self._encode(text, "messages", add_special_tokens=bool(request.add_special_tokens))
+        tools = tool_use(request, self.template.call_format)
+        text, continued = render_chat(self.template, request), continued_text(request)
+        prompt = self._encode(text, "messages", add_special_tokens=bool(request.add_special_tokens))
+        reasoning = first_phase(text, continued) if request.separate_reasoning else None
+        return prompt, AnswerForm(not continued, tools, reasoning)
 
     def _ids(self, prompt: object) -> list[int]:
         if isinstance(prompt, list) and len(prompt) > self.max_len:

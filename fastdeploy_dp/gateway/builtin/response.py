@@ -6,20 +6,21 @@ from abc import abstractmethod
 import msgspec
 from msgspec import UNSET
 
+from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.gateway.builtin.choice import ChoiceDecoder
 from fastdeploy_dp.gateway.builtin.job import SequenceJob
-from fastdeploy_dp.gateway.builtin.prompts import PromptBuilder
+from fastdeploy_dp.gateway.builtin.prompts import Generation
 from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.gateway.http.response import KEEP_ALIVE_INTERVAL, PendingResponse
 from fastdeploy_dp.gateway.http.sse import EventStream
-from fastdeploy_dp.gateway.protocols.answers import PromptDetails, TokenUsage
+from fastdeploy_dp.gateway.protocols.answers import CompletionDetails, PromptDetails, TokenUsage
 from fastdeploy_dp.gateway.protocols.deltas import ChoiceDelta
 from fastdeploy_dp.gateway.protocols.encoders import AnswerEncoder
 from fastdeploy_dp.gateway.protocols.requests import GenerationRequest
 from fastdeploy_dp.ipc.counters import Column
-from fastdeploy_dp.ipc.messages import FinishReason, Output, Sampling
+from fastdeploy_dp.ipc.messages import FinishReason, Output
 
 # Headers wait this long for a first token, so that an early failure can still have its own status code.
 HEADER_DELAY = 1.0
@@ -32,8 +33,8 @@ class GenerationResponse(PendingResponse):
         self,
         request: ModelRequest,
         options: GenerationRequest,
-        sequences: list[tuple[list[int], Sampling]],
-        prompts: PromptBuilder,
+        generation: Generation,
+        tokenizer: Tokenizer,
         encoder: AnswerEncoder,
         backend: Backend,
     ) -> None:
@@ -45,14 +46,12 @@ class GenerationResponse(PendingResponse):
         common = {"backend": backend, "arrived": request.arrived, "wanted_rank": request.wanted_rank}
         self._jobs = [
             SequenceJob(self, index, prompt, sampling, options.cache_salt, **common)  # type: ignore[arg-type]
-            for index, (prompt, sampling) in enumerate(sequences)
+            for index, (prompt, sampling) in enumerate(generation.sequences)
         ]
-        tools = self._tools = prompts.tool_use(options)
-        self._choices = [
-            ChoiceDecoder(job.index, job.prompt, options, prompts.tokenizer, tools) for job in self._jobs
-        ]
+        form = self._form = generation.form
+        self._choices = [ChoiceDecoder(job.index, job.prompt, options, tokenizer, form) for job in self._jobs]
         self._prompt_tokens = sum(len(job.prompt) for job in self._jobs[:: options.n])
-        self._completion_tokens = self._cached_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = self._cached_tokens = 0
         self._unfinished = len(self._jobs)
         self._first_rank: int | None = None
 
@@ -85,6 +84,7 @@ class GenerationResponse(PendingResponse):
 
     def _accept(self, delta: ChoiceDelta) -> FinishReason | None:
         self._completion_tokens += len(delta.token_ids)
+        self._reasoning_tokens += delta.reasoning_tokens
         if delta.finish:
             self._unfinished -= 1
             self._wakeup.set()
@@ -105,7 +105,10 @@ class GenerationResponse(PendingResponse):
 
     def _usage(self) -> TokenUsage:
         prompt, completion = self._prompt_tokens, self._completion_tokens
-        return TokenUsage(prompt, completion, prompt + completion, PromptDetails(self._cached_tokens))
+        details = CompletionDetails(self._reasoning_tokens) if self._form.reasoning else UNSET
+        return TokenUsage(
+            prompt, completion, prompt + completion, PromptDetails(self._cached_tokens), details
+        )
 
     @abstractmethod
     def _on_delta(self, delta: ChoiceDelta) -> None: ...
@@ -131,10 +134,10 @@ class JsonGeneration(GenerationResponse):
 class StreamedGeneration(GenerationResponse):
     def on_output(self, job: SequenceJob, output: Output) -> FinishReason | None:
         """The fast path. Most tokens add only text, so their events differ in nothing else."""
-        token = output.token
-        if not (self._text_frames and output.position) or output.finish or token is None:
+        token, frame = output.token, self._text_frames[job.index]
+        if frame is None or output.finish or token is None:
             return super().on_output(job, output)
-        choice, before, after = self._text_frames[job.index]
+        choice, before, after = frame
         self._completion_tokens += 1
         text = choice.text.push(token)
         if choice.stops:
@@ -146,20 +149,24 @@ class StreamedGeneration(GenerationResponse):
         return None
 
     def _on_delta(self, delta: ChoiceDelta) -> None:
-        if delta.text or delta.calls or delta.finish or delta.scored or self._options.return_token_ids:
+        has_text = delta.text or delta.reasoning
+        if has_text or delta.calls or delta.finish or delta.scored or self._options.return_token_ids:
             usage = self._usage() if self._has_usage_in_each_chunk else UNSET
             self._send_events(self._encoder.delta_event(delta, usage))
+        # A choice takes the fast path from its second token on, or once its reasoning is over.
+        if (
+            self._allows_fast_path
+            and not delta.finish
+            and (choice := self._choices[delta.index]).is_plain_text
+        ):
+            self._text_frames[delta.index] = (choice, *self._encoder.text_event_frame(delta.index))
 
     def _prepare_fast_path(self) -> None:
         options, stream_options = self._options, self._options.stream_options
         self._has_usage_in_each_chunk = stream_options.include_usage and stream_options.continuous_usage_stats
-        has_more_than_text = self._has_usage_in_each_chunk or options.return_token_ids or self._tools
-        self._text_frames: list[tuple[ChoiceDecoder, bytes, bytes]] = []
-        if not has_more_than_text and self._jobs[0].sampling.logprobs is None:
-            frames = map(self._encoder.text_event_frame, range(len(self._choices)))
-            self._text_frames = [
-                (choice, *frame) for choice, frame in zip(self._choices, frames, strict=True)
-            ]
+        has_more_than_text = self._has_usage_in_each_chunk or options.return_token_ids
+        self._allows_fast_path = not has_more_than_text and self._jobs[0].sampling.logprobs is None
+        self._text_frames: list[tuple[ChoiceDecoder, bytes, bytes] | None] = [None] * len(self._jobs)
 
     async def _respond(self) -> None:
         self._prepare_fast_path()

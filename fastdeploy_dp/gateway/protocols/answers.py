@@ -22,11 +22,16 @@ class PromptDetails(Struct):
     cached_tokens: int
 
 
+class CompletionDetails(Struct):
+    reasoning_tokens: int
+
+
 class TokenUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails | UnsetType = UNSET
 
 
 class Alternative(Struct):
@@ -65,6 +70,9 @@ class AssistantMessage(Struct):
     role: Literal["assistant"]
     content: str | None
     tool_calls: list[AssistantToolCall] | UnsetType = UNSET
+    # The same text twice, since some clients read one name and some the other.
+    reasoning: str | UnsetType | None = UNSET
+    reasoning_content: str | UnsetType | None = UNSET
 
 
 class FunctionDelta(Struct):
@@ -80,9 +88,11 @@ class CallDelta(Struct):
 
 
 class Delta(Struct):
-    content: str
+    content: str | UnsetType
     role: Literal["assistant"] | UnsetType = UNSET
     tool_calls: list[CallDelta] | UnsetType = UNSET
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
 
 
 class _ChoiceFields(Struct, kw_only=True):

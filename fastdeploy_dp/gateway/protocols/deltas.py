@@ -36,9 +36,13 @@ class ChoiceDelta:
     finish: FinishReason | None = None
     calls: list[ToolCallDelta] = field(default_factory=list)
     has_called: bool = False  # whether the choice so far ends in a complete tool call
+    reasoning: str = ""  # it comes before the text
+    reasoning_tokens: int = 0
 
     def extend(self, later: "ChoiceDelta") -> None:
         self.text += later.text
+        self.reasoning += later.reasoning
+        self.reasoning_tokens += later.reasoning_tokens
         self.token_ids += later.token_ids
         self.scored += later.scored
         self.prompt = self.prompt or later.prompt

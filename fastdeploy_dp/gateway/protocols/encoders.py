@@ -71,6 +71,7 @@ class AnswerEncoder(ABC):
 
 class ChatEncoder(AnswerEncoder):
     id_prefix = "chatcmpl"
+    _request: ChatRequest
 
     def body(self, choices: list[ChoiceDelta], usage: TokenUsage | UnsetType = UNSET) -> msgspec.Struct:
         if self._request.stream:
@@ -100,6 +101,9 @@ class ChatEncoder(AnswerEncoder):
 
     def _chunk_choice(self, choice: ChoiceDelta) -> answers.ChunkChoice:
         delta = answers.Delta(choice.text, tool_calls=[_call_delta(call) for call in choice.calls] or UNSET)
+        if choice.reasoning:
+            delta.reasoning = delta.reasoning_content = choice.reasoning
+            delta.content = choice.text or UNSET  # some clients take any content as the end of the reasoning
         return answers.ChunkChoice(delta, _chat_logprobs(choice), **self._choice_fields(choice))
 
     def _whole_choice(self, choice: ChoiceDelta) -> answers.ChatChoice:
@@ -112,6 +116,8 @@ class ChatEncoder(AnswerEncoder):
         message = answers.AssistantMessage(
             "assistant", choice.text or (None if calls else ""), calls or UNSET
         )
+        if self._request.separate_reasoning:
+            message.reasoning = message.reasoning_content = choice.reasoning or None
         return answers.ChatChoice(message, _chat_logprobs(choice), **self._choice_fields(choice))
 
 

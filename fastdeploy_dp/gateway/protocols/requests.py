@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from fastdeploy_dp.checkpoint.generation_config import SamplingFields
 from fastdeploy_dp.gateway.api_error import bad_field
 
 MAX_CHOICES = 128
@@ -17,8 +18,6 @@ MAX_TOOLS = 128
 MAX_TOKENIZED = 1 << 21  # characters to tokenize, or tokens to turn back
 
 Count = Annotated[int, Meta(ge=0, le=2**31)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -41,7 +40,7 @@ class ResponseFormat(msgspec.Struct):
     schema: dict[str, Any] | None = None  # where llama-server's clients put it
 
 
-class GenerationRequest(msgspec.Struct, kw_only=True):
+class GenerationRequest(SamplingFields, msgspec.Struct, kw_only=True):
     """The fields that chat and completions share."""
 
     model: str | None = None
@@ -50,13 +49,6 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     min_tokens: Count = 0
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     best_of: int | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
-    top_p: Fraction = 1.0
-    top_k: Annotated[int, Meta(ge=-1, le=2**31)] = 0
-    min_p: Fraction = 0.0
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] = {}
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
@@ -107,16 +99,19 @@ class ChatMessage(msgspec.Struct):
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # the same, under its older name
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None  # true, unless the final message is continued
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    separate_reasoning: bool = False  # --reasoning-parser makes true the default
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True

@@ -5,7 +5,9 @@ from typing import Any
 
 import msgspec
 
+from fastdeploy_dp.checkpoint.reasoning_format import CLOSING_TAG, OPENING_TAG, SPACES
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
+from fastdeploy_dp.gateway.builtin.reasoning import Phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse
 from fastdeploy_dp.gateway.protocols.requests import Function, ResponseFormat
 
@@ -15,15 +17,26 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 # Given the choice, a small model can write spaces until it reaches max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = "/(?s:.*)/"
+_MAX_SPACES = 4  # on each side of the reasoning
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
-def grammar_for(response_format: ResponseFormat, tools: ToolUse | None) -> str | None:
-    """None if any text will do. Raises ApiError."""
+def grammar_for(
+    response_format: ResponseFormat, tools: ToolUse | None, reasoning: Phase | None = None
+) -> str | None:
+    """None if any text will do. With `reasoning`, it applies after the think block. Raises ApiError."""
     answer = _answer(response_format)
     if not (tools or answer):
         return None
-    grammar = "\n".join([_OPTIONS, *(_with_calls(tools, answer) if tools else [f"start: {answer}"])])
+    start, reserved = _start(reasoning)
+    body = _with_calls(tools, answer, reserved) if tools else ["body: answer", f"answer: {answer}"]
+    grammar = "\n".join(
+        [
+            _OPTIONS,
+            *start,
+            *body,
+        ]
+    )
     if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
         problem = f"the schemas are over {MAX_GRAMMAR_BYTES} bytes; send fewer or smaller ones"
         raise bad_field("tools" if tools else "response_format", problem, "invalid_schema")
@@ -54,7 +67,26 @@ def _answer(response_format: ResponseFormat) -> str | None:
     )
 
 
-def _with_calls(tools: ToolUse, answer: str | None) -> list[str]:
+def _start(reasoning: Phase | None) -> tuple[list[str], list[str]]:
+    """The rules for what precedes `body`, and the terminals that free text in `body` must not begin with.
+
+    llguidance's lexer is greedy, so free text would otherwise swallow what these rules are meant to match.
+    """
+    if reasoning in (None, Phase.CONTENT):
+        return ["start: body"], []
+    opening, closing = _quote(OPENING_TAG), _quote(CLOSING_TAG)
+    spaces = [f"SPACE: {' | '.join(map(_quote, SPACES))}", f"GAP: SPACE{{1,{_MAX_SPACES}}}"]
+    if reasoning is Phase.REASONING:
+        return ["start: thought GAP? body", f"thought[lazy]: {_ANY_TEXT} {closing}", *spaces], ["SPACE"]
+    thought = f"thought[lazy]: {opening} {_ANY_TEXT} {closing}"
+    return ["start: GAP? (thought GAP?)? body", thought, *spaces], ["SPACE", opening]
+
+
+def _free_text(reserved: list[str]) -> str:
+    return f"TEXT: {_ANY_TEXT}" + (f" & ~(({' | '.join(reserved)}) {_ANY_TEXT})" if reserved else "")
+
+
+def _with_calls(tools: ToolUse, answer: str | None, reserved: list[str]) -> list[str]:
     form = tools.form
     # The marker that opens a call gets a rule of its own, since free text ends there.
     heads = {n: _quote(form.head(f.name).removeprefix(form.marker)) for n, f in tools.functions.items()}
@@ -62,18 +94,18 @@ def _with_calls(tools: ToolUse, answer: str | None) -> list[str]:
     marker = _quote(form.marker) if form.marker else ""
     more = " (" + _quote("\n" + form.marker) + " call)*" if tools.parallel else ""
     if tools.forced:
-        start = [f"start: {marker} call{more}"]
+        body = [f"body: {marker} call{more}"]
     elif answer and not marker:
         problem = "this model's calls cannot be told from JSON answers; leave out tools or response_format"
         raise bad_field("response_format", problem, "unsupported_parameter")
     elif answer:
-        start = [f"start: answer | {marker} call{more}", f"answer: {answer}"]
+        body = [f"body: answer | {marker} call{more}", f"answer: {answer}"]
     elif marker:
-        start = [f"start: TEXT | lead call{more}", f"lead[lazy]: TEXT {marker}", f"TEXT: {_ANY_TEXT}"]
+        body = [f"body: TEXT | lead call{more}", f"lead[lazy]: TEXT {marker}", _free_text(reserved)]
     else:
-        start = ["start: TEXT | call", f"TEXT: {_ANY_TEXT} & ~(({' | '.join(heads.values())}) {_ANY_TEXT})"]
+        body = ["body: TEXT | call", _free_text([*reserved, *heads.values()])]
     arguments = [f"arguments_{n}: {_arguments(n, function)}" for n, function in tools.functions.items()]
-    return [*start, f"call: ({calls}) {_quote(form.tail)}", *arguments]
+    return [*body, f"call: ({calls}) {_quote(form.tail)}", *arguments]
 
 
 def _arguments(index: int, function: Function) -> str:
