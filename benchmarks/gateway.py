@@ -1,4 +1,4 @@
-"""CPU time per streamed token from a paced source: our gateway against vllm-router, and with 64 ranks."""
+"""CPU time per streamed token from a paced source: our gateway against vllm-router, with 64 ranks, and by API."""
 
 import asyncio
 import os
@@ -16,6 +16,7 @@ import uvloop
 from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_turns
 from benchmarks.programs import VLLM_ROUTER, NoMeasurement, Server
 from benchmarks.rig import deployed, until
+from benchmarks.translated_apis import TRANSLATED_APIS, TypedEventRecord
 from fastdeploy_dp.client.bench.workloads import Workload
 from fastdeploy_dp.client.stream_client import StreamClient, first_model
 from fastdeploy_dp.client.stream_record import StreamRecord
@@ -32,7 +33,12 @@ ROWS = {
     "external": COST("Gateway and rank CPU per token, external engine", target=1.5),
     "external-tools": COST("Gateway and rank CPU per token, chat with tools", target=1.5),
     "many-ranks": COST(f"Gateway CPU per token, {MANY_RANKS} ranks and {MANY_STREAMS:,} streams", target=1.3),
+    "responses": COST("Gateway CPU per token, Responses API", target=1.3),
+    "messages": COST("Gateway CPU per token, Messages API", target=1.3),
+    "responses-external": COST("Gateway CPU per token, Responses API on an external engine", target=1.3),
+    "messages-external": COST("Gateway CPU per token, Messages API on an external engine", target=1.3),
 }
+ROUTER_ROWS = {"gateway", "external", "external-tools"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,11 @@ class Subjects:
         return Subject(f"--attach, {RANKS} ranks", deployment.url, processes, STREAMS)
 
     @cached_property
+    def translating(self):
+        deployment = self._enter(deployed("--attach", ",".join(self._paced_servers), "--translate-apis"))
+        return Subject("--translate-apis", deployment.url, _processes(deployment, "api_servers"), STREAMS)
+
+    @cached_property
     def router(self):
         if not self._router:
             raise NoMeasurement("vllm-router is missing")
@@ -98,17 +109,22 @@ def _processes(deployment, *kinds):
     return [psutil.Process(entry["pid"]) for kind in kinds for entry in status[kind]]
 
 
-async def cost_per_token(subject, seconds, doubts, *, with_tools=False):
+async def cost_per_token(subject, seconds, doubts, *, api="completions", with_tools=False):
     """Microseconds, in a steady state: answers end and requests arrive all the time, and that counts too."""
-    workload = replace(REQUEST, seed=random.getrandbits(31), api="chat" if with_tools else "completions")
+    workload = replace(
+        REQUEST, seed=random.getrandbits(31), api="completions" if api == "completions" else "chat"
+    )
     conversations, fields = workload.conversations(), {"tools": TOOLS} if with_tools else {}
     records, failures = [], []
 
     async def user(client):
         length = random.randint(1, REQUEST.output_tokens)  # as if its first answer had begun earlier
         for conversation in conversations:
-            records.append(record := StreamRecord())
-            await client.stream(workload.path, {**next(conversation), **fields, "max_tokens": length}, record)
+            path, body = workload.path, {**next(conversation), **fields, "max_tokens": length}
+            if api in TRANSLATED_APIS:
+                path, body = f"/v1/{api}", TRANSLATED_APIS[api](body)
+            records.append(record := TypedEventRecord() if api in TRANSLATED_APIS else StreamRecord())
+            await client.stream(path, body, record)
             if record.failure or record.output_tokens != length:
                 failures.append(record.failure or "an answer had the wrong length")
                 return
@@ -140,12 +156,27 @@ async def cost_per_token(subject, seconds, doubts, *, with_tools=False):
     return cpu / tokens * 1e6
 
 
+def compare_with_chat(name, subjects, rounds, seconds):
+    api, _, is_external = name.partition("-")
+    subject, doubts = subjects.translating if is_external else subjects.gateway, []
+
+    def measure(api):
+        return uvloop.run(cost_per_token(subject, seconds, doubts, api=api))
+
+    print(ROWS[name].work, flush=True)
+    samples = take_turns({each: partial(measure, each) for each in (api, "chat")}, rounds, "µs")
+    return [Comparison(ROWS[name], api, "chat", samples, doubts)]
+
+
 def compare(name, subjects, rounds, seconds):
+    if name.startswith(tuple(TRANSLATED_APIS)):
+        return compare_with_chat(name, subjects, rounds, seconds)
     theirs = subjects.gateway if name == "many-ranks" else subjects.router
     ours, doubts = getattr(subjects, name.removesuffix("-tools").replace("-", "_")), []
 
     def measure(subject):
-        return uvloop.run(cost_per_token(subject, seconds, doubts, with_tools=name == "external-tools"))
+        kind = {"api": "chat", "with_tools": True} if name == "external-tools" else {}
+        return uvloop.run(cost_per_token(subject, seconds, doubts, **kind))
 
     print(ROWS[name].work, flush=True)
     samples = take_turns({each.name: partial(measure, each) for each in (ours, theirs)}, rounds, "µs")
@@ -159,7 +190,7 @@ def main():
     results = Results(args.results)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    router = VLLM_ROUTER.find(args) if set(args.rows) != {"many-ranks"} else None
+    router = VLLM_ROUTER.find(args) if ROUTER_ROWS.intersection(args.rows) else None
 
     with ExitStack() as resources:
         subjects = Subjects(resources, router)

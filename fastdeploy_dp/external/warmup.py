@@ -8,7 +8,13 @@ import msgspec
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.external.client import CONNECTION_ERRORS, HEALTH_TIMEOUT, EngineClient, EngineError, describe_error
+from fastdeploy_dp.external.client import (
+    CONNECTION_ERRORS,
+    HEALTH_TIMEOUT,
+    EngineClient,
+    EngineError,
+    describe_error,
+)
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.streams.events import IncompleteAnswer, is_done, parse_event, token_ids

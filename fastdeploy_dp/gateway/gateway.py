@@ -91,7 +91,9 @@ class Gateway:
     async def wait_for_a_rank(self, request: ModelRequest, is_there: Callable[[], bool]) -> None:
         """Raises ApiError after --failover-timeout."""
         while not is_there():
-            await self._next_membership(request.arrived + self.cfg.failover_timeout, "no rank is ready; see /status")
+            await self._next_membership(
+                request.arrived + self.cfg.failover_timeout, "no rank is ready; see /status"
+            )
 
     async def _next_membership(self, deadline: float, too_late: str) -> None:
         if (left := deadline - time.monotonic()) <= 0:

@@ -1,7 +1,7 @@
 """Gives a deployment a private folder on disk, for what is too large for its run folder in shared memory.
 
-A link in the run folder leads to it. That is how API servers find it, and how keepers remove it if the launcher
-is killed.
+A link in the run folder leads to it. That is how API servers find it, and how keepers remove it if the
+launcher is killed.
 """
 
 import os

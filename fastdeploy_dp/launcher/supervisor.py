@@ -68,7 +68,9 @@ async def _serve(cfg: Config, host: Host, plan: Plan, head: HeadAddress | None) 
         preflight.check_shared_memory(run_folder.path, plan)
         if listeners.api:
             resources.callback(open_counters(suffix, len(listeners.api), MAX_RANKS, create=True).clear)
-            if cfg.response_store_bytes and (warning := claim_disk_folder(run_folder.path, suffix, resources)):
+            if cfg.response_store_bytes and (
+                warning := claim_disk_folder(run_folder.path, suffix, resources)
+            ):
                 logs.write("launcher", f"warning: {warning}")
         node = NodeSpec(
             name=f"{cfg.advertise_host or host.name}/{suffix}",

@@ -23,7 +23,13 @@ from fastdeploy_dp.external.health import HealthMonitor
 from fastdeploy_dp.external.launch.command_line import build_command
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.process import EngineProcess
-from fastdeploy_dp.external.warmup import ProbeRequest, find_missing_routes, learn_stream_features, wait_until_healthy, warm_up
+from fastdeploy_dp.external.warmup import (
+    ProbeRequest,
+    find_missing_routes,
+    learn_stream_features,
+    wait_until_healthy,
+    warm_up,
+)
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher

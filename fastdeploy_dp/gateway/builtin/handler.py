@@ -10,6 +10,7 @@ from fastdeploy_dp.gateway.builtin.choice import token_name
 from fastdeploy_dp.gateway.builtin.grammar.checker import shared_checker
 from fastdeploy_dp.gateway.builtin.prompts import AnyRequest, PromptBuilder
 from fastdeploy_dp.gateway.builtin.response import JsonGeneration, StreamedGeneration
+from fastdeploy_dp.gateway.builtin.translated import TranslatedJson, TranslatedStream
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.protocols.answers import DetokenizeAnswer, TokenizeAnswer
@@ -31,8 +32,6 @@ _GENERATION_ROUTES: dict[str, type[AnyRequest]] = {
 _UNSUPPORTED_ROUTES = {
     "/v1/embeddings": "vllm, fastdeploy or llama",
     "/v1/rerank": "vllm or llama",
-    "/v1/responses": "vllm or llama",
-    "/v1/messages": "vllm or llama",
     "/v1/score": "vllm",
     "/v1/audio/transcriptions": "vllm",
 }
@@ -71,6 +70,8 @@ class BuiltinHandler(ModelHandler):
 
     async def _generate(self, request: ModelRequest, kind: type[AnyRequest]) -> None:
         gateway = self._gateway
+        if request.writer:
+            request.fields["separate_reasoning"] = True
         options = await request.compute(self._prompts.read_request, request.fields, kind)
         request.fields = {}  # a long prompt need not be held in a third form
         self._admit_choices(request, options)
@@ -78,11 +79,18 @@ class BuiltinHandler(ModelHandler):
         await shared_checker().check(generation.sequences[0][1].grammar)
         encoder = encoder_for(options, options.model or gateway.membership.names[0])
         response_class = StreamedGeneration if options.stream else JsonGeneration
+        if request.writer:
+            response_class = TranslatedStream if options.stream else TranslatedJson
         response = response_class(
             request, options, generation, self._prompts.tokenizer, encoder, self.backend
         )
         gateway.track(response, request.resources)
         await response.run()
+
+    async def count_prompt_tokens(self, request: ModelRequest) -> int:
+        return len(
+            await asyncio.to_thread(lambda: self._prompts.tokenize(validate(request.fields, TokenizeChat)))
+        )
 
     def _admit_choices(self, request: ModelRequest, options: AnyRequest) -> None:
         count = options.n * (len(options.prompts()) if isinstance(options, CompletionRequest) else 1)

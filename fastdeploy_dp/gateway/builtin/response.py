@@ -127,8 +127,10 @@ class JsonGeneration(GenerationResponse):
             await self._wait_for_news(KEEP_ALIVE_INTERVAL)
         if self._error:
             raise self._error
-        body = self._encoder.body(self._answers, self._usage())
-        await self._request.respond(json_response(body, headers=self._headers()))
+        await self._request.respond(json_response(await self._body(), headers=self._headers()))
+
+    async def _body(self) -> object:
+        return self._encoder.body(self._answers, self._usage())
 
 
 class StreamedGeneration(GenerationResponse):
@@ -171,12 +173,19 @@ class StreamedGeneration(GenerationResponse):
     async def _respond(self) -> None:
         self._prepare_fast_path()
         stream = self._stream = EventStream(self._request.http.scope, self._request.send)
-        stream.write(self._encoder.opening_events([job.prompt for job in self._jobs]))
+        stream.write(self._opening_events())
         stream.was_written = False
         await self._wait_for_news(HEADER_DELAY)
         if self._error:
             raise self._error
         await stream.open(self._headers() | {"x-dp-failover": "continue"})
         await self._stream_until_complete()
-        self._send_events(self._encoder.closing_events(self._usage()))
+        if not self._error:
+            self._send_events(await self._closing_events())
         await self._end_stream()
+
+    def _opening_events(self) -> bytes:
+        return self._encoder.opening_events([job.prompt for job in self._jobs])
+
+    async def _closing_events(self) -> bytes:
+        return self._encoder.closing_events(self._usage())

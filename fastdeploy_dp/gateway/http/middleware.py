@@ -57,7 +57,9 @@ class RequestMiddleware:
             if self._is_open(scope["path"]) or self._has_key(headers):
                 await self._app(scope, receive, send_with_id)
             else:
-                message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
+                message = (
+                    "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
+                )
                 refusal = error_response(ApiError(401, message, code="invalid_api_key"), scope["path"])
                 await refusal(scope, receive, send_with_id)
         finally:
@@ -82,4 +84,6 @@ def allow_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
     if not origins:
         return app
     normalised = [origin.lower().rstrip("/") for origin in origins]
-    return CORSMiddleware(app, normalised, ["GET", "HEAD", "POST", "DELETE"], ["*"], expose_headers=_EXPOSED_HEADERS)
+    return CORSMiddleware(
+        app, normalised, ["GET", "HEAD", "POST", "DELETE"], ["*"], expose_headers=_EXPOSED_HEADERS
+    )

@@ -16,6 +16,8 @@ from starlette.routing import Route
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.protocols import answers, requests
+from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, MessagesRequest
+from fastdeploy_dp.gateway.translation.responses_request import ResponsesRequest
 
 Json = dict[str, Any]
 _REFERENCES = "#/components/schemas/"
@@ -40,6 +42,13 @@ _OPERATIONS = {
     "/live": _RouteDoc("200 while the launcher works, also during loading and draining", answers.Health),
     "/status": _RouteDoc("The ranks, the API servers and recent events"),
     "/metrics": _RouteDoc("Prometheus metrics of the whole deployment", "text/plain"),
+    "/v1/responses": _RouteDoc("OpenAI's Responses API", request=(ResponsesRequest,)),
+    "/v1/responses/{response_id}": _RouteDoc("A stored response"),
+    "/v1/responses/{response_id}/cancel": _RouteDoc("Cancel a background response of an external engine"),
+    "/v1/messages": _RouteDoc("Anthropic's Messages API", request=(MessagesRequest,)),
+    "/v1/messages/count_tokens": _RouteDoc(
+        "The size of a Messages prompt", dict[str, int], (MessagesPrompt,)
+    ),
 }
 _BUILT_IN_OPERATIONS = {
     "/v1/chat/completions": _RouteDoc(

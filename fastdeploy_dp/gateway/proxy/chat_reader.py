@@ -103,7 +103,9 @@ class ChatReader:
                 events += writer.begin_call(function.name or "", call.id)
             if function.arguments:
                 if index != self._call_index or writer.open_kind != "call":
-                    raise ApiError(502, "the engine went back to a tool call that had ended; use the chat route")
+                    raise ApiError(
+                        502, "the engine went back to a tool call that had ended; use the chat route"
+                    )
                 events += writer.extend(function.arguments)
         return events
 
@@ -124,7 +126,9 @@ def engine_error(status: int, body: bytes) -> ApiError:
     if isinstance(found, dict):
         found = found.get("error") or found.get("detail") or found
     fields = found if isinstance(found, dict) else {}
-    param, code = (value if isinstance(value := fields.get(name), str) else None for name in ("param", "code"))
+    param, code = (
+        value if isinstance(value := fields.get(name), str) else None for name in ("param", "code")
+    )
     return ApiError(status, str(fields.get("message") or found)[:2000], param, code)
 
 

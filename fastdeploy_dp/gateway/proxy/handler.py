@@ -15,14 +15,14 @@ from starlette.types import Message
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.proxy.chat_reader import engine_error, prompt_tokens_of
-from fastdeploy_dp.gateway.proxy.relayed import RelayedResponse, ResponseOwners
-from fastdeploy_dp.gateway.proxy.translated import TranslatedResponse
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
+from fastdeploy_dp.gateway.proxy.chat_reader import engine_error, prompt_tokens_of
 from fastdeploy_dp.gateway.proxy.job import ProxyJob, ProxyListener, text_block_hashes
 from fastdeploy_dp.gateway.proxy.lora import adapter_change
+from fastdeploy_dp.gateway.proxy.relayed import RelayedResponse, ResponseOwners
 from fastdeploy_dp.gateway.proxy.response import ProxyResponse
+from fastdeploy_dp.gateway.proxy.translated import TranslatedResponse
 from fastdeploy_dp.ipc.proxy import (
     CHAT,
     COMPLETIONS,
@@ -114,7 +114,9 @@ class ProxyHandler(ModelHandler):
             await gateway.set_adapter(change)
         return answer
 
-    def _new_response(self, request: ModelRequest, make_job: Callable[[ProxyListener], ProxyJob]) -> ProxyResponse:
+    def _new_response(
+        self, request: ModelRequest, make_job: Callable[[ProxyListener], ProxyJob]
+    ) -> ProxyResponse:
         if request.writer:
             return TranslatedResponse(request, make_job, request.writer)
         if request.route.path.startswith((RESPONSES, MESSAGES)):

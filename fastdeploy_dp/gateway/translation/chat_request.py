@@ -141,7 +141,9 @@ def _text_of(parts: list[Part]) -> str:
 
 
 def _joined(answer: Json) -> Json:
-    return answer | {name: "".join(answer[name]) for name in ("content", "reasoning_content") if name in answer}
+    return answer | {
+        name: "".join(answer[name]) for name in ("content", "reasoning_content") if name in answer
+    }
 
 
 def with_system(text: str | None, messages: list[Json]) -> list[Json]:

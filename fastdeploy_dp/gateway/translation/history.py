@@ -1,4 +1,4 @@
-"""What the Responses API does with stored responses: keep one, continue it, quote its items, show it, delete it."""
+"""What the Responses API does with a stored response: continue it, quote its items, show it or delete it."""
 
 import asyncio
 
@@ -56,7 +56,9 @@ class History:
             raise self._not_found(response_id, "previous_response_id")
 
         def read() -> list[Json]:
-            return msgspec.json.decode(earlier, type=list[Json]) + chat_messages(_decode_output(response).output)
+            return msgspec.json.decode(earlier, type=list[Json]) + chat_messages(
+                _decode_output(response).output
+            )
 
         return await asyncio.to_thread(read)
 
@@ -69,7 +71,9 @@ class History:
         for item in request.input:
             if isinstance(item, ItemReference):
                 if not (place := place_of_item(item.id)):
-                    raise NotCovered("input", f"a reference to {item.id!r:.100}, which is not an item of ours,")
+                    raise NotCovered(
+                        "input", f"a reference to {item.id!r:.100}, which is not an item of ours,"
+                    )
                 response_id, index = place
                 if response_id not in outputs:
                     outputs[response_id] = _decode_output(await self.response(response_id, "input")).output
@@ -94,6 +98,8 @@ class History:
             if self._store
             else "The store is turned off (--response-store-bytes 0)"
         )
-        message = f"the response {response_id!r:.100} was not found. {why}; send the whole conversation instead"
+        message = (
+            f"the response {response_id!r:.100} was not found. {why}; send the whole conversation instead"
+        )
         code = "previous_response_not_found" if param == "previous_response_id" else "response_not_found"
         return ApiError(404, message, param, code)

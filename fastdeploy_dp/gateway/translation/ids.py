@@ -1,4 +1,4 @@
-"""The ids of our responses. Their form tells them from an engine's own, and leads from an item to its response."""
+"""The ids of our responses differ in form from an engine's own. An item's id includes its response's."""
 
 import re
 import secrets

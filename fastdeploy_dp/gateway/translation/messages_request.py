@@ -19,7 +19,7 @@ from fastdeploy_dp.gateway.translation.chat_request import (
     without_none,
 )
 
-# Claude Code begins its system prompt with this block. It differs in each request, so no prefix would be cached.
+# Claude Code begins its system prompt with this block. It differs in each request, and defeats the cache.
 _BILLING_BLOCK = "x-anthropic-billing-header:"
 _CHAT_CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
@@ -135,7 +135,10 @@ def messages_to_chat(fields: Json, kind: type[MessagesPrompt] = MessagesRequest)
     else:
         chat = common_fields(fields, None, stream=False, thinks=thinks)
     messages = chat["messages"] = _chat_messages(request)
-    if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+    last = messages[-1] if messages else {}
+    if last == {"role": "assistant", "content": ""}:
+        messages.pop()
+    elif last.get("role") == "assistant" and "tool_calls" not in last:
         chat |= {"continue_final_message": True, "add_generation_prompt": False}
     if form := request.output_config.format or request.output_format:
         chat["response_format"] = schema_format(form.schema, "answer", None)
@@ -153,7 +156,9 @@ def _tool_fields(request: MessagesPrompt) -> Json:
             )
         )
     only = choice.name if choice.type == "tool" else None
-    return tool_fields(functions, _CHAT_CHOICES[choice.type], only, parallel=not choice.disable_parallel_tool_use)
+    return tool_fields(
+        functions, _CHAT_CHOICES[choice.type], only, parallel=not choice.disable_parallel_tool_use
+    )
 
 
 def _chat_messages(request: MessagesPrompt) -> list[Json]:
@@ -177,7 +182,9 @@ def _chat_messages(request: MessagesPrompt) -> list[Json]:
                 case "user" | "system", TextBlock() | ImageBlock() | DocumentBlock() as plain:
                     parts.append(_part(plain))
                 case _:
-                    problem = f"the role {turn.role} cannot have a block of type {block.__struct_config__.tag}"
+                    problem = (
+                        f"the role {turn.role} cannot have a block of type {block.__struct_config__.tag}"
+                    )
                     raise bad_field(f"messages[{index}].content", problem)
         if parts:
             conversation.add_message(turn.role, parts)

@@ -31,7 +31,7 @@ class MessagesWriter(AnswerWriter):
 
     def begin(self, prompt_tokens: int) -> bytes:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return typed_event({"type": "message_start", "message": self._envelope | empty})
 
     def extend(self, text: str) -> bytes:

@@ -76,7 +76,9 @@ class ResponsesWriter(AnswerWriter):
         item = self._item(block, index, "in_progress", content=[])
         events = self._event("response.output_item.added", output_index=index, item=item)
         if block.kind != "call":
-            events += self._event("response.content_part.added", **self._place(block, index), part=_part(block))
+            events += self._event(
+                "response.content_part.added", **self._place(block, index), part=_part(block)
+            )
         return events
 
     def _block_end(self, block: OutputBlock, index: int, *, is_whole: bool) -> bytes:

@@ -13,15 +13,14 @@ from typing import Any, Literal, TypeVar
 from fastdeploy_dp.gateway.api_error import ApiError
 
 LIFETIME_HOURS = 24
-LOCK_TIMEOUT = 10.0  # seconds to wait for another API server's write
+LOCK_TIMEOUT = 5.0  # seconds to wait for another API server's write
 _PAGE_BYTES = 4096
 _EMPTY_BYTES = 3 * _PAGE_BYTES  # the schema, the table and its index
 # The file ends with the deployment, so it need not survive a crash of the machine.
 _SETUP = f"""
 PRAGMA page_size = {_PAGE_BYTES};
-PRAGMA journal_mode = WAL;
+PRAGMA journal_mode = TRUNCATE;
 PRAGMA synchronous = OFF;
-PRAGMA journal_size_limit = {4 << 20};
 CREATE TABLE IF NOT EXISTS responses (id TEXT UNIQUE, stored_at REAL, response BLOB, messages BLOB);
 """
 _OLDEST = "SELECT rowid, stored_at FROM responses ORDER BY rowid LIMIT 1"
@@ -32,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class ResponseStore:
-    """Each entry holds its whole conversation, so it does not depend on entries that are evicted before it."""
+    """Each entry holds its whole conversation, so that older entries can be evicted before it."""
 
     def __init__(self, path: Path, max_bytes: int, clock: Callable[[], float] = time.time) -> None:
         self._path = path
@@ -42,7 +41,7 @@ class ResponseStore:
         self._is_failing = False
 
     async def put(self, response_id: str, response: bytes, messages: bytes) -> bool:
-        """False if the entry is larger than the store, or cannot be written. An answer does not fail for that."""
+        """False if the entry is larger than the store, or cannot be written."""
         try:
             return await self._run(self._put, response_id, response, messages)
         except ApiError:
@@ -57,7 +56,9 @@ class ResponseStore:
     async def delete(self, response_id: str) -> bool:
         """Whether there was such an entry. Raises ApiError."""
         query = "DELETE FROM responses WHERE id = ? AND stored_at > ?"
-        return await self._run(lambda: self._database.execute(query, (response_id, self._cutoff())).rowcount > 0)
+        return await self._run(
+            lambda: self._database.execute(query, (response_id, self._cutoff())).rowcount > 0
+        )
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         try:

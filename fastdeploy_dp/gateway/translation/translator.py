@@ -1,11 +1,9 @@
 """Decides whether a request of the Responses or Messages API is translated or relayed, and serves it."""
 
 import os
-from pathlib import Path
-from fastdeploy_dp.procs.keeper import DISK_LINK
-from fastdeploy_dp.procs.orphans import RUN_MARK
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 from starlette.responses import Response
@@ -27,6 +25,8 @@ from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter
 from fastdeploy_dp.gateway.translation.store import ResponseStore
 from fastdeploy_dp.gateway.translation.writer import AnswerWriter
 from fastdeploy_dp.ipc.proxy import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, STORED_RESPONSE
+from fastdeploy_dp.procs.keeper import DISK_LINK
+from fastdeploy_dp.procs.orphans import RUN_MARK
 
 TRANSLATED_ROUTES = (
     *map(ModelRoute, [RESPONSES, MESSAGES, COUNT_TOKENS]),
@@ -86,14 +86,15 @@ class Translator:
             messages = await self._history.messages_until(options.previous_response_id) + messages
         chat, model = responses_to_chat(options, request.fields, messages), self._model_name(request)
         save = self._history.saver(msgspec.json.encode(messages)) if options.store else None
-        options.input = []  # a long prompt need not be held in yet another form
         await self._chat(handler, request, chat, lambda: ResponsesWriter(model, options, save))
 
     async def _serve_stored(self, handler: ModelHandler, request: ModelRequest) -> None:
         response_id = request.http.path_params["response_id"]
         if request.route.method == "DELETE":
             await self._history.delete(response_id)
-            return await request.respond(json_response({"id": response_id, "object": "response", "deleted": True}))
+            return await request.respond(
+                json_response({"id": response_id, "object": "response", "deleted": True})
+            )
         response = await self._history.response(response_id)
         if request.route.method == "POST":
             raise ApiError(400, "only a background response can be cancelled, and this one has already ended")
@@ -104,7 +105,7 @@ class Translator:
     async def _chat(
         self, handler: ModelHandler, request: ModelRequest, chat: Json, new_writer: Callable[[], AnswerWriter]
     ) -> None:
-        """In these APIs, a limit of output tokens may exceed what the context has left. Agents rely on that."""
+        """Agents ask for more output than the context has left, so such a limit is dropped, not refused."""
         if chat.get("max_tokens", 0) >= (handler.max_model_len or float("inf")):
             del chat["max_tokens"]
         try:
@@ -114,12 +115,13 @@ class Translator:
                 raise _with_clients_field(error, _CLIENTS_FIELDS[request.route.path]) from None
             await self._chat(handler, request, chat, new_writer)
 
-    async def _as_chat_request(self, request: ModelRequest, chat: Json, writer: AnswerWriter | None = None) -> ModelRequest:
+    async def _as_chat_request(
+        self, request: ModelRequest, chat: Json, writer: AnswerWriter | None = None
+    ) -> ModelRequest:
         body, limit = await request.compute(msgspec.json.encode, chat), self._gateway.cfg.max_body_bytes
         if len(body) > limit:
             message = f"the whole conversation is over {limit} bytes; send less, or raise --max-body-bytes"
             raise ApiError(413, message)
-        request.fields = {}
         return replace(request, route=ModelRoute(CHAT), body=body, fields=chat, writer=writer)
 
     def _model_name(self, request: ModelRequest) -> str:

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import psutil
 
-from harness.deployment import Stream, wait_for
+from harness.deployment import Stream, free_port, wait_for
+from harness.gguf_file import write_gguf
+from harness.tiny_models import AGENT_MODEL
 from tests.external.answers import assemble
-from tests.external.engines import CHAT, engine_pid
+from tests.external.engines import CHAT, KNOWN_KEY, engine_pid
 from tests.external.real import engine_choice
+from tests.external.real.engine_choice import NAME, VLLM_ARGUMENTS, VLLM_ENV
 
 VLLM_PARSERS = ["--reasoning-parser", "qwen3", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 
@@ -24,6 +27,26 @@ def gate_program(folder):
     )
     script.chmod(0o755)
     return script
+
+
+def start_gated(launch, folder, *flags):
+    """Two ranks of harness/agent_model. Requests to the deployment's `url` go to rank 0."""
+    flags = [*flags, "--engine", NAME, "--engine-bin", gate_program(folder), "--served-model-name", "agent"]
+    flags += [
+        "--max-model-len",
+        512,
+        "--ports",
+        f"{free_port()},{free_port()}",
+        "--dp",
+        2,
+        "--tool-call-hold",
+        600,
+    ]
+    if NAME == "vllm":
+        model, flags = AGENT_MODEL, [*flags, "--stall-timeout", 30, "--", *VLLM_ARGUMENTS, *VLLM_PARSERS]
+    else:
+        model, flags = write_gguf(AGENT_MODEL, folder / "agent.gguf"), [*flags, "--stall-timeout", 4]
+    return engine_choice.start(launch, *flags, model=model, env=VLLM_ENV | KNOWN_KEY)
 
 
 def cue(how, *counts):

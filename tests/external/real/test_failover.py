@@ -6,22 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from harness.deployment import free_port
-from harness.gguf_file import write_gguf
-from harness.tiny_models import AGENT_MODEL
 from tests.external.answers import assemble
-from tests.external.engines import KNOWN_KEY, attach_to
-from tests.external.real import engine_choice
+from tests.external.engines import attach_to
 from tests.external.real.agent import KINDS, check_valid
-from tests.external.real.engine_choice import NAME, START, VLLM_ARGUMENTS, VLLM_ENV
+from tests.external.real.engine_choice import NAME, START
 from tests.external.real.gated import (
-    VLLM_PARSERS,
     answer_of,
     cue,
     engine_behind_gate,
-    gate_program,
     kill_when_held,
     open_stream,
+    start_gated,
     wait_until_held,
 )
 
@@ -34,23 +29,7 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def shared(launch_shared, tmp_path_factory):
     """Requests to `url` go to rank 0."""
-    folder = tmp_path_factory.mktemp("gate")
-    flags = [
-        "--engine",
-        NAME,
-        "--engine-bin",
-        gate_program(folder),
-        "--served-model-name",
-        "agent",
-        "--max-model-len",
-        512,
-    ]
-    flags += ["--ports", f"{free_port()},{free_port()}", "--dp", 2, "--tool-call-hold", 600]
-    if NAME == "vllm":
-        model, flags = AGENT_MODEL, [*flags, "--stall-timeout", 30, "--", *VLLM_ARGUMENTS, *VLLM_PARSERS]
-    else:
-        model, flags = write_gguf(AGENT_MODEL, folder / "agent.gguf"), [*flags, "--stall-timeout", 4]
-    return engine_choice.start(launch_shared, *flags, model=model, env=VLLM_ENV | KNOWN_KEY)
+    return start_gated(launch_shared, tmp_path_factory.mktemp("gate"))
 
 
 @pytest.fixture
