@@ -1,4 +1,4 @@
-"""CPU time per streamed token from a paced source: our gateway against vllm-router, with 64 ranks, and by API."""
+"""CPU time per streamed token from a paced source: against vllm-router, with 64 ranks, and for each API."""
 
 import asyncio
 import os

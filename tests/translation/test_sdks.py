@@ -8,9 +8,11 @@ import openai
 import psutil
 import pydantic
 import pytest
+import requests
 
 from harness.deployment import free_port, wait_for
 from harness.tiny_models import AGENT_MODEL
+from tests.external.engines import attach_to
 from tests.external.real.agent import PARAMETERS, SCHEMA, TEXT, THOUGHT
 from tests.external.real.engine_choice import NAME, START
 from tests.external.real.gated import cue, start_gated
@@ -266,3 +268,24 @@ def test_what_chat_cannot_express_is_refused_by_name_unless_the_engine_has_the_r
     image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:image/png;base64,"}]}
     error = error_of(built_in.post("/v1/responses", {"input": [image]}))
     assert error["param"] == "input" and "takes only text" in error["message"]
+
+
+def test_a_relayed_stream_that_breaks_ends_with_its_apis_error_event(external, launch):
+    external.wait_healed(timeout=START)
+    relaying = attach_to(launch, external)
+
+    def broken(path, body):
+        headers, data = {"x-request-id": cue("drop", 12)}, b""
+        answer = relaying.post(path, body | {"model": "agent", "stream": True}, headers=headers, stream=True)
+        with pytest.raises(requests.exceptions.ChunkedEncodingError):
+            for piece in answer.iter_content(None):
+                data += piece
+        return strict.parse_events(data)
+
+    *sent, error = broken("/v1/responses", {"input": TELL})
+    assert (error["type"], error["code"]) == ("error", "stream_interrupted")
+    assert error["sequence_number"] == sent[-1].get("sequence_number", -1) + 1
+    error = broken("/v1/messages", {"messages": [{"role": "user", "content": TELL}], "max_tokens": 99})[-1]
+    assert strict.checked_messages_error(error).type == "api_error"
+    wait_for(lambda: "POST /v1/messages" in relaying.output)
+    assert relaying.output.count("--translate-apis protects") == 1
