@@ -96,6 +96,8 @@ def batch(tokenizer):
             messages[:-1], tools=tools, add_generation_prompt=True, tokenize=False
         )
         whole = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False).removesuffix("\n")
+        if chance.random() < 0.5:  # vLLM's grammar allows no space between the reasoning and the JSON
+            whole = whole.replace("</think>\n\n{", "</think>{")
         rows.append((len(tokenizer.encode(prompt)), tokenizer.encode(whole)))
     width = max(len(ids) for _, ids in rows)
     inputs = [ids + [0] * (width - len(ids)) for _, ids in rows]

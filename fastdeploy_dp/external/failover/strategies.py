@@ -156,14 +156,19 @@ class TokenIds(Strategy):
             return sent.ids, ""
         text = await adapter.detokenize(post, sent.ids)
         # Ignore leading space: some tokenizers drop it from the first token that they decode.
-        before, found, unsent = text.rpartition(latest.lstrip() or latest)
-        if not found:  # the engine's parser has changed the text, so we cannot tell what is missing
+        latest = latest.lstrip() or latest
+        # A short text may occur again in what was held back, which is shorter than the longest stop string.
+        held_at_most = max(map(len, self.request.stops), default=1) - 1
+        start = text.find(latest, max(0, len(text) - len(latest) - held_at_most))
+        start = start if start >= 0 else text.rfind(latest)
+        if start < 0:  # the engine's parser has changed the text, so we cannot tell what is missing
             if self.request.stops:
                 raise CannotResume("the text that was sent does not match its token ids")
             return sent.ids, ""
+        received, unsent = text[: start + len(latest)], text[start + len(latest) :]
         # Half a character or half a tag cannot be sent as text, so the engine must generate it again.
         if "\ufffd" in unsent or ("<" in unsent and not self._is_plain_text):
-            return await adapter.tokenize(post, before + found), ""
+            return await adapter.tokenize(post, received), ""
         return sent.ids, unsent
 
 

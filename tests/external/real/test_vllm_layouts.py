@@ -36,7 +36,7 @@ def fetched_prompt_tokens(deployment, rank):
 
 
 def test_a_decode_rank_fetches_the_prompt_over_nixl_and_its_stream_survives_it(launch, tmp_path):
-    flags = "--prefill", 1, "--decode", 1, "--min-prefill-tokens", 0
+    flags = "--prefill", 1, "--decode", 1, "--min-prefill-tokens", 1
     deployment = start(launch, tmp_path, flags, VLLM_PARSERS)
     unbroken = answer_of(open_stream(deployment, tell()))
     check_valid("reasoning", unbroken[0])

@@ -11,7 +11,17 @@ VLLM, TORCH, NIXL = "0.32.0", "2.13.0", "1.5.2"
 
 def install(*arguments):
     subprocess.run(
-        [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *arguments], check=True
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-compile",
+            "--no-warn-conflicts",
+            *arguments,
+        ],
+        check=True,
     )
 
 
