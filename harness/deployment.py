@@ -154,7 +154,7 @@ class Deployment:
     def wait_healed(self, restarts=0, timeout=PATIENCE):
         def healed():
             ranks = self.ranks()
-            whole = all(rank["state"] == "ready" for rank in ranks)
+            whole = all((rank["state"], rank["health"]) == ("ready", "ok") for rank in ranks)
             return whole and sum(rank["restarts"] for rank in ranks) >= restarts and ranks
 
         return wait_for(healed, timeout)

@@ -64,11 +64,12 @@ def _line(text: str) -> Text:
 
 def _cells(rank: dict[str, Any], is_own: bool) -> list[object]:
     prompt, rate = rank["prompt_tokens_total"], rank["tokens_per_second"]
+    state = rank["state"] if rank["health"] in ("ok", None) else f"{rank['state']}, {rank['health']}"
     cells = [
         rank["rank"],
         rank["role"],
         ("" if is_own or not rank["node_id"] else f"{rank['node_id']}:") + _devices(rank["devices"]),
-        Text(rank["state"], _COLOURS.get(rank["state"], "yellow")),
+        Text(state, _COLOURS.get(state, "yellow")),
         f"{rank['load']} ({rank['waiting']} waiting)" if rank["waiting"] else rank["load"],
         None if rate is None else f"{rate:.0f}",
         f"{rank['cached_tokens_total'] / prompt:.0%}" if prompt else None,

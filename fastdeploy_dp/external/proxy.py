@@ -22,6 +22,7 @@ from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.proxy import (
     CHAT,
     COMPLETIONS,
+    LOAD_ADAPTER,
     TOKEN_ROUTES,
     UNLOAD_ADAPTER,
     FullResponse,
@@ -207,6 +208,7 @@ class ProxyAttempt:
             await stream.run(lambda strategy: self._emit(StreamResumed(self._request.key, strategy)))
 
     def _on_full_response(self, response: FullResponse) -> None:
+        summary = self._summarize(response)
         # A frozen engine's HTTP server can still tokenize, so only an answer from the model is progress.
         self._engine.progress_count += self._runs_model
         if self._request.is_prefill_leg:
@@ -214,15 +216,27 @@ class ProxyAttempt:
         if len(response.body) > MAX_ANSWER_BYTES:
             message = b"the answer is over %d bytes; ask for less" % MAX_ANSWER_BYTES
             raise EngineError(413, message, "text/plain")
-        summary = _AnswerSummary()
-        with suppress(*_MALFORMED):
-            summary = msgspec.json.decode(response.body, type=_AnswerSummary)
         reason = summary.choices[0].finish_reason if summary.choices else None
         if reason in ABORT_REASONS:
             raise IncompleteAnswer("the engine aborted the request")
         self._emit(response)
         usage = openai_usage({"usage": summary.usage}) or summary.usage
         return self._emit(response_end(response.key, reason, usage))
+
+    def _summarize(self, response: FullResponse) -> _AnswerSummary:
+        """Raises IncompleteAnswer if this cannot be an answer to the request."""
+        path = self._request.path
+        if self._body and path not in (LOAD_ADAPTER, UNLOAD_ADAPTER):  # those and uploads may get plain text
+            try:
+                msgspec.json.decode(response.body, type=msgspec.Raw)
+            except msgspec.DecodeError:
+                raise IncompleteAnswer("its answer is not JSON") from None
+        summary = _AnswerSummary()
+        with suppress(*_MALFORMED):
+            summary = msgspec.json.decode(response.body, type=_AnswerSummary)
+        if path in (CHAT, COMPLETIONS) and not summary.choices:
+            raise IncompleteAnswer("its answer has no choices")
+        return summary
 
     def _report_prefill(self, answer: Json) -> None:
         """On a prefill rank, tells the API server that the prompt is computed. Does nothing on others."""

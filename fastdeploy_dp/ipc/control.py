@@ -48,6 +48,7 @@ class Announcement(msgspec.Struct, frozen=True, tag="Announcement"):
     models: list[str] = []  # the model names that the engine lists
     pairing: Pairing | None = None
     registration: str = ""  # JSON that tells the other side of a prefill/decode pair how to reach it
+    probe: tuple[str, str] | None = None  # the path and body of a small request that the engine can answer
 
 
 class RankHeartbeat(msgspec.Struct, frozen=True, tag="Beat"):
@@ -116,6 +117,7 @@ class Member(msgspec.Struct, frozen=True):
     node_id: str
     earlier_prefill_tokens: int  # computed by its earlier incarnations
     id: RankId | None = None  # None while its launcher is not connected
+    killed_from_outside: bool = False  # whether its latest crash was a SIGKILL, and not for lack of memory
 
 
 class ApiServerInfo(msgspec.Struct, frozen=True):

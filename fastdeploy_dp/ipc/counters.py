@@ -27,28 +27,41 @@ class Column(IntEnum):
     OPEN = 0
     SUSPECTS = 1
     PREFILL = 2  # prompt tokens sent to a rank that it has yet to compute
+    TRIAL_SINCE = 3  # on the monotonic clock; 0 unless a suspect is being tried on the rank
+    EJECTED = 4
+    SLOW = 5
+    UNREACHABLE = 6
     # Counters.
-    REQUESTS = 3
-    HANDED_OVER = 4
-    REJECTED = 5
-    MOVED = 6
-    PROMPT_TOKENS = 7
-    CACHED_TOKENS = 8
-    GENERATED_TOKENS = 9
-    ENDED_STOP = 10
-    ENDED_LENGTH = 11
-    ENDED_ABORT = 12
-    ENDED_ERROR = 13
+    REQUESTS = 7
+    ATTEMPTS = 8
+    HANDED_OVER = 9
+    REJECTED = 10
+    MOVED = 11
+    PROMPT_TOKENS = 12
+    CACHED_TOKENS = 13
+    GENERATED_TOKENS = 14
+    ENDED_STOP = 15
+    ENDED_LENGTH = 16
+    ENDED_ABORT = 17
+    ENDED_ERROR = 18
     # Histograms.
-    FIRST_TOKEN = 14
+    FIRST_TOKEN = 19
     INTER_TOKEN = FIRST_TOKEN + HISTOGRAM_WIDTH
     END_TO_END = INTER_TOKEN + HISTOGRAM_WIDTH
     MOVES = END_TO_END + HISTOGRAM_WIDTH  # the first of the columns, one for each of MOVE_KINDS
 
 
+GAUGES = slice(Column.REQUESTS)
+# How a ready rank fares, in the eyes of an API server.
+Health = Literal["ok", "ejected", "slow", "unreachable"]
+HEALTH_COLUMNS: dict[Health, Column] = {
+    "unreachable": Column.UNREACHABLE,
+    "ejected": Column.EJECTED,
+    "slow": Column.SLOW,
+}
 NO_RANK = -1  # the row for what belongs to a server as a whole
 _NAME = "ledger"
-_WIDTH = Column.MOVES + len(MOVE_KINDS)
+WIDTH = Column.MOVES + len(MOVE_KINDS)
 
 
 def move_column(strategy: StrategyName, outcome: MoveOutcome) -> int:
@@ -57,16 +70,21 @@ def move_column(strategy: StrategyName, outcome: MoveOutcome) -> int:
 
 def open_counters(suffix: str, servers: int, ranks: int, *, create: bool) -> IPCSignal:
     """An array indexed by server, rank and column."""
-    return IPCSignal(_NAME, np.zeros((servers, ranks + 1, _WIDTH)), np.float64, suffix, create)
+    return IPCSignal(_NAME, np.zeros((servers, ranks + 1, WIDTH)), np.float64, suffix, create)
 
 
 def read_totals(run_folder: Path, ranks: int) -> NDArray[np.float64] | None:
     """The sums over all servers, by rank and column. None if the launcher has no API server."""
     try:
-        parts = np.fromfile(run_folder / _NAME).reshape(-1, ranks + 1, _WIDTH)
+        parts = np.fromfile(run_folder / _NAME).reshape(-1, ranks + 1, WIDTH)
     except (FileNotFoundError, ValueError):  # the latter if another version laid it out
         return None
     return np.asarray(parts.sum(axis=0))
+
+
+def health_of(row: NDArray[np.float64]) -> Health:
+    """The worst that any API server has found."""
+    return next((health for health, column in HEALTH_COLUMNS.items() if row[column]), "ok")
 
 
 def token_counts(row: NDArray[np.float64]) -> dict[str, int]:

@@ -7,6 +7,7 @@ import msgspec
 from fastdeploy_dp.ipc.proxy import PrefillFinished, ProxyOutputs, ProxyRequest
 
 FinishReason = Literal["stop", "length"]
+PROBE_TOKENS = 4  # the length of the answer with which an API server checks a rank
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -66,6 +67,12 @@ class Abort(msgspec.Struct, frozen=True, tag="Abort"):
     """Stops a request. On a prefill rank, it also frees the KV that is leased for that request."""
 
     key: int
+
+
+class Retire(msgspec.Struct, frozen=True, tag="Retire"):
+    """Tells a rank that keeps failing requests to exit, so that its launcher replaces it."""
+
+    reason: str
 
 
 class CheckTransfer(msgspec.Struct, frozen=True, tag="Trial"):
@@ -149,7 +156,7 @@ class Refusal(msgspec.Struct, frozen=True, tag="Refusal"):
     reason: str
 
 
-ToRank = Generate | Abort | CheckTransfer | ProxyRequest | PrefillFinished | Adapters
+ToRank = Generate | Abort | Retire | CheckTransfer | ProxyRequest | PrefillFinished | Adapters
 FromRank = Greeting | Step | TransferChecked | Refusal | ProxyOutputs
 
 encode = msgspec.msgpack.Encoder().encode

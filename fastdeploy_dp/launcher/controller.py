@@ -105,8 +105,7 @@ class Controller:
             case actions.SetApiServerStatus():
                 observed.api_servers[action.index] = action.status
             case actions.RecordError():
-                observed.ranks[action.slot].last_error = action.error
-                observed.ranks[action.slot].crashes += action.is_new_crash
+                self._record_error(action)
             case actions.RemoveWorker():
                 observed.registry.remove(action.name, action.reason, now)
             case actions.LoseHead():
@@ -146,6 +145,13 @@ class Controller:
             # A process that has outlived SIGKILL still blocks the slot.
             survivor = earlier.process if earlier.process and not earlier.process.gone else None
             self._observed.ranks[plan.local_rank] = RankStatus(survivor, earlier.incarnation)
+
+    def _record_error(self, action: actions.RecordError) -> None:
+        rank = self._observed.ranks[action.slot]
+        rank.last_error = action.error
+        if action.is_new_crash:
+            rank.crashes += 1
+            rank.killed_from_outside = bool(rank.process and rank.process.killed)
 
     def _set_group_status(self, group: int, status: GroupStatus) -> None:
         phase = self._observed.groups[group].phase

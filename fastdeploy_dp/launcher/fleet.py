@@ -74,6 +74,7 @@ class Fleet:
             node_id=plan.node_id,
             earlier_prefill_tokens=rank.earlier_prefill_tokens + unreported,
             id=RankId(self.node.name, plan.local_rank, rank.incarnation),
+            killed_from_outside=rank.killed_from_outside,
         )
 
     def members_of(self, group: int) -> list[Member]:

@@ -89,7 +89,7 @@ class Process(Struct):
     last_heard: float
     pid: int | None = None
     exit: str | None = None  # how it died, such as "was killed by SIGKILL"
-    killed: bool = False  # by SIGKILL
+    killed: bool = False  # by SIGKILL, and not for lack of memory
     gone: bool = False  # it and all its descendants have ended
     unkillable: bool = False  # something of it has outlived SIGKILL
     log_tail: str = ""  # once it is gone
@@ -114,6 +114,7 @@ class RankStatus(Struct):
     incarnation: int = 0  # never reset, even if the slot is scaled away and added again
     starts: int = 0
     crashes: int = 0
+    killed_from_outside: bool = False  # in its latest crash
     last_error: str | None = None
     earlier_prefill_tokens: int = 0
 

@@ -12,7 +12,7 @@ from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.lora import LoraAdapters
 from fastdeploy_dp.external.proxy import ProxyAttempt
-from fastdeploy_dp.ipc.messages import Abort, Adapters, FromRank, Greeting, Load, Step
+from fastdeploy_dp.ipc.messages import Abort, Adapters, FromRank, Greeting, Load, Retire, Step
 from fastdeploy_dp.ipc.proxy import (
     FullResponse,
     PrefillFinished,
@@ -91,6 +91,8 @@ class ProxyIntake:
                 self._remember_prompt(message.blocks)
             elif isinstance(message, Abort) and (task := requests.pop(message.key, None)):
                 task.cancel()  # this closes the HTTP connection, which tells the engine to stop
+            elif isinstance(message, Retire) and not self.failure.done():
+                self.failure.set_exception(StartupError(f"it is replaced, because {message.reason}"))
             elif isinstance(message, PrefillFinished) and (attempt := self._running.get((peer, message.key))):
                 attempt.awaits_prefill = False
             elif isinstance(message, Adapters) and message.changed_ns > self._loras.wanted.changed_ns:

@@ -1,6 +1,7 @@
 """A rank that forwards requests to an external engine, which it has either started or attached to."""
 
 import asyncio
+import json
 import logging
 import os
 import secrets
@@ -25,6 +26,7 @@ from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.process import EngineProcess
 from fastdeploy_dp.external.warmup import ProbeRequest, learn_stream_features, wait_until_healthy, warm_up
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
+from fastdeploy_dp.ipc.messages import PROBE_TOKENS
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
 from fastdeploy_dp.service.proxy_intake import ProxyIntake
@@ -72,7 +74,14 @@ class ProxyRank(BaseRank):
             models=self._engine.models,
             pairing=self._engine.adapter.pairing(self.cfg),
             registration=self._registration.result() if self._registration else "",
+            probe=self._probe_for_api_servers(),
         )
+
+    def _probe_for_api_servers(self) -> tuple[str, str] | None:
+        if not (probe := next(iter(self._probes.values()), None)):
+            return None
+        body = json.loads(probe.body)
+        return probe.path, json.dumps(body | {"max_tokens": PROBE_TOKENS} if "max_tokens" in body else body)
 
     def serve(self, stopping: threading.Event) -> None:
         self._loop.run_until_complete(self._serve(stopping))

@@ -11,7 +11,7 @@ from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.ipc import messages
 from fastdeploy_dp.ipc.control import Announcement, GatewayHeartbeat, RankHeartbeat
-from fastdeploy_dp.ipc.counters import Column
+from fastdeploy_dp.ipc.counters import WIDTH, Column
 from fastdeploy_dp.launcher import events
 from tests.simulation.timeline import Pipe
 
@@ -101,6 +101,10 @@ class FakeRank(FakeProcess):
     def _step(self):
         batches = defaultdict(list)
         for (channel, key), (request, position) in list(self.sequences.items()) if self.runs else ():
+            if self.world.poison.get(request.prompt[0]) == position:
+                self.world.poison_crashes[request.prompt[0]] += 1
+                self.die("was killed by SIGSEGV")
+                return False
             output = messages.Output(
                 key, position, true_token(self.release.version, request.prompt, position)
             )
@@ -129,6 +133,9 @@ class FakeChannel:
         self._out, self._back = Pipe(server.timeline), Pipe(server.timeline)
         self._is_open = True
         self.send(None)
+
+    def is_connected(self):
+        return self._rank.alive and not self._rank.launcher.is_cut_off
 
     def send(self, message):
         if isinstance(message, messages.Generate):
@@ -239,4 +246,4 @@ class FakeApiServer(FakeProcess):
 
 
 def new_counters(servers):
-    return np.zeros((servers, 128, Column.END_TO_END + 32))
+    return np.zeros((servers, 128, WIDTH))

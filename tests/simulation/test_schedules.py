@@ -6,7 +6,7 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from fastdeploy_dp.ipc import control
-from fastdeploy_dp.ipc.counters import Column
+from fastdeploy_dp.ipc.counters import GAUGES
 from fastdeploy_dp.launcher import events
 from tests.simulation.processes import FakeRank, true_token
 from tests.simulation.world import LAYOUTS, World
@@ -17,6 +17,9 @@ MOVES = {
     "request": st.tuples(st.integers(1, 30), st.integers(0, 1)),
     "disconnect": st.tuples(SMALL),
     "kill": st.tuples(SMALL),
+    "kill_all": st.tuples(),
+    "crash": st.tuples(SMALL),
+    "send_poison": st.tuples(st.sampled_from([0, 3, 11]), st.integers(0, 1)),
     "freeze": st.tuples(SMALL),
     "kill_api_server": st.tuples(SMALL, st.booleans()),
     "break_starts": st.tuples(SMALL, st.sampled_from([1, 6])),
@@ -50,6 +53,19 @@ class CheckedWorld(World):
     def kill(self, which):
         if self.ranks:
             self.ranks[which % len(self.ranks)].die()
+
+    def kill_all(self):
+        for rank in self.ranks:
+            rank.die()
+
+    def crash(self, which):
+        """As a request could make it."""
+        if self.ranks:
+            self.ranks[which % len(self.ranks)].die("was killed by SIGABRT")
+
+    def send_poison(self, position, server):
+        if client := self.request(12, server):
+            self.poison[client.prompt[0]] = position
 
     def freeze(self, which):
         if self.ranks:
@@ -132,11 +148,12 @@ class CheckedWorld(World):
             assert client.endings != ["complete"] or len(client.tokens) == client.max_tokens
         if self._has_given_up():
             return
-        endings = {client.endings[0] for client in self.clients}
-        assert {ending for ending in endings if "ranks crashed while they ran" not in ending} <= self.excuses
+        for client in self.clients:
+            is_blamed = "ranks crashed while they ran" in client.endings[0]
+            assert (client.prompt[0] in self.poison) if is_blamed else client.endings[0] in self.excuses
         assert all(len(launcher.answers[command_id]) == 1 for launcher, command_id in self.commands)
         assert not any(rank.sequences or rank.leases for rank in self.ranks)
-        assert not self.head.counters[..., [Column.OPEN, Column.SUSPECTS, Column.PREFILL]].any()
+        assert not self.head.counters[..., GAUGES].any()
         for launcher in self.launchers:
             specs = launcher.fleet.desired.groups.values()
             wanted = {plan.local_rank: spec.wanted_release for spec in specs for plan in spec.plans}
@@ -189,3 +206,24 @@ def test_no_schedule_loses_a_request_and_the_fleet_converges(layout, seed, sched
     except AssertionError:
         note("\n".join(world.log))
         raise
+
+
+@settings(max_examples=SCHEDULES // 10)
+@given(
+    layout=st.sampled_from(["one rank", "three ranks", "two groups", "prefill and decode", "two nodes"]),
+    seed=st.integers(0, 1000),
+    position=st.sampled_from([0, 3, 11]),
+    innocents=st.tuples(st.integers(0, 12), st.integers(0, 12)),
+)
+def test_a_poison_request_among_innocent_ones_costs_three_crashes(layout, seed, position, innocents):
+    world = CheckedWorld(layout, seed)
+    for number in range(innocents[0]):
+        world.request(12, number)
+    world.send_poison(position, 0)
+    poison = world.clients[-1]
+    for number in range(innocents[1]):
+        world.request(12, number)
+        world.timeline.run(0.3)
+    world.check_end()
+    assert [client for client in world.clients if client.endings != ["complete"]] == [poison]
+    assert world.poison_crashes[poison.prompt[0]] == 3

@@ -2,7 +2,7 @@
 
 import itertools
 import signal
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 
 import msgspec
@@ -176,6 +176,8 @@ class World:
         self.clients = []
         self.ranks_by_address = {}
         self.start_faults = []  # functions that say whether a FakeRank fails to start
+        self.poison = {}  # by a request's number: the position of the token at which it crashes a rank
+        self.poison_crashes = Counter()
         self.commands = {}
         self._numbers = itertools.count(1)
         self.launchers = []
@@ -227,7 +229,7 @@ class World:
         server = self.api_servers[server % len(self.api_servers)]
         if not (server.runs and server.membership and server.membership.stage == "serving"):
             return None
-        self.clients.append(Client(server, len(self.clients), max_tokens))
+        self.clients.append(Client(server, len(self.clients) + 1, max_tokens))
         server.accept(self.clients[-1])
         return self.clients[-1]
 

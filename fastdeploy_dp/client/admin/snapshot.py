@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fastdeploy_dp.client.admin.control import LauncherClient
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.ipc.control import Description, Member
-from fastdeploy_dp.ipc.counters import Column, read_totals, token_counts
+from fastdeploy_dp.ipc.counters import Column, health_of, read_totals, token_counts
 from fastdeploy_dp.ipc.messages import Load
 
 _PLAIN_FIELDS = ("rank", "role", "state", "pid", "devices", "group", "node_id", "restarts", "last_error")
@@ -38,6 +38,7 @@ class StatusSnapshot:
         """One dict per rank, with None for unknown values. Rates are measured since `earlier`."""
         return [
             {name: getattr(member, name) for name in _PLAIN_FIELDS}
+            | {"health": None if self.totals is None else health_of(self.totals[member.rank])}
             | self._load(member)
             | self._tokens(member.rank, earlier)
             for member in self.description.membership.members

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines.base import Json
-from fastdeploy_dp.external.streams.events import is_done, parse_event, response_end
+from fastdeploy_dp.external.streams.events import IncompleteAnswer, is_done, parse_event, response_end
 from fastdeploy_dp.ipc.proxy import ProxyOutput, StreamChunk, StreamProtection
 from fastdeploy_dp.ipc.sse import EVENT_END, SseParser
 
@@ -60,6 +60,8 @@ class OtherFormatRelay:
 
     def close(self) -> None:
         """Call this when the HTTP response has ended normally."""
+        if not self.has_begun:
+            raise IncompleteAnswer("the stream ended before any output")
         if not self.is_complete:
             self.is_complete = True
             self._emit(StreamChunk(self._key, self._held, 0))

@@ -83,6 +83,8 @@ class CompletionRelay:
                 self._engine.progress_count += 1
                 self._send_token(raw + EVENT_END)
             elif is_done(raw):
+                if not self.has_begun:
+                    raise IncompleteAnswer("the stream ended before any output")
                 self.finish(DONE + EVENT_END)
                 break
             elif event := parse_event(raw):

@@ -15,7 +15,18 @@ from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.counters import Column
-from fastdeploy_dp.ipc.messages import Abort, FromRank, Output, Refusal, Step, Ticket, TransferChecked
+from fastdeploy_dp.ipc.messages import (
+    PROBE_TOKENS,
+    Abort,
+    FromRank,
+    Generate,
+    Output,
+    Refusal,
+    Sampling,
+    Step,
+    Ticket,
+    TransferChecked,
+)
 
 
 class BuiltinBackend(Backend):
@@ -49,6 +60,9 @@ class BuiltinBackend(Backend):
         link.channel.send(job.request(hand_off=hand_off))
         return True
 
+    def send_probe(self, link: RankLink, key: int) -> None:
+        link.channel.send(Generate(key, [0], Sampling(PROBE_TOKENS, ignore_eos=True)))
+
     # Its output.
 
     def on_message(self, link: RankLink, message: FromRank) -> None:
@@ -67,6 +81,8 @@ class BuiltinBackend(Backend):
         for output in outputs:
             job = link.jobs.get(output.key)
             if not isinstance(job, SequenceJob) or output.position != len(job.output):
+                if output.finish:
+                    self.dispatcher.probes.on_answer(output.key)
                 continue
             if job.is_decoding and job.last_token_at == previous_step and output.token is not None:
                 # Nearly all tokens come this way. They have waited equally long, so we count them together.
@@ -102,7 +118,7 @@ class BuiltinBackend(Backend):
             self._leases.setdefault(link, {})[job] = None
             dispatcher.submit(job)
         elif not is_suspect(job):
-            dispatcher.quarantine.leave(job)
+            dispatcher.quarantine.on_progress(job)
             job.is_decoding = True
 
     # Leases.

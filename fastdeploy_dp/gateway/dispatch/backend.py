@@ -28,6 +28,10 @@ class Backend(ABC):
     def on_message(self, link: RankLink, message: FromRank) -> None:
         """Passes a rank's output on to its jobs."""
 
+    @abstractmethod
+    def send_probe(self, link: RankLink, key: int) -> None:
+        """Sends a tiny request. Its end must be reported to `dispatcher.probes`."""
+
     def on_attempt_lost(self, job: Job, link: RankLink) -> None:
         """The job's rank has gone. By default, it continues on another."""
         self.dispatcher.retry(job, "token_ids")

@@ -5,7 +5,7 @@ from bisect import bisect_left
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
+from fastdeploy_dp.ipc.counters import GAUGES, HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
 
 
 class CounterRow:
@@ -17,6 +17,9 @@ class CounterRow:
     def add(self, column: int, amount: float = 1) -> None:
         self._cells[column] += amount
 
+    def set(self, column: Column, value: float) -> None:
+        self._cells[column] = value
+
     def observe(self, histogram: Column, seconds: float, times: int = 1) -> None:
         self._cells[histogram + bisect_left(SECONDS_BUCKETS, seconds)] += times
         self._cells[histogram + HISTOGRAM_WIDTH - 1] += seconds * times
@@ -27,11 +30,21 @@ class SharedCounters:
         self.array = array
         self._own = array[server]
         # If this server has restarted, the requests that it had open are gone.
-        self._own[:, [Column.OPEN, Column.SUSPECTS, Column.PREFILL]] = 0
+        self._own[:, GAUGES] = 0
         self.server = self.row(NO_RANK)
 
     def row(self, rank: int) -> CounterRow:
         return CounterRow(self._own[rank])
+
+    def total(self, rank: int, column: Column) -> float:
+        return float(self.array[:, rank, column].sum())
+
+    def trial(self) -> tuple[int, float] | None:
+        """The rank on which any server is trying a suspect, and since when."""
+        if not self.array[:, NO_RANK, Column.SUSPECTS].any():
+            return None
+        since = self.array[..., Column.TRIAL_SINCE].max(axis=0)
+        return (int(since.argmax()), float(since.max())) if since.any() else None
 
     def loads(self, ranks: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The open sequences and uncomputed prompt tokens of the first `ranks` ranks.

@@ -14,14 +14,21 @@ from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.job import Job
 from fastdeploy_dp.gateway.dispatch.moves import Move
-from fastdeploy_dp.gateway.dispatch.quarantine import Quarantine, is_suspect, note_crash
+from fastdeploy_dp.gateway.dispatch.outliers import OutlierDetector
+from fastdeploy_dp.gateway.dispatch.probes import Probes
+from fastdeploy_dp.gateway.dispatch.quarantine import OUTSIDE_WEIGHT, Quarantine
 from fastdeploy_dp.gateway.dispatch.rank_link import Connect, RankLink
+from fastdeploy_dp.gateway.dispatch.rebalance import jobs_to_take
 from fastdeploy_dp.ipc.control import Announcement, Member, Membership
 from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Step
 from fastdeploy_dp.ipc.proxy import StrategyName
 
 ENDINGS = {"stop": Column.ENDED_STOP, "length": Column.ENDED_LENGTH}
+# Seconds without a connection before a rank's jobs move. If the rank has died, the launcher says so sooner.
+UNREACHABLE_AFTER = 4.0
+TRIAL_HEAD_START = 1.0  # seconds for which new jobs wait if the only rank is trying a suspect
+PROMPT_TOKENS_PER_STEP = 32  # roughly, for comparing the pace of unlike jobs
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +49,12 @@ class Dispatcher:
         self.own_rank = own_rank  # with one API server per rank, the one that this server prefers
         self.backends: dict[str, Backend] = {}  # by model version
         self.links: dict[int, RankLink] = {}  # by rank number
-        self.quarantine = Quarantine(counters)
+        self.probes = Probes(self)
+        self.quarantine = Quarantine(self)
+        self.outliers = OutlierDetector(self)
         self._make_backend = make_backend
         self._connect = connect
-        self._keys = itertools.count()
+        self.new_key = itertools.count().__next__
         self._waiting: dict[Job, None] = {}  # in order of arrival
 
     # For the API server.
@@ -60,7 +69,7 @@ class Dispatcher:
             if member and member.announcement and member.id == link.member.id:
                 link.member = member
             else:
-                self._close(link, crashed=_has_crashed(link.member, member))
+                self._close(link, _crash_weight(link.member, member))
         for member in membership.members:
             announcement = member.announcement
             if announcement and member.rank not in self.links and announcement.model_version in self.backends:
@@ -73,7 +82,9 @@ class Dispatcher:
         self.tick()
 
     def submit(self, job: Job) -> None:
-        if not self._try_start(job):
+        if self._try_start(job):
+            self._waiting.pop(job, None)
+        elif job not in self._waiting:
             self._enqueue(job)
 
     def finish(self, job: Job, ending: Column, *, abort: bool = True) -> None:
@@ -87,14 +98,22 @@ class Dispatcher:
         counters.observe(Column.END_TO_END, self.clock() - job.arrived)
         if job.move:
             job.move.count(self.counters.server, job.output_tokens, ending)
+        if job.link and ending in ENDINGS.values():
+            steps = 1 + job.output_tokens - job.tokens_at_start + job.length / PROMPT_TOKENS_PER_STEP
+            self.outliers.on_success(job.link, (self.clock() - job.started_at) / steps)
         self.end_attempt(job, abort=abort)
+        self.quarantine.on_attempt_ended(job)
         job.backend.on_job_ended(job)
 
     def tick(self) -> None:
         """Tries the waiting jobs again. Call it on a timer too, for deadlines and other servers' changes."""
         now, backends = self.clock(), self.backends.values()
+        for link in self.links.values():
+            self._check_connection(link, now)
         for backend in backends:
             backend.tick(now)
+        self.outliers.tick(now)
+        self.quarantine.tick()
         for job in list(self._waiting):
             if job.ended or self._try_start(job):
                 self._waiting.pop(job, None)
@@ -124,8 +143,10 @@ class Dispatcher:
             link.counters.add(Column.REQUESTS)
         if with_kv:
             link.counters.add(Column.HANDED_OVER)
-        job.link, job.rank, job.key, job.uncached_tokens = link, link.rank, next(self._keys), uncached_tokens
+        job.link, job.rank, job.key, job.uncached_tokens = link, link.rank, self.new_key(), uncached_tokens
+        job.started_at, job.tokens_at_start = self.clock(), job.output_tokens
         link.jobs[job.key] = job
+        link.counters.add(Column.ATTEMPTS)
         link.counters.add(Column.OPEN)
         link.counters.add(Column.PREFILL, uncached_tokens)
         return job.key
@@ -144,7 +165,7 @@ class Dispatcher:
         job.link = None
         link.counters.add(Column.OPEN, -1)
         self.note_prefill_done(job, link)
-        self.quarantine.leave(job)
+        self.quarantine.on_attempt_ended(job)
         job.backend.on_attempt_ended(job)
 
     def retry(self, job: Job, strategy: StrategyName) -> None:
@@ -159,18 +180,20 @@ class Dispatcher:
         job.move = Move(strategy, job.output_tokens)
 
     def fail(self, job: Job, error: ApiError) -> None:
-        self.finish(job, Column.ENDED_ERROR, abort=False)
+        self.finish(job, Column.ENDED_ERROR)
         job.report_failure(error)
 
     # Starting jobs.
 
     def _try_start(self, job: Job) -> bool:
         ranks = job.backend.pool.ranks_for(job)
-        if ranks is None or (is_suspect(job) and not self.quarantine.try_enter(job)):
+        if ranks is None or not self.quarantine.admits(job):
             return False
-        if not (started := job.backend.start(job, ranks)):
-            self.quarantine.leave(job)
-        return started
+        if len(ranks.answering.ranks) == 1 and (trial := self.counters.trial()):
+            is_recent = trial[0] == ranks.answering.ranks[0] and self.clock() - trial[1] < TRIAL_HEAD_START
+            if is_recent and not self.quarantine.trial_link(job):
+                return False
+        return job.backend.start(job, ranks)
 
     def _enqueue(self, job: Job) -> None:
         job.waiting_since = self.clock()
@@ -182,32 +205,54 @@ class Dispatcher:
         backend = self.backends[announcement.model_version]
         link = RankLink(member, announcement, backend, self.counters.row(member.rank))
         link.channel = self._connect(announcement.address, partial(self._on_message, link))
+        link.last_connected = self.clock()
         self.links[link.rank] = backend.pool.links[link.rank] = link
+        self.outliers.on_new_rank(link)
         backend.on_connected(link)
 
-    def _close(self, link: RankLink, *, crashed: bool) -> None:
-        self._fail_over(link, crashed=crashed)
+    def _close(self, link: RankLink, crash_weight: float) -> None:
+        link.set_health("ok")
         del self.links[link.rank], link.backend.pool.links[link.rank]
         link.backend.pool.refresh()
+        self._fail_over(link, crash_weight)
+        self.outliers.on_rank_gone(link)
         link.channel.close()
 
-    def _fail_over(self, link: RankLink, *, crashed: bool) -> None:
+    def _check_connection(self, link: RankLink, now: float) -> None:
+        """A rank's connection can break while its launcher still reports it as ready."""
+        if link.channel.is_connected():
+            link.last_connected = now
+            if link.health == "unreachable":
+                link.set_health("ok")
+            return
+        is_overdue = now - link.last_connected > UNREACHABLE_AFTER
+        if link.health != "unreachable" and (link.has_greeted or is_overdue):
+            link.set_health("unreachable", f"cannot be reached at {link.announcement.address}")
+        if is_overdue and link.backend.is_using(link):
+            log.warning("rank %d %s", link.rank, link.health_reason)
+            self._fail_over(link, OUTSIDE_WEIGHT)
+
+    def _fail_over(self, link: RankLink, crash_weight: float) -> None:
         """Takes all jobs off a rank that has gone, or that has lost its connection and our jobs with it."""
         link.backend.pool.index.forget(link.rank)
         link.backend.on_disconnected(link)
-        jobs = list(link.jobs.values())
-        culprit = self.quarantine.job if crashed and self.quarantine.job in jobs else None
+        self.probes.forget(link)
+        jobs, culprit = list(link.jobs.values()), self.quarantine.on_rank_lost(link, crash_weight)
         for job in jobs:
             self.end_attempt(job, abort=True)
-            if crashed:
-                note_crash(job)
-            if job is not culprit:
+            if job.principal is not culprit:
                 link.backend.on_attempt_lost(job, link)
-        if culprit:
-            message = f"{culprit.crashes} ranks crashed while they ran this request, so it was given up"
+        if culprit and culprit.crashes:
+            message = f"{culprit.crashes.count} ranks crashed while they ran this request, so it was given up"
             self.fail(culprit, ApiError(500, message, code="request_crashes_ranks"))
         if jobs:
             log.info("rank %d is gone; moving %d sequences", link.rank, len(jobs) - bool(culprit))
+
+    def _share_queue(self, newcomer: RankLink) -> None:
+        self.quarantine.on_new_rank()
+        for job in list(jobs_to_take(newcomer, self.clock())):
+            self.end_attempt(job, abort=True)
+            self.retry(job, "token_ids")
 
     def _on_message(self, link: RankLink, message: FromRank) -> None:
         index = link.backend.pool.index
@@ -217,15 +262,19 @@ class Dispatcher:
             index.store(link.rank, message.stored)
         elif isinstance(message, Greeting):
             if link.has_greeted:
-                self._fail_over(link, crashed=False)
+                self._fail_over(link, OUTSIDE_WEIGHT)
                 link.backend.on_connected(link)
+            else:
+                self._share_queue(link)
             link.has_greeted, link.load = True, message.load
             index.store(link.rank, message.stored)
         link.backend.on_message(link, message)
 
 
-def _has_crashed(before: Member, now: Member | None) -> bool:
-    """Another slot that has taken the rank's number says nothing about how the rank ended."""
+def _crash_weight(before: Member, now: Member | None) -> float:
+    """How much a rank's end counts against its jobs. Another slot that has its number tells us nothing."""
     if now is None or now.id is None or before.id is None:
-        return False
-    return (now.id.node, now.id.slot) == (before.id.node, before.id.slot) and now.crashes > before.crashes
+        return 0
+    if (now.id.node, now.id.slot) != (before.id.node, before.id.slot) or now.crashes <= before.crashes:
+        return 0
+    return OUTSIDE_WEIGHT if now.killed_from_outside else 1

@@ -11,6 +11,20 @@ if TYPE_CHECKING:
     from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 
 
+@dataclass(slots=True, eq=False)
+class CrashHistory:
+    """The crashes that a job has been present at since it last got further. See quarantine.py."""
+
+    since: float
+    # Low for the newest and the oldest jobs on the first rank. Those are the likeliest to have just begun.
+    place_in_line: float
+    count: int = 0
+    weight: float = 0.0
+    tokens: int = 0  # of the job's output, at the latest crash
+    failed_trials: int = 0
+    was_released: bool = False
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job:
     """Each run of a job on a rank is an attempt. Not an ABC, whose `isinstance` is too slow per token."""
@@ -23,14 +37,15 @@ class Job:
     link: "RankLink | None" = None
     key: int = -1  # names the attempt, so that late output of an earlier one matches nothing
     uncached_tokens: int = 0  # that the rank must compute before its first output
+    started_at: float = 0.0
+    tokens_at_start: int = 0
     # Its history.
     rank: int | None = None  # the number of the rank that has it, or had it last
-    excluded_ranks: frozenset[int] = frozenset()  # where an attempt failed; avoided if there are others
+    failed_on: "tuple[RankLink, ...]" = ()  # since its latest output; avoided if there are others
     move: Move | None = None
     last_token_at: float = 0.0
     waiting_since: float = 0.0
-    crashes: int = 0  # see quarantine.py
-    tokens_at_last_crash: int = 0
+    crashes: CrashHistory | None = None
     ended: bool = False
 
     @property
@@ -41,6 +56,15 @@ class Job:
     def length(self) -> int:
         """Prompt and output tokens."""
         raise NotImplementedError
+
+    @property
+    def principal(self) -> "Job":
+        """The job that a client waits for: this one, unless it only helps another."""
+        return self
+
+    def is_queued(self, now: float) -> bool:
+        """Whether little or no work is lost if the attempt is given up."""
+        return self.output_tokens == self.tokens_at_start
 
     def block_hashes(self) -> list[bytes]:
         """Identify the prefixes that a rank may have cached."""

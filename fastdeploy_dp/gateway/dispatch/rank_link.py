@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from fastdeploy_dp.gateway.dispatch.counters import CounterRow
 from fastdeploy_dp.gateway.dispatch.job import Job
 from fastdeploy_dp.ipc.control import Announcement, Member
+from fastdeploy_dp.ipc.counters import HEALTH_COLUMNS, Health
 from fastdeploy_dp.ipc.messages import FromRank, Load, ToRank
 
 if TYPE_CHECKING:
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class RankChannel(Protocol):
+    def is_connected(self) -> bool: ...
+
     def send(self, message: ToRank) -> None: ...
 
     def close(self) -> None: ...
@@ -34,6 +37,15 @@ class RankLink:
     load: Load = field(default_factory=Load)
     has_greeted: bool = False
     last_step_at: float = 0.0  # when its latest tokens arrived
+    last_connected: float = 0.0
+    health: Health = "ok"
+    health_reason: str = ""  # follows "it", as in "it fails a probe"
+
+    def set_health(self, health: Health, reason: str = "") -> None:
+        self.health, self.health_reason = health, reason
+        for name, column in HEALTH_COLUMNS.items():
+            self.counters.set(column, name == health)
+        self.backend.pool.refresh()
 
     @property
     def rank(self) -> int:

@@ -5,14 +5,15 @@ from typing import Literal
 
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.job import Job
-from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
-from fastdeploy_dp.routing.policies import Candidates, Router
+from fastdeploy_dp.routing.policies import Candidates, Loads, Router
 from fastdeploy_dp.routing.prefix_index import PrefixIndex
 
 # A job may need several choices. Each kind has a router of its own, or they would upset each other's turns.
 Purpose = Literal["answer", "prefill", "receive KV"]
+# A slow rank gets a request only if each of the others has this many times as many open.
+SLOW_RANK_WEIGHT = 100
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,19 @@ class RankPool:
         self._own_rank = own_rank
         self._routers = {name: Router(routing, self.index) for name in ("answer", "prefill", "receive KV")}
         self._by_required_name: dict[str | None, RanksByRole | None] = {}
+        self.refresh()
 
     def refresh(self) -> None:
-        """Call it when a link has come or gone, or its state or role has changed."""
+        """Call it when a link has come or gone, or its state, health or role has changed."""
         self._by_required_name.clear()
+        self._ejected = {rank for rank, link in self.links.items() if link.health == "ejected"}
+        self._slow = {rank for rank, link in self.links.items() if link.health == "slow"}
 
     def usable_links(self, name: str | None = None) -> list[RankLink]:
         """The ready ranks. If none is ready, the draining ones, as no other rank has this model version."""
         links = [link for link in self.links.values() if name is None or name in link.announcement.models]
-        return [link for link in links if link.member.state == "ready"] or links
+        ready = [link for link in links if link.member.state == "ready"]
+        return [link for link in ready or links if link.health != "unreachable"]
 
     def ranks_for(self, job: Job) -> RanksByRole | None:
         """None if no rank can take the job now."""
@@ -51,16 +56,43 @@ class RankPool:
         return self._by_required_name[name]
 
     def choose(self, job: Job, candidates: Candidates, purpose: Purpose = "answer") -> RankLink:
-        if purpose == "answer" and is_suspect(job):
-            return self.links[int(candidates.ranks[0])]  # always the same, so that only one rank is at risk
-        if job.excluded_ranks and (others := set(candidates.ranks.tolist()) - job.excluded_ranks):
-            candidates = Candidates.of(others)
+        if purpose == "answer" and (link := job.backend.dispatcher.quarantine.trial_link(job)):
+            return link
+        loads = self._counters.loads(candidates.bits.bit_length())
+        candidates = self._preferred(job, candidates, loads[0])
         for rank in (job.wanted_rank, self._own_rank):
             if rank is not None and candidates.bits >> rank & 1:
                 return self.links[rank]
-        loads = self._counters.loads(candidates.bits.bit_length())
         return self.links[self._routers[purpose].choose(job.block_hashes(), candidates, *loads)]
+
+    def least_loaded(self, job: Job) -> RankLink | None:
+        if (ranks := self.ranks_for(job)) is None:
+            return None
+        open_jobs, _ = self._counters.loads(ranks.answering.bits.bit_length())
+        return self.links[
+            min(self._preferred(job, ranks.answering, open_jobs).ranks.tolist(), key=open_jobs.item)
+        ]
+
+    def _preferred(self, job: Job, candidates: Candidates, open_jobs: Loads) -> Candidates:
+        """Leaves out one kind of rank after another, the worst first, for as long as some rank remains."""
+        failed = {link.rank for link in job.failed_on if self.links.get(link.rank) is link}
+        trial = self._counters.trial()
+        for unwanted in (failed, self._ejected, {trial[0]} if trial else set()):
+            candidates = _without(candidates, unwanted)
+        if self._slow:
+            least = open_jobs[_without(candidates, self._slow).ranks].min()
+            slow = (rank for rank in self._slow if candidates.bits >> rank & 1)
+            candidates = _without(
+                candidates, {r for r in slow if least < SLOW_RANK_WEIGHT * (open_jobs[r] + 1)}
+            )
+        return candidates
 
     def uncached_tokens(self, job: Job, link: RankLink) -> int:
         cached_blocks = sum(depth for depth, _ in self.index.levels(job.block_hashes(), 1 << link.rank))
         return job.length - cached_blocks * BLOCK_SIZE
+
+
+def _without(candidates: Candidates, unwanted: set[int]) -> Candidates:
+    """Unchanged if none would be left."""
+    rest = unwanted and set(candidates.ranks.tolist()) - unwanted
+    return Candidates.of(rest) if rest else candidates

@@ -11,6 +11,9 @@ from fastdeploy_dp.ipc.messages import FromRank, ToRank, decode_from_rank, encod
 from fastdeploy_dp.ipc.sockets import ZmqContext
 
 MAX_MESSAGES_PER_TURN = 16
+# A TCP connection counts as broken after this many milliseconds of silence. ZMQ's own thread answers the
+# pings, so a rank that is merely busy stays connected.
+_HEARTBEATS = {zmq.HEARTBEAT_IVL: 1000, zmq.HEARTBEAT_TIMEOUT: 4000}
 _POLLIN, _EVENTS, _NOBLOCK = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.NOBLOCK)  # enum arithmetic is slow
 
 
@@ -24,9 +27,17 @@ class ZmqChannel:
         # IMMEDIATE does ZMQ probe again when it reconnects.
         # --max-concurrency bounds what is queued. A high-water mark could only block or drop.
         options: dict[int, int] = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.PROBE_ROUTER: 1, zmq.IMMEDIATE: 1}
+        if address.startswith("tcp://"):
+            options.update(_HEARTBEATS.items())
         self._socket = context.connect(zmq.DEALER, address, options)
         self._loop.add_reader(self._socket.fileno(), self._receive)
         self._receive_soon()
+
+    def is_connected(self) -> bool:
+        events = int(self._socket.get(_EVENTS))
+        if events & _POLLIN or self._unsent:
+            self._receive_soon()  # reading the events can swallow an edge too
+        return bool(events & int(zmq.POLLOUT))
 
     def send(self, message: ToRank) -> None:
         self._unsent.append(encode(message))

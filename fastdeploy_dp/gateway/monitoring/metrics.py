@@ -31,6 +31,7 @@ _GAUGES: list[tuple[str, str, Callable[[dict[str, Any]], float | None]]] = [
         lambda r: r["kv_blocks_used"] / r["kv_blocks_total"] if r["kv_blocks_total"] else None,
     ),
     ("rank_ready", "1 while the rank takes requests", lambda rank: rank["state"] == "ready"),
+    ("rank_avoided", "1 while the rank is ejected, slow or unreachable", lambda rank: rank["health"] != "ok"),
 ]
 _COUNTERS = [
     ("requests", "Sequences first sent to the rank", Column.REQUESTS),

@@ -10,8 +10,15 @@ from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.monitoring.events import EventLog
 from fastdeploy_dp.ipc.control import Member
-from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, Column, token_counts
+from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, Column, health_of, token_counts
 from fastdeploy_dp.ipc.messages import Load
+
+# For when another API server made the finding. Its log has the details.
+_REASONS = {
+    "ejected": "fails requests that other ranks serve",
+    "slow": "is far slower than its peers",
+    "unreachable": "cannot be reached",
+}
 
 
 def status(gateway: Gateway, events: EventLog) -> dict[str, Any]:
@@ -58,6 +65,10 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
         "id": member.id and msgspec.structs.asdict(member.id),
         "role": member.role,
         "state": member.state,
+        "health": (health := health_of(row)),
+        "health_reason": link.health_reason
+        if link and link.health == health != "ok"
+        else _REASONS.get(health),
         "group": member.group,
         "devices": member.devices,
         "node_id": member.node_id,

@@ -8,17 +8,15 @@ from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS, Dispatcher
 from fastdeploy_dp.gateway.dispatch.job import Job
-from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
 from fastdeploy_dp.gateway.proxy.disaggregation import place
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
+from fastdeploy_dp.gateway.proxy.retries import RetryPolicy
 from fastdeploy_dp.ipc import proxy
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Membership
 from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import Adapters, FromRank
-
-RETRIES = 2  # of a request that failed on a healthy engine
 
 
 class ProxyBackend(Backend):
@@ -26,6 +24,7 @@ class ProxyBackend(Backend):
         super().__init__(dispatcher)
         self._adapters = Adapters(0, {})
         self._draining_since: dict[RankLink, float] = {}
+        self._retries = RetryPolicy(self.pool)
 
     # Starting a job.
 
@@ -71,6 +70,14 @@ class ProxyBackend(Backend):
         )
         link.channel.send(replace(request, key=key, is_prefill_leg=True))
 
+    def send_probe(self, link: RankLink, key: int) -> None:
+        path, body = link.announcement.probe or ("/v1/models", "")
+        headers = {"content-type": "application/json"}
+        link.channel.send(proxy.ProxyRequest(key, "POST" if body else "GET", path, headers, body.encode()))
+
+    def on_job_ended(self, job: Job) -> None:
+        self._retries.on_request()
+
     def on_attempt_ended(self, job: Job) -> None:
         assert isinstance(job, ProxyJob)
         if job.decode_job:
@@ -86,8 +93,10 @@ class ProxyBackend(Backend):
             for output in message.items:
                 job = link.jobs.get(output.key)
                 if not isinstance(job, ProxyJob):
-                    continue
-                if isinstance(output, proxy.StreamChunk):
+                    if isinstance(output, proxy.ResponseEnd | proxy.ProxyFailure):
+                        error = output.reason if isinstance(output, proxy.ProxyFailure) else None
+                        self.dispatcher.probes.on_answer(output.key, error)
+                elif isinstance(output, proxy.StreamChunk):
                     self._on_chunk(link, job, output, now)
                 else:
                     self._on_other_output(link, job, output)
@@ -104,8 +113,15 @@ class ProxyBackend(Backend):
             link.counters.add(Column.GENERATED_TOKENS, chunk.tokens)
         job.record(chunk)
         job.listener.on_events(chunk.data)
-        if job.crashes and not is_suspect(job):
-            self.dispatcher.quarantine.leave(job)
+        if job.crashes:
+            self.dispatcher.quarantine.on_progress(job)
+        if job.failed_on:
+            self._blame_earlier_ranks(link, job)
+
+    def _blame_earlier_ranks(self, link: RankLink, job: ProxyJob) -> None:
+        for earlier in set(job.faulty_links) - {link}:
+            self.dispatcher.outliers.on_served_elsewhere(earlier)
+        job.failed_on = job.faulty_links = ()
 
     def _on_other_output(self, link: RankLink, job: ProxyJob, output: proxy.ProxyOutput) -> None:
         match output:
@@ -120,17 +136,16 @@ class ProxyBackend(Backend):
             case proxy.PrefillResult():
                 self._on_prefill_result(job, output)
             case proxy.ProxyFailure():
-                self.dispatcher.end_attempt(job, abort=False)
-                job.excluded_ranks |= {link.rank}
-                self._on_failure(job, output)
+                self._on_failure(link, job, output)
 
     def _on_end(self, link: RankLink, job: ProxyJob, end: proxy.ResponseEnd) -> None:
         link.counters.add(Column.PROMPT_TOKENS, end.prompt_tokens)
         link.counters.add(Column.CACHED_TOKENS, end.cached_tokens)
         link.counters.add(Column.GENERATED_TOKENS, max(end.completion_tokens - job.tokens, 0))
+        job.tokens = max(end.completion_tokens, job.tokens)
+        self._blame_earlier_ranks(link, job)
         self.dispatcher.finish(job, ENDINGS[end.reason], abort=False)
-        completion_tokens = end.completion_tokens or job.tokens
-        job.listener.on_end(f"prompt_tokens={end.prompt_tokens} completion_tokens={completion_tokens}")
+        job.listener.on_end(f"prompt_tokens={end.prompt_tokens} completion_tokens={job.tokens}")
 
     def _on_prefill_result(self, job: ProxyJob, result: proxy.PrefillResult) -> None:
         self.dispatcher.end_attempt(job, abort=False)
@@ -144,30 +159,36 @@ class ProxyBackend(Backend):
 
     def on_attempt_lost(self, job: Job, link: RankLink) -> None:
         assert isinstance(job, ProxyJob)
-        lost = f"rank {link.rank} was lost"
-        if job.decode_job:
-            self._on_failure(job, proxy.ProxyFailure(0, f"prefill {lost}", False, None))
-        elif self._can_move(job):
+        if job.decode_job and not self._stop_partner(job := job.decode_job):
+            return
+        if self._can_move(job):
             self._move(job)
         else:
             self.dispatcher.note_move(job, "none")
-            message = f"{lost} in the middle of this answer, which another cannot continue; send it again"
+            message = (
+                f"rank {link.rank} was lost in the middle of this answer, which another cannot continue; "
+                "send it again"
+            )
             self.dispatcher.fail(job, ApiError(502, message, code="stream_interrupted"))
 
-    def _on_failure(self, job: ProxyJob, failure: proxy.ProxyFailure) -> None:
-        if job.decode_job:
-            job = job.decode_job
-            if job.attempt_has_output or job.link is None:
-                return  # the decode rank no longer needs its partner
-            self.dispatcher.end_attempt(job, abort=True)
-        if job.refers_to_state and failure.answer and failure.answer.status == 404:
-            links = self.pool.usable_links(job.required_name)
-            if {link.rank for link in links if link.role != "prefill"} - job.excluded_ranks:
-                self.dispatcher.submit(job)
-                return
-        job.failures += 1
-        if not failure.is_clients and self._can_move(job) and job.failures <= RETRIES:
+    def _stop_partner(self, decode_job: ProxyJob) -> bool:
+        """After a prefill rank has failed. False if the decode rank no longer needs it."""
+        if decode_job.attempt_has_output or decode_job.link is None:
+            return False
+        self.dispatcher.end_attempt(decode_job, abort=True)
+        return True
+
+    def _on_failure(self, link: RankLink, job: ProxyJob, failure: proxy.ProxyFailure) -> None:
+        self.dispatcher.end_attempt(job, abort=False)
+        if job.decode_job and not self._stop_partner(job := job.decode_job):
+            return
+        job.failed_on += (link,)
+        if _is_ranks_fault(failure):
+            job.faulty_links += (link,)
+            self.dispatcher.outliers.on_failure(link, failure.reason)
+        if self._can_move(job) and self._retries.allows(job, failure):
             self._move(job)
+            self.dispatcher.submit(job)
             return
         if failure.answer:
             job.listener.on_full_response(failure.answer)
@@ -214,3 +235,8 @@ class ProxyBackend(Backend):
     def on_connected(self, link: RankLink) -> None:
         if self._adapters.changed_ns:
             link.channel.send(self._adapters)
+
+
+def _is_ranks_fault(failure: proxy.ProxyFailure) -> bool:
+    """An engine that answers 429 is only full."""
+    return not failure.is_clients and not (failure.answer and failure.answer.status == 429)

@@ -9,6 +9,7 @@ They pair up in one of two ways:
 
 from dataclasses import dataclass
 
+from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
@@ -33,7 +34,7 @@ def place(job: ProxyJob, pool: RankPool, ranks: RanksByRole, min_prefill_tokens:
         return Placement(link, prefill_link=pool.choose(job, prefill, "prefill")) if prefill else None
     if job.kv_fields:
         return Placement(link, has_kv=True)
-    is_first_try = not job.has_sent and not job.failures
+    is_first_try = not (job.has_sent or job.failed_on or is_suspect(job))
     if (
         prefill
         and is_first_try

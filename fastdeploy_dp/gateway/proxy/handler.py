@@ -63,6 +63,7 @@ class ProxyHandler(ModelHandler):
                 adapter=(name, adapter) if adapter else None,
                 can_split=path in (CHAT, COMPLETIONS),
                 refers_to_state=bool(request.http.path_params or fields.get("previous_response_id")),
+                is_streamed=path in _GENERATING and fields.get("stream") is True,
                 is_one_sequence=fields.get("n", 1) == 1 and not _has_many_prompts(fields),
             )
 
@@ -70,9 +71,7 @@ class ProxyHandler(ModelHandler):
         gateway.track(response, request.resources)
         # A change that one engine has made must reach the others, even if the client disconnects.
         receive = _never if change else request.http.receive
-        if answer := await response.run(
-            receive, streamed=path in _GENERATING and fields.get("stream") is True
-        ):
+        if answer := await response.run(receive):
             if change and answer.status_code == 200:
                 await gateway.set_adapter(change)
             await request.respond(answer)

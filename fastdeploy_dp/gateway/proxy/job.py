@@ -8,6 +8,7 @@ import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.job import Job
+from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.proxy.sent_events import SentEvents
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.messages import AdapterCall
@@ -15,6 +16,7 @@ from fastdeploy_dp.ipc.proxy import FullResponse, Protection, ProxyRequest, Stre
 
 TEXT_BLOCK_BYTES = 4 * BLOCK_SIZE  # about as many tokens as a KV block holds
 MAX_HASHED_BYTES = 256 << 10
+MAX_WASTED_SECONDS = 10.0
 
 
 class ProxyListener(Protocol):
@@ -41,7 +43,8 @@ class ProxyJob(Job):
     protection: Protection | None = None  # None until a rank has said
     sent_events: SentEvents | None = None  # None unless the stream can be resumed
     adapter: tuple[str, AdapterCall] | None = None  # the LoRA adapter that it names, as it was loaded then
-    failures: int = 0  # attempts that failed although their rank lived on
+    is_streamed: bool = False
+    faulty_links: tuple[RankLink, ...] = ()  # those of `failed_on` where it may have been the rank's fault
     # With prefill and decode ranks; see disaggregation.py.
     kv_fields: bytes = b""  # JSON from a prefill rank that has finished
     prefill_job: "ProxyJob | None" = None  # that runs at the same time
@@ -58,6 +61,16 @@ class ProxyJob(Job):
     @property
     def can_move(self) -> bool:
         return not self.has_sent or self.sent_events is not None
+
+    @property
+    def principal(self) -> "ProxyJob":
+        return self.decode_job or self
+
+    def is_queued(self, now: float) -> bool:
+        """Without a stream we cannot tell whether the engine has begun, so we go by the attempt's age."""
+        is_paired = self.prefill_job or self.decode_job or self.refers_to_state
+        is_young = self.is_streamed or now - self.started_at < MAX_WASTED_SECONDS
+        return is_young and not (self.attempt_has_output or is_paired)
 
     def block_hashes(self) -> list[bytes]:
         return self.request.blocks

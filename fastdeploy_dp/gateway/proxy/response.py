@@ -23,7 +23,7 @@ class ProxyResponse(PendingResponse):
         self._answer: FullResponse | None = None
         self._summary: str | None = None
 
-    async def run(self, receive: Receive, *, streamed: bool) -> Response | None:
+    async def run(self, receive: Receive) -> Response | None:
         """Sends a stream itself, and returns any other answer. Raises ApiError before any of it is sent."""
         job = self._job
         assert job
@@ -32,7 +32,7 @@ class ProxyResponse(PendingResponse):
             job.backend.dispatcher.submit(job)
             # The headers wait as long as they can, so that a refusal by the engine keeps its status code.
             await self._wait_for_news(KEEP_ALIVE_INTERVAL)
-            while not (streamed or self._is_complete or job.has_sent):
+            while not (job.is_streamed or self._is_complete or job.has_sent):
                 await self._wait_for_news(KEEP_ALIVE_INTERVAL)
             headers = {} if job.rank is None else {"x-dp-rank": str(job.rank)}
             if not job.has_sent and (answer := self._answer):

@@ -13,6 +13,7 @@ import numpy as np
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, RankLaunchSpec, without_engine_settings
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import UserError
+from fastdeploy_dp.host.oom_kills import OomKills
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.run_folder import folder_path
@@ -46,6 +47,7 @@ class Processes:
         self._logs = logs
         self._post = post
         self._start_task = start_task
+        self._oom_kills = OomKills()
         self._reaper = OrphanReaper()
         self._children: dict[ProcessKey, Child] = {}  # until they are gone
         self._membership = b""
@@ -156,7 +158,9 @@ class Processes:
                 clean_up()
                 self._post(events.ProcessGone(key, self._logs.take_tail(log_name)))
             elif child.ending:
-                self._post(events.ProcessExited(key, child.ending, child.killed))
+                is_oom = child.killed and self._oom_kills.has_news()
+                how = f"{child.ending}, probably for lack of memory" if is_oom else child.ending
+                self._post(events.ProcessExited(key, how, killed=child.killed and not is_oom))
             elif child.pid:
                 self._post(events.ProcessSpawned(key, child.pid))
 
