@@ -32,10 +32,16 @@ def drill(parser: Parser, argv: list[str]) -> int:
             "Only one rank or group is ready, so requests will wait during each fault, "
             "and the rolling restart is forced."
         )
+    elif not args.no_overlap:
+        say("One step kills all ranks, so all requests will wait for a restart. --no-overlap leaves it out.")
     streams = streams or max(8, 4 * len(description.membership.members))
     if not args.yes:
         _confirm()
-    report = asyncio.run(run_drill(launcher, say, streams=streams, max_tokens=max_tokens, api_key=key))
+    report = asyncio.run(
+        run_drill(
+            launcher, say, streams=streams, max_tokens=max_tokens, api_key=key, overlap=not args.no_overlap
+        )
+    )
     passed = report.passed(allow_changed_texts=args.allow_changed_texts)
     if as_json:
         print(json.dumps({"passed": passed, **asdict(report)}, indent=2))
@@ -62,6 +68,11 @@ def _add_flags(parser: Parser) -> None:
         action="store_true",
         help="pass even if texts differ from those without faults, as they may on a GPU, where "
         "rounding depends on the batch",
+    )
+    parser.add_argument(
+        "--no-overlap",
+        action="store_true",
+        help="inject only one fault at a time, so that some rank always serves",
     )
     add_switch(parser, "json", "print the report as JSON")
 

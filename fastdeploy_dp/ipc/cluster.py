@@ -45,6 +45,7 @@ class WorkerReport(msgspec.Struct, frozen=True, tag="Report"):
     parts: list[GroupPart] = []
     results: dict[str, list[Progress | Done | Failed]] = {}  # so far, for each command from the head
     leaving: str | None = None  # set in its last report: the reason, or empty after a clean stop
+    prepared_version: str | None = None  # of the model that it has fetched for a rolling restart
 
 
 class HeadReply(msgspec.Struct, frozen=True, tag="Answer"):

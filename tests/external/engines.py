@@ -21,6 +21,11 @@ def seen(deployment, kind, path=None):
     return [e for e in map(json.loads, lines) if kind in e and path in (None, e.get("path"))]
 
 
+def attempts_of(deployment, user):
+    """The pids of the engines that got a request with this `user`, once for each time."""
+    return [entry["pid"] for entry in seen(deployment, "body") if entry["body"].get("user") == user]
+
+
 def engine_pid(deployment, rank):
     return deployment.ranks()[rank]["engine_pid"]
 

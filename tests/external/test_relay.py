@@ -10,6 +10,7 @@ from harness.deployment import Stream, wait_for
 from tests.external.engines import (
     CHAT,
     HELLO,
+    attempts_of,
     engine_pid,
     engine_url,
     held_stream,
@@ -82,10 +83,9 @@ def test_an_upload_reaches_the_engine_byte_for_byte(pair, path):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_clients_fault_comes_back_unchanged_and_is_not_retried(pair, stream):
-    before = len(seen(pair, "body"))
-    answer = pair.complete(max_tokens=99999, stream=stream)
+    answer = pair.complete(max_tokens=99999, stream=stream, user=f"too long {stream}")
     assert (answer.status_code, answer.json()["error"]["type"]) == (400, "Error")
-    assert len(seen(pair, "body")) == before + 1
+    assert len(attempts_of(pair, f"too long {stream}")) == 1
 
 
 def test_a_ranks_fault_is_tried_on_another_and_in_the_end_passed_on(pair):
@@ -93,9 +93,9 @@ def test_a_ranks_fault_is_tried_on_another_and_in_the_end_passed_on(pair):
     assert {pair.complete().headers["x-dp-rank"] for _ in range(4)} == {"1"}
     pair.clear_fault(failing)
     pair.set_fault("fail")
-    before, answer = len(seen(pair, "body")), pair.complete()
+    answer = pair.complete(user="doomed")
     assert answer.status_code == 500 and "EngineCore" in answer.text
-    assert len(seen(pair, "body")) == before + 3
+    assert sorted(attempts_of(pair, "doomed")) == sorted(engine_pid(pair, rank) for rank in (0, 1))
 
 
 def test_streams_of_a_dead_engine_continue_with_no_token_lost_or_repeated(pair):

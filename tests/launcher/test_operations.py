@@ -136,13 +136,21 @@ def test_a_rolling_restart_brings_a_new_model_and_mixes_no_answer(launch, tiny_m
 
 
 def test_the_drill_harms_only_when_told_to_and_finds_no_loss(launch):
-    deployment = launch("--dp", 2, "--stall-timeout", 3, faults={"slow": 0.01})
+    deployment = launch("--dp", 3, "--stall-timeout", 3, faults={"slow": 0.01})
     assert "--yes" in is_refused(deployment, "drill")
     assert deployment.total("restarts") == 0
     result = deployment.command("drill", "--yes", "--json", "--streams", 4)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert json.loads(result.stdout)
-    assert deployment.total("restarts") == 4
+    faults = [each["fault"] for each in json.loads(result.stdout)["rounds"]]
+    assert faults[1:] == [
+        "kill",
+        "freeze",
+        "rolling restart",
+        "kill two",
+        "kill all",
+        "kill in rolling restart",
+    ]
+    assert deployment.total("restarts") >= 1 + 1 + 3 + 2 + 3 + 3
     assert deployment.metric("requests_moved_total") > 0
 
 

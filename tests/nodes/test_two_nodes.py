@@ -121,6 +121,23 @@ def test_requests_leave_a_node_that_is_cut_off_and_it_rejoins(nodes):
     assert nodes.stream_held_on_the_worker().token_ids == expected[0][:5]
 
 
+def test_requests_leave_a_rank_whose_port_is_cut_while_its_launcher_stays_connected(nodes):
+    expected, stream = nodes.head.stream(**BODY).whole(), nodes.stream_held_on_the_worker()
+    rules = ["priority 10 ipproto tcp dport 7000 lookup main", "priority 20 to 10.77.0.1 blackhole"]
+    for rule in rules:
+        ip(f"-n {nodes.hosts[1]} rule add {rule}")
+    try:
+        assert stream.whole() == expected
+        assert (nodes.states(), nodes.head.ranks()[1]["health"]) == (["ready", "ready"], "unreachable")
+        assert [nodes.head.stream(**BODY).rank for _ in range(2)] == [0, 0]
+    finally:
+        nodes.worker.clear_fault("hold")
+        for rule in reversed(rules):
+            ip(f"-n {nodes.hosts[1]} rule del {rule}")
+    nodes.head.wait_healed()
+    assert nodes.stream_held_on_the_worker().token_ids == expected[0][:5]
+
+
 def test_a_killed_node_fails_no_request_and_only_the_same_model_takes_its_place(nodes, tmp_path):
     head, killed = nodes.head, nodes.worker
     expected, restarts = head.stream(**BODY).whole(), head.ranks()[1]["restarts"]

@@ -55,6 +55,7 @@ class FakeRank(FakeProcess):
         self.address = f"{launcher.name}/{plan.rank}/{incarnation}"
         self.sequences = {}  # by channel and key: the request, and the position of its next token
         self.leases = set()
+        self.slowdown = 1
         self.is_loaded = self._is_stepping = self._has_served = False
         self.world.ranks_by_address[self.address] = self
         self.timeline.after(self.timeline.chance.uniform(0.1, 1.0), self._load)
@@ -87,7 +88,7 @@ class FakeRank(FakeProcess):
                 self.sequences[channel, message.key] = message, len(message.output)
                 if not self._is_stepping:
                     self._is_stepping = True
-                    self.timeline.every(STEP, self._step)
+                    self.timeline.every(STEP * self.slowdown, self._step)
             case messages.Abort():
                 self.sequences.pop((channel, message.key), None)
                 self.leases.discard((channel, message.key))

@@ -20,6 +20,7 @@ MOVES = {
     "kill_all": st.tuples(),
     "crash": st.tuples(SMALL),
     "send_poison": st.tuples(st.sampled_from([0, 3, 11]), st.integers(0, 1)),
+    "slow_down": st.tuples(SMALL),
     "freeze": st.tuples(SMALL),
     "kill_api_server": st.tuples(SMALL, st.booleans()),
     "break_starts": st.tuples(SMALL, st.sampled_from([1, 6])),
@@ -32,6 +33,7 @@ MOVES = {
     "copy_states": st.tuples(),
 }
 MOVE = st.one_of(st.tuples(st.just(name), arguments) for name, arguments in MOVES.items())
+MODEL_IS_GONE = "the model that began this answer is gone; send it again"
 PAUSE = st.sampled_from([0.0, 0.1, 0.4, 1.5])
 
 
@@ -52,16 +54,25 @@ class CheckedWorld(World):
 
     def kill(self, which):
         if self.ranks:
-            self.ranks[which % len(self.ranks)].die()
+            self._end(self.ranks[which % len(self.ranks)], "SIGKILL")
 
     def kill_all(self):
         for rank in self.ranks:
-            rank.die()
+            self._end(rank, "SIGKILL")
 
     def crash(self, which):
         """As a request could make it."""
         if self.ranks:
-            self.ranks[which % len(self.ranks)].die("was killed by SIGABRT")
+            self._end(self.ranks[which % len(self.ranks)], "SIGABRT")
+
+    def _end(self, rank, signal):
+        if rank.launcher.fleet.observed.groups[rank.plan.group].phase in ("loading", "loaded"):
+            self.excuses.add(MODEL_IS_GONE)  # a rollout does not wait for an old model that fails to start
+        rank.die(f"was killed by {signal}")
+
+    def slow_down(self, which):
+        if self.ranks:
+            self.ranks[which % len(self.ranks)].slowdown = 4
 
     def send_poison(self, position, server):
         if client := self.request(12, server):
@@ -80,7 +91,7 @@ class CheckedWorld(World):
 
     def break_starts(self, number, seconds):
         end = self.timeline.now + seconds
-        self.excuses.add("the model that began this answer is gone; send it again")
+        self.excuses.add(MODEL_IS_GONE)
         self.start_faults.append(lambda rank: rank.plan.rank == number and self.timeline.now < end)
 
     def delay_messages(self, seconds):
@@ -88,7 +99,7 @@ class CheckedWorld(World):
 
     def partition(self, seconds):
         for worker in self.launchers[1:]:
-            self.excuses.add("the model that began this answer is gone; send it again")
+            self.excuses.add(MODEL_IS_GONE)
             worker.is_cut_off = True
             self.timeline.after(seconds, worker.reconnect)
 

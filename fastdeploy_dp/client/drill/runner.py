@@ -71,7 +71,11 @@ def _ready_ranks(description: Description) -> dict[int, Member]:
 
 def has_one_ready_group(description: Description) -> bool:
     """If so, requests have to wait whenever a rank is down, because no other group can take them."""
-    return len({member.group for member in _ready_ranks(description).values()}) == 1
+    return _ready_groups(description) == 1
+
+
+def _ready_groups(description: Description) -> int:
+    return len({member.group for member in _ready_ranks(description).values()})
 
 
 def _recovery_timeout(description: Description) -> float:
@@ -142,19 +146,47 @@ class Drill:
             await asyncio.sleep(_POLL_INTERVAL)
         raise OperationError(f"no rank began a stream in {_GRACE:g} s; see `status`")
 
-    async def inject_fault(self, how: Literal["kill", "freeze"]) -> None:
-        """Kills or freezes a busy rank, and waits until it is replaced. Raises OperationError."""
+    async def inject_fault(self, how: Literal["kill", "freeze"], *, groups: int = 1) -> None:
+        """Kills or freezes a busy rank, and one of each of `groups` - 1 other groups at the same time.
+
+        Waits until they are replaced. Raises OperationError.
+        """
         before = await self._launcher.describe()
-        rank = await self.busy_rank()
+        busy, ready = await self.busy_rank(), _ready_ranks(await self._launcher.describe())
+        by_group = {member.group: rank for rank, member in ready.items()}
+        others = [rank for group, rank in by_group.items() if busy not in ready or group != ready[busy].group]
+        ranks = [busy, *others[: groups - 1]]
+        await asyncio.gather(*(self._harm(rank, how) for rank in ranks))
+        await self._wait_until_replaced(before, set(ranks))
+
+    async def _harm(self, rank: int, how: Literal["kill", "freeze"]) -> None:
         await self._launcher.run(InjectFault(rank, how))
         self._load.note_fault(rank)
-        await self._wait_until_replaced(before, {rank})
 
-    async def rolling_restart(self, say: ProgressCallback | None = None) -> None:
-        """Restarts all ranks in turn, with force if there is only one group. Raises OperationError."""
+    async def rolling_restart(self, say: ProgressCallback | None = None, *, with_kill: bool = False) -> None:
+        """Restarts all ranks in turn, with force if there is only one group. Raises OperationError.
+
+        `with_kill` kills the last group's rank while the first group is down.
+        """
         before = await self._launcher.describe()
-        await self._launcher.run(RollingRestart(force=has_one_ready_group(before)), say)
+        restart = RollingRestart(force=has_one_ready_group(before))
+        rolling = asyncio.create_task(self._launcher.run(restart, say))
+        try:
+            if with_kill:
+                await self._kill_during(rolling, before)
+            await rolling
+        finally:
+            rolling.cancel()
         await self._wait_until_replaced(before, set(_ready_ranks(before)))
+
+    async def _kill_during(self, rolling: "asyncio.Task[str]", before: Description) -> None:
+        while not rolling.done():
+            ready = _ready_ranks(await self._launcher.describe())
+            if ready and len(ready) < len(_ready_ranks(before)):
+                return await self._harm(max(ready), "kill")
+            await asyncio.sleep(_POLL_INTERVAL)
+        await rolling
+        raise OperationError("the rolling restart ended before a rank could be killed; run the drill again")
 
     async def _wait_until_replaced(self, before: Description, replaced: set[int]) -> None:
         # A killed or frozen rank is listed as ready until the launcher notices, so wait for a new pid too.
@@ -216,9 +248,14 @@ async def run_drill(
     streams: int,
     max_tokens: int,
     api_key: str | None = None,
+    overlap: bool = True,
 ) -> DrillReport:
-    """Kills a rank, freezes one, and does a rolling restart. It waits for recovery after each."""
-    stall_timeout = (await launcher.describe()).stall_timeout
+    """Kills a rank, freezes one, and does a rolling restart. It waits for recovery after each.
+
+    With `overlap` and several groups, it goes on with faults that overlap.
+    """
+    description = await launcher.describe()
+    stall_timeout, groups = description.stall_timeout, _ready_groups(description)
     say("recording reference responses")
     async with under_load(
         launcher, streams=streams, max_tokens=max_tokens, api_key=api_key, chats=True
@@ -233,6 +270,19 @@ async def run_drill(
             ),
             ("rolling restart", "restarting all ranks in turn", lambda: drill.rolling_restart(say)),
         ]
+        if overlap and groups > 2:
+            steps.append(
+                ("kill two", "killing two ranks at once", partial(drill.inject_fault, "kill", groups=2))
+            )
+        if overlap and groups > 1:
+            steps += [
+                ("kill all", "killing all ranks at once", partial(drill.inject_fault, "kill", groups=groups)),
+                (
+                    "kill in rolling restart",
+                    "restarting all ranks in turn, and killing one meanwhile",
+                    partial(drill.rolling_restart, say, with_kill=True),
+                ),
+            ]
         for fault, announcement, step in steps:
             say(announcement)
             if (await drill.measure(fault, step)).problem:

@@ -28,6 +28,7 @@ class CounterRow:
 class SharedCounters:
     def __init__(self, array: NDArray[np.float64], server: int) -> None:
         self.array = array
+        self.servers = len(array)
         self._own = array[server]
         # If this server has restarted, the requests that it had open are gone.
         self._own[:, GAUGES] = 0

@@ -237,16 +237,12 @@ class Dispatcher:
         link.backend.pool.index.forget(link.rank)
         link.backend.on_disconnected(link)
         self.probes.forget(link)
-        jobs, culprit = list(link.jobs.values()), self.quarantine.on_rank_lost(link, crash_weight)
-        for job in jobs:
+        self.quarantine.on_rank_lost(link, crash_weight)
+        if link.jobs:
+            log.info("rank %d is gone; moving %d sequences", link.rank, len(link.jobs))
+        for job in list(link.jobs.values()):
             self.end_attempt(job, abort=True)
-            if job.principal is not culprit:
-                link.backend.on_attempt_lost(job, link)
-        if culprit and culprit.crashes:
-            message = f"{culprit.crashes.count} ranks crashed while they ran this request, so it was given up"
-            self.fail(culprit, ApiError(500, message, code="request_crashes_ranks"))
-        if jobs:
-            log.info("rank %d is gone; moving %d sequences", link.rank, len(jobs) - bool(culprit))
+            link.backend.on_attempt_lost(job, link)
 
     def _share_queue(self, newcomer: RankLink) -> None:
         self.quarantine.on_new_rank()

@@ -3,7 +3,8 @@
 1. A job that was on two crashed ranks, and got no further in between, is a suspect. It waits.
 2. Once no rank has crashed for a moment, one suspect in the whole deployment gets a trial. Its rank must
    first answer a probe, and gets no other new job meanwhile.
-3. If the job gets further, it is cleared. If the rank crashes, the job is given up and the rest are cleared.
+3. If the job gets further, it is cleared. If the rank crashes, the other suspects are.
+4. The job is given up once the other jobs of that rank have got further elsewhere, which rules them out.
 
 The third crash is no proof if something else could explain it. The job then gets up to two more trials.
 """
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.job import CrashHistory, Job
 from fastdeploy_dp.gateway.dispatch.probes import ProbeResult
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
@@ -30,9 +32,11 @@ OUTSIDE_WEIGHT = 0.25
 CLEARED_AFTER_TOKENS = 8
 MAX_TRIALS = 3
 QUIET_SECONDS = 1.0  # before a trial; ranks that die together are noticed one by one
+# Seconds that other API servers' jobs, which we cannot see, get to show that they caused a trial's crash.
+VERDICT_SECONDS = 3.0
 # Trials run one at a time. So if they keep passing for this long while a crowd of suspects waits, the crashes
 # probably had another cause. The crowd then goes on as usual, but only once.
-PATIENCE_SECONDS, CROWD = 2.0, 8
+PATIENCE_SECONDS, CROWD = 2.0, 32
 
 
 def is_suspect(job: Job) -> bool:
@@ -53,7 +57,25 @@ class _Crash(NamedTuple):
 class _Trial:
     job: Job
     link: RankLink
-    attempts_before: float | None = None  # the rank's count when the job started; None during the probe
+    # The attempts that had ended on the rank when the job started. None during the probe.
+    attempts_before: float | None = None
+
+
+@dataclass
+class _Verdict:
+    """Waits until the other jobs that were at a trial's crash are ruled out."""
+
+    bystanders: dict[Job, int]  # with their output tokens at the time
+    has_unseen_bystanders: bool
+    quiet_since: float
+
+    def is_final(self, now: float) -> bool:
+        if self.has_unseen_bystanders and now - self.quiet_since < VERDICT_SECONDS:
+            return False
+        return all(
+            job.ended or job.output_tokens >= tokens + CLEARED_AFTER_TOKENS
+            for job, tokens in self.bystanders.items()
+        )
 
 
 class Quarantine:
@@ -62,6 +84,7 @@ class Quarantine:
         self._counters = dispatcher.counters
         self._suspects: dict[Job, None] = {}  # that wait for a trial
         self._trial: _Trial | None = None
+        self._verdicts: dict[Job, _Verdict] = {}
         self._crashes: deque[_Crash] = deque(maxlen=16)
         self._passing_since: float | None = None  # since the latest crash
 
@@ -71,7 +94,8 @@ class Quarantine:
             return True
         if (trial := self._trial) and trial.job is job:
             return trial.attempts_before is not None
-        self._suspects[job] = None
+        if job not in self._verdicts:
+            self._suspects[job] = None
         return False
 
     def trial_link(self, job: Job) -> RankLink | None:
@@ -83,6 +107,8 @@ class Quarantine:
 
     def on_attempt_ended(self, job: Job) -> None:
         self._suspects.pop(job, None)
+        if job.ended:
+            self._verdicts.pop(job, None)
         if self.trial_link(job):
             self._end_trial()
             self._passing_since = self._passing_since or self._dispatcher.clock()
@@ -93,8 +119,8 @@ class Quarantine:
         if self._trial and self._trial.attempts_before is None:
             self._end_trial()
 
-    def on_rank_lost(self, link: RankLink, weight: float) -> Job | None:
-        """Call this before its jobs are moved. Returns the job that is shown to be the cause, if any."""
+    def on_rank_lost(self, link: RankLink, weight: float) -> None:
+        """Call this before its jobs are moved, and `tick` afterwards."""
         now, trial = self._dispatcher.clock(), self._trial
         jobs = [job.principal for job in link.jobs.values()]
         if weight:
@@ -102,16 +128,15 @@ class Quarantine:
                 self._note_crash(job, weight, now, min(position + 0.5, len(jobs) - 1 - position))
             self._crashes.append(_Crash(now, [job.crashes for job in jobs if job.crashes]))
             self._passing_since = None
-        if not trial or not (trial.link is link or trial.job in jobs):
-            return None
-        is_culprit = bool(weight) and trial.job in jobs and self._judge(trial, weight)
-        self._end_trial()
-        if not is_culprit:
-            return None
-        for job in self._suspects:
-            job.crashes = None
-        self._suspects.clear()
-        return trial.job
+            self._verdicts = {
+                job: verdict
+                for job, verdict in self._verdicts.items()
+                if not verdict.has_unseen_bystanders and verdict.bystanders.keys().isdisjoint(jobs)
+            }
+        if trial and (trial.link is link or trial.job in jobs):
+            if weight and trial.job in jobs and is_suspect(trial.job):
+                self._on_trial_crashed(trial, link, weight, now)
+            self._end_trial()
 
     def _note_crash(self, job: Job, weight: float, now: float, place_in_line: float) -> None:
         if job.crashes is None or _has_got_further(job):
@@ -122,24 +147,40 @@ class Quarantine:
         job.crashes.count += 1
         job.crashes.tokens = job.output_tokens
 
-    def _judge(self, trial: _Trial, weight: float) -> bool:
+    def _on_trial_crashed(self, trial: _Trial, link: RankLink, weight: float, now: float) -> None:
         history = trial.job.crashes
         assert history
-        if not is_suspect(trial.job):
-            return False
         history.failed_trials += 1
-        was_alone = self._counters.total(trial.link.rank, Column.ATTEMPTS) - 1 == trial.attempts_before
         # A crash at which no suspect was present shows that something else is killing ranks.
         recent = (crash for crash in self._crashes if crash.time >= history.since - QUIET_SECONDS)
         explains_all = all(
             any(h.weight >= SUSPECT_AFTER_CRASHES for h in crash.histories) for crash in recent
         )
-        return (weight == 1 and was_alone and explains_all) or history.failed_trials >= MAX_TRIALS
+        if not (weight == 1 and explains_all) and history.failed_trials < MAX_TRIALS:
+            return
+        others = {job.principal for job in link.jobs.values()} - {trial.job}
+        attempts = self._counters.total(link.rank, Column.ATTEMPTS) - (trial.attempts_before or 0)
+        has_unseen = self._counters.servers > 1 and attempts > len(link.jobs)
+        self._verdicts[trial.job] = _Verdict(
+            {job: job.output_tokens for job in others}, has_unseen and history.failed_trials < MAX_TRIALS, now
+        )
+        for job in self._suspects:
+            job.crashes = None
+        self._suspects.clear()
+
+    def _give_verdicts(self, now: float) -> None:
+        for job, verdict in list(self._verdicts.items()):
+            if job.backend.pool.ranks_for(job) is None:
+                verdict.quiet_since = now  # without a rank, no bystander can run
+            if job.crashes and verdict.is_final(now):
+                message = f"{job.crashes.count} ranks crashed while they ran this request, so it was given up"
+                self._dispatcher.fail(job, ApiError(500, message, code="request_crashes_ranks"))
 
     def tick(self) -> None:
+        now = self._dispatcher.clock()
+        self._give_verdicts(now)
         if not self._suspects:
             return
-        now = self._dispatcher.clock()
         if self._passing_since and now - self._passing_since > PATIENCE_SECONDS:
             self._release_crowd()
         if self._trial or (self._crashes and now - self._crashes[-1].time < QUIET_SECONDS):
@@ -165,7 +206,10 @@ class Quarantine:
     def _on_probe(self, trial: _Trial, result: ProbeResult) -> None:
         """Even an error shows that the rank is alive, so the jobs before the probe have not killed it."""
         if trial is self._trial:
-            trial.attempts_before = self._counters.total(trial.link.rank, Column.ATTEMPTS)
+            started, still_open = (
+                self._counters.total(trial.link.rank, column) for column in (Column.ATTEMPTS, Column.OPEN)
+            )
+            trial.attempts_before = started - still_open
             trial.link.counters.set(Column.TRIAL_SINCE, self._dispatcher.clock())
             self._dispatcher.submit(trial.job)
             if trial.job.link is None and trial is self._trial:

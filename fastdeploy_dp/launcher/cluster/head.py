@@ -94,6 +94,8 @@ def _refusal(fleet: Fleet, report: WorkerReport) -> str | None:
             "give each node its own --node-rank"
         )
     ours, theirs = fleet.model_folders, report.membership.models
+    if report.prepared_version in ours:
+        return None  # it has missed a rolling restart, and will catch up
     return model_refusal(fleet.desired.model.names[0], ours, theirs) if ours and theirs else None
 
 

@@ -31,9 +31,16 @@ def make_report(fleet: Fleet) -> WorkerReport:
     assert head and fleet.observed.published
     leaving = (failure.message.partition("\n")[0] if failure else "") if fleet.is_stopping else None
     results = {command_id: list(replies) for command_id, replies in head.results.items()}
-    membership = fleet.observed.published
+    membership, prepared = fleet.observed.published, fleet.desired.model.prepared
     return WorkerReport(
-        PROTOCOL_VERSION, node.name, node.layout, membership, fleet.own_parts, results, leaving
+        PROTOCOL_VERSION,
+        node.name,
+        node.layout,
+        membership,
+        fleet.own_parts,
+        results,
+        leaving,
+        prepared.version if prepared else None,
     )
 
 

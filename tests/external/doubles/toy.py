@@ -75,6 +75,8 @@ def generate(prompt, count, may_step=lambda: True):
             generated += not frozen  # a held server is busy with something else
             yield None, ""
             time.sleep(0.01)
+        if pause := fault("slow"):
+            time.sleep(float(pause))
         ids.append(next_token(ids))
         generated += 1
         yield ids[-1], decoder.decode(PIECES[ids[-1]])

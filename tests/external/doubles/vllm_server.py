@@ -94,6 +94,8 @@ class Handler(toy.Handler):
             return self.refuse(400, "Stream options can only be defined when `stream=True`.")
         if toy.fault("fail"):
             return self.refuse(500, "EngineCore encountered an issue.")
+        if toy.fault("garbage"):
+            return self.reply(200, "<<< not JSON >>>")
         if toy.fault("poison") and "poison" in toy.detokenize(prompt):
             os._exit(0)
         kind = "chat.completion" + ".chunk" * bool(body.get("stream")) if chat else "text_completion"

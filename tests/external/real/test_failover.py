@@ -161,7 +161,7 @@ def test_a_call_that_was_not_held_back_is_resumed_in_another_way(pair, launch):
 
 
 def test_the_drill_reports_each_kind(pair):
-    result = pair.command("drill", "--yes", "--json", "--max-tokens", 32)
+    result = pair.command("drill", "--yes", "--json", "--max-tokens", 32, "--no-overlap")
     assert result.returncode == 0, result.stdout + result.stderr
     kinds = {each["kind"]: each for each in json.loads(result.stdout)["kinds"]}
     assert kinds.keys() >= {"reasoning", "tools", "schema"}  # its free text is not always valid UTF-8
