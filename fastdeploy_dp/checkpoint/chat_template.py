@@ -38,19 +38,24 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _find_source(folder: Path, config: dict[str, Any]) -> str | None:
+def _find_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """The model's templates by name. Most models have only `default`."""
     if (file := folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8-sig")
+        files = {"default": file, "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+        return {name: path.read_text(encoding="utf-8-sig") for name, path in files.items() if path.exists()}
     source = config.get("chat_template") or read_json(folder / "chat_template.json", required=False).get(
         "chat_template"
     )
     if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source
+        return {entry["name"]: entry["template"] for entry in source}
+    return {"default": source or ""}
 
 
 class ChatTemplate:
-    """Raises ConfigError if the model's template does not compile."""
+    """The model's template, and its `tool_use` template for requests with tools if it has one.
+
+    Raises ConfigError if one does not compile.
+    """
 
     def __init__(self, folder: Path) -> None:
         config = read_json(folder / "tokenizer_config.json", required=False)
@@ -69,8 +74,12 @@ class ChatTemplate:
         # Templates test these with `is not none`, which an undefined name would pass.
         environment.globals.update(tools=None, documents=None)
         try:
-            self.source = _find_source(folder, config) or ""
-            self._template = environment.from_string(self.source)
+            sources = _find_sources(folder, config)
+            self.source = sources.get("default", "")
+            self._tool_source = sources.get("tool_use", self.source)
+            self._compiled = {
+                text: environment.from_string(text) for text in {self.source, self._tool_source}
+            }
         except (jinja2.TemplateError, TypeError, KeyError, UnicodeError) as error:
             raise ConfigError(f"the chat template in {folder} does not compile: {error}; fix it") from None
 
@@ -103,11 +112,12 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """Raises ValueError if there is no template or it does not accept the conversation."""
-        if not self.source:
+        source = self._tool_source if variables.get("tools") else self.source
+        if not source:
             raise ValueError("this model has no chat template; use /v1/completions")
-        if "developer" not in self.source:
+        if "developer" not in source:
             messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
-            return self._template.render({**self.special_tokens, **variables, "messages": messages})
+            return self._compiled[source].render({**self.special_tokens, **variables, "messages": messages})
         except (jinja2.TemplateError, ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise ValueError(f"the model's chat template does not accept these messages: {error}") from None

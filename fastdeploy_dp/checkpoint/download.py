@@ -11,7 +11,14 @@ from urllib.parse import quote
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
 from fastdeploy_dp.errors import ConfigError, StartupError
 
-_SETTINGS = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*", "*.index.json"]
+_SETTINGS = [
+    "*config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/tool_use.jinja",
+    "*.index.json",
+]
 _WEIGHTS = ["model*.safetensors"]
 
 

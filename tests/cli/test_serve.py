@@ -137,6 +137,20 @@ def test_engine_keys_are_passed_on_with_secrets_masked(cli, plan, tmp_path):
     assert built_in.err.count("\n") == 1 and "router, scheduler_password" in built_in.err
 
 
+@pytest.mark.parametrize("source", ["file", "flags", "variables"])
+def test_reasoning_and_sampling_settings_reach_an_external_engine(plan, tmp_path, source):
+    (file := tmp_path / "config.yaml").write_text("reasoning-parser: qwen3\ngeneration_config: ./mine\n")
+    flags = {
+        "file": ["--config", file],
+        "flags": ["--reasoning-parser", "qwen3", "--generation-config", "./mine"],
+    }.get(source, [])
+    variables = {} if flags else {"FD_DP_REASONING_PARSER": "qwen3", "FD_DP_GENERATION_CONFIG": "./mine"}
+    rank = plan("--engine", "vllm", *flags, **variables).ranks[0]
+    assert rank["engine_options"] == {"reasoning_parser": "qwen3", "generation_config": "./mine"}
+    assert "--reasoning-parser qwen3 --generation-config ./mine" in " ".join(rank["command"])
+    assert "ignores a --generation-config other than auto" in plan(*flags, **variables).err
+
+
 def test_help_lists_every_setting(cli):
     words = cli("serve", "--help").out.split()
     assert [name for name in (*SETTINGS, *ALIASES) if flag(name) not in words] == [

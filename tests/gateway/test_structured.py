@@ -159,15 +159,23 @@ def test_a_bad_schema_is_refused_before_it_reaches_a_rank(served, cause):
     assert content(served.post(CHAT, {**ASK, "response_format": format_of({"const": cause})})) == f'"{cause}"'
 
 
-def test_a_keyword_that_cannot_be_enforced_passes_unless_the_tool_is_strict(served):
-    schema = {"properties": {"tags": {"type": "array", "uniqueItems": True, "maxItems": 0}}}
+@pytest.mark.parametrize("keyword", [{"uniqueItems": True}, {"minItems": None}], ids=["unknown", "malformed"])
+def test_a_keyword_that_cannot_be_enforced_passes_unless_the_schema_is_strict(served, keyword):
+    schema = {"type": "object", "properties": {"tags": {"type": "array", **keyword, "maxItems": 0}}}
+    place = f"`properties.tags.{next(iter(keyword))}`"
 
     def ask(**options):
         tool = {"type": "function", "function": {"name": "tag", "parameters": schema, **options}}
         return served.post(CHAT, {**ASK, "tools": [TOOLS[0], tool], "tool_choice": tool})
 
     assert ask().json()["choices"][0]["finish_reason"] == "tool_calls"
-    assert error_of(ask(strict=True))["param"] == "tools[1].function.parameters"
+    error = error_of(ask(strict=True))
+    assert error["param"] == "tools[1].function.parameters" and place in error["message"]
+
+    schema |= {"required": ["tags"], "additionalProperties": False}
+    assert place in error_of(served.post(CHAT, {**ASK, "response_format": format_of(schema)}))["message"]
+    lenient = format_of(schema, strict=False)
+    assert content(served.post(CHAT, {**ASK, "response_format": lenient})) == '{"tags": []}'
 
 
 def test_a_schema_that_proves_too_complex_midway_ends_only_its_own_request(served):

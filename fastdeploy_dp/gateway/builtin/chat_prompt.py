@@ -1,13 +1,14 @@
 """Turns a chat request's messages and tools into the text of a prompt."""
 
 import json
+import re
 import secrets
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from fastdeploy_dp.checkpoint.call_format import BARE
+from fastdeploy_dp.checkpoint.call_format import BARE, CallFormat
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import parse_json
@@ -17,6 +18,7 @@ Json = dict[str, Any]
 
 # Marks a place in a message, to find it again in the prompt. No filter of a template changes digits.
 _MARK = str(secrets.randbits(96))
+_MARKED_PART = re.compile(rf"{_MARK}(\d+){_MARK}")
 
 
 def render_chat(template: ChatTemplate, request: ChatRequest) -> str:
@@ -33,6 +35,7 @@ def render_chat(template: ChatTemplate, request: ChatRequest) -> str:
         messages = _spell_out_tools(messages, tools)
     elif tools:
         variables["tools"] = tools
+    messages = _with_nothing_dropped(template, messages, variables, len(request.messages))
     try:
         if request.continue_final_message:
             _check_continuation(request)
@@ -99,12 +102,69 @@ def _plain_call(call: ToolCall) -> Json:
     }
 
 
+def _with_nothing_dropped(
+    template: ChatTemplate, messages: list[Json], variables: Json, given: int
+) -> list[Json]:
+    """Rewrites the messages that the template would leave out, or raises ApiError if that does not help.
+
+    `given` is the number of the request's own messages, to which a system message may have been prepended.
+    """
+    if not (dropped := _dropped(template, messages, variables)):
+        return messages
+    form = template.call_format or BARE
+    messages = [_simplified(m, form) if index in dropped else m for index, m in enumerate(messages)]
+    if dropped := _dropped(template, messages, variables):
+        index = max(min(dropped) - (len(messages) - given), 0)
+        problem = "the model's chat template leaves this message out; remove it, or use /v1/completions"
+        raise bad_field(f"messages[{index}]", problem)
+    return messages
+
+
+def _dropped(template: ChatTemplate, messages: list[Json], variables: Json) -> set[int]:
+    """The indexes of the messages that would not reach the prompt.
+
+    We render marks in place of their text, since a template may trim or escape the text itself.
+    """
+    if len(messages) == 1 and messages[0]["role"] == "user":
+        return set()  # the commonest request is spared a second rendering
+    owners: list[int] = []  # for each mark, its message
+
+    def mark(index: int) -> str:
+        owners.append(index)
+        return f"{_MARK}{len(owners) - 1}{_MARK}"
+
+    marked = [dict(message) for message in messages]
+    for index, message in enumerate(marked):
+        # Only the calls count in a message that has some: Llama's format has no place for text beside them.
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [{**c, "function": {**c["function"], "name": mark(index)}} for c in calls]
+        elif message["content"] or message["role"] == "tool":
+            message["content"] = mark(index)
+    try:
+        found = set(map(int, _MARKED_PART.findall(template.render(marked, variables))))
+    except ValueError:
+        return set()  # if it refuses the real messages too, the client gets that error
+    return {owner for number, owner in enumerate(owners) if number not in found}
+
+
+def _simplified(message: Json, form: CallFormat) -> Json:
+    """The message as plain text from the user or the assistant, which every template knows."""
+    if message["role"] == "assistant":
+        return _with_calls_as_text(message, form)
+    label = "Tool result:\n" if message["role"] == "tool" else ""
+    return {"role": "user", "content": label + message["content"]}
+
+
+def _with_calls_as_text(message: Json, form: CallFormat) -> Json:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [form.write(f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions]
+    others = {name: value for name, value in message.items() if name != "tool_calls"}
+    return {**others, "content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
 def _spell_out_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
     """For a template that would leave out the tools and the earlier calls."""
-    for message in messages:
-        functions = [call["function"] for call in message.pop("tool_calls", ())]
-        calls = [BARE.write(f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions]
-        message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+    messages = [_with_calls_as_text(message, BARE) for message in messages]
     if not tools:
         return messages
     lines = [

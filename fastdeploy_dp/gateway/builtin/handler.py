@@ -1,6 +1,7 @@
 """Answers the routes of a model on the built-in engine."""
 
 import asyncio
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from fastdeploy_dp.gateway.protocols.requests import (
     TokenizeText,
     validate,
 )
+
+log = logging.getLogger(__name__)
 
 _GENERATION_ROUTES: dict[str, type[AnyRequest]] = {
     "/v1/chat/completions": ChatRequest,
@@ -49,6 +52,8 @@ class BuiltinHandler(ModelHandler):
     def __init__(self, gateway: Gateway, version: str, folder: str) -> None:
         super().__init__(gateway, version, folder)
         self._prompts = PromptBuilder(Path(folder), gateway.cfg)
+        if gateway.cfg.reasoning_parser and not self._prompts.model_reasons:
+            log.warning("--reasoning-parser has no effect: the model's tokenizer and template lack </think>")
 
     def on_membership(self) -> None:
         super().on_membership()
@@ -75,7 +80,8 @@ class BuiltinHandler(ModelHandler):
         request.fields = {}  # a long prompt need not be held in a third form
         self._admit_choices(request, options)
         generation = await request.compute(self._prompts.prepare, options)
-        await shared_checker().check(generation.sequences[0][1].grammar)
+        if generation.grammar:
+            generation = generation.with_grammar(await shared_checker().check(generation.grammar))
         encoder = encoder_for(options, options.model or gateway.membership.names[0])
         response_class = StreamedGeneration if options.stream else JsonGeneration
         response = response_class(

@@ -54,6 +54,14 @@ class Generation:
     sequences: list[tuple[list[int], Sampling]]  # the prompt and sampling of each choice, in index order
     form: AnswerForm
 
+    @property
+    def grammar(self) -> str | None:
+        return self.sequences[0][1].grammar
+
+    def with_grammar(self, grammar: str) -> "Generation":
+        replace = msgspec.structs.replace
+        return Generation([(ids, replace(each, grammar=grammar)) for ids, each in self.sequences], self.form)
+
 
 class PromptBuilder:
     def __init__(self, folder: Path, cfg: Config) -> None:

@@ -1,12 +1,12 @@
 """Writes the grammar, in llguidance's Lark syntax, that holds an answer to a response format or to tools."""
 
-import re
 from typing import Any
 
 import msgspec
 
 from fastdeploy_dp.checkpoint.reasoning_format import CLOSING_TAG, OPENING_TAG, SPACES
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
+from fastdeploy_dp.gateway.builtin.grammar.verdict import Verdict
 from fastdeploy_dp.gateway.builtin.reasoning import Phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse
 from fastdeploy_dp.gateway.protocols.requests import Function, ResponseFormat
@@ -30,29 +30,24 @@ def grammar_for(
         return None
     start, reserved = _start(reasoning)
     body = _with_calls(tools, answer, reserved) if tools else ["body: answer", f"answer: {answer}"]
-    grammar = "\n".join(
-        [
-            _OPTIONS,
-            *start,
-            *body,
-        ]
-    )
+    grammar = "\n".join([_OPTIONS, *start, *body])
     if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
         problem = f"the schemas are over {MAX_GRAMMAR_BYTES} bytes; send fewer or smaller ones"
         raise bad_field("tools" if tools else "response_format", problem, "invalid_schema")
     return grammar
 
 
-def refusal(grammar: str, problem: str) -> ApiError:
-    """Rewrites llguidance's error about a grammar so that it names the request's field."""
-    field = "tools" if "\ncall: " in grammar else "response_format"
-    if place := re.match(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?", problem):
-        tool = re.match(r"arguments_(\d+):", grammar.split("\n")[int(place[1]) - 1])
-        field = f"tools[{tool[1]}].function.parameters" if tool else "response_format"
-        problem = problem[place.end() :]
-    problem = problem.partition("\n")[0][:300]
-    remedy = "leave that out, or send strict: false" if "Unimplemented" in problem else "mend or simplify it"
-    return bad_field(field, f"the schema cannot be enforced: {problem}; {remedy}", "invalid_schema")
+def refusal(grammar: str, verdict: Verdict) -> ApiError:
+    """The error for a grammar that failed its check, which names the request's field."""
+    if verdict.rule.startswith("arguments_"):
+        field = f"tools[{verdict.rule.removeprefix('arguments_')}].function.parameters"
+    else:
+        field = "tools" if "\ncall: " in grammar and not verdict.rule else "response_format"
+    if verdict.place:
+        problem = f"`{verdict.place}` cannot be enforced: {verdict.problem}; mend it, or send strict: false"
+    else:
+        problem = f"the schema cannot be enforced: {verdict.problem}; mend or simplify it"
+    return bad_field(field, problem, "invalid_schema")
 
 
 def _answer(response_format: ResponseFormat) -> str | None:
@@ -110,9 +105,10 @@ def _with_calls(tools: ToolUse, answer: str | None, reserved: list[str]) -> list
 
 def _arguments(index: int, function: Function) -> str:
     schema = {"type": "object", **(function.parameters or {"properties": {}})}
-    if schema["type"] != "object":
+    if schema["type"] != "object" and function.strict:
         raise bad_field(f"tools[{index}].function.parameters", "must describe an object", "invalid_schema")
-    properties, required = schema.get("properties"), schema.get("required", [])
+    schema["type"] = "object"  # arguments always are one, though some clients write "dict" or "OBJECT"
+    properties, required = schema.get("properties"), schema.get("required") or []
     plain = (
         schema.keys() <= _PLAIN_OBJECT_KEYS and isinstance(properties, dict) and isinstance(required, list)
     )

@@ -11,16 +11,20 @@ from contextlib import suppress
 from functools import cache
 from hashlib import blake2b
 
+import msgspec
+
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.builtin.grammar.builder import refusal
+from fastdeploy_dp.gateway.builtin.grammar.verdict import Verdict
 from fastdeploy_dp.procs.interpreter import python_command
 
-KEPT_RESULTS = 4096
+KEPT_VERDICTS = 4096
+KEPT_CHARACTERS = 16 << 20  # of replacement grammars
 TIMEOUT = 30.0
 _LIMITS = {
-    -signal.SIGPROF: "it takes too long to compile",
-    -signal.SIGSEGV: "it nests too deeply",
-    -signal.SIGABRT: "it takes too much memory",
+    -signal.SIGPROF: Verdict("it takes too long to compile"),
+    -signal.SIGSEGV: Verdict("it nests too deeply"),
+    -signal.SIGABRT: Verdict("it takes too much memory"),
 }
 
 
@@ -36,11 +40,11 @@ class _CheckProcess:
                 command, env=env, stdin=theirs.fileno(), stderr=subprocess.DEVNULL
             )
 
-    def ask(self, grammar: str) -> str | None:
+    def ask(self, grammar: str) -> Verdict | None:
         """None if the process has ended or hangs."""
-        with suppress(OSError, ValueError), self._socket.makefile("rb") as answers:
+        with suppress(OSError, msgspec.DecodeError), self._socket.makefile("rb") as answers:
             self._socket.sendall(json.dumps(grammar).encode() + b"\n")
-            return str(json.loads(answers.readline()))
+            return msgspec.json.decode(answers.readline(), type=Verdict)
         return None
 
     def close(self) -> int:
@@ -51,37 +55,43 @@ class _CheckProcess:
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._problems: dict[bytes, str] = {}
+        self._verdicts: dict[bytes, Verdict] = {}
+        self._kept_characters = 0
         self._thread = ThreadPoolExecutor(1, "grammar-check")  # its queue is bounded by --max-concurrency
         self._process_handle: _CheckProcess | None = None
 
-    async def check(self, grammar: str | None) -> None:
-        """Raises ApiError."""
-        if grammar is None:
-            return
+    async def check(self, grammar: str) -> str:
+        """The grammar, less the keywords of lenient schemas that cannot be enforced. Raises ApiError."""
         name = blake2b(grammar.encode(), digest_size=16).digest()
-        problem = self._problems.get(name)
-        if problem is None:
+        verdict = self._verdicts.get(name)
+        if verdict is None:
             with suppress(asyncio.TimeoutError, OSError):
-                result = asyncio.wrap_future(self._thread.submit(self._find_problem, name, grammar))
-                problem = await asyncio.wait_for(result, TIMEOUT)
-        if problem is None:
+                result = asyncio.wrap_future(self._thread.submit(self._judge, name, grammar))
+                verdict = await asyncio.wait_for(result, TIMEOUT)
+        if verdict is None:
             raise ApiError(503, "the schema could not be checked just now; retry shortly")
-        if problem:
-            raise refusal(grammar, problem)
+        if verdict.problem:
+            raise refusal(grammar, verdict)
+        return verdict.replacement or grammar
 
-    def _find_problem(self, name: bytes, grammar: str) -> str | None:
-        problem = self._problems.get(name)
+    def _judge(self, name: bytes, grammar: str) -> Verdict | None:
+        if name in self._verdicts:
+            return self._verdicts[name]
         for _ in range(2):  # the process may have been killed while it was idle
-            if problem is None:
-                self._process_handle = self._process_handle or _CheckProcess()
-                if (problem := self._process_handle.ask(grammar)) is None:
-                    problem, self._process_handle = _LIMITS.get(self._process_handle.close()), None
-        if problem is not None:
-            self._problems[name] = problem
-            if len(self._problems) > KEPT_RESULTS:
-                del self._problems[next(iter(self._problems))]
-        return problem
+            self._process_handle = self._process_handle or _CheckProcess()
+            if (verdict := self._process_handle.ask(grammar)) is None:
+                verdict, self._process_handle = _LIMITS.get(self._process_handle.close()), None
+            if verdict is not None:
+                self._keep(name, verdict)
+                return verdict
+        return None
+
+    def _keep(self, name: bytes, verdict: Verdict) -> None:
+        self._verdicts[name] = verdict
+        self._kept_characters += len(verdict.replacement)
+        while len(self._verdicts) > KEPT_VERDICTS or self._kept_characters > KEPT_CHARACTERS:
+            oldest = self._verdicts.pop(next(iter(self._verdicts)))
+            self._kept_characters -= len(oldest.replacement)
 
 
 @cache
