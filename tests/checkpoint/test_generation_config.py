@@ -4,6 +4,7 @@ import pytest
 
 from fastdeploy_dp import Config, ConfigError
 from fastdeploy_dp.launcher.release import sampling_notice
+from harness.deployment import wait_for
 from harness.tiny_models import write_tiny_model
 
 AUTO = Config(generation_config="auto")
@@ -16,8 +17,9 @@ def write(folder, **settings):
 
 def test_the_notice_is_printed_once_and_the_defaults_stay(launch, tmp_path):
     model = write(write_tiny_model(tmp_path), temperature=0.6, top_k=1, top_p=1.0, min_p=None)
-    deployment = launch("--dp", 2, "--api-server-count", 2, model=model)
+    deployment = launch("--dp", 2, "--api-server-count", 2, "--reasoning-parser", "qwen3", model=model)
     assert deployment.output.count("recommends temperature 0.6, top_k 1; pass --generation-config auto") == 1
+    wait_for(lambda: "--reasoning-parser has no effect" in deployment.output)  # this model has no tags
     assert len({choice["text"] for choice in deployment.complete(n=4, seed=1).json()["choices"]}) > 1
 
 

@@ -175,7 +175,7 @@ _NOT_OFFERED: dict[str, tuple[object, ...]] = {
 _INSTEAD = {
     **dict.fromkeys(["functions", "function_call"], "use tools and tool_choice"),
     **dict.fromkeys(["guided_json", "json_schema"], "use response_format"),
-    **dict.fromkeys(["tools", "tool_choice"], "use /v1/chat/completions"),
+    **dict.fromkeys(["tools", "tool_choice", "continue_final_message"], "use /v1/chat/completions"),
     "n_predict": "use max_tokens",
     "repeat_penalty": "use repetition_penalty",
     **dict.fromkeys(
