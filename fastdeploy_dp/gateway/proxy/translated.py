@@ -27,8 +27,8 @@ class TranslatedResponse(ProxyResponse):
         if request.fields["stream"]:
             self._stream.write(writer.begin(prompt_tokens=0))  # it waits there for the headers
 
-    async def run(self, receive: Receive, *, streamed: bool) -> Response | None:
-        if (answer := await super().run(receive, streamed=streamed)) is None:
+    async def run(self, receive: Receive) -> Response | None:
+        if (answer := await super().run(receive)) is None:
             return None
         if answer.status_code != 200:
             raise engine_error(answer.status_code, bytes(answer.body))
