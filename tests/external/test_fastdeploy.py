@@ -112,7 +112,7 @@ def test_a_group_that_hangs_restarts_as_a_unit_while_the_other_serves(launch, fa
 def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fastdeploy):
     deployment = launch(*fastdeploy, "--prefill", 2, "--decode", 1, "--tp", 2, "--stall-timeout", 5, env=GPUS)
     unbroken = deployment.stream(max_tokens=30).whole()
-    legs = seen(deployment, "body")
+    legs = seen(deployment, "body", "/v1/completions")
     assert len({leg["pid"] for leg in legs}) == 2 and legs[0]["body"] == legs[1]["body"]
     info = legs[0]["body"]["disaggregate_info"]
     assert (info["transfer_protocol"], info["decode_device_ids"]) == ("ipc", ["4", "5"])
