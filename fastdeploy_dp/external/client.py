@@ -1,12 +1,13 @@
-"""A rank's client for its engine's HTTP server."""
+"""The client for an engine's HTTP server."""
 
 import asyncio
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from fastdeploy_dp.external.engines.base import EngineAdapter, Json
 from fastdeploy_dp.external.http import HttpClient, HttpResponse, OnEvents
+from fastdeploy_dp.ipc.proxy import EngineAccess, StreamUsage
 
 DEFAULT_TIMEOUT = 60.0
 HEALTH_TIMEOUT = 5.0
@@ -47,11 +48,29 @@ class EngineClient:
         self.health_path = "/health"
         self.models: list[str] = []  # the model names that it lists
         self.max_model_len = 0  # 0 if unknown
-        # When its streams report their token counts. "on request" means with `include_usage`.
-        self.stream_usage: Literal["always", "on request", "never"] = "on request"
+        self.stream_usage: StreamUsage = "on request"
         self.can_force_tokens = False  # whether it has loaded our plugin
         self.progress_count = 0  # grows with each streamed event and each answer that the model computed
+        self._api_key = api_key
         self._http = HttpClient(url, {"authorization": f"Bearer {api_key}"} if api_key else {})
+
+    def access(self) -> EngineAccess:
+        return EngineAccess(
+            self.url,
+            self._api_key,
+            self.adapter.owned_by,
+            self.models,
+            self.max_model_len,
+            self.stream_usage,
+            self.can_force_tokens,
+        )
+
+    @classmethod
+    def with_access(cls, access: EngineAccess, adapter: EngineAdapter) -> "EngineClient":
+        client = cls(access.url, access.api_key, adapter)
+        client.models, client.max_model_len = access.models, access.max_model_len
+        client.stream_usage, client.can_force_tokens = access.stream_usage, access.can_force_tokens
+        return client
 
     async def request(
         self, method: str, path: str, headers: dict[str, str], body: bytes, on_events: OnEvents | None = None

@@ -76,6 +76,21 @@ class HttpClient:
 class _HttpConnection(asyncio.Protocol):
     """Carries one request at a time. The parser calls the attributes whose names begin with `on_`."""
 
+    __slots__ = (
+        "_headers",
+        "_is_between_chunks",
+        "_is_complete",
+        "_is_stream",
+        "_on_events",
+        "_parser",
+        "_pieces",
+        "_response",
+        "_status",
+        "is_reusable",
+        "on_body",
+        "transport",
+    )
+
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
@@ -87,7 +102,7 @@ class _HttpConnection(asyncio.Protocol):
     def send(self, request: bytes, on_events: OnEvents | None) -> "asyncio.Future[HttpResponse]":
         self._on_events, self._is_stream = on_events, False
         self._status, self._headers = 0, dict[bytes, bytes]()
-        self._is_complete = self.is_reusable = False
+        self._is_complete = self.is_reusable = self._is_between_chunks = False
         self._response = asyncio.get_running_loop().create_future()
         if self.transport.is_closing():
             raise ConnectionError("the connection was closed")
@@ -105,6 +120,12 @@ class _HttpConnection(asyncio.Protocol):
         is_events = self._headers.get(b"content-type", b"").startswith(b"text/event-stream")
         self._is_stream = self._status == 200 and is_events
 
+    def on_chunk_header(self) -> None:
+        self._is_between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._is_between_chunks = True
+
     def on_message_complete(self) -> None:
         self._is_complete, self.is_reusable = True, self._parser.should_keep_alive()
 
@@ -112,16 +133,26 @@ class _HttpConnection(asyncio.Protocol):
         if self._response.done():
             return self.transport.abort()
         try:
-            self._parser.feed_data(data)
-            wants_no_more = False
-            if self._is_stream and self._on_events:
-                wants_no_more = self._on_events(b"".join(self._pieces))
-                self._pieces.clear()
+            size, _, rest = data.partition(b"\r\n") if self._is_between_chunks else (b"", b"", b"")
+            if self._on_events and len(rest) > 2 and size == b"%x" % (len(rest) - 2):
+                wants_no_more = self._on_events(rest[:-2])  # exactly one chunk, as nearly always
+            else:
+                wants_no_more = self._parse(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             return self._fail(ConnectionError(f"the answer is not HTTP: {error}"))
         except Exception as error:
             return self._fail(error)
         return self._finish() if wants_no_more or self._is_complete else None
+
+    def _parse(self, data: bytes) -> bool:
+        """Returns what `on_events` does, if this is a stream."""
+        self._parser.feed_data(data)
+        self._is_between_chunks &= self._is_stream and data.endswith(b"\r\n")
+        if not (self._is_stream and self._on_events):
+            return False
+        events = b"".join(self._pieces)
+        self._pieces.clear()
+        return self._on_events(events)
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._response.done():

@@ -4,7 +4,14 @@ from typing import Literal
 
 import msgspec
 
-from fastdeploy_dp.ipc.proxy import PrefillFinished, ProxyOutputs, ProxyRequest
+from fastdeploy_dp.ipc.proxy import (
+    DirectFailure,
+    DirectLoad,
+    EngineAccess,
+    PrefillFinished,
+    ProxyOutputs,
+    ProxyRequest,
+)
 
 FinishReason = Literal["stop", "length"]
 PROBE_TOKENS = 4  # the length of the answer with which an API server checks a rank
@@ -141,6 +148,7 @@ class Greeting(msgspec.Struct, frozen=True, tag="Greeting"):
 
     load: Load
     stored: list[bytes]
+    engine: EngineAccess | None = None  # only from a rank on the API server's own node
 
 
 class TransferChecked(msgspec.Struct, frozen=True, tag="Tried"):
@@ -156,7 +164,17 @@ class Refusal(msgspec.Struct, frozen=True, tag="Refusal"):
     reason: str
 
 
-ToRank = Generate | Abort | Retire | CheckTransfer | ProxyRequest | PrefillFinished | Adapters
+ToRank = (
+    Generate
+    | Abort
+    | Retire
+    | CheckTransfer
+    | ProxyRequest
+    | PrefillFinished
+    | Adapters
+    | DirectLoad
+    | DirectFailure
+)
 FromRank = Greeting | Step | TransferChecked | Refusal | ProxyOutputs
 
 encode = msgspec.msgpack.Encoder().encode

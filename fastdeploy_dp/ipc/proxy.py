@@ -17,6 +17,8 @@ TOKEN_ROUTES = ("/tokenize", "/detokenize", "/apply-template", "/v1/messages/cou
 
 # What happens to a stream if its rank is lost. The client is told in the header x-dp-failover.
 Protection = Literal["continue", "replay", "none"]
+# When an engine's streams report their token counts. "on request" means with `include_usage`.
+StreamUsage = Literal["always", "on request", "never"]
 # How a request was moved. The first two need no help from a rank; see external/failover/ for the others.
 StrategyName = Literal["none", "resend", "token_ids", "forced_tokens", "prefill", "completion", "replay"]
 
@@ -60,6 +62,42 @@ class PrefillFinished(msgspec.Struct, frozen=True, tag="Due"):
     """Tells a decode rank that the prefill leg has ended. From now on, its own engine must show progress."""
 
     key: int
+
+
+# Direct streams, which an API server reads from the engine itself. See gateway/proxy/direct.py.
+
+
+class EngineAccess(msgspec.Struct, frozen=True):
+    """A rank's offer of its engine: how to reach it, and what the rank has learned about it."""
+
+    url: str
+    api_key: str | None
+    owned_by: str | None
+    models: list[str]
+    max_model_len: int
+    stream_usage: StreamUsage
+    can_force_tokens: bool
+
+    def __repr__(self) -> str:
+        return f"EngineAccess({self.url!r})"  # without the key
+
+
+class DirectLoad(msgspec.Struct, tag="DirectLoad"):
+    """Tells a rank about an API server's direct streams. The last four fields are news since its last one."""
+
+    running: int = 0
+    waiting: int = 0
+    progress: int = 0  # events with output
+    answers: int = 0
+    prefill_tokens: int = 0
+    blocks: list[list[bytes]] = []  # of each new prompt
+
+
+class DirectFailure(msgspec.Struct, frozen=True, tag="DirectFailure"):
+    """Asks a rank to check its engine, and to send this back if the engine is not down."""
+
+    path: str
+    failure: "ProxyFailure"
 
 
 class _Output(msgspec.Struct, array_like=True, gc=False):

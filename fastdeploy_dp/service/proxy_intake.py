@@ -14,6 +14,9 @@ from fastdeploy_dp.external.lora import LoraAdapters
 from fastdeploy_dp.external.proxy import ProxyAttempt
 from fastdeploy_dp.ipc.messages import Abort, Adapters, FromRank, Greeting, Load, Retire, Step
 from fastdeploy_dp.ipc.proxy import (
+    DirectFailure,
+    DirectLoad,
+    EngineAccess,
     FullResponse,
     PrefillFinished,
     ProxyFailure,
@@ -57,6 +60,7 @@ class ProxyIntake:
         self._requests: dict[bytes, dict[int, asyncio.Task[None]]] = {}  # by peer, then by key
         self._background_tasks: set[asyncio.Task[None]] = set()
         self._running: dict[tuple[bytes, int], ProxyAttempt] = {}  # those sent to the engine
+        self._direct: dict[bytes, DirectLoad] = {}  # by peer, for those that have direct streams
         self._attempt_ended = asyncio.Event()
         self._outbox: defaultdict[bytes, list[ProxyOutput]] = defaultdict(list)
         self._flush_timer: asyncio.Handle | None = None
@@ -69,11 +73,20 @@ class ProxyIntake:
 
     def has_pending_work(self) -> bool:
         """Whether any request is waiting for the engine's model, which must therefore show progress."""
-        return any(attempt.expects_progress for attempt in self._running.values())
+        return bool(self._direct) or any(attempt.expects_progress for attempt in self._running.values())
 
     def load(self) -> Load:
         running = sum(not attempt.is_queued for attempt in self._running.values())
-        return Load(running, sum(map(len, self._requests.values())) - running, 0, self._prefill_tokens)
+        waiting = sum(map(len, self._requests.values())) - running
+        for direct in self._direct.values():
+            running, waiting = running + direct.running, waiting + direct.waiting
+        return Load(running, waiting, 0, self._prefill_tokens)
+
+    def check_peers(self) -> None:
+        """Call it on a timer. Only a failed send reveals that an API server has died with its streams."""
+        if self._direct:
+            self._report_load()
+            self._receive()
 
     def _receive(self) -> None:
         """Handles all messages that have arrived.
@@ -85,10 +98,17 @@ class ProxyIntake:
             peer, message = received
             requests = self._requests.setdefault(peer, {})
             if message is None:  # the API server has just connected
-                self._send(peer, Greeting(self.load(), self._cached_hashes.reported()))
+                self._send(peer, Greeting(self.load(), self._cached_hashes.reported(), self._offer()))
+            elif isinstance(message, DirectLoad):
+                self._on_direct_load(peer, message)
+                continue
+            elif isinstance(message, DirectFailure):
+                self.start_background_task(self._confirm(peer, message.path, message.failure))
             elif isinstance(message, ProxyRequest):
                 requests[message.key] = self.start_background_task(self._forward(peer, message))
                 self._remember_prompt(message.blocks)
+                if message.blocks:
+                    self._report_load()
             elif isinstance(message, Abort) and (task := requests.pop(message.key, None)):
                 task.cancel()  # this closes the HTTP connection, which tells the engine to stop
             elif isinstance(message, Retire) and not self.failure.done():
@@ -99,6 +119,23 @@ class ProxyIntake:
                 self._loras.wanted = message
                 self.start_background_task(self._loras.sync())
             self._schedule_report()
+
+    def _offer(self) -> EngineAccess | None:
+        """The engine's port and key stay on this node. An engine whose every event we parse stays ours."""
+        is_shared = self._socket.address.startswith("ipc://") and not self._engine.adapter.may_skip_token_ids
+        return self._engine.access() if is_shared else None
+
+    def _on_direct_load(self, peer: bytes, news: DirectLoad) -> None:
+        self._direct[peer] = news
+        if not news.running + news.waiting:
+            del self._direct[peer]
+        self._engine.progress_count += news.progress
+        self.has_served |= news.answers > 0
+        self._prefill_tokens += news.prefill_tokens
+        for blocks in news.blocks:
+            self._remember_prompt(blocks)
+        self._wake_flex_requests()
+        self._report_load()
 
     def start_background_task(self, work: Awaitable[None]) -> "asyncio.Task[None]":
         """`close` cancels the task. If it raises an exception, that is set on `failure`."""
@@ -120,12 +157,7 @@ class ProxyIntake:
                 await self._attempt_ended.wait()
             self._running[peer, request.key] = attempt
             if failure := await attempt.run(self._loras):
-                if not failure.is_clients:
-                    # If the engine is down, this raises and ends the rank. The API server then moves this
-                    # request along with the rank's others, and does not count it as a failed attempt.
-                    await self._check_health()
-                    log.warning("%s %s: %s", request.method, request.path, failure.reason)
-                emit(failure)
+                await self._confirm(peer, request.path, failure)
         except StartupError:
             raise
         except Exception:  # one request must not take the others down
@@ -138,13 +170,27 @@ class ProxyIntake:
         finally:
             self._running.pop((peer, request.key), None)
             self._requests.get(peer, {}).pop(request.key, None)
-            self._attempt_ended.set()
-            self._attempt_ended = asyncio.Event()
+            self._wake_flex_requests()
             self._schedule_report()
+
+    async def _confirm(self, peer: bytes, path: str, failure: ProxyFailure) -> None:
+        """Sends the failure, unless the engine is down. In that case this raises, which ends the rank.
+
+        The API server then moves the request along with the rank's others, and counts no failed attempt.
+        """
+        if not failure.is_clients:
+            await self._check_health()
+            log.warning("%s: %s", path, failure.reason)
+        self._emit(peer, failure)
+
+    def _wake_flex_requests(self) -> None:
+        self._attempt_ended.set()
+        self._attempt_ended = asyncio.Event()
 
     def _flex_must_wait(self) -> bool:
         """While interactive requests are running, the engine gets only one flex request at a time."""
-        return {attempt.is_flex for attempt in self._running.values()} == {True, False}
+        kinds = {attempt.is_flex for attempt in self._running.values()}
+        return True in kinds and (False in kinds or bool(self._direct))
 
     def _remember_prompt(self, blocks: list[bytes]) -> None:
         """Tells API servers that this rank now has the prompt cached, for cache-aware routing."""
@@ -155,8 +201,6 @@ class ProxyIntake:
             self._recent_blocks.move_to_end(name)
         while len(self._recent_blocks) > ASSUMED_CACHE_BLOCKS:
             self._cached_hashes.remove(self._recent_blocks.popitem(last=False)[0])
-        if blocks:
-            self._report_load()
 
     def _emit(self, peer: bytes, item: ProxyOutput) -> None:
         if isinstance(item, ResponseEnd):
@@ -194,6 +238,9 @@ class ProxyIntake:
     def _send(self, peer: bytes, message: FromRank) -> None:
         """If the API server is dead, cancels its requests."""
         if not self._socket.send(peer, message):
+            if self._direct.pop(peer, None):
+                self._wake_flex_requests()
+                self._schedule_report()
             for task in self._requests.pop(peer, {}).values():
                 task.cancel()
 

@@ -33,6 +33,7 @@ from fastdeploy_dp.service.proxy_intake import ProxyIntake
 from fastdeploy_dp.service.router_socket import RouterSocket
 
 EXIT_CHECK_INTERVAL = 0.1
+STOP_CHECK_INTERVAL = 0.5  # with an attached server, there is no process to watch
 RESOURCE_SCAN_INTERVAL = 1.0
 
 log = logging.getLogger(__name__)
@@ -151,6 +152,7 @@ class ProxyRank(BaseRank):
         intake = ProxyIntake(self._socket, self._engine, monitor.check_health, self.cfg)
 
         def send_heartbeat() -> None:
+            intake.check_peers()
             self._report(RankHeartbeat(intake.load(), intake.has_served))
 
         async def serve_until_failure() -> None:
@@ -172,7 +174,7 @@ class ProxyRank(BaseRank):
         task, process, next_scan = asyncio.create_task(work), self._process, 0.0
         try:
             while not task.done() and not should_cancel():
-                await asyncio.wait([task], timeout=EXIT_CHECK_INTERVAL)
+                await asyncio.wait([task], timeout=EXIT_CHECK_INTERVAL if process else STOP_CHECK_INTERVAL)
                 if process and process.exit_description:
                     raise StartupError(f"{self._engine.adapter.title} {process.exit_description}")
                 if process and (task.done() or time.monotonic() > next_scan):

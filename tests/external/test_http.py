@@ -1,10 +1,14 @@
 """The ranks' HTTP client, against a server that writes the bytes it is told to."""
 
 import asyncio
+from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from fastdeploy_dp.external.http import HttpClient
+from fastdeploy_dp.external.http import HttpClient, _HttpConnection
 
 OK = b"HTTP/1.1 200 OK\r\n"
 EVENTS = OK + b"Content-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -44,6 +48,27 @@ def test_events_go_to_the_callback():
     received = []
     assert exchange(EVENTS + b"1\r\na\r\n1\r\nb\r\n0\r\n\r\n", on_events=received.append)[0] == [None]
     assert b"".join(received) == b"ab"
+
+
+@given(
+    st.lists(st.text("1\r\n", min_size=1, max_size=6).map(str.encode), max_size=6),
+    st.sets(st.integers(0, 60)),
+)
+def test_a_stream_is_the_same_wherever_its_packets_end(pieces, cuts):
+    """The pieces look like chunk framing, and one packet ends after each chunk."""
+    chunks, received = [b"%x\r\n%b\r\n" % (len(piece), piece) for piece in pieces], []
+    body = b"".join(chunks) + b"0\r\n\r\n"
+    cuts |= {len(b"".join(chunks[:count])) for count in range(len(chunks) + 1)} | {len(body)}
+
+    async def receive():
+        connection = _HttpConnection()
+        connection.connection_made(Mock(is_closing=lambda: False))
+        response = connection.send(b"", received.append)
+        for packet in (EVENTS, *(body[start:end] for start, end in pairwise(sorted(cuts)))):
+            connection.data_received(packet)
+        return response.result().status
+
+    assert (asyncio.run(receive()), b"".join(received)) == (200, b"".join(pieces))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import codecs
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from harness.deployment import Stream, wait_for
@@ -151,6 +152,19 @@ def test_a_client_that_leaves_is_dropped_at_the_engine(pair):
     stream = held_stream(pair, 8, user="leaver")
     stream.response.close()
     wait_for(lambda: any(entry["left"].get("user") == "leaver" for entry in seen(pair, "left")))
+    wait_idle(pair)
+
+
+def test_an_api_server_reads_a_stream_itself_and_its_rank_forgets_the_stream_with_it(pair):
+    stream, servers = held_stream(pair, 8), pair.get("/status").json()["api_servers"]
+    port = int(engine_url(pair, stream.rank).rpartition(":")[2])
+    processes = [psutil.Process(server["pid"]) for server in servers]
+    readers = [p for p in processes if any(c.raddr and c.raddr.port == port for c in p.net_connections())]
+    wait_for(lambda: pair.ranks()[stream.rank]["running"] == 1)
+    assert readers
+    for reader in readers:
+        reader.kill()
+    assert stream.read().cut
     wait_idle(pair)
 
 

@@ -117,6 +117,7 @@ class EngineAdapter:
     # Resuming a stream that another rank began; see external/failover/strategies.py.
 
     # For an engine that takes `return_token_ids`: matches the values that this field adds to an event.
+    # A match begins at the `s":` that ends the value's name. A literal start makes the search much quicker.
     token_id_pattern: re.Pattern[bytes] | None = None
     may_skip_token_ids = False  # whether it sends no event at all for a token that a parser withholds
     can_tokenize = False  # whether it implements `tokenize` and `detokenize`

@@ -191,7 +191,7 @@ class FastDeployAdapter(EngineAdapter):
         return super().client_error_status(status, body)
 
     # Beside the ids, it repeats their text in `prompt_tokens` and `completion_tokens`.
-    token_id_pattern = re.compile(rb'(?<=_token_ids":) ?\[[\d, ]*\]|(?<=_tokens":) ?"(?:[^"\\]|\\.)*"')
+    token_id_pattern = re.compile(rb's":(?:(?<=_token_ids":) ?\[[\d, ]*\]|(?<=_tokens":) ?"(?:[^"\\]|\\.)*")')
     may_skip_token_ids = True
 
     def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:

@@ -134,7 +134,7 @@ class VllmAdapter(EngineAdapter):
         r"^vllm:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc).*$", re.MULTILINE
     )
 
-    token_id_pattern = re.compile(rb'(?<=token_ids":) ?\[[\d, ]*\]')
+    token_id_pattern = re.compile(rb's":(?<=token_ids":) ?\[[\d, ]*\]')
     can_tokenize = True
     default_max_tokens = 16
 

@@ -59,4 +59,4 @@ class Additions:
         return self.hidden_ids.sub(NO_IDS, raw) if self.hidden_ids else raw
 
 
-NO_IDS = b"null"
+NO_IDS = b's":null'

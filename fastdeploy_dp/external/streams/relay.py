@@ -5,6 +5,7 @@ searches in its bytes. The API server keeps those bytes, and they are read only 
 """
 
 import asyncio
+import re
 from collections.abc import Callable
 
 from fastdeploy_dp.external.client import EngineClient
@@ -30,6 +31,7 @@ from fastdeploy_dp.ipc.proxy import Protection, ProxyOutput, StreamChunk, Stream
 from fastdeploy_dp.ipc.sse import EVENT_END, SseParser
 
 _QUOTE = ord('"')
+_FINISH_OR_CALL = re.compile(rb'on"(?:(?<="finish_reason"): ?"|(?<="function"))').search
 
 
 class CompletionRelay:
@@ -37,6 +39,28 @@ class CompletionRelay:
 
     A tool call is held back for at most `call_hold` seconds. Call `cancel` if the stream is abandoned.
     """
+
+    __slots__ = (
+        "_call_hold",
+        "_emit",
+        "_ending",
+        "_engine",
+        "_finish_reason",
+        "_hidden_ids",
+        "_hold_timers",
+        "_holdbacks",
+        "_is_between_events",
+        "_key",
+        "_parser",
+        "_protection",
+        "_request",
+        "_sent",
+        "_text_marker",
+        "_usage",
+        "additions",
+        "has_begun",
+        "is_complete",
+    )
 
     def __init__(
         self,
@@ -56,6 +80,8 @@ class CompletionRelay:
         self._emit = emit
         self._call_hold = call_hold if request else 0
         self._parser = SseParser()
+        self._is_between_events = True
+        self._hidden_ids = self.additions.hidden_ids
         self._holdbacks: dict[int, Holdback] = {}  # by choice
         self._hold_timers: dict[int, asyncio.TimerHandle] = {}
         self._ending: list[ChoiceEvent] = []  # what follows the choices, such as the usage
@@ -70,32 +96,39 @@ class CompletionRelay:
 
     def feed(self, data: bytes) -> bool:
         """Takes the response's next bytes, and returns `is_complete`. Raises as `parse_event` does."""
+        # Nearly always this is one whole event that adds text, and it need not even be split.
+        if self._is_between_events and data.find(b"\n") == len(data) - 2 and self._send_if_text(data):
+            return False
         for raw in self._parser.feed(data):
-            marker = self._text_marker
-            if (
-                marker
-                and (start := raw.find(marker)) > 0
-                and raw[start + len(marker)] != _QUOTE
-                and b'"finish_reason":"' not in raw
-                and b'"finish_reason": "' not in raw
-                and b'"function"' not in raw
-            ):
-                self._engine.progress_count += 1
-                self._send_token(raw + EVENT_END)
-            elif is_done(raw):
+            if self._send_if_text(raw + EVENT_END):
+                continue
+            if is_done(raw):
                 if not self.has_begun:
                     raise IncompleteAnswer("the stream ended before any output")
                 self.finish(DONE + EVENT_END)
                 break
-            elif event := parse_event(raw):
+            if event := parse_event(raw):
                 self.add(encode_event(event) if self.additions.drop_reasoning(event) else raw, event)
+        self._is_between_events = data.endswith(EVENT_END)
         return self.is_complete
 
-    def _send_token(self, raw: bytes) -> None:
-        if ids := self.additions.hidden_ids:
+    def _send_if_text(self, raw: bytes) -> bool:
+        """Sends an event on if it only adds text of the same kind as the last one."""
+        marker = self._text_marker
+        if not (
+            marker
+            and raw.endswith(EVENT_END)
+            and (start := raw.find(marker)) > 0
+            and raw[start + len(marker)] != _QUOTE
+            and not _FINISH_OR_CALL(raw)
+        ):
+            return False
+        self._engine.progress_count += 1
+        if ids := self._hidden_ids:
             self._emit(StreamChunk(self._key, ids.sub(NO_IDS, raw), 1, raw=raw))
         else:
             self._emit(StreamChunk(self._key, raw, 1))
+        return True
 
     def add(self, raw: bytes, event: Json) -> None:
         """Takes an event that has been parsed."""

@@ -7,7 +7,7 @@ from fastdeploy_dp.gateway.dispatch.job import Job
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
 from fastdeploy_dp.ipc.control import Membership
-from fastdeploy_dp.ipc.messages import FromRank
+from fastdeploy_dp.ipc.messages import Abort, FromRank
 
 if TYPE_CHECKING:
     from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
@@ -31,6 +31,9 @@ class Backend(ABC):
     @abstractmethod
     def send_probe(self, link: RankLink, key: int) -> None:
         """Sends a tiny request. Its end must be reported to `dispatcher.probes`."""
+
+    def abort(self, job: Job, link: RankLink) -> None:
+        link.channel.send(Abort(job.key))
 
     def on_attempt_lost(self, job: Job, link: RankLink) -> None:
         """The job's rank has gone. By default, it continues on another."""

@@ -21,7 +21,7 @@ from fastdeploy_dp.gateway.dispatch.rank_link import Connect, RankLink
 from fastdeploy_dp.gateway.dispatch.rebalance import jobs_to_take
 from fastdeploy_dp.ipc.control import Announcement, Member, Membership
 from fastdeploy_dp.ipc.counters import Column
-from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Step
+from fastdeploy_dp.ipc.messages import FromRank, Greeting, Step
 from fastdeploy_dp.ipc.proxy import StrategyName
 
 ENDINGS = {"stop": Column.ENDED_STOP, "length": Column.ENDED_LENGTH}
@@ -160,7 +160,7 @@ class Dispatcher:
         if (link := job.link) is None:
             return
         if abort:
-            link.channel.send(Abort(job.key))
+            job.backend.abort(job, link)
         del link.jobs[job.key]
         job.link = None
         link.counters.add(Column.OPEN, -1)

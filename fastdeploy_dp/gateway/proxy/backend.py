@@ -1,6 +1,7 @@
 """Sends requests to the ranks of an external engine, delivers their answers, and retries what fails."""
 
 import secrets
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -8,15 +9,18 @@ from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS, Dispatcher
 from fastdeploy_dp.gateway.dispatch.job import Job
+from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
+from fastdeploy_dp.gateway.proxy.direct import DirectStreams, may_be_direct
 from fastdeploy_dp.gateway.proxy.disaggregation import place
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
 from fastdeploy_dp.gateway.proxy.retries import RetryPolicy
+from fastdeploy_dp.host.open_files import direct_stream_limit
 from fastdeploy_dp.ipc import proxy
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Membership
 from fastdeploy_dp.ipc.counters import Column
-from fastdeploy_dp.ipc.messages import Adapters, FromRank
+from fastdeploy_dp.ipc.messages import Adapters, FromRank, Greeting
 
 
 class ProxyBackend(Backend):
@@ -25,6 +29,8 @@ class ProxyBackend(Backend):
         self._adapters = Adapters(0, {})
         self._draining_since: dict[RankLink, float] = {}
         self._retries = RetryPolicy(self.pool)
+        self._direct: dict[RankLink, DirectStreams] = {}
+        self._direct_room = direct_stream_limit()
 
     # Starting a job.
 
@@ -48,10 +54,17 @@ class ProxyBackend(Backend):
         kv_fields, job.kv_fields = job.kv_fields, b""  # the KV that they name can be fetched only once
         job.attempt_has_output = False
         uncached = 0 if placement.has_kv else self.pool.uncached_tokens(job, link)
+        job.is_direct = link in self._direct and self._direct_room > 0 and may_be_direct(job, link)
         key = self.dispatcher.assign(job, link, uncached, with_kv=placement.has_kv)
-        link.channel.send(
-            replace(request, key=key, is_prefill_leg=placement.is_prefill_only, added_fields=kv_fields)
-        )
+        request = replace(request, key=key)
+        if job.is_direct:
+            self._direct_room -= 1
+            self._direct[link].start(request)
+            self.pool.index.store(link.rank, request.blocks)
+        else:
+            link.channel.send(
+                replace(request, is_prefill_leg=placement.is_prefill_only, added_fields=kv_fields)
+            )
         if partner:
             self._start_prefill_job(job, request, partner)
         return True
@@ -75,11 +88,20 @@ class ProxyBackend(Backend):
         headers = {"content-type": "application/json"}
         link.channel.send(proxy.ProxyRequest(key, "POST" if body else "GET", path, headers, body.encode()))
 
+    def abort(self, job: Job, link: RankLink) -> None:
+        assert isinstance(job, ProxyJob)
+        if not job.is_direct:
+            super().abort(job, link)
+        elif link in self._direct:
+            self._direct[link].cancel(job.key)
+
     def on_job_ended(self, job: Job) -> None:
         self._retries.on_request()
 
     def on_attempt_ended(self, job: Job) -> None:
         assert isinstance(job, ProxyJob)
+        job.is_decoding = False
+        self._direct_room += job.is_direct
         if job.decode_job:
             job.decode_job.prefill_job = None
         elif job.prefill_job:
@@ -89,21 +111,36 @@ class ProxyBackend(Backend):
 
     def on_message(self, link: RankLink, message: FromRank) -> None:
         if isinstance(message, proxy.ProxyOutputs):
-            now = self.dispatcher.clock()
-            for output in message.items:
-                job = link.jobs.get(output.key)
-                if not isinstance(job, ProxyJob):
-                    if isinstance(output, proxy.ResponseEnd | proxy.ProxyFailure):
-                        error = output.reason if isinstance(output, proxy.ProxyFailure) else None
-                        self.dispatcher.probes.on_answer(output.key, error)
-                elif isinstance(output, proxy.StreamChunk):
-                    self._on_chunk(link, job, output, now)
-                else:
-                    self._on_other_output(link, job, output)
+            self._on_outputs(link, message.items)
+        elif isinstance(message, Greeting) and message.engine:
+            deliver = partial(self._on_outputs, link)
+            self._direct[link] = DirectStreams(link, message.engine, self.dispatcher.cfg, deliver)
+
+    def _on_outputs(self, link: RankLink, outputs: list[proxy.ProxyOutput]) -> None:
+        now, jobs = self.dispatcher.clock(), link.jobs
+        since: dict[float, int] = {}  # how many ordinary tokens follow one from each time
+        for output in outputs:
+            job = jobs.get(output.key)
+            if type(job) is not ProxyJob:
+                if isinstance(output, proxy.ResponseEnd | proxy.ProxyFailure):
+                    error = output.reason if isinstance(output, proxy.ProxyFailure) else None
+                    self.dispatcher.probes.on_answer(output.key, error)
+            elif type(output) is not proxy.StreamChunk:
+                self._on_other_output(link, job, output)
+            elif job.is_decoding and output.tokens == 1:
+                # Nearly all tokens come this way, and we count them together.
+                since[job.last_token_at] = since.get(job.last_token_at, 0) + 1
+                job.last_token_at = now
+                job.record(output)
+                job.listener.on_events(output.data)
+            else:
+                self._on_chunk(link, job, output, now)
+        for time, tokens in since.items():
+            link.counters.add(Column.GENERATED_TOKENS, tokens)
+            link.counters.observe(Column.INTER_TOKEN, now - time, tokens)
 
     def _on_chunk(self, link: RankLink, job: ProxyJob, chunk: proxy.StreamChunk, now: float) -> None:
-        if job.uncached_tokens:
-            self.dispatcher.note_prefill_done(job, link)
+        self.dispatcher.note_prefill_done(job, link)
         if chunk.tokens:
             if job.tokens:
                 link.counters.observe(Column.INTER_TOKEN, now - job.last_token_at)
@@ -113,10 +150,9 @@ class ProxyBackend(Backend):
             link.counters.add(Column.GENERATED_TOKENS, chunk.tokens)
         job.record(chunk)
         job.listener.on_events(chunk.data)
-        if job.crashes:
-            self.dispatcher.quarantine.on_progress(job)
-        if job.failed_on:
-            self._blame_earlier_ranks(link, job)
+        self.dispatcher.quarantine.on_progress(job)
+        self._blame_earlier_ranks(link, job)
+        job.is_decoding = bool(job.tokens) and not is_suspect(job)
 
     def _blame_earlier_ranks(self, link: RankLink, job: ProxyJob) -> None:
         for earlier in set(job.faulty_links) - {link}:
@@ -142,6 +178,8 @@ class ProxyBackend(Backend):
         link.counters.add(Column.PROMPT_TOKENS, end.prompt_tokens)
         link.counters.add(Column.CACHED_TOKENS, end.cached_tokens)
         link.counters.add(Column.GENERATED_TOKENS, max(end.completion_tokens - job.tokens, 0))
+        if job.is_direct:
+            self._direct[link].note_answer(end)
         job.tokens = max(end.completion_tokens, job.tokens)
         self._blame_earlier_ranks(link, job)
         self.dispatcher.finish(job, ENDINGS[end.reason], abort=False)
@@ -156,6 +194,10 @@ class ProxyBackend(Backend):
             decode_link.channel.send(proxy.PrefillFinished(job.decode_job.key))
 
     # Failures.
+
+    def on_disconnected(self, link: RankLink) -> None:
+        if link in self._direct:
+            self._direct.pop(link).close()
 
     def on_attempt_lost(self, job: Job, link: RankLink) -> None:
         assert isinstance(job, ProxyJob)
@@ -205,9 +247,14 @@ class ProxyBackend(Backend):
     def _move(self, job: ProxyJob) -> None:
         self.dispatcher.retry(job, "none")  # the new rank will say which strategy it uses
 
+    def tick(self, now: float) -> None:
+        for streams in self._direct.values():
+            streams.report(now)
+        self._move_off_draining_ranks(now)
+
     # Planned restarts.
 
-    def tick(self, now: float) -> None:
+    def _move_off_draining_ranks(self, now: float) -> None:
         """Moves the streams that can be continued off draining ranks. The others get to finish there."""
         draining = [link for link in self.pool.links.values() if link.member.state == "draining"]
         self._draining_since = {link: self._draining_since.get(link, now) for link in draining}

@@ -64,6 +64,7 @@ class ProxyHandler(ModelHandler):
                 can_split=path in (CHAT, COMPLETIONS),
                 refers_to_state=bool(request.http.path_params or fields.get("previous_response_id")),
                 is_streamed=path in _GENERATING and fields.get("stream") is True,
+                is_flex=fields.get("service_tier") == "flex",
                 is_one_sequence=fields.get("n", 1) == 1 and not _has_many_prompts(fields),
             )
 

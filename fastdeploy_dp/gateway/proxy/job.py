@@ -39,11 +39,14 @@ class ProxyJob(Job):
     refers_to_state: bool = False
     has_sent: bool = False  # anything to the client
     attempt_has_output: bool = False
+    is_decoding: bool = False  # whether its next token needs nothing but to be passed on
     tokens: int = 0
     protection: Protection | None = None  # None until a rank has said
     sent_events: SentEvents | None = None  # None unless the stream can be resumed
     adapter: tuple[str, AdapterCall] | None = None  # the LoRA adapter that it names, as it was loaded then
     is_streamed: bool = False
+    is_flex: bool = False
+    is_direct: bool = False  # whether this attempt bypasses the rank; see direct.py
     faulty_links: tuple[RankLink, ...] = ()  # those of `failed_on` where it may have been the rank's fault
     # With prefill and decode ranks; see disaggregation.py.
     kv_fields: bytes = b""  # JSON from a prefill rank that has finished

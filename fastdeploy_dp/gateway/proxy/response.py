@@ -55,7 +55,8 @@ class ProxyResponse(PendingResponse):
             self._job = None  # it refers back to this object, and the cycle would hold the body
 
     def on_events(self, data: bytes) -> None:
-        self._send_events(data)
+        if not self._error and not self._stream.write(data):  # `_send_events`, with one call less per token
+            self._on_backlog()
 
     def on_full_response(self, response: FullResponse) -> None:
         self._answer = response

@@ -4,7 +4,7 @@ import zlib
 
 from fastdeploy_dp.ipc.proxy import ResumeState
 
-BLOCK_BYTES = 16 << 10
+BLOCK_CHUNKS = 64
 # Events repeat most of their bytes, so this holds about a million tokens.
 MAX_COMPRESSED_BYTES = 16 << 20
 
@@ -15,19 +15,19 @@ class SentEvents:
     def __init__(self) -> None:
         self._blocks: list[bytes] = []
         self._compressed_bytes = 0
-        self._latest = bytearray()
+        self._latest: list[bytes] = []
 
     def add(self, events: bytes) -> bool:
         """False if it has become too large to keep."""
-        self._latest += events
-        return len(self._latest) < BLOCK_BYTES or self._compress() <= MAX_COMPRESSED_BYTES
+        self._latest.append(events)
+        return len(self._latest) < BLOCK_CHUNKS or self._compress() <= MAX_COMPRESSED_BYTES
 
     def resume_state(self) -> ResumeState:
         self._compress()
         return ResumeState(events=list(self._blocks))
 
     def _compress(self) -> int:
-        self._blocks.append(zlib.compress(self._latest, 1))
+        self._blocks.append(zlib.compress(b"".join(self._latest), 1))
         self._latest.clear()
         self._compressed_bytes += len(self._blocks[-1])
         return self._compressed_bytes

@@ -22,7 +22,10 @@ def test_a_stream_about_an_image_survives_a_kill(launch):
     ImageDraw.Draw(page).text((256, 192), "HARBOUR", "black", ImageFont.load_default(72), anchor="mm")
     page.save(file, "PNG")
     image = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
-    content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": "Describe this in detail."}]
+    content = [
+        {"type": "image_url", "image_url": image},
+        {"type": "text", "text": "Describe this in detail."},
+    ]
     body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 48}
     deployment = engine_choice.start(launch, *FLAGS)
     unbroken = deployment.stream(CHAT, **body).read()
@@ -30,7 +33,9 @@ def test_a_stream_about_an_image_survives_a_kill(launch):
 
     for kills, events in enumerate((3, 20), 1):
         pid = engine_pid(deployment, 0)
-        stream = deployment.stream(CHAT, **body).read(lambda stream, events=events: len(stream.events) >= events)
+        stream = deployment.stream(CHAT, **body).read(
+            lambda stream, events=events: len(stream.events) >= events
+        )
         os.kill(pid, signal.SIGKILL)
         assert stream.read().done and stream.text == unbroken.text
         assert deployment.metric("moves_total", outcome="succeeded") == kills
