@@ -24,7 +24,7 @@ def test_a_stream_about_an_image_survives_a_kill(launch):
     image = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
     content = [
         {"type": "image_url", "image_url": image},
-        {"type": "text", "text": "Describe this in detail."},
+        {"type": "text", "text": "What word is written on this page?"},
     ]
     body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 48}
     deployment = engine_choice.start(launch, *FLAGS)
