@@ -58,7 +58,8 @@ class ProxyResponse(PendingResponse):
             self._send_events(b"data: %b\n\n" % self._answer.body.replace(b"\n", b" "))
 
     def on_events(self, data: bytes) -> None:
-        self._send_events(data)
+        if not self._error and not self._stream.write(data):  # `_send_events`, with one call less per token
+            self._on_backlog()
 
     def on_full_response(self, response: FullResponse) -> None:
         self._answer = response
