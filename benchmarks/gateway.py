@@ -87,10 +87,10 @@ class Subjects:
         return Subject(f"{ranks} ranks", deployment.url, _processes(deployment, "api_servers"), streams)
 
 
-def paced_ranks(ranks, interval):
+def paced_ranks(ranks, interval, *more_flags):
     path = os.pathsep.join([str(ROOT / "benchmarks/paced"), str(ROOT)])
     flags = ["--dp", ranks, "--kv-cache-tokens", 1024, "--host-cache-tokens", 0, "--api-server-count", 1]
-    return deployed(*flags, env={"PYTHONPATH": path, "PACED_INTERVAL": str(interval)})
+    return deployed(*flags, *more_flags, env={"PYTHONPATH": path, "PACED_INTERVAL": str(interval)})
 
 
 def _processes(deployment, *kinds):

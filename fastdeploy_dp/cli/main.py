@@ -28,6 +28,7 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    _fill_closed_streams()
     try:
         code = _dispatch(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
@@ -42,6 +43,18 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return code
+
+
+def _fill_closed_streams() -> None:
+    """Opens /dev/null for each standard stream that is closed, as after `>&-`.
+
+    Otherwise the next file or socket would get that descriptor's number, and with it the log.
+    """
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+        stream = os.fdopen(descriptor, "w" if descriptor else "r", errors="replace", closefd=False)
+        setattr(sys, ("stdin", "stdout", "stderr")[descriptor], stream)
+    os.close(descriptor)
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -19,6 +19,7 @@ from fastdeploy_dp.client.admin.control import LauncherClient
 from fastdeploy_dp.client.admin.discovery import find_owner
 from fastdeploy_dp.client.admin.snapshot import StatusSnapshot
 from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.ipc.run_folder import REPAIR_INTERVAL
 from fastdeploy_dp.procs.log_reader import LogReader
 from fastdeploy_dp.procs.logs import log_path, printable
 
@@ -87,11 +88,18 @@ def logs(parser: Parser, argv: list[str]) -> int:
         while running:
             time.sleep(FOLLOW_INTERVAL)
             # The launcher removes its run folder only after it has written its last line.
-            running = launcher.socket.parent.exists()
+            running = _still_exists(launcher.socket.parent)
             _show(_read(reader, path))
     if args.follow:
         say("the launcher has stopped")
     return 0
+
+
+def _still_exists(run_folder: Path) -> bool:
+    """Gives a running launcher the time to make a deleted folder again."""
+    if not run_folder.exists():
+        time.sleep(4 * REPAIR_INTERVAL)
+    return run_folder.exists()
 
 
 async def _find_log(launcher: LauncherClient, kind: str, index: int) -> tuple[LauncherClient, Path]:

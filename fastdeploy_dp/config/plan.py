@@ -60,6 +60,11 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
         cfg = replace(cfg, node_rank=0)
     if cfg.node_rank >= cfg.nnodes:
         raise ConfigError(f"--node-rank {cfg.node_rank} needs --nnodes of at least {cfg.node_rank + 1}")
+    if cfg.body_budget_bytes < cfg.max_body_bytes:
+        raise ConfigError(
+            f"--body-budget-bytes {cfg.body_budget_bytes} has no room for a body of --max-body-bytes "
+            f"{cfg.max_body_bytes}; raise the first or lower the second"
+        )
     devices = choose_devices(cfg, host, dry_run=dry_run)
     roles = _local_roles(cfg, host, devices)
     tp_sizes = [tp for _, tp in roles]

@@ -261,6 +261,11 @@ class Config:
         "most seconds that an external engine's tool call is held back, so that its stream can move to "
         "another rank; 0 never holds",
     )
+    body_budget_bytes: int = _setting(
+        512 << 20,
+        integer(1),
+        "most bytes that all request bodies hold together while they arrive; further large ones get 429",
+    )
     add_seeds: bool = _setting(
         False, switch, "give a seed to an external engine's streams that have none, so they can be replayed"
     )

@@ -1,71 +1,87 @@
-"""Reads a JSON request body within limits of size, time and nesting."""
+"""Reads a JSON request body within limits of size, time and memory."""
 
 import asyncio
 import codecs
+import io
+import time
 from typing import Any
 
 import msgspec
-import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.body_budget import TINY_BODY_BYTES, BodyBudget
+from fastdeploy_dp.gateway.json_limits import MAX_ARRAY_ITEMS, check_json_limits
 
 BODY_TIMEOUT = 120.0
+# While the budget is scarce, a body that holds a part of it must grow by this much in each interval.
+PROGRESS_INTERVAL = 5.0
+MIN_PROGRESS_BYTES = 64 << 10
 INLINE_BODY_BYTES = 8 << 10  # larger bodies are parsed and tokenized in a thread
-MAX_DEPTH = 64
-# The decoder holds the GIL, and building millions of lists or keys would take it seconds.
-MAX_CONTAINERS = 200_000
-MAX_KEYS = 500_000
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+PREVALIDATED_BODY_BYTES = 1 << 20
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    too_large = ApiError(413, f"the body is over {limit} bytes; send less, or raise --max-body-bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
+    """Raises ApiError if the body is over `limit` bytes, comes too slowly, or finds the budget full."""
+    budget: BodyBudget = request.scope["extensions"]["connection"]["body_budget"]
+    declared = int(request.headers.get("content-length", 0))
+    _check_size(declared, limit)
+    budget.check_room(declared, declared)
 
-    async def collect() -> bytes:
-        body = bytearray()
+    async def collect() -> None:
         async for piece in request.stream():
-            body += piece
-            if len(body) > limit:
-                raise too_large
-        return bytes(body)
+            size = body.tell() + len(piece)
+            _check_size(size, limit)
+            if piece:
+                budget.check_room(len(piece), max(size, declared))
+                budget.add(body.write(piece))
 
-    try:
-        return await asyncio.wait_for(collect(), BODY_TIMEOUT)
-    except ClientDisconnect:
-        raise ApiError(499, "the client left") from None
-    except asyncio.TimeoutError:
-        raise ApiError(408, f"the body did not arrive whole within {BODY_TIMEOUT:g} s") from None
+    with io.BytesIO() as body:  # unlike a bytearray, it becomes `bytes` without a copy
+        collecting = asyncio.create_task(collect())
+        try:
+            await _wait_while_it_grows(collecting, body, budget)
+            return body.getvalue()
+        except ClientDisconnect:
+            raise ApiError(499, "the client left") from None
+        finally:
+            collecting.cancel()
+            budget.add(-body.tell())
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"the body is over {limit} bytes; send less, or raise --max-body-bytes")
+
+
+async def _wait_while_it_grows(
+    collecting: "asyncio.Task[None]", body: io.BytesIO, budget: BodyBudget
+) -> None:
+    deadline, size = time.monotonic() + BODY_TIMEOUT, 0
+    while True:
+        await asyncio.wait([collecting], timeout=PROGRESS_INTERVAL)
+        if collecting.done():
+            return collecting.result()
+        if time.monotonic() >= deadline:
+            raise ApiError(408, f"the body did not arrive whole within {BODY_TIMEOUT:g} s")
+        growth, size = body.tell() - size, body.tell()
+        if growth < MIN_PROGRESS_BYTES and size > TINY_BODY_BYTES and budget.is_scarce:
+            raise ApiError(408, "the body stalled while other requests needed its memory; send it again")
+
+
+def parse_object(body: bytes, max_array_items: int = MAX_ARRAY_ITEMS) -> dict[str, Any]:
     """A field that is null is left out, as if it had not been sent."""
-    content = parse_json(body)
+    content = parse_json(body, max_array_items)
     if not isinstance(content, dict):
         raise ApiError(400, "the body must be a JSON object")
     return {name: value for name, value in content.items() if value is not None}
 
 
-def parse_json(body: bytes) -> Any:
-    _check_structure(body)
+def parse_json(body: bytes, max_array_items: int = MAX_ARRAY_ITEMS) -> Any:
+    check_json_limits(body, max_array_items)
+    text = body.removeprefix(codecs.BOM_UTF8)
     try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+        if len(text) > PREVALIDATED_BODY_BYTES:
+            msgspec.json.decode(text, type=msgspec.Raw)  # finds a syntax error without building any item
+        return msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"the body is not JSON in UTF-8: {error}") from None
-
-
-def _check_structure(body: bytes) -> None:
-    if body.count(b"[") + body.count(b"{") <= MAX_DEPTH and body.count(b":") <= MAX_KEYS:
-        return
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    quotes = marks == ord('"')
-    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    brackets = marks[marks != ord(":")]
-    if len(brackets) > 2 * MAX_CONTAINERS or len(marks) - len(brackets) > MAX_KEYS:
-        raise ApiError(400, f"the body has over {MAX_CONTAINERS} arrays and objects, or over {MAX_KEYS} keys")
-    opening = (brackets == ord("[")) | (brackets == ord("{"))
-    if np.cumsum(np.where(opening, 1, -1)).max(initial=0) > MAX_DEPTH:
-        raise ApiError(400, f"the body nests over {MAX_DEPTH} levels")

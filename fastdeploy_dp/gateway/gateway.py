@@ -17,6 +17,8 @@ from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.dispatch.rank_link import Connect
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest
 from fastdeploy_dp.gateway.http.response import PendingResponse
+from fastdeploy_dp.gateway.json_limits import MAX_ARRAY_ITEMS
+from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
 from fastdeploy_dp.ipc.control import GatewayHeartbeat, Membership, SetAdapter, membership_interval
 from fastdeploy_dp.ipc.counters import Column
 
@@ -111,6 +113,11 @@ class Gateway:
     @property
     def max_model_len(self) -> int | None:
         return min(filter(None, (handler.max_model_len for handler in self.handlers.values())), default=None)
+
+    @property
+    def max_array_items(self) -> int:
+        """The longest JSON array that a request can need. An external engine may cut a prompt to fit."""
+        return max(MAX_ARRAY_ITEMS if self.cfg.is_external else MAX_TOKENIZED, self.max_model_len or 0)
 
     def check_name(self, name: str) -> None:
         if name not in self.membership.names and name not in self.names:

@@ -3,33 +3,45 @@
 import asyncio
 import logging
 import socket
+import time
 from functools import partial
+from typing import Any
 
 import uvicorn
 
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.gateway.app import make_app
+from fastdeploy_dp.gateway.body_budget import BodyBudget
 from fastdeploy_dp.gateway.builtin.handler import BuiltinHandler
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.connection import HEADER_TIMEOUT, BoundedConnection, limit_unread_time
+from fastdeploy_dp.gateway.http.connection_limit import ConnectionLimit
 from fastdeploy_dp.gateway.http.request import ModelHandler
 from fastdeploy_dp.gateway.proxy.handler import ProxyHandler
+from fastdeploy_dp.host.open_files import connection_limit
 from fastdeploy_dp.ipc.control import MAX_LINE_BYTES, decode_membership, to_line
-from fastdeploy_dp.ipc.counters import open_counters
+from fastdeploy_dp.ipc.counters import Column, open_body_counts, open_counters
 from fastdeploy_dp.ipc.sockets import ZmqContext
 
 HEARTBEAT_INTERVAL = 0.2
 
 
 class _UvicornServer(uvicorn.Server):
-    def __init__(self, gateway: Gateway, rank_at_port: dict[int, int]) -> None:
+    def __init__(self, gateway: Gateway, rank_at_port: dict[int, int], body_budget: BodyBudget) -> None:
+        def allowed_connections() -> int:
+            return connection_limit(len(gateway.membership.members), gateway.cfg.max_concurrency)
+
+        limit = ConnectionLimit(allowed_connections(), time.monotonic)
+        gateway.watchers.append(lambda _: limit.resize(allowed_connections()))
+        # uvicorn only calls this, but is typed for a class.
+        protocol: Any = partial(BoundedConnection, limit, body_budget)
         super().__init__(
             uvicorn.Config(
                 make_app(gateway, rank_at_port),
-                http=BoundedConnection,
+                http=protocol,
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -92,7 +104,14 @@ async def serve(launch_spec: ApiServerLaunchSpec, launcher: socket.socket) -> No
     for listener in listeners:
         limit_unread_time(listener)
     rank_at_port = {listener.getsockname()[1]: rank for rank, listener in enumerate(listeners[1:])}
-    parts = (_UvicornServer(gateway, rank_at_port).serve(listeners), follow_launcher(), keep_time())
+    body_counts = open_body_counts(launch_spec.suffix, launch_spec.servers, create=False).value
+    count_refusal = partial(gateway.counters.server.add, Column.REJECTED)
+    body_budget = BodyBudget(cfg, body_counts, launch_spec.index, count_refusal)
+    parts = (
+        _UvicornServer(gateway, rank_at_port, body_budget).serve(listeners),
+        follow_launcher(),
+        keep_time(),
+    )
     ended, _ = await asyncio.wait(
         [asyncio.create_task(part) for part in parts], return_when=asyncio.FIRST_COMPLETED
     )

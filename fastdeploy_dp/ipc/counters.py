@@ -69,6 +69,11 @@ def read_totals(run_folder: Path, ranks: int) -> NDArray[np.float64] | None:
     return np.asarray(parts.sum(axis=0))
 
 
+def open_body_counts(suffix: str, servers: int, *, create: bool) -> IPCSignal:
+    """For each API server, the bytes that it holds of request bodies that are still arriving."""
+    return IPCSignal("arriving_bodies", np.zeros(servers, np.int64), np.int64, suffix, create)
+
+
 def token_counts(row: NDArray[np.float64]) -> dict[str, int]:
     return {
         "prompt_tokens_total": int(row[Column.PROMPT_TOKENS]),

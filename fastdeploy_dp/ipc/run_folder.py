@@ -13,6 +13,8 @@ from pathlib import Path
 
 from fastdeploy_dp.errors import StartupError
 
+REPAIR_INTERVAL = 0.25  # a launcher makes its folder again this soon after someone has deleted it
+
 
 def _root() -> Path:
     # Never TMPDIR: the path of a Unix socket may have 107 bytes at most.
@@ -48,16 +50,26 @@ def _lock_alone(descriptor: int) -> bool:
     return True
 
 
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.lstat())
+    except FileNotFoundError:
+        return False
+
+
 class RunFolder:
     """A hold on the folder that `suffix` names, which is made if it does not exist."""
 
     def __init__(self, suffix: object) -> None:
         self.path = folder_path(suffix)
-        self._descriptor: int | None = None
-        while self._descriptor is None:
-            self._descriptor = self._hold()
+        self._descriptor: int | None = self._hold()
 
-    def _hold(self) -> int | None:
+    def _hold(self) -> int:
+        while (descriptor := self._try_to_hold()) is None:
+            pass
+        return descriptor
+
+    def _try_to_hold(self) -> int | None:
         """None if another start swept the new folder away before it was locked."""
         try:
             self.path.mkdir(mode=0o700, exist_ok=True)
@@ -72,10 +84,18 @@ class RunFolder:
         os.close(descriptor)
         return None
 
+    def renew(self) -> bool:
+        """Makes and holds the folder again if it has been deleted. Returns whether it had been."""
+        if self._descriptor is None or _is_at(self._descriptor, self.path):
+            return False
+        deleted, self._descriptor = self._descriptor, self._hold()
+        os.close(deleted)
+        return True
+
     def release(self) -> None:
-        """Lets go. The last holder removes the folder."""
+        """Lets go. The last holder removes the folder, but not one that has taken its place."""
         if self._descriptor is not None:
-            if _lock_alone(self._descriptor):
+            if _is_at(self._descriptor, self.path) and _lock_alone(self._descriptor):
                 shutil.rmtree(self.path, ignore_errors=True)
             os.close(self._descriptor)
             self._descriptor = None

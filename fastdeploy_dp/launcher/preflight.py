@@ -12,10 +12,10 @@ import psutil
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.host.open_files import take_open_file_limit
+from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS, connection_limit, take_open_file_limit
 
 SHARED_BYTES_PER_SERVER = 1 << 20
-FILES_PER_PROCESS = 6
+FILES_PER_PROCESS = 8
 SPARE_FILES = 64
 
 
@@ -79,7 +79,7 @@ def raise_file_limit(cfg: Config, plan: Plan) -> str | None:
     remedy = "raise it with `ulimit -n` or LimitNOFILE"
     if limit < needed:
         raise StartupError(f"the open-file limit is {limit}, but this layout needs {needed}; {remedy}")
-    if limit < needed + cfg.max_concurrency:
+    if connection_limit(len(plan.ranks), cfg.max_concurrency) < cfg.max_concurrency + IDLE_CONNECTIONS:
         return f"the open-file limit of {limit} allows fewer clients than --max-concurrency; {remedy}"
     return None
 

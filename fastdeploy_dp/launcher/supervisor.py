@@ -15,7 +15,7 @@ from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.errors import StartupError, error_from
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
-from fastdeploy_dp.ipc.counters import open_counters
+from fastdeploy_dp.ipc.counters import open_body_counts, open_counters
 from fastdeploy_dp.ipc.messages import Load
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.run_folder import RunFolder, folder_path, sweep_abandoned
@@ -30,6 +30,7 @@ from fastdeploy_dp.launcher.cluster.sockets import HeadConnection, can_connect, 
 from fastdeploy_dp.launcher.cluster.worker import make_report
 from fastdeploy_dp.launcher.controller import Controller
 from fastdeploy_dp.launcher.local.processes import Processes
+from fastdeploy_dp.launcher.local.run_folder_guard import RunFolderGuard
 from fastdeploy_dp.launcher.log_folder import claim_log_folder
 from fastdeploy_dp.launcher.progress import ProgressReporter
 from fastdeploy_dp.launcher.release import check_engine
@@ -67,6 +68,9 @@ async def _serve(cfg: Config, host: Host, plan: Plan, head: HeadAddress | None) 
         preflight.check_shared_memory(run_folder.path, plan)
         if listeners.api:
             resources.callback(open_counters(suffix, len(listeners.api), MAX_RANKS, create=True).clear)
+            resources.callback(open_body_counts(suffix, len(listeners.api), create=True).clear)
+        guard = RunFolderGuard(run_folder, lambda text: logs.write("launcher", text))
+        resources.callback(guard.close)
         node = NodeSpec(
             name=f"{cfg.advertise_host or host.name}/{suffix}",
             cfg=replace(cfg, log_dir=str(log_dir)),  # an external engine's own logs go there too
@@ -76,7 +80,7 @@ async def _serve(cfg: Config, host: Host, plan: Plan, head: HeadAddress | None) 
             is_worker=is_worker,
             api_ports=tuple(listener.getsockname()[1] for listener in listeners.api),
         )
-        await Supervisor(node, suffix, listeners, logs).run(head, stop_signals)
+        await Supervisor(node, suffix, listeners, logs, guard).run(head, stop_signals)
 
 
 def _catch_stop_signals() -> "asyncio.Queue[int]":
@@ -90,15 +94,25 @@ def _catch_stop_signals() -> "asyncio.Queue[int]":
 class Supervisor:
     """Feeds events to the controller, and implements the controller's `Effects`."""
 
-    def __init__(self, node: NodeSpec, suffix: str, listeners: preflight.Listeners, logs: LogWriter) -> None:
+    def __init__(
+        self,
+        node: NodeSpec,
+        suffix: str,
+        listeners: preflight.Listeners,
+        logs: LogWriter,
+        guard: RunFolderGuard,
+    ) -> None:
         self._node = node
         self._suffix = suffix
         self._listeners = listeners
         self._logs = logs
+        self._guard = guard
         self._clock = RunningClock()
         self._has_news = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._processes = processes = Processes(node, suffix, listeners, logs, self._post, self._start_task)
+        self._processes = processes = Processes(
+            node, suffix, listeners, logs, guard, self._post, self._start_task
+        )
         self._control = ControlServer(self._describe, lambda *args: self._post(events.CommandReceived(*args)))
         self._progress = ProgressReporter(logs, listeners.host)
         self._controller = Controller(*initial_states(node, self._clock.now()), effects=self)
@@ -131,6 +145,7 @@ class Supervisor:
             services.callback(control_socket.close)
             self._start_task(self._forward_signals(stop_signals))
             self._start_task(self._repeat_membership())
+            self._start_task(self._guard.run())
             contact = self._join_cluster(context, head) if context and head else None
 
             await self._reconcile_until("stopping", "stopped")

@@ -87,6 +87,11 @@ class Child:
     def live_pid(self) -> int | None:
         return None if self.ending else self.pid
 
+    @property
+    def notes_name(self) -> str:
+        """The name of its keeper's notes file in the run folder."""
+        return Path(keeper.notes_path(self._run_folder, self._keeper.pid)).name
+
     def _on_report(self, line: bytes) -> None:
         word, number = line.split()
         if word == b"pid":

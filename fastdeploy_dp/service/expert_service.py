@@ -120,7 +120,9 @@ class ExpertService:
         try:
             return IPCSignal(READY_SIGNAL, entries, np.int32, suffix, create=False)
         except FileNotFoundError:
-            if self._launch_spec or not self._standalone.needs_ready_signal():
+            if self._launch_spec:
+                raise StartupError("the run folder was deleted while it started") from None
+            if not self._standalone.needs_ready_signal():
                 return None
             raise StartupError(
                 f"there is no {READY_SIGNAL} with the suffix {suffix}; create it with IPCSignal "

@@ -1,14 +1,18 @@
 import json
+import tracemalloc
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastdeploy_dp.gateway import json_limits
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.body import MAX_CONTAINERS, MAX_DEPTH, MAX_KEYS, parse_object
+from fastdeploy_dp.gateway.body import parse_object
+from fastdeploy_dp.gateway.json_limits import MAX_CONTAINERS, MAX_DEPTH, MAX_KEYS, MAX_STRINGS
 
-CONFUSING = st.text('[]{}":\\é', max_size=8)
+CONFUSING = st.text('[]{}":,\\é', max_size=8)
 
 
 @given(st.lists(st.tuples(CONFUSING, st.booleans()), min_size=MAX_DEPTH - 2, max_size=MAX_DEPTH + 2))
@@ -39,3 +43,51 @@ def test_a_body_that_is_slow_to_build_is_refused():
 def test_a_prompt_may_hold_any_amount_of_json():
     content = {"prompt": '{"a":[' * (MAX_KEYS + 1)}
     assert parse_object(json.dumps(content).encode()) == content
+
+
+@given(st.lists(CONFUSING, min_size=6, max_size=12), st.integers(1, 9), st.booleans())
+def test_items_are_counted_wherever_the_slices_are_cut(strings, slice_bytes, limits_strings):
+    body = json.dumps({"x": strings, "y": 0}).encode()
+    limits = {"MAX_STRINGS": 8} if limits_strings else {}
+    with patch.multiple(json_limits, SLICE_BYTES=slice_bytes, **limits):
+        if len(strings) <= 8:
+            assert parse_object(body, 8)["x"] == strings
+        elif not limits_strings:
+            with pytest.raises(ApiError, match="array of over 8 items"):
+                parse_object(body, 8)
+        elif len(strings) > 9:  # one more may pass for a key
+            with pytest.raises(ApiError, match="over 8 strings"):
+                parse_object(body)
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "end", "problem"),
+    [
+        (b'"ab",', 6_500_000, b"0]}", "strings"),
+        (b"[],", 10_000_000, b"0]}", "arrays and objects"),
+        (b"0,", 16_000_000, b"0]}", "an array of over"),
+        (b"1000,", 2_000_000, b"", "not JSON"),
+    ],
+)
+def test_a_refusal_builds_no_items(item, count, end, problem):
+    body = b'{"x":[' + item * count + end
+    tracemalloc.start()
+    try:
+        with pytest.raises(ApiError, match=problem):
+            parse_object(body)
+        assert tracemalloc.get_traced_memory()[1] < len(body) / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_largest_real_requests_are_within_the_limits():
+    def array(item, count):
+        return b"[%b]" % ((item + b",") * count)[:-1]
+
+    for value in (
+        array(array(b"7", 8000), 2048),  # an embedding batch that fills the default size of a body
+        array(b"7", 1 << 23),
+        array(b'"a document"', MAX_STRINGS),
+        array(b'{"role":"user","content":"Hi"}', MAX_CONTAINERS - 2),
+    ):
+        json_limits.check_json_limits(b'{"input":%b}' % value)

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from fastdeploy_dp import StartupError
@@ -37,3 +39,14 @@ def test_what_we_did_not_make_is_neither_used_nor_removed(tmp_path):
             RunFolder(suffix)
     assert list(sweep_abandoned()) == []
     assert len(own_folders()) == 2 and (documents / "thesis").exists()
+
+
+def test_a_renewed_folder_outlives_those_who_held_the_deleted_one():
+    folder, other = RunFolder("one"), RunFolder("one")
+    assert not folder.renew()
+    shutil.rmtree(folder.path)
+    assert folder.renew()
+    other.release()
+    assert list(sweep_abandoned()) == [] and own_folders() == [folder.path]
+    folder.release()
+    assert own_folders() == []

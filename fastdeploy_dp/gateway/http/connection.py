@@ -3,8 +3,12 @@
 import asyncio
 import re
 import socket
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from fastdeploy_dp.gateway.body_budget import BodyBudget
+from fastdeploy_dp.gateway.http.connection_limit import ConnectionLimit
 
 HEADER_TIMEOUT = 75.0
 MAX_HEADER_BYTES = 64 << 10
@@ -23,12 +27,26 @@ class BoundedConnection(HttpToolsProtocol):
     _header_bytes: int | None = None  # set while headers arrive
     _between_messages = True
 
+    def __init__(self, limit: ConnectionLimit, body_budget: BodyBudget, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._limit = limit
+        self._body_budget = body_budget
+
+    @property
+    def has_unsent_data(self) -> bool:
+        return self.transport.get_write_buffer_size() > 0
+
+    def evict(self) -> None:
+        self.transport.abort()
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._await_request()
+        self._limit.on_open(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
+        self._limit.on_close(self)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -39,27 +57,32 @@ class BoundedConnection(HttpToolsProtocol):
             self._header_bytes += len(data)
             if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
                 self.send_400_response(f"The request's headers are over {MAX_HEADER_BYTES} bytes.")
+        elif not self._between_messages and not self.pipeline:
+            self._limit.on_partial_body(self)
 
     def on_message_begin(self) -> None:
         self._between_messages, self._header_bytes = False, 0
         super().on_message_begin()
-        self.scope["extensions"] = {
-            "connection": {"transport": self.transport, "flow": self.flow}
-        }  # for sse.py
+        self.scope["extensions"] = {  # for sse.py and body.py
+            "connection": {"transport": self.transport, "flow": self.flow, "body_budget": self._body_budget}
+        }
 
     def on_headers_complete(self) -> None:
         self._header_bytes = None
         self._stop_waiting()
+        self.scope["extensions"]["connection"]["has_room"] = self._limit.on_request(self)  # for middleware.py
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         self._between_messages = True
+        self._limit.on_whole_body(self)
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
         # Any byte cancels uvicorn's own timer, even one of a body that has been refused.
         if not self.pipeline and not self.transport.is_closing():
             self._await_request()
+            self._limit.on_idle(self)
         super().on_response_complete()  # type: ignore[no-untyped-call, unused-ignore]
 
     def _await_request(self) -> None:

@@ -24,7 +24,7 @@ class ModelEndpoint:
         with gateway.admission() as resources:
             request = ModelRequest(self._route, http, send, body, time.monotonic(), resources, {})
             if self._route.body == "json":
-                request.fields = await request.compute(parse_object, body)
+                request.fields = await request.compute(parse_object, body, gateway.max_array_items)
             if not isinstance(request.fields.get("model", ""), str):
                 raise bad_field("model", "expected a name")
             handler = await gateway.handler_for(request)

@@ -22,6 +22,11 @@ _EXPOSED_HEADERS = ("x-request-id", "x-dp-rank", "x-dp-failover", "retry-after",
 log = logging.getLogger(__name__)
 
 
+def _no_room() -> ApiError:
+    message = "all connections of this API server are busy; retry shortly, or raise its open-file limit"
+    return ApiError(503, message, code="overloaded")
+
+
 class RequestMiddleware:
     def __init__(
         self, app: ASGIApp, api_key: str | None, open_paths: set[str], rank_at_port: Mapping[int, int]
@@ -50,7 +55,9 @@ class RequestMiddleware:
         wanted_rank = self._rank_at_port.get(scope["server"][1])
         state = scope["state"] = {"summary": "", "wanted_rank": wanted_rank}
         try:
-            if self._is_open(scope["path"]) or self._has_key(headers.get(b"authorization", b"")):
+            if not scope["extensions"]["connection"]["has_room"] and scope["path"] not in _POLLED:
+                await _no_room().response()(scope, receive, send_with_id)
+            elif self._is_open(scope["path"]) or self._has_key(headers.get(b"authorization", b"")):
                 await self._app(scope, receive, send_with_id)
             else:
                 message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"

@@ -1,12 +1,17 @@
 """`/live` and `/health` of the launcher itself, for nodes that have no API server to ask."""
 
+import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from aiohttp import web
 
 from fastdeploy_dp.launcher.fleet import Fleet
+
+# Clients of this port must not use up the descriptors that the launcher needs for a restart.
+MAX_CONNECTIONS = 16
+ACCEPTS_PER_TURN = 4
 
 
 def _why_unhealthy(fleet: Fleet) -> str | None:
@@ -30,8 +35,19 @@ async def answering_probes(fleet: Callable[[], Fleet], listener: socket.socket) 
     app.add_routes([web.get("/live", live), web.get("/health", health)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, keepalive_timeout=10)
     await runner.setup()
+
+    def accept() -> web.RequestHandler:
+        assert runner.server
+        for oldest in runner.server.connections[: -MAX_CONNECTIONS + 1]:
+            oldest.force_close()
+        return runner.server()
+
     try:
-        await web.SockSite(runner, listener).start()
-        yield
+        server = await asyncio.get_running_loop().create_server(
+            accept, sock=listener, backlog=ACCEPTS_PER_TURN
+        )
+        listener.listen()  # asyncio also took `backlog` as the length of the kernel's queue
+        with closing(server):
+            yield
     finally:
         await runner.cleanup()

@@ -18,6 +18,7 @@ from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.launcher import events
+from fastdeploy_dp.launcher.local.run_folder_guard import RunFolderGuard
 from fastdeploy_dp.launcher.preflight import Listeners
 from fastdeploy_dp.launcher.release import Release
 from fastdeploy_dp.launcher.state import NodeSpec, ProcessKey
@@ -37,6 +38,7 @@ class Processes:
         suffix: str,
         listeners: Listeners,
         logs: LogWriter,
+        guard: RunFolderGuard,
         post: Callable[[events.LauncherEvent], None],
         start_task: Callable[[Coroutine[object, object, None]], object],
     ) -> None:
@@ -44,6 +46,7 @@ class Processes:
         self._suffix = suffix
         self._listeners = listeners
         self._logs = logs
+        self._guard = guard
         self._post = post
         self._start_task = start_task
         self._reaper = OrphanReaper()
@@ -56,6 +59,7 @@ class Processes:
 
     def start_ranks(self, plans: tuple[RankPlan, ...], release: Release, incarnations: list[int]) -> None:
         keys = [ProcessKey("rank", plan.local_rank) for plan in plans]
+        self._guard.repair()
         self._ready.grow(max(key.index for key in keys) + 1)
         port_claims = ExitStack()
         try:
@@ -67,8 +71,7 @@ class Processes:
 
         def clean_up(plan: RankPlan, incarnation: int) -> None:
             self._ready.value[plan.local_rank] = 0
-            for path in folder_path(self._suffix).glob(f"rank-{plan.rank}-{incarnation}.*"):
-                path.unlink()
+            self._guard.remove(f"rank-{plan.rank}-{incarnation}.*")
             if not any(key in self._children for key in keys):
                 port_claims.close()
 
@@ -181,7 +184,14 @@ class Processes:
         descriptors: tuple[int, ...] = (),
     ) -> Child:
         env = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_CHILDREN}
-        return Child(
+
+        def on_change_with_notes() -> None:
+            if child.gone:
+                self._guard.remove(child.notes_name)
+            on_change()
+
+        self._guard.repair()
+        child = Child(
             module,
             stdin,
             # numpy's BLAS would start a thread per core in every process, and none of them uses it.
@@ -190,9 +200,10 @@ class Processes:
             reaper=self._reaper,
             on_message=on_message,
             on_output=on_output,
-            on_change=on_change,
+            on_change=on_change_with_notes,
             pass_fds=descriptors,
         )
+        return child
 
     def _report_no_start(self, key: ProcessKey, error: Exception) -> None:
         """It counts as a process that died at once. The events wait, since the controller is calling us."""
@@ -208,9 +219,18 @@ class Processes:
         if isinstance(message, control.SetAdapter):
             self._post(events.AdapterRequested(message, time.time_ns()))
             return
+        if isinstance(message, control.Announcement) and not self._secure_socket(message.address):
+            self._post(events.ProcessSent(key, control.Failed("the run folder was deleted while it started")))
+            self.stop_process(key, gracefully=False)
+            return
         self._post(events.ProcessSent(key, message))
         if isinstance(message, control.Announcement):
             self._start_task(self._await_ready_signal(key, self._children[key]))
+
+    def _secure_socket(self, address: str) -> bool:
+        """Has the guard take hold of a rank's new sockets. False if they were deleted before it could."""
+        self._guard.repair()
+        return not address.startswith("ipc://") or os.path.exists(address.removeprefix("ipc://"))
 
     async def _await_ready_signal(self, key: ProcessKey, child: Child) -> None:
         """A rank sets its slot right after it has announced itself."""

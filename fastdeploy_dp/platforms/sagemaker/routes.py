@@ -6,6 +6,7 @@ The `api_extension` setting names `add_routes` or `add_routes_and_script`, and e
 import asyncio
 import codecs
 import os
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -60,8 +61,8 @@ class _SageMakerRoutes:
     async def invoke(self, request: Request) -> Response:
         body = await read_body(request, self._gateway.cfg.max_body_bytes)
         self._gateway.check_serving()
-        inline = len(body) <= INLINE_BODY_BYTES
-        content = parse_object(body) if inline else await asyncio.to_thread(parse_object, body)
+        parse = partial(parse_object, body, self._gateway.max_array_items)
+        content = parse() if len(body) <= INLINE_BODY_BYTES else await asyncio.to_thread(parse)
         if "requestType" in content:
             return await sessions.open_or_close(request, content)
         if not self._tasks:

@@ -42,6 +42,7 @@ class SessionStore:
     def sweep(self) -> Counter[int]:
         """Removes the sessions that have expired. Returns how many are left, by rank."""
         left: Counter[int] = Counter()
+        self._folder.mkdir(mode=0o700, exist_ok=True)  # it is lost if the run folder is deleted
         for parts in filter(None, map(_ID.fullmatch, os.listdir(self._folder))):
             if int(parts["expiry"]) > time.time():
                 left[int(parts["rank"])] += 1

@@ -1,0 +1,169 @@
+"""An API server's memory and /health under 10,000 streams, stalled uploads and bad bodies."""
+
+import argparse
+import asyncio
+import re
+import sys
+import time
+from collections import Counter
+from contextlib import asynccontextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import aiohttp
+import psutil
+import uvloop
+
+from benchmarks.gateway import paced_ranks
+from benchmarks.programs import Server
+from benchmarks.rig import Timed, Verdicts, deployed, random_prompt, session, until
+from fastdeploy_dp import Config
+from fastdeploy_dp.host.open_files import take_open_file_limit
+
+MIB = 1 << 20
+STREAMS, RANKS, WAVES = 10_000, 8, 4
+TOKENS, TOKEN_INTERVAL = 20, 2.0  # slow, so that two cores can play the clients and the ranks too
+UPLOADS = 40
+PROBE_TIMEOUT = 5
+# For each: an item, and how the array of them ends.
+BAD_BODIES = {
+    "short strings": (b'"ab",', b'""]}'),
+    "empty arrays": (b"[],", b"[]]}"),
+    "zeros": (b"0,", b"0]}"),
+    "arrays of token ids, cut short": (b"[" + b"1000," * 4000 + b"0],", b""),
+}
+
+
+class ApiServer:
+    def __init__(self, deployment):
+        self.url = deployment.url
+        self._process = psutil.Process(deployment.get("/status").json()["api_servers"][0]["pid"])
+
+    def mib(self, field="VmRSS"):
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1024
+
+    def watch_peak(self):
+        """Returns a function that says how far the peak has risen above the present size."""
+        Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
+        before = self.mib()
+        return lambda: self.mib("VmHWM") - before
+
+    @asynccontextmanager
+    async def probed(self, verdicts):
+        """Meanwhile asks for /health five times a second, each time on a new connection."""
+        statuses, waits = Counter(), []
+
+        async def probe():
+            while True:
+                began = time.monotonic()
+                try:
+                    timeout = aiohttp.ClientTimeout(PROBE_TIMEOUT)
+                    async with aiohttp.request("GET", f"{self.url}/health", timeout=timeout) as response:
+                        statuses[response.status] += 1
+                except (aiohttp.ClientError, asyncio.TimeoutError):
+                    statuses[None] += 1
+                waits.append(time.monotonic() - began)
+                await asyncio.sleep(0.2)
+
+        probing = asyncio.create_task(probe())
+        yield
+        probing.cancel()
+        text = f"/health: {statuses[200]} of {len(waits)} got 200, the slowest after {max(waits):.2f} s"
+        verdicts.check(statuses[200] == len(waits), text)
+
+
+async def wave(server):
+    """How many streams had begun and not ended at one moment, the memory then, and how many ended whole."""
+    streams = [Timed(random_prompt(16), TOKENS) for _ in range(STREAMS)]
+    async with session() as http:
+        tasks = []
+        for stream in streams:
+            tasks.append(asyncio.create_task(stream.run(http, server.url)))
+            if len(tasks) % 100 == 0:
+                await asyncio.sleep(0.1)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED, timeout=TOKENS * TOKEN_INTERVAL / 2)
+        flowing, memory = sum(0 < len(stream.tokens) < TOKENS for stream in streams), server.mib()
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+    return flowing, memory, sum(isinstance(result, Timed) for result in results)
+
+
+async def many_streams(server, verdicts):
+    print(f"idle: {server.mib():.0f} MiB", flush=True)
+    sizes = []
+    async with server.probed(verdicts):
+        for _ in range(WAVES):
+            flowing, memory, whole = await wave(server)
+            sizes.append(memory)
+            text = f"{flowing} of {STREAMS} streams at once in {memory:.0f} MiB; {whole} ended whole"
+            verdicts.check(flowing == whole == STREAMS, text)
+    # The first wave also fills what stays filled, such as the allocator's pools.
+    growth = sizes[-1] / sizes[1]
+    verdicts.check(growth <= 1.05, f"the last wave took {growth:.3f}x the second's memory; at most 1.05")
+
+
+async def stalled_uploads(server, verdicts):
+    size, budget = Config().max_body_bytes, Config().body_budget_bytes / MIB
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % size
+    piece, writers, sent = bytes(MIB), [], []
+
+    async def upload():
+        reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(server.url).port)
+        writers.append(writer)
+        writer.write(head)
+        for _ in range(size // MIB - 1):
+            writer.write(piece)
+            await writer.drain()
+        sent.append(writer)
+        return int((await reader.readline()).split()[1])
+
+    peak = server.watch_peak()
+    async with server.probed(verdicts), session() as http:
+        uploads = asyncio.gather(*(upload() for _ in range(UPLOADS)))
+        await until(lambda: len(sent) == UPLOADS)
+        small = {"prompt": "Once", "max_tokens": 1, "user": "a" * (MIB // 2)}
+        async with http.post(f"{server.url}/v1/completions", json=small) as response:
+            verdicts.check(response.ok, f"a request of 0.5 MiB meanwhile got {response.status}")
+        await asyncio.sleep(15)
+        text = f"{UPLOADS} stalled uploads took {peak():.0f} MiB at most; the budget is {budget:.0f}"
+        verdicts.check(peak() <= budget, text)
+        print(f"they were answered with {dict(Counter(await uploads))}", flush=True)
+    for writer in writers:
+        writer.close()
+
+
+async def bad_bodies(server, verdicts):
+    async with server.probed(verdicts), session() as http:
+        for name, (item, end) in BAD_BODIES.items():
+            body = b'{"prompt":[' + item * (32_000_000 // len(item)) + end
+            peak, statuses = server.watch_peak(), set()
+            for _ in range(10):  # so that it shows if a refused body is not freed
+                async with http.post(f"{server.url}/v1/completions", data=body) as response:
+                    statuses.add(response.status)
+            cost = peak() * MIB / len(body)
+            text = f"32 MB of {name} got {statuses} and took {cost:.1f}x its size; at most 5"
+            verdicts.check(statuses == {400} and cost <= 5, text)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=["streams", "uploads", "bodies"])
+    rows, verdicts = parser.parse_args().rows or ["streams", "uploads", "bodies"], Verdicts()
+    take_open_file_limit()
+    if "streams" in rows:
+        with paced_ranks(RANKS, TOKEN_INTERVAL, "--max-concurrency", STREAMS) as deployment:
+            uvloop.run(many_streams(ApiServer(deployment), verdicts))
+    if "uploads" in rows:
+        with deployed("--dp", 1, "--max-concurrency", 4, model=None) as deployment:
+            uvloop.run(stalled_uploads(ApiServer(deployment), verdicts))
+    if "bodies" in rows:
+        with Server([sys.executable, "-m", "benchmarks.paced.server", "--interval", 0.1]) as engine:
+            for flags in (["--dp", 1], ["--attach", engine.wait_ready().url]):
+                print(*flags, flush=True)
+                with deployed(*flags, model=None) as deployment:
+                    uvloop.run(bad_bodies(ApiServer(deployment), verdicts))
+    verdicts.exit()
+
+
+if __name__ == "__main__":
+    main()

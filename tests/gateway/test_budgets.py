@@ -1,0 +1,143 @@
+"""Clients that use up the memory for bodies, or the descriptors, do not stop the deployment."""
+
+import json
+import select
+import socket
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from fastdeploy_dp import Config, ConfigError
+from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.gateway.json_limits import MAX_STRINGS
+from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
+from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS, RESERVED_FILES, RESERVED_FILES_PER_RANK
+from fastdeploy_dp.host.survey import survey
+from harness.deployment import PATIENCE, free_port, wait_for
+from tests.external.doubles import vllm_program
+from tests.external.engines import seen
+from tests.gateway.clients import connect, error_of, raw_post, read_response
+
+MIB = 1 << 20
+FILES = 128
+BUSY = FILES - RESERVED_FILES - RESERVED_FILES_PER_RANK - IDLE_CONNECTIONS
+SHORT = {"prompt": "Once", "max_tokens": 1}
+
+
+def padded(size):
+    return {**SHORT, "user": "a" * size}
+
+
+@pytest.fixture(scope="module")
+def external(launch_shared, tmp_path_factory):
+    """Two API servers, each on its own port."""
+    ports = f"{free_port()},{free_port()}"
+    engine = ["--engine", "vllm", "--engine-bin", vllm_program(tmp_path_factory.mktemp("vllm"))]
+    sizes = ["--max-body-bytes", 8 * MIB, "--body-budget-bytes", 16 * MIB]
+    return launch_shared(*engine, "--ports", ports, *sizes)
+
+
+@pytest.fixture(scope="module")
+def cramped(launch_shared):
+    port = free_port()
+    deployment = launch_shared("--dp", 1, "--probe-port", port, prefix=["prlimit", f"--nofile={FILES}"])
+    deployment.probe_port = port
+    return deployment
+
+
+def status_of(deployment, size, url=None):
+    return deployment.post("/v1/completions", padded(size), url=url).status_code
+
+
+def stall_uploads(deployment, stack):
+    """Two of them fill all that large bodies may take of the budget, through the first API server."""
+    request = raw_post(padded(7 * MIB - 1000))
+    stalled = [stack.enter_context(connect(deployment, request[:-1])) for _ in range(2)]
+    counts = deployment.run_folder() / "arriving_bodies"
+    wait_for(lambda: sum(memoryview(counts.read_bytes()).cast("q")) > 14 * MIB - 2000)
+    return stalled
+
+
+def test_a_full_budget_refuses_only_large_bodies_on_every_server(external):
+    with ExitStack() as stack:
+        finished, dropped = stall_uploads(external, stack)
+        for url in external.urls:
+            refused = external.post("/v1/completions", padded(2 * MIB), url=url)
+            assert "--body-budget-bytes" in error_of(refused, 429)["message"]
+            assert refused.headers["retry-after"] == "1"
+            assert status_of(external, MIB // 2, url) == external.get("/health", url=url).status_code == 200
+        chunks = iter([json.dumps(padded(2 * MIB)).encode()])
+        assert external.request("POST", "/v1/completions", data=chunks).status_code == 429
+        assert external.metric("requests_rejected_total") == 3
+        finished.sendall(b"}")
+        assert read_response(finished)[0] == 200
+        dropped.close()
+        wait_for(lambda: status_of(external, 8 * MIB - 1000, external.urls[1]) == 200)
+
+
+def test_a_stalled_upload_gives_up_its_share_of_a_scarce_budget(external):
+    with ExitStack() as stack:
+        ended, _, _ = select.select(stall_uploads(external, stack), [], [], PATIENCE / 2)
+        status, body = read_response(ended[0])
+        assert status == 408 and b"stalled" in body
+        assert status_of(external, 6 * MIB) == 200
+
+
+def test_a_budget_must_have_room_for_the_largest_body():
+    with pytest.raises(ConfigError, match="--body-budget-bytes"):
+        make_plan(Config(device="cpu", body_budget_bytes=MIB), survey(accelerators=False))
+
+
+def test_too_many_strings_are_refused_on_both_paths(external, cramped):
+    for deployment in (external, cramped):
+        refused = deployment.post("/v1/completions", {"prompt": ["ab"] * (MAX_STRINGS + 2)})
+        assert "strings; split the request" in error_of(refused)["message"]
+
+
+def test_more_token_ids_than_fit_the_context_are_left_to_an_external_engine(external, cramped):
+    ids = [1] * (MAX_TOKENIZED + 1)
+    error = error_of(cramped.complete(prompt=ids))
+    assert error["code"] == "context_length_exceeded" and "an array of over" in error["message"]
+    external.post("/v1/completions", {**SHORT, "metadata": ids})
+    assert seen(external, "body")[-1]["body"]["metadata"] == ids
+
+
+def test_idle_connections_make_way_and_a_rank_restarts_at_the_limit(cramped):
+    api_server = psutil.Process(cramped.get("/status").json()["api_servers"][0]["pid"])
+    cramped.set_fault("hold", 2)
+    stream = cramped.stream(max_tokens=8).read_tokens(2)
+    with ExitStack() as stack:
+        idle = [stack.enter_context(connect(cramped)) for _ in range(2 * FILES)]
+        for _ in range(FILES):
+            stack.enter_context(socket.create_connection(("127.0.0.1", cramped.probe_port), PATIENCE))
+        assert cramped.get("/live", url=f"http://127.0.0.1:{cramped.probe_port}").ok
+        assert idle[0].recv(1) == b""
+        idle[-1].sendall(raw_post(SHORT))
+        assert read_response(idle[-1])[0] == 200
+        cramped.kill_rank(0)
+        cramped.clear_fault("hold")
+        cramped.wait_healed(restarts=1)
+        assert len(stream.whole()[0]) == 8
+        assert cramped.complete(response_format={"type": "json_object"}).ok  # it starts a helper process
+    assert api_server.is_running()
+
+
+def test_with_every_connection_busy_probes_are_answered_and_requests_told_to_retry(cramped):
+    cramped.set_fault("hold")
+    with ExitStack() as stack:
+        busy = [stack.enter_context(connect(cramped, raw_post(SHORT))) for _ in range(BUSY)]
+        wait_for(lambda: cramped.metric("sequences_open") == BUSY)
+        refused = cramped.complete()
+        assert cramped.get("/health").status_code == 200
+        cramped.clear_fault("hold")
+        assert error_of(refused, 503)["code"] == "overloaded" and refused.headers["retry-after"] == "1"
+        assert {read_response(connection)[0] for connection in busy} == {200}
+
+
+def test_half_sent_bodies_make_way_for_requests(cramped):
+    with ExitStack() as stack:
+        for _ in range(2 * FILES):
+            stack.enter_context(connect(cramped, raw_post(SHORT)[:-1]))
+        assert cramped.get("/health").status_code == 200
+        wait_for(lambda: cramped.complete().ok, 30)
