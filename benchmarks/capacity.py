@@ -25,12 +25,13 @@ STREAMS, RANKS, WAVES = 10_000, 8, 4
 TOKENS, TOKEN_INTERVAL = 20, 2.0  # slow, so that two cores can play the clients and the ranks too
 UPLOADS = 40
 PROBE_TIMEOUT = 5
+TOKEN_IDS = b"[" + b"1000," * 4000 + b"0],"
 # For each: an item, and how the array of them ends.
 BAD_BODIES = {
     "short strings": (b'"ab",', b'""]}'),
     "empty arrays": (b"[],", b"[]]}"),
     "zeros": (b"0,", b"0]}"),
-    "arrays of token ids, cut short": (b"[" + b"1000," * 4000 + b"0],", b""),
+    "arrays of token ids, cut short": (TOKEN_IDS, b""),
 }
 
 
@@ -38,16 +39,16 @@ class ApiServer:
     def __init__(self, deployment):
         self.url = deployment.url
         self._process = psutil.Process(deployment.get("/status").json()["api_servers"][0]["pid"])
+        self._idle = self.mib()
 
     def mib(self, field="VmRSS"):
         status = Path(f"/proc/{self._process.pid}/status").read_text()
         return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1024
 
     def watch_peak(self):
-        """Returns a function that says how far the peak has risen above the present size."""
+        """Returns a function that says how far the peak has risen above the idle server's size."""
         Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
-        before = self.mib()
-        return lambda: self.mib("VmHWM") - before
+        return lambda: self.mib("VmHWM") - self._idle
 
     @asynccontextmanager
     async def probed(self, verdicts):
@@ -60,9 +61,10 @@ class ApiServer:
                 try:
                     timeout = aiohttp.ClientTimeout(PROBE_TIMEOUT)
                     async with aiohttp.request("GET", f"{self.url}/health", timeout=timeout) as response:
-                        statuses[response.status] += 1
+                        status = response.status
                 except (aiohttp.ClientError, asyncio.TimeoutError):
-                    statuses[None] += 1
+                    status = None
+                statuses[status] += 1
                 waits.append(time.monotonic() - began)
                 await asyncio.sleep(0.2)
 
@@ -114,6 +116,7 @@ async def stalled_uploads(server, verdicts):
         for _ in range(size // MIB - 1):
             writer.write(piece)
             await writer.drain()
+            await asyncio.sleep(0)  # lets the probe run
         sent.append(writer)
         return int((await reader.readline()).split()[1])
 
@@ -133,16 +136,23 @@ async def stalled_uploads(server, verdicts):
 
 
 async def bad_bodies(server, verdicts):
+    async def send(name, item, end):
+        body = b'{"model":"unknown","prompt":[' + item * (32_000_000 // len(item)) + end
+        peak, statuses = server.watch_peak(), set()
+        for _ in range(10):  # so that it shows if a refused body is not freed
+            async with http.post(f"{server.url}/v1/completions", data=body) as response:
+                statuses.add(response.status)
+        cost = peak() * MIB / len(body)
+        return statuses == {
+            400
+        } and cost <= 5, f"32 MB of {name} got {statuses} and took {cost:.1f}x its size"
+
     async with server.probed(verdicts), session() as http:
         for name, (item, end) in BAD_BODIES.items():
-            body = b'{"prompt":[' + item * (32_000_000 // len(item)) + end
-            peak, statuses = server.watch_peak(), set()
-            for _ in range(10):  # so that it shows if a refused body is not freed
-                async with http.post(f"{server.url}/v1/completions", data=body) as response:
-                    statuses.add(response.status)
-            cost = peak() * MIB / len(body)
-            text = f"32 MB of {name} got {statuses} and took {cost:.1f}x its size; at most 5"
-            verdicts.check(statuses == {400} and cost <= 5, text)
+            met, text = await send(name, item, end)
+            verdicts.check(met, f"{text}; at most 5")
+        _, text = await send("token ids within the limits, for an unknown model", TOKEN_IDS, b"[]]}")
+        print(text, flush=True)
 
 
 def main():

@@ -29,12 +29,17 @@ async def read_body(request: Request, limit: int) -> bytes:
     budget.check_room(declared, declared)
 
     async def collect() -> None:
-        async for piece in request.stream():
-            size = body.tell() + len(piece)
-            _check_size(size, limit)
-            if piece:
-                budget.check_room(len(piece), max(size, declared))
-                budget.add(body.write(piece))
+        held = 0
+        try:
+            async for piece in request.stream():
+                _check_size(held + len(piece), limit)
+                if piece:
+                    budget.check_room(len(piece), max(held + len(piece), declared))
+                    budget.add(len(piece))
+                    held += body.write(piece)
+        finally:
+            # At once: if it waited a turn of the loop, one refusal would lead to that of every other upload.
+            budget.add(-held)
 
     with io.BytesIO() as body:  # unlike a bytearray, it becomes `bytes` without a copy
         collecting = asyncio.create_task(collect())
@@ -45,7 +50,6 @@ async def read_body(request: Request, limit: int) -> bytes:
             raise ApiError(499, "the client left") from None
         finally:
             collecting.cancel()
-            budget.add(-body.tell())
 
 
 def _check_size(size: int, limit: int) -> None:

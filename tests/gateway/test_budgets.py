@@ -84,6 +84,17 @@ def test_a_stalled_upload_gives_up_its_share_of_a_scarce_budget(external):
         assert status_of(external, 6 * MIB) == 200
 
 
+def test_of_uploads_that_fill_the_budget_together_some_get_through(external):
+    request = raw_post(padded(6 * MIB))
+    with ExitStack() as stack:
+        uploads = [stack.enter_context(connect(external)) for _ in range(6)]
+        for start in range(0, len(request), 1 << 16):
+            for upload in uploads:
+                upload.sendall(request[start : start + (1 << 16)])
+        statuses = [read_response(upload)[0] for upload in uploads]
+    assert statuses.count(200) >= 2 and set(statuses) <= {200, 429}
+
+
 def test_a_budget_must_have_room_for_the_largest_body():
     with pytest.raises(ConfigError, match="--body-budget-bytes"):
         make_plan(Config(device="cpu", body_budget_bytes=MIB), survey(accelerators=False))
