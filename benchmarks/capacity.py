@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 import re
 import sys
 import time
@@ -16,13 +17,14 @@ import uvloop
 
 from benchmarks.gateway import paced_ranks
 from benchmarks.programs import Server
-from benchmarks.rig import Timed, Verdicts, deployed, random_prompt, session, until
+from benchmarks.rig import Verdicts, deployed, random_prompt, session, until
 from fastdeploy_dp import Config
 from fastdeploy_dp.host.open_files import take_open_file_limit
 
 MIB = 1 << 20
 STREAMS, RANKS, WAVES = 10_000, 8, 4
-TOKENS, TOKEN_INTERVAL = 20, 2.0  # slow, so that two cores can play the clients and the ranks too
+TOKENS, TOKEN_INTERVAL = 24, 2.5  # slow, so that two cores can play the clients and the ranks too
+ARRIVALS_PER_SECOND = 500
 UPLOADS = 40
 PROBE_TIMEOUT = 5
 TOKEN_IDS = b"[" + b"1000," * 4000 + b"0],"
@@ -35,9 +37,14 @@ BAD_BODIES = {
 }
 
 
+def request_head(size, headers=b""):
+    return b"POST /v1/completions HTTP/1.1\r\nHost: test\r\n%bContent-Length: %d\r\n\r\n" % (headers, size)
+
+
 class ApiServer:
     def __init__(self, deployment):
         self.url = deployment.url
+        self.address = "127.0.0.1", urlsplit(self.url).port
         self._process = psutil.Process(deployment.get("/status").json()["api_servers"][0]["pid"])
         self._idle = self.mib()
 
@@ -75,19 +82,44 @@ class ApiServer:
         verdicts.check(statuses[200] == len(waits), text)
 
 
+class Stream(asyncio.Protocol):
+    """Only keeps its response. Ten thousand of an HTTP library's clients would hold up the probe."""
+
+    def __init__(self):
+        self.response, self.is_closed = bytearray(), False
+
+    def connection_made(self, transport):
+        body = json.dumps({"prompt": random_prompt(16), "max_tokens": TOKENS, "stream": True}).encode()
+        transport.write(request_head(len(body), b"Connection: close\r\n") + body)
+
+    def data_received(self, data):
+        self.response += data
+
+    def connection_lost(self, _):
+        self.is_closed = True
+
+    @property
+    def is_flowing(self):
+        return b"data: {" in self.response and not self.is_closed
+
+    @property
+    def is_whole(self):
+        return b'"finish_reason":"length"' in self.response and b"data: [DONE]" in self.response
+
+
 async def wave(server):
     """How many streams had begun and not ended at one moment, the memory then, and how many ended whole."""
-    streams = [Timed(random_prompt(16), TOKENS) for _ in range(STREAMS)]
-    async with session() as http:
-        tasks = []
-        for stream in streams:
-            tasks.append(asyncio.create_task(stream.run(http, server.url)))
-            if len(tasks) % 100 == 0:
-                await asyncio.sleep(0.1)
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED, timeout=TOKENS * TOKEN_INTERVAL / 2)
-        flowing, memory = sum(0 < len(stream.tokens) < TOKENS for stream in streams), server.mib()
-        results = await asyncio.gather(*tasks, return_exceptions=True)
-    return flowing, memory, sum(isinstance(result, Timed) for result in results)
+    streams, loop = [], asyncio.get_running_loop()
+    sample_at = time.monotonic() + TOKENS * TOKEN_INTERVAL * 0.75
+    while len(streams) < STREAMS:
+        opening = (loop.create_connection(Stream, *server.address) for _ in range(ARRIVALS_PER_SECOND // 10))
+        streams += [stream for _, stream in await asyncio.gather(*opening)]
+        await asyncio.sleep(0.1)
+    await asyncio.sleep(sample_at - time.monotonic())
+    flowing, memory = sum(stream.is_flowing for stream in streams), server.mib()
+    for stream in streams:
+        await until(lambda stream=stream: stream.is_closed)
+    return flowing, memory, sum(stream.is_whole for stream in streams)
 
 
 async def many_streams(server, verdicts):
@@ -106,13 +138,12 @@ async def many_streams(server, verdicts):
 
 async def stalled_uploads(server, verdicts):
     size, budget = Config().max_body_bytes, Config().body_budget_bytes / MIB
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % size
     piece, writers, sent = bytes(MIB), [], []
 
     async def upload():
-        reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(server.url).port)
+        reader, writer = await asyncio.open_connection(*server.address)
         writers.append(writer)
-        writer.write(head)
+        writer.write(request_head(size))
         for _ in range(size // MIB - 1):
             writer.write(piece)
             await writer.drain()
