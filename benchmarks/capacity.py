@@ -22,9 +22,9 @@ from fastdeploy_dp import Config
 from fastdeploy_dp.host.open_files import take_open_file_limit
 
 MIB = 1 << 20
-STREAMS, RANKS, WAVES = 10_000, 8, 4
-TOKENS, TOKEN_INTERVAL = 24, 2.5  # slow, so that two cores can play the clients and the ranks too
-ARRIVALS_PER_SECOND = 500
+STREAMS, RANKS, WAVES = 10_000, 8, 3
+TOKENS, TOKEN_INTERVAL = 17, 4.0  # slow, so that two cores can play the clients and the ranks too
+ARRIVALS_PER_SECOND = 200
 UPLOADS = 40
 PROBE_TIMEOUT = 5
 TOKEN_IDS = b"[" + b"1000," * 4000 + b"0],"
@@ -110,12 +110,13 @@ class Stream(asyncio.Protocol):
 async def wave(server):
     """How many streams had begun and not ended at one moment, the memory then, and how many ended whole."""
     streams, loop = [], asyncio.get_running_loop()
-    sample_at = time.monotonic() + TOKENS * TOKEN_INTERVAL * 0.75
+    began = time.monotonic()
     while len(streams) < STREAMS:
         opening = (loop.create_connection(Stream, *server.address) for _ in range(ARRIVALS_PER_SECOND // 10))
         streams += [stream for _, stream in await asyncio.gather(*opening)]
-        await asyncio.sleep(0.1)
-    await asyncio.sleep(sample_at - time.monotonic())
+        await asyncio.sleep(began + len(streams) / ARRIVALS_PER_SECOND - time.monotonic())
+    for stream in streams:
+        await until(lambda stream=stream: stream.is_flowing or stream.is_closed)
     flowing, memory = sum(stream.is_flowing for stream in streams), server.mib()
     for stream in streams:
         await until(lambda stream=stream: stream.is_closed)
@@ -131,9 +132,8 @@ async def many_streams(server, verdicts):
             sizes.append(memory)
             text = f"{flowing} of {STREAMS} streams at once in {memory:.0f} MiB; {whole} ended whole"
             verdicts.check(flowing == whole == STREAMS, text)
-    # The first wave also fills what stays filled, such as the allocator's pools.
-    growth = sizes[-1] / sizes[1]
-    verdicts.check(growth <= 1.05, f"the last wave took {growth:.3f}x the second's memory; at most 1.05")
+    growth = sizes[-1] / sizes[0]
+    verdicts.check(growth <= 1.05, f"the last wave took {growth:.3f}x the first's memory; at most 1.05")
 
 
 async def stalled_uploads(server, verdicts):

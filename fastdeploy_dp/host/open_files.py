@@ -20,5 +20,13 @@ def take_open_file_limit() -> int:
 def connection_limit(ranks: int, max_concurrency: int) -> int:
     """How many clients' connections an API server may hold, under this process's limit on open files."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    available = files - RESERVED_FILES - RESERVED_FILES_PER_RANK * ranks
+    available = files - RESERVED_FILES - RESERVED_FILES_PER_RANK * ranks - direct_stream_limit()
     return min(max(available, IDLE_CONNECTIONS + 1), max(MAX_CONNECTIONS, 2 * max_concurrency))
+
+
+def direct_stream_limit() -> int:
+    """How many streams an API server may read from engines itself. Each takes a second descriptor.
+
+    It has only one core, so beyond a few hundred it is better to leave that work to the ranks' cores.
+    """
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16, 512)

@@ -1,6 +1,7 @@
 """A rank that forwards requests to an external engine, which it has either started or attached to."""
 
 import asyncio
+import json
 import logging
 import os
 import secrets
@@ -25,12 +26,14 @@ from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.process import EngineProcess
 from fastdeploy_dp.external.warmup import ProbeRequest, learn_stream_features, wait_until_healthy, warm_up
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
+from fastdeploy_dp.ipc.messages import PROBE_TOKENS
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
 from fastdeploy_dp.service.proxy_intake import ProxyIntake
 from fastdeploy_dp.service.router_socket import RouterSocket
 
 EXIT_CHECK_INTERVAL = 0.1
+STOP_CHECK_INTERVAL = 0.5  # with an attached server, there is no process to watch
 RESOURCE_SCAN_INTERVAL = 1.0
 
 log = logging.getLogger(__name__)
@@ -72,7 +75,14 @@ class ProxyRank(BaseRank):
             models=self._engine.models,
             pairing=self._engine.adapter.pairing(self.cfg),
             registration=self._registration.result() if self._registration else "",
+            probe=self._probe_for_api_servers(),
         )
+
+    def _probe_for_api_servers(self) -> tuple[str, str] | None:
+        if not (probe := next(iter(self._probes.values()), None)):
+            return None
+        body = json.loads(probe.body)
+        return probe.path, json.dumps(body | {"max_tokens": PROBE_TOKENS} if "max_tokens" in body else body)
 
     def serve(self, stopping: threading.Event) -> None:
         self._loop.run_until_complete(self._serve(stopping))
@@ -142,6 +152,7 @@ class ProxyRank(BaseRank):
         intake = ProxyIntake(self._socket, self._engine, monitor.check_health, self.cfg)
 
         def send_heartbeat() -> None:
+            intake.check_peers()
             self._report(RankHeartbeat(intake.load(), intake.has_served))
 
         async def serve_until_failure() -> None:
@@ -163,7 +174,7 @@ class ProxyRank(BaseRank):
         task, process, next_scan = asyncio.create_task(work), self._process, 0.0
         try:
             while not task.done() and not should_cancel():
-                await asyncio.wait([task], timeout=EXIT_CHECK_INTERVAL)
+                await asyncio.wait([task], timeout=EXIT_CHECK_INTERVAL if process else STOP_CHECK_INTERVAL)
                 if process and process.exit_description:
                     raise StartupError(f"{self._engine.adapter.title} {process.exit_description}")
                 if process and (task.done() or time.monotonic() > next_scan):

@@ -4,12 +4,14 @@ import codecs
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from harness.deployment import Stream, wait_for
 from tests.external.engines import (
     CHAT,
     HELLO,
+    attempts_of,
     engine_pid,
     engine_url,
     held_stream,
@@ -82,10 +84,9 @@ def test_an_upload_reaches_the_engine_byte_for_byte(pair, path):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_clients_fault_comes_back_unchanged_and_is_not_retried(pair, stream):
-    before = len(seen(pair, "body"))
-    answer = pair.complete(max_tokens=99999, stream=stream)
+    answer = pair.complete(max_tokens=99999, stream=stream, user=f"too long {stream}")
     assert (answer.status_code, answer.json()["error"]["type"]) == (400, "Error")
-    assert len(seen(pair, "body")) == before + 1
+    assert len(attempts_of(pair, f"too long {stream}")) == 1
 
 
 def test_a_ranks_fault_is_tried_on_another_and_in_the_end_passed_on(pair):
@@ -93,9 +94,9 @@ def test_a_ranks_fault_is_tried_on_another_and_in_the_end_passed_on(pair):
     assert {pair.complete().headers["x-dp-rank"] for _ in range(4)} == {"1"}
     pair.clear_fault(failing)
     pair.set_fault("fail")
-    before, answer = len(seen(pair, "body")), pair.complete()
+    answer = pair.complete(user="doomed")
     assert answer.status_code == 500 and "EngineCore" in answer.text
-    assert len(seen(pair, "body")) == before + 3
+    assert sorted(attempts_of(pair, "doomed")) == sorted(engine_pid(pair, rank) for rank in (0, 1))
 
 
 def test_streams_of_a_dead_engine_continue_with_no_token_lost_or_repeated(pair):
@@ -151,6 +152,19 @@ def test_a_client_that_leaves_is_dropped_at_the_engine(pair):
     stream = held_stream(pair, 8, user="leaver")
     stream.response.close()
     wait_for(lambda: any(entry["left"].get("user") == "leaver" for entry in seen(pair, "left")))
+    wait_idle(pair)
+
+
+def test_an_api_server_reads_a_stream_itself_and_its_rank_forgets_the_stream_with_it(pair):
+    stream, servers = held_stream(pair, 8), pair.get("/status").json()["api_servers"]
+    port = int(engine_url(pair, stream.rank).rpartition(":")[2])
+    processes = [psutil.Process(server["pid"]) for server in servers]
+    readers = [p for p in processes if any(c.raddr and c.raddr.port == port for c in p.net_connections())]
+    wait_for(lambda: pair.ranks()[stream.rank]["running"] == 1)
+    assert readers
+    for reader in readers:
+        reader.kill()
+    assert stream.read().cut
     wait_idle(pair)
 
 

@@ -21,7 +21,8 @@ from tests.gateway.clients import connect, error_of, raw_post, read_response
 
 MIB = 1 << 20
 FILES = 128
-BUSY = FILES - RESERVED_FILES - RESERVED_FILES_PER_RANK - IDLE_CONNECTIONS
+DIRECT_STREAMS = FILES // 16
+BUSY = FILES - DIRECT_STREAMS - RESERVED_FILES - RESERVED_FILES_PER_RANK - IDLE_CONNECTIONS
 SHORT = {"prompt": "Once", "max_tokens": 1}
 
 

@@ -1,6 +1,7 @@
 """Sends requests to the ranks of an external engine, delivers their answers, and retries what fails."""
 
 import secrets
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,14 +12,15 @@ from fastdeploy_dp.gateway.dispatch.job import Job
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
+from fastdeploy_dp.gateway.proxy.direct import DirectStreams, may_be_direct
 from fastdeploy_dp.gateway.proxy.disaggregation import place
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
+from fastdeploy_dp.gateway.proxy.retries import RetryPolicy
+from fastdeploy_dp.host.open_files import direct_stream_limit
 from fastdeploy_dp.ipc import proxy
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Membership
 from fastdeploy_dp.ipc.counters import Column
-from fastdeploy_dp.ipc.messages import Adapters, FromRank
-
-RETRIES = 2  # of a request that failed on a healthy engine
+from fastdeploy_dp.ipc.messages import Adapters, FromRank, Greeting
 
 
 class ProxyBackend(Backend):
@@ -26,6 +28,9 @@ class ProxyBackend(Backend):
         super().__init__(dispatcher)
         self._adapters = Adapters(0, {})
         self._draining_since: dict[RankLink, float] = {}
+        self._retries = RetryPolicy(self.pool)
+        self._direct: dict[RankLink, DirectStreams] = {}
+        self._direct_room = direct_stream_limit()
 
     # Starting a job.
 
@@ -49,10 +54,17 @@ class ProxyBackend(Backend):
         kv_fields, job.kv_fields = job.kv_fields, b""  # the KV that they name can be fetched only once
         job.attempt_has_output = False
         uncached = 0 if placement.has_kv else self.pool.uncached_tokens(job, link)
+        job.is_direct = link in self._direct and self._direct_room > 0 and may_be_direct(job, link)
         key = self.dispatcher.assign(job, link, uncached, with_kv=placement.has_kv)
-        link.channel.send(
-            replace(request, key=key, is_prefill_leg=placement.is_prefill_only, added_fields=kv_fields)
-        )
+        request = replace(request, key=key)
+        if job.is_direct:
+            self._direct_room -= 1
+            self._direct[link].start(request)
+            self.pool.index.store(link.rank, request.blocks)
+        else:
+            link.channel.send(
+                replace(request, is_prefill_leg=placement.is_prefill_only, added_fields=kv_fields)
+            )
         if partner:
             self._start_prefill_job(job, request, partner)
         return True
@@ -71,8 +83,25 @@ class ProxyBackend(Backend):
         )
         link.channel.send(replace(request, key=key, is_prefill_leg=True))
 
+    def send_probe(self, link: RankLink, key: int) -> None:
+        path, body = link.announcement.probe or ("/v1/models", "")
+        headers = {"content-type": "application/json"}
+        link.channel.send(proxy.ProxyRequest(key, "POST" if body else "GET", path, headers, body.encode()))
+
+    def abort(self, job: Job, link: RankLink) -> None:
+        assert isinstance(job, ProxyJob)
+        if not job.is_direct:
+            super().abort(job, link)
+        elif link in self._direct:
+            self._direct[link].cancel(job.key)
+
+    def on_job_ended(self, job: Job) -> None:
+        self._retries.on_request()
+
     def on_attempt_ended(self, job: Job) -> None:
         assert isinstance(job, ProxyJob)
+        job.is_decoding = False
+        self._direct_room += job.is_direct
         if job.decode_job:
             job.decode_job.prefill_job = None
         elif job.prefill_job:
@@ -82,19 +111,36 @@ class ProxyBackend(Backend):
 
     def on_message(self, link: RankLink, message: FromRank) -> None:
         if isinstance(message, proxy.ProxyOutputs):
-            now = self.dispatcher.clock()
-            for output in message.items:
-                job = link.jobs.get(output.key)
-                if not isinstance(job, ProxyJob):
-                    continue
-                if isinstance(output, proxy.StreamChunk):
-                    self._on_chunk(link, job, output, now)
-                else:
-                    self._on_other_output(link, job, output)
+            self._on_outputs(link, message.items)
+        elif isinstance(message, Greeting) and message.engine:
+            deliver = partial(self._on_outputs, link)
+            self._direct[link] = DirectStreams(link, message.engine, self.dispatcher.cfg, deliver)
+
+    def _on_outputs(self, link: RankLink, outputs: list[proxy.ProxyOutput]) -> None:
+        now, jobs = self.dispatcher.clock(), link.jobs
+        since: dict[float, int] = {}  # how many ordinary tokens follow one from each time
+        for output in outputs:
+            job = jobs.get(output.key)
+            if type(job) is not ProxyJob:
+                if isinstance(output, proxy.ResponseEnd | proxy.ProxyFailure):
+                    error = output.reason if isinstance(output, proxy.ProxyFailure) else None
+                    self.dispatcher.probes.on_answer(output.key, error)
+            elif type(output) is not proxy.StreamChunk:
+                self._on_other_output(link, job, output)
+            elif job.is_decoding and output.tokens == 1:
+                # Nearly all tokens come this way, and we count them together.
+                since[job.last_token_at] = since.get(job.last_token_at, 0) + 1
+                job.last_token_at = now
+                job.record(output)
+                job.listener.on_events(output.data)
+            else:
+                self._on_chunk(link, job, output, now)
+        for time, tokens in since.items():
+            link.counters.add(Column.GENERATED_TOKENS, tokens)
+            link.counters.observe(Column.INTER_TOKEN, now - time, tokens)
 
     def _on_chunk(self, link: RankLink, job: ProxyJob, chunk: proxy.StreamChunk, now: float) -> None:
-        if job.uncached_tokens:
-            self.dispatcher.note_prefill_done(job, link)
+        self.dispatcher.note_prefill_done(job, link)
         if chunk.tokens:
             if job.tokens:
                 link.counters.observe(Column.INTER_TOKEN, now - job.last_token_at)
@@ -104,8 +150,14 @@ class ProxyBackend(Backend):
             link.counters.add(Column.GENERATED_TOKENS, chunk.tokens)
         job.record(chunk)
         job.listener.on_events(chunk.data)
-        if job.crashes and not is_suspect(job):
-            self.dispatcher.quarantine.leave(job)
+        self.dispatcher.quarantine.on_progress(job)
+        self._blame_earlier_ranks(link, job)
+        job.is_decoding = bool(job.tokens) and not is_suspect(job)
+
+    def _blame_earlier_ranks(self, link: RankLink, job: ProxyJob) -> None:
+        for earlier in set(job.faulty_links) - {link}:
+            self.dispatcher.outliers.on_served_elsewhere(earlier)
+        job.failed_on = job.faulty_links = ()
 
     def _on_other_output(self, link: RankLink, job: ProxyJob, output: proxy.ProxyOutput) -> None:
         match output:
@@ -120,17 +172,18 @@ class ProxyBackend(Backend):
             case proxy.PrefillResult():
                 self._on_prefill_result(job, output)
             case proxy.ProxyFailure():
-                self.dispatcher.end_attempt(job, abort=False)
-                job.excluded_ranks |= {link.rank}
-                self._on_failure(job, output)
+                self._on_failure(link, job, output)
 
     def _on_end(self, link: RankLink, job: ProxyJob, end: proxy.ResponseEnd) -> None:
         link.counters.add(Column.PROMPT_TOKENS, end.prompt_tokens)
         link.counters.add(Column.CACHED_TOKENS, end.cached_tokens)
         link.counters.add(Column.GENERATED_TOKENS, max(end.completion_tokens - job.tokens, 0))
+        if job.is_direct:
+            self._direct[link].note_answer(end)
+        job.tokens = max(end.completion_tokens, job.tokens)
+        self._blame_earlier_ranks(link, job)
         self.dispatcher.finish(job, ENDINGS[end.reason], abort=False)
-        completion_tokens = end.completion_tokens or job.tokens
-        job.listener.on_end(f"prompt_tokens={end.prompt_tokens} completion_tokens={completion_tokens}")
+        job.listener.on_end(f"prompt_tokens={end.prompt_tokens} completion_tokens={job.tokens}")
 
     def _on_prefill_result(self, job: ProxyJob, result: proxy.PrefillResult) -> None:
         self.dispatcher.end_attempt(job, abort=False)
@@ -142,32 +195,42 @@ class ProxyBackend(Backend):
 
     # Failures.
 
+    def on_disconnected(self, link: RankLink) -> None:
+        if link in self._direct:
+            self._direct.pop(link).close()
+
     def on_attempt_lost(self, job: Job, link: RankLink) -> None:
         assert isinstance(job, ProxyJob)
-        lost = f"rank {link.rank} was lost"
-        if job.decode_job:
-            self._on_failure(job, proxy.ProxyFailure(0, f"prefill {lost}", False, None))
-        elif self._can_move(job):
+        if job.decode_job and not self._stop_partner(job := job.decode_job):
+            return
+        if self._can_move(job):
             self._move(job)
         else:
             self.dispatcher.note_move(job, "none")
-            message = f"{lost} in the middle of this answer, which another cannot continue; send it again"
+            message = (
+                f"rank {link.rank} was lost in the middle of this answer, which another cannot continue; "
+                "send it again"
+            )
             self.dispatcher.fail(job, ApiError(502, message, code="stream_interrupted"))
 
-    def _on_failure(self, job: ProxyJob, failure: proxy.ProxyFailure) -> None:
-        if job.decode_job:
-            job = job.decode_job
-            if job.attempt_has_output or job.link is None:
-                return  # the decode rank no longer needs its partner
-            self.dispatcher.end_attempt(job, abort=True)
-        if job.refers_to_state and failure.answer and failure.answer.status == 404:
-            links = self.pool.usable_links(job.required_name)
-            if {link.rank for link in links if link.role != "prefill"} - job.excluded_ranks:
-                self.dispatcher.submit(job)
-                return
-        job.failures += 1
-        if not failure.is_clients and self._can_move(job) and job.failures <= RETRIES:
+    def _stop_partner(self, decode_job: ProxyJob) -> bool:
+        """After a prefill rank has failed. False if the decode rank no longer needs it."""
+        if decode_job.attempt_has_output or decode_job.link is None:
+            return False
+        self.dispatcher.end_attempt(decode_job, abort=True)
+        return True
+
+    def _on_failure(self, link: RankLink, job: ProxyJob, failure: proxy.ProxyFailure) -> None:
+        self.dispatcher.end_attempt(job, abort=False)
+        if job.decode_job and not self._stop_partner(job := job.decode_job):
+            return
+        job.failed_on += (link,)
+        if _is_ranks_fault(failure):
+            job.faulty_links += (link,)
+            self.dispatcher.outliers.on_failure(link, failure.reason)
+        if self._can_move(job) and self._retries.allows(job, failure):
             self._move(job)
+            self.dispatcher.submit(job)
             return
         if failure.answer:
             job.listener.on_full_response(failure.answer)
@@ -184,9 +247,14 @@ class ProxyBackend(Backend):
     def _move(self, job: ProxyJob) -> None:
         self.dispatcher.retry(job, "none")  # the new rank will say which strategy it uses
 
+    def tick(self, now: float) -> None:
+        for streams in self._direct.values():
+            streams.report(now)
+        self._move_off_draining_ranks(now)
+
     # Planned restarts.
 
-    def tick(self, now: float) -> None:
+    def _move_off_draining_ranks(self, now: float) -> None:
         """Moves the streams that can be continued off draining ranks. The others get to finish there."""
         draining = [link for link in self.pool.links.values() if link.member.state == "draining"]
         self._draining_since = {link: self._draining_since.get(link, now) for link in draining}
@@ -214,3 +282,8 @@ class ProxyBackend(Backend):
     def on_connected(self, link: RankLink) -> None:
         if self._adapters.changed_ns:
             link.channel.send(self._adapters)
+
+
+def _is_ranks_fault(failure: proxy.ProxyFailure) -> bool:
+    """An engine that answers 429 is only full."""
+    return not failure.is_clients and not (failure.answer and failure.answer.status == 429)
