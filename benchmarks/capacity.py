@@ -20,11 +20,12 @@ from benchmarks.programs import Server
 from benchmarks.rig import Verdicts, deployed, random_prompt, session, until
 from fastdeploy_dp import Config
 from fastdeploy_dp.host.open_files import take_open_file_limit
+from harness.deployment import wait_for
 
 MIB = 1 << 20
 STREAMS, RANKS, WAVES = 10_000, 8, 3
-TOKENS, TOKEN_INTERVAL = 17, 4.0  # slow, so that two cores can play the clients and the ranks too
-ARRIVALS_PER_SECOND = 200
+TOKENS, TOKEN_INTERVAL = 4, 4.0  # slow, so that two cores can play the clients and the ranks too
+OPENED_AT_ONCE = 250
 UPLOADS = 40
 PROBE_TIMEOUT = 5
 TOKEN_IDS = b"[" + b"1000," * 4000 + b"0],"
@@ -37,13 +38,13 @@ BAD_BODIES = {
 }
 
 
-def request_head(size, headers=b""):
-    return b"POST /v1/completions HTTP/1.1\r\nHost: test\r\n%bContent-Length: %d\r\n\r\n" % (headers, size)
+def request_head(size):
+    return b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % size
 
 
 class ApiServer:
     def __init__(self, deployment):
-        self.url = deployment.url
+        self._deployment, self.url = deployment, deployment.url
         self.address = "127.0.0.1", urlsplit(self.url).port
         self._process = psutil.Process(deployment.get("/status").json()["api_servers"][0]["pid"])
         self._idle = self.mib()
@@ -51,6 +52,9 @@ class ApiServer:
     def mib(self, field="VmRSS"):
         status = Path(f"/proc/{self._process.pid}/status").read_text()
         return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1024
+
+    def wait_idle(self):
+        wait_for(lambda: not self._deployment.metric("sequences_open"))
 
     def watch_peak(self):
         """Returns a function that says how far the peak has risen above the idle server's size."""
@@ -83,44 +87,39 @@ class ApiServer:
 
 
 class Stream(asyncio.Protocol):
-    """Only keeps its response. Ten thousand of an HTTP library's clients would hold up the probe."""
+    """Only counts its tokens. Ten thousand of an HTTP library's clients would hold up the probe."""
 
     def __init__(self):
-        self.response, self.is_closed = bytearray(), False
+        self.tokens, self.is_answered, self.has_failed = 0, False, False
 
     def connection_made(self, transport):
-        body = json.dumps({"prompt": random_prompt(16), "max_tokens": TOKENS, "stream": True}).encode()
-        transport.write(request_head(len(body), b"Connection: close\r\n") + body)
+        self.transport = transport
+        body = json.dumps({"prompt": random_prompt(16), "max_tokens": 1000, "stream": True}).encode()
+        transport.write(request_head(len(body)) + body)
 
     def data_received(self, data):
-        self.response += data
+        self.is_answered = True
+        self.has_failed |= b'{"error"' in data
+        self.tokens += data.count(b"data: {")
 
     def connection_lost(self, _):
-        self.is_closed = True
-
-    @property
-    def is_flowing(self):
-        return b"data: {" in self.response and not self.is_closed
-
-    @property
-    def is_whole(self):
-        return b'"finish_reason":"length"' in self.response and b"data: [DONE]" in self.response
+        self.is_answered = self.has_failed = True
 
 
 async def wave(server):
-    """How many streams had begun and not ended at one moment, the memory then, and how many ended whole."""
+    """How many streams got TOKENS more tokens once all were open, and the memory then. They are then cut."""
     streams, loop = [], asyncio.get_running_loop()
-    began = time.monotonic()
     while len(streams) < STREAMS:
-        opening = (loop.create_connection(Stream, *server.address) for _ in range(ARRIVALS_PER_SECOND // 10))
+        opening = (loop.create_connection(Stream, *server.address) for _ in range(OPENED_AT_ONCE))
         streams += [stream for _, stream in await asyncio.gather(*opening)]
-        await asyncio.sleep(began + len(streams) / ARRIVALS_PER_SECOND - time.monotonic())
+        await until(lambda: all(stream.is_answered for stream in streams[-OPENED_AT_ONCE:]))
+    for stream, goal in [(stream, stream.tokens + TOKENS) for stream in streams]:
+        await until(lambda stream=stream, goal=goal: stream.tokens >= goal or stream.has_failed)
+    flowing, memory = sum(not stream.has_failed for stream in streams), server.mib()
     for stream in streams:
-        await until(lambda stream=stream: stream.is_flowing or stream.is_closed)
-    flowing, memory = sum(stream.is_flowing for stream in streams), server.mib()
-    for stream in streams:
-        await until(lambda stream=stream: stream.is_closed)
-    return flowing, memory, sum(stream.is_whole for stream in streams)
+        stream.transport.close()
+    await asyncio.to_thread(server.wait_idle)
+    return flowing, memory
 
 
 async def many_streams(server, verdicts):
@@ -128,10 +127,9 @@ async def many_streams(server, verdicts):
     sizes = []
     async with server.probed(verdicts):
         for _ in range(WAVES):
-            flowing, memory, whole = await wave(server)
+            flowing, memory = await wave(server)
             sizes.append(memory)
-            text = f"{flowing} of {STREAMS} streams at once in {memory:.0f} MiB; {whole} ended whole"
-            verdicts.check(flowing == whole == STREAMS, text)
+            verdicts.check(flowing == STREAMS, f"{flowing} of {STREAMS} streams at once, in {memory:.0f} MiB")
     growth = sizes[-1] / sizes[0]
     verdicts.check(growth <= 1.05, f"the last wave took {growth:.3f}x the first's memory; at most 1.05")
 
