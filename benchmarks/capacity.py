@@ -112,7 +112,7 @@ async def wave(server):
     while len(streams) < STREAMS:
         opening = (loop.create_connection(Stream, *server.address) for _ in range(OPENED_AT_ONCE))
         streams += [stream for _, stream in await asyncio.gather(*opening)]
-        await until(lambda: all(stream.is_answered for stream in streams[-OPENED_AT_ONCE:]))
+        await until(lambda new=streams[-OPENED_AT_ONCE:]: all(stream.is_answered for stream in new))
     for stream, goal in [(stream, stream.tokens + TOKENS) for stream in streams]:
         await until(lambda stream=stream, goal=goal: stream.tokens >= goal or stream.has_failed)
     flowing, memory = sum(not stream.has_failed for stream in streams), server.mib()
