@@ -38,15 +38,17 @@ def fetched_prompt_tokens(deployment, rank):
 def test_a_decode_rank_fetches_the_prompt_over_nixl_and_its_stream_survives_it(launch, tmp_path):
     flags = "--prefill", 1, "--decode", 1, "--min-prefill-tokens", 1
     deployment = start(launch, tmp_path, flags, VLLM_PARSERS)
-    unbroken = answer_of(open_stream(deployment, tell()))
+    body = tell()  # made longer, since we count a prompt's tokens in blocks of 64 bytes
+    body["messages"].insert(0, {"role": "system", "content": "You are a helpful agent."})
+    unbroken = answer_of(open_stream(deployment, body))
     check_valid("reasoning", unbroken[0])
     assert deployment.metric("requests_handed_over_total") == 1 and fetched_prompt_tokens(deployment, 1) > 0
 
-    stream = open_stream(deployment, tell(), request_id := cue("hold", 12))
+    stream = open_stream(deployment, body, request_id := cue("hold", 12))
     kill_when_held(deployment, request_id, stream.rank)
     assert answer_of(stream) == unbroken
     deployment.wait_healed(1, START)
-    assert answer_of(open_stream(deployment, tell())) == unbroken and fetched_prompt_tokens(deployment, 1) > 0
+    assert answer_of(open_stream(deployment, body)) == unbroken and fetched_prompt_tokens(deployment, 1) > 0
 
 
 def write_adapter(folder):
