@@ -17,6 +17,10 @@ class StartupError(UserError, RuntimeError):
     """The settings are sound, but the deployment could not start or go on."""
 
 
+class PortTaken(StartupError):
+    """An engine could not start, because another program had taken one of its ports."""
+
+
 class OperationError(UserError, RuntimeError):
     """An operator's command was refused or failed."""
 

@@ -192,10 +192,14 @@ class Config:
         "CPU kernels: tuned (compiled for this CPU) or plain (Paddle's own)",
     )
     max_model_len: int | None = _setting(
-        None, integer(2), "most tokens in a prompt and its answer together (default: the model's limit)"
+        None,
+        integer(2),
+        "most tokens in a prompt and its answer together (default: the model's limit; FastDeploy: 2048)",
     )
     max_num_seqs: int | None = _setting(
-        None, integer(1), "most sequences that a rank runs at once (default: 64)"
+        None,
+        integer(1),
+        "most sequences that a rank runs at once (default: 64, or an external engine's own)",
     )
     max_num_batched_tokens: int | None = _setting(
         None, integer(1), "most tokens in one engine step (default: 256 on a CPU, 2048 on a GPU)"

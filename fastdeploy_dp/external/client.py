@@ -1,20 +1,26 @@
 """A rank's client for its engine's HTTP server."""
 
 import asyncio
+import re
+import time
+from contextlib import closing
 from typing import Any, Literal
 
 import msgspec
 
 from fastdeploy_dp.external.engines.base import EngineAdapter, Json
 from fastdeploy_dp.external.http import HttpClient, HttpResponse, OnEvents
+from fastdeploy_dp.external.pause import Pause
 
 DEFAULT_TIMEOUT = 60.0
 HEALTH_TIMEOUT = 5.0
 CONNECTION_ERRORS = (OSError, asyncio.TimeoutError)
+# The beginning of an error object. FastDeploy sends some of those with status 200.
+_ERROR_OBJECT = re.compile(rb'\{\s*(?:"error":\s*[{"]|"object":\s*"error")')
 
 
 class EngineError(Exception):
-    """The engine answered with an error status, or sent an error event in a stream."""
+    """The engine answered with an error status or object, or sent an error event in a stream."""
 
     def __init__(self, status: int, body: bytes, content_type: str = "application/json") -> None:
         super().__init__(f"{status} {_error_message(body)}".strip())
@@ -51,6 +57,11 @@ class EngineClient:
         self.stream_usage: Literal["always", "on request", "never"] = "on request"
         self.can_force_tokens = False  # whether it has loaded our plugin
         self.progress_count = 0  # grows with each streamed event and each answer that the model computed
+        self.last_post = 0.0  # when it was last given work, on the monotonic clock
+        self.has_role = False  # whether it is a prefill or a decode engine
+        self.tasks: tuple[str, ...] = ()  # see `EngineAdapter.safe_tasks`; empty if they are not known
+        self.monitoring_url: str | None = None  # set if its /metrics is on another port
+        self.pause = Pause()
         self._http = HttpClient(url, {"authorization": f"Bearer {api_key}"} if api_key else {})
 
     async def request(
@@ -61,8 +72,10 @@ class EngineClient:
         There is no timeout, because an answer may take any time. If the engine freezes, the HealthMonitor
         stops sending heartbeats and the launcher replaces the rank.
         """
+        if body:
+            self.last_post = time.monotonic()
         response = await self._http.request(method, path, headers, body, on_events)
-        if not 200 <= response.status < 300:
+        if not 200 <= response.status < 300 or _ERROR_OBJECT.match(response.body or b""):
             raise EngineError(response.status, response.body or b"", response.content_type)
         return response
 
@@ -70,6 +83,13 @@ class EngineClient:
         """Sends a GET, or a POST if there is a body, and returns the body of the response."""
         request = self.request("POST" if body else "GET", path, {"content-type": "application/json"}, body)
         return (await asyncio.wait_for(request, timeout)).body or b""
+
+    async def fetch_monitoring(self, path: str, timeout: float = DEFAULT_TIMEOUT) -> str:
+        """Gets /metrics, or another page that is served beside it."""
+        if not self.monitoring_url:
+            return (await self.fetch(path, timeout=timeout)).decode(errors="replace")
+        with closing(EngineClient(self.monitoring_url, None, self.adapter)) as other_port:
+            return await other_port.fetch_monitoring(path, timeout)
 
     async def post_json(self, path: str, body: Json) -> Json:
         return msgspec.json.decode(await self.fetch(path, msgspec.json.encode(body)), type=Json)
@@ -82,11 +102,15 @@ class EngineClient:
         """Why the health check fails, as a phrase like "cannot be reached". None if it passes.
 
         A timeout is raised as asyncio.TimeoutError, because a slow engine is not necessarily a broken one.
+        An engine that says it is paused passes too, and `pause` shows that.
         """
         try:
             await self.fetch(self.health_path, timeout=HEALTH_TIMEOUT)
+            self.pause.set(False)
         except EngineError as error:
-            return f"answers {self.health_path} with {error}"
+            if error.status != self.adapter.paused_status:
+                return f"answers {self.health_path} with {error}"
+            self.pause.set(True)
         except asyncio.TimeoutError:  # since Python 3.11 this is an OSError, so it must come first
             raise
         except OSError as error:

@@ -22,9 +22,12 @@ class HealthMonitor:
 
     - The engine has sent a token or an answer.
     - It has used CPU time. This counts only if `cpu_seconds` is given.
-    - No request is waiting for it, and its health check passes.
-    - A progress counter in its /metrics has changed. We look after 1/8 of the timeout without other evidence.
+    - No request is waiting for it or it is paused, and its health check passes.
+    - A progress counter in its /metrics has changed, or `is_compiling` says that it builds a kernel. We look
+      after 1/8 of the timeout without other evidence.
     - It has answered the `probe` request, which we send after 1/3 of the timeout.
+
+    The health check runs all the time, and its failure outweighs any such evidence.
     """
 
     def __init__(
@@ -33,43 +36,52 @@ class HealthMonitor:
         probe: ProbeRequest | None,
         stall_timeout: float,
         cpu_seconds: Callable[[], float] | None,
+        is_compiling: Callable[[], bool],
     ) -> None:
         self._engine = engine
         self._probe = probe
         self._stall_timeout = stall_timeout
         self._cpu_seconds = cpu_seconds
         self._cpu_reading = time.monotonic(), 0.0  # when it was taken, and the CPU seconds used until then
-        self._counters: list[str] | None = None
+        self._is_compiling = is_compiling
+        self._metrics: tuple[float, str] | None = None  # when the page was requested, and its text
 
     async def run(self, has_pending_work: Callable[[], bool], send_heartbeat: Callable[[], None]) -> NoReturn:
         """Runs until it is cancelled. Raises StartupError if the engine fails its health check."""
         engine, interval = self._engine, idle_heartbeat_interval(self._stall_timeout)
         progress_seen, last_heartbeat = engine.progress_count, time.monotonic()
         probing: asyncio.Task[None] | None = None
+        checking = asyncio.create_task(self.check_health())  # a task, so that a slow check delays nothing
         expects_progress = False
         try:
             while True:
                 await asyncio.sleep(interval)
+                if checking.done():
+                    checking.result()
+                    checking = asyncio.create_task(self.check_health())
                 # When the clients of a frozen engine give up, it looks idle and passes its health check. So
                 # keep expecting progress until there is some, provided that we have a probe to cause it.
                 expects_progress = has_pending_work() or (expects_progress and self._probe is not None)
                 if self._used_cpu() or engine.progress_count != progress_seen:
                     working = True
-                elif not expects_progress:
-                    working = await self.check_health()
+                elif not expects_progress or engine.pause.is_on:
+                    working = await checking
                 else:  # It may be frozen, or busy with a long prompt or with an answer that is not streamed.
                     silence = time.monotonic() - last_heartbeat
-                    working = silence > self._stall_timeout / 8 and await self._counters_changed()
+                    working = silence > self._stall_timeout / 8 and (
+                        await self._counters_changed() or self._is_compiling()
+                    )
                     if silence > self._stall_timeout / 3 and (probing is None or probing.done()):
-                        await self.check_health()
                         probing = asyncio.create_task(self._send_probe())
                 if working:
                     progress_seen, last_heartbeat = engine.progress_count, time.monotonic()
                     expects_progress = False
                     send_heartbeat()
         finally:
-            if probing:
-                probing.cancel()
+            tasks = [checking, *filter(None, [probing])]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def check_health(self) -> bool:
         """True if the check passes, False if it times out. Raises StartupError if it fails twice in a row."""
@@ -91,13 +103,17 @@ class HealthMonitor:
         return used_now - used_then > MIN_BUSY_CORES * (now - then)
 
     async def _counters_changed(self) -> bool:
+        engine, now = self._engine, time.monotonic()
         try:
-            page = await self._engine.fetch("/metrics", timeout=self._stall_timeout / 4)
+            page = await engine.fetch_monitoring("/metrics", timeout=self._stall_timeout / 4)
         except (EngineError, *CONNECTION_ERRORS):
             return False
-        earlier = self._counters
-        self._counters = self._engine.adapter.progress_metrics.findall(page.decode(errors="replace"))
-        return earlier is not None and self._counters != earlier
+        (then, earlier), self._metrics = self._metrics or (now, page), (now, page)
+        patterns = [engine.adapter.progress_metrics]
+        may_have_accepted = engine.last_post > then - idle_heartbeat_interval(self._stall_timeout)
+        if engine.adapter.ambiguous_metrics and not may_have_accepted:
+            patterns.append(engine.adapter.ambiguous_metrics)
+        return any(pattern.findall(page) != pattern.findall(earlier) for pattern in patterns)
 
     async def _send_probe(self) -> None:
         """Gives an engine that has no progress counters a way to show that it works."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -10,6 +11,7 @@ from fastdeploy_dp.ipc.messages import AdapterCall, Adapters
 from fastdeploy_dp.ipc.proxy import UNLOAD_ADAPTER
 
 LOAD_TIMEOUT = 600.0  # long, because the engine may have to download the adapter
+BACKGROUND_LOADS = 4  # at once; a request loads its own adapter without waiting for these
 
 log = logging.getLogger(__name__)
 
@@ -19,18 +21,29 @@ class LoraAdapters:
         self.wanted = Adapters(0, {})  # the deployment's adapters, as API servers last reported them
         self._engine = engine
         self._loaded: dict[str, AdapterCall] = {}
-        self._syncing = asyncio.Lock()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by name
+        self._background = asyncio.Semaphore(BACKGROUND_LOADS)
+        self._in_background: set[str] = set()
 
-    async def sync(self) -> None:
-        """Makes the engine's adapters match `wanted`. A change that fails is retried by the next call."""
-        async with self._syncing:
-            wanted = self.wanted.calls
-            for name in self._loaded.keys() | wanted.keys():
-                if self._loaded.get(name) != wanted.get(name):
-                    try:
-                        await self._change(name, wanted.get(name))
-                    except (EngineError, msgspec.DecodeError, *CONNECTION_ERRORS) as error:
-                        log.warning("cannot load or unload the adapter %r: %s", name, describe_error(error))
+    async def sync_all(self) -> None:
+        """Makes the engine's adapters match `wanted`."""
+        names = (self._loaded.keys() | self.wanted.calls.keys()) - self._in_background
+        self._in_background |= names
+        await asyncio.gather(*map(self._sync_in_background, names))
+
+    async def _sync_in_background(self, name: str) -> None:
+        async with self._background:
+            await self.sync(name)
+        self._in_background.remove(name)
+
+    async def sync(self, name: str) -> None:
+        """Makes one adapter match `wanted`. A change that fails is retried by the next call."""
+        async with self._locks.setdefault(name, asyncio.Lock()):
+            try:
+                while (call := self.wanted.calls.get(name)) != self._loaded.get(name):
+                    await self._change(name, call)
+            except (EngineError, msgspec.DecodeError, *CONNECTION_ERRORS) as error:
+                log.warning("cannot load or unload the adapter %r: %s", name, describe_error(error))
 
     def is_loaded(self, name: str) -> bool:
         return name in self._loaded

@@ -19,6 +19,7 @@ from fastdeploy_dp.external.streams.events import ABORT_REASONS, IncompleteAnswe
 from fastdeploy_dp.external.streams.other_formats import OtherFormatRelay, openai_usage
 from fastdeploy_dp.external.streams.relay import CompletionRelay
 from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.external.warmup import check_task
 from fastdeploy_dp.ipc.proxy import (
     CHAT,
     COMPLETIONS,
@@ -51,6 +52,15 @@ class _AnswerSummary(msgspec.Struct):
     usage: Json | None = None
 
 
+def _runs_model(request: ProxyRequest, body: Json) -> bool:
+    """False for a request that a frozen engine's HTTP server can answer by itself."""
+    is_only_queued = request.path == "/v1/responses" and body.get("background") and not body.get("stream")
+    is_stored = request.path.startswith("/v1/responses/")
+    return bool(request.body) and not (
+        is_only_queued or is_stored or request.path in (*TOKEN_ROUTES, UNLOAD_ADAPTER)
+    )
+
+
 class ProxyAttempt:
     """One attempt at a request. If it fails, the API server decides whether to make another.
 
@@ -73,10 +83,12 @@ class ProxyAttempt:
         self._relay: CompletionRelay | OtherFormatRelay | None = None
         is_json = request.body and request.headers.get("content-type") == "application/json"
         self._body = msgspec.json.decode(request.body, type=Json) if is_json else {}
+        if engine.has_role and (body := engine.adapter.without_transfer_fields(self._body)) != self._body:
+            self._body, self._request = body, msgspec.structs.replace(request, body=msgspec.json.encode(body))
         self._overrides: Json = {}  # the fields that we add to the client's body, or replace in it
         # True on a decode rank while a prefill rank is still working on the same request.
         self.awaits_prefill = request.registrations is not None and not request.is_prefill_leg
-        self._runs_model = bool(request.body) and request.path not in (*TOKEN_ROUTES, UNLOAD_ADAPTER)
+        self._runs_model = _runs_model(request, self._body)
 
     @property
     def expects_progress(self) -> bool:
@@ -104,6 +116,7 @@ class ProxyAttempt:
         """Returns None once the whole answer has been emitted. A failure is returned, not emitted."""
         key, adapter = self._request.key, self._engine.adapter
         try:
+            check_task(self._engine, self._request.path)
             await self._choose_model(loras)
             await self._forward()
         except EngineError as error:
@@ -129,7 +142,9 @@ class ProxyAttempt:
         """
         name = self._body.get("model")
         if self._request.names_adapter or self._request.path == UNLOAD_ADAPTER:
-            await loras.sync()
+            await loras.sync(
+                str(self._body.get("lora_name") if self._request.path == UNLOAD_ADAPTER else name)
+            )
             if name in loras.wanted.calls and not loras.is_loaded(name):
                 raise IncompleteAnswer(f"it could not load the adapter {name!r}")
         elif name and name not in self._engine.models:

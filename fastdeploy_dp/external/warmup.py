@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -51,7 +52,7 @@ async def _poll(engine: EngineClient, cfg: Config) -> str | None:
         models = await engine.list_models()
     except EngineError as error:
         _raise_if_unauthorized(engine, error)
-        if error.status != 404:
+        if error.status not in (200, 404):  # FastDeploy's later nodes send an error object with 200
             return f"answers {error}"
         models = []
     except (*CONNECTION_ERRORS, msgspec.DecodeError) as error:
@@ -67,15 +68,25 @@ async def _poll(engine: EngineClient, cfg: Config) -> str | None:
         return "is slow to answer"
     if problem and "404" in problem and models and not engine.adapter.owned_by:
         engine.health_path = "/v1/models"  # an unknown kind of server may have no /health
-    return problem
+    return "has no weights" if engine.pause.is_on else problem
+
+
+async def learn_safe_tasks(engine: EngineClient, cfg: Config) -> None:
+    """Fills in the client's `tasks`, for an engine that must not be asked for others."""
+    page = ""
+    if path := engine.adapter.settings_path:
+        with suppress(EngineError, *CONNECTION_ERRORS):
+            page = await engine.fetch_monitoring(path)
+    engine.tasks = engine.adapter.safe_tasks(cfg, page)
 
 
 async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeRequest]:
     """Maps each task that the engine can do to the request that showed it. Raises StartupError if none."""
+    allowed = engine.tasks or engine.adapter.assumed_tasks
     tasks: dict[str, ProbeRequest] = {}
     failures = []
     for task, path, fields in WARMUP_REQUESTS:
-        if task not in tasks:
+        if task not in tasks and (task in allowed or not allowed):
             body = msgspec.json.encode({"model": engine.models[0], **fields})
             try:
                 await engine.fetch(path, body, timeout)
@@ -90,6 +101,18 @@ async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeReques
     if not tasks:
         raise StartupError(f"{engine.url} is up but fails every warm-up request; it answers {failures[0]}")
     return tasks
+
+
+def check_task(engine: EngineClient, path: str) -> None:
+    """Refuses, with an EngineError, a request that the engine would accept but its model cannot do."""
+    if not engine.tasks:
+        return
+    task = next((task for task, route, _ in WARMUP_REQUESTS if route == path), None)
+    if task and task not in engine.tasks:
+        message = f"this model cannot {task}; it was started to {' and '.join(engine.tasks)}"
+        raise EngineError(
+            400, msgspec.json.encode({"error": {"message": message, "type": "invalid_request_error"}})
+        )
 
 
 async def learn_stream_features(

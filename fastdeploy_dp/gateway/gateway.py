@@ -50,6 +50,7 @@ class Gateway:
         self._responses: set[PendingResponse] = set()
         self._open_requests = 0
         self._versions_in_use: Counter[str] = Counter()
+        self._takes_any_name = False  # kept while no rank is ready
 
     # Following the launcher.
 
@@ -63,6 +64,9 @@ class Gateway:
             for version, folder in membership.models.items()
         }
         self.membership = membership
+        self._takes_any_name |= any(
+            m.announcement and m.announcement.takes_any_name for m in membership.members
+        )
         self.dispatcher.follow(membership)
         for handler in self.handlers.values():
             handler.on_membership()
@@ -112,8 +116,14 @@ class Gateway:
     def max_model_len(self) -> int | None:
         return min(filter(None, (handler.max_model_len for handler in self.handlers.values())), default=None)
 
+    def _is_alias(self, name: str) -> bool:
+        """FastDeploy answers for "default", and for any name unless it was given one. So do we, for it."""
+        return self._takes_any_name and (
+            name == "default" or not (self.cfg.served_model_name or self.cfg.attach)
+        )
+
     def check_name(self, name: str) -> None:
-        if name not in self.membership.names and name not in self.names:
+        if name not in self.membership.names and name not in self.names and not self._is_alias(name):
             message = f"model: {name!r:.200} is not served here; use {self.membership.names[0]!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
@@ -122,7 +132,8 @@ class Gateway:
         name, membership = request.model_name, self.membership
         if name and name not in membership.names and name not in membership.adapters.calls:
             self.check_name(name)
-            request.required_name = name  # only some engines list it, as with an adapter loaded at start
+            if not self._is_alias(name):
+                request.required_name = name  # only some engines list it, as with an adapter loaded at start
         while not (
             version := self.membership.default_version
             or self.dispatcher.least_busy_version(request.required_name)

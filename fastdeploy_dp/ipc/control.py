@@ -46,6 +46,7 @@ class Announcement(msgspec.Struct, frozen=True, tag="Announcement"):
     # The rest is set only by a rank with an external engine.
     engine_pid: int | None = None
     models: list[str] = []  # the model names that the engine lists
+    takes_any_name: bool = False  # see EngineAdapter
     pairing: Pairing | None = None
     registration: str = ""  # JSON that tells the other side of a prefill/decode pair how to reach it
 
@@ -55,6 +56,7 @@ class RankHeartbeat(msgspec.Struct, frozen=True, tag="Beat"):
 
     load: Load
     has_served: bool
+    is_paused: bool = False  # its engine has no weights for the moment
 
 
 def idle_heartbeat_interval(stall_timeout: float) -> float:
@@ -76,6 +78,7 @@ class Failed(msgspec.Struct, frozen=True, tag="Failed"):
 
     message: str
     exit_code: int = 1
+    port_taken: bool = False  # a start with other ports may work
 
 
 class SetAdapter(msgspec.Struct, frozen=True, tag="SetAdapter"):

@@ -86,8 +86,10 @@ class HeadReplied(LauncherEvent, frozen=True):
 def is_routine(fleet: Fleet, event: LauncherEvent) -> bool:
     """Whether the event only shows that its sender is alive. Nothing needs to be reconciled for it."""
     if isinstance(event, ProcessSent):
-        unchanged = event.message == fleet.observed.process(event.key).gateway_heartbeat
-        return unchanged or isinstance(event.message, control.RankHeartbeat)
+        process = fleet.observed.process(event.key)
+        if isinstance(event.message, control.RankHeartbeat):
+            return event.message.is_paused == process.rank_heartbeat.is_paused
+        return event.message == process.gateway_heartbeat
     if isinstance(event, WorkerReported):
         known = fleet.observed.registry.workers.get(event.report.name)
         return known is not None and known.report == event.report

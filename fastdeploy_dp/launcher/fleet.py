@@ -58,12 +58,13 @@ class Fleet:
     def _own_member(self, plan: RankPlan) -> Member:
         rank, state = self.observed.ranks[plan.local_rank], _public_state(self.observed.groups[plan.group])
         process, serving = rank.process, state in ("ready", "draining")
+        is_paused = state == "ready" and process is not None and process.rank_heartbeat.is_paused
         # While it serves, API servers add the tokens of its own load reports.
         unreported = process.rank_heartbeat.load.prefill_tokens if process and not serving else 0
         return Member(
             rank=plan.rank,
             role=plan.role,
-            state=state,
+            state="draining" if is_paused else state,
             devices=plan.devices,
             group=plan.group,
             pid=process.live_pid if process else None,

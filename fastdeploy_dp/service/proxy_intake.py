@@ -95,7 +95,7 @@ class ProxyIntake:
                 attempt.awaits_prefill = False
             elif isinstance(message, Adapters) and message.changed_ns > self._loras.wanted.changed_ns:
                 self._loras.wanted = message
-                self.start_background_task(self._loras.sync())
+                self.start_background_task(self._loras.sync_all())
             self._schedule_report()
 
     def start_background_task(self, work: Awaitable[None]) -> "asyncio.Task[None]":
@@ -112,8 +112,11 @@ class ProxyIntake:
 
     async def _forward(self, peer: bytes, request: ProxyRequest) -> None:
         emit = partial(self._emit, peer)
+        paused = ProxyFailure(request.key, "the engine has no weights", False, None)
         try:
             attempt = ProxyAttempt(request, self._engine, emit, self._cfg)
+            if not await self._engine.pause.hold(self._cfg.failover_timeout):
+                return emit(paused)
             while attempt.is_flex and self._flex_must_wait():
                 await self._attempt_ended.wait()
             self._running[peer, request.key] = attempt
@@ -123,6 +126,8 @@ class ProxyIntake:
                     # request along with the rank's others, and does not count it as a failed attempt.
                     await self._check_health()
                     log.warning("%s %s: %s", request.method, request.path, failure.reason)
+                    if not await self._engine.pause.hold(0):
+                        failure = paused
                 emit(failure)
         except StartupError:
             raise

@@ -23,7 +23,13 @@ from fastdeploy_dp.external.health import HealthMonitor
 from fastdeploy_dp.external.launch.command_line import build_command
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.process import EngineProcess
-from fastdeploy_dp.external.warmup import ProbeRequest, learn_stream_features, wait_until_healthy, warm_up
+from fastdeploy_dp.external.warmup import (
+    ProbeRequest,
+    learn_safe_tasks,
+    learn_stream_features,
+    wait_until_healthy,
+    warm_up,
+)
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
@@ -55,7 +61,7 @@ class ProxyRank(BaseRank):
         folder = run_folder or Path(self._resources.enter_context(TemporaryDirectory()))
         self._loop = uvloop.new_event_loop()
         self._resources.callback(self._close)
-        self._loop.run_until_complete(self._start_engine(folder / f"engine-{self.plan.rank}"))
+        self._run(self._start_engine(folder / f"engine-{self.plan.rank}"), is_start=True)
 
     def open_intake(self, socket: RouterSocket, zmq_context: ZmqContext, socket_prefix: Path) -> Announcement:
         self._socket = socket
@@ -69,13 +75,24 @@ class ProxyRank(BaseRank):
             kv_peer=None,
             tasks=tuple(self._probes) or ("generate",),
             engine_pid=self._process.pid if self._process else None,
+            takes_any_name=self._engine.adapter.takes_any_name,
             models=self._engine.models,
             pairing=self._engine.adapter.pairing(self.cfg),
             registration=self._registration.result() if self._registration else "",
         )
 
     def serve(self, stopping: threading.Event) -> None:
-        self._loop.run_until_complete(self._serve(stopping))
+        self._run(self._serve(stopping), is_start=False)
+
+    def _run(self, work: Coroutine[Any, Any, None], *, is_start: bool) -> None:
+        try:
+            self._loop.run_until_complete(work)
+        except StartupError as error:
+            if not self._process:
+                raise
+            raise self._loop.run_until_complete(
+                self._process.explain(error, while_starting=is_start)
+            ) from None
 
     def _close(self) -> None:
         self._loop.run_until_complete(self._async_resources.aclose())
@@ -87,9 +104,11 @@ class ProxyRank(BaseRank):
             url, api_key = cfg.attach[plan.local_rank], cfg.engine_api_key
         else:
             url, api_key = f"http://127.0.0.1:{plan.engine_port}", cfg.engine_api_key or secrets.token_hex(16)
-            await self._spawn(api_key, scratch)
         self._engine = EngineClient(url, api_key, adapter_for(cfg))
+        self._engine.has_role = plan.role != "mixed"
         self._async_resources.callback(self._engine.close)
+        if not cfg.attach:
+            await self._spawn(api_key or "", scratch)
         # This deadline is for a rank without a launcher. It is twice the launcher's, which therefore comes
         # first and has the more helpful message.
         deadline = time.monotonic() + 2 * cfg.startup_timeout
@@ -109,6 +128,10 @@ class ProxyRank(BaseRank):
             self._registration = registrar.registration
         context = LaunchContext(cfg, plan, self._setup.group, os.environ, api_key, scratch, registrar_port)
         command, self._has_plugin = build_command(context), adapter.has_plugin(context)
+        if port := adapter.monitoring_port(context):
+            self._engine.monitoring_url = f"http://127.0.0.1:{port}"
+        if warning := adapter.start_warning(context):
+            log.warning("%s", warning)
         log.info("running %s", shlex.join(masked_command(command.command)))
         self._process = EngineProcess(command, plan, scratch, log_output=self._setup.has_launcher)
         self._async_resources.push_async_callback(self._process.stop)
@@ -128,6 +151,7 @@ class ProxyRank(BaseRank):
             )
         else:
             self._enter_phase("sending warm-up requests")
+            await learn_safe_tasks(engine, cfg)
             self._probes = await warm_up(engine, cfg.startup_timeout)
             if (probe := self._probes.get("generate")) and not cfg.relay_only:
                 await learn_stream_features(engine, probe, cfg.startup_timeout, has_plugin=self._has_plugin)
@@ -138,11 +162,12 @@ class ProxyRank(BaseRank):
         process, probe = self._process, next(iter(self._probes.values()), None)
         by_cpu_time = self.plan.device == "cpu" and self._engine.adapter.cpu_time_is_progress
         cpu_seconds = process.cpu_seconds if process and by_cpu_time else None
-        monitor = HealthMonitor(self._engine, probe, self.cfg.stall_timeout, cpu_seconds)
+        is_compiling = process.is_compiling if process else lambda: False
+        monitor = HealthMonitor(self._engine, probe, self.cfg.stall_timeout, cpu_seconds, is_compiling)
         intake = ProxyIntake(self._socket, self._engine, monitor.check_health, self.cfg)
 
         def send_heartbeat() -> None:
-            self._report(RankHeartbeat(intake.load(), intake.has_served))
+            self._report(RankHeartbeat(intake.load(), intake.has_served, self._engine.pause.is_on))
 
         async def serve_until_failure() -> None:
             intake.start_background_task(monitor.run(intake.has_pending_work, send_heartbeat))

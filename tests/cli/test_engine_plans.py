@@ -61,6 +61,30 @@ def test_a_fastdeploy_group_gets_whole_lists(plan):
     ]
 
 
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ("metrics_port: 9001\ncontroller_port: 9002", "port 9002, which metrics_port uses too"),
+        (
+            "metrics_port: 9001\nengine_worker_queue_port: 9002,9003",
+            "which engine_worker_queue_port uses too",
+        ),
+        ("metrics_port: 7999", "port 8000, which port uses too"),
+    ],
+)
+def test_fastdeploys_ranks_cannot_share_an_extra_port(plan, tmp_path, options, said):
+    (file := tmp_path / "theirs.yaml").write_text(options)
+    outcome = plan("--engine", "fastdeploy", "--dp", 2, "--config", file)
+    assert outcome.code == 2 and said in outcome.err
+
+
+@pytest.mark.parametrize(("first", "expected"), [(9001, ["9001", "9002"]), (8000, [None, None])])
+def test_fastdeploys_metrics_port_counts_up_unless_it_is_the_apis(plan, tmp_path, first, expected):
+    (file := tmp_path / "theirs.yaml").write_text(f"metrics_port: {first}")
+    ranks = plan("--engine", "fastdeploy", "--dp", 2, "--config", file).ranks
+    assert [flags(rank).get("--metrics-port") for rank in ranks] == expected
+
+
 def test_container_variables_become_vllms_flags(plan):
     variables = {
         "MODEL_NAME": "a/b",

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -37,6 +39,17 @@ def lose_engine(deployment, rank):
     os.kill(engine_pid(deployment, rank), signal.SIGKILL)
     deployment.clear_fault("hold")
     return lambda: deployment.wait_healed(restarts + 1)
+
+
+def keep_sending_until(condition, send, interval=0.25, timeout=60):
+    """Steady traffic, in which no request waits for an earlier one. Returns what each `send` returned."""
+    with ThreadPoolExecutor(int(timeout / interval) + 1) as pool:
+        sent, deadline = [], time.monotonic() + timeout
+        while not condition() and time.monotonic() < deadline:
+            sent.append(pool.submit(send))
+            time.sleep(interval)
+        assert condition(), f"still not true after {timeout} s of traffic"
+        return [each.result() for each in sent]
 
 
 def shared_files(deployment):

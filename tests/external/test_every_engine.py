@@ -1,5 +1,10 @@
 """What holds for each kind of external engine, against the doubles."""
 
+import shutil
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 
 from harness.deployment import wait_for
@@ -8,7 +13,9 @@ from tests.external.engines import (
     GPUS,
     KNOWN_KEY,
     attach_to,
+    engine_pid,
     held_stream,
+    keep_sending_until,
     lose_engine,
     ranks_of_a_conversation,
     seen,
@@ -48,8 +55,9 @@ def test_a_body_reaches_the_engine_byte_for_byte(pair):
 
 
 def test_pooling_and_tokenizing_are_forwarded(pair, kind):
-    others = [] if kind == "fastdeploy" else ["/rerank", "/v1/score", "/classify", "/pooling"]
-    for path in ("/v1/embeddings", *others):
+    for path in (
+        () if kind == "fastdeploy" else ("/v1/embeddings", "/rerank", "/v1/score", "/classify", "/pooling")
+    ):
         answer = pair.post(path, {"model": "toy", "input": "a"}).json()
         assert (answer["route"], answer["data"][0]["embedding"]) == (path, [0.1, 0.25])
     expected = {"detail": "Not Found"} if kind == "fastdeploy" else {"tokens": [97]}
@@ -122,6 +130,86 @@ def test_a_freeze_is_found_although_clients_give_up_and_tokenizing_still_works(p
     wait_for(lambda: pair.post("/tokenize", {"prompt": "a"}).ok and pair.total("restarts") > restarts, 30)
 
 
+def test_a_frozen_engine_that_keeps_accepting_requests_is_replaced(pair, kind):
+    """vLLM opens each response and queues those for the background. The others count each prompt's tokens."""
+
+    def send():
+        if kind != "vllm":
+            return pair.complete(prompt=uuid.uuid4().hex, max_tokens=1).ok
+        body = {"input": uuid.uuid4().hex, "max_output_tokens": 1}
+        queued = [pair.post("/v1/responses", body | {"background": True}).ok for _ in range(2)]
+        return (
+            all(queued) and "response.completed" in pair.post("/v1/responses", body | {"stream": True}).text
+        )
+
+    restarts, pids = pair.total("restarts"), [engine_pid(pair, rank) for rank in (0, 1)]
+    for pid in pids:  # with a working rank, the traffic would go there
+        pair.set_fault(f"freeze.{pid}")
+    try:
+        assert all(keep_sending_until(lambda: pair.total("restarts") >= restarts + 2, send))
+    finally:
+        for pid in pids:
+            pair.clear_fault(f"freeze.{pid}")
+    assert all("no progress" in rank["last_error"] for rank in pair.ranks())
+
+
+@pytest.mark.parametrize("kind", ["vllm"])
+def test_an_engine_that_compiles_a_kernel_is_not_taken_for_frozen(pair, tmp_path):
+    (compiler := tmp_path / "cc1plus").symlink_to(shutil.which("sh"))
+    before = pair.ranks()
+    pair.set_fault("compiler", compiler)
+    with ThreadPoolExecutor() as pool:
+        try:
+            answer = pool.submit(pair.complete, logprobs=1, max_tokens=1)
+            (pid,) = wait_for(lambda: [e["pid"] for e in seen(pair, "body") if e["body"].get("logprobs")])
+            # The other engine freezes later, so its replacement shows that the timeout has passed.
+            (other,) = (rank for rank in before if rank["engine_pid"] != pid)
+            pair.set_fault(f"freeze.{other['engine_pid']}")
+            wait_for(lambda: pair.total("running") == 1)
+            clock = pool.submit(pair.complete, max_tokens=1)
+            wait_for(lambda: pair.ranks()[other["rank"]]["restarts"] > other["restarts"])
+        finally:
+            pair.clear_fault("compiler")
+        assert answer.result().ok and clock.result().ok
+    assert engine_pid(pair, 1 - other["rank"]) == pid
+
+
+@pytest.mark.parametrize("kind", ["fastdeploy"])
+def test_health_is_checked_while_the_counters_rise(pair):
+    restarts, stream = pair.total("restarts"), held_stream(pair, 10, max_tokens=40)
+    pair.set_fault(f"health.{engine_pid(pair, stream.rank)}", 404)
+    assert "/health with 404" in pair.wait_healed(restarts + 1)[stream.rank]["last_error"]
+    pair.clear_fault("hold")
+    assert stream.whole()
+
+
+@pytest.mark.parametrize("kind", ["vllm"])
+def test_a_slow_adapter_holds_up_only_its_own_requests(pair, tmp_path):
+    def loads(name):
+        return [e for e in seen(pair, "body", "/v1/load_lora_adapter") if e["body"]["lora_name"] == name]
+
+    for name in ("large", "small"):
+        assert pair.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(tmp_path)}).ok
+    wait_for(lambda: len(loads("large")) == 2)
+    pair.set_fault("slow_large")
+    restarts = pair.total("restarts")
+    for rank in (0, 1):
+        lose_engine(pair, rank)
+    pair.wait_healed(restarts + 2)
+    with ThreadPoolExecutor() as pool:
+        try:
+            waiting = pool.submit(pair.complete, model="large")
+            wait_for(lambda: len(loads("large")) == 4)
+            assert pair.post("/v1/completions", {"model": "small", "prompt": "a"}, timeout=30).ok
+            assert not waiting.done()
+        finally:
+            pair.clear_fault("slow_large")
+        assert waiting.result().json()["model"] == "large"
+    assert len(loads("large")) == 4
+    for name in ("large", "small"):
+        assert pair.post("/v1/unload_lora_adapter", {"lora_name": name}).ok
+
+
 @pytest.mark.parametrize("kind", ["vllm", "command"])
 def test_an_adapter_is_loaded_on_every_rank_and_again_after_a_restart(pair, tmp_path):
     def load(path):
@@ -142,5 +230,6 @@ def test_an_adapter_is_loaded_on_every_rank_and_again_after_a_restart(pair, tmp_
 
     assert pair.post("/v1/unload_lora_adapter", {"lora_name": "poet"}).ok
     pids = {rank["engine_pid"] for rank in pair.ranks()}
-    wait_for(lambda: {entry["pid"] for entry in seen(pair, "body", "/v1/unload_lora_adapter")} == pids)
+    unloads = partial(seen, pair, "body", "/v1/unload_lora_adapter")
+    wait_for(lambda: {entry["pid"] for entry in unloads() if entry["body"]["lora_name"] == "poet"} == pids)
     assert pair.complete(model="poet").status_code == 404

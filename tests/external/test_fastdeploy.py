@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from harness.deployment import is_running, wait_for
+from harness.deployment import free_port, is_running, wait_for
 from tests.external.engines import CHAT, GPUS, HELLO, engine_pid, held_stream, lose_engine, seen, shared_files
 
 YAML = """
@@ -35,7 +35,11 @@ def replicas(shared):
 
 def test_its_yaml_reaches_it_in_a_file_and_each_replica_has_its_devices(replicas):
     options = {"gpu_memory_utilization": 0.9, "graph_optimization_config": {"use_cudagraph": True}}
-    assert seen(replicas, "config")[0]["config"] == {**options, "scheduler_password": "hunter2"}
+    assert seen(replicas, "config")[0]["config"] == {
+        **options,
+        "scheduler_password": "hunter2",
+        "max_concurrency": 4096,
+    }
     starts = seen(replicas, "argv")
     assert {start["env"]["XPU_VISIBLE_DEVICES"] for start in starts} == {"4,5", "6,7"}
     assert "hunter2" not in str(starts) + replicas.output
@@ -77,11 +81,84 @@ def test_an_error_event_under_200_is_not_taken_for_the_end(replicas):
     assert stream.whole() == unbroken
 
 
-@pytest.mark.parametrize("status", [404, 304])
-def test_only_200_is_healthy(replicas, status):
-    restarts = replicas.total("restarts")
-    replicas.set_fault(f"health.{engine_pid(replicas, 1)}", status)
-    assert f"/health with {status}" in replicas.wait_healed(restarts + 1)[1]["last_error"]
+def test_an_error_under_200_keeps_its_meaning(replicas):
+    replicas.set_fault("old_errors")
+    answer = replicas.complete(prompt="y" * 5000)
+    replicas.clear_fault("old_errors")
+    assert answer.status_code == 400 and "too long" in answer.json()["message"]
+
+
+def test_a_stream_with_several_tokens_in_each_event_is_continued(replicas):
+    body = {"messages": HELLO, "max_tokens": 50, "metadata": {"max_streaming_response_tokens": 4}}
+    unbroken, stream = replicas.stream(CHAT, **body).whole(), held_stream(replicas, 22, CHAT, **body)
+    lose_engine(replicas, stream.rank)
+    assert stream.whole() == unbroken and stream.response.headers["x-dp-failover"] == "continue"
+
+
+def test_a_chat_model_is_never_asked_for_an_embedding(replicas):
+    answer = replicas.post("/v1/embeddings", {"input": "a"})
+    assert answer.status_code == 400 and "cannot embed" in answer.text
+    assert not seen(replicas, "body", "/v1/embeddings")
+    assert replicas.get("/status").json()["tasks"] == ["generate"]
+
+
+def test_its_own_defaults_and_the_name_default_apply(replicas):
+    assert replicas.get("/v1/models/default").json()["max_model_len"] == 2048
+    assert [replicas.complete(model=name, max_tokens=1).status_code for name in ("default", "other")] == [
+        200,
+        404,
+    ]
+
+
+def test_an_engine_without_weights_gets_no_requests_and_is_not_replaced(replicas):
+    def states():
+        return [rank["state"] for rank in replicas.ranks()]
+
+    pids = [engine_pid(replicas, rank) for rank in (0, 1)]
+    replicas.set_fault(f"no_weights.{pids[0]}")
+    assert {replicas.complete(max_tokens=1).headers["x-dp-rank"] for _ in range(4)} == {"1"}
+    wait_for(lambda: states() == ["draining", "ready"])
+
+    replicas.set_fault(f"no_weights.{pids[1]}")
+    with ThreadPoolExecutor() as pool:
+        early = pool.submit(replicas.complete, max_tokens=1)
+        wait_for(lambda: states() == ["draining", "draining"])
+        late = pool.submit(replicas.complete, max_tokens=1)
+        wait_for(lambda: replicas.total("waiting") == 2)
+        for pid in pids:
+            replicas.clear_fault(f"no_weights.{pid}")
+        assert early.result().ok and late.result().ok
+    assert [rank["engine_pid"] for rank in replicas.wait_healed()] == pids
+
+
+@pytest.mark.parametrize("told_by", ["the engine", "the option"])
+def test_a_pooling_model_is_never_asked_to_generate(launch, fastdeploy, told_by):
+    flags, faults = (
+        ([], {"runner": "pooling"})
+        if told_by == "the engine"
+        else (["--", "--runner", "pooling"], {"no_config_info": ""})
+    )
+    deployment = launch(*fastdeploy, "--dp", 1, *flags, env=GPUS, faults=faults)
+    assert deployment.get("/status").json()["tasks"] == ["embed"]
+    assert deployment.post("/v1/embeddings", {"input": "a"}).json()["data"][0]["embedding"] == [0.1, 0.25]
+    assert deployment.post("/v1/embeddings", {"input": ""}).status_code == 400
+    assert "cannot generate" in deployment.complete().text
+    assert {entry["path"] for entry in seen(deployment, "body")} == {"/v1/embeddings"}
+
+
+def test_a_later_node_with_its_own_metrics_port_and_no_served_name(launch, fastdeploy, tmp_path):
+    (file := tmp_path / "theirs.yaml").write_text(f"metrics_port: {free_port()}\nrevision: v2\n")
+    flags = *fastdeploy[:4], "--device", "auto", "--dp", 1, "--config", file, "--stall-timeout", 3
+    deployment = launch(*flags, "--max-concurrency", 600, env=GPUS, faults={"later_node": ""})
+    assert seen(deployment, "config")[0]["config"] == {"max_concurrency": 600, "revision": "v2"}
+    assert "on all interfaces and without a key" in deployment.output
+    assert deployment.complete(model="any name", max_tokens=1).ok
+
+    # Its queue is so long that probes get no answer. Only the counters show that it works.
+    deployment.set_fault("hold", 0)
+    stream = deployment.stream(max_tokens=1).read(lambda stream: stream.comments >= 1)
+    deployment.clear_fault("hold")
+    assert stream.whole() and deployment.total("restarts") == 0
 
 
 def test_an_exit_with_0_is_a_failed_start(launch, fastdeploy):
@@ -111,8 +188,10 @@ def test_a_group_that_hangs_restarts_as_a_unit_while_the_other_serves(launch, fa
 
 def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fastdeploy):
     deployment = launch(*fastdeploy, "--prefill", 2, "--decode", 1, "--tp", 2, "--stall-timeout", 5, env=GPUS)
-    unbroken = deployment.stream(max_tokens=30).whole()
+    steering = {"disaggregate_info": {"decode_ip": "the-clients-choice"}}
+    unbroken = deployment.stream(max_tokens=30, **steering, metadata=steering).whole()
     legs = seen(deployment, "body")
+    assert "the-clients-choice" not in str(legs)
     assert len({leg["pid"] for leg in legs}) == 2 and legs[0]["body"] == legs[1]["body"]
     info = legs[0]["body"]["disaggregate_info"]
     assert (info["transfer_protocol"], info["decode_device_ids"]) == ("ipc", ["4", "5"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest.mock import patch
 
 import pytest
 from hypothesis import example, given
@@ -17,7 +18,7 @@ from fastdeploy_dp.ipc.proxy import COMPLETIONS, ResponseEnd, StreamChunk, Strea
 from tests.external.doubles import toy
 from tests.external.scripted import ScriptedEngine, encode_stream, receive
 
-VLLM, LLAMA = ENGINE_ADAPTERS["vllm"], ENGINE_ADAPTERS["llama"]
+VLLM, LLAMA, FASTDEPLOY = map(ENGINE_ADAPTERS.get, ("vllm", "llama", "fastdeploy"))
 
 
 def events_of(adapter, request):
@@ -85,6 +86,33 @@ def test_a_stream_is_the_same_wherever_and_however_often_it_breaks(adapter, prom
         assert (text, reasons, usage) == expected
     else:  # text that was held back, and whose ids were lost, is made again from what is left of the limit
         assert expected[0].startswith(text) and (reasons, usage) == expected[1:]
+
+
+def packed_events(request, size, withheld):
+    """FastDeploy's events: `size` tokens in each, and none for the token at the position `withheld`."""
+    prompt, count, choices = request.get("prompt_token_ids") or request["prompt"], request["max_tokens"], []
+    yield {"choices": [{"text": "", "prompt_token_ids": prompt}]}
+    for done, (token, text) in enumerate(toy.generate(prompt, count), 1):
+        if len(prompt) + done != withheld or done == count:
+            reason = "length" if done == count else None
+            choices.append({"text": text, "completion_token_ids": [token], "finish_reason": reason})
+        if len(choices) == size or done == count:
+            yield {"choices": choices, "usage": toy.usage(prompt, [0] * done)}
+            choices = []
+    yield {"choices": [], "usage": toy.usage(prompt, [0] * count)}
+
+
+@given(st.integers(1, 5), st.integers(0, 20), st.lists(st.integers(0, 8), max_size=3), st.booleans())
+def test_packed_tokens_are_continued_unless_one_was_withheld(size, withheld, breaks, asks_for_counts):
+    def run(breaks):
+        engine = ScriptedEngine(FASTDEPLOY, lambda path, body: packed_events(body, size, withheld))
+        options = {"include_usage": True, "continuous_usage_stats": asks_for_counts}
+        received = receive(engine, {"prompt": [97], "max_tokens": 30, "stream_options": options}, breaks)
+        return received, "".join(choice["text"] for event in received.events for choice in event["choices"])
+
+    with patch.object(toy, "fault", lambda name: None):
+        (received, text), (_, unbroken) = run(breaks), run([])
+    assert text == unbroken if received.end else unbroken.startswith(text) and withheld > 1
 
 
 @given(st.lists(st.integers(1, 40), min_size=1), st.sampled_from([b"\n", b"\r\n"]))

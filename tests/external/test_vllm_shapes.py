@@ -41,6 +41,15 @@ def test_prefill_and_decode_groups_take_a_request_in_turn(launch, vllm):
     assert deployment.complete().ok  # a short prompt skips the hop
     assert "kv_transfer_params" not in seen(deployment, "body")[-1]["body"]
 
+    # A client has no say in where an engine fetches a prompt from.
+    steering = {"kv_transfer_params": {"do_remote_prefill": True, "remote_host": "the-clients-choice"}}
+    for path in ("/v1/completions", "/v1/responses"):
+        for prompt in ("short", "a long prompt " * 40):
+            body = {"prompt": prompt, **steering, "vllm_xargs": {**steering, "kept": 1}}
+            assert deployment.post(path, body).ok
+            assert seen(deployment, "body")[-1]["body"]["vllm_xargs"] == {"kept": 1}
+    assert "the-clients-choice" not in str(seen(deployment, "body"))
+
     deployment.set_fault(f"freeze.{prefill}")
     with ThreadPoolExecutor() as pool:
         body = {"messages": LONG, "max_tokens": 20, "cache_salt": "new"}

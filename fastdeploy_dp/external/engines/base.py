@@ -93,14 +93,37 @@ class EngineAdapter:
         """Files to write before it starts, with their contents. They belong in `context.scratch`."""
         return {}
 
+    def monitoring_port(self, context: LaunchContext) -> int | None:
+        """The port of its /metrics, if that is not its API's."""
+        return None
+
+    def start_warning(self, context: LaunchContext) -> str | None:
+        """What the user should know about these settings."""
+        return None
+
     # Checking its health and reading its answers.
 
     owned_by = ""  # that field's value in its /v1/models, by which an attached server is recognized
-    # Matches the lines of its /metrics that change while it is making progress.
-    progress_metrics = re.compile(r"^[\w:]*tokens\w*(?:\{.*\})? \S+$", re.MULTILINE)
+    paused_status: int | None = None  # of its /health while it has no weights, which is not a failure
+    takes_any_name = False  # whether it answers for "default", and for any name unless it was given one
+    # Matches the lines of its /metrics that change only when its model has computed something.
+    progress_metrics = re.compile(
+        r"^(?![\w:]*max)[\w:]*(?:(?:generat[a-z]+|completion|output|decode)_tokens|tokens_predicted).*$",
+        re.MULTILINE,
+    )
+    # Matches those that may also change when it only accepts a request. They count while it gets no new one.
+    ambiguous_metrics: re.Pattern[str] | None = re.compile(r"^[\w:]*tokens.*$", re.MULTILINE)
     # Whether using CPU time counts as progress, on a CPU. That is wrong for an engine that busy-waits when
     # it is stuck, as those with several cooperating processes do.
     cpu_time_is_progress = False
+
+    # Most engines refuse a task that their model cannot do, so we try every task. These are for the others.
+    settings_path: str | None = None  # a page beside its /metrics, for `safe_tasks`
+    assumed_tasks: tuple[str, ...] = ()  # the ones to try if `safe_tasks` cannot tell
+
+    def safe_tasks(self, cfg: Config, settings_page: str) -> tuple[str, ...]:
+        """The only tasks that it may be asked for. Empty if there is no such limit, or if it is unknown."""
+        return ()
 
     def client_error_status(self, status: int, body: bytes) -> int | None:
         """The status to send the client if this error is the client's fault.
@@ -153,6 +176,20 @@ class EngineAdapter:
         raise NotImplementedError
 
     # Separate prefill and decode ranks.
+
+    transfer_fields: tuple[str, ...] = ()  # of a request: those that name a peer for the engine to contact
+    extension_field = ""  # an object in a request, whose members the engine also reads as such fields
+
+    def without_transfer_fields(self, body: Json) -> Json:
+        """A client's request, without its say in where the engine connects to."""
+
+        def cleaned(fields: Json) -> Json:
+            return {name: value for name, value in fields.items() if name not in self.transfer_fields}
+
+        extension = body.get(self.extension_field)
+        return cleaned(body) | (
+            {self.extension_field: cleaned(extension)} if isinstance(extension, dict) else {}
+        )
 
     def pairing(self, cfg: Config) -> Pairing | None:
         """How a request reaches its prefill rank and its decode rank. None if we do not arrange that.

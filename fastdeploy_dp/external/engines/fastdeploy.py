@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -27,12 +27,48 @@ s = u.find_spec("fastdeploy")
 print([*(s.submodule_search_locations or ()), s.origin][0] if s else "")"""
 # If the user sets one of these, each rank gets that port plus its local rank.
 _PER_RANK_PORTS = ("metrics_port", "controller_port")
-_SERVER_ERROR_TYPES = (b'"timeout_error"', b'"server_error"', b'"internal_error"')
+_LISTED_PORTS = ("ports", "engine_worker_queue_port", "cache_queue_port", "pd_comm_port", "rdma_comm_ports")
+# The types of the errors that are not the client's fault, and one such message that has the client's type.
+_SERVER_ERRORS = (b'"timeout_error"', b'"server_error"', b'"internal_error"', b'"Model weight cleared"')
 
 
 def _message_queue_name(queue_port: int) -> str:
     """FastDeploy keys a System V message queue by the port's low byte, so that must be unique too."""
     return f"queue-{queue_port % 256}"
+
+
+def _first_ports(cfg: Config) -> dict[str, int]:
+    """The first rank's extra ports, by option. A metrics port that equals `port` asks for no extra one."""
+    given = {name: int(cfg.engine_options.get(name, 0)) for name in _PER_RANK_PORTS}
+    return {
+        name: port for name, port in given.items() if port > 0 and (name, port) != ("metrics_port", cfg.port)
+    }
+
+
+def _own_ports(context: LaunchContext) -> dict[str, int]:
+    return {name: first + context.plan.local_rank for name, first in _first_ports(context.cfg).items()}
+
+
+def _check_own_ports(context: LaunchContext) -> None:
+    """A clash of two ranks' ports is found when the later rank is checked."""
+    cfg, count = context.cfg, context.plan.local_rank + 1
+    if not all(re.fullmatch(r"-?\d+", str(cfg.engine_options.get(name, 0))) for name in _PER_RANK_PORTS):
+        raise ConfigError(f"{' and '.join(_PER_RANK_PORTS)} take one number each: the first rank's port")
+    used: dict[str, Collection[int]] = {
+        "port": range(cfg.port, cfg.port + (count if cfg.multi_api_server else 1)),
+        **{name: getattr(cfg, name) for name in _LISTED_PORTS},
+    }
+    if len(cfg.pd_comm_port) == 1:
+        used["pd_comm_port"] = range(cfg.pd_comm_port[0], cfg.pd_comm_port[0] + count)
+    for name, first in _first_ports(cfg).items():
+        own = range(first, first + count)
+        for other, ports in used.items():
+            if clash := set(own).intersection(ports):
+                raise ConfigError(
+                    f"{name} adds 1 per rank and so reaches port {min(clash)}, which {other} uses too; "
+                    f"move it further away, or remove {name}"
+                )
+        used[name] = own
 
 
 class FastDeployAdapter(EngineAdapter):
@@ -107,7 +143,7 @@ class FastDeployAdapter(EngineAdapter):
             "max_num_batched_tokens": cfg.max_num_batched_tokens,
             "quantization": cfg.quantization,
             "scheduler_name": None if cfg.scheduler_name == "local" else cfg.scheduler_name,
-            "config": next(iter(self.files(context)), None),
+            "config": next(iter(self.files(context))),
         }
         if plan.role != "mixed":
             rdma = (port for rank in ranks for port in rank.rdma_comm_ports or [None] * len(rank.devices))
@@ -118,9 +154,7 @@ class FastDeployAdapter(EngineAdapter):
                 "cache_transfer_protocol": ",".join(cfg.cache_transfer_protocol) or None,
                 "router": f"127.0.0.1:{format_ports(context.registrar_port)}" if registers else None,
             }
-        for name in filter(cfg.engine_options.get, _PER_RANK_PORTS):
-            first = int(cfg.engine_options[name])
-            options[name] = first + plan.local_rank if first > 0 else first
+        options |= _own_ports(context)
         return ["-m", "fastdeploy.entrypoints.openai.api_server", *as_arguments(options)]
 
     def _check_supported(self, context: LaunchContext) -> None:
@@ -146,8 +180,7 @@ class FastDeployAdapter(EngineAdapter):
             raise ConfigError(
                 "a FastDeploy group that spans nodes needs `ips`; set it to the nodes' addresses, in order"
             )
-        if not all(str(cfg.engine_options.get(name, 0)).lstrip("-").isdigit() for name in _PER_RANK_PORTS):
-            raise ConfigError(f"{' and '.join(_PER_RANK_PORTS)} take one number each: the first rank's port")
+        _check_own_ports(context)
         named = set(cfg.engine_worker_queue_port) if cfg.nnodes == 1 else set()
         if len(set(map(_message_queue_name, named))) < len(named):
             raise ConfigError(
@@ -166,8 +199,13 @@ class FastDeployAdapter(EngineAdapter):
             *_PER_RANK_PORTS,
             *(() if context.spans_nodes else ("ips",)),
         )
-        options = {name: value for name, value in context.cfg.engine_options.items() if name not in ours}
-        return {context.scratch / "options.yaml": yaml.safe_dump(options)} if options else {}
+        cfg = context.cfg
+        # Its own limit is 512, and one rank may have to take all of the deployment's requests.
+        options: Json = {"max_concurrency": cfg.max_concurrency}
+        if cfg.revision != "main":  # its own default is "master", as on the hubs that it downloads from
+            options["revision"] = cfg.revision
+        options |= {name: value for name, value in cfg.engine_options.items() if name not in ours}
+        return {context.scratch / "options.yaml": yaml.safe_dump(options)}
 
     def variables(self, context: LaunchContext) -> dict[str, str]:
         logs = Path(context.environ.get("FD_LOG_DIR") or context.cfg.log_dir or "LOG_DIR")
@@ -181,12 +219,38 @@ class FastDeployAdapter(EngineAdapter):
             variables |= dict.fromkeys(["CUDA_VISIBLE_DEVICES", device_variable(context.environ)], devices)
         return variables
 
+    def monitoring_port(self, context: LaunchContext) -> int | None:
+        return _own_ports(context).get("metrics_port")
+
+    def start_warning(self, context: LaunchContext) -> str | None:
+        if not (ports := _own_ports(context)):
+            return None
+        return (
+            f"FastDeploy opens {' and '.join(f'{name} {port}' for name, port in ports.items())} on all "
+            "interfaces and without a key; keep that behind a firewall, or remove it from the file"
+        )
+
     owned_by = "FastDeploy"
-    progress_metrics = re.compile(r"^fastdeploy:(?:generation|prompt)_tokens_total.*$", re.MULTILINE)
+    paused_status = 304
+    takes_any_name = True
+    # Not `prompt_tokens_total`, which its HTTP process raises as soon as it accepts a request.
+    progress_metrics = re.compile(
+        r"^fastdeploy:(?:generation_tokens_total|gpu_cache_usage_perc).*$", re.MULTILINE
+    )
+    ambiguous_metrics = None
+
+    settings_path = "/config-info"
+    assumed_tasks = ("generate",)
+
+    def safe_tasks(self, cfg: Config, settings_page: str) -> tuple[str, ...]:
+        """It checks no request against its runner. A pooling model would hang on a completion."""
+        given = flags_in([*as_arguments(cfg.engine_options), *cfg.engine_args])
+        runners = re.findall(r'"runner_type": ?"(\w+)"', settings_page) or [given.get("--runner")]
+        return ("embed",) if "pooling" in runners else ("generate",) if "generate" in runners else ()
 
     def client_error_status(self, status: int, body: bytes) -> int | None:
-        """FastDeploy answers a bad request with 500 too. Only the error's type shows whose fault it is."""
-        if status == 500 and b'"error"' in body and not any(kind in body for kind in _SERVER_ERROR_TYPES):
+        """FastDeploy answers a bad request with 500 or 200. Only the error's type shows whose fault it is."""
+        if status in (200, 500) and b'"error"' in body and not any(kind in body for kind in _SERVER_ERRORS):
             return 400
         return super().client_error_status(status, body)
 
@@ -201,6 +265,9 @@ class FastDeployAdapter(EngineAdapter):
 
     def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
         return {"prompt": "", "prompt_token_ids": ids}
+
+    transfer_fields = ("disaggregate_info",)
+    extension_field = "metadata"
 
     def pairing(self, cfg: Config) -> Pairing | None:
         """With any scheduler but `local`, FastDeploy pairs its prefill and decode servers itself."""

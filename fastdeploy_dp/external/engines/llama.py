@@ -75,6 +75,7 @@ class LlamaServerAdapter(EngineAdapter):
 
     owned_by = "llamacpp"
     progress_metrics = re.compile(r"^llamacpp:n_decode_total.*$", re.MULTILINE)
+    ambiguous_metrics = None
     # No counter changes while it processes a batch or an image, and on a CPU that can take minutes.
     cpu_time_is_progress = True
 

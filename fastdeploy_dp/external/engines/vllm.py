@@ -133,6 +133,7 @@ class VllmAdapter(EngineAdapter):
     progress_metrics = re.compile(
         r"^vllm:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc).*$", re.MULTILINE
     )
+    ambiguous_metrics = None
 
     token_id_pattern = re.compile(rb'(?<=token_ids":) ?\[[\d, ]*\]')
     can_tokenize = True
@@ -155,6 +156,9 @@ class VllmAdapter(EngineAdapter):
 
     async def detokenize(self, post: PostJson, ids: list[int]) -> str:
         return str((await post("/detokenize", {"tokens": ids}))["prompt"])
+
+    transfer_fields = ("kv_transfer_params", "ec_transfer_params")
+    extension_field = "vllm_xargs"
 
     def pairing(self, cfg: Config) -> Pairing:
         return "in turn"

@@ -11,6 +11,7 @@ from fastdeploy_dp.external.streams.events import (
     delta_of,
     has_output,
     prompt_id_holder,
+    split_choices,
     token_id_slot,
     token_ids,
 )
@@ -38,8 +39,8 @@ class Stitcher:
     def stitch(self, event: Json) -> Iterator[Json]:
         """The events for the client, of one choice each. Raises CannotResume."""
         self._take_prompt(event)
-        for choice in event.get("choices") or ():
-            own = self._continuation.choice
+        for single in split_choices(event):
+            own, choice = self._continuation.choice, single["choices"][0]
             index = choice["index"] = (choice.get("index") or 0) if own is None else own
             sent = self._sent.choices[index]
             self.new_tokens += len(token_ids(choice)) or has_output(choice)
@@ -59,7 +60,7 @@ class Stitcher:
                 or choice.get("finish_reason")
             ):
                 stitched = {**event, **self._sent.envelope, "choices": [choice]}
-                if usage := event.get("usage"):
+                if usage := single.get("usage"):
                     stitched["usage"] = self.whole_usage(usage)
                 self._sent.record(stitched)
                 yield stitched

@@ -10,6 +10,7 @@ from collections import deque
 from contextlib import suppress
 from typing import IO
 
+from fastdeploy_dp.external.launch.diagnosis import Diagnosis
 from fastdeploy_dp.procs.lines import LineReader
 from fastdeploy_dp.procs.logs import TAIL_LINES
 
@@ -29,7 +30,8 @@ class EngineOutput:
     to the logging queue only as fast as the launcher reads.
     """
 
-    def __init__(self, pipe: IO[bytes]) -> None:
+    def __init__(self, pipe: IO[bytes], diagnosis: Diagnosis) -> None:
+        self._diagnosis = diagnosis
         self._pipe = pipe
         self._backlog: deque[bytes] = deque(maxlen=MAX_BACKLOG_LINES)
         self._dropped = self._logged = 0
@@ -37,6 +39,7 @@ class EngineOutput:
         self._reader = LineReader(pipe.fileno(), self._on_line, limit=MAX_LINE_BYTES)
 
     def _on_line(self, line: bytes) -> None:
+        self._diagnosis.read(line)
         self._dropped += len(self._backlog) == MAX_BACKLOG_LINES
         self._backlog.append(line)
         if self._logging is None or self._logging.done():

@@ -16,6 +16,7 @@ class Additions:
         self.fields: Json = {}
         self.hidden_ids = None  # matches the token ids in an event, unless the client asked for them
         self._hides_usage_event = self._hides_usage_field = self._hides_reasoning = False
+        self._checks_ids = engine.adapter.may_skip_token_ids and request is not None
         if request is None:
             return
         adapter, options = engine.adapter, request.body.get("stream_options") or {}
@@ -36,8 +37,11 @@ class Additions:
 
     @property
     def need_parsing(self) -> bool:
-        """Whether `hidden_ids` alone is not enough to make a token's event fit for the client."""
-        return self._hides_usage_field or self._hides_reasoning
+        """Whether `hidden_ids` alone is not enough to make a token's event fit for the client.
+
+        Events whose ids may have gaps are parsed too, since one of them can hold several tokens.
+        """
+        return self._checks_ids or self._hides_reasoning
 
     def drop_reasoning(self, event: Json) -> bool:
         """Removes reasoning that the client does not want. True if there was some."""

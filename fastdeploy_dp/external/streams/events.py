@@ -67,6 +67,19 @@ def token_ids(choice: Json) -> list[int]:
     return holder.get(name) or []
 
 
+def split_choices(event: Json) -> list[Json]:
+    """An event for each choice. FastDeploy can pack several tokens into one event, each as a choice.
+
+    Its `usage` then counts up to the last of them, so the earlier events get a lower count.
+    """
+    singles, usage = [], event.get("usage") or {}
+    for choice in reversed(event.get("choices") or ()):
+        singles.append({**event, "choices": [choice], **({"usage": usage} if usage else {})})
+        counts = [name for name in ("completion_tokens", "total_tokens") if usage.get(name)]
+        usage = usage | {name: usage[name] - len(token_ids(choice)) for name in counts}
+    return singles[::-1]
+
+
 def prompt_id_holder(event: Json) -> Json | None:
     """The object in which the event has `prompt_token_ids`. Each engine and route puts them elsewhere."""
     choices = event.get("choices") or ()

@@ -22,6 +22,7 @@ from fastdeploy_dp.external.streams.events import (
     is_done,
     parse_event,
     response_end,
+    split_choices,
     token_ids,
 )
 from fastdeploy_dp.external.streams.holdback import ChoiceEvent, Holdback
@@ -101,7 +102,7 @@ class CompletionRelay:
         self._usage = self._engine.adapter.usage(event) or self._usage
         choices = event.get("choices") or [{}]
         if len(choices) > 1:
-            for single in ({**event, "choices": [choice]} for choice in choices):
+            for single in split_choices(event):
                 self.add(encode_event(single), single)
             return
         choice = choices[0]

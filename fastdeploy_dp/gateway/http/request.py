@@ -75,7 +75,7 @@ class ModelHandler(ABC):
         """Called after the dispatcher has followed each membership, and so before any request."""
         self.backend = self._gateway.dispatcher.backends[self._version]
         announced = (link.announcement.max_model_len for link in self.backend.pool.links.values())
-        self.max_model_len = min(announced, default=None)
+        self.max_model_len = min(filter(None, announced), default=None)
 
     @abstractmethod
     async def serve(self, request: ModelRequest) -> None:

@@ -24,7 +24,7 @@ from fastdeploy_dp.launcher.actions import (
 from fastdeploy_dp.launcher.cluster.group_barrier import Barrier
 from fastdeploy_dp.launcher.failure import FailureReport
 from fastdeploy_dp.launcher.fleet import Fleet, name_ranks
-from fastdeploy_dp.launcher.local.restart_policy import backoff, failures_after
+from fastdeploy_dp.launcher.local.restart_policy import PORT_TRIES, backoff, failures_after
 from fastdeploy_dp.launcher.state import Crash, GroupStatus, Process
 from fastdeploy_dp.procs.logs import log_path
 
@@ -124,7 +124,11 @@ class GroupReconciler:
         failures, start_failure, own_failure = status.consecutive_failures, status.start_failure, None
         if crash := status.crash:
             report = yield from self._report_crash(crash)
-            own_failure = report if crash.while_starting else None
+            port_taken = any(
+                each.fatal_error and each.fatal_error.port_taken for _, each in self._processes()
+            )
+            tries_other_ports = port_taken and failures < min(PORT_TRIES, cfg.crash_budget)
+            own_failure = report if crash.while_starting and not tries_other_ports else None
         if survivor := self._survivor():
             own_failure = yield from self._report_survivor(*survivor)
             failures = max(failures, cfg.crash_budget)

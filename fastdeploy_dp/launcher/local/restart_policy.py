@@ -1,6 +1,7 @@
 """How soon a process that has failed is started again."""
 
 HEALTHY_UPTIME = 10.0
+PORT_TRIES = 3  # starts, each with other ports, before a taken port counts as a failed start
 
 
 def failures_after(failures: int, *, uptime: float | None, has_served: bool, killed: bool) -> int:

@@ -23,6 +23,7 @@ PIECES = [bytes([byte]) for byte in range(256)] + WORDS
 WIDE = ["猫".encode(), "🙂".encode()]  # a token for each byte
 MAX_LEN = 4096
 generated = 0
+accepted = 0  # prompt tokens, counted before the model has seen them
 
 
 def fault(name):
@@ -68,7 +69,8 @@ def next_token(ids):
 
 def generate(prompt, count, may_step=lambda: True):
     """Yields each token with its text, which is empty within a character."""
-    global generated
+    global generated, accepted
+    accepted += len(prompt)
     ids, decoder = list(prompt), codecs.getincrementaldecoder("utf-8")("replace")
     for done in range(count):
         while (frozen := fault("freeze") or not may_step()) or done >= int(fault("hold") or count):
@@ -185,6 +187,12 @@ class Handler(BaseHTTPRequestHandler):
 
 def usage(prompt, ids):
     return {"prompt_tokens": len(prompt), "completion_tokens": len(ids), "total_tokens": len(prompt + ids)}
+
+
+def serve_beside(handler, port):
+    threading.Thread(
+        target=ThreadingHTTPServer(("127.0.0.1", port), handler).serve_forever, daemon=True
+    ).start()
 
 
 def serve(handler, port):

@@ -3,8 +3,10 @@
 import argparse
 import json
 import os
+import subprocess
 import time
 import uuid
+from pathlib import Path
 
 import toy
 
@@ -38,7 +40,10 @@ class Handler(toy.Handler):
         if self.path == "/health":
             self.reply(int(toy.fault("health") or 200), "")
         elif self.path == "/metrics" and not toy.fault("no_metrics"):
-            self.reply(200, f'vllm:generation_tokens_total{{engine="0"}} {toy.generated}\n', "text/plain")
+            page = f'vllm:generation_tokens_total{{engine="0"}} {toy.generated}\n'
+            if toy.fault("owner"):  # another server may count a prompt when it arrives
+                page += f"other:prompt_tokens_total {toy.accepted}\n"
+            self.reply(200, page, "text/plain")
         elif self.path == "/v1/models":
             card = {"owned_by": toy.fault("owner") or "vllm", "max_model_len": toy.MAX_LEN}
             self.reply(200, {"data": [{"id": name, **card} for name in (served, *adapters)]})
@@ -57,6 +62,8 @@ class Handler(toy.Handler):
             )
         elif self.path == "/generative_scoring":
             self.refuse(501, "The model does not support this.")
+        elif self.path == "/v1/responses" and body.get("stream"):
+            self.stream_response(body)
         elif self.path.startswith("/v1/responses"):
             self.store_or_find_response(body)
         elif self.path.startswith("/v1/audio/"):
@@ -65,6 +72,16 @@ class Handler(toy.Handler):
             self.complete(body)
         else:
             self.reply(404, {"detail": "Not Found"})
+
+    def stream_response(self, body):
+        """The HTTP process sends the opening events, whatever state the engine core is in."""
+        self.begin_stream()
+        for kind in ("response.created", "response.in_progress"):
+            self.event({"type": kind, "response": {}})
+        for _, text in self.tokens(toy.tokenize(body["input"]), body["max_output_tokens"]):
+            self.event({"type": "response.output_text.delta", "delta": text})
+        self.event({"type": "response.completed", "response": {}})
+        self.end_stream()
 
     def store_or_find_response(self, body):
         wanted = body.get("previous_response_id") or "".join(self.path.split("/")[3:4])
@@ -79,6 +96,8 @@ class Handler(toy.Handler):
             return self.refuse(400 if loads else 404, f"The lora adapter '{name}' is or is not loaded.")
         if loads and not os.path.isdir(body["lora_path"]):
             return self.refuse(404, f"No adapter found for {body['lora_path']}")
+        while loads and toy.fault(f"slow_{name}"):
+            time.sleep(0.01)
         adapters.update({name: body["lora_path"]}) if loads else adapters.pop(name)
         return self.reply(200, "Success", "text/plain")
 
@@ -94,6 +113,8 @@ class Handler(toy.Handler):
             return self.refuse(400, "Stream options can only be defined when `stream=True`.")
         if toy.fault("fail"):
             return self.refuse(500, "EngineCore encountered an issue.")
+        if body.get("logprobs") and (compiler := toy.fault("compiler")):
+            self.build_kernel(compiler)
         if toy.fault("poison") and "poison" in toy.detokenize(prompt):
             os._exit(0)
         kind = "chat.completion" + ".chunk" * bool(body.get("stream")) if chat else "text_completion"
@@ -108,6 +129,12 @@ class Handler(toy.Handler):
         if (body.get("kv_transfer_params") or {}).get("do_remote_decode"):
             answer["kv_transfer_params"] = {"do_remote_prefill": True, "remote_port": side_port}
         return self.reply(200, {**answer, "usage": toy.usage(prompt, list(ids))})
+
+    def build_kernel(self, compiler):
+        """On a CPU, the first request for logprobs stops the engine core until some C++ is compiled."""
+        (frozen := Path(os.environ["TEST_FAULTS"], f"freeze.{os.getpid()}")).touch()
+        subprocess.run([compiler, "-c", 'while [ -e "$TEST_FAULTS/compiler" ]; do :; done'])
+        frozen.unlink()
 
     def pieces(self, body, prompt, count):
         """With a stop string, the text lags behind the ids, as vLLM's does."""

@@ -1,4 +1,4 @@
-"""Prefill and decode ranks, LoRA adapters and an expert-parallel group, on real vLLM."""
+"""Prefill and decode ranks, a frozen core, LoRA adapters and an expert-parallel group, on real vLLM."""
 
 import json
 import shutil
@@ -6,12 +6,14 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import requests
 
 from fastdeploy_dp.checkpoint.tensor_file import write_tensors
+from harness.deployment import Stream
 from harness.tiny_models import AGENT_MODEL
-from tests.external.engines import engine_url
+from tests.external.engines import KNOWN_KEY, engine_pid, engine_url, keep_sending_until
 from tests.external.real import engine_choice
 from tests.external.real.agent import check_valid, tell
 from tests.external.real.engine_choice import NAME, START, VLLM_ARGUMENTS, VLLM_ENV
@@ -47,6 +49,34 @@ def test_a_decode_rank_fetches_the_prompt_over_nixl_and_its_stream_survives_it(l
     assert answer_of(stream) == unbroken
     deployment.wait_healed(1, START)
     assert answer_of(open_stream(deployment, tell())) == unbroken and fetched_prompt_tokens(deployment, 1) > 0
+
+
+def test_a_frozen_core_is_replaced_while_streamed_responses_keep_arriving(launch):
+    flags = "--engine", "vllm", "--engine-bin", engine_choice.program(), "--dp", 1, "--stall-timeout", 15
+    flags += "--served-model-name", "agent", "--max-model-len", 512, "--", *VLLM_ARGUMENTS
+    deployment = engine_choice.start(launch, *flags, model=AGENT_MODEL, env=VLLM_ENV | KNOWN_KEY)
+    body = {"model": "agent", "input": "Hello", "max_output_tokens": 4, "stream": True}
+
+    def send():
+        return deployment.post("/v1/responses", body, timeout=START).text
+
+    assert "response.completed" in send()
+    for process in psutil.Process(engine_pid(deployment, 0)).children(recursive=True):
+        process.suspend()
+    # Its HTTP process still passes the health check, and opens each response.
+    headers = {"authorization": f"Bearer {KNOWN_KEY['FD_DP_ENGINE_API_KEY']}"}
+    url = engine_url(deployment, 0)
+    assert deployment.get("/health", url=url).ok
+    direct = Stream(deployment.post("/v1/responses", body, url=url, headers=headers, stream=True))
+    assert direct.read(lambda stream: stream.events).events[0]["type"] == "response.created"
+    direct.response.close()
+
+    answers = keep_sending_until(lambda: deployment.ranks()[0]["last_error"], send, interval=1)
+    assert "no progress" in deployment.wait_healed(1, START)[0]["last_error"]
+    assert len(answers) > 5
+    assert all(
+        text.count("event: response.created") == 1 and "response.completed" in text for text in answers
+    )
 
 
 def write_adapter(folder):

@@ -1,7 +1,8 @@
 """A strict double of FastDeploy's API server, with its bad habits.
 
 It exits with 0 when it fails, starts a worker in a session of its own, leaves shared memory behind,
-answers 500 to a client's mistake, and hangs when a member of its group or its partner in a pair is gone.
+answers 500 to a client's mistake, and hangs when a member of its group or its partner in a pair is gone. It
+counts a prompt's tokens on arrival, and checks no request against its runner.
 """
 
 import argparse
@@ -27,7 +28,7 @@ def ports(text):
 
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
-for name in ("model", "served-model-name", "config", "router", "quantization", "ips"):
+for name in ("model", "served-model-name", "config", "router", "quantization", "ips", "runner", "revision"):
     parser.add_argument(f"--{name}")
 for name in ("port", "metrics-port", "controller-port", "max-model-len", "max-num-seqs"):
     parser.add_argument(f"--{name}", type=int)
@@ -35,6 +36,7 @@ for name in ("engine-worker-queue-port", "cache-queue-port", "pd-comm-port", "rd
     parser.add_argument(f"--{name}", type=ports)
 parser.add_argument("--host", default="0.0.0.0")
 parser.add_argument("--max-num-batched-tokens", type=int)
+parser.add_argument("--max-concurrency", type=int, default=512)
 parser.add_argument("--tensor-parallel-size", type=int, default=1)
 parser.add_argument("--data-parallel-size", type=int, default=1)
 parser.add_argument("--local-data-parallel-id", type=int, default=0)
@@ -43,6 +45,12 @@ parser.add_argument("--splitwise-role", choices=["mixed", "prefill", "decode"], 
 parser.add_argument("--cache-transfer-protocol", default="ipc,rdma")
 parser.add_argument("--scheduler-name", choices=["local", "global", "splitwise", "dp"], default="local")
 args = parser.parse_args()
+config = yaml.safe_load(Path(args.config).read_text()) if args.config else {}
+parser.set_defaults(**config)
+args = parser.parse_args()
+toy.MAX_LEN = args.max_model_len or 2048
+runner = args.runner or toy.fault("runner") or "generate"  # without the option, it goes by the model's files
+open_requests = threading.Semaphore(args.max_concurrency)
 tp, dp, own, role = (
     args.tensor_parallel_size,
     args.data_parallel_size,
@@ -75,31 +83,66 @@ def group_is_whole():
     return all(toy.tell(port) for port in args.engine_worker_queue_port if port != queue_port)
 
 
-class Handler(toy.Handler):
+class MetricsHandler(toy.Handler):
+    def route(self, body):
+        if self.path == "/metrics":
+            counts = {"generation": toy.generated, "prompt": toy.accepted}
+            page = "".join(f"fastdeploy:{name}_tokens_total {count}\n" for name, count in counts.items())
+            self.reply(200, page, "text/plain")
+        elif self.path == "/config-info" and not toy.fault("no_config_info"):
+            self.reply(
+                200, {"model_config": {"runner_type": runner}, "env_config": {"FD_API_KEY": [Handler.key]}}
+            )
+        else:
+            self.reply(404, {"detail": "Not Found"})
+
+
+class Handler(MetricsHandler):
     key = os.environ.get("FD_API_KEY")
 
-    def refuse(self, message, kind="invalid_request_error"):
-        self.reply(500, {"error": {"message": message, "type": kind, "param": None, "code": None}})
+    def refuse(self, message, kind="invalid_request_error", status=500):
+        error = {"message": message, "type": kind, "param": None, "code": None}
+        if toy.fault("old_errors"):
+            return self.reply(200, {"object": "error", "message": message, "code": 400})
+        return self.reply(status, {"error": error})
 
     def route(self, body):
         if self.path == "/health":
-            self.reply(int(toy.fault("health") or 200), "")
-        elif self.path == "/metrics":
-            self.reply(200, f"fastdeploy:generation_tokens_total {toy.generated}\n", "text/plain")
+            self.reply(304 if toy.fault("no_weights") else int(toy.fault("health") or 200), "")
+        elif self.path in ("/metrics", "/config-info") and not args.metrics_port:
+            super().route(body)
+        elif self.path.startswith("/v1") and toy.fault("no_weights"):
+            self.reply(304, "")
+        elif self.path == "/v1/models" and toy.fault("later_node"):
+            self.refuse("Only master node can accept models request", "internal_error", 200)
         elif self.path == "/v1/models":
             self.reply(
                 200, {"data": [{"id": served, "owned_by": "FastDeploy", "max_model_len": toy.MAX_LEN}]}
             )
+        elif self.path == "/v1/embeddings" and not body.get("input"):
+            self.refuse("The input is empty", status=200)
         elif self.path == "/v1/embeddings":
+            if runner != "pooling":
+                self.hang()  # it would generate to the end of the context
             self.reply(200, {"route": self.path, "data": [{"embedding": [0.1, 0.25]}]})
         elif self.path not in ("/v1/completions", "/v1/chat/completions"):
             self.reply(404, {"detail": "Not Found"})
         elif ("messages" if "chat" in self.path else "prompt") not in body:
             self.reply(422, {"detail": "Field required"})
-        elif body.get("model", served) != served:
+        elif args.served_model_name and body.get("model", served) not in (served, "default"):
             self.refuse(f"Unsupported model: {body['model']}", "internal_error")
+        elif runner == "pooling":
+            self.hang()
+        elif not open_requests.acquire(blocking=False):
+            self.reply(429, {"detail": "Too many requests"})
         else:
-            self.complete(body, "chat" in self.path)
+            try:
+                self.complete(body, "chat" in self.path)
+            finally:
+                open_requests.release()
+
+    def hang(self):
+        next(self.tokens([], 1, lambda: False))
 
     def complete(self, body, chat):
         text = body.get("prompt")
@@ -143,11 +186,13 @@ class Handler(toy.Handler):
             delta = {"content": text, "reasoning_content": "", "tool_calls": None, **ids}
             content = {"delta": delta} if chat else {"text": text, **ids}
             usage = toy.usage(prompt, generated) if options.get("continuous_usage_stats") else None
-            self.event(
-                {**envelope, "choices": [{"index": 0, **content, "finish_reason": reason}], "usage": usage}
-            )
+            packed.append({"index": 0, **content, "finish_reason": reason})
+            if len(packed) == pack_size or reason or not generated:
+                self.event({**envelope, "choices": packed, "usage": usage})
+                packed.clear()
 
-        options, generated = body.get("stream_options") or {}, []
+        options, generated, packed = body.get("stream_options") or {}, [], []
+        pack_size = (body.get("metadata") or {}).get("max_streaming_response_tokens", 1)
         self.begin_stream()
         send("", prompt_token_ids=prompt)
         for token, text in pieces:
@@ -194,8 +239,7 @@ except (AssertionError, OSError) as error:
     print(f"Failed to initialize FastDeploy LLM engine, service exit now! ({error})")
     sys.exit(0)
 Path(os.environ["FD_LOG_DIR"]).mkdir(parents=True, exist_ok=True)
-if args.config:
-    toy.record(config=yaml.safe_load(Path(args.config).read_text()))
+toy.record(config=config)
 mark = f"{os.environ['TEST_DEPLOYMENT']}.{os.getpid()}"
 signal_memory = toy.share_memory(f"worker_ready_signal.{mark}")
 intake = socket.socket(socket.AF_UNIX)
@@ -207,4 +251,6 @@ while own == 0 and not group_is_whole():  # the others answer sooner
 if role != "mixed":
     toy.listen(args.pd_comm_port[own])
     threading.Thread(target=keep_registering, daemon=True).start()
+if args.metrics_port:
+    toy.serve_beside(MetricsHandler, args.metrics_port)
 toy.serve(Handler, args.port)
