@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-vllm test-fastdeploy lint bench install
+.PHONY: run test test-vllm test-fastdeploy test-gpu lint bench install
 
 run: install
 	@exec $(BIN)/python launch.py $(ARGS)
@@ -26,6 +26,11 @@ build/vllm/installed: tests/external/real/vllm_on_cpu/install.py
 	$(PYTHON) -m venv build/vllm
 	build/vllm/bin/python $<
 	touch $@
+
+# It installs nothing, so it needs no network. Without a .venv, PYTHON must have our dependencies but for Paddle.
+TORCH_PYTHON ?= $(PYTHON)
+test-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu.check --torch-python $(TORCH_PYTHON) $(ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.peers $(ARGS); peers=$$?; $(BIN)/python -m benchmarks.gateway && exit $$peers

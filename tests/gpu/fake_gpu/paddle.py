@@ -1,0 +1,1 @@
+raise SystemExit("the GPU check must not need Paddle")
