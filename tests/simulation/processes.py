@@ -11,7 +11,7 @@ from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.ipc import messages
 from fastdeploy_dp.ipc.control import Announcement, GatewayHeartbeat, RankHeartbeat
-from fastdeploy_dp.ipc.counters import Column
+from fastdeploy_dp.ipc.counters import WIDTH, Column
 from fastdeploy_dp.launcher import events
 from tests.simulation.timeline import Pipe
 
@@ -55,6 +55,7 @@ class FakeRank(FakeProcess):
         self.address = f"{launcher.name}/{plan.rank}/{incarnation}"
         self.sequences = {}  # by channel and key: the request, and the position of its next token
         self.leases = set()
+        self.slowdown = 1
         self.is_loaded = self._is_stepping = self._has_served = False
         self.world.ranks_by_address[self.address] = self
         self.timeline.after(self.timeline.chance.uniform(0.1, 1.0), self._load)
@@ -87,7 +88,7 @@ class FakeRank(FakeProcess):
                 self.sequences[channel, message.key] = message, len(message.output)
                 if not self._is_stepping:
                     self._is_stepping = True
-                    self.timeline.every(STEP, self._step)
+                    self.timeline.every(STEP * self.slowdown, self._step)
             case messages.Abort():
                 self.sequences.pop((channel, message.key), None)
                 self.leases.discard((channel, message.key))
@@ -101,6 +102,10 @@ class FakeRank(FakeProcess):
     def _step(self):
         batches = defaultdict(list)
         for (channel, key), (request, position) in list(self.sequences.items()) if self.runs else ():
+            if self.world.poison.get(request.prompt[0]) == position:
+                self.world.poison_crashes[request.prompt[0]] += 1
+                self.die("was killed by SIGSEGV")
+                return False
             output = messages.Output(
                 key, position, true_token(self.release.version, request.prompt, position)
             )
@@ -129,6 +134,9 @@ class FakeChannel:
         self._out, self._back = Pipe(server.timeline), Pipe(server.timeline)
         self._is_open = True
         self.send(None)
+
+    def is_connected(self):
+        return self._rank.alive and not self._rank.launcher.is_cut_off
 
     def send(self, message):
         if isinstance(message, messages.Generate):
@@ -239,4 +247,4 @@ class FakeApiServer(FakeProcess):
 
 
 def new_counters(servers):
-    return np.zeros((servers, 128, Column.END_TO_END + 32))
+    return np.zeros((servers, 128, WIDTH))

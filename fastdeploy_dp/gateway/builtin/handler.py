@@ -1,6 +1,7 @@
 """Answers the routes of a model on the built-in engine."""
 
 import asyncio
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from fastdeploy_dp.gateway.protocols.requests import (
     TokenizeText,
     validate,
 )
+
+log = logging.getLogger(__name__)
 
 _GENERATION_ROUTES: dict[str, type[AnyRequest]] = {
     "/v1/chat/completions": ChatRequest,
@@ -48,7 +51,9 @@ class BuiltinHandler(ModelHandler):
 
     def __init__(self, gateway: Gateway, version: str, folder: str) -> None:
         super().__init__(gateway, version, folder)
-        self._prompts = PromptBuilder(Path(folder))
+        self._prompts = PromptBuilder(Path(folder), gateway.cfg)
+        if gateway.cfg.reasoning_parser and not self._prompts.model_reasons:
+            log.warning("--reasoning-parser has no effect: the model's tokenizer and template lack </think>")
 
     def on_membership(self) -> None:
         super().on_membership()
@@ -71,14 +76,17 @@ class BuiltinHandler(ModelHandler):
 
     async def _generate(self, request: ModelRequest, kind: type[AnyRequest]) -> None:
         gateway = self._gateway
-        options: AnyRequest = await request.compute(validate, request.fields, kind)
+        options = await request.compute(self._prompts.read_request, request.fields, kind)
         request.fields = {}  # a long prompt need not be held in a third form
         self._admit_choices(request, options)
-        sequences = await request.compute(self._prompts.prepare, options)
-        await shared_checker().check(sequences[0][1].grammar)
+        generation = await request.compute(self._prompts.prepare, options)
+        if generation.grammar:
+            generation = generation.with_grammar(await shared_checker().check(generation.grammar))
         encoder = encoder_for(options, options.model or gateway.membership.names[0])
         response_class = StreamedGeneration if options.stream else JsonGeneration
-        response = response_class(request, options, sequences, self._prompts, encoder, self.backend)
+        response = response_class(
+            request, options, generation, self._prompts.tokenizer, encoder, self.backend
+        )
         gateway.track(response, request.resources)
         await response.run()
 
