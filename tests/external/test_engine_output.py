@@ -31,8 +31,8 @@ def test_an_engine_that_logs_a_lot_keeps_serving_while_the_launcher_is_stopped(l
         deployment.process.send_signal(signal.SIGCONT)
 
     deployment.set_fault("verbose", 1)
-    assert deployment.complete(prompt="After waking").ok
-    wait_for(lambda: "After waking" in log.read_text())
+    # Lines are still dropped until the backlog has been written.
+    wait_for(lambda: deployment.complete(prompt="After waking").ok and "After waking" in log.read_text())
     assert "dropped" in log.read_text()
     assert deployment.total("restarts") == 0
 
