@@ -109,11 +109,16 @@ class HealthMonitor:
         except (EngineError, *CONNECTION_ERRORS):
             return False
         (then, earlier), self._metrics = self._metrics or (now, page), (now, page)
-        patterns = [engine.adapter.progress_metrics]
-        may_have_accepted = engine.last_post > then - idle_heartbeat_interval(self._stall_timeout)
-        if engine.adapter.ambiguous_metrics and not may_have_accepted:
-            patterns.append(engine.adapter.ambiguous_metrics)
-        return any(pattern.findall(page) != pattern.findall(earlier) for pattern in patterns)
+        certain, ambiguous = (
+            pattern is not None and pattern.findall(page) != pattern.findall(earlier)
+            for pattern in (engine.adapter.progress_metrics, engine.adapter.ambiguous_metrics)
+        )
+        if certain or not ambiguous:
+            return certain
+        # The engine takes a moment to count a request, and an API server to report one that it sent itself.
+        delay = idle_heartbeat_interval(self._stall_timeout)
+        await asyncio.sleep(delay)
+        return engine.last_post < then - delay
 
     async def _send_probe(self) -> None:
         """Gives an engine that has no progress counters a way to show that it works."""

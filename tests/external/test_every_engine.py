@@ -135,7 +135,7 @@ def test_a_frozen_engine_that_keeps_accepting_requests_is_replaced(pair, kind):
 
     def send():
         if kind != "vllm":
-            return pair.complete(prompt=uuid.uuid4().hex, max_tokens=1).ok
+            return pair.stream(prompt=uuid.uuid4().hex, max_tokens=1).whole()
         body = {"input": uuid.uuid4().hex, "max_output_tokens": 1}
         queued = [pair.post("/v1/responses", body | {"background": True}).ok for _ in range(2)]
         return (

@@ -33,7 +33,7 @@ def test_a_count_of_accepted_requests_is_not_progress(kind, metric, without_new_
             return f"# HELP tokens\n{metric} {pages.pop(0)}.0\nuptime_seconds {len(pages)}\n"
 
         engine.fetch_monitoring, engine.last_post = fetch_monitoring, last_post
-        monitor = HealthMonitor(engine, None, 60, None, lambda: False)
+        monitor = HealthMonitor(engine, None, 0.08, None, lambda: False)
         assert not await monitor._counters_changed()
         return await monitor._counters_changed()
 
