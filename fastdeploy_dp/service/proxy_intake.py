@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -37,6 +38,11 @@ LARGE_ANSWER_BYTES = 1 << 20
 ASSUMED_CACHE_BLOCKS = 1 << 15
 
 log = logging.getLogger(__name__)
+
+
+def _paused(key: int) -> ProxyFailure:
+    """It has no answer for the client, so the API server tries again, even on this rank."""
+    return ProxyFailure(key, "the engine has no weights", False, None)
 
 
 class ProxyIntake:
@@ -117,7 +123,7 @@ class ProxyIntake:
                 attempt.awaits_prefill = False
             elif isinstance(message, Adapters) and message.changed_ns > self._loras.wanted.changed_ns:
                 self._loras.wanted = message
-                self.start_background_task(self._loras.sync())
+                self.start_background_task(self._loras.sync_all())
             self._schedule_report()
 
     def _offer(self) -> EngineAccess | None:
@@ -132,7 +138,8 @@ class ProxyIntake:
         self._engine.progress_count += news.progress
         self.has_served |= news.answers > 0
         self._prefill_tokens += news.prefill_tokens
-        for blocks in news.blocks:
+        for blocks in news.blocks:  # one entry for each new request
+            self._engine.last_post = time.monotonic()
             self._remember_prompt(blocks)
         self._wake_flex_requests()
         self._report_load()
@@ -153,6 +160,8 @@ class ProxyIntake:
         emit = partial(self._emit, peer)
         try:
             attempt = ProxyAttempt(request, self._engine, emit, self._cfg)
+            if not await self._engine.pause.hold(self._cfg.failover_timeout):
+                return emit(_paused(request.key))
             while attempt.is_flex and self._flex_must_wait():
                 await self._attempt_ended.wait()
             self._running[peer, request.key] = attempt
@@ -181,6 +190,8 @@ class ProxyIntake:
         if not failure.is_clients:
             await self._check_health()
             log.warning("%s: %s", path, failure.reason)
+            if not await self._engine.pause.hold(0):
+                failure = _paused(failure.key)
         self._emit(peer, failure)
 
     def _wake_flex_requests(self) -> None:

@@ -84,7 +84,7 @@ class ProxyBackend(Backend):
         link.channel.send(replace(request, key=key, is_prefill_leg=True))
 
     def send_probe(self, link: RankLink, key: int) -> None:
-        path, body = link.announcement.probe or ("/v1/models", "")
+        path, body = link.announcement.probe or ("/health", "")
         headers = {"content-type": "application/json"}
         link.channel.send(proxy.ProxyRequest(key, "POST" if body else "GET", path, headers, body.encode()))
 
