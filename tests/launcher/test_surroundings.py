@@ -43,6 +43,8 @@ def test_everything_works_after_the_run_folder_was_deleted(launch):
             wait_for(hands_over_kv)
             folder = delete_run_folder(deployment)
             assert folder not in list(sweep_abandoned())
+            stored = deployment.post("/v1/responses", {"input": "a", "max_output_tokens": 2}).json()
+            assert deployment.get(f"/v1/responses/{stored['id']}").ok
             assert hands_over_kv()
 
             # A new API server and a new cache manager find the sockets and the memory of the old ranks.
