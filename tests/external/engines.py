@@ -48,13 +48,15 @@ def lose_engine(deployment, rank):
 
 def keep_sending_until(condition, send, interval=0.25, timeout=60):
     """Steady traffic, in which no request waits for an earlier one. Returns what each `send` returned."""
-    with ThreadPoolExecutor(int(timeout / interval) + 1) as pool:
-        sent, deadline = [], time.monotonic() + timeout
-        while not condition() and time.monotonic() < deadline:
+    pool, sent, deadline = ThreadPoolExecutor(int(timeout / interval) + 1), [], time.monotonic() + timeout
+    try:
+        while not condition():
+            assert time.monotonic() < deadline, f"still not true after {timeout} s of traffic"
             sent.append(pool.submit(send))
             time.sleep(interval)
-        assert condition(), f"still not true after {timeout} s of traffic"
-        return [each.result() for each in sent]
+    finally:
+        pool.shutdown(wait=False)  # after a failure, the requests may never end
+    return [each.result() for each in sent]
 
 
 def shared_files(deployment):
