@@ -267,6 +267,11 @@ class Config:
         "most seconds that an external engine's tool call is held back, so that its stream can move to "
         "another rank; 0 never holds",
     )
+    body_budget_bytes: int = _setting(
+        512 << 20,
+        integer(1),
+        "most bytes that all request bodies hold together while they arrive; further large ones get 429",
+    )
     add_seeds: bool = _setting(
         False, switch, "give a seed to an external engine's streams that have none, so they can be replayed"
     )
@@ -285,6 +290,15 @@ class Config:
         None,
         values.text_or_off,
         "auto takes sampling defaults from the model's generation_config.json (default: off)",
+    )
+    translate_apis: bool = _setting(
+        False,
+        switch,
+        "serve the Responses and Messages APIs through chat although the engine has those routes, so that "
+        "their streams can move to another rank",
+    )
+    response_store_bytes: int = _setting(
+        1 << 30, integer(0), "size of the store behind previous_response_id, in bytes; 0 turns it off"
     )
 
     def __post_init__(self) -> None:

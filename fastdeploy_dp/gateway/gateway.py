@@ -17,6 +17,8 @@ from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.dispatch.rank_link import Connect
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest
 from fastdeploy_dp.gateway.http.response import PendingResponse
+from fastdeploy_dp.gateway.json_limits import MAX_ARRAY_ITEMS
+from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
 from fastdeploy_dp.ipc.control import GatewayHeartbeat, Membership, SetAdapter, membership_interval
 from fastdeploy_dp.ipc.counters import Column
 
@@ -92,6 +94,13 @@ class Gateway:
         while self.membership.adapters.calls.get(change.name) != change.call:
             await self._next_membership(deadline, "the launcher has not taken the change; see /live")
 
+    async def wait_for_a_rank(self, request: ModelRequest, is_there: Callable[[], bool]) -> None:
+        """Raises ApiError after --failover-timeout."""
+        while not is_there():
+            await self._next_membership(
+                request.arrived + self.cfg.failover_timeout, "no rank is ready; see /status"
+            )
+
     async def _next_membership(self, deadline: float, too_late: str) -> None:
         if (left := deadline - time.monotonic()) <= 0:
             raise ApiError(503, too_late)
@@ -115,6 +124,11 @@ class Gateway:
     @property
     def max_model_len(self) -> int | None:
         return min(filter(None, (handler.max_model_len for handler in self.handlers.values())), default=None)
+
+    @property
+    def max_array_items(self) -> int:
+        """The longest JSON array that a request can need. An external engine may cut a prompt to fit."""
+        return max(MAX_ARRAY_ITEMS if self.cfg.is_external else MAX_TOKENIZED, self.max_model_len or 0)
 
     def _is_alias(self, name: str) -> bool:
         """FastDeploy answers for "default", and for any name unless it was given one. So do we, for it."""

@@ -50,6 +50,7 @@ class Announcement(msgspec.Struct, frozen=True, tag="Announcement"):
     pairing: Pairing | None = None
     registration: str = ""  # JSON that tells the other side of a prefill/decode pair how to reach it
     probe: tuple[str, str] | None = None  # the path and body of a small request that the engine can answer
+    missing_routes: tuple[str, ...] = ()  # those of the Responses and Messages APIs that the engine lacks
 
 
 class RankHeartbeat(msgspec.Struct, frozen=True, tag="Beat"):

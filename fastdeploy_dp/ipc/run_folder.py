@@ -8,10 +8,12 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fastdeploy_dp.errors import StartupError
+
+REPAIR_INTERVAL = 0.25  # a launcher makes its folder again this soon after someone has deleted it
 
 
 def _root() -> Path:
@@ -48,42 +50,66 @@ def _lock_alone(descriptor: int) -> bool:
     return True
 
 
-class RunFolder:
-    """A hold on the folder that `suffix` names, which is made if it does not exist."""
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.lstat())
+    except FileNotFoundError:
+        return False
 
-    def __init__(self, suffix: object) -> None:
-        self.path = folder_path(suffix)
-        self._descriptor: int | None = None
-        while self._descriptor is None:
-            self._descriptor = self._hold()
 
-    def _hold(self) -> int | None:
+class HeldFolder:
+    """A hold on a private folder, which is made if it does not exist. Raises OSError."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = self._hold()
+
+    def _hold(self) -> int:
+        while (descriptor := self._try_to_hold()) is None:
+            pass
+        return descriptor
+
+    def _try_to_hold(self) -> int | None:
         """None if another start swept the new folder away before it was locked."""
+        self.path.mkdir(mode=0o700, exist_ok=True)
         try:
-            self.path.mkdir(mode=0o700, exist_ok=True)
             descriptor = _open(self.path)
         except FileNotFoundError:
             return None
-        except OSError as error:
-            raise StartupError(f"cannot use the run folder: {error}; remove it or free space") from None
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         if os.fstat(descriptor).st_nlink:
             return descriptor
         os.close(descriptor)
         return None
 
+    def renew(self) -> bool:
+        """Makes and holds the folder again if it has been deleted. Returns whether it had been."""
+        if self._descriptor is None or _is_at(self._descriptor, self.path):
+            return False
+        deleted, self._descriptor = self._descriptor, self._hold()
+        os.close(deleted)
+        return True
+
     def release(self) -> None:
-        """Lets go. The last holder removes the folder."""
+        """Lets go. The last holder removes the folder, but not one that has taken its place."""
         if self._descriptor is not None:
-            if _lock_alone(self._descriptor):
+            if _is_at(self._descriptor, self.path) and _lock_alone(self._descriptor):
                 shutil.rmtree(self.path, ignore_errors=True)
             os.close(self._descriptor)
             self._descriptor = None
 
 
-def sweep_abandoned() -> Iterator[Path]:
-    """Yields each folder that nobody holds, then removes it."""
-    for path in own_folders():
+class RunFolder(HeldFolder):
+    def __init__(self, suffix: object) -> None:
+        try:
+            super().__init__(folder_path(suffix))
+        except OSError as error:
+            raise StartupError(f"cannot use the run folder: {error}; remove it or free space") from None
+
+
+def sweep_abandoned(folders: Iterable[Path] | None = None) -> Iterator[Path]:
+    """Yields each folder that nobody holds, then removes it. By default, it looks at all run folders."""
+    for path in own_folders() if folders is None else folders:
         try:
             descriptor = _open(path)
         except OSError:

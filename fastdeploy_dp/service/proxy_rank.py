@@ -26,6 +26,7 @@ from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.process import EngineProcess
 from fastdeploy_dp.external.warmup import (
     ProbeRequest,
+    find_missing_routes,
     learn_safe_tasks,
     learn_stream_features,
     wait_until_healthy,
@@ -54,6 +55,7 @@ class ProxyRank(BaseRank):
         self._process: EngineProcess | None = None  # None for an attached server
         self._has_plugin = False
         self._probes: dict[str, ProbeRequest] = {}  # by task
+        self._missing_routes: tuple[str, ...] = ()
         self._registration: asyncio.Future[str] | None = None  # set if the engine must register with us
 
     @property
@@ -80,6 +82,7 @@ class ProxyRank(BaseRank):
             engine_pid=self._process.pid if self._process else None,
             takes_any_name=self._engine.adapter.takes_any_name,
             models=self._engine.models,
+            missing_routes=self._missing_routes,
             pairing=self._engine.adapter.pairing(self.cfg),
             registration=self._registration.result() if self._registration else "",
             probe=self._probe_for_api_servers(),
@@ -150,6 +153,7 @@ class ProxyRank(BaseRank):
     async def _wait_until_ready(self) -> None:
         cfg, engine = self.cfg, self._engine
         await wait_until_healthy(engine, cfg, self._enter_phase)
+        self._missing_routes = await find_missing_routes(engine)
         if self._registration:
             # Such an engine cannot answer without a partner of the other role, so it gets no warm-up request.
             self._enter_phase(f"waiting for {engine.adapter.title} to register")

@@ -41,7 +41,7 @@ def description(port):
         api_servers=[control.ApiServerInfo(4343, port, 0)],
         names=["tiny"],
         models={},
-        awaited_model=None,
+        default_version=None,
     )
     return control.Description(
         pid=os.getpid(),

@@ -190,7 +190,7 @@ def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fast
     deployment = launch(*fastdeploy, "--prefill", 2, "--decode", 1, "--tp", 2, "--stall-timeout", 5, env=GPUS)
     steering = {"disaggregate_info": {"decode_ip": "the-clients-choice"}}
     unbroken = deployment.stream(max_tokens=30, **steering, metadata=steering).whole()
-    legs = seen(deployment, "body")
+    legs = seen(deployment, "body", "/v1/completions")
     assert "the-clients-choice" not in str(legs)
     assert len({leg["pid"] for leg in legs}) == 2 and legs[0]["body"] == legs[1]["body"]
     info = legs[0]["body"]["disaggregate_info"]

@@ -116,6 +116,8 @@ class EngineAdapter:
     # Whether using CPU time counts as progress, on a CPU. That is wrong for an engine that busy-waits when
     # it is stuck, as those with several cooperating processes do.
     cpu_time_is_progress = False
+    # Whether it is known to serve the Responses and Messages APIs itself. Any other engine is asked.
+    has_agent_apis = False
 
     # Most engines refuse a task that their model cannot do, so we try every task. These are for the others.
     settings_path: str | None = None  # a page beside its /metrics, for `safe_tasks`
