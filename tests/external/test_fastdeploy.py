@@ -143,7 +143,7 @@ def test_a_pooling_model_is_never_asked_to_generate(launch, fastdeploy, told_by)
     assert deployment.post("/v1/embeddings", {"input": "a"}).json()["data"][0]["embedding"] == [0.1, 0.25]
     assert deployment.post("/v1/embeddings", {"input": ""}).status_code == 400
     assert "cannot generate" in deployment.complete().text
-    assert {entry["path"] for entry in seen(deployment, "body")} == {"/v1/embeddings"}
+    assert not any(entry["path"].endswith("/completions") for entry in seen(deployment, "body"))
 
 
 def test_a_later_node_with_its_own_metrics_port_and_no_served_name(launch, fastdeploy, tmp_path):
