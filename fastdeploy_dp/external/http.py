@@ -5,6 +5,7 @@ else that a rank does for a token.
 """
 
 import asyncio
+import socket
 from collections.abc import Callable
 from typing import NamedTuple, cast
 from urllib.parse import quote, urlsplit
@@ -58,11 +59,13 @@ class HttpClient:
                 return connection
         secure = self._url.scheme == "https"
         host, port = self._url.hostname or "", self._url.port or (443 if secure else 80)
-        return (
-            await asyncio.get_running_loop().create_connection(
-                _HttpConnection, host, port, ssl=secure or None
-            )
-        )[1]
+        loop = asyncio.get_running_loop()
+        transport, connection = await loop.create_connection(_HttpConnection, host, port, ssl=secure or None)
+        if host != "127.0.0.1":  # or a firewall might drop the connection while a long answer is computed
+            sock = transport.get_extra_info("socket")
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        return connection
 
     def _drop(self, connection: "_HttpConnection") -> None:
         self._idle.pop(connection).cancel()

@@ -125,7 +125,10 @@ class ProxyAttempt:
             answer = FullResponse(key, status or max(error.status, 400), error.content_type, error.body)
             if not status and error.status < 400:  # FastDeploy answers 304 while it has no weights
                 answer.status = 503
-            return ProxyFailure(key, f"{adapter.title} answered {error}", status is not None, answer)
+            elif error.status == 401:  # the client must not think that its own key is wrong
+                answer.status = 502
+            reason = f"{adapter.title} answered {error}"
+            return ProxyFailure(key, reason, status is not None, answer, is_busy=error.status == 429)
         except CannotResume as error:
             return ProxyFailure(key, f"another rank could not resume this answer ({error})", True, None)
         except (IncompleteAnswer, *CONNECTION_ERRORS, *_MALFORMED) as error:

@@ -163,6 +163,7 @@ class ProxyFailure(_Output, tag="Failure"):
     reason: str
     is_clients: bool  # whether the request itself is at fault; if not, a retry may succeed
     answer: FullResponse | None  # the engine's error response, if it sent one
+    is_busy: bool = False  # whether the engine is only full or paused, which does not count against it
 
 
 ProxyOutput = (

@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 def _paused(key: int) -> ProxyFailure:
     """It has no answer for the client, so the API server tries again, even on this rank."""
-    return ProxyFailure(key, "the engine has no weights", False, None)
+    return ProxyFailure(key, "the engine has no weights", False, None, is_busy=True)
 
 
 class ProxyIntake:

@@ -38,7 +38,9 @@ def send(deployment, count, **body):
         return set(pool.map(one, range(count)))
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("fail", "EngineCore"), ("garbage", "not JSON")])
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("fail", "EngineCore"), ("garbage", "not JSON"), ("new_key", "401")]
+)
 def test_two_broken_engines_of_three_fail_no_request_and_are_ejected_until_they_work(fleet, fault, reason):
     faults = [f"{fault}.{engine_pid(fleet, rank)}" for rank in (0, 2)]
     for name in faults:

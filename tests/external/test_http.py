@@ -29,7 +29,7 @@ def exchange(*answers, on_events=None):
 
     async def ask():
         async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
-            client = HttpClient(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/behind proxy", {})
+            client = HttpClient(f"http://localhost:{server.sockets[0].getsockname()[1]}/behind proxy", {})
             bodies = [(await client.request("GET", "/a", {}, b"", on_events)).body for _ in answers]
             client.close()
             return bodies

@@ -87,6 +87,8 @@ def test_a_clients_fault_comes_back_unchanged_and_is_not_retried(pair, stream):
     answer = pair.complete(max_tokens=99999, stream=stream, user=f"too long {stream}")
     assert (answer.status_code, answer.json()["error"]["type"]) == (400, "Error")
     assert len(attempts_of(pair, f"too long {stream}")) == 1
+    wait_for(lambda: "the engine refused it" in pair.output)
+    assert "maximum context length" not in pair.output  # such a message may quote the prompt
 
 
 def test_a_ranks_fault_is_tried_on_another_and_in_the_end_passed_on(pair):

@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
+from tests.external import scripted
 from tests.external.answers import assemble
-from tests.external.scripted import ScriptedEngine, receive
+from tests.external.scripted import ScriptedEngine, encode_stream, receive
 
 VLLM, LLAMA, FASTDEPLOY, OTHER = map(ENGINE_ADAPTERS.get, ("vllm", "llama", "fastdeploy", "command"))
 PROMPT = [900, 901]
@@ -245,3 +246,14 @@ def test_another_formats_opening_is_neither_sent_nor_progress_and_its_tokens_are
         5,
         2,
     )
+
+
+@pytest.mark.parametrize("finished", [1, 2])
+def test_a_stream_without_done_is_whole_only_if_every_choice_has_finished(monkeypatch, finished):
+    events = [{"choices": [{"index": index, "text": "a"}]} for index in range(2)]
+    events += [
+        {"choices": [{"index": index, "text": "", "finish_reason": "stop"}]} for index in range(finished)
+    ]
+    monkeypatch.setattr(scripted, "encode_stream", lambda events: encode_stream(events)[:-1])
+    received = receive(ScriptedEngine(OTHER, lambda path, body: events), {"prompt": "a", "n": 2})
+    assert (received.end is not None, received.failure is None) == (finished == 2, finished == 2)

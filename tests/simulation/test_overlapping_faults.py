@@ -75,6 +75,18 @@ def test_a_slow_rank_is_avoided_and_readmitted_but_never_restarted():
     assert slow.alive and not finish(world)
 
 
+def test_a_slow_rank_is_readmitted_although_a_connection_broke_during_its_probe():
+    world = World("three ranks")
+    dispatcher, slow = world.api_servers[0].dispatcher, rank_numbered(world, 1)
+    link, slow.slowdown = dispatcher.links[1], 10
+    world.wait_until(lambda: world.request(4) and link.health == "slow")
+    world.wait_until(lambda: dispatcher.probes.waits_for(link))
+    slow.slowdown = 1
+    link.channel.send(None)  # as ZMQ does when it has connected again
+    world.wait_until(lambda: link.health == "ok")
+    assert not finish(world)
+
+
 def test_a_worker_that_missed_the_whole_of_a_new_models_rollout_catches_up():
     world = World("two nodes")
     worker, answers = world.launchers[1], world.send(control.RollingRestart({"model": "new"}, True))

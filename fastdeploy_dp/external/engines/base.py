@@ -132,8 +132,8 @@ class EngineAdapter:
 
         None means that it is the engine's fault, so the request may succeed on another rank.
         """
-        # 501 is for a task that the engine was not started for, such as embeddings.
-        return status if (400 <= status < 500 and status != 429) or status == 501 else None
+        # 401 is about our key, not the client's. 501 is for a task that the engine was not started for.
+        return status if (400 <= status < 500 and status not in (401, 429)) or status == 501 else None
 
     def usage(self, event: Json) -> Json | None:
         """The token counts in a stream's event, in the form of OpenAI's `usage`."""

@@ -47,6 +47,7 @@ class CompletionRelay:
         "_ending",
         "_engine",
         "_finish_reason",
+        "_finished_choices",
         "_hidden_ids",
         "_hold_timers",
         "_holdbacks",
@@ -87,6 +88,7 @@ class CompletionRelay:
         self._hold_timers: dict[int, asyncio.TimerHandle] = {}
         self._ending: list[ChoiceEvent] = []  # what follows the choices, such as the usage
         self._finish_reason: str | None = None
+        self._finished_choices = 0
         self._usage: Json | None = None
         # How the text of the next event is expected to begin, such as `"content":"`. None to parse it.
         self._text_marker: bytes | None = None
@@ -144,6 +146,7 @@ class CompletionRelay:
         if has_output(choice) or token_ids(choice) or choice.get("finish_reason"):
             self.note_progress()
         self._finish_reason = choice.get("finish_reason") or self._finish_reason
+        self._finished_choices += bool(choice.get("finish_reason"))
         if not choice and self._finish_reason:
             self._ending.append(ChoiceEvent(raw, event, choice))
             return
@@ -199,7 +202,9 @@ class CompletionRelay:
     def close(self) -> None:
         """Call this when the HTTP response has ended normally. Some servers send no [DONE]."""
         if not self.is_complete:
-            if not self._finish_reason:
+            if self._finished_choices < max(
+                len(self._holdbacks), self._request.choices if self._request else 1
+            ):
                 raise IncompleteAnswer("the stream ended without a finish reason")
             self.finish(b"")
 

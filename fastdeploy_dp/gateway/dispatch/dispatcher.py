@@ -228,7 +228,7 @@ class Dispatcher:
         is_overdue = now - link.last_connected > UNREACHABLE_AFTER
         if link.health != "unreachable" and (link.has_greeted or is_overdue):
             link.set_health("unreachable", f"cannot be reached at {link.announcement.address}")
-        if is_overdue and link.backend.is_using(link):
+        if is_overdue and (link.backend.is_using(link) or self.probes.waits_for(link)):
             log.warning("rank %d %s", link.rank, link.health_reason)
             self._fail_over(link, OUTSIDE_WEIGHT)
 
@@ -237,6 +237,7 @@ class Dispatcher:
         link.backend.pool.index.forget(link.rank)
         link.backend.on_disconnected(link)
         self.probes.forget(link)
+        self.outliers.on_disconnected(link)
         self.quarantine.on_rank_lost(link, crash_weight)
         if link.jobs:
             log.info("rank %d is gone; moving %d sequences", link.rank, len(link.jobs))

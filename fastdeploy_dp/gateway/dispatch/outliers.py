@@ -54,6 +54,9 @@ class OutlierDetector:
 
     def on_rank_gone(self, link: RankLink) -> None:
         del self._records[link]
+
+    def on_disconnected(self, link: RankLink) -> None:
+        """Its probes are lost, so the comparisons that wait for them must begin again."""
         for record in self._records.values():
             if link in record.probed:
                 record.probed = {}

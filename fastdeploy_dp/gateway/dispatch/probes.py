@@ -31,5 +31,8 @@ class Probes:
             _, sent_at, on_result = probe
             on_result(ProbeResult(self._dispatcher.clock() - sent_at, error))
 
+    def waits_for(self, link: "RankLink") -> bool:
+        return any(probe[0] is link for probe in self._open.values())
+
     def forget(self, link: "RankLink") -> None:
         self._open = {key: probe for key, probe in self._open.items() if probe[0] is not link}

@@ -37,6 +37,8 @@ VERDICT_SECONDS = 3.0
 # Trials run one at a time. So if they keep passing for this long while a crowd of suspects waits, the crashes
 # probably had another cause. The crowd then goes on as usual, but only once.
 PATIENCE_SECONDS, CROWD = 2.0, 32
+# After this long, even a few suspects go on. The trial of an answer that is not streamed lasts until its end.
+MAX_PATIENCE_SECONDS = 30.0
 
 
 def is_suspect(job: Job) -> bool:
@@ -182,7 +184,7 @@ class Quarantine:
         if not self._suspects:
             return
         if self._passing_since and now - self._passing_since > PATIENCE_SECONDS:
-            self._release_crowd()
+            self._release_crowd(now - self._passing_since)
         if self._trial or (self._crashes and now - self._crashes[-1].time < QUIET_SECONDS):
             return
         for job in sorted(self._suspects, key=lambda job: job.crashes.place_in_line if job.crashes else 0):
@@ -190,9 +192,9 @@ class Quarantine:
                 self._begin_trial(job, link)
                 return
 
-    def _release_crowd(self) -> None:
+    def _release_crowd(self, waited: float) -> None:
         crowd = [(job, job.crashes) for job in self._suspects if job.crashes and not job.crashes.was_released]
-        for job, history in crowd if len(crowd) > CROWD else ():
+        for job, history in crowd if len(crowd) > CROWD or waited > MAX_PATIENCE_SECONDS else ():
             history.weight, history.was_released = SUSPECT_AFTER_CRASHES - 1, True
             del self._suspects[job]
 

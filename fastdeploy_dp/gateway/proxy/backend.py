@@ -225,7 +225,7 @@ class ProxyBackend(Backend):
         if job.decode_job and not self._stop_partner(job := job.decode_job):
             return
         job.failed_on += (link,)
-        if _is_ranks_fault(failure):
+        if not (failure.is_clients or failure.is_busy):
             job.faulty_links += (link,)
             self.dispatcher.outliers.on_failure(link, failure.reason)
         if self._can_move(job) and self._retries.allows(job, failure):
@@ -282,8 +282,3 @@ class ProxyBackend(Backend):
     def on_connected(self, link: RankLink) -> None:
         if self._adapters.changed_ns:
             link.channel.send(self._adapters)
-
-
-def _is_ranks_fault(failure: proxy.ProxyFailure) -> bool:
-    """An engine that answers 429 is only full."""
-    return not failure.is_clients and not (failure.answer and failure.answer.status == 429)

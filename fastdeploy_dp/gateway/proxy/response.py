@@ -50,6 +50,8 @@ class ProxyResponse(PendingResponse):
             watcher.cancel()
             self._end_jobs(Column.ENDED_ABORT)
             outcome = f"error={str(self._error)!r}" if self._error else self._summary
+            if self._error and self._answer and self._answer.status < 500:
+                outcome = "error='the engine refused it'"  # the engine's message may quote the prompt
             self._request.http.state.summary = f" rank={job.rank} {outcome}"
             self._job = None  # it refers back to this object, and the cycle would hold the body
 

@@ -115,6 +115,8 @@ class Handler(toy.Handler):
             return self.refuse(500, "EngineCore encountered an issue.")
         if body.get("logprobs") and (compiler := toy.fault("compiler")):
             self.build_kernel(compiler)
+        if toy.fault("new_key"):
+            return self.refuse(401, "Unauthorized")
         if toy.fault("garbage"):
             return self.reply(200, "<<< not JSON >>>")
         if toy.fault("poison") and "poison" in toy.detokenize(prompt):
