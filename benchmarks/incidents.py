@@ -20,12 +20,12 @@ ROUNDS = 3
 
 async def time_for_queue(deployment, killed):
     """From the first request to the last answer. The ranks are killed 0.3 s apart once all are queued."""
-    pids, requests = [rank["pid"] for rank in deployment.wait_healed()], deployment.total("requests")
+    pids, requests = [rank["pid"] for rank in deployment.wait_healed()], deployment.total("requests_total")
     async with session() as http:
         began = time.monotonic()
         prompts = ([random.randrange(10, 200) for _ in range(16)] for _ in range(QUEUED))
         answers = asyncio.gather(*(Timed(prompt, 64).run(http, deployment.url) for prompt in prompts))
-        while await asyncio.to_thread(deployment.total, "requests") < requests + QUEUED:
+        while await asyncio.to_thread(deployment.total, "requests_total") < requests + QUEUED:
             await asyncio.sleep(0.05)
         for pid in pids[:killed]:
             assert not answers.done(), "the queue was empty before the kills"

@@ -62,8 +62,8 @@ class Timed:
             response.raise_for_status()
             self.rank = int(response.headers.get("x-dp-rank", -1))
             async for line in response.content:
-                if line.startswith(b"data: {"):
-                    self.tokens += json.loads(line[6:])["choices"][0]["token_ids"]
+                if line.startswith(b"data: {") and (choices := json.loads(line[6:])["choices"]):
+                    self.tokens += choices[0]["token_ids"]
                     self.times.append(time.monotonic())
         assert len(self.tokens) == self.max_tokens
         return self

@@ -67,7 +67,7 @@ def test_a_slow_rank_is_avoided_and_readmitted_but_never_restarted():
         return (link.counters._cells[Column.REQUESTS] - before) / (2 * seconds)
 
     slow.slowdown = 10
-    assert share_of_slow_rank(60) > 0
+    assert share_of_slow_rank(120) > 0
     assert link.health == "slow" and share_of_slow_rank(120) == 0
     slow.slowdown = 1
     share_of_slow_rank(120)

@@ -34,6 +34,7 @@ MOVES = {
 }
 MOVE = st.one_of(st.tuples(st.just(name), arguments) for name, arguments in MOVES.items())
 MODEL_IS_GONE = "the model that began this answer is gone; send it again"
+PROBE = [0]  # its prompt; a slow rank gets one from time to time
 PAUSE = st.sampled_from([0.0, 0.1, 0.4, 1.5])
 
 
@@ -163,7 +164,8 @@ class CheckedWorld(World):
             is_blamed = "ranks crashed while they ran" in client.endings[0]
             assert (client.prompt[0] in self.poison) if is_blamed else client.endings[0] in self.excuses
         assert all(len(launcher.answers[command_id]) == 1 for launcher, command_id in self.commands)
-        assert not any(rank.sequences or rank.leases for rank in self.ranks)
+        prompts = [request.prompt for rank in self.ranks for request, _ in rank.sequences.values()]
+        assert all(prompt == PROBE for prompt in prompts) and not any(rank.leases for rank in self.ranks)
         assert not self.head.counters[..., GAUGES].any()
         for launcher in self.launchers:
             specs = launcher.fleet.desired.groups.values()

@@ -5,6 +5,7 @@ same probe to the doubted rank and to a peer, and compare. The same comparison r
 """
 
 import logging
+from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median_low
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 FAILURES = 3  # in a row, to raise a doubt; or of requests that another rank then served, to eject
 SUCCESS_CREDIT = 0.25  # a success makes up for this much of such a failure
 SLOWDOWN = 3.0  # a rank is slow if it needs this many times as long as its peers
+# A rank's pace is the median seconds per token of its latest answers, so one long wait changes nothing.
+PACE_SAMPLES, MIN_PACE_SAMPLES = 9, 5
+PACE_NOISE = 0.005  # seconds per token; a smaller difference between two ranks raises no doubt
 PROBE_NOISE = 0.01  # seconds; a smaller difference between two probes means nothing
 MAX_AVOIDED_SHARE = 2 / 3
 MAX_RECHECK_SECONDS = 30.0  # the wait doubles from one second, each time that a rank is found at fault
@@ -33,8 +37,7 @@ class _Record:
     failures_in_a_row: int = 0
     proven_failures: float = 0
     last_failure: str = ""
-    pace: float = 0.0  # a moving average of the seconds per token
-    samples: int = 0
+    paces: deque[float] = field(default_factory=lambda: deque(maxlen=PACE_SAMPLES))
     findings: int = 0  # how often it was found at fault; it falls with time while the rank is well
     next_check: float = 0.0
     failing_probes_since: float | None = None
@@ -81,8 +84,7 @@ class OutlierDetector:
         record = self._records[link]
         record.failures_in_a_row = 0
         record.proven_failures = max(record.proven_failures - SUCCESS_CREDIT, 0)
-        record.samples += 1
-        record.pace += (seconds_per_token - record.pace) / min(record.samples, 5)
+        record.paces.append(seconds_per_token)
 
     # Checks.
 
@@ -90,19 +92,24 @@ class OutlierDetector:
         if now < self._next_pace_check:
             return
         self._next_pace_check = now + 0.5
-        paces: dict[object, list[float]] = {}
+        lagging = self._lagging_links()
         for link, record in self._records.items():
-            if link.health == "ok" and record.samples:
-                paces.setdefault((link.backend, link.role), []).append(record.pace)
-        usual = {kind: median_low(values) for kind, values in paces.items()}
-        for link, record in self._records.items():
-            lags = record.samples and record.pace > SLOWDOWN * usual.get(
-                (link.backend, link.role), record.pace
-            )
-            if lags or link.health in ("ejected", "slow"):
+            if link in lagging or link.health in ("ejected", "slow"):
                 self._compare(link)
             elif record.findings and now > record.next_check + MAX_RECHECK_SECONDS:
                 record.findings, record.next_check = record.findings - 1, now
+
+    def _lagging_links(self) -> set[RankLink]:
+        """Those whose requests take far longer than on the usual rank of their model and role."""
+        kinds: dict[object, dict[RankLink, float]] = {}
+        for link, record in self._records.items():
+            if link.health == "ok" and len(record.paces) >= MIN_PACE_SAMPLES:
+                kinds.setdefault((link.backend, link.role), {})[link] = median_low(record.paces)
+        lagging = set()
+        for paces in kinds.values():
+            limit = SLOWDOWN * median_low(paces.values()) + PACE_NOISE
+            lagging |= {link for link, pace in paces.items() if pace > limit}
+        return lagging
 
     def _compare(self, link: RankLink) -> None:
         record = self._records[link]
