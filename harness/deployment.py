@@ -65,11 +65,12 @@ def processes_with(variable, value):
 
 
 class Deployment:
-    def __init__(self, folder, model, *flags, env=None, faults=None, prefix=(), subcommand=None):
+    def __init__(self, folder, model, *flags, env=None, faults=None, prefix=(), subcommand=None, root=ROOT):
         self.folder = Path(folder)
         self.log_dir = self.folder / "logs"
         self.url = None
         self.headers = {}
+        self.verify = True  # or the path of a certificate authority
         self.expects_tracebacks = False
         self._faults = self.folder / "faults"
         self._faults.mkdir(parents=True)
@@ -83,8 +84,16 @@ class Deployment:
             "FD_DP_CACHE_DIR": str(self.folder.parent / "weights"),
             **(env or {}),
         }
-        defaults = ["--model", model, "--port", "0", "--device", "cpu", "--log-dir", self.log_dir]
-        program = [ROOT / "launch.py"]
+        defaults = [
+            *["--model", model] * bool(model),
+            "--port",
+            "0",
+            "--device",
+            "cpu",
+            "--log-dir",
+            self.log_dir,
+        ]
+        program = [root / "launch.py"]
         if subcommand:  # a platform's, whose own defaults are under test
             program, defaults = ["-m", "fastdeploy_dp.cli", *subcommand], ["--log-dir", self.log_dir]
             self.env["PYTHONPATH"] += f":{ROOT}"
@@ -128,7 +137,7 @@ class Deployment:
     def request(self, method, path, url=None, **options):
         with requests.Session() as session:
             session.trust_env = False
-            options = {"timeout": PATIENCE, "headers": self.headers, **options}
+            options = {"timeout": PATIENCE, "headers": self.headers, "verify": self.verify, **options}
             return session.request(method, (url or self.url) + path, **options)
 
     def get(self, path, **options):

@@ -37,7 +37,7 @@ def read_batch_flags(parser: Parser, argv: list[str]) -> tuple[argparse.Namespac
             "remove one of the two"
         )
     # Default to a free port, so that the job does not fail if another server uses the usual one.
-    return args, deployment_config(args, Presets(defaults={"port": 0}))
+    return args, deployment_config(args, Presets(defaults={"port": 0})).cfg
 
 
 def body_defaults(args: argparse.Namespace, model: str) -> dict[str, Any]:

@@ -28,8 +28,8 @@ def bench(parser: Parser, argv: list[str]) -> int:
     workload, rate, concurrency = args.workload, args.rate, args.concurrency
     key = variable("api_key")
     key = key and parse_setting("api_key", key, "FD_DP_API_KEY")
-    urls = _urls(args)
-    model = args.model or asyncio.run(first_model(urls[0], key))
+    urls, fingerprint = _endpoint(args)
+    model = args.model or asyncio.run(first_model(urls[0], key, fingerprint))
 
     ended: list[StreamRecord] = []
 
@@ -40,7 +40,9 @@ def bench(parser: Parser, argv: list[str]) -> int:
             ended.append(record)
             progress.advance(bar)
 
-        async with StreamClient(urls, model, api_key=key, token_timeout=args.timeout) as client:
+        async with StreamClient(
+            urls, model, api_key=key, token_timeout=args.timeout, fingerprint=fingerprint
+        ) as client:
             await run_workload(client, workload, concurrency=concurrency, rate=rate, on_end=on_end)
 
     try:
@@ -64,12 +66,14 @@ def bench(parser: Parser, argv: list[str]) -> int:
     return OperationError.exit_code if report.failed else 0
 
 
-def _urls(args: argparse.Namespace) -> list[str]:
+def _endpoint(args: argparse.Namespace) -> tuple[list[str], str | None]:
+    """The URLs, and for a local deployment with TLS, its certificate's fingerprint."""
     given = variable("url") if args.url is None else args.url
     if not given:
-        return urls_of(asyncio.run(chosen_launcher(args).describe()))
+        description = asyncio.run(chosen_launcher(args).describe())
+        return urls_of(description), description.fingerprint
     try:
-        return [values.server_url(url) for url in given.split(",")]
+        return [values.server_url(url) for url in given.split(",")], None
     except ValueError:
         raise ConfigError(
             "--url: expected an address like http://127.0.0.1:8000, with no login; keys go in FD_DP_API_KEY"

@@ -5,8 +5,8 @@ import os
 import sys
 
 from fastdeploy_dp.cli.parser import Parser, add_setting, add_switch, given_settings, is_on, variable
-from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
-from fastdeploy_dp.config.sources import Presets, load_config, unused_settings
+from fastdeploy_dp.config.settings import SETTINGS, parse_setting
+from fastdeploy_dp.config.sources import LoadedConfig, Presets, gather_sources, unused_settings
 
 # The sections of --help, keyed by the first setting in each.
 _HEADINGS = {
@@ -18,11 +18,19 @@ _HEADINGS = {
     "min_ready_ranks": "supervision",
     "tool_call_hold": "failover on external engines",
     "reasoning_parser": "reasoning and sampling",
+    "api_key_file": "access",
+    "serve_api": "the API on every node",
+    "log_format": "logs and traces",
 }
 
 
-def read_deployment_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
-    """Adds the deployment's flags to `parser`, and parses `argv`. Raises ConfigError."""
+def read_deployment_flags(
+    parser: Parser, argv: list[str], *, takes_aliases: bool = False
+) -> argparse.Namespace:
+    """Adds the deployment's flags to `parser`, and parses `argv`. Raises ConfigError.
+
+    With `takes_aliases`, all the words after --served-model-name are names, so none can be a positional.
+    """
     parser.epilog = (
         "Every flag can also be set by an environment variable FD_DP_<FLAG>, and every deployment setting by "
         "a key in the --config file. Flags override variables, and variables override the file. To turn a "
@@ -34,7 +42,7 @@ def read_deployment_flags(parser: Parser, argv: list[str]) -> argparse.Namespace
         if name in _HEADINGS:
             group = parser.add_argument_group(_HEADINGS[name])
         if "about" in setting.metadata:
-            add_setting(group, name)
+            add_setting(group, name, several=takes_aliases and name == "served_model_name")
     split = argv.index("--") if "--" in argv else len(argv)
     args = parser.read(argv[:split])
     if engine_args := argv[split + 1 :]:
@@ -42,16 +50,17 @@ def read_deployment_flags(parser: Parser, argv: list[str]) -> argparse.Namespace
     return args
 
 
-def deployment_config(args: argparse.Namespace, presets: Presets | None = None) -> Config:
+def deployment_config(args: argparse.Namespace, presets: Presets | None = None) -> LoadedConfig:
     """Merges flags, variables and the file, and warns about unused settings. Raises ConfigError."""
     file = args.config or variable("config")
-    cfg = load_config(
-        given_settings(args), os.environ, file, from_env=is_on(args, "from_env"), presets=presets
+    from_env = is_on(args, "from_env")
+    loaded = LoadedConfig.read(
+        gather_sources(given_settings(args), os.environ, file, from_env=from_env, presets=presets)
     )
-    warn(*unused_settings(cfg, os.environ))
+    warn(*unused_settings(loaded.cfg, os.environ))
     if "api_key" in args:
         warn("other users of this machine can read --api-key in the process list; set FD_DP_API_KEY instead")
-    return cfg
+    return loaded
 
 
 def warn(*warnings: str) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-from importlib import metadata
 from typing import Any, NoReturn
 
 from fastdeploy_dp.config import values
@@ -11,23 +10,19 @@ from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, nearest
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag
 from fastdeploy_dp.config.sources import PREFIX
 from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.procs.package_files import release_number
 
 PROGRAM = "fastdeploy-dp"
 _FLAG = re.compile(r"-[a-zA-Z]|--[a-zA-Z][a-zA-Z-]{0,40}")
-
-
-def _version() -> str:
-    try:
-        return metadata.version(PROGRAM)
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, about: str, **options: Any) -> None:
         # No abbreviations, because a new flag could then change the meaning of an existing script.
         super().__init__(prog, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False, **options)
-        self.add_argument("--version", action="version", version=f"{PROGRAM} {_version()}")
+        self.add_argument(
+            "--version", action="version", version=f"{PROGRAM} {release_number() or '(not installed)'}"
+        )
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}; see {self.prog} --help")
@@ -61,7 +56,9 @@ def _with_dashes(word: str) -> str:
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def add_setting(group: "argparse._ActionsContainer", name: str, *, show_default: bool = True) -> None:
+def add_setting(
+    group: "argparse._ActionsContainer", name: str, *, show_default: bool = True, several: bool = False
+) -> None:
     """Adds the flag for a Config field. Its value stays a string, and is set only if the flag is given."""
     setting = SETTINGS[name]
     about, default = setting.metadata["about"], setting.default
@@ -75,7 +72,8 @@ def add_setting(group: "argparse._ActionsContainer", name: str, *, show_default:
     names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
     is_list = default == () and setting.metadata["parse"] is not values.words
     metavar = "LIST" if is_list else "N" if setting.type in (int, float, int | None) else "VALUE"
-    group.add_argument(*map(flag, names), dest=name, default=argparse.SUPPRESS, metavar=metavar, help=about)
+    options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "nargs": "+" if several else None}
+    group.add_argument(*map(flag, names), metavar=metavar, help=about, **options)
 
 
 def add_switch(group: "argparse._ActionsContainer", name: str, about: str) -> None:

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import asdict
 
 from fastdeploy_dp.cli.tables import print_table
+from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.secrecy import masked, masked_command, masked_value
 from fastdeploy_dp.config.settings import Config
@@ -14,13 +15,16 @@ from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
 
 def plan_json(cfg: Config, plan: Plan) -> str:
-    ranks = [asdict(rank) for rank in plan.ranks]
-    for rank, url in zip(ranks, cfg.attach, strict=False):
-        rank["url"] = url
-    for rank, launch in zip(ranks, _launches(cfg, plan), strict=False):
-        rank |= {"command": launch.command, "env": launch.env, "unset": launch.unset}
-        rank["engine_options"] = masked(cfg.engine_options)
-    return json.dumps({"ranks": ranks}, indent=2)
+    described = []
+    for key, model in enumerate(model_configs(cfg)):
+        ranks = [asdict(rank) | {"model": model.names[0]} for rank in plan.of_model(key).ranks]
+        for rank, url in zip(ranks, model.attach, strict=False):
+            rank["url"] = url
+        for rank, launch in zip(ranks, _launches(model, plan.of_model(key)), strict=False):
+            rank |= {"command": launch.command, "env": launch.env, "unset": launch.unset}
+            rank["engine_options"] = masked(model.engine_options)
+        described += ranks
+    return json.dumps({"ranks": described}, indent=2)
 
 
 def _launches(cfg: Config, plan: Plan) -> list[EngineCommand]:
@@ -37,27 +41,21 @@ def _launches(cfg: Config, plan: Plan) -> list[EngineCommand]:
 
 
 def print_plan(cfg: Config, plan: Plan) -> None:
-    node = f", node {cfg.node_rank} of {cfg.nnodes}" if cfg.nnodes > 1 else ""
-    launches = _launches(cfg, plan)
-    print(
-        f"attached to {' '.join(cfg.attach)}"
-        if cfg.attach
-        else f"{cfg.model} on the {cfg.engine} engine{node}"
-    )
+    parts = [(model, plan.of_model(key)) for key, model in enumerate(model_configs(cfg))]
+    launches = [_launches(model, part) for model, part in parts]  # first, since they can be refused
     if plan.server_per_rank:
-        print(f"API on {cfg.host}, one server per rank on ports {_ports(plan.api_ports)}")
+        api = f"API on {cfg.host}, one server per rank on ports {_ports(plan.api_ports)}"
     else:
         count = len(plan.api_ports)
-        print(f"API on {cfg.host}, port {_ports(plan.api_ports[:1])}, {count} server{'s' * (count > 1)}")
-    if cfg.engine != BUILTIN_ENGINE and cfg.engine_options:
-        print(f"passed on to the engine: {json.dumps(masked(cfg.engine_options))}")
-    print()
-    rows = [_row(rank) for rank in plan.ranks]
-    print_table(list(rows[0]), (list(row.values()) for row in rows))
-    for rank, launch in zip(plan.ranks, launches, strict=False):
-        words = ["env", *(f"--unset={name}" for name in launch.unset), *map("=".join, launch.env.items())]
-        print(f"\nrank {rank.rank}: {shlex.join([*words, *launch.command])}")
-    if launches:
+        api = f"API on {cfg.host}, port {_ports(plan.api_ports[:1])}, {count} server{'s' * (count > 1)}"
+    if len(parts) == 1:
+        print(_heading(parts[0][0]))
+    print(api)
+    for (model, part), commands in zip(parts, launches, strict=True):
+        if len(parts) > 1:
+            print(f"\n{', '.join(model.names)}: {_heading(model)}")
+        _print_ranks(model, part, commands)
+    if any(launches):
         print(
             "\nA real start fills in the ports marked auto and the folders in capitals, and downloads a hub "
             "model."
@@ -68,10 +66,32 @@ def print_plan(cfg: Config, plan: Plan) -> None:
             print(f"  {what}: {_ports(tuple(dict.fromkeys(ports)))}")
 
 
+def _heading(cfg: Config) -> str:
+    node = f", node {cfg.node_rank} of {cfg.nnodes}" if cfg.nnodes > 1 else ""
+    return (
+        f"attached to {' '.join(cfg.attach)}"
+        if cfg.attach
+        else f"{cfg.model} on the {cfg.engine} engine{node}"
+    )
+
+
+def _print_ranks(cfg: Config, plan: Plan, launches: list[EngineCommand]) -> None:
+    if cfg.engine != BUILTIN_ENGINE and cfg.engine_options:
+        print(f"passed on to the engine: {json.dumps(masked(cfg.engine_options))}")
+    print()
+    rows = [_row(rank) for rank in plan.ranks]
+    print_table(list(rows[0]), (list(row.values()) for row in rows))
+    for rank, launch in zip(plan.ranks, launches, strict=False):
+        words = ["env", *(f"--unset={name}" for name in launch.unset), *map("=".join, launch.env.items())]
+        print(f"\nrank {rank.rank}: {shlex.join([*words, *launch.command])}")
+
+
 def _reachable(cfg: Config, plan: Plan) -> dict[str, list[int | None]]:
+    where = "every node" if cfg.serve_api else "a worker node"
     return {
         "--head, on the head": [split_address(cfg.head or "")[1]],
-        "--engine-worker-queue-port, on a worker node": [r.engine_worker_queue_port for r in plan.ranks],
+        f"--engine-worker-queue-port, on {where}": [rank.engine_worker_queue_port for rank in plan.ranks],
+        **({"--store-port": [cfg.store_port]} if cfg.serve_api else {}),
         "--pd-comm-port": [rank.pd_comm_port for rank in plan.ranks],
         "--rdma-comm-ports": [(rank.rdma_comm_ports or (None,))[0] for rank in plan.ranks],
     }

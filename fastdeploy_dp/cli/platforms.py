@@ -49,11 +49,11 @@ def sagemaker(parser: Parser, argv: list[str], *, in_image: bool = False) -> int
     add_switch(parser, "model_script", "run the model folder's model.py, which may replace the routes")
     args, image = _read_flags(parser, argv, in_image=in_image)
     run_script = is_on(args, "model_script")
-    cfg = deployment_config(args, sagemaker_settings.presets(os.environ, image, run_script=run_script))
-    warn(*sagemaker_settings.check(cfg, os.environ, run_script=run_script))
+    loaded = deployment_config(args, sagemaker_settings.presets(os.environ, image, run_script=run_script))
+    warn(*sagemaker_settings.check(loaded.cfg, os.environ, run_script=run_script))
     if not is_on(args, "dry_run"):
         _require("model_hosting_container_standards", "sagemaker")
-    return plan_and_run(args, sagemaker_settings.hide_from_engines(cfg, os.environ))
+    return plan_and_run(args, loaded, sagemaker_settings.hide_from_engines(loaded.cfg, os.environ))
 
 
 def runpod(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
@@ -66,7 +66,7 @@ def runpod(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
     ):
         parser.add_argument(flag(name), default=argparse.SUPPRESS, metavar=metavar, help=about)
     args, image = _read_flags(parser, argv, in_image=in_image)
-    cfg = deployment_config(args, runpod_settings.presets(image))
+    loaded = deployment_config(args, runpod_settings.presets(image))
     options = runpod_settings.RunPodOptions(
         streaming=_option(args, "streaming", values.switch, "ENABLE_STREAMING") is not False,
         max_jobs=_option(args, "max_jobs", values.integer(1)),
@@ -74,13 +74,13 @@ def runpod(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
         test_job=_option(args, "test_input", runpod_settings.job),
     )
     if is_on(args, "dry_run"):
-        return plan_and_run(args, cfg)
+        return plan_and_run(args, loaded)
     _require("runpod", "runpod")
     runpod_settings.prepare(options, os.environ)
     # Imported late: the SDK reads its variables as it is imported.
     from fastdeploy_dp.platforms.runpod.worker import work
 
-    work(cfg, options)
+    work(loaded.cfg, options)
     return 0
 
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import msgspec
 from rich.console import Console, Group
 from rich.text import Text
 
@@ -20,14 +21,14 @@ def as_json(now: StatusSnapshot, earlier: StatusSnapshot | None, indent: int | N
     description, membership = now.description, now.description.membership
     document = {
         "pid": description.pid,
+        "version": membership.launcher_version,
         "stage": membership.stage,
         "model": next(iter(membership.names), None),
+        "models": [{"names": model.names, "error": model.error} for model in membership.served],
         "urls": urls_of(description),
         "log_dir": description.log_dir,
         "ranks": now.ranks(earlier),
-        "api_servers": [
-            {"pid": s.pid, "port": s.port, "restarts": s.restarts} for s in membership.api_servers
-        ],
+        "api_servers": msgspec.to_builtins(membership.api_servers),
     }
     return json.dumps(document, indent=indent)
 
@@ -39,20 +40,27 @@ def as_text(
     urls = urls_of(description)
     place = f"at {' '.join(urls)}" if urls else "as a worker node; `status` on the head has the token counts"
     ready = sum(rank["state"] == "ready" for rank in ranks)
+    has_several = len(membership.served) > 1
+    subject = "the deployment" if has_several else next(iter(membership.names), "the deployment")
     lines = [
-        f"{next(iter(membership.names), 'the deployment')} is {membership.stage} {place}",
+        f"{subject} is {membership.stage} {place}",
         f"{ready} of {len(ranks)} ranks ready, launcher pid {description.pid}, logs in {description.log_dir}",
+        *(f"{model.names[0]} cannot serve: {model.error}" for model in membership.served if model.error),
         "",
     ]
     if one_screen and len(ranks) > (max_rows := max(console.height - _OTHER_LINES, 1)):
         lines.insert(2, f"showing {max_rows}, those with problems first; leave out --watch to see all")
         ranks = sorted(ranks, key=lambda rank: (rank["state"] == "ready", not rank["last_error"]))[:max_rows]
     rows = [_cells(rank, rank["rank"] in description.loads) for rank in ranks]
-    table, notes = make_table(HEADINGS, rows), []
+    headings: tuple[str, ...] = HEADINGS
+    if has_several:
+        headings = (HEADINGS[0], "model", *HEADINGS[1:])
+        rows = [[row[0], rank["model"], *row[1:]] for rank, row in zip(ranks, rows, strict=True)]
+    table, notes = make_table(headings, rows), []
     if console.measure(table, options=console.options.update_width(10_000)).maximum > console.width:
         # The table is too wide, so list the errors below it. Wrapped in a narrow column, they would be hard
         # to read and would push other ranks off the screen.
-        table = make_table(HEADINGS[:-1], (row[:-1] for row in rows))
+        table = make_table(headings[:-1], (row[:-1] for row in rows))
         notes = [f"rank {rank['rank']} {rank['last_error']}" for rank in ranks if rank["last_error"]]
     below = ["", "last errors:", *notes] if notes else []
     return Group(*map(_line, lines), table, *map(_line, below))
@@ -65,6 +73,7 @@ def _line(text: str) -> Text:
 def _cells(rank: dict[str, Any], is_own: bool) -> list[object]:
     prompt, rate = rank["prompt_tokens_total"], rank["tokens_per_second"]
     state = rank["state"] if rank["health"] in ("ok", None) else f"{rank['state']}, {rank['health']}"
+    state = "paused" if rank["paused"] else state
     cells = [
         rank["rank"],
         rank["role"],

@@ -24,16 +24,25 @@ class _ModelListing(msgspec.Struct):
 class StreamClient:
     """Sends requests to the URLs in turn, and never retries. Use it with `async with`.
 
-    A stream fails after `token_timeout` seconds without a token.
+    A stream fails after `token_timeout` seconds without a token. With a `fingerprint`, the server must have
+    exactly that certificate, whoever has signed it and whatever its names are.
     """
 
-    def __init__(self, urls: Sequence[str], model: str, *, api_key: str | None, token_timeout: float) -> None:
+    def __init__(
+        self,
+        urls: Sequence[str],
+        model: str,
+        *,
+        api_key: str | None,
+        token_timeout: float,
+        fingerprint: str | None = None,
+    ) -> None:
         self._urls = cycle(urls)
         self._model = model
         self._token_timeout = token_timeout
         self._session = aiohttp.ClientSession(
             # Reusing a connection that the server is closing as idle would count as a failed request.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=_trust(fingerprint)),
             timeout=aiohttp.ClientTimeout(sock_connect=token_timeout, sock_read=token_timeout),
             headers=_headers(api_key),
             trust_env=False,
@@ -84,12 +93,16 @@ def _headers(api_key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
 
-async def first_model(url: str, api_key: str | None) -> str:
+def _trust(fingerprint: str | None) -> aiohttp.Fingerprint | bool:
+    return aiohttp.Fingerprint(bytes.fromhex(fingerprint)) if fingerprint else True
+
+
+async def first_model(url: str, api_key: str | None, fingerprint: str | None = None) -> str:
     """The first model name in the server's /v1/models. Raises OperationError."""
     try:
         async with (
             aiohttp.ClientSession(headers=_headers(api_key), timeout=_LISTING_TIMEOUT) as session,
-            session.get(f"{url}/v1/models", allow_redirects=False) as response,
+            session.get(f"{url}/v1/models", allow_redirects=False, ssl=_trust(fingerprint)) as response,
         ):
             status, listing = response.status, await response.read()
     except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 
@@ -16,20 +17,29 @@ class RankLaunchSpec:
     incarnation: int  # part of its sockets' names, so that no message for an earlier process reaches it
     joined: bool  # whether it runs on a worker node, and so takes requests over TCP
     group: tuple[RankPlan, ...]  # its group's ranks on this node, itself among them
+    also_on_tcp: bool = False  # whether API servers on this node and on others both send it requests
 
 
 @dataclass(frozen=True)
 class ApiServerLaunchSpec:
     protocol: int
-    cfg: Config
     suffix: str  # of the run folder
-    index: int
-    servers: int
+    row: int  # its part of the shared counters
+    rows: int
     listener_fd: int
     own_rank: int | None  # with one API server per rank, the rank that this one prefers
     rank_listener_fds: tuple[int, ...]  # the sockets at `rank_ports`, by rank
 
 
+@dataclass(frozen=True)
+class ApiSettings:
+    """What `reload` can change in a running API server. The launcher sends it ahead of each membership."""
+
+    cfg: Config
+    models: dict[int, Config]  # by the model's key
+    credentials: Credentials
+
+
 def without_engine_settings(cfg: Config) -> Config:
     """For a process that runs no engine, and need not know the engine's secrets."""
-    return replace(cfg, engine_options={}, engine_args=(), engine_env={}, engine_api_key=None)
+    return replace(cfg, engine_options={}, engine_args=(), engine_env={}, engine_api_key=None, models=())

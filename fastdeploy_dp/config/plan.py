@@ -1,10 +1,11 @@
 """Assigns devices and ports to each rank. `make_plan` is pure: it sees only a Config and a Host."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, filterfalse, groupby
 
 from fastdeploy_dp.config.devices import Devices, Host, choose_devices
+from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.settings import MAX_RANKS, Config, flag
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError
@@ -30,6 +31,8 @@ class RankPlan:
     group_rank: int = 0  # its position in the group
     engine_port: int | None = None  # where an external engine's HTTP server listens
     group_port: int | None = None  # where a group's first engine listens for the others
+    model: int = 0  # the key of its model; at the start, that is the model's position in `models`
+    replica: int = 0  # its position among that model's ranks on this node
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Plan:
     server_per_rank: bool
     notice: str | None  # for the user, about the choice of devices
     group_size: int  # may exceed len(ranks), because a group can span nodes
+
+    def of_model(self, key: int) -> "Plan":
+        return replace(self, ranks=tuple(rank for rank in self.ranks if rank.model == key))
 
     def named_ports(self) -> Iterator[tuple[int, str]]:
         """Every port that the user chose, with its flag."""
@@ -55,20 +61,94 @@ class Plan:
 
 def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
     """Raises ConfigError for a layout that cannot work."""
-    if cfg.nnodes == 1 and cfg.head:
-        # In a one-node plan, a node rank above 0 only means that this launcher joins a head.
-        cfg = replace(cfg, node_rank=0)
-    if cfg.node_rank >= cfg.nnodes:
-        raise ConfigError(f"--node-rank {cfg.node_rank} needs --nnodes of at least {cfg.node_rank + 1}")
     if cfg.body_budget_bytes < cfg.max_body_bytes:
         raise ConfigError(
             f"--body-budget-bytes {cfg.body_budget_bytes} has no room for a body of --max-body-bytes "
             f"{cfg.max_body_bytes}; raise the first or lower the second"
         )
+    models = model_configs(cfg)
+    ranks, notice = (
+        plan_model(models[0], host, dry_run=dry_run)
+        if len(models) == 1
+        else _plan_models(cfg, models, host, dry_run)
+    )
+    per_rank = bool(cfg.ports) or cfg.multi_api_server
+    api_ports = _port_per_rank(cfg, len(ranks)) if per_rank else _shared_port(cfg, host, len(ranks))
+    size = ranks[0].group_size if ranks else cfg.group_size or 1
+    plan = Plan(ranks, api_ports, per_rank, notice, size)
+    _check_ports(plan, cfg)
+    return plan
+
+
+def _plan_models(
+    cfg: Config, models: list[Config], host: Host, dry_run: bool
+) -> tuple[tuple[RankPlan, ...], str | None]:
+    """The models that name their devices choose first. Ranks are numbered in the order of the list."""
+    placed: dict[int, tuple[RankPlan, ...]] = {}
+    notice = None
+    for key, model in sorted(enumerate(models), key=lambda pair: "device_ids" not in cfg.models[pair[0]]):
+        others = [rank for plans in placed.values() for rank in plans]
+        try:
+            placed[key], news = plan_model(model, host, others, dry_run=dry_run)
+        except ConfigError as error:
+            raise ConfigError(f"{model.names[0]}: {error}") from None
+        notice = notice or news
+    _check_total(cfg, sum(map(len, placed.values())))
+    ranks: list[RankPlan] = []
+    for key in sorted(placed):
+        ranks += numbered(in_free_slots(placed[key], key, ranks), range(len(ranks)), {r.group for r in ranks})
+    return tuple(ranks), notice
+
+
+def free_numbers(taken: Collection[int], first: int = 0) -> Iterator[int]:
+    return filterfalse(taken.__contains__, range(first, MAX_RANKS))
+
+
+def in_free_slots(plans: Sequence[RankPlan], model: int, others: Sequence[RankPlan]) -> tuple[RankPlan, ...]:
+    slots = free_numbers({other.local_rank for other in others})
+    return tuple(replace(plan, model=model, local_rank=next(slots)) for plan in plans)
+
+
+def numbered(plans: Sequence[RankPlan], ranks: Collection[int], groups: Collection[int]) -> list[RankPlan]:
+    """Gives the plans the lowest numbers that are not among `ranks` and `groups`."""
+    free_ranks = free_numbers(ranks)
+    return [
+        replace(plan, rank=next(free_ranks), group=group)
+        for (_, members), group in zip(groupby(plans, lambda p: p.group), free_numbers(groups), strict=False)
+        for plan in members
+    ]
+
+
+def plan_model(
+    cfg: Config,
+    host: Host,
+    others: Sequence[RankPlan] = (),
+    running: Sequence[RankPlan] = (),
+    *,
+    dry_run: bool = False,
+) -> tuple[tuple[RankPlan, ...], str | None]:
+    """One model's ranks on this node, and a notice about the choice of devices. Raises ConfigError.
+
+    It avoids the devices of `others`, the ranks of other models. Its own `running` ranks keep theirs.
+    """
+    if cfg.nnodes == 1 and cfg.head:
+        # In a one-node plan, a node rank above 0 only means that this launcher joins a head.
+        cfg = replace(cfg, node_rank=0)
+    if cfg.node_rank >= cfg.nnodes:
+        raise ConfigError(f"--node-rank {cfg.node_rank} needs --nnodes of at least {cfg.node_rank + 1}")
     devices = choose_devices(cfg, host, dry_run=dry_run)
     roles = _local_roles(cfg, host, devices)
     tp_sizes = [tp for _, tp in roles]
-    ids = devices.ids or tuple(map(str, range(sum(tp_sizes))))
+    taken = {device for other in others if other.device == devices.kind for device in other.devices}
+    present = devices.ids or tuple(map(str, range(len(taken) + sum(tp_sizes))))
+    kept = [device for plan in running for device in plan.devices]
+    shared = present if devices.kind == "cpu" or cfg.share_devices else ()
+    ids = tuple(dict.fromkeys([*kept, *filterfalse(taken.__contains__, present), *shared]))
+    if len(ids) < min(len(present), sum(tp_sizes)):
+        raise ConfigError(
+            f"its ranks need {sum(tp_sizes)} devices, but the other models leave {len(ids)}; "
+            "lower a model's dp or tp, or set share_devices"
+        )
     if tp_sizes and not cfg.attach:
         _check_fit(cfg, host, devices.kind, len(ids), tp_sizes)
     # Pin ranks only if the user named the cores or the ranks fill the machine. Otherwise every deployment on
@@ -96,14 +176,10 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
                 node_id=f"{host.name}-{cfg.port}" + (f"_{rank}" if cfg.scheduler_name == "splitwise" else ""),
                 group_size=group_size,
                 group_rank=group_rank,
+                replica=local,
             )
         )
-    per_rank = bool(cfg.ports) or cfg.multi_api_server
-    api_ports = _port_per_rank(cfg, len(ranks)) if per_rank else _shared_port(cfg, host, len(ranks))
-    size = ranks[0].group_size if ranks else cfg.group_size or 1
-    plan = Plan(tuple(ranks), api_ports, per_rank, devices.notice, size)
-    _check_ports(plan, cfg.head)
-    return plan
+    return tuple(ranks), devices.notice
 
 
 def _local_roles(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, int]]:
@@ -133,18 +209,22 @@ def _local_roles(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, i
             f"--attach lists {len(cfg.attach)} servers, and each becomes one rank on this node, "
             f"but the layout has {total} ranks; drop --dp and --nnodes, or list other servers"
         )
-    if total > MAX_RANKS:
-        raise ConfigError(
-            f"the layout has {total} ranks; a deployment holds at most {MAX_RANKS}, so use fewer"
-        )
     if total % cfg.nnodes:
         raise ConfigError(
             f"{total} ranks do not divide over --nnodes {cfg.nnodes}; make --dp a multiple of it"
         )
-    if cfg.min_ready_ranks and cfg.min_ready_ranks > total:
-        raise ConfigError(f"--min-ready-ranks {cfg.min_ready_ranks} is above the {total} ranks; lower it")
+    _check_total(cfg, total)
     count = total // cfg.nnodes
     return roles[cfg.node_rank * count : (cfg.node_rank + 1) * count]
+
+
+def _check_total(cfg: Config, total: int) -> None:
+    if total > MAX_RANKS:
+        raise ConfigError(
+            f"the layout has {total} ranks; a deployment holds at most {MAX_RANKS}, so use fewer"
+        )
+    if cfg.min_ready_ranks and cfg.min_ready_ranks > total:
+        raise ConfigError(f"--min-ready-ranks {cfg.min_ready_ranks} is above the {total} ranks; lower it")
 
 
 def _auto_ranks(cfg: Config, host: Host, devices: Devices) -> int:
@@ -243,9 +323,9 @@ def _shared_port(cfg: Config, host: Host, count: int) -> tuple[int, ...]:
     return (cfg.port,) * (cfg.api_server_count or max(1, min(count // 4, host.core_quota // 8, 8)))
 
 
-def _check_ports(plan: Plan, head: str | None) -> None:
-    owners = {split_address(head)[1]: "--head"} if head else {}
-    for port, name in plan.named_ports():
+def _check_ports(plan: Plan, cfg: Config) -> None:
+    owners = {split_address(cfg.head)[1]: "--head"} if cfg.head else {}
+    for port, name in [*plan.named_ports(), *([(cfg.store_port, "--store-port")] if cfg.store_port else [])]:
         if port > 65535:
             raise ConfigError(f"{name}: adding 1 per rank reaches {port}, above 65535; start at a lower port")
         if port in owners:

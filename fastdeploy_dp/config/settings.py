@@ -27,7 +27,25 @@ ROLLING_SETTINGS = (
     "engine_args",
 )
 # External engines have options of the same names, and get these settings as such.
-_ALSO_ENGINE_OPTIONS = ("reasoning_parser", "generation_config")
+ALSO_ENGINE_OPTIONS = ("reasoning_parser", "generation_config", "otlp_traces_endpoint")
+# A model's settings fall into three kinds. A change to one of these needs a restart of its ranks:
+ENGINE_SETTINGS = (
+    *ROLLING_SETTINGS,
+    *("engine_command", "engine_env", "engine_options", "engine_ports", "engine_api_key", "vllm_plugin"),
+    *("relay_only", "tool_call_hold", "cache_dir", "cache_transfer_protocol", "stall_timeout"),
+)
+# Only API servers act on these:
+REQUEST_SETTINGS = (
+    *("model_aliases", "routing", "min_prefill_tokens", "add_seeds", "translate_apis"),
+    *("reasoning_parser", "generation_config"),
+)
+# These decide its part of the plan:
+LAYOUT_SETTINGS = (
+    *("engine", "attach", "dp", "tp", "device", "device_ids", "share_devices", "group_size"),
+    *("enable_expert_parallel", "splitwise_role", "prefill", "decode", "scheduler_name"),
+    *("rdma_comm_ports", "pd_comm_port", "engine_worker_queue_port", "cache_queue_port"),
+)
+MODEL_SETTINGS = (*ENGINE_SETTINGS, *REQUEST_SETTINGS, *LAYOUT_SETTINGS)
 
 
 def flag(name: str) -> str:
@@ -69,6 +87,23 @@ def _role(value: object) -> RoleConfig:
     return RoleConfig(**{key: _ROLE_KEYS[key](item) for key, item in given.items() if item is not None})
 
 
+def _models(value: object) -> tuple[dict[str, Any], ...]:
+    if not isinstance(value, (list, tuple)) or not all(isinstance(entry, Mapping) for entry in value):
+        raise ValueError("expected a list whose entries each have `model` and that model's other settings")
+    return tuple(_model_entry(entry, f"entry {number}") for number, entry in enumerate(value, 1))
+
+
+def _model_entry(entry: Mapping[str, object], where: str) -> dict[str, Any]:
+    given = {ALIASES.get(key, key): value for key, value in entry.items() if value is not None}
+    if stray := [name for name in given if name not in MODEL_SETTINGS]:
+        raise ValueError(f"{where}: {stray[0]} is not a setting of one model; move it out of the list")
+    if "model" not in given:
+        raise ValueError(f"{where} has no `model`; add it")
+    if given.get("dp") == "auto":
+        raise ValueError(f"{where}: dp cannot be auto, since the models share the devices; give a number")
+    return {name: parse_setting(name, value, f"{where}: {name}") for name, value in given.items()}
+
+
 @dataclass(frozen=True)
 class Config:
     """A deployment's settings. Values may be given as text, as on the command line.
@@ -80,7 +115,9 @@ class Config:
         "HuggingFaceTB/SmolLM2-135M-Instruct", text, "Hugging Face hub name, or a local path"
     )
     revision: str = _setting("main", text, "branch, tag or commit on the hub, resolved once at start-up")
-    served_model_name: str | None = _setting(None, text, "model name that clients use (default: --model)")
+    served_model_name: str | None = _setting(
+        None, values.one_or_more(text), "model name that clients use, and then any aliases (default: --model)"
+    )
 
     dp: int | Literal["auto"] = _setting(
         "auto", values.or_auto(integer(1, MAX_RANKS)), "number of ranks (copies of the model) on all nodes"
@@ -145,7 +182,7 @@ class Config:
     head_timeout: float = _setting(
         600.0,
         values.seconds_or_off,
-        "seconds that a worker node keeps running without its head, or off for no limit",
+        "seconds that a worker node keeps running without its head, or off, the default with --serve-api",
     )
     probe_port: int | None = _setting(None, port, "port where the launcher itself answers /live and /health")
     advertise_host: str | None = _setting(None, text, "address at which other nodes can reach this one")
@@ -301,20 +338,49 @@ class Config:
         1 << 30, integer(0), "size of the store behind previous_response_id, in bytes; 0 turns it off"
     )
 
+    api_key_file: str | None = _setting(
+        None, text, "file with one API key per line, each optionally after a name and a space"
+    )
+    ssl_certfile: str | None = _setting(None, text, "PEM file with the certificate chain; turns TLS on")
+    ssl_keyfile: str | None = _setting(None, text, "PEM file with the private key (default: --ssl-certfile)")
+    serve_api: bool = _setting(False, switch, "also serve the API on a node that joins a head")
+    store_port: int | None = _setting(
+        None, values.port, "port where other nodes look up this node's stored responses (default: a free one)"
+    )
+    log_format: str = _setting("text", one_of("text", "json"), "form of log lines: text or json")
+    otlp_traces_endpoint: str | None = _setting(
+        None, values.url_or_off, "URL of the OTLP receiver for OpenTelemetry spans (default: off)"
+    )
+    # Further names for the model. Users give them after the first name in `served_model_name`.
+    model_aliases: tuple[str, ...] = field(default=(), metadata={"parse": list_of(text)})
+    # Several models behind one endpoint. Each entry overrides MODEL_SETTINGS; see `model_configs`.
+    models: tuple[dict[str, Any], ...] = field(
+        default=(), repr=False, hash=False, metadata={"parse": _models}
+    )
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
             default = {} if setting.default is MISSING else setting.default
             parsed = default if value is None else parse_setting(setting.name, value)
             object.__setattr__(self, setting.name, parsed)
+        names: Any = self.served_model_name
+        if isinstance(names, tuple):
+            object.__setattr__(self, "served_model_name", names[0])
+            object.__setattr__(self, "model_aliases", names[1:])
         if self.is_external:
-            given = {name: value for name in _ALSO_ENGINE_OPTIONS if (value := getattr(self, name))}
+            given = {name: value for name in ALSO_ENGINE_OPTIONS if (value := getattr(self, name))}
             object.__setattr__(self, "engine_options", self.engine_options | given)
 
     @property
     def is_external(self) -> bool:
         """Whether ranks forward requests to another program's server and not to the built-in engine."""
         return self.engine != BUILTIN_ENGINE or bool(self.attach)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names that clients may use for the model, the main one first."""
+        return tuple(dict.fromkeys([self.served_model_name or self.model, *self.model_aliases]))
 
     @property
     def engine_traits(self) -> EngineTraits:

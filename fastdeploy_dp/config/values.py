@@ -40,6 +40,12 @@ def text_or_off(value: object) -> str | None:
     return None if str(value).strip().lower() in ("", "off", "false") else text(value)
 
 
+def url_or_off(value: object) -> str | None:
+    if (url := text_or_off(value)) and not urlsplit(url if "://" in url else f"//{url}").hostname:
+        raise ValueError("expected a URL like http://127.0.0.1:4318")
+    return url
+
+
 def token(value: object) -> str:
     """A secret that has to fit in an HTTP header."""
     word = text(value)
@@ -140,6 +146,16 @@ def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
             raise ValueError(f"{error} for each item of the comma-separated list") from None
 
     return parse_list
+
+
+def one_or_more(parse: Callable[[object], T]) -> Callable[[object], T | tuple[T, ...]]:
+    """A parser that gives a tuple for a list of several values, and otherwise the one value."""
+
+    def parse_each(value: object) -> T | tuple[T, ...]:
+        items = tuple(map(parse, value if isinstance(value, (list, tuple)) and value else [value]))
+        return items if items[1:] else items[0]
+
+    return parse_each
 
 
 def mapping(value: object) -> dict[str, Any]:

@@ -47,10 +47,15 @@ def _settings(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path} must hold lines of the form `key: value`")
     _check_size(root, path)
+    return _section(loader, root, path)
+
+
+def _section(loader: yaml.SafeLoader, section: yaml.MappingNode, path: Path) -> dict[str, Any]:
+    """The settings of the whole file, or of one entry in `models`."""
     settings: dict[str, Any] = {}
     options: dict[str, Any] = {}
     lines: dict[str, int] = {}
-    for key, node in root.value:
+    for key, node in section.value:
         name, line = canonical(str(key.value)), key.start_mark.line + 1
         where = f"{path}, line {line}"
         if not isinstance(key, yaml.ScalarNode) or name == "<<":
@@ -62,6 +67,11 @@ def _settings(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
             continue
         if name == "engine_options":
             options |= parse_setting(name, _typed(loader, node, where), f"{where}: {name}")
+        elif name == "models" and isinstance(node, yaml.SequenceNode):
+            entries = [
+                _section(loader, n, path) if isinstance(n, yaml.MappingNode) else n for n in node.value
+            ]
+            settings[name] = parse_setting(name, entries, f"{where}: {name}")
         elif name == "quantization" and str(node.value).strip().lower() != "int8":
             options[name] = _typed(loader, node, where)  # an engine's own method, as in FastDeploy's files
         elif name in SETTINGS:

@@ -233,7 +233,7 @@ class Engine:
             allowed[eos] = False  # ignore_eos holds for as long as the grammar allows another token
         output = Output(sequence.key, sequence.generated, None)
         if not sequence.has_sent_output:
-            output.cached_tokens = sequence.cached_tokens or 0
+            output.cached_tokens, output.queued_ms = sequence.cached_tokens or 0, sequence.queued_ms
             output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
             sequence.has_sent_output = True
         if sequence.generated < sampling.max_tokens:

@@ -1,5 +1,6 @@
 """Chooses each step's tokens and gives them KV blocks. It never touches a tensor."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Iterator
 
@@ -119,6 +120,7 @@ class Scheduler:
         sequence.computed = len(cached) * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+            sequence.queued_ms = int(1000 * (time.monotonic() - sequence.arrived))
         self.running[sequence.key] = self._queue_of(sequence).pop(sequence.key)
         if self.tiers:
             self._fetch_blocks(self.tiers, sequence, uncached)

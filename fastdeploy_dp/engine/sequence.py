@@ -1,5 +1,6 @@
 """A request's state inside the engine."""
 
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,6 +29,8 @@ class Sequence:
     computed: int = 0  # the number of leading tokens whose keys and values are in `blocks`
     awaiting_blocks: bool = False  # true while blocks are being copied from the host tier or another rank
     cached_tokens: int | None = None  # prompt tokens found in the cache when it was first admitted
+    arrived: float = field(default_factory=time.monotonic)
+    queued_ms: int = 0  # from its arrival until it was first admitted
     constraint: Constraint | None = None  # set while it runs, if it has a grammar
     logits: NDArray[np.float32] | None = None  # kept until the constraint's mask is ready
 

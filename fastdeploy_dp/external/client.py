@@ -10,7 +10,7 @@ import msgspec
 
 from fastdeploy_dp.external.engines.base import EngineAdapter, Json
 from fastdeploy_dp.external.http import HttpClient, HttpResponse, OnEvents
-from fastdeploy_dp.external.pause import Pause
+from fastdeploy_dp.external.pause import NO_WEIGHTS, Pause
 from fastdeploy_dp.ipc.proxy import EngineAccess, StreamUsage
 
 DEFAULT_TIMEOUT = 60.0
@@ -98,6 +98,10 @@ class EngineClient:
             raise EngineError(response.status, response.body or b"", response.content_type)
         return response
 
+    async def send_as_is(self, method: str, path: str, body: bytes) -> HttpResponse:
+        """Returns any answer, also an error. Raises OSError."""
+        return await self._http.request(method, path, {"content-type": "application/json"}, body)
+
     async def fetch(self, path: str, body: bytes = b"", timeout: float = DEFAULT_TIMEOUT) -> bytes:
         """Sends a GET, or a POST if there is a body, and returns the body of the response."""
         request = self.request("POST" if body else "GET", path, {"content-type": "application/json"}, body)
@@ -125,11 +129,11 @@ class EngineClient:
         """
         try:
             await self.fetch(self.health_path, timeout=HEALTH_TIMEOUT)
-            self.pause.set(False)
+            self.pause.set(NO_WEIGHTS, False)
         except EngineError as error:
             if error.status != self.adapter.paused_status:
                 return f"answers {self.health_path} with {error}"
-            self.pause.set(True)
+            self.pause.set(NO_WEIGHTS, True)
         except asyncio.TimeoutError:  # since Python 3.11 this is an OSError, so it must come first
             raise
         except OSError as error:

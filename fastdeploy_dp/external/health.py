@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.external.cancelling import cancel_all
 from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError
 from fastdeploy_dp.external.warmup import ProbeRequest
 from fastdeploy_dp.ipc.control import idle_heartbeat_interval
@@ -22,12 +23,13 @@ class HealthMonitor:
 
     - The engine has sent a token or an answer.
     - It has used CPU time. This counts only if `cpu_seconds` is given.
-    - No request is waiting for it or it is paused, and its health check passes.
+    - No request is waiting for it or it has no weights, and its health check passes.
     - A progress counter in its /metrics has changed, or `is_compiling` says that it builds a kernel. We look
       after 1/8 of the timeout without other evidence.
     - It has answered the `probe` request, which we send after 1/3 of the timeout.
 
-    The health check runs all the time, and its failure outweighs any such evidence.
+    The health check runs all the time, and its failure outweighs any such evidence. While an operator has
+    paused the engine, neither is needed: it may be too busy with new weights to answer anything.
     """
 
     def __init__(
@@ -62,7 +64,7 @@ class HealthMonitor:
                 # When the clients of a frozen engine give up, it looks idle and passes its health check. So
                 # keep expecting progress until there is some, provided that we have a probe to cause it.
                 expects_progress = has_pending_work() or (expects_progress and self._probe is not None)
-                if self._used_cpu() or engine.progress_count != progress_seen:
+                if self._used_cpu() or engine.progress_count != progress_seen or engine.pause.is_by_operator:
                     working = True
                 elif not expects_progress or engine.pause.is_on:
                     working = await checking
@@ -78,17 +80,14 @@ class HealthMonitor:
                     expects_progress = False
                     send_heartbeat()
         finally:
-            tasks = [checking, *filter(None, [probing])]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_all([checking, probing] if probing else [checking])
 
     async def check_health(self) -> bool:
         """True if the check passes, False if it times out. Raises StartupError if it fails twice in a row."""
         try:
             if await self._engine.health_problem():
                 await asyncio.sleep(RECHECK_DELAY)
-                if problem := await self._engine.health_problem():
+                if (problem := await self._engine.health_problem()) and not self._engine.pause.is_by_operator:
                     raise StartupError(f"{self._engine.adapter.title} at {self._engine.url} {problem}")
         except asyncio.TimeoutError:
             return False

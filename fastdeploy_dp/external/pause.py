@@ -1,19 +1,23 @@
-"""Holds requests back while an engine has no weights, as when a trainer updates them."""
+"""Holds requests back while an engine is paused or asleep, or has no weights."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
-NOTICE = 2.0  # seconds until API servers know of a pause; the next heartbeat tells them
+NOTICE = 2.0  # seconds until API servers know of a pause; a heartbeat tells them
+NO_WEIGHTS = "its health check says that it has no weights"
 
 log = logging.getLogger(__name__)
 
 
 class Pause:
-    """A paused rank shows as draining, so API servers send it requests only while no other is ready."""
+    """API servers send a paused rank no request. It stays paused for as long as there is any reason."""
 
     def __init__(self) -> None:
+        self.reasons: set[str] = set()
+        self.on_change: Callable[[], None] = lambda: None
         self._since: float | None = None
         self._ended = asyncio.Event()
 
@@ -21,14 +25,21 @@ class Pause:
     def is_on(self) -> bool:
         return self._since is not None
 
-    def set(self, is_on: bool) -> None:
-        if is_on and not self.is_on:
-            log.warning("the engine has no weights; it gets no requests until they are back")
+    @property
+    def is_by_operator(self) -> bool:
+        return bool(self.reasons - {NO_WEIGHTS})
+
+    def set(self, reason: str, applies: bool) -> None:
+        self.reasons = self.reasons | {reason} if applies else self.reasons - {reason}
+        if self.reasons and not self.is_on:
+            log.warning("the engine gets no requests, because %s", reason)
             self._since, self._ended = time.monotonic(), asyncio.Event()
-        elif self.is_on and not is_on:
-            log.info("the engine has its weights again")
+            self.on_change()
+        elif self.is_on and not self.reasons:
+            log.info("the engine gets requests again")
             self._since = None
             self._ended.set()
+            self.on_change()
 
     async def hold(self, timeout: float) -> bool:
         """Waits for the pause to end, for at most `timeout` seconds, and returns True.

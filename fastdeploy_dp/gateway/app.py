@@ -14,7 +14,7 @@ from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.endpoint import ModelEndpoint
 from fastdeploy_dp.gateway.http.middleware import RequestMiddleware, allow_origins
 from fastdeploy_dp.gateway.http.openapi import add_openapi_routes
-from fastdeploy_dp.gateway.monitoring.routes import add_monitoring_routes
+from fastdeploy_dp.gateway.monitoring.routes import add_monitoring_routes, keep_tracing
 from fastdeploy_dp.gateway.protocols.answers import Health, ModelCard, ModelList
 from fastdeploy_dp.gateway.protocols.typed_events import error_response
 from fastdeploy_dp.gateway.translation.translator import TRANSLATED_ROUTES, Translator
@@ -27,10 +27,32 @@ async def _on_error(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{request.method} {request.scope['path']:.200}: {error.detail}")
     if not isinstance(error, ApiError):
         error = ApiError(500, "the API server failed on this request; its log has the cause")
-    request.state.summary = request.state.summary or f" error={str(error)!r}"
+    request.state.record.error = request.state.record.error or error
     response = error_response(error, request.scope["path"])
     response.headers.update(headers)
     return response
+
+
+def _add_model_routes(app: FastAPI, gateway: Gateway) -> None:
+    """Those of each engine in use, also of one that a `reload` adds."""
+    translator = Translator(gateway)
+    endpoints: dict[tuple[str, str], Any] = {}  # Starlette takes an ASGI app, but is not typed for it
+
+    def add_new_routes() -> None:
+        classes = dict.fromkeys(map(gateway.handler_class, gateway.settings.models.values()))
+        routes = [*(route for each in classes for route in each.routes), *TRANSLATED_ROUTES]
+        # The built-in engine has undocumented routes only to refuse them. They yield to a real one.
+        for route in sorted(routes, key=lambda route: not route.documented):
+            if (key := (route.method, route.path)) not in endpoints:
+                endpoints[key] = ModelEndpoint(
+                    gateway, route, translator if route in TRANSLATED_ROUTES else None
+                )
+                app.add_route(route.path, endpoints[key], [route.method], include_in_schema=route.documented)
+            elif route.documented:
+                endpoints[key].route = route
+
+    add_new_routes()
+    gateway.watchers.append(lambda _: add_new_routes())
 
 
 def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
@@ -38,15 +60,12 @@ def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
     app.state.open_paths = {"/health", "/live"}  # that need no key
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
-    translator = Translator(gateway)
-    for route in dict.fromkeys([*gateway.handler_class.routes, *TRANSLATED_ROUTES]):
-        # Starlette takes an ASGI app here, but is not typed for it.
-        endpoint: Any = ModelEndpoint(gateway, route, translator if route in TRANSLATED_ROUTES else None)
-        app.add_route(route.path, endpoint, [route.method], include_in_schema=route.documented)
+    _add_model_routes(app, gateway)
     started = int(time.time())
 
     def card(name: str) -> ModelCard:
-        return ModelCard(name, "model", started, "fastdeploy_dp", gateway.max_model_len)
+        model, _ = gateway.model_names.resolve(name)
+        return ModelCard(name, "model", started, "fastdeploy_dp", gateway.max_len_of(model))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -54,7 +73,6 @@ def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Response:
-        gateway.check_name(name)
         return json_response(card(name))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -71,8 +89,9 @@ def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
         return json_response(Health("ok"))
 
     add_monitoring_routes(app, gateway)
-    add_openapi_routes(app, gateway.cfg)
+    keep_tracing(gateway)
+    add_openapi_routes(app, gateway)
     if gateway.cfg.api_extension:
         pkgutil.resolve_name(gateway.cfg.api_extension)(app, gateway)
-    guarded = RequestMiddleware(app, gateway.cfg.api_key, app.state.open_paths, rank_at_port)
-    return allow_origins(guarded, gateway.cfg.cors_origins)
+    guarded = RequestMiddleware(app, gateway, app.state.open_paths, rank_at_port)
+    return allow_origins(guarded, gateway)

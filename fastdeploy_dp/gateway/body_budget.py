@@ -19,11 +19,13 @@ class BodyBudget:
         self, cfg: Config, held: NDArray[np.int64], server: int, on_refusal: Callable[[], None]
     ) -> None:
         """`held` is in shared memory, with a count for each API server."""
-        self._budget = cfg.body_budget_bytes
-        self._for_large_bodies = max(self._budget - self._budget // 8, cfg.max_body_bytes)
+        self.reconfigure(cfg)
         self._held, self._server = held, server
         self._on_refusal = on_refusal
-        held[server] = 0  # if this server has restarted, its bodies are gone
+
+    def reconfigure(self, cfg: Config) -> None:
+        self._budget = cfg.body_budget_bytes
+        self._for_large_bodies = max(self._budget - self._budget // 8, cfg.max_body_bytes)
 
     @property
     def is_scarce(self) -> bool:

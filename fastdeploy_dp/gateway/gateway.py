@@ -4,78 +4,123 @@
 """
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
+from fastdeploy_dp.config.launch_spec import ApiSettings
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES
+from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
-from fastdeploy_dp.gateway.dispatch.rank_link import Connect
+from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest
 from fastdeploy_dp.gateway.http.response import PendingResponse
 from fastdeploy_dp.gateway.json_limits import MAX_ARRAY_ITEMS
+from fastdeploy_dp.gateway.model_names import ModelNames
 from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
-from fastdeploy_dp.ipc.control import GatewayHeartbeat, Membership, SetAdapter, membership_interval
+from fastdeploy_dp.ipc.control import (
+    GatewayHeartbeat,
+    Membership,
+    ServedModel,
+    SetAdapter,
+    membership_interval,
+)
 from fastdeploy_dp.ipc.counters import Column
+from fastdeploy_dp.ipc.sockets import ZmqContext
+
+if TYPE_CHECKING:
+    from fastdeploy_dp.gateway.monitoring.tracing import RequestTracer
 
 __all__ = ["INLINE_BODY_BYTES", "Gateway"]
 
 MISSED_MEMBERSHIPS = 3  # after this many intervals without one, the launcher counts as silent
 
+log = logging.getLogger(__name__)
+
 
 class Gateway:
     def __init__(
         self,
-        cfg: Config,
-        handler_class: type[ModelHandler],
+        settings: ApiSettings,
+        handler_class: Callable[[Config], type[ModelHandler]],
         counters: SharedCounters,
-        connect: Connect,
         own_rank: int | None,
         tell_launcher: Callable[[SetAdapter], None],
     ) -> None:
-        self.cfg = cfg
+        self.settings, self.cfg, self.credentials = settings, settings.cfg, settings.credentials
         self.counters = counters
         self.handler_class = handler_class
         self.handlers: dict[str, ModelHandler] = {}  # by model version
+        self.zmq_context = ZmqContext(self.cfg.cluster_secret)
+        connect = partial(ZmqChannel, self.zmq_context)
         self.dispatcher = Dispatcher(
-            cfg, counters, handler_class.backend_class, connect, time.monotonic, own_rank
+            self.cfg, counters, self._make_backend, connect, time.monotonic, own_rank
         )
         self.membership = Membership(-1, "starting", [], [], [], {}, None)
         self.watchers: list[Callable[[Membership], None]] = []  # called with each new membership
         self.launcher_heard = time.monotonic()
+        self.is_retiring = False  # whether another API server has taken its place
+        self.tracer: RequestTracer | None = None
+        self.model_names = ModelNames()
         self._tell_launcher = tell_launcher
         self._membership_changed = asyncio.Event()
         self._responses: set[PendingResponse] = set()
         self._open_requests = 0
         self._versions_in_use: Counter[str] = Counter()
-        self._takes_any_name = False  # kept while no rank is ready
+        self._unreadable: dict[str, str] = {}  # why there is no handler, by model version
 
     # Following the launcher.
 
-    async def follow(self, membership: Membership) -> None:
+    async def follow(self, settings: ApiSettings, membership: Membership) -> None:
         self.launcher_heard = time.monotonic()
         if membership.version == self.membership.version:
             return
-        self.handlers = {
-            version: self.handlers.get(version)
-            or await asyncio.to_thread(self.handler_class, self, version, folder)
-            for version, folder in membership.models.items()
+        versions = [(version, model) for model in membership.served for version in model.versions]
+        made = {
+            version: await self._handler(version, settings.models[m.key], membership)
+            for version, m in versions
         }
-        self.membership = membership
-        self._takes_any_name |= any(
-            m.announcement and m.announcement.takes_any_name for m in membership.members
-        )
+        # From here on there is no await, so a request sees either the old state or the new.
+        self.handlers = {version: handler for version, handler in made.items() if handler}
+        self.settings, self.cfg, self.credentials = settings, settings.cfg, settings.credentials
+        self.membership, self.dispatcher.cfg = membership, settings.cfg
+        self.model_names.follow(settings, membership)
         self.dispatcher.follow(membership)
-        for handler in self.handlers.values():
-            handler.on_membership()
+        for version, model in versions:
+            if handler := made[version]:
+                handler.on_membership(model, settings.models[model.key])
         for watcher in self.watchers:
             watcher(membership)
         self._membership_changed.set()
         self._membership_changed = asyncio.Event()
+
+    async def _handler(self, version: str, cfg: Config, membership: Membership) -> ModelHandler | None:
+        handler = self.handlers.get(version)
+        if (handler and handler.fits(cfg)) or version in self._unreadable:
+            return handler
+        try:
+            return await asyncio.to_thread(
+                self.handler_class(cfg), self, version, membership.models[version], cfg
+            )
+        except Exception as error:
+            if not handler and len(membership.served) == 1:
+                raise
+            log.error("cannot read the files of %s: %s", cfg.names[0], error)
+            if not handler:  # the other models go on
+                self._unreadable[version] = f"its files cannot be read: {error}"
+            return handler
+
+    def _make_backend(self, dispatcher: Dispatcher, version: str) -> Backend:
+        key = next(model.key for model in self.membership.served if version in model.versions)
+        cfg = self.settings.models[key]
+        return self.handler_class(cfg).backend_class(dispatcher, cfg, key)
 
     def heartbeat(self) -> GatewayHeartbeat:
         busy, in_use = self.dispatcher.busy_ranks(), sorted(+self._versions_in_use)
@@ -112,9 +157,7 @@ class Gateway:
     @property
     def names(self) -> list[str]:
         """All that a request may give as its `model`, adapters included."""
-        announced = (name for link in self.dispatcher.links.values() for name in link.announcement.models)
-        names = dict.fromkeys([*self.membership.names, *announced, *self.membership.adapters.calls])
-        return list(filter(None, names))
+        return self.model_names.listed
 
     @property
     def tasks(self) -> set[str]:
@@ -123,40 +166,56 @@ class Gateway:
 
     @property
     def max_model_len(self) -> int | None:
-        return min(filter(None, (handler.max_model_len for handler in self.handlers.values())), default=None)
+        """The first model's."""
+        return self.max_len_of(self.membership.served[0])
+
+    def max_len_of(self, model: ServedModel) -> int | None:
+        lengths = (
+            self.handlers[version].max_model_len for version in model.versions if version in self.handlers
+        )
+        return min(filter(None, lengths), default=None)
+
+    def error_of(self, model: ServedModel) -> str | None:
+        """Why it cannot serve."""
+        return model.error or next(filter(None, map(self._unreadable.get, model.versions)), None)
 
     @property
     def max_array_items(self) -> int:
         """The longest JSON array that a request can need. An external engine may cut a prompt to fit."""
-        return max(MAX_ARRAY_ITEMS if self.cfg.is_external else MAX_TOKENIZED, self.max_model_len or 0)
-
-    def _is_alias(self, name: str) -> bool:
-        """FastDeploy answers for "default", and for any name unless it was given one. So do we, for it."""
-        return self._takes_any_name and (
-            name == "default" or not (self.cfg.served_model_name or self.cfg.attach)
-        )
+        if any(cfg.is_external for cfg in self.settings.models.values()):
+            return MAX_ARRAY_ITEMS
+        return max([MAX_TOKENIZED, *(handler.max_model_len or 0 for handler in self.handlers.values())])
 
     def check_name(self, name: str) -> None:
-        if name not in self.membership.names and name not in self.names and not self._is_alias(name):
-            message = f"model: {name!r:.200} is not served here; use {self.membership.names[0]!r}"
-            raise ApiError(404, message, "model", "model_not_found")
+        self.model_names.resolve(name)
 
-    async def handler_for(self, request: ModelRequest) -> ModelHandler:
+    async def handler_for(self, request: ModelRequest, name: str) -> ModelHandler:
         """Binds the request to one version of its model. There are two only during a rolling restart."""
-        name, membership = request.model_name, self.membership
-        if name and name not in membership.names and name not in membership.adapters.calls:
-            self.check_name(name)
-            if not self._is_alias(name):
-                request.required_name = name  # only some engines list it, as with an adapter loaded at start
-        while not (
-            version := self.membership.default_version
-            or self.dispatcher.least_busy_version(request.required_name)
-        ):
+        while True:
+            model, request.required_name = (
+                self.model_names.resolve(name) if name else (self._default(request), None)
+            )
+            request.record.model = model.names[0]
+            if error := self.error_of(model):
+                raise ApiError(503, f"{model.names[0]} cannot serve: {error}", "model", "model_unavailable")
+            version = model.default_version
+            if version := version or self.dispatcher.least_busy_version(
+                model.versions, request.required_name
+            ):
+                self._versions_in_use[version] += 1
+                request.resources.callback(self._versions_in_use.subtract, [version])
+                return self.handlers[version]
             deadline = request.arrived + self.cfg.failover_timeout
             await self._next_membership(deadline, "no rank is ready while the model changes; see /status")
-        self._versions_in_use[version] += 1
-        request.resources.callback(self._versions_in_use.subtract, [version])
-        return self.handlers[version]
+
+    def _default(self, request: ModelRequest) -> ServedModel:
+        """For a request that names none: the first model whose engine has the route."""
+        models = [model for model in self.membership.served if not model.is_leaving]
+        if len(models) > 1:
+            for model in models:
+                if request.route in self.handler_class(self.settings.models[model.key]).routes:
+                    return model
+        return (models or self.membership.served)[0]
 
     # Admission.
 

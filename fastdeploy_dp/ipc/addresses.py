@@ -20,6 +20,6 @@ def address_facing(host: str, port: int) -> str:
         return str(route.getsockname()[0])
 
 
-def base_url(host: str, port: int) -> str:
+def base_url(host: str, port: int, *, tls: bool = False) -> str:
     """The URL at which a client on this machine reaches a listener that is bound to `host`."""
-    return f"http://{join_address(_LOOPBACK.get(host, host), port)}"
+    return f"{'https' if tls else 'http'}://{join_address(_LOOPBACK.get(host, host), port)}"

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from fastdeploy_dp.ipc.control import Command, Done, Failed, GatewayHeartbeat, Membership, Progress
+from fastdeploy_dp.ipc.control import Command, Done, Failed, GatewayHeartbeat, Member, Membership, Progress
 from fastdeploy_dp.ipc.messages import Adapters
 
 # Whether other ranks can take the requests while a group is down: now, once they have started, or not at all.
@@ -37,6 +37,21 @@ class GroupPart(msgspec.Struct, frozen=True):
     failure: str | None = None  # why its own latest start failed
 
 
+class ClusterView(msgspec.Struct, frozen=True):
+    """What a worker node's own API servers need to know about the rest of the deployment."""
+
+    head: str  # its name
+    version: int  # of the head's membership
+    others: list[Member]  # the ranks of all other nodes
+    rank_numbers: dict[int, int]  # the deployment's number for each of the worker's own ranks
+    group_numbers: dict[int, int]
+    stores: list[str]
+
+    @property
+    def id(self) -> str:
+        return f"{self.head}/{self.version}"
+
+
 class WorkerReport(msgspec.Struct, frozen=True, tag="Report"):
     protocol: int
     name: str  # differs for each start of a launcher
@@ -46,6 +61,10 @@ class WorkerReport(msgspec.Struct, frozen=True, tag="Report"):
     results: dict[str, list[Progress | Done | Failed]] = {}  # so far, for each command from the head
     leaving: str | None = None  # set in its last report: the reason, or empty after a clean stop
     prepared_version: str | None = None  # of the model that it has fetched for a rolling restart
+    # The rest is set only with --serve-api.
+    heartbeat: GatewayHeartbeat | None = None  # of all its API servers together, in the deployment's numbers
+    store_address: str | None = None
+    rank_numbers: dict[int, int] = {}  # that an earlier head gave it, and that it would like to keep
 
 
 class HeadReply(msgspec.Struct, frozen=True, tag="Answer"):
@@ -56,6 +75,7 @@ class HeadReply(msgspec.Struct, frozen=True, tag="Answer"):
     commands: dict[str, Command] = {}  # for the worker to run, once for each id
     rollouts: dict[str, RolloutOutcome] = {}  # the latest ones, also for a worker that missed their end
     adapters: Adapters = Adapters(0, {})
+    view: ClusterView | None = None  # only for a worker that serves the API and lacks the latest one
 
 
 decode_report = msgspec.json.Decoder(WorkerReport).decode

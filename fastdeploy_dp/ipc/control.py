@@ -1,10 +1,10 @@
 """The messages that the launcher exchanges with its children and with operators: a JSON object per line."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
-from fastdeploy_dp.ipc.messages import AdapterCall, Adapters, KvPeer, Load
+from fastdeploy_dp.ipc.messages import AdapterCall, Adapters, EngineAnswer, KvPeer, Load
 from fastdeploy_dp.ipc.protocol import UNVERSIONED
 
 CONTROL_SOCKET = "control.sock"  # in the run folder
@@ -13,7 +13,7 @@ MAX_LINE_BYTES = 16 << 20
 # rest loses nothing, but they have to be computed again.
 FINISH_IN_PLACE = 3.0
 
-RankState = Literal["starting", "ready", "draining", "restarting", "failed"]
+RankState = Literal["starting", "ready", "draining", "restarting", "failed", "disabled"]
 Stage = Literal["starting", "serving", "draining"]
 # How an external engine's prefill and decode ranks get a request: one after the other, or both at once.
 Pairing = Literal["in turn", "together"]
@@ -51,6 +51,7 @@ class Announcement(msgspec.Struct, frozen=True, tag="Announcement"):
     registration: str = ""  # JSON that tells the other side of a prefill/decode pair how to reach it
     probe: tuple[str, str] | None = None  # the path and body of a small request that the engine can answer
     missing_routes: tuple[str, ...] = ()  # those of the Responses and Messages APIs that the engine lacks
+    tcp_address: str | None = None  # for other nodes, if `address` is a Unix socket
 
 
 class RankHeartbeat(msgspec.Struct, frozen=True, tag="Beat"):
@@ -58,7 +59,7 @@ class RankHeartbeat(msgspec.Struct, frozen=True, tag="Beat"):
 
     load: Load
     has_served: bool
-    is_paused: bool = False  # its engine has no weights for the moment
+    is_paused: bool = False  # its engine is paused, asleep or without weights
 
 
 def idle_heartbeat_interval(stall_timeout: float) -> float:
@@ -122,12 +123,36 @@ class Member(msgspec.Struct, frozen=True):
     earlier_prefill_tokens: int  # computed by its earlier incarnations
     id: RankId | None = None  # None while its launcher is not connected
     killed_from_outside: bool = False  # whether its latest crash was a SIGKILL, and not for lack of memory
+    model: int = 0  # the key of its model
+    phase: str | None = None  # what it is doing while it starts
+    is_paused: bool = False  # it shows as draining, and gets no request even if no other rank is ready
+    code_version: str | None = None  # of this package, in its process
+
+    def for_other_nodes(self) -> "Member":
+        if not (self.announcement and self.announcement.tcp_address):
+            return self
+        replace = msgspec.structs.replace
+        return replace(self, announcement=replace(self.announcement, address=self.announcement.tcp_address))
 
 
 class ApiServerInfo(msgspec.Struct, frozen=True):
     pid: int | None
     port: int
     restarts: int
+    version: str | None = None  # of this package, in its process
+
+
+class ServedModel(msgspec.Struct, frozen=True):
+    key: int  # never changes, and is never used for another model
+    names: list[str]  # that clients may use, the main one first
+    first_name: str  # its main name when it was added; metrics keep that through a change of name
+    versions: list[str]  # none until it has been fetched, and two during a rolling restart to a new one
+    error: str | None = None  # why it cannot serve; requests then fail at once instead of waiting
+    is_leaving: bool = False  # it only finishes the requests that it has
+
+    @property
+    def default_version(self) -> str | None:
+        return self.versions[0] if len(self.versions) == 1 else None
 
 
 class Membership(msgspec.Struct, frozen=True, tag="Membership"):
@@ -137,11 +162,17 @@ class Membership(msgspec.Struct, frozen=True, tag="Membership"):
     stage: Stage
     members: list[Member]
     api_servers: list[ApiServerInfo]
-    names: list[str]  # that clients may use for the model, newest first
+    names: list[str]  # that clients may use for the first model, the main one first
     models: dict[str, str]  # each model version's folder; a rolling restart to a new model has two
-    # The model version for new requests. None while there are two.
+    # The first model's version for new requests. None while there are two.
     default_version: str | None = msgspec.field(name="awaited_model")
     adapters: Adapters = Adapters(0, {})
+    served: list[ServedModel] = []
+    launcher_version: str | None = None  # of this package
+    settings_version: int = 0  # grows whenever the ApiSettings change
+    retiring_row: int | None = None  # the API server with this row of the counters has been replaced
+    view_id: str = ""  # on a worker node: names the ClusterView that its API servers get
+    peer_stores: list[str] = []  # the ZMQ addresses of the other nodes' response stores
 
     @property
     def awaited_model(self) -> str | None:
@@ -170,13 +201,44 @@ class Restart(msgspec.Struct, frozen=True, tag="Restart"):
 
 
 class RollingRestart(msgspec.Struct, frozen=True, tag="RollingRestart"):
-    settings: dict[str, str] = {}
+    settings: dict[str, Any] = {}
     force: bool = False
+    name: str | None = None  # of a model; by default, all
 
 
 class Scale(msgspec.Struct, frozen=True, tag="Scale"):
     ranks: int
     force: bool = False
+    name: str | None = None  # of a model; needed if there are several
+
+
+class SetEnabled(msgspec.Struct, frozen=True, tag="SetEnabled"):
+    rank: int
+    enabled: bool
+    force: bool = False
+
+
+class Reload(msgspec.Struct, frozen=True, tag="Reload"):
+    dry_run: bool = False
+    force: bool = False
+
+
+class Upgrade(msgspec.Struct, frozen=True, tag="Upgrade"):
+    pass
+
+
+class Stop(msgspec.Struct, frozen=True, tag="Stop"):
+    """Answered at once. The operator's program then waits for the launcher's process to exit."""
+
+    now: bool = False
+
+
+class CallEngines(msgspec.Struct, frozen=True, tag="CallEngines"):
+    rank: int | None  # None for all ranks with an external engine
+    method: str
+    path: str
+    body: bytes = b""
+    name: str | None = None  # of a model, to which "all" is then limited
 
 
 class SetRole(msgspec.Struct, frozen=True, tag="SetRole"):
@@ -199,7 +261,7 @@ class PrepareRelease(msgspec.Struct, frozen=True, tag="PrepareRelease"):
     """Fetch and check the model for these settings, without touching a rank."""
 
     rollout: str  # names the rolling restart
-    settings: dict[str, str]
+    settings: dict[str, Any]
 
 
 class RestartGroup(msgspec.Struct, frozen=True, tag="RestartGroup"):
@@ -210,8 +272,20 @@ class RestartGroup(msgspec.Struct, frozen=True, tag="RestartGroup"):
     force: bool = False
 
 
-Command = Restart | RollingRestart | Scale | SetRole | InjectFault | PrepareRelease | RestartGroup
-decode_command = msgspec.json.Decoder(Describe | Command).decode
+Command = (
+    Restart
+    | RollingRestart
+    | Scale
+    | SetRole
+    | SetEnabled
+    | Reload
+    | Upgrade
+    | Stop
+    | InjectFault
+    | PrepareRelease
+    | RestartGroup
+)
+decode_command = msgspec.json.Decoder(Describe | CallEngines | Command).decode
 
 
 # To an operator: any number of Progress messages, then one of the others.
@@ -232,6 +306,8 @@ class Description(msgspec.Struct, frozen=True, tag="Description"):
     loads: dict[int, Load]  # of this launcher's own ranks, by number
     rank_ports: list[int] = []
     protocol: int = UNVERSIONED
+    fingerprint: str | None = None  # of the API's certificate; None without TLS
+    cluster_numbers: dict[int, int] = {}  # with --serve-api: the head's number for each of our ranks
 
 
 class Done(msgspec.Struct, frozen=True, tag="Done"):
@@ -239,5 +315,9 @@ class Done(msgspec.Struct, frozen=True, tag="Done"):
     model_version: str | None = None  # the one that PrepareRelease has prepared
 
 
-Reply = Progress | Description | Done | Failed
+class EngineAnswers(msgspec.Struct, frozen=True, tag="EngineAnswers"):
+    by_rank: dict[int, EngineAnswer]
+
+
+Reply = Progress | Description | Done | EngineAnswers | Failed
 decode_reply = msgspec.json.Decoder(Reply).decode

@@ -1,7 +1,7 @@
 """Counters that cover all API servers, in shared memory.
 
 Each server writes only its own part, so no lock is needed. A server that is restarted continues from the
-values that its predecessor left.
+values that its predecessor left. There is a spare part, for the second server while one replaces another.
 """
 
 from enum import IntEnum
@@ -23,7 +23,7 @@ MOVE_KINDS = list(product(get_args(StrategyName), get_args(MoveOutcome)))
 
 
 class Column(IntEnum):
-    # Gauges, which a starting server resets.
+    # Gauges, which the launcher resets when their server has gone.
     OPEN = 0
     SUSPECTS = 1
     PREFILL = 2  # prompt tokens sent to a rank that it has yet to compute
@@ -49,6 +49,7 @@ class Column(IntEnum):
     INTER_TOKEN = FIRST_TOKEN + HISTOGRAM_WIDTH
     END_TO_END = INTER_TOKEN + HISTOGRAM_WIDTH
     MOVES = END_TO_END + HISTOGRAM_WIDTH  # the first of the columns, one for each of MOVE_KINDS
+    QUEUE = MOVES + len(MOVE_KINDS)  # a histogram
 
 
 GAUGES = slice(Column.REQUESTS)
@@ -61,7 +62,7 @@ HEALTH_COLUMNS: dict[Health, Column] = {
 }
 NO_RANK = -1  # the row for what belongs to a server as a whole
 _NAME = "ledger"
-WIDTH = Column.MOVES + len(MOVE_KINDS)
+WIDTH = 127  # leaves room at the end, so that a version with more columns can take over in an upgrade
 
 
 def move_column(strategy: StrategyName, outcome: MoveOutcome) -> int:

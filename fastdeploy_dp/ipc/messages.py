@@ -88,12 +88,22 @@ class CheckTransfer(msgspec.Struct, frozen=True, tag="Trial"):
     source: KvPeer
 
 
+class EngineCall(msgspec.Struct, frozen=True, tag="EngineCall"):
+    """Asks a rank to send this to its external engine as it is. No client's request becomes one."""
+
+    key: int
+    method: str
+    path: str
+    body: bytes = b""
+
+
 class AdapterCall(msgspec.Struct, frozen=True):
     """The request that gives an external engine a LoRA adapter."""
 
     path: str
     body: str
     made_ns: int  # tells a repeated call apart, since the files at that path may have changed
+    model: int = 0  # the key of the model that it adapts
 
 
 class Adapters(msgspec.Struct, frozen=True, tag="Adapters"):
@@ -121,6 +131,7 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     prompt_logprobs: list[Logprobs] | None = None  # from the second prompt token on
     lease: int | None = None  # if the rank has handed the request off
     grammar_error: str | None = None  # why the request ends here, without a token
+    queued_ms: int = 0  # in an attempt's first output: how long it waited for a place in the batch
 
 
 class Load(msgspec.Struct, frozen=True, array_like=True):
@@ -148,7 +159,7 @@ class Greeting(msgspec.Struct, frozen=True, tag="Greeting"):
 
     load: Load
     stored: list[bytes]
-    engine: EngineAccess | None = None  # only from a rank on the API server's own node
+    engine: EngineAccess | None = None  # of use only on the rank's own node
 
 
 class TransferChecked(msgspec.Struct, frozen=True, tag="Tried"):
@@ -164,6 +175,12 @@ class Refusal(msgspec.Struct, frozen=True, tag="Refusal"):
     reason: str
 
 
+class EngineAnswer(msgspec.Struct, frozen=True, tag="EngineAnswer"):
+    key: int  # of the EngineCall
+    status: int  # 0 if there was no answer; `body` then says why
+    body: bytes
+
+
 ToRank = (
     Generate
     | Abort
@@ -174,8 +191,9 @@ ToRank = (
     | Adapters
     | DirectLoad
     | DirectFailure
+    | EngineCall
 )
-FromRank = Greeting | Step | TransferChecked | Refusal | ProxyOutputs
+FromRank = Greeting | Step | TransferChecked | Refusal | ProxyOutputs | EngineAnswer
 
 encode = msgspec.msgpack.Encoder().encode
 decode_to_rank = msgspec.msgpack.Decoder(ToRank).decode

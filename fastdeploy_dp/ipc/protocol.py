@@ -6,6 +6,9 @@ sender's protocol, and a different number is refused with a message that says so
 
 Raise PROTOCOL_VERSION for any change that the other side would misread. A new field with a default is not
 such a change. Every message has an explicit tag, so renaming its class changes nothing on the wire.
+
+`upgrade` works between versions of one protocol, so the protocol also covers what a launcher hands to its
+successor (launcher/upgrade/handover.py) and the columns in counters.py.
 """
 
 import msgspec

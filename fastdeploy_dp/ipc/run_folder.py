@@ -60,9 +60,9 @@ def _is_at(descriptor: int, path: Path) -> bool:
 class HeldFolder:
     """A hold on a private folder, which is made if it does not exist. Raises OSError."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, inherited: int | None = None) -> None:
         self.path = path
-        self._descriptor: int | None = self._hold()
+        self._descriptor: int | None = self._hold() if inherited is None else inherited
 
     def _hold(self) -> int:
         while (descriptor := self._try_to_hold()) is None:
@@ -81,6 +81,10 @@ class HeldFolder:
             return descriptor
         os.close(descriptor)
         return None
+
+    def fileno(self) -> int:
+        assert self._descriptor is not None
+        return self._descriptor
 
     def renew(self) -> bool:
         """Makes and holds the folder again if it has been deleted. Returns whether it had been."""

@@ -52,6 +52,12 @@ class IPCSignal:
             os.truncate(self._path, length * self.value.strides[0])
             self.value = self._map((length, *self.value.shape[1:]), self.value.dtype)
 
+    def leave_to_folder(self) -> None:
+        """For a creator that also holds the run folder: the signal then goes when the folder does."""
+        if self._folder is not None:
+            self._folder.release()
+            self._folder = None
+
     def clear(self) -> None:
         """Detaches; `value` keeps a private copy. Only the creator removes the signal."""
         self.value = self.value.copy()

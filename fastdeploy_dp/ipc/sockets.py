@@ -43,6 +43,12 @@ class ZmqContext:
 
     def _socket(self, kind: int, address: str, options: dict[int, int] | None, *, server: bool) -> Socket:
         socket = self._context.socket(kind)
+        self._configure(socket, address, options, server=server)
+        return socket
+
+    def _configure(
+        self, socket: Socket, address: str, options: dict[int, int] | None, *, server: bool
+    ) -> None:
         settings: dict[int, int | bytes] = {zmq.LINGER: 0, zmq.MAXMSGSIZE: MAX_MESSAGE_BYTES}
         if address.startswith("tcp://"):
             settings |= {
@@ -55,7 +61,6 @@ class ZmqContext:
                 settings |= {zmq.CURVE_SERVER: 1} if server else {zmq.CURVE_SERVERKEY: self._public}
         for option, value in {**settings, **(options or {})}.items():
             socket.set(option, value)
-        return socket
 
     def bind(self, kind: int, address: str, options: dict[int, int] | None = None) -> Socket:
         """Raises zmq.ZMQError."""
@@ -66,6 +71,11 @@ class ZmqContext:
             socket.close()
             raise
         return socket
+
+    def also_bind(self, socket: Socket, address: str) -> None:
+        """Each address keeps the options that it was bound with, so a Unix socket stays unencrypted."""
+        self._configure(socket, address, None, server=True)
+        socket.bind(address)
 
     def connect(self, kind: int, address: str, options: dict[int, int] | None = None) -> Socket:
         socket = self._socket(kind, address, options, server=False)

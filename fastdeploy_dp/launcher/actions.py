@@ -4,13 +4,22 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fastdeploy_dp.config.plan import Plan
+from fastdeploy_dp.config.credentials import Credentials
+from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.ipc.control import Done, Failed, Progress
 from fastdeploy_dp.ipc.messages import Adapters
 from fastdeploy_dp.launcher.admin.operation import Operation
 from fastdeploy_dp.launcher.release import Release
-from fastdeploy_dp.launcher.state import ApiServerStatus, GroupSpec, GroupStatus, LauncherStage, ModelTarget
+from fastdeploy_dp.launcher.state import (
+    ApiServerStatus,
+    ApiSwap,
+    GroupSpec,
+    GroupStatus,
+    LauncherStage,
+    ModelTarget,
+)
 
 
 class Action(Struct, frozen=True):
@@ -22,6 +31,18 @@ class Action(Struct, frozen=True):
 
 class SetModel(Action, frozen=True):
     model: ModelTarget
+
+
+class ForgetModel(Action, frozen=True):
+    key: int
+
+
+class SetSettings(Action, frozen=True):
+    """Those of the whole deployment."""
+
+    cfg: Config
+    credentials: Credentials
+    loaded: LoadedConfig | None
 
 
 class SetAdapters(Action, frozen=True):
@@ -75,6 +96,14 @@ class SetApiServerStatus(Action, frozen=True):
     status: ApiServerStatus
 
 
+class SetApiSwap(Action, frozen=True):
+    swap: ApiSwap | None
+
+
+class ForgetBuild(Action, frozen=True):
+    build_id: str
+
+
 class RecordError(Action, frozen=True):
     slot: int
     error: str
@@ -116,11 +145,19 @@ class SignalRank(Action, frozen=True):
 
 class StartApiServer(Action, frozen=True):
     index: int
+    row: int
 
 
 class StopApiServer(Action, frozen=True):
-    index: int
+    row: int
     gracefully: bool
+
+
+class HandOver(Action, frozen=True):
+    """Executes the installed version of this package in place of the running one, or goes back again."""
+
+    command_id: str
+    back: bool
 
 
 class BuildRelease(Action, frozen=True):
@@ -130,15 +167,17 @@ class BuildRelease(Action, frozen=True):
     cfg: Config
     source: Config
     plan: Plan
+    memory_share: float  # of the node's, which its models share by their numbers of ranks
 
 
 class ResizeRelease(Action, frozen=True):
-    """Sizes the caches of `added` more ranks, from the memory that the `running` ones were not promised."""
+    """Sizes the caches of the `added` ranks, from the memory that the `running` ones were not promised."""
 
     build_id: str
     release: Release
-    added: int
+    added: tuple[RankPlan, ...]
     running: tuple[Config, ...]
+    memory_share: float
 
 
 class ProbeAddress(Action, frozen=True):

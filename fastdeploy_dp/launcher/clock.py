@@ -13,10 +13,10 @@ class RunningClock:
     the launcher would wake up and take every child for frozen.
     """
 
-    def __init__(self, monotonic: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, monotonic: Callable[[], float] = time.monotonic, seconds: float = 0.0) -> None:
         self._monotonic = monotonic
         self._last_reading = monotonic()
-        self._seconds = 0.0
+        self._seconds = seconds
 
     def now(self) -> float:
         reading = self._monotonic()

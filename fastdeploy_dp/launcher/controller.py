@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.ipc.cluster import HeadReply
 from fastdeploy_dp.ipc.control import Done, Failed, Membership, Progress
@@ -16,6 +18,7 @@ from fastdeploy_dp.launcher.state import (
     Desired,
     GroupSpec,
     GroupStatus,
+    ModelTarget,
     Observed,
     Process,
     ProcessKey,
@@ -36,7 +39,7 @@ class Effects(Protocol):
 
     def start_ranks(self, plans: tuple[RankPlan, ...], release: Release, incarnations: list[int]) -> None: ...
 
-    def start_api_server(self, index: int) -> None: ...
+    def start_api_server(self, index: int, row: int) -> None: ...
 
     def stop_process(self, key: ProcessKey, *, gracefully: bool) -> None: ...
 
@@ -45,6 +48,8 @@ class Effects(Protocol):
     def build_release(self, request: actions.BuildRelease | actions.ResizeRelease) -> None: ...
 
     def probe_address(self, worker: str, address: str) -> None: ...
+
+    def hand_over(self, command_id: str, *, back: bool) -> None: ...
 
 
 class Controller:
@@ -76,13 +81,19 @@ class Controller:
             # Only now, so that a change in several steps is seen whole. With no API server up to wait
             # for, publishing is all that a drain needs, so the loop goes round once more.
             self._observed.published = self.fleet.next_membership()
-            self._effects.publish(self._observed.published)
+            self._effects.publish(self.fleet.with_other_nodes(self._observed.published))
 
     def _apply(self, action: actions.Action, now: float) -> None:
         desired, observed, effects = self._desired, self._observed, self._effects
         match action:
             case actions.SetModel():
-                desired.model = action.model
+                self._set_model(action.model)
+            case actions.ForgetModel():
+                del desired.models[action.key]
+            case actions.SetSettings():
+                desired.node = replace(desired.node, cfg=action.cfg)
+                desired.credentials, desired.loaded = action.credentials, action.loaded
+                desired.settings_version += 1
             case actions.SetAdapters():
                 desired.adapters = action.adapters
             case actions.SetStop():
@@ -104,6 +115,10 @@ class Controller:
                 self._set_group_status(action.group, action.status)
             case actions.SetApiServerStatus():
                 observed.api_servers[action.index] = action.status
+            case actions.SetApiSwap():
+                observed.api_swap = action.swap
+            case actions.ForgetBuild():
+                observed.builds.pop(action.build_id, None)
             case actions.RecordError():
                 self._record_error(action)
             case actions.RemoveWorker():
@@ -123,18 +138,26 @@ class Controller:
             case actions.SignalRank():
                 effects.signal_process(ProcessKey("rank", action.slot), action.signal)
             case actions.StartApiServer():
-                observed.api_processes[action.index] = Process(now, now)
-                effects.start_api_server(action.index)
+                observed.api_processes[action.row] = Process(now, now)
+                effects.start_api_server(action.index, action.row)
             case actions.StopApiServer():
-                effects.stop_process(ProcessKey("api", action.index), gracefully=action.gracefully)
+                effects.stop_process(ProcessKey("api", action.row), gracefully=action.gracefully)
             case actions.BuildRelease() | actions.ResizeRelease():
-                observed.builds = {action.build_id: None}  # an earlier one has been used or given up
+                observed.builds[action.build_id] = None
                 effects.build_release(action)
+            case actions.HandOver():
+                observed.hand_over = None
+                effects.hand_over(action.command_id, back=action.back)
             case actions.ProbeAddress():
                 observed.registry.workers[action.worker].begin_probe(action.address)
                 effects.probe_address(action.worker, action.address)
             case _:
                 raise TypeError(f"{action} is not an action that the controller knows")
+
+    def _set_model(self, model: ModelTarget) -> None:
+        desired, earlier = self._desired, self._desired.models.get(model.key)
+        desired.settings_version += earlier is None or earlier.cfg is not model.cfg
+        desired.models[model.key], desired.last_model_key = model, max(model.key, desired.last_model_key)
 
     def _add_group(self, group: int, spec: GroupSpec) -> None:
         part = first_part(group, self._desired.node.layout)
@@ -181,6 +204,7 @@ class Controller:
     def _answer(self, command_id: str, reply: Progress | Done | Failed) -> None:
         if not isinstance(reply, Progress):
             self._desired.operations.pop(command_id, None)
+            self._observed.builds.pop(command_id, None)
         self._effects.log(reply.message.partition("\n")[0] if isinstance(reply, Failed) else reply.text)
         head = self._observed.head
         if head and command_id in head.results:

@@ -5,23 +5,22 @@ launcher is killed.
 """
 
 import os
-from contextlib import ExitStack
+from collections.abc import Callable
 from pathlib import Path
 
 from fastdeploy_dp.ipc.run_folder import HeldFolder, sweep_abandoned
 from fastdeploy_dp.procs.keeper import DISK_LINK
 
 
-def claim_disk_folder(run_folder: Path, suffix: str, resources: ExitStack) -> str | None:
-    """Also removes the folders that dead deployments have left. Returns a warning if it cannot make one."""
+def claim_disk_folder(run_folder: Path, suffix: str, warn: Callable[[str], None]) -> HeldFolder | None:
+    """Also removes the folders that dead deployments have left."""
     # /var/tmp comes first, because /tmp is often in memory.
     usual = "/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp"
     root, prefix = Path(os.environ.get("TMPDIR") or usual).absolute(), f"fastdeploy-dp-store-{os.getuid()}-"
     try:
         list(sweep_abandoned(root.glob(f"{prefix}*")))
-        folder = HeldFolder(root / f"{prefix}{suffix}")
-        resources.callback(folder.release)
-        (run_folder / DISK_LINK).symlink_to(folder.path)
+        (run_folder / DISK_LINK).symlink_to(root / f"{prefix}{suffix}")
+        return HeldFolder(root / f"{prefix}{suffix}")
     except OSError as error:
-        return f"responses cannot be stored in {root} ({error.strerror}); set TMPDIR to a writable folder"
-    return None
+        warn(f"responses cannot be stored in {root} ({error.strerror}); set TMPDIR to a writable folder")
+        return None

@@ -9,6 +9,7 @@ from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
 from fastdeploy_dp.ipc.messages import Adapters
 from fastdeploy_dp.launcher.actions import Action, SetAdapters, SetStop
 from fastdeploy_dp.launcher.admin.commands import accept_command
+from fastdeploy_dp.launcher.admin.operation import Reading
 from fastdeploy_dp.launcher.cluster import head, worker
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.release import Release
@@ -25,6 +26,7 @@ class ProcessEvent(LauncherEvent, frozen=True):
 
 class ProcessSpawned(ProcessEvent, frozen=True):
     pid: int
+    version: str | None = None
 
 
 class ProcessSent(ProcessEvent, frozen=True):
@@ -62,6 +64,11 @@ class StopSignalled(LauncherEvent, frozen=True):
 class CommandReceived(LauncherEvent, frozen=True):
     command_id: str
     command: control.Command
+    reading: Reading | control.Failed | None = None  # of the files, for a command that needs one
+
+
+class HandOverEnded(LauncherEvent, frozen=True):
+    result: control.Done | control.Failed
 
 
 class AdapterRequested(LauncherEvent, frozen=True):
@@ -104,10 +111,12 @@ def record(fleet: Fleet, event: LauncherEvent, now: float) -> Iterator[Action]:
             _record_process_event(observed.process(event.key), event, now)
         case ReleaseBuilt() if event.build_id in observed.builds:
             observed.builds[event.build_id] = event.result
+        case HandOverEnded():
+            observed.hand_over = event.result
         case StopSignalled():
             yield SetStop("now" if event.urgent or fleet.desired.stop else "drain")
         case CommandReceived():
-            yield from accept_command(fleet, event.command_id, event.command)
+            yield from accept_command(fleet, event.command_id, event.command, event.reading)
         case AdapterRequested():
             yield SetAdapters(_with_change(fleet.desired.adapters, event))
         case WorkerReported():
@@ -124,7 +133,7 @@ def _record_process_event(process: Process, event: ProcessEvent, now: float) -> 
             process.last_heard = now
             _record_message(process, event.message)
         case ProcessSpawned():
-            process.pid = event.pid
+            process.pid, process.version = event.pid, event.version
         case RankSignalled():
             process.signalled = True
         case ProcessExited():

@@ -7,7 +7,8 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from fastdeploy_dp.config.plan import RankPlan
-from fastdeploy_dp.ipc.cluster import Backup, GroupPart
+from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.ipc.cluster import Backup, ClusterView, GroupPart, WorkerReport
 from fastdeploy_dp.ipc.control import (
     ApiServerInfo,
     GatewayHeartbeat,
@@ -16,10 +17,11 @@ from fastdeploy_dp.ipc.control import (
     Membership,
     RankId,
     RankState,
+    ServedModel,
     Stage,
 )
 from fastdeploy_dp.launcher.admin.operation import Operation
-from fastdeploy_dp.launcher.state import Desired, GroupStatus, Observed
+from fastdeploy_dp.launcher.state import Desired, GroupSpec, GroupStatus, ModelTarget, Observed, startup_phase
 
 _PUBLIC_STAGES: dict[str, Stage] = {"starting": "starting", "serving": "serving"}
 
@@ -39,7 +41,7 @@ class Fleet:
 
     @property
     def operation(self) -> Operation | None:
-        """The restart or scale that is under way. Only a drill's faults may run beside one."""
+        """The command that is under way. Only a drill's faults may run beside one."""
         operations = self.desired.operations.values()
         return next((each for each in operations if not isinstance(each.command, InjectFault)), None)
 
@@ -49,6 +51,11 @@ class Fleet:
     def own_plans(self) -> list[RankPlan]:
         return [plan for spec in self.desired.groups.values() for plan in spec.plans]
 
+    @property
+    def all_plans(self) -> list[RankPlan]:
+        """Including those of the models that have yet to be fetched."""
+        return [*self.own_plans, *(plan for model in self.desired.models.values() for plan in model.planned)]
+
     @cached_property
     def members(self) -> list[Member]:
         """This launcher's ranks, by number. On a head, also those of the worker nodes."""
@@ -56,9 +63,10 @@ class Fleet:
         return _with_group_states(sorted(members, key=lambda member: member.rank))
 
     def _own_member(self, plan: RankPlan) -> Member:
-        rank, state = self.observed.ranks[plan.local_rank], _public_state(self.observed.groups[plan.group])
+        rank, status = self.observed.ranks[plan.local_rank], self.observed.groups[plan.group]
+        state = _public_state(self.desired.groups[plan.group], status)
         process, serving = rank.process, state in ("ready", "draining")
-        is_paused = state == "ready" and process is not None and process.rank_heartbeat.is_paused
+        is_paused = serving and process is not None and process.rank_heartbeat.is_paused
         # While it serves, API servers add the tokens of its own load reports.
         unreported = process.rank_heartbeat.load.prefill_tokens if process and not serving else 0
         return Member(
@@ -76,6 +84,12 @@ class Fleet:
             earlier_prefill_tokens=rank.earlier_prefill_tokens + unreported,
             id=RankId(self.node.name, plan.local_rank, rank.incarnation),
             killed_from_outside=rank.killed_from_outside,
+            model=plan.model,
+            phase=startup_phase(status, process)
+            if state == "starting" or status.phase == "loading"
+            else None,
+            is_paused=is_paused,
+            code_version=process.version if process and process.live_pid else None,
         )
 
     def members_of(self, group: int) -> list[Member]:
@@ -89,6 +103,15 @@ class Fleet:
     def ready_ranks(self) -> int:
         return sum(member.state == "ready" for member in self.members)
 
+    def ready_ranks_of(self, model: int) -> int:
+        return sum(member.state == "ready" and member.model == model for member in self.members)
+
+    @property
+    def numbers_in_use(self) -> tuple[set[int], set[int]]:
+        """Those of ranks, and those of groups."""
+        pairs = [(m.rank, m.group) for m in self.members] + [(p.rank, p.group) for p in self.all_plans]
+        return {rank for rank, _ in pairs}, {group for _, group in pairs}
+
     @cached_property
     def ready_groups(self) -> set[int]:
         return {member.group for member in self.members if member.state == "ready"}
@@ -98,8 +121,9 @@ class Fleet:
         return any(member.id for member in self.members_of(group))
 
     def backup_for(self, groups: Collection[int]) -> Backup:
-        """Whether other ranks can take the requests while these groups are down."""
-        states = {member.state for member in self.members if member.group not in groups and member.id}
+        """Whether other ranks can take the requests while these groups, all of one model, are down."""
+        model = next((member.model for member in self.members if member.group in groups), None)
+        states = {m.state for m in self.members if m.group not in groups and m.id and m.model == model}
         elsewhere = self.observed.head.reply.backup if self.observed.head else "none"
         if "ready" in states or elsewhere == "ready":
             return "ready"
@@ -118,30 +142,95 @@ class Fleet:
 
     # Models.
 
+    def models_named(self, name: str | None) -> list[ModelTarget]:
+        """All of them if `name` is None. Raises OperationError."""
+        models = self.desired.models.values()
+        # A name that one model had earlier may since have been given to another.
+        found = [m for m in models if name in m.cfg.names] or [m for m in models if name in (None, *m.names)]
+        if not found:
+            raise OperationError(
+                f"there is no model {name}; choose from {', '.join(m.names[0] for m in models)}"
+            )
+        return found
+
+    def groups_of(self, model: int) -> dict[int, GroupSpec]:
+        return {number: spec for number, spec in self.desired.groups.items() if spec.model == model}
+
+    def plans_of(self, model: int) -> tuple[RankPlan, ...]:
+        plans = (plan for plan in self.all_plans if plan.model == model)
+        return tuple(sorted(plans, key=lambda plan: plan.replica))
+
+    def memory_share(self, model: int, added: int = 0) -> float:
+        return (len(self.plans_of(model)) + added) / (len(self.all_plans) + added or 1)
+
     @cached_property
     def model_folders(self) -> dict[str, str]:
-        """Each model version that API servers may need, the committed one first."""
-        model = self.desired.model
+        """Each model version that API servers may need."""
+        return dict(
+            pair for model in self.desired.models.values() for pair in self._folders_of(model).items()
+        )
+
+    def _folders_of(self, model: ModelTarget) -> dict[str, str]:
+        """The committed version comes first."""
         if model.release is None:
             return {}
         if not self.node.plan.ranks:  # a ServerPool's head serves whatever its first worker has
             return dict.fromkeys(self.observed.registry.model_versions, model.release.folder)
-        releases = [model.release, *(status.release for status in self.observed.groups.values())]
-        if model.prepared and self.operation and self.operation.is_rolling_out:
+        statuses = (
+            (spec, self.observed.groups[number]) for number, spec in self.groups_of(model.key).items()
+        )
+        releases = [
+            model.release,
+            *(s.release for spec, s in statuses if _public_state(spec, s) != "disabled"),
+        ]
+        # A worker node with API servers cannot tell when the other nodes' ranks begin to run it.
+        if model.prepared and (self.view or (self.operation and self.operation.is_rolling_out)):
             releases.append(model.prepared)
         return {release.version: release.folder for release in releases}
 
+    def _served(self, model: ModelTarget) -> ServedModel:
+        error = None
+        if len(self.desired.models) > 1:  # requests that wait for it would use up the others' places
+            own = [member for member in self.members if member.model == model.key]
+            error = model.failure.message.partition("\n")[0] if model.failure else None
+            if own and all(member.state == "failed" for member in own):
+                error = f"rank {own[0].rank} {own[0].last_error}"
+        versions = list(self._folders_of(model))
+        return ServedModel(model.key, list(model.names), model.first_name, versions, error, model.is_leaving)
+
     # API servers.
+
+    @property
+    def view(self) -> ClusterView | None:
+        """Only on a worker node that serves the API."""
+        return self.observed.head.view if self.observed.head else None
+
+    @cached_property
+    def own_heartbeats(self) -> list[GatewayHeartbeat | None]:
+        """One for each API server that runs on this node, or None until it has sent one."""
+        processes = self.observed.api_processes.values()
+        return [each.gateway_heartbeat for each in processes if not (each.exit or each.unkillable)]
 
     @cached_property
     def _heartbeats(self) -> list[GatewayHeartbeat | None]:
-        """One for each running API server, or None until it has sent one. On a worker node, the head's."""
-        if head := self.observed.head:
-            return [head.reply.heartbeat] if head.reply.heartbeat else []
-        processes = self.observed.api_processes.values()
-        return [
-            process.gateway_heartbeat for process in processes if not (process.exit or process.unkillable)
-        ]
+        """Those of all API servers that may use our ranks, in terms of our own ranks and membership."""
+        own = self.own_heartbeats
+        if view := self.view:
+            own = [heartbeat and _in_own_numbers(heartbeat, view) for heartbeat in own]
+        if head := self.observed.head:  # its reply stands in for the API servers of all other nodes
+            return [*own, *filter(None, [head.reply.heartbeat])]
+        workers = self.observed.registry.workers.values()
+        return [*own, *filter(None, (self._of_worker(worker.report) for worker in workers))]
+
+    def _of_worker(self, report: WorkerReport) -> GatewayHeartbeat | None:
+        if not (heartbeat := report.heartbeat):
+            return None
+        version = self._membership.version
+        is_current = report.membership.view_id == f"{self.node.name}/{version}"
+        is_current &= heartbeat.version == report.membership.version
+        # When the head drains, it waits only for the requests that its own ranks have.
+        on_our_ranks = {plan.rank for plan in self.own_plans}.intersection(heartbeat.busy_ranks)
+        return replace(heartbeat, version=version if is_current else -1, open_requests=len(on_our_ranks))
 
     @property
     def heartbeats(self) -> list[GatewayHeartbeat]:
@@ -149,7 +238,9 @@ class Fleet:
 
     @property
     def all_api_servers_are_up(self) -> bool:
-        return len(self.heartbeats) == (1 if self.node.is_worker else len(self.node.api_ports))
+        head = self.observed.head
+        has_joined = head is None or head.reply.heartbeat is not None
+        return has_joined and sum(map(bool, self.own_heartbeats)) >= len(self.node.api_ports)
 
     @cached_property
     def acknowledged(self) -> bool:
@@ -179,21 +270,53 @@ class Fleet:
 
     @cached_property
     def _membership(self) -> Membership:
-        observed, folders = self.observed, self.model_folders
-        pids = {index: process.live_pid for index, process in observed.api_processes.items()}
+        observed, swap, view = self.observed, self.observed.api_swap, self.view
+        served = [self._served(model) for model in self.desired.models.values()]
+        stores = (worker.report.store_address for worker in observed.registry.workers.values())
         return Membership(
             version=observed.published.version if observed.published else 0,
             stage=_PUBLIC_STAGES.get(observed.stage, "draining"),
             members=self.members,
-            api_servers=[
-                ApiServerInfo(pids.get(index), port, observed.api_servers[index].restarts)
-                for index, port in enumerate(self.node.api_ports)
-            ],
-            names=list(self.desired.model.names),
-            models=folders,
-            default_version=next(iter(folders)) if len(folders) == 1 else None,
+            api_servers=[self._api_server(index, port) for index, port in enumerate(self.node.api_ports)],
+            names=served[0].names,
+            models=self.model_folders,
+            default_version=served[0].default_version,
             adapters=self.desired.adapters,
+            served=served,
+            launcher_version=self.node.version,
+            settings_version=self.desired.settings_version,
+            retiring_row=swap.row if swap and swap.phase == "retiring" else None,
+            view_id=view.id if view else "",
+            peer_stores=view.stores if view else list(filter(None, stores)),
         )
+
+    def _api_server(self, index: int, port: int) -> ApiServerInfo:
+        status = self.observed.api_servers[index]
+        process = self.observed.api_processes.get(status.row)
+        pid, version = (process.live_pid, process.version) if process else (None, None)
+        return ApiServerInfo(pid, port, status.restarts, version)
+
+    def with_other_nodes(self, membership: Membership) -> Membership:
+        """What API servers get. On a worker node, that has all nodes' ranks, in the deployment's numbers."""
+        if not (view := self.view):
+            return membership
+        own = [
+            replace(member, rank=view.rank_numbers[member.rank], group=view.group_numbers[member.group])
+            for member in membership.members
+            if member.rank in view.rank_numbers
+        ]
+        members = sorted([*own, *view.others], key=lambda member: member.rank)
+        return replace(membership, members=_with_group_states(members))
+
+
+def _in_own_numbers(heartbeat: GatewayHeartbeat, view: ClusterView) -> GatewayHeartbeat:
+    """It also leaves out the model versions for which our ranks are not the last."""
+    elsewhere = {m.announcement.model_version for m in view.others if m.announcement and m.state == "ready"}
+    return replace(
+        heartbeat,
+        busy_ranks=[own for own, number in view.rank_numbers.items() if number in heartbeat.busy_ranks],
+        models_in_use=[version for version in heartbeat.models_in_use if version not in elsewhere],
+    )
 
 
 def name_ranks(numbers: Iterable[int]) -> str:
@@ -205,7 +328,9 @@ def name_ranks(numbers: Iterable[int]) -> str:
     return f"ranks {', '.join(map(str, [first, *others]))}"
 
 
-def _public_state(status: GroupStatus) -> RankState:
+def _public_state(spec: GroupSpec, status: GroupStatus) -> RankState:
+    if spec.disabled and status.phase == "waiting":
+        return "disabled"
     if status.phase == "ready":
         return "ready"
     if status.phase == "draining":

@@ -1,26 +1,18 @@
 """The launcher's own stages: starting, serving, draining, stopping, stopped."""
 
+import math
 from collections.abc import Iterator
-from itertools import groupby
 
-from msgspec.structs import replace
-
-from fastdeploy_dp.errors import ConfigError, StartupError, UserError, error_from
+from fastdeploy_dp.errors import StartupError, UserError, error_from
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher.actions import (
     Action,
-    AddGroup,
     AnnounceServing,
-    BuildRelease,
     Log,
-    SetModel,
     SetStage,
 )
 from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.launcher.release import Release
-from fastdeploy_dp.launcher.state import GroupSpec
-
-_FIRST_BUILD = "start"
+from fastdeploy_dp.launcher.models import name_after_attached_servers
 
 
 def reconcile_stage(fleet: Fleet, now: float) -> Iterator[Action]:
@@ -42,20 +34,12 @@ def reconcile_stage(fleet: Fleet, now: float) -> Iterator[Action]:
 
 
 def _start(fleet: Fleet, now: float) -> Iterator[Action]:
-    cfg, model, builds = fleet.cfg, fleet.desired.model, fleet.observed.builds
-    if model.release:
-        if _has_quorum(fleet, now) and fleet.all_api_servers_are_up:
-            if cfg.attach and not cfg.served_model_name:
-                yield SetModel(replace(model, names=_attached_names(fleet) or model.names))
-            yield SetStage("serving")
-    elif _FIRST_BUILD not in builds:
-        yield BuildRelease(_FIRST_BUILD, cfg, cfg, fleet.node.plan)
-    elif isinstance(built := builds[_FIRST_BUILD], Failed):
-        yield SetStage("stopping", built)
-    elif isinstance(built, Release):
-        yield SetModel(replace(model, release=built))
-        for group, plans in groupby(fleet.node.plan.ranks, lambda plan: plan.group):
-            yield AddGroup(group, GroupSpec(tuple(plans), built))
+    models = fleet.desired.models.values()
+    if failure := next((model.failure for model in models if all(each.failure for each in models)), None):
+        yield SetStage("stopping", failure)
+    elif any(model.release for model in models) and _has_quorum(fleet, now) and fleet.all_api_servers_are_up:
+        yield from [action for model in models for action in name_after_attached_servers(fleet, model)]
+        yield SetStage("serving")
 
 
 def _serve(fleet: Fleet) -> Iterator[Action]:
@@ -70,6 +54,8 @@ def _serve(fleet: Fleet) -> Iterator[Action]:
 
 def _has_quorum(fleet: Fleet, now: float) -> bool:
     """Whether enough ranks are ready to begin serving. Raises a UserError once that is out of reach."""
+    if len(fleet.desired.models) > 1:
+        return _have_all_models_settled(fleet)
     cfg, is_worker, own = fleet.cfg, fleet.node.is_worker, len(fleet.own_plans)
     total = own * cfg.nnodes
     needed = min(cfg.min_ready_ranks or total, total)
@@ -94,15 +80,18 @@ def _has_quorum(fleet: Fleet, now: float) -> bool:
     return sum(member.state == "ready" for member in planned) >= needed
 
 
-def _attached_names(fleet: Fleet) -> tuple[str, ...]:
-    announcements = (member.announcement for member in fleet.members if member.announcement)
-    names = sorted({name for announcement in announcements for name in announcement.models[:1]})
-    if len(names) > 1:
-        raise ConfigError(
-            f"the attached servers serve different models ({', '.join(names)}); "
-            "if they are the same, name it in --served-model-name"
-        )
-    return tuple(names)
+def _have_all_models_settled(fleet: Fleet) -> bool:
+    """Whether each rank of each model is ready or has failed to start. Raises if none is ready."""
+    statuses = fleet.observed.groups.values()
+    if fleet.ready_ranks >= (fleet.cfg.min_ready_ranks or math.inf):
+        return True
+    if not all(model.release or model.failure for model in fleet.desired.models.values()):
+        return False
+    if not all(status.phase == "ready" or status.start_failure for status in statuses):
+        return False
+    if not fleet.ready_ranks and (failure := next(iter(statuses)).start_failure):
+        raise error_from(failure.exit_code, failure.message().message, StartupError)
+    return True
 
 
 def _check_some_rank_is_left(fleet: Fleet) -> None:
@@ -124,5 +113,7 @@ def _is_drained(fleet: Fleet) -> bool:
 
 
 def _nothing_runs(fleet: Fleet) -> bool:
-    groups, servers = fleet.observed.groups.values(), fleet.observed.api_servers.values()
-    return {status.phase for status in groups} | {status.phase for status in servers} <= {"waiting"}
+    observed = fleet.observed
+    phases: set[str] = {status.phase for status in observed.groups.values()}
+    phases |= {status.phase for status in observed.api_servers.values()}
+    return phases <= {"waiting"} and (observed.api_swap is None or observed.api_swap.phase == "done")

@@ -12,12 +12,13 @@ from fastdeploy_dp.errors import StartupError
 KEPT_RUNS = 20
 
 
-def claim_log_folder(named: str | None, suffix: str, resources: ExitStack) -> Path:
+def claim_log_folder(named: str | None, suffix: str, resources: ExitStack) -> tuple[Path, int]:
+    """Also returns the descriptor that holds its lock."""
     runs = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fastdeploy_dp"
     own_name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{suffix}"
     folder = Path(named).expanduser().absolute() if named else runs / own_name
     try:
-        while not _lock(folder, resources):
+        while (lock := _lock(folder, resources)) is None:
             folder /= own_name
         (folder / "launcher.log").touch()
     except OSError as error:
@@ -25,19 +26,19 @@ def claim_log_folder(named: str | None, suffix: str, resources: ExitStack) -> Pa
     if not named:
         for old in sorted(runs.glob("run-*"))[:-KEPT_RUNS]:
             with suppress(OSError), ExitStack() as held:
-                if _lock(old, held):
+                if _lock(old, held) is not None:
                     shutil.rmtree(old)
-    return folder
+    return folder, lock
 
 
-def _lock(folder: Path, resources: ExitStack) -> bool:
+def _lock(folder: Path, resources: ExitStack) -> int | None:
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     resources.callback(os.close, descriptor)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        return False
+        return None
     except OSError:
         pass  # a network file system may have no such locks
-    return True
+    return descriptor

@@ -26,6 +26,7 @@ class Listeners:
     api: list[socket.socket]  # one for each API server; servers that share a port share the socket
     by_rank: list[socket.socket]  # at `rank_ports`
     probe: socket.socket | None  # at --probe-port
+    store: socket.socket | None  # where other nodes look up stored responses
 
     @property
     def host(self) -> str:
@@ -42,13 +43,17 @@ def bind_ports(cfg: Config, plan: Plan, resources: ExitStack, *, is_worker: bool
     for port, flag in plan.named_ports():
         if port not in plan.api_ports:
             _listen(cfg.advertise_host or "127.0.0.1", port, flag).close()
-    if is_worker:
+    if is_worker and not cfg.serve_api:
         api = []
     elif plan.server_per_rank:
         api = [hold(port, "--ports") for port in plan.api_ports]
     else:
         api = [hold(cfg.port, "--port")] * len(plan.api_ports)
-    return Listeners(api, by_rank, hold(cfg.probe_port, "--probe-port") if cfg.probe_port else None)
+    store = None
+    if api and cfg.advertise_host and cfg.response_store_bytes:
+        store = resources.enter_context(_listen(cfg.advertise_host, cfg.store_port or 0, "--store-port"))
+        store.setblocking(False)
+    return Listeners(api, by_rank, hold(cfg.probe_port, "--probe-port") if cfg.probe_port else None, store)
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
@@ -85,7 +90,7 @@ def raise_file_limit(cfg: Config, plan: Plan) -> str | None:
 
 
 def check_shared_memory(run_folder: Path, plan: Plan) -> None:
-    needed, free = SHARED_BYTES_PER_SERVER * len(plan.api_ports), shutil.disk_usage(run_folder).free
+    needed, free = SHARED_BYTES_PER_SERVER * (len(plan.api_ports) + 1), shutil.disk_usage(run_folder).free
     if free < needed:
         raise StartupError(
             f"{run_folder.parent} has {free >> 10} KiB free, but {needed >> 10} KiB are needed; "

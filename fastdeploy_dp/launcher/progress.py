@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.launcher.local.group import startup_phase
 from fastdeploy_dp.procs.logs import LogWriter
 
 PROGRESS_INTERVAL = 5.0
@@ -16,12 +15,12 @@ MAX_RANKS_LISTED = 8
 
 
 class ProgressReporter:
-    def __init__(self, logs: LogWriter, bound_host: str) -> None:
+    def __init__(self, logs: LogWriter, bound_host: str, stage: str) -> None:
         self._logs = logs
         self._bound_host = bound_host
         self._ready_ranks = 0
         self._next_report = 0.0
-        self._stage = "starting"
+        self._stage = stage
 
     def follow(self, fleet: Fleet, now: float) -> None:
         """Call it each time the controller has settled."""
@@ -38,35 +37,35 @@ class ProgressReporter:
         self._stage = stage
 
     def announce_serving(self, fleet: Fleet) -> None:
-        name = fleet.desired.model.names[0]
-        if fleet.node.is_worker:
+        models, credentials = fleet.desired.models.values(), fleet.desired.credentials
+        names = [
+            model.names[0] for model in models if fleet.ready_ranks_of(model.key) or not fleet.ready_ranks
+        ]
+        name = ", ".join(names)
+        if not fleet.node.api_ports:
             self._logs.print(f"\nServing {name} through the head at {fleet.cfg.head}\n")
         else:
-            urls = [base_url(self._bound_host, port) for port in dict.fromkeys(fleet.node.api_ports)]
-            self._logs.print(_banner(name, fleet.ready_ranks, urls, has_key=bool(fleet.cfg.api_key)))
+            ports = dict.fromkeys(fleet.node.api_ports)
+            urls = [base_url(self._bound_host, port, tls=bool(credentials.pem)) for port in ports]
+            self._logs.print(_banner(names, fleet.ready_ranks, urls, has_key=bool(credentials.key_names)))
         _notify_systemd("READY=1", f"STATUS=serving {name}")
 
 
 def _overview(fleet: Fleet) -> str:
     """Each rank's own phases are in its log. This line has all of them together."""
-    observed = fleet.observed
-    phases = {
-        plan.rank: startup_phase(observed.groups[plan.group], observed.ranks[plan.local_rank].process)
-        for plan in fleet.own_plans
-    }
     late = [
-        f"rank {member.rank}: {phases.get(member.rank) or member.last_error or member.state}"
+        f"rank {member.rank}: {member.phase or member.last_error or member.state}"
         for member in fleet.members
         if member.state != "ready"
     ]
     return "; ".join([f"{fleet.ready_ranks} of {len(fleet.members)} ranks ready", *late[:MAX_RANKS_LISTED]])
 
 
-def _banner(name: str, ranks: int, urls: list[str], *, has_key: bool) -> str:
-    body = {"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+def _banner(names: list[str], ranks: int, urls: list[str], *, has_key: bool) -> str:
+    body = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     key = ' -H "Authorization: Bearer $FD_DP_API_KEY"' if has_key else ""
     return (
-        f"\nServing {name} with {ranks} rank{'s' * (ranks != 1)} at {' '.join(urls)}\n\n"
+        f"\nServing {', '.join(names)} with {ranks} rank{'s' * (ranks != 1)} at {' '.join(urls)}\n\n"
         f"curl --noproxy '*' {shlex.quote(urls[0] + '/v1/chat/completions')}{key} "
         f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}\n"
     )

@@ -8,6 +8,7 @@ from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.lifecycle import reconcile_stage
 from fastdeploy_dp.launcher.local.api_server import reconcile_api_servers
 from fastdeploy_dp.launcher.local.group import reconcile_groups
+from fastdeploy_dp.launcher.models import reconcile_models
 from fastdeploy_dp.launcher.state import Desired, Observed
 
 # Facts first, then plans: an operation must not act on a rank whose death has yet to be noticed.
@@ -17,6 +18,7 @@ _PARTS = (
     reconcile_api_servers,
     reconcile_groups,
     reconcile_stage,
+    reconcile_models,
     reconcile_operations,
 )
 

@@ -1,7 +1,6 @@
 """A release: a fetched model, with the settings that ranks run it under."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.launch.command_line import preview_commands
+from fastdeploy_dp.external.launch.ports import Reservations
 from fastdeploy_dp.external.launch.prepare import with_free_ports, with_resolved_paths
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
@@ -30,11 +30,7 @@ class Release(Struct, frozen=True, tag="Release"):
     folder: str
     version: str  # an answer can move between any two ranks of the same version
 
-    @property
-    def name(self) -> str:
-        return self.asked.served_model_name or self.asked.model
-
-    def with_free_ports(self, group: tuple[RankPlan, ...], claims: ExitStack) -> tuple[RankPlan, ...]:
+    def with_free_ports(self, group: tuple[RankPlan, ...], claims: Reservations) -> tuple[RankPlan, ...]:
         """The plans for one start of a group. Its ports are reserved until `claims` is closed."""
         return with_free_ports(self.rank_cfg, list(group), claims) if self.rank_cfg.is_external else group
 
@@ -57,13 +53,15 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
     if cfg.is_external:
         check_engine(cfg, plan)  # a rolling restart may have changed the program or its arguments
         rank_cfg = replace(with_resolved_paths(cfg, folder), api_key=None)
-        return Release(cfg, rank_cfg, str(folder), _version(files_identity(folder, cfg.model), rank_cfg))
+        return Release(
+            cfg, rank_cfg, str(folder), _version(files_identity(folder, cfg.model), rank_cfg, plan)
+        )
     rank_cfg = replace(cfg, model=str(folder), api_key=None, engine_options={})
     rank_cfg = with_cache_sizes(rank_cfg, folder, plan.ranks[0].device, len(plan.ranks), free_memory)
     if rank_cfg.kv_cache_tokens and not cfg.max_model_len:
         capacity = rank_cfg.kv_cache_tokens // BLOCK_SIZE * BLOCK_SIZE
         rank_cfg = replace(rank_cfg, max_model_len=min(read_spec(folder).max_positions, capacity))
-    return Release(cfg, rank_cfg, str(folder), _version(model_identity(folder), rank_cfg))
+    return Release(cfg, rank_cfg, str(folder), _version(model_identity(folder), rank_cfg, plan))
 
 
 def sampling_notice(cfg: Config, folder: Path) -> str | None:
@@ -82,13 +80,14 @@ def sampling_notice(cfg: Config, folder: Path) -> str | None:
     return f"the model recommends {settings}; pass --generation-config auto to make that the default"
 
 
-def _version(identity: str, cfg: Config) -> str:
+def _version(identity: str, cfg: Config, plan: Plan) -> str:
     # The length is part of it, since a stream cannot move to a rank that it does not fit.
     parts = (
         identity,
         cfg.engine != BUILTIN_ENGINE and cfg.engine,
         cfg.quantization,
         cfg.max_model_len or "auto",
+        plan.ranks[0].model,  # two entries of `models` may have the same weights
     )
     return "-".join(str(part) for part in parts if part)
 

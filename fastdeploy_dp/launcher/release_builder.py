@@ -12,7 +12,13 @@ from fastdeploy_dp.external.launch.prepare import needs_model
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher.actions import BuildRelease, ResizeRelease
 from fastdeploy_dp.launcher.local.processes import Processes
-from fastdeploy_dp.launcher.release import Release, make_release, resize_release, sampling_notice
+from fastdeploy_dp.launcher.release import (
+    Release,
+    check_engine,
+    make_release,
+    resize_release,
+    sampling_notice,
+)
 from fastdeploy_dp.launcher.state import NodeSpec
 
 
@@ -20,11 +26,13 @@ async def build_release(
     request: BuildRelease | ResizeRelease, node: NodeSpec, processes: Processes, log: Callable[[str], None]
 ) -> Release | Failed:
     """Files are read in a thread: on a slow disk, that takes longer than a head waits for a report."""
-    free_memory = node.host.free_memory
+    free_memory = int(node.host.free_memory * request.memory_share)
     try:
         if isinstance(request, ResizeRelease):
-            sizing = node.plan.ranks[0].device, request.added, request.running, free_memory
+            sizing = request.added[0].device, len(request.added), request.running, free_memory
             return await asyncio.to_thread(resize_release, request.release, *sizing)
+        if request.plan.ranks and request.cfg is request.source:  # before a long download
+            await asyncio.to_thread(check_engine, request.cfg, request.plan)
         folder = await _fetch(request.source, processes, log)
         if notice := await asyncio.to_thread(sampling_notice, request.cfg, folder):
             log(notice)

@@ -6,11 +6,15 @@ Only the Controller changes them. Times are readings of the launcher's own clock
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
+from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.devices import Host
+from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.ipc.cluster import GroupPart, HeadReply, NodeLayout, RolloutOutcome
+from fastdeploy_dp.config.sources import LoadedConfig
+from fastdeploy_dp.ipc.cluster import ClusterView, GroupPart, HeadReply, NodeLayout, RolloutOutcome
 from fastdeploy_dp.ipc.control import (
     Announcement,
     Done,
@@ -30,23 +34,37 @@ from fastdeploy_dp.launcher.release import Release
 
 
 class NodeSpec(Struct, frozen=True):
-    """What is settled when the launcher starts."""
+    """What is settled when the launcher starts. Only `cfg` and `version` can change afterwards."""
 
     name: str  # differs for each start, and is unique in the deployment
-    cfg: Config
+    cfg: Config  # for the settings of the whole deployment; each model has its own too
     host: Host
     plan: Plan
     layout: NodeLayout
-    is_worker: bool  # whether it joins a head, and so has no API server
-    api_ports: tuple[int, ...]  # one for each API server
+    is_worker: bool  # whether it joins a head
+    api_ports: tuple[int, ...]  # one for each API server; a worker node has none without --serve-api
+    version: str | None = None  # of this package
+    store_address: str | None = None  # where other nodes look up its stored responses
 
 
 class ModelTarget(Struct, frozen=True):
-    names: tuple[str, ...]  # that clients may use, newest first
-    release: Release | None = None  # None until the model has been fetched
+    key: int
+    cfg: Config  # its settings now
+    loaded: Config  # as the files gave them when they were last read; a command does not change this
+    names: tuple[str, ...]  # that clients may use: the main one, its aliases, and earlier main ones
+    first_name: str
+    planned: tuple[RankPlan, ...]  # its ranks, until it has been fetched and they become groups
+    release: Release | None = None  # None until then
+    failure: Failed | None = None  # of the latest attempt to fetch it
+    retry_at: float = 0.0
+    is_leaving: bool = False
     prepared: Release | None = None  # what the latest rolling restart has fetched and checked
     rollout: str | None = None  # names that rolling restart
     outcomes: dict[str, RolloutOutcome] = {}  # of the latest rollouts
+
+    @staticmethod
+    def new(key: int, cfg: Config, planned: tuple[RankPlan, ...]) -> "ModelTarget":
+        return ModelTarget(key, cfg, cfg, cfg.names, cfg.names[0], planned)
 
 
 class GroupSpec(Struct, frozen=True):
@@ -59,6 +77,11 @@ class GroupSpec(Struct, frozen=True):
     next_plans: tuple[RankPlan, ...] | None = None  # replace `plans` at that restart, to change a role
     remove: bool = False  # drain it, stop it and forget it
     force: bool = False  # it may go down although no other group is ready
+    disabled: bool = False  # once it has stopped for the new generation, it does not start again
+
+    @property
+    def model(self) -> int:
+        return self.plans[0].model
 
     @property
     def wanted_release(self) -> Release:
@@ -67,11 +90,20 @@ class GroupSpec(Struct, frozen=True):
 
 class Desired(Struct):
     node: NodeSpec
-    model: ModelTarget
+    models: dict[int, ModelTarget]  # by key
+    credentials: Credentials
+    loaded: LoadedConfig | None  # None if a program gave the settings, so that there is nothing to read
+    last_model_key: int = 0
+    settings_version: int = 0  # counts the changes to what API servers get as their settings
     groups: dict[int, GroupSpec] = {}  # by group number
     operations: dict[str, Operation] = {}  # the commands under way, by id
     adapters: Adapters = Adapters(0, {})
     stop: Literal["drain", "now"] | None = None
+
+    @property
+    def model(self) -> ModelTarget:
+        """The first model. A deployment with several nodes has no other."""
+        return next(iter(self.models.values()))
 
 
 # What does run.
@@ -79,7 +111,7 @@ class Desired(Struct):
 
 class ProcessKey(Struct, frozen=True, array_like=True):
     kind: Literal["rank", "api"]
-    index: int  # a rank's slot on this node, or an API server's index
+    index: int  # a rank's slot on this node, or an API server's row of the counters
 
 
 class Process(Struct):
@@ -88,6 +120,7 @@ class Process(Struct):
     started_at: float
     last_heard: float
     pid: int | None = None
+    version: str | None = None  # of this package
     exit: str | None = None  # how it died, such as "was killed by SIGKILL"
     killed: bool = False  # by SIGKILL, and not for lack of memory
     gone: bool = False  # it and all its descendants have ended
@@ -152,11 +185,28 @@ class GroupStatus(Struct, frozen=True):
     part: GroupPart | None = None  # only if other nodes hold ranks of this group too
 
 
+def startup_phase(status: GroupStatus, process: Process | None) -> str:
+    """What a rank that is not ready is doing, in words that can follow "while"."""
+    if status.part and status.phase in ("waiting", "loaded"):
+        return "waiting for its group's other nodes"
+    return process.phase if process else "waiting for its turn to start"
+
+
 class ApiServerStatus(Struct, frozen=True):
+    row: int
     phase: Literal["waiting", "running", "stopping"] = "waiting"
     restarts: int = 0
     consecutive_failures: int = 0
     retry_at: float = 0.0
+
+
+class ApiSwap(Struct, frozen=True):
+    """The replacement of one API server. `row` is the new one's while it starts, and then the old one's."""
+
+    index: int
+    row: int
+    phase: Literal["starting", "retiring", "stopping", "done"] = "starting"
+    failure: str | None = None
 
 
 class HeadContact(Struct):
@@ -168,6 +218,8 @@ class HeadContact(Struct):
     admitted: bool = False  # at least once
     trouble: str | None = None
     results: dict[str, list[Progress | Done | Failed]] = {}  # of the head's commands, by id
+    joined_at: float = 0.0  # most recently
+    view: ClusterView | None = None  # with --serve-api; kept while the head is lost
 
 
 LauncherStage = Literal["starting", "serving", "draining", "stopping", "stopped"]
@@ -181,7 +233,9 @@ class Observed(Struct):
     groups: dict[int, GroupStatus] = {}  # by group number
     ranks: dict[int, RankStatus] = {}  # by slot
     api_servers: dict[int, ApiServerStatus] = {}
-    api_processes: dict[int, Process] = {}
+    api_processes: dict[int, Process] = {}  # by row
+    api_swap: ApiSwap | None = None
+    hand_over: Done | Failed | None = None  # the outcome of the latest, in an upgrade
     builds: dict[str, Release | Failed | None] = {}  # releases that were asked for; None until one is done
     published: Membership | None = None  # what API servers were last sent
     registry: Registry = field(default_factory=Registry)  # empty unless this is a head
@@ -193,11 +247,18 @@ class Observed(Struct):
         return process
 
 
-def initial_states(node: NodeSpec, now: float) -> tuple[Desired, Observed]:
+def initial_states(
+    node: NodeSpec, credentials: Credentials, loaded: LoadedConfig | None, now: float
+) -> tuple[Desired, Observed]:
     observed = Observed(
         stage_since=now,
-        api_servers=dict.fromkeys(range(len(node.api_ports)), ApiServerStatus()),
+        api_servers={index: ApiServerStatus(index) for index in range(len(node.api_ports))},
         registry=Registry() if node.is_worker else Registry.expecting(node.cfg, node.layout, now),
         head=HeadContact(now, now) if node.is_worker else None,
     )
-    return Desired(node, ModelTarget((node.cfg.served_model_name or node.cfg.model,))), observed
+    as_read = model_configs(loaded.cfg if loaded else node.cfg)
+    models = {}
+    for key, cfg in enumerate(model_configs(node.cfg)):
+        planned = tuple(plan for plan in node.plan.ranks if plan.model == key)
+        models[key] = replace(ModelTarget.new(key, cfg, planned), loaded=as_read[key])
+    return Desired(node, models, credentials, loaded, last_model_key=max(models)), observed

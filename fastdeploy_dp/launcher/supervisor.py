@@ -3,159 +3,109 @@
 import asyncio
 import ipaddress
 import os
-import secrets
 import signal
 from collections.abc import Coroutine
-from contextlib import AsyncExitStack, ExitStack, suppress
-from dataclasses import replace
+from contextlib import AsyncExitStack, suppress
 
-from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.plan import Plan
-from fastdeploy_dp.config.settings import MAX_RANKS, Config
+from fastdeploy_dp.config.launch_spec import ApiSettings, without_engine_settings
 from fastdeploy_dp.errors import StartupError, error_from
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
-from fastdeploy_dp.ipc.counters import open_body_counts, open_counters
 from fastdeploy_dp.ipc.messages import Load
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
-from fastdeploy_dp.ipc.run_folder import RunFolder, folder_path, sweep_abandoned
+from fastdeploy_dp.ipc.response_store import serve_store
 from fastdeploy_dp.ipc.sockets import ZmqContext
-from fastdeploy_dp.launcher import events, preflight
+from fastdeploy_dp.launcher import events
 from fastdeploy_dp.launcher.actions import BuildRelease, ResizeRelease
+from fastdeploy_dp.launcher.admin.engine_calls import call_engines
+from fastdeploy_dp.launcher.admin.reading import read_again
 from fastdeploy_dp.launcher.admin.server import ControlServer
 from fastdeploy_dp.launcher.clock import TICK, RunningClock
-from fastdeploy_dp.launcher.cluster.discovery import HeadAddress, find_head, layout_of
+from fastdeploy_dp.launcher.cluster.discovery import HeadAddress
 from fastdeploy_dp.launcher.cluster.head import reply_to
 from fastdeploy_dp.launcher.cluster.sockets import HeadConnection, can_connect, serve_workers
 from fastdeploy_dp.launcher.cluster.worker import make_report
 from fastdeploy_dp.launcher.controller import Controller
-from fastdeploy_dp.launcher.disk_folder import claim_disk_folder
+from fastdeploy_dp.launcher.holdings import Holdings
 from fastdeploy_dp.launcher.local.processes import Processes
-from fastdeploy_dp.launcher.local.run_folder_guard import RunFolderGuard
-from fastdeploy_dp.launcher.log_folder import claim_log_folder
 from fastdeploy_dp.launcher.progress import ProgressReporter
-from fastdeploy_dp.launcher.release import check_engine
 from fastdeploy_dp.launcher.release_builder import build_release
-from fastdeploy_dp.launcher.state import NodeSpec, initial_states
-from fastdeploy_dp.procs.logs import LogWriter
-from fastdeploy_dp.procs.orphans import end_marked
+from fastdeploy_dp.launcher.state import Desired, Observed
+from fastdeploy_dp.launcher.upgrade.handover import STOP_SIGNALS, Handover
+from fastdeploy_dp.launcher.upgrade.upgrader import Upgrader
+from fastdeploy_dp.procs.package_files import PackageFiles
 
 
-def serve(cfg: Config, host: Host, plan: Plan) -> None:
-    """Runs in the main thread until a signal stops it. Raises StartupError or ConfigError."""
-    if plan.ranks:
-        check_engine(cfg, plan)
-    cfg, head = find_head(cfg)
-    asyncio.run(_serve(cfg, host, plan, head))
-
-
-async def _serve(cfg: Config, host: Host, plan: Plan, head: HeadAddress | None) -> None:
-    stop_signals = _catch_stop_signals()
-    with ExitStack() as resources:
-        suffix, is_worker = secrets.token_hex(4), head is not None and head.listener is None
-        log_dir = claim_log_folder(cfg.log_dir, suffix, resources)
-        logs = LogWriter(log_dir)
-        resources.callback(logs.flush)
-        logs.write("launcher", f"logs are in {log_dir}")
-        for folder in sweep_abandoned():
-            logs.write("launcher", f"sweeping up {folder} and {end_marked(folder)} of its processes")
-        if warning := preflight.raise_file_limit(cfg, plan):
-            logs.write("launcher", f"warning: {warning}")
-        listeners = preflight.bind_ports(cfg, plan, resources, is_worker=is_worker)
-
-        run_folder = RunFolder(suffix)
-        resources.callback(run_folder.release)
-        resources.callback(logs.flush)  # `logs -f` stops reading when the run folder goes
-        preflight.check_shared_memory(run_folder.path, plan)
-        if listeners.api:
-            resources.callback(open_counters(suffix, len(listeners.api), MAX_RANKS, create=True).clear)
-            if cfg.response_store_bytes and (
-                warning := claim_disk_folder(run_folder.path, suffix, resources)
-            ):
-                logs.write("launcher", f"warning: {warning}")
-            resources.callback(open_body_counts(suffix, len(listeners.api), create=True).clear)
-        guard = RunFolderGuard(run_folder, lambda text: logs.write("launcher", text))
-        resources.callback(guard.close)
-        node = NodeSpec(
-            name=f"{cfg.advertise_host or host.name}/{suffix}",
-            cfg=replace(cfg, log_dir=str(log_dir)),  # an external engine's own logs go there too
-            host=host,
-            plan=plan,
-            layout=layout_of(cfg, plan),
-            is_worker=is_worker,
-            api_ports=tuple(listener.getsockname()[1] for listener in listeners.api),
-        )
-        await Supervisor(node, suffix, listeners, logs, guard).run(head, stop_signals)
-
-
-def _catch_stop_signals() -> "asyncio.Queue[int]":
+def catch_stop_signals() -> "asyncio.Queue[int]":
     caught: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             asyncio.get_running_loop().add_signal_handler(number, caught.put_nowait, number)
     return caught
 
 
 class Supervisor:
-    """Feeds events to the controller, and implements the controller's `Effects`."""
+    """Feeds events to the controller, and implements the controller's `Effects`.
+
+    `code` is the running version's. With a `handover`, it goes on from where the launcher before it was.
+    """
 
     def __init__(
         self,
-        node: NodeSpec,
-        suffix: str,
-        listeners: preflight.Listeners,
-        logs: LogWriter,
-        guard: RunFolderGuard,
+        holdings: Holdings,
+        desired: Desired,
+        observed: Observed,
+        code: PackageFiles,
+        handover: Handover | None = None,
     ) -> None:
-        self._node = node
-        self._suffix = suffix
-        self._listeners = listeners
-        self._logs = logs
-        self._guard = guard
-        self._clock = RunningClock()
+        self._node = node = desired.node
+        self._holdings = holdings
+        self._listeners = holdings.listeners
+        self._clock = RunningClock(seconds=handover.now if handover else 0.0)
         self._has_news = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._api_settings: dict[int, ApiSettings] = {}  # only the latest, by its version
         self._processes = processes = Processes(
-            node, suffix, listeners, logs, guard, self._post, self._start_task
+            node, holdings, self.post, self._start_task, handover.processes if handover else None
         )
-        self._control = ControlServer(self._describe, lambda *args: self._post(events.CommandReceived(*args)))
-        self._progress = ProgressReporter(logs, listeners.host)
-        self._controller = Controller(*initial_states(node, self._clock.now()), effects=self)
+        self.control = ControlServer(self._submit)
+        self._progress = ProgressReporter(holdings.logs, self._listeners.host, observed.stage)
+        self._controller = controller = Controller(desired, observed, effects=self)
+        self._upgrader = Upgrader(
+            lambda: controller.fleet, self._clock, holdings, processes, self.control, code, handover
+        )
         # The effects that other objects carry out.
-        self.answer = self._control.answer
+        self.answer = self.control.answer
         self.announce_serving = self._progress.announce_serving
-        self.publish = processes.publish
         self.start_ranks = processes.start_ranks
         self.start_api_server = processes.start_api_server
         self.stop_process = processes.stop_process
         self.signal_process = processes.signal_process
 
-    async def run(self, head: HeadAddress | None, stop_signals: "asyncio.Queue[int]") -> None:
+    async def run(self, stop_signals: "asyncio.Queue[int]") -> None:
         """Returns when all children have ended. Raises the reason if that was a failure."""
-        observed, cfg = self._controller.fleet.observed, self._node.cfg
-        if not cfg.api_key and not ipaddress.ip_address(self._listeners.host).is_loopback:
-            self.log(f"warning: listening on {self._listeners.host} without a key; set FD_DP_API_KEY")
+        observed, node, holdings = self._controller.fleet.observed, self._node, self._holdings
         async with AsyncExitStack() as services:
-            services.callback(self._processes.close)
-            context = ZmqContext(cfg.cluster_secret) if head else None
-            if context:
-                services.callback(context.close)
+            self._zmq = ZmqContext(node.cfg.cluster_secret)
+            services.callback(self._zmq.close)
             services.push_async_callback(self._cancel_tasks)
             if self._listeners.probe:
                 from fastdeploy_dp.launcher.admin.probes import answering_probes  # few launchers need aiohttp
 
                 probes = answering_probes(lambda: self._controller.fleet, self._listeners.probe)
                 await services.enter_async_context(probes)
-            control_socket = await self._control.open(folder_path(self._suffix))
+            if self._listeners.store and node.store_address and holdings.disk_folder:
+                serve_store(self._zmq, node.store_address, self._listeners.store, holdings.disk_folder.path)
+            control_socket = await self.control.open(holdings.control)
             services.callback(control_socket.close)
             self._start_task(self._forward_signals(stop_signals))
             self._start_task(self._repeat_membership())
-            self._start_task(self._guard.run())
-            contact = self._join_cluster(context, head) if context and head else None
+            self._start_task(holdings.guard.run())
+            contact = self._join_cluster(self._zmq, holdings.head) if holdings.head else None
 
             await self._reconcile_until("stopping", "stopped")
             control_socket.close()
-            if contact and self._node.is_worker:
+            if contact and node.is_worker:
                 contact.cancel()  # it says goodbye at once, so that the head moves our requests
             await self._reconcile_until("stopped")
         self.log("stopped")
@@ -178,7 +128,7 @@ class Supervisor:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._has_news.wait(), TICK)
 
-    def _post(self, event: events.LauncherEvent) -> None:
+    def post(self, event: events.LauncherEvent) -> None:
         if self._controller.handle(event, self._clock.now()):
             self._has_news.set()
 
@@ -198,7 +148,7 @@ class Supervisor:
     async def _forward_signals(self, stop_signals: "asyncio.Queue[int]") -> None:
         """SIGTERM asks for a drain. Ctrl-C, a closed terminal or a second SIGTERM asks to stop now."""
         while True:
-            self._post(events.StopSignalled(urgent=await stop_signals.get() != signal.SIGTERM))
+            self.post(events.StopSignalled(urgent=await stop_signals.get() != signal.SIGTERM))
 
     def _join_cluster(self, context: ZmqContext, head: HeadAddress) -> "asyncio.Task[None]":
         cfg, controller = self._node.cfg, self._controller
@@ -208,12 +158,12 @@ class Supervisor:
                 head.address,
                 cfg,
                 lambda: make_report(controller.fleet),
-                lambda reply: self._post(events.HeadReplied(reply)),
+                lambda reply: self.post(events.HeadReplied(reply)),
             )
             return self._start_task(connection.run())
 
         def on_report(report: WorkerReport) -> HeadReply | control.Failed:
-            self._post(events.WorkerReported(report))
+            self.post(events.WorkerReported(report))
             return reply_to(controller.fleet, report)
 
         self.log(f"this launcher is the head; others join it at {head.address.removeprefix('tcp://')}")
@@ -223,11 +173,32 @@ class Supervisor:
 
     async def _repeat_membership(self) -> None:
         while True:
-            await asyncio.sleep(control.membership_interval(self._node.cfg.stall_timeout))
+            await asyncio.sleep(control.membership_interval(self._controller.fleet.cfg.stall_timeout))
             self._processes.repeat_membership()
 
+    def _submit(
+        self, command_id: str, command: control.Command | control.Describe | control.CallEngines
+    ) -> None:
+        async def call(command: control.CallEngines) -> None:
+            self.log(f"an operator calls {command.method} {command.path.partition('?')[0]}")
+            self.answer(command_id, await call_engines(self._zmq, lambda: self._controller.fleet, command))
+
+        async def post_with_reading(command: control.Command) -> None:
+            reading = await asyncio.to_thread(read_again, desired.node, desired.loaded)
+            self.post(events.CommandReceived(command_id, command, reading))
+
+        desired = self._controller.fleet.desired
+        if isinstance(command, control.Describe):
+            self.answer(command_id, self._describe())
+        elif isinstance(command, control.CallEngines):
+            self._start_task(call(command))
+        elif isinstance(command, control.Reload | control.RollingRestart):
+            self._start_task(post_with_reading(command))
+        else:
+            self.post(events.CommandReceived(command_id, command))
+
     def _describe(self) -> control.Description:
-        fleet, cfg = self._controller.fleet, self._node.cfg
+        fleet, cfg = self._controller.fleet, self._controller.fleet.cfg
         processes = {plan.rank: fleet.observed.ranks[plan.local_rank].process for plan in fleet.own_plans}
         return control.Description(
             pid=os.getpid(),
@@ -235,7 +206,7 @@ class Supervisor:
             ports=list(dict.fromkeys(self._node.api_ports)),
             rank_ports=[listener.getsockname()[1] for listener in self._listeners.by_rank],
             log_dir=str(cfg.log_dir),
-            stall_timeout=cfg.stall_timeout,
+            stall_timeout=fleet.desired.model.cfg.stall_timeout,
             startup_timeout=cfg.startup_timeout,
             membership=fleet.next_membership(),
             loads={
@@ -243,22 +214,39 @@ class Supervisor:
                 for rank, process in processes.items()
             },
             protocol=PROTOCOL_VERSION,
+            fingerprint=fleet.desired.credentials.fingerprint,
+            cluster_numbers=fleet.view.rank_numbers if fleet.view else {},
         )
 
     # The remaining effects.
 
     def log(self, text: str) -> None:
-        self._logs.write("launcher", text)
+        self._holdings.logs.write("launcher", text)
+
+    def publish(self, membership: control.Membership) -> None:
+        desired, version = self._controller.fleet.desired, membership.settings_version
+        if version not in self._api_settings:
+            models = {key: without_engine_settings(model.cfg) for key, model in desired.models.items()}
+            cfg = without_engine_settings(desired.node.cfg)
+            self._api_settings = {version: ApiSettings(cfg, models, desired.credentials)}
+            self._holdings.logs.log_format = cfg.log_format
+        self._processes.publish(self._api_settings[version], membership)
+
+    def hand_over(self, command_id: str, *, back: bool) -> None:
+        async def hand_over() -> None:
+            self.post(events.HandOverEnded(await self._upgrader.hand_over(command_id, back=back)))
+
+        self._start_task(hand_over())
 
     def build_release(self, request: BuildRelease | ResizeRelease) -> None:
         async def build() -> None:
             result = await build_release(request, self._node, self._processes, self.log)
-            self._post(events.ReleaseBuilt(request.build_id, result))
+            self.post(events.ReleaseBuilt(request.build_id, result))
 
         self._start_task(build())
 
     def probe_address(self, worker: str, address: str) -> None:
         async def probe() -> None:
-            self._post(events.AddressProbed(worker, address, await can_connect(address)))
+            self.post(events.AddressProbed(worker, address, await can_connect(address)))
 
         self._start_task(probe())

@@ -7,14 +7,16 @@ import ctypes
 import os
 import signal
 import sys
+from dataclasses import replace
 
 import msgspec
 
+from fastdeploy_dp.config.models import may_use_accelerators
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.errors import UserError
+from fastdeploy_dp.errors import ConfigError, UserError
 from fastdeploy_dp.host.survey import survey
-from fastdeploy_dp.launcher import supervisor
+from fastdeploy_dp.launcher import start
 
 _PR_SET_PDEATHSIG = 1
 
@@ -26,11 +28,18 @@ if os.getppid() != int(sys.argv[1]):
 signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block SIGINT, and a child inherits that
 try:
     cfg = msgspec.json.decode(sys.stdin.buffer.read(), type=Config)
-    host = survey(accelerators=cfg.device != "cpu")
+    if cfg.api_key_file and not cfg.api_key:
+        raise ConfigError(
+            "this program is itself a client of the deployment, so give it a key in FD_DP_API_KEY"
+        )
+    if cfg.ssl_certfile:
+        print("warning: this deployment uses no TLS; only `serve` and `sagemaker` do", file=sys.stderr)
+        cfg = replace(cfg, ssl_certfile=None, ssl_keyfile=None)
+    host = survey(accelerators=may_use_accelerators(cfg))
     plan = make_plan(cfg, host)
     if plan.notice:
         print(f"warning: {plan.notice}", file=sys.stderr)
-    supervisor.serve(cfg, host, plan)
+    start.serve(cfg, host, plan)
 except UserError as error:
     print(f"error: {error}", file=sys.stderr)
     sys.exit(error.exit_code)

@@ -1,9 +1,12 @@
 """The launcher's side of logging: a rotating file for each process, and all of them on the console."""
 
+import json
 import logging
 import re
+import time
 from collections import defaultdict, deque
 from contextlib import suppress
+from datetime import datetime, timezone
 from functools import cache
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
@@ -39,7 +42,6 @@ class _LogFile(RotatingFileHandler):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, maxBytes=MAX_FILE_BYTES, backupCount=1, encoding="utf-8", delay=True)
-        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 
     def emit(self, record: logging.LogRecord) -> None:
         super().emit(record)
@@ -61,10 +63,18 @@ class _FileByName(logging.Handler):
         return bool(self._file(record.name).handle(record))
 
 
+def _as_json(name: str, text: str) -> str:
+    fields = {"time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"), "source": name}
+    if name.startswith("api ") and text.startswith('{"request_id":') and text.endswith("}"):
+        return f"{json.dumps(fields)[:-1]}, {text[1:]}"  # a request's line has fields of its own
+    return json.dumps(fields | {"message": text})
+
+
 class LogWriter:
     """The files and the console each have a queue, so a stuck terminal does not hold up the files."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, log_format: str = "text") -> None:
+        self.log_format = log_format
         self._folder = folder
         self._files = BackgroundHandler(_FileByName(folder))
         self._console = BackgroundHandler(ConsoleHandler())
@@ -74,8 +84,12 @@ class LogWriter:
         """`name` is that of a log: "launcher", "rank 3" or "api 0"."""
         text = printable((line.decode(errors="replace") if isinstance(line, bytes) else line).rstrip())
         self._tails[name].append(text)
-        self._files.handle(logging.makeLogRecord({"name": name, "msg": text}))
-        self._console.handle(logging.makeLogRecord({"msg": f"[{name}] {text}"}))
+        if self.log_format == "json":
+            in_file = on_console = _as_json(name, text)
+        else:
+            in_file, on_console = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}", f"[{name}] {text}"
+        self._files.handle(logging.makeLogRecord({"name": name, "msg": in_file}))
+        self._console.handle(logging.makeLogRecord({"msg": on_console}))
 
     def print(self, text: str) -> None:
         """Writes to standard output only, in order with the log lines on standard error."""

@@ -17,14 +17,11 @@ RUN_MARK = "FASTDEPLOY_DP_RUN"
 class OrphanReaper:
     """Makes this process a subreaper, so that it inherits and can kill the descendants of a dead keeper."""
 
-    def __init__(self) -> None:
+    def __init__(self, foreign_sessions: set[int] | None = None) -> None:
         self.keepers: set[int] = set()
         # If a script starts background jobs and then execs the launcher, those jobs become our children.
         # Remember their sessions, so that we never kill them.
-        self._foreign_sessions = {os.getsid(0)}
-        for inherited in psutil.Process().children(recursive=True):
-            with suppress(ProcessLookupError):
-                self._foreign_sessions.add(os.getsid(inherited.pid))
+        self.foreign_sessions = foreign_sessions or _present_sessions()
         adopt_orphans()
 
     async def end_all(self) -> None:
@@ -36,7 +33,15 @@ class OrphanReaper:
             await asyncio.sleep(0.01)
 
     def _is_orphan(self, pid: int) -> bool:
-        return pid not in self.keepers and os.getsid(pid) not in self._foreign_sessions
+        return pid not in self.keepers and os.getsid(pid) not in self.foreign_sessions
+
+
+def _present_sessions() -> set[int]:
+    sessions = {os.getsid(0)}
+    for inherited in psutil.Process().children(recursive=True):
+        with suppress(ProcessLookupError):
+            sessions.add(os.getsid(inherited.pid))
+    return sessions
 
 
 def settle_notes(run_folder: Path, keeper: int | str = "*") -> None:

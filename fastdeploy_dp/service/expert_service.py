@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import zmq
 
@@ -22,7 +23,7 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.run_folder import RunFolder
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
-from fastdeploy_dp.ipc.sockets import ZmqContext, tcp_address
+from fastdeploy_dp.ipc.sockets import ZmqContext, bound_address, tcp_address
 from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
 from fastdeploy_dp.service.router_socket import RouterSocket
 
@@ -165,6 +166,11 @@ class ExpertService:
             resources.callback(router.close)
             self.address = router.address
             announcement = rank.open_intake(router, zmq_context, socket_prefix)
+            if spec and spec.also_on_tcp and self.cfg.advertise_host:
+                # Without the flag, only a worker node may use the ports that are named.
+                port = rank.intake_port if self.cfg.serve_api else None
+                zmq_context.also_bind(router.raw, tcp_address(self.cfg.advertise_host, port))
+                announcement = msgspec.structs.replace(announcement, tcp_address=bound_address(router.raw))
         except (OSError, zmq.ZMQError) as error:
             raise StartupError(f"cannot open a socket: {error}; check the ports in the settings") from None
         self._report(announcement)

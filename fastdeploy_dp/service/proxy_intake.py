@@ -10,10 +10,12 @@ from functools import partial
 from fastdeploy_dp.cache.cached_hashes import CachedHashes
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.external.cancelling import cancel_all
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.lora import LoraAdapters
+from fastdeploy_dp.external.operator_calls import call_engine
 from fastdeploy_dp.external.proxy import ProxyAttempt
-from fastdeploy_dp.ipc.messages import Abort, Adapters, FromRank, Greeting, Load, Retire, Step
+from fastdeploy_dp.ipc.messages import Abort, Adapters, EngineCall, FromRank, Greeting, Load, Retire, Step
 from fastdeploy_dp.ipc.proxy import (
     DirectFailure,
     DirectLoad,
@@ -42,7 +44,7 @@ log = logging.getLogger(__name__)
 
 def _paused(key: int) -> ProxyFailure:
     """It has no answer for the client, so the API server tries again, even on this rank."""
-    return ProxyFailure(key, "the engine has no weights", False, None, is_busy=True)
+    return ProxyFailure(key, "the engine is paused", False, None, is_busy=True)
 
 
 class ProxyIntake:
@@ -117,6 +119,8 @@ class ProxyIntake:
                     self._report_load()
             elif isinstance(message, Abort) and (task := requests.pop(message.key, None)):
                 task.cancel()  # this closes the HTTP connection, which tells the engine to stop
+            elif isinstance(message, EngineCall):
+                self.start_background_task(self._call(peer, message))
             elif isinstance(message, Retire) and not self.failure.done():
                 self.failure.set_exception(StartupError(f"it is replaced, because {message.reason}"))
             elif isinstance(message, PrefillFinished) and (attempt := self._running.get((peer, message.key))):
@@ -127,7 +131,7 @@ class ProxyIntake:
             self._schedule_report()
 
     def _offer(self) -> EngineAccess | None:
-        """The engine's port and key stay on this node. An engine whose every event we parse stays ours."""
+        """For API servers on this node. An engine whose every event we parse stays ours."""
         is_shared = self._socket.address.startswith("ipc://") and not self._engine.adapter.may_skip_token_ids
         return self._engine.access() if is_shared else None
 
@@ -181,6 +185,13 @@ class ProxyIntake:
             self._requests.get(peer, {}).pop(request.key, None)
             self._wake_flex_requests()
             self._schedule_report()
+
+    async def _call(self, peer: bytes, call: EngineCall) -> None:
+        def is_busy() -> bool:
+            return bool(self._running or self._direct)
+
+        self._send(peer, await call_engine(self._engine, call, is_busy, self._cfg.drain_timeout))
+        self._receive()
 
     async def _confirm(self, peer: bytes, path: str, failure: ProxyFailure) -> None:
         """Sends the failure, unless the engine is down. In that case this raises, which ends the rank.
@@ -257,8 +268,6 @@ class ProxyIntake:
 
     async def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
-        for task in self._background_tasks:
-            task.cancel()
-        await asyncio.gather(*self._background_tasks, return_exceptions=True)
+        await cancel_all(self._background_tasks)
         for timer in filter(None, (self._flush_timer, self._report_timer)):
             timer.cancel()

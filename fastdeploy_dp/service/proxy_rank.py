@@ -18,6 +18,7 @@ import uvloop
 
 from fastdeploy_dp.config.secrecy import masked_command
 from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.external.cancelling import cancel_all
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.health import HealthMonitor
@@ -114,7 +115,7 @@ class ProxyRank(BaseRank):
     async def _start_engine(self, scratch: Path) -> None:
         cfg, plan = self.cfg, self.plan
         if cfg.attach:
-            url, api_key = cfg.attach[plan.local_rank], cfg.engine_api_key
+            url, api_key = cfg.attach[plan.replica], cfg.engine_api_key
         else:
             url, api_key = f"http://127.0.0.1:{plan.engine_port}", cfg.engine_api_key or secrets.token_hex(16)
         self._engine = EngineClient(url, api_key, adapter_for(cfg))
@@ -180,9 +181,14 @@ class ProxyRank(BaseRank):
         monitor = HealthMonitor(self._engine, probe, self.cfg.stall_timeout, cpu_seconds, is_compiling)
         intake = ProxyIntake(self._socket, self._engine, monitor.check_health, self.cfg)
 
+        def report_state() -> None:
+            self._report(RankHeartbeat(intake.load(), intake.has_served, self._engine.pause.is_on))
+
         def send_heartbeat() -> None:
             intake.check_peers()
-            self._report(RankHeartbeat(intake.load(), intake.has_served, self._engine.pause.is_on))
+            report_state()
+
+        self._engine.pause.on_change = report_state
 
         async def serve_until_failure() -> None:
             intake.start_background_task(monitor.run(intake.has_pending_work, send_heartbeat))
@@ -211,5 +217,4 @@ class ProxyRank(BaseRank):
                     next_scan = time.monotonic() + RESOURCE_SCAN_INTERVAL
             return task.done() and task.result() is None
         finally:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+            await cancel_all([task])

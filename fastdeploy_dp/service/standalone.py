@@ -1,7 +1,7 @@
 """Does the launcher's preparations for a rank that a program starts by itself, with no launcher."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +22,8 @@ class StandaloneStart:
     """Raises ConfigError if the settings are impossible, or have no such rank."""
 
     def __init__(self, cfg: Config, local_rank: int) -> None:
+        if cfg.models:
+            raise ConfigError("a `models` list needs a launcher; give this rank the settings of one model")
         ranks = make_plan(cfg, survey(accelerators=cfg.device != "cpu")).ranks
         if not 0 <= local_rank < len(ranks):
             raise ConfigError(f"there is no local rank {local_rank}: this node has {len(ranks)}; raise dp")
@@ -47,6 +49,7 @@ class StandaloneStart:
         return RankSetup(cfg, self.plan, (self.plan,), model_identity(model), has_launcher=False)
 
     def _prepare_external(self, resources: ExitStack) -> RankSetup:
+        from fastdeploy_dp.external.launch.ports import Reservations
         from fastdeploy_dp.external.launch.prepare import needs_model, with_free_ports, with_resolved_paths
 
         cfg = self._cfg
@@ -55,6 +58,6 @@ class StandaloneStart:
                 "an expert-parallel group needs a launcher; start it with `fastdeploy-dp serve`"
             )
         model = fetch_for_engine(cfg.engine, cfg.model, cfg.revision) if needs_model(cfg) else Path()
-        group = with_free_ports(cfg, [self.plan], resources)
+        group = with_free_ports(cfg, [self.plan], resources.enter_context(closing(Reservations())))
         version = files_identity(model, cfg.model)
         return RankSetup(with_resolved_paths(cfg, model), group[0], group, version, has_launcher=False)

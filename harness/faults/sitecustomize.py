@@ -88,3 +88,8 @@ if "TEST_FAULTS" in os.environ and "fastdeploy_dp.service" in sys.orig_argv:
         return with_faults(load_engine(builtin_rank, model), builtin_rank)
 
     BuiltinRank._load_engine = load_faulty_engine
+
+if "TEST_RECHECK_SECONDS" in os.environ and "fastdeploy_dp.gateway" in sys.orig_argv:
+    from fastdeploy_dp.gateway.dispatch import outliers
+
+    outliers.MAX_RECHECK_SECONDS = float(os.environ["TEST_RECHECK_SECONDS"])

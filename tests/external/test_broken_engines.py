@@ -81,4 +81,6 @@ def test_an_engine_that_keeps_failing_is_replaced(launch, vllm):
     pair.set_fault(f"fail.{engine_pid(pair, 0)}")
     assert send(pair, 20) == {1}
     first, second = pair.wait_healed(1)
-    assert "fails a probe" in first["last_error"] and second["restarts"] == 0
+    # A failed request is no progress, so the stall timeout may run out first.
+    assert "fails a probe" in first["last_error"] or "made no progress" in first["last_error"]
+    assert second["restarts"] == 0

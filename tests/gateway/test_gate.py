@@ -55,7 +55,9 @@ def test_a_request_keeps_its_id_and_gets_one_log_line(served, stream):
     assert served.post("/v1/completions", body, headers=headers).headers["x-request-id"] == f"mine-{stream}"
     (line,) = logged(served, f"mine-{stream}")
     assert re.search(
-        r"POST /v1/completions 200 id=\S+ rank=0 prompt_tokens=4 completion_tokens=3 \S+s$", line
+        r"POST /v1/completions 200 id=\S+ outcome=complete key=default model=tiny rank=0 prompt_tokens=4 "
+        r"cached_tokens=0 completion_tokens=3 queue_s=[\d.]+ first_token_s=[\d.]+ [\d.]+s$",
+        line,
     )
 
 

@@ -1,52 +1,11 @@
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
 from harness.deployment import wait_for
 from harness.tiny_models import write_tiny_model
-
-BODY = {"max_tokens": 40, "seed": 9}
-
-
-@contextmanager
-def under_load(deployment, **body):
-    """Yields the set of different answers that arrive. Any failed request fails the test."""
-    stop, answers = threading.Event(), set()
-
-    def client():
-        while not stop.is_set():
-            answers.add(tuple(deployment.stream(**BODY, **body).whole()[0]))
-
-    deployment.set_fault("slow", 0.02)
-    with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(client) for _ in range(4)]
-        try:
-            wait_for(lambda: deployment.total("running"))
-            yield answers
-        finally:
-            stop.set()
-        for finished in clients:
-            finished.result()
-    deployment.clear_fault("slow")
-
-
-def succeeds(deployment, *arguments):
-    result = deployment.command(*arguments)
-    assert result.returncode == 0, result.stderr
-    return deployment.ranks()
-
-
-def is_refused(deployment, *arguments):
-    result = deployment.command(*arguments)
-    assert result.returncode != 0 and "\nTraceback" not in result.stderr  # a quoted log may have one
-    return result.stderr
-
-
-def pids(ranks):
-    return [rank["pid"] for rank in ranks]
+from tests.operating import BODY, is_refused, pids, succeeds, under_load
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.ipc import messages
 from fastdeploy_dp.ipc.control import Announcement, GatewayHeartbeat, RankHeartbeat
-from fastdeploy_dp.ipc.counters import WIDTH, Column
+from fastdeploy_dp.ipc.counters import GAUGES, WIDTH, Column
 from fastdeploy_dp.launcher import events
 from tests.simulation.timeline import Pipe
 
@@ -136,15 +136,21 @@ class FakeChannel:
         self.send(None)
 
     def is_connected(self):
-        return self._rank.alive and not self._rank.launcher.is_cut_off
+        return self._rank.alive and not self._far_end.is_cut_off
+
+    @property
+    def _far_end(self):
+        """The launcher whose partition would hold our messages back."""
+        own, theirs = self._server.launcher, self._rank.launcher
+        return self._server.world.head if own is theirs else own if own.is_cut_off else theirs
 
     def send(self, message):
         if isinstance(message, messages.Generate):
             message = messages.decode_to_rank(messages.encode(message))  # its output list goes on growing
-        self._out.send(self._rank.launcher.when_connected, self._rank.receive, self, message)
+        self._out.send(self._far_end.when_connected, self._rank.receive, self, message)
 
     def reply(self, message):
-        self._back.send(self._rank.launcher.when_connected, self._deliver, message)
+        self._back.send(self._far_end.when_connected, self._deliver, message)
 
     def _deliver(self, message):
         if self._is_open and self._server.runs:
@@ -152,7 +158,7 @@ class FakeChannel:
 
     def close(self):
         self._is_open = False
-        self._out.send(self._rank.launcher.when_connected, self._rank.disconnect, self)
+        self._out.send(self._far_end.when_connected, self._rank.disconnect, self)
 
 
 class Client:
@@ -189,12 +195,15 @@ class FakeApiServer(FakeProcess):
     def __init__(self, launcher, key):
         super().__init__(launcher, key)
         self.counters = SharedCounters(launcher.counters, key.index)
-        self.dispatcher = Dispatcher(launcher.cfg, self.counters, BuiltinBackend, self._connect, self._now)
+        self.dispatcher = Dispatcher(launcher.cfg, self.counters, self._backend, self._connect, self._now)
         self.membership = None
         self.clients = {}
         self._from_launcher = Pipe(self.timeline)
         self._last_heartbeat = None, 0.0
         self.timeline.every(STEP, self._tick)
+
+    def _backend(self, dispatcher, version):
+        return BuiltinBackend(dispatcher, self.launcher.cfg)
 
     def _now(self):
         return self.timeline.now
@@ -217,7 +226,10 @@ class FakeApiServer(FakeProcess):
 
     def _bind(self, client):
         """As `Gateway.handler_for` does."""
-        client.version = self.membership.default_version or self.dispatcher.least_busy_version(None)
+        models = [model for model in self.membership.served if model.versions and not model.is_leaving]
+        if models:
+            model = models[client.prompt[0] % len(models)]
+            client.version = model.default_version or self.dispatcher.least_busy_version(model.versions, None)
         if client.version:
             sampling, backend = messages.Sampling(client.max_tokens), self.dispatcher.backends[client.version]
             client.job = SequenceJob(
@@ -230,6 +242,9 @@ class FakeApiServer(FakeProcess):
             for client in [client for client in self.clients if not client.job]:
                 self._bind(client)
             self.dispatcher.tick()
+            if self.membership.retiring_row == self.key.index and not self.clients:
+                self.die("exited with code 0")
+                return False
             in_use = sorted({client.version for client in self.clients if client.version})
             busy = self.dispatcher.busy_ranks()
             heartbeat = GatewayHeartbeat(self.membership.version, len(self.clients), busy, in_use)
@@ -243,6 +258,7 @@ class FakeApiServer(FakeProcess):
             link.channel.close()
         for client in list(self.clients):
             client.end("its API server has gone")
+        self.launcher.counters[self.key.index, :, GAUGES] = 0
         super().die(how)
 
 

@@ -31,6 +31,11 @@ MOVES = {
     "scale": st.tuples(st.integers(1, 4), st.booleans(), SMALL),
     "set_role": st.tuples(SMALL, st.sampled_from(["mixed", "prefill", "decode"])),
     "copy_states": st.tuples(),
+    "set_enabled": st.tuples(SMALL, st.booleans(), st.booleans()),
+    "upgrade": st.tuples(SMALL),
+    "edit_and_reload": st.tuples(
+        st.sampled_from(["old", "new", "broken"]), st.integers(1, 3), st.integers(0, 2)
+    ),
 }
 MOVE = st.one_of(st.tuples(st.just(name), arguments) for name, arguments in MOVES.items())
 MODEL_IS_GONE = "the model that began this answer is gone; send it again"
@@ -43,7 +48,7 @@ class CheckedWorld(World):
         self.excuses = {"complete", "disconnected"}
         super().__init__(layout, seed)
         self.start_faults += [
-            lambda rank: rank.release.version == "broken",
+            lambda rank: rank.release.asked.model == "broken",
             lambda rank: rank.release.version == "broken on one" and rank.plan.rank == 1,
         ]
 
@@ -116,6 +121,19 @@ class CheckedWorld(World):
     def set_role(self, rank, role):
         self.send(control.SetRole(rank, role))
 
+    def set_enabled(self, rank, enabled, force):
+        self.send(control.SetEnabled(rank, enabled, force))
+
+    def upgrade(self, which):
+        self.send(control.Upgrade(), self.launchers[which % len(self.launchers)])
+
+    def edit_and_reload(self, model, dp, others):
+        if self.head.cfg.models:
+            first = {"model": model, "served_model_name": "old", "dp": dp}
+            self.send_reload(models=[first, *({"model": name} for name in ("second", "broken")[:others])])
+        else:
+            self.send_reload(model=model, **{"dp": dp} if others and not self.head.cfg.prefill else {})
+
     def copy_states(self):
         for launcher in self.launchers:
             launcher.copy_states()
@@ -135,12 +153,13 @@ class CheckedWorld(World):
             return  # a worker decides on news of the head that may be old
         fleet, group = launcher.fleet, process.plan.group
         operation, observed = fleet.operation, fleet.observed
-        if not operation or operation.command.force or fleet.is_stopping:
+        if not operation or getattr(operation.command, "force", False) or fleet.is_stopping:
             return
         serving = [m for m in launcher.membership.members if m.announcement]
         is_planned = not observed.groups[group].crash and not observed.groups[group].part
+        is_planned &= not fleet.desired.models[process.plan.model].is_leaving
         if is_planned and any(member.group == group for member in serving):
-            others = [status.phase for number, status in observed.groups.items() if number != group]
+            others = [observed.groups[n].phase for n in fleet.groups_of(process.plan.model) if n != group]
             others += [member.state for member in observed.registry.members()]
             assert "ready" in others, f"{operation.command} stops the last ready rank"
 
@@ -150,6 +169,7 @@ class CheckedWorld(World):
         self.timeline.max_lag = 0.01
         self.wait_until(lambda: not any(each.fleet.desired.operations for each in self.launchers))
         self.start_faults.clear()
+        self._enable_all()
         self.wait_until(lambda: self._has_settled() or self._has_given_up())
         self.timeline.run(0.1)  # for the last aborts
         for client in self.clients:
@@ -166,15 +186,27 @@ class CheckedWorld(World):
         assert all(len(launcher.answers[command_id]) == 1 for launcher, command_id in self.commands)
         prompts = [request.prompt for rank in self.ranks for request, _ in rank.sequences.values()]
         assert all(prompt == PROBE for prompt in prompts) and not any(rank.leases for rank in self.ranks)
-        assert not self.head.counters[..., GAUGES].any()
+        assert not any(launcher.counters[..., GAUGES].any() for launcher in self.launchers)
         for launcher in self.launchers:
             specs = launcher.fleet.desired.groups.values()
             wanted = {plan.local_rank: spec.wanted_release for spec in specs for plan in spec.plans}
             assert {rank.plan.local_rank: rank.release for rank in launcher.ranks} == wanted
         if not any("The rollback has stopped" in line for line in self.log):
             assert {rank.release.version for rank in self.ranks} == {
-                self.head.fleet.desired.model.release.version
+                model.release.version for model in self.head.fleet.desired.models.values()
             }
+
+    def _enable_all(self):
+        def are_enabled():
+            disabled = [m.rank for m in self.head.fleet.members if m.state == "disabled"]
+            if disabled and not self.head.fleet.operation:
+                self.send(control.SetEnabled(disabled[0], True))
+            has_news = any(
+                spec.disabled for each in self.launchers for spec in each.fleet.desired.groups.values()
+            )
+            return not has_news or any(each.fleet.is_stopping for each in self.launchers)
+
+        self.wait_until(are_enabled)
 
     def _has_settled(self):
         return self.is_healthy() and all(client.endings for client in self.clients)

@@ -8,11 +8,14 @@ from functools import cache
 import msgspec
 
 from fastdeploy_dp import Config
+from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.plan import make_plan
-from fastdeploy_dp.ipc.control import Progress
+from fastdeploy_dp.config.sources import LoadedConfig, Sources
+from fastdeploy_dp.ipc.control import Done, Progress, Reload
 from fastdeploy_dp.launcher import events
 from fastdeploy_dp.launcher.actions import ResizeRelease
+from fastdeploy_dp.launcher.admin.operation import Reading
 from fastdeploy_dp.launcher.clock import TICK
 from fastdeploy_dp.launcher.cluster.discovery import layout_of
 from fastdeploy_dp.launcher.cluster.head import reply_to
@@ -35,6 +38,8 @@ LAYOUTS = {
     "a worker joins": [{"dp": 2, "head": "head:7000"}, {"dp": 1, "head": "head:7000"}],
     "two nodes": [{"dp": 2, **NODES, "node_rank": node} for node in (0, 1)],
     "a group spans nodes": [{"dp": 6, "group_size": 2, **NODES, "node_rank": node} for node in (0, 1)],
+    "every node serves": [{"dp": 1, "head": "head:7000", "serve_api": True}] * 3,
+    "two models": [{"models": [{"model": "old", "dp": 2}, {"model": "second"}]}],
     "64 ranks": [{"dp": 64, "api_server_count": 1}],
 }
 
@@ -43,9 +48,12 @@ LAYOUTS = {
 def _node_spec(layout, index):
     cfg = Config(**SETTINGS, **LAYOUTS[layout][index])
     plan = make_plan(cfg, HOST)
-    return NodeSpec(
-        f"node{index}", cfg, HOST, plan, layout_of(cfg, plan), index > 0, () if index else plan.api_ports
-    )
+    ports = plan.api_ports if cfg.serve_api or not index else ()
+    return NodeSpec(f"node{index}", cfg, HOST, plan, layout_of(cfg, plan), index > 0, ports)
+
+
+def _loaded(cfg):
+    return LoadedConfig(Sources(None, {}, [], {}), cfg, {})
 
 
 class FakeLauncher:
@@ -53,8 +61,10 @@ class FakeLauncher:
 
     def __init__(self, world, node):
         self.world, self.name, self.cfg = world, node.name, node.cfg
-        self.controller = Controller(*initial_states(node, 0.0), effects=self)
-        self.counters = new_counters(len(node.api_ports))
+        self.controller = Controller(
+            *initial_states(node, Credentials(), _loaded(node.cfg), 0.0), effects=self
+        )
+        self.counters = new_counters(len(node.api_ports) + 1)
         self.processes = {}
         self.answers = defaultdict(list)
         self.membership = None
@@ -141,9 +151,14 @@ class FakeLauncher:
             assert key not in self.processes or not self.processes[key].alive, "two processes share a slot"
             self.processes[key] = FakeRank(self, key, plan, release, incarnation)
 
-    def start_api_server(self, index):
-        key = ProcessKey("api", index)
+    def start_api_server(self, index, row):
+        key = ProcessKey("api", row)
+        assert key not in self.processes or not self.processes[key].alive, "two API servers share a row"
         self.processes[key] = FakeApiServer(self, key)
+
+    def hand_over(self, command_id, *, back):
+        self._timeline.after(0.1, self.copy_states)
+        self._timeline.after(0.2, self.post, events.HandOverEnded(Done("")))
 
     def stop_process(self, key, *, gracefully):
         self.world.on_stop(self, self.processes[key])
@@ -159,7 +174,8 @@ class FakeLauncher:
         if isinstance(request, ResizeRelease):
             release = request.release
         else:
-            release = Release(request.cfg, request.cfg, "folder", request.cfg.model)
+            key = request.plan.ranks[0].model
+            release = Release(request.cfg, request.cfg, "folder", request.cfg.model + "'" * key)
         self._timeline.after(0.1, self.post, events.ReleaseBuilt(request.build_id, release))
 
     def probe_address(self, worker, address):
@@ -201,20 +217,26 @@ class World:
 
     @property
     def api_servers(self):
-        return [process for process in self.head.processes.values() if isinstance(process, FakeApiServer)]
+        """Those that accept connections."""
+        return [
+            launcher.processes[ProcessKey("api", status.row)]
+            for launcher in self.launchers
+            for status in launcher.fleet.observed.api_servers.values()
+        ]
 
     def is_healthy(self):
         fleet = self.head.fleet
+        enabled = [member for member in fleet.members if member.state != "disabled"]
         return (
             all(
                 each.fleet.observed.stage == "serving" and not each.fleet.desired.operations
                 for each in self.launchers
             )
-            and fleet.all_api_servers_are_up
+            and all(each.fleet.all_api_servers_are_up for each in self.launchers)
             and fleet.acknowledged
-            and len(fleet.members) == fleet.ready_ranks == len(self.ranks)
+            and len(enabled) == fleet.ready_ranks == len(self.ranks)
             and all(process.runs for process in (*self.ranks, *self.api_servers))
-            and {m.announcement.address for m in fleet.members} == {rank.address for rank in self.ranks}
+            and {m.announcement.address for m in enabled} == {rank.address for rank in self.ranks}
         )
 
     def wait_until(self, condition, seconds=120):
@@ -233,12 +255,22 @@ class World:
         server.accept(self.clients[-1])
         return self.clients[-1]
 
-    def send(self, command, launcher=None):
+    def send(self, command, launcher=None, reading=None):
         """Returns the list in which its answer will appear."""
         launcher, command_id = launcher or self.head, str(next(self._numbers))
         self.commands[launcher, command_id] = command
-        launcher.post(events.CommandReceived(command_id, command))
+        launcher.post(events.CommandReceived(command_id, command, reading))
         return launcher.answers[command_id]
+
+    def send_reload(self, force=False, **changes):
+        """As if these had been changed in the head's file."""
+        cfg = Config(**{**vars(self.head.fleet.desired.loaded.cfg), **changes})
+        return self.send(Reload(force=force), reading=Reading(_loaded(cfg), Credentials()))
+
+    def reload(self, force=False, **changes):
+        answers = self.send_reload(force, **changes)
+        self.wait_until(lambda: answers)
+        return answers[0]
 
     def run(self, command, launcher=None):
         answers = self.send(command, launcher)

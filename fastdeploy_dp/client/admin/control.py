@@ -9,19 +9,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from fastdeploy_dp.errors import OperationError, error_from
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.addresses import base_url
+from fastdeploy_dp.ipc.messages import EngineAnswer
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, UNVERSIONED, protocol_of
 from fastdeploy_dp.procs.logs import printable_lines
 
 ANSWER_TIMEOUT = 10.0
+TAKEOVER_PATIENCE = 120.0  # in an upgrade, nobody answers until one version or the other has taken over
 _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError)
 
 ProgressCallback = Callable[[str], None]
+T = TypeVar("T")
 
 
 class LauncherGone(OperationError):
@@ -37,37 +41,47 @@ class LauncherClient:
 
     socket: Path
 
-    async def describe(self) -> control.Description:
+    async def describe(self, timeout: float | None = None) -> control.Description:
+        timeout = timeout or ANSWER_TIMEOUT
         try:
-            reply = await asyncio.wait_for(self._exchange(control.Describe(), None), ANSWER_TIMEOUT)
+            reply = await asyncio.wait_for(self._exchange(control.Describe(), None), timeout)
         except asyncio.TimeoutError:
             raise OperationError(
-                f"the launcher at {self.socket} gave no answer in {ANSWER_TIMEOUT:g} s; "
-                "see whether it is suspended"
+                f"the launcher at {self.socket} gave no answer in {timeout:g} s; see whether it is suspended"
             ) from None
         if not isinstance(reply, control.Description):
             raise self._version_mismatch(control.to_line(reply))
         return reply
 
     async def run(self, command: control.Command, on_progress: ProgressCallback | None = None) -> str:
-        """Runs a command, and returns the launcher's summary of what it did.
+        """Runs a command, and returns the launcher's summary of what it did."""
+        return printable_lines((await self._await_reply(command, control.Done, on_progress)).text)
 
-        A command has no overall timeout, because it may have to load a model. Instead, we check at intervals
-        that the launcher still answers.
-        """
+    async def call(self, command: control.CallEngines) -> dict[int, EngineAnswer]:
+        return (await self._await_reply(command, control.EngineAnswers, None)).by_rank
+
+    async def _await_reply(
+        self,
+        command: control.Command | control.CallEngines,
+        kind: type[T],
+        on_progress: ProgressCallback | None,
+    ) -> T:
+        """There is no overall timeout, since a model may have to load. We check that the launcher answers."""
         exchange = asyncio.create_task(self._exchange(command, on_progress))
+        patience = TAKEOVER_PATIENCE if isinstance(command, control.Upgrade) else ANSWER_TIMEOUT
         try:
             while not (await asyncio.wait([exchange], timeout=ANSWER_TIMEOUT))[0]:
-                await self.describe()
+                await self.describe(patience)
         finally:
             exchange.cancel()
-        reply = exchange.result()
-        if not isinstance(reply, control.Done):
+        if not isinstance(reply := exchange.result(), kind):
             raise self._version_mismatch(control.to_line(reply))
-        return printable_lines(reply.text)
+        return reply
 
     async def _exchange(
-        self, command: control.Describe | control.Command, on_progress: ProgressCallback | None
+        self,
+        command: control.Describe | control.Command | control.CallEngines,
+        on_progress: ProgressCallback | None,
     ) -> control.Reply:
         try:
             reader, writer = await asyncio.open_unix_connection(self.socket, limit=control.MAX_LINE_BYTES)
@@ -111,5 +125,5 @@ class LauncherClient:
 
 
 def urls_of(description: control.Description) -> list[str]:
-    """The URLs of the deployment's API. Empty for a worker node, which has no API."""
-    return [base_url(description.host, port) for port in description.ports]
+    """The URLs of the deployment's API. Empty for a worker node without --serve-api."""
+    return [base_url(description.host, port, tls=bool(description.fingerprint)) for port in description.ports]

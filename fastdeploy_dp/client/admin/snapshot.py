@@ -24,7 +24,7 @@ class StatusSnapshot:
     """The state and the counters of a deployment's ranks at one moment."""
 
     description: Description
-    # Counters by rank and column. None on a worker node, because only the head counts.
+    # Counters by rank and column. None on a node without API servers, since it is they that count.
     totals: NDArray[np.float64] | None
     taken: float  # on the monotonic clock
 
@@ -36,11 +36,18 @@ class StatusSnapshot:
 
     def ranks(self, earlier: "StatusSnapshot | None" = None) -> list[dict[str, Any]]:
         """One dict per rank, with None for unknown values. Rates are measured since `earlier`."""
+        names = {model.key: model.names[0] for model in self.description.membership.served}
+        rows = self.description.cluster_numbers
         return [
             {name: getattr(member, name) for name in _PLAIN_FIELDS}
-            | {"health": None if self.totals is None else health_of(self.totals[member.rank])}
+            | {"model": names.get(member.model), "version": member.code_version, "paused": member.is_paused}
+            | {
+                "health": None
+                if self.totals is None
+                else health_of(self.totals[rows.get(member.rank, member.rank)])
+            }
             | self._load(member)
-            | self._tokens(member.rank, earlier)
+            | self._tokens(rows.get(member.rank, member.rank), earlier)
             for member in self.description.membership.members
         ]
 

@@ -66,7 +66,10 @@ class DrillReport:
 
 
 def _ready_ranks(description: Description) -> dict[int, Member]:
-    return {member.rank: member for member in description.membership.members if member.state == "ready"}
+    """Those of the first model, which is the one that a drill tests."""
+    membership = description.membership
+    model = membership.served[0].key if membership.served else 0
+    return {m.rank: m for m in membership.members if m.state == "ready" and m.model == model}
 
 
 def has_one_ready_group(description: Description) -> bool:
@@ -169,7 +172,7 @@ class Drill:
         `with_kill` kills the last group's rank while the first group is down.
         """
         before = await self._launcher.describe()
-        restart = RollingRestart(force=has_one_ready_group(before))
+        restart = RollingRestart(force=has_one_ready_group(before), name=before.membership.names[0])
         rolling = asyncio.create_task(self._launcher.run(restart, say))
         try:
             if with_kill:
@@ -227,12 +230,16 @@ async def under_load(
             f"with {len(_ready_ranks(description))} ready; see `status`"
         )
     # Leave half of the context for the prompt.
-    announcements = [member.announcement for member in membership.members if member.announcement]
+    announcements = [
+        member.announcement for member in _ready_ranks(description).values() if member.announcement
+    ]
     limits = [each.max_model_len // 2 for each in announcements if each.max_model_len]
     requests = make_requests(min([max_tokens, *limits]))
     requests += make_chat_requests(min([CHAT_TOKENS_FACTOR * max_tokens, *limits])) if chats else []
     urls, timeout = urls_of(description), _recovery_timeout(description)
-    async with StreamClient(urls, membership.names[0], api_key=api_key, token_timeout=timeout) as client:
+    async with StreamClient(
+        urls, membership.names[0], api_key=api_key, token_timeout=timeout, fingerprint=description.fingerprint
+    ) as client:
         references, skipped = await record_references(client, requests, concurrency=streams)
         async with SteadyLoad(client, list(references), streams) as load:
             # Only the built-in engine, whose KV blocks we know, resumes a seed's random numbers.

@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
@@ -23,6 +23,15 @@ PostJson = Callable[[str, Json], Awaitable[Json]]  # posts a body to a path of t
 # Remedies for `reserved_flags`, for the flags that every engine has.
 USE_OUR_ADDRESS = "use our own --host and --port; clients never connect to the engine itself"
 USE_OUR_KEY = "set FD_DP_API_KEY; the engine gets a key of its own"
+
+
+class PauseRoute(NamedTuple):
+    """A pair of an engine's own routes. Between calls of the two, it cannot answer a request."""
+
+    pause: str
+    resume: str
+    # For an engine that can resume in stages: a page that answers `{"is_...": true}` until the last stage.
+    check: str | None = None
 
 
 class EngineAdapter:
@@ -105,6 +114,13 @@ class EngineAdapter:
 
     owned_by = ""  # that field's value in its /v1/models, by which an attached server is recognized
     paused_status: int | None = None  # of its /health while it has no weights, which is not a failure
+    # An operator may `call` these. The defaults are vLLM's, and then SGLang's.
+    pause_routes: tuple[PauseRoute, ...] = (
+        PauseRoute("/pause", "/resume"),
+        PauseRoute("/sleep", "/wake_up", "/is_sleeping"),
+        PauseRoute("/pause_generation", "/continue_generation"),
+        PauseRoute("/release_memory_occupation", "/resume_memory_occupation"),
+    )
     takes_any_name = False  # whether it answers for "default", and for any name unless it was given one
     # Matches the lines of its /metrics that change only when its model has computed something.
     progress_metrics = re.compile(

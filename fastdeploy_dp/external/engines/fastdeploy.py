@@ -13,7 +13,7 @@ from fastdeploy_dp.config.devices import device_variable
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import USE_OUR_ADDRESS, USE_OUR_KEY, EngineAdapter, Json
+from fastdeploy_dp.external.engines.base import USE_OUR_ADDRESS, USE_OUR_KEY, EngineAdapter, Json, PauseRoute
 from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.ports import PortAllocator
@@ -46,12 +46,12 @@ def _first_ports(cfg: Config) -> dict[str, int]:
 
 
 def _own_ports(context: LaunchContext) -> dict[str, int]:
-    return {name: first + context.plan.local_rank for name, first in _first_ports(context.cfg).items()}
+    return {name: first + context.plan.replica for name, first in _first_ports(context.cfg).items()}
 
 
 def _check_own_ports(context: LaunchContext) -> None:
     """A clash of two ranks' ports is found when the later rank is checked."""
-    cfg, count = context.cfg, context.plan.local_rank + 1
+    cfg, count = context.cfg, context.plan.replica + 1
     if not all(re.fullmatch(r"-?\d+", str(cfg.engine_options.get(name, 0))) for name in _PER_RANK_PORTS):
         raise ConfigError(f"{' and '.join(_PER_RANK_PORTS)} take one number each: the first rank's port")
     used: dict[str, Collection[int]] = {
@@ -232,6 +232,11 @@ class FastDeployAdapter(EngineAdapter):
 
     owned_by = "FastDeploy"
     paused_status = 304
+    pause_routes = (
+        PauseRoute("/v1/pause", "/v1/resume"),
+        PauseRoute("/v1/sleep", "/v1/wakeup"),
+        PauseRoute("/v1/pause", "/v1/wakeup"),  # waking also resumes
+    )
     takes_any_name = True
     # Not `prompt_tokens_total`, which its HTTP process raises as soon as it accepts a request.
     progress_metrics = re.compile(

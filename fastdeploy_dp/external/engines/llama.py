@@ -1,6 +1,7 @@
 """The adapter for llama.cpp's llama-server."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -73,7 +74,12 @@ class LlamaServerAdapter(EngineAdapter):
         }
         return list(as_arguments(options))
 
+    def user_options(self, context: LaunchContext) -> Mapping[str, object]:
+        """It cannot trace, and would refuse to start with the flag."""
+        return {k: value for k, value in context.cfg.engine_options.items() if k != "otlp_traces_endpoint"}
+
     owned_by = "llamacpp"
+    pause_routes = ()
     has_agent_apis = True
     progress_metrics = re.compile(r"^llamacpp:n_decode_total.*$", re.MULTILINE)
     ambiguous_metrics = None

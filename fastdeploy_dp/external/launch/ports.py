@@ -3,13 +3,13 @@
 An engine may bind its ports minutes after they were chosen, and nothing else must take them in the meantime.
 Two things protect them. The default range lies below the one from which the kernel picks ports. And a
 launcher reserves a port against other launchers by binding an abstract Unix socket that is named after it.
-The kernel releases that name when the launcher dies.
+The kernel releases that name when the rank, which inherits the socket, has gone.
 """
 
 import random
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import closing
 
 from fastdeploy_dp.errors import StartupError
 
@@ -17,10 +17,16 @@ DEFAULT_RANGE = 20_000, 31_999
 MAX_TRIES = 2000
 
 
-class PortAllocator:
-    """A port stays reserved until `reservations` is closed."""
+class Reservations(list[socket.socket]):
+    """The ports stay reserved until these sockets are closed, here and in any child that inherits them."""
 
-    def __init__(self, first_and_last: tuple[int, int] | None, reservations: ExitStack) -> None:
+    def close(self) -> None:
+        while self:
+            self.pop().close()
+
+
+class PortAllocator:
+    def __init__(self, first_and_last: tuple[int, int] | None, reservations: Reservations) -> None:
         first, last = first_and_last or DEFAULT_RANGE
         self._ports = range(first, last + 1)
         self._reservations = reservations
@@ -34,14 +40,16 @@ class PortAllocator:
         ports = self._ports
         for port in random.sample(ports, min(MAX_TRIES, len(ports))):
             names = [f"port-{port}", *([unique_name(port)] if unique_name else [])]
-            with ExitStack() as held, socket.socket() as probe:
+            with closing(Reservations()) as held, socket.socket() as probe:
                 try:
                     probe.bind(("", port))
                     for name in names:
-                        held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0fastdeploy-dp-{name}")
+                        held.append(socket.socket(socket.AF_UNIX))
+                        held[-1].bind(f"\0fastdeploy-dp-{name}")
                 except OSError:
                     continue
-                self._reservations.enter_context(held.pop_all())
+                self._reservations += held
+                held.clear()
                 return port
         raise StartupError(
             f"no port from {ports[0]} to {ports[-1]} is free for an engine; change --engine-ports"

@@ -1,13 +1,12 @@
 """Settles what the user left open, before a rank starts: the paths of model and program, and the ports."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.engines import adapter_for
-from fastdeploy_dp.external.launch.ports import PortAllocator
+from fastdeploy_dp.external.launch.ports import PortAllocator, Reservations
 
 
 def needs_model(cfg: Config) -> bool:
@@ -32,7 +31,7 @@ def with_resolved_paths(cfg: Config, model: Path) -> Config:
     )
 
 
-def with_free_ports(cfg: Config, group: list[RankPlan], reservations: ExitStack) -> tuple[RankPlan, ...]:
+def with_free_ports(cfg: Config, group: list[RankPlan], reservations: Reservations) -> tuple[RankPlan, ...]:
     """The plans for one start of a group, with a free port wherever the user named none.
 
     The ports stay reserved until `reservations` is closed. Raises StartupError if there are too few.

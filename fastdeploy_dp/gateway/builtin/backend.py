@@ -4,6 +4,7 @@ With prefill and decode ranks, a long prompt first goes to a prefill rank. That 
 and a lease on the KV. The job then moves to a decode rank, with a ticket for fetching the KV.
 """
 
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.builtin.job import KvLease, SequenceJob
 from fastdeploy_dp.gateway.builtin.transfer_checks import TransferChecks
@@ -30,8 +31,8 @@ from fastdeploy_dp.ipc.messages import (
 
 
 class BuiltinBackend(Backend):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        super().__init__(dispatcher)
+    def __init__(self, dispatcher: Dispatcher, cfg: Config, model: int = 0) -> None:
+        super().__init__(dispatcher, cfg, model)
         self.transfer_checks = TransferChecks(self.pool)
         self._leases: dict[RankLink, dict[SequenceJob, None]] = {}  # by the prefill rank that holds the KV
 
@@ -47,7 +48,7 @@ class BuiltinBackend(Backend):
             return True
         link = pool.choose(job, ranks.answering)
         uncached = pool.uncached_tokens(job, link)
-        is_long = uncached >= self.dispatcher.cfg.min_prefill_tokens
+        is_long = uncached >= self.cfg.min_prefill_tokens
         hand_off = False
         if link.role == "decode" and is_long and not job.lease and not alone:
             if checks.senders:
@@ -100,10 +101,11 @@ class BuiltinBackend(Backend):
         dispatcher, counters = self.dispatcher, link.counters
         dispatcher.note_prefill_done(job, link)
         self._end_lease(job)  # a decode rank that answers has fetched the KV
+        job.queued += output.queued_ms / 1000
         if job.output:
             counters.observe(Column.INTER_TOKEN, now - job.last_token_at)
         else:
-            counters.observe(Column.FIRST_TOKEN, now - job.arrived)
+            dispatcher.note_first_token(job, link, now)
             counters.add(Column.PROMPT_TOKENS, len(job.prompt))
             counters.add(Column.CACHED_TOKENS, output.cached_tokens)
         job.last_token_at = now

@@ -5,6 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from fastdeploy_dp.config.changes import differences
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field, json_response
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
 from fastdeploy_dp.gateway.builtin.choice import token_name
@@ -24,6 +26,7 @@ from fastdeploy_dp.gateway.protocols.requests import (
     TokenizeText,
     validate,
 )
+from fastdeploy_dp.ipc.control import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +51,17 @@ class BuiltinHandler(ModelHandler):
         *(ModelRoute(path, body="other", documented=False) for path in _UNSUPPORTED_ROUTES),
     )
 
-    def __init__(self, gateway: Gateway, version: str, folder: str) -> None:
-        super().__init__(gateway, version, folder)
-        self._prompts = PromptBuilder(Path(folder), gateway.cfg)
-        if gateway.cfg.reasoning_parser and not self._prompts.model_reasons:
+    def __init__(self, gateway: Gateway, version: str, folder: str, cfg: Config) -> None:
+        super().__init__(gateway, version, folder, cfg)
+        self._prompts = PromptBuilder(Path(folder), cfg)
+        if cfg.reasoning_parser and not self._prompts.model_reasons:
             log.warning("--reasoning-parser has no effect: the model's tokenizer and template lack </think>")
 
-    def on_membership(self) -> None:
-        super().on_membership()
+    def fits(self, cfg: Config) -> bool:
+        return not differences(self.cfg, cfg, ("reasoning_parser", "generation_config"))
+
+    def on_membership(self, model: ServedModel, cfg: Config) -> None:
+        super().on_membership(model, cfg)
         self.max_model_len = self._prompts.max_len = self.max_model_len or self._prompts.max_len
 
     async def serve(self, request: ModelRequest) -> None:
@@ -83,7 +89,7 @@ class BuiltinHandler(ModelHandler):
         generation = await request.compute(self._prompts.prepare, options)
         if generation.grammar:
             generation = generation.with_grammar(await shared_checker().check(generation.grammar))
-        encoder = encoder_for(options, options.model or gateway.membership.names[0])
+        encoder = encoder_for(options, options.model or self.name)
         response_class = StreamedGeneration if options.stream else JsonGeneration
         if request.writer:
             response_class = TranslatedStream if options.stream else TranslatedJson

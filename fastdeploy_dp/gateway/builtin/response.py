@@ -12,6 +12,7 @@ from fastdeploy_dp.gateway.builtin.choice import ChoiceDecoder
 from fastdeploy_dp.gateway.builtin.job import SequenceJob
 from fastdeploy_dp.gateway.builtin.prompts import Generation
 from fastdeploy_dp.gateway.dispatch.backend import Backend
+from fastdeploy_dp.gateway.http.record import TokenCounts
 from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.gateway.http.response import KEEP_ALIVE_INTERVAL, PendingResponse
 from fastdeploy_dp.gateway.http.sse import EventStream
@@ -64,9 +65,8 @@ class GenerationResponse(PendingResponse):
         finally:
             watcher.cancel()
             self._end_jobs(Column.ENDED_ABORT)
-            outcome = f" error={str(self._error)!r}" if self._error else ""
-            tokens = f"prompt_tokens={self._prompt_tokens} completion_tokens={self._completion_tokens}"
-            self._request.http.state.summary = f" rank={self._first_rank} {tokens}{outcome}"
+            tokens = TokenCounts(self._prompt_tokens, self._cached_tokens, self._completion_tokens)
+            self._request.record.note_jobs(self._jobs, tokens, self._error)
             # Jobs refer back to this object, and the cycle would keep their tokens until a full collection.
             self._jobs.clear()
 

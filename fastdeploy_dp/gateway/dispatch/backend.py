@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.dispatch.job import Job
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
@@ -16,9 +17,16 @@ if TYPE_CHECKING:
 class Backend(ABC):
     """There is one for each version of a model, so a rolling restart to a new model has two."""
 
-    def __init__(self, dispatcher: "Dispatcher") -> None:
+    def __init__(self, dispatcher: "Dispatcher", cfg: Config, model: int = 0) -> None:
         self.dispatcher = dispatcher
-        self.pool = RankPool(dispatcher.cfg.routing, dispatcher.counters, dispatcher.own_rank)
+        self.cfg = cfg  # the model's
+        self.model = model  # its key
+        self.pool = RankPool(cfg.routing, dispatcher.counters, dispatcher.own_rank)
+
+    def reconfigure(self, cfg: Config) -> None:
+        if cfg.routing != self.cfg.routing:
+            self.pool.set_routing(cfg.routing)
+        self.cfg = cfg
 
     @abstractmethod
     def start(self, job: Job, ranks: RanksByRole) -> bool:

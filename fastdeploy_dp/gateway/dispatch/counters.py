@@ -5,7 +5,7 @@ from bisect import bisect_left
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.ipc.counters import GAUGES, HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
+from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
 
 
 class CounterRow:
@@ -28,10 +28,7 @@ class CounterRow:
 class SharedCounters:
     def __init__(self, array: NDArray[np.float64], server: int) -> None:
         self.array = array
-        self.servers = len(array)
         self._own = array[server]
-        # If this server has restarted, the requests that it had open are gone.
-        self._own[:, GAUGES] = 0
         self.server = self.row(NO_RANK)
 
     def row(self, rank: int) -> CounterRow:

@@ -5,14 +5,14 @@ It has no socket and no clock of its own, so tests can drive it with simulated r
 
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
-from fastdeploy_dp.gateway.dispatch.job import Job
+from fastdeploy_dp.gateway.dispatch.job import Attempt, Job
 from fastdeploy_dp.gateway.dispatch.moves import Move
 from fastdeploy_dp.gateway.dispatch.outliers import OutlierDetector
 from fastdeploy_dp.gateway.dispatch.probes import Probes
@@ -38,7 +38,7 @@ class Dispatcher:
         self,
         cfg: Config,
         counters: SharedCounters,
-        make_backend: Callable[["Dispatcher"], Backend],
+        make_backend: Callable[["Dispatcher", str], Backend],
         connect: Connect,
         clock: Callable[[], float],
         own_rank: int | None = None,
@@ -62,7 +62,7 @@ class Dispatcher:
     def follow(self, membership: Membership) -> None:
         """Closes the links to ranks that have gone, moves their jobs, and connects to new ranks."""
         for version in membership.models.keys() - self.backends.keys():
-            self.backends[version] = self._make_backend(self)
+            self.backends[version] = self._make_backend(self, version)
         members = {member.rank: member for member in membership.members}
         for link in list(self.links.values()):
             member = members.get(link.rank)
@@ -92,12 +92,13 @@ class Dispatcher:
         if job.ended:
             return
         job.ended = True
+        self._end_wait(job)
         self._waiting.pop(job, None)
         counters = self.counters.server if job.rank is None else self.counters.row(job.rank)
         counters.add(ending)
         counters.observe(Column.END_TO_END, self.clock() - job.arrived)
         if job.move:
-            job.move.count(self.counters.server, job.output_tokens, ending)
+            job.move.count(counters, job.output_tokens, ending)
         if job.link and ending in ENDINGS.values():
             steps = 1 + job.output_tokens - job.tokens_at_start + job.length / PROMPT_TOKENS_PER_STEP
             self.outliers.on_success(job.link, (self.clock() - job.started_at) / steps)
@@ -126,12 +127,13 @@ class Dispatcher:
     def busy_ranks(self) -> list[int]:
         return [rank for rank, link in self.links.items() if link.backend.is_using(link)]
 
-    def least_busy_version(self, required_name: str | None) -> str | None:
-        """The model version of the ready rank that has the fewest of this server's jobs."""
+    def least_busy_version(self, versions: Collection[str], required_name: str | None) -> str | None:
+        """Of these model versions, that of the ready rank that has the fewest of this server's jobs."""
         ready = [
             link
-            for link in self.links.values()
-            if link.member.state == "ready" and required_name in (None, *link.announcement.models)
+            for version in versions
+            for link in self.backends[version].pool.usable_links(required_name)
+            if link.member.state == "ready"
         ]
         return min(ready, key=lambda link: len(link.jobs)).announcement.model_version if ready else None
 
@@ -145,6 +147,8 @@ class Dispatcher:
             link.counters.add(Column.HANDED_OVER)
         job.link, job.rank, job.key, job.uncached_tokens = link, link.rank, self.new_key(), uncached_tokens
         job.started_at, job.tokens_at_start = self.clock(), job.output_tokens
+        self._end_wait(job)
+        job.attempts.append(Attempt(link.rank, job.started_at))
         link.jobs[job.key] = job
         link.counters.add(Column.ATTEMPTS)
         link.counters.add(Column.OPEN)
@@ -155,14 +159,19 @@ class Dispatcher:
         link.counters.add(Column.PREFILL, -job.uncached_tokens)
         job.uncached_tokens = 0
 
-    def end_attempt(self, job: Job, *, abort: bool) -> None:
+    def note_first_token(self, job: Job, link: RankLink, now: float) -> None:
+        job.first_token_at = now
+        link.counters.observe(Column.FIRST_TOKEN, now - job.arrived)
+        link.counters.observe(Column.QUEUE, job.queued)
+
+    def end_attempt(self, job: Job, *, abort: bool, failure: str | None = None) -> None:
         """Takes the job off its rank, if it has one."""
         if (link := job.link) is None:
             return
         if abort:
             job.backend.abort(job, link)
         del link.jobs[job.key]
-        job.link = None
+        job.link, job.attempts[-1].ended, job.attempts[-1].failure = None, self.clock(), failure
         link.counters.add(Column.OPEN, -1)
         self.note_prefill_done(job, link)
         self.quarantine.on_attempt_ended(job)
@@ -176,7 +185,7 @@ class Dispatcher:
 
     def note_move(self, job: Job, strategy: StrategyName) -> None:
         if job.move:
-            job.move.count(self.counters.server, job.output_tokens, None)
+            job.move.count(self.counters.row(job.rank or 0), job.output_tokens, None)
         job.move = Move(strategy, job.output_tokens)
 
     def fail(self, job: Job, error: ApiError) -> None:
@@ -198,6 +207,10 @@ class Dispatcher:
     def _enqueue(self, job: Job) -> None:
         job.waiting_since = self.clock()
         self._waiting[job] = None
+
+    def _end_wait(self, job: Job) -> None:
+        if job in self._waiting:
+            job.queued += self.clock() - job.waiting_since
 
     # Links.
 
@@ -242,7 +255,7 @@ class Dispatcher:
         if link.jobs:
             log.info("rank %d is gone; moving %d sequences", link.rank, len(link.jobs))
         for job in list(link.jobs.values()):
-            self.end_attempt(job, abort=True)
+            self.end_attempt(job, abort=True, failure="the rank went away")
             link.backend.on_attempt_lost(job, link)
 
     def _share_queue(self, newcomer: RankLink) -> None:

@@ -1,6 +1,6 @@
 """A job: one sequence or forwarded request, with all that another rank needs in order to continue it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from fastdeploy_dp.gateway.api_error import ApiError
@@ -25,6 +25,16 @@ class CrashHistory:
     was_released: bool = False
 
 
+@dataclass(slots=True)
+class Attempt:
+    """For the request's log line and its spans."""
+
+    rank: int
+    began: float
+    ended: float = 0.0
+    failure: str | None = None
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job:
     """Each run of a job on a rank is an attempt. Not an ABC, whose `isinstance` is too slow per token."""
@@ -43,6 +53,9 @@ class Job:
     rank: int | None = None  # the number of the rank that has it, or had it last
     failed_on: "tuple[RankLink, ...]" = ()  # since its latest output; avoided if there are others
     move: Move | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    queued: float = 0.0  # seconds of waiting for a rank, and in the built-in engine's queue
+    first_token_at: float | None = None
     last_token_at: float = 0.0
     waiting_since: float = 0.0
     crashes: CrashHistory | None = None

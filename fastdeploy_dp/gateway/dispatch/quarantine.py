@@ -162,7 +162,7 @@ class Quarantine:
             return
         others = {job.principal for job in link.jobs.values()} - {trial.job}
         attempts = self._counters.total(link.rank, Column.ATTEMPTS) - (trial.attempts_before or 0)
-        has_unseen = self._counters.servers > 1 and attempts > len(link.jobs)
+        has_unseen = attempts > len(link.jobs)
         self._verdicts[trial.job] = _Verdict(
             {job: job.output_tokens for job in others}, has_unseen and history.failed_trials < MAX_TRIALS, now
         )

@@ -28,9 +28,12 @@ class RankPool:
         self.index = PrefixIndex()
         self._counters = counters
         self._own_rank = own_rank
-        self._routers = {name: Router(routing, self.index) for name in ("answer", "prefill", "receive KV")}
         self._by_required_name: dict[str | None, RanksByRole | None] = {}
+        self.set_routing(routing)
         self.refresh()
+
+    def set_routing(self, routing: str) -> None:
+        self._routers = {name: Router(routing, self.index) for name in ("answer", "prefill", "receive KV")}
 
     def refresh(self) -> None:
         """Call it when a link has come or gone, or its state, health or role has changed."""
@@ -42,7 +45,7 @@ class RankPool:
         """The ready ranks. If none is ready, the draining ones, as no other rank has this model version."""
         links = [link for link in self.links.values() if name is None or name in link.announcement.models]
         ready = [link for link in links if link.member.state == "ready"]
-        return [link for link in ready or links if link.health != "unreachable"]
+        return [link for link in ready or links if link.health != "unreachable" and not link.member.is_paused]
 
     def ranks_for(self, job: Job) -> RanksByRole | None:
         """None if no rank can take the job now."""

@@ -26,6 +26,7 @@ class BoundedConnection(HttpToolsProtocol):
     _deadline: asyncio.TimerHandle | None = None  # set while no request is being served
     _header_bytes: int | None = None  # set while headers arrive
     _between_messages = True
+    _idle_since = 0.0
 
     def __init__(self, limit: ConnectionLimit, body_budget: BodyBudget, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -38,6 +39,10 @@ class BoundedConnection(HttpToolsProtocol):
 
     def evict(self) -> None:
         self.transport.abort()
+
+    def close_if_idle_for(self, seconds: float) -> None:
+        if self._deadline and self.loop.time() - self._idle_since > seconds:
+            self.transport.close()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -87,6 +92,7 @@ class BoundedConnection(HttpToolsProtocol):
 
     def _await_request(self) -> None:
         self._stop_waiting()
+        self._idle_since = self.loop.time()
         self._deadline = self.loop.call_later(HEADER_TIMEOUT, self.transport.close)
 
     def _stop_waiting(self) -> None:

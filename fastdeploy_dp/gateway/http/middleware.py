@@ -1,21 +1,23 @@
 """What every request passes through: CORS, a request id, the check of the API key, and the log line."""
 
-import hmac
 import logging
 import re
 import secrets
 import time
 from collections.abc import Awaitable, Mapping
+from functools import lru_cache
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.http.record import RequestRecord
 from fastdeploy_dp.gateway.protocols.typed_events import error_response
 from fastdeploy_dp.ipc.proxy import MESSAGES
 
 # These routes are polled so often that their lines would bury the log.
-_POLLED = ("/health", "/live", "/ping", "/status", "/metrics")
+_POLLED = ("/health", "/live", "/ping", "/status", "/metrics", "/metrics/engines")
 # Clients whose base URL lacks /v1 use these, and llama-server accepts them.
 _SHORT_PATHS = frozenset(["/chat/completions", "/completions", "/embeddings", "/models"])
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
@@ -31,37 +33,47 @@ def _no_room() -> ApiError:
 
 class RequestMiddleware:
     def __init__(
-        self, app: ASGIApp, api_key: str | None, open_paths: set[str], rank_at_port: Mapping[int, int]
+        self, app: ASGIApp, gateway: Gateway, open_paths: set[str], rank_at_port: Mapping[int, int]
     ) -> None:
         self._rank_at_port = rank_at_port
         self._open_paths = open_paths
         self._app = app
-        self._key = api_key.encode() if api_key else None
+        self._gateway = gateway
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, status = time.monotonic(), 0
-        headers = dict(scope["headers"])
+        gateway, headers = self._gateway, dict(scope["headers"])
         request_id = headers.get(b"x-request-id", b"")
         if not _USABLE_ID.fullmatch(request_id):
             request_id = secrets.token_hex(16).encode()
+        path = scope["raw_path"][:200].decode("latin-1")
+        record = RequestRecord(
+            request_id.decode(), scope["method"], path, time.monotonic(), self._key_name(headers)
+        )
 
         def send_with_id(message: Message) -> Awaitable[None]:
-            nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
+                record.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
                 if scope["path"].startswith(MESSAGES):
                     message["headers"].append((b"request-id", request_id))  # where Anthropic's SDK looks
+                if gateway.is_retiring:
+                    message["headers"].append((b"connection", b"close"))
+            else:
+                record.is_whole = not message.get("more_body")
             return send(message)
 
         if scope["path"] in _SHORT_PATHS:
             scope["path"] = "/v1" + scope["path"]
-        wanted_rank = self._rank_at_port.get(scope["server"][1])
-        state = scope["state"] = {"summary": "", "wanted_rank": wanted_rank}
+        scope["state"] = {"record": record, "wanted_rank": self._rank_at_port.get(scope["server"][1])}
+        is_polled = scope["path"] in _POLLED
+        is_allowed = record.key or not gateway.credentials.key_names or self._is_open(scope["path"])
+        end_span = (
+            gateway.tracer.begin(record, scope) if gateway.tracer and is_allowed and not is_polled else None
+        )
         try:
-            if not scope["extensions"]["connection"]["has_room"] and scope["path"] not in _POLLED:
+            if not scope["extensions"]["connection"]["has_room"] and not is_polled:
                 await error_response(_no_room(), scope["path"])(scope, receive, send_with_id)
-            elif self._is_open(scope["path"]) or self._has_key(headers):
+            elif is_allowed:
                 await self._app(scope, receive, send_with_id)
             else:
                 message = (
@@ -70,27 +82,40 @@ class RequestMiddleware:
                 refusal = error_response(ApiError(401, message, code="invalid_api_key"), scope["path"])
                 await refusal(scope, receive, send_with_id)
         finally:
-            if scope["path"] not in _POLLED or status == 401:
-                line = f"{scope['method']} {scope['raw_path'][:200].decode('latin-1')} {status}"
-                log.info(
-                    "%s id=%s%s %.3fs", line, request_id.decode(), state["summary"], time.monotonic() - began
-                )
+            if not is_polled or record.status == 401:
+                log.info("%s", record.log_line(gateway.cfg.log_format, time.monotonic()))
+            if end_span:
+                end_span()
+            record.error = None  # its traceback refers to the request, and the cycle would hold the body
 
     def _is_open(self, path: str) -> bool:
         """`/name/*` opens all below `/name`."""
         return path in self._open_paths or f"/{path[1:].partition('/')[0]}/*" in self._open_paths
 
-    def _has_key(self, headers: dict[bytes, bytes]) -> bool:
+    def _key_name(self, headers: dict[bytes, bytes]) -> str | None:
+        if not (credentials := self._gateway.credentials).key_names:
+            return None
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offered = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-        return self._key is None or any(hmac.compare_digest(each.strip(), self._key) for each in offered)
+        return next(filter(None, (credentials.name_of(each.strip()) for each in offered)), None)
 
 
-def allow_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
+def allow_origins(app: ASGIApp, gateway: Gateway) -> ASGIApp:
     """Wrap the key check in this: a preflight request has no key, and a page must be able to read a 401."""
-    if not origins:
-        return app
-    normalised = [origin.lower().rstrip("/") for origin in origins]
-    return CORSMiddleware(
-        app, normalised, ["GET", "HEAD", "POST", "DELETE"], ["*"], expose_headers=_EXPOSED_HEADERS
-    )
+
+    @lru_cache(maxsize=1)
+    def app_for(origins: tuple[str, ...]) -> ASGIApp:
+        normalised, methods = (
+            [origin.lower().rstrip("/") for origin in origins],
+            ["GET", "HEAD", "POST", "DELETE"],
+        )
+        return (
+            CORSMiddleware(app, normalised, methods, ["*"], expose_headers=_EXPOSED_HEADERS)
+            if origins
+            else app
+        )
+
+    async def with_current_origins(scope: Scope, receive: Receive, send: Send) -> None:
+        await app_for(gateway.cfg.cors_origins)(scope, receive, send)
+
+    return with_current_origins

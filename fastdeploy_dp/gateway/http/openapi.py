@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -13,8 +13,8 @@ from fastapi import FastAPI, Response
 from starlette.responses import HTMLResponse
 from starlette.routing import Route
 
-from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import json_response
+from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.protocols import answers, requests
 from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, MessagesRequest
 from fastdeploy_dp.gateway.translation.responses_request import ResponsesRequest
@@ -42,6 +42,7 @@ _OPERATIONS = {
     "/live": _RouteDoc("200 while the launcher works, also during loading and draining", answers.Health),
     "/status": _RouteDoc("The ranks, the API servers and recent events"),
     "/metrics": _RouteDoc("Prometheus metrics of the whole deployment", "text/plain"),
+    "/metrics/engines": _RouteDoc("External engines' own metrics, labelled by rank", "text/plain"),
     "/v1/responses": _RouteDoc("OpenAI's Responses API", request=(ResponsesRequest,)),
     "/v1/responses/{response_id}": _RouteDoc("A stored response"),
     "/v1/responses/{response_id}/cancel": _RouteDoc("Cancel a background response of an external engine"),
@@ -67,29 +68,31 @@ _BUILT_IN_OPERATIONS = {
 }
 
 
-def add_openapi_routes(app: FastAPI, cfg: Config) -> None:
+def add_openapi_routes(app: FastAPI, gateway: Gateway) -> None:
     app.state.open_paths |= {"/docs", "/openapi.json"}  # they hold no data, and a browser sends no key
 
-    @cache
-    def document() -> Json:
-        return _document(app, cfg)
+    @lru_cache(maxsize=1)
+    def document(settings_version: int) -> Json:
+        return _document(app, gateway)
 
-    @cache
-    def page() -> str:
+    @lru_cache(maxsize=1)
+    def page(settings_version: int) -> str:
         source = (files("fastdeploy_dp.gateway.http") / "openapi.html").read_text(encoding="utf-8")
         environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        return environment.from_string(source).render(document(), dumps=json.dumps)
+        return environment.from_string(source).render(document(settings_version), dumps=json.dumps)
 
     @app.get("/openapi.json", include_in_schema=False)
     async def show_document() -> Response:
-        return json_response(document())
+        return json_response(document(gateway.membership.settings_version))
 
     @app.get("/docs", include_in_schema=False)
     async def show_page() -> Response:
-        return HTMLResponse(page(), headers={"content-security-policy": _POLICY})
+        return HTMLResponse(
+            page(gateway.membership.settings_version), headers={"content-security-policy": _POLICY}
+        )
 
 
-def _document(app: FastAPI, cfg: Config) -> Json:
+def _document(app: FastAPI, gateway: Gateway) -> Json:
     components: Json = {}
 
     def describe(*kinds: Any) -> Json:
@@ -97,7 +100,11 @@ def _document(app: FastAPI, cfg: Config) -> Json:
         components.update(named)
         return {"schema": schemas[0] if len(schemas) == 1 else {"anyOf": schemas}}
 
-    known = _OPERATIONS if cfg.is_external else _OPERATIONS | _BUILT_IN_OPERATIONS
+    known = (
+        _OPERATIONS
+        if all(cfg.is_external for cfg in gateway.settings.models.values())
+        else _OPERATIONS | _BUILT_IN_OPERATIONS
+    )
     paths: dict[str, Json] = {}
     for route in app.routes:  # so that those of an external engine or a platform are there too
         if isinstance(route, Route) and route.include_in_schema:
@@ -105,7 +112,7 @@ def _document(app: FastAPI, cfg: Config) -> Json:
                 body = (Json,) if method == "POST" else None
                 plain = _RouteDoc("As the engine or the platform defines it", request=body)
                 entry = _entry(known.get(route.path_format, plain), list(route.param_convertors), describe)
-                if cfg.api_key and route.path not in app.state.open_paths:
+                if gateway.credentials.key_names and route.path not in app.state.open_paths:
                     entry["security"] = [{"key": []}]
                 paths.setdefault(route.path_format, {})[method.lower()] = entry
     return {

@@ -11,9 +11,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES
 from fastdeploy_dp.gateway.dispatch.backend import Backend
+from fastdeploy_dp.gateway.http.record import RequestRecord
 from fastdeploy_dp.gateway.translation.writer import AnswerWriter
+from fastdeploy_dp.ipc.control import ServedModel
 
 if TYPE_CHECKING:
     from fastdeploy_dp.gateway.gateway import Gateway
@@ -40,6 +43,12 @@ class ModelRequest:
     fields: dict[str, Any]  # of a JSON body
     required_name: str | None = None  # its model's name, if only some ranks serve that
     writer: AnswerWriter | None = None  # set if this chat request was translated from another API
+    on_response_id: Callable[[str], None] | None = None  # gets the id of a response that the engine stores
+
+    @property
+    def record(self) -> RequestRecord:
+        record: RequestRecord = self.http.scope["state"]["record"]
+        return record
 
     @property
     def model_name(self) -> str:
@@ -67,15 +76,22 @@ class ModelHandler(ABC):
     routes: ClassVar[tuple[ModelRoute, ...]]
     backend_class: ClassVar[type[Backend]]
 
-    def __init__(self, gateway: "Gateway", version: str, folder: str) -> None:
+    def __init__(self, gateway: "Gateway", version: str, folder: str, cfg: Config) -> None:
         """Runs in a thread, so it may read the model's files."""
         self._gateway = gateway
         self._version = version
+        self.cfg = cfg  # the model's
         self.max_model_len: int | None = None
 
-    def on_membership(self) -> None:
+    def fits(self, cfg: Config) -> bool:
+        """Whether it can go on under these settings. If not, a new handler is made."""
+        return True
+
+    def on_membership(self, model: ServedModel, cfg: Config) -> None:
         """Called after the dispatcher has followed each membership, and so before any request."""
+        self.name, self.cfg = model.names[0], cfg
         self.backend = self._gateway.dispatcher.backends[self._version]
+        self.backend.reconfigure(cfg)
         announced = (link.announcement.max_model_len for link in self.backend.pool.links.values())
         self.max_model_len = min(filter(None, announced), default=None)
 

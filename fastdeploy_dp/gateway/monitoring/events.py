@@ -73,7 +73,7 @@ def _rank_news(old: Member, new: Member) -> Iterator[News]:
         if new.state == "failed":
             yield "error", "has failed too often, and is now tried at long intervals"
         elif new.state != "restarting":
-            yield "info", f"is {new.state}"
+            yield "info", "is paused" if new.is_paused else f"is {new.state}"
         elif not crashed:
             yield "info", "stopped as planned" if old.state == "draining" else "is restarting"
 
@@ -81,8 +81,16 @@ def _rank_news(old: Member, new: Member) -> Iterator[News]:
 def _deployment_news(old: Membership, new: Membership) -> Iterator[News]:
     if new.stage != old.stage:
         yield "info", f"the deployment is {new.stage}"
-    elif new.names[:1] != old.names[:1]:
-        yield "info", f"the model is now {new.names[0]}"
+    before_by_key = {model.key: model for model in old.served}
+    for model in new.served:
+        if not (earlier := before_by_key.pop(model.key, None)):
+            yield "info", f"the model {model.names[0]} was added"
+        elif model.error and not earlier.error:
+            yield "error", f"{model.names[0]} cannot serve: {model.error}"
+        elif model.names[0] != earlier.names[0] and new.stage == old.stage:
+            yield "info", f"the model is now {model.names[0]}"
+    for model in before_by_key.values():
+        yield "info", f"the model {model.names[0]} was removed"
     for index, (before, server) in enumerate(zip(old.api_servers, new.api_servers, strict=False)):
         if server.restarts > before.restarts:
             yield "error", f"API server {index} was restarted; `logs launcher` has the cause"

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.monitoring.status import rank_status
+from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.counters import (
     HISTOGRAM_WIDTH,
     MOVE_KINDS,
@@ -31,6 +32,11 @@ _GAUGES: list[tuple[str, str, Callable[[dict[str, Any]], float | None]]] = [
         lambda r: r["kv_blocks_used"] / r["kv_blocks_total"] if r["kv_blocks_total"] else None,
     ),
     ("rank_ready", "1 while the rank takes requests", lambda rank: rank["state"] == "ready"),
+    (
+        "rank_disabled",
+        "1 while an operator has taken it out of service",
+        lambda r: r["state"] == "disabled" or r["paused"],
+    ),
     ("rank_avoided", "1 while the rank is ejected, slow or unreachable", lambda rank: rank["health"] != "ok"),
 ]
 _COUNTERS = [
@@ -49,6 +55,7 @@ _ENDINGS = {
     "error": Column.ENDED_ERROR,
 }
 _HISTOGRAMS = [
+    ("request_queue_time_seconds", "Waiting for a rank, and for a place in its batch", Column.QUEUE),
     ("time_to_first_token_seconds", "From arrival to the first token", Column.FIRST_TOKEN),
     ("inter_token_latency_seconds", "Between a sequence's tokens", Column.INTER_TOKEN),
     ("e2e_request_latency_seconds", "From arrival to the end", Column.END_TO_END),
@@ -58,53 +65,65 @@ _HISTOGRAMS = [
 class DeploymentMetrics(Collector):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self._models: dict[int, str] = {}  # by rank, including ranks that have gone
+        self._follow(gateway.membership)
+        gateway.watchers.append(self._follow)
+
+    def _follow(self, membership: Membership) -> None:
+        names = {model.key: model.first_name for model in membership.served}
+        self._models |= {member.rank: names[member.model] for member in membership.members}
 
     def collect(self) -> Iterator[Metric]:
         membership = self._gateway.membership
-        model = membership.names[-1]  # its oldest name, so that a series outlives a change of model
         ranks = [rank_status(self._gateway, member) for member in membership.members]
         for name, about, read in _GAUGES:
             gauge = GaugeMetricFamily(PREFIX + name, about, labels=LABELS)
             for rank in ranks:
                 if (value := read(rank)) is not None:
-                    gauge.add_metric([model, str(rank["rank"])], value)
+                    gauge.add_metric([self._models[rank["rank"]], str(rank["rank"])], value)
             yield gauge
         for field, about in (("restarts", "Restarts, planned or not"), ("crashes", "Deaths and stalls")):
             counter = CounterMetricFamily(f"{PREFIX}rank_{field}", about, labels=LABELS)
             for rank in ranks:
-                counter.add_metric([model, str(rank["rank"])], rank[field])
+                counter.add_metric([self._models[rank["rank"]], str(rank["rank"])], rank[field])
             yield counter
-        yield from self._from_counters(model, [member.rank for member in membership.members])
+        yield from self._from_counters(membership)
 
-    def _from_counters(self, model: str, ranks: list[int]) -> Iterator[Metric]:
+    def _from_counters(self, membership: Membership) -> Iterator[Metric]:
+        ranks, first_model = [member.rank for member in membership.members], membership.served[0].first_name
         totals = self._gateway.counters.array.sum(axis=0)
         # Ranks that were scaled away keep their series, or sums would fall.
         numbers = sorted({*ranks, *np.flatnonzero(totals[:NO_RANK].any(axis=1)).tolist()})
-        rows = {str(number): totals[number] for number in numbers}
+        rows = {(self._models.get(number, first_model), str(number)): totals[number] for number in numbers}
         for name, about, column in _COUNTERS:
             counter = CounterMetricFamily(PREFIX + name, about, labels=LABELS)
-            for rank, row in rows.items():
-                counter.add_metric([model, rank], row[column])
+            for labels, row in rows.items():
+                counter.add_metric(labels, row[column])
             yield counter
         for name, about, column in _HISTOGRAMS:
             histogram = HistogramMetricFamily(PREFIX + name, about, labels=LABELS)
-            for rank, row in rows.items():
+            for labels, row in rows.items():
                 *counts, total = row[column : column + HISTOGRAM_WIDTH]
                 bounds = [*map(str, SECONDS_BUCKETS), "+Inf"]
-                histogram.add_metric([model, rank], list(zip(bounds, np.cumsum(counts), strict=True)), total)
+                histogram.add_metric(labels, list(zip(bounds, np.cumsum(counts), strict=True)), total)
             yield histogram
         ended = CounterMetricFamily(
             PREFIX + "request_success", "Sequences ended", labels=[*LABELS, "finished_reason"]
         )
-        for rank, row in {**rows, "none": totals[NO_RANK]}.items():
+        for labels, row in {**rows, (first_model, "none"): totals[NO_RANK]}.items():
             for reason, column in _ENDINGS.items():
-                ended.add_metric([model, rank, reason], row[column])
+                ended.add_metric([*labels, reason], row[column])
         yield ended
         moves = CounterMetricFamily(
             PREFIX + "moves", "Moves to another rank", labels=["model_name", "strategy", "outcome"]
         )
-        for kind in MOVE_KINDS:
-            moves.add_metric([model, *kind], totals[NO_RANK, move_column(*kind)])
+        for model in dict.fromkeys([first_model, *(name for name, _ in rows)]):
+            total = np.sum(
+                [np.zeros_like(totals[NO_RANK]), *(row for key, row in rows.items() if key[0] == model)],
+                axis=0,
+            )
+            for kind in MOVE_KINDS:
+                moves.add_metric([model, *kind], total[move_column(*kind)])
         yield moves
         yield CounterMetricFamily(
             PREFIX + "requests_rejected", "Answered with 429", totals[NO_RANK, Column.REJECTED]

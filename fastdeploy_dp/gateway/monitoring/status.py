@@ -9,7 +9,7 @@ from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.monitoring.events import EventLog
-from fastdeploy_dp.ipc.control import Member
+from fastdeploy_dp.ipc.control import Member, ServedModel
 from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, Column, health_of, token_counts
 from fastdeploy_dp.ipc.messages import Load
 
@@ -28,10 +28,30 @@ def status(gateway: Gateway, events: EventLog) -> dict[str, Any]:
         "launcher_silent_s": round(gateway.launcher_silence, 1),
         "model": membership.names[0],
         "tasks": sorted(gateway.tasks),
+        "models": [_model_status(gateway, model) for model in membership.served],
+        "version": membership.launcher_version,
         "ranks": [rank_status(gateway, member) for member in membership.members],
         "api_servers": msgspec.to_builtins(membership.api_servers),
         "totals": _totals(gateway),
         "events": msgspec.to_builtins(list(reversed(events.recent))),
+    }
+
+
+def _model_status(gateway: Gateway, model: ServedModel) -> dict[str, Any]:
+    members = [member for member in gateway.membership.members if member.model == model.key]
+    ready, error = sum(member.state == "ready" for member in members), gateway.error_of(model)
+    state = "failed" if error else "fetching" if not model.versions else "serving" if ready else "waiting"
+    cfg = gateway.settings.models[model.key]
+    return {
+        "name": model.names[0],
+        "aliases": model.names[1:],
+        "engine": "attached" if cfg.attach else cfg.engine,
+        "state": "leaving" if model.is_leaving else state,
+        "error": error,
+        "tasks": sorted({task for m in members if m.announcement for task in m.announcement.tasks}),
+        "max_model_len": gateway.max_len_of(model),
+        "ranks": len(members),
+        "ready_ranks": ready,
     }
 
 
@@ -60,11 +80,17 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
     link = gateway.dispatcher.links.get(member.rank)
     load = link.load if link else Load()
     row = gateway.counters.array[:, member.rank].sum(axis=0)
+    model = next(model for model in gateway.membership.served if model.key == member.model)
+    is_external = gateway.settings.models[model.key].is_external
     return {
         "rank": member.rank,
+        "model": model.names[0],
         "id": member.id and msgspec.structs.asdict(member.id),
         "role": member.role,
         "state": member.state,
+        "phase": member.phase,
+        "paused": member.is_paused,
+        "version": member.code_version,
         "health": (health := health_of(row)),
         "health_reason": link.health_reason
         if link and link.health == health != "ok"
@@ -73,7 +99,7 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
         "devices": member.devices,
         "node_id": member.node_id,
         "pid": member.pid,
-        "engine_pid": (link and link.announcement.engine_pid) if gateway.cfg.is_external else member.pid,
+        "engine_pid": (link and link.announcement.engine_pid) if is_external else member.pid,
         "model_version": link and link.announcement.model_version,
         "restarts": member.restarts,
         "crashes": member.crashes,

@@ -1,10 +1,12 @@
 """Sends requests to the ranks of an external engine, delivers their answers, and retries what fails."""
 
+import asyncio
 import secrets
 from functools import partial
 
 from msgspec.structs import replace
 
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS, Dispatcher
@@ -12,6 +14,7 @@ from fastdeploy_dp.gateway.dispatch.job import Job
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
+from fastdeploy_dp.gateway.http.record import TokenCounts
 from fastdeploy_dp.gateway.proxy.direct import DirectStreams, may_be_direct
 from fastdeploy_dp.gateway.proxy.disaggregation import place
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
@@ -20,12 +23,13 @@ from fastdeploy_dp.host.open_files import direct_stream_limit
 from fastdeploy_dp.ipc import proxy
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Membership
 from fastdeploy_dp.ipc.counters import Column
-from fastdeploy_dp.ipc.messages import Adapters, FromRank, Greeting
+from fastdeploy_dp.ipc.messages import Adapters, EngineAnswer, EngineCall, FromRank, Greeting
 
 
 class ProxyBackend(Backend):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        super().__init__(dispatcher)
+    def __init__(self, dispatcher: Dispatcher, cfg: Config, model: int = 0) -> None:
+        super().__init__(dispatcher, cfg, model)
+        self._calls: dict[int, asyncio.Future[EngineAnswer]] = {}  # by key
         self._adapters = Adapters(0, {})
         self._draining_since: dict[RankLink, float] = {}
         self._retries = RetryPolicy(self.pool)
@@ -36,7 +40,7 @@ class ProxyBackend(Backend):
 
     def start(self, job: Job, ranks: RanksByRole) -> bool:
         assert isinstance(job, ProxyJob)
-        placement = place(job, self.pool, ranks, self.dispatcher.cfg.min_prefill_tokens)
+        placement = place(job, self.pool, ranks, self.cfg.min_prefill_tokens)
         if placement is None:
             return False
         link, partner, headers = placement.link, placement.prefill_link, job.request.headers
@@ -81,12 +85,23 @@ class ProxyBackend(Backend):
         key = self.dispatcher.assign(
             job.prefill_job, link, self.pool.uncached_tokens(job, link), with_kv=True
         )
+        job.attempts.insert(-1, job.prefill_job.attempts[0])  # the last one must be the job's own
         link.channel.send(replace(request, key=key, is_prefill_leg=True))
 
     def send_probe(self, link: RankLink, key: int) -> None:
         path, body = link.announcement.probe or ("/health", "")
         headers = {"content-type": "application/json"}
         link.channel.send(proxy.ProxyRequest(key, "POST" if body else "GET", path, headers, body.encode()))
+
+    async def engine_metrics(self, link: RankLink) -> EngineAnswer:
+        """Cancel it to give up."""
+        key = self.dispatcher.new_key()
+        self._calls[key] = asyncio.get_running_loop().create_future()
+        link.channel.send(EngineCall(key, "GET", "/metrics"))
+        try:
+            return await self._calls[key]
+        finally:
+            del self._calls[key]
 
     def abort(self, job: Job, link: RankLink) -> None:
         assert isinstance(job, ProxyJob)
@@ -112,9 +127,14 @@ class ProxyBackend(Backend):
     def on_message(self, link: RankLink, message: FromRank) -> None:
         if isinstance(message, proxy.ProxyOutputs):
             self._on_outputs(link, message.items)
-        elif isinstance(message, Greeting) and message.engine:
-            deliver = partial(self._on_outputs, link)
-            self._direct[link] = DirectStreams(link, message.engine, self.dispatcher.cfg, deliver)
+        elif (
+            isinstance(message, Greeting)
+            and message.engine
+            and link.announcement.address.startswith("ipc://")
+        ):
+            self._direct[link] = DirectStreams(link, message.engine, partial(self._on_outputs, link))
+        elif isinstance(message, EngineAnswer) and (call := self._calls.get(message.key)) and not call.done():
+            call.set_result(message)
 
     def _on_outputs(self, link: RankLink, outputs: list[proxy.ProxyOutput]) -> None:
         now, jobs = self.dispatcher.clock(), link.jobs
@@ -145,7 +165,7 @@ class ProxyBackend(Backend):
             if job.tokens:
                 link.counters.observe(Column.INTER_TOKEN, now - job.last_token_at)
             else:
-                link.counters.observe(Column.FIRST_TOKEN, now - job.arrived)
+                self.dispatcher.note_first_token(job, link, now)
             job.last_token_at = now
             link.counters.add(Column.GENERATED_TOKENS, chunk.tokens)
         job.record(chunk)
@@ -180,10 +200,12 @@ class ProxyBackend(Backend):
         link.counters.add(Column.GENERATED_TOKENS, max(end.completion_tokens - job.tokens, 0))
         if job.is_direct:
             self._direct[link].note_answer(end)
+        if job.first_token_at is None:  # it was not streamed
+            link.counters.observe(Column.QUEUE, job.queued)
         job.tokens = max(end.completion_tokens, job.tokens)
         self._blame_earlier_ranks(link, job)
         self.dispatcher.finish(job, ENDINGS[end.reason], abort=False)
-        job.listener.on_end(f"prompt_tokens={end.prompt_tokens} completion_tokens={job.tokens}")
+        job.listener.on_end(TokenCounts(end.prompt_tokens, end.cached_tokens, job.tokens))
 
     def _on_prefill_result(self, job: ProxyJob, result: proxy.PrefillResult) -> None:
         self.dispatcher.end_attempt(job, abort=False)
@@ -221,7 +243,8 @@ class ProxyBackend(Backend):
         return True
 
     def _on_failure(self, link: RankLink, job: ProxyJob, failure: proxy.ProxyFailure) -> None:
-        self.dispatcher.end_attempt(job, abort=False)
+        why = "the engine refused it" if failure.is_clients else failure.reason
+        self.dispatcher.end_attempt(job, abort=False, failure=why)
         if job.decode_job and not self._stop_partner(job := job.decode_job):
             return
         job.failed_on += (link,)
@@ -274,8 +297,9 @@ class ProxyBackend(Backend):
     # LoRA adapters, which every rank must have.
 
     def on_membership(self, membership: Membership) -> None:
-        if membership.adapters != self._adapters:
-            self._adapters = membership.adapters
+        calls = {name: call for name, call in membership.adapters.calls.items() if call.model == self.model}
+        if (adapters := replace(membership.adapters, calls=calls)) != self._adapters:
+            self._adapters = adapters
             for link in self.pool.links.values():
                 self.on_connected(link)
 

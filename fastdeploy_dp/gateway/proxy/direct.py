@@ -8,7 +8,6 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.lora import LoraAdapters
@@ -43,12 +42,12 @@ class DirectStreams:
     """One API server's direct streams from one engine. `deliver` gets what the rank would have sent."""
 
     def __init__(
-        self, link: RankLink, access: EngineAccess, cfg: Config, deliver: Callable[[list[ProxyOutput]], None]
+        self, link: RankLink, access: EngineAccess, deliver: Callable[[list[ProxyOutput]], None]
     ) -> None:
         self._channel = link.channel
-        self._cfg = cfg
+        self._backend = link.backend
         self._deliver = deliver
-        self._engine = EngineClient.with_access(access, adapter_for(cfg, access.owned_by))
+        self._engine = EngineClient.with_access(access, adapter_for(link.backend.cfg, access.owned_by))
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by key
         self._attempts: set[ProxyAttempt] = set()
@@ -74,7 +73,7 @@ class DirectStreams:
     async def _forward(self, request: ProxyRequest) -> None:
         attempt: ProxyAttempt | None = None
         try:
-            self._attempts.add(attempt := ProxyAttempt(request, self._engine, self._emit, self._cfg))
+            self._attempts.add(attempt := ProxyAttempt(request, self._engine, self._emit, self._backend.cfg))
             if not self._is_reported_busy:  # at once, since the rank must now hold back flex requests
                 self._send_report()
             failure = await attempt.run(LoraAdapters(self._engine))
@@ -102,7 +101,7 @@ class DirectStreams:
         """Call it on a timer."""
         if self._is_reported_busy and now >= self._next_report:
             self._next_report = now + min(
-                REPORT_INTERVAL, idle_heartbeat_interval(self._cfg.stall_timeout) / 2
+                REPORT_INTERVAL, idle_heartbeat_interval(self._backend.cfg.stall_timeout) / 2
             )
             self._send_report()
 

@@ -13,6 +13,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Message
 
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
@@ -23,6 +24,7 @@ from fastdeploy_dp.gateway.proxy.lora import adapter_change
 from fastdeploy_dp.gateway.proxy.relayed import RelayedResponse, ResponseOwners
 from fastdeploy_dp.gateway.proxy.response import ProxyResponse
 from fastdeploy_dp.gateway.proxy.translated import TranslatedResponse
+from fastdeploy_dp.ipc.control import ServedModel
 from fastdeploy_dp.ipc.proxy import (
     CHAT,
     COMPLETIONS,
@@ -52,13 +54,13 @@ class ProxyHandler(ModelHandler):
         *(ModelRoute(path, "GET", body="other") for path in ("/lora-adapters", "/version")),
     )
 
-    def __init__(self, gateway: Gateway, version: str, folder: str) -> None:
-        super().__init__(gateway, version, folder)
+    def __init__(self, gateway: Gateway, version: str, folder: str, cfg: Config) -> None:
+        super().__init__(gateway, version, folder, cfg)
         self._missing_routes: set[str] | None = None  # None until a rank has been ready
         self._owners = ResponseOwners()
 
-    def on_membership(self) -> None:
-        super().on_membership()
+    def on_membership(self, model: ServedModel, cfg: Config) -> None:
+        super().on_membership(model, cfg)
         if links := self.backend.pool.links.values():
             self._missing_routes = {path for link in links for path in link.announcement.missing_routes}
 
@@ -85,9 +87,9 @@ class ProxyHandler(ModelHandler):
         gateway, path, fields = self._gateway, request.route.path, request.fields
         name = request.model_name
         adapter = gateway.membership.adapters.calls.get(name)
-        seed = secrets.randbits(31) if gateway.cfg.add_seeds else None
+        seed = secrets.randbits(31) if self.cfg.add_seeds else None
         forwarded = await request.compute(_forwarded, request, adapter is not None, seed)
-        change = adapter_change(gateway, request, forwarded.body)
+        change = adapter_change(gateway, self.backend.model, request, forwarded.body)
         response_id = request.http.path_params.get("response_id") or fields.get("previous_response_id")
         owner = self._owners.rank_of(response_id)
 

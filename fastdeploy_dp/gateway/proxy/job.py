@@ -9,6 +9,7 @@ import msgspec
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.job import Job
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
+from fastdeploy_dp.gateway.http.record import TokenCounts
 from fastdeploy_dp.gateway.proxy.sent_events import SentEvents
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.messages import AdapterCall
@@ -24,7 +25,7 @@ class ProxyListener(Protocol):
 
     def on_full_response(self, response: FullResponse) -> None: ...
 
-    def on_end(self, summary: str) -> None: ...
+    def on_end(self, tokens: TokenCounts) -> None: ...
 
     def on_failure(self, error: ApiError) -> None: ...
 

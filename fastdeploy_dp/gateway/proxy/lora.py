@@ -13,7 +13,7 @@ MAX_ADAPTERS = 1024
 MAX_ADAPTER_CALL_BYTES = 8 << 10
 
 
-def adapter_change(gateway: Gateway, request: ModelRequest, body: bytes) -> SetAdapter | None:
+def adapter_change(gateway: Gateway, model: int, request: ModelRequest, body: bytes) -> SetAdapter | None:
     """What to publish if the engine accepts this request. None for any other route. Raises ApiError."""
     path, fields = request.route.path, request.fields
     if path not in (LOAD_ADAPTER, UNLOAD_ADAPTER):
@@ -30,4 +30,4 @@ def adapter_change(gateway: Gateway, request: ModelRequest, body: bytes) -> SetA
     if len(body) > MAX_ADAPTER_CALL_BYTES or len(loaded) >= MAX_ADAPTERS:
         limits = f"{MAX_ADAPTERS} adapters, each loaded by at most {MAX_ADAPTER_CALL_BYTES} bytes"
         raise ApiError(400, f"a deployment holds at most {limits}; unload some, or send less")
-    return SetAdapter(name, AdapterCall(path, body.decode(), time.time_ns()))
+    return SetAdapter(name, AdapterCall(path, body.decode(), time.time_ns(), model))

@@ -25,11 +25,10 @@ class ResponseOwners:
     def __init__(self) -> None:
         self._ranks: dict[str, int] = {}
 
-    def note(self, answer: bytes, rank: int) -> None:
-        if found := _RESPONSE_ID.search(answer):
-            self._ranks[found[1].decode()] = rank
-            if len(self._ranks) > MAX_OWNERS:
-                del self._ranks[next(iter(self._ranks))]
+    def note(self, response_id: str, rank: int) -> None:
+        self._ranks[response_id] = rank
+        if len(self._ranks) > MAX_OWNERS:
+            del self._ranks[next(iter(self._ranks))]
 
     def rank_of(self, response_id: object) -> int | None:
         return self._ranks.get(response_id) if isinstance(response_id, str) else None
@@ -57,8 +56,11 @@ class RelayedResponse(ProxyResponse):
             self._note_owner(response.body)
 
     def _note_owner(self, answer: bytes) -> None:
-        if not self._is_messages and self._job and self._job.rank is not None:
-            self._owners.note(answer, self._job.rank)
+        found = not self._is_messages and _RESPONSE_ID.search(answer)
+        if found and self._job and self._job.rank is not None:
+            self._owners.note(found[1].decode(), self._job.rank)
+            if self._request.on_response_id:
+                self._request.on_response_id(found[1].decode())
 
     def _error_events(self, error: ApiError) -> bytes:
         if self._is_messages:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from starlette.responses import Response
 from starlette.types import Receive
 
+from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.http.record import TokenCounts
 from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.gateway.http.response import KEEP_ALIVE_INTERVAL, PendingResponse
 from fastdeploy_dp.gateway.http.sse import EventStream
@@ -21,7 +23,7 @@ class ProxyResponse(PendingResponse):
         self._job: ProxyJob | None = make_job(self)
         self._stream = EventStream(request.http.scope, request.send)
         self._answer: FullResponse | None = None
-        self._summary: str | None = None
+        self._tokens: TokenCounts | None = None  # set when it has ended well
 
     async def run(self, receive: Receive) -> Response | None:
         """Sends a stream itself, and returns any other answer. Raises ApiError before any of it is sent."""
@@ -49,10 +51,10 @@ class ProxyResponse(PendingResponse):
         finally:
             watcher.cancel()
             self._end_jobs(Column.ENDED_ABORT)
-            outcome = f"error={str(self._error)!r}" if self._error else self._summary
-            if self._error and self._answer and self._answer.status < 500:
-                outcome = "error='the engine refused it'"  # the engine's message may quote the prompt
-            self._request.http.state.summary = f" rank={job.rank} {outcome}"
+            error = self._error
+            if error and self._answer and self._answer.status < 500:
+                error = ApiError(error.status, "the engine refused it")  # its message may quote the prompt
+            self._request.record.note_jobs([job], self._tokens or TokenCounts(None, None, job.tokens), error)
             self._job = None  # it refers back to this object, and the cycle would hold the body
 
     async def _send_last_events(self) -> None:
@@ -66,8 +68,8 @@ class ProxyResponse(PendingResponse):
     def on_full_response(self, response: FullResponse) -> None:
         self._answer = response
 
-    def on_end(self, summary: str) -> None:
-        self._summary = summary
+    def on_end(self, tokens: TokenCounts) -> None:
+        self._tokens = tokens
         self._wakeup.set()
 
     def _end_jobs(self, ending: Column) -> None:
@@ -76,4 +78,4 @@ class ProxyResponse(PendingResponse):
 
     @property
     def _is_complete(self) -> bool:
-        return self._error is not None or self._summary is not None
+        return self._error is not None or self._tokens is not None

@@ -15,7 +15,8 @@ from fastdeploy_dp.gateway.translation.responses_request import (
     chat_messages,
 )
 from fastdeploy_dp.gateway.translation.responses_writer import SaveResponse
-from fastdeploy_dp.gateway.translation.store import LIFETIME_HOURS, ResponseStore
+from fastdeploy_dp.gateway.translation.store import ResponseStore
+from fastdeploy_dp.ipc.response_store import LIFETIME_HOURS, StoreQuery
 
 MAX_QUOTED_RESPONSES = 4096
 
@@ -28,32 +29,50 @@ _decode_output = msgspec.json.Decoder(_StoredOutput).decode
 
 
 class History:
-    """`store` is None if it is turned off. The methods raise ApiError."""
+    """The responses of one `owner`, the name of an API key. `store` is None if it is turned off.
 
-    def __init__(self, store: ResponseStore | None, max_request_bytes: int) -> None:
+    The methods raise ApiError.
+    """
+
+    def __init__(self, store: ResponseStore | None, owner: str, max_request_bytes: int) -> None:
         self._store = store
+        self._owner = owner
         self._max_request_bytes = max_request_bytes
 
     def saver(self, messages: bytes) -> SaveResponse | None:
         """`messages` is the JSON of the conversation before the answer, without the instructions."""
         if not (store := self._store):
             return None
-        return lambda response: store.put(response["id"], msgspec.json.encode(response), messages)
+        return lambda response: store.put(
+            response["id"], self._owner, msgspec.json.encode(response), messages
+        )
 
     async def response(self, response_id: str, param: str | None = None) -> bytes:
-        if found := self._store and await self._store.get(response_id, "response"):
-            return found
-        raise self._not_found(response_id, param)
+        return await self._find(StoreQuery("response", response_id, self._owner), param)
 
     async def delete(self, response_id: str) -> None:
-        if not (self._store and await self._store.delete(response_id)):
-            raise self._not_found(response_id, None)
+        await self._find(StoreQuery("delete", response_id, self._owner), None)
+
+    async def claim(self, response_id: str) -> None:
+        """Notes the owner of a response that an engine keeps itself."""
+        if self._store:
+            await self._store.put(response_id, self._owner, b"", b"")
+
+    async def check_claim(self, response_id: str, param: str | None, *, is_only_owner: bool) -> None:
+        """A response of an unknown owner is refused too, unless there is nobody else."""
+        owner = await self._store.ask(StoreQuery("owner", response_id, self._owner)) if self._store else b""
+        if owner != self._owner.encode() and (owner or not is_only_owner):
+            raise self._not_found(response_id, param)
+
+    async def _find(self, query: StoreQuery, param: str | None) -> bytes:
+        if self._store and (found := await self._store.ask(query)):
+            return found
+        raise self._not_found(query.response_id, param)
 
     async def messages_until(self, response_id: str) -> list[Json]:
         """The conversation as chat messages, with that response's answer at its end."""
         response = await self.response(response_id, "previous_response_id")
-        if not (earlier := self._store and await self._store.get(response_id, "messages")):
-            raise self._not_found(response_id, "previous_response_id")
+        earlier = await self._find(StoreQuery("messages", response_id, self._owner), "previous_response_id")
 
         def read() -> list[Json]:
             return msgspec.json.decode(earlier, type=list[Json]) + chat_messages(
@@ -94,7 +113,8 @@ class History:
     def _not_found(self, response_id: str, param: str | None) -> ApiError:
         why = (
             f"Responses are kept for {LIFETIME_HOURS} hours, unless they are deleted, have `store: false`, "
-            "or must make room for newer ones (--response-store-bytes)"
+            "or must make room for newer ones (--response-store-bytes). Only keys of the same name can "
+            "read them"
             if self._store
             else "The store is turned off (--response-store-bytes 0)"
         )

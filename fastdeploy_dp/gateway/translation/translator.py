@@ -1,5 +1,6 @@
 """Decides whether a request of the Responses or Messages API is translated or relayed, and serves it."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import msgspec
 from starlette.responses import Response
+from starlette.types import Message
 
+from fastdeploy_dp.config.credentials import DEFAULT_KEY_NAME
 from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
@@ -25,6 +28,7 @@ from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter
 from fastdeploy_dp.gateway.translation.store import ResponseStore
 from fastdeploy_dp.gateway.translation.writer import AnswerWriter
 from fastdeploy_dp.ipc.proxy import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, STORED_RESPONSE
+from fastdeploy_dp.ipc.response_store import StoreFile
 from fastdeploy_dp.procs.keeper import DISK_LINK
 from fastdeploy_dp.procs.orphans import RUN_MARK
 
@@ -44,10 +48,14 @@ _TOO_LONG = "maximum context length"  # in the refusals of vLLM and of the built
 class Translator:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        store = None
-        if size := gateway.cfg.response_store_bytes:
-            store = ResponseStore(Path(os.environ[RUN_MARK], DISK_LINK, "responses.sqlite"), size)
-        self._history = History(store, gateway.cfg.max_body_bytes)
+        file, size = StoreFile(Path(os.environ[RUN_MARK], DISK_LINK)), gateway.cfg.response_store_bytes
+        self._store = ResponseStore(file, size, gateway.zmq_context) if size else None
+
+    def _history(self, request: ModelRequest) -> History:
+        cfg, store = self._gateway.cfg, self._store
+        if store:
+            store.max_bytes, store.peers = cfg.response_store_bytes, self._gateway.membership.peer_stores
+        return History(store, request.record.key or DEFAULT_KEY_NAME, cfg.max_body_bytes)
 
     async def serve(self, handler: ModelHandler, request: ModelRequest) -> None:
         """Serves one of TRANSLATED_ROUTES, as `ModelHandler.serve` does."""
@@ -59,19 +67,38 @@ class Translator:
         api = RESPONSES if path.startswith(RESPONSES) else path
         can_relay = not is_our_response(response_id) and await handler.engine_has_route(api, request)
         # Through chat, counting costs a prefill, and fails for a prompt that is too long.
-        if can_relay and (response_id or path == COUNT_TOKENS or not self._gateway.cfg.translate_apis):
-            return await handler.serve(request)
+        if can_relay and (response_id or path == COUNT_TOKENS or not handler.cfg.translate_apis):
+            return await self._relay(handler, request, response_id)
         translations = {RESPONSES: self._respond, MESSAGES: self._send_message, COUNT_TOKENS: self._count}
         try:
             return await translations.get(path, self._serve_stored)(handler, request)
         except NotCovered:
             if not can_relay:
                 raise
+        return await self._relay(handler, request, response_id)
+
+    async def _relay(self, handler: ModelHandler, request: ModelRequest, response_id: object) -> None:
+        """An engine that stores responses knows nothing of our keys, so we remember who made each."""
+        key_names = set(self._gateway.credentials.key_names.values())
+        if not key_names or not request.route.path.startswith(RESPONSES):
+            return await handler.serve(request)
+        history, send = self._history(request), request.send
+        claims: list[asyncio.Task[None]] = []
+        if response_id:
+            param = "previous_response_id" if request.route.path == RESPONSES else None
+            await history.check_claim(str(response_id), param, is_only_owner=len(key_names) == 1)
+
+        async def send_once_claimed(message: Message) -> None:
+            await asyncio.gather(*claims)  # the client may follow up at once, on another API server
+            await send(message)
+
+        request.on_response_id = lambda new_id: claims.append(asyncio.create_task(history.claim(new_id)))
+        request.send = send_once_claimed
         return await handler.serve(request)
 
     async def _send_message(self, handler: ModelHandler, request: ModelRequest) -> None:
         chat = await request.compute(messages_to_chat, request.fields)
-        model, max_tokens = self._model_name(request), chat["max_tokens"]
+        model, max_tokens = request.model_name or handler.name, chat["max_tokens"]
         await self._chat(handler, request, chat, lambda: MessagesWriter(model, max_tokens))
 
     async def _count(self, handler: ModelHandler, request: ModelRequest) -> None:
@@ -80,22 +107,25 @@ class Translator:
         await request.respond(json_response({"input_tokens": count}))
 
     async def _respond(self, handler: ModelHandler, request: ModelRequest) -> None:
-        options = await request.compute(read_responses_request, request.fields)
-        messages = await request.compute(chat_messages, await self._history.input_items(options))
+        options, history = (
+            await request.compute(read_responses_request, request.fields),
+            self._history(request),
+        )
+        messages = await request.compute(chat_messages, await history.input_items(options))
         if options.previous_response_id:
-            messages = await self._history.messages_until(options.previous_response_id) + messages
-        chat, model = responses_to_chat(options, request.fields, messages), self._model_name(request)
-        save = self._history.saver(msgspec.json.encode(messages)) if options.store else None
+            messages = await history.messages_until(options.previous_response_id) + messages
+        chat, model = responses_to_chat(options, request.fields, messages), request.model_name or handler.name
+        save = history.saver(msgspec.json.encode(messages)) if options.store else None
         await self._chat(handler, request, chat, lambda: ResponsesWriter(model, options, save))
 
     async def _serve_stored(self, handler: ModelHandler, request: ModelRequest) -> None:
         response_id = request.http.path_params["response_id"]
         if request.route.method == "DELETE":
-            await self._history.delete(response_id)
+            await self._history(request).delete(response_id)
             return await request.respond(
                 json_response({"id": response_id, "object": "response", "deleted": True})
             )
-        response = await self._history.response(response_id)
+        response = await self._history(request).response(response_id)
         if request.route.method == "POST":
             raise ApiError(400, "only a background response can be cancelled, and this one has already ended")
         if request.http.query_params.get("stream") == "true":
@@ -123,9 +153,6 @@ class Translator:
             message = f"the whole conversation is over {limit} bytes; send less, or raise --max-body-bytes"
             raise ApiError(413, message)
         return replace(request, route=ModelRoute(CHAT), body=body, fields=chat, writer=writer)
-
-    def _model_name(self, request: ModelRequest) -> str:
-        return request.model_name or self._gateway.membership.names[0]
 
 
 def _with_clients_field(error: ApiError, names: dict[str, str]) -> ApiError:

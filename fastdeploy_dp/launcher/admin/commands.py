@@ -2,38 +2,46 @@
 
 import signal
 import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import msgspec
 
-from fastdeploy_dp.config.plan import RankPlan, make_plan
-from fastdeploy_dp.config.settings import MAX_RANKS, ROLLING_SETTINGS, Config, flag
-from fastdeploy_dp.errors import OperationError, UserError
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.errors import ConfigError, OperationError, UserError, error_from
 from fastdeploy_dp.ipc import control
-from fastdeploy_dp.launcher.actions import Action, AnswerCommand, Log, SetGroupSpec, SetOperation, SignalRank
+from fastdeploy_dp.launcher.actions import (
+    Action,
+    AnswerCommand,
+    Log,
+    SetGroupSpec,
+    SetOperation,
+    SetStop,
+    SignalRank,
+)
 from fastdeploy_dp.launcher.admin.operation import (
-    AddGroups,
     AwaitApiServers,
-    Commit,
     Forward,
+    HandOverTo,
     Operation,
     PrepareHere,
-    PrepareWorkers,
-    RemoveGroup,
+    Reading,
     Replace,
-    RequireReadyRank,
-    SizeCaches,
+    SetDisabled,
     Step,
+    SwapApiServer,
+    Task,
 )
+from fastdeploy_dp.launcher.admin.reload import ReloadPlan
+from fastdeploy_dp.launcher.admin.tasks import begin_task, check_backup, check_rolling_settings
 from fastdeploy_dp.launcher.fleet import Fleet
 
-RESTARTED_SOME = "restarted all ranks within reach"
 
-
-def accept_command(fleet: Fleet, command_id: str, command: control.Command) -> list[Action]:
+def accept_command(
+    fleet: Fleet, command_id: str, command: control.Command, reading: Reading | control.Failed | None = None
+) -> list[Action]:
     """A command that is refused changes nothing."""
-    return answering_errors(command_id, lambda: _Planner(fleet, command_id, command).actions())
+    return answering_errors(command_id, lambda: _Planner(fleet, command_id, command, reading).actions())
 
 
 def answering_errors(command_id: str, decide: Callable[[], Iterable[Action]]) -> list[Action]:
@@ -50,118 +58,134 @@ def answering_errors(command_id: str, decide: Callable[[], Iterable[Action]]) ->
         return [*map(Log, traceback.format_exc().splitlines()), AnswerCommand(command_id, failed)]
 
 
-def no_backup_error(label: str) -> str:
-    return (
-        f"no other rank is ready to cover for {label}, so requests would have to wait; "
-        "scale up first, or pass --force"
-    )
-
-
 class _Planner:
     """Its methods raise OperationError or ConfigError."""
 
-    def __init__(self, fleet: Fleet, command_id: str, command: control.Command) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        command_id: str,
+        command: control.Command,
+        reading: Reading | control.Failed | None,
+    ) -> None:
         self._fleet = fleet
         self._id = command_id
         self._command = command
+        self._reading = reading
 
     def actions(self) -> Iterator[Action]:
         fleet, command = self._fleet, self._command
+        if isinstance(command, control.Stop):
+            yield SetStop("now" if command.now else fleet.desired.stop or "drain")
+            yield AnswerCommand(
+                self._id,
+                control.Done("stopping now" if command.now else "stopping once open requests have ended"),
+            )
+            return
         if fleet.observed.stage not in ("serving", "draining"):
             raise OperationError(f"the deployment is {fleet.observed.stage}; try again once it serves")
         if fleet.operation and not isinstance(command, control.InjectFault):
-            raise OperationError("another restart or scale is under way; try again when it has ended")
+            raise OperationError("another command is under way; try again when it has ended")
         match command:
             case control.Restart():
-                group = self._group_of(command.rank)
-                self._check_backup([group], command.force)
+                group = self._enabled_group_of(command.rank)
+                check_backup(fleet, [group], command.force)
                 yield self._begin(f"restarted {fleet.label(group)}", Replace(group, force=command.force))
             case control.RollingRestart():
-                yield self._rolling_restart(command)
+                yield from self._rolling_restart(command)
             case control.Scale():
-                yield self._scale(command)
+                yield SetOperation(begin_task(fleet, self._id, Task(self._one_model(command.name), command)))
             case control.SetRole():
                 yield from self._set_role(command)
+            case control.SetEnabled():
+                yield self._set_enabled(command)
+            case control.Reload():
+                yield from self._reload(command)
+            case control.Upgrade():
+                swaps = map(SwapApiServer, fleet.observed.api_servers)
+                success = f"upgraded from {fleet.node.version}"
+                yield self._begin(success, HandOverTo(installed=True), *swaps, AwaitApiServers())
             case control.InjectFault():
                 yield from self._inject_fault(command)
             case control.PrepareRelease():
-                self._check_settings(command.settings)
+                check_rolling_settings(fleet, command.settings)
                 prepare = PrepareHere(command.rollout, command.settings)
                 yield self._begin("prepared the model for a rolling restart", prepare)
             case control.RestartGroup():
-                group = self._group_of(command.rank)
+                group = self._enabled_group_of(command.rank)
                 if command.rollout not in (None, fleet.desired.model.rollout):
                     raise OperationError("it was out of reach when the model was prepared; try again")
                 step = Replace(group, command.rollout is not None, command.force)
                 yield self._begin(f"restarted {fleet.label(group)} for the head", step)
 
     def _begin(self, success: str, *steps: Step) -> Action:
-        return SetOperation(Operation(self._id, self._command, steps, success))
+        return SetOperation(Operation(self._id, self._command, steps, success, self._fleet.desired.model.key))
 
-    def _rolling_restart(self, command: control.RollingRestart) -> Action:
-        fleet, rollout = self._fleet, f"{self._fleet.node.name}/{self._id}"
-        if command.settings and fleet.node.is_worker and fleet.own_parts:
-            raise OperationError("this node shares a group with others; run this on the head")
-        # Groups that are down go first: that costs no capacity, and they may come back to cover for the rest.
-        reachable = dict.fromkeys(member.group for member in fleet.members if member.id)
-        groups = sorted(reachable, key=fleet.ready_groups.__contains__)
-        self._check_backup(groups[-1:], command.force)
-        self._check_settings(command.settings)
+    def _say(self, text: str) -> Action:
+        return AnswerCommand(self._id, control.Progress(text))
+
+    def _one_model(self, name: str | None) -> int:
+        first, *others = self._fleet.models_named(name)
+        if others:
+            names = ", ".join(model.names[0] for model in (first, *others))
+            raise OperationError(f"there are several models; choose one of {names} with --name")
+        return first.key
+
+    def _rolling_restart(self, command: control.RollingRestart) -> Iterator[Action]:
+        fleet = self._fleet
+        keys = [model.key for model in fleet.models_named(command.name) if model.release or command.name]
+        first, *later = (
+            Task(key, command) for key in ([self._one_model(command.name)] if command.settings else keys)
+        )
+        if fleet.desired.models.keys() - {first.model}:
+            self._check_name_is_free(first.model, command.settings)
+        for task in later:
+            begin_task(fleet, self._id, task)  # so that it is refused before any rank has restarted
+        yield SetOperation(begin_task(fleet, self._id, first, tuple(later)))
+        if self._has_unread_changes():
+            yield self._say("the config file has changes that this does not apply; run `reload` for those")
+
+    def _check_name_is_free(self, key: int, settings: dict[str, str]) -> None:
+        name = settings.get("served_model_name") or settings.get("model")
+        if any(name in model.cfg.names for model in self._fleet.desired.models.values() if model.key != key):
+            raise ConfigError(f"another model is named {name}; choose another --served-model-name")
+
+    def _has_unread_changes(self) -> bool:
+        loaded, reading = self._fleet.desired.loaded, self._reading
+        if isinstance(reading, Reading) and reading.loaded and loaded:
+            return reading.loaded.cfg != loaded.cfg
+        return isinstance(reading, control.Failed)
+
+    def _reload(self, command: control.Reload) -> Iterator[Action]:
+        if isinstance(self._reading, control.Failed):
+            problem = f"nothing was changed: {self._reading.message}"
+            raise error_from(self._reading.exit_code, problem, OperationError)
+        assert self._reading
+        plan = ReloadPlan(self._fleet, self._reading, force=command.force)
+        plan.check_backups()
+        yield from map(self._say, [*plan.changes, *plan.masked])
+        first, *later = plan.tasks
+        if command.dry_run:
+            yield AnswerCommand(self._id, control.Done(plan.summary()))
+        else:
+            operation = begin_task(self._fleet, self._id, first, tuple(later))
+            idle = msgspec.structs.replace(operation, success="there is nothing to apply")
+            yield SetOperation(operation if plan.changes else idle)
+
+    def _set_enabled(self, command: control.SetEnabled) -> Action:
+        fleet, group = self._fleet, self._group_of(command.rank)
+        label, verb = fleet.label(group), "enabled" if command.enabled else "disabled"
+        if all((member.state != "disabled") == command.enabled for member in fleet.members_of(group)):
+            return AnswerCommand(self._id, control.Done(f"already {verb}: {label}"))
+        if not command.enabled:
+            check_backup(fleet, [group], command.force)
         return self._begin(
-            RESTARTED_SOME if fleet.observed.registry.vacancies else "restarted all ranks",
-            PrepareHere(rollout, command.settings),
-            PrepareWorkers(rollout, command.settings),
-            *(Replace(group, use_prepared=True, force=command.force) for group in groups),
-            RequireReadyRank(),
-            Commit(),
-            AwaitApiServers(),
+            f"{verb} {label}", SetDisabled(group, not command.enabled, command.force), AwaitApiServers()
         )
-
-    def _check_settings(self, settings: dict[str, str]) -> None:
-        if fixed := [flag(name) for name in settings if name not in ROLLING_SETTINGS]:
-            raise OperationError(
-                f"{', '.join(fixed)} cannot change in a rolling restart; stop the launcher and start it again"
-            )
-        if settings and not self._fleet.desired.groups:
-            raise OperationError("a pool's settings cannot change in a rolling restart; start a new pool")
-
-    def _scale(self, command: control.Scale) -> Action:
-        plans, count = self._plans_for(command.ranks), len(self._fleet.own_plans)
-        success = f"scaled from {count} to {command.ranks} ranks"
-        occupied = {plan.local_rank for plan in self._fleet.own_plans}
-        if added := tuple(plan for plan in plans if plan.local_rank not in occupied):
-            if len(self._fleet.members) + len(added) > MAX_RANKS:
-                raise OperationError(f"a deployment holds at most {MAX_RANKS} ranks, with those of all nodes")
-            return self._begin(success, SizeCaches(len(added)), AddGroups(added), AwaitApiServers())
-        groups = self._fleet.desired.groups.items()
-        surplus = [number for number, spec in groups if spec.plans[0].local_rank >= command.ranks]
-        self._check_backup(surplus, command.force)
-        removals = (RemoveGroup(group, command.force) for group in reversed(surplus))
-        return self._begin(success, *removals, AwaitApiServers())
-
-    def _plans_for(self, ranks: int) -> tuple[RankPlan, ...]:
-        fleet, release = self._fleet, self._fleet.desired.model.release
-        assert release
-        if ranks < 1:
-            raise OperationError("a deployment needs at least 1 rank; to end it, send its launcher SIGTERM")
-        if fleet.node.layout.numbers is not None:
-            raise OperationError(
-                "ranks that are planned over several nodes cannot scale; "
-                "to add some, join another launcher with --head and without --nnodes"
-            )
-        if release.asked.prefill:
-            raise OperationError(
-                "a launcher with both roles cannot scale; use `role`, or join another with --head"
-            )
-        # The API servers stay as they are, and groups keep their size.
-        fixed = {"ports": (), "multi_api_server": False, "port": 0, "min_ready_ranks": None}
-        cfg = Config(
-            **{**vars(release.asked), **fixed, "dp": ranks, "group_size": fleet.node.plan.group_size}
-        )
-        return make_plan(cfg, fleet.node.host).ranks
 
     def _set_role(self, command: control.SetRole) -> Iterator[Action]:
         fleet, success = self._fleet, f"rank {command.rank} is now {command.role}"
+        self._enabled_group_of(command.rank)
         if forward := self._forward(command):
             yield self._begin(success, forward, AwaitApiServers())
             return
@@ -169,8 +193,8 @@ class _Planner:
         spec, process = fleet.desired.groups[plan.group], fleet.observed.ranks[plan.local_rank].process
         plans = tuple(replace(each, role=command.role) if each is plan else each for each in spec.plans)
         has_cache_manager = process and process.announcement and process.announcement.kv_peer
-        if fleet.cfg.is_external or (command.role != "mixed" and not has_cache_manager):
-            self._check_backup([plan.group], command.force)
+        if spec.release.asked.is_external or (command.role != "mixed" and not has_cache_manager):
+            check_backup(fleet, [plan.group], command.force)
             yield self._begin(success, Replace(plan.group, force=command.force, plans=plans))
         else:  # to the built-in engine, a role only says which requests the API servers send
             yield SetGroupSpec(plan.group, msgspec.structs.replace(spec, plans=plans))
@@ -193,6 +217,12 @@ class _Planner:
             return Forward(found[0].report.name, msgspec.structs.replace(command, rank=found[1]))
         return None
 
+    def _enabled_group_of(self, rank: int) -> int:
+        group = self._group_of(rank)
+        if any(member.state == "disabled" for member in self._fleet.members_of(group)):
+            raise OperationError(f"rank {rank} is disabled; run `enable {rank}` first")
+        return group
+
     def _group_of(self, rank: int) -> int:
         if self._fleet.observed.registry.find(rank):
             return next(member.group for member in self._fleet.members if member.rank == rank)
@@ -208,8 +238,3 @@ class _Planner:
         there = f"ranks are {numbers[0]} to {numbers[-1]}" if numbers else "no launcher has joined"
         elsewhere = " here; run this on the head for the others" if fleet.node.is_worker else ""
         raise OperationError(f"there is no rank {rank}; {there}{elsewhere}")
-
-    def _check_backup(self, leaving: Collection[int], force: bool) -> None:
-        serving = self._fleet.ready_groups.intersection(leaving)
-        if serving and not force and self._fleet.backup_for(leaving) != "ready":
-            raise OperationError(no_backup_error(self._fleet.label(max(serving))))

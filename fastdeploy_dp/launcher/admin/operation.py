@@ -3,13 +3,28 @@
 For example, a rolling restart of two groups is PrepareHere, PrepareWorkers, Replace(0), Replace(1),
 RequireReadyRank, Commit and AwaitApiServers. A rollback swaps the remaining steps for Replace steps in
 reverse order. commands.py chooses the steps, steps.py says what each does, and operations.py runs them.
+
+A `reload` is a series of tasks, such as a rolling restart of one model and then the scaling of another. Each
+task gets its steps when its turn comes, and is rolled back by itself.
 """
+
+from typing import Any
 
 from msgspec import Struct
 
+from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.plan import RankPlan
-from fastdeploy_dp.ipc.control import Command
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.config.sources import LoadedConfig
+from fastdeploy_dp.ipc.control import Command, RollingRestart, Scale
 from fastdeploy_dp.launcher.failure import FailureReport
+
+
+class Reading(Struct, frozen=True):
+    """What the config file, the key file and the certificate hold now."""
+
+    loaded: LoadedConfig | None
+    credentials: Credentials
 
 
 class _Step(Struct, frozen=True, tag=True):
@@ -20,14 +35,14 @@ class PrepareHere(_Step, frozen=True):
     """Fetch and check the model for these settings."""
 
     rollout: str
-    settings: dict[str, str]
+    settings: dict[str, Any]
 
 
 class PrepareWorkers(_Step, frozen=True):
     """Have every worker node do the same."""
 
     rollout: str
-    settings: dict[str, str]
+    settings: dict[str, Any]
 
 
 class Replace(_Step, frozen=True):
@@ -50,7 +65,7 @@ class Commit(_Step, frozen=True):
 class SizeCaches(_Step, frozen=True):
     """Work out how much memory new ranks can have."""
 
-    added: int
+    added: tuple[RankPlan, ...]
 
 
 class AddGroups(_Step, frozen=True):
@@ -60,6 +75,46 @@ class AddGroups(_Step, frozen=True):
 class RemoveGroup(_Step, frozen=True):
     group: int
     force: bool = False
+
+
+class SetDisabled(_Step, frozen=True):
+    """On every node that holds a part of the group."""
+
+    group: int
+    disabled: bool
+    force: bool = False
+
+
+class AddModel(_Step, frozen=True):
+    cfg: Config
+
+
+class RemoveModel(_Step, frozen=True):
+    """Refuse its new requests, let the open ones end, and stop its ranks."""
+
+
+class NoteChanges(_Step, frozen=True):
+    """Record that these of the file's changes to the model have been applied."""
+
+    changes: dict[str, Any]
+
+
+class ApplyLiveSettings(_Step, frozen=True):
+    """Apply all the changes that touch no rank. It ends each `reload`."""
+
+    reading: Reading
+    changes: dict[str, Any]  # to the whole deployment
+    model_changes: dict[int, dict[str, Any]]
+
+
+class HandOverTo(_Step, frozen=True):
+    """Have the installed version of this package take over from the running one, or else go back."""
+
+    installed: bool
+
+
+class SwapApiServer(_Step, frozen=True):
+    index: int
 
 
 class Forward(_Step, frozen=True):
@@ -82,6 +137,13 @@ Step = (
     | SizeCaches
     | AddGroups
     | RemoveGroup
+    | SetDisabled
+    | AddModel
+    | RemoveModel
+    | NoteChanges
+    | ApplyLiveSettings
+    | HandOverTo
+    | SwapApiServer
     | Forward
     | AwaitApiServers
 )
@@ -101,11 +163,19 @@ class CatchUp(Struct, frozen=True, tag=True):
     """A worker's own command, to reach the outcome of a rolling restart that it has missed in part."""
 
 
+class Task(Struct, frozen=True):
+    model: int
+    work: RollingRestart | Scale | AddModel | RemoveModel | ApplyLiveSettings
+    changes: dict[str, Any] = {}  # those of the file's changes that it applies
+
+
 class Operation(Struct, frozen=True):
     id: str
-    command: Command | CatchUp
+    command: Command | CatchUp  # or that of the task under way
     steps: tuple[Step, ...]  # the first is the current one
     success: str  # what the operator is told at the end
+    model: int = 0  # the key of the model that the steps are about
+    later: tuple[Task, ...] = ()
     done: tuple[Step, ...] = ()  # including those that failed
     began_at: float | None = None  # when the current step began; None until it has
     remote: tuple[RemoteCommand, ...] = ()  # of the current step

@@ -5,19 +5,33 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fastdeploy_dp.ipc.control import Done, Failed, PrepareRelease, Progress, RestartGroup, RollingRestart
+from fastdeploy_dp.ipc.control import (
+    Done,
+    Failed,
+    PrepareRelease,
+    Progress,
+    RestartGroup,
+    RollingRestart,
+    SetEnabled,
+    Upgrade,
+)
 from fastdeploy_dp.launcher.actions import Action, AnswerCommand, SetModel, SetOperation
-from fastdeploy_dp.launcher.admin.commands import RESTARTED_SOME, answering_errors
+from fastdeploy_dp.launcher.admin.commands import answering_errors
 from fastdeploy_dp.launcher.admin.operation import (
     AddGroups,
+    AddModel,
     AwaitApiServers,
+    HandOverTo,
     Operation,
     PrepareWorkers,
     RemoteCommand,
     RemoveGroup,
+    RemoveModel,
     Replace,
     RequireReadyRank,
+    SetDisabled,
     Step,
+    SwapApiServer,
 )
 from fastdeploy_dp.launcher.admin.steps import (
     added_groups,
@@ -26,13 +40,20 @@ from fastdeploy_dp.launcher.admin.steps import (
     remote_commands,
     with_outcome,
 )
+from fastdeploy_dp.launcher.admin.tasks import RESTARTED_SOME, begin_task
 from fastdeploy_dp.launcher.failure import FailureReport
 from fastdeploy_dp.launcher.fleet import Fleet
 
 
 def reconcile_operations(fleet: Fleet, now: float) -> Iterator[Action]:
     for operation in fleet.desired.operations.values():
-        yield from answering_errors(operation.id, partial(_advance, fleet, operation, now))
+        for action in answering_errors(operation.id, partial(_advance, fleet, operation, now)):
+            if operation.later and isinstance(action, AnswerCommand) and isinstance(action.reply, Failed):
+                failure = FailureReport.of(action.reply).followed_by("the rest of the command was not done")
+                action = AnswerCommand(
+                    operation.id, replace(failure.message(), exit_code=action.reply.exit_code)
+                )
+            yield action
 
 
 def _advance(fleet: Fleet, operation: Operation, now: float) -> Iterator[Action]:
@@ -40,9 +61,12 @@ def _advance(fleet: Fleet, operation: Operation, now: float) -> Iterator[Action]
         yield AnswerCommand(
             operation.id, Failed("the launcher stopped before the command was done; see its log")
         )
+    elif not operation.steps and operation.later and not operation.failure:
+        yield AnswerCommand(operation.id, Progress(operation.success))
+        yield SetOperation(begin_task(fleet, operation.id, operation.later[0], operation.later[1:]))
     elif not operation.steps:
         if operation.failure and isinstance(operation.command, RollingRestart):
-            yield SetModel(with_outcome(fleet.desired.model, "rolled back"))
+            yield SetModel(with_outcome(fleet.desired.models[operation.model], "rolled back"))
         yield AnswerCommand(operation.id, _final_answer(fleet, operation))
     elif operation.began_at is None:
         yield from begin_step(fleet, operation)
@@ -55,7 +79,7 @@ def _advance(fleet: Fleet, operation: Operation, now: float) -> Iterator[Action]
 
 def _begun(fleet: Fleet, operation: Operation, now: float) -> Operation:
     step, workers = operation.steps[0], fleet.observed.registry.workers
-    remote_id = f"{fleet.node.name}/{operation.id}/{len(operation.done)}"
+    remote_id = f"{fleet.node.name}/{operation.id}/{len(operation.later)}/{len(operation.done)}"
     remote = tuple(
         RemoteCommand(remote_id, name, workers[name].label if name in workers else name, command)
         for name, command in remote_commands(fleet, step).items()
@@ -124,9 +148,8 @@ def _recover(fleet: Fleet, operation: Operation, step: Step, failure: FailureRep
     rolling = isinstance(operation.command, RollingRestart)
     if rolling and isinstance(step, Replace) and not _failure_counts(fleet, operation, step):
         yield AnswerCommand(operation.id, Progress(f"{failure.summary}; going on with the others"))
-        yield SetOperation(
-            operation if fleet.is_reachable(step.group) else replace(operation, success=RESTARTED_SOME)
-        )
+        partly = replace(operation, success=operation.success.removesuffix(RESTARTED_SOME) + RESTARTED_SOME)
+        yield SetOperation(operation if fleet.is_reachable(step.group) else partly)
     elif rolling and operation.failure:
         yield AnswerCommand(operation.id, _rollback_failed(fleet, operation, operation.failure, failure))
     elif rolling and isinstance(step, Replace | RequireReadyRank):
@@ -134,11 +157,21 @@ def _recover(fleet: Fleet, operation: Operation, step: Step, failure: FailureRep
         yield SetOperation(replace(operation, steps=_rollback_steps(fleet, operation), failure=failure))
     elif isinstance(step, AddGroups):
         removals = [RemoveGroup(group) for group in reversed(added_groups(fleet, step))]
-        failure = failure.followed_by(f"staying at {len(fleet.own_plans) - len(step.plans)} ranks")
+        failure = failure.followed_by(
+            f"staying at {len(fleet.plans_of(operation.model)) - len(step.plans)} ranks"
+        )
         yield SetOperation(replace(operation, steps=(*removals, AwaitApiServers()), failure=failure))
+    elif isinstance(step, AddModel):
+        failure = replace(failure, summary=f"{step.cfg.names[0]} was not added: {failure.summary}")
+        yield SetOperation(replace(operation, steps=(RemoveModel(), AwaitApiServers()), failure=failure))
+    elif isinstance(step, SwapApiServer) and not operation.failure:
+        swapped = [each for each in operation.done[:-1] if isinstance(each, SwapApiServer)]
+        failure = failure.followed_by("the earlier version has taken over again")
+        yield SetOperation(replace(operation, steps=(HandOverTo(installed=False), *swapped), failure=failure))
     else:
-        is_down = isinstance(step, Replace) and step.group not in fleet.ready_groups
-        if is_down and not isinstance(operation.command, RestartGroup):
+        is_down = isinstance(step, Replace | SetDisabled) and step.group not in fleet.ready_groups
+        is_for_the_head = fleet.node.is_worker and isinstance(operation.command, RestartGroup | SetEnabled)
+        if is_down and not is_for_the_head:
             failure = failure.followed_by("the launcher keeps trying")
         yield AnswerCommand(operation.id, failure.message())
 
@@ -165,6 +198,7 @@ def _rollback_failed(
     states = ", ".join(
         f"rank {m.rank} is {m.state} with the {'new' if m.group in keep_new else 'old'} settings"
         for m in fleet.members
+        if m.model == operation.model
     )
     summary = (
         f"{first.summary}. The rollback has stopped too: {second.summary}. Now {states}. "
@@ -179,5 +213,7 @@ def _final_answer(fleet: Fleet, operation: Operation) -> Done | Failed:
         return (failure.followed_by("rolled back") if rolling else failure).message()
     if rolling:
         return Done(f"{operation.success}; {fleet.ready_ranks} of {len(fleet.members)} are ready")
+    if isinstance(operation.command, Upgrade):
+        return Done(f"{operation.success} to {fleet.node.version}")
     prepared = fleet.desired.model.prepared if isinstance(operation.command, PrepareRelease) else None
     return Done(operation.success, prepared.version if prepared else None)

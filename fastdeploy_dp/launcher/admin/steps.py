@@ -1,12 +1,12 @@
 """What each step of an operation edits in the desired state when it begins, and how it ends."""
 
-import dataclasses
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 from msgspec.structs import replace
 
+from fastdeploy_dp.config.plan import numbered
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import RolloutOutcome
@@ -14,19 +14,22 @@ from fastdeploy_dp.launcher.actions import (
     Action,
     AddGroup,
     AnswerCommand,
-    BuildRelease,
+    HandOver,
     ResizeRelease,
+    SetApiSwap,
     SetGroupSpec,
     SetModel,
 )
 from fastdeploy_dp.launcher.admin import operation as steps
-from fastdeploy_dp.launcher.admin.commands import no_backup_error
+from fastdeploy_dp.launcher.admin import reload_steps
 from fastdeploy_dp.launcher.admin.operation import Operation
+from fastdeploy_dp.launcher.admin.tasks import no_backup_error
 from fastdeploy_dp.launcher.cluster.group_barrier import Barrier
-from fastdeploy_dp.launcher.cluster.registry import free_numbers
 from fastdeploy_dp.launcher.failure import FailureReport
 from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.local.api_server import begin_swap
 from fastdeploy_dp.launcher.local.group import may_go_down
+from fastdeploy_dp.launcher.models import build_request
 from fastdeploy_dp.launcher.release import Release
 from fastdeploy_dp.launcher.state import GroupSpec, ModelTarget
 
@@ -41,33 +44,53 @@ class StepResult:
 
 def begin_step(fleet: Fleet, operation: Operation) -> Iterator[Action]:
     """This node's side of the step. Raises ConfigError for settings that are not valid."""
-    step, groups, release = operation.steps[0], fleet.desired.groups, fleet.desired.model.release
-    assert release
+    step, groups, key = operation.steps[0], fleet.desired.groups, operation.model
+    model = fleet.desired.models.get(key, fleet.desired.model)  # it may be one that is to be added
     match step:
-        case steps.PrepareHere() if groups:
+        case steps.PrepareHere() if groups and model.release:
             reset = {"revision": "main"} if "model" in step.settings else {}
-            cfg = Config(**{**vars(release.asked), **reset, **step.settings})
+            cfg = Config(**{**vars(model.cfg), **reset, **step.settings})
             # The hub is asked again only for a new model or revision. A local folder is always checked again.
-            source = cfg if step.settings.keys() & {"model", "revision"} else release.rank_cfg
-            plan = dataclasses.replace(fleet.node.plan, ranks=tuple(fleet.own_plans))
-            yield BuildRelease(operation.id, cfg, source, plan)
+            source = cfg if step.settings.keys() & {"model", "revision"} else model.release.rank_cfg
+            yield build_request(fleet, operation.id, key, cfg, source)
         case steps.Replace() if spec := groups.get(step.group):
-            candidate = fleet.desired.model.prepared if step.use_prepared else None
+            candidate = model.prepared if step.use_prepared else None
             generation = fleet.observed.groups[step.group].generation + 1
             yield SetGroupSpec(
                 step.group,
                 GroupSpec(spec.plans, spec.release, candidate, generation, step.plans, force=step.force),
             )
+        case steps.SetDisabled() if spec := groups.get(step.group):
+            generation = fleet.observed.groups[step.group].generation + 1
+            yield SetGroupSpec(
+                step.group, replace(spec, generation=generation, disabled=step.disabled, force=step.force)
+            )
         case steps.Commit():
-            yield from commit(fleet)
-        case steps.SizeCaches():
-            running = tuple(groups[plan.group].wanted_release.rank_cfg for plan in fleet.own_plans)
-            yield ResizeRelease(operation.id, release, step.added, running)
+            yield from commit(fleet, model)
+        case steps.SizeCaches() if model.release:
+            running = tuple(groups[plan.group].wanted_release.rank_cfg for plan in fleet.plans_of(key))
+            share = fleet.memory_share(key, len(step.added))
+            yield ResizeRelease(operation.id, model.release, step.added, running, share)
         case steps.AddGroups():
             yield AnswerCommand(operation.id, control.Progress(f"starting {len(step.plans)} more"))
             yield from _add_groups(fleet, step, fleet.observed.builds[operation.id])
         case steps.RemoveGroup():
             yield SetGroupSpec(step.group, replace(groups[step.group], remove=True, force=step.force))
+        case steps.AddModel():
+            yield AnswerCommand(operation.id, control.Progress(f"starting {step.cfg.names[0]}"))
+            yield reload_steps.add_model(fleet, key, step.cfg)
+        case steps.RemoveModel():
+            yield from reload_steps.remove_model(fleet, model)
+        case steps.NoteChanges():
+            yield reload_steps.note_changes(model, step.changes)
+        case steps.ApplyLiveSettings():
+            yield from reload_steps.apply_live_settings(fleet, step)
+        case steps.HandOverTo():
+            yield HandOver(operation.id, back=not step.installed)
+        case steps.SwapApiServer():
+            news = f"replacing API server {step.index}; the old one finishes its requests"
+            yield AnswerCommand(operation.id, control.Progress(news))
+            yield from begin_swap(fleet, step.index)
 
 
 def remote_commands(fleet: Fleet, step: steps.Step) -> dict[str, control.Command]:
@@ -78,13 +101,23 @@ def remote_commands(fleet: Fleet, step: steps.Step) -> dict[str, control.Command
             return dict.fromkeys(workers, control.PrepareRelease(step.rollout, step.settings))
         case steps.Replace():
             rollout = fleet.desired.model.rollout if step.use_prepared else None
-            places = filter(
-                None, (fleet.observed.registry.find(m.rank) for m in fleet.members_of(step.group))
-            )
-            return {w.report.name: control.RestartGroup(rank, rollout, step.force) for w, rank in places}
+            return {
+                name: control.RestartGroup(rank, rollout, step.force)
+                for name, rank in _places(fleet, step.group)
+            }
+        case steps.SetDisabled():
+            places = _places(fleet, step.group)
+            return {name: control.SetEnabled(rank, not step.disabled, step.force) for name, rank in places}
         case steps.Forward():
             return {step.worker: step.command}
     return {}
+
+
+def _places(fleet: Fleet, group: int) -> Iterator[tuple[str, int]]:
+    """For each of the group's ranks on a worker node: that worker's name, and its number for the rank."""
+    for member in fleet.members_of(group):
+        if found := fleet.observed.registry.find(member.rank):
+            yield found[0].report.name, found[1]
 
 
 def check_step(fleet: Fleet, operation: Operation, now: float) -> StepResult | None:
@@ -92,31 +125,46 @@ def check_step(fleet: Fleet, operation: Operation, now: float) -> StepResult | N
     step, observed = operation.steps[0], fleet.observed
     match step:
         case steps.PrepareHere() | steps.SizeCaches():
-            built = observed.builds[operation.id] if fleet.desired.groups else fleet.desired.model.release
+            model = fleet.desired.models[operation.model]
+            built = observed.builds[operation.id] if fleet.desired.groups else model.release
             if not isinstance(built, Release):
                 return StepResult(FailureReport.of(built)) if built else None
             if isinstance(step, steps.PrepareHere):
-                return StepResult(
-                    edits=(SetModel(replace(fleet.desired.model, prepared=built, rollout=step.rollout)),)
-                )
-        case steps.Replace() if step.group in observed.groups:
+                return StepResult(edits=(SetModel(replace(model, prepared=built, rollout=step.rollout)),))
+        case steps.SetDisabled(disabled=True) if step.group in observed.groups:
+            if observed.groups[step.group].phase != "waiting":
+                return _fail_if_no_backup_comes(fleet, operation, step.group, now)
+        case steps.Replace() | steps.SetDisabled() if step.group in observed.groups:
             return _check_replacement(fleet, operation, step.group, now)
-        case steps.Replace() if not operation.remote:
+        case steps.Replace() | steps.SetDisabled() if not operation.remote:
             return StepResult(FailureReport("a node has left; try again when `status` shows its ranks"))
-        case steps.RequireReadyRank() if not fleet.ready_ranks:
+        case steps.RequireReadyRank() if not fleet.ready_ranks_of(operation.model):
             return StepResult(FailureReport("no rank came up; see `status` for each rank's error"))
         case steps.AddGroups():
-            statuses = [observed.groups[group] for group in added_groups(fleet, step)]
-            if not all(status.phase == "ready" or status.start_failure for status in statuses):
-                return None
-            return StepResult(
-                next((status.start_failure for status in statuses if status.start_failure), None)
-            )
+            return _check_starts(fleet, added_groups(fleet, step))
+        case steps.AddModel():
+            if failed := fleet.desired.models[operation.model].failure:
+                return StepResult(FailureReport.of(failed))
+            return _check_starts(fleet, list(fleet.groups_of(operation.model)))
+        case steps.RemoveModel() if operation.model in fleet.desired.models:
+            return None
+        case steps.HandOverTo() if not isinstance(observed.hand_over, control.Done):
+            return StepResult(FailureReport.of(observed.hand_over)) if observed.hand_over else None
+        case steps.SwapApiServer() if swap := observed.api_swap:
+            failure = FailureReport.of(control.Failed(swap.failure)) if swap.failure else None
+            return StepResult(failure, (SetApiSwap(None),)) if swap.phase == "done" else None
         case steps.RemoveGroup() if step.group in observed.groups:
             return _fail_if_no_backup_comes(fleet, operation, step.group, now)
         case steps.AwaitApiServers() if not fleet.acknowledged:
             return None
     return StepResult()
+
+
+def _check_starts(fleet: Fleet, groups: list[int]) -> StepResult | None:
+    statuses = [fleet.observed.groups[group] for group in groups]
+    if not statuses or not all(status.phase == "ready" or status.start_failure for status in statuses):
+        return None
+    return StepResult(next((status.start_failure for status in statuses if status.start_failure), None))
 
 
 def added_groups(fleet: Fleet, step: steps.AddGroups) -> list[int]:
@@ -132,28 +180,23 @@ def with_outcome(model: ModelTarget, outcome: RolloutOutcome) -> ModelTarget:
     )
 
 
-def commit(fleet: Fleet) -> Iterator[Action]:
-    model = fleet.desired.model
+def commit(fleet: Fleet, model: ModelTarget) -> Iterator[Action]:
     release = model.prepared
-    assert release and model.release
+    assert release
     # Earlier names stay valid, or clients that have not heard of the change would fail.
-    names = model.names if release.name == model.release.name else (release.name, *model.names)
-    yield SetModel(
-        replace(with_outcome(model, "committed"), names=tuple(dict.fromkeys(names)), release=release)
-    )
-    for number, spec in fleet.desired.groups.items():
-        yield SetGroupSpec(number, replace(spec, release=spec.wanted_release, candidate=None))
+    names = model.names if release.asked.names == model.cfg.names else (*release.asked.names, *model.names)
+    ended = with_outcome(model, "committed")
+    yield SetModel(replace(ended, cfg=release.asked, names=tuple(dict.fromkeys(names)), release=release))
+    for number, spec in fleet.groups_of(model.key).items():
+        runs = release if spec.disabled else spec.wanted_release
+        yield SetGroupSpec(number, replace(spec, release=runs, candidate=None))
 
 
 def _add_groups(fleet: Fleet, step: steps.AddGroups, release: object) -> Iterator[Action]:
     """New ranks get free numbers, which are not their slots if worker nodes have taken those."""
     assert isinstance(release, Release)
-    ranks = free_numbers({member.rank for member in fleet.members})
-    groups = free_numbers({member.group for member in fleet.members})
-    for _, plans in itertools.groupby(step.plans, lambda plan: plan.group):
-        group = next(groups)
-        numbered = tuple(dataclasses.replace(plan, rank=next(ranks), group=group) for plan in plans)
-        yield AddGroup(group, GroupSpec(numbered, release))
+    for group, plans in groupby(numbered(step.plans, *fleet.numbers_in_use), lambda plan: plan.group):
+        yield AddGroup(group, GroupSpec(tuple(plans), release))
 
 
 def _check_replacement(fleet: Fleet, operation: Operation, group: int, now: float) -> StepResult | None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
+from msgspec.structs import replace
+
+from fastdeploy_dp.ipc.cluster import ClusterView, HeadReply, WorkerReport
 from fastdeploy_dp.ipc.control import Failed, GatewayHeartbeat
 from fastdeploy_dp.launcher.actions import Action, Log, ProbeAddress, RemoveWorker, SetAdapters
 from fastdeploy_dp.launcher.cluster.admission import layout_refusal, model_refusal
@@ -140,4 +142,25 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
         },
         rollouts=fleet.desired.model.outcomes,
         adapters=fleet.desired.adapters,
+        view=_view_for(fleet, worker) if report.heartbeat else None,
+    )
+
+
+def _view_for(fleet: Fleet, worker: WorkerNode) -> ClusterView | None:
+    """None if the worker already has the latest, or if a change has yet to be published."""
+    published, name, report = fleet.observed.published, fleet.node.name, worker.report
+    if not (published and fleet.is_published) or report.membership.view_id == f"{name}/{published.version}":
+        return None
+    others = [m.for_other_nodes() for m in published.members if m.rank not in worker.rank_numbers.values()]
+    if published.stage == "draining":
+        ours = {plan.rank for plan in fleet.own_plans}
+        others = [replace(m, state="draining") if m.rank in ours and m.announcement else m for m in others]
+    stores = [each for each in (fleet.node.store_address, *published.peer_stores) if each]
+    return ClusterView(
+        name,
+        published.version,
+        others,
+        worker.rank_numbers,
+        worker.group_numbers,
+        [address for address in stores if address != report.store_address],
     )

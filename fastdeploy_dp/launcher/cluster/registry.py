@@ -1,13 +1,14 @@
 """The head's record of the worker nodes, and of the planned ranks that no worker runs now."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fastdeploy_dp.config.settings import MAX_RANKS, Config
+from fastdeploy_dp.config.plan import free_numbers
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.ipc.cluster import NodeLayout, WorkerReport
 from fastdeploy_dp.ipc.control import Member
 
@@ -16,10 +17,6 @@ _REMEMBERED_NOTICES = 256
 
 def label_of(report: WorkerReport) -> str:
     return f"node {report.layout.node_rank}" if report.layout.nnodes > 1 else f"launcher {report.name}"
-
-
-def free_numbers(taken: Collection[int], first: int = 0) -> Iterator[int]:
-    return itertools.filterfalse(taken.__contains__, range(first, MAX_RANKS))
 
 
 def unreachable_error(address: str) -> str:
@@ -134,7 +131,7 @@ class Registry(Struct):
     def remove(self, name: str, reason: str, now: float) -> None:
         worker = self.workers.pop(name)
         for member in worker.members() if worker.report.layout.numbers else ():
-            down = replace(member, state="restarting", pid=None, announcement=None, id=None)
+            down = replace(member, state="restarting", pid=None, announcement=None, id=None, phase=None)
             self.vacancies[member.rank] = Vacancy(down, now, name, worker.predecessors.get(member.rank))
         self.explain_absence(worker.report, reason)
 
@@ -156,10 +153,15 @@ class Registry(Struct):
             return
         ranks = {m.rank: worker.rank_numbers[m.rank] for m in members if m.rank in worker.rank_numbers}
         groups = {m.group: worker.group_numbers[m.group] for m in members if m.group in worker.group_numbers}
-        free_ranks = free_numbers({member.rank for member in in_use}, first)
-        taken_groups = {member.group for member in in_use}
-        for member, number in zip((m for m in members if m.rank not in ranks), free_ranks, strict=False):
+        taken_ranks, taken_groups = {member.rank for member in in_use}, {member.group for member in in_use}
+        for member in (member for member in members if member.rank not in ranks):
+            number = worker.report.rank_numbers.get(member.rank)
+            if number is None or number in taken_ranks or number < first:
+                number = next(free_numbers(taken_ranks, first), None)
+            if number is None:
+                break
             ranks[member.rank] = number
+            taken_ranks.add(number)
             if member.group not in groups:  # by preference, it takes the number of its first rank
                 groups[member.group] = next(n for n in itertools.count(number) if n not in taken_groups)
                 taken_groups.add(groups[member.group])

@@ -1,4 +1,4 @@
-"""A worker node's decisions about its head, which stands in for the API servers that it does not have.
+"""A worker node's decisions about its head, whose replies stand in for the API servers of other nodes.
 
 A refusal ends the worker only before its first admission. After that, it keeps its ranks loaded for
 --head-timeout, and rejoins.
@@ -7,8 +7,10 @@ A refusal ends the worker only before its first admission. After that, it keeps 
 import math
 from collections.abc import Iterator
 
-from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
-from fastdeploy_dp.ipc.control import Failed
+from msgspec.structs import replace
+
+from fastdeploy_dp.ipc.cluster import ClusterView, HeadReply, WorkerReport
+from fastdeploy_dp.ipc.control import Failed, GatewayHeartbeat
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.launcher.actions import (
     Action,
@@ -25,6 +27,9 @@ from fastdeploy_dp.launcher.admin.steps import commit, with_outcome
 from fastdeploy_dp.launcher.cluster.discovery import SILENCE_LIMIT
 from fastdeploy_dp.launcher.fleet import Fleet
 
+# Seconds that the other workers get to find a head that has restarted, before we stop using their ranks.
+REJOIN_TIME = 10.0
+
 
 def make_report(fleet: Fleet) -> WorkerReport:
     head, failure, node = fleet.observed.head, fleet.observed.failure, fleet.node
@@ -36,12 +41,34 @@ def make_report(fleet: Fleet) -> WorkerReport:
         PROTOCOL_VERSION,
         node.name,
         node.layout,
-        membership,
+        replace(membership, members=[member.for_other_nodes() for member in membership.members]),
         fleet.own_parts,
         results,
         leaving,
         prepared.version if prepared else None,
+        _joint_heartbeat(fleet) if node.api_ports else None,
+        node.store_address,
+        head.view.rank_numbers if head.view else {},
     )
+
+
+def _joint_heartbeat(fleet: Fleet) -> GatewayHeartbeat:
+    version, heartbeats = fleet.next_membership().version, list(filter(None, fleet.own_heartbeats))
+    is_current = all(heartbeat and heartbeat.version == version for heartbeat in fleet.own_heartbeats)
+    return GatewayHeartbeat(
+        version if is_current else -1,
+        open_requests=0,  # the head goes by `busy_ranks`
+        busy_ranks=sorted({rank for heartbeat in heartbeats for rank in heartbeat.busy_ranks}),
+        models_in_use=sorted({each for heartbeat in heartbeats for each in heartbeat.models_in_use}),
+    )
+
+
+def _lacks_other_workers(new: ClusterView, old: ClusterView | None) -> bool:
+    """Whether a new head has yet to hear from a worker that the old one knew."""
+    if old is None or old.head == new.head:
+        return False
+    known_before, known_now = ({m.id.node for m in view.others if m.id} for view in (old, new))
+    return bool(known_before - known_now - {old.head})
 
 
 def record_reply(fleet: Fleet, reply: HeadReply | Failed, now: float) -> Iterator[Action]:
@@ -58,7 +85,10 @@ def record_reply(fleet: Fleet, reply: HeadReply | Failed, now: float) -> Iterato
     if not reply.heartbeat:
         return
     if not was_joined:
+        head.joined_at = now
         yield Log(f"joined the head at {fleet.cfg.head}")
+    if reply.view and (now > head.joined_at + REJOIN_TIME or not _lacks_other_workers(reply.view, head.view)):
+        head.view = reply.view
     head.admitted, head.trouble = True, None
     if reply.adapters.changed_ns > fleet.desired.adapters.changed_ns:
         yield SetAdapters(reply.adapters)
@@ -78,17 +108,17 @@ def _follow_rollout(fleet: Fleet, reply: HeadReply) -> Iterator[Action]:
     if outcome is None or fleet.operation:
         return
     wanted = model.prepared if outcome == "committed" else None
-    stale = [number for number, spec in fleet.desired.groups.items() if spec.candidate != wanted]
+    stale = [n for n, spec in fleet.desired.groups.items() if spec.candidate != wanted and not spec.disabled]
     steps: list[Step] = [Replace(group, use_prepared=wanted is not None) for group in stale]
     if outcome == "rolled back":
         yield SetModel(with_outcome(model, outcome))
     elif stale:
         steps.append(Commit())
     else:
-        yield from commit(fleet)
+        yield from commit(fleet, model)
     if steps:
         done = f"caught up with a rolling restart that the head has {outcome}"
-        yield SetOperation(Operation(f"{model.rollout}/catch-up", CatchUp(), tuple(steps), done))
+        yield SetOperation(Operation(f"{model.rollout}/catch-up", CatchUp(), tuple(steps), done, model.key))
 
 
 def reconcile_head_contact(fleet: Fleet, now: float) -> Iterator[Action]:

@@ -25,7 +25,7 @@ from fastdeploy_dp.launcher.cluster.group_barrier import Barrier
 from fastdeploy_dp.launcher.failure import FailureReport
 from fastdeploy_dp.launcher.fleet import Fleet, name_ranks
 from fastdeploy_dp.launcher.local.restart_policy import PORT_TRIES, backoff, failures_after
-from fastdeploy_dp.launcher.state import Crash, GroupStatus, Process
+from fastdeploy_dp.launcher.state import Crash, GroupStatus, Process, startup_phase
 from fastdeploy_dp.procs.logs import log_path
 
 
@@ -70,9 +70,11 @@ class GroupReconciler:
 
     def _wait(self, may_load: bool) -> Iterator[Action]:
         status, barrier = self._status, self._barrier
-        if self._fleet.is_stopping:
+        if self._fleet.is_stopping or (self._spec.disabled and not self._spec.remove):
             return
-        if self._is_outdated and (status.is_being_replaced or self._strands_no_answer()):
+        if self._is_outdated and (
+            status.is_being_replaced or self._spec.disabled or self._strands_no_answer()
+        ):
             yield from self._adopt_spec()
         elif status.deadline is not None and self._now < status.deadline:
             return
@@ -112,7 +114,7 @@ class GroupReconciler:
         elif deadline is None:
             # Some of an external engine's requests cannot move, so they get longer. The API servers
             # move the others.
-            grace = fleet.cfg.drain_timeout if fleet.cfg.is_external else FINISH_IN_PLACE
+            grace = fleet.cfg.drain_timeout if self._status.release.asked.is_external else FINISH_IN_PLACE
             yield self._update(deadline=self._now + grace)
         elif self._now >= deadline or (fleet.acknowledged and self._number not in fleet.busy_groups):
             yield from self._stop(is_being_replaced=True)
@@ -177,6 +179,7 @@ class GroupReconciler:
 
     def _find_crash(self) -> Crash | None:
         status, cfg, now = self._status, self._fleet.cfg, self._now
+        stall_timeout = status.release.rank_cfg.stall_timeout  # the one that paces its heartbeats
         starting = status.phase in ("loading", "loaded")
         processes = self._processes()
         for plan, process in processes:
@@ -184,8 +187,8 @@ class GroupReconciler:
                 when = f" while {startup_phase(status, process)}" if starting else ""
                 return Crash(plan.local_rank, process.exit + when, starting)
         for plan, process in processes:
-            if not starting and now - max(process.last_heard, status.ready_at) > cfg.stall_timeout:
-                cause = f"made no progress for {cfg.stall_timeout:g} s (--stall-timeout)"
+            if not starting and now - max(process.last_heard, status.ready_at) > stall_timeout:
+                cause = f"made no progress for {stall_timeout:g} s (--stall-timeout)"
                 return Crash(plan.local_rank, cause, starting)
             if not process.signalled and now - process.started_at > cfg.startup_timeout:
                 log = log_path(Path(cfg.log_dir or ""), f"rank {plan.rank}")
@@ -238,11 +241,13 @@ class GroupReconciler:
         They will end: no new one begins, each has a token limit, and a frozen rank is replaced.
         """
         fleet, version = self._fleet, self._status.release.version
-        successor = fleet.desired.model.release if self._spec.remove else self._spec.wanted_release
+        model, successor = fleet.desired.models[self._spec.model], None
+        if not model.is_leaving:
+            successor = model.release if self._spec.remove else self._spec.wanted_release
         if self._status.start_failure or (successor and successor.version == version):
             return True
         others = (m.announcement for m in fleet.members if m.state == "ready" and m.group != self._number)
-        if any(announcement and announcement.model_version == version for announcement in others):
+        if successor and any(each and each.model_version == version for each in others):
             return True
         return fleet.acknowledged and version not in fleet.versions_in_use
 
@@ -272,10 +277,3 @@ def may_go_down(fleet: Fleet, group: int) -> bool:
     """A planned restart never takes down the last group that serves, unless it was forced."""
     is_serving = any(member.announcement for member in fleet.members_of(group))
     return fleet.desired.groups[group].force or not is_serving or fleet.backup_for([group]) == "ready"
-
-
-def startup_phase(status: GroupStatus, process: Process | None) -> str:
-    """What a rank that is not ready is doing, in words that can follow "while"."""
-    if status.part and status.phase in ("waiting", "loaded"):
-        return "waiting for its group's other nodes"
-    return process.phase if process else "waiting for its turn to start"

@@ -4,120 +4,141 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import ExitStack
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, RankLaunchSpec, without_engine_settings
+from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, ApiSettings, RankLaunchSpec
 from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.errors import UserError
+from fastdeploy_dp.external.launch.ports import Reservations
 from fastdeploy_dp.host.oom_kills import OomKills
 from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.counters import GAUGES, open_body_counts, open_counters
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
-from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.launcher import events
-from fastdeploy_dp.launcher.local.run_folder_guard import RunFolderGuard
-from fastdeploy_dp.launcher.preflight import Listeners
+from fastdeploy_dp.launcher.holdings import Holdings
 from fastdeploy_dp.launcher.release import Release
 from fastdeploy_dp.launcher.state import NodeSpec, ProcessKey
-from fastdeploy_dp.procs.child import Child
-from fastdeploy_dp.procs.logs import LogWriter
+from fastdeploy_dp.procs.child import Child, ChildState, spawn
+from fastdeploy_dp.procs.interpreter import ROOT
 from fastdeploy_dp.procs.orphans import OrphanReaper
+from fastdeploy_dp.procs.package_files import version_on_disk
 
 STOP_GRACE = 2.0
 SIGNAL_POLL_INTERVAL = 0.005
 _NOT_FOR_CHILDREN = ("FD_DP_API_KEY", "FD_DP_CLUSTER_SECRET", "FD_DP_ENGINE_API_KEY", "NOTIFY_SOCKET")
 
 
+@dataclass(frozen=True)
+class ChildRole:
+    key: ProcessKey
+    log_name: str
+    sockets: str | None = None  # a pattern for the names of its sockets in the run folder
+
+
+@dataclass(frozen=True)
+class ProcessTable:
+    """What a launcher hands to its successor in an upgrade."""
+
+    children: list[tuple[ChildRole, ChildState]]
+    slots: int  # the length of the readiness array
+    foreign_sessions: set[int]
+
+
 class Processes:
     def __init__(
         self,
         node: NodeSpec,
-        suffix: str,
-        listeners: Listeners,
-        logs: LogWriter,
-        guard: RunFolderGuard,
+        holdings: Holdings,
         post: Callable[[events.LauncherEvent], None],
         start_task: Callable[[Coroutine[object, object, None]], object],
+        inherited: ProcessTable | None = None,
     ) -> None:
         self._node = node
-        self._suffix = suffix
-        self._listeners = listeners
-        self._logs = logs
-        self._guard = guard
+        self._suffix = suffix = holdings.suffix
+        self._run_folder = holdings.run_folder.path
+        self._listeners = holdings.listeners
+        self._logs = holdings.logs
+        self._guard = holdings.guard
         self._post = post
         self._start_task = start_task
         self._oom_kills = OomKills()
-        self._reaper = OrphanReaper()
+        self._reaper = OrphanReaper(inherited.foreign_sessions if inherited else None)
         self._children: dict[ProcessKey, Child] = {}  # until they are gone
-        self._membership = b""
-        self._ready = IPCSignal(READY_SIGNAL, np.zeros(len(node.plan.ranks) or 1, np.int32), np.int32, suffix)
+        self._roles: dict[ProcessKey, ChildRole] = {}
+        self._update = b""  # for API servers: a line with the settings, and one with the membership
+        slots = np.zeros(inherited.slots if inherited else len(node.plan.ranks) or 1, np.int32)
+        self._ready = IPCSignal(READY_SIGNAL, slots, np.int32, suffix, create=not inherited)
+        self._ready.leave_to_folder()
+        self._rows = len(node.api_ports) + 1
+        if node.api_ports:
+            self._counters = open_counters(suffix, self._rows, MAX_RANKS, create=False).value
+            self._body_counts = open_body_counts(suffix, self._rows, create=False).value
+        for role, state in inherited.children if inherited else ():
+            self._watch(role, state)
 
-    def close(self) -> None:
-        self._ready.clear()
+    def table(self) -> ProcessTable:
+        children = [(self._roles[key], child.state) for key, child in self._children.items()]
+        return ProcessTable(children, len(self._ready.value), self._reaper.foreign_sessions)
 
     def start_ranks(self, plans: tuple[RankPlan, ...], release: Release, incarnations: list[int]) -> None:
-        keys = [ProcessKey("rank", plan.local_rank) for plan in plans]
+        node, keys = self._node, [ProcessKey("rank", plan.local_rank) for plan in plans]
         self._guard.repair()
         self._ready.grow(max(key.index for key in keys) + 1)
-        port_claims = ExitStack()
-        try:
-            plans = release.with_free_ports(plans, port_claims)
-        except UserError as error:
-            for key in keys:
-                self._report_no_start(key, error)
-            return
+        with closing(Reservations()) as ports:  # the ranks inherit them
+            try:
+                plans = release.with_free_ports(plans, ports)
+            except UserError as error:
+                for key in keys:
+                    self._report_no_start(key, error)
+                return
+            for key, plan, incarnation in zip(keys, plans, incarnations, strict=True):
+                spec = RankLaunchSpec(
+                    PROTOCOL_VERSION,
+                    release.rank_cfg,
+                    plan,
+                    self._suffix,
+                    release.version,
+                    incarnation,
+                    joined=not node.api_ports,
+                    group=plans,
+                    also_on_tcp=bool(node.api_ports and node.cfg.head),
+                )
+                role = ChildRole(key, f"rank {plan.rank}", f"rank-{plan.rank}-{incarnation}.*")
+                self._start(role, "fastdeploy_dp.service", spec, tuple(each.fileno() for each in ports))
 
-        def clean_up(plan: RankPlan, incarnation: int) -> None:
-            self._ready.value[plan.local_rank] = 0
-            self._guard.remove(f"rank-{plan.rank}-{incarnation}.*")
-            if not any(key in self._children for key in keys):
-                port_claims.close()
-
-        for key, plan, incarnation in zip(keys, plans, incarnations, strict=True):
-            spec = RankLaunchSpec(
-                PROTOCOL_VERSION,
-                release.rank_cfg,
-                plan,
-                self._suffix,
-                release.version,
-                incarnation,
-                self._node.is_worker,
-                plans,
-            )
-            self._start(
-                key, f"rank {plan.rank}", "fastdeploy_dp.service", spec, partial(clean_up, plan, incarnation)
-            )
-
-    def start_api_server(self, index: int) -> None:
-        key, plan, listeners = ProcessKey("api", index), self._node.plan, self._listeners
+    def start_api_server(self, index: int, row: int) -> None:
+        key, plan, listeners = ProcessKey("api", row), self._node.plan, self._listeners
         spec = ApiServerLaunchSpec(
             PROTOCOL_VERSION,
-            without_engine_settings(self._node.cfg),
             self._suffix,
-            index,
-            len(listeners.api),
+            row,
+            self._rows,
             listeners.api[index].fileno(),
             own_rank=plan.ranks[index].rank if plan.server_per_rank else None,
             rank_listener_fds=tuple(listener.fileno() for listener in listeners.by_rank),
         )
         descriptors = (spec.listener_fd, *spec.rank_listener_fds)
-        self._start(key, f"api {index}", "fastdeploy_dp.gateway", spec, lambda: None, descriptors)
+        self._start(ChildRole(key, f"api {index}"), "fastdeploy_dp.gateway", spec, descriptors)
         if child := self._children.get(key):
-            child.send_newest(self._membership)
+            child.send_newest(self._update)
 
-    def publish(self, membership: control.Membership) -> None:
-        self._membership = control.to_line(membership)
+    def publish(self, settings: ApiSettings, membership: control.Membership) -> None:
+        self._update = msgspec.json.encode(settings) + b"\n" + control.to_line(membership)
         self.repeat_membership()
 
     def repeat_membership(self) -> None:
         """Also shows the API servers, and so `/live`, that the launcher works."""
-        for index in range(len(self._listeners.api)):
-            if child := self._children.get(ProcessKey("api", index)):
-                child.send_newest(self._membership)
+        for row in range(self._rows):
+            if child := self._children.get(ProcessKey("api", row)):
+                child.send_newest(self._update)
 
     def stop_process(self, key: ProcessKey, *, gracefully: bool) -> None:
         async def stop(child: Child) -> None:
@@ -133,11 +154,17 @@ class Processes:
         if child := self._children.get(key):
             child.send_signal(signal)
 
-    async def run_to_end(self, module: str, stdin: bytes) -> tuple[list[bytes], str | None]:
-        """Runs a module that prints to our terminal. Returns the lines that it sent, and how it ended."""
+    async def run_to_end(
+        self, module: str, stdin: bytes, on_output: Callable[[bytes], None] | None = None, root: Path = ROOT
+    ) -> tuple[list[bytes], str | None]:
+        """Returns the lines that the module sent, and how it ended. By default it prints to our terminal."""
         lines: list[bytes] = []
         changed = asyncio.Event()
-        child = self._spawn(module, stdin, lines.append, None, changed.set)
+        self._guard.repair()
+        state = spawn(
+            module, stdin, _child_env(), self._run_folder, (), root, captures_output=bool(on_output)
+        )
+        child = self._child(state, lines.append, on_output or lines.append, changed.set)
         try:
             while not child.gone:
                 await changed.wait()
@@ -148,64 +175,67 @@ class Processes:
 
     def _start(
         self,
-        key: ProcessKey,
-        log_name: str,
+        role: ChildRole,
         module: str,
         spec: RankLaunchSpec | ApiServerLaunchSpec,
-        clean_up: Callable[[], None],
-        descriptors: tuple[int, ...] = (),
+        descriptors: tuple[int, ...],
     ) -> None:
+        self._guard.repair()
+        try:
+            state = spawn(module, msgspec.json.encode(spec), _child_env(), self._run_folder, descriptors)
+        except OSError as error:
+            self._report_no_start(role.key, error)
+        else:
+            self._watch(role, state)
+
+    def _watch(self, role: ChildRole, state: ChildState) -> None:
+        key = role.key
+
         def on_change() -> None:
             if child.gone:
-                del self._children[key]
-                clean_up()
-                self._post(events.ProcessGone(key, self._logs.take_tail(log_name)))
+                self._clean_up_after(role)
+                self._post(events.ProcessGone(key, self._logs.take_tail(role.log_name)))
             elif child.ending:
                 is_oom = child.killed and self._oom_kills.has_news()
                 how = f"{child.ending}, probably for lack of memory" if is_oom else child.ending
                 self._post(events.ProcessExited(key, how, killed=child.killed and not is_oom))
             elif child.pid:
-                self._post(events.ProcessSpawned(key, child.pid))
+                self._post(events.ProcessSpawned(key, child.pid, version_on_disk()))
 
-        on_message, on_output = partial(self._on_message, key), partial(self._logs.write, log_name)
-        try:
-            child = self._spawn(
-                module, msgspec.json.encode(spec), on_message, on_output, on_change, descriptors
-            )
-        except OSError as error:
-            clean_up()
-            self._report_no_start(key, error)
-        else:
-            self._children[key] = child
+        child = self._child(
+            state, partial(self._on_message, key), partial(self._logs.write, role.log_name), on_change
+        )
+        self._children[key], self._roles[key] = child, role
 
-    def _spawn(
+    def _clean_up_after(self, role: ChildRole) -> None:
+        key = role.key
+        del self._children[key], self._roles[key]
+        if role.sockets:
+            self._guard.remove(role.sockets)
+        if key.kind == "rank":
+            self._ready.value[key.index] = 0
+        else:  # the requests that it had open are gone
+            self._counters[key.index, :, GAUGES] = self._body_counts[key.index] = 0
+
+    def _child(
         self,
-        module: str,
-        stdin: bytes,
+        state: ChildState,
         on_message: Callable[[bytes], None],
-        on_output: Callable[[bytes], None] | None,
+        on_output: Callable[[bytes], None],
         on_change: Callable[[], None],
-        descriptors: tuple[int, ...] = (),
     ) -> Child:
-        env = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_CHILDREN}
-
         def on_change_with_notes() -> None:
             if child.gone:
                 self._guard.remove(child.notes_name)
             on_change()
 
-        self._guard.repair()
         child = Child(
-            module,
-            stdin,
-            # numpy's BLAS would start a thread per core in every process, and none of them uses it.
-            env={"OPENBLAS_NUM_THREADS": "1", **env},
-            run_folder=folder_path(self._suffix),
+            state,
+            run_folder=self._run_folder,
             reaper=self._reaper,
             on_message=on_message,
             on_output=on_output,
             on_change=on_change_with_notes,
-            pass_fds=descriptors,
         )
         return child
 
@@ -243,3 +273,9 @@ class Processes:
                 self._post(events.RankSignalled(key))
                 return
             await asyncio.sleep(SIGNAL_POLL_INTERVAL)
+
+
+def _child_env() -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_CHILDREN}
+    # numpy's BLAS would start a thread per core in every process, and none of them uses it.
+    return {"OPENBLAS_NUM_THREADS": "1", **env}

@@ -12,17 +12,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.ipc.run_folder import REPAIR_INTERVAL, RunFolder
+from fastdeploy_dp.ipc.run_folder import REPAIR_INTERVAL, HeldFolder
 
 
 class RunFolderGuard:
     """Entries that are no longer needed must go through `remove`, or they come back."""
 
-    def __init__(self, folder: RunFolder, log: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: HeldFolder, log: Callable[[str], None], descriptors: dict[str, int] | None = None
+    ) -> None:
         self._folder = folder
         self._log = log
-        self._descriptors: dict[str, int] = {}  # by the entry's name
+        self.descriptors = descriptors or {}  # by the entry's name
         self._problem = ""
 
     async def run(self) -> None:
@@ -39,7 +40,7 @@ class RunFolderGuard:
             self._problem = ""
         except (FileNotFoundError, FileExistsError):
             pass  # someone is changing the folder right now, and the next call sees the result
-        except (OSError, StartupError) as error:
+        except OSError as error:
             if str(error) != self._problem:
                 self._problem = str(error)
                 self._log(f"warning: cannot keep up the run folder, so restarts may fail: {error}")
@@ -48,21 +49,21 @@ class RunFolderGuard:
         path = self._folder.path
         with os.scandir(path) as entries:
             present = {entry.name for entry in entries if not entry.is_dir(follow_symlinks=False)}
-        for name in self._descriptors.keys() - present:
-            descriptor = self._descriptors[name]
+        for name in self.descriptors.keys() - present:
+            descriptor = self.descriptors[name]
             is_link = stat.S_ISLNK(os.fstat(descriptor).st_mode)
             target = os.readlink("", dir_fd=descriptor) if is_link else f"/proc/{os.getpid()}/fd/{descriptor}"
             (path / name).symlink_to(target)
-        for name in present - self._descriptors.keys():
-            self._descriptors[name] = os.open(path / name, os.O_PATH | os.O_NOFOLLOW)
+        for name in present - self.descriptors.keys():
+            self.descriptors[name] = os.open(path / name, os.O_PATH | os.O_NOFOLLOW)
 
     def remove(self, pattern: str) -> None:
         for path in self._folder.path.glob(pattern):
             with suppress(FileNotFoundError):
                 path.unlink()
-        for name in [name for name in self._descriptors if fnmatchcase(name, pattern)]:
-            os.close(self._descriptors.pop(name))
+        for name in [name for name in self.descriptors if fnmatchcase(name, pattern)]:
+            os.close(self.descriptors.pop(name))
 
     def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        while self.descriptors:
+            os.close(self.descriptors.popitem()[1])

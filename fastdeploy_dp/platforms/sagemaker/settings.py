@@ -63,7 +63,7 @@ def check(cfg: Config, environ: Mapping[str, str], *, run_script: bool) -> list[
     warnings = []
     if not run_script and (ignored := [str(script)] * script.is_file() + custom):
         warnings.append(f"ignoring {', '.join(ignored)}; to run such code, set FD_DP_MODEL_SCRIPT=true")
-    if cfg.api_key:
+    if cfg.api_key or cfg.api_key_file:
         warnings.append("SageMaker does not forward API keys, so /ping, /invocations and /adapters need none")
     if cfg.drain_timeout > DRAIN_TIMEOUT:
         warnings.append(f"SageMaker kills a container after 30 s; lower --drain-timeout to {DRAIN_TIMEOUT:g}")

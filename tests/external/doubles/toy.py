@@ -130,7 +130,9 @@ class Handler(BaseHTTPRequestHandler):
         is_json = raw and self.headers["content-type"] == "application/json"
         body = json.loads(raw) if is_json else {}
         if self.command == "POST":
-            headers = {name: value for name, value in self.headers.items() if name.startswith("x-")}
+            headers = {
+                name: value for name, value in self.headers.items() if name.startswith(("x-", "trace"))
+            }
             record(
                 path=self.path,
                 body=body,

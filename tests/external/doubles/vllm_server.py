@@ -27,6 +27,7 @@ args = parser.parse_args()
 served = args.served_model_name or args.model
 adapters = dict(module.split("=") for module in args.lora_modules)
 side_port = int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", 5600)) + (args.data_parallel_rank or 0)
+asleep = set()
 POOLING = ("/v1/embeddings", "/v1/rerank", "/rerank", "/v1/score", "/score", "/classify", "/pooling")
 
 
@@ -47,6 +48,10 @@ class Handler(toy.Handler):
         elif self.path == "/v1/models":
             card = {"owned_by": toy.fault("owner") or "vllm", "max_model_len": toy.MAX_LEN}
             self.reply(200, {"data": [{"id": name, **card} for name in (served, *adapters)]})
+        elif self.path.startswith(("/sleep", "/wake_up", "/is_sleeping")) and os.environ.get(
+            "VLLM_SERVER_DEV_MODE"
+        ):
+            self.sleep_or_wake()
         elif self.path == "/tokenize":
             self.reply(200, {"tokens": toy.tokenize(body["prompt"])})
         elif self.path == "/detokenize":
@@ -72,6 +77,14 @@ class Handler(toy.Handler):
             self.complete(body)
         else:
             self.reply(404, {"detail": "Not Found"})
+
+    def sleep_or_wake(self):
+        path, _, tag = self.path.partition("?tags=")
+        if path.startswith("/sleep"):
+            asleep.update({"weights", "kv_cache"})
+        elif path == "/wake_up":
+            asleep.difference_update({tag} if tag else set(asleep))
+        self.reply(200, {"is_sleeping": bool(asleep)} if path == "/is_sleeping" else "")
 
     def stream_response(self, body):
         """The HTTP process sends the opening events, whatever state the engine core is in."""
@@ -111,7 +124,7 @@ class Handler(toy.Handler):
             return self.refuse(400, f"This model's maximum context length is {toy.MAX_LEN} tokens.")
         if "stream_options" in body and not body.get("stream"):
             return self.refuse(400, "Stream options can only be defined when `stream=True`.")
-        if toy.fault("fail"):
+        if toy.fault("fail") or asleep:
             return self.refuse(500, "EngineCore encountered an issue.")
         if body.get("logprobs") and (compiler := toy.fault("compiler")):
             self.build_kernel(compiler)

@@ -46,7 +46,9 @@ def start_gated(launch, folder, *flags):
         model, flags = AGENT_MODEL, [*flags, "--stall-timeout", 30, "--", *VLLM_ARGUMENTS, *VLLM_PARSERS]
     else:
         model, flags = write_gguf(AGENT_MODEL, folder / "agent.gguf"), [*flags, "--stall-timeout", 4]
-    return engine_choice.start(launch, *flags, model=model, env=VLLM_ENV | KNOWN_KEY)
+    # Rank 0 breaks so many streams that it is ejected again and again, each time for longer.
+    env = VLLM_ENV | KNOWN_KEY | {"TEST_RECHECK_SECONDS": "0.5"}
+    return engine_choice.start(launch, *flags, model=model, env=env)
 
 
 def cue(how, *counts):

@@ -1,0 +1,61 @@
+"""This package's own files: their version, and a copy of them that outlives the installation of another."""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib import metadata
+from pathlib import Path
+
+from fastdeploy_dp.procs.interpreter import ROOT
+
+_PACKAGE = "fastdeploy_dp"
+
+
+@dataclass(frozen=True)
+class PackageFiles:
+    release: str  # such as 0.1.0
+    contents: dict[str, bytes]  # by the path from the package's parent folder
+
+    @staticmethod
+    def read() -> "PackageFiles":
+        contents = {}
+        for folder, subfolders, names in os.walk(ROOT / _PACKAGE):
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+            relative = os.path.relpath(folder, ROOT)
+            for name in sorted(names):
+                with suppress(OSError), open(f"{folder}/{name}", "rb") as file:  # pip may be at work
+                    contents[f"{relative}/{name}"] = file.read()
+        return PackageFiles(release_number() or "0", contents)
+
+    @property
+    def version(self) -> str:
+        """Such as 0.1.0+3fa9c1d2. The digest tells apart two builds that have the same number."""
+        return f"{self.release}+{hashlib.sha256(b''.join(self.contents.values())).hexdigest()[:8]}"
+
+    def write(self, root: Path) -> None:
+        """Raises OSError."""
+        about = f"Metadata-Version: 2.1\nName: {_PACKAGE}\nVersion: {self.release}\n".encode()
+        for name, data in {**self.contents, f"{_PACKAGE}-{self.release}.dist-info/METADATA": about}.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(data)
+
+
+def release_number() -> str | None:
+    """None if the package runs from a folder without having been installed."""
+    try:
+        return metadata.version(_PACKAGE)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def version_on_disk() -> str:
+    """The version that a process runs if it starts now."""
+    return _version_in_second(int(time.monotonic()))
+
+
+@lru_cache(maxsize=1)
+def _version_in_second(second: int) -> str:
+    return PackageFiles.read().version
