@@ -7,8 +7,7 @@ kind: Service
 metadata:
   name: fastdeploy-dp
 spec:
-  selector:
-    statefulset.kubernetes.io/pod-name: fastdeploy-dp-0  # only the head runs the API
+  selector: {app: fastdeploy-dp}  # every pod serves the API, so any one may be lost
   ports:
     - {name: api, port: 8000, targetPort: api}
 ---
@@ -50,6 +49,7 @@ spec:
             - --dp=16
             - --nnodes=2
             - --head=fastdeploy-dp-0.fastdeploy-dp-nodes:7000
+            - --serve-api
             - --min-ready-ranks=8  # a head that restarts need not wait for a node that is down
             - --host=0.0.0.0
             - --port=8000
@@ -82,7 +82,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /health, port: probes}
+            httpGet: {path: /health, port: api}
             periodSeconds: 2
             timeoutSeconds: 2
           resources:

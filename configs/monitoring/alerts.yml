@@ -29,7 +29,7 @@ groups:
           description: "`fastdeploy-dp logs api-0` has a line for each request, with its error."
 
       - alert: RankDown
-        expr: fastdeploy_dp:rank_ready == 0
+        expr: fastdeploy_dp:rank_ready == 0 unless fastdeploy_dp:rank_disabled == 1
         for: 15m
         labels: {severity: warning}
         annotations:

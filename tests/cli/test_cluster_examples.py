@@ -74,14 +74,14 @@ def test_the_pods_plan_all_ranks_on_the_gpus_that_they_ask_for(manifest, cli):
 
 def test_the_manifests_names_ports_and_times_agree_with_its_flags(manifest):
     api, nodes, pods, container = manifest
-    flags = dict(argument.removeprefix("--").split("=") for argument in container["args"])
+    flags = dict(argument.removeprefix("--").partition("=")[::2] for argument in container["args"])
     ports = {port["name"]: str(port["containerPort"]) for port in container["ports"]}
     head = f"{pods['metadata']['name']}-0"
     assert pods["spec"]["serviceName"] == nodes["metadata"]["name"]
     assert flags["head"] == f"{head}.{nodes['metadata']['name']}:{nodes['spec']['ports'][0]['port']}"
-    assert list(api["spec"]["selector"].values()) == [head]
+    assert api["spec"]["selector"] == pods["spec"]["template"]["metadata"]["labels"] and "serve-api" in flags
     assert ports[api["spec"]["ports"][0]["targetPort"]] == flags["port"]
     probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
     assert [probe["path"] for probe in probes] == ["/live", "/live", "/health"]
-    assert {ports[probe["port"]] for probe in probes} == {flags["probe-port"]}
+    assert [ports[probe["port"]] for probe in probes] == [flags["probe-port"], flags["probe-port"], flags["port"]]
     assert pods["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] > int(flags["drain-timeout"])

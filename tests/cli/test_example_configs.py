@@ -18,6 +18,7 @@ EXPECTED = {
     "decode_only": {"rdma_comm_ports": [[7200], [7201]], "pd_comm_port": [2500, 2600]},
     "sglang": {"devices": [["0", "1"], ["2", "3"]]},
     "vllm_prefill_decode": {"role": ["prefill", "decode", "decode"], "devices": [["0", "1"], ["2"], ["3"]]},
+    "two_models": {"rank": [0, 1, 2], "device": ["cpu"] * 3},
     "multi_node": {"rank": list(range(8))},
     "expert_parallel": {"group": [0] * 4, "engine_worker_queue_port": [6118, 6119, 6110, 6111]},
 }
