@@ -83,5 +83,9 @@ def test_the_manifests_names_ports_and_times_agree_with_its_flags(manifest):
     assert ports[api["spec"]["ports"][0]["targetPort"]] == flags["port"]
     probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
     assert [probe["path"] for probe in probes] == ["/live", "/live", "/health"]
-    assert [ports[probe["port"]] for probe in probes] == [flags["probe-port"], flags["probe-port"], flags["port"]]
+    assert [ports[probe["port"]] for probe in probes] == [
+        flags["probe-port"],
+        flags["probe-port"],
+        flags["port"],
+    ]
     assert pods["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] > int(flags["drain-timeout"])
