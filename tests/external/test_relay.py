@@ -236,3 +236,13 @@ def test_a_request_that_kills_engines_is_given_up(pair):
     pair.set_fault("poison")
     assert pair.complete(prompt="poison").json()["error"]["code"] == "request_crashes_ranks"
     assert pair.complete().ok
+
+
+def test_the_document_lists_the_usual_fields_and_its_examples_are_served(pair):
+    document = pair.get("/openapi.json").json()
+    for path, first in (("/v1/chat/completions", "messages"), ("/v1/completions", "prompt")):
+        body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+        fields = document["components"]["schemas"][body["schema"]["$ref"].rpartition("/")[2]]["properties"]
+        assert next(iter(fields)) == first and all("description" in field for field in fields.values())
+        assert pair.post(path, body["example"]).status_code == 200
+    assert f"curl {pair.url}/v1/chat/completions" in pair.get("/docs").text

@@ -102,6 +102,86 @@ def test_real_requests_and_answers_fit_the_document(served, document, path, body
             check(document, answers, "text/event-stream", event)
 
 
+def body_of(document, path):
+    return document["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+
+
+def fields_of(document, path):
+    name = body_of(document, path)["schema"]["$ref"].rpartition("/")[2]
+    return document["components"]["schemas"][name]["properties"]
+
+
+def test_each_documented_example_is_served(served, document):
+    paths = [path for path, item in document["paths"].items() if "post" in item and "{" not in path]
+    assert paths[0] == "/v1/chat/completions" and len(paths) >= 7
+    for path in paths:
+        body = body_of(document, path)
+        check(document, {"body": body}, "body", body["example"])
+        assert served.post(path, body["example"]).status_code == 200, path
+
+
+@pytest.mark.parametrize(
+    ("path", "first"), [("/v1/chat/completions", "messages"), ("/v1/completions", "prompt")]
+)
+def test_each_field_is_described_and_the_needed_one_comes_first(document, path, first):
+    fields = fields_of(document, path)
+    assert next(iter(fields)) == first
+    assert [name for name, schema in fields.items() if "description" not in schema] == []
+
+
+def values_at_the_bounds(fields):
+    """Each numeric bound, and the values next to it."""
+    for name, schema in fields.items():
+        for form in schema.get("anyOf", [schema]):
+            step = 1 if form.get("type") == "integer" else 0.01
+            for bound in (form[key] for key in ("minimum", "exclusiveMinimum", "maximum") if key in form):
+                yield from ({name: value} for value in (bound - step, bound, bound + step))
+
+
+BORDERLINE = {
+    "/v1/chat/completions": [
+        {"top_logprobs": 20, "logprobs": True},
+        {"top_logprobs": 21, "logprobs": True},
+        {"tool_choice": "required"},
+        TOOLS,
+        {"continue_final_message": True, "add_generation_prompt": True},
+        {"messages": [{"role": "user"}]},
+        {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "text": ""}]}]},
+        {"response_format": {"type": "json_schema"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}},
+        {"stop_token_ids": [-1]},
+        {"logit_bias": {"a": 1}},
+        {"echo": True},
+        {"best_of": 2},
+    ],
+    "/v1/completions": [
+        {"max_tokens": 0, "echo": True},
+        *({"prompt": prompt} for prompt in ("", [], [[]], [-1], [0], ["a", [1]], [1.5])),
+    ],
+    "/v1/responses": [{"input": []}],
+    "/v1/messages": [],
+}
+
+
+@pytest.mark.parametrize("path", BORDERLINE)
+def test_the_document_allows_a_value_only_if_the_server_does(served, document, path):
+    body = body_of(document, path)
+    short = {name: 1 if name.startswith("max_") else value for name, value in body["example"].items()}
+    disagreements = []
+    for change in [*values_at_the_bounds(fields_of(document, path)), *BORDERLINE[path]]:
+        if any(name.endswith("_tokens") and value > 2**30 for name, value in change.items()):
+            continue  # the model's context is the limit, as their descriptions say
+        try:
+            check(document, {"body": body}, "body", short | change)
+            expected = 200
+        except jsonschema.ValidationError:
+            expected = 400
+        if (response := served.post(path, short | change)).status_code != expected:
+            disagreements.append((change, response.text[:200]))
+    assert disagreements == []
+
+
 def test_the_document_is_right_about_each_route_that_takes_no_input(served, document):
     routes = {
         path: item["get"] for path, item in document["paths"].items() if "get" in item and "{" not in path
@@ -119,4 +199,4 @@ def test_the_page_shows_every_route_and_needs_nothing_else(served, document):
     page = served.get("/docs", headers={}).text
     assert all(f" {path}</h3>" in page for path in document["paths"])
     anchors = {f"#{name}" for name in re.findall(r'id="(.*?)"', page)}
-    assert set(re.findall(r'(?:href|src)="(.*?)"', page)) == {"data:,", "openapi.json", *anchors}
+    assert set(re.findall(r'(?:href|src)="(.*?)"', page)) == {"data:,", "./", "openapi.json", *anchors}

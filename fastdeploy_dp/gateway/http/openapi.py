@@ -1,20 +1,24 @@
 """Describes the routes in an OpenAPI document, and as a page without scripts or outside assets."""
 
+import html
 import json
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib.resources import files
 from typing import Any
 
 import jinja2
 import msgspec
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from starlette.responses import HTMLResponse
 from starlette.routing import Route
 
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.http import openapi_forwarded as forwarded
+from fastdeploy_dp.gateway.http.openapi_fields import explained
 from fastdeploy_dp.gateway.protocols import answers, requests
 from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, MessagesRequest
 from fastdeploy_dp.gateway.translation.responses_request import ResponsesRequest
@@ -23,16 +27,25 @@ Json = dict[str, Any]
 _REFERENCES = "#/components/schemas/"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 _ABOUT = (
-    "OpenAI's API, with vLLM's sampling extensions. A null field counts as absent; unknown ones are ignored."
+    "OpenAI's API, with vLLM's sampling extensions. On the built-in engine, a null field counts as absent "
+    "and unknown ones are ignored. An external engine checks its requests itself."
 )
+_BASE_URL = "BASE_URL"  # stands for the server's address in the cached page
+_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+# No example names a model: the document needs no key, and a request without a name goes to the first model.
+_HELLO = [{"role": "user", "content": "Hello!"}]
+_CHAT_EXAMPLE = {"messages": _HELLO, "max_tokens": 64}
+_COMPLETION_EXAMPLE = {"prompt": "Once upon a time", "max_tokens": 16}
 
 
 @dataclass(frozen=True)
 class _RouteDoc:
     summary: str
     answer: Any = Json  # or a media type
-    request: Any = None
+    request: tuple[Any, ...] = ()  # the forms that its body may have
     chunk: Any = None
+    example: Json | None = None
 
 
 _OPERATIONS = {
@@ -43,28 +56,61 @@ _OPERATIONS = {
     "/status": _RouteDoc("The ranks, the API servers and recent events"),
     "/metrics": _RouteDoc("Prometheus metrics of the whole deployment", "text/plain"),
     "/metrics/engines": _RouteDoc("External engines' own metrics, labelled by rank", "text/plain"),
-    "/v1/responses": _RouteDoc("OpenAI's Responses API", request=(ResponsesRequest,)),
+    "/v1/responses": _RouteDoc(
+        "OpenAI's Responses API",
+        request=(ResponsesRequest,),
+        example={"input": "Hello!", "max_output_tokens": 64},
+    ),
     "/v1/responses/{response_id}": _RouteDoc("A stored response"),
     "/v1/responses/{response_id}/cancel": _RouteDoc("Cancel a background response of an external engine"),
-    "/v1/messages": _RouteDoc("Anthropic's Messages API", request=(MessagesRequest,)),
+    "/v1/messages": _RouteDoc("Anthropic's Messages API", request=(MessagesRequest,), example=_CHAT_EXAMPLE),
     "/v1/messages/count_tokens": _RouteDoc(
-        "The size of a Messages prompt", dict[str, int], (MessagesPrompt,)
+        "The size of a Messages prompt", dict[str, int], (MessagesPrompt,), example={"messages": _HELLO}
     ),
 }
 _BUILT_IN_OPERATIONS = {
-    "/v1/chat/completions": _RouteDoc(
-        "Reply to a conversation", answers.ChatCompletion, (requests.ChatRequest,), answers.ChatChunk
+    _CHAT: _RouteDoc(
+        "Reply to a conversation",
+        answers.ChatCompletion,
+        (requests.ChatRequest,),
+        answers.ChatChunk,
+        _CHAT_EXAMPLE,
     ),
-    "/v1/completions": _RouteDoc(
-        "Continue or score a prompt", answers.Completion, (requests.CompletionRequest,), answers.Completion
+    _COMPLETIONS: _RouteDoc(
+        "Continue or score a prompt",
+        answers.Completion,
+        (requests.CompletionRequest,),
+        answers.Completion,
+        _COMPLETION_EXAMPLE,
     ),
     "/tokenize": _RouteDoc(
         "The tokens of a text or a conversation",
         answers.TokenizeAnswer,
         (requests.TokenizeText, requests.TokenizeChat),
+        example={"prompt": "Hello!"},
     ),
-    "/detokenize": _RouteDoc("The text of tokens", answers.DetokenizeAnswer, (requests.DetokenizeRequest,)),
+    "/detokenize": _RouteDoc(
+        "The text of tokens",
+        answers.DetokenizeAnswer,
+        (requests.DetokenizeRequest,),
+        example={"tokens": [72, 105]},
+    ),
     "/tokenizer_info": _RouteDoc("The special tokens and the chat template", dict[str, str | None]),
+}
+_FORWARDED_OPERATIONS = {
+    _CHAT: _RouteDoc("Reply to a conversation", Json, (forwarded.EngineChatRequest,), Json, _CHAT_EXAMPLE),
+    _COMPLETIONS: _RouteDoc(
+        "Continue a prompt", Json, (forwarded.EngineCompletionRequest,), Json, _COMPLETION_EXAMPLE
+    ),
+    "/v1/embeddings": _RouteDoc(
+        "Embed texts", Json, (forwarded.EngineEmbeddingRequest,), example={"input": "Hello!"}
+    ),
+    "/v1/rerank": _RouteDoc(
+        "Sort documents by their relevance to a query",
+        Json,
+        (forwarded.EngineRerankRequest,),
+        example={"query": "A fruit", "documents": ["An apple", "A chair"]},
+    ),
 }
 
 
@@ -79,17 +125,39 @@ def add_openapi_routes(app: FastAPI, gateway: Gateway) -> None:
     def page(settings_version: int) -> str:
         source = (files("fastdeploy_dp.gateway.http") / "openapi.html").read_text(encoding="utf-8")
         environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        return environment.from_string(source).render(document(settings_version), dumps=json.dumps)
+        return environment.from_string(source).render(
+            document(settings_version), dumps=json.dumps, curl=_curl, first_path=_CHAT
+        )
 
     @app.get("/openapi.json", include_in_schema=False)
     async def show_document() -> Response:
         return json_response(document(gateway.membership.settings_version))
 
     @app.get("/docs", include_in_schema=False)
-    async def show_page() -> Response:
-        return HTMLResponse(
-            page(gateway.membership.settings_version), headers={"content-security-policy": _POLICY}
-        )
+    async def show_page(request: Request) -> Response:
+        address = html.escape(shlex.quote(str(request.base_url).rstrip("/")))
+        text = page(gateway.membership.settings_version).replace(_BASE_URL, address)
+        return HTMLResponse(text, headers={"content-security-policy": _POLICY})
+
+
+def _curl(path: str, operation: Json) -> str:
+    """A shell command that sends the operation's example."""
+    example = operation["requestBody"]["content"]["application/json"]["example"]
+    key = ['-H "Authorization: Bearer $FD_DP_API_KEY"'] if "security" in operation else []
+    body = ["-H 'Content-Type: application/json'", f"-d {shlex.quote(json.dumps(example))}"]
+    return " \\\n  ".join([f"curl {_BASE_URL}{path}", *key, *body])
+
+
+def _known_operations(gateway: Gateway) -> dict[str, _RouteDoc]:
+    """With both kinds of engine, a route's body and answer depend on the model that the request names."""
+    is_external = [cfg.is_external for cfg in gateway.settings.models.values()]
+    built_in = {} if all(is_external) else _BUILT_IN_OPERATIONS
+    external = _FORWARDED_OPERATIONS if any(is_external) else {}
+    shared = {
+        path: replace(external[path], request=built_in[path].request + external[path].request)
+        for path in built_in.keys() & external.keys()
+    }
+    return built_in | external | shared | _OPERATIONS
 
 
 def _document(app: FastAPI, gateway: Gateway) -> Json:
@@ -100,27 +168,26 @@ def _document(app: FastAPI, gateway: Gateway) -> Json:
         components.update(named)
         return {"schema": schemas[0] if len(schemas) == 1 else {"anyOf": schemas}}
 
-    known = (
-        _OPERATIONS
-        if all(cfg.is_external for cfg in gateway.settings.models.values())
-        else _OPERATIONS | _BUILT_IN_OPERATIONS
-    )
+    known = _known_operations(gateway)
     paths: dict[str, Json] = {}
     for route in app.routes:  # so that those of an external engine or a platform are there too
         if isinstance(route, Route) and route.include_in_schema:
             for method in sorted((route.methods or set()) - {"HEAD"}):
-                body = (Json,) if method == "POST" else None
+                body = (Json,) if method == "POST" else ()
                 plain = _RouteDoc("As the engine or the platform defines it", request=body)
                 entry = _entry(known.get(route.path_format, plain), list(route.param_convertors), describe)
                 if gateway.credentials.key_names and route.path not in app.state.open_paths:
                     entry["security"] = [{"key": []}]
                 paths.setdefault(route.path_format, {})[method.lower()] = entry
+    bodies = {kind.__name__ for operation in known.values() for kind in operation.request}
+    # The usual routes come first, and those that we know nothing about come last.
+    order = sorted(paths, key=lambda path: (path not in (_CHAT, _COMPLETIONS), path not in known))
     return {
         "openapi": "3.1.0",
         "info": {"title": "fastdeploy_dp", "version": "v1", "description": _ABOUT},
-        "paths": paths,
+        "paths": {path: paths[path] for path in order},
         "components": {
-            "schemas": components,
+            "schemas": {name: explained(name, s, is_body=name in bodies) for name, s in components.items()},
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
@@ -149,8 +216,6 @@ def _entry(operation: _RouteDoc, parameters: list[str], describe: Callable[..., 
         },
     }
     if operation.request:
-        entry["requestBody"] = {
-            "required": True,
-            "content": {"application/json": describe(*operation.request)},
-        }
+        body = describe(*operation.request) | ({"example": operation.example} if operation.example else {})
+        entry["requestBody"] = {"required": True, "content": {"application/json": body}}
     return entry
