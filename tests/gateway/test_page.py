@@ -1,12 +1,15 @@
 """The status page, in Chromium."""
 
 import json
+import os
 import re
 import signal
+import subprocess
 
 import pytest
+from selenium.webdriver import ActionChains
 
-from harness.deployment import wait_for
+from harness.deployment import PATIENCE, wait_for
 from tests.browser import Browser
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
@@ -21,11 +24,20 @@ const [fields] = arguments, real = window.fetch;
 window.fetch = (url, options) =>
   real(url, {...options, body: options.body && JSON.stringify({...JSON.parse(options.body), ...fields})});
 """
+# Shortens the page's waits between polls.
+HURRY = "const real = setTimeout; window.setTimeout = (callback, ms) => real(callback, ms / 5);"
+# Whether each element that a selector finds lies within the window.
+IN_VIEW = """
+return [...document.querySelectorAll(arguments[0])].map(node => node.getBoundingClientRect()).map(box =>
+  box.width > 0 && Math.min(box.left, box.top) >= 0 && box.right <= innerWidth && box.bottom < innerHeight + 1
+);
+"""
 
 
 @pytest.fixture(scope="module")
 def served(launch_shared):
-    deployment = launch_shared("--dp", 2, "--served-model-name", MARKUP, "--api-key", "sesame")
+    flags = "--served-model-name", MARKUP, "--api-key", "sesame", "--failover-timeout", 1
+    deployment = launch_shared("--dp", 2, *flags)
     deployment.headers = {"authorization": "Bearer sesame"}
     return deployment
 
@@ -45,6 +57,7 @@ def give_key(browser, key):
 def locked(browser, served):
     browser.pretend(1200, 900)
     browser.get(served.url)
+    browser.execute_script(HURRY)
     yield browser
     browser.execute_script("sessionStorage.clear()")
     assert browser.texts("img, b") == []
@@ -61,14 +74,23 @@ def page(locked):
 
 
 def column(page, heading):
-    return page.texts(f"#ranks td:nth-child({page.texts('th').index(heading) + 1})")
+    return page.texts(f"#ranks td:nth-child({page.texts('#headings th').index(heading) + 1})")
 
 
-def ask(page, prompt, max_tokens):
+def fill_in(page, prompt, max_tokens):
     for selector, text in (("#prompt", prompt), ("#limit", max_tokens)):
         page.find(selector).clear()
         page.find(selector).send_keys(text)
+
+
+def ask(page, prompt, max_tokens):
+    fill_in(page, prompt, max_tokens)
     page.find("#send").click()
+
+
+def show_status(page, status, stage):
+    page.execute_script(ANSWER_WITH, "status", json.dumps(status))
+    wait_for(lambda: page.texts("#stage") == [stage])
 
 
 def outcome(page):
@@ -88,6 +110,18 @@ def test_it_shows_nothing_until_it_has_the_key_and_loads_nothing_else(locked, se
     assert set(loaded) <= {f"{served.url}/status"} and "sesame" not in locked.current_url
 
 
+def test_the_key_form_keeps_polling_and_keeps_what_is_typed(locked):
+    give_key(locked, "wrong")
+    wait_for(lambda: locked.find("#refusal").text == "That is not the key.")
+    locked.find("#key").send_keys("ses")
+    locked.set_network_conditions(offline=True, latency=0, throughput=0)
+    wait_for(lambda: locked.texts("#stage") == ["unreachable"])
+    locked.delete_network_conditions()
+    wait_for(lambda: locked.texts("#stage") == ["needs the key"])
+    give_key(locked, "ame")
+    wait_for(lambda: locked.texts("#stage") == ["serving"])
+
+
 def test_a_prompt_is_answered_or_refused_with_the_reason(page):
     ask(page, "Hello", 5)
     assert "5 tokens in" in outcome(page) and page.texts("#answer") == ["<<<<<"]
@@ -96,6 +130,20 @@ def test_a_prompt_is_answered_or_refused_with_the_reason(page):
     assert "cut off at max tokens" in outcome(page) and page.texts("#answer") == ["<<<"]
     ask(page, "Hello", 10**6)
     assert outcome(page).startswith("400: ")
+
+
+def test_a_double_click_sends_once_and_the_end_of_a_long_answer_stays_in_view(page, served):
+    page.pretend(390, 600)
+    served.set_fault("hold", 1)
+    fill_in(page, "Hello", 600)
+    ActionChains(page).double_click(page.find("#send")).perform()
+    wait_for(lambda: served.metric("sequences_open") == 1)
+    served.clear_fault("hold")
+    assert "600 tokens in" in outcome(page) and page.execute_script(IN_VIEW, "#outcome") == [True]
+    above, shown, whole = map(
+        page.find("#answer").get_property, ("scrollTop", "clientHeight", "scrollHeight")
+    )
+    assert above > 0 and above + shown == pytest.approx(whole, abs=1)
 
 
 def test_the_charts_follow_an_answer_that_can_be_stopped(page, served):
@@ -122,11 +170,95 @@ def test_the_charts_follow_an_answer_that_can_be_stopped(page, served):
         served.clear_fault(fault)
 
 
-def test_a_crash_appears_with_its_cause(page, served):
-    served.kill_rank(1)
-    wait_for(lambda: page.texts("#events span")[0] == "rank 1 is ready again")
-    assert "SIGKILL" in page.texts("#events .error")[0] and "SIGKILL" in column(page, "Last error")[1]
-    assert column(page, "Restarts") == ["0", "1"]
+def test_as_ranks_crash_the_page_is_degraded_then_down_and_says_what_became_of_each_answer(page, served):
+    def kill_the_rank_of_an_answer():
+        served.set_fault("hold", 2)
+        ask(page, "Hello", 5)
+        rank = wait_for(lambda: [rank["rank"] for rank in served.ranks() if rank["running"]])[0]
+        wait_for(lambda: page.texts("#answer") == ["<<"])
+        served.kill_rank(rank)
+        return rank
+
+    served.set_fault("hang_loading")
+    first = kill_the_rank_of_an_answer()
+    wait_for(lambda: page.texts("#stage, #summary") == ["degraded", "1 of 2 ranks ready, 1 restarting"])
+    served.clear_fault("hold")
+    assert outcome(page).startswith(f"began on rank {first}, and moved")
+    assert "SIGKILL" in page.texts("#events .error")[0] and "SIGKILL" in column(page, "Last error")[first]
+
+    wait_for(lambda: served.total("running") == 0)
+    kill_the_rank_of_an_answer()
+    assert outcome(page).startswith("no rank could take this request") and page.texts("#answer") == ["<<"]
+    wait_for(lambda: page.texts("#stage") == ["down"])
+
+    before = served.get("/status").json()["totals"]
+    assert served.complete().status_code == 503  # without reaching a rank
+    counts = f"{before['ended_total'] + 1} ended, {before['failed_total'] + 1} of them in an error"
+    wait_for(lambda: counts in page.find("#counts").text)
+
+    for fault in ("hold", "hang_loading"):
+        served.clear_fault(fault)
+    wait_for(lambda: page.texts("#stage, #summary") == ["serving", "2 of 2 ranks ready"])
+    assert column(page, "Restarts") == ["1", "1"]
+
+
+def test_a_start_shows_the_download_and_then_each_ranks_phase(page, served):
+    status = served.get("/status").json() | {"stage": "starting"}
+    show_status(
+        page, status | {"ranks": [], "models": [status["models"][0] | {"state": "fetching"}]}, "starting"
+    )
+    assert page.texts("#summary, #notices p") == ["no ranks yet", f"fetching {MARKUP}"]
+    status["ranks"][1] |= {"state": "starting", "phase": "loading weights"}
+    show_status(page, status, "starting")
+    wait_for(lambda: page.texts("#notices p") == ["rank 1: loading weights"])
+    assert page.texts("#summary, #ranks small") == ["1 of 2 ranks ready, 1 starting", "loading weights"]
+
+
+def test_ranks_that_an_operator_took_out_are_no_fault_and_other_versions_are_named(page, served):
+    status = served.get("/status").json()
+    changes = [{"version": "0.0.1"}, {"state": "disabled"}, {"state": "draining", "paused": True}]
+    status["ranks"] = [status["ranks"][0] | {"rank": rank} | each for rank, each in enumerate(changes)]
+    show_status(page, status, "serving")
+    wait_for(lambda: column(page, "State") == ["ready", "disabled", "paused"])
+    assert page.texts("#stage, #summary") == ["serving", "1 of 3 ranks ready, 1 disabled, 1 paused"]
+    assert page.texts("#notices p") == [f"version 0.0.1 runs in rank 0; the launcher has {status['version']}"]
+
+
+def test_several_models_are_listed_and_a_prompt_goes_to_the_chosen_one(page, served):
+    status = served.get("/status").json()
+    failed = {"name": "other", "state": "failed", "error": MARKUP, "ranks": 1, "ready_ranks": 0}
+    status["models"].append(status["models"][0] | failed)
+    show_status(page, status, "degraded")
+    assert page.texts("#models td:nth-child(-n+3)") == [
+        MARKUP,
+        "serving",
+        "2 of 2",
+        "other",
+        "failed",
+        "0 of 1",
+    ]
+    assert page.texts("#notices p") == [f"other cannot serve: {MARKUP}"]
+    assert column(page, "Model") == [MARKUP, MARKUP]
+    page.find("#chosen-model").send_keys("other")
+    ask(page, "Hello", 1)
+    assert re.match("404: .*other", outcome(page))  # the server has only the first
+
+
+def test_on_a_phone_a_ranks_state_and_last_error_need_no_scrolling(page, served):
+    status = served.get("/status").json()
+    status["ranks"][1] |= {"state": "failed", "last_error": "was killed by SIGKILL while loading weights"}
+    page.pretend(390, 844)
+    show_status(page, status, "degraded")
+    cells = "#ranks tr:last-child :is([data-heading=State], [data-heading='Last error'])"
+    assert page.execute_script(IN_VIEW, cells) == [True, True]
+
+
+def test_the_page_leads_to_a_first_call_that_works(page, served):
+    page.find("header a").click()
+    command = wait_for(lambda: page.texts("pre"))[0]
+    env = {"PATH": os.environ["PATH"], "FD_DP_API_KEY": "sesame"}
+    answer = subprocess.run(command, shell=True, env=env, capture_output=True, timeout=PATIENCE, check=True)
+    assert json.loads(answer.stdout)["choices"][0]["message"]["role"] == "assistant"
 
 
 def test_what_a_model_writes_stays_text_and_a_cut_answer_is_called_so(page):

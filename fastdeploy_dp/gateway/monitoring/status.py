@@ -68,6 +68,8 @@ def _totals(gateway: Gateway) -> dict[str, Any]:
         **token_counts(row),
         "requests_total": int(row[Column.REQUESTS]),
         "moved_total": int(row[Column.MOVED]),
+        # Unlike requests_total, these two also count sequences that never reached a rank.
+        "ended_total": int(row[Column.ENDED_STOP : Column.ENDED_ERROR + 1].sum()),
         "failed_total": int(row[Column.ENDED_ERROR]),
         "rejected_total": int(row[Column.REJECTED]),
         "open": int(gateway.counters.array[:, NO_RANK, Column.OPEN].sum()),
