@@ -66,11 +66,14 @@ def locked(browser, served):
 
 
 @pytest.fixture
-def page(locked):
+def page(locked, served):
     give_key(locked, "sesame")
     wait_for(locked.find("#ranks").is_displayed)
     locked.execute_script(ADD_FIELDS, {"logit_bias": {str(ord("<")): 100}})
-    return locked
+    yield locked
+    for fault in ("slow", "hold", "hang_loading"):
+        served.clear_fault(fault)
+    served.wait_healed()
 
 
 def column(page, heading):
@@ -166,8 +169,6 @@ def test_the_charts_follow_an_answer_that_can_be_stopped(page, served):
     page.find("#send").click()
     assert outcome(page) == "stopped"
     wait_for(lambda: served.metric("sequences_open") == 0)
-    for fault in ("slow", "hold"):
-        served.clear_fault(fault)
 
 
 def test_as_ranks_crash_the_page_is_degraded_then_down_and_says_what_became_of_each_answer(page, served):
@@ -179,6 +180,7 @@ def test_as_ranks_crash_the_page_is_degraded_then_down_and_says_what_became_of_e
         served.kill_rank(rank)
         return rank
 
+    page.get_log("browser")  # empties it
     served.set_fault("hang_loading")
     first = kill_the_rank_of_an_answer()
     wait_for(lambda: page.texts("#stage, #summary") == ["degraded", "1 of 2 ranks ready, 1 restarting"])
@@ -189,6 +191,7 @@ def test_as_ranks_crash_the_page_is_degraded_then_down_and_says_what_became_of_e
     wait_for(lambda: served.total("running") == 0)
     kill_the_rank_of_an_answer()
     assert outcome(page).startswith("no rank could take this request") and page.texts("#answer") == ["<<"]
+    assert page.get_log("browser") == []  # a cut connection would be in it
     wait_for(lambda: page.texts("#stage") == ["down"])
 
     before = served.get("/status").json()["totals"]

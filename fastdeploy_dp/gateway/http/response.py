@@ -88,6 +88,7 @@ class PendingResponse(ABC):
             self._stream.write(self._error_events(self._error))
         await self._stream.flush()
         # After an error the response is left unfinished, so the server cuts the connection. Some clients
-        # skip error events, and would take a clean end for a complete answer.
-        if not self._error:
+        # skip error events, and would take a clean end for a complete answer. A browser may drop the error
+        # event when the connection is cut, so a client can ask for a clean end.
+        if not self._error or self._stream.wants_clean_end:
             await self._stream.close()

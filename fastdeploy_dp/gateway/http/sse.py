@@ -34,6 +34,7 @@ class EventStream:
         "_transport",
         "backlog",
         "is_open",
+        "wants_clean_end",
         "was_written",
     )
 
@@ -41,6 +42,7 @@ class EventStream:
         connection = scope["extensions"]["connection"]
         self._transport, self._flow = connection["transport"], connection["flow"]
         self.is_open = False
+        self.wants_clean_end = (b"x-dp-clean-end", b"1") in scope.get("headers", ())
         self.was_written = False  # the keep-alive timer clears this, and checks it at its next turn
         self.backlog = bytearray()  # written before the headers, or while the client was not reading
         self._pending = b""
