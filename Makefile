@@ -11,7 +11,7 @@ test: .venv/installed-dev
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest -m 'not alone' -n 2 --dist loadfile
+	$(BIN)/python -m pytest -m 'not alone' -n 3 --dist loadfile
 	$(BIN)/python -m pytest -m alone
 endif
 

@@ -21,6 +21,10 @@ class PortTaken(StartupError):
     """An engine could not start, because another program had taken one of its ports."""
 
 
+class EngineKilled(StartupError):
+    """An external engine died of SIGKILL, so not by its own fault."""
+
+
 class OperationError(UserError, RuntimeError):
     """An operator's command was refused or failed."""
 

@@ -23,11 +23,12 @@ PATIENCE = 120
 
 
 def wait_for(condition, timeout=PATIENCE):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    """Returns the condition's first true value. A long wait asks less often, to save CPU time."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not true after {timeout} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still not true after {timeout} s"
+        time.sleep(min(0.02 + waited / 10, 0.25))
     return value
 
 

@@ -1,21 +1,24 @@
 """Fetches and checks a model in a process of its own, which Ctrl-C can end at any moment.
 
 It reads the JSON array [engine, model, revision] from standard input. Its one argument is a file descriptor,
-to which it writes [0, the model's path] on success, or [exit code, error message] on failure.
+to which it writes lines of progress. Its last line is [0, the model's path] or [exit code, error message].
 """
 
 import json
-import os
+import logging
 import sys
 
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
-from fastdeploy_dp.checkpoint.download import fetch_model
+from fastdeploy_dp.checkpoint.download import fetch_model, progress
 from fastdeploy_dp.checkpoint.for_engine import fetch_for_engine
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.errors import UserError
 from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
+launcher = open(int(sys.argv[1]), "w")  # noqa: SIM115
+progress.addHandler(logging.StreamHandler(launcher))
+progress.setLevel(logging.INFO)
 engine, model, revision = json.load(sys.stdin)
 try:
     if engine == BUILTIN_ENGINE:
@@ -27,4 +30,4 @@ try:
     result = 0, str(folder)
 except UserError as error:
     result = error.exit_code, str(error)
-os.write(int(sys.argv[1]), json.dumps(result).encode() + b"\n")
+print(json.dumps(result), file=launcher, flush=True)

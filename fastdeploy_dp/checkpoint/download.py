@@ -1,7 +1,7 @@
 """Turns a hub name or a path into a local folder."""
 
+import logging
 import shutil
-import sys
 from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import partial
@@ -20,6 +20,8 @@ _SETTINGS = [
     "*.index.json",
 ]
 _WEIGHTS = ["model*.safetensors"]
+# The hub client draws its progress bars only on a terminal. These lines are for the log and the status page.
+progress = logging.getLogger(__name__)
 
 
 def local_folder(model: str) -> Path | None:
@@ -86,7 +88,7 @@ def _list_files(model: str, revision: str) -> list[str]:
 
 
 def _download(model: str, revision: str) -> Path:
-    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import hf_hub_download
 
     files = [name for name in _list_files(model, revision) if "/" not in name]
 
@@ -103,14 +105,22 @@ def _download(model: str, revision: str) -> Path:
         raise ConfigError(f"{model} lacks model.safetensors or tokenizer.json; choose a model that has both")
     # The weights are downloaded last, so a cached snapshot that has them is complete.
     missing = [name for name in matching(_SETTINGS) + matching(_WEIGHTS) if not (folder / name).exists()]
-    needed = sum(get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0 for name in missing)
-    check_disk_space(Path(constants.HF_HUB_CACHE), needed, f"downloading {model}", "HF_HOME")
-    if missing:
-        # The hub client draws its progress bars only on a terminal; a log gets this line.
-        print(f"downloading {model} ({needed / 1e9:.2f} GB)", file=sys.stderr)
-    for name in missing:
-        hf_hub_download(model, name, revision=commit)
+    download_files(model, missing, commit)
     return folder
+
+
+def download_files(model: str, names: list[str], commit: str | None) -> None:
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    sizes = [get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0 for name in names]
+    Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
+    check_disk_space(Path(constants.HF_HUB_CACHE), sum(sizes), f"downloading {model}", "HF_HOME")
+    said = None
+    for index, name in enumerate(names):
+        line = f"downloading {model} ({sum(sizes[:index]) / 1e9:.2f} of {sum(sizes) / 1e9:.2f} GB)"
+        if line != said:
+            progress.info(said := line)
+        hf_hub_download(model, name, revision=commit)
 
 
 def _from_cache(model: str, revision: str, why_not_hub: str) -> Path:

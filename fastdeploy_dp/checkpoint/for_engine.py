@@ -5,7 +5,7 @@ import sys
 from fnmatch import fnmatch
 from pathlib import Path
 
-from fastdeploy_dp.checkpoint.download import ask_hub, check_disk_space
+from fastdeploy_dp.checkpoint.download import ask_hub, download_files
 from fastdeploy_dp.errors import ConfigError, StartupError, UserError
 from fastdeploy_dp.known_engines import KNOWN_ENGINES
 
@@ -67,7 +67,7 @@ def _download(model: str, revision: str, quantization: str | None) -> Path:
     If `quantization` is None, this downloads a Hugging Face model. Otherwise it downloads only that
     quantization's GGUF files, and a vision projector if there is one. An empty string selects the default.
     """
-    from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub import try_to_load_from_cache as cached
 
     info = HfApi().model_info(model, revision=revision, timeout=20)
@@ -83,15 +83,7 @@ def _download(model: str, revision: str, quantization: str | None) -> Path:
     if not wanted:
         raise ConfigError(f"{model} has no files that the engine could run; check --model")
     missing = [name for name in wanted if not isinstance(cached(model, name, revision=info.sha), str)]
-    needed = sum(
-        get_hf_file_metadata(hf_hub_url(model, name, revision=info.sha)).size or 0 for name in missing
-    )
-    Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
-    check_disk_space(Path(constants.HF_HUB_CACHE), needed, f"downloading {model}", "HF_HOME")
-    if missing:
-        print(f"downloading {model} ({needed / 1e9:.2f} GB)", file=sys.stderr)
-    for name in missing:
-        hf_hub_download(model, name, revision=info.sha)
+    download_files(model, missing, info.sha)
     # A download by the revision's name makes the hub client record which commit that name stands for, and an
     # offline start needs that record. It is written last, so it also shows that the snapshot is complete.
     return Path(hf_hub_download(model, wanted[0], revision=revision)).parents[wanted[0].count("/")]

@@ -82,6 +82,7 @@ class Failed(msgspec.Struct, frozen=True, tag="Failed"):
     message: str
     exit_code: int = 1
     port_taken: bool = False  # a start with other ports may work
+    engine_killed: bool = False  # a rank's external engine died of SIGKILL
 
 
 class SetAdapter(msgspec.Struct, frozen=True, tag="SetAdapter"):
@@ -149,6 +150,7 @@ class ServedModel(msgspec.Struct, frozen=True):
     versions: list[str]  # none until it has been fetched, and two during a rolling restart to a new one
     error: str | None = None  # why it cannot serve; requests then fail at once instead of waiting
     is_leaving: bool = False  # it only finishes the requests that it has
+    progress: str | None = None  # while it is being fetched
 
     @property
     def default_version(self) -> str | None:

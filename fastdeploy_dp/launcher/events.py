@@ -52,6 +52,11 @@ class ProcessUnkillable(ProcessEvent, frozen=True):
     pass
 
 
+class FetchProgressed(LauncherEvent, frozen=True):
+    build_id: str
+    text: str
+
+
 class ReleaseBuilt(LauncherEvent, frozen=True):
     build_id: str
     result: Release | control.Failed
@@ -109,8 +114,12 @@ def record(fleet: Fleet, event: LauncherEvent, now: float) -> Iterator[Action]:
     match event:
         case ProcessEvent():
             _record_process_event(observed.process(event.key), event, now)
-        case ReleaseBuilt() if event.build_id in observed.builds:
-            observed.builds[event.build_id] = event.result
+        case FetchProgressed() if event.build_id in observed.builds:
+            observed.fetch_progress[event.build_id] = event.text
+        case ReleaseBuilt():
+            observed.fetch_progress.pop(event.build_id, None)
+            if event.build_id in observed.builds:
+                observed.builds[event.build_id] = event.result
         case HandOverEnded():
             observed.hand_over = event.result
         case StopSignalled():
@@ -137,7 +146,7 @@ def _record_process_event(process: Process, event: ProcessEvent, now: float) -> 
         case RankSignalled():
             process.signalled = True
         case ProcessExited():
-            process.exit, process.killed = event.how, event.killed
+            process.exit, process.killed = event.how, process.killed or event.killed
         case ProcessGone():
             process.gone, process.log_tail = True, event.log_tail
         case ProcessUnkillable():
@@ -156,6 +165,7 @@ def _record_message(process: Process, message: control.FromChild) -> None:
             process.announcement = message
         case control.Failed():
             process.fatal_error = message
+            process.killed |= message.engine_killed
 
 
 def _with_change(adapters: Adapters, event: AdapterRequested) -> Adapters:

@@ -196,7 +196,10 @@ class Fleet:
             if own and all(member.state == "failed" for member in own):
                 error = f"rank {own[0].rank} {own[0].last_error}"
         versions = list(self._folders_of(model))
-        return ServedModel(model.key, list(model.names), model.first_name, versions, error, model.is_leaving)
+        progress = self.observed.fetch_progress.get(model.build_id)
+        return ServedModel(
+            model.key, list(model.names), model.first_name, versions, error, model.is_leaving, progress
+        )
 
     # API servers.
 

@@ -37,9 +37,15 @@ def _start(fleet: Fleet, now: float) -> Iterator[Action]:
     models = fleet.desired.models.values()
     if failure := next((model.failure for model in models if all(each.failure for each in models)), None):
         yield SetStage("stopping", failure)
-    elif any(model.release for model in models) and _has_quorum(fleet, now) and fleet.all_api_servers_are_up:
+    elif any(model.release for model in models) and _has_quorum(fleet, now) and _can_take_requests(fleet):
         yield from [action for model in models for action in name_after_attached_servers(fleet, model)]
         yield SetStage("serving")
+
+
+def _can_take_requests(fleet: Fleet) -> bool:
+    """A worker node's API servers first need the deployment's rank numbers, which the head gives out."""
+    lacks_numbers = fleet.node.is_worker and fleet.node.api_ports and not fleet.view
+    return fleet.all_api_servers_are_up and not lacks_numbers
 
 
 def _serve(fleet: Fleet) -> Iterator[Action]:

@@ -24,7 +24,7 @@ from fastdeploy_dp.launcher.state import GroupSpec, ModelTarget
 
 def reconcile_models(fleet: Fleet, now: float) -> Iterator[Action]:
     for model in () if fleet.is_stopping else fleet.desired.models.values():
-        build_id = f"model {model.key}"
+        build_id = model.build_id
         if model.is_leaving:
             if not fleet.groups_of(model.key):
                 yield from (ForgetBuild(build_id), ForgetModel(model.key))

@@ -23,7 +23,11 @@ from fastdeploy_dp.launcher.state import NodeSpec
 
 
 async def build_release(
-    request: BuildRelease | ResizeRelease, node: NodeSpec, processes: Processes, log: Callable[[str], None]
+    request: BuildRelease | ResizeRelease,
+    node: NodeSpec,
+    processes: Processes,
+    log: Callable[[str], None],
+    on_progress: Callable[[str], None],
 ) -> Release | Failed:
     """Files are read in a thread: on a slow disk, that takes longer than a head waits for a report."""
     free_memory = int(node.host.free_memory * request.memory_share)
@@ -33,7 +37,7 @@ async def build_release(
             return await asyncio.to_thread(resize_release, request.release, *sizing)
         if request.plan.ranks and request.cfg is request.source:  # before a long download
             await asyncio.to_thread(check_engine, request.cfg, request.plan)
-        folder = await _fetch(request.source, processes, log)
+        folder = await _fetch(request.source, processes, on_progress)
         if notice := await asyncio.to_thread(sampling_notice, request.cfg, folder):
             log(notice)
         return await asyncio.to_thread(make_release, request.cfg, folder, request.plan, free_memory)
@@ -45,16 +49,24 @@ async def build_release(
         return Failed(f"cannot prepare the model: {error!r}; see the launcher's log")
 
 
-async def _fetch(cfg: Config, processes: Processes, log: Callable[[str], None]) -> Path:
+async def _fetch(cfg: Config, processes: Processes, on_progress: Callable[[str], None]) -> Path:
     """Takes as long as the download does. The hub's client has its own timeouts for a dead connection."""
     if not needs_model(cfg):
         return Path()
-    log(f"fetching {cfg.model}")
+    results: list[tuple[int, str]] = []
+
+    def on_line(line: bytes) -> None:
+        if line.startswith(b"["):
+            results.append(json.loads(line))
+        else:
+            on_progress(line.decode().strip())
+
+    on_progress(f"fetching {cfg.model}")
     request = json.dumps([cfg.engine, cfg.model, cfg.revision]).encode()
-    lines, ending = await processes.run_to_end("fastdeploy_dp.checkpoint", request)
-    if not lines:
+    ending = await processes.run_to_end("fastdeploy_dp.checkpoint", request, on_line)
+    if not results:
         raise StartupError(f"the process fetching {cfg.model} {ending}; start again to resume")
-    code, text = json.loads(lines[0])
+    code, text = results[0]
     if code:
         raise error_from(code, text, StartupError)
     return Path(text)

@@ -66,6 +66,11 @@ class ModelTarget(Struct, frozen=True):
     def new(key: int, cfg: Config, planned: tuple[RankPlan, ...]) -> "ModelTarget":
         return ModelTarget(key, cfg, cfg, cfg.names, cfg.names[0], planned)
 
+    @property
+    def build_id(self) -> str:
+        """Names its first fetch among the observed builds."""
+        return f"model {self.key}"
+
 
 class GroupSpec(Struct, frozen=True):
     """A group is the unit of restart: ranks that start and stop together. Usually it is a single rank."""
@@ -122,7 +127,7 @@ class Process(Struct):
     pid: int | None = None
     version: str | None = None  # of this package
     exit: str | None = None  # how it died, such as "was killed by SIGKILL"
-    killed: bool = False  # by SIGKILL, and not for lack of memory
+    killed: bool = False  # it or its engine, by SIGKILL and not for lack of memory
     gone: bool = False  # it and all its descendants have ended
     unkillable: bool = False  # something of it has outlived SIGKILL
     log_tail: str = ""  # once it is gone
@@ -237,6 +242,7 @@ class Observed(Struct):
     api_swap: ApiSwap | None = None
     hand_over: Done | Failed | None = None  # the outcome of the latest, in an upgrade
     builds: dict[str, Release | Failed | None] = {}  # releases that were asked for; None until one is done
+    fetch_progress: dict[str, str] = {}  # the latest line of each build that is under way
     published: Membership | None = None  # what API servers were last sent
     registry: Registry = field(default_factory=Registry)  # empty unless this is a head
     head: HeadContact | None = None  # only on a worker node

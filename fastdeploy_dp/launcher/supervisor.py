@@ -239,8 +239,12 @@ class Supervisor:
         self._start_task(hand_over())
 
     def build_release(self, request: BuildRelease | ResizeRelease) -> None:
+        def on_progress(text: str) -> None:
+            self.log(text)
+            self.post(events.FetchProgressed(request.build_id, text))
+
         async def build() -> None:
-            result = await build_release(request, self._node, self._processes, self.log)
+            result = await build_release(request, self._node, self._processes, self.log, on_progress)
             self.post(events.ReleaseBuilt(request.build_id, result))
 
         self._start_task(build())

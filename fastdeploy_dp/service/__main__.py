@@ -5,7 +5,7 @@ import os
 import sys
 
 from fastdeploy_dp.config.launch_spec import RankLaunchSpec
-from fastdeploy_dp.errors import PortTaken, UserError
+from fastdeploy_dp.errors import EngineKilled, PortTaken, UserError
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
 from fastdeploy_dp.procs.log_queue import log_to_launcher
@@ -24,7 +24,8 @@ try:
         report=launcher.send,
     )
 except UserError as error:
-    launcher.send(Failed(str(error), error.exit_code, isinstance(error, PortTaken)))
+    causes = isinstance(error, PortTaken), isinstance(error, EngineKilled)
+    launcher.send(Failed(str(error), error.exit_code, *causes))
     sys.exit(error.exit_code)
 except Exception as error:
     logging.exception("the rank failed")

@@ -17,7 +17,7 @@ from typing import Any
 import uvloop
 
 from fastdeploy_dp.config.secrecy import masked_command
-from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.errors import ConfigError, EngineKilled, StartupError
 from fastdeploy_dp.external.cancelling import cancel_all
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines import adapter_for
@@ -104,9 +104,9 @@ class ProxyRank(BaseRank):
         except StartupError as error:
             if not self._process:
                 raise
-            raise self._loop.run_until_complete(
-                self._process.explain(error, while_starting=is_start)
-            ) from None
+            was_killed = not is_start and self._process.was_killed
+            explained = self._loop.run_until_complete(self._process.explain(error, while_starting=is_start))
+            raise (EngineKilled(str(explained)) if was_killed else explained) from None
 
     def _close(self) -> None:
         self._loop.run_until_complete(self._async_resources.aclose())

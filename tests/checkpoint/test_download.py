@@ -13,6 +13,7 @@ import pytest
 
 from fastdeploy_dp import ConfigError
 from fastdeploy_dp.checkpoint.download import fetch_model, local_folder
+from harness.deployment import free_port, wait_for
 from harness.tiny_models import write_tiny_model
 
 MODEL = "acme/tiny"
@@ -37,6 +38,8 @@ class Hub(ThreadingHTTPServer):
         self.sent = []
         self.claimed_sizes = {}
         self.refusal = None
+        self.may_send_weights = threading.Event()
+        self.may_send_weights.set()
 
 
 class HubHandler(BaseHTTPRequestHandler):
@@ -58,6 +61,8 @@ class HubHandler(BaseHTTPRequestHandler):
             body = hub.files[name]
             if self.command == "GET":
                 hub.sent.append(name)
+                if name.endswith(".safetensors"):
+                    hub.may_send_weights.wait()
             size = hub.claimed_sizes.get(name, len(body))
             self.reply(
                 200, {"X-Repo-Commit": COMMIT, "ETag": sha1(body).hexdigest(), "X-Linked-Size": size}, body
@@ -110,10 +115,25 @@ def fetch(hub, tmp_path):
     return fetch
 
 
+def test_a_start_reports_its_download_in_the_log_and_in_the_status(hub, launch, tmp_path):
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
+    hub.may_send_weights.clear()
+    port = free_port()
+    deployment = launch("--dp", 1, "--port", port, model=MODEL, env=env | {"HF_HUB_OFFLINE": "0"}, wait=False)
+    deployment.url = f"http://127.0.0.1:{port}"
+    line = f"downloading {MODEL} (0.00 of 0.00 GB)"
+    try:
+        wait_for(lambda: line in deployment.output)
+        wait_for(lambda: deployment.get("/status").json()["models"][0]["progress"] == line)
+    finally:
+        hub.may_send_weights.set()
+    assert deployment.wait_ready().get("/status").json()["models"][0]["progress"] is None
+
+
 def test_a_model_is_downloaded_once_and_then_needs_no_hub(hub, fetch, tmp_path):
     first = fetch()
     folder = Path(first.stdout.strip())
-    assert folder.name == COMMIT and f"downloading {MODEL}" in first.stderr
+    assert folder.name == COMMIT
     wanted = {file.name: file.read_bytes() for file in (tmp_path / "source").iterdir()}
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == wanted
 

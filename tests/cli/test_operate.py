@@ -260,7 +260,7 @@ def test_status(cli, deploy, monkeypatch):
     assert " ".join(table.splitlines()[-1].split()) == "0 mixed 0 ready 3 - - 1 was killed [SIGKILL]"
     status = json.loads(cli("status", "--json").out)
     assert {"rank": 0, "state": "ready", "pid": 4242, "running": 3}.items() <= status["ranks"][0].items()
-    assert status["api_servers"] == [{"pid": 4343, "port": 8000, "restarts": 0}]
+    assert status["api_servers"] == [{"pid": 4343, "port": 8000, "restarts": 0, "version": None}]
 
 
 def test_what_a_killed_deployment_left_does_not_count(cli, deploy):

@@ -161,6 +161,8 @@ def test_help_lists_every_setting(cli):
         "engine_options",
         "rank_ports",
         "api_extension",
+        "model_aliases",
+        "models",
     ]
 
 

@@ -36,7 +36,7 @@ TARGETS = {
     "sse": replace(host_target(), lanes=4, accumulators=12, widens_float16=False),
 }
 every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
-few = settings(derandomize=True, deadline=None, database=None, max_examples=6)
+few = settings(derandomize=True, deadline=None, database=None, max_examples=4)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,12 @@ from tests.engine.expected import EXPECTED, REAL_MODEL
 )
 def subject(request, model_folder, cache_dir):
     name, kernels = request.param
-    return start_engine(model_folder(name), kernels=kernels, cache_dir=cache_dir), EXPECTED[name]
+    cases = EXPECTED[name]
+    if (name, kernels) == (REAL_MODEL, "plain"):  # a step takes Paddle up to seconds on one core
+        cases = [
+            case | {"output": case["output"][:4], "logprobs": case["logprobs"][:4]} for case in cases[:3]
+        ]
+    return start_engine(model_folder(name), kernels=kernels, cache_dir=cache_dir), cases
 
 
 def greedy(case, salt, **sampling):

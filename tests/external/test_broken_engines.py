@@ -1,10 +1,14 @@
 """Engines whose health check passes while they fail requests, answer garbage or are slow."""
 
+import asyncio
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fastdeploy_dp.client.admin.discovery import find_launcher
 from harness.deployment import wait_for
 from tests.external.engines import attempts_of, engine_pid
 
@@ -84,3 +88,11 @@ def test_an_engine_that_keeps_failing_is_replaced(launch, vllm):
     # A failed request is no progress, so the stall timeout may run out first.
     assert "fails a probe" in first["last_error"] or "made no progress" in first["last_error"]
     assert second["restarts"] == 0
+
+
+def test_an_engine_that_gets_sigkill_counts_as_killed_from_outside(fleet):
+    restarts = fleet.total("restarts")
+    os.kill(engine_pid(fleet, 2), signal.SIGKILL)
+    fleet.wait_healed(restarts + 1)
+    launcher = asyncio.run(find_launcher(fleet.url))
+    assert asyncio.run(launcher.describe()).membership.members[2].killed_from_outside

@@ -124,7 +124,7 @@ def test_an_engine_without_weights_gets_no_requests_and_is_not_replaced(replicas
         early = pool.submit(replicas.complete, max_tokens=1)
         wait_for(lambda: states() == ["draining", "draining"])
         late = pool.submit(replicas.complete, max_tokens=1)
-        wait_for(lambda: replicas.total("waiting") == 2)
+        wait_for(lambda: replicas.metric("sequences_open") == 2)
         for pid in pids:
             replicas.clear_fault(f"no_weights.{pid}")
         assert early.result().ok and late.result().ok

@@ -207,10 +207,9 @@ def test_as_ranks_crash_the_page_is_degraded_then_down_and_says_what_became_of_e
 
 def test_a_start_shows_the_download_and_then_each_ranks_phase(page, served):
     status = served.get("/status").json() | {"stage": "starting"}
-    show_status(
-        page, status | {"ranks": [], "models": [status["models"][0] | {"state": "fetching"}]}, "starting"
-    )
-    assert page.texts("#summary, #notices p") == ["no ranks yet", f"fetching {MARKUP}"]
+    model = status["models"][0] | {"state": "fetching", "progress": f"downloading {MARKUP}"}
+    show_status(page, status | {"ranks": [], "models": [model]}, "starting")
+    assert page.texts("#summary, #notices p") == ["no ranks yet", f"downloading {MARKUP}"]
     status["ranks"][1] |= {"state": "starting", "phase": "loading weights"}
     show_status(page, status, "starting")
     wait_for(lambda: page.texts("#notices p") == ["rank 1: loading weights"])

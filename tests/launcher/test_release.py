@@ -51,10 +51,8 @@ def test_an_unforeseen_failure_to_prepare_a_model_is_answered_and_logged(monkeyp
         raise OSError("stale file handle")
 
     monkeypatch.setattr(release_builder, "resize_release", fail)
-    plan = SimpleNamespace(ranks=[SimpleNamespace(device="cpu")])
-    node, log = SimpleNamespace(host=SimpleNamespace(free_memory=0), plan=plan), []
-    result = asyncio.run(
-        release_builder.build_release(ResizeRelease("1", None, 1, ()), node, None, log.append)
-    )
+    request = ResizeRelease("1", None, (SimpleNamespace(device="cpu"),), (), 1.0)
+    node, log = SimpleNamespace(host=SimpleNamespace(free_memory=0)), []
+    result = asyncio.run(release_builder.build_release(request, node, None, log.append, log.append))
     assert "stale file handle" in result.message
     assert "Traceback" in log[0]

@@ -143,7 +143,9 @@ class CheckedWorld(World):
     def on_publish(self, launcher, before, after):
         numbers = [member.rank for member in after.members]
         assert len(set(numbers)) == len(numbers), "two ranks have one number"
-        earlier = {(m.id.node, m.id.slot): m.rank for m in (before.members if before else ()) if m.id}
+        if not before or (before.stage == "starting" and launcher is not self.launchers[0]):
+            return  # a worker node learns the numbers from its head
+        earlier = {(m.id.node, m.id.slot): m.rank for m in before.members if m.id}
         for member in (member for member in after.members if member.id):
             assert earlier.get((member.id.node, member.id.slot), member.rank) == member.rank, "renumbered"
 

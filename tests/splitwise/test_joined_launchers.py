@@ -110,7 +110,7 @@ def test_no_port_but_the_apis_talks_to_a_peer_without_the_secret(head, join):
     processes = head.processes() + join().processes()
     ports = {c.laddr.port for p in processes for c in p.net_connections() if c.status == "LISTEN"}
     ports.remove(int(head.url.rpartition(":")[2]))
-    assert len(ports) == 6  # the head's; the guest's intake; each rank's receiver and data port
+    assert len(ports) == 8  # --head, the head's store, and each rank's intake, receiver and data port
     for port in ports:
         assert [handshake_succeeds(port, secret) for secret in (SECRET, "wrong", None)] == [
             True,

@@ -71,6 +71,10 @@ class EngineProcess:
         """How it ended, or None while it runs. Even code 0 is a failure: some failed starts end with it."""
         return None if (code := self._process.poll()) is None else describe_exit(code)
 
+    @property
+    def was_killed(self) -> bool:
+        return self._process.poll() == -signal.SIGKILL
+
     def cpu_seconds(self) -> float:
         try:
             return sum(psutil.Process(self.pid).cpu_times()[:2])

@@ -44,7 +44,7 @@ class Registrar:
     async def _register(self, request: web.Request) -> web.Response:
         try:
             given = msgspec.json.decode(await request.read(), type=_Registration)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, ConnectionError) as error:
             return web.json_response({"detail": str(error)}, status=400)
         if (given.role, str(given.port)) != self._expected:
             return web.json_response(

@@ -48,6 +48,7 @@ def _model_status(gateway: Gateway, model: ServedModel) -> dict[str, Any]:
         "engine": "attached" if cfg.attach else cfg.engine,
         "state": "leaving" if model.is_leaving else state,
         "error": error,
+        "progress": model.progress,
         "tasks": sorted({task for m in members if m.announcement for task in m.announcement.tasks}),
         "max_model_len": gateway.max_len_of(model),
         "ranks": len(members),

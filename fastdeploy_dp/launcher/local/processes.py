@@ -155,23 +155,27 @@ class Processes:
             child.send_signal(signal)
 
     async def run_to_end(
-        self, module: str, stdin: bytes, on_output: Callable[[bytes], None] | None = None, root: Path = ROOT
-    ) -> tuple[list[bytes], str | None]:
-        """Returns the lines that the module sent, and how it ended. By default it prints to our terminal."""
-        lines: list[bytes] = []
+        self,
+        module: str,
+        stdin: bytes,
+        on_line: Callable[[bytes], None],
+        on_output: Callable[[bytes], None] | None = None,
+        root: Path = ROOT,
+    ) -> str | None:
+        """Returns how it ended. `on_line` gets what it sends us; by default it prints to our terminal."""
         changed = asyncio.Event()
         self._guard.repair()
         state = spawn(
             module, stdin, _child_env(), self._run_folder, (), root, captures_output=bool(on_output)
         )
-        child = self._child(state, lines.append, on_output or lines.append, changed.set)
+        child = self._child(state, on_line, on_output or on_line, changed.set)
         try:
             while not child.gone:
                 await changed.wait()
                 changed.clear()
         finally:
             await child.stop(grace=0)
-        return lines, child.ending
+        return child.ending
 
     def _start(
         self,
@@ -253,6 +257,8 @@ class Processes:
         if isinstance(message, control.SetAdapter):
             self._post(events.AdapterRequested(message, time.time_ns()))
             return
+        if isinstance(message, control.Failed) and message.engine_killed and self._oom_kills.has_news():
+            message = control.Failed(f"{message.message}, probably for lack of memory")
         if isinstance(message, control.Announcement) and not self._secure_socket(message.address):
             self._post(events.ProcessSent(key, control.Failed("the run folder was deleted while it started")))
             self.stop_process(key, gracefully=False)

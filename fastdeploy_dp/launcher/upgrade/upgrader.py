@@ -82,9 +82,12 @@ class Upgrader:
     async def _check(self, command_id: str, root: Path) -> str:
         output: deque[bytes] = deque([b"it printed nothing"], maxlen=1)
         state = msgspec.json.encode(self._handover(command_id))
-        checking = self._processes.run_to_end(f"{__package__}.check", state, output.append, root)
+        lines: list[bytes] = []
+        checking = self._processes.run_to_end(
+            f"{__package__}.check", state, lines.append, output.append, root
+        )
         try:
-            lines, ending = await asyncio.wait_for(checking, CHECK_TIMEOUT)
+            ending = await asyncio.wait_for(checking, CHECK_TIMEOUT)
         except asyncio.TimeoutError:
             raise OperationError(f"the installed version did not start in {CHECK_TIMEOUT:g} s") from None
         if not lines:

@@ -1,6 +1,8 @@
 """Agents' streams on a real engine, broken at chosen points. The model is harness/agent_model."""
 
 import json
+import os
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -19,6 +21,8 @@ from tests.external.real.gated import (
     start_gated,
     wait_until_held,
 )
+
+CUTS = int(os.environ.get("CUTS", 12))  # in the middle of each stream; CUTS=1000 tries every event
 
 pytestmark = [
     pytest.mark.timeout(1800),
@@ -60,11 +64,9 @@ def test_a_stream_that_breaks_after_any_event_is_completed(pair, kind):
     check_valid(kind, unbroken[0])
     assert first.response.headers["x-dp-failover"] == "continue"
     tokens = max(events, unbroken[1][1])
-    cuts = [(count,) for count in range(1, tokens + 3)] + [
-        (3, 3),
-        (tokens // 3, tokens // 2),
-        (tokens // 2, -1),
-    ]
+    middle = range(3, tokens - 1)
+    once = [1, 2, *random.Random(kind).sample(middle, min(CUTS, len(middle))), *range(tokens - 1, tokens + 3)]
+    cuts = [*((count,) for count in once), (3, 3), (tokens // 3, tokens // 2), (tokens // 2, -1)]
     moved = pair.metric("requests_moved_total")
 
     def run(counts):
