@@ -2,7 +2,7 @@
 
 import os
 
-from hypothesis import given, note, settings
+from hypothesis import example, given, note, settings
 from hypothesis import strategies as st
 
 from fastdeploy_dp.ipc import control
@@ -143,8 +143,8 @@ class CheckedWorld(World):
     def on_publish(self, launcher, before, after):
         numbers = [member.rank for member in after.members]
         assert len(set(numbers)) == len(numbers), "two ranks have one number"
-        if not before or (before.stage == "starting" and launcher is not self.launchers[0]):
-            return  # a worker node learns the numbers from its head
+        if not before or launcher.fleet.view:
+            return  # its head may have given the numbers to other ranks during a partition
         earlier = {(m.id.node, m.id.slot): m.rank for m in before.members if m.id}
         for member in (member for member in after.members if member.id):
             assert earlier.get((member.id.node, member.id.slot), member.rank) == member.rank, "renumbered"
@@ -241,6 +241,17 @@ def play(world, schedule):
 
 
 @settings(max_examples=SCHEDULES)
+@example(  # rank 0 comes up on the old model during its turn, as the only ready rank
+    layout="every node serves",
+    seed=404,
+    schedule=[
+        (("partition", (5,)), 1.5),
+        (("slow_down", (1,)), 1.5),
+        (("kill_api_server", (0, True)), 0.4),
+        (("kill_all", ()), 0.1),
+        (("edit_and_reload", ("new", 1, 2)), 1.5),
+    ],
+)
 @given(
     layout=st.sampled_from([name for name in LAYOUTS if name != "64 ranks"]),
     seed=st.integers(0, 1000),

@@ -177,8 +177,9 @@ def _recover(fleet: Fleet, operation: Operation, step: Step, failure: FailureRep
 
 
 def _failure_counts(fleet: Fleet, operation: Operation, step: Replace) -> bool:
-    """Only if the group served before. In a rollback, it must also still be reachable."""
-    return step.group in operation.were_ready and (not operation.failure or fleet.is_reachable(step.group))
+    """Only if the group served before, or serves on unchanged. In a rollback, it must be reachable too."""
+    has_served = step.group in operation.were_ready or step.group in fleet.ready_groups
+    return has_served and (not operation.failure or fleet.is_reachable(step.group))
 
 
 def _rollback_steps(fleet: Fleet, operation: Operation) -> tuple[Step, ...]:
