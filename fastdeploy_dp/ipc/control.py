@@ -175,6 +175,8 @@ class Membership(msgspec.Struct, frozen=True, tag="Membership"):
     retiring_row: int | None = None  # the API server with this row of the counters has been replaced
     view_id: str = ""  # on a worker node: names the ClusterView that its API servers get
     peer_stores: list[str] = []  # the ZMQ addresses of the other nodes' response stores
+    # If other nodes serve the API too: this node's ranks that serve or will soon, on which it tries suspects.
+    trial_ranks: list[int] | None = None
 
     @property
     def awaited_model(self) -> str | None:

@@ -302,14 +302,21 @@ class Fleet:
     def with_other_nodes(self, membership: Membership) -> Membership:
         """What API servers get. On a worker node, that has all nodes' ranks, in the deployment's numbers."""
         if not (view := self.view):
-            return membership
+            has_peers = any(worker.report.heartbeat for worker in self.observed.registry.workers.values())
+            ours = {plan.rank for plan in self.own_plans}
+            own = [member for member in membership.members if member.rank in ours]
+            return replace(membership, trial_ranks=_in_service(own)) if has_peers else membership
         own = [
             replace(member, rank=view.rank_numbers[member.rank], group=view.group_numbers[member.group])
             for member in membership.members
             if member.rank in view.rank_numbers
         ]
         members = sorted([*own, *view.others], key=lambda member: member.rank)
-        return replace(membership, members=_with_group_states(members))
+        return replace(membership, members=_with_group_states(members), trial_ranks=_in_service(own))
+
+
+def _in_service(members: list[Member]) -> list[int]:
+    return [member.rank for member in members if member.state not in ("failed", "disabled")]
 
 
 def _in_own_numbers(heartbeat: GatewayHeartbeat, view: ClusterView) -> GatewayHeartbeat:

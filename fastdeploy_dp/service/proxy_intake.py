@@ -201,7 +201,8 @@ class ProxyIntake:
         if not failure.is_clients:
             await self._check_health()
             log.warning("%s: %s", path, failure.reason)
-            if not await self._engine.pause.hold(0):
+            pause = self._engine.pause
+            if pause.is_on and not (await pause.hold(0) and pause.is_on):  # also if the pause has just ended
                 failure = _paused(failure.key)
         self._emit(peer, failure)
 

@@ -39,9 +39,10 @@ def test_conversations_with_one_system_prompt_use_all_ranks_and_each_stays_on_it
 
 def test_a_prefix_that_every_completion_shares_spreads_to_all_ranks(fleet):
     prefix = fresh_prompt(800)
-    ranks = {
-        rank_and_hit(fleet.complete(prompt=prefix + fresh_prompt(8), max_tokens=1))[0] for _ in range(200)
-    }
+    ranks, sent = set(), 0
+    while len(ranks) < 3 and sent < 400:  # by then, one API server has forgotten all earlier requests
+        ranks.add(rank_and_hit(fleet.complete(prompt=prefix + fresh_prompt(8), max_tokens=1))[0])
+        sent += 1
     assert ranks == {0, 1, 2}
 
 

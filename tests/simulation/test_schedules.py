@@ -241,6 +241,7 @@ def play(world, schedule):
 
 
 @settings(max_examples=SCHEDULES)
+@example(layout="every node serves", seed=0, schedule=[(("send_poison", (0, 1)), 0.0)])
 @example(  # rank 0 comes up on the old model during its turn, as the only ready rank
     layout="every node serves",
     seed=404,

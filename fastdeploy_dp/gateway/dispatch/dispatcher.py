@@ -63,6 +63,7 @@ class Dispatcher:
         """Closes the links to ranks that have gone, moves their jobs, and connects to new ranks."""
         for version in membership.models.keys() - self.backends.keys():
             self.backends[version] = self._make_backend(self, version)
+        self.quarantine.trial_ranks = membership.trial_ranks
         members = {member.rank: member for member in membership.members}
         for link in list(self.links.values()):
             member = members.get(link.rank)

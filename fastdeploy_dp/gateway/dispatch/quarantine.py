@@ -7,6 +7,9 @@
 4. The job is given up once the other jobs of that rank have got further elsewhere, which rules them out.
 
 The third crash is no proof if something else could explain it. The job then gets up to two more trials.
+
+With --serve-api, a node cannot see the other nodes' jobs, so no single crash is proof. Each node holds its
+trials on its own ranks, so that two nodes' suspects do not meet.
 """
 
 from collections import deque
@@ -89,6 +92,7 @@ class Quarantine:
         self._verdicts: dict[Job, _Verdict] = {}
         self._crashes: deque[_Crash] = deque(maxlen=16)
         self._passing_since: float | None = None  # since the latest crash
+        self.trial_ranks: list[int] | None = None  # from the membership
 
     def admits(self, job: Job) -> bool:
         """Whether a job may start now. If not, ask again later."""
@@ -158,7 +162,8 @@ class Quarantine:
         explains_all = all(
             any(h.weight >= SUSPECT_AFTER_CRASHES for h in crash.histories) for crash in recent
         )
-        if not (weight == 1 and explains_all) and history.failed_trials < MAX_TRIALS:
+        is_proof = weight == 1 and explains_all and self.trial_ranks is None
+        if not is_proof and history.failed_trials < MAX_TRIALS:
             return
         others = {job.principal for job in link.jobs.values()} - {trial.job}
         attempts = self._counters.total(link.rank, Column.ATTEMPTS) - (trial.attempts_before or 0)
@@ -188,9 +193,15 @@ class Quarantine:
         if self._trial or (self._crashes and now - self._crashes[-1].time < QUIET_SECONDS):
             return
         for job in sorted(self._suspects, key=lambda job: job.crashes.place_in_line if job.crashes else 0):
-            if link := job.backend.pool.least_loaded(job):
+            if link := self._place_for_trial(job):
                 self._begin_trial(job, link)
                 return
+
+    def _place_for_trial(self, job: Job) -> RankLink | None:
+        """Another node's rank only if none of our own can take the job, or is about to."""
+        own = set(self.trial_ranks or ())
+        link = job.backend.pool.least_loaded(job, preferably=own)
+        return link if link and (link.rank in own or own <= self._dispatcher.links.keys()) else None
 
     def _release_crowd(self, waited: float) -> None:
         crowd = [(job, job.crashes) for job in self._suspects if job.crashes and not job.crashes.was_released]

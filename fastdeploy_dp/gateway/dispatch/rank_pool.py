@@ -1,5 +1,6 @@
 """One model's ranks, and the choice among them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -68,13 +69,12 @@ class RankPool:
                 return self.links[rank]
         return self.links[self._routers[purpose].choose(job.block_hashes(), candidates, *loads)]
 
-    def least_loaded(self, job: Job) -> RankLink | None:
+    def least_loaded(self, job: Job, preferably: Collection[int] = ()) -> RankLink | None:
         if (ranks := self.ranks_for(job)) is None:
             return None
         open_jobs, _ = self._counters.loads(ranks.answering.bits.bit_length())
-        return self.links[
-            min(self._preferred(job, ranks.answering, open_jobs).ranks.tolist(), key=open_jobs.item)
-        ]
+        candidates = _without(ranks.answering, self.links.keys() - set(preferably))
+        return self.links[min(self._preferred(job, candidates, open_jobs).ranks.tolist(), key=open_jobs.item)]
 
     def _preferred(self, job: Job, candidates: Candidates, open_jobs: Loads) -> Candidates:
         """Leaves out one kind of rank after another, the worst first, for as long as some rank remains."""
