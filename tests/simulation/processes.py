@@ -29,7 +29,8 @@ class FakeProcess:
         self.world, self.timeline = launcher.world, launcher.world.timeline
         self.alive, self.frozen = True, False
         self._to_launcher = Pipe(self.timeline)
-        self.tell(events.ProcessSpawned(key, next(_pids)))
+        self.pid = next(_pids)
+        self.tell(events.ProcessSpawned(key, self.pid))
 
     @property
     def runs(self):

@@ -6,7 +6,7 @@ from hypothesis import example, given, note, settings
 from hypothesis import strategies as st
 
 from fastdeploy_dp.ipc import control
-from fastdeploy_dp.ipc.counters import GAUGES
+from fastdeploy_dp.ipc.counters import GAUGES, Column
 from fastdeploy_dp.launcher import events
 from tests.simulation.processes import FakeRank, true_token
 from tests.simulation.world import LAYOUTS, World
@@ -188,8 +188,8 @@ class CheckedWorld(World):
         assert all(len(launcher.answers[command_id]) == 1 for launcher, command_id in self.commands)
         prompts = [request.prompt for rank in self.ranks for request, _ in rank.sequences.values()]
         assert all(prompt == PROBE for prompt in prompts) and not any(rank.leases for rank in self.ranks)
-        assert not any(launcher.counters[..., GAUGES].any() for launcher in self.launchers)
         for launcher in self.launchers:
+            self._check_gauges(launcher)
             specs = launcher.fleet.desired.groups.values()
             wanted = {plan.local_rank: spec.wanted_release for spec in specs for plan in spec.plans}
             assert {rank.plan.local_rank: rank.release for rank in launcher.ranks} == wanted
@@ -197,6 +197,13 @@ class CheckedWorld(World):
             assert {rank.release.version for rank in self.ranks} == {
                 model.release.version for model in self.head.fleet.desired.models.values()
             }
+
+    def _check_gauges(self, launcher):
+        """All are back at zero, but a rank that is still slow may be marked so."""
+        gauges = launcher.counters[..., GAUGES].copy()
+        slow = {rank.pid for rank in self.ranks if rank.slowdown > 1}
+        gauges[:, [m.rank for m in launcher.membership.members if m.pid in slow], Column.SLOW] = 0
+        assert not gauges.any()
 
     def _enable_all(self):
         def are_enabled():
