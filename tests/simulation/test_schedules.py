@@ -46,6 +46,7 @@ PAUSE = st.sampled_from([0.0, 0.1, 0.4, 1.5])
 class CheckedWorld(World):
     def __init__(self, layout, seed):
         self.excuses = {"complete", "disconnected"}
+        self.has_harmed_a_trial = False
         super().__init__(layout, seed)
         self.start_faults += [
             lambda rank: rank.release.asked.model == "broken",
@@ -72,9 +73,17 @@ class CheckedWorld(World):
             self._end(self.ranks[which % len(self.ranks)], "SIGABRT")
 
     def _end(self, rank, signal):
-        if rank.launcher.fleet.observed.groups[rank.plan.group].phase in ("loading", "loaded"):
-            self.excuses.add(MODEL_IS_GONE)  # a rollout does not wait for an old model that fails to start
+        self._note_excuses(rank)
         rank.die(f"was killed by {signal}")
+
+    def _note_excuses(self, rank):
+        """For harm to this rank."""
+        # If it comes during a suspect's trial, nothing tells it from the suspect's own doing.
+        self.has_harmed_a_trial |= any(
+            each.counters[..., Column.TRIAL_SINCE].any() for each in self.launchers
+        )
+        if rank.launcher.fleet.observed.groups[rank.plan.group].phase in ("loading", "loaded"):
+            self.excuses.add(MODEL_IS_GONE)  # a rollout does not wait for a model that fails to start
 
     def slow_down(self, which):
         if self.ranks:
@@ -86,7 +95,9 @@ class CheckedWorld(World):
 
     def freeze(self, which):
         if self.ranks:
-            self.ranks[which % len(self.ranks)].frozen = True
+            rank = self.ranks[which % len(self.ranks)]
+            self._note_excuses(rank)
+            rank.frozen = True
 
     def kill_api_server(self, which, only_freeze):
         server = self.api_servers[which % len(self.api_servers)]
@@ -161,7 +172,11 @@ class CheckedWorld(World):
         is_planned = not observed.groups[group].crash and not observed.groups[group].part
         is_planned &= not fleet.desired.models[process.plan.model].is_leaving
         if is_planned and any(member.group == group for member in serving):
-            others = [observed.groups[n].phase for n in fleet.groups_of(process.plan.model) if n != group]
+            # A crash that is found in this very round has come too late for the decision.
+            crashed = {number for number, status in observed.groups.items() if status.crash}
+            just_crashed = crashed & {member.group for member in serving}
+            numbers = fleet.groups_of(process.plan.model).keys() - {group}
+            others = ["ready" if n in just_crashed else observed.groups[n].phase for n in numbers]
             others += [member.state for member in observed.registry.members()]
             assert "ready" in others, f"{operation.command} stops the last ready rank"
 
@@ -169,8 +184,11 @@ class CheckedWorld(World):
 
     def check_end(self):
         self.timeline.max_lag = 0.01
-        self.wait_until(lambda: not any(each.fleet.desired.operations for each in self.launchers))
+        self.wait_until(
+            lambda: not any(each.is_cut_off or each.fleet.desired.operations for each in self.launchers)
+        )
         self.start_faults.clear()
+        self._restart_refused_workers()
         self._enable_all()
         self.wait_until(lambda: self._has_settled() or self._has_given_up())
         self.timeline.run(0.1)  # for the last aborts
@@ -183,8 +201,10 @@ class CheckedWorld(World):
         if self._has_given_up():
             return
         for client in self.clients:
-            is_blamed = "ranks crashed while they ran" in client.endings[0]
-            assert (client.prompt[0] in self.poison) if is_blamed else client.endings[0] in self.excuses
+            if "ranks crashed while they ran" in client.endings[0]:
+                assert client.prompt[0] in self.poison or self.has_harmed_a_trial
+            else:
+                assert client.endings[0] in self.excuses
         assert all(len(launcher.answers[command_id]) == 1 for launcher, command_id in self.commands)
         prompts = [request.prompt for rank in self.ranks for request, _ in rank.sequences.values()]
         assert all(prompt == PROBE for prompt in prompts) and not any(rank.leases for rank in self.ranks)
@@ -204,6 +224,15 @@ class CheckedWorld(World):
         slow = {rank.pid for rank in self.ranks if rank.slowdown > 1}
         gauges[:, [m.rank for m in launcher.membership.members if m.pid in slow], Column.SLOW] = 0
         assert not gauges.any()
+
+    def _restart_refused_workers(self):
+        """One that was out of reach when a change of model began is refused, and its operator must act."""
+        if not any("has gone silent" in line for line in self.log):
+            return
+        self.timeline.run(3)  # for each to report, and to hear the reply
+        for index, worker in enumerate(self.launchers[1:], 1):
+            if "give both the same --model" in (worker.fleet.observed.head.trouble or ""):
+                self.restart_worker(index, self.head.fleet.desired.model.cfg.model)
 
     def _enable_all(self):
         def are_enabled():

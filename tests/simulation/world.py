@@ -27,7 +27,7 @@ from tests.simulation.processes import Client, FakeApiServer, FakeRank, new_coun
 from tests.simulation.timeline import Pipe, Timeline
 
 HOST = Host("host", tuple(map(str, range(128))), 128, 1 << 40, (), False)
-SETTINGS = {"model": "old", "device": "cpu", "stall_timeout": 3, "startup_timeout": 8, "retry_interval": 2}
+SETTINGS = {"device": "cpu", "stall_timeout": 3, "startup_timeout": 8, "retry_interval": 2}
 NODES = {"head": "head:7000", "nnodes": 2}
 # The settings of each launcher. The first is the head.
 LAYOUTS = {
@@ -45,8 +45,8 @@ LAYOUTS = {
 
 
 @cache
-def _node_spec(layout, index):
-    cfg = Config(**SETTINGS, **LAYOUTS[layout][index])
+def _node_spec(layout, index, model="old"):
+    cfg = Config(model=model, **SETTINGS, **LAYOUTS[layout][index])
     plan = make_plan(cfg, HOST)
     ports = plan.api_ports if cfg.serve_api or not index else ()
     return NodeSpec(f"node{index}", cfg, HOST, plan, layout_of(cfg, plan), index > 0, ports)
@@ -62,7 +62,7 @@ class FakeLauncher:
     def __init__(self, world, node):
         self.world, self.name, self.cfg = world, node.name, node.cfg
         self.controller = Controller(
-            *initial_states(node, Credentials(), _loaded(node.cfg), 0.0), effects=self
+            *initial_states(node, Credentials(), _loaded(node.cfg), world.timeline.now), effects=self
         )
         self.counters = new_counters(len(node.api_ports) + 1)
         self.processes = {}
@@ -187,6 +187,7 @@ class World:
     """It serves when it has been made. Subclasses check invariants in the `on_` methods."""
 
     def __init__(self, layout, seed=0):
+        self.layout = layout
         self.timeline = Timeline(seed)
         self.log = []
         self.clients = []
@@ -245,6 +246,13 @@ class World:
                 return
             self.timeline.run(0.5)
         raise AssertionError(f"still not true after {seconds} s")
+
+    def restart_worker(self, index, model):
+        old = self.launchers[index]
+        old.post(events.StopSignalled(urgent=False))
+        self.wait_until(lambda: old.fleet.observed.stage == "stopped")
+        node = msgspec.structs.replace(_node_spec(self.layout, index, model), name=f"{old.name} again")
+        self.launchers[index] = FakeLauncher(self, node)
 
     def request(self, max_tokens, server=0):
         """None if that API server is not there to take it."""
