@@ -255,7 +255,9 @@ class FakeApiServer(FakeProcess):
         return self.runs
 
     def die(self, how="was killed by SIGKILL"):
-        for link in self.dispatcher.links.values() if self.alive else ():
+        if not self.alive:
+            return  # its row of counters may be another server's by now
+        for link in self.dispatcher.links.values():
             link.channel.close()
         for client in list(self.clients):
             client.end("its API server has gone")

@@ -140,6 +140,8 @@ class CheckedWorld(World):
 
     def edit_and_reload(self, model, dp, others):
         if self.head.cfg.models:
+            if others == 2:
+                self.excuses.add(MODEL_IS_GONE)  # for the requests that wait for the model that fails
             first = {"model": model, "served_model_name": "old", "dp": dp}
             self.send_reload(models=[first, *({"model": name} for name in ("second", "broken")[:others])])
         else:
@@ -190,8 +192,9 @@ class CheckedWorld(World):
         self.start_faults.clear()
         self._restart_refused_workers()
         self._enable_all()
-        self.wait_until(lambda: self._has_settled() or self._has_given_up())
-        self.timeline.run(0.1)  # for the last aborts
+        for _ in range(2):
+            self.wait_until(lambda: self._has_settled() or self._has_given_up())
+            self.timeline.run(1)  # for the last aborts, and for a worker to hear that it must catch up
         for client in self.clients:
             assert len(client.endings) == 1
             assert client.tokens == [
@@ -202,7 +205,7 @@ class CheckedWorld(World):
             return
         for client in self.clients:
             if "ranks crashed while they ran" in client.endings[0]:
-                assert client.prompt[0] in self.poison or self.has_harmed_a_trial
+                assert client.prompt[0] in self.poison or self.has_harmed_a_trial or self._trials_may_meet()
             else:
                 assert client.endings[0] in self.excuses
         assert all(len(launcher.answers[command_id]) == 1 for launcher, command_id in self.commands)
@@ -217,6 +220,11 @@ class CheckedWorld(World):
             assert {rank.release.version for rank in self.ranks} == {
                 model.release.version for model in self.head.fleet.desired.models.values()
             }
+
+    def _trials_may_meet(self):
+        """Two nodes may have to try their suspects on the one rank that still has the old model."""
+        has_rolled = any("prepared the model" in line for line in self.log)
+        return self.head.cfg.serve_api and self.poison and has_rolled
 
     def _check_gauges(self, launcher):
         """All are back at zero, but a rank that is still slow may be marked so."""
