@@ -1,6 +1,7 @@
 """What an operator does to a deployment, for the tests of every engine."""
 
 import json
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -75,13 +76,21 @@ class ConfigFile:
 
 
 def install(root, version):
-    """Puts a build of the package in `root`, in place of any earlier one, as pip would."""
-    shutil.rmtree(root, ignore_errors=True)
-    shutil.copytree(ROOT / "fastdeploy_dp", root / "fastdeploy_dp")
+    """Puts a build of the package in `root`, in place of any earlier one.
+
+    No module is ever missing, since a cache manager may still be importing after its rank is ready.
+    """
+    shutil.copytree(ROOT / "fastdeploy_dp", root / "fastdeploy_dp", copy_function=_swap, dirs_exist_ok=True)
     shutil.copy(ROOT / "launch.py", root)
+    for earlier in root.glob("*.dist-info"):
+        shutil.rmtree(earlier)
     (about := root / f"fastdeploy_dp-{version}.dist-info").mkdir()
     (about / "METADATA").write_text(f"Metadata-Version: 2.1\nName: fastdeploy_dp\nVersion: {version}\n")
     return root
+
+
+def _swap(source, target):
+    os.replace(shutil.copy2(source, f"{target}.new"), target)
 
 
 def releases_in(status):
