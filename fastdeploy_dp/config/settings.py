@@ -43,6 +43,7 @@ REQUEST_SETTINGS = (
 LAYOUT_SETTINGS = (
     *("engine", "attach", "dp", "tp", "device", "device_ids", "share_devices", "group_size"),
     *("enable_expert_parallel", "splitwise_role", "prefill", "decode", "scheduler_name"),
+    "expert_replicas",
     *("rdma_comm_ports", "pd_comm_port", "engine_worker_queue_port", "cache_queue_port"),
 )
 MODEL_SETTINGS = (*ENGINE_SETTINGS, *REQUEST_SETTINGS, *LAYOUT_SETTINGS)
@@ -356,6 +357,9 @@ class Config:
     # Several models behind one endpoint. Each entry overrides MODEL_SETTINGS; see `model_configs`.
     models: tuple[dict[str, Any], ...] = field(
         default=(), repr=False, hash=False, metadata={"parse": _models}
+    )
+    expert_replicas: int = _setting(
+        2, integer(1, MAX_RANKS), "built-in engine with --enable-expert-parallel: ranks that hold each expert"
     )
 
     def __post_init__(self) -> None:
