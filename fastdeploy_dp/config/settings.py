@@ -186,7 +186,9 @@ class Config:
         "seconds that a worker node keeps running without its head, or off, the default with --serve-api",
     )
     probe_port: int | None = _setting(None, port, "port where the launcher itself answers /live and /health")
-    advertise_host: str | None = _setting(None, text, "address at which other nodes can reach this one")
+    advertise_host: str | None = _setting(
+        None, values.host, "address at which other nodes can reach this one"
+    )
     cluster_secret_file: str | None = _setting(None, text, "file with the secret that all nodes share")
     # Not a flag, since other users could read it in the process list.
     cluster_secret: str | None = field(default=None, repr=False, metadata={"parse": values.secret})
@@ -256,7 +258,7 @@ class Config:
         None, text, "folder for packed weights and compiled kernels (default: ~/.cache/fastdeploy_dp)"
     )
 
-    host: str = _setting("127.0.0.1", text, "address that the API listens on")
+    host: str = _setting("127.0.0.1", values.host, "address that the API listens on")
     port: int = _setting(8000, integer(0, 65535), "port that the API listens on; 0 picks a free one")
     ports: tuple[int, ...] = _setting((), list_of(values.port), "run one API server per rank, on these ports")
     # Extra ports on which the API servers listen, for ServerPool. A request that arrives on the Nth port goes

@@ -8,6 +8,7 @@ from typing import Any
 from fastdeploy_dp.config.container_variables import read_container_variables
 from fastdeploy_dp.config.keys import canonical, nearest
 from fastdeploy_dp.config.models import model_configs
+from fastdeploy_dp.config.service_links import service_links, without_service_links
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, Config, flag, parse_setting
 from fastdeploy_dp.config.yaml_file import read_settings
 
@@ -90,6 +91,7 @@ def gather_sources(
     as MODEL_NAME (only with `from_env`), `presets.given`, FD_DP_ variables, and flags.
     """
     presets = presets or Presets()
+    environ = without_service_links(environ)
     given = {name: parse_setting(name, value) for name, value in flags.items()}
     container = read_container_variables(environ) if from_env else {}
     variables = {
@@ -125,8 +127,14 @@ def unused_settings(cfg: Config, environ: Mapping[str, str]) -> list[str]:
     known = (*SETTINGS, *ALIASES, *_COMMAND_VARIABLES)
     warnings = [
         f"{variable} is not a setting; did you mean {PREFIX}{meant.upper()}?"
-        for variable, name in _our_variables(environ).items()
+        for variable, name in _our_variables(without_service_links(environ)).items()
         if name not in known and (meant := nearest(name, known))
+    ]
+    warnings += [
+        f"{variable} is ignored, because it is a Kubernetes service link and not a port number; "
+        "`enableServiceLinks: false` in the pod's spec turns these off"
+        for variable in service_links(environ)
+        if variable == "VLLM_PORT" or _our_variables(environ).get(variable) in known
     ]
     if cfg.models and (cfg.model != SETTINGS["model"].default or cfg.served_model_name):
         warnings.append("with a `models` list, a model or a name that is given outside it has no effect")

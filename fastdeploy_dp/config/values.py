@@ -4,15 +4,21 @@ A parser accepts text, which is what flags, variables and YAML give, and also a 
 For anything else it raises ValueError, with a message that says what it expected.
 """
 
+import json
 import math
+import re
 import shlex
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from fastdeploy_dp.errors import ConfigError
 
 T = TypeVar("T")
+
+# Matches what a shell takes as quoted or escaped, or else a bracket that begins a word or follows "=".
+_QUOTED_OR_BRACKET = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<![^\s=])(?P<bracket>[\[{])""", re.DOTALL)
 
 
 def checked(name: str, parse: Callable[[object], T], value: object, *, quote: bool = False) -> T:
@@ -60,11 +66,16 @@ def secret(value: object) -> str:
     return word
 
 
+def host(value: object) -> str:
+    """A host's name or address. An IPv6 address may be in brackets, which are removed."""
+    return text(text(value).removeprefix("[").removesuffix("]"))
+
+
 def split_address(value: str) -> tuple[str, int]:
-    host, _, number = value.rpartition(":")
-    if not host or "/" in host or not number.isdecimal():
-        raise ValueError("expected HOST:PORT")
-    return host.strip("[]"), port(number)
+    name, _, number = value.rpartition(":")
+    if name in ("", ":") or "/" in name or not number.isdecimal():
+        raise ValueError("expected HOST:PORT, or [ADDRESS]:PORT for IPv6")
+    return host(name), port(number)
 
 
 def address(value: object) -> str:
@@ -164,10 +175,23 @@ def mapping(value: object) -> dict[str, Any]:
     return {str(key): item for key, item in value.items()}
 
 
+def _quote_json(line: str) -> str:
+    """Puts shell quotes around each JSON object or array that has none, so that splitting keeps it whole."""
+    position = 0
+    while found := _QUOTED_OR_BRACKET.search(line, position):
+        start, position = found.span()
+        if found["bracket"]:
+            with suppress(ValueError, RecursionError):  # not JSON, as in {port}
+                _, end = json.JSONDecoder().raw_decode(line, start)
+                quoted = shlex.quote(line[start:end])
+                line, position = line[:start] + quoted + line[end:], start + len(quoted)
+    return line
+
+
 def words(value: object) -> tuple[str, ...]:
-    """A list of arguments, or one string that is split into arguments as a shell would split it."""
+    """A list of arguments, or one string that is split as a shell would split it. JSON needs no quotes."""
     try:
-        items = value if isinstance(value, (list, tuple)) else shlex.split(str(value))
+        items = value if isinstance(value, (list, tuple)) else shlex.split(_quote_json(str(value)))
     except ValueError as error:
         raise ValueError(f"expected arguments quoted as in a shell ({str(error).lower()})") from None
     if any(isinstance(item, (list, tuple, dict)) or "\0" in str(item) for item in items):
