@@ -63,7 +63,61 @@ FAMILIES = {
         biased=("q", "k", "v", "o", "gate", "up", "down"),
         config={"use_bias": True, "head_dim": 24, "num_key_value_heads": 1},
     ),
+    "granitemoe": _Family(
+        "GraniteMoeForCausalLM",
+        "granitemoe",
+        "bfloat16",
+        tied=True,
+        config={
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "intermediate_size": 40,
+            "embedding_multiplier": 0.7,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.8,
+            "logits_scaling": 1.25,
+        },
+    ),
+    "mixtral": _Family(
+        "MixtralForCausalLM",
+        "mixtral",
+        "float32",
+        tied=False,
+        shards=2,
+        config={"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": None},
+    ),
+    "qwen3_moe": _Family(
+        "Qwen3MoeForCausalLM",
+        "qwen3_moe",
+        "bfloat16",
+        tied=False,
+        config={
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [1],
+            "num_experts": 8,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 48,
+            "norm_topk_prob": False,
+        },
+    ),
+    "ernie4_5_moe": _Family(
+        "Ernie4_5_MoeForCausalLM",
+        "ernie4_5_moe",
+        "float16",
+        tied=False,
+        biased=("q", "k", "v", "o", "gate", "up", "down", "lm_head"),
+        config={
+            "use_bias": True,
+            "num_hidden_layers": 3,
+            "moe_layer_start_index": 1,
+            "moe_num_experts": 8,
+            "moe_k": 2,
+            "moe_intermediate_size": 36,
+            "moe_num_shared_experts": 2,
+        },
+    ),
 }
+MOE_FAMILIES = ("granitemoe", "mixtral", "qwen3_moe", "ernie4_5_moe")
 
 
 def write_tiny_model(folder: Path, family: str = "llama", *, seed: int = 0, **overrides: Any) -> Path:
@@ -97,6 +151,9 @@ def write_tiny_model(folder: Path, family: str = "llama", *, seed: int = 0, **ov
         json.dumps({"chat_template": CHAT_TEMPLATE, "eos_token": "<|im_end|>"})
     )
     tensors = {name: _narrow(values, kind.dtype) for name, values in _weights(config, kind, seed).items()}
+    if kind.model_type == "ernie4_5_moe":  # its routers are saved in float32
+        routers = [name for name in tensors if ".mlp.gate." in name or ".moe_statics." in name]
+        tensors |= {name: tensors[name].astype(np.float32) for name in routers}
     _write_shards(folder, tensors, kind.shards)
     return folder
 
@@ -115,28 +172,55 @@ def _weights(config: dict[str, Any], kind: _Family, seed: int) -> dict[str, np.n
     add("model.norm.weight", (hidden,), 0.3, 1.0)
     if not config["tie_word_embeddings"]:
         add("lm_head.weight", (config["vocab_size"], hidden), 0.5)
-    shapes = {
-        "self_attn.q": (queries, hidden),
-        "self_attn.k": (keys, hidden),
-        "self_attn.v": (keys, hidden),
-        "self_attn.o": (hidden, queries),
-        "mlp.gate": (inner, hidden),
-        "mlp.up": (inner, hidden),
-        "mlp.down": (hidden, inner),
-    }
+        if "lm_head" in kind.biased:
+            add("lm_head.bias", (config["vocab_size"],), 0.3)
+    attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
     for layer in range(config["num_hidden_layers"]):
         prefix = f"model.layers.{layer}"
         add(f"{prefix}.input_layernorm.weight", (hidden,), 0.3, 1.0)
         add(f"{prefix}.post_attention_layernorm.weight", (hidden,), 0.3, 1.0)
+        shapes = {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
+        shapes |= _expert_shapes(config, kind, layer) or _mlp_shapes("mlp", hidden, inner)
         for name, shape in shapes.items():
             # Large enough that the layers outweigh the embedding, or a tied model would repeat one token.
-            add(f"{prefix}.{name}_proj.weight", shape, 3 / math.sqrt(shape[1]))
-            if name.partition(".")[2] in kind.biased:
-                add(f"{prefix}.{name}_proj.bias", shape[:1], 0.3)
-        if kind.model_type == "qwen3":
+            add(f"{prefix}.{name}.weight", shape, 3 / math.sqrt(shape[-1]))
+            if ".experts." not in name and name.endswith(tuple(f".{part}_proj" for part in kind.biased)):
+                add(f"{prefix}.{name}.bias", shape[:1], 0.3)
+        if kind.model_type == "ernie4_5_moe" and "mlp.gate" in shapes:
+            add(f"{prefix}.mlp.moe_statics.e_score_correction_bias", (1, config["moe_num_experts"]), 0.1)
+        if kind.model_type.startswith("qwen3"):
             add(f"{prefix}.self_attn.q_norm.weight", (head,), 0.5, 1.5)
             add(f"{prefix}.self_attn.k_norm.weight", (head,), 0.5, 1.5)
     return weights
+
+
+def _mlp_shapes(prefix: str, hidden: int, inner: int, names=("gate_proj", "up_proj", "down_proj")) -> dict:
+    shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+    return {f"{prefix}.{name}": shape for name, shape in zip(names, shapes, strict=True)}
+
+
+def _expert_shapes(config: dict[str, Any], kind: _Family, layer: int) -> dict[str, tuple[int, ...]]:
+    """The matrices of a layer's router and experts. A dense layer has none."""
+    dense = layer in config.get("mlp_only_layers", ()) or layer < config.get("moe_layer_start_index", 0)
+    if kind.model_type not in MOE_FAMILIES or dense:
+        return {}
+    count = config.get("num_local_experts") or config.get("num_experts") or config["moe_num_experts"]
+    hidden, width = config["hidden_size"], config.get("moe_intermediate_size", config["intermediate_size"])
+    if kind.model_type == "granitemoe":
+        return {
+            "block_sparse_moe.router.layer": (count, hidden),
+            "block_sparse_moe.input_linear": (count, 2 * width, hidden),
+            "block_sparse_moe.output_linear": (count, hidden, width),
+        }
+    block, names = "mlp", ("gate_proj", "up_proj", "down_proj")
+    if kind.model_type == "mixtral":
+        block, names = "block_sparse_moe", ("w1", "w3", "w2")
+    shapes = {f"{block}.gate": (count, hidden)}
+    for expert in range(count):
+        shapes |= _mlp_shapes(f"{block}.experts.{expert}", hidden, width, names)
+    if shared := config.get("moe_num_shared_experts"):
+        shapes |= _mlp_shapes("mlp.shared_experts", hidden, shared * width)
+    return shapes
 
 
 def _narrow(values: np.ndarray, dtype: str) -> np.ndarray:

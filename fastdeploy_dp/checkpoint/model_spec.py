@@ -1,20 +1,16 @@
 """A model's shape, read from its config.json."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
+from fastdeploy_dp.checkpoint.architectures import ARCHITECTURES, Architecture, ExpertSpec, Multipliers
 from fastdeploy_dp.errors import ConfigError
 
-_ARCHITECTURES = {
-    "LlamaForCausalLM": "llama",
-    "Qwen2ForCausalLM": "qwen2",
-    "Qwen3ForCausalLM": "qwen3",
-    "Ernie4_5ForCausalLM": "ernie4_5",
-    "Ernie4_5_ForCausalLM": "ernie4_5",
-}
+_FAMILY_OF_CLASS = {name: family for family, kind in ARCHITECTURES.items() for name in kind.classes}
+_NO_MULTIPLIERS = Multipliers()
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,13 @@ class ModelSpec:
     rope_scaling: Llama3Rope | None
     tied_embeddings: bool
     eos_token_ids: tuple[int, ...]
+    multipliers: Multipliers = _NO_MULTIPLIERS
+    experts: ExpertSpec | None = None  # None for a dense model
+
+    def __repr__(self) -> str:
+        """Omits fields at their defaults. A model's identity hashes this, and must survive an upgrade."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return f"ModelSpec({', '.join(f'{f.name}={value!r}' for f, value in values if value != f.default)})"
 
     def __post_init__(self) -> None:
         widths = (self.vocab_size, self.hidden_size, self.intermediate_size, self.head_dim)
@@ -50,6 +53,14 @@ class ModelSpec:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_dim % 2:
             raise ValueError("head_dim must be even")
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.family]
+
+    @property
+    def attention_scale(self) -> float:
+        return self.head_dim**-0.5 if self.multipliers.attention is None else self.multipliers.attention
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -85,17 +96,20 @@ def read_spec(folder: Path) -> ModelSpec:
 
 
 def _unsupported(what: str) -> ConfigError:
+    titles = ", ".join(kind.title for kind in ARCHITECTURES.values())
     return ConfigError(
-        f"the built-in engine does not run {what}. It runs unquantized Llama, Qwen2, Qwen3 and dense "
-        "ERNIE 4.5; other models need an external engine (--engine vllm, fastdeploy or llama)"
+        f"the built-in engine does not run {what}. It runs unquantized {titles}; "
+        "other models need an external engine (--engine vllm, fastdeploy or llama)"
     )
 
 
 def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
-    architecture = (config.get("architectures") or [None])[0]
-    family = _ARCHITECTURES.get(architecture) if architecture else config.get("model_type")
-    if family not in _ARCHITECTURES.values():
-        raise _unsupported(f"the architecture {architecture or family}")
+    class_name = (config.get("architectures") or [None])[0]
+    family = _FAMILY_OF_CLASS.get(class_name) if class_name else config.get("model_type")
+    if family not in ARCHITECTURES:
+        raise _unsupported(f"the architecture {class_name or family}")
+    architecture = ARCHITECTURES[family]
+    config = {**architecture.defaults, **config}
     if "quantization_config" in config:
         raise _unsupported("quantized checkpoints")
     if config.get("use_sliding_window"):
@@ -112,7 +126,10 @@ def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
     if rope_type == "llama3":
         scaling = Llama3Rope(*(float(rope[name]) for name in Llama3Rope.__dataclass_fields__))
 
-    ernie = family == "ernie4_5"
+    positions = int(config["max_position_embeddings"])
+    if architecture.window_key in config:  # up to this length, the window hides no token
+        positions = min(positions, int(config[architecture.window_key]))
+    experts = architecture.experts(config)
     hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
     eos = [source.get("eos_token_id") for source in (config, generation)]
     eos = [token for entry in eos for token in (entry if isinstance(entry, list) else [entry])]
@@ -124,13 +141,15 @@ def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
         layers=int(config["num_hidden_layers"]),
         heads=heads,
         kv_heads=int(config.get("num_key_value_heads", heads)),
-        head_dim=int(config.get("head_dim", 128 if ernie or family == "qwen3" else hidden // heads)),
-        norm_eps=float(config.get("rms_norm_eps", 1e-5 if ernie else 1e-6)),
-        max_positions=int(config["max_position_embeddings"]),
-        rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 500_000 if ernie else 10_000))),
+        head_dim=int(config.get("head_dim", hidden // heads)),
+        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        max_positions=positions,
+        rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 10_000))),
         rope_scaling=scaling,
-        tied_embeddings=bool(config.get("tie_word_embeddings", ernie)),
+        tied_embeddings=bool(config.get("tie_word_embeddings", False)),
         eos_token_ids=tuple(sorted({int(token) for token in eos if token is not None})),
+        multipliers=architecture.multipliers(config),
+        experts=experts if experts and experts.layers else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""The transformer decoder of Llama, Qwen2, Qwen3 and ERNIE 4.5, which differ only in their weights."""
+"""The transformer decoder. Architectures differ only in their weights and in their ModelSpec."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.interface import Batch, Kernels, Operation, Tensor
+from fastdeploy_dp.engine.kernels.interface import Batch, Kernels, Operation, RemoteExperts, Tensor
 
 Vectors = Mapping[str, NDArray[np.float32]]
 
@@ -40,8 +41,29 @@ def _projection(kernels: Kernels, vectors: Vectors, name: str) -> Operation:
     return kernels.linear(name, vectors.get(f"{name}.bias"))
 
 
+def _mlp(index: int, kernels: Kernels, vectors: Vectors) -> Operation:
+    gate_up, down = (_projection(kernels, vectors, f"{index}.{name}") for name in ("gate_up", "down"))
+    return lambda x: down(kernels.swiglu(gate_up(x)))
+
+
+def _mixture_of_experts(
+    index: int, experts: ExpertSpec, kernels: Kernels, vectors: Vectors, remote: RemoteExperts | None
+) -> Operation:
+    router, bias = kernels.linear(f"{index}.router", None), vectors.get(f"{index}.selection_bias")
+    shared = _mlp(index, kernels, vectors) if experts.shared_width else None
+
+    def mix(x: Tensor) -> Tensor:
+        chosen, weights = kernels.route(router(x), experts, bias)
+        mixed = kernels.combine(kernels.apply_experts(index, x, chosen, remote), weights)
+        return kernels.add(mixed, shared(x)) if shared else mixed
+
+    return mix
+
+
 class _DecoderLayer:
-    def __init__(self, index: int, spec: ModelSpec, kernels: Kernels, vectors: Vectors) -> None:
+    def __init__(
+        self, index: int, spec: ModelSpec, kernels: Kernels, vectors: Vectors, remote: RemoteExperts | None
+    ) -> None:
         def norm(**groups: int) -> Operation:
             """Each keyword names a gain vector, and says how many consecutive groups of a row use it."""
             gains = [np.tile(vectors[f"{index}.{name}"], (count, 1)) for name, count in groups.items()]
@@ -54,34 +76,49 @@ class _DecoderLayer:
         self._head_norm = norm(q_norm=spec.heads, k_norm=spec.kv_heads) if has_head_norm else None
         self._out = _projection(kernels, vectors, f"{index}.out")
         self._mlp_norm = norm(mlp_norm=1)
-        self._gate_up = _projection(kernels, vectors, f"{index}.gate_up")
-        self._down = _projection(kernels, vectors, f"{index}.down")
+        if spec.experts and index in spec.experts.layers:
+            self._mlp = _mixture_of_experts(index, spec.experts, kernels, vectors, remote)
+        else:
+            self._mlp = _mlp(index, kernels, vectors)
+        self._residual_scale = spec.multipliers.residual
 
     def __call__(self, x: Tensor) -> Tensor:
         kernels = self._kernels
         qkv = self._qkv(self._attention_norm(x))
         if self._head_norm:
             qkv = self._head_norm(qkv)
-        x = kernels.add(x, self._out(kernels.attend(self._index, qkv)))
-        return kernels.add(x, self._down(kernels.swiglu(self._gate_up(self._mlp_norm(x)))))
+        x = kernels.add(x, self._out(kernels.attend(self._index, qkv)), self._residual_scale)
+        return kernels.add(x, self._mlp(self._mlp_norm(x)), self._residual_scale)
 
 
 class Decoder:
+    """With `remote_experts`, a step calls it for the experts' outputs instead of computing them."""
+
     def __init__(
-        self, spec: ModelSpec, kernels: Kernels, vectors: Vectors, on_progress: Callable[[], None]
+        self,
+        spec: ModelSpec,
+        kernels: Kernels,
+        vectors: Vectors,
+        on_progress: Callable[[], None],
+        remote_experts: RemoteExperts | None = None,
     ) -> None:
+        self._embedding_scale = spec.multipliers.embedding
         self._kernels = kernels
         self._rope = Rope(spec)
-        layers = [_DecoderLayer(index, spec, kernels, vectors) for index in range(spec.layers)]
+        layers = [
+            _DecoderLayer(index, spec, kernels, vectors, remote_experts) for index in range(spec.layers)
+        ]
         self._layers = kernels.chain(layers, spec.hidden_size, on_progress)
-        norm = kernels.rms_norm(vectors["norm"][None], spec.norm_eps)
+        norm = kernels.rms_norm(vectors["norm"][None] * spec.multipliers.logits, spec.norm_eps)
         head = _projection(kernels, vectors, "embedding" if spec.tied_embeddings else "head")
         self._head = kernels.chain([norm, head], spec.hidden_size, on_progress)
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values, and returns a hidden state for each of its tokens."""
         self._kernels.begin(batch, self._rope.rotations(batch.positions))
-        return self._layers(self._kernels.embed("embedding", batch.tokens))
+        x = self._kernels.embed("embedding", batch.tokens)
+        x *= self._embedding_scale
+        return self._layers(x)
 
     def logits(self, hidden: Tensor, rows: list[int]) -> NDArray[np.float32]:
         """The logits of the given rows of `hidden`. The next call may overwrite the result."""

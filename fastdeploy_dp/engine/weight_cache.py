@@ -1,9 +1,14 @@
-"""Caches a model's matrices, packed for the CPU kernels, in one file that all ranks map."""
+"""Caches a model's matrices, packed for the CPU kernels, in files that all ranks map.
+
+Each expert has a file with its matrices of all layers, so a node packs only the experts that its ranks
+hold. One more file has everything else.
+"""
 
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
@@ -20,10 +25,15 @@ from fastdeploy_dp.errors import StartupError
 
 _LAYOUT_VERSION = 1  # increase it when a `Packing` changes, or what `Weights` puts in a matrix
 _CHECKSUMS = "checksums"
+# A matrix is packed this many outputs at a time, so packing needs little memory however large the model is.
+_SLICE_OUTPUTS = 512
 
 
 class Packing(Protocol):
-    """A way to arrange a matrix in memory. Its `name` is part of the cache file's name."""
+    """A way to arrange a matrix in memory. Its `name` is part of the cache file's name.
+
+    Packing slices of _SLICE_OUTPUTS outputs and joining the results must equal packing the whole matrix.
+    """
 
     @property
     def name(self) -> str: ...
@@ -45,15 +55,27 @@ class WeightCache:
     on_progress: Callable[[], None]
 
     def load(self, matrices: Mapping[str, Matrix], packing: Packing) -> dict[str, NDArray[Any]]:
-        """Read-only views of the packed matrices. A missing or damaged file is written first.
+        """Read-only views of the packed matrices. Missing or damaged files are written first.
 
         Raises StartupError.
         """
         source = blake2b(bytes(self.model_folder.resolve()), digest_size=8).hexdigest()
         version = f"{files_fingerprint(self.model_folder)}-v{_LAYOUT_VERSION}-"
-        path = self.cache_dir / "weights" / source / f"{version}{packing.name}.safetensors"
-        layouts = {name: packing.layout(matrix) for name, matrix in matrices.items()}
-        if packed := self._read(path, layouts):
+        folder = self.cache_dir / "weights" / source
+        missing: dict[Path, dict[str, Matrix]] = {}
+        for name, matrix in matrices.items():
+            suffix = "" if matrix.expert is None else f"-expert{matrix.expert}"
+            missing.setdefault(folder / f"{version}{packing.name}{suffix}.safetensors", {})[name] = matrix
+        packed: dict[str, NDArray[Any]] = {}
+
+        def map_intact_files() -> None:
+            for path, contents in list(missing.items()):
+                if found := self._read(path, _layouts(contents, packing)):
+                    packed.update(found)
+                    del missing[path]
+
+        map_intact_files()
+        if not missing:
             return packed
         announced = False
 
@@ -66,21 +88,26 @@ class WeightCache:
             return True  # if the rank that holds the lock hangs, --startup-timeout ends this wait
 
         try:
-            with locked(path.parent, keep_waiting):
-                if packed := self._read(path, layouts):
+            with locked(folder, keep_waiting):
+                map_intact_files()
+                if not missing:
                     return packed
                 self.on_phase("packing weights")
-                for old in path.parent.glob("*.safetensors"):
-                    if old == path or not old.name.startswith(version):
+                for old in folder.glob("*.safetensors"):
+                    if old in missing or not old.name.startswith(version):
                         old.unlink(missing_ok=True)
-                remove_unused(path.parent.parent.glob("*/*.safetensors"))
-                size = sum(math.prod(shape) * dtype.itemsize for dtype, shape in layouts.values())
-                check_disk_space(path.parent, size, "packing the weights", "--cache-dir")
-                write_atomically(path, lambda file: self._write(file, matrices, packing))
-                return map_tensors(path)
+                remove_unused(folder.parent.glob("*/*.safetensors"))
+                layouts = (packing.layout(matrix) for name, matrix in matrices.items() if name not in packed)
+                size = sum(math.prod(shape) * dtype.itemsize for dtype, shape in layouts)
+                check_disk_space(folder, size, "packing the weights", "--cache-dir")
+                for path, contents in missing.items():
+                    write_atomically(path, partial(self._write, matrices=contents, packing=packing))
+                    packed.update(map_tensors(path))
+                del packed[_CHECKSUMS]
+                return packed
         except OSError as error:
             raise StartupError(
-                f"cannot write packed weights to {path.parent}: {error.strerror}; "
+                f"cannot write packed weights to {folder}: {error.strerror}; "
                 "point --cache-dir at a writable folder with room for the model"
             ) from None
 
@@ -105,14 +132,20 @@ class WeightCache:
         def tensors() -> Iterator[NDArray[Any]]:
             checksums = []
             for matrix in matrices.values():
-                tensor = packing.pack(matrix)
-                checksums.append(_checksum(tensor))
-                yield tensor
-                self.on_progress()
+                sums = []
+                for piece in map(packing.pack, matrix.slices(_SLICE_OUTPUTS)):
+                    sums.append(_checksum(piece))
+                    yield piece
+                    self.on_progress()
+                checksums.append(_checksum(np.array(sums)))
             yield np.array(checksums).view(np.float32)
 
-        layouts = {name: packing.layout(matrix) for name, matrix in matrices.items()}
+        layouts = _layouts(matrices, packing)
         write_tensors(file, layouts | {_CHECKSUMS: (np.dtype(np.float32), (len(matrices),))}, tensors())
+
+
+def _layouts(matrices: Mapping[str, Matrix], packing: Packing) -> dict[str, TensorLayout]:
+    return {name: packing.layout(matrix) for name, matrix in matrices.items()}
 
 
 def _checksum(tensor: NDArray[Any]) -> np.uint32:

@@ -1,18 +1,24 @@
 """Reads a checkpoint's tensors, checks them against its config, and regroups them for the model."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, weight_files
 from fastdeploy_dp.checkpoint.tensor_file import map_tensors, to_float32
 from fastdeploy_dp.errors import StartupError
 
-# A large model's output head takes gigabytes in float32, so it is quantized this many rows at a time.
-_ROWS_AT_ONCE = 1024
+EXPERT_PARTS = ("gate", "up", "down")
+
+
+def expert_matrix(layer: int, expert: int, part: str) -> str:
+    """The name of one of an expert's matrices. `part` is one of EXPERT_PARTS."""
+    return f"{layer}.experts.{expert}.{part}"
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class Matrix:
 
     parts: tuple[NDArray[Any], ...]
     order: NDArray[np.intp] | None = None  # a permutation to apply to the outputs
+    expert: int | None = None  # the number of the expert that it belongs to
+    quantizable: bool = True
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -39,39 +47,98 @@ class Matrix:
         stacked = np.concatenate([part if part.dtype == dtype else to_float32(part) for part in self.parts])
         return stacked if self.order is None else stacked[self.order]
 
+    def slices(self, outputs: int) -> "Iterator[Matrix]":
+        """Cuts it into matrices of this many consecutive outputs. The last may have fewer."""
+        for first in range(0, self.shape[0], outputs):
+            rows = np.arange(first, min(first + outputs, self.shape[0]))
+            rows = rows if self.order is None else self.order[rows]
+            start, stop, parts = rows.min(), rows.max() + 1, []
+            order = None if self.order is None else rows - start
+            for part in self.parts:  # empty views stay, so that every slice has the same `dtype`
+                parts.append(part[max(start, 0) : max(stop, 0)])
+                start, stop = start - len(part), stop - len(part)
+            yield replace(self, parts=tuple(parts), order=order)
+
 
 class Weights:
-    """The model's matrices and vectors, by name. Raises StartupError if a tensor is missing or misshapen."""
+    """The model's matrices and vectors, by name. Raises StartupError if a tensor is missing or misshapen.
 
-    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+    If `held_experts` is given, the other experts of every layer are left out.
+    """
+
+    def __init__(self, folder: Path, spec: ModelSpec, held_experts: Collection[int] | None = None) -> None:
         self.matrices: dict[str, Matrix] = {}
         self.vectors: dict[str, NDArray[np.float32]] = {}
-        self._folder = folder
+        self._folder, self._spec = folder, spec
         self._tensors = {
             name: tensor
             for file in weight_files(folder)
             for name, tensor in map_tensors(file).items()
             if tensor.dtype != np.int8
         }
-        hidden, inner = spec.hidden_size, spec.intermediate_size
+        hidden = spec.hidden_size
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self._add_matrix("embedding", hidden, {"model.embed_tokens": spec.vocab_size})
         for layer in range(spec.layers):
             source = f"model.layers.{layer}"
-            attention, mlp = f"{source}.self_attn", f"{source}.mlp"
+            attention = f"{source}.self_attn"
             qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
             self._add_matrix(f"{layer}.qkv", hidden, qkv, _rotary_order(spec))
             self._add_matrix(f"{layer}.out", queries, {f"{attention}.o_proj": hidden})
-            self._add_matrix(f"{layer}.gate_up", hidden, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner})
-            self._add_matrix(f"{layer}.down", inner, {f"{mlp}.down_proj": hidden})
+            if spec.experts and layer in spec.experts.layers:
+                self._add_router(layer, spec.experts)
+                self._add_experts(layer, spec.experts, held_experts)
+                if width := spec.experts.shared_width:
+                    self._add_mlp(layer, f"{source}.{spec.architecture.expert_tensors.shared}", width)
+            else:
+                self._add_mlp(layer, f"{source}.mlp", spec.intermediate_size)
             self._add_norm(f"{layer}.attention_norm", f"{source}.input_layernorm", hidden)
             self._add_norm(f"{layer}.mlp_norm", f"{source}.post_attention_layernorm", hidden)
-            if spec.family == "qwen3":
+            if spec.architecture.head_norm:
                 self._add_norm(f"{layer}.q_norm", f"{attention}.q_norm", spec.head_dim)
                 self._add_norm(f"{layer}.k_norm", f"{attention}.k_norm", spec.head_dim)
         self._add_norm("norm", "model.norm", hidden)
         if not spec.tied_embeddings:
             self._add_matrix("head", hidden, {"lm_head": spec.vocab_size})
+
+    def _add_mlp(self, layer: int, source: str, width: int) -> None:
+        hidden = self._spec.hidden_size
+        gate_up = {f"{source}.gate_proj": width, f"{source}.up_proj": width}
+        self._add_matrix(f"{layer}.gate_up", hidden, gate_up)
+        self._add_matrix(f"{layer}.down", width, {f"{source}.down_proj": hidden})
+
+    def _add_router(self, layer: int, experts: ExpertSpec) -> None:
+        source, names = f"model.layers.{layer}", self._spec.architecture.expert_tensors
+        router = self._checked_tensor(
+            f"{source}.{names.router}.weight", experts.count, self._spec.hidden_size
+        )
+        # It is small, and rounding it would change which experts are chosen.
+        self.matrices[f"{layer}.router"] = Matrix((router,), quantizable=False)
+        if names.selection_bias:
+            bias = self._checked_tensor(f"{source}.{names.selection_bias}", 1, experts.count)
+            self.vectors[f"{layer}.selection_bias"] = to_float32(bias[0])
+
+    def _add_experts(self, layer: int, experts: ExpertSpec, held: Collection[int] | None) -> None:
+        projections = self._spec.architecture.expert_tensors.projections
+        names = [f"model.layers.{layer}.{name}.weight" for name in projections]
+        hidden, width, dtypes = self._spec.hidden_size, experts.width, set()
+        for expert in range(experts.count) if held is None else sorted(held):
+            if len(names) == len(EXPERT_PARTS):
+                gate, up = (self._checked_tensor(name.format(expert), width, hidden) for name in names[:2])
+                down = self._checked_tensor(names[2].format(expert), hidden, width)
+            else:
+                gate, up = np.split(
+                    self._checked_tensor(names[0], experts.count, 2 * width, hidden)[expert], 2
+                )
+                down = self._checked_tensor(names[1], experts.count, hidden, width)[expert]
+            for part, tensor in zip(EXPERT_PARTS, (gate, up, down), strict=True):
+                self.matrices[expert_matrix(layer, expert, part)] = Matrix((tensor,), expert=expert)
+                dtypes.add(tensor.dtype)
+        if len(dtypes) > 1:
+            raise StartupError(
+                f"the experts of layer {layer} in {self._folder} are of several types; "
+                "save them all as bfloat16, float16 or float32"
+            )
 
     def _checked_tensor(self, name: str, *shape: int) -> NDArray[Any]:
         tensor = self._tensors.get(name)
@@ -107,7 +174,7 @@ def _rotary_order(spec: ModelSpec) -> NDArray[np.intp] | None:
     ERNIE rotates the features (2i, 2i + 1) together, and the others (i, i + head_dim / 2). Reordering
     queries and keys in the same way does not change their dot products.
     """
-    if spec.family != "ernie4_5":
+    if not spec.architecture.interleaved_rope:
         return None
     rotated = spec.heads + spec.kv_heads
     order = np.arange((rotated + spec.kv_heads) * spec.head_dim).reshape(-1, spec.head_dim)
@@ -117,10 +184,6 @@ def _rotary_order(spec: ModelSpec) -> NDArray[np.intp] | None:
 
 def to_int8(matrix: NDArray[Any]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
     """Returns integers [outputs, inputs] and scales [outputs, 1], whose product is about `matrix`."""
-    integers, scales = np.empty(matrix.shape, np.int8), np.empty((len(matrix), 1), np.float32)
-    for first in range(0, len(matrix), _ROWS_AT_ONCE):
-        part = slice(first, first + _ROWS_AT_ONCE)
-        rows = to_float32(matrix[part])
-        scales[part] = np.maximum(np.abs(rows).max(axis=1, keepdims=True) / 127, np.finfo(np.float32).tiny)
-        integers[part] = np.rint(rows / scales[part])
-    return integers, scales
+    rows = to_float32(matrix)
+    scales = np.maximum(np.abs(rows).max(axis=1, keepdims=True) / 127, np.finfo(np.float32).tiny)
+    return np.rint(rows / scales).astype(np.int8), scales

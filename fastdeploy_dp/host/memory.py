@@ -19,12 +19,19 @@ MAX_DEFAULT_KV_TOKENS = 1 << 20
 
 
 def with_cache_sizes(
-    cfg: Config, folder: Path, device: str, ranks: int, free_memory: int, running: Sequence[Config] = ()
+    cfg: Config,
+    folder: Path,
+    device: str,
+    ranks: int,
+    free_memory: int,
+    running: Sequence[Config] = (),
+    held_experts: int | None = None,
 ) -> Config:
     """Fills in the capacity of each rank's host tier, and of its KV cache unless that is on a GPU.
 
     `free_memory` was measured before any rank started. When `ranks` are added to others, `running` has the
     settings of each of those, and the new caches get a share of what has not been promised to them.
+    With expert parallelism, `held_experts` is how many different experts of a layer the node's ranks hold.
     Raises StartupError if the ranks cannot fit, or ConfigError.
     """
     spec, int8 = read_spec(folder), uses_int8(cfg.quantization, on_gpu=device != "cpu")
@@ -44,6 +51,9 @@ def with_cache_sizes(
     needed, tokens = all_ranks * RANK_HEAP_BYTES + promised * per_token, cfg.kv_cache_tokens
     if device == "cpu":
         weights = sum(file.stat().st_size for file in weight_files(folder))
+        if spec.experts and held_experts is not None:
+            expert_bytes = len(spec.experts.layers) * 3 * spec.experts.width * spec.hidden_size * 2
+            weights -= (spec.experts.count - held_experts) * expert_bytes
         # The files hold 16-bit weights. Plain Paddle widens them to float32, and int8 halves them.
         needed += weights * 2 if cfg.kernels == "plain" else weights // 2 if int8 else weights
         least = blocks_for(cfg.max_model_len or MIN_KV_TOKENS) * BLOCK_SIZE

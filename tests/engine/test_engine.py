@@ -153,7 +153,7 @@ def test_an_impossible_length_limit_is_refused(model_folder, length, remedy):
     [
         ({"intermediate_size": 128}, StartupError, r"gate_proj.weight of shape \[128, 64\]"),
         ({"tie_word_embeddings": False}, StartupError, "lm_head.weight"),
-        ({"architectures": ["MixtralForCausalLM"]}, ConfigError, "external engine"),
+        ({"architectures": ["GptOssForCausalLM"]}, ConfigError, "external engine"),
         ({"rope_scaling": {"type": "yarn"}}, ConfigError, "yarn"),
         ({"quantization_config": {}}, ConfigError, "quantized"),
         ({"num_key_value_heads": 3}, ConfigError, "num_key_value_heads"),

@@ -170,7 +170,7 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
         return machine.emit_assembly(module)
 
     geometry = AttentionGeometry(replace(SPEC, heads=9, kv_heads=3, head_dim=64), target)
-    assert all(map(assembly, (store_code(geometry), add_code(target, 70), team_code(target))))
+    assert all(map(assembly, (store_code(geometry), add_code(target, 70, 0.5), team_code(target))))
     for code in (
         attention_code(geometry),
         rms_norm_code(target, 150, 2, 70, 1e-5),

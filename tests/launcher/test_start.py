@@ -56,9 +56,9 @@ def test_a_start_that_hangs_ends_at_its_deadline(launch):
 
 
 def test_bad_models_and_layouts_are_refused_before_a_rank_starts(launch, tmp_path):
-    other = write_tiny_model(tmp_path / "other", architectures=["MixtralForCausalLM"])
+    other = write_tiny_model(tmp_path / "other", architectures=["GptOssForCausalLM"])
     for deployment, code, mention in [
-        (launch(model=other, wait=False), 2, "MixtralForCausalLM"),
+        (launch(model=other, wait=False), 2, "GptOssForCausalLM"),
         (launch(model=tmp_path / "absent", wait=False), 2, "no such folder"),
         (launch("--max-model-len", 10**6, wait=False), 2, "--max-model-len"),
         (launch("--kv-cache-tokens", 10**12, wait=False), 1, "GB of memory"),

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.shared_blocks import KvStaging
+from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 
 # A numpy array with the tuned kernels, and a Paddle tensor with the plain ones.
 Tensor: TypeAlias = Any
@@ -38,6 +39,18 @@ class Batch:
         self.positions = np.array([p for entry in entries for p in range(entry.start, entry.stop)], np.int64)
 
 
+class RemoteExperts(Protocol):
+    """Gets experts' outputs from wherever the experts are. An exception that it raises ends the step."""
+
+    def __call__(
+        self, layer: int, x: NDArray[np.float32], experts: NDArray[np.int32], out: NDArray[np.float32], /
+    ) -> None:
+        """Sets `out[row, n]` to the output of expert `experts[row, n]` for `x[row]`.
+
+        The arrays are valid only during the call.
+        """
+
+
 class Kernels(Protocol):
     """An implementation owns the matrices and the KV cache, because it chooses their layouts.
 
@@ -56,6 +69,15 @@ class Kernels(Protocol):
     def select_rows(self, x: Tensor, rows: list[int]) -> Tensor: ...
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...
+
+    def expert_outputs(
+        self, layer: int, x: NDArray[np.float32], rows: NDArray[Any], experts: NDArray[Any]
+    ) -> NDArray[np.float32]:
+        """Returns a new array whose row n is the output of expert `experts[n]` for `x[rows[n]]`.
+
+        It shares no buffer with a step, so a `RemoteExperts` may call it. Raises ValueError if an expert is
+        not held here, or if the arrays do not fit the model or each other.
+        """
 
     def chain(
         self, operations: Sequence[Operation], width: int, on_progress: Callable[[], None]
@@ -76,7 +98,19 @@ class Kernels(Protocol):
     def swiglu(self, x: Tensor) -> Tensor:
         """Turns rows of [gate, up] into silu(gate) * up, which is half as wide."""
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        """x + y * scale."""
+
+    def route(
+        self, logits: Tensor, experts: ExpertSpec, bias: NDArray[np.float32] | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns each row's experts, best first, and their weights. `bias` affects only the choice."""
+
+    def apply_experts(self, layer: int, x: Tensor, chosen: Tensor, remote: RemoteExperts | None) -> Tensor:
+        """Each row of the result holds the outputs of that row's chosen experts, side by side."""
+
+    def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        """Sums each row's expert outputs, times their weights."""
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         """Applies rope, stores the keys and values, and attends to each sequence's context.

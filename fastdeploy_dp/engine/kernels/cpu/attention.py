@@ -77,7 +77,7 @@ def store_code(geometry: AttentionGeometry) -> Code:
     heads, rotation = qkv + row * geometry.qkv_width, rotations + row * dim
     with code.loop(spec.heads + spec.kv_heads) as index:
         head = heads + index * dim
-        scale = code.value(dim**-0.5, floats(0)).where(index < spec.heads, 1)
+        scale = code.value(spec.attention_scale, floats(0)).where(index < spec.heads, 1)
         for offset, width in code.strips(half, lanes):
             cos, sin = rotation.load(offset, width), rotation.load(offset + half, width)
             low, high = head.load(offset, width), head.load(offset + half, width)

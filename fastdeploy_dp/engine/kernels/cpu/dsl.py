@@ -8,7 +8,7 @@ LLVM keeps every sum in the order written.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -274,6 +274,13 @@ class Code:
     def scratch(self, size: int) -> Pointer:
         """Allocates `size` floats on the stack of the thread that runs the kernel."""
         return Pointer(self, "float", self.allocate(f"[{size} x float]"))
+
+    def integers(self, values: Sequence[Value]) -> Pointer:
+        """Stores `values` on the stack, so that a loop of the kernel can index them."""
+        array = self.scratch(2 * len(values)).of("i64")
+        for index, value in enumerate(values):
+            array[index] = value
+        return array
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

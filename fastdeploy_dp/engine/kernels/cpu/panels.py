@@ -33,17 +33,17 @@ class PanelPacking:
         outputs, inputs = matrix.shape
         width = 2 * self.target.lanes
         panels = -(-outputs // width)
-        if self.int8:
+        if self.int8 and matrix.quantizable:
             return INT8, (panels, inputs + SCALE_ROWS, width)
         widened = matrix.dtype == np.float16 and not self.target.widens_float16
         return np.dtype(np.float32) if widened else matrix.dtype, (panels, inputs, width)
 
     def pack(self, matrix: Matrix) -> NDArray[Any]:
         (dtype, (panels, _, width)), inputs = self.layout(matrix), matrix.shape[1]
-        rows = matrix.read(matrix.dtype if self.int8 else dtype)
+        rows = matrix.read(matrix.dtype if dtype == INT8 else dtype)
         if padding := panels * width - len(rows):
             rows = np.pad(rows, ((0, padding), (0, 0)))
-        if self.int8:
+        if dtype == INT8:
             integers, scales = to_int8(rows)
             columns = integers.reshape(panels, width, inputs).transpose(0, 2, 1)
             return np.concatenate([columns, scales.view(INT8).reshape(panels, SCALE_ROWS, width)], axis=1)

@@ -24,7 +24,7 @@ class Placeholder:
     """Stands for a tensor of [rows, width] while a program is recorded."""
 
     width: int
-    recording: "list[KernelCall]"
+    recording: "list[KernelCall | PythonCall]"
 
     def record(self, kernel: Kernel, width: int, *arguments: "Argument", weights: int = 0) -> "Placeholder":
         """Records `kernel(self, result, row count, *arguments)`, and returns the result's placeholder."""
@@ -41,6 +41,15 @@ class KernelCall:
     kernel: Kernel
     arguments: tuple[Argument, ...]
     weights: int = 0  # how many weights each row is multiplied by, as a measure of the call's cost
+
+
+@dataclass(frozen=True)
+class PythonCall:
+    """The program leaves native code here, and calls `function` with an array for each argument."""
+
+    function: Callable[..., None]
+    arguments: tuple[Placeholder, ...]
+    weights: int = 0
 
 
 class Buffer:
@@ -82,7 +91,7 @@ class Program:
         on_progress: Callable[[], None],
     ) -> None:
         self._team, self._step_values, self._on_progress = team, step_values, on_progress
-        calls: list[KernelCall] = []
+        calls: list[KernelCall | PythonCall] = []
         source = result = Placeholder(width, calls)
         self._starts = []  # the index in `calls` where each operation begins
         for operation in operations:
@@ -90,9 +99,11 @@ class Program:
             result = operation(result)
         self._weights_per_operation = max(1, sum(call.weights for call in calls) // len(operations))
 
+        self._source = source
         buffers, widths = _share_buffers(calls, external={source, result})
         # The intermediate buffers lie in one scratch array. Each starts `offset * rows` floats into it.
         *self._offsets, total = accumulate((w + -w % _LINE_FLOATS for w in widths), initial=0)
+        self._buffers = buffers
         self._result, self._scratch = Buffer(result.width), Buffer(max(total, 1))
         self._names = list({a for call in calls for a in call.arguments if isinstance(a, str)} - {"rows"})
         # The table has a row per call: the kernel's address, then its arguments. Constants are written now.
@@ -102,7 +113,11 @@ class Program:
         index_of.update((rows, len(order) + buffer) for rows, buffer in buffers.items())
         self._table = np.zeros((len(calls), CALL_WORDS), np.int64)
         variable_cells = []
+        self._python_calls: dict[int, PythonCall] = {}  # by their rows in the table, which stay empty
         for row, call in enumerate(calls):
+            if isinstance(call, PythonCall):
+                self._python_calls[row] = call
+                continue
             for column, argument in enumerate((call.kernel.address, *call.arguments)):
                 if isinstance(argument, int):
                     self._table[row, column] = argument
@@ -118,14 +133,25 @@ class Program:
         values += (self._scratch.address + 4 * rows * offset for offset in self._offsets)
         self._table.put(self._variable_cells, np.array(values)[self._value_indices])
         per_report = max(1, _PRODUCTS_PER_REPORT // (rows * self._weights_per_operation))
-        for start, stop in pairwise([*self._starts[::per_report], len(self._table)]):
-            self._team.run(self._table[start:stop])
+        for start, stop in pairwise(
+            sorted({*self._starts[::per_report], *self._python_calls, len(self._table)})
+        ):
+            if call := self._python_calls.get(start):
+                call.function(*(self._array(argument, x) for argument in call.arguments))
+            self._team.run(self._table[start + bool(call) : stop])
             self._on_progress()
         return self._result.array
 
+    def _array(self, tensor: Placeholder, x: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The values behind a placeholder, during a run on `x`."""
+        if tensor not in self._buffers:
+            return x if tensor is self._source else self._result.array
+        start = len(x) * self._offsets[self._buffers[tensor]]
+        return self._scratch.array.reshape(-1)[start : start + len(x) * tensor.width].reshape(len(x), -1)
+
 
 def _share_buffers(
-    calls: list[KernelCall], external: set[Placeholder]
+    calls: list[KernelCall | PythonCall], external: set[Placeholder]
 ) -> tuple[dict[Placeholder, int], list[int]]:
     """Assigns buffers to placeholders. Returns each placeholder's buffer number, and each buffer's width.
 

@@ -2,7 +2,7 @@
 
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Value, Variable, floats
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
-from fastdeploy_dp.engine.kernels.cpu.vector_math import LARGEST_EXPONENT, exp, fold
+from fastdeploy_dp.engine.kernels.cpu.vector_math import fold, silu
 
 
 def rms_norm_code(target: CpuTarget, width: int, groups: int, size: int, eps: float) -> Code:
@@ -36,14 +36,14 @@ def swiglu_code(target: CpuTarget, width: int) -> Code:
     source, result = x + row * (2 * width), y + row * width
     for offset, lanes in code.strips(width, target.lanes):
         gate, up = source.load(offset, lanes), source.load(offset + width, lanes)
-        result[offset] = gate / (exp((gate * -1).at_most(LARGEST_EXPONENT)) + 1) * up
+        result[offset] = silu(gate) * up
     return code
 
 
-def add_code(target: CpuTarget, width: int) -> Code:
+def add_code(target: CpuTarget, width: int, scale: float) -> Code:
     code = Code()
     x, y, rows, other = code.pointer(), code.pointer(), code.integer(), code.pointer()
     start = code.task(rows) * width
     for offset, lanes in code.strips(width, target.lanes):
-        y[start + offset] = x.load(start + offset, lanes) + other.load(start + offset, lanes)
+        y[start + offset] = x.load(start + offset, lanes) + other.load(start + offset, lanes) * scale
     return code

@@ -11,16 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.shared_blocks import KvStaging, SharedBlocks, ZeroCopyStaging
+from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
+from fastdeploy_dp.engine.kernels.cpu.expert_layer import ExpertLayer
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
 from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
 from fastdeploy_dp.engine.kernels.cpu.panels import unpack_rows
-from fastdeploy_dp.engine.kernels.cpu.program import Buffer, KernelCall, Placeholder, Program
+from fastdeploy_dp.engine.kernels.cpu.program import Buffer, KernelCall, Placeholder, Program, PythonCall
+from fastdeploy_dp.engine.kernels.cpu.routing import combine_code, route_code
 from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
 from fastdeploy_dp.engine.kernels.cpu.team import ThreadTeam
-from fastdeploy_dp.engine.kernels.interface import Batch, Operation, Tensor
+from fastdeploy_dp.engine.kernels.held_experts import HeldExperts
+from fastdeploy_dp.engine.kernels.interface import Batch, Operation, RemoteExperts, Tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 
 
@@ -52,6 +56,12 @@ class TunedKernels:
         self._vectors: list[NDArray[np.float32]] = []
         self._batch_arrays: dict[str, NDArray[Any]] = {}
         self._step_values: dict[str, int] = {}
+        self._held = HeldExperts(spec, packed)
+        self._expert_layers = {
+            layer: ExpertLayer(spec, layer, held, packed, target, self._kernel)
+            for layer, held in self._held.by_layer.items()
+            if held
+        }
 
     def _kernel(self, generate: Callable[..., Code], *shape: Hashable) -> Kernel:
         key = (generate, *shape)
@@ -85,6 +95,14 @@ class TunedKernels:
     def to_numpy(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
         return x
 
+    def expert_outputs(
+        self, layer: int, x: NDArray[np.float32], rows: NDArray[Any], experts: NDArray[Any]
+    ) -> NDArray[np.float32]:
+        self._held.check(layer, x, rows, experts)
+        if not len(rows):
+            return np.empty((0, x.shape[1]), np.float32)
+        return self._expert_layers[layer].run(self._team, x, rows, experts)
+
     def linear(self, matrix: str, bias: NDArray[np.float32] | None) -> Operation:
         packed, outputs = self._packed[matrix], self._outputs[matrix]
         arguments = packed.ctypes.data, outputs, 0 if bias is None else self._address(bias)
@@ -105,8 +123,33 @@ class TunedKernels:
     def swiglu(self, x: Placeholder) -> Placeholder:
         return x.record(self._kernel(swiglu_code, self._target, x.width // 2), x.width // 2)
 
-    def add(self, x: Placeholder, y: Placeholder) -> Placeholder:
-        return x.record(self._kernel(add_code, self._target, x.width), x.width, y)
+    def add(self, x: Placeholder, y: Placeholder, scale: float = 1.0) -> Placeholder:
+        return x.record(self._kernel(add_code, self._target, x.width, scale), x.width, y)
+
+    def route(
+        self, logits: Placeholder, experts: ExpertSpec, bias: NDArray[np.float32] | None
+    ) -> tuple[Placeholder, Placeholder]:
+        kernel = self._kernel(route_code, self._target, experts)
+        weights = Placeholder(experts.per_token, logits.recording)
+        address = self._address(np.zeros(experts.count, np.float32) if bias is None else bias)
+        return logits.record(kernel, experts.per_token, weights, address), weights
+
+    def apply_experts(
+        self, layer: int, x: Placeholder, chosen: Placeholder, remote: RemoteExperts | None
+    ) -> Placeholder:
+        if remote is None:
+            return self._expert_layers[layer].record(x, chosen)
+
+        def fetch(x: NDArray[np.float32], chosen: NDArray[np.float32], outputs: NDArray[np.float32]) -> None:
+            remote(layer, x, chosen.view(np.int32), outputs.reshape(*chosen.shape, -1))
+
+        outputs = Placeholder(chosen.width * x.width, x.recording)
+        x.recording.append(PythonCall(fetch, (x, chosen, outputs)))
+        return outputs
+
+    def combine(self, outputs: Placeholder, weights: Placeholder) -> Placeholder:
+        width = outputs.width // weights.width
+        return outputs.record(self._kernel(combine_code, self._target, width, weights.width), width, weights)
 
     def attend(self, layer: int, qkv: Placeholder) -> Placeholder:
         geometry, spec = self._geometry, self._geometry.spec

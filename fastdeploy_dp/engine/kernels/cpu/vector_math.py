@@ -1,4 +1,4 @@
-"""Vector exp and reduction for the kernels. Both round the same way wherever they are used."""
+"""Vector exp, SiLU and reduction for the kernels. They round the same way wherever they are used."""
 
 import math
 from collections.abc import Callable
@@ -29,6 +29,10 @@ def exp(x: Value) -> Value:
         series = code.value(1 / math.factorial(power), x.type).plus_product(series, rest)
     two_to_n = ((rounded.cast("bitcast", "i32") + 127) << 23).cast("bitcast", "float")
     return code.value(0, x.type).where(x < _SMALLEST, series * two_to_n)
+
+
+def silu(x: Value) -> Value:
+    return x / (exp((x * -1).at_most(LARGEST_EXPONENT)) + 1)
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.shared_blocks import KvStaging
+from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.interface import Batch, Operation, Tensor
+from fastdeploy_dp.engine.kernels.held_experts import HeldExperts
+from fastdeploy_dp.engine.kernels.interface import Batch, Operation, RemoteExperts, Tensor
 from fastdeploy_dp.engine.kernels.plain.kv_cache import CopyingStaging, lazy_zeros
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle, to_tensor
+from fastdeploy_dp.engine.weights import EXPERT_PARTS, expert_matrix
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 # Attention runs on groups of queries. These limits bound the memory of a group's scores, keys and values.
@@ -49,6 +53,7 @@ class PlainKernels:
         self.kv_blocks = kv_blocks
         self._spec = spec
         self._matrices = matrices
+        self._held = HeldExperts(spec, matrices)
         self._device = device
         shape = [kv_blocks * BLOCK_SIZE, spec.kv_heads, spec.head_dim]
 
@@ -108,8 +113,49 @@ class PlainKernels:
         gate, up = paddle.split(x, 2, axis=1)
         return paddle.nn.functional.silu(gate) * up
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return x + y * scale
+
+    def route(
+        self, logits: Tensor, experts: ExpertSpec, bias: NDArray[np.float32] | None
+    ) -> tuple[Tensor, Tensor]:
+        probabilities = paddle.nn.functional.softmax(logits)
+        scores = probabilities if bias is None else probabilities + to_tensor(bias)
+        _, chosen = paddle.topk(scores, experts.per_token)
+        weights = paddle.take_along_axis(probabilities, chosen, axis=1)
+        if experts.renormalize:
+            weights = weights / weights.sum(-1, keepdim=True).clip(min=experts.min_weight_sum)
+        return chosen, weights
+
+    def apply_experts(self, layer: int, x: Tensor, chosen: Tensor, remote: RemoteExperts | None) -> Tensor:
+        experts = chosen.numpy().astype(np.int32)
+        if remote is None:
+            rows = np.repeat(np.arange(len(experts)), experts.shape[1])
+            return self._expert_outputs(layer, x, rows, experts.ravel()).reshape([len(experts), -1])
+        outputs = np.empty((*experts.shape, x.shape[1]), np.float32)
+        remote(layer, x.numpy(), experts, outputs)
+        return to_tensor(outputs.reshape(len(experts), -1))
+
+    def expert_outputs(
+        self, layer: int, x: NDArray[np.float32], rows: NDArray[Any], experts: NDArray[Any]
+    ) -> NDArray[np.float32]:
+        self._held.check(layer, x, rows, experts)
+        if not len(rows):
+            return np.empty((0, x.shape[1]), np.float32)
+        paddle.set_device(self._device)
+        return self.to_numpy(self._expert_outputs(layer, to_tensor(x), rows.astype(np.int64), experts))
+
+    def _expert_outputs(self, layer: int, x: Tensor, rows: NDArray[Any], experts: NDArray[Any]) -> Tensor:
+        outputs = []
+        for expert in np.unique(experts):
+            gate, up, down = (self.linear(expert_matrix(layer, expert, part), None) for part in EXPERT_PARTS)
+            inputs = paddle.index_select(x, to_tensor(rows[experts == expert]))
+            outputs.append(down(paddle.nn.functional.silu(gate(inputs)) * up(inputs)))
+        places = np.argsort(np.argsort(experts, kind="stable"))
+        return paddle.index_select(paddle.concat(outputs), to_tensor(places))
+
+    def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        return (outputs.reshape([*weights.shape, -1]) * weights.unsqueeze(-1)).sum(1)
 
     def begin(self, batch: Batch, rotations: NDArray[np.float32]) -> None:
         paddle.set_device(self._device)  # Paddle keeps a current device for each thread
@@ -136,7 +182,7 @@ class PlainKernels:
         keys, values = self._kv[layer]
         paddle.scatter_(keys, self._new_slots, self._rotate(k))
         paddle.scatter_(values, self._new_slots, v)
-        q = self._rotate(q) * spec.head_dim**-0.5
+        q = self._rotate(q) * spec.attention_scale
         results = [self._attend(group, q, keys, values) for group in self._groups]
         return paddle.gather(paddle.concat(results), self._order)
 

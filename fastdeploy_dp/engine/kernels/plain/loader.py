@@ -39,7 +39,7 @@ class Float32Packing:
         return np.dtype(np.float32), matrix.shape
 
     def pack(self, matrix: Matrix) -> NDArray[Any]:
-        if self.int8:
+        if self.int8 and matrix.quantizable:
             integers, scales = to_int8(matrix.read(matrix.dtype))
             return integers * scales
         return matrix.read(np.dtype(np.float32))

@@ -1,0 +1,185 @@
+"""The three kernels that compute experts' outputs, for pairs of a row and an expert.
+
+`sort_code` sorts the pairs into groups that share an expert, so each expert's weights are read once.
+`gate_up_code` computes silu(gate x) * up x for each pair in sorted order. `down_code` multiplies that by the
+down projection, and stores each result in its pair's original place.
+
+All three take the same arguments (`_Arguments`).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Pointer, Value, Variable
+from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
+from fastdeploy_dp.engine.kernels.cpu.tiles import (
+    PANELS_TOGETHER,
+    PanelShape,
+    RowAt,
+    multiply_row,
+    multiply_rows,
+)
+from fastdeploy_dp.engine.kernels.cpu.vector_math import silu
+from fastdeploy_dp.engine.weights import EXPERT_PARTS
+
+_GROUP_WORDS = 3  # its expert, its first place in sorted order, and its number of pairs
+SORTED_WORDS = 2 + _GROUP_WORDS  # for each pair: its original place, its row, and room for a group
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    target: CpuTarget
+    count: int
+    hidden: int
+    width: int
+    dtype: np.dtype[Any]
+
+    @property
+    def group_pairs(self) -> int:
+        """An expert with more pairs than this gets several groups."""
+        return PanelShape(self.target, max(self.hidden, self.width), self.dtype).block_rows
+
+
+class _Arguments:
+    def __init__(self, code: Code) -> None:
+        self.source, self.result = code.pointer(), code.pointer()
+        rows, self.per_row = code.integer(), code.integer()
+        self.pairs = rows * self.per_row
+        self.places = code.pointer("i64")  # this and the next two are what `sort_code` writes
+        self.rows, self._groups = self.places + self.pairs, self.places + self.pairs * 2
+        # A thread that lags behind may count a call's tasks after the buffers above have been reused. So
+        # the number of groups has a word of its own, which no other layer writes.
+        self.group_count = code.pointer("i64")
+        self._addresses = code.pointer("i64")  # of the packed matrices, as [expert, EXPERT_PARTS]
+
+    def group(self, index: Value) -> Pointer:
+        return self._groups + index * _GROUP_WORDS
+
+    def matrix(self, expert: Value, part: str, shape: PanelShape) -> Pointer:
+        return self._addresses[expert * len(EXPERT_PARTS) + EXPERT_PARTS.index(part)].pointer(shape.element)
+
+
+def sort_code(shape: ExpertShape) -> Code:
+    """A counting sort, in one task. The source is each pair's expert, as int32.
+
+    In place of a result it takes each pair's row, as int64. If that is null, pair n has row n // `per_row`.
+    """
+    code = Code()
+    arguments = _Arguments(code)
+    code.task(code.value(1, INDEX))
+    experts, rows, zero = arguments.source.of("i32"), arguments.result.of("i64"), code.value(0, INDEX)
+    counts = code.scratch(2 * shape.count).of("i64")
+    with code.loop(shape.count) as expert:
+        counts[expert] = zero
+    with code.loop(arguments.pairs) as pair:
+        counts[experts[pair].cast("zext", "i64")] += 1
+
+    next_places, placed, groups = counts, Variable(zero), Variable(zero)
+    with code.loop(shape.count) as expert:
+        count = counts[expert]
+        parts = (count + (shape.group_pairs - 1)) // shape.group_pairs
+        with code.loop(parts) as part:
+            start, stop, group = (
+                count * part // parts,
+                count * (part + 1) // parts,
+                arguments.group(groups.value),
+            )
+            group[0], group[1], group[2] = expert, placed.value + start, stop - start
+            groups.value += 1
+        next_places[expert] = placed.value
+        placed.value += count
+    arguments.group_count[0] = groups.value
+
+    with code.loop(arguments.pairs) as pair:
+        expert = experts[pair].cast("zext", "i64")
+        place = next_places[expert]
+        next_places[expert] = place + 1
+        arguments.places[place], arguments.rows[place] = pair, pair // arguments.per_row
+        with code.when(rows.address() > 0):
+            arguments.rows[place] = rows[pair]
+    return code
+
+
+def gate_up_code(shape: ExpertShape) -> Code:
+    code, panel_shape = Code(), PanelShape(shape.target, shape.hidden, shape.dtype)
+    arguments = _Arguments(code)
+    task = _Task(arguments, panel_shape, ("gate", "up"), shape.width, shape.group_pairs)
+    task.multiply(lambda start, n: arguments.source + arguments.rows[start + n] * shape.hidden)
+    task.store(lambda place: arguments.result + place * shape.width, lambda gate, up: silu(gate) * up)
+    return code
+
+
+def down_code(shape: ExpertShape) -> Code:
+    code, panel_shape = Code(), PanelShape(shape.target, shape.width, shape.dtype)
+    arguments = _Arguments(code)
+    task = _Task(arguments, panel_shape, ("down",), shape.hidden, shape.group_pairs)
+    task.multiply(lambda start, n: arguments.source + start * shape.width + n * shape.width)
+    task.store(lambda place: arguments.result + arguments.places[place] * shape.hidden, lambda down: down)
+    return code
+
+
+class _Task:
+    """One group of pairs times PANELS_TOGETHER panels: the same outputs of each matrix in `parts`."""
+
+    def __init__(
+        self, arguments: _Arguments, shape: PanelShape, parts: tuple[str, ...], outputs: int, most_pairs: int
+    ) -> None:
+        self._code = code = arguments.source.code
+        self._shape, self._outputs, self._parts = shape, outputs, len(parts)
+        self._per_part = per_part = PANELS_TOGETHER // len(parts)
+        last_panel = (outputs - 1) // shape.width
+        per_group = last_panel // per_part + 1
+        total = arguments.group_count[0] * per_group
+        task = code.task(total)
+
+        def panels_of(task: Value) -> list[Pointer]:
+            expert, first = arguments.group(task // per_group)[0], task % per_group * per_part
+            return [
+                arguments.matrix(expert, part, shape) + (first + n).at_most(last_panel) * shape.panel_size
+                for part in parts
+                for n in range(per_part)
+            ]
+
+        group = arguments.group(task // per_group)
+        self._start, self._count, self._first_panel = group[1], group[2], task % per_group * per_part
+        self._panels = panels_of(task)
+        upcoming = panels_of((task + 1).at_most(total - 1))[0]
+        self._addresses = code.integers([panel.address() for panel in (*self._panels, upcoming)])
+        self._sums = code.scratch(PANELS_TOGETHER * most_pairs * shape.width)  # [panel, pair, width]
+
+    def _panel(self, index: Value) -> Pointer:
+        return self._addresses[index].pointer(self._shape.element)
+
+    def _sums_of(self, index: Value) -> Pointer:
+        return self._sums + index * self._count * self._shape.width
+
+    def multiply(self, row_at: RowAt) -> None:
+        """`row_at` gives a pair's input, by its place in sorted order."""
+        code, shape = self._code, self._shape
+        with code.when(self._count.equals(1)):
+            multiply_row(shape, row_at(self._start, 0), self._panels, self._sums)
+        with code.when(self._count > 1), code.loop(PANELS_TOGETHER) as index:
+            multiply_rows(
+                shape,
+                lambda start, n: row_at(self._start + start, n),
+                self._count,
+                self._panel(index),
+                self._panel(index + 1),
+                self._sums_of(index),
+            )
+
+    def store(self, result_at: Callable[[Value], Pointer], finish: Callable[..., Value]) -> None:
+        """`finish` turns the sums of each of `parts` into outputs."""
+        code, shape = self._code, self._shape
+        with code.loop(self._count) as pair, code.loop(self._per_part) as n:
+            first, result = (self._first_panel + n) * shape.width, result_at(self._start + pair)
+            indices = [n + part * self._per_part for part in range(self._parts)]
+            for offset, lanes in shape.real_outputs(code.value(self._outputs, INDEX) - first):
+                sums = (
+                    shape.scaled(self._sums_of(index) + pair * shape.width, self._panel(index), offset, lanes)
+                    for index in indices
+                )
+                result[first + offset] = finish(*sums)

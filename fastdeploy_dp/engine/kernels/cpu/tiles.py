@@ -1,0 +1,156 @@
+"""Multiplies rows by panels of weights (see panels.py). This is the inner loop of linear.py and experts.py.
+
+A tile is as many rows and panels as have their sums in registers at once. Each output is a single float32
+sum in input order, so it does not depend on how the rows are tiled.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastdeploy_dp.engine.kernels.cpu.dsl import BYTES, INDEX, Index, Pointer, Value, Variable
+from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
+from fastdeploy_dp.engine.kernels.cpu.panels import BFLOAT16, INT8, SCALE_ROWS
+
+# A single row is multiplied by this many panels at once. One panel gives only two independent sums, too
+# few to hide their latency, and a core gets more memory bandwidth when it reads from several places.
+PANELS_TOGETHER = 4
+_CACHE_LINE = 64
+# Rows are multiplied in blocks of this size, so that a block stays in the L2 cache for all panels.
+_ROW_BLOCK_BYTES = 256 << 10
+_MAX_BLOCK_TILES = 32  # a block's sums are on the stack
+_LINES_AHEAD = 8
+_ELEMENTS = {BFLOAT16: "i32", INT8: "i8", np.dtype(np.float16): "half", np.dtype(np.float32): "float"}
+
+RowAt = Callable[[Value, int], Pointer]  # given (start, n), the address of row start + n
+
+
+@dataclass(frozen=True)
+class PanelShape:
+    target: CpuTarget
+    inputs: int
+    dtype: np.dtype[Any]
+
+    @property
+    def element(self) -> str:
+        return _ELEMENTS[self.dtype]
+
+    @property
+    def width(self) -> int:
+        return 2 * self.target.lanes
+
+    @property
+    def stride(self) -> int:
+        """Elements from one input's weights to the next."""
+        return self.target.lanes if self.dtype == BFLOAT16 else self.width
+
+    @property
+    def panel_size(self) -> int:
+        return (self.inputs + SCALE_ROWS * (self.dtype == INT8)) * self.stride
+
+    @property
+    def line(self) -> int:
+        """Elements in a cache line."""
+        return _CACHE_LINE // BYTES[self.element]
+
+    @property
+    def tile_rows(self) -> int:
+        return self.target.accumulators // 2
+
+    @property
+    def block_rows(self) -> int:
+        """Each block of rows reads all the weights again. It takes at least four tiles to hide that cost."""
+        tiles = _ROW_BLOCK_BYTES // (4 * self.inputs * self.tile_rows)
+        return self.tile_rows * min(max(4, tiles), _MAX_BLOCK_TILES)
+
+    def real_outputs(self, remaining: Value) -> Iterator[tuple[Index, int]]:
+        """Yields (offset, lanes) to cover a panel's outputs. Those from `remaining` on are padding."""
+        code = remaining.code
+        with code.when(remaining > self.width - 1):
+            yield 0, self.width
+        with code.when(remaining < self.width), code.loop(remaining) as offset:
+            yield offset, 0
+
+    def scaled(self, sums: Pointer, panel: Pointer, offset: Index, lanes: int) -> Value:
+        """Loads finished sums, and in int8 applies the panel's scales."""
+        value = sums.load(offset, lanes)
+        if self.dtype == INT8:
+            value *= (panel + self.inputs * self.stride).of("float").load(offset, lanes)
+        return value
+
+
+def multiply_row(shape: PanelShape, row: Pointer, panels: list[Pointer], sums: Pointer) -> None:
+    """Writes the sums as [panel, width]."""
+    ahead = [panel + _LINES_AHEAD * shape.line for panel in panels]
+    _tile(shape, [row], panels, sums, ahead=ahead, pace=shape.line)
+
+
+def multiply_rows(
+    shape: PanelShape, row_at: RowAt, count: Value, panel: Pointer, upcoming: Pointer, sums: Pointer
+) -> None:
+    """Multiplies two or more rows by `panel`, and prefetches `upcoming`. Writes the sums as [row, width]."""
+    code = count.code
+    tiles = (count + (shape.tile_rows - 1)) // shape.tile_rows
+    # Each tile prefetches its share of the next panel, so loading overlaps with all of the arithmetic.
+    pace = (tiles + (shape.line - 1)) // tiles
+    with code.loop(tiles) as tile:
+        # Make the tiles equally high. A short last tile would have too few sums to hide their latency.
+        start, stop = count * tile // tiles, count * (tile + 1) // tiles
+        ahead = upcoming + tile * shape.panel_size // tiles
+        for height in range(2, shape.tile_rows + 1):
+            with code.when((stop - start).equals(height)):
+                rows = [row_at(start, n) for n in range(height)]
+                _tile(shape, rows, [panel], sums + start * shape.width, ahead=[ahead], pace=pace)
+
+
+def _tile(
+    shape: PanelShape,
+    rows: list[Pointer],
+    panels: list[Pointer],
+    result: Pointer,
+    *,
+    ahead: list[Pointer],
+    pace: Index,
+) -> None:
+    """Multiplies `rows` by `panels`, and writes the sums to `result` as [row, panel, width].
+
+    Prefetching starts at each of `ahead`, and advances by `pace` per cache line that is read of a panel.
+    """
+    code, lanes, inputs = result.code, shape.target.lanes, shape.inputs
+    sums = [[Variable(code.zeros(lanes)) for _ in range(2 * len(panels))] for _ in rows]
+
+    def multiply(k: Value, count: int) -> None:
+        columns, places = [row + k for row in rows], [panel + k * shape.stride for panel in panels]
+        for n in range(count):
+            vectors = [vector for place in places for vector in _widen(place + n * shape.stride, lanes)]
+            for column, totals in zip(columns, sums, strict=True):
+                factor = code.value(column[n], vectors[0].type)
+                for total, vector in zip(totals, vectors, strict=True):
+                    total.add_product(factor, vector)
+
+    unroll, lines = max(1, shape.line // shape.stride), max(1, shape.stride // shape.line)
+    whole, fetched = inputs - inputs % unroll, Variable(code.value(0, INDEX))
+    with code.loop(whole, step=unroll) as k:
+        for _ in range(lines):
+            for place in ahead:
+                place.prefetch(fetched.value)
+            fetched.value += pace
+        multiply(k, unroll)
+    if whole < inputs:
+        with code.loop(inputs, start=whole) as k:
+            multiply(k, 1)
+    for n, total in enumerate(total for row in sums for total in row):
+        result[n * lanes] = total.value
+
+
+def _widen(weights: Pointer, lanes: int) -> list[Value]:
+    """Loads one input's weights from a panel as two float32 vectors."""
+    if weights.element == "i32":
+        words = weights.load(0, lanes)
+        return [bits.cast("bitcast", "float") for bits in (words << 16, words & -(1 << 16))]
+    pair = [weights.load(offset, lanes) for offset in (0, lanes)]
+    if weights.element == "float":
+        return pair
+    return [vector.cast("fpext" if weights.element == "half" else "sitofp", "float") for vector in pair]
