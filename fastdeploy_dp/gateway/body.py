@@ -4,6 +4,8 @@ import asyncio
 import codecs
 import io
 import time
+import zlib
+from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
@@ -19,19 +21,25 @@ PROGRESS_INTERVAL = 5.0
 MIN_PROGRESS_BYTES = 64 << 10
 INLINE_BODY_BYTES = 8 << 10  # larger bodies are parsed and tokenized in a thread
 PREVALIDATED_BODY_BYTES = 1 << 20
+UNZIPPED_PIECE_BYTES = 256 << 10  # other requests get a turn after each piece
+_UNSUPPORTED_ENCODINGS = {"br", "compress", "deflate", "zstd"}
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """Raises ApiError if the body is over `limit` bytes, comes too slowly, or finds the budget full."""
+    """Raises ApiError if the body is over `limit` bytes, comes too slowly, or finds the budget full.
+
+    A gzip body is returned unzipped, and it is the unzipped bytes that count.
+    """
     budget: BodyBudget = request.scope["extensions"]["connection"]["body_budget"]
     declared = int(request.headers.get("content-length", 0))
     _check_size(declared, limit)
     budget.check_room(declared, declared)
+    pieces = _pieces(request, limit)
 
     async def collect() -> None:
         held = 0
         try:
-            async for piece in request.stream():
+            async for piece in pieces:
                 _check_size(held + len(piece), limit)
                 if piece:
                     budget.check_room(len(piece), max(held + len(piece), declared))
@@ -50,6 +58,31 @@ async def read_body(request: Request, limit: int) -> bytes:
             raise ApiError(499, "the client left") from None
         finally:
             collecting.cancel()
+
+
+def _pieces(request: Request, limit: int) -> AsyncIterator[bytes]:
+    encoding = request.headers.get("content-encoding", "").lower()
+    if encoding in _UNSUPPORTED_ENCODINGS:
+        raise ApiError(415, f"Content-Encoding: {encoding} is not supported; use gzip, or no compression")
+    return _unzip(request.stream(), limit) if encoding in ("gzip", "x-gzip") else request.stream()
+
+
+async def _unzip(pieces: AsyncIterator[bytes], limit: int) -> AsyncIterator[bytes]:
+    """Unzips no more than the caller takes, so a small body that holds gigabytes costs only `limit`."""
+    unzipper, size = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS), 0
+    try:
+        async for piece in pieces:
+            _check_size(size := size + len(piece), limit)
+            while unzipped := unzipper.decompress(piece, UNZIPPED_PIECE_BYTES):
+                yield unzipped
+                piece = b"" if unzipper.eof else unzipper.unconsumed_tail
+                await asyncio.sleep(0)
+            if unzipper.unused_data:
+                raise zlib.error("more bytes follow its end")
+        if not unzipper.eof:
+            raise zlib.error("it is cut short")
+    except zlib.error as error:
+        raise ApiError(400, f"the body is not one gzip stream, as Content-Encoding says: {error}") from None
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -1,8 +1,11 @@
 """Clients that use up the memory for bodies, or the descriptors, do not stop the deployment."""
 
+import gzip
 import json
 import select
 import socket
+import urllib.error
+import urllib.request
 from contextlib import ExitStack
 
 import psutil
@@ -51,6 +54,15 @@ def status_of(deployment, size, url=None):
     return deployment.post("/v1/completions", padded(size), url=url).status_code
 
 
+def post_zipped(deployment, data, encoding="gzip", **options):
+    headers = {"Content-Encoding": encoding}
+    return deployment.request("POST", "/v1/completions", data=data, headers=headers, **options)
+
+
+def zipped(body):
+    return gzip.compress(json.dumps(body).encode())
+
+
 def stall_uploads(deployment, stack):
     """Two of them fill all that large bodies may take of the budget, through the first API server."""
     request = raw_post(padded(7 * MIB - 1000))
@@ -70,7 +82,8 @@ def test_a_full_budget_refuses_only_large_bodies_on_every_server(external):
             assert status_of(external, MIB // 2, url) == external.get("/health", url=url).status_code == 200
         chunks = iter([json.dumps(padded(2 * MIB)).encode()])
         assert external.request("POST", "/v1/completions", data=chunks).status_code == 429
-        assert external.metric("requests_rejected_total") == 3
+        assert post_zipped(external, zipped(padded(2 * MIB))).status_code == 429
+        assert external.metric("requests_rejected_total") == 4
         finished.sendall(b"}")
         assert read_response(finished)[0] == 200
         dropped.close()
@@ -94,6 +107,48 @@ def test_of_uploads_that_fill_the_budget_together_some_get_through(external):
                 upload.sendall(request[start : start + (1 << 16)])
         statuses = [read_response(upload)[0] for upload in uploads]
     assert statuses.count(200) >= 2 and set(statuses) <= {200, 429}
+
+
+def test_a_gzip_body_gives_the_same_answer_on_both_paths(external, cramped):
+    body = padded(MIB) | {"max_tokens": 4, "temperature": 0}
+    for deployment in (external, cramped):
+        expected = deployment.post("/v1/completions", body).json()["choices"]
+        data = zipped(body)
+        assert post_zipped(deployment, data).json()["choices"] == expected
+        in_chunks = (data[start : start + 7] for start in range(0, len(data), 7))
+        assert post_zipped(deployment, in_chunks, "GZIP").json()["choices"] == expected
+
+
+def test_unzipping_stops_at_the_body_limit(external):
+    # Its damaged end would give a 400, if that were reached.
+    bomb = gzip.compress(bytes(64 * MIB))[:-8] + bytes(8)
+    assert "--max-body-bytes" in error_of(post_zipped(external, bomb), 413)["message"]
+    assert not any((external.run_folder() / "arriving_bodies").read_bytes())
+
+
+def test_a_body_that_is_not_encoded_as_its_header_says_is_refused(external):
+    plain, data = json.dumps(SHORT).encode(), zipped(padded(MIB))
+    for bad, cause in [(plain, "header"), (data[:-1], "cut short"), (b"", "cut short"), (data * 2, "follow")]:
+        message = error_of(post_zipped(external, bad))["message"]
+        assert "not one gzip stream" in message and cause in message
+    assert "use gzip" in error_of(post_zipped(external, data, "br"), 415)["message"]
+    assert post_zipped(external, plain, "utf-8").ok  # some clients put the charset there
+
+
+def test_urllib_sees_the_refusal_of_a_body_that_it_is_still_sending(external):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for path, status in [("/v1/completions", 413), ("/nowhere", 404)]:
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            opener.open(external.url + path, bytes(48 * MIB), PATIENCE)
+        with refusal.value as response:
+            assert response.status == status and json.load(response)["error"]["message"]
+
+
+@pytest.mark.parametrize(("size", "status"), [(1, b"200"), (9 * MIB, b"413")])
+def test_a_connection_is_closed_after_its_request_if_the_client_asks(external, size, status):
+    with connect(external, raw_post(padded(size), "Connection: close")) as connection:
+        connection.settimeout(30)  # less than an idle connection is kept
+        assert connection.makefile("rb").read().split()[1] == status
 
 
 def test_a_budget_must_have_room_for_the_largest_body():

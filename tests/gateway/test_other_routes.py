@@ -5,6 +5,7 @@ import re
 import jsonschema
 import pytest
 
+from harness.deployment import ROOT
 from harness.tiny_models import CHAT_TEMPLATE, EOS
 from tests.gateway.clients import HELLO, error_of
 
@@ -50,6 +51,33 @@ def test_bad_input_to_the_tokenizer_names_its_field(served):
     ]:
         assert error_of(served.post(path, body))["param"] == field
     assert error_of(served.post("/tokenize", {"model": "other", "prompt": "a"}), 404)["param"] == "model"
+
+
+def test_routes_work_without_their_version(served):
+    for path, body in [
+        ("/chat/completions", {"messages": HELLO, "max_tokens": 1}),
+        ("/completions", {"prompt": "a", "max_tokens": 1}),
+        ("/messages", {"messages": HELLO, "max_tokens": 1}),
+        ("/messages/count_tokens", {"messages": HELLO}),
+        ("/responses", {"input": "a", "max_output_tokens": 1}),
+    ]:
+        answer = served.post(path, body).json()
+        assert answer.keys() == served.post(f"/v1{path}", body).json().keys() and not answer.get("error")
+        assert served.post(path, body, headers={}).status_code == 401
+    assert served.get(f"/responses/{answer['id']}").json()["id"] == answer["id"]
+    card = served.get("/models").json()["data"][0]
+    assert served.get(f"/models/{card['id']}").json() == card
+
+
+def add_routes(app, gateway):
+    app.post("/messages")(lambda: "the extension's")
+
+
+def test_an_extension_keeps_its_route_at_a_path_without_a_version(launch):
+    extension = "tests.gateway.test_other_routes:add_routes"
+    deployment = launch("--dp", 1, env={"PYTHONPATH": str(ROOT), "FD_DP_API_EXTENSION": extension})
+    assert deployment.post("/messages", {}).json() == "the extension's"
+    assert deployment.post("/messages/count_tokens", {"messages": HELLO}).json()["input_tokens"]
 
 
 def test_only_pages_from_a_named_origin_may_call(served):

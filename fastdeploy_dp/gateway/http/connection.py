@@ -27,6 +27,7 @@ class BoundedConnection(HttpToolsProtocol):
     _header_bytes: int | None = None  # set while headers arrive
     _between_messages = True
     _idle_since = 0.0
+    _keep_alive = True  # whether the connection stays open after the request that is arriving
 
     def __init__(self, limit: ConnectionLimit, body_budget: BodyBudget, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -77,11 +78,18 @@ class BoundedConnection(HttpToolsProtocol):
         self._stop_waiting()
         self.scope["extensions"]["connection"]["has_room"] = self._limit.on_request(self)  # for middleware.py
         super().on_headers_complete()
+        # Closing with a part of the body unread resets the connection, and a client that is still sending, as
+        # urllib is, would never see a 413. So `Connection: close` takes effect only once the body has come.
+        self._keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
 
     def on_message_complete(self) -> None:
         self._between_messages = True
         self._limit.on_whole_body(self)
         super().on_message_complete()
+        if not self._keep_alive:
+            self.cycle.keep_alive = False
+            if self.cycle.response_complete:
+                self.transport.close()
 
     def on_response_complete(self) -> None:
         # Any byte cancels uvicorn's own timer, even one of a body that has been refused.

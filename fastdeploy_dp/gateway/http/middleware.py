@@ -7,7 +7,9 @@ import time
 from collections.abc import Awaitable, Mapping
 from functools import lru_cache
 
+from starlette.applications import Starlette
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fastdeploy_dp.gateway.api_error import ApiError
@@ -15,11 +17,10 @@ from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.record import RequestRecord
 from fastdeploy_dp.gateway.protocols.typed_events import error_response
 from fastdeploy_dp.ipc.proxy import MESSAGES
+from fastdeploy_dp.ipc.routes import lacks_version, with_version
 
 # These routes are polled so often that their lines would bury the log.
 _POLLED = ("/health", "/live", "/ping", "/status", "/metrics", "/metrics/engines")
-# Clients whose base URL lacks /v1 use these, and llama-server accepts them.
-_SHORT_PATHS = frozenset(["/chat/completions", "/completions", "/embeddings", "/models"])
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 _EXPOSED_HEADERS = ("x-request-id", "x-dp-rank", "x-dp-failover", "retry-after", "x-should-retry")
 
@@ -33,11 +34,15 @@ def _no_room() -> ApiError:
 
 class RequestMiddleware:
     def __init__(
-        self, app: ASGIApp, gateway: Gateway, open_paths: set[str], rank_at_port: Mapping[int, int]
+        self, app: Starlette, gateway: Gateway, open_paths: set[str], rank_at_port: Mapping[int, int]
     ) -> None:
         self._rank_at_port = rank_at_port
         self._open_paths = open_paths
         self._app = app
+        # An `api_extension` may have its own route at a path such as /messages.
+        self._unversioned = [
+            r.path_regex for r in app.routes if isinstance(r, Route) and lacks_version(r.path)
+        ]
         self._gateway = gateway
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,8 +67,8 @@ class RequestMiddleware:
                 record.is_whole = not message.get("more_body")
             return send(message)
 
-        if scope["path"] in _SHORT_PATHS:
-            scope["path"] = "/v1" + scope["path"]
+        if not any(own.match(scope["path"]) for own in self._unversioned):
+            scope["path"] = with_version(scope["path"])
         scope["state"] = {"record": record, "wanted_rank": self._rank_at_port.get(scope["server"][1])}
         is_polled = scope["path"] in _POLLED
         is_allowed = record.key or not gateway.credentials.key_names or self._is_open(scope["path"])

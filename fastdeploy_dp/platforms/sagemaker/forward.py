@@ -19,7 +19,11 @@ class ForwardedResponse(Response):
         async def receive_body_first() -> Message:
             return unread.pop() if unread else await receive()
 
-        ours = {b"content-type": b"application/json", b"content-length": b"%d" % len(self._request_body)}
+        ours = {
+            b"content-type": b"application/json",
+            b"content-length": b"%d" % len(self._request_body),
+            b"content-encoding": b"identity",
+        }
         request = {
             **scope,
             "method": "POST",
