@@ -1,6 +1,7 @@
 """Formats the output of `status`, as a table or as JSON."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -10,6 +11,9 @@ from rich.text import Text
 from fastdeploy_dp.cli.tables import make_table
 from fastdeploy_dp.client.admin.control import urls_of
 from fastdeploy_dp.client.admin.snapshot import StatusSnapshot
+from fastdeploy_dp.experts.coverage import fullest_set
+from fastdeploy_dp.experts.placement import name_experts
+from fastdeploy_dp.ipc.control import Member
 from fastdeploy_dp.procs.logs import printable
 
 HEADINGS = ("rank", "role", "devices", "state", "load", "tokens/s", "cache hits", "restarts", "last error")
@@ -46,6 +50,7 @@ def as_text(
         f"{subject} is {membership.stage} {place}",
         f"{ready} of {len(ranks)} ranks ready, launcher pid {description.pid}, logs in {description.log_dir}",
         *(f"{model.names[0]} cannot serve: {model.error}" for model in membership.served if model.error),
+        *(_expert_warnings(membership.members) if not description.is_worker else ()),
         "",
     ]
     if one_screen and len(ranks) > (max_rows := max(console.height - _OTHER_LINES, 1)):
@@ -56,6 +61,9 @@ def as_text(
     if has_several:
         headings = (HEADINGS[0], "model", *HEADINGS[1:])
         rows = [[row[0], rank["model"], *row[1:]] for rank, row in zip(ranks, rows, strict=True)]
+    if any(rank["experts"] for rank in ranks):
+        headings = (*headings[:-1], "experts", headings[-1])
+        rows = [[*row[:-1], rank["experts"] or "-", row[-1]] for rank, row in zip(ranks, rows, strict=True)]
     table, notes = make_table(headings, rows), []
     if console.measure(table, options=console.options.update_width(10_000)).maximum > console.width:
         # The table is too wide, so list the errors below it. Wrapped in a narrow column, they would be hard
@@ -64,6 +72,18 @@ def as_text(
         notes = [f"rank {rank['rank']} {rank['last_error']}" for rank in ranks if rank["last_error"]]
     below = ["", "last errors:", *notes] if notes else []
     return Group(*map(_line, lines), table, *map(_line, below))
+
+
+def _expert_warnings(members: list[Member]) -> Iterator[str]:
+    for model in dict.fromkeys(member.model for member in members):
+        if found := fullest_set([member for member in members if member.model == model]):
+            experts, copies = found
+            if absent := [expert for expert, count in enumerate(copies) if not count]:
+                yield f"no rank holds {name_experts(absent)}, so requests wait"
+            if experts.replicas > 1 and (
+                single := [expert for expert, count in enumerate(copies) if count == 1]
+            ):
+                yield f"only one rank holds {name_experts(single)}"
 
 
 def _line(text: str) -> Text:

@@ -1,6 +1,6 @@
 """The built-in engine: requests in, tokens out, one step at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
 from fastdeploy_dp.checkpoint.stop_tokens import eos_token_ids
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.constraint import Constraint, GrammarCompiler, GrammarError, TokenMask
-from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry, Tensor
+from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry, RemoteExperts, Tensor
 from fastdeploy_dp.engine.kernels.loader import load_kernels
 from fastdeploy_dp.engine.model import Decoder
 from fastdeploy_dp.engine.sampler import pick_token, score_token
@@ -37,6 +37,7 @@ class Engine:
 
     `on_phase` is told each phase of loading. `on_progress` is called regularly during loading and steps.
     `kv_cache_tokens` may be None only on a GPU, where the cache then takes most of the free memory.
+    With expert parallelism, it loads only `held_experts`, and asks `remote_experts` for all experts' outputs.
     Raises ConfigError or StartupError.
     """
 
@@ -50,13 +51,15 @@ class Engine:
         kv_cache_tokens: int | None,
         on_phase: Callable[[str], None],
         on_progress: Callable[[], None],
+        held_experts: Collection[int] | None = None,
+        remote_experts: RemoteExperts | None = None,
     ) -> None:
         spec = read_spec(folder)
         kv_blocks = None if kv_cache_tokens is None else blocks_for(kv_cache_tokens)
         if kv_blocks is not None:
             _max_model_len(cfg, spec, kv_blocks)  # refuses a bad limit before the slow loading
         on_phase("loading weights")
-        weights = Weights(folder, spec)
+        weights = Weights(folder, spec, held_experts)
         cache_dir = Path(cfg.cache_dir).expanduser() if cfg.cache_dir else default_cache_dir()
         kernels = load_kernels(
             "gpu" if device == "gpu" else cfg.kernels,
@@ -70,7 +73,8 @@ class Engine:
         self.kv_blocks = kernels.kv_blocks
         self.max_model_len = _max_model_len(cfg, spec, self.kv_blocks)
         on_phase("preparing kernels")
-        self._model = Decoder(spec, kernels, weights.vectors, on_progress)
+        self._model = Decoder(spec, kernels, weights.vectors, on_progress, remote_experts)
+        self.expert_outputs = kernels.expert_outputs
         self.kv_staging = kernels.kv_staging
         self.pool = BlockPool(self.kv_blocks)
         self._scheduler = Scheduler(

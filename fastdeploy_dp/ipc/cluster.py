@@ -24,6 +24,7 @@ class NodeLayout(msgspec.Struct, frozen=True):
     planned_ranks: int  # on all nodes; 0 if each launcher knows only its own
     group_size: int
     numbers: tuple[int, ...] | None  # of this launcher's ranks; None if the head is to choose them
+    expert_replicas: int = 0  # 0 without expert parallelism in the built-in engine
 
 
 class GroupPart(msgspec.Struct, frozen=True):
@@ -76,6 +77,7 @@ class HeadReply(msgspec.Struct, frozen=True, tag="Answer"):
     rollouts: dict[str, RolloutOutcome] = {}  # the latest ones, also for a worker that missed their end
     adapters: Adapters = Adapters(0, {})
     view: ClusterView | None = None  # only for a worker that serves the API and lacks the latest one
+    expert_members: list[Member] = []  # with expert parallelism: the ranks of all other nodes
 
 
 decode_report = msgspec.json.Decoder(WorkerReport).decode

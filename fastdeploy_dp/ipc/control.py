@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertShare
 from fastdeploy_dp.ipc.messages import AdapterCall, Adapters, EngineAnswer, KvPeer, Load
 from fastdeploy_dp.ipc.protocol import UNVERSIONED
 
@@ -13,7 +14,8 @@ MAX_LINE_BYTES = 16 << 20
 # rest loses nothing, but they have to be computed again.
 FINISH_IN_PLACE = 3.0
 
-RankState = Literal["starting", "ready", "draining", "restarting", "failed", "disabled"]
+# A rank is waiting if it has been ready, but lacks experts that other ranks hold.
+RankState = Literal["starting", "ready", "waiting", "draining", "restarting", "failed", "disabled"]
 Stage = Literal["starting", "serving", "draining"]
 # How an external engine's prefill and decode ranks get a request: one after the other, or both at once.
 Pairing = Literal["in turn", "together"]
@@ -60,6 +62,7 @@ class RankHeartbeat(msgspec.Struct, frozen=True, tag="Beat"):
     load: Load
     has_served: bool
     is_paused: bool = False  # its engine is paused, asleep or without weights
+    lacking: str | None = None  # such as "waiting for experts 0-3", if no peer answers for those
 
 
 def idle_heartbeat_interval(stall_timeout: float) -> float:
@@ -92,7 +95,9 @@ class SetAdapter(msgspec.Struct, frozen=True, tag="SetAdapter"):
     call: AdapterCall | None
 
 
-FromChild = StartupPhase | Announcement | RankHeartbeat | GatewayHeartbeat | Failed | SetAdapter
+FromChild = (
+    StartupPhase | ExpertEndpoint | Announcement | RankHeartbeat | GatewayHeartbeat | Failed | SetAdapter
+)
 decode_from_child = msgspec.json.Decoder(FromChild).decode
 
 
@@ -125,9 +130,13 @@ class Member(msgspec.Struct, frozen=True):
     id: RankId | None = None  # None while its launcher is not connected
     killed_from_outside: bool = False  # whether its latest crash was a SIGKILL, and not for lack of memory
     model: int = 0  # the key of its model
-    phase: str | None = None  # what it is doing while it starts
+    phase: str | None = None  # what it is doing while it starts or waits
     is_paused: bool = False  # it shows as draining, and gets no request even if no other rank is ready
     code_version: str | None = None  # of this package, in its process
+    # The rest is set only with expert parallelism in the built-in engine.
+    experts: ExpertShare | None = None
+    expert_endpoint: ExpertEndpoint | None = None  # while it answers calls for them
+    experts_are_leaving: bool = False  # it is about to be stopped
 
     def for_other_nodes(self) -> "Member":
         if not (self.announcement and self.announcement.tcp_address):
@@ -312,6 +321,7 @@ class Description(msgspec.Struct, frozen=True, tag="Description"):
     protocol: int = UNVERSIONED
     fingerprint: str | None = None  # of the API's certificate; None without TLS
     cluster_numbers: dict[int, int] = {}  # with --serve-api: the head's number for each of our ranks
+    is_worker: bool = False  # if so, the membership has only its own ranks
 
 
 class Done(msgspec.Struct, frozen=True, tag="Done"):

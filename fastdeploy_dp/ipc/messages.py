@@ -143,6 +143,7 @@ class Load(msgspec.Struct, frozen=True, array_like=True):
     received_tokens: int = 0  # from prefill ranks
     host_blocks_used: int = 0
     cache_manager_pid: int | None = None
+    expert_rows: tuple[int, ...] = ()  # with expert parallelism: computed by each expert, in all layers
 
 
 class Step(msgspec.Struct, frozen=True, tag="Step"):

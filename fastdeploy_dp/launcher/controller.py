@@ -160,7 +160,7 @@ class Controller:
         desired.models[model.key], desired.last_model_key = model, max(model.key, desired.last_model_key)
 
     def _add_group(self, group: int, spec: GroupSpec) -> None:
-        part = first_part(group, self._desired.node.layout)
+        part = None if spec.release.experts else first_part(group, self._desired.node.layout)
         self._desired.groups[group] = spec
         self._observed.groups[group] = GroupStatus(spec.generation, spec.wanted_release, part=part)
         for plan in spec.plans:

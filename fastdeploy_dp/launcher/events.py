@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
+from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.messages import Adapters
 from fastdeploy_dp.launcher.actions import Action, SetAdapters, SetStop
 from fastdeploy_dp.launcher.admin.commands import accept_command
@@ -100,7 +101,8 @@ def is_routine(fleet: Fleet, event: LauncherEvent) -> bool:
     if isinstance(event, ProcessSent):
         process = fleet.observed.process(event.key)
         if isinstance(event.message, control.RankHeartbeat):
-            return event.message.is_paused == process.rank_heartbeat.is_paused
+            new, old = event.message, process.rank_heartbeat
+            return (new.is_paused, new.lacking) == (old.is_paused, old.lacking)
         return event.message == process.gateway_heartbeat
     if isinstance(event, WorkerReported):
         known = fleet.observed.registry.workers.get(event.report.name)
@@ -161,6 +163,8 @@ def _record_message(process: Process, message: control.FromChild) -> None:
             process.gateway_heartbeat = message
         case control.StartupPhase():
             process.phase = message.text
+        case ExpertEndpoint():
+            process.expert_endpoint = message
         case control.Announcement():
             process.announcement = message
         case control.Failed():

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.experts.coverage import as_waiting, lost_without, peers_of, with_expert_states
+from fastdeploy_dp.experts.placement import share_of
 from fastdeploy_dp.ipc.cluster import Backup, ClusterView, GroupPart, WorkerReport
 from fastdeploy_dp.ipc.control import (
     ApiServerInfo,
@@ -20,6 +22,7 @@ from fastdeploy_dp.ipc.control import (
     ServedModel,
     Stage,
 )
+from fastdeploy_dp.ipc.experts import ExpertPeer
 from fastdeploy_dp.launcher.admin.operation import Operation
 from fastdeploy_dp.launcher.state import Desired, GroupSpec, GroupStatus, ModelTarget, Observed, startup_phase
 
@@ -60,7 +63,13 @@ class Fleet:
     def members(self) -> list[Member]:
         """This launcher's ranks, by number. On a head, also those of the worker nodes."""
         members = [*map(self._own_member, self.own_plans), *self.observed.registry.members()]
-        return _with_group_states(sorted(members, key=lambda member: member.rank))
+        members.sort(key=lambda member: member.rank)
+        if not self.spreads_experts:
+            return _with_group_states(members)
+        if (release := self.desired.model.release) and release.experts:
+            # The ranks of an absent node have the plan's groups, which the model has split.
+            members = [member if member.id else replace(member, group=member.rank) for member in members]
+        return with_expert_states(_with_group_states(members), [*members, *self._expert_members_elsewhere])
 
     def _own_member(self, plan: RankPlan) -> Member:
         rank, status = self.observed.ranks[plan.local_rank], self.observed.groups[plan.group]
@@ -69,7 +78,9 @@ class Fleet:
         is_paused = serving and process is not None and process.rank_heartbeat.is_paused
         # While it serves, API servers add the tokens of its own load reports.
         unreported = process.rank_heartbeat.load.prefill_tokens if process and not serving else 0
-        return Member(
+        experts, has_process = status.release.experts, status.phase not in ("waiting", "stopping")
+        node_is_leaving = bool(self.cfg.head) and self.observed.stage == "draining"
+        member = Member(
             rank=plan.rank,
             role=plan.role,
             state="draining" if is_paused else state,
@@ -90,7 +101,12 @@ class Fleet:
             else None,
             is_paused=is_paused,
             code_version=process.version if process and process.live_pid else None,
+            experts=share_of(experts, plan) if experts else None,
+            expert_endpoint=process.expert_endpoint if process and has_process else None,
+            experts_are_leaving=bool(experts) and (state == "draining" or node_is_leaving),
         )
+        lacking = process.rank_heartbeat.lacking if process and serving else None
+        return as_waiting(member, lacking) if lacking else member
 
     def members_of(self, group: int) -> list[Member]:
         return [member for member in self.members if member.group == group]
@@ -127,7 +143,7 @@ class Fleet:
         elsewhere = self.observed.head.reply.backup if self.observed.head else "none"
         if "ready" in states or elsewhere == "ready":
             return "ready"
-        return "starting" if states & {"starting", "restarting"} else elsewhere
+        return "starting" if states & {"starting", "restarting", "waiting"} else elsewhere
 
     @property
     def own_parts(self) -> list[GroupPart]:
@@ -139,6 +155,36 @@ class Fleet:
         if head := self.observed.head:
             return head.reply.parts
         return [part for worker in self.observed.registry.workers.values() for part in worker.report.parts]
+
+    # Expert parallelism in the built-in engine.
+
+    @property
+    def spreads_experts(self) -> bool:
+        return any(model.release and model.release.experts for model in self.desired.models.values())
+
+    @property
+    def _expert_members_elsewhere(self) -> list[Member]:
+        return self.observed.head.expert_members if self.observed.head else []
+
+    @cached_property
+    def expert_members(self) -> list[Member]:
+        """The ranks of all nodes, even on a worker node. Only their ids tell them apart there."""
+        return [*self.members, *self._expert_members_elsewhere]
+
+    @cached_property
+    def expert_peers(self) -> dict[int, list[ExpertPeer]]:
+        """By slot, for each of this launcher's ranks that has loaded its experts."""
+        loaded = (member for member in self.members if member.expert_endpoint)
+        return {
+            m.id.slot: peers_of(m, self.expert_members)
+            for m in loaded
+            if m.id and m.id.node == self.node.name
+        }
+
+    def has_last_copies(self, node: str) -> bool:
+        """Whether the requests on other launchers' ranks depend on this one's experts."""
+        own = [member for member in self.members if member.experts and member.id and member.id.node == node]
+        return bool(own and lost_without(own, self.expert_members))
 
     # Models.
 
@@ -231,8 +277,10 @@ class Fleet:
         version = self._membership.version
         is_current = report.membership.view_id == f"{self.node.name}/{version}"
         is_current &= heartbeat.version == report.membership.version
-        # When the head drains, it waits only for the requests that its own ranks have.
-        on_our_ranks = {plan.rank for plan in self.own_plans}.intersection(heartbeat.busy_ranks)
+        # When the head drains, it waits only for the requests that need its own ranks.
+        on_our_ranks = set(heartbeat.busy_ranks)
+        if not self.has_last_copies(self.node.name):
+            on_our_ranks &= {plan.rank for plan in self.own_plans}
         return replace(heartbeat, version=version if is_current else -1, open_requests=len(on_our_ranks))
 
     @property

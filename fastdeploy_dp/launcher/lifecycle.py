@@ -11,6 +11,7 @@ from fastdeploy_dp.launcher.actions import (
     Log,
     SetStage,
 )
+from fastdeploy_dp.launcher.expert_safety import check_experts_can_come, has_settled
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.models import name_after_attached_servers
 
@@ -82,6 +83,7 @@ def _has_quorum(fleet: Fleet, now: float) -> bool:
             f"after {cfg.startup_timeout:g} s (--startup-timeout), rank {overdue[0].rank} "
             f"{overdue[0].last_error}; start that node, or serve without it with --min-ready-ranks"
         )
+    check_experts_can_come(fleet, now)
     planned = (member for member in fleet.members if is_worker or cfg.own_ranks or member.rank < total)
     return sum(member.state == "ready" for member in planned) >= needed
 
@@ -93,9 +95,9 @@ def _have_all_models_settled(fleet: Fleet) -> bool:
         return True
     if not all(model.release or model.failure for model in fleet.desired.models.values()):
         return False
-    if not all(status.phase == "ready" or status.start_failure for status in statuses):
+    if not all(has_settled(fleet, group) for group in fleet.observed.groups):
         return False
-    if not fleet.ready_ranks and (failure := next(iter(statuses)).start_failure):
+    if not fleet.ready_ranks and (failure := next(filter(None, (s.start_failure for s in statuses)), None)):
         raise error_from(failure.exit_code, failure.message().message, StartupError)
     return True
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.experts.placement import in_own_groups
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher.actions import (
     Action,
@@ -28,8 +29,9 @@ def reconcile_models(fleet: Fleet, now: float) -> Iterator[Action]:
         if model.is_leaving:
             if not fleet.groups_of(model.key):
                 yield from (ForgetBuild(build_id), ForgetModel(model.key))
-        elif not model.release:
-            yield from _fetch(fleet, model, build_id, now)
+        elif not model.release and (actions := list(_fetch(fleet, model, build_id, now))):
+            yield from actions
+            return  # the next model must see which group numbers this one has taken
 
 
 def build_request(fleet: Fleet, build_id: str, key: int, cfg: Config, source: Config) -> BuildRelease:
@@ -49,7 +51,9 @@ def _fetch(fleet: Fleet, model: ModelTarget, build_id: str, now: float) -> Itera
     elif built:
         yield ForgetBuild(build_id)
         yield SetModel(replace(model, release=built, planned=(), failure=None))
-        for group, plans in groupby(model.planned, lambda plan: plan.group):
+        taken = {plan.group for plan in fleet.all_plans if plan.model != model.key}
+        planned = in_own_groups(model.planned, taken) if built.experts else model.planned
+        for group, plans in groupby(planned, lambda plan: plan.group):
             yield AddGroup(group, GroupSpec(tuple(plans), built))
 
 

@@ -14,6 +14,7 @@ from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.experts.placement import check_layout, held_by, spread_experts
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.launch.command_line import preview_commands
 from fastdeploy_dp.external.launch.ports import Reservations
@@ -21,6 +22,7 @@ from fastdeploy_dp.external.launch.prepare import with_free_ports, with_resolved
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
+from fastdeploy_dp.ipc.experts import ExpertSet
 from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
 
@@ -29,6 +31,7 @@ class Release(Struct, frozen=True, tag="Release"):
     rank_cfg: Config  # with nothing left to resolve, so that a restarted rank runs exactly the same
     folder: str
     version: str  # an answer can move between any two ranks of the same version
+    experts: ExpertSet | None = None  # if the built-in engine spreads them over the ranks
 
     def with_free_ports(self, group: tuple[RankPlan, ...], claims: Reservations) -> tuple[RankPlan, ...]:
         """The plans for one start of a group. Its ports are reserved until `claims` is closed."""
@@ -57,11 +60,17 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
             cfg, rank_cfg, str(folder), _version(files_identity(folder, cfg.model), rank_cfg, plan)
         )
     rank_cfg = replace(cfg, model=str(folder), api_key=None, engine_options={})
-    rank_cfg = with_cache_sizes(rank_cfg, folder, plan.ranks[0].device, len(plan.ranks), free_memory)
+    spec, identity, held = read_spec(folder), model_identity(folder), None
+    if experts := spread_experts(cfg, plan.ranks[0], spec, identity):
+        check_layout(experts, plan.ranks)
+        held = len(held_by(experts, plan.ranks))
+    rank_cfg = with_cache_sizes(
+        rank_cfg, folder, plan.ranks[0].device, len(plan.ranks), free_memory, (), held
+    )
     if rank_cfg.kv_cache_tokens and not cfg.max_model_len:
         capacity = rank_cfg.kv_cache_tokens // BLOCK_SIZE * BLOCK_SIZE
-        rank_cfg = replace(rank_cfg, max_model_len=min(read_spec(folder).max_positions, capacity))
-    return Release(cfg, rank_cfg, str(folder), _version(model_identity(folder), rank_cfg, plan))
+        rank_cfg = replace(rank_cfg, max_model_len=min(spec.max_positions, capacity))
+    return Release(cfg, rank_cfg, str(folder), _version(identity, rank_cfg, plan), experts)
 
 
 def sampling_notice(cfg: Config, folder: Path) -> str | None:
@@ -101,4 +110,4 @@ def resize_release(
     sizes = {name: getattr(release.asked, name) for name in ("kv_cache_tokens", "host_cache_tokens")}
     unsized = replace(release.rank_cfg, **sizes)
     rank_cfg = with_cache_sizes(unsized, Path(release.folder), device, added, free_memory, running)
-    return Release(release.asked, rank_cfg, release.folder, release.version)
+    return Release(release.asked, rank_cfg, release.folder, release.version, release.experts)

@@ -20,10 +20,12 @@ from fastdeploy_dp.ipc.control import (
     Done,
     Failed,
     GatewayHeartbeat,
+    Member,
     Membership,
     Progress,
     RankHeartbeat,
 )
+from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.messages import Adapters, Load
 from fastdeploy_dp.launcher.admin.operation import Operation
 from fastdeploy_dp.launcher.cluster.registry import Registry
@@ -137,6 +139,7 @@ class Process(Struct):
     announcement: Announcement | None = None
     signalled: bool = False  # it has announced itself, and has set its slot in the readiness array
     rank_heartbeat: RankHeartbeat = RankHeartbeat(Load(), has_served=False)
+    expert_endpoint: ExpertEndpoint | None = None
     # Only for an API server.
     gateway_heartbeat: GatewayHeartbeat | None = None
 
@@ -194,7 +197,7 @@ def startup_phase(status: GroupStatus, process: Process | None) -> str:
     """What a rank that is not ready is doing, in words that can follow "while"."""
     if status.part and status.phase in ("waiting", "loaded"):
         return "waiting for its group's other nodes"
-    return process.phase if process else "waiting for its turn to start"
+    return process.rank_heartbeat.lacking or process.phase if process else "waiting for its turn to start"
 
 
 class ApiServerStatus(Struct, frozen=True):
@@ -225,6 +228,7 @@ class HeadContact(Struct):
     results: dict[str, list[Progress | Done | Failed]] = {}  # of the head's commands, by id
     joined_at: float = 0.0  # most recently
     view: ClusterView | None = None  # with --serve-api; kept while the head is lost
+    expert_members: list[Member] = []  # of the other nodes; also kept
 
 
 LauncherStage = Literal["starting", "serving", "draining", "stopping", "stopped"]

@@ -122,6 +122,7 @@ class Supervisor:
                     task.result()
             now = self._clock.now()
             self._controller.settle(now)
+            self._processes.send_expert_peers(self._controller.fleet.expert_peers)
             self._progress.follow(self._controller.fleet, now)
             if self._controller.fleet.observed.stage in stages:
                 return
@@ -216,6 +217,7 @@ class Supervisor:
             protocol=PROTOCOL_VERSION,
             fingerprint=fleet.desired.credentials.fingerprint,
             cluster_numbers=fleet.view.rank_numbers if fleet.view else {},
+            is_worker=self._node.is_worker,
         )
 
     # The remaining effects.

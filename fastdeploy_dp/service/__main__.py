@@ -22,6 +22,7 @@ try:
         launch_spec.suffix,
         launch_spec=launch_spec,
         report=launcher.send,
+        launcher_socket=launcher.socket,
     )
 except UserError as error:
     causes = isinstance(error, PortTaken), isinstance(error, EngineKilled)

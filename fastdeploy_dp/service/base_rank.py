@@ -1,6 +1,7 @@
 """What `ExpertService` needs from a rank, whether its engine is built in or external."""
 
 import logging
+import socket
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,10 +12,11 @@ from pathlib import Path
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat, StartupPhase
+from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.service.router_socket import RouterSocket
 
-ReportToLauncher = Callable[[StartupPhase | Announcement | RankHeartbeat], None]
+ReportToLauncher = Callable[[StartupPhase | ExpertEndpoint | Announcement | RankHeartbeat], None]
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,12 @@ class RankSetup:
     group: tuple[RankPlan, ...]  # the ranks of its group that are on this node, including this one
     model_version: str
     has_launcher: bool
+    incarnation: int = 0
+    launcher_socket: socket.socket | None = None  # on which it learns of its peers, with expert parallelism
+
+    def socket_prefix(self, run_folder: Path) -> Path:
+        """How the paths of the rank's Unix sockets begin."""
+        return run_folder / f"rank-{self.plan.rank}-{self.incarnation}"
 
 
 class BaseRank(ABC):
@@ -40,6 +48,7 @@ class BaseRank(ABC):
         self.cfg = setup.cfg
         self.plan = setup.plan
         self._setup = setup
+        self.socket_prefix = setup.socket_prefix
         self._report = report
         self._resources = resources
 

@@ -27,6 +27,7 @@ from fastdeploy_dp.service.router_socket import RouterSocket
 
 if TYPE_CHECKING:
     from fastdeploy_dp.engine.engine import Engine
+    from fastdeploy_dp.service.rank_experts import RankExperts
 
 LOAD_INTERVAL = 0.1
 MAX_MESSAGES_PER_STEP = 4096
@@ -38,7 +39,8 @@ class BuiltinIntake:
     The intake therefore gives every request a new key for the engine, and translates it back in the outputs.
     """
 
-    def __init__(self, engine: "Engine", socket: RouterSocket) -> None:
+    def __init__(self, engine: "Engine", socket: RouterSocket, experts: "RankExperts | None" = None) -> None:
+        self._experts = experts
         self._engine = engine
         self._socket = socket
         self._new_engine_keys = itertools.count()
@@ -51,12 +53,15 @@ class BuiltinIntake:
     def load(self) -> Load:
         """The engine's load, without the prompt tokens of the warm-up request."""
         load = self._engine.load()
-        return msgspec.structs.replace(load, prefill_tokens=load.prefill_tokens - self._warmup_tokens)
+        rows = self._experts.rows_computed() if self._experts else ()
+        tokens = load.prefill_tokens - self._warmup_tokens
+        return msgspec.structs.replace(load, prefill_tokens=tokens, expert_rows=rows)
 
     def wait(self, seconds: float) -> None:
-        """Returns early when a message arrives or a KV transfer ends."""
+        """Returns early when a message or an expert call arrives, or a KV transfer ends."""
         wakeups = [self._engine.tiers.threads.wakeup] if self._engine.tiers else []
-        zmq.select([self._socket.raw, *wakeups], [], [], seconds)
+        calls = self._experts.exchange.wakeups if self._experts else []
+        zmq.select([self._socket.raw, *wakeups, *calls], [], [], seconds)
 
     def receive(self) -> None:
         """Handles the messages that have arrived, without waiting for more."""

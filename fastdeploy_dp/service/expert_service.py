@@ -40,8 +40,9 @@ class ExpertService:
     Otherwise it accepts connections on `listener`, a Unix socket that is already bound and listening.
 
     A launcher passes the `launch_spec` that it has prepared, and a `report` function that gets the rank's
-    start-up phases, its announcement and its heartbeats. Without a launch spec, the rank makes its own plan
-    from `cfg`, and raises ConfigError if that has no rank `local_data_parallel_id`.
+    start-up phases, its announcement and its heartbeats. With expert parallelism, the rank reads the list of
+    its peers from `launcher_socket`. Without a launch spec, the rank makes its own plan from `cfg`, and
+    raises ConfigError if that has no rank `local_data_parallel_id`.
     """
 
     def __init__(
@@ -54,8 +55,10 @@ class ExpertService:
         launch_spec: RankLaunchSpec | None = None,
         report: ReportToLauncher = lambda message: None,
         orders: RankLaunchSpec | None = None,  # the first release's name for `launch_spec`
+        launcher_socket: socket.socket | None = None,
     ) -> None:
         self.cfg = cfg
+        self._launcher_socket = launcher_socket
         self._launch_spec = launch_spec or orders
         if self._launch_spec:
             self.plan = self._launch_spec.plan
@@ -132,7 +135,15 @@ class ExpertService:
 
     def _make_rank(self, resources: ExitStack) -> BaseRank:
         if spec := self._launch_spec:
-            setup = RankSetup(spec.cfg, spec.plan, spec.group, spec.model_version, has_launcher=True)
+            setup = RankSetup(
+                spec.cfg,
+                spec.plan,
+                spec.group,
+                spec.model_version,
+                has_launcher=True,
+                incarnation=spec.incarnation,
+                launcher_socket=self._launcher_socket,
+            )
         else:
             setup = self._standalone.prepare(resources)
             self.cfg = replace(  # so that the program can see which cache sizes were chosen
@@ -151,7 +162,7 @@ class ExpertService:
     def _open_intake(self, rank: BaseRank, run_folder: Path, resources: ExitStack) -> None:
         """Binds the rank's socket, and announces the rank."""
         spec = self._launch_spec
-        socket_prefix = run_folder / f"rank-{self.plan.rank}-{spec.incarnation if spec else 0}"
+        socket_prefix = rank.socket_prefix(run_folder)
         address, listener_fd = f"ipc://{socket_prefix}.sock", None
         try:
             if self._listener and not self._start_queue:
@@ -194,9 +205,16 @@ def start_data_parallel_service(
     launch_spec: RankLaunchSpec | None = None,
     report: ReportToLauncher = lambda message: None,
     orders: RankLaunchSpec | None = None,  # the first release's name for `launch_spec`
+    launcher_socket: socket.socket | None = None,
 ) -> None:
     """The entry point of a rank's process. Serves until SIGTERM or Ctrl-C, and raises if the rank fails."""
-    service = ExpertService(cfg, local_data_parallel_id, launch_spec=launch_spec or orders, report=report)
+    service = ExpertService(
+        cfg,
+        local_data_parallel_id,
+        launch_spec=launch_spec or orders,
+        report=report,
+        launcher_socket=launcher_socket,
+    )
     service.start(ipc_signal_suffix, local_data_parallel_id)
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):

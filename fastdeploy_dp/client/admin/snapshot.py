@@ -46,6 +46,7 @@ class StatusSnapshot:
                 if self.totals is None
                 else health_of(self.totals[rows.get(member.rank, member.rank)])
             }
+            | {"experts": len(member.experts.ids) if member.experts else None}
             | self._load(member)
             | self._tokens(rows.get(member.rank, member.rank), earlier)
             for member in self.description.membership.members

@@ -103,7 +103,8 @@ class OutlierDetector:
         """Those whose requests take far longer than on the usual rank of their model and role."""
         kinds: dict[object, dict[RankLink, float]] = {}
         for link, record in self._records.items():
-            if link.health == "ok" and len(record.paces) >= MIN_PACE_SAMPLES:
+            # With expert parallelism, a rank's pace is that of the ranks that it calls, and proves nothing.
+            if link.health == "ok" and len(record.paces) >= MIN_PACE_SAMPLES and not link.member.experts:
                 kinds.setdefault((link.backend, link.role), {})[link] = median_low(record.paces)
         lagging = set()
         for paces in kinds.values():

@@ -72,6 +72,8 @@ def _rank_news(old: Member, new: Member) -> Iterator[News]:
     elif new.state != old.state:
         if new.state == "failed":
             yield "error", "has failed too often, and is now tried at long intervals"
+        elif new.state == "waiting":
+            yield "error", f"is {new.phase}"
         elif new.state != "restarting":
             yield "info", "is paused" if new.is_paused else f"is {new.state}"
         elif not crashed:

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.monitoring.experts import expert_metrics
 from fastdeploy_dp.gateway.monitoring.status import rank_status
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.counters import (
@@ -88,6 +89,7 @@ class DeploymentMetrics(Collector):
                 counter.add_metric([self._models[rank["rank"]], str(rank["rank"])], rank[field])
             yield counter
         yield from self._from_counters(membership)
+        yield from expert_metrics(self._gateway, PREFIX)
 
     def _from_counters(self, membership: Membership) -> Iterator[Metric]:
         ranks, first_model = [member.rank for member in membership.members], membership.served[0].first_name

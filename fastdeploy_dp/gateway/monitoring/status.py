@@ -9,6 +9,7 @@ from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.monitoring.events import EventLog
+from fastdeploy_dp.gateway.monitoring.experts import experts_status
 from fastdeploy_dp.ipc.control import Member, ServedModel
 from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, Column, health_of, token_counts
 from fastdeploy_dp.ipc.messages import Load
@@ -53,6 +54,7 @@ def _model_status(gateway: Gateway, model: ServedModel) -> dict[str, Any]:
         "max_model_len": gateway.max_len_of(model),
         "ranks": len(members),
         "ready_ranks": ready,
+        "experts": experts_status(gateway, model),
     }
 
 
@@ -100,6 +102,8 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
         else _REASONS.get(health),
         "group": member.group,
         "devices": member.devices,
+        "experts": len(member.experts.ids) if member.experts else None,
+        "expert_ids": member.experts.ids if member.experts else None,
         "node_id": member.node_id,
         "pid": member.pid,
         "engine_pid": (link and link.announcement.engine_pid) if is_external else member.pid,

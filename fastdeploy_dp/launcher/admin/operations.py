@@ -86,7 +86,8 @@ def _begun(fleet: Fleet, operation: Operation, now: float) -> Operation:
     )
     were_ready = operation.were_ready
     if isinstance(step, Replace) and not operation.failure:
-        were_ready |= fleet.ready_groups & {step.group}
+        # In a change of weights, the last ranks with the old experts are waiting when their turn comes.
+        were_ready |= {m.group for m in fleet.members_of(step.group) if m.state in ("ready", "waiting")}
     return replace(operation, began_at=now, remote=remote, were_ready=were_ready)
 
 

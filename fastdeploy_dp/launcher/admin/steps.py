@@ -8,8 +8,11 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.config.plan import numbered
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.experts.placement import in_own_groups
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import RolloutOutcome
+from fastdeploy_dp.launcher import expert_safety
 from fastdeploy_dp.launcher.actions import (
     Action,
     AddGroup,
@@ -121,7 +124,7 @@ def _places(fleet: Fleet, group: int) -> Iterator[tuple[str, int]]:
 
 
 def check_step(fleet: Fleet, operation: Operation, now: float) -> StepResult | None:
-    """This node's side of the result. None while the step goes on."""
+    """This node's side of the result. None while the step goes on. Raises OperationError."""
     step, observed = operation.steps[0], fleet.observed
     match step:
         case steps.PrepareHere() | steps.SizeCaches():
@@ -130,6 +133,7 @@ def check_step(fleet: Fleet, operation: Operation, now: float) -> StepResult | N
             if not isinstance(built, Release):
                 return StepResult(FailureReport.of(built)) if built else None
             if isinstance(step, steps.PrepareHere):
+                _check_experts(fleet, operation, model, built)
                 return StepResult(edits=(SetModel(replace(model, prepared=built, rollout=step.rollout)),))
         case steps.SetDisabled(disabled=True) if step.group in observed.groups:
             if observed.groups[step.group].phase != "waiting":
@@ -138,6 +142,8 @@ def check_step(fleet: Fleet, operation: Operation, now: float) -> StepResult | N
             return _check_replacement(fleet, operation, step.group, now)
         case steps.Replace() | steps.SetDisabled() if not operation.remote:
             return StepResult(FailureReport("a node has left; try again when `status` shows its ranks"))
+        case steps.RequireReadyRank() if expert_safety.is_warming_up(fleet, operation.model):
+            return None
         case steps.RequireReadyRank() if not fleet.ready_ranks_of(operation.model):
             return StepResult(FailureReport("no rank came up; see `status` for each rank's error"))
         case steps.AddGroups():
@@ -160,9 +166,21 @@ def check_step(fleet: Fleet, operation: Operation, now: float) -> StepResult | N
     return StepResult()
 
 
+def _check_experts(fleet: Fleet, operation: Operation, model: ModelTarget, prepared: Release) -> None:
+    """Raises OperationError if the ranks cannot roll over to the release that has just been prepared."""
+    if model.release and bool(model.release.experts) != bool(prepared.experts):
+        raise OperationError(
+            "with --enable-expert-parallel, a rolling restart cannot change between a dense model and one "
+            "with experts, since their ranks form different groups; start the launcher again"
+        )
+    order = [step.group for step in operation.steps if isinstance(step, steps.Replace) and not step.force]
+    if prepared.experts:
+        expert_safety.check_rollout(fleet, order, prepared.experts)
+
+
 def _check_starts(fleet: Fleet, groups: list[int]) -> StepResult | None:
     statuses = [fleet.observed.groups[group] for group in groups]
-    if not statuses or not all(status.phase == "ready" or status.start_failure for status in statuses):
+    if not statuses or not all(expert_safety.has_settled(fleet, group) for group in groups):
         return None
     return StepResult(next((status.start_failure for status in statuses if status.start_failure), None))
 
@@ -195,7 +213,8 @@ def commit(fleet: Fleet, model: ModelTarget) -> Iterator[Action]:
 def _add_groups(fleet: Fleet, step: steps.AddGroups, release: object) -> Iterator[Action]:
     """New ranks get free numbers, which are not their slots if worker nodes have taken those."""
     assert isinstance(release, Release)
-    for group, plans in groupby(numbered(step.plans, *fleet.numbers_in_use), lambda plan: plan.group):
+    added = in_own_groups(step.plans) if release.experts else step.plans
+    for group, plans in groupby(numbered(added, *fleet.numbers_in_use), lambda plan: plan.group):
         yield AddGroup(group, GroupSpec(tuple(plans), release))
 
 
@@ -205,7 +224,7 @@ def _check_replacement(fleet: Fleet, operation: Operation, group: int, now: floa
         return _fail_if_no_backup_comes(fleet, operation, group, now)
     if not fleet.acknowledged:
         return None
-    if status.phase == "ready" or status.start_failure:
+    if status.phase == "ready" or status.start_failure or expert_safety.waits_for_other_ranks(fleet, group):
         return StepResult(status.start_failure)
     missing = (
         Barrier.of(status.part, fleet.other_parts, fleet.node.layout).missing_node if status.part else None
@@ -222,8 +241,11 @@ def _fail_if_no_backup_comes(fleet: Fleet, operation: Operation, group: int, now
     if status.phase != "ready" or may_go_down(fleet, group):
         return None
     waited = now - (operation.began_at or 0.0)
-    if fleet.backup_for([group]) == "starting" and waited <= fleet.cfg.startup_timeout:
+    backups = fleet.backup_for([group]), expert_safety.expert_backup(fleet, group)
+    if "none" not in backups and waited <= fleet.cfg.startup_timeout:
         return None
     candidate = None if status.release == spec.release else status.release
     as_it_was = SetGroupSpec(group, GroupSpec(spec.plans, spec.release, candidate, status.generation))
-    return StepResult(FailureReport(no_backup_error(fleet.label(group))), (as_it_was,))
+    label, lost = fleet.label(group), expert_safety.last_copies(fleet, [group])
+    error = expert_safety.last_copy_error(label, lost) if lost else no_backup_error(label)
+    return StepResult(FailureReport(error), (as_it_was,))

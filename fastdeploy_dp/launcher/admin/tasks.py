@@ -9,7 +9,8 @@ from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.launcher.admin import operation as steps
 from fastdeploy_dp.launcher.admin.operation import Operation, Step, Task
-from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.expert_safety import check_copies_stay, check_rollout
+from fastdeploy_dp.launcher.fleet import Fleet, name_ranks
 from fastdeploy_dp.launcher.state import ModelTarget
 
 RESTARTED_SOME = " within reach"  # added to the text of a rolling restart's success
@@ -47,10 +48,16 @@ def no_backup_error(label: str) -> str:
     )
 
 
-def check_backup(fleet: Fleet, leaving: Collection[int], force: bool) -> None:
+def _check_ready_backup(fleet: Fleet, leaving: Collection[int], force: bool) -> None:
     serving = fleet.ready_groups.intersection(leaving)
     if serving and not force and fleet.backup_for(leaving) != "ready":
         raise OperationError(no_backup_error(fleet.label(max(serving))))
+
+
+def check_backup(fleet: Fleet, leaving: Collection[int], force: bool) -> None:
+    _check_ready_backup(fleet, leaving, force)
+    if leaving and not force:
+        check_copies_stay(fleet, leaving, name_ranks(m.rank for m in fleet.members if m.group in leaving))
 
 
 def check_rolling_settings(fleet: Fleet, settings: Mapping[str, object]) -> None:
@@ -66,12 +73,16 @@ def check_rolling_settings(fleet: Fleet, settings: Mapping[str, object]) -> None
 def _rolling_steps(
     fleet: Fleet, model: ModelTarget, command: control.RollingRestart, rollout: str
 ) -> list[Step]:
-    if command.settings and fleet.node.is_worker and fleet.own_parts:
+    experts = model.release.experts if model.release else None
+    is_spread = fleet.own_parts or (experts and fleet.node.layout.nnodes > 1)
+    if command.settings and fleet.node.is_worker and is_spread:
         raise OperationError("this node shares a group with others; run this on the head")
     members = (m for m in fleet.members if m.id and m.model == model.key and m.state != "disabled")
     # Groups that are down go first: that costs no capacity, and they may come back to cover for the rest.
     groups = sorted(dict.fromkeys(member.group for member in members), key=fleet.ready_groups.__contains__)
-    check_backup(fleet, groups[-1:], command.force)
+    if experts and not command.force:
+        check_rollout(fleet, groups, experts)  # again once the new model is known
+    _check_ready_backup(fleet, groups[-1:], command.force)
     check_rolling_settings(fleet, command.settings)
     return [
         steps.PrepareHere(rollout, command.settings),
@@ -115,5 +126,11 @@ def scaled_plans(fleet: Fleet, model: ModelTarget, cfg: Config) -> tuple[RankPla
     check_scalable(fleet, cfg)
     running = fleet.plans_of(model.key)
     others = [plan for plan in fleet.all_plans if plan.model != model.key]
-    cfg = replace(cfg, ports=(), min_ready_ranks=None, group_size=running[0].group_size)
+    size = running[0].group_size
+    if model.release and model.release.experts and cfg.dp != "auto" and cfg.dp % size:
+        raise OperationError(
+            f"the experts are spread over {size} ranks, whose shares cannot change while they run; "
+            f"scale to a multiple of {size}, or start the launcher again with another --dp"
+        )
+    cfg = replace(cfg, ports=(), min_ready_ranks=None, group_size=size)
     return plan_model(cfg, fleet.node.host, others, running)[0]

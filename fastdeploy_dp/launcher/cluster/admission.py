@@ -23,6 +23,8 @@ def layout_refusal(head: NodeLayout, worker: NodeLayout) -> str | None:
             ("--dp", str(head.planned_ranks), str(worker.planned_ranks)),
             ("--group-size", str(head.group_size), str(worker.group_size)),
         ]
+        if head.expert_replicas and worker.expert_replicas:
+            compared.append(("--expert-replicas", str(head.expert_replicas), str(worker.expert_replicas)))
     for flag, heads, workers in compared:
         if heads != workers:
             return f"the head has {flag} {heads}, but this launcher has {workers}; give both the same {flag}"

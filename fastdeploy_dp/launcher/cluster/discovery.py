@@ -33,7 +33,8 @@ def layout_of(cfg: Config, plan: Plan) -> NodeLayout:
         planned = cfg.dp
     numbered = cfg.nnodes > 1 or cfg.own_ranks is not None
     numbers = tuple(rank.rank for rank in plan.ranks) if numbered else None
-    return NodeLayout(cfg.engine, cfg.nnodes, cfg.node_rank, planned, plan.group_size, numbers)
+    replicas = cfg.expert_replicas if cfg.enable_expert_parallel and not cfg.is_external else 0
+    return NodeLayout(cfg.engine, cfg.nnodes, cfg.node_rank, planned, plan.group_size, numbers, replicas)
 
 
 def find_head(cfg: Config) -> tuple[Config, HeadAddress | None]:

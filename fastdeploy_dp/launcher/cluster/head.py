@@ -124,13 +124,14 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
         for member in fleet.members
         if member.announcement and member.state == "ready" and member.group not in groups
     }
+    has_last_copies = fleet.has_last_copies(report.name)
     is_current = fleet.acknowledged and all(probe.result != "unknown" for probe in worker.probes.values())
     return HeadReply(
         GatewayHeartbeat(
             version=report.membership.version if is_current else -1,
-            open_requests=len(busy),
+            open_requests=len(fleet.busy_groups if has_last_copies else busy),
             busy_ranks=busy,
-            models_in_use=sorted(fleet.versions_in_use - served_elsewhere),
+            models_in_use=sorted(fleet.versions_in_use - (set() if has_last_copies else served_elsewhere)),
         ),
         backup=fleet.backup_for(groups),
         parts=[part for part in (*fleet.own_parts, *fleet.other_parts) if part.group in groups],
@@ -143,6 +144,11 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
         rollouts=fleet.desired.model.outcomes,
         adapters=fleet.desired.adapters,
         view=_view_for(fleet, worker) if report.heartbeat else None,
+        expert_members=[
+            replace(member, announcement=None, last_error=None)
+            for member in fleet.members
+            if member.experts and member.id and member.id.node != report.name
+        ],
     )
 
 

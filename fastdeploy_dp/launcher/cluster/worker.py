@@ -89,7 +89,7 @@ def record_reply(fleet: Fleet, reply: HeadReply | Failed, now: float) -> Iterato
         yield Log(f"joined the head at {fleet.cfg.head}")
     if reply.view and (now > head.joined_at + REJOIN_TIME or not _lacks_other_workers(reply.view, head.view)):
         head.view = reply.view
-    head.admitted, head.trouble = True, None
+    head.admitted, head.trouble, head.expert_members = True, None, reply.expert_members
     if reply.adapters.changed_ns > fleet.desired.adapters.changed_ns:
         yield SetAdapters(reply.adapters)
     yield from _follow_rollout(fleet, reply)

@@ -22,6 +22,7 @@ from fastdeploy_dp.launcher.actions import (
     StopRanks,
 )
 from fastdeploy_dp.launcher.cluster.group_barrier import Barrier
+from fastdeploy_dp.launcher.expert_safety import expert_backup, last_copies
 from fastdeploy_dp.launcher.failure import FailureReport
 from fastdeploy_dp.launcher.fleet import Fleet, name_ranks
 from fastdeploy_dp.launcher.local.restart_policy import PORT_TRIES, backoff, failures_after
@@ -30,12 +31,24 @@ from fastdeploy_dp.procs.logs import log_path
 
 
 def reconcile_groups(fleet: Fleet, now: float) -> Iterator[Action]:
-    loading = sum(status.phase == "loading" for status in fleet.observed.groups.values())
+    # A rank that has loaded its experts gives up its turn, since it may be waiting for the next one's.
+    loaded = {
+        plan.group
+        for plan in fleet.own_plans
+        if _answers_calls(fleet.observed.ranks[plan.local_rank].process)
+    }
+    loading = sum(
+        s.phase == "loading" and number not in loaded for number, s in fleet.observed.groups.items()
+    )
     for number in fleet.desired.groups:
         may_load = loading < (fleet.cfg.start_concurrency or MAX_RANKS)
         for action in GroupReconciler(fleet, number, now).next_actions(may_load=may_load):
             loading += isinstance(action, StartRanks)
             yield action
+
+
+def _answers_calls(process: Process | None) -> bool:
+    return process is not None and process.expert_endpoint is not None
 
 
 class GroupReconciler:
@@ -187,10 +200,12 @@ class GroupReconciler:
                 when = f" while {startup_phase(status, process)}" if starting else ""
                 return Crash(plan.local_rank, process.exit + when, starting)
         for plan, process in processes:
-            if not starting and now - max(process.last_heard, status.ready_at) > stall_timeout:
+            # A rank that waits for other ranks' experts sends heartbeats, and has a deadline of its own.
+            has_heartbeat = not starting or _answers_calls(process)
+            if has_heartbeat and now - max(process.last_heard, status.ready_at) > stall_timeout:
                 cause = f"made no progress for {stall_timeout:g} s (--stall-timeout)"
                 return Crash(plan.local_rank, cause, starting)
-            if not process.signalled and now - process.started_at > cfg.startup_timeout:
+            if not (process.signalled or has_heartbeat) and now - process.started_at > cfg.startup_timeout:
                 log = log_path(Path(cfg.log_dir or ""), f"rank {plan.rank}")
                 remedy = f"raise --startup-timeout if {log} shows progress"
                 cause = f"was still {process.phase} after {cfg.startup_timeout:g} s; {remedy}"
@@ -247,7 +262,8 @@ class GroupReconciler:
         if self._status.start_failure or (successor and successor.version == version):
             return True
         others = (m.announcement for m in fleet.members if m.state == "ready" and m.group != self._number)
-        if successor and any(each and each.model_version == version for each in others):
+        is_served_elsewhere = any(each and each.model_version == version for each in others)
+        if successor and is_served_elsewhere and not last_copies(fleet, [self._number]):
             return True
         return fleet.acknowledged and version not in fleet.versions_in_use
 
@@ -274,6 +290,7 @@ class GroupReconciler:
 
 
 def may_go_down(fleet: Fleet, group: int) -> bool:
-    """A planned restart never takes down the last group that serves, unless it was forced."""
+    """Only a forced restart takes down the last group that serves, or an expert's last copy."""
     is_serving = any(member.announcement for member in fleet.members_of(group))
-    return fleet.desired.groups[group].force or not is_serving or fleet.backup_for([group]) == "ready"
+    has_backup = not is_serving or fleet.backup_for([group]) == "ready"
+    return fleet.desired.groups[group].force or (has_backup and expert_backup(fleet, group) == "ready")

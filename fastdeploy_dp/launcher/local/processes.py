@@ -20,6 +20,7 @@ from fastdeploy_dp.external.launch.ports import Reservations
 from fastdeploy_dp.host.oom_kills import OomKills
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.counters import GAUGES, open_body_counts, open_counters
+from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertPeer
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.launcher import events
@@ -73,6 +74,7 @@ class Processes:
         self._reaper = OrphanReaper(inherited.foreign_sessions if inherited else None)
         self._children: dict[ProcessKey, Child] = {}  # until they are gone
         self._roles: dict[ProcessKey, ChildRole] = {}
+        self._expert_peers: dict[Child, list[ExpertPeer]] = {}  # as last sent to each rank
         self._update = b""  # for API servers: a line with the settings, and one with the membership
         slots = np.zeros(inherited.slots if inherited else len(node.plan.ranks) or 1, np.int32)
         self._ready = IPCSignal(READY_SIGNAL, slots, np.int32, suffix, create=not inherited)
@@ -139,6 +141,14 @@ class Processes:
         for row in range(self._rows):
             if child := self._children.get(ProcessKey("api", row)):
                 child.send_newest(self._update)
+
+    def send_expert_peers(self, by_slot: dict[int, list[ExpertPeer]]) -> None:
+        sent, self._expert_peers = self._expert_peers, {}
+        for slot, peers in by_slot.items():
+            if child := self._children.get(ProcessKey("rank", slot)):
+                self._expert_peers[child] = peers
+                if peers != sent.get(child):
+                    child.send_newest(msgspec.json.encode(peers) + b"\n")
 
     def stop_process(self, key: ProcessKey, *, gracefully: bool) -> None:
         async def stop(child: Child) -> None:
@@ -259,7 +269,7 @@ class Processes:
             return
         if isinstance(message, control.Failed) and message.engine_killed and self._oom_kills.has_news():
             message = control.Failed(f"{message.message}, probably for lack of memory")
-        if isinstance(message, control.Announcement) and not self._secure_socket(message.address):
+        if isinstance(message, control.Announcement | ExpertEndpoint) and not self._secure_sockets(message):
             self._post(events.ProcessSent(key, control.Failed("the run folder was deleted while it started")))
             self.stop_process(key, gracefully=False)
             return
@@ -267,9 +277,10 @@ class Processes:
         if isinstance(message, control.Announcement):
             self._start_task(self._await_ready_signal(key, self._children[key]))
 
-    def _secure_socket(self, address: str) -> bool:
+    def _secure_sockets(self, message: control.Announcement | ExpertEndpoint) -> bool:
         """Has the guard take hold of a rank's new sockets. False if they were deleted before it could."""
         self._guard.repair()
+        address = message.ping_address if isinstance(message, ExpertEndpoint) else message.address
         return not address.startswith("ipc://") or os.path.exists(address.removeprefix("ipc://"))
 
     async def _await_ready_signal(self, key: ProcessKey, child: Child) -> None:

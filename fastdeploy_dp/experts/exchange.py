@@ -1,0 +1,166 @@
+"""Gets a layer's expert outputs, from this rank's own experts and from its peers'.
+
+An expert call has no state, and its result does not depend on who computes it. So a call that gets no answer
+is simply sent to another copy, and the first answer counts.
+"""
+
+import itertools
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import zmq
+from numpy.typing import NDArray
+
+from fastdeploy_dp.experts.liveness import PING_INTERVAL
+from fastdeploy_dp.experts.payload import ComputeExperts, Floats, Integers, Request
+from fastdeploy_dp.experts.peer_link import PeerLink
+from fastdeploy_dp.experts.server import ExpertServer
+from fastdeploy_dp.ipc.experts import ExpertCall, ExpertEndpoint, ExpertShare, decode_peers
+from fastdeploy_dp.ipc.sockets import ZmqContext
+
+MAX_OUTPUT_BYTES = 32 << 20  # of one call
+
+
+@dataclass
+class _Layer:
+    """One layer of one step. Its pairs of a row and an expert are numbered row by row."""
+
+    number: int
+    x: Floats
+    rows: Integers
+    experts: Integers
+    outputs: Floats
+    is_open: NDArray[np.bool_]  # whether the pair still needs a peer's answer
+    sent: dict[PeerLink, Integers] = field(default_factory=dict)  # the pairs of each open call
+
+
+class ExpertExchange:
+    """Only the token loop may use it. `launcher` is the socket on which the lists of peers arrive.
+
+    While it waits, it often calls `on_wait` with the experts that it needs and that no peer answers for.
+    That function may raise, which ends the step.
+    """
+
+    def __init__(
+        self,
+        share: ExpertShare,
+        width: int,
+        compute: ComputeExperts,
+        server: ExpertServer,
+        context: ZmqContext,
+        launcher: socket.socket,
+        on_wait: Callable[[list[int]], None],
+    ) -> None:
+        self._version, self._width, self._compute = share.of.version, width, compute
+        self._server, self._context, self._on_wait = server, context, on_wait
+        self._launcher, self._unread = launcher, b""
+        self._holds = np.isin(np.arange(share.of.total), share.ids)
+        self._links: dict[ExpertEndpoint, PeerLink] = {}  # the preferred ones first
+        self._call_ids = itertools.count()
+        self._max_pairs = max(MAX_OUTPUT_BYTES // (4 * width), 1)
+
+    @property
+    def wakeups(self) -> list[int]:
+        """The descriptors that become readable when `serve` has something to do."""
+        return [self._server.fileno(), self._launcher.fileno()]
+
+    def serve(self) -> None:
+        """Call it between steps, and when an idle rank wakes."""
+        self._server.serve()
+        self._follow_launcher()
+
+    def wait_for_every_expert(self) -> None:
+        """Serves until this rank is connected to a copy of each."""
+        while unanswered := self._unanswered(~self._holds):
+            self._on_wait(unanswered)
+            self._wait(None)
+
+    def listed_holders(self, expert: int) -> list[PeerLink]:
+        return [link for link in self._links.values() if link.holds[expert]]
+
+    def fill(self, number: int, x: Floats, experts: Integers, out: Floats) -> None:
+        """Sets `out[row, n]` to the output of expert `experts[row, n]` for `x[row]`. It has no timeout."""
+        rows, chosen = np.arange(experts.size) // experts.shape[1], experts.reshape(-1)
+        layer = _Layer(number, x, rows, chosen, out.reshape(-1, self._width), ~self._holds[chosen])
+        own = np.flatnonzero(~layer.is_open)
+        self._receive(layer)
+        self._send_calls(layer)
+        self._server.serve()  # before our own pairs, so that the callers can go on meanwhile
+        if len(own):
+            layer.outputs[own] = self._compute(number, x, rows[own], chosen[own])
+        while layer.is_open.any():
+            self._wait(layer)
+            if layer.is_open.any():
+                self._send_calls(layer)
+                self._on_wait(self._unanswered(np.isin(np.arange(len(self._holds)), chosen[layer.is_open])))
+
+    def _send_calls(self, layer: _Layer) -> None:
+        """Sends the open pairs that no responsive peer is working on."""
+        unsent, now = layer.is_open.copy(), time.monotonic()
+        for link, pairs in layer.sent.items():
+            if link.is_responsive:
+                unsent[pairs] = False
+        for link in sorted(self._links.values(), key=lambda link: link.liveness.is_avoided(now)):
+            if not unsent.any():
+                return
+            if link.transport.call or not link.transport.is_connected:
+                continue
+            if len(pairs := np.flatnonzero(unsent & link.holds[layer.experts])[: self._max_pairs]):
+                needed, rows = np.unique(layer.rows[pairs], return_inverse=True)
+                call = ExpertCall(next(self._call_ids), self._version, layer.number, len(needed), len(pairs))
+                link.transport.send(call, Request(layer.x[needed], rows, layer.experts[pairs]))
+                if link.transport.call:
+                    link.liveness.on_call(now)
+                    layer.sent[link], unsent[pairs] = pairs, False
+
+    def _wait(self, layer: _Layer | None) -> None:
+        """Waits for a short while at most, and handles whatever has happened."""
+        sources = [link.transport.pollable for link in self._links_to_watch()]
+        readable, _, _ = zmq.select([*self.wakeups, *filter(None, sources)], [], [], PING_INTERVAL / 2)
+        if self._server.fileno() in readable:
+            self._server.serve()
+        if self._launcher.fileno() in readable:
+            self._follow_launcher()
+        self._receive(layer)
+
+    def _links_to_watch(self) -> list[PeerLink]:
+        links = (link for link in self._links.values() if not link.has_refused)
+        return [link for link in links if link.transport.call or not link.transport.is_connected]
+
+    def _receive(self, layer: _Layer | None) -> None:
+        """A late answer for an earlier layer is dropped, and frees its link."""
+        now = time.monotonic()
+        for link in self._links_to_watch():
+            outputs = link.receive(now)
+            if layer and link in layer.sent and not link.transport.call:
+                pairs = layer.sent.pop(link)
+                if outputs is not None:
+                    layer.outputs[pairs], layer.is_open[pairs] = outputs, False
+
+    def _unanswered(self, needed: NDArray[np.bool_]) -> list[int]:
+        for link in self._links.values():
+            if link.is_responsive:
+                needed = needed & ~link.holds
+        return list(map(int, np.flatnonzero(needed)))
+
+    def _follow_launcher(self) -> None:
+        try:
+            self._unread += self._launcher.recv(1 << 20, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        *lines, self._unread = self._unread.split(b"\n")
+        if lines:
+            old = self._links
+            self._links = {
+                peer.endpoint: old.get(peer.endpoint) or PeerLink(peer, self._context, self._width)
+                for peer in decode_peers(lines[-1])
+            }
+            for endpoint in old.keys() - self._links.keys():
+                old[endpoint].close()
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
