@@ -32,7 +32,10 @@ WARMUP_REQUESTS: list[tuple[str, str, Json]] = [
     ("rerank", "/v1/rerank", {"query": "Hi", "documents": ["Hi"]}),
     ("score", "/v1/score", {"text_1": "Hi", "text_2": "Hi"}),
     ("classify", "/classify", {"input": "Hi"}),
+    ("pool", "/pooling", {"input": "Hi"}),
 ]
+# "pool" is for models that take a text on no other route, such as reward models.
+_INSTEAD_OF_POOL = {"generate", "embed", "classify"}
 
 
 class ProbeRequest(NamedTuple):
@@ -92,7 +95,8 @@ async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeReques
     tasks: dict[str, ProbeRequest] = {}
     failures = []
     for task, path, fields in WARMUP_REQUESTS:
-        if task not in tasks and (task in allowed or not allowed):
+        is_needless = task in tasks or (task == "pool" and tasks.keys() & _INSTEAD_OF_POOL)
+        if not is_needless and (task in allowed or not allowed):
             body = msgspec.json.encode({"model": engine.models[0], **fields})
             try:
                 await engine.fetch(path, body, timeout)

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from fastdeploy_dp import BatchClient, ConfigError, ServerPool, StartupError
-from harness.deployment import ROOT, Stream, wait_for
+from harness.deployment import ROOT, Stream, free_port, wait_for
 from tests.external.doubles import vllm_program
 from tests.loopback_only import is_confined
 from tests.needs import needs
@@ -26,6 +26,7 @@ assert is_confined(), __doc__
 import ray  # noqa: E402
 from ray.cluster_utils import Cluster  # noqa: E402
 
+CLIENT_PORT = free_port()
 SYSTEM_CONFIG = {
     "worker_niceness": 0,  # or other tests would starve these
     "worker_register_timeout_seconds": 240,
@@ -49,7 +50,13 @@ def cluster():
     """A head with nothing to give, and two nodes that tests leave as they found them."""
     cluster = Cluster()
     try:
-        add_node(cluster, 0, include_dashboard=False, _system_config=SYSTEM_CONFIG)
+        add_node(
+            cluster,
+            0,
+            include_dashboard=False,
+            ray_client_server_port=CLIENT_PORT,
+            _system_config=SYSTEM_CONFIG,
+        )
         add_node(cluster, 5, 5)
         add_node(cluster, 3, 3)
         yield cluster
@@ -187,6 +194,14 @@ def test_an_address_where_no_ray_listens_is_refused_at_once(trial):
             ServerPool(ray_address=f"127.0.0.1:{deaf.getsockname()[1]}").start()
     with pytest.raises(ConfigError, match="HOST:PORT"):
         ServerPool(ray_address="somewhere").start()
+
+
+def test_a_pool_serves_through_ray_client(trial, cluster):
+    with ServerPool(**trial.settings | {"ray_address": f"ray://127.0.0.1:{CLIENT_PORT}"}, replicas=2) as pool:
+        assert [rank_behind(url) for url in pool.base_urls] == [0, 1]
+        assert "ready" in pool.log_tail(0)
+    assert_nothing_left(trial, cluster)
+    assert not ray.is_initialized()
 
 
 def test_a_failed_start_raises_with_the_node_and_the_end_of_the_log(trial, cluster):

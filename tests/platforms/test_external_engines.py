@@ -114,6 +114,14 @@ def test_sagemaker_picks_the_pooling_task_and_keeps_the_script_from_the_engine(s
     assert (start["env"]["CUSTOM_SCRIPT_FILENAME"], start["env"]["CUSTOM_PRE_PROCESS"]) == (os.devnull, "")
 
 
+def test_sagemaker_serves_a_model_that_only_pools(sagemaker):
+    endpoint = sagemaker(SM_VLLM_RUNNER="pooling", TEST_REWARD_MODEL="1", FD_DP_DP="1")
+    assert endpoint.get("/status").json()["tasks"] == ["pool"]
+    for body in ({"input": "a", "model": "other"}, {"messages": [{"role": "user", "content": "a"}]}):
+        assert endpoint.post("/invocations", body).json()["route"] == "/pooling"
+    assert "accepts pooling (input or messages)" in endpoint.post("/invocations", {"prompt": "a"}).text
+
+
 def test_sagemaker_loads_adapters_on_every_rank_and_the_header_picks_one(sagemaker, tmp_path):
     env = {"SAGEMAKER_ENABLE_STATEFUL_SESSIONS": "true", "FD_DP_DP": "2", "FD_DP_API_KEY": "sesame"}
     endpoint = sagemaker(SM_VLLM_ENABLE_LORA="", **env)
@@ -137,7 +145,8 @@ def test_sagemaker_loads_adapters_on_every_rank_and_the_header_picks_one(sagemak
         ranks += {reply.headers["x-dp-rank"] for reply in replies}
     assert sorted(ranks) == ["0", "1"]
     assert len(endpoint.stream("/invocations", **body).whole()[0]) == 4
-    assert endpoint.post("/invocations", body).json()["model"] == "toy"
+    for named, answering in [("toy", "toy"), ("poet", "poet"), ("gpt-4o", "toy")]:
+        assert endpoint.post("/invocations", body | {"model": named}).json()["model"] == answering
 
     assert endpoint.request("DELETE", "/adapters/poet").text == "Adapter poet unregistered"
     assert endpoint.request("DELETE", "/adapters/poet").status_code == 404

@@ -29,6 +29,14 @@ def test_a_bad_argument_is_refused_by_its_name_before_anything_starts(settings, 
         ServerPool(**settings)
 
 
+def test_the_placeholder_key_is_no_key(caplog, monkeypatch):
+    monkeypatch.delenv("FD_DP_API_KEY", raising=False)
+    assert ServerPool(api_key="EMPTY").api_key is None
+    assert "taken to mean no key" in caplog.text
+    monkeypatch.setenv("FD_DP_API_KEY", "sesame")
+    assert ServerPool(api_key="EMPTY").api_key == "sesame"
+
+
 def test_replicas_ports_must_exist_and_be_their_own():
     settings = read_pool_settings({"base_port": 65534, "port": 65535})
     assert settings.rank_ports(1) == (65534,)

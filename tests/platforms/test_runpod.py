@@ -72,7 +72,8 @@ def test_each_shape_gives_the_answer_of_a_direct_call_streamed_only_on_request(w
     expected = text_of([worker.post(route, body).json()])
     assert expected
 
-    for job in (body, {"openai_route": route, "openai_input": body}):
+    named, wrapped = {"openai_route": route}, {"openai_input": body}
+    for job in (body, named | wrapped, wrapped, named | body):
         (whole,) = queue.output(job)
         assert (text_of([whole]), whole["model"], whole["usage"]["completion_tokens"]) == (
             expected,

@@ -16,6 +16,7 @@ from fastdeploy_dp.platforms.runpod.job_input import JobError, JobRequest, read_
         (None, "input"),
         ({}, "input"),
         ({"prompt": None}, "input"),
+        ({"openai_input": {"seed": 1}}, "input"),
         ({"prompt": "Hi", "sampling_params": 3}, "sampling_params"),
         ({"openai_route": "/v1/completions"}, "openai_input"),
         ({"openai_route": "/v1/completions", "openai_input": "{}"}, "openai_input"),
@@ -40,6 +41,24 @@ def test_a_shorthand_takes_nested_sampling_params_and_keeps_a_named_model():
     job = {"prompt": "Hi", "seed": 1, "model": "poet", "sampling_params": {"max_tokens": 5, "seed": 2}}
     body = {"prompt": "Hi", "seed": 1, "model": "poet", "max_tokens": 5}
     assert read_input(job, "tiny", streaming=True) == JobRequest("/v1/completions", body, raw_events=False)
+
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1}
+
+
+@pytest.mark.parametrize(
+    ("job", "route", "body"),
+    [
+        ({"openai_input": CHAT}, "/v1/chat/completions", CHAT),
+        ({"openai_route": None, "openai_input": {"prompt": "Hi"}}, "/v1/completions", {"prompt": "Hi"}),
+        ({"openai_route": "/v1/chat/completions", **CHAT}, "/v1/chat/completions", CHAT),
+        ({"openai_route": "/chat/completions", "openai_input": {}, **CHAT}, "/v1/chat/completions", CHAT),
+        ({"openai_route": "/v1/embeddings", "input": "Hi"}, "/v1/embeddings", {"input": "Hi"}),
+    ],
+)
+def test_the_route_and_the_envelope_can_each_be_left_out(job, route, body):
+    request = read_input(job, "tiny", streaming=True)
+    assert (request.route, request.body) == (route, {**body, "model": "tiny"})
 
 
 def test_with_streaming_off_no_request_asks_for_it():

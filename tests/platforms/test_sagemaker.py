@@ -1,5 +1,7 @@
 """SageMaker's routes, with the real standards package, in front of the built-in engine."""
 
+import gzip
+import json
 import os
 import re
 import shutil
@@ -90,6 +92,9 @@ def test_the_body_picks_the_route_whole_or_streamed(endpoint, route, body):
     direct = endpoint.post(route, body, headers={"Authorization": "Bearer sesame"}).json()
     whole = invoke(endpoint, {**body, "model": "tiny"}).json()
     assert (whole["object"], whole["choices"]) == (direct["object"], direct["choices"])
+    assert invoke(endpoint, {**body, "model": "gpt-4o"}).json()["choices"] == direct["choices"]
+    zipped = {"data": gzip.compress(json.dumps(body).encode()), "headers": {"Content-Encoding": "gzip"}}
+    assert endpoint.request("POST", "/invocations", **zipped).json()["choices"] == direct["choices"]
     tokens, *_ = endpoint.stream("/invocations", **body).whole()
     assert tokens == direct["choices"][0]["token_ids"] and len(tokens) == 16
 
@@ -113,7 +118,7 @@ def test_a_caller_who_leaves_frees_the_rank(endpoint):
         (b'{"input": "Hi"}', 400, "accepts chat (messages), completion (prompt"),
         (b'{"prompt": "Hi", "top_p": 7}', 400, "top_p"),
         (b'{"messages": [{"role": "cat"}], "prompt": "Hi"}', 400, "messages[0].role"),
-        (b'{"prompt": "Hi", "model": "other"}', 404, "'other' is not served"),
+        (b'{"prompt": "Hi", "model": 7}', 400, "model: expected a name"),
         (b'["requestType"]', 400, "JSON object"),
         (b'{"prompt": "\xff"}', 400, "UTF-8"),
         (b"", 400, "not JSON"),

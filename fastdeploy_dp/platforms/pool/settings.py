@@ -1,5 +1,6 @@
 """Splits the arguments of a `ServerPool` into the launcher's `Config` and the pool's own settings."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -44,6 +45,8 @@ _NOT_ON_RAY = (
     "share_devices",
 )
 
+log = logging.getLogger("fastdeploy_dp.pool")
+
 
 @dataclass(frozen=True)
 class PoolSettings:
@@ -75,6 +78,9 @@ def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
     """An argument that is None takes its default. Raises ConfigError with the name of a bad argument."""
     given = {name: value for name, value in arguments.items() if value is not None}
     _check_names(given)
+    if given.get("api_key") == "EMPTY":
+        log.warning('api_key="EMPTY" is taken to mean no key, as in vLLM\'s examples; leave it out')
+        del given["api_key"]
 
     def own(name: str, parse: Callable[[object], T], default: T) -> T:
         return values.checked(name, parse, given[name], quote=name != "env") if name in given else default

@@ -25,6 +25,7 @@ _KINDS = (
     _RequestKind("classify", "classify", "/classify", (("input",), ("messages",))),
     _RequestKind("rerank", "rerank", "/v1/rerank", (("query", "documents"),)),
     _RequestKind("score", "score", "/v1/score", _PAIRS),
+    _RequestKind("pooling", "pool", "/pooling", (("input",), ("messages",))),
 )
 
 

@@ -69,7 +69,14 @@ class _SageMakerRoutes:
             raise ApiError(503, "no rank is ready; see /status")
         request.state.wanted_rank = sessions.rank_of_session(request)
         route = route_for(content.keys(), self._tasks)
-        if adapter := request.headers.get(standards.SageMakerLoRAApiHeader.ADAPTER_IDENTIFIER):
+        adapter = request.headers.get(standards.SageMakerLoRAApiHeader.ADAPTER_IDENTIFIER)
+        if model := adapter or self._replacement_for(content.get("model")):
             fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
-            body = msgspec.json.encode({**fields, "model": adapter})
+            body = msgspec.json.encode({**fields, "model": model})
         return ForwardedResponse(route, body)
+
+    def _replacement_for(self, name: object) -> str | None:
+        """The caller has chosen a model by its endpoint, so a name that we do not know means our only one."""
+        is_unknown = isinstance(name, str) and name not in self._gateway.names
+        served = self._gateway.membership.served
+        return served[0].names[0] if is_unknown and len(served) == 1 else None

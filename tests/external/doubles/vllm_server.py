@@ -60,7 +60,7 @@ class Handler(toy.Handler):
             self.change_adapter(body)
         elif body.get("model") not in (None, served, *adapters):
             self.refuse(404, f"The model `{body['model']}` does not exist.")
-        elif self.path in POOLING:
+        elif self.path in POOLING and (self.path == "/pooling" or not os.environ.get("TEST_REWARD_MODEL")):
             data = [{"index": 0, "embedding": [0.1, 0.25], "score": 0.5}]
             self.reply(
                 200, {"object": "list", "route": self.path, "data": data, "usage": {"prompt_tokens": 3}}

@@ -1,4 +1,4 @@
-"""Prefill and decode ranks, a frozen core, LoRA adapters and an expert-parallel group, on real vLLM."""
+"""Prefill and decode ranks, a frozen core, LoRA, an expert-parallel group and pooling, on real vLLM."""
 
 import json
 import shutil
@@ -141,3 +141,12 @@ def test_an_expert_parallel_group_matches_transformers_and_restarts_as_one(launc
     kill_when_held(deployment, request_id, 1 - stream.rank)
     assert stream.read().token_ids == expected and stream.done
     assert [rank["restarts"] for rank in deployment.wait_healed(2, START)] == [1, 1]
+
+
+def test_a_reward_model_that_only_pools_is_served(launch, tmp_path):
+    as_reward_model = json.dumps({"architectures": ["Qwen2ForRewardModel"], "num_labels": 1})
+    arguments = ["--runner", "pooling", "--load-format", "dummy", "--hf-overrides", as_reward_model]
+    deployment = start(launch, tmp_path, ["--dp", 1], arguments)
+    assert deployment.get("/status").json()["tasks"] == ["pool"]
+    answer = deployment.post("/pooling", {"input": "Hello there"}).json()
+    assert len(answer["data"][0]["data"]) == answer["usage"]["prompt_tokens"]
