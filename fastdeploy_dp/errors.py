@@ -1,5 +1,10 @@
 """Failures that a user can act on. Each message names the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+MAX_PROBLEMS = 20  # beyond these, the input is probably not what the user meant to give
+
 
 class UserError(Exception):
     """Shown as one message, without a traceback."""
@@ -11,6 +16,33 @@ class ConfigError(UserError, ValueError):
     """The settings cannot work."""
 
     exit_code = 2
+
+
+class Problems:
+    """Collects the ConfigErrors of a command line or a file, so that they are reported together."""
+
+    def __init__(self) -> None:
+        self._messages: dict[str, None] = {}
+
+    def add(self, message: str) -> None:
+        self._messages[message] = None
+        if len(self._messages) >= MAX_PROBLEMS:
+            self.raise_any()
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        """Keeps a ConfigError of the block, and goes on after it."""
+        try:
+            yield
+        except ConfigError as error:
+            if len(self._messages) >= MAX_PROBLEMS:
+                raise
+            self.add(str(error))
+
+    def raise_any(self) -> None:
+        if count := len(self._messages):
+            heading = f"{'at least ' * (count >= MAX_PROBLEMS)}{count} problems:"
+            raise ConfigError("\n  ".join([*[heading] * (count > 1), *self._messages]))
 
 
 class StartupError(UserError, RuntimeError):

@@ -8,6 +8,7 @@ module. Everything else about an engine belongs in the module.
 from dataclasses import dataclass
 
 BUILTIN_ENGINE = "paddle"
+AUTO_ENGINE = "auto"  # replaced with another name when the settings are read
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,18 @@ class EngineTraits:
     has_other_model_sources: bool = False
     # Whether `--model` may be any text, even one that looks like the path of a missing file.
     accepts_any_model_name: bool = False
+    # Whether a copy of the model can be cut into pipeline stages, and whether it can span several nodes.
+    has_pipeline_stages: bool = False
+    can_span_nodes: bool = False
 
 
 KNOWN_ENGINES = {
     BUILTIN_ENGINE: EngineTraits(made_for_cpu=True, cpu_rank_bytes=1 << 30),
-    "vllm": EngineTraits(),
-    "fastdeploy": EngineTraits(has_other_model_sources=True),
+    "vllm": EngineTraits(has_pipeline_stages=True, can_span_nodes=True),
+    "fastdeploy": EngineTraits(has_other_model_sources=True, can_span_nodes=True),
     "llama": EngineTraits(made_for_cpu=True, cpu_rank_bytes=1 << 30, loads_gguf=True),
-    "command": EngineTraits(has_other_model_sources=True, accepts_any_model_name=True),
+    "command": EngineTraits(
+        has_other_model_sources=True, accepts_any_model_name=True, has_pipeline_stages=True
+    ),
 }
 EXTERNAL_ENGINES = tuple(name for name in KNOWN_ENGINES if name != BUILTIN_ENGINE)

@@ -109,18 +109,22 @@ def _download(model: str, revision: str) -> Path:
     return folder
 
 
-def download_files(model: str, names: list[str], commit: str | None) -> None:
+def download_files(
+    model: str, names: list[str], commit: str | None, cache_dir: str | None = None, token: str | None = None
+) -> None:
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-    sizes = [get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0 for name in names]
-    Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
-    check_disk_space(Path(constants.HF_HUB_CACHE), sum(sizes), f"downloading {model}", "HF_HOME")
+    sizes = [
+        get_hf_file_metadata(hf_hub_url(model, name, revision=commit), token).size or 0 for name in names
+    ]
+    (folder := Path(cache_dir or constants.HF_HUB_CACHE)).mkdir(parents=True, exist_ok=True)
+    check_disk_space(folder, sum(sizes), f"downloading {model}", "--download-dir" if cache_dir else "HF_HOME")
     said = None
     for index, name in enumerate(names):
         line = f"downloading {model} ({sum(sizes[:index]) / 1e9:.2f} of {sum(sizes) / 1e9:.2f} GB)"
         if line != said:
             progress.info(said := line)
-        hf_hub_download(model, name, revision=commit)
+        hf_hub_download(model, name, revision=commit, cache_dir=cache_dir, token=token)
 
 
 def _from_cache(model: str, revision: str, why_not_hub: str) -> Path:

@@ -3,34 +3,68 @@
 import argparse
 import os
 import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
+from fastdeploy_dp.cli.launch_line import LaunchLine
 from fastdeploy_dp.cli.parser import Parser, add_setting, add_switch, given_settings, is_on, variable
-from fastdeploy_dp.config.settings import SETTINGS, parse_setting
-from fastdeploy_dp.config.sources import LoadedConfig, Presets, gather_sources, unused_settings
+from fastdeploy_dp.config.settings import SETTINGS, flag, parse_setting
+from fastdeploy_dp.config.sources import LoadedConfig, Presets, Sources, gather_sources, unused_settings
+from fastdeploy_dp.errors import Problems
+from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
+from fastdeploy_dp.external.options.rules import EngineOptions
+from fastdeploy_dp.external.options.translate import load_sources
+from fastdeploy_dp.known_engines import AUTO_ENGINE
 
-# The sections of --help, keyed by the first setting in each.
-_HEADINGS = {
-    "model": "model",
-    "dp": "layout",
-    "splitwise_role": "prefill and decode",
-    "engine": "engine",
-    "host": "API",
-    "min_ready_ranks": "supervision",
-    "tool_call_hold": "failover on external engines",
-    "reasoning_parser": "reasoning and sampling",
-    "api_key_file": "access",
-    "serve_api": "the API on every node",
-    "log_format": "logs and traces",
+# The sections of --help, each with its settings. The last one has all the others.
+_SECTIONS = {
+    "model": "model revision served_model_name download_dir quantization max_model_len",
+    "layout": "dp tp pp device device_ids share_devices group_size",
+    "engine": """engine engine_bin engine_args engine_command engine_ports attach max_num_seqs
+        max_num_batched_tokens reasoning_parser generation_config""",
+    "API": """host port ports multi_api_server api_server_count root_path routing max_concurrency
+        max_body_bytes body_budget_bytes translate_apis response_store_bytes""",
+    "keys, TLS and CORS": """api_key api_key_file ssl_certfile ssl_keyfile ssl_ca_certs ssl_cert_reqs
+        ssl_ciphers cors_origins cors_methods cors_headers cors_credentials""",
+    "mixture-of-experts models": "enable_expert_parallel expert_replicas expert_port share_experts",
+    "several nodes": """nnodes node_rank head head_timeout advertise_host cluster_secret_file serve_api
+        store_port probe_port""",
+    "prefill and decode": """prefill decode splitwise_role min_prefill_tokens cache_transfer_protocol
+        pd_comm_port rdma_comm_ports""",
+    "the built-in engine": "kernels kv_cache_tokens host_cache_tokens cache_dir",
+    "FastDeploy": "engine_worker_queue_port cache_queue_port scheduler_name",
+    "failover on external engines": "relay_only tool_call_hold add_seeds vllm_plugin",
+    "logs and traces": "log_dir log_format otlp_traces_endpoint",
+    "supervision": "",
 }
 
 
 def read_deployment_flags(
-    parser: Parser, argv: list[str], *, takes_aliases: bool = False
+    parser: Parser, argv: list[str], *, is_launch_line: bool = False
 ) -> argparse.Namespace:
-    """Adds the deployment's flags to `parser`, and parses `argv`. Raises ConfigError.
+    """Adds the deployment's flags to `parser`, and parses `argv`.
 
-    With `takes_aliases`, all the words after --served-model-name are names, so none can be a positional.
+    A launch line may also have the model and the engine's own flags, and `deployment_config` reports its
+    problems. For any other line, this raises ConfigError.
     """
+    _add_flags(parser, several=("served_model_name", "api_key") if is_launch_line else ())
+    split = argv.index("--") if "--" in argv else len(argv)
+    line = LaunchLine(parser, argv)
+    if is_launch_line:
+        line.read_our_flags(argv[:split])
+    else:
+        line.args = parser.read(argv[:split])
+    args = line.args
+    if engine_args := argv[split + 1 :]:
+        args.engine_args = (*parse_setting("engine_args", getattr(args, "engine_args", ())), *engine_args)
+    if line.model is not None and vars(args).setdefault("model", line.model) != line.model:
+        line.problems.add("there is both a --model and a word that belongs to no flag; remove one of them")
+    args.line = line
+    return args
+
+
+def _add_flags(parser: Parser, several: tuple[str, ...]) -> None:
     parser.epilog = (
         "Every flag can also be set by an environment variable FD_DP_<FLAG>, and every deployment setting by "
         "a key in the --config file. Flags override variables, and variables override the file. To turn a "
@@ -38,29 +72,56 @@ def read_deployment_flags(
     )
     parser.add_argument("--config", metavar="FILE", help="YAML file of settings, with flag names as keys")
     add_switch(parser, "from_env", "also read the variables that vLLM images use: MODEL_NAME, PORT, ...")
-    for name, setting in SETTINGS.items():
-        if name in _HEADINGS:
-            group = parser.add_argument_group(_HEADINGS[name])
-        if "about" in setting.metadata:
-            add_setting(group, name, several=takes_aliases and name == "served_model_name")
-    split = argv.index("--") if "--" in argv else len(argv)
-    args = parser.read(argv[:split])
-    if engine_args := argv[split + 1 :]:
-        args.engine_args = (*parse_setting("engine_args", getattr(args, "engine_args", ())), *engine_args)
-    return args
+    remaining = {name: None for name, setting in SETTINGS.items() if "about" in setting.metadata}
+    for heading, names in _SECTIONS.items():
+        group = parser.add_argument_group(heading)
+        for name in names.split() or list(remaining):
+            add_setting(group, name, several=name in several)
+            del remaining[name]
 
 
 def deployment_config(args: argparse.Namespace, presets: Presets | None = None) -> LoadedConfig:
-    """Merges flags, variables and the file, and warns about unused settings. Raises ConfigError."""
-    file = args.config or variable("config")
-    from_env = is_on(args, "from_env")
-    loaded = LoadedConfig.read(
-        gather_sources(given_settings(args), os.environ, file, from_env=from_env, presets=presets)
+    """Merges flags, variables and the file, and warns about unused settings.
+
+    Raises one ConfigError for all their problems.
+    """
+    line: LaunchLine = args.line
+    problems, file, from_env = line.problems, args.config or variable("config"), is_on(args, "from_env")
+    sources = gather_sources(
+        given_settings(args), os.environ, problems, file, from_env=from_env, presets=presets
     )
-    warn(*unused_settings(loaded.cfg, os.environ))
+    from_file = sources.read_file(problems)
+    settings, words = line.read_other_flags(_engine_options(sources.merged_with(from_file)))
+    sources = _with_flags(sources, settings, words, problems)
+    sources = replace(sources, is_engine_line=line.model is not None)
+    is_dry_run = line.parser.action_of("--dry-run") is not None and is_on(args, "dry_run")
+    loaded, notes = load_sources(sources, from_file, problems, may_download=not is_dry_run)
+    line.given_settings = set(sources.merged_with(from_file))
+    warn(*unused_settings(loaded.cfg, os.environ), *notes)
     if "api_key" in args:
         warn("other users of this machine can read --api-key in the process list; set FD_DP_API_KEY instead")
     return loaded
+
+
+def _engine_options(settings: Mapping[str, Any]) -> EngineOptions | None:
+    """How to read the flags that are not ours. None if no engine would get them."""
+    names = [each.get("engine") or settings.get("engine") for each in settings.get("models") or [{}]]
+    adapters = [ENGINE_ADAPTERS.get("vllm" if name == AUTO_ENGINE else str(name)) for name in names]
+    return next((adapter.options for adapter in adapters if adapter), None)
+
+
+def _with_flags(
+    sources: Sources, settings: Mapping[str, object], words: list[str], problems: Problems
+) -> Sources:
+    """Adds what the engine's own flags have given. Their `words` come before those after `--`."""
+    *others, flags = sources.overrides
+    flags, origins = dict(flags), dict(sources.origins)
+    for name, value in settings.items():
+        with problems.collect():
+            flags[name], origins[name] = parse_setting(name, value), flag(name)
+    if words:
+        flags["engine_args"] = (*words, *flags.get("engine_args", ()))
+    return replace(sources, overrides=[*others, flags], origins=origins)
 
 
 def warn(*warnings: str) -> None:

@@ -9,17 +9,27 @@ from fastdeploy_dp.config import values
 from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, nearest
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag
 from fastdeploy_dp.config.sources import PREFIX
-from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.errors import ConfigError, Problems
 from fastdeploy_dp.procs.package_files import release_number
 
 PROGRAM = "fastdeploy-dp"
 _FLAG = re.compile(r"-[a-zA-Z]|--[a-zA-Z][a-zA-Z-]{0,40}")
 
 
+class _Formatter(argparse.HelpFormatter):
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        """Wraps each paragraph, except those with indented lines, such as examples."""
+        fill = super()._fill_text
+        return "\n\n".join(
+            each if "\n  " in each else fill(each, width, indent) for each in text.split("\n\n")
+        )
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, about: str, **options: Any) -> None:
         # No abbreviations, because a new flag could then change the meaning of an existing script.
         super().__init__(prog, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False, **options)
+        self.formatter_class = _Formatter
         self.add_argument(
             "--version", action="version", version=f"{PROGRAM} {release_number() or '(not installed)'}"
         )
@@ -29,29 +39,39 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, argv: list[str]) -> argparse.Namespace:
         """Parses `argv`, accepting underscores for dashes in flag names. Raises ConfigError."""
-        argv = [_with_dashes(word) for word in argv]
+        argv = [with_dashes(word) for word in argv]
         args, extra = self.parse_known_args(argv)
-        # Report unknown flags first, because the value of a misspelled flag is left over too.
+        # Report only unknown flags if there are any, because the value of a misspelled flag is left over too.
+        problems = Problems()
         for word in extra:
             if _FLAG.fullmatch(name := word.partition("=")[0]):
-                self._refuse_flag(name)
+                problems.add(str(self.unknown_flag(name)))
+        problems.raise_any()
         if extra:
             self.error(f"argument {argv.index(extra[0]) + 1} is neither a flag nor a flag's value")
         return args
 
-    def _refuse_flag(self, name: str) -> NoReturn:
+    def action_of(self, name: str) -> argparse.Action | None:
+        return self._option_string_actions.get(name)
+
+    def meant_by(self, name: str) -> str | None:
+        """The flag of which `name` is a misspelling or the beginning."""
+        name = with_dashes(name).lower()
         known = [option for option in self._option_string_actions if option.startswith("--")]
-        if canonical(name) in ENGINE_KEYS and "--config" in known:
-            raise ConfigError(f"{name} is for external engines; put it in the --config file or after --")
         longer = [option for option in known if len(name) > 4 and option.startswith(name)]
-        if meant := nearest(name.lower(), known) or min(longer, key=len, default=None):
-            raise ConfigError(f"unknown flag {name}; did you mean {meant}?")
-        if name.startswith("--api-key"):
-            self.error("--api-key takes its value after a space or =")
-        self.error(f"unknown flag {name}")
+        return nearest(name, known) or min(longer, key=len, default=None)
+
+    def unknown_flag(self, name: str) -> ConfigError:
+        if name.startswith("--api-key") and not (_FLAG.fullmatch(name) and self.meant_by(name)):
+            return ConfigError("--api-key takes its value after a space or =")
+        if canonical(name) in ENGINE_KEYS and self.action_of("--config"):
+            return ConfigError(f"{name} is for external engines; put it in the --config file or after --")
+        if meant := self.meant_by(name):
+            return ConfigError(f"unknown flag {name}; did you mean {meant}?")
+        return ConfigError(f"unknown flag {name:.60}; see {self.prog} --help")
 
 
-def _with_dashes(word: str) -> str:
+def with_dashes(word: str) -> str:
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
@@ -73,7 +93,8 @@ def add_setting(
     is_list = default == () and setting.metadata["parse"] is not values.words
     metavar = "LIST" if is_list else "N" if setting.type in (int, float, int | None) else "VALUE"
     options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "nargs": "+" if several else None}
-    group.add_argument(*map(flag, names), metavar=metavar, help=about, **options)
+    short = [f"-{name}"] if name in ALIASES.values() else []  # as vLLM has them
+    group.add_argument(*map(flag, names), *short, metavar=metavar, help=about, **options)
 
 
 def add_switch(group: "argparse._ActionsContainer", name: str, about: str) -> None:

@@ -3,28 +3,43 @@
 import argparse
 
 from fastdeploy_dp.cli.deployment_flags import deployment_config, read_deployment_flags, warn
+from fastdeploy_dp.cli.differences import command_for_gpus, differences_from_engine, multiplied
+from fastdeploy_dp.cli.launch_line import LaunchLine
 from fastdeploy_dp.cli.parser import Parser, add_switch, is_on
 from fastdeploy_dp.cli.plan_view import plan_json, print_plan
 from fastdeploy_dp.config.models import may_use_accelerators
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import LoadedConfig
-from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.host.survey import survey
+
+_EXAMPLES = """examples:
+  %(prog)s --dp 4
+      four ranks of a small model, on the built-in engine
+  %(prog)s Qwen/Qwen3-8B --engine vllm -tp 2 -dp 4 --max-model-len 32k --enforce-eager
+      a `vllm serve` line, with --engine vllm added
+  %(prog)s --engine fastdeploy --config theirs.yaml --dry-run
+      the plan for a FastDeploy file, with each rank's command
+  %(prog)s MODEL --engine vllm -tp 8 -pp 2 --nnodes 2 --node-rank 0 --master-addr 10.0.0.1
+      one copy of a large model on two nodes
+
+With MODEL in place of --model, --dp defaults to 1. With an external engine, any flag that is not listed here
+is the engine's own."""
 
 
 def serve(parser: Parser, argv: list[str]) -> int:
+    parser.description = f"{parser.description}\n\n{_EXAMPLES}"
     args = read_serve_flags(parser, argv)
     return plan_and_run(args, deployment_config(args))
 
 
 def read_serve_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
-    parser.usage = "%(prog)s [FLAG ...] [-- ENGINE ARGUMENT ...]"
+    parser.usage = "%(prog)s [MODEL] [FLAG ...] [-- ENGINE ARGUMENT ...]"
     add_switch(parser, "dry_run", "print the plan and start nothing")
     add_switch(parser, "json", "with --dry-run, print the plan as JSON")
-    args = read_deployment_flags(parser, argv, takes_aliases=True)
+    args = read_deployment_flags(parser, argv, is_launch_line=True)
     if "json" in args and is_on(args, "json") and not is_on(args, "dry_run"):
-        raise ConfigError("--json only formats the plan that --dry-run prints; add --dry-run")
+        args.line.problems.add("--json only formats the plan that --dry-run prints; add --dry-run")
     return args
 
 
@@ -33,9 +48,15 @@ def plan_and_run(args: argparse.Namespace, loaded: LoadedConfig, cfg: Config | N
     cfg = cfg or loaded.cfg
     dry_run, as_json = is_on(args, "dry_run"), is_on(args, "json")
     host = survey(accelerators=may_use_accelerators(cfg))
+    line: LaunchLine = args.line
+    if command := command_for_gpus(cfg, host, line.parser.prog, line.argv):
+        warn(command)  # before the plan, which may refuse to run on the CPU
     plan = make_plan(cfg, host, dry_run=dry_run)
     if plan.notice:
         warn(plan.notice)
+    if line.is_for_engine or loaded.sources.file:
+        warn(*multiplied(cfg, plan, line.given_settings))
+        warn(*differences_from_engine(cfg, plan, line.given_settings))
     if not dry_run:
         # Imported late: a dry run needs none of the serving stack.
         from fastdeploy_dp.launcher import start

@@ -10,6 +10,7 @@ from fastdeploy_dp.config.settings import ENGINE_SETTINGS, MODEL_SETTINGS, REQUE
 # Settings of the whole deployment that the launcher and its API servers can change while they run.
 LIVE_SETTINGS = (
     *("api_key", "api_key_file", "ssl_certfile", "ssl_keyfile", "cors_origins"),
+    *("more_api_keys", "cors_methods", "cors_headers", "cors_credentials", "root_path", "ssl_ca_certs"),
     *("max_concurrency", "max_body_bytes", "body_budget_bytes", "response_store_bytes"),
     *("log_format", "otlp_traces_endpoint", "min_ready_ranks", "start_concurrency", "crash_budget"),
     *(
@@ -26,7 +27,10 @@ DEPLOYMENT_SETTINGS = tuple(
 )
 _ON_OR_OFF_FOR_GOOD = ("ssl_certfile", "response_store_bytes")
 _ONLY_BUILTIN = ("kernels", "kv_cache_tokens", "host_cache_tokens", "cache_dir")
-_ONLY_EXTERNAL = ("relay_only", "tool_call_hold", "vllm_plugin", *(n for n in SETTINGS if "engine_" in n))
+_ONLY_EXTERNAL = (
+    *("relay_only", "tool_call_hold", "vllm_plugin", "download_dir", "fit_model_len"),
+    *(name for name in SETTINGS if "engine_" in name),
+)
 
 
 def differences(old: Config, new: Config, names: Iterable[str]) -> dict[str, Any]:
@@ -62,6 +66,8 @@ def describe_credentials(old: Credentials, new: Credentials) -> Iterator[str]:
         yield "warning: no API key is left, so anyone who can connect will be served"
     if old.pem != new.pem:
         yield "TLS certificate: changed"
+    if old.client_authorities != new.client_authorities:
+        yield "authorities of clients' certificates: changed"
 
 
 def _shown(value: object) -> str:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import parse_setting
+from fastdeploy_dp.errors import Problems
 
 T = TypeVar("T")
 
@@ -37,24 +38,21 @@ _ENGINE_FLAGS: dict[str, Callable[[object], object]] = {
 }
 
 
-def read_container_variables(environ: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the parsed settings. Raises ConfigError, which names the variable with the bad value."""
+def read_container_variables(environ: Mapping[str, str], problems: Problems) -> dict[str, Any]:
+    """Returns the parsed settings. A variable with a bad value is left out, and added to `problems`."""
     given = {name: value.strip() for name, value in environ.items() if value.strip()}
     if given.get("QUANTIZATION", "").lower() == "none":  # the "off" entry in a template's drop-down menu
         del given["QUANTIZATION"]
-    settings = {
-        name: parse_setting(name, given[variable], variable)
-        for variable, name in _SETTINGS.items()
-        if variable in given
-    }
+    settings, options = {}, {}
+    for variable in filter(given.get, (*_SETTINGS, *_ENGINE_FLAGS)):
+        with problems.collect():
+            if name := _SETTINGS.get(variable):
+                settings[name] = parse_setting(name, given[variable], variable)
+            else:
+                options[variable.lower()] = read_variable(given, variable, _ENGINE_FLAGS[variable])
     if "api_key" in settings:
         # If we attach to a vLLM in the same container, it has read VLLM_API_KEY too and expects that key.
         settings["engine_api_key"] = settings["api_key"]
-    options = {
-        name.lower(): read_variable(given, name, parse)
-        for name, parse in _ENGINE_FLAGS.items()
-        if name in given
-    }
     return {**settings, "engine_options": options}
 
 

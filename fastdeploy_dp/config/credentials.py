@@ -5,7 +5,7 @@ import os
 import re
 import ssl
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fastdeploy_dp.config import values
@@ -14,6 +14,7 @@ from fastdeploy_dp.errors import ConfigError
 
 DEFAULT_KEY_NAME = "default"  # of --api-key, and of each key in the file that has no name
 MAX_FILE_CHARACTERS = 1 << 20
+_TLS_NEEDS = {"ssl_keyfile": "ssl_certfile", "ssl_cert_reqs": "ssl_ca_certs", "ssl_ca_certs": "ssl_certfile"}
 _KEY_NAME = re.compile(r"[\w.@-]{1,64}")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
@@ -22,6 +23,9 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE--
 class Credentials:
     key_names: dict[str, str] = field(default_factory=dict, repr=False)  # by the key's digest
     pem: str = field(default="", repr=False)  # the certificate chain and its private key; empty without TLS
+    client_authorities: str = field(default="", repr=False)  # in PEM form
+    verify_mode: int = ssl.CERT_NONE.value
+    ciphers: str | None = None
 
     def name_of(self, key: bytes) -> str | None:
         """None if the key is wrong. It compares digests, so its timing reveals nothing about a key."""
@@ -39,23 +43,39 @@ class Credentials:
         with open(os.memfd_create("pem"), "w") as file:  # OpenSSL reads only from a path
             print(self.pem, file=file, flush=True)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password=lambda: "")
+        if self.client_authorities:
+            context.load_verify_locations(cadata="\n".join(_CERTIFICATE.findall(self.client_authorities)))
+        context.verify_mode = ssl.VerifyMode(self.verify_mode)
+        if self.ciphers:
+            context.set_ciphers(self.ciphers)
         return context
 
 
 def read_credentials(cfg: Config) -> Credentials:
     """Raises ConfigError, which never quotes a file."""
-    keys = [(DEFAULT_KEY_NAME, cfg.api_key)] if cfg.api_key else []
+    keys = [(DEFAULT_KEY_NAME, key) for key in (cfg.api_key, *cfg.more_api_keys) if key]
     key_names: dict[str, str] = {}
     for name, key in [*keys, *_keys_in_file(cfg)]:
         if (other := key_names.setdefault(_digest(key.encode()), name)) != name:
             raise ConfigError(f"--api-key-file: {other} and {name} have the same key; give each its own")
-    if cfg.ssl_keyfile and not cfg.ssl_certfile:
-        raise ConfigError("--ssl-keyfile needs --ssl-certfile; add that, or drop both")
+    for name, needed in _TLS_NEEDS.items():
+        if getattr(cfg, name) and not getattr(cfg, needed):
+            raise ConfigError(f"{flag(name)} needs {flag(needed)}; add that, or drop both")
     pem = "\n".join(_read(cfg, name) for name in ("ssl_certfile", "ssl_keyfile") if getattr(cfg, name))
     credentials = Credentials(key_names, pem)
-    if cfg.ssl_certfile:
-        _check_certificate(credentials)
-    return credentials
+    if not cfg.ssl_certfile:
+        return credentials
+    _check_certificate(credentials)
+    authorities = _read(cfg, "ssl_ca_certs") if cfg.ssl_ca_certs else ""
+    for name, change, expected in (
+        ("ssl_ca_certs", {"client_authorities": authorities}, "a file of certificates in PEM form"),
+        ("ssl_ciphers", {"ciphers": cfg.ssl_ciphers}, "names that `openssl ciphers` lists"),
+    ):
+        try:
+            (credentials := replace(credentials, **change)).tls_context()
+        except (ssl.SSLError, ValueError):
+            raise ConfigError(f"{flag(name)}: expected {expected}") from None
+    return replace(credentials, verify_mode=cfg.ssl_cert_reqs)
 
 
 def _keys_in_file(cfg: Config) -> Iterator[tuple[str, str]]:

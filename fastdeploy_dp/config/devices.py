@@ -7,7 +7,7 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
 
 GPU_PADDLE_HINT = (
-    "to use them, run `pip uninstall paddlepaddle` in this environment "
+    "for the built-in engine to use them, run `pip uninstall paddlepaddle` in this environment "
     "and install the paddlepaddle-gpu build for your CUDA version"
 )
 

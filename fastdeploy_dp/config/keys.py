@@ -15,7 +15,7 @@ ENGINE_KEYS = frozenset(
     graph_optimization_config guided_decoding_backend innode_prefill_ports ips kv_cache_dtype kv_cache_ratio
     limit_mm_per_prompt load_choices local_data_parallel_id long_prefill_token_threshold max_logprobs
     max_long_partial_prefills max_num_partial_prefills max_waiting_time metrics_port metrics_ports
-    mm_processor_kwargs num_gpu_blocks_override pipeline_parallel_size router
+    mm_processor_kwargs num_gpu_blocks_override router
     scheduler_host scheduler_password scheduler_port scheduler_topic scheduler_ttl seed speculative_config
     static_decode_blocks swap_space tokenizer tool_call_parser trust_remote_code use_cudagraph use_warmup
     workers
@@ -38,3 +38,8 @@ def nearest(name: str, known: Iterable[str] = (*SETTINGS, *ALIASES)) -> str | No
 
     best = min(sorted(known), key=distance)
     return best if distance(best) <= (1 if len(name) < 8 else 2) else None
+
+
+def misspelt(name: str) -> str | None:
+    """For a name that is not ours: the setting, ours or an engine's, of which it seems a misspelling."""
+    return None if name in ENGINE_KEYS else nearest(name) or nearest(name, ENGINE_KEYS)

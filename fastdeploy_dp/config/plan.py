@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, filterfalse, groupby
+from itertools import filterfalse, groupby
 
 from fastdeploy_dp.config.devices import Devices, Host, choose_devices
 from fastdeploy_dp.config.models import model_configs
+from fastdeploy_dp.config.replica_shape import check_stages, nodes_per_replica
 from fastdeploy_dp.config.settings import MAX_RANKS, Config, flag
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError
@@ -33,6 +34,12 @@ class RankPlan:
     group_port: int | None = None  # where a group's first engine listens for the others
     model: int = 0  # the key of its model; at the start, that is the model's position in `models`
     replica: int = 0  # its position among that model's ranks on this node
+    nodes: int = 1  # that its copy of the model spans. Such a copy is a group, with one rank on each node
+
+    @property
+    def takes_requests(self) -> bool:
+        """Of the ranks that hold one copy of the model together, only the first does."""
+        return self.nodes == 1 or self.group_rank == 0
 
 
 @dataclass(frozen=True)
@@ -137,8 +144,10 @@ def plan_model(
     if cfg.node_rank >= cfg.nnodes:
         raise ConfigError(f"--node-rank {cfg.node_rank} needs --nnodes of at least {cfg.node_rank + 1}")
     devices = choose_devices(cfg, host, dry_run=dry_run)
-    roles = _local_roles(cfg, host, devices)
-    tp_sizes = [tp for _, tp in roles]
+    check_stages(cfg)
+    nodes = nodes_per_replica(cfg, devices)
+    roles = _local_roles(cfg, host, devices) if nodes == 1 else [("mixed", cfg.tp)]
+    tp_sizes = [tp * cfg.pp // nodes for _, tp in roles]  # the number of devices of each rank
     taken = {device for other in others if other.device == devices.kind for device in other.devices}
     present = devices.ids or tuple(map(str, range(len(taken) + sum(tp_sizes))))
     kept = [device for plan in running for device in plan.devices]
@@ -156,10 +165,13 @@ def plan_model(
     pinned = devices.kind == "cpu" and (bool(cfg.device_ids) or sum(tp_sizes) == len(host.cores))
 
     ranks = []
-    for local, ((role, tp), start) in enumerate(zip(roles, accumulate(tp_sizes, initial=0), strict=False)):
+    for local, (role, _) in enumerate(roles):
+        start, tp = sum(tp_sizes[:local]), tp_sizes[local]
         rank = cfg.own_ranks[local] if cfg.own_ranks else cfg.node_rank * len(roles) + local
         moves_kv = role != "mixed"
-        group, group_rank, group_size = _group_of(cfg, rank, len(roles) * cfg.nnodes)
+        group, group_rank, group_size = (
+            _group_of(cfg, rank, len(roles) * cfg.nnodes) if nodes == 1 else (*divmod(rank, nodes), nodes)
+        )
         ranks.append(
             RankPlan(
                 rank=rank,
@@ -177,13 +189,14 @@ def plan_model(
                 group_size=group_size,
                 group_rank=group_rank,
                 replica=local,
+                nodes=nodes,
             )
         )
     return tuple(ranks), devices.notice
 
 
 def _local_roles(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, int]]:
-    """The role and the number of devices of each rank on this node."""
+    """The role and the tp of each rank on this node."""
     if cfg.own_ranks is not None:
         if not cfg.head or cfg.nnodes > 1 or cfg.prefill or len(set(cfg.own_ranks)) < len(cfg.own_ranks):
             raise ConfigError(
@@ -231,7 +244,9 @@ def _auto_ranks(cfg: Config, host: Host, devices: Devices) -> int:
     """The number of ranks that `--dp auto` gives this node."""
     if cfg.attach or cfg.ports:
         return len(cfg.attach or cfg.ports)
-    count = len(devices.ids) // cfg.tp
+    count = len(devices.ids) // (cfg.tp * cfg.pp)
+    if cfg.engine_worker_queue_port:  # so FastDeploy's file for one server gives one rank
+        count = min(count, len(cfg.engine_worker_queue_port))
     if devices.kind == "cpu":
         count = min(count, host.free_memory // cfg.engine_traits.cpu_rank_bytes)
     return max(count, 1)
@@ -240,7 +255,11 @@ def _auto_ranks(cfg: Config, host: Host, devices: Devices) -> int:
 def _check_fit(cfg: Config, host: Host, kind: str, count: int, tp_sizes: list[int]) -> None:
     unit = "cores" if kind == "cpu" else "devices"
     if max(tp_sizes) > count:
-        raise ConfigError(f"--tp {max(tp_sizes)} needs as many {unit}, but there are {count}; lower --tp")
+        size = f"--tp {max(tp_sizes)} needs as many"
+        if cfg.pp > 1 or max(tp_sizes) < cfg.tp:
+            size = f"with --tp {cfg.tp} and --pp {cfg.pp}, a rank needs {max(tp_sizes)}"
+        more_nodes = ", or span more nodes with --nnodes" * cfg.engine_traits.can_span_nodes
+        raise ConfigError(f"{size} {unit}, but there are {count}; lower --tp{more_nodes}")
     if kind == "cpu":
         return
     if not cfg.is_external and max(tp_sizes) > 1 and (cfg.device == "gpu" or host.paddle_has_gpu):
@@ -258,7 +277,7 @@ def _group_of(cfg: Config, rank: int, total: int) -> tuple[int, int, int]:
     With expert parallelism, prefill ranks and decode ranks form separate groups.
     """
     earlier_groups = 0
-    if cfg.enable_expert_parallel and cfg.prefill and cfg.decode:
+    if cfg.has_shared_experts and cfg.prefill and cfg.decode:
         if cfg.nnodes > 1 and not cfg.group_size and cfg.prefill.dp != cfg.decode.dp:
             raise ConfigError(
                 "on several nodes, prefill and decode groups must be of one size; "
@@ -272,7 +291,7 @@ def _group_of(cfg: Config, rank: int, total: int) -> tuple[int, int, int]:
 
 
 def _group_size(cfg: Config, total: int) -> int:
-    size = cfg.group_size or (total if cfg.enable_expert_parallel else 1)
+    size = cfg.group_size or (total if cfg.has_shared_experts else 1)
     if total % size:
         raise ConfigError(f"{total} ranks do not divide into groups of {size}; change --group-size or --dp")
     return size

@@ -6,11 +6,18 @@ from typing import Any, Literal
 
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.values import integer, list_of, one_of, port, seconds, switch, text
-from fastdeploy_dp.known_engines import BUILTIN_ENGINE, EXTERNAL_ENGINES, KNOWN_ENGINES, EngineTraits
+from fastdeploy_dp.errors import Problems
+from fastdeploy_dp.known_engines import (
+    AUTO_ENGINE,
+    BUILTIN_ENGINE,
+    EXTERNAL_ENGINES,
+    KNOWN_ENGINES,
+    EngineTraits,
+)
 
 MAX_RANKS = 1024
 MAX_BODY_BYTES = 200 << 20  # a body must fit in one message to a rank
-ALIASES = {"data_parallel_size": "dp", "tensor_parallel_size": "tp"}
+ALIASES = {"data_parallel_size": "dp", "tensor_parallel_size": "tp", "pipeline_parallel_size": "pp"}
 # The settings that a rolling restart may change. None of them affects the layout or a listening socket.
 ROLLING_SETTINGS = (
     "model",
@@ -27,12 +34,13 @@ ROLLING_SETTINGS = (
     "engine_args",
 )
 # External engines have options of the same names, and get these settings as such.
-ALSO_ENGINE_OPTIONS = ("reasoning_parser", "generation_config", "otlp_traces_endpoint")
+ALSO_ENGINE_OPTIONS = ("reasoning_parser", "generation_config", "otlp_traces_endpoint", "download_dir")
 # A model's settings fall into three kinds. A change to one of these needs a restart of its ranks:
 ENGINE_SETTINGS = (
     *ROLLING_SETTINGS,
     *("engine_command", "engine_env", "engine_options", "engine_ports", "engine_api_key", "vllm_plugin"),
     *("relay_only", "tool_call_hold", "cache_dir", "cache_transfer_protocol", "stall_timeout"),
+    *("download_dir", "fit_model_len"),
 )
 # Only API servers act on these:
 REQUEST_SETTINGS = (
@@ -43,7 +51,7 @@ REQUEST_SETTINGS = (
 LAYOUT_SETTINGS = (
     *("engine", "attach", "dp", "tp", "device", "device_ids", "share_devices", "group_size"),
     *("enable_expert_parallel", "splitwise_role", "prefill", "decode", "scheduler_name"),
-    "expert_replicas",
+    *("expert_replicas", "expert_port", "pp", "share_experts"),
     *("rdma_comm_ports", "pd_comm_port", "engine_worker_queue_port", "cache_queue_port"),
 )
 MODEL_SETTINGS = (*ENGINE_SETTINGS, *REQUEST_SETTINGS, *LAYOUT_SETTINGS)
@@ -124,7 +132,7 @@ class Config:
         "auto", values.or_auto(integer(1, MAX_RANKS)), "number of ranks (copies of the model) on all nodes"
     )
     tp: int = _setting(1, integer(1, MAX_RANKS), "GPUs per rank, or cores per rank on a CPU")
-    device: str = _setting("auto", one_of("auto", "cpu", "gpu"), "cpu, gpu, or auto to use GPUs if possible")
+    device: str = _setting("auto", values.device_kind, "cpu, gpu, or auto to use GPUs if possible")
     device_ids: tuple[str, ...] = _setting(
         (), list_of(text), "GPUs or cores to use on this node (default: all visible)"
     )
@@ -195,14 +203,15 @@ class Config:
 
     engine: str = _setting(
         BUILTIN_ENGINE,
-        one_of(*KNOWN_ENGINES),
-        f"{BUILTIN_ENGINE} for the built-in engine, or an external one: {', '.join(EXTERNAL_ENGINES)}",
+        one_of(*KNOWN_ENGINES, AUTO_ENGINE),
+        f"{BUILTIN_ENGINE} for the built-in engine, or an external one: {', '.join(EXTERNAL_ENGINES)}. "
+        f"{AUTO_ENGINE} takes an installed vLLM or FastDeploy if GPUs are visible",
     )
     engine_bin: str | None = _setting(None, text, "an external engine's program (default: found on PATH)")
     engine_command: tuple[str, ...] = _setting(
         (),
         values.words,
-        "command line for --engine command; it may use {port}, {rank}, {devices}, {tp}, {model} and {name}",
+        "command line for --engine command; it may use {port}, {rank}, {devices}, {tp}, {model} and more",
         secret=True,
     )
     engine_args: tuple[str, ...] = _setting(
@@ -235,8 +244,9 @@ class Config:
     )
     max_model_len: int | None = _setting(
         None,
-        integer(2),
-        "most tokens in a prompt and its answer together (default: the model's limit; FastDeploy: 2048)",
+        values.model_length,
+        "most tokens in a prompt and its answer together, such as 32k or auto "
+        "(default: the model's limit; FastDeploy: 2048)",
     )
     max_num_seqs: int | None = _setting(
         None,
@@ -244,14 +254,14 @@ class Config:
         "most sequences that a rank runs at once (default: 64, or an external engine's own)",
     )
     max_num_batched_tokens: int | None = _setting(
-        None, integer(1), "most tokens in one engine step (default: 256 on a CPU, 2048 on a GPU)"
+        None, values.token_count(1), "most tokens in one engine step (default: 256 on a CPU, 2048 on a GPU)"
     )
     kv_cache_tokens: int | None = _setting(
-        None, integer(16), "size of each rank's KV cache, in tokens (default: from free memory)"
+        None, values.token_count(16), "size of each rank's KV cache, in tokens (default: from free memory)"
     )
     host_cache_tokens: int | None = _setting(
         None,
-        integer(0),
+        values.token_count(0),
         "size of each rank's second KV cache in host memory, in tokens; 0 is off (default: from free memory)",
     )
     cache_dir: str | None = _setting(
@@ -269,7 +279,10 @@ class Config:
         None, integer(1, 64), "number of API servers that share --port (default: one per 4 ranks and 8 cores)"
     )
     api_key: str | None = _setting(
-        None, values.token, "bearer token that clients must send; FD_DP_API_KEY is safer", secret=True
+        None,
+        values.one_or_more(values.token),
+        "key that clients must send, or several; FD_DP_API_KEY is safer",
+        secret=True,
     )
     cors_origins: tuple[str, ...] = _setting(
         (), list_of(text), "web origins that may call the API, or * for all"
@@ -363,17 +376,53 @@ class Config:
     expert_replicas: int = _setting(
         2, integer(1, MAX_RANKS), "built-in engine with --enable-expert-parallel: ranks that hold each expert"
     )
+    pp: int = _setting(1, integer(1, MAX_RANKS), "pipeline stages; a copy of the model has tp * pp devices")
+    share_experts: bool = _setting(
+        False,
+        switch,
+        "have vLLM's ranks each hold a slice of every expert (default: only for `serve MODEL` with a "
+        "mixture-of-experts model, as in `vllm serve`)",
+    )
+    download_dir: str | None = _setting(
+        None, text, "folder to which an external engine's model is downloaded (default: the hub's cache)"
+    )
+    root_path: str | None = _setting(None, values.path_prefix, "path under which a proxy offers the API")
+    cors_methods: tuple[str, ...] = _setting(
+        ("GET", "HEAD", "POST", "DELETE"), list_of(text), "methods that pages of --cors-origins may use"
+    )
+    cors_headers: tuple[str, ...] = _setting(("*",), list_of(text), "headers that those pages may send")
+    cors_credentials: bool = _setting(False, switch, "let those pages send cookies and logins")
+    ssl_ca_certs: str | None = _setting(None, text, "PEM file with the authorities of clients' certificates")
+    ssl_cert_reqs: int = _setting(
+        0, integer(0, 2), "clients' certificates: 0 ignored, 1 optional, 2 required"
+    )
+    ssl_ciphers: str | None = _setting(None, text, "ciphers allowed with TLS 1.2, in OpenSSL's list format")
+    expert_port: int | None = _setting(
+        None,
+        values.port,
+        "built-in engine with --enable-expert-parallel: TCP port for the expert calls of other nodes; "
+        "each rank adds its index (default: free ports)",
+    )
+    # Users give these keys after the first one in `api_key`.
+    more_api_keys: tuple[str, ...] = field(default=(), repr=False, metadata={"parse": list_of(values.token)})
+    # Whether `max_model_len` was given as auto. That leaves `max_model_len` itself None.
+    fit_model_len: bool = field(default=False, metadata={"parse": switch})
 
     def __post_init__(self) -> None:
+        problems = Problems()
         for setting in fields(self):
             value = getattr(self, setting.name)
-            default = {} if setting.default is MISSING else setting.default
-            parsed = default if value is None else parse_setting(setting.name, value)
-            object.__setattr__(self, setting.name, parsed)
-        names: Any = self.served_model_name
-        if isinstance(names, tuple):
-            object.__setattr__(self, "served_model_name", names[0])
-            object.__setattr__(self, "model_aliases", names[1:])
+            with problems.collect():
+                parsed = default_of(setting.name) if value is None else parse_setting(setting.name, value)
+                object.__setattr__(self, setting.name, parsed)
+        problems.raise_any()
+        for first, others in (("served_model_name", "model_aliases"), ("api_key", "more_api_keys")):
+            if isinstance(several := getattr(self, first), tuple):
+                object.__setattr__(self, first, several[0])
+                object.__setattr__(self, others, several[1:])
+        if self.max_model_len == values.FIT_LENGTH:
+            object.__setattr__(self, "max_model_len", None)
+            object.__setattr__(self, "fit_model_len", True)
         if self.is_external:
             given = {name: value for name in ALSO_ENGINE_OPTIONS if (value := getattr(self, name))}
             object.__setattr__(self, "engine_options", self.engine_options | given)
@@ -382,6 +431,11 @@ class Config:
     def is_external(self) -> bool:
         """Whether ranks forward requests to another program's server and not to the built-in engine."""
         return self.engine != BUILTIN_ENGINE or bool(self.attach)
+
+    @property
+    def has_shared_experts(self) -> bool:
+        """Whether the ranks of a group hold the experts between them, in either of the two ways."""
+        return self.enable_expert_parallel or self.share_experts
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -394,6 +448,10 @@ class Config:
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config)}
+
+
+def default_of(name: str) -> object:
+    return {} if SETTINGS[name].default is MISSING else SETTINGS[name].default
 
 
 def parse_setting(name: str, value: object, origin: str | None = None) -> Any:

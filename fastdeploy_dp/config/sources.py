@@ -11,6 +11,7 @@ from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.service_links import service_links, without_service_links
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, Config, flag, parse_setting
 from fastdeploy_dp.config.yaml_file import read_settings
+from fastdeploy_dp.errors import Problems
 
 PREFIX = "FD_DP_"
 MULTI_API_SERVER = "FD_ENABLE_MULTI_API_SERVER"
@@ -34,12 +35,15 @@ class Sources:
     defaults: dict[str, Any]  # the file overrides these
     overrides: list[dict[str, Any]]  # these override the file, and each overrides those before it
     origins: dict[str, str]  # for each setting in `overrides`, the flag or variable that gave it
+    is_engine_line: bool = False  # whether the model was a positional argument, as in `vllm serve MODEL`
 
-    def read_file(self) -> dict[str, Any]:
-        """Raises ConfigError."""
-        return read_settings(Path(self.file).expanduser()) if self.file else {}
+    def read_file(self, problems: Problems) -> dict[str, Any]:
+        with problems.collect():
+            return read_settings(Path(self.file).expanduser(), problems) if self.file else {}
+        return {}
 
-    def merged_with(self, from_file: Mapping[str, Any]) -> Config:
+    def merged_with(self, from_file: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that any source gives."""
         settings = {**self.defaults, **from_file}
         for layer in self.overrides:
             for name, given in layer.items():
@@ -52,9 +56,7 @@ class Sources:
                 elif name == "engine_args":
                     value = (*settings.get(name, ()), *value)
                 settings[name] = value
-        if settings.get("serve_api"):
-            settings.setdefault("head_timeout", "off")
-        return Config(**settings)
+        return settings
 
     def masking(self, name: str) -> str | None:
         """The flag or variable that keeps the file's value of this setting from having any effect."""
@@ -70,36 +72,40 @@ class LoadedConfig:
     masked: dict[str, str] = field(repr=False)  # the file's values that have no effect, as text
 
     @staticmethod
-    def read(sources: Sources) -> "LoadedConfig":
-        """Raises ConfigError."""
-        from_file = sources.read_file()
-        masked = {name: value for name, value in from_file.items() if sources.masking(name)}
-        return LoadedConfig(sources, sources.merged_with(from_file), {k: repr(v) for k, v in masked.items()})
+    def of(sources: Sources, from_file: Mapping[str, Any], cfg: Config) -> "LoadedConfig":
+        masked = {name: repr(value) for name, value in from_file.items() if sources.masking(name)}
+        return LoadedConfig(sources, cfg, masked)
 
 
 def gather_sources(
     flags: Mapping[str, Any],
     environ: Mapping[str, str],
+    problems: Problems,
     file: str | None = None,
     *,
     from_env: bool = False,
     presets: Presets | None = None,
 ) -> Sources:
-    """Raises ConfigError, which names the flag or variable with the bad value.
+    """A flag or variable with a bad value is left out, and added to `problems`.
 
     From lowest priority to highest, the sources are: `presets.defaults`, the file, container variables such
     as MODEL_NAME (only with `from_env`), `presets.given`, FD_DP_ variables, and flags.
     """
     presets = presets or Presets()
     environ = without_service_links(environ)
-    given = {name: parse_setting(name, value) for name, value in flags.items()}
-    container = read_container_variables(environ) if from_env else {}
+    given, from_variables = {}, {}
+    for name, value in flags.items():
+        with problems.collect():
+            given[name] = parse_setting(name, value)
+    container = read_container_variables(environ, problems) if from_env else {}
     variables = {
         name: variable
         for variable, name in {MULTI_API_SERVER: "multi_api_server", **_our_variables(environ)}.items()
         if name in SETTINGS and environ.get(variable, "").strip()
     }
-    from_variables = {name: parse_setting(name, environ[each], each) for name, each in variables.items()}
+    for name, variable in variables.items():
+        with problems.collect():
+            from_variables[name] = parse_setting(name, environ[variable], variable)
     origins = dict.fromkeys([*container, *presets.given], "a variable of the container or platform")
     origins |= variables | {name: flag(name) for name in given}
     return Sources(file, {**presets.defaults}, [container, {**presets.given}, from_variables, given], origins)
@@ -113,8 +119,21 @@ def load_config(
     from_env: bool = False,
     presets: Presets | None = None,
 ) -> Config:
-    """Raises ConfigError, which names the flag, variable or line with the bad value."""
-    return LoadedConfig.read(gather_sources(flags, environ, file, from_env=from_env, presets=presets)).cfg
+    """Raises ConfigError, which names the flag, variable or line with each bad value.
+
+    The engine's own options stay as they were given. See `external/options/` for the step that reads them.
+    """
+    problems = Problems()
+    sources = gather_sources(flags, environ, problems, file, from_env=from_env, presets=presets)
+    settings = sources.merged_with(sources.read_file(problems))
+    problems.raise_any()
+    return config_from(settings)
+
+
+def config_from(settings: Mapping[str, Any]) -> Config:
+    """Adds the defaults that depend on another setting."""
+    defaults: dict[str, Any] = {"head_timeout": "off"} if settings.get("serve_api") else {}
+    return Config(**{**defaults, **settings})
 
 
 def _our_variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -150,6 +169,8 @@ def _unused_by_builtin_engine(cfg: Config) -> list[str]:
         warnings.append(f"the built-in engine ignores these keys, which are for external engines: {keys}")
     if cfg.engine_args:
         warnings.append("the built-in engine ignores extra engine arguments; drop them, or pass --engine")
+    if cfg.download_dir:
+        warnings.append("the built-in engine ignores download_dir; set HF_HUB_CACHE instead")
     if cfg.generation_config not in (None, "auto", "vllm"):  # vllm is vLLM's word for off
         warnings.append("the built-in engine ignores a --generation-config other than auto or off")
     if "rdma" in cfg.cache_transfer_protocol:

@@ -10,12 +10,16 @@ import re
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from fastdeploy_dp.errors import ConfigError
 
 T = TypeVar("T")
+
+SWITCH_WORDS = ("1", "true", "yes", "on", "0", "false", "no", "off")
+FIT_LENGTH = -1  # as a max_model_len: the longest that fits in memory
 
 # Matches what a shell takes as quoted or escaped, or else a bracket that begins a word or follows "=".
 _QUOTED_OR_BRACKET = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<![^\s=])(?P<bracket>[\[{])""", re.DOTALL)
@@ -85,7 +89,7 @@ def address(value: object) -> str:
 
 def switch(value: object) -> bool:
     word = str(value).strip().lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+    if word not in SWITCH_WORDS:
         raise ValueError("expected true or false")
     return word in ("1", "true", "yes", "on")
 
@@ -111,6 +115,36 @@ def integer(low: int, high: int | None = None) -> Callable[[object], int]:
         return number
 
     return parse
+
+
+def token_count(low: int) -> Callable[[object], int]:
+    """Like `integer`, but with vLLM's suffixes: 32k is 32,000, and 32K is 32,768."""
+
+    def parse(value: object) -> int:
+        if short := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", str(value).strip()):
+            value = int(Decimal(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]])
+        return integer(low)(value)
+
+    return parse
+
+
+def model_length(value: object) -> int:
+    """A number of tokens, or FIT_LENGTH."""
+    try:
+        return FIT_LENGTH if str(value).strip().lower() in ("auto", "-1") else token_count(2)(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, a length like 32k, or auto") from None
+
+
+def device_kind(value: object) -> str:
+    """vLLM's files call a GPU "cuda"."""
+    return "gpu" if str(value).strip().lower() == "cuda" else one_of("auto", "cpu", "gpu")(value)
+
+
+def path_prefix(value: object) -> str | None:
+    if not re.fullmatch(r"[\w./~-]*", path := str(value).strip().strip("/"), re.ASCII):
+        raise ValueError("expected a path like /llm")
+    return f"/{path}" if path else None
 
 
 def positive(unit: str) -> Callable[[object], float]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, nearest
+from fastdeploy_dp.config.keys import canonical, misspelt
 from fastdeploy_dp.config.settings import SETTINGS, parse_setting
-from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.errors import ConfigError, Problems
 
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 16
@@ -16,8 +16,11 @@ MAX_VALUES = 20_000
 _NULL = "tag:yaml.org,2002:null"
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """Keys that are not ours are gathered under `engine_options`. Raises ConfigError."""
+def read_settings(path: Path, problems: Problems) -> dict[str, Any]:
+    """Keys that are not ours are gathered under `engine_options`.
+
+    A bad line is left out, and added to `problems`. Raises ConfigError if the file cannot be read at all.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -26,7 +29,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over {MAX_BYTES >> 10} KiB; is it really a config file?")
     try:
-        return _settings(yaml.SafeLoader(data), path)
+        return _settings(yaml.SafeLoader(data), path, problems)
     except yaml.MarkedYAMLError as error:
         # PyYAML's own message quotes the source line and alias names, and either may contain a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -40,17 +43,19 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise _too_complex(path) from None
 
 
-def _settings(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
+def _settings(loader: yaml.SafeLoader, path: Path, problems: Problems) -> dict[str, Any]:
     root = loader.get_single_node()
     if root is None or root.tag == _NULL:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path} must hold lines of the form `key: value`")
     _check_size(root, path)
-    return _section(loader, root, path)
+    return _section(loader, root, path, problems)
 
 
-def _section(loader: yaml.SafeLoader, section: yaml.MappingNode, path: Path) -> dict[str, Any]:
+def _section(
+    loader: yaml.SafeLoader, section: yaml.MappingNode, path: Path, problems: Problems
+) -> dict[str, Any]:
     """The settings of the whole file, or of one entry in `models`."""
     settings: dict[str, Any] = {}
     options: dict[str, Any] = {}
@@ -58,31 +63,38 @@ def _section(loader: yaml.SafeLoader, section: yaml.MappingNode, path: Path) -> 
     for key, node in section.value:
         name, line = canonical(str(key.value)), key.start_mark.line + 1
         where = f"{path}, line {line}"
-        if not isinstance(key, yaml.ScalarNode) or name == "<<":
-            raise ConfigError(f"{where}: a key must be a plain name; write each setting out")
-        if name in lines:
-            raise ConfigError(f"{where}: {name} is also set on line {lines[name]}; keep one")
-        lines[name] = line
-        if node.tag == _NULL:
-            continue
-        if name == "engine_options":
-            options |= parse_setting(name, _typed(loader, node, where), f"{where}: {name}")
-        elif name == "models" and isinstance(node, yaml.SequenceNode):
-            entries = [
-                _section(loader, n, path) if isinstance(n, yaml.MappingNode) else n for n in node.value
-            ]
-            settings[name] = parse_setting(name, entries, f"{where}: {name}")
-        elif name == "quantization" and str(node.value).strip().lower() != "int8":
-            options[name] = _typed(loader, node, where)  # an engine's own method, as in FastDeploy's files
-        elif name in SETTINGS:
-            settings[name] = parse_setting(name, _as_written(node), f"{where}: {name}")
-        elif name not in ENGINE_KEYS and (meant := nearest(name) or nearest(name, ENGINE_KEYS)):
-            raise ConfigError(
-                f"{where}: unknown key {key.value!r}; did you mean {meant}? "
-                "If your engine knows it as written, put it under engine_options"
-            )
-        else:
-            options[name] = _typed(loader, node, where)
+        with problems.collect():
+            if not isinstance(key, yaml.ScalarNode) or name == "<<":
+                raise ConfigError(f"{where}: a key must be a plain name; write each setting out")
+            if name in lines:
+                raise ConfigError(f"{where}: {name} is also set on line {lines[name]}; keep one")
+            lines[name] = line
+            if node.tag == _NULL:
+                continue
+            if name == "engine_options":
+                options |= parse_setting(name, _typed(loader, node, where), f"{where}: {name}")
+            elif name == "models" and isinstance(node, yaml.SequenceNode):
+                entries = [
+                    _section(loader, n, path, problems) if isinstance(n, yaml.MappingNode) else n
+                    for n in node.value
+                ]
+                settings[name] = parse_setting(name, entries, f"{where}: {name}")
+            elif name == "quantization" and str(node.value).strip().lower() != "int8":
+                options[name] = _typed(
+                    loader, node, where
+                )  # an engine's own method, as in FastDeploy's files
+            elif name == "pp" and key.value.strip().lower() != "pp":
+                # The engine's own key. It becomes `pp` only with an engine that has stages.
+                options["pipeline_parallel_size"] = _typed(loader, node, where)
+            elif name in SETTINGS:
+                settings[name] = parse_setting(name, _as_written(node), f"{where}: {name}")
+            elif meant := misspelt(name):
+                raise ConfigError(
+                    f"{where}: unknown key {key.value!r}; did you mean {meant}? "
+                    "If your engine knows it as written, put it under engine_options"
+                )
+            else:
+                options[name] = _typed(loader, node, where)
     return {**settings, "engine_options": options}
 
 

@@ -91,10 +91,11 @@ class _UvicornServer(uvicorn.Server):
 
 def _tls_context(gateway: Gateway) -> ssl.SSLContext:
     """Gives each new connection the certificate of the latest `reload`."""
-    context_for = lru_cache(maxsize=1)(lambda pem: Credentials(pem=pem).tls_context())
+    context_for = lru_cache(maxsize=1)(lambda *parts: Credentials({}, *parts).tls_context())
 
     def choose_certificate(connection: Any, *_: object) -> None:
-        connection.context = context_for(gateway.credentials.pem)
+        now = gateway.credentials
+        connection.context = context_for(now.pem, now.client_authorities, now.verify_mode, now.ciphers)
 
     context = gateway.credentials.tls_context()
     context.sni_callback = choose_certificate

@@ -33,8 +33,8 @@ from fastdeploy_dp.external.warmup import (
     wait_until_healthy,
     warm_up,
 )
-from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat
-from fastdeploy_dp.ipc.messages import PROBE_TOKENS
+from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat, idle_heartbeat_interval
+from fastdeploy_dp.ipc.messages import PROBE_TOKENS, Load
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
 from fastdeploy_dp.service.proxy_intake import ProxyIntake
@@ -79,7 +79,7 @@ class ProxyRank(BaseRank):
             self._engine.max_model_len,
             kv_blocks=0,
             kv_peer=None,
-            tasks=tuple(self._probes) or ("generate",),
+            tasks=(tuple(self._probes) or ("generate",)) if self.plan.takes_requests else (),
             engine_pid=self._process.pid if self._process else None,
             takes_any_name=self._engine.adapter.takes_any_name,
             models=self._engine.models,
@@ -96,7 +96,9 @@ class ProxyRank(BaseRank):
         return probe.path, json.dumps(body | {"max_tokens": PROBE_TOKENS} if "max_tokens" in body else body)
 
     def serve(self, stopping: threading.Event) -> None:
-        self._run(self._serve(stopping), is_start=False)
+        self._run(
+            self._serve(stopping) if self.plan.takes_requests else self._follow(stopping), is_start=False
+        )
 
     def _run(self, work: Coroutine[Any, Any, None], *, is_start: bool) -> None:
         try:
@@ -123,6 +125,8 @@ class ProxyRank(BaseRank):
         self._async_resources.callback(self._engine.close)
         if not cfg.attach:
             await self._spawn(api_key or "", scratch)
+        if not plan.takes_requests:  # the group's first rank finds out whether the whole engine works
+            return
         # This deadline is for a rank without a launcher. It is twice the launcher's, which therefore comes
         # first and has the more helpful message.
         deadline = time.monotonic() + 2 * cfg.startup_timeout
@@ -198,6 +202,16 @@ class ProxyRank(BaseRank):
             await self._run_while_engine_lives(serve_until_failure(), stopping.is_set)
         finally:
             await intake.close()
+
+    async def _follow(self, stopping: threading.Event) -> None:
+        """Watches a later node's part of an engine. If that freezes, the first rank sees no progress."""
+
+        async def send_heartbeats() -> None:
+            while True:
+                self._report(RankHeartbeat(Load(), has_served=False))
+                await asyncio.sleep(idle_heartbeat_interval(self.cfg.stall_timeout))
+
+        await self._run_while_engine_lives(send_heartbeats(), stopping.is_set)
 
     async def _run_while_engine_lives(
         self, work: Coroutine[Any, Any, None], should_cancel: Callable[[], bool]

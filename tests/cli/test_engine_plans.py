@@ -117,11 +117,11 @@ def test_attached_servers_are_the_ranks(plan):
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        ("--engine vllm -- --port 1", "--port contradicts the plan"),
-        ("--engine vllm -- -tp=2", "use our --tp"),
-        ("--engine vllm -- --api_key k", "FD_DP_API_KEY"),
+        ("--engine vllm --port 2 -- --port 1", "--port contradicts the plan"),
+        ("--engine vllm --tp 4 -- -tp=2", "use our --tp"),
+        ("--engine vllm --api-key j -- --api_key k", "use our --api-key"),
         ("--engine vllm --dp 4 --nnodes 2 --enable-expert-parallel", "give --head"),
-        ("--engine llama -- -m other.gguf", "use our --model"),
+        ("--engine llama --model a/b -- -m other.gguf", "use our --model"),
         ("--engine llama --prefill 1 --decode 1", "mixed"),
         ("--engine llama --quantization int8", "quantized GGUF"),
         ("--engine fastdeploy --dp 2 --engine-worker-queue-port 6000,6256", "multiple of 256"),

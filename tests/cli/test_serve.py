@@ -73,7 +73,7 @@ def test_variables_choose_the_file_and_the_dry_run(cli, tmp_path):
         (["serve", "--dry"], "did you mean --dry-run?"),
         (["serve", "--DP=2"], "did you mean --dp?"),
         (["serve", "--frobnicate"], "unknown flag --frobnicate"),
-        (["serve", "--gpu-memory-utilization", "0.9"], "put it in the --config file"),
+        (["serve", "--gpu-memory-utilization", "0.9"], "add --engine vllm"),
         (["serve", "--dp"], "expected one argument"),
         (["serve", "--dp", "-1"], "--dp: expected a whole number"),
         (["serve", "--dry-run=maybe"], "--dry-run: expected true or false"),
@@ -99,7 +99,8 @@ def test_bad_usage_is_one_message_and_exit_code_2(cli, argv, message):
         ["serve", f"--api-key{SECRET}"],
         ["serve", f"--api-key {SECRET}"],
         ["serve", "--api-key", f"{SECRET} more"],
-        ["serve", SECRET],
+        ["serve", "a/b", SECRET],
+        ["serve", "--engine", "vllm", f"--api-key{SECRET}"],
         ["--api-key", SECRET, "serve"],
     ],
 )
@@ -118,13 +119,13 @@ def test_a_key_given_as_a_flag_gets_a_warning(plan):
 
 def test_engine_keys_are_passed_on_with_secrets_masked(cli, plan, tmp_path):
     (file := tmp_path / "config.yaml").write_text(
-        f"scheduler_password: {SECRET}\nrouter: redis://me:{SECRET}@127.0.0.1\n"
+        f"scheduler_password: {SECRET}\nregistry: redis://me:{SECRET}@127.0.0.1\n"
         "since: 2025-01-02\nceiling: .inf\n"
         f"speculative_config: {{num_speculative_tokens: 2, hf_token: {SECRET}}}\n"
     )
     assert plan("--config", file, "--engine", "fastdeploy").ranks[0]["engine_options"] == {
         "scheduler_password": "***",
-        "router": "redis://***@127.0.0.1",
+        "registry": "redis://***@127.0.0.1",
         "since": "2025-01-02",
         "ceiling": "inf",
         "speculative_config": {"num_speculative_tokens": 2, "hf_token": "***"},
@@ -134,7 +135,7 @@ def test_engine_keys_are_passed_on_with_secrets_masked(cli, plan, tmp_path):
 
     built_in = plan("--config", file)
     assert "engine_options" not in built_in.ranks[0]
-    assert built_in.err.count("\n") == 1 and "router, scheduler_password" in built_in.err
+    assert built_in.err.count("\n") == 1 and "registry, scheduler_password" in built_in.err
 
 
 @pytest.mark.parametrize("source", ["file", "flags", "variables"])
@@ -163,6 +164,8 @@ def test_help_lists_every_setting(cli):
         "api_extension",
         "model_aliases",
         "models",
+        "more_api_keys",
+        "fit_model_len",
     ]
 
 

@@ -77,7 +77,7 @@ def flag_lines():
 
     for command in COMMANDS:
         with (
-            mock.patch.object(Parser, "read", autospec=True, side_effect=Parsed) as read,
+            mock.patch.object(Parser, "parse_known_args", autospec=True, side_effect=Parsed) as read,
             mock.patch("fastdeploy_dp.cli.platforms.fork_init_if_pid_one"),
             suppress(Parsed),
         ):

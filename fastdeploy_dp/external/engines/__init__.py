@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
@@ -25,11 +26,12 @@ def adapter_for(cfg: Config, owned_by: object = None) -> EngineAdapter:
     return next((adapter for adapter in ENGINE_ADAPTERS.values() if adapter.owned_by == owned_by), configured)
 
 
-def installed_engine() -> str | None:
-    """The engine that a container uses by default: the first candidate that is installed, if any is."""
+def installed_engine(engine_bin: str | None = None) -> str | None:
+    """The engine for a container or for `--engine auto`: the first candidate that is installed, if any is."""
     for name, adapter in ENGINE_ADAPTERS.items():
-        if adapter.is_container_default:
+        is_its_program = not engine_bin or Path(engine_bin).name.startswith(adapter.program.rstrip("3"))
+        if adapter.is_container_default and is_its_program:
             with suppress(ConfigError):
-                adapter.find_program(Config())
+                adapter.find_program(Config(engine_bin=engine_bin))
                 return name
     return None

@@ -4,25 +4,22 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.ports import PortAllocator
+from fastdeploy_dp.external.options.rules import EngineOptions
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
 from fastdeploy_dp.ipc.proxy import StrategyName
 
 Json = dict[str, Any]
 PostJson = Callable[[str, Json], Awaitable[Json]]  # posts a body to a path of the engine; returns the answer
-
-# Remedies for `reserved_flags`, for the flags that every engine has.
-USE_OUR_ADDRESS = "use our own --host and --port; clients never connect to the engine itself"
-USE_OUR_KEY = "set FD_DP_API_KEY; the engine gets a key of its own"
 
 
 class PauseRoute(NamedTuple):
@@ -42,12 +39,13 @@ class EngineAdapter:
     """
 
     title = "the engine"  # its name in messages
+    options = EngineOptions()  # those that are not simply passed on to it
 
     # Finding the program and the model.
 
     program = ""  # looked up on PATH, unless --engine-bin is given
     install_hint = "check --engine-command"  # the remedy if the program is missing
-    is_container_default = False  # whether a container that has it installed uses it without --engine
+    is_container_default = False  # whether containers and --engine auto choose it, if it is installed
 
     def program_name(self, cfg: Config) -> str:
         return cfg.engine_bin or self.program
@@ -61,7 +59,7 @@ class EngineAdapter:
         raise ConfigError(f"cannot find the program {name}; {self.install_hint}")
 
     def uses_model(self, cfg: Config) -> bool:
-        """Whether the engine is given `--model`. If not, there is nothing to download."""
+        """Whether we download `--model` for it. If not, it has its own, or downloads that itself."""
         return True
 
     def model_options(self, cfg: Config, model: Path) -> dict[str, str]:
@@ -73,9 +71,6 @@ class EngineAdapter:
     key_variables: tuple[str, ...] = ()  # the environment variables from which it reads its API key
     # Inherited variables that are removed. This one would merge the metrics of all ranks.
     unwanted_variables = re.compile("PROMETHEUS_MULTIPROC_DIR")
-    # The flags that the plan decides, which the user must not contradict. Each key lists the spellings of one
-    # flag, separated by spaces, and its value tells the user what to do instead.
-    reserved_flags: ClassVar[Mapping[str, str]] = {}
     local_media_flag: str | None = None  # its flag that lets requests read images from a local folder
     binds_queue_port = False  # whether it listens on `engine_worker_queue_port`, so that the rank must not
 
@@ -105,6 +100,10 @@ class EngineAdapter:
     def monitoring_port(self, context: LaunchContext) -> int | None:
         """The port of its /metrics, if that is not its API's."""
         return None
+
+    def differences(self, cfg: Config, plan: Plan) -> Iterable[str]:
+        """Where we behave otherwise than the engine alone would, for a user who gave us its own line."""
+        return ()
 
     def start_warning(self, context: LaunchContext) -> str | None:
         """What the user should know about these settings."""

@@ -2,17 +2,34 @@
 
 import re
 
-from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.config.settings import Config, flag, parse_setting
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines.base import EngineAdapter
 from fastdeploy_dp.external.launch.arguments import format_ports
 from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.options.rules import EngineOptions, Translation
 
 # Matches {port}, but neither JSON such as {"a": 1} nor a shell's ${NAME}.
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+# We cannot know the server's flags for these settings, so they reach it only through a placeholder.
+_TEMPLATE_SETTINGS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "quantization", "pp")
+
+
+def _interpret(translation: Translation) -> None:
+    template = " ".join(translation["engine_command"])
+    for name in _TEMPLATE_SETTINGS:
+        if name in translation.settings and f"{{{name}}}" not in template:
+            translation.notes.append(
+                f"{flag(name)} does not reach the server; use {{{name}}} in --engine-command"
+            )
+    # {model} is a folder that we download, and a server would ignore its --revision for that.
+    arguments = (*translation["engine_command"], *translation["engine_args"])
+    if "{model}" in template and (revision := EngineOptions().given("revision", {}, arguments)):
+        translation.settings.setdefault("revision", parse_setting("revision", revision))
 
 
 class CommandAdapter(EngineAdapter):
+    options = EngineOptions(interpret=_interpret)
     # The program may be one of the engines that we know. Set their variables too, or it could inherit another
     # key from the environment and refuse ours.
     key_variables = ("ENGINE_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY", "FD_API_KEY")
@@ -41,10 +58,13 @@ def _fill_placeholders(word: str, context: LaunchContext) -> str:
         "port": format_ports(context.plan.engine_port),
         "rank": str(context.plan.rank),
         "devices": ",".join(context.plan.devices),
-        "tp": str(len(context.plan.devices)),
+        "tp": str(context.tp),
         "model": context.cfg.model,
         "name": context.model_name,
+        **{name: str(getattr(context.cfg, name) or "") for name in _TEMPLATE_SETTINGS},
     }
+    if unset := [name for name in _TEMPLATE_SETTINGS if f"{{{name}}}" in word and not values[name]]:
+        raise ConfigError(f"--engine-command uses {{{unset[0]}}}; give {flag(unset[0])} a value")
     if unknown := set(_PLACEHOLDER.findall(word)) - values.keys():
         known = ", ".join(f"{{{name}}}" for name in values)
         raise ConfigError(f"--engine-command: {{{min(unknown)}}} stands for nothing; use {known}")

@@ -1,20 +1,26 @@
 """The adapter for PaddlePaddle's FastDeploy 2."""
 
+import os
 import re
 import subprocess
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
 import yaml
 
 from fastdeploy_dp.config.devices import device_variable
-from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import USE_OUR_ADDRESS, USE_OUR_KEY, EngineAdapter, Json, PauseRoute
-from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
+from fastdeploy_dp.external.engines.base import EngineAdapter, Json, PauseRoute
+from fastdeploy_dp.external.engines.fastdeploy_options import (
+    OPTIONS,
+    addresses_in,
+    check_extra_ports,
+    extra_ports,
+)
+from fastdeploy_dp.external.launch.arguments import as_arguments, format_ports
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.ports import PortAllocator
 from fastdeploy_dp.external.streams.request import StreamRequest
@@ -25,9 +31,8 @@ from fastdeploy_dp.ipc.proxy import StrategyName
 _LOCATE_PACKAGE = """import importlib.util as u
 s = u.find_spec("fastdeploy")
 print([*(s.submodule_search_locations or ()), s.origin][0] if s else "")"""
-# If the user sets one of these, each rank gets that port plus its local rank.
-_PER_RANK_PORTS = ("metrics_port", "controller_port")
-_LISTED_PORTS = ("ports", "engine_worker_queue_port", "cache_queue_port", "pd_comm_port", "rdma_comm_ports")
+# FastDeploy takes a node to have this many devices: 16 for Iluvatar's, and 8 for all others.
+_DEVICES_PER_NODE = (8, 16)
 # The types of the errors that are not the client's fault, and one such message that has the client's type.
 _SERVER_ERRORS = (b'"timeout_error"', b'"server_error"', b'"internal_error"', b'"Model weight cleared"')
 
@@ -37,38 +42,23 @@ def _message_queue_name(queue_port: int) -> str:
     return f"queue-{queue_port % 256}"
 
 
-def _first_ports(cfg: Config) -> dict[str, int]:
-    """The first rank's extra ports, by option. A metrics port that equals `port` asks for no extra one."""
-    given = {name: int(cfg.engine_options.get(name, 0)) for name in _PER_RANK_PORTS}
-    return {
-        name: port for name, port in given.items() if port > 0 and (name, port) != ("metrics_port", cfg.port)
-    }
-
-
-def _own_ports(context: LaunchContext) -> dict[str, int]:
-    return {name: first + context.plan.replica for name, first in _first_ports(context.cfg).items()}
-
-
-def _check_own_ports(context: LaunchContext) -> None:
-    """A clash of two ranks' ports is found when the later rank is checked."""
-    cfg, count = context.cfg, context.plan.replica + 1
-    if not all(re.fullmatch(r"-?\d+", str(cfg.engine_options.get(name, 0))) for name in _PER_RANK_PORTS):
-        raise ConfigError(f"{' and '.join(_PER_RANK_PORTS)} take one number each: the first rank's port")
-    used: dict[str, Collection[int]] = {
-        "port": range(cfg.port, cfg.port + (count if cfg.multi_api_server else 1)),
-        **{name: getattr(cfg, name) for name in _LISTED_PORTS},
-    }
-    if len(cfg.pd_comm_port) == 1:
-        used["pd_comm_port"] = range(cfg.pd_comm_port[0], cfg.pd_comm_port[0] + count)
-    for name, first in _first_ports(cfg).items():
-        own = range(first, first + count)
-        for other, ports in used.items():
-            if clash := set(own).intersection(ports):
-                raise ConfigError(
-                    f"{name} adds 1 per rank and so reaches port {min(clash)}, which {other} uses too; "
-                    f"move it further away, or remove {name}"
-                )
-        used[name] = own
+def _ips_of_group(context: LaunchContext) -> str:
+    """The user's `ips` may list the nodes of this rank's group, or those of all groups."""
+    cfg, nodes = context.cfg, context.plan.group_size // len(context.group)
+    given = OPTIONS.given("ips", cfg.engine_options, context.user_args)
+    ips = addresses_in(given) if given else ()
+    if len(ips) not in (nodes, cfg.nnodes):
+        raise ConfigError(
+            "a FastDeploy group that spans nodes needs `ips`; set it to the nodes' addresses, in order"
+        )
+    devices = sum(len(rank.devices) for rank in context.group)
+    if devices not in _DEVICES_PER_NODE:
+        raise ConfigError(
+            f"FastDeploy fills each node with 8 devices before it uses another, but this layout "
+            f"puts {devices} on each; use fewer nodes, or raise --tp or --dp"
+        )
+    first = 0 if len(ips) == nodes else cfg.node_rank - cfg.node_rank % nodes
+    return ",".join(ips[first : first + nodes])
 
 
 class FastDeployAdapter(EngineAdapter):
@@ -81,19 +71,7 @@ class FastDeployAdapter(EngineAdapter):
     is_container_default = True
     binds_queue_port = True
     key_variables = ("FD_API_KEY",)
-    reserved_flags: ClassVar = {
-        "--host": USE_OUR_ADDRESS,
-        "--port": USE_OUR_ADDRESS,
-        "--api-key": USE_OUR_KEY,
-        "--router": "leave the routing to this launcher",
-        "--metrics-port --controller-port": "put it in the YAML file; each rank then adds its number to it",
-        "--data-parallel-size -dp --local-data-parallel-id": "use our --dp and --enable-expert-parallel",
-        **{
-            f"--{name}": f"use our --{name}"
-            for name in """model config served-model-name tensor-parallel-size splitwise-role pd-comm-port
-            engine-worker-queue-port cache-queue-port rdma-comm-ports""".split()  # noqa: SIM905
-        },
-    }
+    options = OPTIONS
 
     def find_program(self, cfg: Config) -> str:
         python = super().find_program(cfg)
@@ -132,7 +110,8 @@ class FastDeployAdapter(EngineAdapter):
             "host": "0.0.0.0" if registers else "127.0.0.1",
             "port": format_ports(plan.engine_port),
             "served_model_name": context.model_name,
-            "tensor_parallel_size": len(plan.devices),
+            "tensor_parallel_size": context.tp,
+            "ips": _ips_of_group(context) if context.spans_nodes else None,
             "data_parallel_size": plan.group_size if context.shares_experts else 1,
             "local_data_parallel_id": ranks.index(plan),
             "enable_expert_parallel": cfg.enable_expert_parallel or None,
@@ -154,7 +133,7 @@ class FastDeployAdapter(EngineAdapter):
                 "cache_transfer_protocol": ",".join(cfg.cache_transfer_protocol) or None,
                 "router": f"127.0.0.1:{format_ports(context.registrar_port)}" if registers else None,
             }
-        options |= _own_ports(context)
+        options |= extra_ports(cfg, plan.replica)
         return ["-m", "fastdeploy.entrypoints.openai.api_server", *as_arguments(options)]
 
     def _check_supported(self, context: LaunchContext) -> None:
@@ -172,15 +151,11 @@ class FastDeployAdapter(EngineAdapter):
             raise ConfigError(
                 "FastDeploy needs the decode ranks' tp to be 1 or equal to the prefill ranks'; change it"
             )
-        if (
-            context.spans_nodes
-            and "ips" not in cfg.engine_options
-            and "--ips" not in flags_in(context.user_args)
-        ):
-            raise ConfigError(
-                "a FastDeploy group that spans nodes needs `ips`; set it to the nodes' addresses, in order"
-            )
-        _check_own_ports(context)
+        if cfg.share_experts:
+            raise ConfigError("--share-experts is for vLLM; FastDeploy has --enable-expert-parallel")
+        if cfg.fit_model_len and not cfg.max_model_len:
+            raise ConfigError("FastDeploy cannot choose a --max-model-len; give a number of tokens")
+        check_extra_ports(cfg, plan.replica)
         named = set(cfg.engine_worker_queue_port) if cfg.nnodes == 1 else set()
         if len(set(map(_message_queue_name, named))) < len(named):
             raise ConfigError(
@@ -193,18 +168,12 @@ class FastDeployAdapter(EngineAdapter):
         return {}
 
     def files(self, context: LaunchContext) -> dict[Path, str]:
-        ours = (
-            "router",
-            "local_data_parallel_id",
-            *_PER_RANK_PORTS,
-            *(() if context.spans_nodes else ("ips",)),
-        )
         cfg = context.cfg
         # Its own limit is 512, and one rank may have to take all of the deployment's requests.
         options: Json = {"max_concurrency": cfg.max_concurrency}
         if cfg.revision != "main":  # its own default is "master", as on the hubs that it downloads from
             options["revision"] = cfg.revision
-        options |= {name: value for name, value in cfg.engine_options.items() if name not in ours}
+        options |= {name: value for name, value in cfg.engine_options.items() if name not in OPTIONS.rules}
         return {context.scratch / "options.yaml": yaml.safe_dump(options)}
 
     def variables(self, context: LaunchContext) -> dict[str, str]:
@@ -220,14 +189,20 @@ class FastDeployAdapter(EngineAdapter):
         return variables
 
     def monitoring_port(self, context: LaunchContext) -> int | None:
-        return _own_ports(context).get("metrics_port")
+        return extra_ports(context.cfg, context.plan.replica).get("metrics_port")
+
+    def differences(self, cfg: Config, plan: Plan) -> Iterator[str]:
+        if os.environ.get(self.key_variables[0]) and not (cfg.api_key or cfg.api_key_file):
+            yield f"{self.key_variables[0]} does not protect our API; set FD_DP_API_KEY"
+        if cfg.max_concurrency != Config.max_concurrency and len(plan.ranks) > 1:
+            yield f"--max-concurrency {cfg.max_concurrency} limits all ranks together, not each server"
 
     def start_warning(self, context: LaunchContext) -> str | None:
-        if not (ports := _own_ports(context)):
+        if not (ports := extra_ports(context.cfg, context.plan.replica)):
             return None
         return (
             f"FastDeploy opens {' and '.join(f'{name} {port}' for name, port in ports.items())} on all "
-            "interfaces and without a key; keep that behind a firewall, or remove it from the file"
+            "interfaces and without a key; keep that behind a firewall, or remove the option"
         )
 
     owned_by = "FastDeploy"
@@ -249,8 +224,8 @@ class FastDeployAdapter(EngineAdapter):
 
     def safe_tasks(self, cfg: Config, settings_page: str) -> tuple[str, ...]:
         """It checks no request against its runner. A pooling model would hang on a completion."""
-        given = flags_in([*as_arguments(cfg.engine_options), *cfg.engine_args])
-        runners = re.findall(r'"runner_type": ?"(\w+)"', settings_page) or [given.get("--runner")]
+        given = OPTIONS.given("runner", cfg.engine_options, cfg.engine_args)
+        runners = re.findall(r'"runner_type": ?"(\w+)"', settings_page) or [given]
         return ("embed",) if "pooling" in runners else ("generate",) if "generate" in runners else ()
 
     def client_error_status(self, status: int, body: bytes) -> int | None:

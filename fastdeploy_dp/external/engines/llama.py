@@ -3,23 +3,40 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import (
-    USE_OUR_ADDRESS,
-    USE_OUR_KEY,
-    EngineAdapter,
-    Json,
-    PostJson,
-)
-from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
+from fastdeploy_dp.external.engines.base import EngineAdapter, Json, PostJson
+from fastdeploy_dp.external.launch.arguments import as_arguments, format_ports
 from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.options.rules import Applied, EngineOptions, Refused, same_settings
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.proxy import StrategyName
 
 SLOTS_PER_CORE = 4  # a slot is llama-server's term for a sequence that it can run at once with others
+
+# Any option that is not named here is passed on.
+_OPTIONS = EngineOptions(
+    {
+        **same_settings("host", "port", "api_key_file", "model"),
+        "api_key": Applied("api_key", lambda keys: str(keys).split(",")),
+        "ssl_cert_file": Applied("ssl_certfile"),
+        "ssl_key_file": Applied("ssl_keyfile"),
+        "api_prefix": Applied("root_path"),
+        "alias": Applied("served_model_name", lambda names: str(names).split(",")),
+        "hf_repo": Applied("model"),
+        "parallel": Applied("max_num_seqs"),
+        "model_url": Refused("download the file, and give it as --model"),
+    },
+    {
+        "-m": "model",
+        "-mu": "model_url",
+        "-hf": "hf_repo",
+        "-hfr": "hf_repo",
+        "-a": "alias",
+        "-np": "parallel",
+    },
+)
 
 
 class LlamaServerAdapter(EngineAdapter):
@@ -27,14 +44,7 @@ class LlamaServerAdapter(EngineAdapter):
     program = "llama-server"
     install_hint = "install llama.cpp (conda-forge has it), or give its `llama-server` as --engine-bin"
     key_variables = ("LLAMA_API_KEY",)
-    reserved_flags: ClassVar = {
-        "--host": USE_OUR_ADDRESS,
-        "--port": USE_OUR_ADDRESS,
-        "--api-key --api-key-file": USE_OUR_KEY,
-        "--model -m --model-url -mu --hf-repo -hf -hfr": "use our --model",
-        "--alias -a": "use our --served-model-name",
-        "--parallel -np": "use our --max-num-seqs",
-    }
+    options = _OPTIONS
     unwanted_variables = re.compile(r"LLAMA_ARG_\w+")  # each stands for a flag, and could contradict the plan
     local_media_flag = "--media-path"
 
@@ -50,15 +60,13 @@ class LlamaServerAdapter(EngineAdapter):
 
     def arguments(self, context: LaunchContext) -> list[str]:
         cfg, plan = context.cfg, context.plan
-        if plan.role != "mixed" or cfg.enable_expert_parallel:
+        if plan.role != "mixed" or cfg.has_shared_experts:
             raise ConfigError("llama-server runs only independent, mixed ranks; use vllm or fastdeploy")
         if cfg.quantization:
             raise ConfigError("llama-server does not quantize; name a quantized GGUF file in --model")
-        given = flags_in(context.user_args)
         cores = len(plan.devices) if plan.device == "cpu" else None
-        asked_slots = given.get("--parallel") or given.get("-np") or ""
-        slots = cfg.max_num_seqs or (int(asked_slots) if asked_slots.isdigit() else None)
-        slots = slots or SLOTS_PER_CORE * (cores or 1)
+        asked = str(_OPTIONS.given("parallel", {}, context.user_args))  # in a rolling restart's arguments
+        slots = cfg.max_num_seqs or (int(asked) if asked.isdigit() else SLOTS_PER_CORE * (cores or 1))
         options = {
             "model": cfg.model,
             "host": "127.0.0.1",
@@ -75,8 +83,9 @@ class LlamaServerAdapter(EngineAdapter):
         return list(as_arguments(options))
 
     def user_options(self, context: LaunchContext) -> Mapping[str, object]:
-        """It cannot trace, and would refuse to start with the flag."""
-        return {k: value for k, value in context.cfg.engine_options.items() if k != "otlp_traces_endpoint"}
+        """It would refuse to start with these flags. We act on both settings ourselves."""
+        ours = ("otlp_traces_endpoint", "download_dir")
+        return {name: value for name, value in context.cfg.engine_options.items() if name not in ours}
 
     owned_by = "llamacpp"
     pause_routes = ()

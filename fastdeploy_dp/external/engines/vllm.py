@@ -2,19 +2,20 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import ClassVar
 
+from fastdeploy_dp.checkpoint.for_engine import HubAccess
+from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.config.values import split_address
+from fastdeploy_dp.config.values import FIT_LENGTH, split_address
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import (
-    USE_OUR_ADDRESS,
-    USE_OUR_KEY,
-    EngineAdapter,
-    Json,
-    PostJson,
+from fastdeploy_dp.external.engines.base import EngineAdapter, Json, PostJson
+from fastdeploy_dp.external.engines.vllm_options import (
+    DOWNLOAD_OPTIONS,
+    FORMATS_THAT_WE_DOWNLOAD,
+    OPTIONS,
+    PLAIN_SWITCHES,
 )
 from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
 from fastdeploy_dp.external.launch.context import LaunchContext
@@ -33,21 +34,23 @@ class VllmAdapter(EngineAdapter):
     install_hint = "install vLLM (`pip install vllm`) in any environment, and give its `vllm` as --engine-bin"
     is_container_default = True
     key_variables = ("VLLM_API_KEY",)
-    reserved_flags: ClassVar = {
-        "--host": USE_OUR_ADDRESS,
-        "--port": USE_OUR_ADDRESS,
-        "--uds": USE_OUR_ADDRESS,
-        "--api-key": USE_OUR_KEY,
-        "--model": "use our --model",
-        "--served-model-name": "use our --served-model-name",
-        "--tensor-parallel-size -tp": "use our --tp",
-        "--data-parallel-size -dp --data-parallel-size-local -dpl": "use our --dp",
-        "--data-parallel-rank -dpn --data-parallel-start-rank -dpr": "use our --enable-expert-parallel",
-        "--data-parallel-hybrid-lb -dph --data-parallel-multi-port-external-lb -dpm": "use our --dp",
-    }
+    options = OPTIONS
     local_media_flag = "--allowed-local-media-path"
     # vLLM looks for free internal ports from VLLM_PORT upwards, so replicas would race for the same ones.
     unwanted_variables = re.compile("PROMETHEUS_MULTIPROC_DIR|VLLM_PORT")
+
+    def uses_model(self, cfg: Config) -> bool:
+        def given(name: str) -> object:
+            return OPTIONS.given(name, cfg.engine_options, cfg.engine_args)
+
+        uses_modelscope = (os.environ | cfg.engine_env).get("VLLM_USE_MODELSCOPE", "").lower() in (
+            "1",
+            "true",
+        )
+        needs_other_files = (
+            any(map(given, DOWNLOAD_OPTIONS)) or given("load_format") not in FORMATS_THAT_WE_DOWNLOAD
+        )
+        return os.path.exists(os.path.expanduser(cfg.model)) or not (uses_modelscope or needs_other_files)
 
     def arguments(self, context: LaunchContext) -> list[str]:
         cfg, plan = context.cfg, context.plan
@@ -55,9 +58,12 @@ class VllmAdapter(EngineAdapter):
             "host": "127.0.0.1",
             "port": format_ports(plan.engine_port),
             "served_model_name": context.model_name,
-            "tensor_parallel_size": 1 if plan.device == "cpu" else len(plan.devices),
+            "tensor_parallel_size": 1 if plan.device == "cpu" else context.tp,
+            "pipeline_parallel_size": cfg.pp if cfg.pp > 1 else None,
+            # A path is that of the revision's own snapshot.
+            "revision": None if cfg.revision == "main" or os.path.isabs(cfg.model) else cfg.revision,
             "enable_prompt_tokens_details": True,
-            "max_model_len": cfg.max_model_len,
+            "max_model_len": cfg.max_model_len or (FIT_LENGTH if cfg.fit_model_len else None),
             "max_num_seqs": cfg.max_num_seqs,
             "max_num_batched_tokens": cfg.max_num_batched_tokens,
             "quantization": cfg.quantization,
@@ -66,6 +72,8 @@ class VllmAdapter(EngineAdapter):
         if context.shares_experts:
             options |= {"data_parallel_size": plan.group_size, "data_parallel_rank": plan.group_rank}
             options |= _rendezvous_options(context)
+        if plan.nodes > 1:
+            options |= _spanning_options(context)
         if plan.role != "mixed":
             options["kv_transfer_config"] = {
                 "kv_connector": "NixlConnector",
@@ -76,7 +84,11 @@ class VllmAdapter(EngineAdapter):
 
     def user_options(self, context: LaunchContext) -> Mapping[str, object]:
         """The hub token is passed in the environment instead, where other users cannot read it."""
-        return {name: value for name, value in context.cfg.engine_options.items() if name != "hf_token"}
+        return {
+            name: value
+            for name, value in context.cfg.engine_options.items()
+            if name != "hf_token" and not (name in PLAIN_SWITCHES and value is False)
+        }
 
     def variables(self, context: LaunchContext) -> dict[str, str]:
         cfg, plan = context.cfg, context.plan
@@ -92,7 +104,10 @@ class VllmAdapter(EngineAdapter):
                 [*as_arguments(cfg.engine_options), *context.user_args]
             ):
                 defaults["VLLM_CPU_KVCACHE_SPACE"] = CPU_CACHE_GIB
-            fixed["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(plan.devices)
+            stages = (
+                plan.devices[first : first + context.tp] for first in range(0, len(plan.devices), context.tp)
+            )
+            fixed["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(map(",".join, stages))
         if plan.role != "mixed":
             defaults["VLLM_NIXL_SIDE_CHANNEL_HOST"] = host
             # vLLM adds its data-parallel rank to this port, so subtract that first.
@@ -103,9 +118,15 @@ class VllmAdapter(EngineAdapter):
         if self.has_plugin(context):
             inherited = context.environ.get("PYTHONPATH")
             fixed["PYTHONPATH"] = os.pathsep.join(filter(None, [inherited, str(context.scratch / "plugin")]))
-        if token := cfg.engine_options.get("hf_token"):
-            fixed["HF_TOKEN"] = str(token)
+        if token := HubAccess.of(cfg.download_dir, cfg.engine_options).token:
+            fixed["HF_TOKEN"] = token
         return {name: value for name, value in defaults.items() if name not in context.environ} | fixed
+
+    def differences(self, cfg: Config, plan: Plan) -> Iterator[str]:
+        if not cfg.cors_origins:
+            yield "vLLM lets any web page call the API, and we let none; for that, add --cors-origins '*'"
+        if plan.ranks[0].device == "cpu":
+            yield f"vLLM alone would use all cores; here each stage of a rank gets --tp cores, now {cfg.tp}"
 
     def has_plugin(self, context: LaunchContext) -> bool:
         cfg = context.cfg
@@ -188,10 +209,31 @@ def _rendezvous_options(context: LaunchContext) -> dict[str, object]:
             "the first rank of a vLLM group that spans nodes must be on the head; give --head and use a "
             "single group, or choose a --group-size that fits on one node"
         )
-    # The host in --head may be a proxy, which the head could not bind. So the head uses its own address.
-    own_host = context.cfg.advertise_host if context.cfg.node_rank == 0 else None
-    host = own_host or split_address(context.cfg.head)[0]
-    return {"data_parallel_address": host}  # the port is left at vLLM's default, which all nodes share
+    # The port is left at vLLM's default, which all nodes share.
+    return {"data_parallel_address": _host_of_head(context.cfg)}
+
+
+def _spanning_options(context: LaunchContext) -> dict[str, object]:
+    """The flags for one node's part of a copy of the model."""
+    cfg, plan = context.cfg, context.plan
+    if plan.device == "cpu" and cfg.pp % plan.nodes:
+        raise ConfigError(f"on a CPU, each node must hold whole stages; make --pp a multiple of {plan.nodes}")
+    is_named = OPTIONS.given("master_addr", cfg.engine_options, context.user_args)
+    if not is_named and not (cfg.head and plan.group == 0):
+        first = plan.rank - plan.group_rank
+        remedy = f"--master-addr with the address of node {first}" if first else "--head or --master-addr"
+        raise ConfigError(f"vLLM's nodes must know where their copy of the model begins; give {remedy}")
+    return {
+        "nnodes": plan.nodes,
+        "node_rank": plan.group_rank,
+        "master_addr": None if is_named else _host_of_head(cfg),
+        "headless": not plan.takes_requests or None,
+    }
+
+
+def _host_of_head(cfg: Config) -> str:
+    """The host in --head may be a proxy, which the head could not bind. So the head uses its own address."""
+    return (cfg.node_rank == 0 and cfg.advertise_host) or split_address(cfg.head or "")[0]
 
 
 ADAPTER = VllmAdapter()

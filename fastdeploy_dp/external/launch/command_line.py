@@ -6,11 +6,12 @@ from pathlib import Path
 
 from fastdeploy_dp.config.devices import device_variable
 from fastdeploy_dp.config.plan import Plan
-from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.config.settings import Config, flag
+from fastdeploy_dp.errors import ConfigError, Problems
 from fastdeploy_dp.external.engines import adapter_for
-from fastdeploy_dp.external.launch.arguments import as_arguments, refuse_contradictions
+from fastdeploy_dp.external.launch.arguments import as_arguments, split_flags
 from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.options.rules import Applied, EngineOptions, Refused
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ def build_command(context: LaunchContext) -> EngineCommand:
     program = adapter.program_name(context.cfg)
     planned_args = adapter.arguments(context)
     user_args = [*as_arguments(adapter.user_options(context)), *context.user_args]
-    refuse_contradictions(planned_args, user_args, adapter.reserved_flags)
+    _refuse_contradictions(planned_args, context.user_args, adapter.options)
     if clash := context.user_env.keys() & {"CUDA_VISIBLE_DEVICES", device_variable(context.environ)}:
         raise ConfigError(f"engine_env: {min(clash)} contradicts the plan; drop it and use --device-ids")
     env = {
@@ -39,6 +40,21 @@ def build_command(context: LaunchContext) -> EngineCommand:
     }
     unset = sorted(filter(adapter.unwanted_variables.fullmatch, context.environ.keys() - env.keys()))
     return EngineCommand([program, *planned_args, *user_args], env, unset, adapter.files(context))
+
+
+def _refuse_contradictions(planned: list[str], given: tuple[str, ...], engine: EngineOptions) -> None:
+    """For arguments that could not become our settings, as in a role's section or a rolling restart."""
+    ours, problems = {engine.name_of(each): each.value for each in split_flags(planned)}, Problems()
+    for each in split_flags(given):
+        rule = engine.rules.get(name := engine.name_of(each))
+        if isinstance(rule, Refused):
+            problems.add(f"{each.spelling} cannot be used here; {rule.remedy}")
+        elif isinstance(rule, Applied) and ours.get(name) != each.value:
+            problems.add(
+                f"the engine's argument {each.spelling} contradicts the plan; "
+                f"drop it and use our {flag(rule.setting)}"
+            )
+    problems.raise_any()
 
 
 def preview_commands(cfg: Config, plan: Plan) -> list[EngineCommand]:

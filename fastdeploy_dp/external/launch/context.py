@@ -25,13 +25,18 @@ class LaunchContext:
 
     @property
     def shares_experts(self) -> bool:
-        """Whether the group's engines compute together. Otherwise they only restart together."""
-        return self.cfg.enable_expert_parallel and self.plan.group_size > 1
+        """Whether the group's engines are data-parallel ranks that compute together."""
+        return self.cfg.has_shared_experts and self.plan.group_size > self.plan.nodes
 
     @property
     def spans_nodes(self) -> bool:
-        """Whether the engine shares experts with engines on other nodes."""
-        return self.shares_experts and len(self.group) < self.plan.group_size
+        """Whether the engine computes together with engines on other nodes."""
+        return self.plan.nodes > 1 or (self.shares_experts and len(self.group) < self.plan.group_size)
+
+    @property
+    def tp(self) -> int:
+        """The devices of each pipeline stage, on all nodes."""
+        return len(self.plan.devices) * self.plan.nodes // self.cfg.pp
 
     @property
     def user_args(self) -> tuple[str, ...]:

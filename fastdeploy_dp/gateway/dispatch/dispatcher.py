@@ -72,7 +72,7 @@ class Dispatcher:
             else:
                 self._close(link, _crash_weight(link.member, member))
         for member in membership.members:
-            announcement = member.announcement
+            announcement = member.announcement if member.announcement and member.announcement.tasks else None
             if announcement and member.rank not in self.links and announcement.model_version in self.backends:
                 self._open(member, announcement)
         for version, backend in list(self.backends.items()):

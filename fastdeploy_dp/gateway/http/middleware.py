@@ -24,6 +24,8 @@ _POLLED = ("/health", "/live", "/ping", "/status", "/metrics", "/metrics/engines
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 _EXPOSED_HEADERS = ("x-request-id", "x-dp-rank", "x-dp-failover", "retry-after", "x-should-retry")
 
+Words = tuple[str, ...]
+
 log = logging.getLogger(__name__)
 
 
@@ -67,6 +69,9 @@ class RequestMiddleware:
                 record.is_whole = not message.get("more_body")
             return send(message)
 
+        # A proxy may or may not have removed the root path.
+        if (root := gateway.cfg.root_path) and scope["path"].startswith(f"{root}/"):
+            scope["path"] = scope["path"].removeprefix(root)
         if not any(own.match(scope["path"]) for own in self._unversioned):
             scope["path"] = with_version(scope["path"])
         scope["state"] = {"record": record, "wanted_rank": self._rank_at_port.get(scope["server"][1])}
@@ -109,18 +114,17 @@ def allow_origins(app: ASGIApp, gateway: Gateway) -> ASGIApp:
     """Wrap the key check in this: a preflight request has no key, and a page must be able to read a 401."""
 
     @lru_cache(maxsize=1)
-    def app_for(origins: tuple[str, ...]) -> ASGIApp:
-        normalised, methods = (
-            [origin.lower().rstrip("/") for origin in origins],
-            ["GET", "HEAD", "POST", "DELETE"],
-        )
-        return (
-            CORSMiddleware(app, normalised, methods, ["*"], expose_headers=_EXPOSED_HEADERS)
-            if origins
-            else app
-        )
+    def app_for(origins: Words, methods: Words, headers: Words, credentials: bool) -> ASGIApp:
+        if not origins:
+            return app
+        normalised = [origin.lower().rstrip("/") for origin in origins]
+        allowed = [method.upper() for method in methods]
+        return CORSMiddleware(app, normalised, allowed, headers, credentials, expose_headers=_EXPOSED_HEADERS)
 
     async def with_current_origins(scope: Scope, receive: Receive, send: Send) -> None:
-        await app_for(gateway.cfg.cors_origins)(scope, receive, send)
+        cfg = gateway.cfg
+        await app_for(cfg.cors_origins, cfg.cors_methods, cfg.cors_headers, cfg.cors_credentials)(
+            scope, receive, send
+        )
 
     return with_current_origins

@@ -40,6 +40,10 @@ def _targets(fleet: Fleet, command: CallEngines) -> list[Member]:
         members = [member for member in fleet.members if member.state != "disabled"]
     elif not (members := [member for member in fleet.members if member.rank == command.rank]):
         raise OperationError(f"there is no rank {command.rank}; see `status`")
+    # The other ranks of a copy of the model that spans nodes have no server to call.
+    members = [member for member in members if not member.announcement or member.announcement.tasks]
+    if not members and command.rank is not None:
+        raise OperationError(f"rank {command.rank} takes no requests; call the first rank of its group")
     if targets := [member for member in members if member.model in external]:
         return targets
     raise OperationError(

@@ -9,7 +9,8 @@ from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import ENGINE_SETTINGS
 from fastdeploy_dp.config.sources import LoadedConfig
-from fastdeploy_dp.errors import ConfigError, UserError
+from fastdeploy_dp.errors import ConfigError, Problems, UserError
+from fastdeploy_dp.external.options.translate import load_sources
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher.admin.operation import Reading
 from fastdeploy_dp.launcher.release import check_engine
@@ -29,7 +30,8 @@ def _read_config(node: NodeSpec, old: LoadedConfig) -> LoadedConfig:
     file = old.sources.file
     if file and not Path(file).expanduser().is_file():  # a pipe would read as a file without settings
         raise ConfigError(f"--config: {file} is gone, or is not a regular file; put it back")
-    new = LoadedConfig.read(old.sources)
+    problems = Problems()
+    new, _ = load_sources(old.sources, old.sources.read_file(problems), problems)
     if new.cfg == old.cfg:
         return new
     # The ports are those of the start, whatever the number of ranks is now.
