@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS
 
-# Settings of FastDeploy and vLLM. The list need not be complete. It has two uses: a real key that resembles
+# Settings of external engines. The list need not be complete. It has two uses: a real key that resembles
 # one of ours is not reported as misspelt, and a misspelling of a common engine key gets a suggestion.
 ENGINE_KEYS = frozenset(
     """
@@ -18,7 +18,7 @@ ENGINE_KEYS = frozenset(
     mm_processor_kwargs num_gpu_blocks_override router
     scheduler_host scheduler_password scheduler_port scheduler_topic scheduler_ttl seed speculative_config
     static_decode_blocks swap_space tokenizer tool_call_parser trust_remote_code use_cudagraph use_warmup
-    workers
+    workers cache_ram controller_ports load_format min_p scheduler_cls
     """.split()  # noqa: SIM905
 )
 
