@@ -51,13 +51,13 @@ LINES = [
     "MOE -dp 16 -dpl 8 -ep -dpa 10.0.0.1 -dpp 13345",
     "MOE -dp 16 -dpl 8 -dpr 8 -dpa 10.0.0.1 -dpp 13345 --headless",
     "a/b -tp 2 -pp 2 --distributed-executor-backend ray",
-    """a/b --kv-transfer-config '{"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}'""",
+    """a/b --kv-transfer-config '{"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both", "engine_id": "a"}'""",
     """--trust-remote-code a/b --chat-template "{{ '- a' }}" --default-chat-template-kwargs '{"think": false}'""",
 ]
 # Each with the words that follow `a/b --config FILE`.
 FILES = [
     ("served-model-name:\n  - house\n  - house-old\nport: 9000\nuvicorn-log-level: info", ""),
-    ("disable-log-stats: false\nlora-modules: []\nenforce-eager: true\nenable-prefix-caching: false", ""),
+    ("disable-log-stats: false\nlora-modules: []\nenforce-eager: true\ntrust-remote-code: false", ""),
     ("max-model-len: auto\nquantization: awq\nmax_num_batched_tokens: 16k", ""),
     ("tensor-parallel-size: 2\npipeline-parallel-size: 2\ndtype: bfloat16", ""),
     ("tensor-parallel-size: 2\npipeline-parallel-size: 4\nseed: 1\nmax-model-len: 4k", "-tp 4 -pp 2 --seed 2"),
@@ -88,7 +88,7 @@ def plan_line(words):
     commands = [each.command[1:] for each in preview_commands(cfg, plan)]
     for command in commands:
         for index, word in enumerate(command):
-            if word.endswith("-port") and command[index + 1] == "auto":
+            if word.endswith("-port") and command[index + 1 : index + 2] == ["auto"]:
                 command[index + 1] = "20000"  # a real start fills these in
     return cfg, plan, commands
 

@@ -7,45 +7,40 @@ import psutil
 import pytest
 
 from harness.deployment import free_port, wait_for
-from harness.tiny_models import write_tiny_model
 from tests.external.real import engine_choice
 from tests.external.real.engine_choice import NAME, START, VLLM_ARGUMENTS, VLLM_ENV
 
 pytestmark = [pytest.mark.timeout(1800), pytest.mark.skipif(NAME != "vllm", reason="run `make test-vllm`")]
-BODY = {"prompt": [5, 80, 200, 41], "temperature": 0, "max_tokens": 12, "ignore_eos": True}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BODY = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 12, "ignore_eos": True}
 
 
 @pytest.fixture
-def model(tmp_path):
-    return write_tiny_model(tmp_path / "model")
-
-
-@pytest.fixture
-def expected(launch, model):
+def expected(launch):
     """What the built-in engine answers with the whole model in one process."""
-    deployment = launch("--dp", 1, model=model)
+    deployment = launch("--dp", 1, model=MODEL)
     text = deployment.complete(**BODY).json()["choices"][0]["text"]
     deployment.process.terminate()
     return text
 
 
-def line(model, *flags):
+def line(*flags):
     flags += "--max-model-len", 256, *VLLM_ARGUMENTS
-    return model, "--engine", "vllm", "--engine-bin", engine_choice.program(), "-pp", 2, *flags
+    return MODEL, "--engine", "vllm", "--engine-bin", engine_choice.program(), "-pp", 2, *flags
 
 
 def answer(deployment):
     return deployment.complete(**BODY).json()["choices"][0]["text"]
 
 
-def test_two_stages_on_one_node(launch, model, expected):
-    deployment = engine_choice.start(launch, *line(model), model=None, env=VLLM_ENV)
+def test_two_stages_on_one_node(launch, expected):
+    deployment = engine_choice.start(launch, *line(), model=None, env=VLLM_ENV)
     assert [len(rank["devices"]) for rank in deployment.ranks()] == [2]
     assert answer(deployment) == expected
 
 
-def test_a_stage_on_each_of_two_nodes_restarts_as_one(launch, model, expected):
-    flags = line(model, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
+def test_a_stage_on_each_of_two_nodes_restarts_as_one(launch, expected):
+    flags = line("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
     flags += "--head", f"127.0.0.1:{free_port()}"
     cores = sorted(os.sched_getaffinity(0))
     options = {"model": None, "env": VLLM_ENV}
