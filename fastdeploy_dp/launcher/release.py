@@ -94,6 +94,8 @@ def _version(identity: str, cfg: Config, plan: Plan) -> str:
     parts = (
         identity,
         cfg.engine != BUILTIN_ENGINE and cfg.engine,
+        # If the engine downloads the model itself, we know only its name and revision.
+        cfg.revision != "main" and not Path(cfg.model).is_absolute() and cfg.revision,
         cfg.quantization,
         cfg.max_model_len or "auto",
         plan.ranks[0].model,  # two entries of `models` may have the same weights

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from fastdeploy_dp.checkpoint.for_engine import HubAccess
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError, UserError, error_from
 from fastdeploy_dp.external.launch.prepare import needs_model
@@ -62,7 +63,8 @@ async def _fetch(cfg: Config, processes: Processes, on_progress: Callable[[str],
             on_progress(line.decode().strip())
 
     on_progress(f"fetching {cfg.model}")
-    request = json.dumps([cfg.engine, cfg.model, cfg.revision]).encode()
+    hub = HubAccess.of(cfg.download_dir, cfg.engine_options)
+    request = json.dumps([cfg.engine, cfg.model, cfg.revision, hub.cache_dir, hub.token]).encode()
     ending = await processes.run_to_end("fastdeploy_dp.checkpoint", request, on_line)
     if not results:
         raise StartupError(f"the process fetching {cfg.model} {ending}; start again to resume")

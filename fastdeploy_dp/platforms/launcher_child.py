@@ -15,7 +15,6 @@ from fastdeploy_dp.config.models import may_use_accelerators
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, UserError
-from fastdeploy_dp.external.options.translate import translate_config
 from fastdeploy_dp.host.survey import survey
 from fastdeploy_dp.launcher import start
 
@@ -29,9 +28,6 @@ if os.getppid() != int(sys.argv[1]):
 signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block SIGINT, and a child inherits that
 try:
     cfg = msgspec.json.decode(sys.stdin.buffer.read(), type=Config)
-    cfg, notes = translate_config(cfg)
-    for note in notes:
-        print(f"warning: {note}", file=sys.stderr)
     if cfg.api_key_file and not cfg.api_key:
         raise ConfigError(
             "this program is itself a client of the deployment, so give it a key in FD_DP_API_KEY"

@@ -1,12 +1,13 @@
 """Does the launcher's preparations for a rank that a program starts by itself, with no launcher."""
 
+import logging
 import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
 from fastdeploy_dp.checkpoint.download import fetch_model
-from fastdeploy_dp.checkpoint.for_engine import fetch_for_engine
+from fastdeploy_dp.checkpoint.for_engine import HubAccess, fetch_for_engine
 from fastdeploy_dp.checkpoint.identity import files_identity, model_identity
 from fastdeploy_dp.config.plan import RankPlan, make_plan
 from fastdeploy_dp.config.settings import Config
@@ -24,6 +25,12 @@ class StandaloneStart:
     def __init__(self, cfg: Config, local_rank: int) -> None:
         if cfg.models:
             raise ConfigError("a `models` list needs a launcher; give this rank the settings of one model")
+        if cfg.is_external:
+            from fastdeploy_dp.external.options.translate import translate_config
+
+            cfg, notes = translate_config(cfg)
+            for note in notes:
+                logging.getLogger(__name__).warning("%s", note)
         ranks = make_plan(cfg, survey(accelerators=cfg.device != "cpu")).ranks
         if not 0 <= local_rank < len(ranks):
             raise ConfigError(f"there is no local rank {local_rank}: this node has {len(ranks)}; raise dp")
@@ -53,11 +60,12 @@ class StandaloneStart:
         from fastdeploy_dp.external.launch.prepare import needs_model, with_free_ports, with_resolved_paths
 
         cfg = self._cfg
-        if cfg.enable_expert_parallel and self.plan.group_size > 1:
+        if (cfg.has_shared_experts and self.plan.group_size > 1) or self.plan.nodes > 1:
             raise ConfigError(
-                "an expert-parallel group needs a launcher; start it with `fastdeploy-dp serve`"
+                "ranks that compute together need a launcher; start them with `fastdeploy-dp serve`"
             )
-        model = fetch_for_engine(cfg.engine, cfg.model, cfg.revision) if needs_model(cfg) else Path()
+        hub = HubAccess.of(cfg.download_dir, cfg.engine_options)
+        model = fetch_for_engine(cfg.engine, cfg.model, cfg.revision, hub) if needs_model(cfg) else Path()
         group = with_free_ports(cfg, [self.plan], resources.enter_context(closing(Reservations())))
         version = files_identity(model, cfg.model)
         return RankSetup(with_resolved_paths(cfg, model), group[0], group, version, has_launcher=False)

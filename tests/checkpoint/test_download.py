@@ -15,9 +15,12 @@ from fastdeploy_dp import ConfigError
 from fastdeploy_dp.checkpoint.download import fetch_model, local_folder
 from harness.deployment import free_port, wait_for
 from harness.tiny_models import write_tiny_model
+from tests.external.doubles import vllm_program
+from tests.external.engines import GPUS, seen
 
 MODEL = "acme/tiny"
 COMMIT = "c0ffee" + "0" * 34
+COMMITS = {"main": COMMIT, "v1": "1" * 40}
 FETCH = """
 import sys
 from fastdeploy_dp.checkpoint.download import fetch_model
@@ -36,6 +39,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.files = files
         self.sent = []
+        self.logins = set()
         self.claimed_sizes = {}
         self.refusal = None
         self.may_send_weights = threading.Event()
@@ -46,14 +50,16 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         name = path.rpartition("/")[2]
+        commit = COMMITS["v1" if {"v1", COMMITS["v1"]} & set(path.split("/")) else "main"]
+        hub.logins.add(self.headers["authorization"])
         if hub.refusal:
             self.reply(*hub.refusal)
         elif f"/{MODEL}/" not in path:
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        elif path.startswith("/api/") and name != "main":
+        elif path.startswith("/api/") and name not in COMMITS:
             self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/api/"):
-            info = {"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": file} for file in hub.files]}
+            info = {"id": MODEL, "sha": commit, "siblings": [{"rfilename": file} for file in hub.files]}
             self.reply(200, {}, json.dumps(info).encode())
         elif name not in hub.files or hub.files[name] is None:
             self.reply(404, {"X-Error-Code": "EntryNotFound"})
@@ -65,7 +71,7 @@ class HubHandler(BaseHTTPRequestHandler):
                     hub.may_send_weights.wait()
             size = hub.claimed_sizes.get(name, len(body))
             self.reply(
-                200, {"X-Repo-Commit": COMMIT, "ETag": sha1(body).hexdigest(), "X-Linked-Size": size}, body
+                200, {"X-Repo-Commit": commit, "ETag": sha1(body).hexdigest(), "X-Linked-Size": size}, body
             )
 
     do_HEAD = do_GET
@@ -128,6 +134,35 @@ def test_a_start_reports_its_download_in_the_log_and_in_the_status(hub, launch, 
     finally:
         hub.may_send_weights.set()
     assert deployment.wait_ready().get("/status").json()["models"][0]["progress"] is None
+
+
+def start_vllm(launch, hub, tmp_path, *words):
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
+    flags = "--engine", "vllm", "--engine-bin", vllm_program(tmp_path), "--device", "auto"
+    deployment = launch(MODEL, *flags, *words, model=None, env=env | GPUS | {"HF_HUB_OFFLINE": "0"})
+    return deployment, [start["argv"] for start in seen(deployment, "argv")]
+
+
+def test_the_revision_folder_and_token_among_the_engines_arguments_decide_the_download(hub, launch, tmp_path):
+    words = "--", "--revision", "v1", "--download-dir", tmp_path / "theirs", "--hf-token", "hunter2"
+    deployment, (argv,) = start_vllm(launch, hub, tmp_path, *words)
+    folder = Path(argv[argv.index("serve") + 1])
+    assert folder.name == COMMITS["v1"] and folder.is_relative_to(tmp_path / "theirs")
+    assert list(folder.glob("*.safetensors")) and not list((tmp_path / "home").rglob("*.safetensors"))
+    assert hub.logins == {"Bearer hunter2"} and "hunter2" not in " ".join(argv) + deployment.output
+
+
+def test_vllm_downloads_a_model_itself_if_it_needs_files_of_another_revision(hub, launch, tmp_path):
+    _, (argv,) = start_vllm(launch, hub, tmp_path, "--revision", "v1", "--tokenizer-revision", "v2")
+    assert argv[argv.index("serve") + 1] == MODEL and argv[argv.index("--revision") + 1] == "v1"
+    assert not hub.sent
+
+
+def test_the_hubs_config_decides_whether_the_ranks_share_experts(hub, launch, tmp_path):
+    hub.files["config.json"] = b'{"text_config": {"num_local_experts": 8}}'
+    deployment, commands = start_vllm(launch, hub, tmp_path, "-dp", 2)
+    assert sorted(argv[argv.index("--data-parallel-rank") + 1] for argv in commands) == ["0", "1"]
+    assert "--enable-expert-parallel" not in commands[0] and "--no-share-experts" in deployment.output
 
 
 def test_a_model_is_downloaded_once_and_then_needs_no_hub(hub, fetch, tmp_path):

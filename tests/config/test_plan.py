@@ -20,6 +20,29 @@ GPU = replace(CPU, accelerators=names(4), paddle_has_gpu=True)
 
 
 @quick
+@given(st.sampled_from([1, 2, 4, 8, 16]), st.integers(1, 4), st.integers(1, 8), st.none() | st.integers(1, 8))
+def test_every_copy_of_a_large_model_gets_its_devices_and_one_rank_that_serves(tp, pp, nnodes, dp):
+    cfg, node = Config(engine="vllm", tp=tp, pp=pp, nnodes=nnodes, dp=dp), replace(GPU, accelerators=names(8))
+    try:
+        plans = [make_plan(replace(cfg, node_rank=number), node).ranks for number in range(nnodes)]
+    except ConfigError:
+        fits_on_one = tp * pp <= 8 and (not dp or (dp % nnodes == 0 and dp * tp * pp <= 8 * nnodes))
+        fills_the_nodes = dp and dp * tp * pp == 8 * nnodes and (tp * pp) % 8 == 0
+        assert not fits_on_one and not fills_the_nodes
+        return
+    for ranks in plans:
+        devices = [device for rank in ranks for device in rank.devices]
+        assert len(set(devices)) == len(devices)
+    groups = {}
+    for rank in (rank for ranks in plans for rank in ranks):
+        groups.setdefault(rank.group, []).append(rank)
+    assert dp in (None, len(groups))
+    for first, *others in groups.values():
+        assert sum(len(rank.devices) for rank in (first, *others)) == tp * pp
+        assert first.takes_requests and not any(rank.takes_requests for rank in others)
+
+
+@quick
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 3), st.integers(0, 3), st.randoms())
 def test_slices_never_overlap_and_never_come_up_short(per_node, tp, nnodes, spare, random):
     width = per_node * tp + spare

@@ -30,7 +30,10 @@ def start_on_ray(settings: PoolSettings, address: str, resources: ExitStack) -> 
     resources.enter_context(ray_cluster.connected(address))
     cfg, nodes = settings.cfg, ray_cluster.live_nodes()
     device = _device(cfg)
-    needs = {"CPU": settings.cores_per_replica(device), **({"GPU": cfg.tp} if device == "gpu" else {})}
+    needs = {
+        "CPU": settings.cores_per_replica(device),
+        **({"GPU": cfg.tp * cfg.pp} if device == "gpu" else {}),
+    }
     requirements = ReplicaRequirements(needs, settings.placement_strategy)
     # Ask for at least one replica even if none fits: an autoscaler may add a node, and otherwise the error
     # says what is missing.

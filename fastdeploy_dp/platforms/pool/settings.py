@@ -12,6 +12,7 @@ from fastdeploy_dp.config.keys import nearest
 from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
+from fastdeploy_dp.external.options.translate import translate_config
 
 T = TypeVar("T")
 
@@ -43,6 +44,7 @@ _NOT_ON_RAY = (
     "min_ready_ranks",
     "prefill",
     "share_devices",
+    "share_experts",
 )
 
 log = logging.getLogger("fastdeploy_dp.pool")
@@ -60,7 +62,7 @@ class PoolSettings:
     placement_timeout: float
 
     def cores_per_replica(self, device: str) -> float:
-        return max(self.cpu_per_replica, self.cfg.tp if device == "cpu" else 0)
+        return max(self.cpu_per_replica, self.cfg.tp * self.cfg.pp if device == "cpu" else 0)
 
     def rank_ports(self, replicas: int) -> tuple[int, ...]:
         """One port for each replica, where 0 means any free port. Raises ConfigError."""
@@ -89,7 +91,9 @@ def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
     for name in given.keys() - set(_POOL_ONLY):
         setting = _RENAMED.get(name, name)
         settings[setting] = parse_setting(setting, given[name], name)
-    cfg = Config(**settings)
+    cfg, notes = translate_config(Config(**settings))
+    for note in notes:
+        log.warning("%s", note)
     env: dict[str, str] = own("env", values.variables, {})
     if "CUDA_VISIBLE_DEVICES" in env:
         raise ConfigError("env: the pool gives each replica its devices; without Ray, choose with device_ids")

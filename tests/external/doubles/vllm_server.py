@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import subprocess
 import time
 import uuid
@@ -23,6 +24,11 @@ for name in ("enable-prompt-tokens-details", "enable-expert-parallel", "enable-l
     parser.add_argument(f"--{name}", action="store_true")
 parser.add_argument("--kv-transfer-config", type=json.loads)
 parser.add_argument("--lora-modules", nargs="+", default=[])
+for name in ("nnodes", "node-rank", "pipeline-parallel-size", "master-port"):
+    parser.add_argument(f"--{name}", type=int, default=0)
+for name in ("master-addr", "download-dir", "revision", "tokenizer-revision"):
+    parser.add_argument(f"--{name}")
+parser.add_argument("--headless", action="store_true")
 args = parser.parse_args()
 served = args.served_model_name or args.model
 adapters = dict(module.split("=") for module in args.lora_modules)
@@ -197,6 +203,16 @@ if args.data_parallel_rank == 0:
     toy.listen(args.data_parallel_rpc_port)
 while args.data_parallel_rank and not toy.tell(args.data_parallel_rpc_port):
     time.sleep(0.01)
+if args.nnodes > 1:
+    assert args.headless == (args.node_rank > 0) and args.master_addr
+    if args.headless:  # it opens no HTTP port
+        toy.record(headless=True)
+        while not toy.tell(args.master_port, str(args.node_rank)):
+            time.sleep(0.01)
+        signal.pause()
+    toy.listen(args.master_port)
+    while len(toy.arrived) < args.nnodes - 1:
+        time.sleep(0.01)
 if args.kv_transfer_config:
     toy.listen(side_port)
 toy.serve(Handler, args.port)

@@ -1,4 +1,4 @@
-"""vLLM's own parser must read the same settings from a user's line and from the command that we make of it."""
+"""vLLM's own parser must read the same settings from a user's line and from our command for it."""
 
 import json
 import os
@@ -33,13 +33,13 @@ LINES = [
     "a/b --max-model-len -1 -q fp8 --kv-cache-dtype fp8 --no-enable-prefix-caching --seed 7",
     "--model a/b -dp 1 -tp 2 -pp 2 --enforce-eager -O3 --async-scheduling",
     "a/b --served-model-name house house-old --api-key one two --host 0.0.0.0 --port 9000",
-    "a/b --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 --generation-config vllm",
+    "a/b --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3",
     """a/b --limit-mm-per-prompt '{"image": 2, "video": 0}' --mm-processor-kwargs='{"max_pixels": 1000}'""",
     "a/b --limit-mm-per-prompt.image 4 -cc.cudagraph_mode=FULL --hf-overrides.rope_parameters.factor 4.0",
     "a/b --compilation_config.cudagraph_capture_sizes+ 1,2 --speculative-config.num_speculative_tokens 3",
     "a/b --enable-lora --lora-modules poet=/adapters/poet sql=/adapters/sql --max-lora-rank 64",
     "a/b --revision v1 --download-dir /models --tokenizer-revision v2 --load-format safetensors",
-    "a/b --runner pooling --convert embed --dtype half --disable-log-stats --uvicorn-log-level warning",
+    "a/b --runner pooling --convert embed --disable-log-stats --uvicorn-log-level warning",
     """a/b --allowed-origins '["https://a.example"]' --allow-credentials --root-path /llm""",
     "a/b --ssl-keyfile key.pem --ssl-certfile cert.pem --ssl-ca-certs ca.pem --ssl-cert-reqs 2",
     "a/b -dp 4 -tp 2 -asc 2 --otlp-traces-endpoint http://127.0.0.1:4317 --collect-detailed-traces all",
@@ -51,8 +51,8 @@ LINES = [
     "MOE -dp 16 -dpl 8 -ep -dpa 10.0.0.1 -dpp 13345",
     "MOE -dp 16 -dpl 8 -dpr 8 -dpa 10.0.0.1 -dpp 13345 --headless",
     "a/b -tp 2 -pp 2 --distributed-executor-backend ray",
-    """a/b --kv-transfer-config '{"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both", "engine_id": "a"}'""",
-    """--trust-remote-code a/b --chat-template "{{ '- a' }}" --default-chat-template-kwargs '{"think": false}'""",
+    """a/b --kv-transfer-config '{"kv_connector": "Mine", "kv_role": "kv_both", "engine_id": "a"}'""",
+    """--trust-remote-code a/b --generation-config vllm --chat-template "{{ '- a' }}" --dtype half""",
 ]
 # Each with the words that follow `a/b --config FILE`.
 FILES = [
@@ -60,10 +60,22 @@ FILES = [
     ("disable-log-stats: false\nlora-modules: []\nenforce-eager: true\ntrust-remote-code: false", ""),
     ("max-model-len: auto\nquantization: awq\nmax_num_batched_tokens: 16k", ""),
     ("tensor-parallel-size: 2\npipeline-parallel-size: 2\ndtype: bfloat16", ""),
-    ("tensor-parallel-size: 2\npipeline-parallel-size: 4\nseed: 1\nmax-model-len: 4k", "-tp 4 -pp 2 --seed 2"),
-    ("""ssl-keyfile: k.pem\nssl-certfile: c.pem\nallowed-origins: '["*"]'\nroot-path: /llm\napi-key: [a, b]""", ""),
-    ("speculative-config:\n  method: ngram\n  num_speculative_tokens: 3\ncudagraph-capture-sizes: [1, 2, 4]", ""),
-    ("compilation-config.cudagraph_mode: FULL\nrevision: v1\ndownload-dir: /models\ndisable-log-stats: true", ""),
+    (
+        "tensor-parallel-size: 2\npipeline-parallel-size: 4\nseed: 1\nmax-model-len: 4k",
+        "-tp 4 -pp 2 --seed 2",
+    ),
+    (
+        """ssl-keyfile: k\nssl-certfile: c\nallowed-origins: '["*"]'\nroot-path: /llm\napi-key: [a, b]""",
+        "",
+    ),
+    (
+        "speculative-config:\n  method: ngram\n  num_speculative_tokens: 3\nignore-patterns: [a, b]",
+        "",
+    ),
+    (
+        "compilation-config.cudagraph_mode: FULL\nrevision: v1\ndownload-dir: /m\ndisable-log-stats: true",
+        "",
+    ),
 ]
 CASES = [*((None, line) for line in LINES), *FILES]
 # We apply these to our own endpoint. Each is given with our setting for it.
@@ -132,7 +144,10 @@ def test_a_line_keeps_its_meaning(vllm, number):
 
     dp, last = original["data_parallel_size"], plan.ranks[-1]
     assert len(plan.ranks) * cfg.nnodes == dp * last.nodes
-    assert len(last.devices) * last.nodes == original["tensor_parallel_size"] * original["pipeline_parallel_size"]
+    assert (
+        len(last.devices) * last.nodes
+        == original["tensor_parallel_size"] * original["pipeline_parallel_size"]
+    )
     assert plan.ranks[0].rank == (original["data_parallel_start_rank"] or original["node_rank"])
     assert ours["data_parallel_size"] == (dp if "MOE" in CASES[number][1] else 1)
     assert ours["headless"] == (original["node_rank"] > 0)
@@ -154,8 +169,16 @@ def test_none_of_vllms_flags_is_taken_for_a_misspelling(vllm):
 def test_our_table_agrees_with_vllms_flags(vllm):
     flags = {each["name"]: each for each in vllm[2]}
     assert OPTIONS.rules.keys() <= flags.keys()
-    short = {spelling: name for name, each in flags.items() for spelling in each["spellings"] if spelling[1] != "-"}
+    short = {
+        spelling: name for name, each in flags.items() for spelling in each["spellings"] if spelling[1] != "-"
+    }
     assert OPTIONS.short_flags.items() <= short.items()
-    assert {s for s, name in short.items() if name in OPTIONS.rules or canonical(name) in SETTINGS} <= OPTIONS.short_flags.keys()
-    plain = {name for name, each in flags.items() if each["is_switch"] and "--no-" not in "".join(each["spellings"])}
+    assert {
+        s for s, name in short.items() if name in OPTIONS.rules or canonical(name) in SETTINGS
+    } <= OPTIONS.short_flags.keys()
+    plain = {
+        name
+        for name, each in flags.items()
+        if each["is_switch"] and "--no-" not in "".join(each["spellings"])
+    }
     assert plain <= {*PLAIN_SWITCHES, *OPTIONS.rules}

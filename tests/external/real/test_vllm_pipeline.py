@@ -8,7 +8,7 @@ import pytest
 
 from harness.deployment import free_port, wait_for
 from tests.external.real import engine_choice
-from tests.external.real.engine_choice import NAME, START, VLLM_ARGUMENTS, VLLM_ENV
+from tests.external.real.engine_choice import NAME, START, VLLM_ENV
 
 pytestmark = [pytest.mark.timeout(1800), pytest.mark.skipif(NAME != "vllm", reason="run `make test-vllm`")]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,7 +25,9 @@ def expected(launch):
 
 
 def line(*flags):
-    flags += "--max-model-len", 256, *VLLM_ARGUMENTS
+    # With --enforce-eager, vLLM's CPU build skips the warm-up run in which a later stage makes its buffers.
+    flags += "--max-model-len", 256, "--max-num-batched-tokens", 256, "--max-num-seqs", 4
+    flags += "--dtype", "float32", "-cc.mode=1", "-cc.backend=eager"
     return MODEL, "--engine", "vllm", "--engine-bin", engine_choice.program(), "-pp", 2, *flags
 
 

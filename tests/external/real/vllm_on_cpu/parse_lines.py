@@ -1,4 +1,4 @@
-"""Reads a JSON list of `vllm` command lines, and writes what vLLM's own parser makes of each, and its flags."""
+"""Reads a JSON list of `vllm` command lines. Writes what vLLM's parser makes of each, and all its flags."""
 
 import json
 import sys

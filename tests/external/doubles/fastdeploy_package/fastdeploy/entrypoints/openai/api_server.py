@@ -61,7 +61,9 @@ devices = os.environ.get("XPU_VISIBLE_DEVICES") or os.environ["CUDA_VISIBLE_DEVI
 devices = [str(int(device)) for device in devices.split(",")]
 served = args.served_model_name or args.model
 
-assert len(devices) == tp * dp, f"{len(devices)} devices for tp {tp} and dp {dp}"
+nodes = len(args.ips.split(",")) if args.ips else 1
+assert nodes == 1 or tp * dp == 8 * nodes, "it takes each node to have 8 devices"
+assert len(devices) * nodes == tp * dp, f"{len(devices)} devices for tp {tp} and dp {dp}"
 assert own < dp, "local_data_parallel_id is out of range"
 assert int(os.environ.get("FD_ENABLE_MULTI_API_SERVER", "0")) or dp == 1, "would fork ranks without a port"
 assert role == "mixed" or args.router or args.scheduler_name != "local", "splitwise needs a router"

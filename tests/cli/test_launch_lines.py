@@ -1,0 +1,297 @@
+"""The lines and files that users wrote for vLLM and FastDeploy, in a dry run."""
+
+import shlex
+import sys
+
+import pytest
+
+from fastdeploy_dp import Config
+from fastdeploy_dp.external.launch.arguments import flags_in
+from fastdeploy_dp.external.options.translate import translate_config
+from tests.external.doubles import fastdeploy_python, vllm_program
+
+EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+FOUR = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+
+
+@pytest.fixture
+def line(plan, tmp_path):
+    def run(words, file=None, **variables):
+        if file is not None:
+            (tmp_path / "theirs.yaml").write_text(file)
+            words += f" --config {tmp_path}/theirs.yaml"
+        return plan(*shlex.split(words), **(variables or EIGHT))
+
+    return run
+
+
+def flags(rank):
+    return flags_in(rank["command"])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "a/b --engine vllm -tp 2 --enforce-eager",
+        "--engine vllm a/b --tensor-parallel 2 --enforce-eager",
+        "--engine=vllm --enforce-eager a/b -tp=2",
+        "--enforce-eager --tensor_parallel_size 2 --engine vllm --dry-run a/b",
+    ],
+)
+def test_a_vllm_line_is_one_rank_wherever_the_model_stands(line, words):
+    (rank,) = line(words).ranks
+    assert rank["command"][:3] == ["vllm", "serve", "a/b"] and rank["command"][-1] == "--enforce-eager"
+    assert rank["devices"] == ["0", "1"]
+
+
+def test_the_engines_own_flags_arrive_as_they_were_written(line):
+    theirs = [
+        "--hf_overrides.rope_theta",
+        "-1.5",
+        "-O3",
+        "-cc.a_b=1",
+        '--x={"a": 1}',
+        "--lora-modules",
+        "a",
+        "b",
+    ]
+    (rank,) = line(f"a/b --engine vllm {shlex.join(theirs)} --port 9000 -- --last").ranks
+    assert rank["command"][-len(theirs) - 1 :] == [*theirs, "--last"]
+
+
+@pytest.mark.parametrize(
+    ("given", "passed"),
+    [("32k", "32000"), ("32K", "32768"), ("25.6k", "25600"), ("auto", "-1"), ("-1", "-1")],
+)
+def test_lengths_are_read_as_vllm_reads_them(line, given, passed):
+    for outcome in (
+        line(f"a/b --engine vllm --max-model-len {given}"),
+        line("--engine vllm", f"max-model-len: {given}"),
+    ):
+        assert flags(outcome.ranks[0])["--max-model-len"] == passed
+
+
+def test_a_vllm_file_keeps_its_meaning(line):
+    file = "served-model-name:\n  - house\n  - house-old\ndevice: cuda\n"
+    file += "disable-log-stats: false\nlora-modules: []\n"
+    file += (
+        "tensor-parallel-size: 2\npipeline-parallel-size: 2\nenable-prefix-caching: false\nload-format: auto"
+    )
+    (rank,) = line("--engine vllm", file, **FOUR).ranks
+    assert len(rank["devices"]) == 4 and flags(rank)["--pipeline-parallel-size"] == "2"
+    assert flags(rank)["--served-model-name"] == "house" and "--no-enable-prefix-caching" in flags(rank)
+    assert not [word for word in rank["command"] if "log-stats" in word or "lora" in word]
+
+
+def test_a_short_flag_means_what_the_chosen_engine_means_by_it(line):
+    assert line("a/b --engine vllm -dp 2 -n 2 -r 1").ranks[0]["rank"] == 1
+    (rank,) = line("--engine llama -hf a/b --dp 1 -n 2 -np 3 -ngl 99").ranks
+    assert {"--model": "a/b", "--parallel": "3", "-n": "2", "-ngl": "99"}.items() <= flags(rank).items()
+
+
+@pytest.mark.parametrize(
+    ("config", "words", "groups", "dp"),
+    [
+        ('{"num_experts": 8}', "MODEL", 1, "2"),
+        ('{"num_experts": 8}', "MODEL --no-share-experts", 2, None),
+        ('{"num_experts": 8}', "--model MODEL", 2, None),
+        ('{"num_experts": 0}', "MODEL", 2, None),
+    ],
+)
+def test_dp_shares_a_models_experts_as_in_vllm(line, tmp_path, config, words, groups, dp):
+    (tmp_path / "config.json").write_text(config)
+    ranks = line(f"{words.replace('MODEL', str(tmp_path))} --engine vllm -dp 2").ranks
+    assert len({rank["group"] for rank in ranks}) == groups
+    assert flags(ranks[0]).get("--data-parallel-size") == dp and "--enable-expert-parallel" not in flags(
+        ranks[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "file", "said"),
+    [
+        ("a/b --engine vllm", None, "we listen only on 127.0.0.1"),
+        ("a/b --engine vllm", None, "--cors-origins '*'"),
+        ("a/b --engine vllm -dp 2", None, "this plan is for a dense model"),
+        ("a/b --engine vllm --enable-ssl-refresh", None, "--enable-ssl-refresh has no effect"),
+        ("a/b --engine vllm --middleware a.b", None, "--middleware goes to the engine, where"),
+        ("--engine vllm --enforce-eager", None, "no model was named"),
+        ("--engine vllm", "tensor-parallel-size: 2", "--dp auto runs 4 copies"),
+        ("--engine fastdeploy", "router: 127.0.0.1:9000", "router has no effect"),
+        ("--engine fastdeploy", "ips: 203.0.113.1,203.0.113.2", "ips has no effect"),
+        ("--engine fastdeploy", "pipeline_parallel_size: 2", "has no pipeline stages"),
+        ("--dp 1", "pipeline_parallel_size: 2", "ignores these keys"),
+        (
+            "--engine command --engine-command 'x {port}' --max-model-len 4096",
+            None,
+            "does not reach the server",
+        ),
+        ("a/b --engine vllm -tp 8 -pp 2 --distributed-executor-backend ray", None, "on your Ray cluster"),
+    ],
+)
+def test_the_start_says_where_we_differ(line, words, file, said):
+    outcome = line(words, file)
+    assert outcome.code == 0 and said in outcome.err
+
+
+def test_a_line_that_leaves_nothing_open_gets_no_notice(line):
+    assert line("""a/b --engine vllm --host 0.0.0.0 --allowed-origins '["*"]'""").err == ""
+
+
+def test_a_template_can_pass_settings_on(line):
+    outcome = line(
+        "--engine command --engine-command 'x {port} {max_model_len} {tp} {pp}' --max-model-len 4k -pp 2"
+    )
+    assert outcome.ranks[0]["command"][2:] == ["4000", "1", "2"] and "does not reach" not in outcome.err
+
+
+def test_vllms_key_variable_still_protects_the_endpoint(cli, monkeypatch):
+    started = []
+    monkeypatch.setattr("fastdeploy_dp.launcher.start.serve", lambda cfg, *_: started.append(cfg))
+    cli("serve", "a/b", "--engine", "vllm", VLLM_API_KEY="theirs", **EIGHT)
+    cli("serve", "--engine", "fastdeploy", "--api-key", "a", "--api-key", "b", **EIGHT)
+    cli("serve", "--engine", "vllm", "--api-key", "old", "--api-key", "new", **EIGHT)
+    assert [(cfg.api_key, *cfg.more_api_keys) for cfg in started] == [("theirs",), ("a", "b"), ("new",)]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("a/b --engine vllm --max-num-seq 4", "did you mean --max-num-seqs?"),
+        ("a/b --engine vllm --dry", "did you mean --dry-run?"),
+        ("a/b --engine vllm --gpu-memory-utilisation 0.9", "did you mean --gpu-memory-utilization?"),
+        ("a/b --engine vllm --model c/d", "remove one of them"),
+        ("a/b --engine vllm --uds /tmp/a", "--uds cannot be used here"),
+        ("a/b --engine vllm -dp 2 --data-parallel-rank 1", "one launcher on each node"),
+        ("a/b --engine vllm --headless", "add --node-rank"),
+        ("a/b --engine vllm -dp 4 -dpl 3", "the same number of ranks"),
+        ("a/b --engine vllm -pcp 2", "use --tp or --pp"),
+        ("a/b --engine vllm -tp 16", "span more nodes with --nnodes"),
+        ("a/b --engine vllm -tp 8 -pp 2", "a rank needs 16 devices"),
+        ("a/b --engine vllm -tp 16 -n 2", "give --head or --master-addr"),
+        ("a/b --engine vllm -tp 16 -n 3", "do not divide over 3 nodes"),
+        ("--engine vllm -tp 16 -n 4 -r 3 --head h:1", "--master-addr with the address of node 2"),
+        ("--engine vllm -tp 16 -n 4 -ep", "pass --group-size 2"),
+        ("a/b --engine vllm -tp 16 -n 2 --head h:1 --splitwise-role decode", "must be mixed"),
+        ("a/b --engine vllm -tp 16 -n 2 --head h:1 --distributed-executor-backend ray", "drop it"),
+        ("a/b -pp 2", "has no pipeline stages"),
+        ("a/b --engine fastdeploy -pp 2", "has no pipeline stages"),
+        ("a/b --engine fastdeploy --max-model-len auto", "give a number of tokens"),
+        ("a/b --engine fastdeploy -tp 8 --ips 127.0.0.1,127.0.0.2", "fills each node with 8"),
+        ("--engine fastdeploy --num-servers 3 --ports 8001,8002", "make them agree"),
+        ("--engine fastdeploy --num-servers 2 --metrics-ports 9001", "give one per rank"),
+        ("--engine fastdeploy --num-servers 2 --metrics-ports 9001,9001", "reaches port 9001"),
+        ("--engine command --engine-command 'x {port} {max_num_seqs}'", "give --max-num-seqs a value"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_remedy(line, words, said):
+    outcome = line(words)
+    assert outcome.code == 2 and said in outcome.err and not outcome.out
+
+
+def test_all_problems_are_reported_at_once(line):
+    words = "a/b --engine vllm -tp two --max-num-seq 4 --grpc --port"
+    outcome = line(words, "dpp: 2\nseed: 1\nmax-model-len: long", FD_DP_ROUTING="best")
+    heading, *problems = outcome.err.splitlines()
+    causes = "--tp", "--max-num-seq;", "--grpc", "--port", "line 1", "line 3", "FD_DP_ROUTING"
+    assert heading == f"error: {len(causes)} problems:"
+    assert [sum(cause in problem for problem in problems) for cause in causes] == [1] * len(causes)
+
+
+def test_a_file_of_nothing_but_problems_is_given_up(line):
+    outcome = line("", "\n".join(["dp: 1"] * 5000))
+    assert outcome.err.startswith("error: at least 20 problems:") and outcome.err.count("\n") == 21
+
+
+def test_vllms_data_parallel_lines_for_two_nodes(line):
+    shared = "a/b --engine vllm -dp 4 -tp 4 -ep -dpl 2 -dpa 10.0.0.1 -dpp 13345"
+    first, second = line(shared).ranks, line(f"{shared} --headless --data-parallel-start-rank 2").ranks
+    assert [flags(rank)["--data-parallel-rank"] for rank in (*first, *second)] == ["0", "1", "2", "3"]
+    assert "--headless" not in flags(second[0]) and flags(second[0])["-dpp"] == "13345"
+
+
+def test_nodes_that_the_user_starts_are_left_to_vllm(line):
+    (rank,) = line("--engine vllm --tp 8 -- -pp 2 --nnodes 2 --master-addr 10.0.0.1").ranks
+    assert {"--pipeline-parallel-size": "2", "--nnodes": "2"}.items() <= flags(rank).items()
+
+
+def test_fastdeploys_api_server_line_and_file_are_one_rank(line):
+    words = "--engine fastdeploy --model a/b --port 8180 --engine-worker-queue-port 8181 --metrics-port 8182"
+    (rank,) = line(f"{words} -tp 2 --quantization wint4 --enable-mm --lm_head-fp32 --workers 2").ranks
+    assert flags(rank)["--metrics-port"] == "8182" and rank["command"][-4:-2] == [
+        "--enable-mm",
+        "--lm_head-fp32",
+    ]
+    assert (
+        len(line("--engine fastdeploy", "engine_worker_queue_port: 6100\ntensor_parallel_size: 2").ranks) == 1
+    )
+
+
+def test_fastdeploys_multi_api_server_line(cli, line):
+    words = (
+        "--engine fastdeploy --num-servers 2 --ports 1811,1822 --metrics-ports 3101,3201 --args --model a/b"
+    )
+    words += " --data-parallel-size 2 --enable-expert-parallel --engine-worker-queue-port 25611,25621"
+    names = "--local-data-parallel-id", "--metrics-port", "--engine-worker-queue-port"
+    assert [[flags(rank)[name] for name in names] for rank in line(words).ranks] == [
+        ["0", "3101", "25611,25621"],
+        ["1", "3201", "25611,25621"],
+    ]
+    assert "ports 1811,1822" in cli("serve", "--dry-run", *words.split()).out
+    assert (
+        "ports 8000,8002"
+        in cli("serve", "--dry-run", "--engine", "fastdeploy", "--args", "--model", "a/b").out
+    )
+
+
+def test_fastdeploys_nodes_find_their_place_and_their_group_in_ips(line):
+    (rank,) = line("--engine fastdeploy -tp 16 --ips 203.0.113.1,203.0.113.2,203.0.113.3,127.0.0.1").ranks
+    assert (rank["rank"], rank["group"], len(rank["devices"])) == (3, 1, 8)
+    expected = {"--ips": "203.0.113.3,127.0.0.1", "--tensor-parallel-size": "16", "--data-parallel-size": "1"}
+    assert expected.items() <= flags(rank).items()
+
+
+def test_each_model_of_a_list_has_its_own_engines_options(line):
+    file = "engine: vllm\nmodels:\n- model: a/b\n  engine_args: -pp 2 --revision v1\n- model: c/d"
+    first, second = line("--enforce-eager", file).ranks
+    assert (len(first["devices"]), flags(first)["--revision"]) == (2, "v1")
+    assert "--revision" not in flags(second) and "--enforce-eager" in flags(second)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "fastdeploy", "command"])
+def test_a_programs_engine_arguments_name_the_revision(engine):
+    given = Config(engine=engine, engine_command="x {port} {model}", engine_args="--revision v1 --seed 1")
+    cfg, _ = translate_config(given)
+    assert cfg.revision == "v1" and cfg.engine_args[-2:] == ("--seed", "1")
+    assert translate_config(cfg)[0] == cfg
+
+
+@pytest.mark.parametrize(("install", "engine"), [(vllm_program, "vllm"), (fastdeploy_python, "fastdeploy")])
+def test_auto_takes_an_installed_engine_only_if_there_are_gpus(line, tmp_path, install, engine):
+    words = f"--engine auto --dp 1 --engine-bin {install(tmp_path)}"
+    assert f"--engine auto chose {engine}" in line(words).err and "command" in line(words).ranks[0]
+    assert "command" not in line(words, CUDA_VISIBLE_DEVICES="").ranks[0]
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_idle_gpus_get_the_command_that_uses_them(cli, tmp_path, monkeypatch, is_installed):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    if is_installed:
+        vllm_program(tmp_path)
+    variables = {"PATH": str(tmp_path), **FOUR}
+    outcome = cli("serve", "--model", "a/b", "--dry-run", "--json", "--api-key", "hunter2", **variables)
+    advice = outcome.err.partition("to use the GPUs, run: ")[2].splitlines()[0]
+    install, _, command = advice.rpartition(" && ")
+    assert install == ("" if is_installed else "pip install vllm") and "hunter2" not in advice
+    assert [rank["command"][0] for rank in cli(*shlex.split(command)[1:], **variables).ranks] == ["vllm"] * 4
+
+
+def test_help_opens_with_examples_that_work(cli, plan, tmp_path, monkeypatch):
+    text = cli("serve", "--help").out
+    examples = [
+        shlex.split(each)[2:] for each in text.splitlines() if each.startswith("  fastdeploy-dp serve")
+    ]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "theirs.yaml").write_text("tensor_parallel_size: 2")
+    assert len(examples) == 4 and text.index("examples:") < text.index("--config FILE")
+    assert all(plan(*words, **EIGHT).ranks for words in examples)
