@@ -51,7 +51,7 @@ class HubHandler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.partition("?")[0]
         name = path.rpartition("/")[2]
         commit = COMMITS["v1" if {"v1", COMMITS["v1"]} & set(path.split("/")) else "main"]
-        hub.logins.add(self.headers["authorization"])
+        hub.logins |= {self.headers["authorization"]} if MODEL in path else set()
         if hub.refusal:
             self.reply(*hub.refusal)
         elif f"/{MODEL}/" not in path:

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 import uuid
 from pathlib import Path
@@ -206,7 +207,7 @@ while args.data_parallel_rank and not toy.tell(args.data_parallel_rpc_port):
 if args.nnodes > 1:
     assert args.headless == (args.node_rank > 0) and args.master_addr
     if args.headless:  # it opens no HTTP port
-        toy.record(headless=True)
+        toy.record(headless=True, argv=sys.argv)
         while not toy.tell(args.master_port, str(args.node_rank)):
             time.sleep(0.01)
         signal.pause()
