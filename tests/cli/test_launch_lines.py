@@ -8,6 +8,7 @@ import pytest
 from fastdeploy_dp import Config
 from fastdeploy_dp.external.launch.arguments import flags_in
 from fastdeploy_dp.external.options.translate import translate_config
+from harness.deployment import ROOT
 from tests.external.doubles import fastdeploy_python, vllm_program
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
@@ -295,3 +296,9 @@ def test_help_opens_with_examples_that_work(cli, plan, tmp_path, monkeypatch):
     (tmp_path / "theirs.yaml").write_text("tensor_parallel_size: 2")
     assert len(examples) == 4 and text.index("examples:") < text.index("--config FILE")
     assert all(plan(*words, **EIGHT).ranks for words in examples)
+
+
+def test_the_manuals_lines_give_a_plan(plan):
+    text = (ROOT / "docs/switching.md").read_text()
+    lines = [shlex.split(each)[2:] for each in text.splitlines() if each.startswith("fastdeploy-dp serve")]
+    assert [len(plan(*words, **EIGHT).ranks) for words in lines] == [4, 8, 1, 8, 8, 1, 2, 1, 2]
