@@ -29,13 +29,14 @@ class Matrix:
     """
 
     parts: tuple[NDArray[Any], ...]
-    order: NDArray[np.intp] | None = None  # a permutation to apply to the outputs
+    order: NDArray[np.intp] | None = None  # the rows of the stacked parts to use, if not all in turn
     expert: int | None = None  # the number of the expert that it belongs to
     quantizable: bool = True
 
     @property
     def shape(self) -> tuple[int, int]:
-        return sum(map(len, self.parts)), self.parts[0].shape[1]
+        outputs = sum(map(len, self.parts)) if self.order is None else len(self.order)
+        return outputs, self.parts[0].shape[1]
 
     @property
     def dtype(self) -> np.dtype[Any]:
