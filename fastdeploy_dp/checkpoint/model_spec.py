@@ -9,7 +9,6 @@ from typing import Any
 from fastdeploy_dp.checkpoint.architectures import ARCHITECTURES, Architecture, ExpertSpec, Multipliers
 from fastdeploy_dp.errors import ConfigError
 
-_FAMILY_OF_CLASS = {name: family for family, kind in ARCHITECTURES.items() for name in kind.classes}
 _NO_MULTIPLIERS = Multipliers()
 
 
@@ -105,7 +104,8 @@ def _unsupported(what: str) -> ConfigError:
 
 def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
     class_name = (config.get("architectures") or [None])[0]
-    family = _FAMILY_OF_CLASS.get(class_name) if class_name else config.get("model_type")
+    family_of_class = {name: family for family, kind in ARCHITECTURES.items() for name in kind.classes}
+    family = family_of_class.get(class_name) if class_name else config.get("model_type")
     if family not in ARCHITECTURES:
         raise _unsupported(f"the architecture {class_name or family}")
     architecture = ARCHITECTURES[family]

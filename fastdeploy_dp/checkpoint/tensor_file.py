@@ -8,6 +8,7 @@ import json
 import math
 import mmap
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,15 +25,24 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "I8": np.dtype(np.int8),
 }
 _ALIGNMENT = 64
+# On some file systems, such as ext4 and XFS, a recent Linux caches a file in huge pages if it is written in
+# whole pieces of this size. A kernel that streams through the mapped weights then has far fewer TLB misses.
+_HUGE_PAGE = 2 << 20
 
 TensorLayout = tuple[np.dtype[Any], tuple[int, ...]]
 
 
-def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
-    """Read-only views of the floating-point and int8 tensors. Raises StartupError for a damaged file."""
+def map_tensors(path: Path, *, huge_pages: bool = False) -> dict[str, NDArray[Any]]:
+    """Read-only views of the floating-point and int8 tensors. Raises StartupError for a damaged file.
+
+    `huge_pages` asks Linux to use huge pages for what it has to read from disk.
+    """
     try:
         with path.open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if huge_pages:
+            with suppress(OSError):  # Linux may be built without them
+                data.madvise(mmap.MADV_HUGEPAGE)
         start = 8 + int.from_bytes(data[:8], "little")
         if start > len(data):
             raise ValueError("its header is cut short")
@@ -58,9 +68,13 @@ def write_tensors(
         header[name] = {"dtype": names[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
-    file.write(len(text).to_bytes(8, "little") + text)
+    pending = bytearray(len(text).to_bytes(8, "little") + text)
     for tensor in tensors:
-        file.write(np.ascontiguousarray(tensor).data)
+        pending += np.ascontiguousarray(tensor).data
+        if whole := len(pending) - len(pending) % _HUGE_PAGE:
+            file.write(pending[:whole])
+            del pending[:whole]
+    file.write(pending)
 
 
 def to_float32(tensor: NDArray[Any]) -> NDArray[np.float32]:

@@ -102,7 +102,7 @@ class WeightCache:
                 check_disk_space(folder, size, "packing the weights", "--cache-dir")
                 for path, contents in missing.items():
                     write_atomically(path, partial(self._write, matrices=contents, packing=packing))
-                    packed.update(map_tensors(path))
+                    packed.update(map_tensors(path, huge_pages=True))
                 del packed[_CHECKSUMS]
                 return packed
         except OSError as error:
@@ -113,7 +113,7 @@ class WeightCache:
 
     def _read(self, path: Path, layouts: Mapping[str, TensorLayout]) -> dict[str, NDArray[Any]] | None:
         try:
-            packed = map_tensors(path)
+            packed = map_tensors(path, huge_pages=True)
         except StartupError:
             return None
         checksums = packed.pop(_CHECKSUMS, None)

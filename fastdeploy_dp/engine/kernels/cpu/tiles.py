@@ -22,6 +22,7 @@ _CACHE_LINE = 64
 _ROW_BLOCK_BYTES = 256 << 10
 _MAX_BLOCK_TILES = 32  # a block's sums are on the stack
 _LINES_AHEAD = 8
+_PREFETCH_STREAMS = 2  # the next panel is fetched as this many parts side by side, which is faster than one
 _ELEMENTS = {BFLOAT16: "i32", INT8: "i8", np.dtype(np.float16): "half", np.dtype(np.float32): "float"}
 
 RowAt = Callable[[Value, int], Pointer]  # given (start, n), the address of row start + n
@@ -94,15 +95,15 @@ def multiply_rows(
     code = count.code
     tiles = (count + (shape.tile_rows - 1)) // shape.tile_rows
     # Each tile prefetches its share of the next panel, so loading overlaps with all of the arithmetic.
-    pace = (tiles + (shape.line - 1)) // tiles
+    pace, part = (tiles + (shape.line - 1)) // tiles, shape.panel_size // _PREFETCH_STREAMS
     with code.loop(tiles) as tile:
         # Make the tiles equally high. A short last tile would have too few sums to hide their latency.
         start, stop = count * tile // tiles, count * (tile + 1) // tiles
-        ahead = upcoming + tile * shape.panel_size // tiles
+        ahead = [upcoming + tile * part // tiles + n * part for n in range(_PREFETCH_STREAMS)]
         for height in range(2, shape.tile_rows + 1):
             with code.when((stop - start).equals(height)):
                 rows = [row_at(start, n) for n in range(height)]
-                _tile(shape, rows, [panel], sums + start * shape.width, ahead=[ahead], pace=pace)
+                _tile(shape, rows, [panel], sums + start * shape.width, ahead=ahead, pace=pace)
 
 
 def _tile(
@@ -116,7 +117,7 @@ def _tile(
 ) -> None:
     """Multiplies `rows` by `panels`, and writes the sums to `result` as [row, panel, width].
 
-    Prefetching starts at each of `ahead`, and advances by `pace` per cache line that is read of a panel.
+    For each cache line that it reads, it prefetches at one of `ahead`, and advances that one by `pace`.
     """
     code, lanes, inputs = result.code, shape.target.lanes, shape.inputs
     sums = [[Variable(code.zeros(lanes)) for _ in range(2 * len(panels))] for _ in rows]
@@ -130,10 +131,12 @@ def _tile(
                 for total, vector in zip(totals, vectors, strict=True):
                     total.add_product(factor, vector)
 
-    unroll, lines = max(1, shape.line // shape.stride), max(1, shape.stride // shape.line)
+    # One pass of the loop reads `turns` cache lines for each of `ahead`.
+    elements = max(shape.stride, shape.line * len(ahead) // len(panels))
+    unroll, turns = elements // shape.stride, elements * len(panels) // (shape.line * len(ahead))
     whole, fetched = inputs - inputs % unroll, Variable(code.value(0, INDEX))
     with code.loop(whole, step=unroll) as k:
-        for _ in range(lines):
+        for _ in range(turns):
             for place in ahead:
                 place.prefetch(fetched.value)
             fetched.value += pace
