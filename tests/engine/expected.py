@@ -1,7 +1,14 @@
 """The tokens that `transformers` gives, as make_expected.py recorded them."""
 
 import json
+import os
 from pathlib import Path
 
+import pytest
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MOE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+on_real_moe_model = pytest.mark.skipif(
+    not os.environ.get("TEST_GRANITE"), reason="opt-in: set TEST_GRANITE=1, which downloads 2.7 GB"
+)
 EXPECTED = json.loads(Path(__file__).with_name("expected.json").read_text())

@@ -14,7 +14,7 @@ import transformers
 
 from harness.tiny_models import FAMILIES, write_tiny_model
 
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct")
 NEW_TOKENS = 24
 STORY = (
     "The lighthouse keeper climbed the stairs every evening, trimmed the wick, wound the clockwork and "
@@ -46,8 +46,8 @@ def reference(folder: str | Path, prompts: list[list[int]]) -> list[dict]:
     return cases
 
 
-def real_prompts() -> list[list[int]]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+def real_prompts(name: str) -> list[list[int]]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     questions = ["What is the capital of France?", "Write a Python function that adds two numbers."]
     chats = [
         tokenizer.apply_chat_template(
@@ -65,7 +65,8 @@ def main() -> None:
     for family in FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
             expected[family] = reference(write_tiny_model(Path(folder), family), tiny_prompts)
-    expected[REAL_MODEL] = reference(REAL_MODEL, real_prompts())
+    for name in REAL_MODELS:
+        expected[name] = reference(name, real_prompts(name))
     models = (
         f'"{name}": [\n' + ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases) + "\n]"
         for name, cases in expected.items()

@@ -6,7 +6,7 @@ from fastdeploy_dp.engine import engine as engine_module
 from fastdeploy_dp.engine.sampler import pick_token
 from harness.engine import answer, request, run, start_engine, tokens
 from harness.tiny_models import FAMILIES
-from tests.engine.expected import EXPECTED, REAL_MODEL
+from tests.engine.expected import EXPECTED, REAL_MODEL, REAL_MOE_MODEL, on_real_moe_model
 
 
 @pytest.fixture
@@ -22,7 +22,9 @@ def logits(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, REAL_MODEL])
+@pytest.mark.parametrize(
+    "name", [*FAMILIES, REAL_MODEL, pytest.param(REAL_MOE_MODEL, marks=on_real_moe_model)]
+)
 def test_logits_are_bit_identical_across_batches_chunks_threads_and_recomputation(
     name, model_folder, cache_dir, logits
 ):

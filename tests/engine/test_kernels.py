@@ -9,12 +9,15 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
+from fastdeploy_dp.engine.kernels.cpu.experts import ExpertShape, down_code, gate_up_code, sort_code
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, host_target, optimise
 from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
 from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer
+from fastdeploy_dp.engine.kernels.cpu.routing import combine_code, route_code
 from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
 from fastdeploy_dp.engine.kernels.cpu.team import team_code
 from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
@@ -23,7 +26,7 @@ from fastdeploy_dp.engine.kernels.plain.kernels import PlainKernels
 from fastdeploy_dp.engine.kernels.plain.loader import Float32Packing
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle
 from fastdeploy_dp.engine.model import Rope
-from fastdeploy_dp.engine.weights import Matrix
+from fastdeploy_dp.engine.weights import EXPERT_PARTS, Matrix, expert_matrix
 
 SPEC = ModelSpec("llama", 1, 1, 1, 2, 1, 1, 2, 1e-5, 1024, 1e4, None, True, ())
 DTYPES = [np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.int8)]
@@ -62,6 +65,14 @@ def noise(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
+def random_matrix(outputs, inputs, dtype, seed=0):
+    """For int8 it is float32, which the packing rounds."""
+    values = noise(seed + 1, outputs, inputs)[seed] / np.float32(inputs**0.5)
+    if dtype != np.int8:
+        values = (values.view(np.uint32) >> 16 if dtype == np.uint16 else values).astype(dtype)
+    return Matrix((values,))
+
+
 def apply(kernels, operation, x):
     tensor = paddle.to_tensor(x) if isinstance(kernels, PlainKernels) else x.copy()
     return kernels.to_numpy(kernels.chain([operation], x.shape[1], lambda: None)(tensor))
@@ -77,10 +88,8 @@ def assert_close(tuned, plain, tolerance=1e-5):
 @given(inputs=st.integers(1, 100), outputs=st.integers(1, 200), biased=st.booleans())
 @example(inputs=2051, outputs=67, biased=True)  # so wide that the rows take several blocks
 def test_linear_and_embedding(both, target, dtype, inputs, outputs, biased):
-    values = noise(outputs, inputs) / np.float32(inputs**0.5)
-    if dtype != np.int8:
-        values = (values.view(np.uint32) >> 16 if dtype == np.uint16 else values).astype(dtype)
-    tuned, plain = both(target, replace(SPEC, hidden_size=inputs), int8=dtype == np.int8, m=Matrix((values,)))
+    matrix = random_matrix(outputs, inputs, dtype)
+    tuned, plain = both(target, replace(SPEC, hidden_size=inputs), int8=dtype == np.int8, m=matrix)
     x, bias = noise(101, inputs), noise(outputs) if biased else None
     whole = apply(tuned, tuned.linear("m", bias), x)
     assert_close(whole, apply(plain, plain.linear("m", bias), x), 1e-4)
@@ -98,6 +107,62 @@ def test_rms_norm_swiglu_and_add(both, target, rows, size, runs, kept):
     assert_close(*(apply(k, k.rms_norm(noise(runs, size), 1e-5), x) for k in kernels))
     assert_close(*(apply(k, k.swiglu, noise(rows, 2 * size) * 5) for k in kernels))
     assert_close(*(apply(k, lambda x, k=k: k.add(x, k.add(x, x)), x) for k in kernels), 0)
+
+
+@every_target
+@pytest.mark.parametrize(
+    ("dtype", "hidden", "width"), [*zip(DTYPES, (2051, 33, 7, 130), (70, 129, 1, 67), strict=True)], ids=str
+)
+def test_an_experts_output_does_not_depend_on_the_other_pairs(both, target, dtype, hidden, width):
+    shapes = dict(zip(EXPERT_PARTS, [(width, hidden), (width, hidden), (hidden, width)], strict=True))
+    matrices = {
+        expert_matrix(0, expert, part): random_matrix(*shape, dtype, seed=3 * expert + n)
+        for expert in range(3)
+        for n, (part, shape) in enumerate(shapes.items())
+    }
+    spec = replace(SPEC, hidden_size=hidden, experts=ExpertSpec((0,), 4, 2, width))
+    tuned, plain = both(target, spec, int8=dtype == np.int8, **matrices)
+    random, x = np.random.default_rng(0), noise(50, hidden)
+    # Expert 2 gets so many pairs that they take several groups.
+    rows, experts = random.integers(50, size=500), random.choice(3, 500, p=[0.05, 0.1, 0.85])
+    whole = tuned.expert_outputs(0, x, rows, experts)
+    assert_close(whole, plain.expert_outputs(0, x, rows, experts), 1e-4)
+    for pairs in range(32):
+        assert np.array_equal(tuned.expert_outputs(0, x, rows[:pairs], experts[:pairs]), whole[:pairs])
+
+
+def routed(kernels, logits, experts, bias=None):
+    """Each row's experts and their weights."""
+    chosen, weights = (
+        apply(kernels, lambda x, n=n: kernels.route(x, experts, bias)[n], logits) for n in (0, 1)
+    )
+    return chosen if isinstance(kernels, PlainKernels) else chosen.view(np.int32), weights
+
+
+@every_target
+@few
+@given(
+    count=st.integers(1, 140), per_token=st.integers(1, 9), renormalize=st.booleans(), biased=st.booleans()
+)
+@example(count=70, per_token=6, renormalize=True, biased=True)
+def test_routing_and_combining(both, target, count, per_token, renormalize, biased):
+    experts = ExpertSpec((0,), count, min(per_token, count), 1, renormalize, min_weight_sum=0.2)
+    kernels, logits, bias = both(target), noise(20, count), noise(count) / 10 if biased else None
+    (chosen, weights), reference = (routed(k, logits, experts, bias) for k in kernels)
+    assert np.array_equal(chosen, reference[0])
+    assert_close(weights, reference[1])
+
+    def combined(k, x):  # the logits double as the outputs of `count` experts with one feature each
+        return k.combine(x, k.route(x, replace(experts, per_token=count), bias)[1])
+
+    assert_close(*(apply(k, partial(combined, k), logits) for k in kernels))
+
+
+def test_routing_breaks_ties_by_number_and_never_names_an_expert_that_does_not_exist(both):
+    logits = np.array([[1, 2, 1, 2, 1], [np.nan] * 5, [np.inf, 0, np.nan, -np.inf, 0]], np.float32)
+    chosen, _ = routed(both(host_target())[0], logits, ExpertSpec((0,), 5, 3, 1))
+    assert chosen[0].tolist() == [1, 3, 0]
+    assert set(chosen.ravel()) <= set(range(5))
 
 
 @pytest.mark.parametrize("width", [1, 7, 576, 49152])
@@ -171,7 +236,13 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
 
     geometry = AttentionGeometry(replace(SPEC, heads=9, kv_heads=3, head_dim=64), target)
     assert all(map(assembly, (store_code(geometry), add_code(target, 70, 0.5), team_code(target))))
+    experts = ExpertShape(target, 8, 64, 40, DTYPES[0])
+    assert assembly(sort_code(experts))
     for code in (
+        gate_up_code(experts),
+        down_code(experts),
+        route_code(target, ExpertSpec((0,), 32, 2, 40)),
+        combine_code(target, 70, 2),
         attention_code(geometry),
         rms_norm_code(target, 150, 2, 70, 1e-5),
         swiglu_code(target, 70),

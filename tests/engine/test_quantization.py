@@ -33,9 +33,10 @@ def test_int8_agrees_with_plain_paddle_on_the_rounded_weights(name, model_folder
     assert 1e-4 < np.abs(rounded - scores()).mean() < 0.1
 
 
-def test_int8_answers_do_not_depend_on_batch_chunks_or_threads(model_folder, cache_dir):
+@pytest.mark.parametrize("name", ["qwen2", "ernie4_5_moe"])
+def test_int8_answers_do_not_depend_on_batch_chunks_or_threads(name, model_folder, cache_dir):
     def engine(**settings):
-        return start_engine(model_folder("qwen2"), cache_dir=cache_dir, quantization="int8", **settings)
+        return start_engine(model_folder(name), cache_dir=cache_dir, quantization="int8", **settings)
 
     requests = [request(bytes([65 + n]) * (5 + 9 * n), logprobs=3) for n in range(5)]
     alone = run(engine(max_num_seqs=1), *requests)

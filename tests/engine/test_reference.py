@@ -4,18 +4,22 @@ import pytest
 
 from harness.engine import request, run, start_engine, tokens
 from harness.tiny_models import FAMILIES
-from tests.engine.expected import EXPECTED, REAL_MODEL
+from tests.engine.expected import EXPECTED, REAL_MODEL, REAL_MOE_MODEL, on_real_moe_model
 
 
 @pytest.fixture(
     scope="module",
-    params=[(name, kernels) for name in (*FAMILIES, REAL_MODEL) for kernels in ("tuned", "plain")],
+    params=[
+        pytest.param((name, kernels), marks=[on_real_moe_model] if name == REAL_MOE_MODEL else [])
+        for name in (*FAMILIES, REAL_MODEL, REAL_MOE_MODEL)
+        for kernels in ("tuned", "plain")
+    ],
     ids="-".join,
 )
 def subject(request, model_folder, cache_dir):
     name, kernels = request.param
     cases = EXPECTED[name]
-    if (name, kernels) == (REAL_MODEL, "plain"):  # a step takes Paddle up to seconds on one core
+    if name not in FAMILIES and kernels == "plain":  # a step takes Paddle up to seconds on one core
         cases = [
             case | {"output": case["output"][:4], "logprobs": case["logprobs"][:4]} for case in cases[:3]
         ]

@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.engine.kernels.cpu.jit import host_target
 from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
 from fastdeploy_dp.engine.weight_cache import WeightCache, default_cache_dir
-from fastdeploy_dp.engine.weights import Weights
+from fastdeploy_dp.engine.weights import Matrix, Weights
 from fastdeploy_dp.errors import StartupError
 from harness.tiny_models import write_tiny_model
 
@@ -43,6 +44,35 @@ def test_of_many_ranks_starting_at_once_one_packs(root):
         assert sum(pool.map(load, [root] * 8)) == 1
     assert not load(root)
     assert len(files(root)) == 1
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_packing_needs_far_less_memory_than_the_largest_matrix(root, int8):
+    matrix, cache = (
+        Matrix((np.ones((1 << 17, 256), np.uint16),)),
+        WeightCache(root, root / "model", print, bool),
+    )
+    tracemalloc.start()
+    try:
+        cache.load({"head": matrix}, PanelPacking(host_target(), int8))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < matrix.parts[0].nbytes / 8
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("reordered", [False, True])
+def test_packing_in_slices_equals_packing_at_once(root, int8, reordered):
+    random, packing = np.random.default_rng(0), PanelPacking(host_target(), int8)
+    sizes = {700: np.float16, 30: np.float32, 901: np.float16}
+    parts = tuple(random.standard_normal((size, 20)).astype(dtype) for size, dtype in sizes.items())
+    matrix = Matrix(parts, random.permutation(sum(sizes)) if reordered else None)
+    phases = []
+    for _ in range(2):
+        packed = WeightCache(root, root / "model", phases.append, bool).load({"m": matrix}, packing)
+        assert np.array_equal(packed["m"], packing.pack(matrix))
+    assert phases == ["packing weights"]
 
 
 def test_new_weights_replace_the_stale_file(root):
