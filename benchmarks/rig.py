@@ -51,9 +51,11 @@ class Timed:
     sent: float = 0.0
     tokens: list = field(default_factory=list)
     times: list = field(default_factory=list)
+    cache_salt: str | None = None
 
     async def run(self, http, url):
         body = {"prompt": self.prompt, "max_tokens": self.max_tokens, "temperature": 0}
+        body |= {"cache_salt": self.cache_salt} if self.cache_salt else {}
         self.sent = time.monotonic()
         async with http.post(
             f"{url}/v1/completions",
