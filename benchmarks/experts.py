@@ -88,6 +88,7 @@ def faults(model, rounds, verdicts):
         mapped = max(mapped_weights(rank["pid"]) for rank in deployment.ranks())
         text = f"a rank maps {mapped / 1e9:.2f} of the model's {size / 1e9:.2f} GB: {mapped / size:.1%}"
         verdicts.check(mapped <= 0.6 * size, f"{text}; at most 60%")
+        os.sync()
         runs = FaultRuns(deployment, prompts)
         for _ in range(rounds):
             (_, recomputing), (_, killed), (usual, frozen) = map(
@@ -115,6 +116,7 @@ def speed(model, rounds, verdicts):
         deployed(*flags, "--enable-expert-parallel", "--expert-replicas", 1, model=model) as shared,
         deployed(*flags, model=model) as full,
     ):
+        os.sync()  # or the kernel writes the packed weights to disk during the first round
         rates = {shared: [], full: []}
         for number in range(rounds):
             for deployment in (shared, full)[:: -1 if number % 2 else 1]:

@@ -20,13 +20,15 @@ from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.control import Restart, RollingRestart, Scale
 from harness.deployment import wait_for
 from harness.gguf_file import write_gguf
-from harness.tiny_models import AGENT_MODEL
+from harness.tiny_models import AGENT_MODEL, write_tiny_model
 
 LAYOUTS = {
     "mixed": ["--dp", 3, "--api-server-count", 2],
     "prefill-decode": ["--prefill", 1, "--decode", 2, "--min-prefill-tokens", 1, "--api-server-count", 1],
+    "experts": ["--dp", 4, "--enable-expert-parallel", "--api-server-count", 1],
     "external": ["--dp", 3, "--engine", "llama", "--max-model-len", 512, "--api-server-count", 1],
 }
+SIZES = {"mixed": (2, 3), "prefill-decode": (), "experts": (3,), "external": (2, 3)}  # that `scale` asks for
 STREAMS = 16
 # Each acts on a rank's process. Its child is its cache manager, or an external engine's server.
 FAULTS = {
@@ -62,9 +64,9 @@ async def inject_faults(launcher, faults, chance, counts, commands):
     return harmed
 
 
-async def give_commands(launcher, chance, counts, under_way, can_scale):
+async def give_commands(launcher, chance, counts, under_way, sizes):
     """Many are refused or rolled back, because the faults leave no rank to cover for another."""
-    choices = [Restart(0), Restart(1), RollingRestart(), *[Scale(2), Scale(3)] * can_scale]
+    choices = [Restart(0), Restart(1), RollingRestart(), *map(Scale, sizes)]
     while True:
         await asyncio.sleep(chance.uniform(0, 3))
         under_way.append(chance.choice(choices))
@@ -79,7 +81,7 @@ async def torment(deployment, layout, faults, seed):
     launcher, counts, under_way = await find_launcher(deployment.url), Counter(), []
     async with under_load(launcher, streams=STREAMS, max_tokens=128, chats=layout == "external") as drill:
         commands = asyncio.create_task(
-            give_commands(launcher, random.Random(seed), counts, under_way, layout != "prefill-decode")
+            give_commands(launcher, random.Random(seed), counts, under_way, SIZES[layout])
         )
         harmed = await inject_faults(launcher, faults, random.Random(seed), counts, under_way)
         while under_way or any(m.pid in harmed for m in (await launcher.describe()).membership.members):
@@ -106,6 +108,8 @@ def run(layout, faults, seed=0, llama_server="llama-server"):
     flags = [*LAYOUTS[layout], "--stall-timeout", 3, "--crash-budget", 1000]
     with tempfile.TemporaryDirectory() as scratch:
         model = None
+        if layout == "experts":
+            model = write_tiny_model(Path(scratch, "moe"), "granitemoe")
         if layout == "external":
             model = write_gguf(AGENT_MODEL, Path(scratch, "agent.gguf"))
             flags += ["--engine-bin", llama_server]

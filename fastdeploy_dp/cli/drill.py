@@ -10,7 +10,7 @@ from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, number, variable
 from fastdeploy_dp.cli.tables import print_table
 from fastdeploy_dp.client.admin.control import urls_of
 from fastdeploy_dp.client.drill.comparison import ClientImpact
-from fastdeploy_dp.client.drill.runner import DrillReport, has_one_ready_group, run_drill
+from fastdeploy_dp.client.drill.runner import DrillReport, has_no_backup, run_drill
 from fastdeploy_dp.config.settings import parse_setting
 from fastdeploy_dp.errors import ConfigError, OperationError
 
@@ -27,10 +27,10 @@ def drill(parser: Parser, argv: list[str]) -> int:
     launcher = chosen_launcher(args)
     description = asyncio.run(launcher.describe())
     say(f"This kills, freezes and restarts ranks of the deployment at {' '.join(urls_of(description))}.")
-    if has_one_ready_group(description):
+    if has_no_backup(description):
         say(
-            "Only one rank or group is ready, so requests will wait during each fault, "
-            "and the rolling restart is forced."
+            "Only one rank or group is ready, or an expert has only one copy. So requests will wait during "
+            "each fault, and the rolling restart is forced."
         )
     elif not args.no_overlap:
         say("One step kills all ranks, so all requests will wait for a restart. --no-overlap leaves it out.")

@@ -4,12 +4,14 @@ import json
 import shlex
 from dataclasses import asdict
 
+from fastdeploy_dp.cli.expert_plan import ExpertPlan, plan_experts
 from fastdeploy_dp.cli.tables import print_table
 from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.secrecy import masked, masked_command, masked_value
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import split_address
+from fastdeploy_dp.experts.placement import as_ranges, expert_port, may_spread_experts
 from fastdeploy_dp.external.launch.command_line import EngineCommand, preview_commands
 from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
@@ -17,7 +19,10 @@ from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 def plan_json(cfg: Config, plan: Plan) -> str:
     described = []
     for key, model in enumerate(model_configs(cfg)):
-        ranks = [asdict(rank) | {"model": model.names[0]} for rank in plan.of_model(key).ranks]
+        experts = plan_experts(model, plan, key)
+        ranks = [asdict(rank) | {"model": model.names[0]} for rank in experts.plan.ranks]
+        for rank, ids in zip(ranks, experts.shares.values(), strict=False):
+            rank |= {"experts": len(ids), "expert_ids": ids}
         for rank, url in zip(ranks, model.attach, strict=False):
             rank["url"] = url
         for rank, launch in zip(ranks, _launches(model, plan.of_model(key)), strict=False):
@@ -41,8 +46,8 @@ def _launches(cfg: Config, plan: Plan) -> list[EngineCommand]:
 
 
 def print_plan(cfg: Config, plan: Plan) -> None:
-    parts = [(model, plan.of_model(key)) for key, model in enumerate(model_configs(cfg))]
-    launches = [_launches(model, part) for model, part in parts]  # first, since they can be refused
+    parts = [(model, plan_experts(model, plan, key)) for key, model in enumerate(model_configs(cfg))]
+    launches = [_launches(model, part.plan) for model, part in parts]  # first, since they can be refused
     if plan.server_per_rank:
         api = f"API on {cfg.host}, one server per rank on ports {_ports(plan.api_ports)}"
     else:
@@ -75,23 +80,30 @@ def _heading(cfg: Config) -> str:
     )
 
 
-def _print_ranks(cfg: Config, plan: Plan, launches: list[EngineCommand]) -> None:
+def _print_ranks(cfg: Config, experts: ExpertPlan, launches: list[EngineCommand]) -> None:
+    plan = experts.plan
     if cfg.engine != BUILTIN_ENGINE and cfg.engine_options:
         print(f"passed on to the engine: {json.dumps(masked(cfg.engine_options))}")
     print()
     rows = [_row(rank) for rank in plan.ranks]
+    for row, ids in zip(rows, experts.shares.values(), strict=False):
+        row["experts"] = as_ranges(ids)
     print_table(list(rows[0]), (list(row.values()) for row in rows))
+    if experts.note:
+        print(f"\n{experts.note}")
     for rank, launch in zip(plan.ranks, launches, strict=False):
         words = ["env", *(f"--unset={name}" for name in launch.unset), *map("=".join, launch.env.items())]
         print(f"\nrank {rank.rank}: {shlex.join([*words, *launch.command])}")
 
 
 def _reachable(cfg: Config, plan: Plan) -> dict[str, list[int | None]]:
+    expert_ports = [expert_port(cfg, rank) for rank in plan.ranks if may_spread_experts(cfg, rank)]
     where = "every node" if cfg.serve_api else "a worker node"
     return {
         "--head, on the head": [split_address(cfg.head or "")[1]],
         f"--engine-worker-queue-port, on {where}": [rank.engine_worker_queue_port for rank in plan.ranks],
         **({"--store-port": [cfg.store_port]} if cfg.serve_api else {}),
+        **({"--expert-port": expert_ports} if expert_ports else {}),
         "--pd-comm-port": [rank.pd_comm_port for rank in plan.ranks],
         "--rdma-comm-ports": [(rank.rdma_comm_ports or (None,))[0] for rank in plan.ranks],
     }

@@ -7,15 +7,16 @@ is simply sent to another copy, and the first answer counts.
 import itertools
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 import zmq
 from numpy.typing import NDArray
 
+from fastdeploy_dp.experts.batching import CallBatcher
 from fastdeploy_dp.experts.liveness import PING_INTERVAL
-from fastdeploy_dp.experts.payload import ComputeExperts, Floats, Integers, Request
+from fastdeploy_dp.experts.payload import Floats, Integers, Request
 from fastdeploy_dp.experts.peer_link import PeerLink
 from fastdeploy_dp.experts.server import ExpertServer
 from fastdeploy_dp.ipc.experts import ExpertCall, ExpertEndpoint, ExpertShare, decode_peers
@@ -48,13 +49,13 @@ class ExpertExchange:
         self,
         share: ExpertShare,
         width: int,
-        compute: ComputeExperts,
+        batcher: CallBatcher,
         server: ExpertServer,
         context: ZmqContext,
         launcher: socket.socket,
         on_wait: Callable[[list[int]], None],
     ) -> None:
-        self._version, self._width, self._compute = share.of.version, width, compute
+        self._version, self._width, self._batcher = share.of.version, width, batcher
         self._server, self._context, self._on_wait = server, context, on_wait
         self._launcher, self._unread = launcher, b""
         self._holds = np.isin(np.arange(share.of.total), share.ids)
@@ -69,12 +70,12 @@ class ExpertExchange:
 
     def serve(self) -> None:
         """Call it between steps, and when an idle rank wakes."""
-        self._server.serve()
+        self._batcher.serve()
         self._follow_launcher()
 
     def wait_for_every_expert(self) -> None:
         """Serves until this rank is connected to a copy of each."""
-        while unanswered := self._unanswered(~self._holds):
+        while unanswered := self._unanswered(np.flatnonzero(~self._holds).tolist()):
             self._on_wait(unanswered)
             self._wait(None)
 
@@ -88,24 +89,22 @@ class ExpertExchange:
         own = np.flatnonzero(~layer.is_open)
         self._receive(layer)
         self._send_calls(layer)
-        self._server.serve()  # before our own pairs, so that the callers can go on meanwhile
-        if len(own):
-            layer.outputs[own] = self._compute(number, x, rows[own], chosen[own])
+        layer.outputs[own] = self._batcher.compute_own(number, Request(x, rows[own], chosen[own]))
+        self._receive(layer)
         while layer.is_open.any():
+            unsent = self._send_calls(layer)
+            self._on_wait(self._unanswered(set(chosen[unsent].tolist())))
             self._wait(layer)
-            if layer.is_open.any():
-                self._send_calls(layer)
-                self._on_wait(self._unanswered(np.isin(np.arange(len(self._holds)), chosen[layer.is_open])))
 
-    def _send_calls(self, layer: _Layer) -> None:
-        """Sends the open pairs that no responsive peer is working on."""
+    def _send_calls(self, layer: _Layer) -> NDArray[np.bool_]:
+        """Sends the open pairs that no responsive peer is working on. Returns those that are left over."""
         unsent, now = layer.is_open.copy(), time.monotonic()
         for link, pairs in layer.sent.items():
             if link.is_responsive:
                 unsent[pairs] = False
         for link in sorted(self._links.values(), key=lambda link: link.liveness.is_avoided(now)):
             if not unsent.any():
-                return
+                break
             if link.transport.call or not link.transport.is_connected:
                 continue
             if len(pairs := np.flatnonzero(unsent & link.holds[layer.experts])[: self._max_pairs]):
@@ -115,13 +114,14 @@ class ExpertExchange:
                 if link.transport.call:
                     link.liveness.on_call(now)
                     layer.sent[link], unsent[pairs] = pairs, False
+        return unsent
 
     def _wait(self, layer: _Layer | None) -> None:
         """Waits for a short while at most, and handles whatever has happened."""
         sources = [link.transport.pollable for link in self._links_to_watch()]
         readable, _, _ = zmq.select([*self.wakeups, *filter(None, sources)], [], [], PING_INTERVAL / 2)
         if self._server.fileno() in readable:
-            self._server.serve()
+            self._batcher.serve()
         if self._launcher.fileno() in readable:
             self._follow_launcher()
         self._receive(layer)
@@ -140,11 +140,8 @@ class ExpertExchange:
                 if outputs is not None:
                     layer.outputs[pairs], layer.is_open[pairs] = outputs, False
 
-    def _unanswered(self, needed: NDArray[np.bool_]) -> list[int]:
-        for link in self._links.values():
-            if link.is_responsive:
-                needed = needed & ~link.holds
-        return list(map(int, np.flatnonzero(needed)))
+    def _unanswered(self, experts: Iterable[int]) -> list[int]:
+        return [n for n in sorted(experts) if not any(link.is_responsive for link in self.listed_holders(n))]
 
     def _follow_launcher(self) -> None:
         try:

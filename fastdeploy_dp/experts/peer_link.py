@@ -13,6 +13,8 @@ from fastdeploy_dp.ipc.experts import ExpertPeer, Ping, Pong, decode_response
 from fastdeploy_dp.ipc.messages import encode
 from fastdeploy_dp.ipc.sockets import ZmqContext
 
+_POLLIN, _EVENTS = int(zmq.POLLIN), int(zmq.EVENTS)  # enum arithmetic is slow
+
 log = logging.getLogger(__name__)
 
 
@@ -56,7 +58,7 @@ class PeerLink:
 
     def _check_progress(self, now: float) -> None:
         liveness, was_avoided = self.liveness, self.liveness.is_avoided(now)
-        while self._pings.poll(0):
+        while int(self._pings.get(_EVENTS)) & _POLLIN:
             if isinstance(pong := decode_response(self._pings.recv()), Pong):
                 liveness.on_pong(pong)
         if liveness.check(now):

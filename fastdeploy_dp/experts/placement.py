@@ -49,6 +49,16 @@ def share_of(experts: ExpertSet, plan: RankPlan) -> ExpertShare:
     return ExpertShare(experts, plan.group_rank, plan.group_size)
 
 
+def expert_port(cfg: Config, plan: RankPlan) -> int | None:
+    """None for a free one. Raises ConfigError."""
+    port = cfg.expert_port and cfg.expert_port + plan.local_rank
+    if port and port > 65535:
+        raise ConfigError(
+            f"--expert-port: adding 1 per rank reaches {port}, above 65535; start at a lower port"
+        )
+    return port
+
+
 def held_by(experts: ExpertSet, plans: Iterable[RankPlan]) -> set[int]:
     return {expert for plan in plans for expert in share_of(experts, plan).ids}
 

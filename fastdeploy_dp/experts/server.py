@@ -1,4 +1,4 @@
-"""Answers other ranks' calls for this rank's experts. The token loop does the work, in `serve`."""
+"""Takes other ranks' calls for this rank's experts, and sends the answers. It computes nothing itself."""
 
 import mmap
 import os
@@ -6,31 +6,39 @@ import select
 import socket
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import zmq
 
 from fastdeploy_dp.experts.payload import (
-    ComputeExperts,
     Floats,
     Memory,
+    Request,
     outputs_in,
     request_bytes,
     request_in,
 )
-from fastdeploy_dp.experts.reception import Reception, RemoteCall
+from fastdeploy_dp.experts.reception import Reception
 from fastdeploy_dp.experts.transports import MAX_HEADER_BYTES
 from fastdeploy_dp.ipc.experts import ExpertAnswer, ExpertCall, ExpertEndpoint, Pong, decode_request
 from fastdeploy_dp.ipc.messages import encode
 from fastdeploy_dp.ipc.sockets import ZmqContext, bound_address
 
 
-@dataclass
+@dataclass(eq=False)
 class _LocalCaller:
     connection: socket.socket
     memory: Memory = b""
+
+
+@dataclass(eq=False)
+class PendingCall:
+    caller: _LocalCaller | bytes  # or its identity on the TCP socket
+    call: ExpertCall
+    layer: int
+    request: Request
 
 
 class ExpertServer:
@@ -40,14 +48,13 @@ class ExpertServer:
         self,
         version: str,
         width: int,
-        compute: ComputeExperts,
         context: ZmqContext,
         socket_prefix: Path,
         tcp_address: str | None,
     ) -> None:
-        self._version, self._width, self._compute = version, width, compute
+        self._version, self._width = version, width
         self._callers: dict[int, _LocalCaller] = {}  # by descriptor
-        self._is_serving = False
+        self._unanswered = 0
         self.use_this_thread()
         path, ping_address = f"{socket_prefix}.experts", f"ipc://{socket_prefix}.pings"
         with ExitStack() as resources, ExitStack() as until_started:
@@ -69,66 +76,75 @@ class ExpertServer:
             self._resources = resources.pop_all()
 
     def use_this_thread(self) -> None:
-        """Says which thread calls `serve` from now on. Callers judge the rank by that thread's progress."""
+        """Says which thread answers calls from now on. Callers judge the rank by that thread's progress."""
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
 
     def fileno(self) -> int:
-        """It is readable while `serve` has something to do."""
+        """It is readable while `take_calls` has something to do."""
         return self._sources.fileno()
 
-    def serve(self) -> None:
-        """Answers the calls that have arrived, without waiting for more."""
-        self._is_serving = True
+    def wait(self, seconds: float) -> bool:
+        """Returns whether something has arrived in that time."""
+        return seconds > 0 and bool(self._sources.poll(seconds))
+
+    def take_calls(self) -> list[PendingCall]:
+        """Those that have arrived. Each must get an `answer`, or be refused."""
+        calls: list[PendingCall | None] = []
         for descriptor, _ in self._sources.poll(0):
             if caller := self._callers.get(descriptor):
-                self._serve_local(caller)
+                calls.append(self._read_local(caller))
             elif descriptor == self._listener.fileno():
                 connection, _ = self._listener.accept()
-                connection.setblocking(False)
                 self._callers[connection.fileno()] = _LocalCaller(connection)
                 self._sources.register(connection, select.EPOLLIN)
             else:
-                for remote in self._reception.calls.take_all():
-                    self._serve_remote(remote)
-        self._is_serving = False
+                calls += (self._accept(*remote) for remote in self._reception.calls.take_all())
+        return [call for call in calls if call]
 
-    def _serve_local(self, caller: _LocalCaller) -> None:
-        try:
+    def _read_local(self, caller: _LocalCaller) -> PendingCall | None:
+        with suppress(ConnectionError):
             header, descriptors, *_ = socket.recv_fds(caller.connection, MAX_HEADER_BYTES, 1)
             for descriptor in descriptors:
                 caller.memory = mmap.mmap(descriptor, 0)
                 os.close(descriptor)
             if header and isinstance(call := decode_request(header), ExpertCall):
-                answer, outputs = self._answer(call, caller.memory)
-                if outputs is not None:
-                    outputs_in(caller.memory, call, self._width, request_bytes(call, self._width))[:] = (
-                        outputs
-                    )
-                caller.connection.send(answer)
-                return
-        except ConnectionError:
-            pass
+                return self._accept(caller, call, caller.memory)
         self._sources.unregister(caller.connection)
         self._callers.pop(caller.connection.fileno()).connection.close()
+        return None
 
-    def _serve_remote(self, remote: RemoteCall) -> None:
-        answer, outputs = self._answer(remote.call, remote.payload)
-        self._reception.replies.put([remote.caller, answer, b"" if outputs is None else outputs])
-
-    def _answer(self, call: ExpertCall, memory: Memory) -> tuple[bytes, Floats | None]:
+    def _accept(self, caller: _LocalCaller | bytes, call: ExpertCall, memory: Memory) -> PendingCall | None:
+        self._unanswered += 1
         try:
             if call.version != self._version:
                 raise ValueError(f"it holds the experts of model {self._version}, not {call.version}")
-            outputs = self._compute(call.layer, *request_in(memory, call, self._width))
+            return PendingCall(caller, call, call.layer, request_in(memory, call, self._width))
         except ValueError as error:
-            return encode(ExpertAnswer(call.id, str(error))), None
-        return encode(ExpertAnswer(call.id)), outputs
+            self._reply(caller, ExpertAnswer(call.id, str(error)))
+            return None
+
+    def answer(self, pending: PendingCall, outputs: Floats) -> None:
+        caller, call = pending.caller, pending.call
+        if isinstance(caller, _LocalCaller):
+            outputs_in(caller.memory, call, self._width, request_bytes(call, self._width))[:] = outputs
+        self._reply(caller, ExpertAnswer(call.id), outputs)
+
+    def refuse(self, pending: PendingCall, reason: str) -> None:
+        self._reply(pending.caller, ExpertAnswer(pending.call.id, reason))
+
+    def _reply(self, caller: _LocalCaller | bytes, answer: ExpertAnswer, *outputs: Floats) -> None:
+        self._unanswered -= 1
+        if isinstance(caller, bytes):
+            self._reception.replies.put([caller, encode(answer), *outputs])
+        else:
+            with suppress(OSError):  # the caller has gone
+                caller.connection.send(encode(answer), socket.MSG_DONTWAIT)
 
     def _pong(self) -> Pong:
         """Runs in the reception's thread."""
         unread = select.poll()
         unread.register(self._sources, select.POLLIN)
-        return Pong(bool(unread.poll(0)) or self._is_serving, time.clock_gettime_ns(self._cpu_clock))
+        return Pong(bool(unread.poll(0) or self._unanswered), time.clock_gettime_ns(self._cpu_clock))
 
     def close(self) -> None:
         for caller in self._callers.values():

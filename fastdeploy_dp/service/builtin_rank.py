@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastdeploy_dp.checkpoint.identity import model_identity
-from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.experts.placement import share_of, spread_experts
@@ -50,12 +50,14 @@ class BuiltinRank(BaseRank):
         if self._setup.has_launcher and not self._setup.model_version.startswith(identity):
             raise StartupError(f"the files in {model} have changed; load them with `restart --rolling`")
         if experts := spread_experts(self.cfg, self.plan, spec, identity):
-            self._start_with_peers(model, share_of(experts, self.plan), spec.hidden_size, run_folder)
+            self._start_with_peers(model, share_of(experts, self.plan), spec, run_folder)
         else:
             self._engine = self._load_engine(model)
         self._warm_up()
 
-    def _start_with_peers(self, model: Path, share: ExpertShare, width: int, run_folder: Path | None) -> None:
+    def _start_with_peers(
+        self, model: Path, share: ExpertShare, spec: ModelSpec, run_folder: Path | None
+    ) -> None:
         """It answers calls before it is ready itself, since no rank can warm up without the others."""
         from fastdeploy_dp.service.rank_experts import RankExperts
 
@@ -67,7 +69,7 @@ class BuiltinRank(BaseRank):
         self._experts = experts = RankExperts(self.cfg, self.plan, share, self._on_expert_progress)
         self._engine = self._load_engine(model)
         prefix = self.socket_prefix(run_folder)
-        self._report(experts.open(self._engine.expert_outputs, width, prefix, launcher, self._resources))
+        self._report(experts.open(self._engine.expert_outputs, spec, prefix, launcher, self._resources))
         self._serves_experts = True
         self._enter_phase("waiting for the other ranks' experts")
         experts.wait_for_peers()

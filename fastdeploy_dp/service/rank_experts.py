@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import zmq
 
+from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.experts.batching import CallBatcher
 from fastdeploy_dp.experts.exchange import ExpertExchange
 from fastdeploy_dp.experts.payload import ComputeExperts, Floats, Integers
-from fastdeploy_dp.experts.placement import name_experts
+from fastdeploy_dp.experts.placement import expert_port, name_experts
 from fastdeploy_dp.experts.server import ExpertServer
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertShare
 from fastdeploy_dp.ipc.sockets import ZmqContext, tcp_address
@@ -43,7 +45,7 @@ class RankExperts:
     def open(
         self,
         compute: ComputeExperts,
-        width: int,
+        spec: ModelSpec,
         socket_prefix: Path,
         launcher: socket.socket,
         resources: ExitStack,
@@ -58,19 +60,21 @@ class RankExperts:
 
         cfg, context = self._cfg, ZmqContext(self._cfg.cluster_secret)
         resources.callback(context.close)
-        port = None
-        address = tcp_address(cfg.advertise_host, port) if cfg.advertise_host else None
+        assert spec.experts
+        width = spec.hidden_size
+        address = (
+            tcp_address(cfg.advertise_host, expert_port(cfg, self._plan)) if cfg.advertise_host else None
+        )
         try:
-            self.server = ExpertServer(
-                self.share.of.version, width, counting, context, socket_prefix, address
-            )
+            self.server = ExpertServer(self.share.of.version, width, context, socket_prefix, address)
         except (OSError, zmq.ZMQError) as error:
             raise StartupError(
                 f"cannot open a socket for expert calls: {error}; check --expert-port"
             ) from None
         resources.callback(self.server.close)
+        batcher = CallBatcher(self.server, counting, spec.experts.layers, len(self.share.ids))
         self.exchange = ExpertExchange(
-            self.share, width, counting, self.server, context, launcher, self._on_wait
+            self.share, width, batcher, self.server, context, launcher, self._on_wait
         )
         resources.callback(self.exchange.close)
         return self.server.endpoint

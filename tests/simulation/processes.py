@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from fastdeploy_dp.experts.placement import share_of
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
 from fastdeploy_dp.gateway.builtin.job import SequenceJob
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
@@ -12,6 +13,7 @@ from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.ipc import messages
 from fastdeploy_dp.ipc.control import Announcement, GatewayHeartbeat, RankHeartbeat
 from fastdeploy_dp.ipc.counters import GAUGES, WIDTH, Column
+from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.launcher import events
 from tests.simulation.timeline import Pipe
 
@@ -65,6 +67,27 @@ class FakeRank(FakeProcess):
         if self.runs and self.world.fails_to_start(self):
             self.die("exited with code 1")
         elif self.runs:
+            self.timeline.every(1.0, self._send_heartbeat)
+            if self.release.experts:
+                self.tell(events.ProcessSent(self.key, ExpertEndpoint(self.address, "", None)))
+            if self._warm_up():
+                self.timeline.every(STEP, self._warm_up)
+
+    @property
+    def has_every_expert(self):
+        if not (experts := self.release.experts):
+            return True
+        held = set(share_of(experts, self.plan).ids)
+        for peer in self.launcher.fleet.expert_peers.get(self.key.index, ()):
+            other = self.world.ranks_by_address[peer.endpoint.socket_path]
+            assert other.release.experts == experts, "it would compute with another model's experts"
+            if other.runs and (peer.is_local or not (self.launcher.is_cut_off or other.launcher.is_cut_off)):
+                held.update(share_of(experts, other.plan).ids)
+        return len(held) == experts.total
+
+    def _warm_up(self):
+        """Returns whether it has to try again."""
+        if self.runs and self.has_every_expert:
             plan, peer = self.plan, messages.KvPeer(self.address, "", (), "", None, "")
             announcement = Announcement(
                 plan.role, plan.node_id, self.address, self.release.version, 99, 9, peer
@@ -72,7 +95,7 @@ class FakeRank(FakeProcess):
             self.tell(events.ProcessSent(self.key, announcement))
             self.tell(events.RankSignalled(self.key))
             self.is_loaded = True
-            self.timeline.every(1.0, self._send_heartbeat)
+        return self.runs and not self.is_loaded
 
     def _send_heartbeat(self):
         if self.runs:
@@ -102,7 +125,9 @@ class FakeRank(FakeProcess):
 
     def _step(self):
         batches = defaultdict(list)
-        for (channel, key), (request, position) in list(self.sequences.items()) if self.runs else ():
+        for (channel, key), (request, position) in (
+            list(self.sequences.items()) if self.runs and self.has_every_expert else ()
+        ):
             if self.world.poison.get(request.prompt[0]) == position:
                 self.world.poison_crashes[request.prompt[0]] += 1
                 self.die("was killed by SIGSEGV")

@@ -13,6 +13,7 @@ from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.sources import LoadedConfig, Sources
 from fastdeploy_dp.ipc.control import Done, Progress, Reload
+from fastdeploy_dp.ipc.experts import ExpertSet
 from fastdeploy_dp.launcher import events
 from fastdeploy_dp.launcher.actions import ResizeRelease
 from fastdeploy_dp.launcher.admin.operation import Reading
@@ -29,6 +30,7 @@ from tests.simulation.timeline import Pipe, Timeline
 HOST = Host("host", tuple(map(str, range(128))), 128, 1 << 40, (), False)
 SETTINGS = {"device": "cpu", "stall_timeout": 3, "startup_timeout": 8, "retry_interval": 2}
 NODES = {"head": "head:7000", "nnodes": 2}
+EXPERTS = {"enable_expert_parallel": True}
 # The settings of each launcher. The first is the head.
 LAYOUTS = {
     "one rank": [{"dp": 1}],
@@ -40,6 +42,9 @@ LAYOUTS = {
     "a group spans nodes": [{"dp": 6, "group_size": 2, **NODES, "node_rank": node} for node in (0, 1)],
     "every node serves": [{"dp": 1, "head": "head:7000", "serve_api": True}] * 3,
     "two models": [{"models": [{"model": "old", "dp": 2}, {"model": "second"}]}],
+    "two copies of experts": [{"dp": 4, **EXPERTS, "start_concurrency": 1}],
+    "one copy of experts": [{"dp": 2, **EXPERTS, "expert_replicas": 1}],
+    "experts on two nodes": [{"dp": 4, **EXPERTS, **NODES, "node_rank": node} for node in (0, 1)],
     "64 ranks": [{"dp": 64, "api_server_count": 1}],
 }
 
@@ -175,7 +180,9 @@ class FakeLauncher:
             release = request.release
         else:
             key = request.plan.ranks[0].model
-            release = Release(request.cfg, request.cfg, "folder", request.cfg.model + "'" * key)
+            cfg, version = request.cfg, request.cfg.model + "'" * key
+            experts = ExpertSet(version, 8, cfg.expert_replicas) if cfg.enable_expert_parallel else None
+            release = Release(cfg, cfg, "folder", version, experts)
         self._timeline.after(0.1, self.post, events.ReleaseBuilt(request.build_id, release))
 
     def probe_address(self, worker, address):

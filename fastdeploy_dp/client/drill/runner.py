@@ -20,6 +20,7 @@ from fastdeploy_dp.client.drill.kinds import (
 from fastdeploy_dp.client.drill.load import SteadyLoad, record_references
 from fastdeploy_dp.client.stream_client import StreamClient
 from fastdeploy_dp.errors import OperationError, UserError
+from fastdeploy_dp.experts.coverage import lost_without
 from fastdeploy_dp.ipc.control import Description, InjectFault, Member, RollingRestart
 
 _POLL_INTERVAL = 0.05
@@ -72,9 +73,10 @@ def _ready_ranks(description: Description) -> dict[int, Member]:
     return {m.rank: m for m in membership.members if m.state == "ready" and m.model == model}
 
 
-def has_one_ready_group(description: Description) -> bool:
-    """If so, requests have to wait whenever a rank is down, because no other group can take them."""
-    return _ready_groups(description) == 1
+def has_no_backup(description: Description) -> bool:
+    """Whether requests wait while a rank is down, as with one group or with one copy of an expert."""
+    ready = list(_ready_ranks(description).values())
+    return _ready_groups(description) == 1 or any(lost_without([member], ready) for member in ready)
 
 
 def _ready_groups(description: Description) -> int:
@@ -167,12 +169,12 @@ class Drill:
         self._load.note_fault(rank)
 
     async def rolling_restart(self, say: ProgressCallback | None = None, *, with_kill: bool = False) -> None:
-        """Restarts all ranks in turn, with force if there is only one group. Raises OperationError.
+        """Restarts all ranks in turn, with force if some rank has no backup. Raises OperationError.
 
         `with_kill` kills the last group's rank while the first group is down.
         """
         before = await self._launcher.describe()
-        restart = RollingRestart(force=has_one_ready_group(before), name=before.membership.names[0])
+        restart = RollingRestart(force=has_no_backup(before), name=before.membership.names[0])
         rolling = asyncio.create_task(self._launcher.run(restart, say))
         try:
             if with_kill:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from fastdeploy_dp.experts.coverage import missing
 from fastdeploy_dp.ipc.cluster import ClusterView, HeadReply, WorkerReport
 from fastdeploy_dp.ipc.control import Failed, GatewayHeartbeat
 from fastdeploy_dp.launcher.actions import Action, Log, ProbeAddress, RemoveWorker, SetAdapters
@@ -119,19 +120,21 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
     busy = [
         m.rank for m in report.membership.members if worker.group_numbers.get(m.group) in fleet.busy_groups
     ]
+    others = [member for member in fleet.members if member.group not in groups]
     served_elsewhere = {
         member.announcement.model_version
-        for member in fleet.members
-        if member.announcement and member.state == "ready" and member.group not in groups
+        for member in others
+        if member.announcement
+        and member.state == "ready"
+        and not (member.experts and missing(member.experts.of, others))
     }
-    has_last_copies = fleet.has_last_copies(report.name)
     is_current = fleet.acknowledged and all(probe.result != "unknown" for probe in worker.probes.values())
     return HeadReply(
         GatewayHeartbeat(
             version=report.membership.version if is_current else -1,
-            open_requests=len(fleet.busy_groups if has_last_copies else busy),
+            open_requests=len(fleet.busy_groups if fleet.has_last_copies(report.name) else busy),
             busy_ranks=busy,
-            models_in_use=sorted(fleet.versions_in_use - (set() if has_last_copies else served_elsewhere)),
+            models_in_use=sorted(fleet.versions_in_use - served_elsewhere),
         ),
         backup=fleet.backup_for(groups),
         parts=[part for part in (*fleet.own_parts, *fleet.other_parts) if part.group in groups],
