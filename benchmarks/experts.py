@@ -109,14 +109,23 @@ def faults(model, rounds, verdicts):
         verdicts.check(sum(restarts) == restarts[VICTIM] == 2 * rounds, f"restarts by rank: {restarts}")
 
 
+def idle_share(deployment, seconds=3):
+    ranks = [psutil.Process(rank["pid"]) for rank in deployment.ranks()]
+    before = [sum(rank.cpu_times()[:2]) for rank in ranks]
+    time.sleep(seconds)
+    return max(sum(rank.cpu_times()[:2]) - used for rank, used in zip(ranks, before, strict=True)) / seconds
+
+
 def speed(model, rounds, verdicts):
-    """Both deployments stay up and take turns. The idle one uses no CPU."""
+    """Both deployments stay up and take turns."""
     flags = "--dp", 2, "--tp", max(len(os.sched_getaffinity(0)) // 2, 1), *CACHES
     with (
         deployed(*flags, "--enable-expert-parallel", "--expert-replicas", 1, model=model) as shared,
         deployed(*flags, model=model) as full,
     ):
         os.sync()  # or the kernel writes the packed weights to disk during the first round
+        idle = [idle_share(deployment) for deployment in (shared, full)]
+        print(f"an idle rank uses {idle[0]:.1%} of a core, and a full replica {idle[1]:.1%}")
         rates = {shared: [], full: []}
         for number in range(rounds):
             for deployment in (shared, full)[:: -1 if number % 2 else 1]:

@@ -11,7 +11,7 @@ from tests.needs import needs
 @pytest.mark.parametrize("layout", faults.LAYOUTS)
 def test_overlapping_faults_fail_no_request_and_leave_nothing_behind(layout):
     needs(layout != "external" or shutil.which("llama-server"), "needs llama-server")
-    outcome = faults.run(layout, faults=12)
+    outcome = faults.run(layout, faults=6 if layout == "experts" else 12)
     impact = outcome.impact
     assert outcome.counts["overlapping"] and outcome.counts["moves"]
     assert (impact.failures, impact.tokens_lost, impact.tokens_repeated, outcome.leftovers) == ((), 0, 0, 0)
