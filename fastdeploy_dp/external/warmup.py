@@ -36,6 +36,8 @@ WARMUP_REQUESTS: list[tuple[str, str, Json]] = [
 ]
 # "pool" is for models that take a text on no other route, such as reward models.
 _INSTEAD_OF_POOL = {"generate", "embed", "classify"}
+# FastDeploy serves /v1/reward with the runner that also embeds.
+_TASK_OF_ROUTE = {path: task for task, path, _ in WARMUP_REQUESTS} | {"/v1/reward": "embed"}
 
 
 class ProbeRequest(NamedTuple):
@@ -117,7 +119,7 @@ def check_task(engine: EngineClient, path: str) -> None:
     """Refuses, with an EngineError, a request that the engine would accept but its model cannot do."""
     if not engine.tasks:
         return
-    task = next((task for task, route, _ in WARMUP_REQUESTS if route == path), None)
+    task = _TASK_OF_ROUTE.get(path)
     if task and task not in engine.tasks:
         message = f"this model cannot {task}; it was started to {' and '.join(engine.tasks)}"
         raise EngineError(

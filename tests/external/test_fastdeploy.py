@@ -142,6 +142,7 @@ def test_a_pooling_model_is_never_asked_to_generate(launch, fastdeploy, told_by)
     assert deployment.get("/status").json()["tasks"] == ["embed"]
     assert deployment.post("/v1/embeddings", {"input": "a"}).json()["data"][0]["embedding"] == [0.1, 0.25]
     assert deployment.post("/v1/embeddings", {"input": ""}).status_code == 400
+    assert deployment.post("/v1/reward", {"messages": HELLO}).json()["route"] == "/v1/reward"
     assert "cannot generate" in deployment.complete().text
     assert not any(entry["path"].endswith("/completions") for entry in seen(deployment, "body"))
 

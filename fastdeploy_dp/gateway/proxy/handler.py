@@ -37,7 +37,7 @@ from fastdeploy_dp.ipc.proxy import (
 )
 
 _GENERATING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, "/completion", "/infill", f"{CHAT}/batch")
-_POOLING = ("/v1/embeddings", "/v2/embed", "/pooling", "/classify")
+_POOLING = ("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/v1/reward")
 _SCORING = ("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/generative_scoring")
 _UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")  # forms, not JSON
 _HEADERS = (

@@ -123,7 +123,7 @@ class Handler(MetricsHandler):
             )
         elif self.path == "/v1/embeddings" and not body.get("input"):
             self.refuse("The input is empty", status=200)
-        elif self.path == "/v1/embeddings":
+        elif self.path in ("/v1/embeddings", "/v1/reward"):
             if runner != "pooling":
                 self.hang()  # it would generate to the end of the context
             self.reply(200, {"route": self.path, "data": [{"embedding": [0.1, 0.25]}]})
