@@ -46,10 +46,10 @@ install: .venv/installed
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/pip
+.venv/installed: pyproject.toml setup.py | $(BIN)/pip
 	$(BIN)/pip install -e .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/pip
+.venv/installed-dev: pyproject.toml setup.py | $(BIN)/pip
 	$(BIN)/pip install -e '.[dev]'
 	touch $@ .venv/installed

@@ -4,38 +4,51 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
 
 from harness.deployment import ROOT, wait_for
+from tests.external.doubles import vllm_program
+
+BUILTIN_ENGINE = {"paddlepaddle", "llvmlite"}
 
 
-def test_the_wheel_serves_from_outside_the_checkout(tmp_path, tiny_model):
-    source, target = tmp_path / "source", tmp_path / "installed"
+def install(tmp_path, target, **env):
+    """Installs the package without its dependencies, and returns its metadata."""
+    source = tmp_path / "source"
     shutil.copytree(ROOT / "fastdeploy_dp", source / "fastdeploy_dp")
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
-    install = [
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-index",
-        "--no-build-isolation",
-        "--target",
-        target,
-        source,
-    ]
-    subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    command = [sys.executable, "-m", "pip", "install", *offline, "--target", target, source]
+    env = {**os.environ, "FD_DP_SUPERVISOR_ONLY": "", **env}
+    subprocess.run(command, check=True, capture_output=True, env=env)
+    (installed,) = metadata.distributions(path=[str(target)])
+    return installed
 
-    def modules(root):
-        return {file.relative_to(root) for file in root.glob("fastdeploy_dp/**/*.py")}
 
-    assert modules(target) == modules(ROOT)
-    env = {
-        **os.environ,
-        "PYTHONPATH": str(target),
-        "XDG_STATE_HOME": str(tmp_path),
-        "XDG_CACHE_HOME": str(tmp_path),
-    }
-    command = [target / "bin/fastdeploy-dp", "serve", "--model", tiny_model, "--dp", "1", "--port", "0"]
+def dependencies(distribution, extras=()):
+    """All that pip would install for it, by name, as they are installed here."""
+    found = {}
+    for needed in map(Requirement, distribution.requires or ()):
+        if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            other = metadata.distribution(needed.name)
+            found |= {other.name: other} | dependencies(other, needed.extras)
+    return found
+
+
+def environment(tmp_path, **more):
+    folders = dict.fromkeys(["XDG_STATE_HOME", "XDG_CACHE_HOME", "TEST_FAULTS"], str(tmp_path))
+    return {**os.environ, "PYTHONPATH": "", **folders, **more}
+
+
+def assert_serves(tmp_path, program, flags, env):
+    command = [*program, "serve", *flags, "--dp", "1", "--port", "0"]
     output = tmp_path / "output"
     with output.open("w") as file, subprocess.Popen(command, cwd=tmp_path, env=env, stdout=file) as launcher:
         try:
@@ -46,3 +59,42 @@ def test_the_wheel_serves_from_outside_the_checkout(tmp_path, tiny_model):
             launcher.terminate()
     assert launcher.returncode == 0
     assert list(tmp_path.glob("fastdeploy_dp/run-*/rank-0.log"))
+
+
+def test_the_wheel_serves_from_outside_the_checkout(tmp_path, tiny_model):
+    target = tmp_path / "installed"
+    assert dependencies(install(tmp_path, target)).keys() >= BUILTIN_ENGINE
+
+    def modules(root):
+        return {file.relative_to(root) for file in root.glob("fastdeploy_dp/**/*.py")}
+
+    assert modules(target) == modules(ROOT)
+    env = environment(tmp_path, PYTHONPATH=str(target))
+    assert_serves(tmp_path, [target / "bin/fastdeploy-dp"], ["--model", tiny_model], env)
+
+
+def test_the_supervisor_alone_is_small_and_serves_an_external_engine(tmp_path, tiny_model):
+    """Its environment has links to the dependencies that it declares, and can import nothing else."""
+    venv.create(folder := tmp_path / "venv", symlinks=True)
+    target = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    needed = dependencies(install(tmp_path, target, FD_DP_SUPERVISOR_ONLY="1"))
+    assert not needed.keys() & BUILTIN_ENGINE
+    files = [file for each in needed.values() for file in each.files if file.locate().exists()]
+    assert sum(file.locate().stat().st_size for file in files) < 270e6  # 300 MB with pip and this package
+    for name in {file.parts[0] for file in files} - {"..", "__pycache__"}:
+        (target / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
+
+    program, env = [folder / "bin/python", target / "bin/fastdeploy-dp"], environment(tmp_path)
+    engine = ["--engine", "vllm", "--engine-bin", vllm_program(tmp_path)]
+    assert_serves(tmp_path, program, ["--model", tiny_model, *engine], env)
+
+    command = [*program, "serve", "--model", "not/fetched", "--port", "0"]
+    refused = subprocess.run(command, env=env | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+    assert refused.returncode == 1 and "fetching" not in refused.stdout
+    assert f"`{program[0]} -m pip install paddlepaddle llvmlite`" in refused.stderr
+
+
+def test_a_choice_of_install_that_is_neither_true_nor_false_is_refused(tmp_path):
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        install(tmp_path, tmp_path / "installed", FD_DP_SUPERVISOR_ONLY="maybe")
+    assert b"FD_DP_SUPERVISOR_ONLY: expected true or false" in failure.value.stderr

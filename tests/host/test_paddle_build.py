@@ -14,16 +14,17 @@ def install(tmp_path, monkeypatch):
         for name in distributions:
             (info := tmp_path / f"{name.replace('-', '_')}-3.3.0.dist-info").mkdir()
             (info / "METADATA").write_text(f"Name: {name}\nVersion: 3.3.0\n")
-            (tmp_path / "paddle.py").touch()
+            (tmp_path / ("paddle.py" if "paddle" in name else f"{name}.py")).touch()
         monkeypatch.setattr(sys, "path", [str(tmp_path)])
-        monkeypatch.delitem(sys.modules, "paddle", raising=False)
+        for module in ("paddle", "llvmlite"):
+            monkeypatch.delitem(sys.modules, module, raising=False)
 
     return install
 
 
 @pytest.mark.parametrize(("name", "has_gpu"), [("paddlepaddle", False), ("paddlepaddle-gpu", True)])
 def test_one_build_is_accepted_without_importing_it(install, name, has_gpu):
-    install(name)
+    install(name, *([] if has_gpu else ["llvmlite"]))
     check_paddle()
     assert paddle_has_gpu() == has_gpu
     assert "paddle" not in sys.modules
@@ -35,7 +36,10 @@ def test_two_builds_collide(install):
         check_paddle()
 
 
-def test_a_missing_build_is_named(install):
-    install()
-    with pytest.raises(StartupError, match="pip install paddlepaddle"):
+@pytest.mark.parametrize(
+    ("there", "missing"), [([], "paddlepaddle llvmlite"), (["paddlepaddle"], "llvmlite")]
+)
+def test_what_is_missing_is_named(install, there, missing):
+    install(*there)
+    with pytest.raises(StartupError, match=f"pip install {missing}`"):
         check_paddle()
