@@ -15,7 +15,7 @@ from fastdeploy_dp.client.batch.index import InputIndex
 from fastdeploy_dp.client.batch.inputs import ImageFolderInput, open_input
 from fastdeploy_dp.client.batch.job import BatchJob
 from fastdeploy_dp.client.batch.output import OutputFile
-from fastdeploy_dp.client.batch.preflight import choose_model, count_ranks, wait_until_serving
+from fastdeploy_dp.client.batch.preflight import count_ranks, served_models, wait_until_serving
 from fastdeploy_dp.client.batch.retries import RetryPolicy
 from fastdeploy_dp.client.batch.sender import BatchSender, SenderSettings
 from fastdeploy_dp.config.settings import Config
@@ -37,7 +37,7 @@ def batch(parser: Parser, argv: list[str]) -> int:
     args, cfg = read_batch_flags(parser, argv)
     index = _read_input(args)
     with closing(OutputFile(args.output)) as output:
-        job = BatchJob(index, output, fail_cut_off=args.fail_cut_off)
+        job = BatchJob(index, output, fail_cut_off=args.fail_cut_off, override_model=args.override_model)
         job.prepare(retry_failed=args.retry_failed)
         if job.counts.done == job.counts.total:
             print_summary(job.counts, args.output, 0, 0)
@@ -83,15 +83,15 @@ def _show_launcher_line(line: str) -> None:
 async def _send(job: BatchJob, args: argparse.Namespace, cfg: Config, settings: SenderSettings) -> None:
     async with BatchSender(settings) as sender:
         await wait_until_serving(sender, cfg.startup_timeout, say)
-        model = await choose_model(sender, _wanted_model(args, cfg) if args.urls else None)
+        served = await served_models(sender, _wanted_model(args, cfg) if args.urls else None)
         concurrency = _within_file_limit(
             args.concurrency or _default_concurrency(cfg, await count_ranks(sender))
         )
-        say(f"Sending to {model} at {' '.join(settings.urls)}, up to {concurrency:,} at a time")
+        say(f"Sending to {served[0]} at {' '.join(settings.urls)}, up to {concurrency:,} at a time")
         began, done_before = time.monotonic(), job.counts.done
         progress = asyncio.create_task(show_progress(job.counts))
         try:
-            await job.run(sender, body_defaults(args, model), concurrency)
+            await job.run(sender, body_defaults(args, served[0]), served, concurrency)
         finally:
             progress.cancel()
             await asyncio.wait([progress])

@@ -49,7 +49,7 @@ def _add_job_flags(parser: Parser) -> None:
     add = parser.add_argument_group(
         "job", "Of these flags, only --url can be set by an environment variable."
     ).add_argument
-    add("input", type=_path, metavar="INPUT", help="a JSONL file, or a folder of images")
+    add("input", type=_path, metavar="INPUT", help="a JSONL file, a JSON array or a folder of images")
     add(
         "-o",
         "--output",
@@ -61,6 +61,11 @@ def _add_job_flags(parser: Parser) -> None:
         "--url",
         action="append",
         help="send to running servers (comma-separated URLs) instead of starting a deployment",
+    )
+    add(
+        "--override-model",
+        action="store_true",
+        help="send every request to the served model, whatever it names",
     )
     add("--prompt", metavar="TEXT", help="the text to send with each image, if INPUT is a folder")
     add(

@@ -21,6 +21,7 @@ T = TypeVar("T")
 SWITCH_WORDS = ("1", "true", "yes", "on", "0", "false", "no", "off")
 FIT_LENGTH = -1  # as a max_model_len: the longest that fits in memory
 
+_IPV6_ADDRESS = re.compile(r"\[[\da-fA-F]*:[\da-fA-F]*:")  # its brackets are not those of a list
 # Matches what a shell takes as quoted or escaped, or else a bracket that begins a word or follows "=".
 _QUOTED_OR_BRACKET = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<![^\s=])(?P<bracket>[\[{])""", re.DOTALL)
 
@@ -184,7 +185,8 @@ def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
     """A parser that accepts a list, a comma-separated string or a single value."""
 
     def parse_list(value: object) -> tuple[T, ...]:
-        items = value if isinstance(value, (list, tuple)) else str(value).strip(" ,[]").split(",")
+        line = str(value).strip(" ," if _IPV6_ADDRESS.search(str(value)) else " ,[]")
+        items = value if isinstance(value, (list, tuple)) else line.split(",")
         try:
             return tuple(parse(item) for item in items)
         except ValueError as error:

@@ -9,7 +9,7 @@ from aiohttp import web
 
 def prompt_of(body):
     content = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
-    return content if isinstance(content, str) else content[-1]["text"]
+    return content if isinstance(content, str) else content[-1].get("text", "an image")
 
 
 def refusal(status, **headers):
@@ -38,7 +38,9 @@ class ScriptedServer:
         self.script = {}
         self.bodies = []
         self.times = []
+        self.routes = []
         self.key = None
+        self.checks_model = True
         self.open = self.most_open = 0
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -79,6 +81,9 @@ class ScriptedServer:
             if request.path == "/v1/models":
                 return web.json_response({"data": [{"id": "echo"}, {"id": "adapter"}]})
             return web.Response(status=404)
+        self.routes.append(request.path)
+        if request.path not in ("/v1/chat/completions", "/v1/completions"):
+            return web.json_response({"detail": "Not Found"}, status=404)
         self.open += 1
         self.most_open = max(self.most_open, self.open)
         try:
@@ -89,6 +94,8 @@ class ScriptedServer:
     async def _answer(self, request, body):
         self.bodies.append(body)
         self.times.append(time.monotonic())
+        if self.checks_model and body["model"] not in ("echo", "adapter"):
+            return await refusal(404)(request)
         prompt = prompt_of(body)
         if (response := await self._scripted(prompt, request)) is not None:
             return response

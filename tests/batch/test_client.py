@@ -93,6 +93,14 @@ def test_an_image_arrives_with_its_pixels_however_it_is_given(server, tmp_path):
         assert (got.size, got.convert("L").getpixel((0, 0)), text["text"]) == ((8, 4), 100, "read")
 
 
+def test_an_image_needs_no_prompt_and_the_callers_own_objects_are_not_sent(server, caplog):
+    request = {"image": Image.new("L", (2, 2)), "page": object(), "top_k": 1}
+    assert client(server.url).infer([request, request]) == ["AN IMAGE"] * 2
+    assert server.bodies[0].keys() == {"model", "messages", "top_k"} and "page" in request
+    assert [part["type"] for part in server.bodies[0]["messages"][0]["content"]] == ["image_url"]
+    assert caplog.text.count("'page' of a request is not JSON") == 1
+
+
 def test_failures_name_their_cause_and_lose_no_other_result(server, tmp_path):
     async def web_page(request):
         return web.Response(text="<html>")

@@ -79,6 +79,50 @@ def test_a_bad_line_becomes_an_error_row_and_the_rest_go_on(job, server, monkeyp
     assert job.run().code == 3 and job.results == results
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_the_same_input_as_its_items_on_lines(job, server, encoding, indent):
+    requests = [{"prompt": "año ]"}, {"custom_id": "b", "prompt": "x"}, {"prompt": "y"}]
+    text = "\n" + json.dumps(requests, indent=indent, ensure_ascii=False)
+    job.input.write_text(text, encoding, newline="\r\n")
+    assert job.run().code == 0
+    assert job.results == {"1": "AÑO ]", "b": "X", "3": "Y"}
+    assert job.write(*requests).run().code == 0 and not server.bodies
+
+
+def test_a_bad_item_of_an_array_becomes_an_error_row(job):
+    job.input.write_bytes('[{"prompt": "a"}, 7, {"prompt": "año"}]'.encode("latin-1"))
+    assert job.run().code == 3
+    assert job.results["1"] == "A"
+    assert job.results["2"].startswith("item 2: expected one JSON object")
+    assert job.results["3"].startswith("item 3: not UTF-8")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('[{"prompt": "a"},\n{"prompt": "b"}', "is not one JSON array"),
+        ('[{"role": "user"}]\n[{"role": "user"}]', "write one JSON object on each line"),
+        ("[" * 50_000, "is not one JSON array"),
+        ("[" + " " * (1 << 20) + "]", "array of over 1 MiB; write one request on each line"),
+        ("[]", "holds no requests"),
+        ('{"text": "a"}\n{"text": "b"}', "no valid request; line 1: expected either prompt or messages"),
+        ('{\n  "prompt": "a"\n}', "write one whole JSON object on each line"),
+    ],
+    ids=range(7),
+)
+def test_a_file_without_a_usable_request_gives_one_error(job, monkeypatch, text, cause):
+    monkeypatch.setattr(inputs, "MAX_ARRAY_BYTES", 1 << 20)
+    ran = job.write(text).run()
+    assert ran.code == 2 and cause in ran.err and not job.output.exists()
+
+
+def test_a_route_may_lack_its_version(job, server):
+    job.write({"url": "/chat/completions", "body": {"prompt": "a"}}, {"url": "completions", "prompt": "b"})
+    assert job.run("--concurrency", 1).code == 0
+    assert server.routes == ["/v1/chat/completions", "/v1/completions"] and "messages" in server.bodies[0]
+
+
 def test_an_id_stays_with_the_first_line_that_chose_it(job, server):
     job.write(
         {"prompt": "unnamed"},

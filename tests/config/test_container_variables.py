@@ -83,3 +83,15 @@ def test_an_ipv6_host_may_be_in_brackets():
 def test_an_ipv6_address_without_a_port_is_not_taken_for_one_with_a_port():
     with pytest.raises(ConfigError, match=r"--head: expected HOST:PORT, or \[ADDRESS\]:PORT"):
         Config(head="::1")
+
+
+@pytest.mark.parametrize(
+    ("given", "urls"),
+    [
+        ("[::1]:8000", ["http://[::1]:8000"]),
+        ("[fd00::7]:1/v1, https://[fd00::8]", ["http://[fd00::7]:1", "https://[fd00::8]"]),
+        ("[a:1,b:2]", ["http://a:1", "http://b:2"]),
+    ],
+)
+def test_a_list_of_urls_may_hold_ipv6_addresses(given, urls):
+    assert list(Config(attach=given).attach) == urls

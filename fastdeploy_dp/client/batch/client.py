@@ -1,6 +1,7 @@
 """`BatchClient`: sends many requests concurrently, and returns their texts in the same order."""
 
 import asyncio
+import logging
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,13 +9,21 @@ from dataclasses import fields, is_dataclass
 from typing import Any, Literal, TypeVar, overload
 
 from fastdeploy_dp.client.batch.outcome import RequestOutcome, failed
-from fastdeploy_dp.client.batch.request import normalize_fields, read_request
+from fastdeploy_dp.client.batch.request import as_json, normalize_fields, read_request
 from fastdeploy_dp.client.batch.retries import RetryPolicy
 from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT, BatchSender, SenderSettings, for_each
 from fastdeploy_dp.config import values
 from fastdeploy_dp.errors import ConfigError, OperationError
 
 T = TypeVar("T")
+
+# A request fails if one of these is not JSON. Any other such field is taken for the caller's own data.
+_ESSENTIAL_FIELDS = {
+    *("prompt", "messages", "image", "body", "extra_body", "model", "max_tokens", "max_completion_tokens"),
+    *("temperature", "top_p", "seed", "stop", "response_format", "tools", "tool_choice"),
+}
+
+log = logging.getLogger("fastdeploy_dp.batch")
 
 
 class RequestError(OperationError):
@@ -86,6 +95,7 @@ class BatchClient:
             ),
         )
         self._concurrency = values.checked("concurrency", values.integer(1), concurrency)
+        self._left_out: set[str] = set()
         self._defaults = normalize_fields(
             {"model": model, "max_tokens": max_tokens, "temperature": temperature}
         )
@@ -122,10 +132,22 @@ class BatchClient:
 
     async def _send(self, sender: BatchSender, given: object) -> RequestOutcome:
         try:
-            request = read_request(normalize_fields(_fields(given)))
+            request = read_request(self._sendable(normalize_fields(_fields(given))))
         except ValueError as error:
             return failed("bad_request", str(error))
         return await sender.send(request, self._defaults)
+
+    def _sendable(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Leaves out what a caller keeps beside a request, such as the page that its image is from."""
+        for name in given.keys() - _ESSENTIAL_FIELDS:
+            try:
+                as_json(given[name])
+            except ValueError:
+                del given[name]
+                if name not in self._left_out:
+                    self._left_out.add(name)
+                    log.warning("the field %r of a request is not JSON, so it is not sent", name)
+        return given
 
 
 def _as_list(requests: Iterable[object]) -> list[object]:

@@ -10,17 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastdeploy_dp.client.batch.inputs import ImageFolderInput, InputEntry, JsonlInput
+from fastdeploy_dp.client.batch.inputs import FileInput, ImageFolderInput, InputEntry
 from fastdeploy_dp.errors import ConfigError, OperationError
 
 
 class InputIndex:
     """Refers to an entry by its position in the input, counted from 0.
 
-    Raises ConfigError if the input is empty or unreadable.
+    Raises ConfigError if the input is unreadable, or holds no valid request.
     """
 
-    def __init__(self, source: JsonlInput | ImageFolderInput) -> None:
+    def __init__(self, source: FileInput | ImageFolderInput) -> None:
         self.path = source.path
         self._source = source
         id_hashes, numbers, explicit, invalid = array("q"), array("I"), bytearray(), bytearray()
@@ -32,6 +32,9 @@ class InputIndex:
         if not id_hashes:
             kind = "images" if isinstance(source, ImageFolderInput) else "requests"
             raise ConfigError(f"{self.path} holds no {kind}; check the path")
+        if all(invalid):
+            first = next(iter(source))
+            raise ConfigError(f"{self.path} holds no valid request; {first.label}: {first.request}")
         self._id_hashes = np.frombuffer(id_hashes, np.int64)
         self._rename_counts = np.zeros(len(id_hashes), np.uint8)
         has_explicit_id = np.frombuffer(explicit, bool)

@@ -1,6 +1,6 @@
-"""Reads a job's input, which is a JSONL file or a folder of images.
+"""Reads a job's input, which is a file of requests or a folder of images.
 
-An input can be iterated several times, and its content is never held in memory all at once.
+An input can be iterated several times. Only a JSON array is ever held in memory all at once.
 """
 
 import codecs
@@ -22,6 +22,7 @@ from fastdeploy_dp.client.batch.request import BatchRequest, normalize_fields, r
 from fastdeploy_dp.errors import ConfigError
 
 MAX_LINE_CHARACTERS = 64 << 20
+MAX_ARRAY_BYTES = 256 << 20
 MAX_ID_CHARACTERS = 1024
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 # Stripped from each line. Concatenated files contain byte order marks, and DOS tools end a file with Ctrl-Z.
@@ -29,14 +30,15 @@ _PADDING = " \t\r\n\ufeff\u00a0\u200b\x1a"
 # Undecodable bytes become a lone surrogate, so that only their own line is invalid, not the whole file.
 _MARK_BAD_BYTES = "fastdeploy_dp.mark_bad_bytes"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udc80", error.end))
+_decode_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 @dataclass(frozen=True)
 class InputEntry:
-    """One line or one image of the input."""
+    """One line, array item or image of the input."""
 
     number: int  # counted from 1
-    label: str  # how messages refer to it: "line 7", or the image's file name
+    label: str  # how messages refer to it: "line 7", "item 7", or the image's file name
     custom_id: str
     has_explicit_id: bool  # False if `custom_id` defaults to the line number
     content: object  # the line's fields, or its text if it is not a JSON object
@@ -55,8 +57,8 @@ class InputEntry:
         return int.from_bytes(digest.digest()[:8], "big")
 
 
-class JsonlInput:
-    """A file with one request on each line."""
+class FileInput:
+    """A file with one request on each line, or with one JSON array of requests."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,13 +69,31 @@ class JsonlInput:
             with self.path.open("rb") as file:
                 encoding = json.detect_encoding(file.peek(4)[:4])
                 with io.TextIOWrapper(file, encoding, _MARK_BAD_BYTES) as text:
-                    for number, line in enumerate(_bounded_lines(text), 1):
+                    is_array = text.read(4096).lstrip(_PADDING).startswith("[")
+                    text.seek(0)
+                    for number, line in enumerate(self._items(text) if is_array else _bounded_lines(text), 1):
                         if line != "":
-                            yield self._entry(number, line)
+                            yield self._entry("item" if is_array else "line", number, line)
         except OSError as error:
             _cannot_read(error)
 
-    def _entry(self, number: int, line: str | None) -> InputEntry:
+    def _items(self, text: io.TextIOWrapper) -> Iterator[str]:
+        """The JSON text of each item of the array."""
+        if self.path.stat().st_size > MAX_ARRAY_BYTES:
+            raise ConfigError(
+                f"{self.path} is a JSON array of over {MAX_ARRAY_BYTES >> 20} MiB; "
+                "write one request on each line instead, as `jq -c '.[]'` does"
+            )
+        try:
+            items = _decode_array(text.read().strip(_PADDING).encode(errors="surrogatepass"))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ConfigError(
+                f"{self.path} begins with [ but is not one JSON array ({error}); "
+                "correct it, or write one JSON object on each line"
+            ) from None
+        return (bytes(item).decode(errors="surrogatepass") for item in items)
+
+    def _entry(self, kind: str, number: int, line: str | None) -> InputEntry:
         content: object = line
         given_id = None
         request: BatchRequest | str
@@ -83,7 +103,9 @@ class JsonlInput:
             request = self._resolve_image_path(read_request(fields))
         except ValueError as error:
             request = str(error)
-        return InputEntry(number, f"line {number}", given_id or str(number), bool(given_id), content, request)
+        return InputEntry(
+            number, f"{kind} {number}", given_id or str(number), bool(given_id), content, request
+        )
 
     def _resolve_image_path(self, request: BatchRequest) -> BatchRequest:
         if isinstance(request.image, str) and not request.image.startswith(URL_PREFIXES):
@@ -123,7 +145,7 @@ class ImageFolderInput:
             yield InputEntry(number, shown, shown, True, {"prompt": self._prompt}, request)
 
 
-def open_input(path: Path, prompt: str | None) -> JsonlInput | ImageFolderInput:
+def open_input(path: Path, prompt: str | None) -> FileInput | ImageFolderInput:
     """Raises ConfigError if `path` is no usable input, or if `prompt` does not go with it."""
     if os.path.isdir(path):
         if prompt is None:
@@ -135,7 +157,7 @@ def open_input(path: Path, prompt: str | None) -> JsonlInput | ImageFolderInput:
         raise ConfigError(f"{path} is not a regular file; the input is read more than once, so save it first")
     if prompt is not None and os.path.exists(path):
         raise ConfigError(f"--prompt is only for a folder of images; put the prompts in the lines of {path}")
-    return JsonlInput(path)
+    return FileInput(path)
 
 
 def _cannot_read(error: OSError) -> NoReturn:
@@ -169,7 +191,7 @@ def _decode(line: str | None) -> dict[str, Any]:
         near = f" at {line.encode()[int(offset[1]) :][:20].decode(errors='ignore')!r}" if offset else ""
         raise ValueError(f"{error}{near}; write one whole JSON object on each line") from None
     if not isinstance(fields, dict):
-        raise ValueError('expected one JSON object on each line, like {"prompt": "..."}')
+        raise ValueError('expected one JSON object for each request, like {"prompt": "..."}')
     return normalize_fields(fields)
 
 

@@ -1,13 +1,14 @@
 """A resumable batch job: sends the requests that have no row in the output yet, and appends their rows."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from fastdeploy_dp.client.batch.early_stop import FIRST_REQUESTS, EarlyStop
 from fastdeploy_dp.client.batch.index import InputIndex
 from fastdeploy_dp.client.batch.inputs import InputEntry
 from fastdeploy_dp.client.batch.outcome import RequestOutcome, failed
@@ -40,11 +41,14 @@ class BatchCounts:
 class BatchJob:
     """Call `prepare`, then `run`. Both raise ConfigError or OperationError."""
 
-    def __init__(self, index: InputIndex, output: OutputFile, *, fail_cut_off: bool) -> None:
+    def __init__(
+        self, index: InputIndex, output: OutputFile, *, fail_cut_off: bool, override_model: bool
+    ) -> None:
         self.counts = BatchCounts(len(index))
         self._index = index
         self._output = output
         self._fail_cut_off = fail_cut_off
+        self._override_model = override_model
         self._pending = np.ones(len(index), bool)  # by position: True until a row is found for it
 
     def prepare(self, *, retry_failed: bool) -> None:
@@ -65,23 +69,37 @@ class BatchJob:
         for entry in self._entries(self._pending & self._index.is_invalid):
             self._record(entry, entry.fingerprint(), failed("bad_request", str(entry.request)))
 
-    async def run(self, sender: BatchSender, defaults: Mapping[str, Any], concurrency: int) -> None:
+    async def run(
+        self, sender: BatchSender, defaults: Mapping[str, Any], served: Sequence[str], concurrency: int
+    ) -> None:
         """Sends the pending requests. `defaults` are body fields for requests that do not set them."""
+        to_send, count = self._pending & ~self._index.is_invalid, self.counts.total - self.counts.done
+        early_stop = EarlyStop(lambda: map(self._request, self._entries(to_send)), served)
+        # A job that is resumed goes on whatever fails, so a user can always get past this check.
+        stops_on_repetition = not self.counts.from_earlier_runs and count > FIRST_REQUESTS
 
-        async def answer(entry: InputEntry) -> None:
-            if not isinstance(entry.request, BatchRequest):
-                raise OperationError(f"{entry.label} was changed while the job ran; run the command again")
-            has_image = entry.request.image is not None
+        async def answer(numbered: tuple[int, InputEntry]) -> None:
+            turn, entry = numbered
+            request = self._request(entry)
+            has_image = request.image is not None
             fingerprint = await asyncio.to_thread(entry.fingerprint) if has_image else entry.fingerprint()
-            outcome = await sender.send(entry.request, defaults)
+            outcome = await sender.send(request, defaults)
             if outcome.error and sender.outage and sender.outage.error:
                 # No server is reachable. Continuing would turn the rest of the input into error rows.
                 cause = sender.outage.error.message
                 raise OperationError(f"{cause}; once the server is back, run the command again to resume")
+            if not self.counts.succeeded:
+                early_stop.check_refusal(request, outcome)
             self._record(entry, fingerprint, outcome)
+            if stops_on_repetition and not self.counts.succeeded:
+                early_stop.check_repetition(turn, outcome)
 
-        entries = self._entries(self._pending & ~self._index.is_invalid)
-        await for_each(entries, answer, min(concurrency, self.counts.total - self.counts.done))
+        await for_each(enumerate(self._entries(to_send)), answer, min(concurrency, count))
+
+    def _request(self, entry: InputEntry) -> BatchRequest:
+        if not isinstance(entry.request, BatchRequest):
+            raise OperationError(f"{entry.label} was changed while the job ran; run the command again")
+        return entry.request.without_model() if self._override_model else entry.request
 
     def _entries(self, mask: np.ndarray) -> Iterator[InputEntry]:
         return compress(self._index, mask) if mask.any() else iter(())

@@ -34,8 +34,8 @@ async def wait_until_serving(sender: BatchSender, startup_timeout: float, say: C
         await asyncio.sleep(_POLL_INTERVAL)
 
 
-async def choose_model(sender: BatchSender, wanted: str | None) -> str:
-    """Returns `wanted`, or if that is None the first model that the servers list.
+async def served_models(sender: BatchSender, wanted: str | None) -> list[str]:
+    """The names that the servers list, with `wanted` first if it is given.
 
     Raises ConfigError if the model is not served, and OperationError if the API key is refused.
     """
@@ -50,7 +50,7 @@ async def choose_model(sender: BatchSender, wanted: str | None) -> str:
         raise ConfigError(f"the server has no model {wanted!r}; pass --model with one of: {names:.500}")
     if not (wanted or served):
         raise ConfigError("the server lists no model at /v1/models; check the URL, or pass --model")
-    return wanted or served[0]
+    return list(dict.fromkeys([wanted, *served])) if wanted else served
 
 
 async def count_ranks(sender: BatchSender) -> int:

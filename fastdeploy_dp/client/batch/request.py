@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from fastdeploy_dp.client.batch.images import image_url
 from fastdeploy_dp.config import values
+from fastdeploy_dp.ipc.routes import with_version
 
 CHAT = "/v1/chat/completions"
 _ROUTE = re.compile(r"(/[\w-]+)+", re.ASCII)
@@ -22,6 +23,9 @@ class BatchRequest:
     image: object = None
     timeout: float | None = None
 
+    def without_model(self) -> "BatchRequest":
+        return replace(self, body={name: value for name, value in self.body.items() if name != "model"})
+
     def encode(self, defaults: Mapping[str, Any]) -> bytes:
         """The JSON body, with `defaults` for missing fields. Blocks to read the image. Raises ValueError."""
         body = {name: value for name, value in {**defaults, **self.body}.items() if value is not None}
@@ -32,10 +36,15 @@ class BatchRequest:
         body.pop("stream_options", None)
         if self.image is not None:
             body["messages"] = _with_image(body["messages"], image_url(self.image))
-        try:
-            return msgspec.json.encode(body, enc_hook=_from_numpy)
-        except (TypeError, RecursionError, UnicodeError) as error:
-            raise ValueError(f"the request cannot be written as JSON: {error}") from None
+        return as_json(body)
+
+
+def as_json(value: object) -> bytes:
+    """Raises ValueError."""
+    try:
+        return msgspec.json.encode(value, enc_hook=_from_numpy)
+    except (TypeError, RecursionError, UnicodeError) as error:
+        raise ValueError(f"the request cannot be written as JSON: {error}") from None
 
 
 def normalize_fields(fields: Mapping[Any, Any]) -> dict[str, Any]:
@@ -56,14 +65,16 @@ def read_request(fields: Mapping[str, Any]) -> BatchRequest:
     rest.pop("custom_id", None)
     if str(rest.pop("method", "POST")).strip().upper() != "POST":
         raise ValueError("method: expected POST")
-    route = "/" + str(rest.pop("url", CHAT)).strip().strip("/")
+    route = with_version("/" + str(rest.pop("url", CHAT)).strip().strip("/"))
     if not _ROUTE.fullmatch(route):
         raise ValueError(f"url: expected a route like {CHAT}; the server's address does not go here")
     image = rest.pop("image", None)
     timeout = _timeout(rest.pop("timeout", rest.pop("request_timeout", None)))
     extra = _pop_object(rest, "extra_body")
     body = (_pop_object(rest, "body") if "body" in rest else rest) | extra
-    if route == CHAT:
+    if route == CHAT and image is not None and not body.keys() & {"prompt", "messages"}:
+        body["messages"] = [{"role": "user", "content": []}]  # the image alone
+    elif route == CHAT:
         body["messages"] = _messages(body.pop("prompt", None), body.get("messages"))
     if image is not None and not (route == CHAT and any(map(_is_user_message, body["messages"]))):
         raise ValueError("image: it needs a chat request with a prompt or a user message")
