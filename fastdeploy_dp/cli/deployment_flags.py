@@ -50,7 +50,7 @@ def read_deployment_flags(
     """
     _add_flags(parser, several=("served_model_name", "api_key") if is_launch_line else ())
     split = argv.index("--") if "--" in argv else len(argv)
-    line = LaunchLine(parser, argv)
+    line = LaunchLine(parser, argv, takes_model=is_launch_line)
     if is_launch_line:
         line.read_our_flags(argv[:split])
     else:
@@ -97,6 +97,8 @@ def deployment_config(args: argparse.Namespace, presets: Presets | None = None) 
     is_dry_run = line.parser.action_of("--dry-run") is not None and is_on(args, "dry_run")
     loaded, notes = load_sources(sources, from_file, problems, may_download=not is_dry_run)
     line.given_settings = set(sources.merged_with(from_file))
+    if line.takes_model:
+        line.check_model_is_named(loaded.cfg)
     warn(*unused_settings(loaded.cfg, os.environ), *notes)
     if "api_key" in args:
         warn("other users of this machine can read --api-key in the process list; set FD_DP_API_KEY instead")

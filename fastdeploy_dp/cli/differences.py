@@ -1,26 +1,35 @@
 """What a start tells a user who may expect something else, such as their engine's own defaults."""
 
+import os
 import shlex
 from collections.abc import Collection, Iterator
+from itertools import chain
 
+from fastdeploy_dp.cli.launch_line import LaunchLine
 from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.secrecy import masked_command
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS, installed_engine
+from fastdeploy_dp.external.launch.arguments import split_flags
 
 
-def differences_from_engine(cfg: Config, plan: Plan, given: Collection[str]) -> Iterator[str]:
-    """For a line that was written for the engine itself. `given` names the settings that the user gave."""
+def differences_from_engine(cfg: Config, plan: Plan, line: LaunchLine) -> Iterator[str]:
+    """For users who know the engine alone."""
     adapter = ENGINE_ADAPTERS.get(cfg.engine)
     if not adapter or not adapter.is_container_default or cfg.attach:
         return
     title = adapter.title
-    if "host" not in given and cfg.host == Config.host and not (cfg.node_rank and not cfg.serve_api):
+    if (
+        "host" not in line.given_settings
+        and cfg.host == Config.host
+        and not (cfg.node_rank and not cfg.serve_api)
+    ):
         yield f"we listen only on {cfg.host}; to listen on all interfaces as {title} does, add --host 0.0.0.0"
-    if "model" not in given and cfg.model == Config.model and not cfg.models:
-        yield f"no model was named, so this serves {cfg.model}; name yours first, as in `serve MODEL`"
-    yield from adapter.differences(cfg, plan)
+    if os.environ.get(variable := adapter.key_variables[0]) and not (cfg.api_key or cfg.api_key_file):
+        yield f"{variable} does not protect our API, which has no key; set FD_DP_API_KEY"
+    if line.is_for_engine:
+        yield from adapter.differences(cfg, plan)
 
 
 def multiplied(cfg: Config, plan: Plan, given: Collection[str]) -> Iterator[str]:
@@ -37,7 +46,11 @@ def command_for_gpus(cfg: Config, host: Host, command: str, argv: list[str]) -> 
         return None
     engine = installed_engine()
     end = argv.index("--") if "--" in argv else len(argv)
-    words = [*command.split(), *argv[:end], "--engine", engine or "vllm", *argv[end:]]
+    kept = (
+        each.words[2 - ("=" in each.words[0]) :] if each.spelling == "--engine" else each.words
+        for each in split_flags(argv[:end])
+    )
+    words = [*command.split(), *chain(*kept), "--engine", engine or "vllm", *argv[end:]]
     return (
         f"to use the GPUs, run: {'' if engine else 'pip install vllm && '}{shlex.join(masked_command(words))}"
     )

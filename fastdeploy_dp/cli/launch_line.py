@@ -8,7 +8,7 @@ from typing import Any
 from fastdeploy_dp.cli.parser import Parser, with_dashes
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, misspelt
-from fastdeploy_dp.config.settings import SETTINGS, flag
+from fastdeploy_dp.config.settings import SETTINGS, Config, flag
 from fastdeploy_dp.errors import ConfigError, Problems
 from fastdeploy_dp.external.launch.arguments import Flag, split_flags
 from fastdeploy_dp.external.options.rules import EngineOptions
@@ -24,6 +24,7 @@ class LaunchLine:
 
     parser: Parser
     argv: list[str]
+    takes_model: bool  # false for `batch`, whose positional argument is its input
     args: argparse.Namespace = field(default_factory=argparse.Namespace)
     problems: Problems = field(default_factory=Problems)
     model: str | None = None  # if it was a positional argument
@@ -39,7 +40,7 @@ class LaunchLine:
     def read_our_flags(self, argv: list[str]) -> None:
         self.parser.parse_known_args([], self.args)
         position = 0
-        for given in split_flags(argv):
+        for given in self._split(argv):
             count = self._words_taken(given)
             if self._is_ours(given):
                 self._parse(given.words[:count])
@@ -67,6 +68,37 @@ class LaunchLine:
         if engine and engine.adds_up_keys and self.keys:
             settings["api_key"] = self.keys
         return settings, words
+
+    def check_model_is_named(self, cfg: Config) -> None:
+        """A flag that takes several words may have taken the model, and the default one would be served."""
+        has_list = any(len(getattr(self.args, name, ())) > 1 for name in ("api_key", "served_model_name"))
+        may_hide_it = (self.others or has_list) if cfg.is_external else has_list and cfg.more_api_keys
+        needs_none = cfg.attach or cfg.models or cfg.engine_traits.accepts_any_model_name
+        if (
+            may_hide_it
+            and not needs_none
+            and cfg.model == Config.model
+            and "model" not in self.given_settings
+        ):
+            raise ConfigError(
+                "no model is named; put it before all flags, as in `serve MODEL`, or give --model"
+            )
+
+    def _split(self, argv: list[str]) -> list[Flag]:
+        """As in argparse, a word with a space is a value, as in `--engine-args "--dtype=half --seed=1"`."""
+        flags: list[Flag] = []
+        for given in split_flags(argv):
+            before = flags[-1] if flags else None
+            awaits_value = (
+                before
+                and before.words == (before.spelling,)
+                and self._words_taken(before) == 2
+                and self._is_ours(before)
+            )
+            if awaits_value and " " in given.words[0] and not self._is_ours(given):
+                given = Flag(flags.pop().words + given.words)
+            flags.append(given)
+        return flags
 
     def _is_ours(self, given: Flag) -> bool:
         return self.parser.action_of(with_dashes(given.spelling)) is not None
@@ -110,6 +142,10 @@ class LaunchLine:
         name = canonical(given.spelling)
         if name in ENGINE_KEYS or "." in name or _SHORT_FLAG.fullmatch(given.spelling):
             return
+        if name in SETTINGS and not self.parser.meant_by(given.spelling):
+            raise ConfigError(
+                f"{given.spelling} is not a flag; set FD_DP_{name.upper()}, or {name} in the file"
+            )
         if given.spelling.startswith("--api-key"):  # perhaps with the key right behind it
             raise self.parser.unknown_flag(given.spelling)
         if meant := self.parser.meant_by(given.spelling) or ((key := misspelt(name)) and flag(key)):

@@ -56,7 +56,7 @@ def plan_and_run(args: argparse.Namespace, loaded: LoadedConfig, cfg: Config | N
         warn(plan.notice)
     if line.is_for_engine or loaded.sources.file:
         warn(*multiplied(cfg, plan, line.given_settings))
-        warn(*differences_from_engine(cfg, plan, line.given_settings))
+    warn(*differences_from_engine(cfg, plan, line))
     if not dry_run:
         # Imported late: a dry run needs none of the serving stack.
         from fastdeploy_dp.launcher import start

@@ -245,8 +245,11 @@ def _auto_ranks(cfg: Config, host: Host, devices: Devices) -> int:
     if cfg.attach or cfg.ports:
         return len(cfg.attach or cfg.ports)
     count = len(devices.ids) // (cfg.tp * cfg.pp)
-    if cfg.engine_worker_queue_port:  # so FastDeploy's file for one server gives one rank
-        count = min(count, len(cfg.engine_worker_queue_port))
+    # No more ranks than there are ports for, so that FastDeploy's file for one server gives one rank.
+    rdma_ranks = len(cfg.rdma_comm_ports) // (cfg.tp * cfg.pp) if cfg.splitwise_role != "mixed" else 0
+    count = min(
+        [count, *filter(None, [len(cfg.engine_worker_queue_port), len(cfg.cache_queue_port), rdma_ranks])]
+    )
     if devices.kind == "cpu":
         count = min(count, host.free_memory // cfg.engine_traits.cpu_rank_bytes)
     return max(count, 1)

@@ -11,6 +11,8 @@ _JSON_KEY = re.compile(r'"([\w.-]+)"\s*:\s*"')
 _EMBEDDED = re.compile(
     r"(bearer\s+|(?:key|token|password|secret)=|-(?:key|token|password|secret)\s+)\S+", re.IGNORECASE
 )
+_COUNT = re.compile(r"\d+|[\d.]+[kKmM]")
+_FLAG = re.compile(r"--|-[A-Za-z]{1,4}$")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
@@ -31,18 +33,20 @@ def masked_value(name: str, value: str) -> str:
 
 def masked_command(command: Sequence[str]) -> list[str]:
     """Masks secrets in `--flag VALUE`, in `--flag=VALUE` and in JSON arguments."""
-    shown = []
-    for before, word in zip(["", *command], command, strict=False):
+    shown, owner = [], ""  # the flag that the word is a value of
+    for word in command:
         name, equals, value = word.partition("=")
         if any(_is_secret(key, "") for key in _JSON_KEY.findall(word)):
             shown.append(MASK)
-        elif before.startswith("-") and "=" not in before and not word.startswith("--"):
-            shown.append(masked_value(before, word))
+        elif owner and not _FLAG.match(word):
+            shown.append(masked_value(owner, word))
         else:
             shown.append(masked_value("", f"{name}={masked_value(name, value)}" if equals else word))
+        if _FLAG.match(word):
+            owner = "" if equals else word
     return shown
 
 
 def _is_secret(name: str, value: object) -> bool:
-    counts_tokens = str(value).isdigit() and name.lower().endswith("tokens")  # such as max_tokens: 100
+    counts_tokens = _COUNT.fullmatch(str(value)) and name.lower().endswith("tokens")  # such as max_tokens: 8k
     return bool(_SECRET_NAME.search(name)) and not counts_tokens

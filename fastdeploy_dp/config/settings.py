@@ -384,7 +384,9 @@ class Config:
         "mixture-of-experts model, as in `vllm serve`)",
     )
     download_dir: str | None = _setting(
-        None, text, "folder to which an external engine's model is downloaded (default: the hub's cache)"
+        None,
+        values.text_or_off,
+        "folder to which an external engine's model is downloaded (default: the hub's cache)",
     )
     root_path: str | None = _setting(None, values.path_prefix, "path under which a proxy offers the API")
     cors_methods: tuple[str, ...] = _setting(
@@ -392,11 +394,15 @@ class Config:
     )
     cors_headers: tuple[str, ...] = _setting(("*",), list_of(text), "headers that those pages may send")
     cors_credentials: bool = _setting(False, switch, "let those pages send cookies and logins")
-    ssl_ca_certs: str | None = _setting(None, text, "PEM file with the authorities of clients' certificates")
+    ssl_ca_certs: str | None = _setting(
+        None, values.text_or_off, "PEM file with the authorities of clients' certificates"
+    )
     ssl_cert_reqs: int = _setting(
         0, integer(0, 2), "clients' certificates: 0 ignored, 1 optional, 2 required"
     )
-    ssl_ciphers: str | None = _setting(None, text, "ciphers allowed with TLS 1.2, in OpenSSL's list format")
+    ssl_ciphers: str | None = _setting(
+        None, values.text_or_off, "ciphers allowed with TLS 1.2, in OpenSSL's list format"
+    )
     expert_port: int | None = _setting(
         None,
         values.port,

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fastdeploy_dp.checkpoint.for_engine import HubAccess
+from fastdeploy_dp.config.changes import differences
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError, UserError, error_from
 from fastdeploy_dp.external.launch.prepare import needs_model
+from fastdeploy_dp.external.options.translate import translate_for_restart
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher.actions import BuildRelease, ResizeRelease
 from fastdeploy_dp.launcher.local.processes import Processes
@@ -36,12 +38,20 @@ async def build_release(
         if isinstance(request, ResizeRelease):
             sizing = request.added[0].device, len(request.added), request.running, free_memory
             return await asyncio.to_thread(resize_release, request.release, *sizing)
-        if request.plan.ranks and request.cfg is request.source:  # before a long download
-            await asyncio.to_thread(check_engine, request.cfg, request.plan)
-        folder = await _fetch(request.source, processes, on_progress)
-        if notice := await asyncio.to_thread(sampling_notice, request.cfg, folder):
+        cfg, source = request.cfg, request.source
+        if cfg.is_external and cfg.engine_args:
+            cfg, notes = await asyncio.to_thread(translate_for_restart, cfg)
+            for note in notes if cfg != request.cfg else ():  # otherwise the start has shown them
+                log(f"warning: {note}")
+        is_new_model = source is request.cfg or differences(request.cfg, cfg, ["model", "revision"])
+        if is_new_model or not needs_model(cfg):
+            source = cfg
+        if request.plan.ranks and is_new_model:  # before a long download
+            await asyncio.to_thread(check_engine, cfg, request.plan)
+        folder = await _fetch(source, processes, on_progress)
+        if notice := await asyncio.to_thread(sampling_notice, cfg, folder):
             log(notice)
-        return await asyncio.to_thread(make_release, request.cfg, folder, request.plan, free_memory)
+        return await asyncio.to_thread(make_release, cfg, folder, request.plan, free_memory)
     except UserError as error:
         return Failed(str(error), error.exit_code)
     except Exception as error:  # unanswered, the command or the head would wait for ever

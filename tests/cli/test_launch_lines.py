@@ -96,12 +96,13 @@ def test_a_short_flag_means_what_the_chosen_engine_means_by_it(line):
         ('{"num_experts": 8}', "MODEL", 1, "2"),
         ('{"num_experts": 8}', "MODEL --no-share-experts", 2, None),
         ('{"num_experts": 8}', "--model MODEL", 2, None),
+        ('{"num_experts": 8}', "--model MODEL --", 1, "2"),
         ('{"num_experts": 0}', "MODEL", 2, None),
     ],
 )
 def test_dp_shares_a_models_experts_as_in_vllm(line, tmp_path, config, words, groups, dp):
     (tmp_path / "config.json").write_text(config)
-    ranks = line(f"{words.replace('MODEL', str(tmp_path))} --engine vllm -dp 2").ranks
+    ranks = line(f"--engine vllm {words.replace('MODEL', str(tmp_path))} -dp 2").ranks
     assert len({rank["group"] for rank in ranks}) == groups
     assert flags(ranks[0]).get("--data-parallel-size") == dp and "--enable-expert-parallel" not in flags(
         ranks[0]
@@ -116,7 +117,13 @@ def test_dp_shares_a_models_experts_as_in_vllm(line, tmp_path, config, words, gr
         ("a/b --engine vllm -dp 2", None, "this plan is for a dense model"),
         ("a/b --engine vllm --enable-ssl-refresh", None, "--enable-ssl-refresh has no effect"),
         ("a/b --engine vllm --middleware a.b", None, "--middleware goes to the engine, where"),
-        ("--engine vllm --enforce-eager", None, "no model was named"),
+        ("--engine fastdeploy --model a/b --port 8180", None, "we listen only on 127.0.0.1"),
+        ("--engine fastdeploy --dp 8 --engine-worker-queue-port 6077", None, "we choose free ones"),
+        (
+            """--engine vllm --cors-origins a -- --allowed-origins '["*"]'""",
+            None,
+            "our --cors-origins is set",
+        ),
         ("--engine vllm", "tensor-parallel-size: 2", "--dp auto runs 4 copies"),
         ("--engine fastdeploy", "router: 127.0.0.1:9000", "router has no effect"),
         ("--engine fastdeploy", "ips: 203.0.113.1,203.0.113.2", "ips has no effect"),
@@ -150,7 +157,7 @@ def test_vllms_key_variable_still_protects_the_endpoint(cli, monkeypatch):
     started = []
     monkeypatch.setattr("fastdeploy_dp.launcher.start.serve", lambda cfg, *_: started.append(cfg))
     cli("serve", "a/b", "--engine", "vllm", VLLM_API_KEY="theirs", **EIGHT)
-    cli("serve", "--engine", "fastdeploy", "--api-key", "a", "--api-key", "b", **EIGHT)
+    cli("serve", "a/b", "--engine", "fastdeploy", "--api-key", "a", "--api-key", "b", **EIGHT)
     cli("serve", "--engine", "vllm", "--api-key", "old", "--api-key", "new", **EIGHT)
     assert [(cfg.api_key, *cfg.more_api_keys) for cfg in started] == [("theirs",), ("a", "b"), ("new",)]
 
@@ -161,6 +168,10 @@ def test_vllms_key_variable_still_protects_the_endpoint(cli, monkeypatch):
         ("a/b --engine vllm --max-num-seq 4", "did you mean --max-num-seqs?"),
         ("a/b --engine vllm --dry", "did you mean --dry-run?"),
         ("a/b --engine vllm --gpu-memory-utilisation 0.9", "did you mean --gpu-memory-utilization?"),
+        ("--engine vllm --dtype half a/b", "no model is named"),
+        ("--engine vllm --served-model-name x a/b", "no model is named"),
+        ("--api-key k a/b", "no model is named"),
+        ("a/b --engine vllm --engine-api-key k", "set FD_DP_ENGINE_API_KEY"),
         ("a/b --engine vllm --model c/d", "remove one of them"),
         ("a/b --engine vllm --uds /tmp/a", "--uds cannot be used here"),
         ("a/b --engine vllm -dp 2 --data-parallel-rank 1", "one launcher on each node"),
@@ -171,17 +182,17 @@ def test_vllms_key_variable_still_protects_the_endpoint(cli, monkeypatch):
         ("a/b --engine vllm -tp 8 -pp 2", "a rank needs 16 devices"),
         ("a/b --engine vllm -tp 16 -n 2", "give --head or --master-addr"),
         ("a/b --engine vllm -tp 16 -n 3", "do not divide over 3 nodes"),
-        ("--engine vllm -tp 16 -n 4 -r 3 --head h:1", "--master-addr with the address of node 2"),
-        ("--engine vllm -tp 16 -n 4 -ep", "pass --group-size 2"),
+        ("--model a/b --engine vllm -tp 16 -n 4 -r 3 --head h:1", "--master-addr with the address of node 2"),
+        ("--model a/b --engine vllm -tp 16 -n 4 -ep", "pass --group-size 2"),
         ("a/b --engine vllm -tp 16 -n 2 --head h:1 --splitwise-role decode", "must be mixed"),
         ("a/b --engine vllm -tp 16 -n 2 --head h:1 --distributed-executor-backend ray", "drop it"),
         ("a/b -pp 2", "has no pipeline stages"),
         ("a/b --engine fastdeploy -pp 2", "has no pipeline stages"),
         ("a/b --engine fastdeploy --max-model-len auto", "give a number of tokens"),
         ("a/b --engine fastdeploy -tp 8 --ips 127.0.0.1,127.0.0.2", "fills each node with 8"),
-        ("--engine fastdeploy --num-servers 3 --ports 8001,8002", "make them agree"),
-        ("--engine fastdeploy --num-servers 2 --metrics-ports 9001", "give one per rank"),
-        ("--engine fastdeploy --num-servers 2 --metrics-ports 9001,9001", "reaches port 9001"),
+        ("a/b --engine fastdeploy --num-servers 3 --ports 8001,8002", "make them agree"),
+        ("a/b --engine fastdeploy --num-servers 2 --metrics-ports 9001", "give one per rank"),
+        ("a/b --engine fastdeploy --num-servers 2 --metrics-ports 9001,9001", "reaches port 9001"),
         ("--engine command --engine-command 'x {port} {max_num_seqs}'", "give --max-num-seqs a value"),
     ],
 )
@@ -246,7 +257,9 @@ def test_fastdeploys_multi_api_server_line(cli, line):
 
 
 def test_fastdeploys_nodes_find_their_place_and_their_group_in_ips(line):
-    (rank,) = line("--engine fastdeploy -tp 16 --ips 203.0.113.1,203.0.113.2,203.0.113.3,127.0.0.1").ranks
+    (rank,) = line(
+        "--engine fastdeploy --model a/b -tp 16 --ips 203.0.113.1,203.0.113.2,203.0.113.3,127.0.0.1"
+    ).ranks
     assert (rank["rank"], rank["group"], len(rank["devices"])) == (3, 1, 8)
     expected = {"--ips": "203.0.113.3,127.0.0.1", "--tensor-parallel-size": "16", "--data-parallel-size": "1"}
     assert expected.items() <= flags(rank).items()
@@ -280,7 +293,7 @@ def test_idle_gpus_get_the_command_that_uses_them(cli, tmp_path, monkeypatch, is
     if is_installed:
         vllm_program(tmp_path)
     variables = {"PATH": str(tmp_path), **FOUR}
-    outcome = cli("serve", "--model", "a/b", "--dry-run", "--json", "--api-key", "hunter2", **variables)
+    outcome = cli("serve", "--model", "a/b", "--dry-run", "--json", "--api-key", "k", "hunter2", **variables)
     advice = outcome.err.partition("to use the GPUs, run: ")[2].splitlines()[0]
     install, _, command = advice.rpartition(" && ")
     assert install == ("" if is_installed else "pip install vllm") and "hunter2" not in advice
@@ -302,3 +315,46 @@ def test_the_manuals_lines_give_a_plan(plan):
     text = (ROOT / "docs/switching.md").read_text()
     lines = [shlex.split(each)[2:] for each in text.splitlines() if each.startswith("fastdeploy-dp serve")]
     assert [len(plan(*words, **EIGHT).ranks) for words in lines] == [4, 8, 1, 8, 8, 1, 2, 1, 2]
+
+
+@pytest.mark.parametrize(("engine", "variable"), [("vllm", "VLLM_API_KEY"), ("fastdeploy", "FD_API_KEY")])
+def test_an_engines_key_that_we_do_not_apply_gets_a_warning(line, engine, variable):
+    assert f"{variable} does not protect" in line(f"--engine {engine} --model a/b", **{variable: "k"}).err
+
+
+def test_a_containers_extra_arguments_can_ask_for_an_expert_parallel_group(line):
+    extra = "--data-parallel-size 8 --enable-expert-parallel"
+    ranks = line("--engine vllm --from-env", MODEL_NAME="a/b", EXTRA_VLLM_ARGS=extra, **EIGHT).ranks
+    assert [rank["group_size"] for rank in ranks] == [8] * 8
+
+
+def test_a_file_among_the_engines_arguments_counts_too(line, tmp_path):
+    (file := tmp_path / "f.yaml").write_text("revision: v1\ntensor-parallel: 4\nmax-num-seqs: 5\nseed: 1")
+    (rank,) = line(f"--engine vllm --dp 1 --max-num-seqs 6 -- --config {file}").ranks
+    expected = {"--revision": "v1", "--tensor-parallel-size": "4", "--max-num-seqs": "6", "--seed": "1"}
+    assert expected.items() <= flags(rank).items() and "--config" not in flags(rank)
+
+
+def test_a_flag_overrides_the_files_quantization(line):
+    (rank,) = line("a/b --engine vllm -q fp8", "quantization: awq\nno-async-scheduling: false").ranks
+    assert "fp8" in rank["command"] and not {"awq", "--no-no-async-scheduling"} & set(rank["command"])
+
+
+@pytest.mark.parametrize(
+    ("words", "file"),
+    [
+        ("--engine vllm --engine-args '--dtype=half --enforce-eager'", None),
+        ("--engine vllm --served-model-name x -- --served-model-name x y", None),
+        ("--engine vllm", "ssl_ciphers: ''\nload_format: auto"),
+        ("--engine fastdeploy", "ips: ''"),
+    ],
+)
+def test_lines_and_files_of_the_first_release_still_give_a_rank_for_each_gpu(line, words, file):
+    assert len(line(words, file).ranks) == 8
+
+
+@pytest.mark.parametrize(
+    "ports", ["cache_queue_port: 5566", "splitwise_role: prefill\nrdma_comm_ports: 1,2,3,4"]
+)
+def test_any_list_with_one_servers_ports_gives_one_rank(line, ports):
+    assert len(line("--engine fastdeploy", f"tensor_parallel_size: 4\n{ports}").ranks) == 1

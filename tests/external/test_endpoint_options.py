@@ -83,3 +83,14 @@ def test_pages_get_the_origins_methods_and_credentials_that_were_allowed(send):
 def test_the_engine_gets_none_of_them(deployment):
     (start,) = seen(deployment, "argv")
     assert [word for word in start["argv"] if word.startswith(("--ssl", "--allow", "--root", "--api"))] == []
+
+
+def test_a_rolling_restarts_arguments_follow_the_same_rules(deployment):
+    def restart(arguments):
+        return deployment.command("restart", "--rolling", "--force", f"--engine-args={arguments}")
+
+    assert "would change --tp" in restart("-tp 2").stderr
+    assert restart("--hf-token hunter2 --dtype half --root-path /other").returncode == 0
+    start = seen(deployment, "argv")[-1]
+    assert start["argv"][-2:] == ["--dtype", "half"] and "hunter2" not in start["argv"]
+    assert start["env"]["HF_TOKEN"] == "hunter2" and "our --root-path is set" in deployment.output

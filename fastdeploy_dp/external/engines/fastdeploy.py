@@ -1,6 +1,5 @@
 """The adapter for PaddlePaddle's FastDeploy 2."""
 
-import os
 import re
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -192,8 +191,6 @@ class FastDeployAdapter(EngineAdapter):
         return extra_ports(context.cfg, context.plan.replica).get("metrics_port")
 
     def differences(self, cfg: Config, plan: Plan) -> Iterator[str]:
-        if os.environ.get(self.key_variables[0]) and not (cfg.api_key or cfg.api_key_file):
-            yield f"{self.key_variables[0]} does not protect our API; set FD_DP_API_KEY"
         if cfg.max_concurrency != Config.max_concurrency and len(plan.ranks) > 1:
             yield f"--max-concurrency {cfg.max_concurrency} limits all ranks together, not each server"
 

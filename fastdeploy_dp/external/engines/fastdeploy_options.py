@@ -35,7 +35,7 @@ _LAYOUT: dict[str, Rule] = {
     "router": Unused("we route requests ourselves; to pair prefill and decode launchers, give both a --head"),
     "pipeline_parallel_size": Unused("FastDeploy has no pipeline stages"),
 }
-_WEIGHTS = same_settings("model", "revision")
+_WEIGHTS: dict[str, Rule] = {**same_settings("model", "revision"), "config": Interpreted()}
 
 
 def _interpret(translation: Translation) -> None:
@@ -44,6 +44,18 @@ def _interpret(translation: Translation) -> None:
     count = translation.options.pop("num_servers", None)
     if translation.options.pop("args", None) or count:
         _one_server_per_rank(translation, count)
+    _drop_short_port_lists(translation)
+
+
+def _drop_short_port_lists(translation: Translation) -> None:
+    """FastDeploy picks free ports if a list has fewer than there are ranks."""
+    ranks = 0 if translation["dp"] == "auto" else translation["dp"] // translation["nnodes"]
+    for name in ("engine_worker_queue_port", "cache_queue_port"):
+        if 0 < len(translation[name]) < ranks:
+            del translation.settings[name]
+            translation.notes.append(
+                f"{flag(name)} has no effect: it lists too few ports, so we choose free ones"
+            )
 
 
 def addresses_in(ips: object) -> tuple[str, ...]:
@@ -79,6 +91,8 @@ def _one_server_per_rank(translation: Translation, count: object) -> None:
     if servers == len(_MULTI_SERVER_PORTS) and "port" not in settings:
         settings.setdefault("ports", _MULTI_SERVER_PORTS)
     settings["multi_api_server"] = True
+    if translation.is_engine_line and translation["dp"] == 1:  # the default of `serve MODEL`
+        del settings["dp"]
     total = servers * translation["nnodes"]
     if settings.setdefault("dp", total) not in (total, "auto") or len(translation["ports"]) not in (
         0,

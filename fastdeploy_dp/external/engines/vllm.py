@@ -84,10 +84,15 @@ class VllmAdapter(EngineAdapter):
 
     def user_options(self, context: LaunchContext) -> Mapping[str, object]:
         """The hub token is passed in the environment instead, where other users cannot read it."""
+        cfg = context.cfg
+        left_out = (
+            ("hf_token", "quantization") if cfg.quantization else ("hf_token",)
+        )  # ours overrides the file's
         return {
             name: value
-            for name, value in context.cfg.engine_options.items()
-            if name != "hf_token" and not (name in PLAIN_SWITCHES and value is False)
+            for name, value in cfg.engine_options.items()
+            if name not in left_out
+            and not (value is False and (name in PLAIN_SWITCHES or name.startswith("no_")))
         }
 
     def variables(self, context: LaunchContext) -> dict[str, str]:

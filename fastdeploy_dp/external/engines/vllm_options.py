@@ -27,7 +27,7 @@ FORMATS_THAT_WE_DOWNLOAD = (None, "auto", "hf", "safetensors", "fastsafetensors"
 
 _OWN_SERVERS = Unused("each rank has a vLLM server of its own, and we balance the load among them")
 _ENDPOINT: dict[str, Rule] = {
-    **same_settings("host", "port", "api_key", "served_model_name", "api_server_count", "root_path"),
+    **same_settings("host", "port", "api_key", "served_model_name", "root_path"),
     **same_settings("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"),
     "allowed_origins": Applied("cors_origins", json_list),
     "allowed_methods": Applied("cors_methods", json_list),
@@ -54,7 +54,11 @@ _LAYOUT: dict[str, Rule] = {
     "data_parallel_supervisor_port": Unused("--probe-port gives the launcher a port for probes"),
     "data_parallel_backend": Unused("we start the ranks; for several nodes, give --nnodes and --node-rank"),
 }
-_WEIGHTS: dict[str, Rule] = {**same_settings("model", "revision", "download_dir"), "hf_token": Interpreted()}
+_WEIGHTS: dict[str, Rule] = {
+    **same_settings("model", "revision", "download_dir"),
+    "hf_token": Interpreted(),
+    "config": Interpreted(),
+}
 _SHORT_FLAGS = {
     "-tp": "tensor_parallel_size",
     "-dp": "data_parallel_size",
@@ -90,8 +94,7 @@ def _interpret(translation: Translation) -> None:
         _check_ray_executor(translation)
     if (_take_number(translation, "prefill_context_parallel_size") or 1) > 1:
         raise ConfigError("--prefill-context-parallel-size: the plan has no devices for it; use --tp or --pp")
-    if translation.is_engine_line:
-        _share_experts_as_vllm_does(translation)
+    _share_experts_as_vllm_does(translation)
 
 
 def _take_number(translation: Translation, name: str) -> int | None:
@@ -110,7 +113,7 @@ def _divide_ranks_among_nodes(translation: Translation) -> None:
         if dp == "auto" or not local or dp % local or start % local:
             raise ConfigError(
                 f"--data-parallel-size-local {local}: every node must run the same number of ranks; "
-                "make --data-parallel-size and --data-parallel-start-rank multiples of it"
+                "give a number above 0 that divides --data-parallel-size and --data-parallel-start-rank"
             )
         settings.setdefault("nnodes", dp // local)
         settings.setdefault("node_rank", start // local)
@@ -147,12 +150,20 @@ def _check_ray_executor(translation: Translation) -> None:
 def _share_experts_as_vllm_does(translation: Translation) -> None:
     """`vllm serve -dp N` cuts each expert into N slices, unless --enable-expert-parallel deals them out."""
     settings = translation.settings
-    is_one_copy = translation["dp"] == 1 or translation["prefill"]
-    if is_one_copy or translation["enable_expert_parallel"] or "share_experts" in settings:
+    if translation["dp"] == 1 or (translation["dp"] == "auto" and not translation.has_engines_dp):
+        return
+    if translation["prefill"] or translation["enable_expert_parallel"] or "share_experts" in settings:
         return
     hub = HubAccess.of(translation["download_dir"], translation.options)
-    found = has_experts(translation["model"], translation["revision"], hub, download=translation.may_download)
-    if found is None:
+    download = translation.may_download and translation.has_engines_dp
+    found = has_experts(translation["model"], translation["revision"], hub, download=download)
+    if not translation.has_engines_dp:
+        if found:
+            translation.notes.append(
+                "each rank holds all of this model's experts; to share them as `vllm serve` does, add "
+                "--share-experts, and to silence this, --no-share-experts"
+            )
+    elif found is None:
         translation.notes.append(
             "the model's config.json is not on this machine, so this plan is for a dense model; "
             "the ranks of a mixture-of-experts model would share its experts, as one group"

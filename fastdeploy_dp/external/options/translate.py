@@ -1,32 +1,29 @@
-"""Applies an engine's rules to the options that the user gave it, in a file, a variable or on the line."""
+"""Completes the settings with what follows from the engine: which one `auto` means, and its own options."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from fastdeploy_dp.config.changes import differences
 from fastdeploy_dp.config.settings import (
     ALSO_ENGINE_OPTIONS,
-    LAYOUT_SETTINGS,
+    ENGINE_SETTINGS,
     MODEL_SETTINGS,
     SETTINGS,
     Config,
     default_of,
+    flag,
     parse_setting,
 )
 from fastdeploy_dp.config.sources import LoadedConfig, Sources, config_from
-from fastdeploy_dp.errors import Problems
+from fastdeploy_dp.errors import ConfigError, Problems
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS, installed_engine
-from fastdeploy_dp.external.launch.arguments import split_flags
+from fastdeploy_dp.external.engines.base import EngineAdapter
 from fastdeploy_dp.external.options.rules import (
-    Applied,
-    EngineOptions,
-    Interpreted,
-    PassedWithNote,
-    Refused,
     Translation,
-    Unused,
 )
+from fastdeploy_dp.external.options.sorter import OURS_WINS, Sorter
 from fastdeploy_dp.known_engines import AUTO_ENGINE, BUILTIN_ENGINE
 
 # With any of these, a line that names no dp does not mean one rank.
@@ -50,6 +47,21 @@ def translate_config(cfg: Config) -> tuple[Config, list[str]]:
     _translate_models(whole, problems)
     problems.raise_any()
     return Config(**whole.settings), list(dict.fromkeys(whole.notes))
+
+
+def translate_for_restart(cfg: Config) -> tuple[Config, list[str]]:
+    """For a running deployment, whose `engine_args` a rolling restart may have replaced."""
+    new, notes = translate_config(cfg)
+    fixed = differences(
+        cfg, new, SETTINGS.keys() - {*ENGINE_SETTINGS, *ALSO_ENGINE_OPTIONS, "prefill", "decode"}
+    )
+    if refused := sorted(fixed.keys() - set(OURS_WINS)):
+        raise ConfigError(
+            f"the engine's arguments would change {', '.join(map(flag, refused))}, which a rolling restart "
+            "cannot; drop them, or stop the launcher and start it again"
+        )
+    notes += [f"a rolling restart does not change {flag(name)}; use `reload`" for name in fixed]
+    return replace(new, **{name: getattr(cfg, name) for name in fixed}), notes
 
 
 def _translate_models(whole: Translation, problems: Problems) -> None:
@@ -82,87 +94,28 @@ def _translate(translation: Translation, problems: Problems) -> None:
         translation.notes.append(f"--engine auto chose {settings['engine']}")
     adapter = None if translation["attach"] else ENGINE_ADAPTERS.get(translation["engine"])
     if adapter:
-        _Sorter(translation, adapter.options, problems).sort()
+        had_dp = "dp" in settings
+        Sorter(translation, adapter.options, problems).sort()
+        # A dp among the engine's arguments means what it does to the engine, as do the flags beside it.
+        translation.has_engines_dp = translation.is_engine_line or ("dp" in settings and not had_dp)
+        if translation.has_engines_dp and adapter.options.given(
+            "enable_expert_parallel", translation.options, translation["engine_args"]
+        ):
+            settings.setdefault("enable_expert_parallel", True)
     if translation.is_engine_line:
         if not settings.keys() & set(_SET_THE_RANK_COUNT):
             settings["dp"] = 1
-        _keep_engines_key(translation, adapter.key_variables if adapter else (), problems)
+        if adapter:
+            _keep_engines_key(translation, adapter, problems)
     if adapter:
         with problems.collect():
             adapter.options.interpret(translation)
 
 
-def _keep_engines_key(translation: Translation, variables: tuple[str, ...], problems: Problems) -> None:
+def _keep_engines_key(translation: Translation, adapter: EngineAdapter, problems: Problems) -> None:
     """An endpoint that VLLM_API_KEY protected must not become open."""
-    if variables and translation.environ.get(variables[0]) and not translation["api_key"]:
+    variable = adapter.key_variables[0]
+    if (key := translation.environ.get(variable)) and not translation["api_key"]:
         with problems.collect():
-            key = translation.environ[variables[0]]
-            translation.settings["api_key"] = parse_setting("api_key", key, variables[0])
-
-
-class _Sorter:
-    """Takes the options that have a rule out of `engine_args` and `engine_options`."""
-
-    def __init__(self, translation: Translation, engine: EngineOptions, problems: Problems) -> None:
-        self._translation = translation
-        self._settings = translation.settings
-        self._engine = engine
-        self._problems = problems
-
-    def sort(self) -> None:
-        settings, from_file = self._settings, self._translation["engine_options"]
-        settings["engine_options"] = {}
-        if "engine_args" in settings:
-            settings["engine_args"] = self._sort_arguments(settings["engine_args"])
-        for role in filter(settings.get, ("prefill", "decode")):
-            arguments = self._sort_arguments(settings[role].engine_args, is_of_role=True)
-            settings[role] = replace(settings[role], engine_args=arguments)
-        for name, value in from_file.items():
-            rule = self._engine.rules.get(name)
-            is_overridden = isinstance(rule, Applied) and rule.setting in settings
-            if value is not None and not is_overridden and not self._take(name, value, name):
-                settings["engine_options"].setdefault(name, value)
-
-    def _sort_arguments(self, arguments: tuple[str, ...], *, is_of_role: bool = False) -> tuple[str, ...]:
-        kept: list[str] = []
-        for given in split_flags(arguments):
-            name, value = self._engine.name_of(given), given.value
-            if name.startswith("no_") and name[3:] in self._engine.rules:
-                name, value = name[3:], False
-            rule = self._engine.rules.get(name)
-            # One role's arguments cannot change what all ranks share. `build_command` checks these.
-            stays = is_of_role and isinstance(rule, Applied) and rule.setting in ("model", *LAYOUT_SETTINGS)
-            if stays or not self._take(name, value, given.spelling):
-                if isinstance(rule, Interpreted):
-                    self._translation.options[name] = value
-                else:
-                    kept += given.words
-        return tuple(kept)
-
-    def _take(self, name: str, value: object, word: str) -> bool:
-        """Whether the option is dealt with. If not, it remains one of the engine's."""
-        match self._engine.rules.get(name):
-            case Applied(setting, convert):
-                with self._problems.collect():
-                    if value is True and SETTINGS[setting].type is not bool:
-                        self._problems.add(f"{word} needs a value")
-                    elif (converted := convert(value)) is not None:
-                        return self._apply(setting, parse_setting(setting, converted, word))
-            case Unused(reason):
-                if value is not False:
-                    self._translation.notes.append(f"{word} has no effect: {reason}")
-            case Refused(remedy):
-                if value is not False:
-                    self._problems.add(f"{word} cannot be used here; {remedy}")
-            case PassedWithNote(note):
-                self._translation.notes.append(f"{word} goes to the engine, {note}")
-                return False
-            case _:
-                return False
-        return True
-
-    def _apply(self, setting: str, value: object) -> bool:
-        """An argument that contradicts a setting stays, so that `build_command` compares it with the plan."""
-        if setting in ALSO_ENGINE_OPTIONS:
-            self._settings[setting] = value
-        return bool(self._settings.setdefault(setting, value) == value)
+            keys = key.split(",") if adapter.options.adds_up_keys else key
+            translation.settings["api_key"] = parse_setting("api_key", keys, variable)
