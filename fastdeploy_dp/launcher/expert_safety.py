@@ -100,7 +100,7 @@ def has_settled(fleet: Fleet, group: int) -> bool:
 
 def is_warming_up(fleet: Fleet, model: int) -> bool:
     """Whether some rank has all the experts that it needs, and is about to be ready."""
-    loaded = (m for m in fleet.members if m.id and m.model == model and m.expert_endpoint)
+    loaded = (m for m in fleet.members if m.id and m.model == model and m.expert_endpoint and m.phase)
     return any(
         m.state in ("starting", "restarting") and not waits_for_other_ranks(fleet, m.group) for m in loaded
     )

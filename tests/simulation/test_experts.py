@@ -86,6 +86,24 @@ def test_without_two_separate_sets_the_weights_change_only_by_force():
     assert (client.endings, versions(world)) == (["complete"], {"new"})
 
 
+def test_a_reload_that_would_change_the_shares_changes_nothing():
+    world = World("two copies of experts")
+    before = world.ranks
+    assert (
+        "nothing was changed: dp: the experts are spread over 4" in world.reload(dp=6, max_num_seqs=3).message
+    )
+    assert world.ranks == before
+
+
+def test_ranks_are_not_judged_by_a_pace_that_depends_on_their_peers():
+    world = World("two copies of experts")
+    world.ranks[0].slowdown = 10
+    for _ in range(200):
+        world.request(4)
+        world.timeline.run(0.25)
+        assert {link.health for link in world.api_servers[0].dispatcher.links.values()} == {"ok"}
+
+
 def test_a_restart_goes_back_when_the_other_copy_fails_meanwhile():
     world = World("two copies of experts")
     draining, twin = world.ranks[0], world.ranks[2]

@@ -127,7 +127,7 @@ class ReloadPlan:
         if cfg.dp == now * cfg.nnodes:
             return now
         try:
-            check_scalable(self._fleet, cfg)
+            check_scalable(self._fleet, model, cfg)
         except OperationError as error:
             raise ConfigError(f"nothing was changed: dp: {error}") from None
         return len(scaled_plans(self._fleet, model, cfg)) if cfg.dp == "auto" else cfg.dp

@@ -109,7 +109,7 @@ def _scaling_steps(
     return [steps.RemoveGroup(group, command.force) for group in reversed(surplus)]
 
 
-def check_scalable(fleet: Fleet, cfg: Config) -> None:
+def check_scalable(fleet: Fleet, model: ModelTarget, cfg: Config) -> None:
     if fleet.node.layout.numbers is not None:
         raise OperationError(
             "ranks that are planned over several nodes cannot scale; "
@@ -119,18 +119,18 @@ def check_scalable(fleet: Fleet, cfg: Config) -> None:
         raise OperationError(
             "a launcher with both roles cannot scale; use `role`, or join another with --head"
         )
-
-
-def scaled_plans(fleet: Fleet, model: ModelTarget, cfg: Config) -> tuple[RankPlan, ...]:
-    """The model's ranks for `cfg.dp`. The first ones are those that it has now."""
-    check_scalable(fleet, cfg)
-    running = fleet.plans_of(model.key)
-    others = [plan for plan in fleet.all_plans if plan.model != model.key]
-    size = running[0].group_size
-    if model.release and model.release.experts and cfg.dp != "auto" and cfg.dp % size:
+    size = fleet.plans_of(model.key)[0].group_size if model.release and model.release.experts else 1
+    if cfg.dp != "auto" and cfg.dp % size:
         raise OperationError(
             f"the experts are spread over {size} ranks, whose shares cannot change while they run; "
             f"scale to a multiple of {size}, or start the launcher again with another --dp"
         )
-    cfg = replace(cfg, ports=(), min_ready_ranks=None, group_size=size)
+
+
+def scaled_plans(fleet: Fleet, model: ModelTarget, cfg: Config) -> tuple[RankPlan, ...]:
+    """The model's ranks for `cfg.dp`. The first ones are those that it has now."""
+    check_scalable(fleet, model, cfg)
+    running = fleet.plans_of(model.key)
+    others = [plan for plan in fleet.all_plans if plan.model != model.key]
+    cfg = replace(cfg, ports=(), min_ready_ranks=None, group_size=running[0].group_size)
     return plan_model(cfg, fleet.node.host, others, running)[0]
