@@ -58,9 +58,9 @@ def bind_ports(cfg: Config, plan: Plan, resources: ExitStack, *, is_worker: bool
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4, if the name has both
-        return socket.create_server(address[:2], family=family, backlog=4096)
+        return socket.create_server(address[:2], family=family, backlog=4096, dualstack_ipv6=host == "::")
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             message = f"port {port} ({flag}) is taken by {_holder(port)}; stop that or choose another port"
