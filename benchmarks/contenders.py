@@ -35,6 +35,8 @@ def _replica_counts(streams):
 class Contenders:
     """A server starts when it is first needed, and stays for later rounds."""
 
+    model = REAL_MODEL
+
     def __init__(self, resources, scratch, llama_server, vllm):
         self.llama_server, self.vllm = llama_server, vllm
         self.cache = scratch / "cache"
@@ -43,7 +45,7 @@ class Contenders:
 
     @cached_property
     def _folder(self):
-        return fetch_model(REAL_MODEL, "main")
+        return fetch_model(self.model, "main")
 
     def gguf(self, kind):
         path = self._scratch / f"{kind}.gguf"
@@ -52,7 +54,7 @@ class Contenders:
     def _deployment(self, *flags):
         if flags not in self._started:
             usual = ["--served-model-name", MODEL_NAME, "--cache-dir", self.cache]
-            self._started[flags] = self._enter(deployed(*usual, *flags))
+            self._started[flags] = self._enter(deployed(*usual, *flags, model=self.model))
         return self._started[flags]
 
     def ours(self, *flags):
@@ -66,11 +68,13 @@ class Contenders:
         counts = sorted({1, _replica_counts(work.streams)[-1]}) if self.llama_server else []
         # Its flash attention was the faster for prompts and short contexts, but the slower at long ones.
         flashes = ("on", "off") if work.from_cache else ("on",)
-        return [self._llama(work.streams, kind, count, flash) for count in counts for flash in flashes]
+        return [
+            self._llama(work.streams, kind, count, f"-fa {flash}") for count in counts for flash in flashes
+        ]
 
-    def _llama(self, streams, kind, count, flash):
+    def _llama(self, streams, kind, count, settings):
         threads, slots = len(CORES) // count, -(-streams // count)
-        flags = f"-t {threads} -np {slots} -fa {flash}"
+        flags = f"-t {threads} -np {slots} {settings}"
 
         def start():
             command = [self.llama_server, "-m", self.gguf(kind), "--host", "127.0.0.1", *flags.split()]

@@ -38,20 +38,34 @@ WORKLOADS = {
 
 
 class Costs:
-    """The minimum bytes that a step must read, and FLOPs that it must compute, in the engine's formats."""
+    """The minimum bytes that a step must read, and FLOPs that it must compute, in the engine's formats.
+
+    A step reads only the experts that its tokens use. Their number is what even, independent routing gives.
+    """
 
     def __init__(self, folder, int8):
         self._spec = spec = read_spec(folder)
-        matrices = Weights(folder, spec).matrices
+        matrices, packing = Weights(folder, spec).matrices, PanelPacking(host_target(), int8)
         head = matrices.pop("head", matrices["embedding"])
         del matrices["embedding"]
-        self._head_weights = math.prod(head.shape)
-        self._layer_weights = sum(math.prod(matrix.shape) for matrix in matrices.values())
-        layouts = map(PanelPacking(host_target(), int8).layout, [head, *matrices.values()])
-        self._weight_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in layouts)
+        experts = [matrix for matrix in matrices.values() if matrix.expert is not None]
+        others = [matrix for matrix in matrices.values() if matrix.expert is None]
+
+        def weights(group):
+            return sum(math.prod(matrix.shape) for matrix in group)
+
+        def size(group):
+            return sum(dtype.itemsize * math.prod(shape) for dtype, shape in map(packing.layout, group))
+
+        self._used_by_a_token = spec.experts.per_token / spec.experts.count if spec.experts else 0
+        self._head_weights = weights([head])
+        self._layer_weights = weights(others) + weights(experts) * self._used_by_a_token
+        self._weight_bytes, self._expert_bytes = size([head, *others]), size(experts)
 
     def bytes(self, work):
-        return self._weight_bytes + work.streams * work.context * self._spec.kv_bytes_per_token
+        used = 1 - (1 - self._used_by_a_token) ** (work.streams if work.decodes else work.context)
+        kv_bytes = work.streams * work.context * self._spec.kv_bytes_per_token
+        return self._weight_bytes + used * self._expert_bytes + kv_bytes
 
     def flops(self, work):
         spec = self._spec

@@ -66,6 +66,11 @@ class Trial:
         with self._contender.serving() as urls:
             if not self._workload:
                 self._prepare(urls)
+            if not work.from_cache:
+                # Lets every thread and replica do its first work, and pages its weights back in.
+                asyncio.run(
+                    _wave(urls, replace(_with_new_prompts(self._workload), prompt_tokens=8, output_tokens=2))
+                )
             workload = self._workload if work.from_cache else _with_new_prompts(self._workload)
             records = asyncio.run(_wave(urls, workload))
         details = [each.usage.prompt_tokens_details for each in records]
@@ -76,12 +81,12 @@ class Trial:
         return work.streams * tokens / (max(r.ended for r in records) - min(r.began for r in records))
 
     def _prepare(self, urls):
-        """Lets every thread and replica do its first work, or fills the cache."""
+        """Makes the workload, and fills the cache if the work calls for it."""
         work = self._work
         lengths = {"prompt_tokens": work.prompt_tokens, "output_tokens": work.output_tokens}
         self._workload = _with_new_prompts(Workload(requests=work.streams, vocab_size=VOCAB_SIZE, **lengths))
-        warm_up = self._workload if work.from_cache else replace(self._workload, prompt_tokens=8)
-        asyncio.run(_wave(urls, replace(warm_up, output_tokens=2)))
+        if work.from_cache:
+            asyncio.run(_wave(urls, replace(self._workload, output_tokens=2)))
 
 
 def _with_new_prompts(workload):
@@ -142,15 +147,18 @@ ROWS = {
 }
 
 
-def main():
-    args = make_parser(__doc__, ROWS, [LLAMA_SERVER, VLLM]).parse_args()
+def measure(args, rows, make_contenders=Contenders):
     results = Results(args.results)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start would compile all its modules again
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as resources:
-        contenders = Contenders(resources, Path(scratch), LLAMA_SERVER.find(args), VLLM.find(args))
+        contenders = make_contenders(resources, Path(scratch), LLAMA_SERVER.find(args), VLLM.find(args))
         for name in args.rows:
-            results.measure(name, partial(ROWS[name], contenders, args.rounds))
-    results.exit()
+            results.measure(name, partial(rows[name], contenders, args.rounds))
+    return results
+
+
+def main():
+    measure(make_parser(__doc__, ROWS, [LLAMA_SERVER, VLLM]).parse_args(), ROWS).exit()
 
 
 if __name__ == "__main__":

@@ -18,11 +18,16 @@ def _table_row(c):
     return f"| {' | '.join(map(str, cells))} |"
 
 
+def table(comparisons):
+    lines = ["| Work | Ours | Against | Ratio (range) | Rounds | Target |", "|---|---|---|---|---|---|"]
+    return "\n".join([*lines, *map(_table_row, comparisons), ""])
+
+
 def section(comparisons):
     machines = "; ".join(sorted({each.machine for each in comparisons}))
-    lines = [f"![The ratios of the table below]({CHART.name})", "", f"Measured on {machines}.", ""]
-    lines += ["| Work | Ours | Against | Ratio (range) | Rounds | Target |", "|---|---|---|---|---|---|"]
-    return "\n".join([*lines, *map(_table_row, comparisons), ""])
+    return (
+        f"![The ratios of the table below]({CHART.name})\n\nMeasured on {machines}.\n\n{table(comparisons)}"
+    )
 
 
 def main():

@@ -1,14 +1,19 @@
 """The arithmetic of the side-by-side benchmarks, and their doubles. Nothing here is timed."""
 
 import json
+import math
 import sys
 from contextlib import ExitStack
 from xml.etree import ElementTree
 
-from benchmarks import gateway, peers, publish
+import pytest
+
+from benchmarks import gateway, moe_peers, peers, publish
 from benchmarks.comparisons import Comparison, Results, Row, load
 from benchmarks.contenders import Contender
+from benchmarks.engine import Costs
 from fastdeploy_dp.cli.main import main
+from harness.tiny_models import write_tiny_model
 
 SPEED = Row("speed <fast>", "tok/s", 1.5)
 COST = Row("cost", "s", 1.0, more_is_better=False)
@@ -43,6 +48,15 @@ def test_the_docs_get_the_newest_results_that_are_not_in_doubt(tmp_path, monkeyp
     assert "| 2.00x (one round) |" in text and "**1.50x (one round), missed**" in text
     assert "crowded" not in text and "## Measure an endpoint" in text
     assert {SPEED.work, "1.50x"} <= set(ElementTree.parse(chart).getroot().itertext())
+
+
+def test_the_limit_of_a_mixture_of_experts_counts_only_the_experts_that_are_used(tmp_path):
+    costs = Costs(write_tiny_model(tmp_path, "mixtral", vocab_size=256, intermediate_size=32), int8=False)
+    head, attention, router, expert = 256 * 64, 192 * 64, 16 * 64, 3 * 32 * 64
+    work = peers.Work("", None, streams=1, prompt_tokens=1, output_tokens=2)
+    # With free arithmetic and a byte a second: two steps, each on 2 of 8 experts in 2 layers, in float32.
+    step = 4 * (head + 2 * (attention + router + 2 * expert))
+    assert 2 / moe_peers.best_possible(work, costs, 1, math.inf) == pytest.approx(2 * step, rel=0.05)
 
 
 def test_paced_ranks_give_whole_answers_through_a_real_gateway(monkeypatch, capsys):

@@ -1,0 +1,93 @@
+"""The rows of `benchmarks.peers` on a mixture-of-experts model, beside the limits of the machine."""
+
+import statistics
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from benchmarks import limits, peers
+from benchmarks.comparisons import DEFAULT_RESULTS, load, make_parser
+from benchmarks.contenders import CORES, Contenders
+from benchmarks.engine import Costs, Workload
+from benchmarks.programs import LLAMA_SERVER, VLLM, NoMeasurement
+from benchmarks.publish import table
+from fastdeploy_dp.checkpoint.download import fetch_model
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TARGETS = {"single": 1.5, "streams": 1.6, "prefill": 1.3}
+WORKS = {name: replace(peers.WORKS[name], target=target) for name, target in TARGETS.items()}
+ROWS = {
+    **{name: partial(peers.engines, work) for name, work in WORKS.items()},
+    **{f"int8-{name}": partial(peers.int8, work) for name, work in WORKS.items()},
+}
+
+
+class MoeContenders(Contenders):
+    model = MODEL
+
+    def __init__(self, *arguments, gguf_files):
+        super().__init__(*arguments)
+        self._gguf_files = gguf_files
+
+    def gguf(self, kind):
+        if not ((path := self._gguf_files[kind]) and path.is_file()):
+            raise NoMeasurement(
+                f"--{kind} must name a GGUF file; make it with llama.cpp's "
+                f"`convert_hf_to_gguf.py {self._folder} --outtype {kind} --outfile FILE`"
+            )
+        return path.resolve()
+
+    def llamas(self, work, kind):
+        """A round takes minutes, so each row has only the settings that won an earlier search."""
+        if not self.llama_server:
+            return []
+        self.gguf(kind)  # a missing file is reported before the other sides have run
+        if work.streams == 1:
+            return [self._llama(1, kind, 1, "-fa on")]
+        servers = len(CORES) if work.output_tokens == 1 else 1
+        return [self._llama(work.streams, kind, servers, "-fa on -kvu -ub 2048")]
+
+
+def best_possible(work, costs, bandwidth, rate):
+    """Tokens per second if every step took only as long as its bytes or its FLOPs, whichever take longer."""
+
+    def seconds(step):
+        return max(costs.bytes(step) / bandwidth, costs.flops(step) / rate)
+
+    prefill = seconds(Workload("", work.streams, work.prompt_tokens, decodes=False))
+    if work.output_tokens == 1:
+        return work.streams * work.prompt_tokens / prefill
+    decode = seconds(Workload("", work.streams, work.prompt_tokens + work.output_tokens // 2))
+    return work.streams * work.output_tokens / (prefill + (work.output_tokens - 1) * decode)
+
+
+def print_limits(comparisons):
+    bandwidth, rate = limits.bytes_per_second(len(CORES)), limits.flops_per_second(len(CORES))
+    print(f"The limits are {bandwidth / 1e9:.1f} GB/s and {rate / 1e9:.0f} GFLOP/s.\n")
+    print("| Work | Limit | Ours, of the limit |\n|---|---|---|")
+    for each in comparisons:
+        [work] = (work for work in WORKS.values() if each.row.work.endswith(work.about))
+        costs = Costs(fetch_model(MODEL, "main"), int8=each.row.work != work.about)
+        limit, ours = best_possible(work, costs, bandwidth, rate), statistics.median(each.samples[each.ours])
+        print(f"| {each.row.work} | {limit:.0f} tok/s | {ours / limit:.0%} |")
+
+
+def main():
+    parser = make_parser(__doc__, ROWS, [LLAMA_SERVER, VLLM])
+    parser.set_defaults(results=DEFAULT_RESULTS.with_stem("benchmarks-moe"))
+    for kind in ("f16", "q8_0"):
+        parser.add_argument(
+            f"--{kind}", type=Path, metavar="FILE", help=f"the model as a {kind.upper()} GGUF"
+        )
+    args = parser.parse_args()
+    results = peers.measure(
+        args, ROWS, partial(MoeContenders, gguf_files={"f16": args.f16, "q8_0": args.q8_0})
+    )
+    if comparisons := load(args.results):
+        print(f"\n{table(comparisons)}")
+        print_limits(comparisons)
+    results.exit()
+
+
+if __name__ == "__main__":
+    main()
