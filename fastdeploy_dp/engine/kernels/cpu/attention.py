@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Pointer, Value, Variable, floats
+from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Index, Pointer, Value, Variable, floats
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
 from fastdeploy_dp.engine.kernels.cpu.vector_math import exp, fold
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
@@ -172,7 +172,8 @@ class _Tile:
     def __init__(self, code: Code, geometry: AttentionGeometry, tokens: int, context: _HeadContext) -> None:
         self._code, self._geometry, self._context = code, geometry, context
         self._position = context.length - tokens
-        # Only decoding prefetches. In a prompt, the previous tile has just read the same blocks.
+        # Only decoding prefetches a whole phase ahead. In a prompt, the previous tile has just read the same
+        # blocks, so they are in an outer cache, and one block ahead is enough.
         self._prefetcher = _Prefetcher(code, _SEGMENT_BLOCKS, geometry.spec.head_dim) if tokens == 1 else None
         self._rows = tokens * geometry.tile_heads
         self._dim = geometry.spec.head_dim
@@ -219,11 +220,14 @@ class _Tile:
         together = self._fit_in_registers(BLOCK_SIZE, most=4)
         with code.loop(count, step=together) as index:
             blocks = [self._context.keys(first + index + n) for n in range(together)]
+            following = self._context.keys(first + index + together)
             sums = [[Variable(code.zeros(BLOCK_SIZE)) for _ in blocks] for _ in range(self._rows)]
             with code.loop(self._dim) as d:
                 line = d * BLOCK_SIZE
                 if self._prefetcher:
                     self._prefetcher.fetch(together)
+                else:
+                    following.prefetch(line)
                 keys, column = [block.load(line, BLOCK_SIZE) for block in blocks], queries + d
                 for row in range(self._rows):
                     token, head = divmod(row, geometry.tile_heads)
@@ -259,18 +263,37 @@ class _Tile:
                 value_sums[offset] = value_sums.load(offset, width) * decay
 
     def _add_values(self, first: Value, count: Value) -> None:
-        code, context, dim, lanes = self._code, self._context, self._dim, self._geometry.target.lanes
+        code, dim, lanes = self._code, self._dim, self._geometry.target.lanes
         for offset, width in code.strips(dim, self._fit_in_registers(lanes, most=8) * lanes):
             value_sums = self._value_sums + offset
             sums = [Variable(value_sums.load(row * dim, width)) for row in range(self._rows)]
             with code.loop(count) as index:
-                values, weights = context.values(first + index) + offset, self._scores + index * BLOCK_SIZE
-                # Stop at the context's end: later slots hold stale values, and 0 times NaN is not 0.
-                with code.loop((context.length - (first + index) * BLOCK_SIZE).at_most(BLOCK_SIZE)) as token:
-                    if self._prefetcher:
-                        self._prefetcher.fetch(-(-width // BLOCK_SIZE))
-                    value, column = values.load(token * dim, width), weights + token
-                    for row, total in enumerate(sums):
-                        total.add_product(column[row * _SEGMENT], value)
+                self._add_block(sums, first + index, offset, width, self._scores + index * BLOCK_SIZE)
             for row, total in enumerate(sums):
                 value_sums[row * dim] = total.value
+
+    def _add_block(
+        self, sums: list[Variable], block: Value, offset: Value, width: int, weights: Pointer
+    ) -> None:
+        """Adds `width` features of each of a block's values, times its weights, to each row's sum."""
+        code, context = self._code, self._context
+        values, following = context.values(block) + offset, context.values(block + 1) + offset
+
+        def add(token: Index) -> None:
+            if self._prefetcher:
+                self._prefetcher.fetch(-(-width // BLOCK_SIZE))
+            else:
+                following.prefetch(token * self._dim)
+            value, column = values.load(token * self._dim, width), weights + token
+            for row, total in enumerate(sums):
+                total.add_product(column[row * _SEGMENT], value)
+
+        # Stop at the context's end: later slots hold stale values, and 0 times NaN is not 0.
+        remaining = (context.length - block * BLOCK_SIZE).at_most(BLOCK_SIZE)
+        if not self._prefetcher:  # a prompt is limited by arithmetic, so its full blocks are unrolled
+            with code.when(remaining.equals(BLOCK_SIZE)):
+                for number in range(BLOCK_SIZE):
+                    add(number)
+            remaining %= BLOCK_SIZE
+        with code.loop(remaining) as token:
+            add(token)
