@@ -54,7 +54,8 @@ async def inject_faults(launcher, faults, chance, counts, commands):
     while counts["faults"] < faults:
         await asyncio.sleep(chance.choice(PAUSES))
         members = (await launcher.describe()).membership.members
-        if not (up := [m.pid for m in members if m.announcement and m.pid not in harmed]):
+        # A rank that has just died has no pid, and psutil would take None for this process.
+        if not (up := [m.pid for m in members if m.announcement and m.pid and m.pid not in harmed]):
             continue
         name, pid = chance.choices(list(FAULTS), WEIGHTS)[0], chance.choice(up)
         with suppress(psutil.NoSuchProcess):
