@@ -280,7 +280,7 @@ def _group_of(cfg: Config, rank: int, total: int) -> tuple[int, int, int]:
     With expert parallelism, prefill ranks and decode ranks form separate groups.
     """
     earlier_groups = 0
-    if cfg.has_shared_experts and cfg.prefill and cfg.decode:
+    if cfg.spreads_experts and cfg.prefill and cfg.decode:
         if cfg.nnodes > 1 and not cfg.group_size and cfg.prefill.dp != cfg.decode.dp:
             raise ConfigError(
                 "on several nodes, prefill and decode groups must be of one size; "
@@ -294,7 +294,7 @@ def _group_of(cfg: Config, rank: int, total: int) -> tuple[int, int, int]:
 
 
 def _group_size(cfg: Config, total: int) -> int:
-    size = cfg.group_size or (total if cfg.has_shared_experts else 1)
+    size = cfg.group_size or (total if cfg.spreads_experts else 1)
     if total % size:
         raise ConfigError(f"{total} ranks do not divide into groups of {size}; change --group-size or --dp")
     return size

@@ -47,7 +47,7 @@ def _check_can_span(cfg: Config, nodes: int) -> None:
         raise ConfigError(f"{cause} must be mixed; drop --splitwise-role, or fit each copy on one node")
     if cfg.group_size not in (None, nodes):
         raise ConfigError(f"{cause} is a group of its own; drop --group-size")
-    if cfg.nnodes > nodes and cfg.has_shared_experts and not cfg.group_size:
+    if cfg.nnodes > nodes and cfg.spreads_experts and not cfg.group_size:
         setting = "enable_expert_parallel" if cfg.enable_expert_parallel else "share_experts"
         raise ConfigError(
             f"{flag(setting)}: {cause} cannot share experts with another copy; "

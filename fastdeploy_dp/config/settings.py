@@ -439,7 +439,7 @@ class Config:
         return self.engine != BUILTIN_ENGINE or bool(self.attach)
 
     @property
-    def has_shared_experts(self) -> bool:
+    def spreads_experts(self) -> bool:
         """Whether the ranks of a group hold the experts between them, in either of the two ways."""
         return self.enable_expert_parallel or self.share_experts
 

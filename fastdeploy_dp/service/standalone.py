@@ -60,7 +60,7 @@ class StandaloneStart:
         from fastdeploy_dp.external.launch.prepare import needs_model, with_free_ports, with_resolved_paths
 
         cfg = self._cfg
-        if (cfg.has_shared_experts and self.plan.group_size > 1) or self.plan.nodes > 1:
+        if (cfg.spreads_experts and self.plan.group_size > 1) or self.plan.nodes > 1:
             raise ConfigError(
                 "ranks that compute together need a launcher; start them with `fastdeploy-dp serve`"
             )

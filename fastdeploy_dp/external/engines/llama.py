@@ -60,7 +60,7 @@ class LlamaServerAdapter(EngineAdapter):
 
     def arguments(self, context: LaunchContext) -> list[str]:
         cfg, plan = context.cfg, context.plan
-        if plan.role != "mixed" or cfg.has_shared_experts:
+        if plan.role != "mixed" or cfg.spreads_experts:
             raise ConfigError("llama-server runs only independent, mixed ranks; use vllm or fastdeploy")
         if cfg.quantization:
             raise ConfigError("llama-server does not quantize; name a quantized GGUF file in --model")

@@ -26,7 +26,7 @@ class LaunchContext:
     @property
     def shares_experts(self) -> bool:
         """Whether the group's engines are data-parallel ranks that compute together."""
-        return self.cfg.has_shared_experts and self.plan.group_size > self.plan.nodes
+        return self.cfg.spreads_experts and self.plan.group_size > self.plan.nodes
 
     @property
     def spans_nodes(self) -> bool:
