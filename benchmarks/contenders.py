@@ -27,7 +27,7 @@ class Contender:
     serving: Callable  # a context manager, which gives the URLs to ask in turn
 
 
-def _replica_counts(streams):
+def replica_counts(streams):
     """Those that share the cores out evenly, and leave none without a stream."""
     return [count for count in range(1, streams + 1) if len(CORES) % count == 0]
 
@@ -61,11 +61,11 @@ class Contenders:
         return Contender(" ".join(map(str, flags)), lambda: nullcontext([self._deployment(*flags).url]))
 
     def our_layouts(self, streams, *flags):
-        return [self.ours("--dp", dp, "--tp", len(CORES) // dp, *flags) for dp in _replica_counts(streams)]
+        return [self.ours("--dp", dp, "--tp", len(CORES) // dp, *flags) for dp in replica_counts(streams)]
 
     def llamas(self, work, kind):
         """One server on all cores, or many on a share."""
-        counts = sorted({1, _replica_counts(work.streams)[-1]}) if self.llama_server else []
+        counts = sorted({1, replica_counts(work.streams)[-1]}) if self.llama_server else []
         # Its flash attention was the faster for prompts and short contexts, but the slower at long ones.
         flashes = ("on", "off") if work.from_cache else ("on",)
         return [

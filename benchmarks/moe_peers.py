@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import limits, peers
 from benchmarks.comparisons import DEFAULT_RESULTS, load, make_parser
-from benchmarks.contenders import CORES, Contenders
+from benchmarks.contenders import CORES, Contenders, replica_counts
 from benchmarks.engine import Costs, Workload
 from benchmarks.programs import LLAMA_SERVER, VLLM, NoMeasurement
 from benchmarks.publish import table
@@ -38,14 +38,15 @@ class MoeContenders(Contenders):
         return path.resolve()
 
     def llamas(self, work, kind):
-        """A round takes minutes, so each row has only the settings that won an earlier search."""
+        """A round takes minutes, so each row has only the settings that led an earlier search."""
         if not self.llama_server:
             return []
         self.gguf(kind)  # a missing file is reported before the other sides have run
         if work.streams == 1:
             return [self._llama(1, kind, 1, "-fa on")]
-        servers = len(CORES) if work.output_tokens == 1 else 1
-        return [self._llama(work.streams, kind, servers, "-fa on -kvu -ub 2048")]
+        per_core = replica_counts(work.streams)[-1]
+        counts = [per_core] if work.output_tokens == 1 else sorted({1, per_core})
+        return [self._llama(work.streams, kind, count, "-fa on -kvu -ub 2048") for count in counts]
 
 
 def best_possible(work, costs, bandwidth, rate):
