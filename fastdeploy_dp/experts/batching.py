@@ -2,7 +2,7 @@
 
 In a decoding step each expert gets few rows, and the time goes into reading its weights. Ranks at the
 same layer can share that reading. So a rank that is just ahead of a caller gives it a moment to catch up,
-but never longer than one pass takes, and only once for each call that it has had from there.
+for as long as one pass takes. If that fails, it does not wait for that caller again until its next call.
 """
 
 import time

@@ -16,13 +16,11 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.experts.batching import CallBatcher
 from fastdeploy_dp.experts.liveness import PING_INTERVAL
-from fastdeploy_dp.experts.payload import Floats, Integers, Request
+from fastdeploy_dp.experts.payload import MAX_OUTPUT_BYTES, Floats, Integers, Request
 from fastdeploy_dp.experts.peer_link import PeerLink
 from fastdeploy_dp.experts.server import ExpertServer
 from fastdeploy_dp.ipc.experts import ExpertCall, ExpertEndpoint, ExpertShare, decode_peers
 from fastdeploy_dp.ipc.sockets import ZmqContext
-
-MAX_OUTPUT_BYTES = 32 << 20  # of one call
 
 
 @dataclass

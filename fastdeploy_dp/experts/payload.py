@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.ipc.experts import ExpertCall
 
+MAX_OUTPUT_BYTES = 32 << 20  # of one call
+
 Floats = NDArray[np.float32]
 Integers = NDArray[Any]
 Memory = bytes | bytearray | memoryview | mmap

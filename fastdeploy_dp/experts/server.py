@@ -13,6 +13,7 @@ from pathlib import Path
 import zmq
 
 from fastdeploy_dp.experts.payload import (
+    MAX_OUTPUT_BYTES,
     Floats,
     Memory,
     Request,
@@ -118,6 +119,8 @@ class ExpertServer:
         try:
             if call.version != self._version:
                 raise ValueError(f"it holds the experts of model {self._version}, not {call.version}")
+            if not 0 < call.rows <= call.pairs <= MAX_OUTPUT_BYTES // (4 * self._width):
+                raise ValueError(f"a call cannot have {call.rows} rows and {call.pairs} pairs")
             return PendingCall(caller, call, call.layer, request_in(memory, call, self._width))
         except ValueError as error:
             self._reply(caller, ExpertAnswer(call.id, str(error)))

@@ -55,7 +55,6 @@ class RankExperts:
         def counting(layer: int, x: Floats, rows: Integers, experts: Integers) -> Floats:
             outputs = compute(layer, x, rows, experts)
             self._rows += np.bincount(experts, minlength=len(self._rows))
-            self._on_progress()
             return outputs
 
         cfg, context = self._cfg, ZmqContext(self._cfg.cluster_secret)

@@ -12,7 +12,7 @@ import zmq
 from fastdeploy_dp.experts import exchange, liveness
 from fastdeploy_dp.experts.batching import CallBatcher
 from fastdeploy_dp.experts.server import ExpertServer
-from fastdeploy_dp.ipc.experts import ExpertPeer, ExpertSet, ExpertShare, Pong
+from fastdeploy_dp.ipc.experts import ExpertCall, ExpertPeer, ExpertSet, ExpertShare, Pong
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from harness.deployment import wait_for
 
@@ -133,6 +133,16 @@ def test_a_peer_with_other_experts_refuses_and_the_caller_goes_on_waiting(rank, 
     with pytest.raises(TimeoutError, match=r"\[4, 5, 6, 7\]"):
         caller.check_layer()
     assert not stranger.passes
+
+
+@pytest.mark.parametrize(("rows", "pairs"), [(2**62, 2**62), (1, 2**30), (-1, 1)])
+def test_a_call_of_an_impossible_size_is_refused(rank, rows, pairs):
+    peer = rank(1).serve_in_background()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        connection.settimeout(30)
+        connection.connect(peer.server.endpoint.socket_path)
+        connection.send(msgspec.msgpack.encode(ExpertCall(1, "a", 0, rows, pairs)))
+        assert b"a call cannot have" in connection.recv(4096)
 
 
 def test_a_call_for_the_same_layer_shares_the_ranks_own_pass(rank):

@@ -75,6 +75,16 @@ def test_a_change_of_weights_is_rolled_back_from_any_rank(layout, broken):
     assert versions(world) == {"old"}
 
 
+def test_a_warm_up_that_fails_after_its_step_rolls_back_at_once():
+    world = World("two copies of experts")
+    answers = world.send(ROLL)
+    world.wait_until(lambda: world.ranks[1].release.version == "new")
+    world.start_faults.append(lambda rank: (rank.plan.rank, rank.release.version) == (0, "new"))
+    world.ranks[0].die("exited with code 1")
+    world.wait_until(lambda: answers)
+    assert answers[0].message.startswith("rank 0 exited with code 1") and versions(world) == {"old"}
+
+
 def test_without_two_separate_sets_the_weights_change_only_by_force():
     world = World("three ranks of experts")
     assert run_under_load(world, control.RollingRestart()).text.endswith("3 of 3 are ready")

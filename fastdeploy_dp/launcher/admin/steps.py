@@ -242,10 +242,18 @@ def _fail_if_no_backup_comes(fleet: Fleet, operation: Operation, group: int, now
         return None
     waited = now - (operation.began_at or 0.0)
     backups = fleet.backup_for([group]), expert_safety.expert_backup(fleet, group)
-    if "none" not in backups and waited <= fleet.cfg.startup_timeout:
+    # A rank's step can end before its warm-up, if it has to wait for other ranks' experts.
+    replaced = {
+        step.group for step in operation.done if isinstance(step, steps.Replace)
+    } & operation.were_ready
+    statuses = (
+        fleet.observed.groups.get(each) for each in replaced if spec.release.experts and not operation.failure
+    )
+    late_failure = next((each.start_failure for each in statuses if each and each.start_failure), None)
+    if not late_failure and "none" not in backups and waited <= fleet.cfg.startup_timeout:
         return None
     candidate = None if status.release == spec.release else status.release
     as_it_was = SetGroupSpec(group, GroupSpec(spec.plans, spec.release, candidate, status.generation))
     label, lost = fleet.label(group), expert_safety.last_copies(fleet, [group])
     error = expert_safety.last_copy_error(label, lost) if lost else no_backup_error(label)
-    return StepResult(FailureReport(error), (as_it_was,))
+    return StepResult(late_failure or FailureReport(error), (as_it_was,))

@@ -76,7 +76,7 @@ def _rolling_steps(
     experts = model.release.experts if model.release else None
     is_spread = fleet.own_parts or (experts and fleet.node.layout.nnodes > 1)
     if command.settings and fleet.node.is_worker and is_spread:
-        raise OperationError("this node shares a group with others; run this on the head")
+        raise OperationError("this node shares a group or experts with others; run this on the head")
     members = (m for m in fleet.members if m.id and m.model == model.key and m.state != "disabled")
     # Groups that are down go first: that costs no capacity, and they may come back to cover for the rest.
     groups = sorted(dict.fromkeys(member.group for member in members), key=fleet.ready_groups.__contains__)
