@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -159,3 +160,28 @@ def test_prefill_and_decode_ranks_share_experts_too(launch, moe_model, expected)
         wait_for(lambda: (each := answer(deployment)) and deployment.total("received_tokens") and each)
         == expected
     )
+
+
+def test_answering_calls_does_not_hide_a_stuck_engine(launch, moe_model):
+    flags = "--dp", 2, *SPREAD, "--expert-replicas", 1, "--stall-timeout", 2, "--multi-api-server"
+    deployment = launch(*flags, model=moe_model)
+    deployment.set_fault("mute.1")
+
+    def is_replaced():
+        deployment.complete(url=deployment.urls[0], max_tokens=4)  # rank 0 keeps calling rank 1
+        return deployment.ranks()[1]["crashes"]
+
+    with ThreadPoolExecutor() as pool:
+        stuck = pool.submit(deployment.complete, url=deployment.urls[1], max_tokens=4)
+        threading.Thread(target=clear_once_crashed, args=[deployment], daemon=True).start()
+        try:
+            wait_for(is_replaced, 20)
+        finally:
+            deployment.clear_fault("mute.1")
+    assert stuck.result().status_code == 200
+
+
+def clear_once_crashed(deployment):
+    """A mute rank cannot warm up again, and rank 0's request waits for it."""
+    wait_for(lambda: deployment.ranks()[1]["crashes"])
+    deployment.clear_fault("mute.1")
