@@ -3,7 +3,7 @@
 import pytest
 
 from harness.deployment import wait_for
-from tests.experts.answers import SPREAD, answer, experts_of, serves_on, states, under_load
+from tests.experts.answers import SPREAD, answer, begin, experts_of, finish, serves_on, states, under_load
 from tests.hosts import inside, ip, two_hosts
 from tests.operating import pids, succeeds
 
@@ -48,6 +48,22 @@ def test_with_a_copy_on_each_node_a_partition_changes_no_token(hosts, start, exp
         succeeds(head, "disable", 1)  # so rank 0 must call the other node
         serves_on(answers)
     assert set(answers) == {expected}
+
+
+def test_a_call_that_is_cut_off_goes_to_another_copy_on_the_other_node(hosts, start, expected):
+    flags = "--dp", 6, "--expert-replicas", 3
+    start(1, *flags)
+    head = start(0, *flags).wait_ready()
+    assert [rank["rank"] for rank in head.ranks() if 4 in rank["expert_ids"]] == [1, 3, 5]
+    succeeds(head, "disable", 1)
+    for port in (7100, 7102):  # of ranks 3 and 5, one of which rank 0 prefers
+        rule = f"-n {hosts[1]} rule {{}} ipproto tcp sport {port} blackhole"
+        ip(rule.format("add"))
+        streams = [begin(head) for _ in range(5)]
+        assert {finish(stream) for stream in streams} == {expected}
+        assert 0 in {stream.rank for stream in streams}
+        ip(rule.format("del"))
+    assert head.metric("requests_moved_total") == 0 and head.total("crashes") == 0
 
 
 def test_with_one_copy_a_node_packs_its_half_and_requests_wait_out_a_partition(

@@ -41,5 +41,5 @@ def model_refusal(name: str, head: Collection[str], worker: Collection[str]) -> 
     return (
         f"the head serves {name} (weights and length {', '.join(head)}), "
         f"but this launcher has {', '.join(worker)}; "
-        "give both the same --model, --revision and --max-model-len"
+        "give both the same --model, --revision, --quantization and --max-model-len"
     )
