@@ -71,7 +71,7 @@ class Router:
             gain = depth * BLOCK_SIZE + (AFFINITY_BONUS if depth == levels[-1][0] else 0)
             if (theirs := loads[holder] - gain) < cost:
                 best, cost = holder, theirs
-        self._popularity.note([hashes[depth - 1] for depth, _ in levels], window=32 * fleet)
+        self._popularity.note(hashes, [depth for depth, _ in levels], window=32 * fleet)
         return best
 
     def _least(self, ranks: NDArray[np.intp], loads: Loads) -> int:
@@ -89,11 +89,14 @@ class _Popularity:
         self._earlier_hits: Counter[bytes] = Counter()
         self._requests = self._earlier_requests = 0
 
-    def note(self, hashes: list[bytes], window: int) -> None:
+    def note(self, hashes: Sequence[bytes], depths: list[int], window: int) -> None:
+        """A block is tracked once a match has ended at it. From then on, every prompt that has it counts."""
         if self._requests >= window:
             self._earlier_hits, self._earlier_requests = self._hits, self._requests
             self._hits, self._requests = Counter(), 0
-        self._hits.update(hashes)
+        matched = set(hashes[: depths[-1]]) if depths else set()
+        tracked = (self._hits.keys() & matched) | (self._earlier_hits.keys() & matched)
+        self._hits.update(tracked | {hashes[depth - 1] for depth in depths})
         self._requests += 1
 
     def share(self, block: bytes) -> float:

@@ -106,3 +106,17 @@ def test_losing_a_rank_touches_no_entry_of_the_index():
     index.forget(0)
     index._entries = entries
     assert index.levels(NAMES, 1) == []
+
+
+def test_a_system_prompt_spreads_although_most_requests_match_more_than_it():
+    """Only a conversation's first turn ends its match at the system prompt, and here that is one in six."""
+    index = PrefixIndex()
+    router, homes = Router("cache-aware", index), []
+    for conversation in range(24):
+        names, ranks = NAMES[:20], set()
+        for turn in range(6):
+            names = [*names, f"{conversation} {turn}".encode()]
+            ranks.add(rank := choose(router, [0, 0, 0, 0, 0], names))
+            index.store(rank, names)
+        homes += ranks
+    assert len(homes) == 24 and set(homes) == {0, 1, 2, 3, 4}
