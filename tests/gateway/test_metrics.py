@@ -48,7 +48,8 @@ def test_the_queue_shows_while_it_lasts(served):
 
     served.set_fault("hold", 2)
     stream = served.stream(n=5, max_tokens=4)
-    wait_for(lambda: gauges() == [2, 3, 5])
+    # The first choice may reach the hold before the second arrives, which then waits too.
+    wait_for(lambda: gauges() in ([2, 3, 5], [1, 4, 5]))
     assert 0 < served.metric("kv_cache_usage_perc") < 1
     served.clear_fault("hold")
     stream.whole()
