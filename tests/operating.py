@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import requests
 import yaml
@@ -100,29 +100,40 @@ def releases_in(status):
 
 
 @contextmanager
-def keep_alive_load(deployment, **body):
-    """Three clients that each reuse one connection and never retry. Yields the texts that they have got."""
-    stop, texts = threading.Event(), []
-    body |= {"prompt": "Once", "stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
+def running_clients(count, answers):
+    """Each client reads its own `answers()` until the block ends. Yields the list of all that they get."""
+    stop, got = threading.Event(), []
 
     def client():
-        with requests.Session() as session:
-            session.trust_env, url = False, deployment.url + "/v1/completions"
+        with closing(answers()) as own:
             while not stop.is_set():
-                answer = session.post(
-                    url, json=body, headers=deployment.headers, stream=True, timeout=PATIENCE
-                )
-                texts.append(Stream(answer).whole()[1])
+                got.append(next(own))
 
     with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(client) for _ in range(3)]
+        clients = [pool.submit(client) for _ in range(count)]
         try:
-            wait_for(lambda: texts or any(each.done() for each in clients))
-            yield texts
+            wait_for(lambda: got or any(each.done() for each in clients))
+            yield got
         finally:
             stop.set()
         for finished in clients:
             finished.result()
+
+
+def keep_alive_load(deployment, **body):
+    """Three clients that each reuse one connection and never retry. Yields the texts that they have got."""
+    body |= {"prompt": "Once", "stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
+
+    def texts():
+        with requests.Session() as session:
+            session.trust_env, url = False, deployment.url + "/v1/completions"
+            while True:
+                answer = session.post(
+                    url, json=body, headers=deployment.headers, stream=True, timeout=PATIENCE
+                )
+                yield Stream(answer).whole()[1]
+
+    return running_clients(3, texts)
 
 
 def change_everything_under_load(start, folder):

@@ -1,10 +1,9 @@
 """One request, whose logprobs show any change in the last bit of a sum."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from itertools import repeat
 
 from harness.deployment import wait_for
+from tests.operating import running_clients
 
 SPREAD = "--enable-expert-parallel", "--host-cache-tokens", 0, "--routing", "round-robin"
 
@@ -23,24 +22,9 @@ def answer(deployment):
     return finish(begin(deployment))
 
 
-@contextmanager
 def under_load(deployment):
     """Keeps four streams running, and yields the list of their answers. Any failed request fails the test."""
-    done, answers = threading.Event(), []
-
-    def client():
-        while not done.is_set():
-            answers.append(answer(deployment))
-
-    with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(client) for _ in range(4)]
-        try:
-            wait_for(lambda: answers or any(each.done() for each in clients))
-            yield answers
-        finally:
-            done.set()
-    for each in clients:
-        each.result()
+    return running_clients(4, lambda: (answer(deployment) for _ in repeat(None)))
 
 
 def serves_on(answers, timeout=60):

@@ -75,9 +75,8 @@ class Translation:
     environ: Mapping[str, str]
     is_engine_line: bool  # whether the model was a positional argument, as in `vllm serve MODEL`
     may_download: bool  # false in a dry run
-    has_engines_dp: bool = (
-        False  # whether dp was written for the engine, which may mean more by it than we do
-    )
+    # Whether dp was written for the engine, which may mean more by it than we do.
+    has_engines_dp: bool = False
     notes: list[str] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Any:

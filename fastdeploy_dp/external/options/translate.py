@@ -20,9 +20,7 @@ from fastdeploy_dp.config.sources import LoadedConfig, Sources, config_from
 from fastdeploy_dp.errors import ConfigError, Problems
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS, installed_engine
 from fastdeploy_dp.external.engines.base import EngineAdapter
-from fastdeploy_dp.external.options.rules import (
-    Translation,
-)
+from fastdeploy_dp.external.options.rules import Translation
 from fastdeploy_dp.external.options.sorter import OURS_WINS, Sorter
 from fastdeploy_dp.known_engines import AUTO_ENGINE, BUILTIN_ENGINE
 
