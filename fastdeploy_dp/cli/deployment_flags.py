@@ -25,7 +25,7 @@ _SECTIONS = {
         max_num_batched_tokens reasoning_parser generation_config""",
     "API": """host port ports multi_api_server api_server_count root_path routing max_concurrency
         max_body_bytes body_budget_bytes translate_apis response_store_bytes""",
-    "keys, TLS and CORS": """api_key api_key_file ssl_certfile ssl_keyfile ssl_ca_certs ssl_cert_reqs
+    "keys, TLS and CORS": """api_key api_key_file no_auth ssl_certfile ssl_keyfile ssl_ca_certs ssl_cert_reqs
         ssl_ciphers cors_origins cors_methods cors_headers cors_credentials""",
     "mixture-of-experts models": "enable_expert_parallel expert_replicas expert_port share_experts",
     "several nodes": """nnodes node_rank head head_timeout advertise_host cluster_secret_file serve_api

@@ -284,6 +284,9 @@ class Config:
         "key that clients must send, or several; FD_DP_API_KEY is safer",
         secret=True,
     )
+    no_auth: bool = _setting(
+        False, switch, "serve without a key beyond loopback, or under a host name that is not loopback's"
+    )
     cors_origins: tuple[str, ...] = _setting(
         (), list_of(text), "web origins that may call the API, or * for all"
     )
@@ -313,12 +316,11 @@ class Config:
     failover_timeout: float = _setting(600.0, seconds, "seconds that a request waits while no rank is ready")
     log_dir: str | None = _setting(None, text, "log folder (default: under ~/.local/state/fastdeploy_dp)")
 
-    # New settings go below, since the position of each one above is a part of the public interface.
-    tool_call_hold: float = _setting(
-        5.0,
+    tool_call_hold: float | None = _setting(
+        None,
         values.seconds_or_off,
         "most seconds that an external engine's tool call is held back, so that its stream can move to "
-        "another rank; 0 never holds",
+        "another rank; 0 never holds (default: until the call is whole)",
     )
     body_budget_bytes: int = _setting(
         512 << 20,
@@ -326,29 +328,29 @@ class Config:
         "most bytes that all request bodies hold together while they arrive; further large ones get 429",
     )
     add_seeds: bool = _setting(
-        False, switch, "give a seed to an external engine's streams that have none, so they can be replayed"
+        True, switch, "give a seed to an external engine's stream if only a replay could move it"
     )
     vllm_plugin: str = _setting(
         "auto",
         values.auto_or_switch,
         "on, off or auto: load our plugin into vLLM, so that streams with a schema or an image can move. "
-        "auto loads it only on a CPU",
+        "auto goes on without it if it does not work",
     )
-    reasoning_parser: str | None = _setting(
-        None,
-        values.text_or_off,
-        "split reasoning from content in chat answers: a parser's name, such as qwen3 (default: off)",
+    reasoning_parser: str = _setting(
+        "auto",
+        values.text_auto_or_off,
+        "how reasoning is split from content: auto, off, or an external engine's parser, such as qwen3",
     )
-    generation_config: str | None = _setting(
-        None,
-        values.text_or_off,
-        "auto takes sampling defaults from the model's generation_config.json (default: off)",
+    generation_config: str = _setting(
+        "auto",
+        values.text_auto_or_off,
+        "auto takes sampling defaults from the model's generation_config.json, and off does not",
     )
     translate_apis: bool = _setting(
-        False,
+        True,
         switch,
-        "serve the Responses and Messages APIs through chat although the engine has those routes, so that "
-        "their streams can move to another rank",
+        "serve the Responses and Messages APIs through chat, so that their streams can move to another rank; "
+        "--no-translate-apis relays them to an engine that has those routes",
     )
     response_store_bytes: int = _setting(
         1 << 30, integer(0), "size of the store behind previous_response_id, in bytes; 0 turns it off"
@@ -430,7 +432,8 @@ class Config:
             object.__setattr__(self, "max_model_len", None)
             object.__setattr__(self, "fit_model_len", True)
         if self.is_external:
-            given = {name: value for name in ALSO_ENGINE_OPTIONS if (value := getattr(self, name))}
+            named = {name: getattr(self, name) for name in ALSO_ENGINE_OPTIONS}
+            given = {name: value for name, value in named.items() if value not in (None, "auto", "off")}
             object.__setattr__(self, "engine_options", self.engine_options | given)
 
     @property

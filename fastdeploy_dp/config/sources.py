@@ -171,7 +171,7 @@ def _unused_by_builtin_engine(cfg: Config) -> list[str]:
         warnings.append("the built-in engine ignores extra engine arguments; drop them, or pass --engine")
     if cfg.download_dir:
         warnings.append("the built-in engine ignores download_dir; set HF_HUB_CACHE instead")
-    if cfg.generation_config not in (None, "auto", "vllm"):  # vllm is vLLM's word for off
+    if cfg.generation_config not in ("auto", "off", "vllm"):  # vllm is vLLM's word for off
         warnings.append("the built-in engine ignores a --generation-config other than auto or off")
     if "rdma" in cfg.cache_transfer_protocol:
         warnings.append("the built-in engine does not speak RDMA; it uses TCP on --rdma-comm-ports instead")

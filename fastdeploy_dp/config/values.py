@@ -51,6 +51,11 @@ def text_or_off(value: object) -> str | None:
     return None if str(value).strip().lower() in ("", "off", "false") else text(value)
 
 
+def text_auto_or_off(value: object) -> str:
+    word = text_or_off(value) or "off"
+    return "auto" if word.lower() == "auto" else word
+
+
 def url_or_off(value: object) -> str | None:
     if (url := text_or_off(value)) and not urlsplit(url if "://" in url else f"//{url}").hostname:
         raise ValueError("expected a URL like http://127.0.0.1:4318")
