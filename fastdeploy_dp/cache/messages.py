@@ -30,21 +30,21 @@ class ManagerSetup(msgspec.Struct, frozen=True):
     secret: str | None
 
 
-class SaveBlocks(msgspec.Struct, frozen=True, tag="save"):
+class SaveBlocks(msgspec.Struct, frozen=True, tag=True):
     """Copy blocks of the pool to slots of the host tier."""
 
     blocks: list[int]
     slots: list[int]
 
 
-class RestoreBlocks(msgspec.Struct, frozen=True, tag="restore"):
+class RestoreBlocks(msgspec.Struct, frozen=True, tag=True):
     """Copy slots of the host tier to blocks of the pool."""
 
     blocks: list[int]
     slots: list[int]
 
 
-class PullBlocks(msgspec.Struct, frozen=True, tag="pull"):
+class PullBlocks(msgspec.Struct, frozen=True, tag=True):
     """Copy from a peer's memory to blocks of the pool.
 
     With no blocks this is a transfer check: the manager fetches the peer's check pattern and verifies it.

@@ -30,7 +30,7 @@ class ExpertShare(msgspec.Struct, frozen=True):
         return sorted(slot % total for slot in range(start, stop))
 
 
-class ExpertEndpoint(msgspec.Struct, frozen=True, tag="ExpertEndpoint"):
+class ExpertEndpoint(msgspec.Struct, frozen=True, tag=True):
     """From a rank to its launcher, once its experts are loaded: where other ranks can call them."""
 
     socket_path: str  # for calls from its own node
@@ -53,7 +53,7 @@ decode_peers = msgspec.json.Decoder(list[ExpertPeer]).decode
 # Between ranks, as MessagePack. The arrays go beside these messages; see experts/payload.py.
 
 
-class ExpertCall(msgspec.Struct, frozen=True, array_like=True, tag="Call"):
+class ExpertCall(msgspec.Struct, frozen=True, array_like=True, tag=True):
     id: int
     version: str
     layer: int
@@ -61,20 +61,20 @@ class ExpertCall(msgspec.Struct, frozen=True, array_like=True, tag="Call"):
     pairs: int  # of a row and an expert
 
 
-class ExpertAnswer(msgspec.Struct, frozen=True, array_like=True, tag="Answer"):
+class ExpertAnswer(msgspec.Struct, frozen=True, array_like=True, tag=True):
     id: int
     refusal: str | None = None
 
 
-class Connected(msgspec.Struct, frozen=True, array_like=True, tag="Connected"):
+class Connected(msgspec.Struct, frozen=True, array_like=True, tag=True):
     """The first message on each TCP connection. A second one means that the open call may have been lost."""
 
 
-class Ping(msgspec.Struct, frozen=True, array_like=True, tag="Ping"):
+class Ping(msgspec.Struct, frozen=True, array_like=True, tag=True):
     pass
 
 
-class Pong(msgspec.Struct, frozen=True, array_like=True, tag="Pong"):
+class Pong(msgspec.Struct, frozen=True, array_like=True, tag=True):
     has_calls: bool  # that it has yet to answer
     cpu_ns: int  # used so far by the thread that answers calls
 

@@ -1,4 +1,8 @@
-"""The messages between an API server and a rank, as MessagePack over ZMQ. This module is public."""
+"""The messages between an API server and a rank, as MessagePack over ZMQ.
+
+A program can generate tokens through an ExpertService with Generate, Sampling and Abort, and read Greeting,
+Step, Output, Logprobs and Refusal. Those, `encode` and `decode_from_rank` are public. The rest may change.
+"""
 
 from typing import Literal
 
@@ -58,7 +62,7 @@ class Ticket(msgspec.Struct, frozen=True):
 # To a rank.
 
 
-class Generate(msgspec.Struct, frozen=True, tag="Generate"):
+class Generate(msgspec.Struct, frozen=True, tag=True):
     """`key` names one attempt at a request, so that late output of an earlier attempt matches nothing."""
 
     key: int
@@ -70,25 +74,25 @@ class Generate(msgspec.Struct, frozen=True, tag="Generate"):
     ticket: Ticket | None = None
 
 
-class Abort(msgspec.Struct, frozen=True, tag="Abort"):
+class Abort(msgspec.Struct, frozen=True, tag=True):
     """Stops a request. On a prefill rank, it also frees the KV that is leased for that request."""
 
     key: int
 
 
-class Retire(msgspec.Struct, frozen=True, tag="Retire"):
+class Retire(msgspec.Struct, frozen=True, tag=True):
     """Tells a rank that keeps failing requests to exit, so that its launcher replaces it."""
 
     reason: str
 
 
-class CheckTransfer(msgspec.Struct, frozen=True, tag="Trial"):
+class CheckTransfer(msgspec.Struct, frozen=True, tag=True):
     """Asks a decode rank to test whether it can fetch KV from this prefill rank."""
 
     source: KvPeer
 
 
-class EngineCall(msgspec.Struct, frozen=True, tag="EngineCall"):
+class EngineCall(msgspec.Struct, frozen=True, tag=True):
     """Asks a rank to send this to its external engine as it is. No client's request becomes one."""
 
     key: int
@@ -106,7 +110,7 @@ class AdapterCall(msgspec.Struct, frozen=True):
     model: int = 0  # the key of the model that it adapts
 
 
-class Adapters(msgspec.Struct, frozen=True, tag="Adapters"):
+class Adapters(msgspec.Struct, frozen=True, tag=True):
     """Every LoRA adapter that a rank should have. Each API server sends this, and the newest one wins."""
 
     changed_ns: int
@@ -146,7 +150,7 @@ class Load(msgspec.Struct, frozen=True, array_like=True):
     expert_rows: tuple[int, ...] = ()  # with expert parallelism: computed by each expert, in all layers
 
 
-class Step(msgspec.Struct, frozen=True, tag="Step"):
+class Step(msgspec.Struct, frozen=True, tag=True):
     """One engine step's outputs for one API server; without outputs, a load report."""
 
     outputs: list[Output]
@@ -155,7 +159,7 @@ class Step(msgspec.Struct, frozen=True, tag="Step"):
     dropped: list[bytes] = []
 
 
-class Greeting(msgspec.Struct, frozen=True, tag="Greeting"):
+class Greeting(msgspec.Struct, frozen=True, tag=True):
     """A rank's first message on each connection. A second one means that the connection had broken."""
 
     load: Load
@@ -163,20 +167,20 @@ class Greeting(msgspec.Struct, frozen=True, tag="Greeting"):
     engine: EngineAccess | None = None  # of use only on the rank's own node
 
 
-class TransferChecked(msgspec.Struct, frozen=True, tag="Tried"):
+class TransferChecked(msgspec.Struct, frozen=True, tag=True):
     source_token: str
     worked: bool
     detail: str  # the protocol, or the reason for failing
 
 
-class Refusal(msgspec.Struct, frozen=True, tag="Refusal"):
+class Refusal(msgspec.Struct, frozen=True, tag=True):
     """The request is at fault, so no other rank need try it."""
 
     key: int
     reason: str
 
 
-class EngineAnswer(msgspec.Struct, frozen=True, tag="EngineAnswer"):
+class EngineAnswer(msgspec.Struct, frozen=True, tag=True):
     key: int  # of the EngineCall
     status: int  # 0 if there was no answer; `body` then says why
     body: bytes
@@ -199,7 +203,3 @@ FromRank = Greeting | Step | TransferChecked | Refusal | ProxyOutputs | EngineAn
 encode = msgspec.msgpack.Encoder().encode
 decode_to_rank = msgspec.msgpack.Decoder(ToRank).decode
 decode_from_rank = msgspec.msgpack.Decoder(FromRank).decode
-
-# The names under which these classes were first released.
-Trial, Tried = CheckTransfer, TransferChecked
-Relay, Due, Relayed = ProxyRequest, PrefillFinished, ProxyOutputs
