@@ -47,7 +47,14 @@ def restart(parser: Parser, argv: list[str]) -> int:
     changes = parser.add_argument_group("settings that --rolling can change")
     for name in ROLLING_SETTINGS:
         add_setting(changes, name, show_default=False)
+    changes.add_argument(
+        "--remove-engine-args",
+        metavar="NAMES",
+        default="",
+        help="the engine's flags to drop, as in temp,top-k. --engine-args changes only those that it names",
+    )
     args = parser.read(argv)
+    removed = tuple(args.remove_engine_args.replace(",", " ").split())
     parsed = {name: parse_setting(name, value) for name, value in given_settings(args).items()}
     settings = {name: shlex.join(v) if isinstance(v, tuple) else str(v) for name, v in parsed.items()}
     if args.rolling == (args.rank is not None):
@@ -55,13 +62,14 @@ def restart(parser: Parser, argv: list[str]) -> int:
     if not args.rolling:
         if args.name:
             parser.error("--name chooses a model's ranks, so it needs --rolling")
-        if settings:
-            parser.error(f"{flag(next(iter(settings)))} changes every rank, so it needs --rolling")
+        if settings or removed:
+            name = next(iter(settings), "remove_engine_args")
+            parser.error(f"{flag(name)} changes every rank, so it needs --rolling")
         return _run(args, control.Restart(number("RANK", args.rank, 0), args.force))
     # Send an absolute path, because the launcher has a different working directory.
     if "model" in settings and (folder := local_folder(settings["model"])):
         settings["model"] = str(folder)
-    return _run(args, control.RollingRestart(settings, args.force, args.name))
+    return _run(args, control.RollingRestart(settings, args.force, args.name, removed))
 
 
 def scale(parser: Parser, argv: list[str]) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fastdeploy_dp.config.credentials import Credentials
+from fastdeploy_dp.config.launch_spec import applied_options
 from fastdeploy_dp.config.secrecy import masked
 from fastdeploy_dp.config.settings import ENGINE_SETTINGS, MODEL_SETTINGS, REQUEST_SETTINGS, SETTINGS, Config
 
@@ -47,9 +48,17 @@ def needs_full_restart(name: str, old: Config, new: Config) -> bool:
     return name not in (*LIVE_SETTINGS, *ENGINE_SETTINGS, *REQUEST_SETTINGS, "dp", "device_ids")
 
 
-def restarts_ranks(name: str, cfg: Config) -> bool:
-    unused = _ONLY_BUILTIN if cfg.is_external else (*_ONLY_EXTERNAL, "prefill", "decode")
+def restarts_ranks(name: str, old: Config, new: Config) -> bool:
+    if name == "engine_options" and not new.is_external:
+        return applied_options(old) != applied_options(new)
+    if name == "engine_options":  # tracing is ours, and reaches an engine when it next starts
+        return _without_tracing(old) != _without_tracing(new)
+    unused = _ONLY_BUILTIN if new.is_external else (*_ONLY_EXTERNAL, "prefill", "decode")
     return name in (*ENGINE_SETTINGS, "prefill", "decode") and name not in unused
+
+
+def _without_tracing(cfg: Config) -> dict[str, Any]:
+    return {name: value for name, value in cfg.engine_options.items() if name != "otlp_traces_endpoint"}
 
 
 def describe_change(name: str, old: Config, new: Config) -> str:

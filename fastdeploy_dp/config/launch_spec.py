@@ -1,7 +1,9 @@
 """What the launcher hands to a child process, as JSON on its standard input."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
+from fastdeploy_dp.config.builtin_options import APPLIED_OPTIONS
 from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
@@ -42,4 +44,11 @@ class ApiSettings:
 
 def without_engine_settings(cfg: Config) -> Config:
     """For a process that runs no engine, and need not know the engine's secrets."""
-    return replace(cfg, engine_options={}, engine_args=(), engine_env={}, engine_api_key=None, models=())
+    options = applied_options(cfg)
+    return replace(cfg, engine_options=options, engine_args=(), engine_env={}, engine_api_key=None, models=())
+
+
+def applied_options(cfg: Config) -> dict[str, Any]:
+    """Those of `engine_options` that our own processes act on."""
+    applied = () if cfg.is_external else APPLIED_OPTIONS
+    return {name: value for name, value in cfg.engine_options.items() if name in applied}

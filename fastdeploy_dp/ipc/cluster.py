@@ -53,7 +53,7 @@ class ClusterView(msgspec.Struct, frozen=True):
         return f"{self.head}/{self.version}"
 
 
-class WorkerReport(msgspec.Struct, frozen=True, tag="Report"):
+class WorkerReport(msgspec.Struct, frozen=True, tag=True):
     protocol: int
     name: str  # differs for each start of a launcher
     layout: NodeLayout
@@ -68,7 +68,7 @@ class WorkerReport(msgspec.Struct, frozen=True, tag="Report"):
     rank_numbers: dict[int, int] = {}  # that an earlier head gave it, and that it would like to keep
 
 
-class HeadReply(msgspec.Struct, frozen=True, tag="Answer"):
+class HeadReply(msgspec.Struct, frozen=True, tag=True):
     # Stands in for the API servers that a worker does not have. None until the worker is admitted.
     heartbeat: GatewayHeartbeat | None = None
     backup: Backup = "none"  # from the groups in which this worker has no rank

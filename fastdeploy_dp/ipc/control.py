@@ -6,7 +6,6 @@ import msgspec
 
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertShare
 from fastdeploy_dp.ipc.messages import AdapterCall, Adapters, EngineAnswer, KvPeer, Load
-from fastdeploy_dp.ipc.protocol import UNVERSIONED
 
 CONTROL_SOCKET = "control.sock"  # in the run folder
 MAX_LINE_BYTES = 16 << 20
@@ -28,13 +27,13 @@ def to_line(message: msgspec.Struct) -> bytes:
 # From a child to the launcher, over the socket that the child inherits.
 
 
-class StartupPhase(msgspec.Struct, frozen=True, tag="Phase"):
+class StartupPhase(msgspec.Struct, frozen=True, tag=True):
     """What a starting rank is doing now, such as "loading weights"."""
 
     text: str
 
 
-class Announcement(msgspec.Struct, frozen=True, tag="Announcement"):
+class Announcement(msgspec.Struct, frozen=True, tag=True):
     """A rank has loaded its model: where to reach it, and what it can do."""
 
     role: str
@@ -56,7 +55,7 @@ class Announcement(msgspec.Struct, frozen=True, tag="Announcement"):
     tcp_address: str | None = None  # for other nodes, if `address` is a Unix socket
 
 
-class RankHeartbeat(msgspec.Struct, frozen=True, tag="Beat"):
+class RankHeartbeat(msgspec.Struct, frozen=True, tag=True):
     """Proof of progress. A rank sends it from its token loop, never from a side thread."""
 
     load: Load
@@ -70,7 +69,7 @@ def idle_heartbeat_interval(stall_timeout: float) -> float:
     return min(1.0, stall_timeout / 8)
 
 
-class GatewayHeartbeat(msgspec.Struct, frozen=True, tag="Pulse"):
+class GatewayHeartbeat(msgspec.Struct, frozen=True, tag=True):
     """Sent by an API server's event loop. It tells the launcher when a drain is complete."""
 
     version: int  # of the membership that the server acts on
@@ -79,7 +78,7 @@ class GatewayHeartbeat(msgspec.Struct, frozen=True, tag="Pulse"):
     models_in_use: list[str]  # the model versions that its open requests are bound to
 
 
-class Failed(msgspec.Struct, frozen=True, tag="Failed"):
+class Failed(msgspec.Struct, frozen=True, tag=True):
     """A child's fatal error, or the answer to a command that failed. Every protocol version can read it."""
 
     message: str
@@ -88,7 +87,7 @@ class Failed(msgspec.Struct, frozen=True, tag="Failed"):
     engine_killed: bool = False  # a rank's external engine died of SIGKILL
 
 
-class SetAdapter(msgspec.Struct, frozen=True, tag="SetAdapter"):
+class SetAdapter(msgspec.Struct, frozen=True, tag=True):
     """From an API server: load this LoRA adapter on every rank, or unload it if `call` is None."""
 
     name: str
@@ -166,7 +165,7 @@ class ServedModel(msgspec.Struct, frozen=True):
         return self.versions[0] if len(self.versions) == 1 else None
 
 
-class Membership(msgspec.Struct, frozen=True, tag="Membership"):
+class Membership(msgspec.Struct, frozen=True, tag=True):
     """All that an API server needs to know about the deployment. Each message replaces the last."""
 
     version: int
@@ -175,8 +174,6 @@ class Membership(msgspec.Struct, frozen=True, tag="Membership"):
     api_servers: list[ApiServerInfo]
     names: list[str]  # that clients may use for the first model, the main one first
     models: dict[str, str]  # each model version's folder; a rolling restart to a new model has two
-    # The first model's version for new requests. None while there are two.
-    default_version: str | None = msgspec.field(name="awaited_model")
     adapters: Adapters = Adapters(0, {})
     served: list[ServedModel] = []
     launcher_version: str | None = None  # of this package
@@ -186,11 +183,6 @@ class Membership(msgspec.Struct, frozen=True, tag="Membership"):
     peer_stores: list[str] = []  # the ZMQ addresses of the other nodes' response stores
     # If other nodes serve the API too: this node's ranks that serve or will soon, on which it tries suspects.
     trial_ranks: list[int] | None = None
-
-    @property
-    def awaited_model(self) -> str | None:
-        """The name under which `default_version` was first released."""
-        return self.default_version
 
 
 def membership_interval(stall_timeout: float) -> float:
@@ -204,49 +196,50 @@ decode_membership = msgspec.json.Decoder(Membership).decode
 # From an operator, over the control socket: one command per connection.
 
 
-class Describe(msgspec.Struct, frozen=True, tag="Describe"):
+class Describe(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Restart(msgspec.Struct, frozen=True, tag="Restart"):
+class Restart(msgspec.Struct, frozen=True, tag=True):
     rank: int
     force: bool = False
 
 
-class RollingRestart(msgspec.Struct, frozen=True, tag="RollingRestart"):
+class RollingRestart(msgspec.Struct, frozen=True, tag=True):
     settings: dict[str, Any] = {}
     force: bool = False
     name: str | None = None  # of a model; by default, all
+    remove_engine_args: tuple[str, ...] = ()  # names of the engine's flags
 
 
-class Scale(msgspec.Struct, frozen=True, tag="Scale"):
+class Scale(msgspec.Struct, frozen=True, tag=True):
     ranks: int
     force: bool = False
     name: str | None = None  # of a model; needed if there are several
 
 
-class SetEnabled(msgspec.Struct, frozen=True, tag="SetEnabled"):
+class SetEnabled(msgspec.Struct, frozen=True, tag=True):
     rank: int
     enabled: bool
     force: bool = False
 
 
-class Reload(msgspec.Struct, frozen=True, tag="Reload"):
+class Reload(msgspec.Struct, frozen=True, tag=True):
     dry_run: bool = False
     force: bool = False
 
 
-class Upgrade(msgspec.Struct, frozen=True, tag="Upgrade"):
+class Upgrade(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Stop(msgspec.Struct, frozen=True, tag="Stop"):
+class Stop(msgspec.Struct, frozen=True, tag=True):
     """Answered at once. The operator's program then waits for the launcher's process to exit."""
 
     now: bool = False
 
 
-class CallEngines(msgspec.Struct, frozen=True, tag="CallEngines"):
+class CallEngines(msgspec.Struct, frozen=True, tag=True):
     rank: int | None  # None for all ranks with an external engine
     method: str
     path: str
@@ -254,13 +247,13 @@ class CallEngines(msgspec.Struct, frozen=True, tag="CallEngines"):
     name: str | None = None  # of a model, to which "all" is then limited
 
 
-class SetRole(msgspec.Struct, frozen=True, tag="SetRole"):
+class SetRole(msgspec.Struct, frozen=True, tag=True):
     rank: int
     role: Literal["mixed", "prefill", "decode"]
     force: bool = False
 
 
-class InjectFault(msgspec.Struct, frozen=True, tag="Harm"):
+class InjectFault(msgspec.Struct, frozen=True, tag=True):
     """For drills. The launcher sends the signal, since only it knows that the pid is still the rank's."""
 
     rank: int
@@ -270,14 +263,14 @@ class InjectFault(msgspec.Struct, frozen=True, tag="Harm"):
 # From the head to a worker node: the steps of a restart.
 
 
-class PrepareRelease(msgspec.Struct, frozen=True, tag="PrepareRelease"):
+class PrepareRelease(msgspec.Struct, frozen=True, tag=True):
     """Fetch and check the model for these settings, without touching a rank."""
 
     rollout: str  # names the rolling restart
     settings: dict[str, Any]
 
 
-class RestartGroup(msgspec.Struct, frozen=True, tag="RestartGroup"):
+class RestartGroup(msgspec.Struct, frozen=True, tag=True):
     """Restart the group of this rank with that rollout's release, or with the committed one if None."""
 
     rank: int
@@ -304,11 +297,12 @@ decode_command = msgspec.json.Decoder(Describe | CallEngines | Command).decode
 # To an operator: any number of Progress messages, then one of the others.
 
 
-class Progress(msgspec.Struct, frozen=True, tag="Progress"):
+class Progress(msgspec.Struct, frozen=True, tag=True):
     text: str
 
 
-class Description(msgspec.Struct, frozen=True, tag="Description"):
+class Description(msgspec.Struct, frozen=True, tag=True):
+    protocol: int
     pid: int
     host: str  # as bound; may be a wildcard
     ports: list[int]
@@ -318,18 +312,17 @@ class Description(msgspec.Struct, frozen=True, tag="Description"):
     membership: Membership
     loads: dict[int, Load]  # of this launcher's own ranks, by number
     rank_ports: list[int] = []
-    protocol: int = UNVERSIONED
     fingerprint: str | None = None  # of the API's certificate; None without TLS
     cluster_numbers: dict[int, int] = {}  # with --serve-api: the head's number for each of our ranks
     is_worker: bool = False  # if so, the membership has only its own ranks
 
 
-class Done(msgspec.Struct, frozen=True, tag="Done"):
+class Done(msgspec.Struct, frozen=True, tag=True):
     text: str
     model_version: str | None = None  # the one that PrepareRelease has prepared
 
 
-class EngineAnswers(msgspec.Struct, frozen=True, tag="EngineAnswers"):
+class EngineAnswers(msgspec.Struct, frozen=True, tag=True):
     by_rank: dict[int, EngineAnswer]
 
 

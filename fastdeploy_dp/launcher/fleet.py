@@ -331,7 +331,6 @@ class Fleet:
             api_servers=[self._api_server(index, port) for index, port in enumerate(self.node.api_ports)],
             names=served[0].names,
             models=self.model_folders,
-            default_version=served[0].default_version,
             adapters=self.desired.adapters,
             served=served,
             launcher_version=self.node.version,

@@ -11,9 +11,10 @@ from fastdeploy_dp.checkpoint.for_engine import local_model
 from fastdeploy_dp.checkpoint.generation_config import recommended_sampling
 from fastdeploy_dp.checkpoint.identity import files_identity, model_identity
 from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.config.builtin_options import builtin_options
+from fastdeploy_dp.config.launch_spec import applied_options
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.experts.placement import check_layout, held_by, spread_experts
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.launch.command_line import preview_commands
@@ -26,7 +27,7 @@ from fastdeploy_dp.ipc.experts import ExpertSet
 from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
 
-class Release(Struct, frozen=True, tag="Release"):
+class Release(Struct, frozen=True, tag=True):
     asked: Config  # as the user gave it
     rank_cfg: Config  # with nothing left to resolve, so that a restarted rank runs exactly the same
     folder: str
@@ -42,6 +43,7 @@ def check_engine(cfg: Config, plan: Plan) -> None:
     """Finds what is wrong before anything is downloaded or started. Raises ConfigError or StartupError."""
     if not cfg.is_external:
         check_paddle()
+        builtin_options(cfg)
         local_folder(cfg.model)
     elif not cfg.attach:
         preview_commands(cfg, plan)
@@ -59,7 +61,9 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
         return Release(
             cfg, rank_cfg, str(folder), _version(files_identity(folder, cfg.model), rank_cfg, plan)
         )
-    rank_cfg = replace(cfg, model=str(folder), api_key=None, engine_options={})
+    if cfg.generation_config == "auto":
+        recommended_sampling(folder)  # a bad file must fail here, and not in each API server
+    rank_cfg = replace(cfg, model=str(folder), api_key=None, engine_options=applied_options(cfg))
     spec, identity, held = read_spec(folder), model_identity(folder), None
     if experts := spread_experts(cfg, plan.ranks[0], spec, identity):
         check_layout(experts, plan.ranks)
@@ -71,22 +75,6 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
         capacity = rank_cfg.kv_cache_tokens // BLOCK_SIZE * BLOCK_SIZE
         rank_cfg = replace(rank_cfg, max_model_len=min(spec.max_positions, capacity))
     return Release(cfg, rank_cfg, str(folder), _version(identity, rank_cfg, plan), experts)
-
-
-def sampling_notice(cfg: Config, folder: Path) -> str | None:
-    """Says that the model's own sampling defaults go unused. Raises ConfigError if they are used but bad."""
-    if cfg.is_external:
-        return None
-    try:
-        recommended = recommended_sampling(folder)
-    except ConfigError:
-        if cfg.generation_config == "auto":
-            raise
-        return None
-    if cfg.generation_config or not recommended:
-        return None
-    settings = ", ".join(f"{name} {value:g}" for name, value in recommended.items())
-    return f"the model recommends {settings}; pass --generation-config auto to make that the default"
 
 
 def _version(identity: str, cfg: Config, plan: Plan) -> str:

@@ -20,7 +20,6 @@ from fastdeploy_dp.launcher.release import (
     check_engine,
     make_release,
     resize_release,
-    sampling_notice,
 )
 from fastdeploy_dp.launcher.state import NodeSpec
 
@@ -49,8 +48,6 @@ async def build_release(
         if request.plan.ranks and is_new_model:  # before a long download
             await asyncio.to_thread(check_engine, cfg, request.plan)
         folder = await _fetch(source, processes, on_progress)
-        if notice := await asyncio.to_thread(sampling_notice, cfg, folder):
-            log(notice)
         return await asyncio.to_thread(make_release, cfg, folder, request.plan, free_memory)
     except UserError as error:
         return Failed(str(error), error.exit_code)

@@ -16,7 +16,7 @@ _PACKAGE = "fastdeploy_dp"
 
 @dataclass(frozen=True)
 class PackageFiles:
-    release: str  # such as 0.1.0
+    release: str  # such as 0.2.0, or 0.2.dev12+gabc1234 between releases
     contents: dict[str, bytes]  # by the path from the package's parent folder
 
     @staticmethod
@@ -32,8 +32,9 @@ class PackageFiles:
 
     @property
     def version(self) -> str:
-        """Such as 0.1.0+3fa9c1d2. The digest tells apart two builds that have the same number."""
-        return f"{self.release}+{hashlib.sha256(b''.join(self.contents.values())).hexdigest()[:8]}"
+        """Such as 0.2.0+3fa9c1d2. The digest tells apart edited copies of one release."""
+        digest = hashlib.sha256(b"".join(self.contents.values())).hexdigest()[:8]
+        return f"{self.release}{'.' if '+' in self.release else '+'}{digest}"
 
     def write(self, root: Path) -> None:
         """Raises OSError."""

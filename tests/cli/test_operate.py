@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from fastdeploy_dp.client.drill.comparison import ClientImpact
 from fastdeploy_dp.client.drill.runner import DrillReport, DrillRound
@@ -41,9 +42,9 @@ def description(port):
         api_servers=[control.ApiServerInfo(4343, port, 0)],
         names=["tiny"],
         models={},
-        default_version=None,
     )
     return control.Description(
+        protocol=PROTOCOL_VERSION,
         pid=os.getpid(),
         host="127.0.0.1",
         ports=[port],
@@ -63,14 +64,12 @@ class StandIn(socketserver.ThreadingUnixStreamServer):
         self.description = description(port)
         self.replies = [control.Progress("draining"), control.Done("done")]
         self.commands = []
-        self.lines = []  # all that it received, undecoded
         self.suspended = self.suspend_on_command = False
 
 
 class Handler(socketserver.StreamRequestHandler):
     def handle(self):
         server, line = self.server, self.rfile.readline()
-        server.lines.append(line)
         command = control.decode_command(line)
         replies = [server.description]
         if not isinstance(command, control.Describe):
@@ -119,6 +118,7 @@ def deploy(monkeypatch):
                 {"model": "acme/tiny", "max_num_seqs": "4", "kernels": "plain"}, force=True
             ),
         ),
+        ("restart --rolling --remove-engine-args a,b", control.RollingRestart(remove_engine_args=("a", "b"))),
         ("scale 3 --url localhost:8000/v1", control.Scale(3)),
     ],
 )
@@ -177,45 +177,14 @@ def test_a_failed_command_is_one_message(cli, deploy, replies, code, message):
     assert (outcome.code, outcome.out) == (code, "") and message in outcome.err
 
 
-# As release 52418e5 writes it.
-RELEASED_DESCRIPTION = (
-    b'{"type":"Description","pid":1,"host":"127.0.0.1","ports":[8000],"log_dir":"/logs","stall_timeout":1.0,'
-    b'"startup_timeout":1.0,"membership":{"type":"Membership","version":1,"stage":"serving","members":[{'
-    b'"rank":0,"role":"mixed","state":"ready","devices":["0"],"group":0,"pid":4242,"restarts":0,"crashes":0,'
-    b'"last_error":null,"announcement":{"type":"Announcement","role":"mixed","node_id":"host-8000",'
-    b'"address":"ipc://rank","model_version":"v","max_model_len":64,"kv_blocks":8,"kv_peer":null,'
-    b'"tasks":["generate"],"engine_pid":null,"models":[],"pairing":null,"registration":""},'
-    b'"node_id":"host-8000","earlier_prefill_tokens":0}],"api_servers":[{"pid":4343,"port":8000,'
-    b'"restarts":0}],"names":["tiny"],"models":{"v":"/tiny"},"awaited_model":"v","adapters":{'
-    b'"type":"Adapters","changed_ns":0,"calls":{}}},"loads":{"0":[3,0,0,0,0,0,0,null]},"rank_ports":[]}'
-)
 NEXT_PROTOCOL = PROTOCOL_VERSION + 1
 NEXT_DESCRIPTION = b'{"type":"Description","protocol":%d,"fleet":{}}' % NEXT_PROTOCOL
 
 
-@pytest.mark.parametrize(
-    ("line", "on_the_wire"),
-    [
-        ("restart 0", {"type": "Restart", "rank": 0, "force": False}),
-        ("restart --rolling", {"type": "RollingRestart", "settings": {}, "force": False}),
-        ("scale 2 --force", {"type": "Scale", "ranks": 2, "force": True}),
-        ("role 0 decode", {"type": "SetRole", "rank": 0, "role": "decode", "force": False}),
-    ],
-)
-def test_a_launcher_of_the_first_release_can_be_operated(cli, deploy, line, on_the_wire):
+@pytest.mark.parametrize("reply", [NEXT_DESCRIPTION, replace(description(8000), protocol=NEXT_PROTOCOL)])
+def test_a_launcher_of_another_protocol_gets_no_command(cli, deploy, reply):
     launcher = deploy()
-    launcher.description = RELEASED_DESCRIPTION
-    launcher.replies = [b'{"type":"Progress","text":"draining"}', b'{"type":"Done","text":"done"}']
-    outcome = cli(*line.split())
-    assert (outcome.code, outcome.out, outcome.err) == (0, "done\n", "draining\n")
-    describe, command = map(json.loads, launcher.lines)
-    assert describe == {"type": "Describe"} and on_the_wire.items() <= command.items()
-    assert {"pid": 4242, "running": 3}.items() <= cli("status", "--json").ranks[0].items()
-
-
-def test_an_unreadable_reply_names_both_protocols_and_no_command_is_sent(cli, deploy):
-    launcher = deploy()
-    launcher.description = NEXT_DESCRIPTION
+    launcher.description = reply
     outcome = cli("restart", 0)
     assert (outcome.code, launcher.commands) == (1, [])
     assert f"the launcher speaks protocol {NEXT_PROTOCOL}, and this program {PROTOCOL_VERSION}" in outcome.err

@@ -26,20 +26,18 @@ def send_command(deployment, command):
         return json.loads(control.makefile().readlines()[-1])
 
 
-@pytest.mark.parametrize(("field", "theirs"), [({}, 1), ({"protocol": 99}, 99)])
-def test_the_head_refuses_a_worker_of_another_version_in_words_that_it_can_read(head, field, theirs):
+def test_the_head_refuses_a_worker_of_another_version_in_words_that_it_can_read(head):
     with zmq.Context() as context, context.socket(zmq.DEALER) as worker:
         worker.linger, worker.rcvtimeo = 0, 60_000
         worker.connect(f"tcp://{head[1]}")
-        worker.send_json({"name": "other/1", "layout": {}, "membership": {}, **field})
+        worker.send_json({"name": "other/1", "layout": {}, "membership": {}, "protocol": 2})
         answer = worker.recv_json()
     assert (answer["type"], answer["exit_code"]) == ("Failed", 2)
-    assert f"protocol {PROTOCOL_VERSION}, but this launcher speaks protocol {theirs}" in answer["message"]
+    assert f"protocol {PROTOCOL_VERSION}, but this launcher speaks protocol 2" in answer["message"]
 
 
-def test_the_first_releases_commands_are_understood_and_unknown_ones_explained(head):
+def test_a_command_of_another_version_learns_the_protocol_or_gets_a_remedy(head):
     assert send_command(head[0], {"type": "Describe"})["protocol"] == PROTOCOL_VERSION
-    assert send_command(head[0], {"type": "SetRole", "rank": 0, "role": "mixed"})["type"] == "Done"
     refusal = send_command(head[0], {"type": "Teleport"})
     assert refusal["exit_code"] == 2 and "the version of fastdeploy-dp that started it" in refusal["message"]
 
@@ -49,7 +47,7 @@ def test_a_child_of_an_older_launcher_says_that_the_package_has_changed(module):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         command = [sys.executable, "-m", f"fastdeploy_dp.{module}", str(theirs.fileno())]
-        child = subprocess.run(command, input=b'{"epoch": 1}', cwd=ROOT, pass_fds=[theirs.fileno()])
+        child = subprocess.run(command, input=b'{"protocol": 2}', cwd=ROOT, pass_fds=[theirs.fileno()])
         message = json.loads(ours.recv(4096))
     assert child.returncode == 1 and message["type"] == "Failed"
-    assert "the running launcher speaks protocol 1; restart the launcher" in message["message"]
+    assert "the running launcher speaks protocol 2; restart the launcher" in message["message"]

@@ -95,6 +95,9 @@ def test_an_upgrade_lets_streams_finish_and_keeps_a_rank_disabled(deployment, ro
         after["totals"]["requests_total"] > before["totals"]["requests_total"] and not after["totals"]["open"]
     )
 
+    assert "nothing has changed: 3.0+" in output_of(deployment, "upgrade")
+    assert pids(deployment.get("/status").json()["api_servers"]) == pids(after["api_servers"])
+
     deployment.kill_rank(0)  # the new launcher looks after the children that it has inherited
     assert wait_for(lambda: (rank := deployment.ranks()[0])["restarts"] and rank["state"] == "ready")
     assert deployment.ranks()[0]["version"].startswith("3.0+")

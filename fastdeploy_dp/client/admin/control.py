@@ -1,8 +1,4 @@
-"""Sends commands to a launcher over its control socket.
-
-The launcher may run another version of this package, for example after an upgrade. The operator's commands
-are the same on the wire in every release so far, so any reply that can be decoded is used.
-"""
+"""Sends commands to a launcher over its control socket."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,7 +13,7 @@ from fastdeploy_dp.errors import OperationError, error_from
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.ipc.messages import EngineAnswer
-from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, UNVERSIONED, protocol_of
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, protocol_of
 from fastdeploy_dp.procs.logs import printable_lines
 
 ANSWER_TIMEOUT = 10.0
@@ -49,7 +45,7 @@ class LauncherClient:
             raise OperationError(
                 f"the launcher at {self.socket} gave no answer in {timeout:g} s; see whether it is suspended"
             ) from None
-        if not isinstance(reply, control.Description):
+        if not isinstance(reply, control.Description) or reply.protocol != PROTOCOL_VERSION:
             raise self._version_mismatch(control.to_line(reply))
         return reply
 
@@ -115,12 +111,12 @@ class LauncherClient:
         """The error for a reply that cannot be decoded, or that does not fit the command."""
         protocols = ""
         with suppress(*_DECODE_ERRORS):
-            if (theirs := protocol_of(reply)) not in (UNVERSIONED, PROTOCOL_VERSION):
+            if (theirs := protocol_of(reply)) != PROTOCOL_VERSION:
                 protocols = f" (the launcher speaks protocol {theirs}, and this program {PROTOCOL_VERSION})"
         return OperationError(
             f"cannot read the reply of the launcher at {self.socket}, because the versions of fastdeploy-dp "
-            f"differ{protocols}; use the version that started it, or stop the deployment and start it with "
-            "this version"
+            f"differ{protocols}; use the version that started it, or end the launcher with SIGTERM and start "
+            "it with this version"
         )
 
 

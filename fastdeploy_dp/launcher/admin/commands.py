@@ -8,6 +8,7 @@ from dataclasses import replace
 import msgspec
 
 from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.settings import parse_setting
 from fastdeploy_dp.errors import ConfigError, OperationError, UserError, error_from
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.launcher.actions import (
@@ -34,6 +35,7 @@ from fastdeploy_dp.launcher.admin.operation import (
 )
 from fastdeploy_dp.launcher.admin.reload import ReloadPlan
 from fastdeploy_dp.launcher.admin.tasks import begin_task, check_backup, check_rolling_settings
+from fastdeploy_dp.launcher.engine_args import merge_engine_args
 from fastdeploy_dp.launcher.fleet import Fleet
 
 
@@ -133,6 +135,12 @@ class _Planner:
 
     def _rolling_restart(self, command: control.RollingRestart) -> Iterator[Action]:
         fleet = self._fleet
+        if "engine_args" in command.settings or command.remove_engine_args:
+            cfg = fleet.desired.models[self._one_model(command.name)].cfg
+            given = parse_setting("engine_args", command.settings.get("engine_args") or ())
+            merged, changes = merge_engine_args(cfg, given, command.remove_engine_args)
+            command = msgspec.structs.replace(command, settings=command.settings | merged)
+            yield from map(self._say, changes)
         keys = [model.key for model in fleet.models_named(command.name) if model.release or command.name]
         first, *later = (
             Task(key, command) for key in ([self._one_model(command.name)] if command.settings else keys)

@@ -71,6 +71,12 @@ def _advance(fleet: Fleet, operation: Operation, now: float) -> Iterator[Action]
     elif operation.began_at is None:
         yield from begin_step(fleet, operation)
         yield SetOperation(_begun(fleet, operation, now))
+    elif (
+        isinstance(operation.steps[0], HandOverTo)
+        and isinstance(outcome := fleet.observed.hand_over, Done)
+        and outcome.text
+    ):
+        yield AnswerCommand(operation.id, outcome)
     elif progress := list(_pass_on_progress(fleet, operation)):
         yield from progress
     else:

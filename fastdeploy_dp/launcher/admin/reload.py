@@ -108,7 +108,7 @@ class ReloadPlan:
             )
         # A command, or the head's reload, may have made some of the changes already.
         news = {name: value for name, value in changed.items() if getattr(model.cfg, name) != value}
-        rolled = {name: value for name, value in news.items() if restarts_ranks(name, cfg)}
+        rolled = {name: value for name, value in news.items() if restarts_ranks(name, model.cfg, cfg)}
         if "model" in rolled:
             rolled["revision"] = cfg.revision
         if "engine_options" in rolled:

@@ -14,7 +14,7 @@ from typing import NoReturn
 import msgspec
 
 from fastdeploy_dp.errors import OperationError
-from fastdeploy_dp.ipc.control import Failed, Progress
+from fastdeploy_dp.ipc.control import Done, Failed, Progress
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.launcher.admin.server import ControlServer
 from fastdeploy_dp.launcher.clock import RunningClock
@@ -53,14 +53,16 @@ class Upgrader:
         self._previous_root = Path(earlier.previous_root) if earlier else ROOT
         self._arguments = earlier.arguments if earlier else sys.orig_argv[1:]
 
-    async def hand_over(self, command_id: str, *, back: bool) -> Failed:
-        """Returns only if it fails, in which case nothing has changed."""
+    async def hand_over(self, command_id: str, *, back: bool) -> Done | Failed:
+        """Returns only if it fails or has nothing to do. Nothing has changed then."""
         target = self._previous_root if back else self._installed_root
         try:
             await asyncio.to_thread(self._save_own_code, self._versions_in_use(), target)
             if not back:
                 self._control.answer(command_id, Progress("checking the installed version"))
                 version = await self._check(command_id, target)
+                if version == self._code.version:
+                    return Done(f"nothing has changed: {version} is installed, and already runs")
                 self._control.answer(command_id, Progress(f"handing over to {version}"))
             await self._wait_for_a_quiet_moment(command_id)
             self._execute(self._handover(command_id), target)
