@@ -9,7 +9,6 @@ import msgspec
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
 from fastdeploy_dp.external.engines.base import Json
-from fastdeploy_dp.external.failover.first_release import TextReporter, transcript_from_text
 from fastdeploy_dp.external.failover.resume import ResumedStream
 from fastdeploy_dp.external.failover.strategies import CannotResume
 from fastdeploy_dp.external.failover.transcript import Transcript
@@ -31,7 +30,6 @@ from fastdeploy_dp.ipc.proxy import (
     ProxyFailure,
     ProxyOutput,
     ProxyRequest,
-    ResumeState,
     StreamResumed,
 )
 from fastdeploy_dp.ipc.sockets import MAX_MESSAGE_BYTES
@@ -77,7 +75,7 @@ class ProxyAttempt:
     ) -> None:
         self._request = request
         self._engine = engine
-        self._emit = emit if request.keeps_events else TextReporter(emit, has_started=bool(request.trail))
+        self._emit = emit
         # The client gets the decode rank's answer, so a prefill rank discards its own.
         self._emit_events = (lambda item: None) if request.is_prefill_leg else self._emit
         self._cfg = cfg
@@ -162,8 +160,8 @@ class ProxyAttempt:
         elif request.added_fields:
             self._overrides |= msgspec.json.decode(request.added_fields)
         stream_request = self._read_stream_request()
-        if request.trail:
-            await self._resume(stream_request, request.trail)
+        if request.sent_events:
+            await self._resume(stream_request, Transcript.read(request.sent_events))
             return self._report_prefill({})
         self._relay = relay = self._new_relay(stream_request)
         if request.is_prefill_leg and not request.registrations:
@@ -211,13 +209,9 @@ class ProxyAttempt:
         self._overrides |= relay.additions.fields
         return relay
 
-    async def _resume(self, request: StreamRequest | None, state: ResumeState) -> None:
+    async def _resume(self, request: StreamRequest | None, sent: Transcript) -> None:
         if request is None:
             raise CannotResume("that rank runs with --relay-only")
-        if self._request.keeps_events:
-            sent = Transcript.read(state)
-        else:
-            sent = transcript_from_text(state, is_chat=request.is_chat)
         self._relay = relay = self._new_completion_relay(request, deepcopy(sent))
         stream = ResumedStream(request, sent, self._engine, self._send, relay)
         if self._request.is_prefill_leg:

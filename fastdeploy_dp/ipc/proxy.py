@@ -4,8 +4,7 @@ They carry the client's request and the engine's answer as raw bytes. With separ
 a request is sent to one rank of each role. The part that runs on the prefill rank is its "prefill leg".
 """
 
-import zlib
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -25,22 +24,7 @@ StreamUsage = Literal["always", "on request", "never"]
 StrategyName = Literal["none", "resend", "token_ids", "forced_tokens", "prefill", "completion", "replay"]
 
 
-class ResumeState(msgspec.Struct):
-    """The part of a stream that the client has received. Another rank can resume the stream from this."""
-
-    # These five are used only if the request's `keeps_events` is off.
-    envelope: dict[str, Any] = {}  # the fields that every event repeats, such as `id` and `model`
-    prompt: list[int] | None = None  # the prompt's token ids, or None if the engine did not report them
-    texts: list[str] = []  # the output's text, in pieces
-    ids: list[int] = []  # the output's token ids; fewer than `tokens` if the engine skipped some
-    tokens: int = 0  # the number of tokens in the output
-    events: list[bytes] = []  # the raw events of all StreamChunks, in blocks compressed with zlib
-
-    def unpack_events(self) -> bytes:
-        return b"".join(map(zlib.decompress, self.events))
-
-
-class ProxyRequest(msgspec.Struct, frozen=True, tag="Relay"):
+class ProxyRequest(msgspec.Struct, frozen=True, tag=True):
     """One attempt at a request."""
 
     key: int  # identifies the attempt in the rank's replies
@@ -50,17 +34,17 @@ class ProxyRequest(msgspec.Struct, frozen=True, tag="Relay"):
     body: bytes
     blocks: list[bytes] = []  # hashes of the prompt's prefixes, for cache-aware routing
     names_adapter: bool = False  # whether the body's `model` is a LoRA adapter
-    trail: ResumeState | None = None  # set if the rank must resume a stream that another rank began
+    # If the rank must resume a stream: the raw events of its StreamChunks, in blocks compressed with zlib.
+    sent_events: list[bytes] | None = None
     # The next three fields are used only with separate prefill and decode ranks.
     is_prefill_leg: bool = False
     added_fields: bytes = b""  # JSON fields for the decode rank's request, from a PrefillResult
     # If both ranks get the request at once: the registrations of the prefill engine and the decode engine.
     registrations: tuple[str, str] | None = None
-    keeps_events: bool = False  # whether the sender keeps a stream's raw events, as an API server does
     seed: int | None = None  # for a streamed completion that has none, so that it can be replayed
 
 
-class PrefillFinished(msgspec.Struct, frozen=True, tag="Due"):
+class PrefillFinished(msgspec.Struct, frozen=True, tag=True):
     """Tells a decode rank that the prefill leg has ended. From now on, its own engine must show progress."""
 
     key: int
@@ -84,7 +68,7 @@ class EngineAccess(msgspec.Struct, frozen=True):
         return f"EngineAccess({self.url!r})"  # without the key
 
 
-class DirectLoad(msgspec.Struct, tag="DirectLoad"):
+class DirectLoad(msgspec.Struct, tag=True):
     """Tells a rank about an API server's direct streams. The last four fields are news since its last one."""
 
     running: int = 0
@@ -95,46 +79,38 @@ class DirectLoad(msgspec.Struct, tag="DirectLoad"):
     blocks: list[list[bytes]] = []  # of each new prompt
 
 
-class DirectFailure(msgspec.Struct, frozen=True, tag="DirectFailure"):
+class DirectFailure(msgspec.Struct, frozen=True, tag=True):
     """Asks a rank to check its engine, and to send this back if the engine is not down."""
 
     path: str
     failure: "ProxyFailure"
 
 
-class _Output(msgspec.Struct, array_like=True, gc=False):
+class _Output(msgspec.Struct, array_like=True, gc=False, tag=True):
     key: int
 
 
-class StreamStart(_Output, tag="Opening"):
-    """Precedes the first StreamChunk of a stream of plain text, if the request's `keeps_events` is off."""
-
-    trail: ResumeState
-
-
-class StreamProtection(_Output, tag="Protection"):
+class StreamProtection(_Output):
     """Precedes a stream's first StreamChunk, and any after which the stream has less protection."""
 
     mode: Protection
 
 
-class StreamResumed(_Output, tag="Resumed"):
+class StreamResumed(_Output):
     """Says how the rank is trying to resume a stream. If that fails and it tries another way, it says so."""
 
     strategy: StrategyName
 
 
-class StreamChunk(_Output, tag="Part"):
+class StreamChunk(_Output):
     """One or more complete server-sent events, ready to be written to the client."""
 
     data: bytes
     tokens: int  # the number of tokens in these events
-    text: str | None = None  # after a StreamStart: their text, or None if the stream cannot be resumed
-    ids: list[int] = []  # after a StreamStart: their token ids
     raw: bytes | None = None  # the events as the engine sent them, if that differs from `data`
 
 
-class FullResponse(_Output, tag="Whole"):
+class FullResponse(_Output):
     """An answer that is not a stream."""
 
     status: int
@@ -142,7 +118,7 @@ class FullResponse(_Output, tag="Whole"):
     body: bytes
 
 
-class ResponseEnd(_Output, tag="End"):
+class ResponseEnd(_Output):
     """Ends a successful attempt. It follows the last StreamChunk, or the FullResponse."""
 
     reason: Literal["stop", "length"]
@@ -151,13 +127,13 @@ class ResponseEnd(_Output, tag="End"):
     completion_tokens: int = 0
 
 
-class PrefillResult(_Output, tag="Prefilled"):
+class PrefillResult(_Output):
     """Ends a successful prefill leg."""
 
     added_fields: bytes  # JSON fields to add to the decode rank's request
 
 
-class ProxyFailure(_Output, tag="Failure"):
+class ProxyFailure(_Output):
     """Ends an attempt that failed."""
 
     reason: str
@@ -167,16 +143,9 @@ class ProxyFailure(_Output, tag="Failure"):
 
 
 ProxyOutput = (
-    StreamStart
-    | StreamProtection
-    | StreamResumed
-    | StreamChunk
-    | FullResponse
-    | ResponseEnd
-    | PrefillResult
-    | ProxyFailure
+    StreamProtection | StreamResumed | StreamChunk | FullResponse | ResponseEnd | PrefillResult | ProxyFailure
 )
 
 
-class ProxyOutputs(msgspec.Struct, frozen=True, tag="Relayed"):
+class ProxyOutputs(msgspec.Struct, frozen=True, tag=True):
     items: list[ProxyOutput]

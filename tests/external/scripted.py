@@ -62,7 +62,7 @@ def receive(engine, body, breaks=(), *, path=None, seed=None, **settings):
     """What a client gets if one attempt after another breaks after these numbers of events."""
     path = path or (proxy.CHAT if "messages" in body else proxy.COMPLETIONS)
     headers, data = {"content-type": "application/json"}, json.dumps({"stream": True, **body}).encode()
-    request = proxy.ProxyRequest(0, "POST", path, headers, data, keeps_events=True, seed=seed)
+    request = proxy.ProxyRequest(0, "POST", path, headers, data, seed=seed)
     job, received = ProxyJob(backend=None, arrived=0, listener=None, request=request), Received()
 
     def take(item):
@@ -80,9 +80,9 @@ def receive(engine, body, breaks=(), *, path=None, seed=None, **settings):
                 received.end = item
 
     for engine.events_left in [*breaks, None]:
-        state = job.sent_events.resume_state() if job.has_sent else None
+        state = job.sent_events.blocks() if job.has_sent else None
         attempt = ProxyAttempt(
-            msgspec.structs.replace(request, trail=state), engine, take, Config(**settings)
+            msgspec.structs.replace(request, sent_events=state), engine, take, Config(**settings)
         )
         failure = asyncio.run(attempt.run(None))
         received.failure = failure and failure.reason

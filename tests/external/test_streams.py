@@ -1,20 +1,15 @@
 """Continuing a text at every point where it can break, and reading events however they are cut."""
 
-import asyncio
-import json
 from unittest.mock import patch
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from fastdeploy_dp import Config
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
-from fastdeploy_dp.external.proxy import ProxyAttempt
 from fastdeploy_dp.external.streams.events import IncompleteAnswer
 from fastdeploy_dp.external.streams.relay import CompletionRelay
-from fastdeploy_dp.ipc.messages import Relay
-from fastdeploy_dp.ipc.proxy import COMPLETIONS, ResponseEnd, StreamChunk, StreamStart
+from fastdeploy_dp.ipc.proxy import ResponseEnd
 from tests.external.doubles import toy
 from tests.external.scripted import ScriptedEngine, encode_stream, receive
 
@@ -132,25 +127,3 @@ def test_a_stream_that_ends_without_a_finish_reason_is_not_taken_as_whole():
     stream.feed(b'data: {"choices": [{"text": "a"}]}\n\n')
     with pytest.raises(IncompleteAnswer):
         stream.close()
-
-
-def test_a_program_of_the_first_release_can_still_resume_a_text():
-    body = {"prompt": [97], "max_tokens": 20, "stream": True}
-    engine, items = toy_engine(VLLM), []
-
-    def relay(trail):
-        headers = {"content-type": "application/json"}
-        request = Relay(0, "POST", COMPLETIONS, headers, json.dumps(body).encode(), trail=trail)
-        return asyncio.run(ProxyAttempt(request, engine, items.append, Config()).run(None))
-
-    engine.events_left = 9
-    assert relay(None)
-    opening, *parts = items
-    assert isinstance(opening, StreamStart) and parts
-    trail = opening.trail
-    trail.texts, trail.ids = [part.text for part in parts], [token for part in parts for token in part.ids]
-    trail.tokens, engine.events_left = len(trail.ids), None
-    assert relay(trail) is None and items[-1].completion_tokens == 20
-    data = b"".join(item.data for item in items if isinstance(item, StreamChunk))
-    text = "".join(json.loads(raw[6:])["choices"][0]["text"] for raw in data.split(b"\n\n")[:-2])
-    assert text == "".join(c["text"] for event in events_of(VLLM, body) for c in event["choices"])

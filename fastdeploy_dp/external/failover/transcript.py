@@ -1,5 +1,6 @@
 """What a client has received of an answer, read from the events as the engine sent them."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +18,6 @@ from fastdeploy_dp.external.streams.events import (
     token_id_slot,
     token_ids,
 )
-from fastdeploy_dp.ipc.proxy import ResumeState
 from fastdeploy_dp.ipc.sse import SseParser
 
 # A comment among the kept events. It says that the event before it completed a tool call.
@@ -88,9 +88,9 @@ class Transcript:
         self._latest_choice = 0
 
     @classmethod
-    def read(cls, state: ResumeState) -> "Transcript":
+    def read(cls, blocks: list[bytes]) -> "Transcript":
         transcript = cls()
-        for raw in SseParser().feed(state.unpack_events()):
+        for raw in SseParser().feed(b"".join(map(zlib.decompress, blocks))):
             if raw == CALL_IS_WHOLE:
                 transcript.note_whole_call()
             elif event := parse_event(raw):

@@ -38,7 +38,8 @@ _FINISH_OR_CALL = re.compile(rb'on"(?:(?<="finish_reason"): ?"|(?<="function"))'
 class CompletionRelay:
     """`request` is None for a stream that will not be resumed. `sent` is what earlier ranks have sent.
 
-    A tool call is held back for at most `call_hold` seconds. Call `cancel` if the stream is abandoned.
+    A tool call is held back for at most `call_hold` seconds, if that is not None.
+    Call `cancel` if the stream is abandoned.
     """
 
     __slots__ = (
@@ -70,7 +71,7 @@ class CompletionRelay:
         request: StreamRequest | None,
         engine: EngineClient,
         emit: Callable[[ProxyOutput], None],
-        call_hold: float,
+        call_hold: float | None,
         sent: Transcript | None = None,
     ) -> None:
         self.additions = Additions(request, engine)
@@ -161,13 +162,13 @@ class CompletionRelay:
     def _hold(self, index: int, event: ChoiceEvent) -> None:
         if (holdback := self._holdbacks.get(index)) is None:
             splits_calls = bool(self._request and not self._request.forces_call)
-            holdback = Holdback(holds_calls=self._call_hold > 0, splits_calls=splits_calls)
+            holdback = Holdback(holds_calls=self._call_hold != 0, splits_calls=splits_calls)
             self._holdbacks[index] = holdback
         released = holdback.add(event)
         holds_call = holdback.held_call is not None
         if released:
             self._send(released, ends_with_whole_call=holds_call)
-        if holds_call and (released or index not in self._hold_timers):
+        if holds_call and self._call_hold and (released or index not in self._hold_timers):
             if timer := self._hold_timers.get(index):
                 timer.cancel()
             loop = asyncio.get_running_loop()

@@ -50,7 +50,7 @@ class ProxyBackend(Backend):
             headers.setdefault("x-request-id", secrets.token_hex(16))  # engines match the two requests by it
         request = replace(
             job.request,
-            trail=job.sent_events.resume_state() if job.has_sent and job.sent_events else None,
+            sent_events=job.sent_events.blocks() if job.has_sent and job.sent_events else None,
             registrations=(partner.announcement.registration, link.announcement.registration)
             if partner
             else None,

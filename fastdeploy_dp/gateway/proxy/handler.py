@@ -138,9 +138,7 @@ def _forwarded(request: ModelRequest, names_adapter: bool, seed: int | None) -> 
     elif route.body == "json":
         headers["content-type"], body = "application/json", body.removeprefix(codecs.BOM_UTF8)
     hashes = text_block_hashes(request.fields) if route.path in _GENERATING else []
-    return ProxyRequest(
-        0, route.method, _target(request), headers, body, hashes, names_adapter, keeps_events=True, seed=seed
-    )
+    return ProxyRequest(0, route.method, _target(request), headers, body, hashes, names_adapter, seed=seed)
 
 
 def _target(request: ModelRequest) -> str:

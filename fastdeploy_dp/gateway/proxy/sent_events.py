@@ -2,8 +2,6 @@
 
 import zlib
 
-from fastdeploy_dp.ipc.proxy import ResumeState
-
 BLOCK_CHUNKS = 64
 # Events repeat most of their bytes, so this holds about a million tokens.
 MAX_COMPRESSED_BYTES = 16 << 20
@@ -22,9 +20,9 @@ class SentEvents:
         self._latest.append(events)
         return len(self._latest) < BLOCK_CHUNKS or self._compress() <= MAX_COMPRESSED_BYTES
 
-    def resume_state(self) -> ResumeState:
+    def blocks(self) -> list[bytes]:
         self._compress()
-        return ResumeState(events=list(self._blocks))
+        return list(self._blocks)
 
     def _compress(self) -> int:
         self._blocks.append(zlib.compress(b"".join(self._latest), 1))
