@@ -37,7 +37,13 @@ def batch(parser: Parser, argv: list[str]) -> int:
     args, cfg = read_batch_flags(parser, argv)
     index = _read_input(args)
     with closing(OutputFile(args.output)) as output:
-        job = BatchJob(index, output, fail_cut_off=args.fail_cut_off, override_model=args.override_model)
+        job = BatchJob(
+            index,
+            output,
+            fail_cut_off=args.fail_cut_off,
+            override_model=args.override_model,
+            mix_models=args.mix_models,
+        )
         job.prepare(retry_failed=args.retry_failed)
         if job.counts.done == job.counts.total:
             print_summary(job.counts, args.output, 0, 0)

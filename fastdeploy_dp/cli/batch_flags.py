@@ -67,6 +67,7 @@ def _add_job_flags(parser: Parser) -> None:
         action="store_true",
         help="send every request to the served model, whatever it names",
     )
+    add("--mix-models", action="store_true", help="go on although another model wrote the earlier rows")
     add("--prompt", metavar="TEXT", help="the text to send with each image, if INPUT is a folder")
     add(
         "--max-tokens",

@@ -40,6 +40,7 @@ class ScriptedServer:
         self.times = []
         self.routes = []
         self.key = None
+        self.headers = {}
         self.checks_model = True
         self.open = self.most_open = 0
         self._loop = asyncio.new_event_loop()
@@ -102,4 +103,5 @@ class ScriptedServer:
         text = prompt.upper()[: body.get("max_tokens")]
         choice = {"message": {"content": text}} if "messages" in body else {"text": text}
         choice["finish_reason"] = "length" if len(text) < len(prompt) else "stop"
-        return web.json_response({"choices": [choice], "usage": {"completion_tokens": len(text)}})
+        answer = {"model": body["model"], "choices": [choice], "usage": {"completion_tokens": len(text)}}
+        return web.json_response(answer, headers=self.headers)

@@ -41,6 +41,12 @@ def test_texts_come_in_the_order_of_the_requests_and_concurrency_is_bounded(serv
     assert client(server.url).infer([]) == []
 
 
+def test_an_answer_tells_that_it_was_cut_off_and_is_still_a_string(server):
+    answers = pickle.loads(pickle.dumps(client(server.url, max_tokens=2).infer(["ok", "long"])))
+    assert answers == ["OK", "LO"] and [each.is_cut_off for each in answers] == [False, True]
+    assert client(server.url).infer(answers) == ["OK", "LO"]
+
+
 def test_both_forms_work_inside_a_running_loop(server):
     async def cell():
         return client(server.url).infer(["a"]), await client(server.url).ainfer(["b"])

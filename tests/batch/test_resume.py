@@ -82,6 +82,34 @@ def test_an_output_of_other_input_is_left_as_it_is(job, server):
         assert job.output.read_bytes() == content and not server.bodies
 
 
+@pytest.mark.parametrize(("flags", "weights"), [(["--model", "adapter"], "first"), ([], "retrained")])
+def test_a_job_does_not_go_on_with_another_model_unless_asked_to(job, server, flags, weights):
+    server.headers = {"x-dp-weights": "first"}
+    job.write(*REQUESTS[:1]).run()
+    before = job.output.read_bytes()
+    server.headers = {"x-dp-weights": weights}
+    ran = job.write(*REQUESTS[:2]).run(*flags)
+    assert ran.code == 2 and "answers of echo (weights first)" in ran.err and "--mix-models" in ran.err
+    assert job.output.read_bytes() == before
+    assert job.run(*flags, "--mix-models").code == 0
+    assert job.write(*REQUESTS).run(*flags).code == 0 and job.results == RESULTS
+
+
+def test_a_change_of_model_under_a_running_job_stops_it(job, server):
+    async def change(request):
+        server.headers = {"x-dp-weights": "retrained"}
+
+    server.headers, server.script["b"] = {"x-dp-weights": "first"}, [change]
+    assert job.write(*REQUESTS).run("--concurrency", 1).code == 2 and job.results == {"1": "A"}
+
+
+def test_lines_may_name_different_models_and_rows_need_not_name_their_weights(job, server):
+    requests = [{"prompt": "a"}, {"prompt": "b", "model": "adapter"}] * 2
+    job.write(*requests[:1]).run()
+    server.headers = {"x-dp-weights": "first"}
+    assert job.write(*requests).run().code == 0 and len(job.results) == 4
+
+
 def test_failed_rows_stay_until_they_are_retried(job, server):
     server.script["b"] = [refusal(400)]
     assert job.write(*REQUESTS[:2], "{oops").run().code == 3

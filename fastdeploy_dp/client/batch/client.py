@@ -26,6 +26,18 @@ _ESSENTIAL_FIELDS = {
 log = logging.getLogger("fastdeploy_dp.batch")
 
 
+class Answer(str):
+    """An answer's text. It is a string, and also tells how the answer ended."""
+
+    finish_reason: str | None = None
+    reasoning: str | None = None  # of a model that reasons before it answers
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it reached `max_tokens` or the end of the context."""
+        return self.finish_reason == "length"
+
+
 class RequestError(OperationError):
     """The failure of one request.
 
@@ -46,7 +58,7 @@ class BatchError(OperationError):
     request to its RequestError.
     """
 
-    def __init__(self, results: Sequence[str | RequestError]) -> None:
+    def __init__(self, results: Sequence[Answer | RequestError]) -> None:
         # Passing `results` on lets the error be pickled, for example out of a worker process.
         super().__init__(results)
         self.texts = [each if isinstance(each, str) else None for each in results]
@@ -102,9 +114,13 @@ class BatchClient:
         self._defaults |= values.checked("extra_body", values.mapping, extra_body or {})
 
     @overload
-    def infer(self, requests: Iterable[object], *, return_exceptions: Literal[False] = ...) -> list[str]: ...
+    def infer(
+        self, requests: Iterable[object], *, return_exceptions: Literal[False] = ...
+    ) -> list[Answer]: ...
     @overload
-    def infer(self, requests: Iterable[object], *, return_exceptions: bool) -> list[str | RequestError]: ...
+    def infer(
+        self, requests: Iterable[object], *, return_exceptions: bool
+    ) -> list[Answer | RequestError]: ...
     def infer(self, requests: Iterable[object], *, return_exceptions: bool = False) -> list[Any]:
         """Sends all requests, and returns their texts in the same order.
 
@@ -126,6 +142,10 @@ class BatchClient:
                 results[index] = _text(await self._send(sender, requests[index]))
 
             await for_each(range(len(requests)), answer, min(self._concurrency, len(requests)))
+        if cut_off := sum(isinstance(each, Answer) and each.is_cut_off for each in results):
+            log.warning(
+                "%d of %d answers were cut off at max_tokens; see `is_cut_off`", cut_off, len(results)
+            )
         if return_exceptions or all(isinstance(each, str) for each in results):
             return results
         raise BatchError(results)
@@ -173,14 +193,18 @@ def _fields(request: object) -> Mapping[Any, Any]:
     raise ValueError(f"expected a mapping with prompt or messages, got {type(request).__name__}")
 
 
-def _text(outcome: RequestOutcome) -> str | RequestError:
+def _text(outcome: RequestOutcome) -> Answer | RequestError:
     if outcome.error:
         return RequestError(outcome.error.message, outcome.error.code, outcome.status)
     if not outcome.choices:
         return RequestError("the response has no choices to take a text from", "bad_response", outcome.status)
     choice = outcome.choices[0]
-    message = choice.get("message")
-    return str((message.get("content") if isinstance(message, dict) else choice.get("text")) or "")
+    if not isinstance(message := choice.get("message"), dict):
+        message = {"content": choice.get("text")}
+    answer = Answer(message.get("content") or "")
+    answer.finish_reason = choice.get("finish_reason")
+    answer.reasoning = message.get("reasoning") or message.get("reasoning_content")
+    return answer
 
 
 def _run_in_new_thread(work: Coroutine[Any, Any, T]) -> T:

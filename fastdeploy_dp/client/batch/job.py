@@ -1,6 +1,7 @@
 """A resumable batch job: sends the requests that have no row in the output yet, and appends their rows."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -11,7 +12,7 @@ import numpy as np
 from fastdeploy_dp.client.batch.early_stop import FIRST_REQUESTS, EarlyStop
 from fastdeploy_dp.client.batch.index import InputIndex
 from fastdeploy_dp.client.batch.inputs import InputEntry
-from fastdeploy_dp.client.batch.outcome import RequestOutcome, failed
+from fastdeploy_dp.client.batch.outcome import AnsweringModel, RequestOutcome, failed
 from fastdeploy_dp.client.batch.output import OutputFile
 from fastdeploy_dp.client.batch.request import BatchRequest
 from fastdeploy_dp.client.batch.sender import BatchSender, for_each
@@ -42,13 +43,22 @@ class BatchJob:
     """Call `prepare`, then `run`. Both raise ConfigError or OperationError."""
 
     def __init__(
-        self, index: InputIndex, output: OutputFile, *, fail_cut_off: bool, override_model: bool
+        self,
+        index: InputIndex,
+        output: OutputFile,
+        *,
+        fail_cut_off: bool,
+        override_model: bool,
+        mix_models: bool,
     ) -> None:
         self.counts = BatchCounts(len(index))
         self._index = index
         self._output = output
         self._fail_cut_off = fail_cut_off
         self._override_model = override_model
+        self._mix_models = mix_models
+        # The models whose answers are in the output, by the name that their requests asked for.
+        self._models: defaultdict[str, set[AnsweringModel]] = defaultdict(set)
         self._pending = np.ones(len(index), bool)  # by position: True until a row is found for it
 
     def prepare(self, *, retry_failed: bool) -> None:
@@ -90,6 +100,8 @@ class BatchJob:
                 raise OperationError(f"{cause}; once the server is back, run the command again to resume")
             if not self.counts.succeeded:
                 early_stop.check_refusal(request, outcome)
+            if not self._is_failure(outcome):
+                self._check_model(entry, outcome.model)
             self._record(entry, fingerprint, outcome)
             if stops_on_repetition and not self.counts.succeeded:
                 early_stop.check_repetition(turn, outcome)
@@ -100,6 +112,20 @@ class BatchJob:
         if not isinstance(entry.request, BatchRequest):
             raise OperationError(f"{entry.label} was changed while the job ran; run the command again")
         return entry.request.without_model() if self._override_model else entry.request
+
+    def _models_for(self, entry: InputEntry) -> set[AnsweringModel]:
+        """The models that have answered the requests which name the same model as this one, or none."""
+        is_own_choice = isinstance(entry.request, BatchRequest) and not self._override_model
+        return self._models[str(self._request(entry).body.get("model", "")) if is_own_choice else ""]
+
+    def _check_model(self, entry: InputEntry, model: AnsweringModel) -> None:
+        known = self._models_for(entry)
+        if known and not self._mix_models and not any(map(model.may_be, known)):
+            raise ConfigError(
+                f"{self._output.path} holds answers of {min(map(str, known))}, but now {model} answers; "
+                "serve the first model again, choose another -o, or pass --mix-models to keep both"
+            )
+        known.add(model)
 
     def _entries(self, mask: np.ndarray) -> Iterator[InputEntry]:
         return compress(self._index, mask) if mask.any() else iter(())
@@ -112,6 +138,8 @@ class BatchJob:
         """
         fingerprints = np.zeros(self.counts.total, np.uint64)
         succeeded = np.zeros(self.counts.total, bool)
+        models: dict[AnsweringModel, int] = {}  # numbered, so that a row needs only a number
+        model_numbers = np.zeros(self.counts.total, np.uint32)
         stale = None  # the id of a failed row whose line has since been fixed or removed
         holds_responses = False
         for number, row in self._output.rows():
@@ -129,13 +157,16 @@ class BatchJob:
             else:
                 self._pending[position], succeeded[position] = False, not is_failure
                 fingerprints[position] = row.fingerprint
+                model_numbers[position] = models.setdefault(row.outcome.model, len(models))
 
         # Read the input again, to compare each answered entry with its row's fingerprint.
         any_matches = False
-        answered = ~self._pending
+        answered, numbered_models = ~self._pending, list(models)
         for answered_at, entry in zip(np.flatnonzero(answered), self._entries(answered), strict=False):
             if entry.fingerprint() == int(fingerprints[answered_at]):
                 any_matches = True
+                if succeeded[answered_at]:
+                    self._models_for(entry).add(numbered_models[model_numbers[answered_at]])
             elif succeeded[answered_at]:
                 raise self._output.mismatch_error(f"its answer to {entry.label} is for another request")
             else:

@@ -1,14 +1,29 @@
 """The outcome of one request, in the shape of OpenAI's batch output."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
 
-class RowResponse(msgspec.Struct, frozen=True):
+class RowResponse(msgspec.Struct, frozen=True, omit_defaults=True):
     status_code: int
     request_id: str
     body: Any
+    weights: str | None = None  # the header x-dp-weights, which only our own servers send
+
+
+class AnsweringModel(NamedTuple):
+    """What a response says about the model that wrote it."""
+
+    name: str | None
+    weights: str | None
+
+    def may_be(self, other: "AnsweringModel") -> bool:
+        return all(a is None or b is None or a == b for a, b in zip(self, other, strict=True))
+
+    def __str__(self) -> str:
+        return f"{self.name!s:.100}" + (f" (weights {self.weights:.100})" if self.weights else "")
 
 
 class RowError(msgspec.Struct, frozen=True):
@@ -35,6 +50,13 @@ class RequestOutcome(msgspec.Struct, frozen=True):
         return any(choice.get("finish_reason") == "length" for choice in self.choices)
 
     @property
+    def model(self) -> AnsweringModel:
+        name = self._body_field("model")
+        return AnsweringModel(
+            name if isinstance(name, str) else None, self.response.weights if self.response else None
+        )
+
+    @property
     def output_tokens(self) -> int:
         usage = self._body_field("usage")
         count = usage.get("completion_tokens") if isinstance(usage, dict) else None
@@ -54,13 +76,15 @@ def failed(code: str, message: str, response: RowResponse | None = None) -> Requ
     return RequestOutcome(response, RowError(code, message))
 
 
-def outcome_of_response(status: int, request_id: str, content: bytes) -> RequestOutcome:
+def outcome_of_response(status: int, headers: Mapping[str, str], content: bytes) -> RequestOutcome:
     """Classifies an HTTP response. Status 200 is a failure too if the body is an error or was aborted."""
     try:
         body = msgspec.json.decode(content)
     except (ValueError, RecursionError):
         body = content[:1000].decode(errors="replace")
-    response = RowResponse(status, request_id, body)
+    response = RowResponse(
+        status, _header(headers, "x-request-id"), body, _header(headers, "x-dp-weights") or None
+    )
     if status != 200:
         return failed("http_error", f"HTTP {status}: {_message(body)}", response)
     if not isinstance(body, dict) or body.get("error"):
@@ -71,6 +95,10 @@ def outcome_of_response(status: int, request_id: str, content: bytes) -> Request
     if any(choice.get("finish_reason") in ("abort", "error") for choice in outcome.choices):
         return failed("bad_response", "the engine aborted the request in the middle of the answer", response)
     return outcome
+
+
+def _header(headers: Mapping[str, str], name: str) -> str:
+    return headers.get(name, "").encode(errors="replace").decode()
 
 
 def _message(body: object) -> str:

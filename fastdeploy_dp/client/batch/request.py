@@ -42,7 +42,7 @@ class BatchRequest:
 def as_json(value: object) -> bytes:
     """Raises ValueError."""
     try:
-        return msgspec.json.encode(value, enc_hook=_from_numpy)
+        return msgspec.json.encode(value, enc_hook=_as_builtin)
     except (TypeError, RecursionError, UnicodeError) as error:
         raise ValueError(f"the request cannot be written as JSON: {error}") from None
 
@@ -120,8 +120,10 @@ def _with_image(messages: list[Any], url: str) -> list[Any]:
     return [*messages[:last], changed, *messages[last + 1 :]]
 
 
-def _from_numpy(value: Any) -> Any:
-    """Encodes numpy scalars and arrays, which is what a data frame holds."""
+def _as_builtin(value: Any) -> Any:
+    """Encodes an earlier `Answer`, and numpy scalars and arrays, which is what a data frame holds."""
+    if isinstance(value, str):
+        return str(value)
     if not hasattr(value, "tolist"):
         raise TypeError(f"it holds a {type(value).__name__}")
     return value.tolist()

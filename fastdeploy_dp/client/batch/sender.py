@@ -131,7 +131,7 @@ class BatchSender:
                 allow_redirects=False,
             ) as response:
                 headers = response.headers
-                outcome = outcome_of_response(response.status, _request_id(headers), await response.read())
+                outcome = outcome_of_response(response.status, headers, await response.read())
         except (aiohttp.ClientConnectorError, aiohttp.ServerTimeoutError) as error:
             outcome = failed("unreachable", f"cannot connect to {server.url}: {_cause(error)}")
         except asyncio.TimeoutError:
@@ -145,10 +145,6 @@ class BatchSender:
         if outcome.status in (None, 429, 502, 503):
             server.cooldown_until = time.monotonic() + _COOLDOWN_AFTER_FAILURE
         return outcome, headers
-
-
-def _request_id(headers: Mapping[str, str]) -> str:
-    return headers.get("x-request-id", "").encode(errors="replace").decode()
 
 
 def _cause(error: Exception) -> str:
