@@ -54,12 +54,11 @@ class ExpertService:
         listener: socket.socket | None = None,
         launch_spec: RankLaunchSpec | None = None,
         report: ReportToLauncher = lambda message: None,
-        orders: RankLaunchSpec | None = None,  # the first release's name for `launch_spec`
         launcher_socket: socket.socket | None = None,
     ) -> None:
         self.cfg = cfg
         self._launcher_socket = launcher_socket
-        self._launch_spec = launch_spec or orders
+        self._launch_spec = launch_spec
         if self._launch_spec:
             self.plan = self._launch_spec.plan
         else:
@@ -204,14 +203,13 @@ def start_data_parallel_service(
     *,
     launch_spec: RankLaunchSpec | None = None,
     report: ReportToLauncher = lambda message: None,
-    orders: RankLaunchSpec | None = None,  # the first release's name for `launch_spec`
     launcher_socket: socket.socket | None = None,
 ) -> None:
     """The entry point of a rank's process. Serves until SIGTERM or Ctrl-C, and raises if the rank fails."""
     service = ExpertService(
         cfg,
         local_data_parallel_id,
-        launch_spec=launch_spec or orders,
+        launch_spec=launch_spec,
         report=report,
         launcher_socket=launcher_socket,
     )
