@@ -14,8 +14,7 @@ from fastdeploy_dp.config.sources import LoadedConfig, Presets, Sources, gather_
 from fastdeploy_dp.errors import Problems
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.options.rules import EngineOptions
-from fastdeploy_dp.external.options.translate import load_sources
-from fastdeploy_dp.known_engines import AUTO_ENGINE
+from fastdeploy_dp.external.options.translate import chosen_engine, load_sources
 
 # The sections of --help, each with its settings. The last one has all the others.
 _SECTIONS = {
@@ -91,7 +90,8 @@ def deployment_config(args: argparse.Namespace, presets: Presets | None = None) 
         given_settings(args), os.environ, problems, file, from_env=from_env, presets=presets
     )
     from_file = sources.read_file(problems)
-    settings, words = line.read_other_flags(_engine_options(sources.merged_with(from_file)))
+    engine = _engine_options(sources.merged_with(from_file)) if line.others or line.keys else None
+    settings, words = line.read_other_flags(engine)
     sources = _with_flags(sources, settings, words, problems)
     sources = replace(sources, is_engine_line=line.model is not None)
     is_dry_run = line.parser.action_of("--dry-run") is not None and is_on(args, "dry_run")
@@ -107,8 +107,8 @@ def deployment_config(args: argparse.Namespace, presets: Presets | None = None) 
 
 def _engine_options(settings: Mapping[str, Any]) -> EngineOptions | None:
     """How to read the flags that are not ours. None if no engine would get them."""
-    names = [each.get("engine") or settings.get("engine") for each in settings.get("models") or [{}]]
-    adapters = [ENGINE_ADAPTERS.get("vllm" if name == AUTO_ENGINE else str(name)) for name in names]
+    entries = settings.get("models") or [{}]
+    adapters = (ENGINE_ADAPTERS.get(chosen_engine({**settings, **entry})) for entry in entries)
     return next((adapter.options for adapter in adapters if adapter), None)
 
 

@@ -1,6 +1,5 @@
 """What a start tells a user who may expect something else, such as their engine's own defaults."""
 
-import os
 import shlex
 from collections.abc import Collection, Iterator
 from itertools import chain
@@ -19,15 +18,15 @@ def differences_from_engine(cfg: Config, plan: Plan, line: LaunchLine) -> Iterat
     adapter = ENGINE_ADAPTERS.get(cfg.engine)
     if not adapter or not adapter.is_container_default or cfg.attach:
         return
-    title = adapter.title
     if (
         "host" not in line.given_settings
         and cfg.host == Config.host
         and not (cfg.node_rank and not cfg.serve_api)
     ):
-        yield f"we listen only on {cfg.host}; to listen on all interfaces as {title} does, add --host 0.0.0.0"
-    if os.environ.get(variable := adapter.key_variables[0]) and not (cfg.api_key or cfg.api_key_file):
-        yield f"{variable} does not protect our API, which has no key; set FD_DP_API_KEY"
+        yield (
+            f"we listen only on {cfg.host}; to listen on all interfaces as {adapter.title} does, "
+            f"{'' if cfg.api_key or cfg.api_key_file else 'set FD_DP_API_KEY and '}add --host 0.0.0.0"
+        )
     if line.is_for_engine:
         yield from adapter.differences(cfg, plan)
 

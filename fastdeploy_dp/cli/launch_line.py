@@ -7,6 +7,7 @@ from typing import Any
 
 from fastdeploy_dp.cli.parser import Parser, with_dashes
 from fastdeploy_dp.config import values
+from fastdeploy_dp.config.builtin_options import APPLIED_OPTIONS
 from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, misspelt
 from fastdeploy_dp.config.settings import SETTINGS, Config, flag
 from fastdeploy_dp.errors import ConfigError, Problems
@@ -57,7 +58,10 @@ class LaunchLine:
         for given in self.others:
             with self.problems.collect():
                 if engine is None:
-                    raise self._refusal_without_engine(given)
+                    if given.name.removeprefix("no_") not in APPLIED_OPTIONS:
+                        raise self._refusal_without_engine(given)
+                    words += given.words
+                    continue
                 name = engine.name_of(given)
                 if given.spelling in engine.short_flags and canonical(name) in SETTINGS:
                     settings[canonical(name)] = given.value

@@ -1,4 +1,8 @@
-"""The options of other engines that the built-in engine applies too, so that their config files carry over."""
+"""What the built-in engine makes of other engines' options, so that their config files carry over.
+
+It applies a few, refuses those that would change its answers, and ignores the others, which only tune speed
+or memory.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +12,17 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
 
 APPLIED_OPTIONS = ("chat_template", "seed", "enable_prefix_caching")
+REFUSED_OPTIONS = (
+    # Another tokenizer, template, model or adapter.
+    *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "hf_config_path", "hf_overrides"),
+    *("rope_scaling", "rope_theta", "lora", "lora_modules", "chat_template_file"),
+    *("chat_template_kwargs", "default_chat_template_kwargs"),
+    # Other defaults for sampling and stopping.
+    *("override_generation_config", "logits_processors", "early_stop_config", "enable_early_stop"),
+    *("temp", "temperature", "top_k", "top_p", "min_p", "n_predict", "reasoning_budget"),
+    *("repeat_penalty", "presence_penalty", "frequency_penalty", "grammar", "grammar_file", "json_schema"),
+)
+MAX_TEMPLATE_CHARACTERS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,11 @@ def _template_source(given: str) -> str:
     if "{" in given:
         return given
     try:
-        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+        with Path(given).expanduser().open(encoding="utf-8-sig") as file:
+            source = file.read(MAX_TEMPLATE_CHARACTERS + 1)
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise ConfigError(f"chat_template: cannot read {given}: {cause}; check the file") from None
+    if "{" not in source or len(source) > MAX_TEMPLATE_CHARACTERS:
+        raise ConfigError(f"chat_template: {given} is not a Jinja template of at most 1 MiB; check the path")
+    return source

@@ -51,10 +51,10 @@ def choose_devices(cfg: Config, host: Host, *, dry_run: bool = False) -> Devices
         return _cores(cfg, host)
     if host.accelerators and (host.paddle_has_gpu or cfg.is_external):
         return Devices("gpu", _select(cfg.device_ids, host.accelerators, "visible accelerators"))
-    if dry_run and host.accelerators:
+    if dry_run and host.accelerators and cfg.device == "gpu":
         ids = _select(cfg.device_ids, host.accelerators, "visible accelerators")
         return Devices("gpu", ids, f"planned on GPUs that this PaddlePaddle cannot use; {GPU_PADDLE_HINT}")
-    if dry_run and _needs_accelerators(cfg, host):
+    if dry_run and not host.accelerators and _needs_accelerators(cfg, host):
         notice = (
             "no accelerator is visible here; the plan assumes enough of them. "
             "Pass --device cpu to plan for this machine's cores"

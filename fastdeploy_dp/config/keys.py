@@ -1,5 +1,6 @@
 """Recognizes the names of settings: ours, an external engine's, and misspellings of either."""
 
+import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 
@@ -21,6 +22,7 @@ ENGINE_KEYS = frozenset(
     workers cache_ram controller_ports load_format min_p scheduler_cls
     """.split()  # noqa: SIM905
 )
+_MEANT_AS_API_KEY = re.compile(r"(api|auth|access|bearer)_?(key|token)s?|key|token|password")
 
 
 def canonical(key: str) -> str:
@@ -42,4 +44,6 @@ def nearest(name: str, known: Iterable[str] = (*SETTINGS, *ALIASES)) -> str | No
 
 def misspelt(name: str) -> str | None:
     """For a name that is not ours: the setting, ours or an engine's, of which it seems a misspelling."""
+    if _MEANT_AS_API_KEY.fullmatch(name):
+        return "api_key"
     return None if name in ENGINE_KEYS else nearest(name) or nearest(name, ENGINE_KEYS)

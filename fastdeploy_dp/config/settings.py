@@ -202,10 +202,10 @@ class Config:
     cluster_secret: str | None = field(default=None, repr=False, metadata={"parse": values.secret})
 
     engine: str = _setting(
-        BUILTIN_ENGINE,
+        AUTO_ENGINE,
         one_of(*KNOWN_ENGINES, AUTO_ENGINE),
         f"{BUILTIN_ENGINE} for the built-in engine, or an external one: {', '.join(EXTERNAL_ENGINES)}. "
-        f"{AUTO_ENGINE} takes an installed vLLM or FastDeploy if GPUs are visible",
+        f"{AUTO_ENGINE} takes an installed vLLM or FastDeploy if GPUs are visible, and llama for GGUF",
     )
     engine_bin: str | None = _setting(None, text, "an external engine's program (default: found on PATH)")
     engine_command: tuple[str, ...] = _setting(
@@ -439,7 +439,7 @@ class Config:
     @property
     def is_external(self) -> bool:
         """Whether ranks forward requests to another program's server and not to the built-in engine."""
-        return self.engine != BUILTIN_ENGINE or bool(self.attach)
+        return self.engine in EXTERNAL_ENGINES or bool(self.attach)
 
     @property
     def spreads_experts(self) -> bool:
@@ -453,7 +453,7 @@ class Config:
 
     @property
     def engine_traits(self) -> EngineTraits:
-        return KNOWN_ENGINES[self.engine]
+        return KNOWN_ENGINES[BUILTIN_ENGINE if self.engine == AUTO_ENGINE else self.engine]
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config)}

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fastdeploy_dp.config.builtin_options import APPLIED_OPTIONS
 from fastdeploy_dp.config.container_variables import read_container_variables
-from fastdeploy_dp.config.keys import canonical, nearest
+from fastdeploy_dp.config.keys import canonical, misspelt, nearest
 from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.service_links import service_links, without_service_links
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, Config, flag, parse_setting
@@ -106,6 +107,10 @@ def gather_sources(
     for name, variable in variables.items():
         with problems.collect():
             from_variables[name] = parse_setting(name, environ[variable], variable)
+    for variable, name in _our_variables(environ).items():
+        # Other misspelt variables get only a warning. These would leave the API open or unencrypted.
+        if name not in SETTINGS and (meant := misspelt(name) or "").startswith(("api_key", "ssl_")):
+            problems.add(f"{variable} is not a setting; did you mean {PREFIX}{meant.upper()}?")
     origins = dict.fromkeys([*container, *presets.given], "a variable of the container or platform")
     origins |= variables | {name: flag(name) for name in given}
     return Sources(file, {**presets.defaults}, [container, {**presets.given}, from_variables, given], origins)
@@ -164,15 +169,12 @@ def unused_settings(cfg: Config, environ: Mapping[str, str]) -> list[str]:
 
 def _unused_by_builtin_engine(cfg: Config) -> list[str]:
     warnings = []
-    if cfg.engine_options:
-        keys = ", ".join(sorted(cfg.engine_options))
+    if keys := ", ".join(sorted(cfg.engine_options.keys() - set(APPLIED_OPTIONS))):
         warnings.append(f"the built-in engine ignores these keys, which are for external engines: {keys}")
     if cfg.engine_args:
         warnings.append("the built-in engine ignores extra engine arguments; drop them, or pass --engine")
     if cfg.download_dir:
         warnings.append("the built-in engine ignores download_dir; set HF_HUB_CACHE instead")
-    if cfg.generation_config not in ("auto", "off", "vllm"):  # vllm is vLLM's word for off
-        warnings.append("the built-in engine ignores a --generation-config other than auto or off")
     if "rdma" in cfg.cache_transfer_protocol:
         warnings.append("the built-in engine does not speak RDMA; it uses TCP on --rdma-comm-ports instead")
     return warnings

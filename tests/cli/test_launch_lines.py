@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from fastdeploy_dp import Config
+from fastdeploy_dp.config.builtin_options import BuiltinOptions, builtin_options
 from fastdeploy_dp.external.launch.arguments import flags_in
 from fastdeploy_dp.external.options.translate import translate_config
 from harness.deployment import ROOT
@@ -113,7 +114,7 @@ def test_dp_shares_a_models_experts_as_in_vllm(line, tmp_path, config, words, gr
     ("words", "file", "said"),
     [
         ("a/b --engine vllm", None, "we listen only on 127.0.0.1"),
-        ("a/b --engine vllm", None, "--cors-origins '*'"),
+        ("a/b --engine vllm", None, "--cors-origins"),
         ("a/b --engine vllm -dp 2", None, "this plan is for a dense model"),
         ("a/b --engine vllm --enable-ssl-refresh", None, "--enable-ssl-refresh has no effect"),
         ("a/b --engine vllm --middleware a.b", None, "--middleware goes to the engine, where"),
@@ -143,7 +144,10 @@ def test_the_start_says_where_we_differ(line, words, file, said):
 
 
 def test_a_line_that_leaves_nothing_open_gets_no_notice(line):
-    assert line("""a/b --engine vllm --host 0.0.0.0 --allowed-origins '["*"]'""").err == ""
+    assert (
+        line("""a/b --engine vllm --host 0.0.0.0 --allowed-origins '["*"]'""", FD_DP_API_KEY="k", **EIGHT).err
+        == ""
+    )
 
 
 def test_a_template_can_pass_settings_on(line):
@@ -153,13 +157,71 @@ def test_a_template_can_pass_settings_on(line):
     assert outcome.ranks[0]["command"][2:] == ["4000", "1", "2"] and "does not reach" not in outcome.err
 
 
-def test_vllms_key_variable_still_protects_the_endpoint(cli, monkeypatch):
-    started = []
-    monkeypatch.setattr("fastdeploy_dp.launcher.start.serve", lambda cfg, *_: started.append(cfg))
-    cli("serve", "a/b", "--engine", "vllm", VLLM_API_KEY="theirs", **EIGHT)
+@pytest.fixture
+def started(monkeypatch):
+    """The settings of each deployment that would have started."""
+    configs = []
+    monkeypatch.setattr("fastdeploy_dp.launcher.start.serve", lambda cfg, *_: configs.append(cfg))
+    return configs
+
+
+@pytest.mark.parametrize("model", [["a/b"], ["--model", "a/b"]])
+@pytest.mark.parametrize(
+    ("engine", "variable", "keys"),
+    [
+        ("vllm", "VLLM_API_KEY", ("a,b",)),
+        ("fastdeploy", "FD_API_KEY", ("a", "b")),
+        ("llama", "LLAMA_API_KEY", ("a", "b")),
+    ],
+)
+def test_the_engines_key_variable_protects_the_endpoint(cli, started, model, engine, variable, keys):
+    line = ["serve", *model, "--engine", engine, "--host", "0.0.0.0"]
+    cli(*line, **{variable: "a,b"}, **EIGHT)
+    cli(*line, **{variable: "a,b"}, FD_DP_API_KEY="ours", **EIGHT)
+    assert [(cfg.api_key, *cfg.more_api_keys) for cfg in started] == [keys, ("ours",)]
+
+
+def test_a_second_key_flag_means_what_the_engine_means_by_it(cli, started):
     cli("serve", "a/b", "--engine", "fastdeploy", "--api-key", "a", "--api-key", "b", **EIGHT)
     cli("serve", "--engine", "vllm", "--api-key", "old", "--api-key", "new", **EIGHT)
-    assert [(cfg.api_key, *cfg.more_api_keys) for cfg in started] == [("theirs",), ("a", "b"), ("new",)]
+    assert [(cfg.api_key, *cfg.more_api_keys) for cfg in started] == [("a", "b"), ("new",)]
+
+
+@pytest.mark.parametrize("engine", ["paddle", "vllm"])
+def test_a_key_under_a_wrong_name_is_refused(line, engine):
+    for outcome, meant in [
+        (line(f"--engine {engine}", FD_DP_APIKEY="hunter2"), "FD_DP_API_KEY"),
+        (line(f"--engine {engine}", FD_DP_API_TOKEN="hunter2"), "FD_DP_API_KEY"),
+        (line(f"--engine {engine}", "api_token: hunter2"), "api_key"),
+    ]:
+        assert outcome.code == 2 and f"did you mean {meant}?" in outcome.err and "hunter2" not in outcome.err
+
+
+def test_the_built_in_engine_takes_the_options_that_it_applies(cli, started, tmp_path):
+    (template := tmp_path / "t.jinja").write_text("{{ messages }}", encoding="utf-8-sig")
+    (file := tmp_path / "f.yaml").write_text(
+        f"chat_template: {template}\nseed: '7'\nenable_prefix_caching: no"
+    )
+    assert cli("serve", "--config", file).err == ""
+    assert cli("serve", "--chat-template", template, "--seed", 7, "--no-enable-prefix-caching").err == ""
+    template.unlink()
+    assert [builtin_options(cfg) for cfg in started] == [BuiltinOptions("{{ messages }}", 7, False)] * 2
+
+
+@pytest.mark.parametrize(
+    ("words", "file", "said"),
+    [
+        ("", "override_generation_config: {temperature: 0}", "the built-in engine cannot apply it"),
+        ("-- --temp 0", None, "--temp cannot be used here"),
+        ("", "generation_config: ./mine", "give auto or off"),
+        ("", "chat_template: ./absent.jinja", "cannot read ./absent.jinja"),
+        ("", "seed: many", "seed: expected a whole number"),
+        ("--engine-bin /opt/mine", None, "name it with --engine"),
+    ],
+)
+def test_the_built_in_engine_refuses_what_would_change_its_answers(line, words, file, said):
+    outcome = line(words, file)
+    assert outcome.code == 2 and said in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -280,23 +342,50 @@ def test_a_programs_engine_arguments_name_the_revision(engine):
     assert translate_config(cfg)[0] == cfg
 
 
-@pytest.mark.parametrize(("install", "engine"), [(vllm_program, "vllm"), (fastdeploy_python, "fastdeploy")])
-def test_auto_takes_an_installed_engine_only_if_there_are_gpus(line, tmp_path, install, engine):
-    words = f"--engine auto --dp 1 --engine-bin {install(tmp_path)}"
-    assert f"--engine auto chose {engine}" in line(words).err and "command" in line(words).ranks[0]
-    assert "command" not in line(words, CUDA_VISIBLE_DEVICES="").ranks[0]
-
-
-@pytest.mark.parametrize("is_installed", [True, False])
-def test_idle_gpus_get_the_command_that_uses_them(cli, tmp_path, monkeypatch, is_installed):
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """The variables of a machine whose only programs are those that a test puts into tmp_path."""
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
-    if is_installed:
-        vllm_program(tmp_path)
-    variables = {"PATH": str(tmp_path), **FOUR}
+    return {"PATH": str(tmp_path)}
+
+
+def test_an_installed_vllm_gets_the_gpus_and_its_own_flags_by_default(line, tmp_path, installed):
+    vllm_program(tmp_path)
+    outcome = line("--model a/b --enforce-eager", **installed, **FOUR)
+    assert "--engine auto chose vllm" in outcome.err
+    assert [(rank["device"], rank["command"][-1]) for rank in outcome.ranks] == [
+        ("gpu", "--enforce-eager")
+    ] * 4
+    for words, gpus in [("--dp 1", {}), ("--device cpu", FOUR), ("--quantization int8", FOUR)]:
+        assert "command" not in line(words, **installed, **gpus).ranks[0]
+    assert "url" in line("--attach 127.0.0.1:1", **installed, **FOUR).ranks[0]
+
+
+@pytest.mark.parametrize(("install", "engine"), [(vllm_program, "vllm"), (fastdeploy_python, "fastdeploy")])
+def test_an_engines_program_implies_the_engine(line, tmp_path, install, engine):
+    outcome = line(f"--dp 1 --engine-bin {install(tmp_path)}", CUDA_VISIBLE_DEVICES="")
+    assert f"--engine auto chose {engine}" in outcome.err and "command" in outcome.ranks[0]
+
+
+@pytest.mark.parametrize(
+    ("words", "program"),
+    [
+        ("./m.GGUF -ngl 99", "llama-server"),
+        ("--model a/b-GGUF:Q8_0", "llama-server"),
+        ("--engine-command 'mine {port}'", "mine"),
+    ],
+)
+def test_a_gguf_model_or_a_template_implies_the_engine(line, words, program):
+    assert line(words).ranks[0]["command"][0] == program
+
+
+def test_gpus_that_nothing_can_use_stay_out_of_the_plan_and_get_a_remedy(cli, installed):
+    variables = {**installed, **FOUR}
     outcome = cli("serve", "--model", "a/b", "--dry-run", "--json", "--api-key", "k", "hunter2", **variables)
+    assert {rank["device"] for rank in outcome.ranks} == {"cpu"} and "running on the CPU" in outcome.err
     advice = outcome.err.partition("to use the GPUs, run: ")[2].splitlines()[0]
     install, _, command = advice.rpartition(" && ")
-    assert install == ("" if is_installed else "pip install vllm") and "hunter2" not in advice
+    assert install == "pip install vllm" and "hunter2" not in advice
     assert [rank["command"][0] for rank in cli(*shlex.split(command)[1:], **variables).ranks] == ["vllm"] * 4
 
 
@@ -314,12 +403,17 @@ def test_help_opens_with_examples_that_work(cli, plan, tmp_path, monkeypatch):
 def test_the_manuals_lines_give_a_plan(plan):
     text = (ROOT / "docs/switching.md").read_text()
     lines = [shlex.split(each)[2:] for each in text.splitlines() if each.startswith("fastdeploy-dp serve")]
-    assert [len(plan(*words, **EIGHT).ranks) for words in lines] == [4, 8, 1, 8, 8, 1, 2, 1, 2]
-
-
-@pytest.mark.parametrize(("engine", "variable"), [("vllm", "VLLM_API_KEY"), ("fastdeploy", "FD_API_KEY")])
-def test_an_engines_key_that_we_do_not_apply_gets_a_warning(line, engine, variable):
-    assert f"{variable} does not protect" in line(f"--engine {engine} --model a/b", **{variable: "k"}).err
+    assert [len(plan(*words, FD_DP_API_KEY="k", **EIGHT).ranks) for words in lines] == [
+        4,
+        8,
+        1,
+        8,
+        8,
+        1,
+        2,
+        1,
+        2,
+    ]
 
 
 def test_a_containers_extra_arguments_can_ask_for_an_expert_parallel_group(line):
@@ -349,7 +443,7 @@ def test_a_flag_overrides_the_files_quantization(line):
         ("--engine fastdeploy", "ips: ''"),
     ],
 )
-def test_lines_and_files_of_the_first_release_still_give_a_rank_for_each_gpu(line, words, file):
+def test_lines_and_files_without_a_positional_model_give_a_rank_for_each_gpu(line, words, file):
     assert len(line(words, file).ranks) == 8
 
 

@@ -149,7 +149,13 @@ def test_reasoning_and_sampling_settings_reach_an_external_engine(plan, tmp_path
     rank = plan("--engine", "vllm", *flags, **variables).ranks[0]
     assert rank["engine_options"] == {"reasoning_parser": "qwen3", "generation_config": "./mine"}
     assert "--reasoning-parser qwen3 --generation-config ./mine" in " ".join(rank["command"])
-    assert "ignores a --generation-config other than auto" in plan(*flags, **variables).err
+
+
+def test_the_models_sampling_defaults_can_be_turned_off_on_vllm_too(plan):
+    assert "--generation-config" not in plan("--engine", "vllm").ranks[0]["command"]
+    assert "--generation-config vllm" in " ".join(
+        plan("--engine", "vllm", "--generation-config", "off").ranks[0]["command"]
+    )
 
 
 def test_help_lists_every_setting(cli):

@@ -95,6 +95,8 @@ def _interpret(translation: Translation) -> None:
     if (_take_number(translation, "prefill_context_parallel_size") or 1) > 1:
         raise ConfigError("--prefill-context-parallel-size: the plan has no devices for it; use --tp or --pp")
     _share_experts_as_vllm_does(translation)
+    if translation["generation_config"] == "off":
+        translation.settings["generation_config"] = "vllm"  # vLLM's word for it
 
 
 def _take_number(translation: Translation, name: str) -> int | None:
