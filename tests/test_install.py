@@ -11,19 +11,27 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from harness.deployment import ROOT, wait_for
 from tests.external.doubles import vllm_program
 
 BUILTIN_ENGINE = {"paddlepaddle", "llvmlite"}
 
+pytestmark = pytest.mark.slow
+
+
+def copy_source(source):
+    """Without git's history, as in the image or a downloaded archive."""
+    shutil.copytree(ROOT / "fastdeploy_dp", source / "fastdeploy_dp", ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    return source
+
 
 def install(tmp_path, target, **env):
     """Installs the package without its dependencies, and returns its metadata."""
-    source = tmp_path / "source"
-    shutil.copytree(ROOT / "fastdeploy_dp", source / "fastdeploy_dp")
-    for name in ("pyproject.toml", "setup.py", "README.md"):
-        shutil.copy(ROOT / name, source)
+    source = copy_source(tmp_path / "source")
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     command = [sys.executable, "-m", "pip", "install", *offline, "--target", target, source]
     env = {**os.environ, "FD_DP_SUPERVISOR_ONLY": "", **env}
@@ -61,15 +69,46 @@ def assert_serves(tmp_path, program, flags, env):
     assert list(tmp_path.glob("fastdeploy_dp/run-*/rank-0.log"))
 
 
+def test_each_build_has_its_own_version_with_or_without_git(tmp_path):
+    source = copy_source(tmp_path)
+
+    def run(*command):
+        return subprocess.run(command, cwd=source, check=True, capture_output=True, text=True).stdout
+
+    def edit():
+        with (source / "fastdeploy_dp/errors.py").open("a") as file:
+            file.write("# changed\n")
+
+    def commit():
+        run("git", "add", ".")
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Change it")
+
+    def version():
+        return Version(run(sys.executable, "setup.py", "--version").split()[-1])
+
+    without_git = version()
+    run("git", "init")
+    commit()
+    first = version()
+    edit()
+    edited = version()
+    commit()
+    assert Version("0.1.0") < without_git < first < edited < version()
+    run("git", "tag", "v0.2.0")
+    assert version() == Version("0.2.0")
+
+
 def test_the_wheel_serves_from_outside_the_checkout(tmp_path, tiny_model):
     target = tmp_path / "installed"
-    assert dependencies(install(tmp_path, target)).keys() >= BUILTIN_ENGINE
+    assert dependencies(installed := install(tmp_path, target)).keys() >= BUILTIN_ENGINE
 
     def modules(root):
         return {file.relative_to(root) for file in root.glob("fastdeploy_dp/**/*.py")}
 
     assert modules(target) == modules(ROOT)
     env = environment(tmp_path, PYTHONPATH=str(target))
+    said = subprocess.check_output([target / "bin/fastdeploy-dp", "--version"], env=env, text=True)
+    assert said == f"fastdeploy-dp {installed.version}\n"
     assert_serves(tmp_path, [target / "bin/fastdeploy-dp"], ["--model", tiny_model], env)
 
 

@@ -1,8 +1,11 @@
 """Runs the subcommand, and turns an error into one message and an exit code."""
 
+import io
 import os
+import shlex
 import signal
 import sys
+from contextlib import redirect_stdout, suppress
 from importlib import import_module
 
 from fastdeploy_dp.cli.parser import PROGRAM, Parser
@@ -30,6 +33,7 @@ COMMANDS = {
     "runpod": ("platforms", "run as a RunPod serverless worker"),
     "sagemaker": ("platforms", "serve SageMaker's /ping and /invocations"),
     "container": ("platforms", "the container image's entry point: runs serve, runpod or sagemaker"),
+    "completion": ("main", "print a script with which a shell completes commands and flags"),
 }
 
 
@@ -64,17 +68,45 @@ def _fill_closed_streams() -> None:
 
 
 def _dispatch(argv: list[str]) -> int:
-    name = argv[0] if argv else "--help"
+    name, *rest = argv or ["help"]
+    if name == "help":
+        return _dispatch([*rest[:1], "--help"] if rest and rest != ["help"] else ["--help"])
     if name in COMMANDS:
-        module, about = COMMANDS[name]
-        run = getattr(import_module(f"{__package__}.{module}"), name)
-        return int(run(Parser(f"{PROGRAM} {name}", about), argv[1:]))
+        return _run(name, Parser(f"{PROGRAM} {name}", COMMANDS[name][1]), rest)
     if name in ("-h", "--help", "--version"):
-        overview = Parser(PROGRAM, "serve a language model on data-parallel ranks")
-        commands = overview.add_subparsers(title="commands", metavar="COMMAND")
-        for command, (_, about) in COMMANDS.items():
-            commands.add_parser(command, help=about, about=about)
-        overview.parse_args([name])
+        _overview()[0].parse_args([name])
     if meant := nearest(name, COMMANDS):
         raise ConfigError(f"unknown command {name}; did you mean {meant}?")
+    if name.startswith("-"):  # not quoted, since it may hold a secret
+        raise ConfigError(f"the command comes before the flags, as in `{PROGRAM} serve FLAGS`; see --help")
+    if "/" in name or os.path.exists(name):
+        raise ConfigError(f"to serve that model, run `{PROGRAM} serve {shlex.quote(name):.200}`")
     raise ConfigError(f"the first argument must be a command: {', '.join(COMMANDS)}")
+
+
+def _run(name: str, parser: Parser, argv: list[str]) -> int:
+    return int(getattr(import_module(f"{__package__}.{COMMANDS[name][0]}"), name)(parser, argv))
+
+
+def _overview() -> tuple[Parser, dict[str, Parser]]:
+    """The parser of the whole program, and that of each command. A command adds its flags when it runs."""
+    overview = Parser(PROGRAM, "serve a language model on data-parallel ranks")
+    overview.epilog = f"`{PROGRAM} help COMMAND` lists a command's flags."
+    commands = overview.add_subparsers(title="commands", metavar="COMMAND")
+    return overview, {
+        name: commands.add_parser(name, help=about, about=about) for name, (_, about) in COMMANDS.items()
+    }
+
+
+def completion(parser: Parser, argv: list[str]) -> int:
+    import shtab
+
+    parser.epilog = f'For bash, add this to ~/.bashrc: eval "$({PROGRAM} completion bash)"'
+    parser.add_argument("shell", choices=shtab.SUPPORTED_SHELLS, help="the shell that will run the script")
+    shell = parser.read(argv).shell
+    overview, commands = _overview()
+    for name, command in commands.items():
+        with suppress(SystemExit), redirect_stdout(io.StringIO()):
+            _run(name, command, ["--version"])  # it adds its flags, and then exits
+    print(shtab.complete(overview, shell))
+    return 0

@@ -5,12 +5,12 @@ import os
 import re
 from typing import Any, NoReturn
 
+from fastdeploy_dp import __version__
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, nearest
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag
 from fastdeploy_dp.config.sources import PREFIX
 from fastdeploy_dp.errors import ConfigError, Problems
-from fastdeploy_dp.procs.package_files import release_number
 
 PROGRAM = "fastdeploy-dp"
 _FLAG = re.compile(r"-[a-zA-Z]|--[a-zA-Z][a-zA-Z-]{0,40}")
@@ -30,9 +30,7 @@ class Parser(argparse.ArgumentParser):
         # No abbreviations, because a new flag could then change the meaning of an existing script.
         super().__init__(prog, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False, **options)
         self.formatter_class = _Formatter
-        self.add_argument(
-            "--version", action="version", version=f"{PROGRAM} {release_number() or '(not installed)'}"
-        )
+        self.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}; see {self.prog} --help")
@@ -66,6 +64,8 @@ class Parser(argparse.ArgumentParser):
             return ConfigError("--api-key takes its value after a space or =")
         if canonical(name) in ENGINE_KEYS and self.action_of("--config"):
             return ConfigError(f"{name} is for external engines; put it in the --config file or after --")
+        if name in ("--host", "--port") and self.action_of("--url"):
+            return ConfigError(f"{name} is a flag of `serve`; run `{self.prog} --url 127.0.0.1:PORT`")
         if meant := self.meant_by(name):
             return ConfigError(f"unknown flag {name}; did you mean {meant}?")
         return ConfigError(f"unknown flag {name:.60}; see {self.prog} --help")

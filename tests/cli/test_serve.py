@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from fastdeploy_dp import __version__
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag
 
 ROOT = Path(__file__).parents[2]
@@ -81,7 +82,10 @@ def test_variables_choose_the_file_and_the_dry_run(cli, tmp_path):
         (["serve", "--config", "absent.yaml"], "cannot read absent.yaml"),
         (["serve", "--device", "gpu"], "no GPU is visible"),
         (["serv"], "did you mean serve?"),
-        (["--dp", "2"], "must be a command"),
+        (["--dp", "2"], "as in `fastdeploy-dp serve FLAGS`"),
+        (["./model"], "run `fastdeploy-dp serve ./model`"),
+        (["status", "--port", "8000"], "run `fastdeploy-dp status --url 127.0.0.1:PORT`"),
+        (["frobnicate"], "must be a command"),
     ],
 )
 def test_bad_usage_is_one_message_and_exit_code_2(cli, argv, message):
@@ -178,7 +182,25 @@ def test_help_lists_every_setting(cli):
 @pytest.mark.parametrize("argv", [["--version"], ["serve", "--version"]])
 def test_version(cli, argv):
     outcome = cli(*argv)
-    assert outcome.code == 0 and outcome.out.startswith("fastdeploy-dp ")
+    assert outcome.code == 0 and outcome.out == f"fastdeploy-dp {__version__}\n"
+
+
+def test_help_is_a_command_too(cli):
+    assert cli("help") == cli("--help") == cli() and "commands:" in cli("help").out
+    assert cli("help", "scale") == cli("scale", "--help")
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("sca", "scale"), ("serve --max-num-s", "--max-num-seqs"), ("stop --n", "--now")]
+)
+def test_bash_completes_commands_and_flags(cli, tmp_path, typed, offered):
+    script = cli("completion", "bash").out
+    press_tab = f"""
+        COMP_WORDS=(fastdeploy-dp {typed}); COMP_CWORD={len(typed.split())}
+        $(complete -p fastdeploy-dp | sed 's/.*-F //'); echo "${{COMPREPLY[@]}}"
+    """
+    (tmp_path / "script").write_text(script + press_tab)
+    assert subprocess.check_output(["bash", tmp_path / "script"], text=True).split() == [offered]
 
 
 def test_ctrl_c_ends_without_a_traceback(cli, monkeypatch):
