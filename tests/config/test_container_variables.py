@@ -95,3 +95,12 @@ def test_an_ipv6_address_without_a_port_is_not_taken_for_one_with_a_port():
 )
 def test_a_list_of_urls_may_hold_ipv6_addresses(given, urls):
     assert list(Config(attach=given).attach) == urls
+
+
+def test_each_variable_of_other_images_counts():
+    values = """MODEL_ID MODEL_NAME SERVED_MODEL_NAME HOST PORT VLLM_PORT TENSOR_PARALLEL_SIZE MAX_MODEL_LEN
+    MAX_NUM_SEQS QUANTIZATION VLLM_API_KEY STARTUP_TIMEOUT_S EXTRA_VLLM_ARGS DTYPE GPU_MEMORY_UTILIZATION
+    MM_PROCESSOR_CACHE_GB TOOL_CALL_PARSER LOGITS_PROCESSORS"""
+    switches = ["ENABLE_PREFIX_CACHING", "TRUST_REMOTE_CODE", "ENABLE_AUTO_TOOL_CHOICE"]
+    environs = [*({name: "2"} for name in values.split()), *({name: "1"} for name in switches)]
+    assert [environ for environ in environs if load_config({}, environ, from_env=True) == Config()] == []

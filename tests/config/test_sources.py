@@ -4,6 +4,7 @@ from dataclasses import FrozenInstanceError, replace
 from pathlib import Path
 
 import pytest
+import yaml
 
 from fastdeploy_dp import Config, ConfigError
 from fastdeploy_dp.config.settings import ROLLING_SETTINGS, SETTINGS, RoleConfig, flag
@@ -103,3 +104,13 @@ def test_the_manual_has_a_row_for_every_setting():
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     section = manual.partition("\n## Settings\n")[2].partition("\n## ")[0]
     assert sorted(re.findall(r"^\| `(\w+)`", section, re.MULTILINE)) == sorted(SETTINGS)
+
+
+def test_a_stored_file_with_every_released_key_opens_and_each_key_is_a_variable_too():
+    file = Path(__file__).with_name("stored.yaml")
+    written, cfg = yaml.safe_load(file.read_text()), load_config({}, {}, str(file))
+    assert cfg == Config(**written)
+    assert [name for name in written if getattr(cfg, name) == getattr(Config(), name)] == []
+    plain = {name: value for name, value in written.items() if not isinstance(value, (dict, list))}
+    variables = {f"FD_DP_{name.upper()}": str(value) for name, value in plain.items()}
+    assert load_config({}, variables) == Config(**plain)

@@ -1,0 +1,104 @@
+# Every key that a released config file may hold. If this file no longer opens, mend the code, not the file.
+add_seeds: false
+advertise_host: text
+api_extension: text
+api_key: text
+api_key_file: text
+api_server_count: 32
+attach: http://127.0.0.1:1
+body_budget_bytes: 64
+cache_dir: text
+cache_queue_port: 71,72
+cache_transfer_protocol: ipc,tcp
+cluster_secret: a secret of some length
+cluster_secret_file: text
+cors_credentials: true
+cors_headers: x-a
+cors_methods: GET
+cors_origins: 71,72
+crash_budget: 32
+decode: 2
+device: cpu
+device_ids: 71,72
+download_dir: text
+dp: 2
+drain_timeout: 1.5
+enable_expert_parallel: true
+engine: vllm
+engine_api_key: text
+engine_args: text
+engine_bin: text
+engine_command: text
+engine_env:
+  A: '1'
+engine_options:
+  dtype: half
+engine_ports: 21000-22000
+engine_worker_queue_port: 71,72
+expert_port: 7002
+expert_replicas: 3
+failover_timeout: 1.5
+fit_model_len: true
+generation_config: 'off'
+group_size: 2
+head: 127.0.0.1:7000
+head_timeout: 1.5
+host: text
+host_cache_tokens: 32
+kernels: plain
+kv_cache_tokens: 32
+log_dir: text
+log_format: json
+max_body_bytes: 32
+max_concurrency: 32
+max_model_len: 32
+max_num_batched_tokens: 32
+max_num_seqs: 32
+min_prefill_tokens: 32
+min_ready_ranks: 32
+model: text
+model_aliases: a,b
+models:
+- model: a/b
+  engine_options: {seed: 1}
+more_api_keys: a,b
+multi_api_server: true
+nnodes: 2
+node_rank: 2
+otlp_traces_endpoint: http://127.0.0.1:4318
+own_ranks: 71,72
+pd_comm_port: 71,72
+port: 7000
+ports: 71,72
+pp: 2
+prefill: 2
+probe_port: 7000
+quantization: int8
+rank_ports: 71,72
+rdma_comm_ports: 71,72
+reasoning_parser: qwen3
+relay_only: true
+response_store_bytes: 0
+retry_interval: 1.5
+revision: text
+root_path: /llm
+routing: round-robin
+scheduler_name: splitwise
+serve_api: true
+served_model_name: text
+share_devices: true
+share_experts: true
+splitwise_role: decode
+ssl_ca_certs: text
+ssl_cert_reqs: 2
+ssl_certfile: text
+ssl_ciphers: HIGH
+ssl_keyfile: text
+stall_timeout: 1.5
+start_concurrency: 32
+startup_timeout: 1.5
+store_port: 7001
+tool_call_hold: 5
+tp: 2
+translate_apis: false
+vllm_plugin: 'on'
