@@ -5,38 +5,17 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from fastdeploy_dp.cli.launch_line import LaunchLine
 from fastdeploy_dp.cli.parser import Parser, add_setting, add_switch, given_settings, is_on, variable
-from fastdeploy_dp.config.settings import SETTINGS, flag, parse_setting
+from fastdeploy_dp.config.settings import COMMON, NO_FLAG, SETTINGS, flag, parse_setting
 from fastdeploy_dp.config.sources import LoadedConfig, Presets, Sources, gather_sources, unused_settings
 from fastdeploy_dp.errors import Problems
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.options.rules import EngineOptions
 from fastdeploy_dp.external.options.translate import chosen_engine, load_sources
-
-# The sections of --help, each with its settings. The last one has all the others.
-_SECTIONS = {
-    "model": "model revision served_model_name download_dir quantization max_model_len",
-    "layout": "dp tp pp device device_ids share_devices group_size",
-    "engine": """engine engine_bin engine_args engine_command engine_ports attach max_num_seqs
-        max_num_batched_tokens reasoning_parser generation_config""",
-    "API": """host port ports multi_api_server api_server_count root_path routing max_concurrency
-        max_body_bytes body_budget_bytes translate_apis response_store_bytes""",
-    "keys, TLS and CORS": """api_key api_key_file no_auth ssl_certfile ssl_keyfile ssl_ca_certs ssl_cert_reqs
-        ssl_ciphers cors_origins cors_methods cors_headers cors_credentials""",
-    "mixture-of-experts models": "enable_expert_parallel expert_replicas expert_port share_experts",
-    "several nodes": """nnodes node_rank head head_timeout advertise_host cluster_secret_file serve_api
-        store_port probe_port""",
-    "prefill and decode": """prefill decode splitwise_role min_prefill_tokens cache_transfer_protocol
-        pd_comm_port rdma_comm_ports""",
-    "the built-in engine": "kernels kv_cache_tokens host_cache_tokens cache_dir",
-    "FastDeploy": "engine_worker_queue_port cache_queue_port scheduler_name",
-    "failover on external engines": "relay_only tool_call_hold add_seeds vllm_plugin",
-    "logs and traces": "log_dir log_format otlp_traces_endpoint",
-    "supervision": "",
-}
 
 
 def read_deployment_flags(
@@ -47,7 +26,8 @@ def read_deployment_flags(
     A launch line may also have the model and the engine's own flags, and `deployment_config` reports its
     problems. For any other line, this raises ConfigError.
     """
-    _add_flags(parser, several=("served_model_name", "api_key") if is_launch_line else ())
+    several = ("served_model_name", "api_key") if is_launch_line else ()
+    _add_flags(parser, several, is_brief="--help" in argv or "-h" in argv)
     split = argv.index("--") if "--" in argv else len(argv)
     line = LaunchLine(parser, argv, takes_model=is_launch_line)
     if is_launch_line:
@@ -63,20 +43,27 @@ def read_deployment_flags(
     return args
 
 
-def _add_flags(parser: Parser, several: tuple[str, ...]) -> None:
+def _add_flags(parser: Parser, several: tuple[str, ...], *, is_brief: bool) -> None:
     parser.epilog = (
         "Every flag can also be set by an environment variable FD_DP_<FLAG>, and every deployment setting by "
         "a key in the --config file. Flags override variables, and variables override the file. To turn a "
-        "switch off, use --no-SWITCH or --SWITCH=false."
+        "switch off, use --no-SWITCH or --SWITCH=false. Give the API's key as FD_DP_API_KEY."
     )
+    parser.add_argument("--help-all", action="help", help="show the less common flags too")
     parser.add_argument("--config", metavar="FILE", help="YAML file of settings, with flag names as keys")
     add_switch(parser, "from_env", "also read the variables that vLLM images use: MODEL_NAME, PORT, ...")
-    remaining = {name: None for name, setting in SETTINGS.items() if "about" in setting.metadata}
-    for heading, names in _SECTIONS.items():
+    for heading, settings in groupby(SETTINGS.values(), lambda setting: setting.metadata["section"]):
         group = parser.add_argument_group(heading)
-        for name in names.split() or list(remaining):
-            add_setting(group, name, several=name in several)
-            del remaining[name]
+        for setting in settings:
+            traits = setting.metadata["traits"]
+            if not traits & NO_FLAG:
+                add_setting(group, setting.name, several=setting.name in several)
+            if (
+                is_brief
+                and not traits & (COMMON | NO_FLAG)
+                and (action := parser.action_of(flag(setting.name)))
+            ):
+                action.help = argparse.SUPPRESS
 
 
 def deployment_config(args: argparse.Namespace, presets: Presets | None = None) -> LoadedConfig:

@@ -23,8 +23,8 @@ _EXAMPLES = """examples:
   %(prog)s MODEL --engine vllm -tp 8 -pp 2 --nnodes 2 --node-rank 0 --master-addr 10.0.0.1
       one copy of a large model on two nodes
 
-With MODEL in place of --model, --dp defaults to 1. With an external engine, any flag that is not listed here
-is the engine's own."""
+With MODEL in place of --model, --dp defaults to 1. With an external engine, a flag that --help-all does not
+list is the engine's own."""
 
 
 def serve(parser: Parser, argv: list[str]) -> int:

@@ -163,8 +163,8 @@ def test_the_models_sampling_defaults_can_be_turned_off_on_vllm_too(plan):
 
 
 def test_help_lists_every_setting(cli):
-    words = cli("serve", "--help").out.split()
-    assert [name for name in (*SETTINGS, *ALIASES) if flag(name) not in words] == [
+    words = cli("serve", "--help-all").out.split()
+    assert {name for name in (*SETTINGS, *ALIASES) if flag(name) not in words} == {
         "own_ranks",
         "cluster_secret",
         "engine_env",
@@ -176,7 +176,19 @@ def test_help_lists_every_setting(cli):
         "models",
         "more_api_keys",
         "fit_model_len",
-    ]
+    }
+
+
+def test_the_short_help_fits_two_screens(cli):
+    text = cli("serve", "--help", COLUMNS="100").out
+    assert text.count("\n") <= 100 and {"--dp", "--engine", "--port", "--help-all"} <= set(text.split())
+
+
+def test_a_server_from_a_template_gets_no_flag_that_only_known_engines_have(plan):
+    (rank,) = plan(
+        "--engine-command", "x {port}", "--dp", 1, "--otlp-traces-endpoint", "127.0.0.1:4318"
+    ).ranks
+    assert rank["command"] == ["x", "auto"]
 
 
 @pytest.mark.parametrize("argv", [["--version"], ["serve", "--version"]])

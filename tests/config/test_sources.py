@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from fastdeploy_dp import Config, ConfigError
-from fastdeploy_dp.config.settings import ROLLING_SETTINGS, SETTINGS, RoleConfig, flag
+from fastdeploy_dp.config.settings import SETTINGS, RoleConfig, flag
 from fastdeploy_dp.config.sources import load_config, unused_settings
 
 
@@ -94,10 +94,6 @@ def test_a_config_is_frozen_and_survives_copying():
     assert replace(cfg) == cfg == pickle.loads(pickle.dumps(cfg))
     with pytest.raises(FrozenInstanceError):
         cfg.dp = 2
-
-
-def test_a_rolling_restart_changes_only_real_settings():
-    assert set(ROLLING_SETTINGS) < set(SETTINGS)
 
 
 def test_the_manual_has_a_row_for_every_setting():

@@ -6,10 +6,11 @@ from typing import Any
 
 from fastdeploy_dp.config.settings import (
     ALSO_ENGINE_OPTIONS,
-    LAYOUT_SETTINGS,
+    LAYOUT,
     SETTINGS,
     flag,
     parse_setting,
+    settings_with,
 )
 from fastdeploy_dp.config.yaml_file import read_settings
 from fastdeploy_dp.errors import Problems
@@ -70,7 +71,9 @@ class Sorter:
                 name, value = name[3:], False
             rule = self._engine.rules.get(name)
             # One role's arguments cannot change what all ranks share. `build_command` checks these.
-            stays = is_of_role and isinstance(rule, Applied) and rule.setting in ("model", *LAYOUT_SETTINGS)
+            stays = (
+                is_of_role and isinstance(rule, Applied) and rule.setting in ("model", *settings_with(LAYOUT))
+            )
             if stays or not self._take(name, value, given.spelling):
                 if isinstance(rule, Interpreted):
                     self._translation.options[name] = value

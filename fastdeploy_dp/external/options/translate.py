@@ -11,6 +11,7 @@ from fastdeploy_dp.config.builtin_options import APPLIED_OPTIONS, REFUSED_OPTION
 from fastdeploy_dp.config.changes import differences
 from fastdeploy_dp.config.settings import (
     ALSO_ENGINE_OPTIONS,
+    BUILTIN_ONLY,
     ENGINE_SETTINGS,
     MODEL_SETTINGS,
     SETTINGS,
@@ -18,6 +19,7 @@ from fastdeploy_dp.config.settings import (
     default_of,
     flag,
     parse_setting,
+    settings_with,
 )
 from fastdeploy_dp.config.sources import LoadedConfig, Sources, config_from
 from fastdeploy_dp.errors import ConfigError, Problems
@@ -31,7 +33,8 @@ from fastdeploy_dp.known_engines import AUTO_ENGINE, BUILTIN_ENGINE
 # With any of these, a line that names no dp does not mean one rank.
 _SET_THE_RANK_COUNT = ("dp", "prefill", "ports", "attach", "models")
 _GGUF_MODEL = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)  # a file, or a hub name like a/b-GGUF:Q8_0
-_BUILTIN_SETTINGS = ("kernels", "kv_cache_tokens", "host_cache_tokens", "expert_replicas", "expert_port")
+# A cache folder is often set for a whole machine, so it says nothing about one deployment.
+_BUILTIN_SETTINGS = set(settings_with(BUILTIN_ONLY)) - {"cache_dir"}
 
 
 def chosen_engine(settings: Mapping[str, Any]) -> str:
@@ -51,7 +54,7 @@ def chosen_engine(settings: Mapping[str, Any]) -> str:
         raise ConfigError("--engine-bin is not the program of an engine that we know; name it with --engine")
     if _GGUF_MODEL.search(settings.get("model") or ""):
         return "llama"
-    is_for_builtin = settings.keys() & set(_BUILTIN_SETTINGS) or settings.get("quantization") == "int8"
+    is_for_builtin = settings.keys() & _BUILTIN_SETTINGS or settings.get("quantization") == "int8"
     if is_for_builtin or not survey(accelerators=settings.get("device") != "cpu").accelerators:
         return BUILTIN_ENGINE
     return installed_engine() or BUILTIN_ENGINE
