@@ -14,7 +14,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.rig import REAL_MODEL, Verdicts, deployed
-from fastdeploy_dp.client.bench.workloads import Workload
+from fastdeploy_dp.client.bench import Workload
 
 ROUNDS = 3
 CONCURRENCY = 32

@@ -17,7 +17,7 @@ from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_t
 from benchmarks.programs import VLLM_ROUTER, NoMeasurement, Server
 from benchmarks.rig import deployed, until
 from benchmarks.translated_apis import TRANSLATED_APIS, TypedEventRecord
-from fastdeploy_dp.client.bench.workloads import Workload
+from fastdeploy_dp.client.bench import Workload
 from fastdeploy_dp.client.stream_client import StreamClient, first_model
 from fastdeploy_dp.client.stream_record import StreamRecord
 from harness.deployment import ROOT, free_port

@@ -14,8 +14,7 @@ from benchmarks import start_up
 from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_turns
 from benchmarks.contenders import CORES, MODEL_NAME, Contenders
 from benchmarks.programs import LLAMA_SERVER, VLLM, NoMeasurement
-from fastdeploy_dp.client.bench.runner import run_workload
-from fastdeploy_dp.client.bench.workloads import Workload
+from fastdeploy_dp.client.bench import Workload, run_workload
 from fastdeploy_dp.client.stream_client import StreamClient
 
 VOCAB_SIZE = 49_152

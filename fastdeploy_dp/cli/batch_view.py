@@ -11,13 +11,14 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from fastdeploy_dp.client.batch.job import BatchCounts
+from fastdeploy_dp.procs.logs import printable
 
 LOG_INTERVAL = 10.0
 _REDRAW_INTERVAL = 0.5
 
 
 def say(text: str) -> None:
-    print(_printable(text), file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 async def show_progress(counts: BatchCounts) -> None:
@@ -62,7 +63,7 @@ def print_summary(counts: BatchCounts, output: Path, new_rows: int, seconds: flo
         lines.append("To try the failed rows again, add --retry-failed")
     if counts.done < counts.total:
         lines.append(f"Stopped with {counts.total - counts.done:,} to do; run the command again to resume")
-    print(*map(_printable, lines), sep="\n")
+    print(*map(printable, lines), sep="\n")
 
 
 def _rates(counts: BatchCounts, new_rows: int, seconds: float) -> str:
@@ -74,8 +75,3 @@ def _rates(counts: BatchCounts, new_rows: int, seconds: float) -> str:
 def _duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-
-
-def _printable(text: str) -> str:
-    """Escapes control characters, because ids, file names and server messages are untrusted text."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

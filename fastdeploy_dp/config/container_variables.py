@@ -1,5 +1,10 @@
-"""Reads the unprefixed variables, such as MODEL_NAME, with which vLLM containers are commonly set up."""
+"""Reads the unprefixed variables, such as MODEL_NAME, with which vLLM containers are commonly set up.
 
+Kubernetes sets look-alikes, its service links: a Service named `vllm` gives VLLM_PORT=tcp://10.0.0.1:8000,
+and one named `fd-dp` gives FD_DP_PORT. Those say where that Service is, and are not settings.
+"""
+
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -36,6 +41,8 @@ _ENGINE_FLAGS: dict[str, Callable[[object], object]] = {
     "TRUST_REMOTE_CODE": values.switch,
     "ENABLE_AUTO_TOOL_CHOICE": values.switch,
 }
+_LINK = re.compile(r"(?P<service>\w+)_PORT=(tcp|udp|sctp)://")
+_COMPANION = re.compile(r"(?P<service>\w+?)_(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 
 
 def read_container_variables(environ: Mapping[str, str], problems: Problems) -> dict[str, Any]:
@@ -61,3 +68,19 @@ def read_variable(environ: Mapping[str, str], name: str, parse: Callable[[object
     if not (value := environ.get(name, "").strip()):
         return None
     return values.checked(name, parse, value, quote=True)
+
+
+def service_links(environ: Mapping[str, str]) -> list[str]:
+    """The names of the variables of the form NAME_PORT=tcp://HOST:PORT."""
+    return sorted(name for name, value in environ.items() if _LINK.match(f"{name}={value}"))
+
+
+def without_service_links(environ: Mapping[str, str]) -> dict[str, str]:
+    """Leaves out each link, and the variables that come with it, such as NAME_SERVICE_HOST."""
+    links = service_links(environ)
+
+    def is_from_kubernetes(name: str) -> bool:
+        companion = _COMPANION.fullmatch(name)
+        return (f"{companion['service']}_PORT" if companion else name) in links
+
+    return {name: value for name, value in environ.items() if not is_from_kubernetes(name)}

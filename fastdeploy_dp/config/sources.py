@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fastdeploy_dp.config.builtin_options import APPLIED_OPTIONS
-from fastdeploy_dp.config.container_variables import read_container_variables
+from fastdeploy_dp.config.container_variables import (
+    read_container_variables,
+    service_links,
+    without_service_links,
+)
 from fastdeploy_dp.config.keys import canonical, misspelt, nearest
 from fastdeploy_dp.config.models import model_configs
-from fastdeploy_dp.config.service_links import service_links, without_service_links
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, Config, flag, parse_setting
 from fastdeploy_dp.config.yaml_file import read_settings
 from fastdeploy_dp.errors import Problems

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from fastdeploy_dp.client.batch.early_stop import FIRST_REQUESTS
+from fastdeploy_dp.client.batch.job import FIRST_REQUESTS
 from tests.batch.scripted_server import refusal
 
 

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from fastdeploy_dp.client.bench.report import summarize
+from fastdeploy_dp.client.bench import summarize
 from fastdeploy_dp.client.stream_record import ReportedUsage, StreamRecord
 from harness.deployment import ROOT
 

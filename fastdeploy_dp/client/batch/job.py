@@ -1,15 +1,15 @@
 """A resumable batch job: sends the requests that have no row in the output yet, and appends their rows."""
 
 import asyncio
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from fastdeploy_dp.client.batch.early_stop import FIRST_REQUESTS, EarlyStop
 from fastdeploy_dp.client.batch.index import InputIndex
 from fastdeploy_dp.client.batch.inputs import InputEntry
 from fastdeploy_dp.client.batch.outcome import AnsweringModel, RequestOutcome, failed
@@ -20,6 +20,8 @@ from fastdeploy_dp.errors import ConfigError, OperationError
 
 SHOWN_FAILURES = 5
 _CUT_OFF_MESSAGE = "the answer was cut off at max_tokens; raise max_tokens"
+FIRST_REQUESTS = 100
+_NO_ROUTE = re.compile("Not Found|Method Not Allowed")
 
 
 @dataclass
@@ -200,3 +202,58 @@ class BatchJob:
         if len(self.counts.first_failures) < SHOWN_FAILURES:
             cause = outcome.error.message if outcome.error else f"id {custom_id}: {_CUT_OFF_MESSAGE}"
             self.counts.first_failures.append(cause)
+
+
+class EarlyStop:
+    """Stops a job that has had no success and is bound to fail, before it fills the output with error rows.
+
+    It waits for a refusal instead of trusting /v1/models, because some servers answer for any model name.
+    """
+
+    def __init__(self, pending: Callable[[], Iterable[BatchRequest]], served: Sequence[str]) -> None:
+        """`pending` reads the requests of this run again. `served` begins with the job's own model."""
+        self._pending = pending
+        self._served = served
+        self._refusal: str | None = None  # None until the input has been read; empty if the job can go on
+        self._first_failures: list[str] = []
+
+    def check_refusal(self, request: BatchRequest, outcome: RequestOutcome) -> None:
+        """Raises ConfigError if the server lacks this request's model or route, and so that of all others."""
+        if self._refusal is None:
+            self._refusal = self._shared_refusal(request, outcome)
+        if self._refusal:
+            raise ConfigError(self._refusal)
+
+    def check_repetition(self, turn: int, outcome: RequestOutcome) -> None:
+        """Raises OperationError once the first requests that were sent have all failed in the same way.
+
+        `turn` counts in the order of sending. The first to finish would mislead, since failures are quick.
+        """
+        if turn < FIRST_REQUESTS and outcome.error:
+            self._first_failures.append(re.sub(r"\d+", "", outcome.error.message))
+            if self._first_failures.count(self._first_failures[0]) == FIRST_REQUESTS:
+                raise OperationError(
+                    f"the first {FIRST_REQUESTS} requests all failed with {outcome.error.message!r}; fix "
+                    "that and add --retry-failed, or run the command again as it is to send the rest"
+                )
+
+    def _shared_refusal(self, request: BatchRequest, outcome: RequestOutcome) -> str | None:
+        if not outcome.error or not outcome.response:
+            return None
+        if outcome.status == 404 and self._names_other_model(request):
+            message = (
+                f"every request names a model that is not served, such as {request.body['model']!r:.100}; "
+                f"pass --override-model to send them to {self._served[0]}"
+            )
+            return message if all(map(self._names_other_model, self._pending())) else ""
+        body = str(outcome.response.body)
+        if "unsupported_route" in body or (outcome.status in (404, 405) and _NO_ROUTE.search(body)):
+            message = (
+                f"every request is for {request.route}, which the server does not offer "
+                f"({outcome.error.message!r}); correct the input's url, or use another model or engine"
+            )
+            return message if all(other.route == request.route for other in self._pending()) else ""
+        return None
+
+    def _names_other_model(self, request: BatchRequest) -> bool:
+        return "model" in request.body and request.body["model"] not in self._served
