@@ -15,6 +15,7 @@
 set -euo pipefail
 
 : "${FD_DP_API_KEY:?set it, since every user of the cluster can reach the API}"
+[[ ! -f /dev/stdout ]] || chmod go= /dev/stdout # the job's output has the logs, which may quote prompts
 FD_DP_CLUSTER_SECRET=$(openssl rand -hex 32)
 export FD_DP_CLUSTER_SECRET
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")

@@ -8,7 +8,7 @@ rule_files:
 
 scrape_configs:
   - job_name: fastdeploy_dp  # the alerts look for this name
-    # With an API key:
+    # With an API key, which any target but localhost needs:
     # authorization: {credentials_file: /etc/prometheus/fastdeploy_dp.key}
     static_configs:
       # List only one port per deployment. Every API server reports the totals, so more would count double.

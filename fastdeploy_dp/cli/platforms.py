@@ -11,9 +11,9 @@ from fastdeploy_dp.cli.parser import Parser, add_switch, is_on
 from fastdeploy_dp.cli.serve import plan_and_run, read_serve_flags
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.container_variables import read_variable
-from fastdeploy_dp.config.settings import flag
-from fastdeploy_dp.config.sources import PREFIX, Presets
-from fastdeploy_dp.errors import StartupError
+from fastdeploy_dp.config.settings import default_of, flag
+from fastdeploy_dp.config.sources import PREFIX, LoadedConfig, Presets
+from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.external.engines import installed_engine
 from fastdeploy_dp.platforms.pid_one import fork_init_if_pid_one
 from fastdeploy_dp.platforms.runpod import settings as runpod_settings
@@ -37,7 +37,7 @@ def container(parser: Parser, argv: list[str]) -> int:
     if runpod_settings.QUEUE_VARIABLE in os.environ:
         warn("RunPod has a job queue for this container; to take jobs from it, set MODE=serverless")
     args, image = _read_flags(parser, argv, in_image=True)
-    return plan_and_run(args, deployment_config(args, Presets(image)))
+    return plan_and_run(args, _config_with_model(args, Presets(image)))
 
 
 def sagemaker(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
@@ -66,7 +66,7 @@ def runpod(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
     ):
         parser.add_argument(flag(name), default=argparse.SUPPRESS, metavar=metavar, help=about)
     args, image = _read_flags(parser, argv, in_image=in_image)
-    loaded = deployment_config(args, runpod_settings.presets(image))
+    loaded = _config_with_model(args, runpod_settings.presets(image))
     options = runpod_settings.RunPodOptions(
         streaming=_option(args, "streaming", values.switch, "ENABLE_STREAMING") is not False,
         max_jobs=_option(args, "max_jobs", values.integer(1)),
@@ -94,7 +94,20 @@ def _read_flags(
     if _option(args, "from_env", values.switch) is None:
         args.from_env = True
     chosen = any(_option(args, name, str) for name in ("engine", "attach"))
-    return args, {"host": "0.0.0.0", "engine": None if chosen else installed_engine()}
+    engine = None if chosen else installed_engine()
+    return args, {"host": "0.0.0.0", **({"engine": engine} if engine else {})}
+
+
+def _config_with_model(args: argparse.Namespace, presets: Presets) -> LoadedConfig:
+    """On a platform, the small default model would be a mistake that nobody sees."""
+    loaded = deployment_config(args, presets)
+    cfg = loaded.cfg
+    is_named = "model" in args.line.given_settings or cfg.model != default_of("model")
+    if not (is_named or cfg.models or cfg.attach or cfg.engine_command):
+        variable = "MODEL_NAME" if is_on(args, "from_env") else "FD_DP_MODEL"
+        unread = "; the variable MODEL is not read" * ("MODEL" in os.environ)
+        raise ConfigError(f"no model is named{unread}; set {variable}, or pass --model")
+    return loaded
 
 
 def _option(

@@ -77,9 +77,7 @@ def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        gateway.check_serving()
-        if not gateway.dispatcher.links:
-            raise ApiError(503, "no rank is ready; see /status")
+        gateway.check_ready()
         return json_response(Health("ok"))
 
     @app.api_route("/live", methods=["GET", "HEAD"])

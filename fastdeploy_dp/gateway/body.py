@@ -12,13 +12,15 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.body_budget import TINY_BODY_BYTES, BodyBudget
+from fastdeploy_dp.gateway.body_budget import (
+    STALL_CHECK_INTERVAL,
+    TINY_BODY_BYTES,
+    BodyBudget,
+    StallCheck,
+)
 from fastdeploy_dp.gateway.json_limits import MAX_ARRAY_ITEMS, check_json_limits
 
 BODY_TIMEOUT = 120.0
-# While the budget is scarce, a body that holds a part of it must grow by this much in each interval.
-PROGRESS_INTERVAL = 5.0
-MIN_PROGRESS_BYTES = 64 << 10
 INLINE_BODY_BYTES = 8 << 10  # larger bodies are parsed and tokenized in a thread
 PREVALIDATED_BODY_BYTES = 1 << 20
 UNZIPPED_PIECE_BYTES = 256 << 10  # other requests get a turn after each piece
@@ -93,15 +95,14 @@ def _check_size(size: int, limit: int) -> None:
 async def _wait_while_it_grows(
     collecting: "asyncio.Task[None]", body: io.BytesIO, budget: BodyBudget
 ) -> None:
-    deadline, size = time.monotonic() + BODY_TIMEOUT, 0
+    deadline, stall = time.monotonic() + BODY_TIMEOUT, StallCheck(budget)
     while True:
-        await asyncio.wait([collecting], timeout=PROGRESS_INTERVAL)
+        await asyncio.wait([collecting], timeout=STALL_CHECK_INTERVAL)
         if collecting.done():
             return collecting.result()
         if time.monotonic() >= deadline:
             raise ApiError(408, f"the body did not arrive whole within {BODY_TIMEOUT:g} s")
-        growth, size = body.tell() - size, body.tell()
-        if growth < MIN_PROGRESS_BYTES and size > TINY_BODY_BYTES and budget.is_scarce:
+        if stall.has_stalled(body.tell()) and body.tell() > TINY_BODY_BYTES:
             raise ApiError(408, "the body stalled while other requests needed its memory; send it again")
 
 

@@ -1,5 +1,6 @@
-"""The memory that request bodies may take while they arrive, shared by all API servers."""
+"""The memory that all API servers may use for arriving requests and for unread answers."""
 
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -10,6 +11,10 @@ from fastdeploy_dp.gateway.api_error import ApiError
 
 TINY_BODY_BYTES = 64 << 10  # never refused; like headers, these are bounded by the limit on connections
 SMALL_BODY_BYTES = 1 << 20  # only these may use the last eighth of the budget
+# While the budget is scarce, a client that holds a part of it must move this much in each interval.
+PROGRESS_INTERVAL = 5.0
+MIN_PROGRESS_BYTES = 64 << 10
+STALL_CHECK_INTERVAL = 0.25
 
 
 class BodyBudget:
@@ -24,7 +29,7 @@ class BodyBudget:
         self._on_refusal = on_refusal
 
     def reconfigure(self, cfg: Config) -> None:
-        self._budget = cfg.body_budget_bytes
+        self._budget, self._max_body = cfg.body_budget_bytes, cfg.max_body_bytes
         self._for_large_bodies = max(self._budget - self._budget // 8, cfg.max_body_bytes)
 
     @property
@@ -37,10 +42,28 @@ class BodyBudget:
         if body_size > TINY_BODY_BYTES and self._held.sum() + count > limit:
             self._on_refusal()
             message = (
-                f"request bodies that are still arriving fill their budget of {self._budget} bytes; "
+                f"uploads and unread answers fill their budget of {self._budget} bytes; "
                 "retry shortly, or raise --body-budget-bytes"
             )
             raise ApiError(429, message, code="overloaded")
 
+    def check_room_for_answer(self, size: int) -> None:
+        """Unlike a request, an answer may be over --max-body-bytes. It must still pass an empty budget."""
+        self.check_room(min(size, self._max_body), size)
+
     def add(self, count: int) -> None:
         self._held[self._server] += count
+
+
+class StallCheck:
+    """Tells when a client holds memory that others need, and has stopped sending or reading."""
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
+        self._moved, self._since = 0, time.monotonic()
+
+    def has_stalled(self, moved: int) -> bool:
+        """`moved` is the number of bytes so far. Ask every STALL_CHECK_INTERVAL."""
+        if moved >= self._moved + MIN_PROGRESS_BYTES:
+            self._moved, self._since = moved, time.monotonic()
+        return time.monotonic() - self._since > PROGRESS_INTERVAL and self._budget.is_scarce

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 from fastdeploy_dp.config.launch_spec import ApiSettings
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES
 from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
@@ -32,13 +31,11 @@ from fastdeploy_dp.ipc.control import (
     SetAdapter,
     membership_interval,
 )
-from fastdeploy_dp.ipc.counters import Column
+from fastdeploy_dp.ipc.counters import NO_RANK, Column
 from fastdeploy_dp.ipc.sockets import ZmqContext
 
 if TYPE_CHECKING:
     from fastdeploy_dp.gateway.monitoring.tracing import RequestTracer
-
-__all__ = ["INLINE_BODY_BYTES", "Gateway"]
 
 MISSED_MEMBERSHIPS = 3  # after this many intervals without one, the launcher counts as silent
 
@@ -63,7 +60,7 @@ class Gateway:
         self.dispatcher = Dispatcher(
             self.cfg, counters, self._make_backend, connect, time.monotonic, own_rank
         )
-        self.membership = Membership(-1, "starting", [], [], [], {}, None)
+        self.membership = Membership(-1, "starting", [], [], [], {})
         self.watchers: list[Callable[[Membership], None]] = []  # called with each new membership
         self.launcher_heard = time.monotonic()
         self.is_retiring = False  # whether another API server has taken its place
@@ -91,6 +88,8 @@ class Gateway:
         self.handlers = {version: handler for version, handler in made.items() if handler}
         self.settings, self.cfg, self.credentials = settings, settings.cfg, settings.credentials
         self.membership, self.dispatcher.cfg = membership, settings.cfg
+        if membership.stage == "serving":
+            self.counters.server.set(Column.HAS_SERVED, 1)
         self.model_names.follow(settings, membership)
         self.dispatcher.follow(membership)
         for version, model in versions:
@@ -202,6 +201,7 @@ class Gateway:
             if version := version or self.dispatcher.least_busy_version(
                 model.versions, request.required_name
             ):
+                request.record.weights = version.partition("-")[0]
                 self._versions_in_use[version] += 1
                 request.resources.callback(self._versions_in_use.subtract, [version])
                 return self.handlers[version]
@@ -222,6 +222,14 @@ class Gateway:
     def check_serving(self) -> None:
         if self.membership.stage != "serving":
             raise ApiError(503, f"the deployment is {self.membership.stage}", code=self.membership.stage)
+
+    def check_ready(self) -> None:
+        """For readiness probes. After a success, no API server may refuse a request as too early."""
+        self.check_serving()
+        if self.counters.total(NO_RANK, Column.HAS_SERVED) < len(self.membership.api_servers):
+            raise ApiError(503, "the deployment is starting", code="starting")
+        if not self.dispatcher.links:
+            raise ApiError(503, "no rank is ready; see /status")
 
     @contextmanager
     def admission(self) -> Iterator[ExitStack]:

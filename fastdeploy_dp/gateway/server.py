@@ -3,16 +3,13 @@
 import asyncio
 import logging
 import socket
-import ssl
 import time
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any
 
 import msgspec
 import uvicorn
 
-from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, ApiSettings
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.gateway.app import make_app
@@ -20,7 +17,7 @@ from fastdeploy_dp.gateway.body_budget import BodyBudget
 from fastdeploy_dp.gateway.builtin.handler import BuiltinHandler
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.http.connection import HEADER_TIMEOUT, BoundedConnection, limit_unread_time
+from fastdeploy_dp.gateway.http.connection import HEADER_TIMEOUT, BoundedConnection, prepare_listener
 from fastdeploy_dp.gateway.http.connection_limit import ConnectionLimit
 from fastdeploy_dp.gateway.http.request import ModelHandler
 from fastdeploy_dp.gateway.proxy.handler import ProxyHandler
@@ -32,74 +29,97 @@ HEARTBEAT_INTERVAL = 0.2
 # A server that has been replaced closes a connection with its next response, which no client takes for a
 # failure. It waits this long for one: a little longer than OpenAI's and Anthropic's SDKs reuse a connection.
 RETIRING_KEEP_ALIVE = 6.0
-MIN_RETIRING_TIME = 1.0  # a connection does not show until its TLS handshake has ended
+ACCEPT_RETRY_DELAY = 0.1
 
 _decode_settings = lru_cache(maxsize=1)(msgspec.json.Decoder(ApiSettings).decode)
 
 
-class _UvicornServer(uvicorn.Server):
-    def __init__(self, gateway: Gateway, rank_at_port: dict[int, int], body_budget: BodyBudget) -> None:
-        def allowed_connections() -> int:
-            return connection_limit(len(gateway.membership.members), gateway.cfg.max_concurrency)
+class _HttpServer(uvicorn.Server):
+    """It accepts connections itself, since uvicorn would hear of one only after its TLS handshake."""
 
-        limit = ConnectionLimit(allowed_connections(), time.monotonic)
-        gateway.watchers.append(lambda _: limit.resize(allowed_connections()))
-        # uvicorn only calls this, but is typed for a class.
-        protocol: Any = partial(BoundedConnection, limit, body_budget)
+    def __init__(self, gateway: Gateway, listeners: list[socket.socket], body_budget: BodyBudget) -> None:
+        """After the main listener come those of single ranks."""
+        rank_at_port = {listener.getsockname()[1]: rank for rank, listener in enumerate(listeners[1:])}
         config = uvicorn.Config(
             make_app(gateway, rank_at_port),
-            http=protocol,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=4096,
             # Longer than clients and load balancers keep a connection, so that it is they who close it.
             timeout_keep_alive=int(HEADER_TIMEOUT),
             timeout_graceful_shutdown=1,
         )
-        config.load()
-        config.ssl = _tls_context(gateway) if gateway.credentials.pem else None
         super().__init__(config)
-        self._gateway = gateway
-        self._retiring_since: float | None = None
+        self._gateway, self._listeners, self._body_budget = gateway, list(listeners), body_budget
+        self._limit = ConnectionLimit[BoundedConnection](self._allowed_connections(), time.monotonic)
+        self._credentials = gateway.credentials
+        self._tls = self._credentials.tls_context() if self._credentials.pem else None
+        gateway.watchers.append(self._follow)
+
+    def _allowed_connections(self) -> int:
+        return connection_limit(len(self._gateway.membership.members), self._gateway.cfg.max_concurrency)
+
+    def _follow(self, _: Membership) -> None:
+        self._limit.resize(self._allowed_connections())
+        earlier, self._credentials = self._credentials, self._gateway.credentials
+        if self._tls and self._credentials != earlier:
+            # A session can be resumed only with the context that made it, so every client is verified anew.
+            self._tls = self._credentials.tls_context()
+            if not self._credentials.trusts_all_clients_of(earlier):
+                for connection in list(self._limit.open):
+                    connection.close_after_request()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        for listener in self._listeners:
+            prepare_listener(listener)
+            self._listen(listener)
+
+    def _listen(self, listener: socket.socket) -> None:
+        if listener in self._listeners:
+            asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            accepted, _ = listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):  # another API server took it, or the client left
+            return
+        except OSError:  # out of descriptors or memory
+            loop.remove_reader(listener)
+            loop.call_later(ACCEPT_RETRY_DELAY, self._listen, listener)
+            return
+        state = self.server_state
+        connection = BoundedConnection(
+            accepted, self._limit, self._body_budget, config=self.config, server_state=state, app_state={}
+        )
+        state.tasks.add(opening := loop.create_task(connection.open(self._tls)))
+        opening.add_done_callback(state.tasks.discard)
+
+    def _stop_accepting(self) -> None:
+        while self._listeners:
+            asyncio.get_running_loop().remove_reader(listener := self._listeners.pop())
+            listener.close()
 
     async def on_tick(self, counter: int) -> bool:
         if self._gateway.is_retiring:
-            self._retire()
+            self._stop_accepting()
+            for connection in list(self._limit.open):
+                connection.close_if_idle_for(RETIRING_KEEP_ALIVE)
+            self.should_exit |= not (self._limit.open or self.server_state.tasks)
         return await super().on_tick(counter)
 
-    def _retire(self) -> None:
-        if self._retiring_since is None:
-            self._retiring_since = time.monotonic()
-            for server in self.servers:
-                server.close()
-        for connection in list(self.server_state.connections):
-            assert isinstance(connection, BoundedConnection)
-            connection.close_if_idle_for(RETIRING_KEEP_ALIVE)
-        is_busy = self.server_state.connections or self.server_state.tasks
-        self.should_exit |= not is_busy and time.monotonic() - self._retiring_since > MIN_RETIRING_TIME
-
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._stop_accepting()
         self._gateway.shut_down()
-        await super().shutdown(sockets)
+        for connection in list(self._limit.open):
+            connection.close_after_request()
+        await super().shutdown()
         if self._gateway.tracer:
             await self._gateway.tracer.close()
-
-
-def _tls_context(gateway: Gateway) -> ssl.SSLContext:
-    """Gives each new connection the certificate of the latest `reload`."""
-    context_for = lru_cache(maxsize=1)(lambda *parts: Credentials({}, *parts).tls_context())
-
-    def choose_certificate(connection: Any, *_: object) -> None:
-        now = gateway.credentials
-        connection.context = context_for(now.pem, now.client_authorities, now.verify_mode, now.ciphers)
-
-    context = gateway.credentials.tls_context()
-    context.sni_callback = choose_certificate
-    return context
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -153,14 +173,7 @@ async def serve(launch_spec: ApiServerLaunchSpec, launcher: socket.socket) -> No
 
     await gateway.follow(settings, membership)
     listeners = [socket.socket(fileno=fd) for fd in (launch_spec.listener_fd, *launch_spec.rank_listener_fds)]
-    for listener in listeners:
-        limit_unread_time(listener)
-    rank_at_port = {listener.getsockname()[1]: rank for rank, listener in enumerate(listeners[1:])}
-    parts = (
-        _UvicornServer(gateway, rank_at_port, body_budget).serve(listeners),
-        follow_launcher(),
-        keep_time(),
-    )
+    parts = _HttpServer(gateway, listeners, body_budget).serve(), follow_launcher(), keep_time()
     ended, _ = await asyncio.wait(
         [asyncio.create_task(part) for part in parts], return_when=asyncio.FIRST_COMPLETED
     )

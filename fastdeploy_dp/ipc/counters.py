@@ -50,6 +50,7 @@ class Column(IntEnum):
     END_TO_END = INTER_TOKEN + HISTOGRAM_WIDTH
     MOVES = END_TO_END + HISTOGRAM_WIDTH  # the first of the columns, one for each of MOVE_KINDS
     QUEUE = MOVES + len(MOVE_KINDS)  # a histogram
+    HAS_SERVED = QUEUE + HISTOGRAM_WIDTH  # 1 once an API server has heard that the deployment serves
 
 
 GAUGES = slice(Column.REQUESTS)
@@ -61,7 +62,7 @@ HEALTH_COLUMNS: dict[Health, Column] = {
     "slow": Column.SLOW,
 }
 NO_RANK = -1  # the row for what belongs to a server as a whole
-_NAME = "ledger"
+_NAME = "counters"
 WIDTH = 127  # leaves room at the end, so that a version with more columns can take over in an upgrade
 
 
@@ -84,8 +85,8 @@ def read_totals(run_folder: Path, ranks: int) -> NDArray[np.float64] | None:
 
 
 def open_body_counts(suffix: str, servers: int, *, create: bool) -> IPCSignal:
-    """For each API server, the bytes that it holds of request bodies that are still arriving."""
-    return IPCSignal("arriving_bodies", np.zeros(servers, np.int64), np.int64, suffix, create)
+    """For each API server, the bytes that it holds of arriving requests and unread answers."""
+    return IPCSignal("body_bytes", np.zeros(servers, np.int64), np.int64, suffix, create)
 
 
 def health_of(row: NDArray[np.float64]) -> Health:

@@ -1,7 +1,8 @@
-"""Gives a deployment a log folder that no other running one writes to."""
+"""Gives a deployment a log folder that no other running one writes to, and no other user reads."""
 
 import fcntl
 import os
+import re
 import shutil
 import time
 from contextlib import ExitStack, suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 from fastdeploy_dp.errors import StartupError
 
 KEPT_RUNS = 20
+_OUR_LOGS = re.compile(r"(launcher|rank-\d+|api-\d+)\.log(\.1)?")
 
 
 def claim_log_folder(named: str | None, suffix: str, resources: ExitStack) -> tuple[Path, int]:
@@ -20,7 +22,11 @@ def claim_log_folder(named: str | None, suffix: str, resources: ExitStack) -> tu
     try:
         while (lock := _lock(folder, resources)) is None:
             folder /= own_name
-        (folder / "launcher.log").touch()
+        (folder / "launcher.log").touch(0o600)
+        for path in folder.iterdir():  # a folder that the user named may be shared, and hold earlier logs
+            if _OUR_LOGS.fullmatch(path.name) and path.is_file():
+                with suppress(PermissionError):  # a mounted volume may have no modes
+                    path.chmod(0o600)
     except OSError as error:
         raise StartupError(f"cannot write logs to {folder}: {error.strerror}; set --log-dir") from None
     if not named:
@@ -32,7 +38,7 @@ def claim_log_folder(named: str | None, suffix: str, resources: ExitStack) -> tu
 
 
 def _lock(folder: Path, resources: ExitStack) -> int | None:
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     resources.callback(os.close, descriptor)
     try:

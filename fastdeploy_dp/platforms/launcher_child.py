@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import msgspec
 
+from fastdeploy_dp.config.credentials import is_loopback
 from fastdeploy_dp.config.models import may_use_accelerators
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import Config
@@ -33,8 +34,12 @@ try:
             "this program is itself a client of the deployment, so give it a key in FD_DP_API_KEY"
         )
     if cfg.ssl_certfile:
-        print("warning: this deployment uses no TLS; only `serve` and `sagemaker` do", file=sys.stderr)
-        cfg = replace(cfg, ssl_certfile=None, ssl_keyfile=None)
+        if not is_loopback(cfg.host):
+            raise ConfigError(
+                f"only `serve` and `sagemaker` use TLS, so {cfg.host} would be served without it; "
+                "use one of those, or listen on 127.0.0.1"
+            )
+        cfg = replace(cfg, ssl_certfile=None, ssl_keyfile=None, ssl_ca_certs=None, ssl_cert_reqs=0)
     host = survey(accelerators=may_use_accelerators(cfg))
     plan = make_plan(cfg, host)
     if plan.notice:

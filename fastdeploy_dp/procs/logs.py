@@ -2,12 +2,14 @@
 
 import json
 import logging
+import os
 import re
 import time
 from collections import defaultdict, deque
 from contextlib import suppress
 from datetime import datetime, timezone
-from functools import cache
+from functools import cache, partial
+from io import TextIOWrapper
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
@@ -42,6 +44,10 @@ class _LogFile(RotatingFileHandler):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, maxBytes=MAX_FILE_BYTES, backupCount=1, encoding="utf-8", delay=True)
+
+    def _open(self) -> TextIOWrapper:
+        """Private to the user, since an engine's error may quote a prompt."""
+        return open(self.baseFilename, "a", encoding="utf-8", opener=partial(os.open, mode=0o600))
 
     def emit(self, record: logging.LogRecord) -> None:
         super().emit(record)

@@ -28,7 +28,14 @@ def connect(deployment, data=b""):
 
 def raw_post(body, *headers):
     data = json.dumps(body).encode()
-    lines = ["POST /v1/completions HTTP/1.1", "Host: test", *headers, f"Content-Length: {len(data)}", "", ""]
+    lines = [
+        "POST /v1/completions HTTP/1.1",
+        "Host: localhost",
+        *headers,
+        f"Content-Length: {len(data)}",
+        "",
+        "",
+    ]
     return "\r\n".join(lines).encode() + data
 
 

@@ -45,7 +45,10 @@ def external(launch_shared, tmp_path_factory):
 @pytest.fixture(scope="module")
 def cramped(launch_shared):
     port = free_port()
-    deployment = launch_shared("--dp", 1, "--probe-port", port, prefix=["prlimit", f"--nofile={FILES}"])
+    sizes = ["--max-body-bytes", 12 * MIB, "--body-budget-bytes", 18 * MIB]
+    deployment = launch_shared(
+        "--dp", 1, "--probe-port", port, *sizes, prefix=["prlimit", f"--nofile={FILES}"]
+    )
     deployment.probe_port = port
     return deployment
 
@@ -67,7 +70,7 @@ def stall_uploads(deployment, stack):
     """Two of them fill all that large bodies may take of the budget, through the first API server."""
     request = raw_post(padded(7 * MIB - 1000))
     stalled = [stack.enter_context(connect(deployment, request[:-1])) for _ in range(2)]
-    counts = deployment.run_folder() / "arriving_bodies"
+    counts = deployment.run_folder() / "body_bytes"
     wait_for(lambda: sum(memoryview(counts.read_bytes()).cast("q")) > 14 * MIB - 2000)
     return stalled
 
@@ -109,6 +112,15 @@ def test_of_uploads_that_fill_the_budget_together_some_get_through(external):
     assert statuses.count(200) >= 2 and set(statuses) <= {200, 429}
 
 
+def test_a_foreign_page_cannot_use_a_deployment_without_a_key(external):
+    def post(**headers):
+        return external.post("/v1/completions", SHORT, headers={"content-type": "text/plain", **headers})
+
+    assert "--cors-origins" in error_of(post(origin="https://a.example"), 403)["message"]
+    assert "--no-auth" in error_of(post(host="a.example"), 403)["message"]
+    assert post(origin=external.url).ok
+
+
 def test_a_gzip_body_gives_the_same_answer_on_both_paths(external, cramped):
     body = padded(MIB) | {"max_tokens": 4, "temperature": 0}
     for deployment in (external, cramped):
@@ -123,7 +135,7 @@ def test_unzipping_stops_at_the_body_limit(external):
     # Its damaged end would give a 400, if that were reached.
     bomb = gzip.compress(bytes(64 * MIB))[:-8] + bytes(8)
     assert "--max-body-bytes" in error_of(post_zipped(external, bomb), 413)["message"]
-    assert not any((external.run_folder() / "arriving_bodies").read_bytes())
+    assert not any((external.run_folder() / "body_bytes").read_bytes())
 
 
 def test_a_body_that_is_not_encoded_as_its_header_says_is_refused(external):
@@ -200,6 +212,20 @@ def test_with_every_connection_busy_probes_are_answered_and_requests_told_to_ret
         cramped.clear_fault("hold")
         assert error_of(refused, 503)["code"] == "overloaded" and refused.headers["retry-after"] == "1"
         assert {read_response(connection)[0] for connection in busy} == {200}
+
+
+def test_unread_answers_are_bounded_and_make_way_for_clients_that_read(cramped):
+    # A response repeats its tools, and with `none` the model is not shown them.
+    tool = {"type": "function", "name": "f", "description": "a" * 7 * MIB}
+    body = {"input": "Hi", "tools": [tool], "tool_choice": "none", "max_output_tokens": 1}
+    path = f"/v1/responses/{cramped.post('/v1/responses', body).json()['id']}"
+    with ExitStack() as stack:
+        request = f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
+        clients = [stack.enter_context(connect(cramped, request)) for _ in range(6)]
+        assert sorted(client.recv(12)[-3:] for client in clients) == [b"200"] * 2 + [b"429"] * 4
+        assert cramped.complete().ok
+        assert wait_for(lambda: cramped.get(path)).json()["tools"][0]["description"] == tool["description"]
+    wait_for(lambda: not any((cramped.run_folder() / "body_bytes").read_bytes()))
 
 
 def test_half_sent_bodies_make_way_for_requests(cramped):

@@ -7,7 +7,7 @@ READY = Member(0, "mixed", "ready", ("0",), 0, 1, 0, 0, None, None, "host-8000",
 
 
 def membership(*members, api_restarts=0):
-    return Membership(0, "serving", list(members), [ApiServerInfo(1, 8000, api_restarts)], ["m"], {}, None)
+    return Membership(0, "serving", list(members), [ApiServerInfo(1, 8000, api_restarts)], ["m"], {})
 
 
 def told(first, *later):

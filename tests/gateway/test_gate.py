@@ -1,10 +1,12 @@
-"""The API key, request ids and the log line."""
+"""Who may call, request ids and the log line."""
 
 import re
 
 import openai
 import pytest
 
+from fastdeploy_dp import Config
+from fastdeploy_dp.gateway.http.middleware import refusal_without_key
 from harness.deployment import wait_for
 from tests.gateway.clients import HELLO, error_of, sdk
 
@@ -38,6 +40,47 @@ def test_the_sdk_needs_the_right_key(served):
         assert client.chat.completions.create(**request).choices
     with sdk(served, "wrong") as client, pytest.raises(openai.AuthenticationError):
         client.chat.completions.create(**request)
+
+
+def test_with_a_key_any_host_and_origin_will_do(served):
+    assert served.get("/health", headers={"host": "10.77.0.1:8000"}).ok  # as from a kubelet
+    assert served.get("/v1/models", headers={**AUTHORIZED, "host": "llm.example", "origin": "null"}).ok
+
+
+@pytest.mark.parametrize(
+    ("headers", "settings", "remedy"),
+    [
+        *(
+            ({"host": host}, {}, None)
+            for host in ("localhost:8000", "[::1]:80", "127.0.0.2", "a.localhost", "")
+        ),
+        *(
+            ({"host": host}, {}, "--no-auth")
+            for host in ("a.example", "localhost.example:80", "10.0.0.1", "[:1")
+        ),
+        ({"host": "a.example", "origin": "http://a.example"}, {"cors_origins": "*"}, "--no-auth"),
+        ({"host": "a.example", "origin": "https://a.example"}, {"no_auth": True}, None),
+        ({"host": "a.example"}, {"ssl_cert_reqs": 2}, None),
+        ({"origin": "http://localhost:8000"}, {}, None),
+        ({"origin": "http://localhost:5173"}, {}, "--cors-origins"),
+        ({"origin": "null"}, {}, "--cors-origins"),
+        ({"origin": "https://a.example"}, {"no_auth": True}, "--cors-origins"),
+        ({"origin": "https://a.example"}, {"cors_origins": "https://b.example"}, "--cors-origins"),
+        ({"origin": "https://a.example"}, {"cors_origins": "https://A.example/"}, None),
+        ({"origin": "https://a.example"}, {"cors_origins": "*"}, None),
+        ({"origin": "https://proxy.example", "sec-fetch-site": "same-origin"}, {}, None),
+    ],
+)
+def test_without_a_key_only_our_own_host_and_origin_will_do(headers, settings, remedy):
+    sent = {name.encode(): value.encode() for name, value in {"host": "localhost:8000", **headers}.items()}
+    refusal = refusal_without_key(Config(**settings), sent)
+    assert refusal is None if remedy is None else refusal.status == 403 and remedy in str(refusal)
+
+
+def test_logs_are_private_to_the_user(served):
+    logged(served, served.get("/v1/models").headers["x-request-id"])
+    wait_for((served.log_dir / "api-0.log").exists)
+    assert not [path for path in (served.log_dir, *served.log_dir.iterdir()) if path.stat().st_mode & 0o077]
 
 
 def test_the_key_is_shown_nowhere(served):

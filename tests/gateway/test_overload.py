@@ -37,7 +37,7 @@ def test_a_full_deployment_says_when_to_retry_and_recovers(served):
 
 
 def test_a_body_declared_too_large_is_refused_unread(served):
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {BODY_BYTES + 1}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {BODY_BYTES + 1}\r\n\r\n"
     with connect(served, head.encode()) as connection:
         status, body = read_response(connection)
     assert status == 413 and b"--max-body-bytes" in body

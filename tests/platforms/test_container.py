@@ -16,6 +16,8 @@ from tests.needs import needs
 from tests.platforms.guards import guarded
 from tests.platforms.job_queue import JobQueue
 
+pytestmark = pytest.mark.slow
+
 COMPLETION = {"prompt": "Once", "max_tokens": 24, "temperature": 0, "ignore_eos": True}
 PID_NAMESPACE = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
@@ -53,7 +55,9 @@ def listening_at(container):
 
 
 def test_local_mode_serves_on_all_interfaces_collects_orphans_and_drains(run, tiny_model):
-    container = run(MODEL_NAME=tiny_model, SERVED_MODEL_NAME="tiny", MAX_MODEL_LEN=128)
+    container = run(MODEL_NAME=tiny_model, SERVED_MODEL_NAME="tiny", MAX_MODEL_LEN=128, VLLM_API_KEY="key")
+    assert container.get("/v1/models").status_code == 401
+    container.headers = {"x-api-key": "key"}
     assert listening_at(container) == {("0.0.0.0", 8000)}
     assert container.get("/v1/models/tiny").json()["max_model_len"] == 128
 
@@ -90,6 +94,7 @@ def test_serve_picks_sagemaker_whatever_the_mode_and_drains(run, tiny_model):
     container.clear_fault("hang_loading")
     wait_for(lambda: ping() == 200)
     assert listening_at(container) == {("0.0.0.0", 8080)}
+    assert container.get("/ping", headers={"host": "algo-1:8080"}).ok
     assert "sessions are off" in container.post("/invocations", {"requestType": "NEW_SESSION"}).text
 
     container.set_fault("hold", 8)
@@ -127,7 +132,7 @@ def test_an_unknown_mode_is_an_error(run):
 
 
 def test_the_container_ends_when_its_program_is_killed(run, tiny_model):
-    container = run(MODEL_NAME=tiny_model, wait=False)
+    container = run(MODEL_NAME=tiny_model, FD_DP_API_KEY="key", wait=False)
     (program,) = wait_for(pid_one(container).children)
     program.kill()
     assert container.wait_exit() == 137

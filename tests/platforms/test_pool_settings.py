@@ -17,6 +17,7 @@ from fastdeploy_dp.platforms.pool.settings import read_pool_settings
         ({"base_port": 70000}, "base_port: expected a whole number from 0 to 65535"),
         ({"replica": 2}, "did you mean replicas"),
         ({"gpu_memory_utilization": 0.9}, "engine_args"),
+        ({"host": "0.0.0.0"}, "give it an api_key"),
         ({"dp": 2}, "use replicas"),
         ({"env": {"CUDA_VISIBLE_DEVICES": "1"}}, "device_ids"),
         ({"env": "hunter2"}, "env: expected NAME=VALUE pairs$"),

@@ -1,8 +1,10 @@
-"""Bounds what a connection may cost before it has made a request, or after it has stopped reading."""
+"""Bounds what a connection may cost from its `accept` until its request, and once it has stopped reading."""
 
 import asyncio
 import re
 import socket
+import ssl
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -10,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from fastdeploy_dp.gateway.body_budget import BodyBudget
 from fastdeploy_dp.gateway.http.connection_limit import ConnectionLimit
 
+HANDSHAKE_TIMEOUT = 10.0
 HEADER_TIMEOUT = 75.0
 MAX_HEADER_BYTES = 64 << 10
 UNREAD_TIMEOUT = 300
@@ -17,8 +20,10 @@ UNREAD_TIMEOUT = 300
 _HTTP2_OFFER = re.compile(rb"(POST (?:[^\r\n]+\r\n){1,100}?)upgrade: ?h2c\r\n", re.IGNORECASE)
 
 
-def limit_unread_time(listener: socket.socket) -> None:
-    """Has the kernel drop a connection whose client takes nothing for this long. Connections inherit it."""
+def prepare_listener(listener: socket.socket) -> None:
+    """Connections inherit these options. The kernel drops one whose client takes nothing for that long."""
+    listener.setblocking(False)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_TIMEOUT * 1000)
 
 
@@ -29,17 +34,44 @@ class BoundedConnection(HttpToolsProtocol):
     _idle_since = 0.0
     _keep_alive = True  # whether the connection stays open after the request that is arriving
 
-    def __init__(self, limit: ConnectionLimit, body_budget: BodyBudget, **arguments: Any) -> None:
+    def __init__(
+        self,
+        accepted: socket.socket,
+        limit: "ConnectionLimit[BoundedConnection]",
+        body_budget: BodyBudget,
+        **arguments: Any,
+    ) -> None:
         super().__init__(**arguments)
+        self._socket = accepted
         self._limit = limit
         self._body_budget = body_budget
 
+    async def open(self, tls: ssl.SSLContext | None) -> None:
+        """It counts towards the limit during its TLS handshake too, as an idle connection."""
+        self._limit.on_open(self)
+        try:
+            await self.loop.connect_accepted_socket(
+                lambda: self, self._socket, ssl=tls, ssl_handshake_timeout=HANDSHAKE_TIMEOUT if tls else None
+            )
+        except OSError:
+            self._limit.on_close(self)
+
     @property
     def has_unsent_data(self) -> bool:
-        return self.transport.get_write_buffer_size() > 0
+        return self.transport is not None and self.transport.get_write_buffer_size() > 0
 
     def evict(self) -> None:
-        self.transport.abort()
+        if self.transport is not None:
+            self.transport.abort()
+            return
+        with suppress(OSError):  # the event loop owns the socket, and closes it once it reads the end
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close_after_request(self) -> None:
+        if self.transport is None:
+            self.evict()
+        else:
+            self.shutdown()
 
     def close_if_idle_for(self, seconds: float) -> None:
         if self._deadline and self.loop.time() - self._idle_since > seconds:
@@ -48,7 +80,6 @@ class BoundedConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._await_request()
-        self._limit.on_open(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
@@ -69,7 +100,7 @@ class BoundedConnection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._between_messages, self._header_bytes = False, 0
         super().on_message_begin()
-        self.scope["extensions"] = {  # for sse.py and body.py
+        self.scope["extensions"] = {  # for sse.py, delivery.py and body.py
             "connection": {"transport": self.transport, "flow": self.flow, "body_budget": self._body_budget}
         }
 

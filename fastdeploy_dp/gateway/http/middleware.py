@@ -1,8 +1,9 @@
-"""What every request passes through: CORS, a request id, the check of the API key, and the log line."""
+"""What every request passes through: CORS, a request id, the check of its access, and the log line."""
 
 import logging
 import re
 import secrets
+import ssl
 import time
 from collections.abc import Awaitable, Mapping
 from functools import lru_cache
@@ -12,8 +13,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fastdeploy_dp.config.credentials import is_loopback
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.http.delivery import AnswerDelivery
 from fastdeploy_dp.gateway.http.record import RequestRecord
 from fastdeploy_dp.gateway.protocols.typed_events import error_response
 from fastdeploy_dp.ipc.proxy import MESSAGES
@@ -22,16 +26,49 @@ from fastdeploy_dp.ipc.routes import lacks_version, with_version
 # These routes are polled so often that their lines would bury the log.
 _POLLED = ("/health", "/live", "/ping", "/status", "/metrics", "/metrics/engines")
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
-_EXPOSED_HEADERS = ("x-request-id", "x-dp-rank", "x-dp-failover", "retry-after", "x-should-retry")
+_PORT = re.compile(r":\d*$")
+_EXPOSED_HEADERS = (
+    "x-request-id",
+    "x-dp-rank",
+    "x-dp-weights",
+    "x-dp-failover",
+    "retry-after",
+    "x-should-retry",
+)
 
 Words = tuple[str, ...]
 
 log = logging.getLogger(__name__)
 
 
-def _no_room() -> ApiError:
-    message = "all connections of this API server are busy; retry shortly, or raise its open-file limit"
-    return ApiError(503, message, code="overloaded")
+def refusal_without_key(cfg: Config, headers: Mapping[bytes, bytes]) -> ApiError | None:
+    """Where no key is needed, any web page that the user opens could otherwise use the deployment.
+
+    Its requests have a foreign Origin, or a foreign Host if its own name has been made to resolve to us.
+    """
+    host, origin = (headers.get(name, b"").decode("latin-1").lower() for name in (b"host", b"origin"))
+    if not (cfg.no_auth or cfg.ssl_cert_reqs == ssl.CERT_REQUIRED or _names_this_machine(host)):
+        message = (
+            f"without a key, this deployment answers only as localhost, not as {host!r:.100}; "
+            "start it with FD_DP_API_KEY, or with --no-auth if a gateway in front authenticates"
+        )
+        return ApiError(403, message, code="host_not_allowed")
+    # A proxy may have replaced the Host, but the browser's own verdict cannot be forged by a page.
+    is_ours = origin.partition("://")[2] == host or headers.get(b"sec-fetch-site") == b"same-origin"
+    if origin and not is_ours and not {"*", origin} & {*_normalised(cfg.cors_origins)}:
+        message = f"pages of {origin!r:.100} may not use this deployment; list the origin in --cors-origins"
+        return ApiError(403, message, code="origin_not_allowed")
+    return None
+
+
+@lru_cache(maxsize=16)
+def _names_this_machine(host: str) -> bool:
+    name = _PORT.sub("", host).strip("[]")
+    return not host or name == "0.0.0.0" or is_loopback(name)
+
+
+def _normalised(origins: Words) -> list[str]:
+    return [origin.lower().rstrip("/") for origin in origins]
 
 
 class RequestMiddleware:
@@ -63,6 +100,8 @@ class RequestMiddleware:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
                 if scope["path"].startswith(MESSAGES):
                     message["headers"].append((b"request-id", request_id))  # where Anthropic's SDK looks
+                if record.weights:
+                    message["headers"].append((b"x-dp-weights", record.weights.encode()))
                 if gateway.is_retiring:
                     message["headers"].append((b"connection", b"close"))
             else:
@@ -76,27 +115,34 @@ class RequestMiddleware:
             scope["path"] = with_version(scope["path"])
         scope["state"] = {"record": record, "wanted_rank": self._rank_at_port.get(scope["server"][1])}
         is_polled = scope["path"] in _POLLED
-        is_allowed = record.key or not gateway.credentials.key_names or self._is_open(scope["path"])
-        end_span = (
-            gateway.tracer.begin(record, scope) if gateway.tracer and is_allowed and not is_polled else None
-        )
+        refusal = self._refusal(scope, headers, record.key, is_polled)
+        end_span = gateway.tracer and not refusal and not is_polled and gateway.tracer.begin(record, scope)
         try:
-            if not scope["extensions"]["connection"]["has_room"] and not is_polled:
-                await error_response(_no_room(), scope["path"])(scope, receive, send_with_id)
-            elif is_allowed:
-                await self._app(scope, receive, send_with_id)
+            if refusal:
+                await error_response(refusal, scope["path"])(scope, receive, send_with_id)
             else:
-                message = (
-                    "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
-                )
-                refusal = error_response(ApiError(401, message, code="invalid_api_key"), scope["path"])
-                await refusal(scope, receive, send_with_id)
+                await self._app(scope, receive, AnswerDelivery(scope, send_with_id, record).send)
         finally:
-            if not is_polled or record.status == 401:
+            if not is_polled or record.status in (401, 403):
                 log.info("%s", record.log_line(gateway.cfg.log_format, time.monotonic()))
             if end_span:
                 end_span()
             record.error = None  # its traceback refers to the request, and the cycle would hold the body
+
+    def _refusal(
+        self, scope: Scope, headers: dict[bytes, bytes], key_name: str | None, is_polled: bool
+    ) -> ApiError | None:
+        if not scope["extensions"]["connection"]["has_room"] and not is_polled:
+            message = (
+                "all connections of this API server are busy; retry shortly, or raise its open-file limit"
+            )
+            return ApiError(503, message, code="overloaded")
+        if not self._gateway.credentials.key_names:
+            return refusal_without_key(self._gateway.cfg, headers)
+        if key_name or self._is_open(scope["path"]):
+            return None
+        message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        return ApiError(401, message, code="invalid_api_key")
 
     def _is_open(self, path: str) -> bool:
         """`/name/*` opens all below `/name`."""
@@ -117,9 +163,10 @@ def allow_origins(app: ASGIApp, gateway: Gateway) -> ASGIApp:
     def app_for(origins: Words, methods: Words, headers: Words, credentials: bool) -> ASGIApp:
         if not origins:
             return app
-        normalised = [origin.lower().rstrip("/") for origin in origins]
         allowed = [method.upper() for method in methods]
-        return CORSMiddleware(app, normalised, allowed, headers, credentials, expose_headers=_EXPOSED_HEADERS)
+        return CORSMiddleware(
+            app, _normalised(origins), allowed, headers, credentials, expose_headers=_EXPOSED_HEADERS
+        )
 
     async def with_current_origins(scope: Scope, receive: Receive, send: Send) -> None:
         cfg = gateway.cfg

@@ -27,6 +27,7 @@ class RequestRecord:
     began: float
     key: str | None = None  # the name of its API key
     model: str | None = None
+    weights: str | None = None  # names the weights that began the answer
     status: int = 0
     is_whole: bool = False  # whether the end of the response was sent
     error: ApiError | None = None

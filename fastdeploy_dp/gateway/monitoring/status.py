@@ -27,7 +27,7 @@ def status(gateway: Gateway, events: EventLog) -> dict[str, Any]:
     return {
         "stage": membership.stage,
         "launcher_silent_s": round(gateway.launcher_silence, 1),
-        "model": membership.names[0],
+        "model": membership.served[0].names[0],
         "tasks": sorted(gateway.tasks),
         "models": [_model_status(gateway, model) for model in membership.served],
         "version": membership.launcher_version,

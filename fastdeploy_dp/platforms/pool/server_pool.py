@@ -62,7 +62,7 @@ class ServerPool:
         replicas: int | Literal["auto"] = "auto",
         tp_size: int = 1,
         cpu_per_replica: float = 1,
-        engine: str = "paddle",
+        engine: str = "auto",
         engine_bin: StrPath | None = None,
         engine_args: Sequence[str] | str = (),
         env: Mapping[str, str] | None = None,
@@ -206,9 +206,8 @@ class ServerPool:
         host = description.host
         if on_ray and cfg.head and host in ("0.0.0.0", "::"):
             host = split_address(cfg.head)[0]  # an address that Ray's nodes can reach
-        return _StartedPool(
-            head, on_ray, host, description.ports[0], description.rank_ports, description.membership.names[0]
-        )
+        model = description.membership.served[0].names[0]
+        return _StartedPool(head, on_ray, host, description.ports[0], description.rank_ports, model)
 
     def _stop_at_exit(self) -> None:
         self.stop(drain=False)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fastdeploy_dp.config import values
+from fastdeploy_dp.config.credentials import is_loopback
 from fastdeploy_dp.config.keys import nearest
 from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
 from fastdeploy_dp.errors import ConfigError
@@ -94,6 +95,11 @@ def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
     cfg, notes = translate_config(Config(**settings))
     for note in notes:
         log.warning("%s", note)
+    if not (cfg.api_key or cfg.no_auth or is_loopback(cfg.host)):
+        raise ConfigError(
+            f"without a key, anyone who can reach {cfg.host} could use the pool; give it an api_key, such as "
+            "secrets.token_hex(32), or pass no_auth=True if a gateway in front authenticates"
+        )
     env: dict[str, str] = own("env", values.variables, {})
     if "CUDA_VISIBLE_DEVICES" in env:
         raise ConfigError("env: the pool gives each replica its devices; without Ray, choose with device_ids")

@@ -58,7 +58,7 @@ def _check_machine(cfg: Config) -> None:
 
 async def _work(launcher: LauncherProcess, membership: Membership, options: RunPodOptions) -> None:
     cfg = launcher.cfg
-    async with JobHandler(launcher.urls, membership.names[0], cfg.api_key, options) as handler:
+    async with JobHandler(launcher.urls, membership.served[0].names[0], cfg.api_key, options) as handler:
         if options.test_job is not None:
             await _try_job(handler, options.test_job)
             return

@@ -13,8 +13,8 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.body import parse_object, read_body
-from fastdeploy_dp.gateway.gateway import INLINE_BODY_BYTES, Gateway
+from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES, parse_object, read_body
+from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.platforms.sagemaker import sessions, settings, standards
 from fastdeploy_dp.platforms.sagemaker.adapters import add_adapter_routes
 from fastdeploy_dp.platforms.sagemaker.forward import ForwardedResponse
@@ -53,9 +53,7 @@ class _SageMakerRoutes:
         self._tasks = self._gateway.tasks or self._tasks
 
     async def ping(self) -> Response:
-        self._gateway.check_serving()
-        if not self._gateway.dispatcher.links:
-            raise ApiError(503, "no rank is ready; see /status")
+        self._gateway.check_ready()
         return Response()
 
     async def invoke(self, request: Request) -> Response:

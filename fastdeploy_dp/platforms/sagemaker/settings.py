@@ -27,6 +27,7 @@ _SCRIPT_PREFIXES = ("CUSTOM_FASTAPI_", "CUSTOM_PRE_PROCESS", "CUSTOM_POST_PROCES
 def presets(environ: Mapping[str, str], image: Mapping[str, Any], *, run_script: bool) -> Presets:
     """The settings that SageMaker's variables imply. Raises ConfigError with the name of a bad variable."""
     defaults = {"model": _model(environ), "host": "0.0.0.0", "port": PORT, "drain_timeout": DRAIN_TIMEOUT}
+    defaults["no_auth"] = True  # SageMaker authenticates callers, and only it can reach the container
     given = _flags(environ)
     given["api_extension"] = f"{__package__}.routes:{'add_routes_and_script' if run_script else 'add_routes'}"
     if port := read_variable(environ, "SAGEMAKER_BIND_TO_PORT", values.port):
