@@ -6,32 +6,22 @@ from typing import Any
 from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.launch_spec import applied_options
 from fastdeploy_dp.config.secrecy import masked
-from fastdeploy_dp.config.settings import ENGINE_SETTINGS, MODEL_SETTINGS, REQUEST_SETTINGS, SETTINGS, Config
-
-# Settings of the whole deployment that the launcher and its API servers can change while they run.
-LIVE_SETTINGS = (
-    *("api_key", "api_key_file", "ssl_certfile", "ssl_keyfile", "cors_origins"),
-    *("more_api_keys", "cors_methods", "cors_headers", "cors_credentials", "root_path", "ssl_ca_certs"),
-    *("max_concurrency", "max_body_bytes", "body_budget_bytes", "response_store_bytes"),
-    *("log_format", "otlp_traces_endpoint", "min_ready_ranks", "start_concurrency", "crash_budget"),
-    *(
-        "retry_interval",
-        "startup_timeout",
-        "stall_timeout",
-        "drain_timeout",
-        "failover_timeout",
-        "head_timeout",
-    ),
+from fastdeploy_dp.config.settings import (
+    BUILTIN_ONLY,
+    ENGINE_SETTINGS,
+    EXTERNAL_ONLY,
+    LIVE_SETTINGS,
+    MODEL_SETTINGS,
+    REQUEST_SETTINGS,
+    SETTINGS,
+    Config,
+    settings_with,
 )
+
 DEPLOYMENT_SETTINGS = tuple(
     name for name in SETTINGS if name in LIVE_SETTINGS or name not in (*MODEL_SETTINGS, "models")
 )
 _ON_OR_OFF_FOR_GOOD = ("ssl_certfile", "response_store_bytes")
-_ONLY_BUILTIN = ("kernels", "kv_cache_tokens", "host_cache_tokens", "cache_dir")
-_ONLY_EXTERNAL = (
-    *("relay_only", "tool_call_hold", "vllm_plugin", "download_dir", "fit_model_len"),
-    *(name for name in SETTINGS if "engine_" in name),
-)
 
 
 def differences(old: Config, new: Config, names: Iterable[str]) -> dict[str, Any]:
@@ -53,7 +43,11 @@ def restarts_ranks(name: str, old: Config, new: Config) -> bool:
         return applied_options(old) != applied_options(new)
     if name == "engine_options":  # tracing is ours, and reaches an engine when it next starts
         return _without_tracing(old) != _without_tracing(new)
-    unused = _ONLY_BUILTIN if new.is_external else (*_ONLY_EXTERNAL, "prefill", "decode")
+    unused = (
+        settings_with(BUILTIN_ONLY)
+        if new.is_external
+        else (*settings_with(EXTERNAL_ONLY), "prefill", "decode")
+    )
     return name in (*ENGINE_SETTINGS, "prefill", "decode") and name not in unused
 
 
@@ -71,8 +65,6 @@ def describe_credentials(old: Credentials, new: Credentials) -> Iterator[str]:
     for verb, before, after in (("added", old, new), ("removed", new, old)):
         if names := [name for digest, name in after.key_names.items() - before.key_names.items()]:
             yield f"API keys {verb}: {', '.join(sorted(names))}"
-    if old.key_names and not new.key_names:
-        yield "warning: no API key is left, so anyone who can connect will be served"
     if old.pem != new.pem:
         yield "TLS certificate: changed"
     if old.client_authorities != new.client_authorities:

@@ -52,6 +52,7 @@ class Announcement(msgspec.Struct, frozen=True, tag=True):
     registration: str = ""  # JSON that tells the other side of a prefill/decode pair how to reach it
     probe: tuple[str, str] | None = None  # the path and body of a small request that the engine can answer
     missing_routes: tuple[str, ...] = ()  # those of the Responses and Messages APIs that the engine lacks
+    resume_strategies: dict[str, list[str]] = {}  # that can resume a chat, in its "text" and its "reasoning"
     tcp_address: str | None = None  # for other nodes, if `address` is a Unix socket
 
 
@@ -159,6 +160,7 @@ class ServedModel(msgspec.Struct, frozen=True):
     error: str | None = None  # why it cannot serve; requests then fail at once instead of waiting
     is_leaving: bool = False  # it only finishes the requests that it has
     progress: str | None = None  # while it is being fetched
+    version_names: dict[str, str] = {}  # the name that an answer of each version reports
 
     @property
     def default_version(self) -> str | None:

@@ -60,8 +60,9 @@ def _is_at(descriptor: int, path: Path) -> bool:
 class HeldFolder:
     """A hold on a private folder, which is made if it does not exist. Raises OSError."""
 
-    def __init__(self, path: Path, inherited: int | None = None) -> None:
+    def __init__(self, path: Path, inherited: int | None = None, *, is_temporary: bool = True) -> None:
         self.path = path
+        self.is_temporary = is_temporary
         self._descriptor: int | None = self._hold() if inherited is None else inherited
 
     def _hold(self) -> int:
@@ -95,9 +96,9 @@ class HeldFolder:
         return True
 
     def release(self) -> None:
-        """Lets go. The last holder removes the folder, but not one that has taken its place."""
+        """Lets go. The last holder removes a temporary folder, but not one that has taken its place."""
         if self._descriptor is not None:
-            if _is_at(self._descriptor, self.path) and _lock_alone(self._descriptor):
+            if self.is_temporary and _is_at(self._descriptor, self.path) and _lock_alone(self._descriptor):
                 shutil.rmtree(self.path, ignore_errors=True)
             os.close(self._descriptor)
             self._descriptor = None

@@ -24,6 +24,7 @@ from fastdeploy_dp.ipc.control import (
 )
 from fastdeploy_dp.ipc.experts import ExpertPeer
 from fastdeploy_dp.launcher.admin.operation import Operation
+from fastdeploy_dp.launcher.release import Release
 from fastdeploy_dp.launcher.state import Desired, GroupSpec, GroupStatus, ModelTarget, Observed, startup_phase
 
 _PUBLIC_STAGES: dict[str, Stage] = {"starting": "starting", "serving": "serving"}
@@ -212,16 +213,15 @@ class Fleet:
     @cached_property
     def model_folders(self) -> dict[str, str]:
         """Each model version that API servers may need."""
-        return dict(
-            pair for model in self.desired.models.values() for pair in self._folders_of(model).items()
-        )
+        models = self.desired.models.values()
+        return {v: release.folder for model in models for v, release in self._releases_of(model).items()}
 
-    def _folders_of(self, model: ModelTarget) -> dict[str, str]:
+    def _releases_of(self, model: ModelTarget) -> dict[str, Release]:
         """The committed version comes first."""
         if model.release is None:
             return {}
         if not self.node.plan.ranks:  # a ServerPool's head serves whatever its first worker has
-            return dict.fromkeys(self.observed.registry.model_versions, model.release.folder)
+            return dict.fromkeys(self.observed.registry.model_versions, model.release)
         statuses = (
             (spec, self.observed.groups[number]) for number, spec in self.groups_of(model.key).items()
         )
@@ -232,7 +232,7 @@ class Fleet:
         # A worker node with API servers cannot tell when the other nodes' ranks begin to run it.
         if model.prepared and (self.view or (self.operation and self.operation.is_rolling_out)):
             releases.append(model.prepared)
-        return {release.version: release.folder for release in releases}
+        return {release.version: release for release in releases}
 
     def _served(self, model: ModelTarget) -> ServedModel:
         error = None
@@ -241,10 +241,18 @@ class Fleet:
             error = model.failure.message.partition("\n")[0] if model.failure else None
             if own and all(member.state == "failed" for member in own):
                 error = f"rank {own[0].rank} {own[0].last_error}"
-        versions = list(self._folders_of(model))
+        releases = self._releases_of(model)
+        names = {v: model.names[0] if model.cfg.attach else r.asked.names[0] for v, r in releases.items()}
         progress = self.observed.fetch_progress.get(model.build_id)
         return ServedModel(
-            model.key, list(model.names), model.first_name, versions, error, model.is_leaving, progress
+            model.key,
+            list(model.names),
+            model.first_name,
+            list(releases),
+            error,
+            model.is_leaving,
+            progress,
+            names,
         )
 
     # API servers.

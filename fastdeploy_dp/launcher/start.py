@@ -1,7 +1,6 @@
 """Starts a launcher: checks what it can, takes its ports and folders, and runs the Supervisor."""
 
 import asyncio
-import ipaddress
 import secrets
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,12 +18,12 @@ from fastdeploy_dp.ipc.sockets import tcp_address
 from fastdeploy_dp.launcher import preflight
 from fastdeploy_dp.launcher.admin.server import listen_for_commands
 from fastdeploy_dp.launcher.cluster.discovery import HeadAddress, find_head, layout_of
-from fastdeploy_dp.launcher.disk_folder import claim_disk_folder
 from fastdeploy_dp.launcher.holdings import Holdings
 from fastdeploy_dp.launcher.local.run_folder_guard import RunFolderGuard
 from fastdeploy_dp.launcher.log_folder import claim_log_folder
 from fastdeploy_dp.launcher.release import check_engine
 from fastdeploy_dp.launcher.state import NodeSpec, initial_states
+from fastdeploy_dp.launcher.state_folder import claim_state_folder
 from fastdeploy_dp.launcher.supervisor import Supervisor, catch_stop_signals
 from fastdeploy_dp.procs.logs import LogWriter
 from fastdeploy_dp.procs.orphans import end_marked
@@ -65,18 +64,17 @@ async def _serve(
         if warning := preflight.raise_file_limit(cfg, plan):
             log(f"warning: {warning}")
         listeners = preflight.bind_ports(cfg, plan, resources, is_worker=is_worker)
-        if not credentials.key_names and not ipaddress.ip_address(listeners.host).is_loopback:
-            log(f"warning: listening on {listeners.host} without a key; set FD_DP_API_KEY")
 
-        run_folder, disk_folder = RunFolder(suffix), None
+        run_folder = RunFolder(suffix)
         resources.callback(run_folder.release)
         preflight.check_shared_memory(run_folder.path, plan)
         if listeners.api:
             rows = len(listeners.api) + 1
             open_counters(suffix, rows, MAX_RANKS, create=True).leave_to_folder()
             open_body_counts(suffix, rows, create=True).leave_to_folder()
-            if cfg.response_store_bytes:
-                disk_folder = claim_disk_folder(run_folder.path, suffix, lambda text: log(f"warning: {text}"))
+        port = plan.api_ports[0]
+        name = f"{host.name}-{port}" + f"-node{cfg.node_rank}" * is_worker if port else None
+        disk_folder = claim_state_folder(name, run_folder.path, lambda text: log(f"warning: {text}"))
         control = resources.enter_context(listen_for_commands(run_folder.path))
         guard = RunFolderGuard(run_folder, log)
         holdings = Holdings(suffix, logs, log_lock, run_folder, disk_folder, guard, listeners, control, head)

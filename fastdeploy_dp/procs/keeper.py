@@ -23,6 +23,7 @@ from contextlib import suppress
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 DISK_LINK = "disk"  # in the run folder; it leads to the deployment's folder on disk, if there is one
+TEMPORARY_LINK = "temporary"  # leads there too, if that folder is to end with the deployment
 
 
 def _prctl(option: int, value: int) -> None:
@@ -135,7 +136,7 @@ def main(lifeline: int, run_folder: str, command: list[str]) -> None:
         signal.signal(number, lambda *_: None)
 
     # Read the link now and keep the notes file open, because another keeper may remove the run folder.
-    disk_folder = os.path.realpath(f"{run_folder}/{DISK_LINK}")
+    disk_folder = os.path.realpath(f"{run_folder}/{TEMPORARY_LINK}")
     with open(notes_path(run_folder, os.getpid()), "w+") as notes:
         child = _spawn(command)
         _report(lifeline, f"pid {child}")

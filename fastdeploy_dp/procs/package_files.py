@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from importlib import metadata
 from pathlib import Path
 
+import fastdeploy_dp
 from fastdeploy_dp.procs.interpreter import ROOT
 
 _PACKAGE = "fastdeploy_dp"
@@ -28,7 +28,7 @@ class PackageFiles:
             for name in sorted(names):
                 with suppress(OSError), open(f"{folder}/{name}", "rb") as file:  # pip may be at work
                     contents[f"{relative}/{name}"] = file.read()
-        return PackageFiles(release_number() or "0", contents)
+        return PackageFiles(fastdeploy_dp.__version__, contents)
 
     @property
     def version(self) -> str:
@@ -42,14 +42,6 @@ class PackageFiles:
         for name, data in {**self.contents, f"{_PACKAGE}-{self.release}.dist-info/METADATA": about}.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(data)
-
-
-def release_number() -> str | None:
-    """None if the package runs from a folder without having been installed."""
-    try:
-        return metadata.version(_PACKAGE)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def version_on_disk() -> str:

@@ -22,6 +22,6 @@ def test_nodes_join_and_a_deployment_attaches_over_ipv6(launch):
 
 def test_the_unspecified_ipv6_address_takes_ipv4_too(launch):
     with loopback_only():
-        deployment = launch("--dp", 1, "--host", "::")
+        deployment = launch("--dp", 1, "--host", "::", "--no-auth")
         assert deployment.url.startswith("http://[::1]:") and deployment.complete().ok
         assert deployment.complete(url=deployment.url.replace("[::1]", "127.0.0.1")).ok

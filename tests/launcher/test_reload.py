@@ -76,6 +76,13 @@ def test_limits_routing_and_origins_apply_without_touching_a_process(served):
     output_of(served, "reload")
 
 
+def test_a_reload_never_turns_authentication_off(served):
+    served.config.edit(api_key_file=None)
+    assert "never turns authentication off" in is_refused(served, "reload", code=2)
+    served.config.edit(api_key_file=served.files / "keys")
+    assert served.get("/status", headers={}).status_code == 401
+
+
 def test_a_bad_file_changes_nothing(served):
     good = served.config.settings.copy()
     (served.files / "keys").write_text("alice key-a\nbob key-b\ncarol key-c\n")

@@ -141,12 +141,6 @@ def isolated(*namespaces):
     return command
 
 
-def test_listening_beyond_loopback_without_a_key_is_warned_of(launch):
-    deployment = launch("--dp", 1, "--host", "0.0.0.0", prefix=isolated("--net"), wait=False)
-    wait_for(lambda: "fetching" in deployment.output)
-    assert "without a key" in deployment.output
-
-
 def test_too_little_shared_memory_is_found_before_any_model_loads(launch):
     shrink = ["sh", "-c", 'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"', "sh"]
     deployment = launch("--dp", 1, prefix=[*isolated("--mount"), *shrink], wait=False)

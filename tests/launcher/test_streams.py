@@ -32,7 +32,8 @@ def send_raw(deployment, body):
     data = json.dumps(body).encode()
     client = socket.create_connection(("127.0.0.1", int(deployment.url.rpartition(":")[2])))
     client.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
+        % (len(data), data)
     )
     return client
 

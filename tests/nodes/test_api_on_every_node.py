@@ -24,7 +24,7 @@ class Nodes:
         usual = ["--dp", 1, "--head", "10.77.0.1:7000", "--host", address, "--routing", "round-robin"]
         with inside(self.hosts[host]):
             env = {"FD_DP_CLUSTER_SECRET": "a secret of some length"}
-            return self._launch(*usual, "--host-cache-tokens", 0, *flags, env=env)
+            return self._launch(*usual, "--no-auth", "--host-cache-tokens", 0, *flags, env=env)
 
     def __iter__(self):
         return iter((self.head, self.worker, self.other))

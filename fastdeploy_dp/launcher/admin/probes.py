@@ -19,6 +19,8 @@ def _why_unhealthy(fleet: Fleet) -> str | None:
         return f"this launcher is {fleet.next_membership().stage}"
     if not fleet.heartbeats:
         return "no API server sends requests to this launcher's ranks"
+    if not fleet.observed.has_announced:
+        return "this launcher is starting"
     return None if fleet.ready_ranks else "no rank is ready"
 
 

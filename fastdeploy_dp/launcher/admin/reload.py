@@ -5,15 +5,15 @@ from typing import Any
 
 from fastdeploy_dp.config.changes import (
     DEPLOYMENT_SETTINGS,
-    LIVE_SETTINGS,
     describe_change,
     describe_credentials,
     differences,
     needs_full_restart,
     restarts_ranks,
 )
+from fastdeploy_dp.config.credentials import check_reload
 from fastdeploy_dp.config.models import model_configs
-from fastdeploy_dp.config.settings import ALSO_ENGINE_OPTIONS, MODEL_SETTINGS, Config
+from fastdeploy_dp.config.settings import ALSO_ENGINE_OPTIONS, LIVE_SETTINGS, MODEL_SETTINGS, Config
 from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.errors import ConfigError, OperationError
 from fastdeploy_dp.ipc.control import RollingRestart, Scale
@@ -30,6 +30,7 @@ class ReloadPlan:
     """
 
     def __init__(self, fleet: Fleet, reading: Reading, *, force: bool) -> None:
+        check_reload(fleet.desired.credentials, reading.credentials)
         self.changes = list(describe_credentials(fleet.desired.credentials, reading.credentials))
         self.masked: list[str] = []  # changes in the file that have no effect
         self.tasks: list[Task] = []

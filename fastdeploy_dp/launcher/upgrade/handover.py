@@ -23,7 +23,7 @@ class HeldDescriptors(Struct, frozen=True):
     """`Holdings`, as numbers."""
 
     suffix: str
-    disk_folder: str | None
+    disk_folder: tuple[str, bool] | None  # its path, and whether it is temporary
     head_address: str | None
     singles: dict[str, int]  # by the name of the lock or socket
     api: list[int]
@@ -43,7 +43,7 @@ class HeldDescriptors(Struct, frozen=True):
         }
         return HeldDescriptors(
             holdings.suffix,
-            str(disk.path) if disk else None,
+            (str(disk.path), disk.is_temporary) if disk else None,
             head.address if head else None,
             {name: each.fileno() for name, each in singles.items() if each} | {"log_lock": holdings.log_lock},
             [listener.fileno() for listener in listeners.api],
@@ -52,7 +52,7 @@ class HeldDescriptors(Struct, frozen=True):
         )
 
     def restore(self, logs: LogWriter) -> Holdings:
-        singles = self.singles
+        singles, disk = self.singles, self.disk_folder
         named = {name: singles[name] for name in ("control", "probe", "store", "head") if name in singles}
         sockets = {
             number: socket.socket(fileno=number) for number in {*self.api, *self.by_rank, *named.values()}
@@ -65,7 +65,7 @@ class HeldDescriptors(Struct, frozen=True):
             logs,
             singles["log_lock"],
             run_folder,
-            HeldFolder(Path(self.disk_folder), singles["disk_folder"]) if self.disk_folder else None,
+            HeldFolder(Path(disk[0]), singles["disk_folder"], is_temporary=disk[1]) if disk else None,
             RunFolderGuard(run_folder, partial(logs.write, "launcher"), self.guarded),
             Listeners(api, by_rank, by_name.get("probe"), by_name.get("store")),
             by_name["control"],

@@ -1,0 +1,81 @@
+"""Gives a deployment its private folder on disk, which holds what must outlive a restart.
+
+The folder is named after the host and the port, so the next start there finds it again. With `--port 0` no
+start is the successor of another, and the folder is temporary. Links in the run folder lead to it: API
+servers follow one to the stored responses. Keepers follow the other to remove a temporary folder.
+"""
+
+import fcntl
+import itertools
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from fastdeploy_dp.ipc.response_store import LIFETIME_HOURS
+from fastdeploy_dp.ipc.run_folder import HeldFolder, sweep_abandoned
+from fastdeploy_dp.procs.keeper import DISK_LINK, TEMPORARY_LINK
+
+
+def claim_state_folder(name: str | None, run_folder: Path, warn: Callable[[str], None]) -> HeldFolder | None:
+    """A temporary one without a `name`. Also removes what other deployments have left and no longer need."""
+    if name:
+        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+        try:
+            folder = _claim_lasting(home.absolute() / "fastdeploy_dp/deployments", name)
+            (run_folder / DISK_LINK).symlink_to(folder.path)
+            return folder
+        except OSError as error:
+            warn(
+                f"cannot write to {home} ({error.strerror}), so stored responses and changes by commands "
+                "will not outlive a restart; set XDG_STATE_HOME to a writable folder"
+            )
+    # /var/tmp comes first, because /tmp is often in memory.
+    usual = "/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp"
+    root, prefix = Path(os.environ.get("TMPDIR") or usual).absolute(), f"fastdeploy-dp-store-{os.getuid()}-"
+    path = root / (prefix + run_folder.name.rpartition("-")[2])
+    try:
+        list(sweep_abandoned(root.glob(f"{prefix}*")))
+        for link in (TEMPORARY_LINK, DISK_LINK):
+            (run_folder / link).symlink_to(path)
+        return HeldFolder(path)
+    except OSError as error:
+        warn(f"responses cannot be stored in {root} ({error.strerror}); set TMPDIR to a writable folder")
+        return None
+
+
+def _claim_lasting(root: Path, name: str) -> HeldFolder:
+    """Launchers that share a name, such as two worker nodes on one host, take the first free number."""
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    paths = (root / (f"{name}.{number}" if number else name) for number in itertools.count())
+    held = next(filter(None, map(_lock, paths)))
+    for other in root.iterdir():
+        with suppress(OSError):
+            _drop_expired_responses(other)
+    return held
+
+
+def _lock(path: Path) -> HeldFolder | None:
+    """None if a running launcher has it."""
+    path.mkdir(mode=0o700, exist_ok=True)
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    except OSError:
+        pass  # a network file system may have no such locks
+    return HeldFolder(path, descriptor, is_temporary=False)
+
+
+def _drop_expired_responses(path: Path) -> None:
+    touched = max(each.stat().st_mtime for each in (path, *path.iterdir()))
+    if time.time() - touched > LIFETIME_HOURS * 3600 and (held := _lock(path)):
+        try:
+            for file in path.glob("responses.*"):
+                file.unlink()
+            path.rmdir()  # unless it holds a saved spec
+        finally:
+            held.release()
