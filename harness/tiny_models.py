@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import shake_256
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fastdeploy_dp.checkpoint.tensor_file import write_tensors
+from fastdeploy_dp.checkpoint.model_spec import weight_files
+from fastdeploy_dp.checkpoint.tensor_file import map_tensors, to_float32, write_tensors
 
 AGENT_MODEL = Path(__file__).with_name("agent_model")  # trained, not random; see train_agent_model.py
 SPECIAL_TOKENS = {"<|endoftext|>": 256, "<|im_start|>": 257, "<|im_end|>": 258}
@@ -155,6 +157,15 @@ def write_tiny_model(folder: Path, family: str = "llama", *, seed: int = 0, **ov
         routers = [name for name in tensors if ".mlp.gate." in name or ".moe_statics." in name]
         tensors |= {name: tensors[name].astype(np.float32) for name in routers}
     _write_shards(folder, tensors, kind.shards)
+    return folder
+
+
+def edit_tensors(folder: Path, edit: Callable[[dict[str, np.ndarray]], object]) -> Path:
+    """Has `edit` change the checkpoint's tensors in place, and saves them as one file of float32."""
+    tensors = {n: to_float32(t) for file in weight_files(folder) for n, t in map_tensors(file).items()}
+    edit(tensors)
+    (folder / "model.safetensors").unlink(missing_ok=True)  # a running rank may have mapped it
+    _write_shards(folder, tensors, 1)
     return folder
 
 

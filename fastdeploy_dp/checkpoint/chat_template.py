@@ -54,10 +54,10 @@ def _find_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
 class ChatTemplate:
     """The model's template, and its `tool_use` template for requests with tools if it has one.
 
-    Raises ConfigError if one does not compile.
+    `source` replaces both. Raises ConfigError if a template does not compile.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, source: str | None = None) -> None:
         config = read_json(folder / "tokenizer_config.json", required=False)
         named = {**read_json(folder / "special_tokens_map.json", required=False), **config}
         self.special_tokens: dict[str, str] = {
@@ -74,14 +74,15 @@ class ChatTemplate:
         # Templates test these with `is not none`, which an undefined name would pass.
         environment.globals.update(tools=None, documents=None)
         try:
-            sources = _find_sources(folder, config)
+            sources = {"default": source} if source else _find_sources(folder, config)
             self.source = sources.get("default", "")
             self._tool_source = sources.get("tool_use", self.source)
             self._compiled = {
                 text: environment.from_string(text) for text in {self.source, self._tool_source}
             }
         except (jinja2.TemplateError, TypeError, KeyError, UnicodeError) as error:
-            raise ConfigError(f"the chat template in {folder} does not compile: {error}; fix it") from None
+            which = "chat_template" if source else f"the chat template in {folder}"
+            raise ConfigError(f"{which} does not compile: {error}; fix it") from None
 
     @cached_property
     def takes_tools(self) -> bool:

@@ -1,22 +1,26 @@
 """Tells whether two folders, perhaps on different machines, hold the same model."""
 
+import json
 from hashlib import blake2b
 from pathlib import Path
 
-from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
+from fastdeploy_dp.checkpoint.model_spec import read_json, weight_files
 from fastdeploy_dp.checkpoint.tensor_file import map_tensors
 
 SAMPLE_LENGTH = 1024  # in values for a tensor, and in bytes for a file
 SAMPLES_PER_FILE = 32  # for an external engine's files, which we do not parse
+_PROVENANCE = ("_name_or_path", "transformers_version")  # they change no answer
 _MODEL_FILES = (".safetensors", ".bin", ".pt", ".gguf", ".pdparams")
 
 
 def model_identity(folder: Path) -> str:
-    """A hash of the model's shape and of samples from the start, middle and end of each tensor.
+    """A hash of config.json and of samples from the start, middle and end of each tensor.
 
     Hashing all weights could take minutes, and training changes so many that the samples will show it.
+    Batch output files store the result, so it must stay the same in later releases.
     """
-    digest = blake2b(repr(read_spec(folder)).encode(), digest_size=8)
+    config = {k: v for k, v in read_json(folder / "config.json").items() if k not in _PROVENANCE}
+    digest = blake2b(json.dumps(config, sort_keys=True).encode(), digest_size=8)
     tensors = {name: t.reshape(-1) for file in weight_files(folder) for name, t in map_tensors(file).items()}
     for name, values in sorted(tensors.items()):
         digest.update(f"{name} {values.dtype}".encode())

@@ -1,7 +1,7 @@
 """A model's shape, read from its config.json."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -38,11 +38,6 @@ class ModelSpec:
     eos_token_ids: tuple[int, ...]
     multipliers: Multipliers = _NO_MULTIPLIERS
     experts: ExpertSpec | None = None  # None for a dense model
-
-    def __repr__(self) -> str:
-        """Omits fields at their defaults. A model's identity hashes this, and must survive an upgrade."""
-        values = ((field, getattr(self, field.name)) for field in fields(self))
-        return f"ModelSpec({', '.join(f'{f.name}={value!r}' for f, value in values if value != f.default)})"
 
     def __post_init__(self) -> None:
         widths = (self.vocab_size, self.hidden_size, self.intermediate_size, self.head_dim)
@@ -155,9 +150,10 @@ def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
 
 def weight_files(folder: Path) -> list[Path]:
     """The model's safetensors files. Raises ConfigError if one is missing."""
-    index = read_json(folder / "model.safetensors.index.json", required=False)
-    files = [folder / name for name in sorted(set(index.get("weight_map", {}).values()))]
-    files = files or [folder / "model.safetensors"]
+    files = [folder / "model.safetensors"]
+    if not files[0].exists():  # as in transformers, it wins over an index that an earlier save has left
+        index = read_json(folder / "model.safetensors.index.json", required=False)
+        files = [folder / name for name in sorted(set(index.get("weight_map", {}).values()))] or files
     for file in files:
         if not file.is_file():
             raise ConfigError(f"{file} is missing; the built-in engine needs all weights as safetensors")

@@ -58,7 +58,7 @@ class Tokenizer:
         decoders = set(_decoder_types(msgspec.json.decode(sections.get("decoder", b"null"))))
         self.special_ids = frozenset(token["id"] for token in added if token["special"])
         self._added = {token["id"]: token["content"] for token in added}
-        self.reasoning_tag_ids = frozenset(token for token, text in self._added.items() if text in TAGS)
+        self.reasoning_tags = {text: token for token, text in self._added.items() if text in TAGS}
         self._byte_level = "ByteLevel" in decoders
         self._byte_fallback = "ByteFallback" in decoders
         self._anchor = self.encode("a", add_special_tokens=False)

@@ -104,6 +104,8 @@ def _print_report(report: DrillReport, passed: bool) -> None:
         print(f"- {cause}")
     if passed:
         print("passed: no request failed, and no token was lost or repeated")
+        if report.skipped_kinds:
+            print(f"not tested: {' and '.join(report.skipped_kinds)} streams")
     elif report.passed(allow_changed_texts=True):
         print("FAILED: texts changed. On a GPU, rounding can cause this; if so, pass --allow-changed-texts")
     else:

@@ -9,21 +9,21 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.block_pool import BlockPool
 from fastdeploy_dp.cache.tiers import CacheTiers
+from fastdeploy_dp.checkpoint.generation_config import eos_token_ids
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
-from fastdeploy_dp.checkpoint.stop_tokens import eos_token_ids
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.constraint import Constraint, GrammarCompiler, GrammarError, TokenMask
 from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry, RemoteExperts, Tensor
 from fastdeploy_dp.engine.kernels.loader import load_kernels
 from fastdeploy_dp.engine.model import Decoder
-from fastdeploy_dp.engine.sampler import pick_token, score_token
+from fastdeploy_dp.engine.sampler import NonFiniteLogits, pick_token, score_token
 from fastdeploy_dp.engine.scheduler import Scheduler
 from fastdeploy_dp.engine.sequence import Chunk, Sequence
 from fastdeploy_dp.engine.weight_cache import WeightCache, default_cache_dir
 from fastdeploy_dp.engine.weights import Weights
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
-from fastdeploy_dp.ipc.messages import Generate, Load, Output
+from fastdeploy_dp.ipc.messages import Failure, Generate, Load, Output
 
 # A row of logits is as long as the vocabulary, so they are computed this many rows at a time.
 _LOGIT_ROWS = 64
@@ -73,7 +73,7 @@ class Engine:
         self.kv_blocks = kernels.kv_blocks
         self.max_model_len = _max_model_len(cfg, spec, self.kv_blocks)
         on_phase("preparing kernels")
-        self._model = Decoder(spec, kernels, weights.vectors, on_progress, remote_experts)
+        self._model = Decoder(spec, kernels, weights, on_progress, remote_experts)
         self.expert_outputs = kernels.expert_outputs
         self.kv_staging = kernels.kv_staging
         self.pool = BlockPool(self.kv_blocks)
@@ -126,7 +126,10 @@ class Engine:
                 f"the prompt has {len(tokens)} tokens, which leaves no room for an answer "
                 f"within the limit of {self.max_model_len}"
             )
-        for field, ids in (("the prompt", tokens), ("logit_bias", list(sampling.logit_bias))):
+        named = {"the prompt": tokens, "logit_bias": list(sampling.logit_bias)}
+        if sampling.thinking_limit:
+            named["thinking_limit"] = [sampling.thinking_limit.closing]
+        for field, ids in named.items():
             for token in (min(ids, default=0), max(ids, default=0)):
                 if token not in self._vocabulary:
                     raise ValueError(
@@ -180,14 +183,18 @@ class Engine:
         )
         hidden = self._model.forward(batch)
         last_rows: dict[int, Sequence] = {}  # the sequences that get a token now, by their row in `hidden`
+        outputs = []
         for chunk, row in zip(chunks, batch.first_rows, strict=True):
             sequence = chunk.sequence
             self._scheduler.complete(chunk)
             self._prefill_tokens += max(0, min(chunk.stop, sequence.prompt_length) - chunk.start)
-            self._score_prompt(chunk, hidden, row)
+            try:
+                self._score_prompt(chunk, hidden, row)
+            except NonFiniteLogits as error:
+                outputs.append(self._fail(sequence, Failure("model", str(error))))
+                continue
             if not sequence.pending:
                 last_rows[row + len(chunk) - 1] = sequence
-        outputs = []
         for sequence, logits in zip(last_rows.values(), self._logits(hidden, list(last_rows)), strict=True):
             if sequence.constraint:
                 sequence.logits = logits.copy()
@@ -209,10 +216,12 @@ class Engine:
                 try:
                     outputs.append(self._sample(sequence, logits, mask.result()))
                 except GrammarError as error:
-                    self._scheduler.remove(sequence.key)
-                    ending = Output(sequence.key, sequence.generated, None, "stop", grammar_error=str(error))
-                    outputs.append(ending)
+                    outputs.append(self._fail(sequence, Failure("grammar", str(error))))
         return outputs
+
+    def _fail(self, sequence: Sequence, failure: Failure) -> Output:
+        self._scheduler.remove(sequence.key)
+        return Output(sequence.key, sequence.generated, None, "error", failure=failure)
 
     def _logits(self, hidden: Tensor, rows: list[int]) -> Iterator[NDArray[np.float32]]:
         for start in range(0, len(rows), _LOGIT_ROWS):
@@ -241,7 +250,10 @@ class Engine:
             output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
             sequence.has_sent_output = True
         if sequence.generated < sampling.max_tokens:
-            output.token = pick_token(logits, sequence, allowed)
+            try:
+                output.token = pick_token(logits, sequence, allowed)
+            except NonFiniteLogits as error:
+                return self._fail(sequence, Failure("model", str(error)))
             sequence.tokens.append(output.token)
             if sampling.logprobs is not None:
                 output.logprobs = score_token(logits, output.token, sampling.logprobs)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.interface import Batch, Kernels, Operation, RemoteExperts, Tensor
+from fastdeploy_dp.engine.weights import Weights
 
 Vectors = Mapping[str, NDArray[np.float32]]
 
@@ -98,10 +99,11 @@ class Decoder:
         self,
         spec: ModelSpec,
         kernels: Kernels,
-        vectors: Vectors,
+        weights: Weights,
         on_progress: Callable[[], None],
         remote_experts: RemoteExperts | None = None,
     ) -> None:
+        vectors = weights.vectors
         self._embedding_scale = spec.multipliers.embedding
         self._kernels = kernels
         self._rope = Rope(spec)
@@ -110,7 +112,7 @@ class Decoder:
         ]
         self._layers = kernels.chain(layers, spec.hidden_size, on_progress)
         norm = kernels.rms_norm(vectors["norm"][None] * spec.multipliers.logits, spec.norm_eps)
-        head = _projection(kernels, vectors, "embedding" if spec.tied_embeddings else "head")
+        head = _projection(kernels, vectors, weights.head)
         self._head = kernels.chain([norm, head], spec.hidden_size, on_progress)
 
     def forward(self, batch: Batch) -> Tensor:

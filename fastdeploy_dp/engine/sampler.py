@@ -8,19 +8,30 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.engine.constraint import TokenMask
 from fastdeploy_dp.engine.sequence import Sequence
-from fastdeploy_dp.ipc.messages import Logprobs, Sampling
+from fastdeploy_dp.ipc.messages import Logprobs, Sampling, ThinkingLimit
 
 Scores = NDArray[np.floating[Any]]
 
 # Scores are clipped to this. It exceeds any real score, and twice as much still fits in a float32.
 _LIMIT = 1e30
+# A think block stays open for up to this many tokens past its limit, if a grammar must finish a character.
+_THINKING_GRACE = 8
+
+
+class NonFiniteLogits(Exception):
+    """The model has produced NaN or an infinity, so any token would be arbitrary."""
 
 
 def pick_token(logits: Scores, sequence: Sequence, allowed: TokenMask | None = None) -> int:
+    """Raises NonFiniteLogits."""
     sampling = sequence.sampling
-    # Extreme settings may overflow. That is harmless: `_finite` and `exp` turn infinities into numbers.
+    _check(logits)
+    limit = sampling.thinking_limit
+    if limit and _is_over(limit, sequence) and (allowed is None or allowed[limit.closing]):
+        return limit.closing
+    # Extreme settings may overflow. That is harmless: the clipping and `exp` turn infinities into numbers.
     with np.errstate(all="ignore"):
-        scores = _apply_bias_and_penalties(_finite(logits), sequence)
+        scores = _apply_bias_and_penalties(logits, sequence)
         if allowed is not None:
             # The floor lets a stop token that `min_tokens` masked be picked if the grammar allows no other.
             scores = np.where(allowed, np.maximum(scores, -2 * _LIMIT), -np.inf)
@@ -35,7 +46,7 @@ def pick_token(logits: Scores, sequence: Sequence, allowed: TokenMask | None = N
 
 def score_token(logits: Scores, token: int, alternatives: int) -> Logprobs:
     """The log-probabilities of `token` and of the best `alternatives`, before any sampling setting."""
-    logits = _finite(logits)
+    _check(logits)
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     top = []
@@ -46,10 +57,16 @@ def score_token(logits: Scores, token: int, alternatives: int) -> Logprobs:
     return Logprobs(float(logprobs[token]), top)
 
 
-def _finite(scores: Scores) -> Scores:
-    if scores.min() >= -_LIMIT and scores.max() <= _LIMIT:
-        return scores
-    return np.clip(np.nan_to_num(scores, nan=-_LIMIT), -_LIMIT, _LIMIT)
+def _check(logits: Scores) -> None:
+    if not (logits.min() >= -_LIMIT and logits.max() <= _LIMIT):  # NaN fails every comparison
+        raise NonFiniteLogits("the model produced logits that are not finite")
+
+
+def _is_over(limit: ThinkingLimit, sequence: Sequence) -> bool:
+    if not 0 <= sequence.generated - limit.tokens < _THINKING_GRACE:
+        return False
+    output = sequence.tokens[sequence.prompt_length :]
+    return limit.closing not in output and (limit.opening is None or limit.opening in output)
 
 
 def _apply_bias_and_penalties(logits: Scores, sequence: Sequence) -> Scores:
@@ -67,7 +84,7 @@ def _apply_bias_and_penalties(logits: Scores, sequence: Sequence) -> Scores:
     if penalised and sequence.generated:
         produced, counts = np.unique(sequence.tokens[sequence.prompt_length :], return_counts=True)
         scores[produced] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    scores = _finite(scores)
+    scores = np.fmin(np.fmax(scores, -_LIMIT), _LIMIT)  # unlike `clip`, this also replaces NaN
     # If every token is a stop token, masking them would leave nothing to pick.
     if too_early and len(sequence.stop_ids) < len(scores):
         scores[list(sequence.stop_ids)] = -np.inf

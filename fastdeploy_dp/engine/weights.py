@@ -99,8 +99,12 @@ class Weights:
                 self._add_norm(f"{layer}.q_norm", f"{attention}.q_norm", spec.head_dim)
                 self._add_norm(f"{layer}.k_norm", f"{attention}.k_norm", spec.head_dim)
         self._add_norm("norm", "model.norm", hidden)
-        if not spec.tied_embeddings:
+        # A fine-tuned model may have a head of its own although its config still says that it is tied.
+        self.head = "head" if "lm_head.weight" in self._tensors or not spec.tied_embeddings else "embedding"
+        if self.head == "head":
             self._add_matrix("head", hidden, {"lm_head": spec.vocab_size})
+        elif "lm_head.bias" in self._tensors:
+            self.vectors["embedding.bias"] = to_float32(self._checked_tensor("lm_head.bias", spec.vocab_size))
 
     def _add_mlp(self, layer: int, source: str, width: int) -> None:
         hidden = self._spec.hidden_size

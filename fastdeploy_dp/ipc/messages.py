@@ -17,8 +17,16 @@ from fastdeploy_dp.ipc.proxy import (
     ProxyRequest,
 )
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 PROBE_TOKENS = 4  # the length of the answer with which an API server checks a rank
+
+
+class ThinkingLimit(msgspec.Struct, frozen=True):
+    """If the think block is still open after `tokens` output tokens, the rank closes it."""
+
+    tokens: int
+    opening: int | None  # the tag's token id; None if the prompt has opened the block
+    closing: int
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -39,6 +47,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: bool = False
     flex: bool = False  # lower priority: other requests are scheduled first
     grammar: str | None = None  # in llguidance's Lark syntax; the API server has checked that it compiles
+    thinking_limit: ThinkingLimit | None = None
 
 
 class KvPeer(msgspec.Struct, frozen=True):
@@ -108,6 +117,7 @@ class AdapterCall(msgspec.Struct, frozen=True):
     body: str
     made_ns: int  # tells a repeated call apart, since the files at that path may have changed
     model: int = 0  # the key of the model that it adapts
+    owner: str | None = None  # the key name that loaded it
 
 
 class Adapters(msgspec.Struct, frozen=True, tag=True):
@@ -125,6 +135,11 @@ class Logprobs(msgspec.Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]
 
 
+class Failure(msgspec.Struct, frozen=True):
+    cause: Literal["grammar", "model"]
+    detail: str
+
+
 class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     key: int
     position: int  # output tokens before this one
@@ -134,7 +149,7 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None  # from the second prompt token on
     lease: int | None = None  # if the rank has handed the request off
-    grammar_error: str | None = None  # why the request ends here, without a token
+    failure: Failure | None = None  # if `finish` is "error"; there is then no token
     queued_ms: int = 0  # in an attempt's first output: how long it waited for a place in the batch
 
 

@@ -96,8 +96,12 @@ class BuiltinRank(BaseRank):
     def _warm_up(self) -> None:
         self._enter_phase("generating a warm-up token")
         self._engine.add(-1, Generate(-1, [0], Sampling(max_tokens=1)))
-        if not any(output.token is not None for output in self._engine.step()):
-            raise StartupError("the model loaded but produced no token; check its files and the device")
+        outputs = self._engine.step()
+        if not any(output.token is not None for output in outputs):
+            cause = next((o.failure.detail for o in outputs if o.failure), "the model produced no token")
+            raise StartupError(
+                f"{cause} in its warm-up; check the weights in {self.cfg.model}, and the device"
+            )
 
     def open_intake(self, socket: RouterSocket, zmq_context: ZmqContext, socket_prefix: Path) -> Announcement:
         cfg, plan, engine, version = self.cfg, self.plan, self._engine, self._setup.model_version

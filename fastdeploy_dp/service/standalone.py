@@ -13,9 +13,11 @@ from fastdeploy_dp.config.plan import RankPlan, make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import load_config
 from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.external.options.translate import translate_config
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.host.survey import free_memory, survey
+from fastdeploy_dp.known_engines import AUTO_ENGINE, BUILTIN_ENGINE
 from fastdeploy_dp.service.base_rank import RankSetup
 
 
@@ -25,12 +27,11 @@ class StandaloneStart:
     def __init__(self, cfg: Config, local_rank: int) -> None:
         if cfg.models:
             raise ConfigError("a `models` list needs a launcher; give this rank the settings of one model")
-        if cfg.is_external:
-            from fastdeploy_dp.external.options.translate import translate_config
-
-            cfg, notes = translate_config(cfg)
-            for note in notes:
-                logging.getLogger(__name__).warning("%s", note)
+        if cfg.engine == AUTO_ENGINE:  # only the built-in engine takes the token ids that a program sends
+            cfg = replace(cfg, engine=BUILTIN_ENGINE)
+        cfg, notes = translate_config(cfg)
+        for note in notes:
+            logging.getLogger(__name__).warning("%s", note)
         ranks = make_plan(cfg, survey(accelerators=cfg.device != "cpu")).ranks
         if not 0 <= local_rank < len(ranks):
             raise ConfigError(f"there is no local rank {local_rank}: this node has {len(ranks)}; raise dp")

@@ -3,12 +3,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+from fastdeploy_dp.checkpoint.tensor_file import map_tensors
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.messages import Load
 from harness.engine import answer, request, run, start_engine, tokens
-from harness.tiny_models import EOS, VOCAB_SIZE, write_tiny_model
+from harness.tiny_models import EOS, VOCAB_SIZE, edit_tensors, write_tiny_model
 
 PROMPT = b"The quick brown fox jumps over the lazy dog"
 
@@ -166,6 +168,45 @@ def test_a_checkpoint_that_would_not_run_exactly_is_refused(tmp_path, change, er
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(error, match=message):
         start_engine(tmp_path)
+
+
+def test_a_head_of_its_own_is_used_although_the_config_says_tied(model_folder, tmp_path, cache_dir):
+    config = write_tiny_model(tmp_path, "qwen3") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    tied, untied = (start_engine(folder, cache_dir=cache_dir) for folder in (tmp_path, model_folder("qwen3")))
+    assert tokens(run(tied, request(PROMPT))[0]) == tokens(run(untied, request(PROMPT))[0])
+
+
+def test_a_tied_head_keeps_its_bias(tmp_path, cache_dir):
+    bias = np.where(np.arange(VOCAB_SIZE) == 7, 100, 0).astype(np.float32)
+    edit_tensors(write_tiny_model(tmp_path), lambda tensors: tensors.update({"lm_head.bias": bias}))
+    assert tokens(run(start_engine(tmp_path, cache_dir=cache_dir), request(PROMPT, 3))[0]) == [7] * 3
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_nan_in_any_tensor_fails_the_first_token(tmp_path, cache_dir, quantization):
+    one_layer = {"family": "llama", "num_hidden_layers": 1, "tie_word_embeddings": False}
+    for name in map_tensors(write_tiny_model(tmp_path, **one_layer) / "model.safetensors"):
+        folder = write_tiny_model(tmp_path / name, **one_layer)
+        edit_tensors(folder, lambda tensors, name=name: tensors[name].fill(np.nan))
+        engine = start_engine(folder, cache_dir=cache_dir, quantization=quantization)
+        [[output]] = run(engine, request([0], 5))
+        assert (output.token, output.finish, output.failure.cause) == (None, "error", "model"), name
+
+
+@pytest.mark.parametrize("kernels", ["tuned", "plain"])
+def test_nan_fails_only_the_requests_that_meet_it(tmp_path, cache_dir, kernels):
+    folder = write_tiny_model(tmp_path, tie_word_embeddings=False)
+    edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"][0].fill(np.nan))
+    engine = start_engine(folder, cache_dir=cache_dir, kernels=kernels, kv_cache_tokens=256)
+    sound = [request(PROMPT[:length], logit_bias={0: -100}) for length in (3, 20)]
+    expected = list(map(tokens, run(engine, *sound)))
+    broken = [request([0] * 90), request([1, 0, 1], prompt_logprobs=True), request([0], grammar='start: "a"')]
+    for _ in range(2):  # the second time, the sound ones get blocks that have held NaN
+        results = run(engine, *broken, *sound)
+        assert [[output.finish for output in outputs] for outputs in results[:3]] == [["error"]] * 3
+        assert list(map(tokens, results[3:])) == expected
 
 
 def test_importing_the_engine_and_paddle_is_silent_and_keeps_signal_handlers_and_logging():

@@ -23,7 +23,7 @@ def load(folder, cache_dir, held=None, remote=None, *, kind="tuned", threads=1, 
     )
 
     def logits():
-        decoder = Decoder(spec, kernels, weights.vectors, lambda: None, remote)
+        decoder = Decoder(spec, kernels, weights, lambda: None, remote)
         return decoder.logits(decoder.forward(BATCH), list(range(len(BATCH.tokens)))).copy()
 
     return kernels, logits

@@ -78,8 +78,8 @@ def test_an_entry_in_the_table_is_all_that_a_new_architecture_needs(tmp_path, mo
     assert tokens(outputs) == case["output"]
 
 
-def test_routing_is_part_of_a_models_identity_and_dense_models_keep_theirs(tmp_path):
-    assert model_identity(write_tiny_model(tmp_path / "dense")) == "9a0f7a1ade855191"
+def test_a_models_identity_covers_its_config_and_stays_what_batch_files_have_stored(tmp_path):
+    assert model_identity(write_tiny_model(tmp_path / "dense")) == "e8cf16eaa06fcb17"
     assert model_identity(edited(tmp_path / "a", "qwen3_moe", norm_topk_prob=True)) != model_identity(
         edited(tmp_path / "b", "qwen3_moe")
     )

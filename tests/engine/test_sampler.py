@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdeploy_dp.engine.sampler import pick_token, score_token
+from fastdeploy_dp.engine.sampler import NonFiniteLogits, pick_token, score_token
 from fastdeploy_dp.engine.sequence import Sequence
 from fastdeploy_dp.ipc.messages import Sampling
 
@@ -74,7 +74,7 @@ TOKEN = st.integers(0, 3)
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=400)
 @given(
-    logits=st.lists(st.floats(width=32), min_size=4, max_size=4),
+    logits=st.lists(st.floats(-(2.0**99), 2.0**99, width=32), min_size=4, max_size=4),
     alternatives=st.integers(0, 20),
     sampling=st.fixed_dictionaries(
         {"temperature": st.floats(min_value=0)},
@@ -93,7 +93,7 @@ TOKEN = st.integers(0, 3)
         },
     ),
 )
-def test_any_logits_and_settings_give_a_token_and_finite_logprobs(logits, alternatives, sampling):
+def test_any_finite_logits_and_settings_give_a_token_and_finite_logprobs(logits, alternatives, sampling):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         token = pick(logits, **sampling)
@@ -105,4 +105,12 @@ def test_any_logits_and_settings_give_a_token_and_finite_logprobs(logits, altern
 
 def test_a_token_is_picked_even_if_all_are_masked():
     assert pick(min_tokens=5, stop_ids=range(4)) == 1
-    assert pick([-math.inf, math.nan, -math.inf], min_tokens=5, stop_ids=[0, 1], temperature=math.inf) == 2
+    assert pick([-1e29] * 3, min_tokens=5, stop_ids=[0, 1], temperature=math.inf) == 2
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_logits_that_are_not_finite_give_no_token_and_no_score(value):
+    with pytest.raises(NonFiniteLogits):
+        pick([0, value, 1])
+    with pytest.raises(NonFiniteLogits):
+        score_token(np.array([0, value, 1], np.float32), 0, 0)

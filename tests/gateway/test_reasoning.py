@@ -1,12 +1,17 @@
 """Reasoning and continued messages, from a small model that was trained to reason and to call tools."""
 
+import asyncio
 import json
 import re
 import shutil
 
 import pytest
 
-from harness.deployment import ROOT, wait_for
+from fastdeploy_dp.client.drill.kinds import make_chat_requests
+from fastdeploy_dp.client.drill.load import record_references
+from fastdeploy_dp.client.stream_client import StreamClient
+from fastdeploy_dp.client.stream_record import StreamRecord
+from harness.deployment import PATIENCE, ROOT, wait_for
 from tests.external.real.agent import KINDS, TEXT, THOUGHT, TOOLS, ask, check_valid, tell
 from tests.gateway.clients import error_of
 
@@ -22,8 +27,7 @@ def served(launch_shared, tmp_path_factory):
     template = model / "chat_template.jinja"
     template.write_text(template.read_text() + PROMPT_ENDINGS)
     (model / "generation_config.json").write_text('{"top_k": 1}')
-    flags = ["--reasoning-parser", "qwen3", "--generation-config", "auto"]
-    return launch_shared("--dp", 2, "--served-model-name", "tiny", *flags, model=model)
+    return launch_shared("--dp", 2, "--served-model-name", "tiny", model=model)
 
 
 def whole(served, body):
@@ -85,6 +89,37 @@ def test_a_request_can_keep_its_reasoning_in_the_content(served):
     assert "completion_tokens_details" not in answer["usage"]
 
 
+def test_a_schema_never_begins_inside_a_think_block(served):
+    answers, _ = whole(served, {**KINDS["schema"], **OPENED, "separate_reasoning": False})
+    check_valid("schema", answers)
+
+
+def test_a_request_can_leave_its_reasoning_out(served):
+    (expected,), usage = whole(served, tell())
+    body = tell(include_reasoning=False, separate_reasoning=False)
+    for (answer,), used in whole(served, body), streamed(start_stream(served, body)):
+        assert (answer, reasoning_tokens(used)) == (expected | {"reasoning": ""}, reasoning_tokens(usage))
+
+
+@pytest.mark.parametrize(("prompt", "tags"), [({}, 2), (OPENED, 1)])
+@pytest.mark.parametrize(("kind", "budget"), [("reasoning", 0), ("reasoning", 5), ("schema", 5)])
+def test_a_budget_ends_the_reasoning(served, prompt, tags, kind, budget):
+    (answer,), usage = whole(served, {**KINDS[kind], **prompt, "thinking_token_budget": budget})
+    assert reasoning_tokens(usage) == budget + tags and answer["content"]
+
+
+def test_a_budget_that_is_not_reached_changes_nothing(served):
+    answers, usage = whole(served, tell())
+    assert whole(served, tell(thinking_token_budget=reasoning_tokens(usage) + 2))[0] == answers
+
+
+def test_the_budget_of_a_messages_request_applies(served):
+    thinking = {"type": "enabled", "budget_tokens": 5}
+    message = served.post("/v1/messages", tell(thinking=thinking, max_tokens=200)).json()
+    (expected,), _ = whole(served, tell(thinking_token_budget=5))
+    assert message["content"][0]["thinking"] == expected["reasoning"]
+
+
 def test_an_answer_that_ends_while_reasoning_has_no_content(client):
     answer = client.chat.completions.create(model="tiny", **tell(max_tokens=6))
     message = answer.choices[0].message
@@ -111,6 +146,17 @@ def test_an_answer_survives_a_crash_during_or_after_its_reasoning(served, kind, 
     assert (answers, reasoning_tokens(moved_usage)) == (unbroken, reasoning_tokens(usage))
     assert served.metric("requests_moved_total") == moved + 1
     served.wait_healed(restarts + 1)
+
+
+def test_a_drill_leaves_out_no_kind_of_stream_that_the_model_has(served):
+    async def skipped_kinds():
+        async with StreamClient([served.url], "tiny", api_key=None, token_timeout=PATIENCE) as client:
+            return (await record_references(client, make_chat_requests(200), concurrency=3))[1]
+
+    assert asyncio.run(skipped_kinds()) == {}
+    unsplit = StreamRecord()
+    unsplit.text = "Hm.</think>Paris"
+    assert make_chat_requests(200)[0].defect(unsplit) is None
 
 
 def test_the_sdk_can_send_back_a_message_with_its_reasoning(served, client):
@@ -153,4 +199,3 @@ def test_the_models_sampling_defaults_apply_unless_the_request_has_its_own(serve
         return len(set(map(json.dumps, answers)))
 
     assert (different_answers(), different_answers(top_k=0)) == (1, 4)
-    assert "recommends" not in served.output

@@ -16,7 +16,7 @@ from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
 from fastdeploy_dp.gateway.builtin.prompts import PromptBuilder
 from fastdeploy_dp.gateway.builtin.reasoning import Phase, ReasoningParser, first_phase
 from fastdeploy_dp.gateway.builtin.tool_calls import tool_use
-from fastdeploy_dp.gateway.protocols.deltas import ChoiceDelta
+from fastdeploy_dp.gateway.protocols.output import ChoiceDelta
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest
 from fastdeploy_dp.ipc.messages import Output
 from harness.tiny_models import CHAT_TEMPLATE, EOS, write_tiny_model
@@ -99,7 +99,7 @@ def prepared(folder, **fields):
 
 
 def test_a_model_that_does_not_reason_is_unaffected(tiny_model):
-    plain, asked = (prepared(tiny_model, seed=1, separate_reasoning=wish)[1:] for wish in (False, True))
+    plain, asked = (prepared(tiny_model, seed=1, separate_reasoning=wish)[2] for wish in (False, True))
     assert asked == plain
 
 
@@ -115,7 +115,7 @@ def test_tags_are_found_however_the_tokenizer_spells_them(tmp_path, tags):
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     else:
         (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE + "{# </think> #}")
-    prompts, chat, generation = prepared(folder, separate_reasoning=True)
+    prompts, chat, generation = prepared(folder)
     tokens = prompts.tokenizer.encode(THINK + "{}", add_special_tokens=False)
     grammars = GrammarCompiler(folder, 272, frozenset([EOS]))
     assert Constraint(grammars, generation.grammar, tokens).mask.result()[EOS]

@@ -20,6 +20,7 @@ BAD_COMPLETIONS = [
     ("prompt", {"prompt": ["a" * 8000] * 9, "n": 128}),
     ("echo", {"prompt": "a" * 1000, "n": 128, "echo": True, "logprobs": 20}),
     ("tools", {"tools": [TOOL]}),
+    ("thinking_token_budget", {"thinking_token_budget": 5}),
     ("n", {"n": 0}),
     ("n", {"n": 129}),
     ("n", {"prompt": ["a"] * 2048, "n": 3}),
@@ -64,6 +65,9 @@ BAD_CHATS = [
 NOT_OFFERED = {
     "functions": [{"name": "f"}],
     "guided_regex": "a+",
+    "regex": "a+",
+    "ebnf": 'root ::= "a"',
+    "enable_thinking": False,
     "suffix": "end",
     "best_of": 2,
 }
@@ -178,5 +182,5 @@ def test_unknown_routes_and_methods_get_errors_of_the_same_shape(served):
     wrong_method = served.get("/v1/completions")
     error_of(wrong_method, 405)
     assert wrong_method.headers["allow"] == "POST"
-    with connect(served, b"GET /%ff HTTP/1.1\r\nHost: [\r\n\r\n") as connection:
+    with connect(served, b"GET /%ff HTTP/1.1\r\nHost: localhost\r\n\r\n") as connection:
         assert read_response(connection)[0] == 404

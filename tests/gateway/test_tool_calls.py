@@ -13,7 +13,7 @@ from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.gateway.builtin.chat_prompt import render_chat
 from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolCallParser, tool_use
-from fastdeploy_dp.gateway.protocols.deltas import ChoiceDelta
+from fastdeploy_dp.gateway.protocols.output import ChoiceDelta
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, validate
 from harness.tiny_models import CHAT_TEMPLATE
 from tests.gateway.clients import HELLO

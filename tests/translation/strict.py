@@ -15,7 +15,7 @@ _EVENTS = {
     Response: pydantic.TypeAdapter(ResponseStreamEvent),
 }
 _TEXT_ITEM = r"content_part.added (output_text|reasoning_text).delta (\2.delta )*\2.done content_part.done "
-_CALL_ITEM = r"(function_call_arguments.delta )*function_call_arguments.done "
+_CALL_ITEM = r"((function_call_arguments|custom_tool_call_input).delta )*\w+_(arguments|input).done "
 RESPONSE_EVENTS = re.compile(
     rf"created in_progress (?:output_item.added ({_TEXT_ITEM}|{_CALL_ITEM})output_item.done )*"
     "(completed|incomplete)"
@@ -91,7 +91,7 @@ def streamed_response(data):
     for index, item in enumerate(final["output"]):
         own = [event for event in events if event.get("output_index") == index]
         assert {event.get("item_id") or event["item"]["id"] for event in own} == {item["id"]}
-        whole = item["arguments"] if item["type"] == "function_call" else item["content"][0]["text"]
+        whole = item.get("arguments", item.get("input")) if "call_id" in item else item["content"][0]["text"]
         assert "".join(event.get("delta", "") for event in own) == whole
     return checked_response(final)
 

@@ -27,6 +27,7 @@ def fastdeploy(launch_shared, tmp_path_factory):
         "auto",
     ]
     flags += ["--prefill", 1, "--decode", 2, "--api-key", "key", "--response-store-bytes", 40_000]
+    flags += ["--no-add-seeds"]
     deployment = launch_shared(*flags, env=GPUS)
     deployment.headers = {"x-api-key": "key"}
     return deployment
@@ -87,7 +88,9 @@ def test_a_translated_stream_that_cannot_move_ends_with_its_apis_error(fastdeplo
 
 
 def test_a_follow_up_goes_straight_to_the_engine_that_has_its_response(launch, vllm):
-    pair = launch(*vllm, "--dp", 2, "--routing", "round-robin", "--response-store-bytes", 0)
+    pair = launch(
+        *vllm, "--dp", 2, "--routing", "round-robin", "--response-store-bytes", 0, "--no-translate-apis"
+    )
     latest = pair.post("/v1/responses", {"input": "a"}).json()["id"]
     for _ in range(3):
         latest = pair.post("/v1/responses", {"input": "b", "previous_response_id": latest}).json()["id"]
@@ -99,7 +102,7 @@ def test_a_follow_up_goes_straight_to_the_engine_that_has_its_response(launch, v
 def test_the_store_is_private_and_goes_with_its_deployment(launch, vllm, tmp_path, ending):
     (root := tmp_path / "disk").mkdir()
     (abandoned := root / f"fastdeploy-dp-store-{root.stat().st_uid}-dead").mkdir(0o700)
-    served = launch(*vllm, "--dp", 1, "--translate-apis", env={"TMPDIR": str(root)})
+    served = launch(*vllm, "--dp", 1, env={"TMPDIR": str(root)})
     assert served.post("/v1/responses", {"input": "a", "max_output_tokens": 1}).json()["store"]
     (file,) = root.glob("*/responses.sqlite")
     assert file.parent.stat().st_mode & 0o777 == 0o700 and not abandoned.exists()

@@ -31,8 +31,7 @@ CONVERSATION = [
     },
     {"role": "tool", "tool_call_id": "a", "content": "A photo:"},
     {"role": "tool", "tool_call_id": "b", "content": "A cat."},
-    {"role": "user", "content": [PICTURE]},
-    {"role": "user", "content": "And?\nWell?"},
+    {"role": "user", "content": [PICTURE, {"type": "text", "text": "And?\nWell?"}]},
 ]
 
 
@@ -115,7 +114,7 @@ def test_both_apis_options_become_the_same_fields():
         tools=[{"type": "function", "name": name, "parameters": OBJECT, "strict": None} for name in "fg"],
         tool_choice={"type": "function", "name": "g"},
     )
-    assert expected == from_messages(
+    assert expected | {"thinking_budget_tokens": 1024} == from_messages(
         **both,
         stop_sequences=["."],
         thinking={"type": "enabled", "budget_tokens": 1024},
@@ -130,6 +129,44 @@ def test_both_apis_options_become_the_same_fields():
 
 def user(*content):
     return [{"role": "user", "content": list(content)}]
+
+
+@pytest.mark.parametrize("translate", [from_responses, from_messages])
+def test_an_extension_that_would_change_the_answer_reaches_the_engine(translate):
+    extensions = {"regex": "a+", "bad_words": ["a"], "include_reasoning": False, "stop_token_ids": [1]}
+    assert extensions.items() <= translate(**extensions).items()
+
+
+@pytest.mark.parametrize(("content", "rest"), [(None, ""), ("No disk.", "\nNo disk."), ([text("a")], "\na")])
+def test_a_failed_call_does_not_read_as_success(content, rest):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": content, "is_error": True}
+    assert (
+        from_messages(messages=user(result))["messages"][0]["content"]
+        == f"Error: the tool call failed.{rest}"
+    )
+
+
+def test_a_documents_title_and_context_reach_the_prompt():
+    document = {"type": "document", "source": {"type": "text", "data": "c"}, "title": "a", "context": "b"}
+    assert from_messages(messages=user(document))["messages"][0]["content"] == "Title: a\nContext: b\nc"
+
+
+def test_a_late_system_message_joins_the_users_turn():
+    turns = [*HELLO, {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Well?"}]
+    for chat in from_messages(messages=turns), from_responses(input=turns):
+        assert chat["messages"] == [{"role": "user", "content": "Hello\n\nBe brief.\n\nWell?"}]
+
+
+def test_a_deferred_tool_is_shown_once_a_search_has_found_it():
+    tools = [{"name": name, "input_schema": OBJECT, "defer_loading": name != "f"} for name in "fgh"]
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "a",
+        "content": [{"type": "tool_reference", "tool_name": "h"}],
+    }
+    chat = from_messages(messages=user(found), tools=tools)
+    assert [tool["function"]["name"] for tool in chat["tools"]] == ["f", "h"]
+    assert chat["messages"][0]["content"] == "The tool h is now available."
 
 
 @pytest.mark.parametrize(
@@ -162,6 +199,9 @@ def test_what_chat_cannot_express_is_named(translate, fields, named):
         (from_responses, {"max_output_tokens": 0}, "max_output_tokens"),
         (from_responses, {"tool_choice": "required"}, "tool_choice"),
         (from_responses, {"chat_template_kwargs": []}, "chat_template_kwargs"),
+        (from_responses, {"metadata": {"a": "b" * 70_000}}, "metadata"),
+        (from_responses, {"response_format": {"type": "json_object"}}, "response_format"),
+        (from_responses, {"max_tokens": 5}, "max_tokens"),
         (from_messages, {"max_tokens": None}, "max_tokens"),
         (from_messages, {"messages": []}, "messages"),
         (from_messages, {"messages": user({"type": "thinking", "thinking": ""})}, "messages[0].content"),
@@ -169,7 +209,7 @@ def test_what_chat_cannot_express_is_named(translate, fields, named):
         (from_messages, {"tool_choice": {"type": "tool", "name": "f"}}, "tool_choice"),
     ],
 )
-def test_a_bad_request_names_its_field_and_is_not_relayed(translate, fields, param):
+def test_a_bad_request_names_its_field(translate, fields, param):
     with pytest.raises(ApiError) as refusal:
         translate(**fields)
     assert (type(refusal.value), refusal.value.status, refusal.value.param) == (ApiError, 400, param)

@@ -37,7 +37,7 @@ def built_in(launch_shared):
 
 @pytest.fixture(scope="module")
 def external(launch_shared, tmp_path_factory):
-    return start_gated(launch_shared, tmp_path_factory.mktemp("gate"), "--translate-apis")
+    return start_gated(launch_shared, tmp_path_factory.mktemp("gate"))
 
 
 @pytest.fixture(params=["built_in", "external"])
@@ -64,7 +64,7 @@ def send(served, stream, messages, **fields):
 
 
 def chat(served, question, **fields):
-    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "separate_reasoning": True}
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0}
     return served.post("/v1/chat/completions", body | fields).json()
 
 
@@ -258,13 +258,15 @@ def test_an_agent_on_the_built_in_engine_completes_its_loop_while_a_rank_is_kill
     check_agent_loop(built_in, prepare_turn, deltas, kill)
 
 
-def test_what_chat_cannot_express_is_refused_by_name_unless_the_engine_has_the_route(built_in, external):
+def test_what_chat_cannot_express_is_refused_by_name(served):
     body = {"input": TELL, "max_output_tokens": 2, "include": ["message.output_text.logprobs"]}
-    error = error_of(built_in.post("/v1/responses", body))
+    error = error_of(served.post("/v1/responses", body))
     assert (error["param"], error["code"]) == ("include", "unsupported_parameter")
-    relayed = external.post("/v1/responses", body)
-    assert relayed.ok and not relayed.json()["id"].startswith("resp_dp")
+    foreign = served.post("/v1/responses", {"input": TELL, "previous_response_id": "resp_1"})
+    assert error_of(foreign, 404)["code"] == "previous_response_not_found"
 
+
+def test_an_error_names_the_field_that_the_client_sent(built_in):
     image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:image/png;base64,"}]}
     error = error_of(built_in.post("/v1/responses", {"input": [image]}))
     assert error["param"] == "input" and "takes only text" in error["message"]
@@ -272,7 +274,7 @@ def test_what_chat_cannot_express_is_refused_by_name_unless_the_engine_has_the_r
 
 def test_a_relayed_stream_that_breaks_ends_with_its_apis_error_event(external, launch):
     external.wait_healed(timeout=START)
-    relaying = attach_to(launch, external)
+    relaying = attach_to(launch, external, "--no-translate-apis")
 
     def broken(path, body):
         headers, data = {"x-request-id": cue("drop", 12)}, b""

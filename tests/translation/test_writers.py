@@ -10,7 +10,12 @@ from hypothesis import strategies as st
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.proxy.chat_reader import ChatReader, engine_error
 from fastdeploy_dp.gateway.translation.messages_writer import MessagesWriter
-from fastdeploy_dp.gateway.translation.responses_request import ResponseSettings
+from fastdeploy_dp.gateway.translation.responses_request import (
+    ResponseSettings,
+    chat_messages,
+    read_responses_request,
+    responses_to_chat,
+)
 from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter
 from tests.translation import strict
 
@@ -72,6 +77,29 @@ def test_the_events_add_up_to_the_answer_that_is_not_streamed(reasoning, content
     asyncio.run(writer.end(reader.outcome))
     assert json.dumps(writer.body()).replace(writer.body()["id"], message.id) == json.dumps(messages.body())
     assert strict.checked_message(messages.body()) == message
+
+
+def test_calls_of_namespaced_and_custom_tools_go_out_and_come_back():
+    patch = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'},
+    }
+    tools = [{"type": "namespace", "name": "sky", "tools": [{"type": "function", "name": "look"}]}, patch]
+    calls = [{"name": "sky__look", "arguments": "{}"}, {"name": "patch", "arguments": '{"input": "a\\n猫"}'}]
+    writer = ResponsesWriter("m", read_responses_request({"tools": tools}), None)
+    data = call_chunk(0, **calls[0]) + call_chunk(1, **calls[1]) + chunk("stop")
+    look, edit = strict.streamed_response(translate(writer, data)).output
+    assert (look.type, look.namespace, look.name) == ("function_call", "sky", "look")
+    assert (edit.type, edit.name, edit.input) == ("custom_tool_call", "patch", "a\n猫")
+
+    result = {"type": "custom_tool_call_output", "call_id": edit.call_id, "output": "done"}
+    request = read_responses_request({"tools": tools, "input": [*writer.body()["output"], result]})
+    chat = responses_to_chat(request, {}, chat_messages(request.input))
+    answer, told = chat["messages"]
+    assert [call["function"] for call in answer["tool_calls"]] == calls and told["content"] == "done"
+    assert [tool["function"]["name"] for tool in chat["tools"]] == ["sky__look", "patch"]
+    assert 'start: "a"' in chat["tools"][1]["function"]["description"]
 
 
 def test_a_call_that_is_cut_short_is_marked_and_has_no_input():

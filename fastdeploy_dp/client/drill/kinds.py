@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
+from fastdeploy_dp.checkpoint.reasoning_format import TAGS
 from fastdeploy_dp.client.stream_record import StreamRecord
 
 Kind = Literal["text", "reasoning", "tools", "schema"]
@@ -64,7 +65,8 @@ class DrillRequest:
         match self.kind:
             case "text" if record.token_ids and record.token_ids_differ_from_usage:
                 return "usage does not count the tokens that arrived"
-            case "reasoning" if not record.reasoning:
+            # Reasoning that the server leaves in the text must survive a move too.
+            case "reasoning" if not record.reasoning and not any(tag in record.text for tag in TAGS):
                 return "the answer had no reasoning"
             case "tools" if not record.calls:
                 return "the answer had no tool call"

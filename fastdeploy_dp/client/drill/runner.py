@@ -174,7 +174,7 @@ class Drill:
         `with_kill` kills the last group's rank while the first group is down.
         """
         before = await self._launcher.describe()
-        restart = RollingRestart(force=has_no_backup(before), name=before.membership.names[0])
+        restart = RollingRestart(force=has_no_backup(before), name=before.membership.served[0].names[0])
         rolling = asyncio.create_task(self._launcher.run(restart, say))
         try:
             if with_kill:
@@ -240,7 +240,11 @@ async def under_load(
     requests += make_chat_requests(min([CHAT_TOKENS_FACTOR * max_tokens, *limits])) if chats else []
     urls, timeout = urls_of(description), _recovery_timeout(description)
     async with StreamClient(
-        urls, membership.names[0], api_key=api_key, token_timeout=timeout, fingerprint=description.fingerprint
+        urls,
+        membership.served[0].names[0],
+        api_key=api_key,
+        token_timeout=timeout,
+        fingerprint=description.fingerprint,
     ) as client:
         references, skipped = await record_references(client, requests, concurrency=streams)
         async with SteadyLoad(client, list(references), streams) as load:

@@ -19,6 +19,7 @@ from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import (
     PROBE_TOKENS,
     Abort,
+    Failure,
     FromRank,
     Generate,
     Output,
@@ -83,7 +84,9 @@ class BuiltinBackend(Backend):
             job = link.jobs.get(output.key)
             if not isinstance(job, SequenceJob) or output.position != len(job.output):
                 if output.finish:
-                    self.dispatcher.probes.on_answer(output.key)
+                    self.dispatcher.probes.on_answer(
+                        output.key, output.failure.detail if output.failure else None
+                    )
                 continue
             if job.is_decoding and job.last_token_at == previous_step and output.token is not None:
                 # Nearly all tokens come this way. They have waited equally long, so we count them together.
@@ -92,6 +95,8 @@ class BuiltinBackend(Backend):
                 job.output.append(output.token)
                 if finish := job.listener.on_output(job, output):
                     self.dispatcher.finish(job, ENDINGS[finish], abort=output.finish is None)
+            elif output.failure:
+                self._on_failure(link, job, output.failure)
             else:
                 self._on_output(link, job, output, now)
         link.counters.add(Column.GENERATED_TOKENS, ordinary)
@@ -122,6 +127,15 @@ class BuiltinBackend(Backend):
         elif not is_suspect(job):
             dispatcher.quarantine.on_progress(job)
             job.is_decoding = True
+
+    def _on_failure(self, link: RankLink, job: SequenceJob, failure: Failure) -> None:
+        if failure.cause == "grammar":
+            problem = f"the answer cannot be held to the schema: {failure.detail}; simplify the schema"
+            self.dispatcher.fail(job, ApiError(400, problem, code="invalid_schema"))
+        else:
+            self.dispatcher.outliers.on_failure(link, failure.detail)  # its device may be at fault
+            problem = f"{failure.detail} on rank {link.rank}; check its weights and its device"
+            self.dispatcher.fail(job, ApiError(500, problem, code="non_finite_logits"))
 
     # Leases.
 

@@ -9,7 +9,7 @@ from fastdeploy_dp.gateway.builtin.detokenizer import Detokenizer
 from fastdeploy_dp.gateway.builtin.prompts import AnswerForm
 from fastdeploy_dp.gateway.builtin.reasoning import ReasoningParser
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolCallParser
-from fastdeploy_dp.gateway.protocols.deltas import ChoiceDelta, TokenScore
+from fastdeploy_dp.gateway.protocols.output import ChoiceDelta, TokenScore
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, GenerationRequest
 from fastdeploy_dp.ipc.messages import Logprobs, Output
 from fastdeploy_dp.ipc.stop_strings import StopMatcher
@@ -42,7 +42,7 @@ class ChoiceDecoder:
         self._reasoning = None
         if form.reasoning:
             self._reasoning = ReasoningParser(form.reasoning, starts_text=form.starts_text)
-            self.text.keep(tokenizer.reasoning_tag_ids)
+            self.text.keep(tokenizer.reasoning_tags.values())
 
     @property
     def is_plain_text(self) -> bool:
@@ -72,6 +72,8 @@ class ChoiceDecoder:
         if self._reasoning:
             parts = self._reasoning.read(piece.text, last=piece.finish is not None)
             piece.reasoning, piece.text, piece.reasoning_tokens = parts
+            if isinstance(self._request, ChatRequest) and not self._request.include_reasoning:
+                piece.reasoning = ""
             if self._reasoning.is_done:
                 self._reasoning = None
         if self._calls:

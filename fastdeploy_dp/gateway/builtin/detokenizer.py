@@ -4,6 +4,7 @@ This state lives in the API server, so a request that moves to another rank keep
 """
 
 import codecs
+from collections.abc import Iterable
 
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 
@@ -18,9 +19,9 @@ class Detokenizer:
         self._half = b""  # of a character
         self._whole_texts = tokenizer.whole_texts
 
-    def keep(self, tokens: frozenset[int]) -> None:
+    def keep(self, tokens: Iterable[int]) -> None:
         """Has these tokens written out even if they are special."""
-        self._skipped -= tokens
+        self._skipped = self._skipped.difference(tokens)
 
     def push(self, token: int) -> str:
         whole = self._whole_texts[token] if token < len(self._whole_texts) else None

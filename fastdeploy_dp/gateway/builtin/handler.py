@@ -1,7 +1,6 @@
 """Answers the routes of a model on the built-in engine."""
 
 import asyncio
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,11 @@ from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
 from fastdeploy_dp.gateway.builtin.choice import token_name
 from fastdeploy_dp.gateway.builtin.grammar.checker import shared_checker
 from fastdeploy_dp.gateway.builtin.prompts import AnyRequest, PromptBuilder
-from fastdeploy_dp.gateway.builtin.response import JsonGeneration, StreamedGeneration
-from fastdeploy_dp.gateway.builtin.translated import TranslatedJson, TranslatedStream
+from fastdeploy_dp.gateway.builtin.response import GenerationResponse
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.protocols.answers import DetokenizeAnswer, TokenizeAnswer
-from fastdeploy_dp.gateway.protocols.encoders import encoder_for
+from fastdeploy_dp.gateway.protocols.encoders import ChatWriter, CompletionWriter
 from fastdeploy_dp.gateway.protocols.requests import (
     ChatRequest,
     CompletionRequest,
@@ -27,8 +25,6 @@ from fastdeploy_dp.gateway.protocols.requests import (
     validate,
 )
 from fastdeploy_dp.ipc.control import ServedModel
-
-log = logging.getLogger(__name__)
 
 _GENERATION_ROUTES: dict[str, type[AnyRequest]] = {
     "/v1/chat/completions": ChatRequest,
@@ -54,11 +50,9 @@ class BuiltinHandler(ModelHandler):
     def __init__(self, gateway: Gateway, version: str, folder: str, cfg: Config) -> None:
         super().__init__(gateway, version, folder, cfg)
         self._prompts = PromptBuilder(Path(folder), cfg)
-        if cfg.reasoning_parser and not self._prompts.model_reasons:
-            log.warning("--reasoning-parser has no effect: the model's tokenizer and template lack </think>")
 
     def fits(self, cfg: Config) -> bool:
-        return not differences(self.cfg, cfg, ("reasoning_parser", "generation_config"))
+        return not differences(self.cfg, cfg, ("reasoning_parser", "generation_config", "engine_options"))
 
     def on_membership(self, model: ServedModel, cfg: Config) -> None:
         super().on_membership(model, cfg)
@@ -80,23 +74,24 @@ class BuiltinHandler(ModelHandler):
             await request.respond(json_response(await asyncio.to_thread(work, request.fields)))
 
     async def _generate(self, request: ModelRequest, kind: type[AnyRequest]) -> None:
-        gateway = self._gateway
         if request.writer:
             request.fields["separate_reasoning"] = True
         options = await request.compute(self._prompts.read_request, request.fields, kind)
-        request.fields = {}  # a long prompt need not be held in a third form
+        model, request.fields = self.answering_name(request), {}  # a long prompt need not be held thrice
         self._admit_choices(request, options)
-        generation = await request.compute(self._prompts.prepare, options)
+        generation = await request.compute(self._prompts.prepare, options, request.record.key)
         if generation.grammar:
             generation = generation.with_grammar(await shared_checker().check(generation.grammar))
-        encoder = encoder_for(options, options.model or self.name)
-        response_class = StreamedGeneration if options.stream else JsonGeneration
-        if request.writer:
-            response_class = TranslatedStream if options.stream else TranslatedJson
-        response = response_class(
-            request, options, generation, self._prompts.tokenizer, encoder, self.backend
+        writer = request.writer or (ChatWriter if kind is ChatRequest else CompletionWriter)(
+            options,
+            model,
+            [sequence.prompt for sequence in generation.sequences],
+            has_reasoning=generation.form.reasoning is not None,
         )
-        gateway.track(response, request.resources)
+        response = GenerationResponse(
+            request, options, generation, self._prompts.tokenizer, writer, self.backend
+        )
+        self._gateway.track(response, request.resources)
         await response.run()
 
     async def count_prompt_tokens(self, request: ModelRequest) -> int:

@@ -1,19 +1,22 @@
 """Turns a request into token ids and sampling settings for one model."""
 
+import json
+import random
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.checkpoint.generation_config import recommended_sampling
 from fastdeploy_dp.checkpoint.model_spec import read_spec
-from fastdeploy_dp.checkpoint.reasoning_format import CLOSING_TAG
+from fastdeploy_dp.checkpoint.reasoning_format import CLOSING_TAG, OPENING_TAG, TAGS
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
+from fastdeploy_dp.config.builtin_options import builtin_options
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.builtin.chat_prompt import continued_text, render_chat
@@ -29,7 +32,7 @@ from fastdeploy_dp.gateway.protocols.requests import (
     TokenizeText,
     validate,
 )
-from fastdeploy_dp.ipc.messages import Sampling
+from fastdeploy_dp.ipc.messages import Sampling, ThinkingLimit
 
 DEFAULT_COMPLETION_TOKENS = 16
 # These limits count all choices of a request, because each is sent and echoed separately on the event loop.
@@ -47,43 +50,51 @@ class AnswerForm:
     starts_text: bool = False  # if not, it continues the prompt's text
     tools: ToolUse | None = None
     reasoning: Phase | None = None  # at its first token; None if reasoning is not split from content
+    thinking_limit: ThinkingLimit | None = None
+
+
+class SequenceSpec(NamedTuple):
+    prompt: list[int]
+    sampling: Sampling
+    cache_salt: str
 
 
 @dataclass(frozen=True)
 class Generation:
-    sequences: list[tuple[list[int], Sampling]]  # the prompt and sampling of each choice, in index order
+    sequences: list[SequenceSpec]  # one for each choice, in index order
     form: AnswerForm
 
     @property
     def grammar(self) -> str | None:
-        return self.sequences[0][1].grammar
+        return self.sequences[0].sampling.grammar
 
     def with_grammar(self, grammar: str) -> "Generation":
         replace = msgspec.structs.replace
-        return Generation([(ids, replace(each, grammar=grammar)) for ids, each in self.sequences], self.form)
+        sequences = [s._replace(sampling=replace(s.sampling, grammar=grammar)) for s in self.sequences]
+        return Generation(sequences, self.form)
 
 
 class PromptBuilder:
-    def __init__(self, folder: Path, cfg: Config) -> None:
-        spec = read_spec(folder)
+    def __init__(self, folder: Path, cfg: Config, server: int = 0) -> None:
+        """`server` numbers the API server, so that two with the same `seed` option draw different seeds."""
+        spec, options = read_spec(folder), builtin_options(cfg)
         self.tokenizer = Tokenizer(folder)
         _ = self.tokenizer.whole_texts  # made now, off the event loop
         self.max_len = spec.max_positions  # until ranks announce theirs
         self._vocab_size = spec.vocab_size
-        self.template = ChatTemplate(folder)
-        self.model_reasons = bool(self.tokenizer.reasoning_tag_ids) or CLOSING_TAG in self.template.source
+        self.template = ChatTemplate(folder, options.chat_template)
+        self._reasons = bool(self.tokenizer.reasoning_tags) or any(t in self.template.source for t in TAGS)
         self._defaults = recommended_sampling(folder) if cfg.generation_config == "auto" else {}
-        if cfg.reasoning_parser:
-            self._defaults["separate_reasoning"] = True
+        self._max_new_tokens: int | None = self._defaults.pop("max_new_tokens", None)
+        self._defaults["separate_reasoning"] = cfg.reasoning_parser != "off"
+        self._seeds = random.Random(None if options.seed is None else f"{options.seed} {server}")
+        self._caches_prefixes = options.enable_prefix_caching
 
     def read_request(self, fields: dict[str, Any], kind: type[AnyRequest]) -> AnyRequest:
         """The request, with the defaults of this model and deployment. Raises ApiError."""
-        request: AnyRequest = validate(self._defaults | fields, kind)
-        if isinstance(request, ChatRequest) and not self.model_reasons:
-            request.separate_reasoning = False
-        return request
+        return validate(self._defaults | fields, kind)
 
-    def prepare(self, request: AnyRequest) -> Generation:
+    def prepare(self, request: AnyRequest, key_name: str | None = None) -> Generation:
         """Raises ApiError."""
         self._check_ids(list(request.logit_bias), "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
@@ -98,13 +109,13 @@ class PromptBuilder:
         for count, prompt in enumerate(prompts, 1):
             if not prompt:
                 raise bad_field(field, "must hold at least one token")
-            sampling = _sampling(request, self._max_tokens(request, len(prompt), field), grammar)
+            max_tokens = self._max_tokens(request, len(prompt), field)
+            sampling = _sampling(request, max_tokens, grammar, form.thinking_limit)
             tokens += len(prompt)
             _check_size(request, count, tokens, len(grammar or ""), field)
-            choices += [
-                (prompt, msgspec.structs.replace(sampling, seed=_seed(request.seed, sample)))
-                for sample in range(request.n)
-            ]
+            for sample in range(request.n):
+                seeded = msgspec.structs.replace(sampling, seed=self._seed(request.seed, sample))
+                choices.append(SequenceSpec(prompt, seeded, self._cache_salt(key_name, request.cache_salt)))
         return Generation(choices, form)
 
     def tokenize(self, request: TokenizeText | TokenizeChat) -> list[int]:
@@ -138,8 +149,36 @@ class PromptBuilder:
         tools = tool_use(request, self.template.call_format)
         text, continued = render_chat(self.template, request), continued_text(request)
         prompt = self._encode(text, "messages", add_special_tokens=bool(request.add_special_tokens))
-        reasoning = first_phase(text, continued) if request.separate_reasoning else None
-        return prompt, AnswerForm(not continued, tools, reasoning)
+        phase = first_phase(text, continued) if self._reasons else None
+        # A grammar must not begin inside a think block, and what it allows would not be JSON with one.
+        is_held_open = phase is Phase.REASONING and bool(tools or request.response_format.type != "text")
+        splits = request.separate_reasoning or is_held_open or not request.include_reasoning
+        reasoning = phase if splits else None
+        return prompt, AnswerForm(not continued, tools, reasoning, self._thinking_limit(request, phase))
+
+    def _thinking_limit(self, request: ChatRequest, phase: Phase | None) -> ThinkingLimit | None:
+        budget, tags = (
+            max(request.thinking_token_budget, request.thinking_budget_tokens),
+            self.tokenizer.reasoning_tags,
+        )
+        if budget < 0 or phase in (None, Phase.CONTENT):
+            return None
+        if len(tags) < len(TAGS):
+            problem = "needs a model whose tokenizer has <think> and </think> as single tokens; leave it out"
+            raise bad_field("thinking_token_budget", problem, "unsupported_parameter")
+        if phase is Phase.REASONING:
+            return ThinkingLimit(budget, None, tags[CLOSING_TAG])
+        return ThinkingLimit(budget + 1, tags[OPENING_TAG], tags[CLOSING_TAG])  # the opening tag is free
+
+    def _cache_salt(self, key_name: str | None, given: str) -> str:
+        """Sequences share cached prefixes only under the same salt. No `given` one yields another key's."""
+        return json.dumps([key_name, given]) if self._caches_prefixes else secrets.token_hex(16)
+
+    def _seed(self, given: int | None, sample: int) -> int:
+        """Chosen here even if the client gave none, so that another rank can go on with the same draws."""
+        if given is None:
+            return self._seeds.getrandbits(63)
+        return int.from_bytes(blake2b(f"{given} {sample}".encode(), digest_size=8).digest(), "big") >> 1
 
     def _ids(self, prompt: object) -> list[int]:
         if isinstance(prompt, list) and len(prompt) > self.max_len:
@@ -168,7 +207,8 @@ class PromptBuilder:
         if asked == 0 and not request.echo:
             raise bad_field(field, "must be at least 1, unless echo is set")
         if asked is None:
-            asked = room if isinstance(request, ChatRequest) else min(room, DEFAULT_COMPLETION_TOKENS)
+            usual = self._max_new_tokens if isinstance(request, ChatRequest) else DEFAULT_COMPLETION_TOKENS
+            asked = min(room, usual or room)
         if asked > room:
             raise self._too_long(field, f"{prompt_length} prompt tokens and {asked} more")
         if request.min_tokens > asked:
@@ -194,7 +234,9 @@ def _check_size(request: AnyRequest, prompts: int, tokens: int, grammar_length: 
         )
 
 
-def _sampling(request: AnyRequest, max_tokens: int, grammar: str | None) -> Sampling:
+def _sampling(
+    request: AnyRequest, max_tokens: int, grammar: str | None, limit: ThinkingLimit | None
+) -> Sampling:
     if isinstance(request, ChatRequest):
         logprobs = request.top_logprobs if request.logprobs else None
     else:
@@ -216,11 +258,5 @@ def _sampling(request: AnyRequest, max_tokens: int, grammar: str | None) -> Samp
         prompt_logprobs=request.echo and logprobs is not None,
         flex=request.service_tier == "flex",
         grammar=grammar,
+        thinking_limit=limit,
     )
-
-
-def _seed(given: int | None, sample: int) -> int:
-    """Chosen here even if the client gave none, so that another rank can go on with the same draws."""
-    if given is None:
-        return secrets.randbits(63)
-    return int.from_bytes(blake2b(f"{given} {sample}".encode(), digest_size=8).digest(), "big") >> 1

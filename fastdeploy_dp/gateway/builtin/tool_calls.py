@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fastdeploy_dp.checkpoint.call_format import BARE, CallFormat
 from fastdeploy_dp.gateway.api_error import bad_field
-from fastdeploy_dp.gateway.protocols.deltas import ToolCallDelta
+from fastdeploy_dp.gateway.protocols.output import ToolCallDelta
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, Function, Tool
 
 

@@ -89,11 +89,17 @@ class ModelHandler(ABC):
 
     def on_membership(self, model: ServedModel, cfg: Config) -> None:
         """Called after the dispatcher has followed each membership, and so before any request."""
-        self.name, self.cfg = model.names[0], cfg
+        self.name, self.cfg = model.version_names.get(self._version, model.names[0]), cfg
+        self._weights_names = () if cfg.served_model_name else set(model.names) - set(cfg.model_aliases)
         self.backend = self._gateway.dispatcher.backends[self._version]
         self.backend.reconfigure(cfg)
         announced = (link.announcement.max_model_len for link in self.backend.pool.links.values())
         self.max_model_len = min(filter(None, announced), default=None)
+
+    def answering_name(self, request: ModelRequest) -> str:
+        """The name that an answer reports. The one asked for may be that of weights since replaced."""
+        asked = request.model_name
+        return self.name if not asked or asked in self._weights_names else asked
 
     @abstractmethod
     async def serve(self, request: ModelRequest) -> None:

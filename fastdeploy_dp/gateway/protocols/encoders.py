@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,52 +12,82 @@ from msgspec import UNSET, UnsetType
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.protocols import answers
 from fastdeploy_dp.gateway.protocols.answers import TokenUsage
-from fastdeploy_dp.gateway.protocols.deltas import ChoiceDelta, ToolCallDelta
-from fastdeploy_dp.gateway.protocols.requests import ChatRequest, GenerationRequest
+from fastdeploy_dp.gateway.protocols.output import ChoiceDelta, Outcome, TextWriter, ToolCallDelta, Writer
+from fastdeploy_dp.gateway.protocols.requests import GenerationRequest
+
+_encode = msgspec.json.encode
 
 
 def event(content: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(content)
+    return b"data: %b\n\n" % _encode(content)
 
 
 def error_event(error: ApiError) -> bytes:
     return event(error.body())
 
 
-def encoder_for(request: GenerationRequest, model_name: str) -> "AnswerEncoder":
-    return (ChatEncoder if isinstance(request, ChatRequest) else CompletionEncoder)(request, model_name)
+class _ChoicesWriter(Writer):
+    """`prompts` has one for each choice. `has_reasoning` says that it is split from the content."""
 
-
-class AnswerEncoder(ABC):
     id_prefix: str
 
-    def __init__(self, request: GenerationRequest, model_name: str) -> None:
+    def __init__(
+        self, request: GenerationRequest, model: str, prompts: list[list[int]], *, has_reasoning: bool
+    ) -> None:
         self._request = request
+        self._prompts = prompts
+        self._has_reasoning = has_reasoning
         self._envelope: dict[str, Any] = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(time.time()),
-            "model": model_name,
+            "model": model,
         }
+        options = request.stream_options
+        self._counts_each_chunk = request.stream and options.include_usage and options.continuous_usage_stats
+        self._whole = [] if request.stream else list(map(ChoiceDelta, range(len(prompts))))
+        self._outcome = Outcome()
 
     @abstractmethod
-    def body(self, choices: list[ChoiceDelta], usage: TokenUsage | UnsetType = UNSET) -> msgspec.Struct:
+    def _answer(self, choices: list[ChoiceDelta], usage: TokenUsage | UnsetType = UNSET) -> msgspec.Struct:
         """The whole answer, or one chunk if the request asks for a stream."""
 
-    def opening_events(self, prompts: list[list[int]]) -> bytes:
-        """Those that come before any token."""
+    def begin(self, prompt_tokens: int) -> bytes:
         return b""
 
-    def delta_event(self, delta: ChoiceDelta, usage: TokenUsage | UnsetType = UNSET) -> bytes:
-        return event(self.body([delta], usage))
+    def add(self, delta: ChoiceDelta, so_far: Outcome) -> bytes:
+        if self._whole:
+            self._whole[delta.index].extend(delta)
+            return b""
+        has_text = delta.text or delta.reasoning
+        if not (has_text or delta.calls or delta.finish or delta.scored or self._request.return_token_ids):
+            return b""
+        return event(self._answer([delta], self._usage(so_far) if self._counts_each_chunk else UNSET))
 
-    def text_event_frame(self, index: int) -> tuple[bytes, bytes]:
-        """For an event with nothing but text: the bytes before that JSON string, and those after it."""
-        before, _, after = self.delta_event(ChoiceDelta(index, "?")).rpartition(b'"?"')
-        return before, after
+    def text_writer(self, index: int) -> TextWriter | None:
+        if self._counts_each_chunk or self._request.return_token_ids:
+            return None
+        if self._whole:
+            return partial(_append_text, self._whole[index])
+        before, _, after = event(self._answer([ChoiceDelta(index, "?")])).rpartition(b'"?"')
+        return lambda text: before + _encode(text) + after
 
-    def closing_events(self, usage: TokenUsage) -> bytes:
-        counts = event(self.body([], usage)) if self._request.stream_options.include_usage else b""
-        return counts + b"data: [DONE]\n\n"
+    async def end(self, outcome: Outcome) -> bytes:
+        self._outcome = outcome
+        has_usage = self._request.stream and self._request.stream_options.include_usage
+        return (event(self._answer([], self._usage(outcome))) if has_usage else b"") + b"data: [DONE]\n\n"
+
+    def body(self) -> msgspec.Struct:
+        return self._answer(self._whole, self._usage(self._outcome))
+
+    def error_events(self, error: ApiError) -> bytes:
+        return error_event(error)
+
+    def _usage(self, outcome: Outcome) -> TokenUsage:
+        prompt, output = outcome.prompt_tokens, outcome.output_tokens
+        details = answers.CompletionDetails(outcome.reasoning_tokens) if self._has_reasoning else UNSET
+        return TokenUsage(
+            prompt, output, prompt + output, answers.PromptDetails(outcome.cached_tokens), details
+        )
 
     def _choice_fields(self, delta: ChoiceDelta) -> dict[str, Any]:
         return {
@@ -69,29 +100,33 @@ class AnswerEncoder(ABC):
         return ids if self._request.return_token_ids and ids is not None else UNSET
 
 
-class ChatEncoder(AnswerEncoder):
-    id_prefix = "chatcmpl"
-    _request: ChatRequest
+def _append_text(choice: ChoiceDelta, text: str) -> bytes:
+    choice.text += text
+    return b""
 
-    def body(self, choices: list[ChoiceDelta], usage: TokenUsage | UnsetType = UNSET) -> msgspec.Struct:
+
+class ChatWriter(_ChoicesWriter):
+    id_prefix = "chatcmpl"
+
+    def _answer(self, choices: list[ChoiceDelta], usage: TokenUsage | UnsetType = UNSET) -> msgspec.Struct:
         if self._request.stream:
             return self._chunk([self._chunk_choice(choice) for choice in choices], usage=usage)
         return answers.ChatCompletion(
             "chat.completion",
             [self._whole_choice(choice) for choice in choices],
-            self._if_ids_are_wanted(choices[0].prompt),
+            self._if_ids_are_wanted(self._prompts[0]),
             usage=usage,
             **self._envelope,
         )
 
-    def opening_events(self, prompts: list[list[int]]) -> bytes:
+    def begin(self, prompt_tokens: int) -> bytes:
         # All at once, since the SDK needs each choice's first chunk in index order.
         role = answers.Delta("", role="assistant")
         chunks = [
             self._chunk([answers.ChunkChoice(role, None, index=index, finish_reason=None)])
-            for index in range(len(prompts))
+            for index in range(len(self._prompts))
         ]
-        chunks[0].prompt_token_ids = self._if_ids_are_wanted(prompts[0])
+        chunks[0].prompt_token_ids = self._if_ids_are_wanted(self._prompts[0])
         return b"".join(map(event, chunks))
 
     def _chunk(
@@ -116,7 +151,7 @@ class ChatEncoder(AnswerEncoder):
         message = answers.AssistantMessage(
             "assistant", choice.text or (None if calls else ""), calls or UNSET
         )
-        if self._request.separate_reasoning:
+        if self._has_reasoning:
             message.reasoning = message.reasoning_content = choice.reasoning or None
         return answers.ChatChoice(message, _chat_logprobs(choice), **self._choice_fields(choice))
 
@@ -138,10 +173,10 @@ def _chat_logprobs(choice: ChoiceDelta) -> answers.ChatLogprobs | None:
     return answers.ChatLogprobs(encoded) if encoded else None
 
 
-class CompletionEncoder(AnswerEncoder):
+class CompletionWriter(_ChoicesWriter):
     id_prefix = "cmpl"
 
-    def body(self, choices: list[ChoiceDelta], usage: TokenUsage | UnsetType = UNSET) -> msgspec.Struct:
+    def _answer(self, choices: list[ChoiceDelta], usage: TokenUsage | UnsetType = UNSET) -> msgspec.Struct:
         return answers.Completion(
             "text_completion", list(map(self._choice, choices)), usage=usage, **self._envelope
         )

@@ -18,6 +18,7 @@ MAX_TOOLS = 128
 MAX_TOKENIZED = 1 << 21  # characters to tokenize, or tokens to turn back
 
 Count = Annotated[int, Meta(ge=0, le=2**31)]
+Budget = Annotated[int, Meta(ge=-1, le=2**31)]  # -1 for no limit
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -111,7 +112,10 @@ class ChatRequest(GenerationRequest, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
-    separate_reasoning: bool = False  # --reasoning-parser makes true the default
+    separate_reasoning: bool = True
+    include_reasoning: bool = True
+    thinking_token_budget: Budget = -1
+    thinking_budget_tokens: Budget = -1  # llama-server's name for it
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
@@ -148,58 +152,53 @@ class DetokenizeRequest(msgspec.Struct):
     model: str | None = None
 
 
-# Fields of OpenAI, vLLM, FastDeploy and llama-server that we do not implement, and that would change the
-# answer. Each is refused unless it is empty, zero, false or one of the neutral values listed here, or unless
-# the route's own request class has it.
-_NOT_OFFERED: dict[str, tuple[object, ...]] = {
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
+# Fields of other servers that would change the answer, by what to do instead. Each is refused unless it is
+# empty, zero, false or neutral, or unless the route's own request class has it.
+_REMEDIES = {
+    "use tools and tool_choice": "functions function_call",
+    "use response_format": "guided_json json_schema",
+    "use /v1/chat/completions": """tools tool_choice continue_final_message thinking_token_budget
+        thinking_budget_tokens""",
+    "use max_tokens": "n_predict max_new_tokens max_output_tokens",
+    "use min_tokens": "min_new_tokens",
+    "use stop": "stop_sequences stop_regex",
+    "use repetition_penalty": "repeat_penalty",
+    "use include_stop_str_in_output": "no_stop_trim",
+    "use thinking_token_budget": "reasoning_max_tokens reasoning_budget_tokens thinking_budget",
+    "use chat_template_kwargs or reasoning_effort": "enable_thinking reasoning thinking",
+    "leave it out, or serve with --engine vllm": """allowed_token_ids bad_words chat_template documents ebnf
+        guided_choice guided_grammar guided_regex kv_transfer_params length_penalty logits_processors
+        logprob_token_ids prompt_embeds prompt_logprobs regex repetition_detection return_tokens_as_token_ids
+        spaces_between_special_tokens structural_tag structured_outputs truncate_prompt_tokens
+        use_beam_search vllm_xargs watermarking""",
+    "leave it out, or serve with --engine llama": """dry_multiplier dynatemp_range grammar lora mirostat
+        n_indent n_probs samplers t_max_predict_ms top_n_sigma typical_p xtc_probability""",
+    "leave it out, or serve with --engine fastdeploy": """bad_words_token_ids disable_chat_template
+        prompt_token_ids response_max_tokens""",
+    "leave it out": """audio custom_logit_processor input_ids lora_path modalities moderation
+        no_repeat_ngram_size suffix top_a web_search_options""",
+}
+NOT_OFFERED = {name: remedy for remedy, names in _REMEDIES.items() for name in names.split()}
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+    **dict.fromkeys(["length_penalty", "typical_p", "repeat_penalty"], (1,)),
+    **dict.fromkeys(["n_predict", "top_n_sigma", "t_max_predict_ms", "reasoning_budget_tokens"], (-1,)),
+    **dict.fromkeys(["thinking_token_budget", "thinking_budget_tokens"], (-1,)),
     "modalities": (["text"],),
-    "length_penalty": (1,),
-    "typical_p": (1,),
-    "repeat_penalty": (1,),
     "spaces_between_special_tokens": (True,),
-    **dict.fromkeys(
-        """
-        allowed_token_ids audio bad_words bad_words_token_ids chat_template continue_final_message
-        disable_chat_template documents dry_multiplier dynatemp_range functions grammar guided_choice
-        guided_grammar guided_json guided_regex json_schema kv_transfer_params logits_processors lora mirostat
-        n_predict prompt_embeds prompt_logprobs prompt_token_ids reasoning_max_tokens
-        return_tokens_as_token_ids structural_tag structured_outputs suffix tools top_a truncate_prompt_tokens
-        use_beam_search vllm_xargs web_search_options xtc_probability
-        """.split(),  # noqa: SIM905
-        (),
-    ),
 }
-
-_INSTEAD = {
-    **dict.fromkeys(["functions", "function_call"], "use tools and tool_choice"),
-    **dict.fromkeys(["guided_json", "json_schema"], "use response_format"),
-    **dict.fromkeys(["tools", "tool_choice", "continue_final_message"], "use /v1/chat/completions"),
-    "n_predict": "use max_tokens",
-    "repeat_penalty": "use repetition_penalty",
-    **dict.fromkeys(
-        ["dry_multiplier", "dynatemp_range", "grammar", "lora", "mirostat", "typical_p", "xtc_probability"],
-        "leave it out, or serve with --engine llama",
-    ),
-    **dict.fromkeys(
-        ["bad_words_token_ids", "disable_chat_template", "prompt_token_ids", "reasoning_max_tokens"],
-        "leave it out, or serve with --engine fastdeploy",
-    ),
-    **dict.fromkeys(["audio", "modalities", "suffix", "top_a", "web_search_options"], "leave it out"),
-}
+# For these, zero or false is a wish too.
+_NEVER_EMPTY = {"enable_thinking", "reasoning_max_tokens", "reasoning_budget_tokens", "thinking_budget"}
 
 R = TypeVar("R", bound=msgspec.Struct)
 
 
 def validate(content: dict[str, Any], kind: type[R]) -> R:
     """Raises ApiError naming the field. Unknown fields are ignored."""
-    for name in sorted(content.keys() & _NOT_OFFERED.keys()):
-        if content[name] and content[name] not in _NOT_OFFERED[name] and name not in kind.__struct_fields__:
-            instead = _INSTEAD.get(name, "leave it out, or serve with --engine vllm")
-            raise bad_field(
-                name, f"the built-in engine does not offer this; {instead}", "unsupported_parameter"
-            )
+    for name in sorted((content.keys() & NOT_OFFERED.keys()).difference(kind.__struct_fields__)):
+        if (content[name] or name in _NEVER_EMPTY) and content[name] not in _NEUTRAL.get(name, ()):
+            problem = f"the built-in engine does not offer this; {NOT_OFFERED[name]}"
+            raise bad_field(name, problem, "unsupported_parameter")
     request = convert(content, kind)
     if isinstance(request, GenerationRequest) and request.best_of not in (None, request.n):
         raise bad_field("best_of", "only a value equal to n is offered", "unsupported_parameter")

@@ -2,29 +2,38 @@
 
 import re
 from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
-from fastdeploy_dp.gateway.protocols.requests import convert
+from fastdeploy_dp.gateway.protocols.requests import NOT_OFFERED, convert
 
 Json = dict[str, Any]
 R = TypeVar("R", bound=msgspec.Struct)
 
-# Fields that mean the same in a chat request. Most are extensions of vLLM, which the engine will check.
-_PASSED_ON = """model temperature top_p top_k min_p seed stop presence_penalty frequency_penalty
-repetition_penalty logit_bias min_tokens ignore_eos cache_salt priority""".split()  # noqa: SIM905
+# Fields that mean the same in a chat request. Most are extensions, which the engine honours or refuses.
+_PASSED_ON = {
+    *"""model temperature top_p top_k min_p seed stop presence_penalty frequency_penalty repetition_penalty
+    logit_bias min_tokens ignore_eos cache_salt priority stop_token_ids include_stop_str_in_output
+    skip_special_tokens include_reasoning""".split(),  # noqa: SIM905
+    *NOT_OFFERED.keys()
+    - {"tools", "tool_choice", "reasoning", "thinking", "max_output_tokens", "stop_sequences"},
+}
+# Chat's fields that both APIs lack, or spell in another way.
+_ONLY_IN_CHAT = ("response_format", "max_completion_tokens", "reasoning_effort", "logprobs")
 _UNKNOWN_KIND = re.compile(r"Invalid (?:enum )?value (.+)")
 
 
 class NotCovered(ApiError):
-    """The request may be valid, but chat cannot express it. An engine that has the route itself gets it."""
+    """The request may be valid, but chat cannot express it."""
 
     def __init__(self, param: str, what: str = "this field") -> None:
         message = (
             f"{param}: {what} cannot be translated to a chat request; leave it out, "
-            "or serve with an engine that has this route itself, such as vllm"
+            "or serve with --no-translate-apis and an engine that offers it, such as vllm"
         )
         super().__init__(400, message, param, "unsupported_parameter")
 
@@ -33,6 +42,8 @@ def read_fields(fields: Json, kind: type[R], not_covered: Iterable[str]) -> R:
     """Raises NotCovered for any of those fields, and for a tool, item or block of an unknown `type`."""
     for name in filter(fields.get, not_covered):
         raise NotCovered(name)
+    for name in filter(fields.get, _ONLY_IN_CHAT):
+        raise bad_field(name, "belongs to /v1/chat/completions; use this API's own field instead")
     try:
         return convert(fields, kind)
     except ApiError as error:
@@ -44,7 +55,7 @@ def read_fields(fields: Json, kind: type[R], not_covered: Iterable[str]) -> R:
 
 def common_fields(fields: Json, max_tokens: int | None, *, stream: bool, thinks: bool | None) -> Json:
     """`thinks` is None if the model's template is to decide whether it reasons."""
-    chat = {name: fields[name] for name in _PASSED_ON if name in fields}
+    chat = {name: value for name, value in fields.items() if name in _PASSED_ON}
     variables = fields.get("chat_template_kwargs", {})
     if not isinstance(variables, dict):
         raise bad_field("chat_template_kwargs", "expected an object")
@@ -147,11 +158,25 @@ def _joined(answer: Json) -> Json:
 
 
 def with_system(text: str | None, messages: list[Json]) -> list[Json]:
-    """Makes one message of `text` and the leading system messages, since many templates allow no second."""
-    texts, count = [text] if text else [], 0
-    for message in messages:
-        if message["role"] != "system" or not isinstance(message["content"], str):
-            break
-        texts.append(message["content"])
-        count += 1
-    return [{"role": "system", "content": "\n\n".join(texts)}, *messages[count:]] if texts else messages
+    """The conversation in the form that every chat template takes: one system message, then turns.
+
+    `text` and the leading system messages make the first. A later one joins the user's turn where it stands,
+    which keeps the earlier turns cached.
+    """
+    messages = [{"role": "system", "content": text}, *messages] if text else messages
+    leading = next((n for n, each in enumerate(messages) if each["role"] != "system"), len(messages))
+    later = (each | {"role": "user"} if each["role"] == "system" else each for each in messages[leading:])
+    turns: list[Json] = []
+    for role, run in groupby([*messages[:leading], *later], itemgetter("role")):
+        if role in ("system", "user"):
+            turns.append({"role": role, "content": _concatenated([each["content"] for each in run])})
+        else:
+            turns += run
+    return turns
+
+
+def _concatenated(contents: list[str | list[Json]]) -> str | list[Json]:
+    if all(isinstance(each, str) for each in contents):
+        return "\n\n".join(map(str, contents))
+    lists = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in contents)
+    return [part for parts in lists for part in parts]

@@ -1,5 +1,6 @@
 """A request of Anthropic's Messages API, and the chat request that it stands for."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import msgspec
@@ -21,6 +22,7 @@ from fastdeploy_dp.gateway.translation.chat_request import (
 
 # Claude Code begins its system prompt with this block. It differs in each request, and defeats the cache.
 _BILLING_BLOCK = "x-anthropic-billing-header:"
+_FAILED = "Error: the tool call failed."  # chat has no field for this, and an empty result reads as success
 _CHAT_CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 
@@ -47,6 +49,8 @@ class TextSource(Struct, tag="text"):
 
 class DocumentBlock(Struct, tag="document"):
     source: TextSource
+    title: str | None = None
+    context: str | None = None
 
 
 class ThinkingBlock(Struct, tag="thinking"):
@@ -66,9 +70,16 @@ class ToolUseBlock(Struct, tag="tool_use"):
 PlainBlock = TextBlock | ImageBlock | DocumentBlock
 
 
+class ToolReferenceBlock(Struct, tag="tool_reference"):
+    """A tool search's result. It makes a deferred tool available."""
+
+    tool_name: str
+
+
 class ToolResultBlock(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[PlainBlock] | None = None
+    content: str | list[PlainBlock | ToolReferenceBlock] | None = None
+    is_error: bool | None = None
 
 
 Block = PlainBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
@@ -85,6 +96,7 @@ class ClientTool(Struct):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
 
 class ToolUseChoice(Struct):
@@ -95,6 +107,7 @@ class ToolUseChoice(Struct):
 
 class Thinking(Struct):
     type: str
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
 class OutputFormat(Struct, tag="json_schema"):
@@ -127,11 +140,13 @@ class MessagesRequest(MessagesPrompt, kw_only=True):
 
 def messages_to_chat(fields: Json, kind: type[MessagesPrompt] = MessagesRequest) -> Json:
     """Raises NotCovered, or another ApiError."""
-    request = read_fields(fields, kind, not_covered=("container", "mcp_servers"))
+    request = read_fields(fields, kind, not_covered=("container", "mcp_servers", "compaction"))
     thinks = request.thinking.type != "disabled" if request.thinking else None
     if isinstance(request, MessagesRequest):
         chat = common_fields(fields, request.max_tokens, stream=request.stream, thinks=thinks)
-        chat |= without_none(stop=request.stop_sequences or None)
+        # llama-server's name, which the built-in engine takes too. vLLM refuses its own for most models.
+        budget = request.thinking.budget_tokens if request.thinking and thinks else None
+        chat |= without_none(stop=request.stop_sequences or None, thinking_budget_tokens=budget)
     else:
         chat = common_fields(fields, None, stream=False, thinks=thinks)
     messages = chat["messages"] = _chat_messages(request)
@@ -147,9 +162,12 @@ def messages_to_chat(fields: Json, kind: type[MessagesPrompt] = MessagesRequest)
 
 def _tool_fields(request: MessagesPrompt) -> Json:
     functions, choice = [], request.tool_choice
+    loaded = {choice.name, *_referenced_tools(request)}
     for index, tool in enumerate(request.tools):
         if not tool.name or tool.input_schema is None:
             raise bad_field(f"tools[{index}]", "needs a name and an input_schema")
+        if tool.defer_loading and tool.name not in loaded:
+            continue
         functions.append(
             without_none(
                 name=tool.name, description=tool.description, parameters=tool.input_schema, strict=tool.strict
@@ -159,6 +177,13 @@ def _tool_fields(request: MessagesPrompt) -> Json:
     return tool_fields(
         functions, _CHAT_CHOICES[choice.type], only, parallel=not choice.disable_parallel_tool_use
     )
+
+
+def _referenced_tools(request: MessagesPrompt) -> Iterator[str]:
+    for turn in request.messages:
+        for block in turn.content if isinstance(turn.content, list) else ():
+            if isinstance(block, ToolResultBlock) and isinstance(block.content, list):
+                yield from (part.tool_name for part in block.content if isinstance(part, ToolReferenceBlock))
 
 
 def _chat_messages(request: MessagesPrompt) -> list[Json]:
@@ -175,10 +200,10 @@ def _chat_messages(request: MessagesPrompt) -> list[Json]:
                     pass
                 case "assistant", ToolUseBlock(call_id, name, arguments):
                     conversation.add_call(call_id, name, _spaced_json(arguments))
-                case "user", ToolResultBlock(call_id, list(blocks)):
-                    conversation.add_result(call_id, list(map(_part, blocks)))
-                case "user", ToolResultBlock(call_id, text):
-                    conversation.add_result(call_id, [str(text or "")])
+                case "user", ToolResultBlock(call_id, content, is_error):
+                    blocks = [TextBlock(content)] if isinstance(content, str) else content or []
+                    result = list(map(_part, blocks))
+                    conversation.add_result(call_id, [_FAILED, *result] if is_error else result)
                 case "user" | "system", TextBlock() | ImageBlock() | DocumentBlock() as plain:
                     parts.append(_part(plain))
                 case _:
@@ -199,11 +224,14 @@ def _spaced_json(value: Json) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
 
-def _part(block: PlainBlock) -> Part:
+def _part(block: PlainBlock | ToolReferenceBlock) -> Part:
     if isinstance(block, TextBlock):
         return block.text
     if isinstance(block, DocumentBlock):
-        return block.source.data
+        labels = {"Title": block.title, "Context": block.context}
+        return "".join(f"{label}: {text}\n" for label, text in labels.items() if text) + block.source.data
+    if isinstance(block, ToolReferenceBlock):
+        return f"The tool {block.tool_name} is now available."
     source = block.source
     return image_part(
         source.url if isinstance(source, UrlSource) else f"data:{source.media_type};base64,{source.data}"

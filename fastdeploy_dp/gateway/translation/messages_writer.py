@@ -1,15 +1,14 @@
 """Writes an answer of Anthropic's Messages API."""
 
 import secrets
-from contextlib import suppress
 
 import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.body import parse_json
+from fastdeploy_dp.gateway.protocols.output import Outcome
 from fastdeploy_dp.gateway.protocols.typed_events import messages_error, typed_event
 from fastdeploy_dp.gateway.translation.chat_request import Json
-from fastdeploy_dp.gateway.translation.writer import AnswerWriter, Outcome, OutputBlock
+from fastdeploy_dp.gateway.translation.writer import AnswerWriter, OutputBlock
 
 _DELTA_HEAD = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{%b:'
 _DELTA_FIELDS = {
@@ -69,7 +68,7 @@ class MessagesWriter(AnswerWriter):
             return {"type": "thinking", "thinking": block.text, "signature": signature}
         if block.kind == "text":
             return {"type": "text", "text": block.text}
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments()}
 
     def _stop(self) -> Json:
         outcome, sequence = self._outcome, None
@@ -92,11 +91,3 @@ class MessagesWriter(AnswerWriter):
             "cache_creation_input_tokens": 0,
             "output_tokens": outcome.output_tokens,
         }
-
-
-def _input(arguments: str) -> Json:
-    """Empty for a call that was cut short."""
-    with suppress(ApiError):
-        if isinstance(parsed := parse_json(arguments.encode()), dict):
-            return parsed
-    return {}

@@ -1,7 +1,8 @@
 """A request of OpenAI's Responses API, and the chat request that it stands for."""
 
+import json
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -21,7 +22,13 @@ from fastdeploy_dp.gateway.translation.chat_request import (
     without_none,
 )
 
-_NOT_COVERED = ("background", "conversation", "prompt", "top_logprobs", "context_management", "moderation")
+MAX_METADATA_BYTES = 64 << 10
+_NOT_COVERED = (
+    *("background", "conversation", "prompt", "top_logprobs", "context_management", "moderation"),
+    "previous_input_messages",
+)
+# A custom tool takes plain text. To chat, it is a function with this one argument.
+_TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _LOGPROBS = "message.output_text.logprobs"
 
 
@@ -62,6 +69,14 @@ class FunctionCallItem(Struct, tag="function_call"):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
+
+
+class CustomCallItem(Struct, tag="custom_tool_call"):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
 
 
 class FunctionOutputItem(Struct, tag="function_call_output"):
@@ -69,11 +84,15 @@ class FunctionOutputItem(Struct, tag="function_call_output"):
     output: Content
 
 
+class CustomOutputItem(FunctionOutputItem, tag="custom_tool_call_output"):
+    pass
+
+
 class ItemReference(Struct, tag="item_reference"):
     id: str
 
 
-Item = MessageItem | ReasoningItem | FunctionCallItem | FunctionOutputItem
+Item = MessageItem | ReasoningItem | FunctionCallItem | FunctionOutputItem | CustomCallItem | CustomOutputItem
 
 
 class FunctionTool(Struct, tag="function"):
@@ -83,8 +102,26 @@ class FunctionTool(Struct, tag="function"):
     strict: bool | None = None
 
 
-class NamedFunction(Struct, tag="function"):
+class CustomTool(Struct, tag="custom", omit_defaults=True):
     name: str
+    description: str | None = None
+    format: Json | None = None
+
+
+class NamespaceTool(Struct, tag="namespace"):
+    name: str
+    tools: list[FunctionTool | CustomTool]
+    description: str = ""
+
+
+class NamedTool(Struct):
+    type: Literal["function", "custom"]
+    name: str
+
+
+class OfferedTool(NamedTuple):
+    tool: FunctionTool | CustomTool
+    namespace: NamespaceTool | None
 
 
 class PlainFormat(Struct, tag="text"):
@@ -118,12 +155,27 @@ class ResponseSettings(Struct, kw_only=True):
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     temperature: float | None = None
     top_p: float | None = None
-    tools: list[FunctionTool] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedFunction = "auto"
+    tools: list[FunctionTool | CustomTool | NamespaceTool] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = msgspec.field(default_factory=TextOptions)
     reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
     metadata: dict[str, str] = {}
+
+    def offered_tools(self) -> dict[str, OfferedTool]:
+        """By the name under which the model sees each. Raises ApiError."""
+        offered = {}
+        for entry in self.tools:
+            namespace, tools = (entry, entry.tools) if isinstance(entry, NamespaceTool) else (None, [entry])
+            for tool in tools:
+                if (name := _chat_name(namespace.name if namespace else None, tool.name)) in offered:
+                    raise bad_field("tools", f"two tools have the name {name!r:.200}; rename one")
+                offered[name] = OfferedTool(tool, namespace)
+        return offered
+
+
+def _chat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
 
 
 class ResponsesRequest(ResponseSettings, kw_only=True):
@@ -140,6 +192,12 @@ def read_responses_request(fields: Json) -> ResponsesRequest:
     request = read_fields(fields, ResponsesRequest, _NOT_COVERED)
     if _LOGPROBS in request.include:
         raise NotCovered("include", _LOGPROBS)
+    if fields.get("max_tokens"):
+        raise bad_field("max_tokens", "belongs to /v1/chat/completions; use max_output_tokens")
+    if len(msgspec.json.encode(request.metadata)) > MAX_METADATA_BYTES:
+        raise bad_field(
+            "metadata", f"is over {MAX_METADATA_BYTES} bytes; keep such data yourself, and send its id"
+        )
     return request
 
 
@@ -165,8 +223,11 @@ def chat_messages(items: Iterable[Item]) -> list[Json]:
             case ReasoningItem(content, summary):
                 for piece in content or summary or ():
                     conversation.add_reasoning(piece.text)
-            case FunctionCallItem(call_id, name, arguments):
-                conversation.add_call(call_id, name, arguments)
+            case FunctionCallItem(call_id, name, arguments, namespace):
+                conversation.add_call(call_id, _chat_name(namespace, name), arguments)
+            case CustomCallItem(call_id, name, text, namespace):
+                arguments = json.dumps({"input": text}, ensure_ascii=False)
+                conversation.add_call(call_id, _chat_name(namespace, name), arguments)
             case FunctionOutputItem(call_id, output):
                 conversation.add_result(call_id, _parts(output))
     return conversation.messages()
@@ -197,7 +258,18 @@ def responses_to_chat(request: ResponsesRequest, fields: Json, messages: list[Js
             chat["response_format"] = {"type": "json_object"}
         case SchemaFormat(schema, name, strict):
             chat["response_format"] = schema_format(schema, name, strict)
-    functions = [without_none(**msgspec.structs.asdict(tool)) for tool in request.tools]
+    functions = [_function(name, *offered) for name, offered in request.offered_tools().items()]
     choice = request.tool_choice
     mode, only = (choice, None) if isinstance(choice, str) else ("required", choice.name)
     return chat | tool_fields(functions, mode, only, parallel=request.parallel_tool_calls)
+
+
+def _function(name: str, tool: FunctionTool | CustomTool, namespace: NamespaceTool | None) -> Json:
+    notes = [namespace.description if namespace else None, tool.description]
+    if isinstance(tool, FunctionTool):
+        schema = without_none(parameters=tool.parameters, strict=tool.strict)
+    else:
+        schema = {"parameters": _TEXT_INPUT}
+        if tool.format and (grammar := tool.format.get("definition")):
+            notes.append(f"The input must match this {tool.format.get('syntax', '')} grammar:\n{grammar}")
+    return without_none(name=name, description="\n".join(filter(None, notes)) or None) | schema

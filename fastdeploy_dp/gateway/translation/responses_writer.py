@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.protocols.output import Outcome
 from fastdeploy_dp.gateway.protocols.typed_events import responses_error, typed_event
 from fastdeploy_dp.gateway.translation.chat_request import Json
 from fastdeploy_dp.gateway.translation.ids import item_id, new_response_id
-from fastdeploy_dp.gateway.translation.responses_request import ResponseSettings
-from fastdeploy_dp.gateway.translation.writer import AnswerWriter, Outcome, OutputBlock
+from fastdeploy_dp.gateway.translation.responses_request import CustomTool, ResponseSettings
+from fastdeploy_dp.gateway.translation.writer import AnswerWriter, OutputBlock
 
 # For each kind of block: the prefix of its item's id, and how the types of its text's events begin.
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -29,6 +30,7 @@ class ResponsesWriter(AnswerWriter):
     def __init__(self, model: str, settings: ResponseSettings, save: SaveResponse | None) -> None:
         super().__init__()
         self._save = save
+        self._tools = settings.offered_tools()
         self._output: list[Json] = []  # the items that are done
         self._response: Json = {
             "id": new_response_id(),
@@ -44,7 +46,7 @@ class ResponsesWriter(AnswerWriter):
             "store": save is not None,
         }
         self._sequence_number = -1  # of the latest event
-        self._delta_head = b""
+        self._delta_head = b""  # empty during a custom tool's call, whose text is known only at its end
 
     def begin(self, prompt_tokens: int) -> bytes:
         created = self._event("response.created", response=self._response)
@@ -52,6 +54,8 @@ class ResponsesWriter(AnswerWriter):
 
     def extend(self, text: str) -> bytes:
         self._pieces.append(text)
+        if not self._delta_head:
+            return b""
         self._sequence_number = number = self._sequence_number + 1
         return b'%b,"delta":%b,"sequence_number":%d}\n\n' % (self._delta_head, _encode(text), number)
 
@@ -72,7 +76,7 @@ class ResponsesWriter(AnswerWriter):
 
     def _block_start(self, block: OutputBlock, index: int) -> bytes:
         delta = {"type": f"{_EVENT_TYPES[block.kind]}.delta", **self._text_event_fields(block, index)}
-        self._delta_head = typed_event(delta).removesuffix(b"}\n\n")
+        self._delta_head = b"" if self._is_custom(block) else typed_event(delta).removesuffix(b"}\n\n")
         item = self._item(block, index, "in_progress", content=[])
         events = self._event("response.output_item.added", output_index=index, item=item)
         if block.kind != "call":
@@ -83,8 +87,13 @@ class ResponsesWriter(AnswerWriter):
 
     def _block_end(self, block: OutputBlock, index: int, *, is_whole: bool) -> bytes:
         done, fields = f"{_EVENT_TYPES[block.kind]}.done", self._text_event_fields(block, index)
-        if block.kind == "call":
-            content, events = [], self._event(done, **fields, arguments=block.text)
+        content: list[Json] = []
+        if self._is_custom(block):
+            text = _custom_input(block)
+            events = self._event("response.custom_tool_call_input.delta", **fields, delta=text)
+            events += self._event("response.custom_tool_call_input.done", **fields, input=text)
+        elif block.kind == "call":
+            events = self._event(done, **fields, arguments=block.text)
         else:
             content = [part := _part(block)]
             events = self._event(done, **fields, text=part["text"])
@@ -125,8 +134,23 @@ class ResponsesWriter(AnswerWriter):
             return {"type": "reasoning", **item, "summary": [], "content": content}
         if block.kind == "text":
             return {"type": "message", **item, "role": "assistant", "content": content}
-        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-        return {"type": "function_call", **item, **call}
+        call = item | {"call_id": block.call_id, "name": block.name}
+        if (offered := self._tools.get(block.name)) and offered.namespace:
+            call |= {"name": offered.tool.name, "namespace": offered.namespace.name}
+        if self._is_custom(block):
+            del call["status"]  # the API has none for this type
+            return {"type": "custom_tool_call", **call, "input": _custom_input(block)}
+        return {"type": "function_call", **call, "arguments": block.text}
+
+    def _is_custom(self, block: OutputBlock) -> bool:
+        offered = self._tools.get(block.name) if block.kind == "call" else None
+        return offered is not None and isinstance(offered.tool, CustomTool)
+
+
+def _custom_input(block: OutputBlock) -> str:
+    """An engine that does not enforce schemas may have put the text in place of the arguments."""
+    text = block.arguments().get("input")
+    return text if isinstance(text, str) else block.text
 
 
 def _part(block: OutputBlock) -> Json:

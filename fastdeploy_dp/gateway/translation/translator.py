@@ -14,7 +14,7 @@ from fastdeploy_dp.config.credentials import DEFAULT_KEY_NAME
 from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
-from fastdeploy_dp.gateway.translation.chat_request import Json, NotCovered
+from fastdeploy_dp.gateway.translation.chat_request import Json
 from fastdeploy_dp.gateway.translation.history import History
 from fastdeploy_dp.gateway.translation.ids import is_our_response
 from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, messages_to_chat
@@ -65,17 +65,12 @@ class Translator:
         if path == RESPONSES:
             response_id = request.fields.get("previous_response_id")
         api = RESPONSES if path.startswith(RESPONSES) else path
-        can_relay = not is_our_response(response_id) and await handler.engine_has_route(api, request)
         # Through chat, counting costs a prefill, and fails for a prompt that is too long.
-        if can_relay and (response_id or path == COUNT_TOKENS or not handler.cfg.translate_apis):
+        may_relay = path == COUNT_TOKENS or not (handler.cfg.translate_apis or is_our_response(response_id))
+        if may_relay and await handler.engine_has_route(api, request):
             return await self._relay(handler, request, response_id)
         translations = {RESPONSES: self._respond, MESSAGES: self._send_message, COUNT_TOKENS: self._count}
-        try:
-            return await translations.get(path, self._serve_stored)(handler, request)
-        except NotCovered:
-            if not can_relay:
-                raise
-        return await self._relay(handler, request, response_id)
+        return await translations.get(path, self._serve_stored)(handler, request)
 
     async def _relay(self, handler: ModelHandler, request: ModelRequest, response_id: object) -> None:
         """An engine that stores responses knows nothing of our keys, so we remember who made each."""
@@ -98,7 +93,7 @@ class Translator:
 
     async def _send_message(self, handler: ModelHandler, request: ModelRequest) -> None:
         chat = await request.compute(messages_to_chat, request.fields)
-        model, max_tokens = request.model_name or handler.name, chat["max_tokens"]
+        model, max_tokens = handler.answering_name(request), chat["max_tokens"]
         await self._chat(handler, request, chat, lambda: MessagesWriter(model, max_tokens))
 
     async def _count(self, handler: ModelHandler, request: ModelRequest) -> None:
@@ -114,7 +109,7 @@ class Translator:
         messages = await request.compute(chat_messages, await history.input_items(options))
         if options.previous_response_id:
             messages = await history.messages_until(options.previous_response_id) + messages
-        chat, model = responses_to_chat(options, request.fields, messages), request.model_name or handler.name
+        chat, model = responses_to_chat(options, request.fields, messages), handler.answering_name(request)
         save = history.saver(msgspec.json.encode(messages)) if options.store else None
         await self._chat(handler, request, chat, lambda: ResponsesWriter(model, options, save))
 

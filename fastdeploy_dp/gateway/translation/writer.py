@@ -1,15 +1,18 @@
 """Arranges a model's output in blocks: runs of reasoning or of text, and tool calls.
 
-Both APIs stream an answer as blocks that open, grow and close, one at a time. Each method returns the events
-for the client. If the answer is not streamed, the caller drops those, and asks for `body` at the end.
+The Responses and Messages APIs both stream an answer as blocks that open, grow and close, one at a time.
 """
 
 import secrets
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.body import parse_json
+from fastdeploy_dp.gateway.protocols.output import ChoiceDelta, TextWriter, Writer
+from fastdeploy_dp.gateway.protocols.output import Outcome as Outcome
 
 BlockKind = Literal["reasoning", "text", "call"]
 
@@ -25,27 +28,34 @@ class OutputBlock:
     def text(self) -> str:
         return "".join(self.pieces)
 
-
-@dataclass(slots=True)
-class Outcome:
-    finish_reason: str | None = None  # as in chat
-    stop_string: str | None = None  # that ended the answer, if the engine says so
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    reasoning_tokens: int = 0
+    def arguments(self) -> dict[str, Any]:
+        """Empty for a call that was cut short."""
+        with suppress(ApiError):
+            if isinstance(parsed := parse_json(self.text.encode()), dict):
+                return parsed
+        return {}
 
 
-class AnswerWriter(ABC):
+class AnswerWriter(Writer):
     def __init__(self) -> None:
         self.open_kind: BlockKind | None = None
         self._blocks: list[OutputBlock] = []
         self._pieces: list[str] = []  # those of the open block
         self._held_spaces: list[str] = []
 
-    @abstractmethod
-    def begin(self, prompt_tokens: int) -> bytes:
-        """`prompt_tokens` is 0 if the count is not known yet."""
+    def add(self, delta: ChoiceDelta, so_far: Outcome) -> bytes:
+        events = self.add_reasoning(delta.reasoning) if delta.reasoning else b""
+        if delta.text:
+            events += self.add_text(delta.text)
+        for call in delta.calls:
+            if call.name:
+                events += self.begin_call(call.name)
+            if call.arguments:
+                events += self.extend(call.arguments)
+        return events
+
+    def text_writer(self, index: int) -> TextWriter | None:
+        return self.extend if self.open_kind == "text" else None
 
     @abstractmethod
     def extend(self, text: str) -> bytes:
@@ -71,14 +81,6 @@ class AnswerWriter(ABC):
         events = self._release_text() if self._held_spaces and not self._has_call else b""
         events += self._close(is_whole=outcome.finish_reason != "length")
         return events + await self._closing_events(outcome)
-
-    @abstractmethod
-    def body(self) -> dict[str, Any]:
-        """The whole answer, after `end`."""
-
-    @abstractmethod
-    def error_events(self, error: ApiError) -> bytes:
-        """They end a stream instead of `end`."""
 
     @property
     def _has_call(self) -> bool:

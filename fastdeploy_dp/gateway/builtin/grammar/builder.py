@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from fastdeploy_dp.checkpoint.call_format import BARE
 from fastdeploy_dp.checkpoint.reasoning_format import CLOSING_TAG, OPENING_TAG, SPACES
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.builtin.grammar.verdict import Verdict
@@ -35,6 +36,18 @@ def grammar_for(
         problem = f"the schemas are over {MAX_GRAMMAR_BYTES} bytes; send fewer or smaller ones"
         raise bad_field("tools" if tools else "response_format", problem, "invalid_schema")
     return grammar
+
+
+def strict_tools_grammar(chat: dict[str, Any]) -> str | None:
+    """One that compiles only if each strict tool of this chat request can be enforced. Raises ApiError."""
+    tools = chat.get("tools") if chat.get("tool_choice") != "none" else None
+    functions = {}
+    for index, tool in enumerate(tools if isinstance(tools, list) else ()):
+        match tool:
+            case {"function": {"strict": True, "parameters": dict(schema)}}:
+                functions[index] = Function(str(index), parameters=schema, strict=True)
+    use = ToolUse(BARE, functions, forced=True, parallel=False)
+    return grammar_for(ResponseFormat(), use) if functions else None
 
 
 def refusal(grammar: str, verdict: Verdict) -> ApiError:

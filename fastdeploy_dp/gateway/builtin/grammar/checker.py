@@ -14,8 +14,9 @@ from hashlib import blake2b
 import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.builtin.grammar.builder import refusal
+from fastdeploy_dp.gateway.builtin.grammar.builder import refusal, strict_tools_grammar
 from fastdeploy_dp.gateway.builtin.grammar.verdict import Verdict
+from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.procs.interpreter import python_command
 
 KEPT_VERDICTS = 4096
@@ -98,3 +99,9 @@ class GrammarChecker:
 def shared_checker() -> GrammarChecker:
     """One for the whole API server. A grammar's result does not depend on the model."""
     return GrammarChecker()
+
+
+async def check_strict_tools(request: ModelRequest) -> None:
+    """An external engine's chat would skip a keyword that no grammar can enforce. Raises ApiError."""
+    if grammar := await request.compute(strict_tools_grammar, request.fields):
+        await shared_checker().check(grammar)

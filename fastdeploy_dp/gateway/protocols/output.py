@@ -1,10 +1,15 @@
-"""What a model has produced, in a form that belongs to no protocol. Encoders turn it into JSON."""
+"""What a model has produced, in a form that belongs to no API. A Writer turns it into JSON."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
 
+from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.ipc.messages import FinishReason
+
+TextWriter = Callable[[str], bytes]
 
 
 class TokenScore(msgspec.Struct, gc=False):
@@ -52,3 +57,42 @@ class ChoiceDelta:
                 self.calls.append(call)
             else:
                 self.calls[-1].arguments += call.arguments
+
+
+@dataclass(slots=True)
+class Outcome:
+    finish_reason: str | None = None  # as in chat
+    stop_string: str | None = None  # that ended the answer, if the engine says so
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class Writer(ABC):
+    """Writes one answer in one API's format.
+
+    The methods return the events of a stream. If the answer is not streamed, the caller drops those, and asks
+    for `body` after `end`.
+    """
+
+    @abstractmethod
+    def begin(self, prompt_tokens: int) -> bytes:
+        """`prompt_tokens` is 0 if the count is not known yet."""
+
+    @abstractmethod
+    def add(self, delta: ChoiceDelta, so_far: Outcome) -> bytes: ...
+
+    @abstractmethod
+    def text_writer(self, index: int) -> TextWriter | None:
+        """A quicker `add` for a choice's further deltas, if they have only text. None if it has none."""
+
+    @abstractmethod
+    async def end(self, outcome: Outcome) -> bytes: ...
+
+    @abstractmethod
+    def body(self) -> object: ...
+
+    @abstractmethod
+    def error_events(self, error: ApiError) -> bytes:
+        """They end a stream instead of `end`."""
