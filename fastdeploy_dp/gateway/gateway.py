@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fastdeploy_dp.config.launch_spec import ApiSettings
+from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, ApiSettings
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.backend import Backend
@@ -48,17 +48,18 @@ class Gateway:
         settings: ApiSettings,
         handler_class: Callable[[Config], type[ModelHandler]],
         counters: SharedCounters,
-        own_rank: int | None,
+        launch_spec: ApiServerLaunchSpec,
         tell_launcher: Callable[[SetAdapter], None],
     ) -> None:
         self.settings, self.cfg, self.credentials = settings, settings.cfg, settings.credentials
         self.counters = counters
+        self.run_id = launch_spec.suffix  # another start of the deployment has another
         self.handler_class = handler_class
         self.handlers: dict[str, ModelHandler] = {}  # by model version
         self.zmq_context = ZmqContext(self.cfg.cluster_secret)
         connect = partial(ZmqChannel, self.zmq_context)
         self.dispatcher = Dispatcher(
-            self.cfg, counters, self._make_backend, connect, time.monotonic, own_rank
+            self.cfg, counters, self._make_backend, connect, time.monotonic, launch_spec.own_rank
         )
         self.membership = Membership(-1, "starting", [], [], [], {})
         self.watchers: list[Callable[[Membership], None]] = []  # called with each new membership
@@ -71,13 +72,14 @@ class Gateway:
         self._responses: set[PendingResponse] = set()
         self._open_requests = 0
         self._versions_in_use: Counter[str] = Counter()
-        self._unreadable: dict[str, str] = {}  # why there is no handler, by model version
+        self._unreadable: dict[str, str] = {}  # why a handler could not be made, by model version
 
     # Following the launcher.
 
     async def follow(self, settings: ApiSettings, membership: Membership) -> None:
         self.launcher_heard = time.monotonic()
-        if membership.version == self.membership.version:
+        # The launcher repeats the membership, so files that could not be read are tried again.
+        if membership.version == self.membership.version and not self._unreadable:
             return
         versions = [(version, model) for model in membership.served for version in model.versions]
         made = {
@@ -86,6 +88,7 @@ class Gateway:
         }
         # From here on there is no await, so a request sees either the old state or the new.
         self.handlers = {version: handler for version, handler in made.items() if handler}
+        self._unreadable = {version: why for version, why in self._unreadable.items() if version in made}
         self.settings, self.cfg, self.credentials = settings, settings.cfg, settings.credentials
         self.membership, self.dispatcher.cfg = membership, settings.cfg
         if membership.stage == "serving":
@@ -102,19 +105,24 @@ class Gateway:
 
     async def _handler(self, version: str, cfg: Config, membership: Membership) -> ModelHandler | None:
         handler = self.handlers.get(version)
-        if (handler and handler.fits(cfg)) or version in self._unreadable:
-            return handler
         try:
-            return await asyncio.to_thread(
-                self.handler_class(cfg), self, version, membership.models[version], cfg
-            )
+            folder = membership.models[version]
+            if not (handler and handler.folder == folder and handler.fits(cfg)):
+                handler = await asyncio.to_thread(self.handler_class(cfg), self, version, folder, cfg)
         except Exception as error:
-            if not handler and len(membership.served) == 1:
+            if membership.stage == "starting" and len(membership.served) == 1:
                 raise
-            log.error("cannot read the files of %s: %s", cfg.names[0], error)
-            if not handler:  # the other models go on
-                self._unreadable[version] = f"its files cannot be read: {error}"
-            return handler
+            if version not in self._unreadable:
+                log.error("cannot read the files of %s, and will keep trying: %s", cfg.names[0], error)
+            self._unreadable[version] = f"its files cannot be read: {error}"
+        else:
+            if self._unreadable.pop(version, None):
+                log.info("the files of %s can be read again", cfg.names[0])
+        return handler
+
+    @property
+    def has_all_models(self) -> bool:
+        return self._unreadable.keys() <= self.handlers.keys()
 
     def _make_backend(self, dispatcher: Dispatcher, version: str) -> Backend:
         key = next(model.key for model in self.membership.served if version in model.versions)
@@ -147,9 +155,14 @@ class Gateway:
 
     async def _next_membership(self, deadline: float, too_late: str) -> None:
         if (left := deadline - time.monotonic()) <= 0:
-            raise ApiError(503, too_late)
+            raise self._counted(ApiError(503, too_late))
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._membership_changed.wait(), left)
+
+    def _counted(self, error: ApiError) -> ApiError:
+        """For a request that fails before it has a job, whose end the dispatcher would count."""
+        self.counters.server.add(Column.ENDED_ERROR)
+        return error
 
     # Models.
 
@@ -176,7 +189,9 @@ class Gateway:
 
     def error_of(self, model: ServedModel) -> str | None:
         """Why it cannot serve."""
-        return model.error or next(filter(None, map(self._unreadable.get, model.versions)), None)
+        if model.error or any(version in self.handlers for version in model.versions):
+            return model.error
+        return next(filter(None, map(self._unreadable.get, model.versions)), None)
 
     @property
     def max_array_items(self) -> int:
@@ -196,10 +211,11 @@ class Gateway:
             )
             request.record.model = model.names[0]
             if error := self.error_of(model):
-                raise ApiError(503, f"{model.names[0]} cannot serve: {error}", "model", "model_unavailable")
-            version = model.default_version
-            if version := version or self.dispatcher.least_busy_version(
-                model.versions, request.required_name
+                message = f"{model.names[0]} cannot serve: {error}"
+                raise self._counted(ApiError(503, message, "model", "model_unavailable"))
+            readable = [version for version in model.versions if version in self.handlers]
+            if version := model.default_version or self.dispatcher.least_busy_version(
+                readable, request.required_name
             ):
                 request.record.weights = version.partition("-")[0]
                 self._versions_in_use[version] += 1
@@ -228,7 +244,9 @@ class Gateway:
         self.check_serving()
         if self.counters.total(NO_RANK, Column.HAS_SERVED) < len(self.membership.api_servers):
             raise ApiError(503, "the deployment is starting", code="starting")
-        if not self.dispatcher.links:
+        if not any(
+            link.announcement.model_version in self.handlers for link in self.dispatcher.links.values()
+        ):
             raise ApiError(503, "no rank is ready; see /status")
 
     @contextmanager

@@ -23,13 +23,12 @@ from fastdeploy_dp.gateway.http.request import ModelHandler
 from fastdeploy_dp.gateway.proxy.handler import ProxyHandler
 from fastdeploy_dp.host.open_files import connection_limit
 from fastdeploy_dp.ipc.control import MAX_LINE_BYTES, Membership, decode_membership, to_line
-from fastdeploy_dp.ipc.counters import Column, open_body_counts, open_counters
+from fastdeploy_dp.ipc.counters import NO_RANK, Column, open_body_counts, open_counters
 
 HEARTBEAT_INTERVAL = 0.2
 # A server that has been replaced closes a connection with its next response, which no client takes for a
 # failure. It waits this long for one: a little longer than OpenAI's and Anthropic's SDKs reuse a connection.
 RETIRING_KEEP_ALIVE = 6.0
-ACCEPT_RETRY_DELAY = 0.1
 
 _decode_settings = lru_cache(maxsize=1)(msgspec.json.Decoder(ApiSettings).decode)
 
@@ -53,7 +52,8 @@ class _HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=1,
         )
         super().__init__(config)
-        self._gateway, self._listeners, self._body_budget = gateway, list(listeners), body_budget
+        self._gateway, self._listeners, self._body_budget = gateway, listeners, body_budget
+        self._is_accepting = False
         self._limit = ConnectionLimit[BoundedConnection](self._allowed_connections(), time.monotonic)
         self._credentials = gateway.credentials
         self._tls = self._credentials.tls_context() if self._credentials.pem else None
@@ -76,44 +76,48 @@ class _HttpServer(uvicorn.Server):
         await super().startup(sockets=[])
         for listener in self._listeners:
             prepare_listener(listener)
-            self._listen(listener)
 
-    def _listen(self, listener: socket.socket) -> None:
-        if listener in self._listeners:
-            asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+    def _set_accepting(self, wanted: bool) -> None:
+        if wanted != self._is_accepting:
+            self._is_accepting, loop = wanted, asyncio.get_running_loop()
+            for listener in self._listeners:
+                if wanted:
+                    loop.add_reader(listener, self._accept, listener)
+                else:
+                    loop.remove_reader(listener)
 
     def _accept(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
         try:
             accepted, _ = listener.accept()
         except (BlockingIOError, ConnectionAbortedError):  # another API server took it, or the client left
             return
-        except OSError:  # out of descriptors or memory
-            loop.remove_reader(listener)
-            loop.call_later(ACCEPT_RETRY_DELAY, self._listen, listener)
+        except OSError:  # out of descriptors or memory; the next tick tries again
+            self._set_accepting(False)
             return
         state = self.server_state
         connection = BoundedConnection(
             accepted, self._limit, self._body_budget, config=self.config, server_state=state, app_state={}
         )
-        state.tasks.add(opening := loop.create_task(connection.open(self._tls)))
+        state.tasks.add(opening := asyncio.create_task(connection.open(self._tls)))
         opening.add_done_callback(state.tasks.discard)
 
-    def _stop_accepting(self) -> None:
-        while self._listeners:
-            asyncio.get_running_loop().remove_reader(listener := self._listeners.pop())
-            listener.close()
-
     async def on_tick(self, counter: int) -> bool:
-        if self._gateway.is_retiring:
-            self._stop_accepting()
+        """A server that lacks a model leaves new connections to the others on its port, if one has all."""
+        gateway = self._gateway
+        gateway.counters.server.set(Column.SERVES_ALL, gateway.has_all_models and not gateway.is_retiring)
+        is_needed = gateway.has_all_models or not (
+            len({server.port for server in gateway.membership.api_servers}) == 1
+            and gateway.counters.total(NO_RANK, Column.SERVES_ALL)
+        )
+        self._set_accepting(is_needed and not gateway.is_retiring)
+        if gateway.is_retiring:
             for connection in list(self._limit.open):
                 connection.close_if_idle_for(RETIRING_KEEP_ALIVE)
             self.should_exit |= not (self._limit.open or self.server_state.tasks)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._stop_accepting()
+        self._set_accepting(False)
         self._gateway.shut_down()
         for connection in list(self._limit.open):
             connection.close_after_request()
@@ -142,7 +146,7 @@ async def serve(launch_spec: ApiServerLaunchSpec, launcher: socket.socket) -> No
     settings, membership = await next_update()
     counters = SharedCounters(shared.value, launch_spec.row)
     gateway = Gateway(
-        settings, _handler_class, counters, launch_spec.own_rank, lambda change: writer.write(to_line(change))
+        settings, _handler_class, counters, launch_spec, lambda change: writer.write(to_line(change))
     )
     body_counts = open_body_counts(launch_spec.suffix, launch_spec.rows, create=False).value
     body_budget = BodyBudget(

@@ -31,21 +31,22 @@ class Column(IntEnum):
     EJECTED = 4
     SLOW = 5
     UNREACHABLE = 6
+    SERVES_ALL = 7  # 1 while an API server accepts connections and has read every model's files
     # Counters.
-    REQUESTS = 7
-    ATTEMPTS = 8
-    HANDED_OVER = 9
-    REJECTED = 10
-    MOVED = 11
-    PROMPT_TOKENS = 12
-    CACHED_TOKENS = 13
-    GENERATED_TOKENS = 14
-    ENDED_STOP = 15
-    ENDED_LENGTH = 16
-    ENDED_ABORT = 17
-    ENDED_ERROR = 18
+    REQUESTS = 8
+    ATTEMPTS = 9
+    HANDED_OVER = 10
+    REJECTED = 11
+    MOVED = 12
+    PROMPT_TOKENS = 13
+    CACHED_TOKENS = 14
+    GENERATED_TOKENS = 15
+    ENDED_STOP = 16
+    ENDED_LENGTH = 17
+    ENDED_ABORT = 18
+    ENDED_ERROR = 19
     # Histograms.
-    FIRST_TOKEN = 19
+    FIRST_TOKEN = 20
     INTER_TOKEN = FIRST_TOKEN + HISTOGRAM_WIDTH
     END_TO_END = INTER_TOKEN + HISTOGRAM_WIDTH
     MOVES = END_TO_END + HISTOGRAM_WIDTH  # the first of the columns, one for each of MOVE_KINDS

@@ -5,7 +5,7 @@ import re
 import jsonschema
 import pytest
 
-from harness.deployment import ROOT
+from harness.deployment import ROOT, Stream
 from harness.tiny_models import CHAT_TEMPLATE, EOS
 from tests.gateway.clients import HELLO, error_of
 
@@ -15,7 +15,8 @@ TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choic
 
 @pytest.fixture(scope="module")
 def served(launch_shared):
-    deployment = launch_shared("--dp", 1, "--api-key", "key", "--cors-origins", "https://App.example/")
+    flags = "--api-key", "key", "--cors-origins", "https://App.example/", "--root-path", "/llm"
+    deployment = launch_shared("--dp", 1, *flags)
     deployment.headers = {"authorization": "Bearer key"}
     return deployment
 
@@ -96,18 +97,25 @@ def test_only_pages_from_a_named_origin_may_call(served):
 
 def check(document, content, media, instance):
     """Stricter than the document: a field that it does not list fails too."""
-    closed = {
-        name: {**s, "additionalProperties": False} for name, s in document["components"]["schemas"].items()
-    }
+    open_ended = ("ResponseObject", "ResponseEvent")
+    schemas = document["components"]["schemas"].items()
+    closed = {name: {**s, "additionalProperties": name in open_ended} for name, s in schemas}
     jsonschema.Draft202012Validator({**content[media]["schema"], "components": {"schemas": closed}}).validate(
         instance
     )
 
 
+MESSAGES_TOOL = {"name": "f", "input_schema": {"type": "object"}}
 RICH = {"max_tokens": 40, "return_token_ids": True}
 EXAMPLES = [
     ("/v1/chat/completions", {"messages": HELLO, "logprobs": True, "top_logprobs": 1, **RICH, **TOOLS}),
     ("/v1/completions", {"prompt": [[1, 2]], "echo": True, "logprobs": 1, "logit_bias": {"1": 2}, **RICH}),
+    ("/v1/messages", {"messages": HELLO, "max_tokens": 40}),
+    (
+        "/v1/messages",
+        {"messages": HELLO, "max_tokens": 40, "tools": [MESSAGES_TOOL], "tool_choice": {"type": "any"}},
+    ),
+    ("/v1/responses", {"input": "Hi", "max_output_tokens": 40}),
     ("/tokenize", {"prompt": "a", "return_token_strs": True}),
     ("/detokenize", {"tokens": [1]}),
 ]
@@ -126,7 +134,10 @@ def test_real_requests_and_answers_fit_the_document(served, document, path, body
         served.post(path, {}).json(),
     )
     if "text/event-stream" in answers:
-        for event in served.stream(path, **body).read().events:
+        usage = {"stream_options": {"include_usage": True}} if "completions" in path else {}
+        events = Stream(served.post(path, body | {"stream": True} | usage, stream=True)).read().events
+        assert events
+        for event in events:
             check(document, answers, "text/event-stream", event)
 
 
@@ -221,6 +232,15 @@ def test_the_document_is_right_about_each_route_that_takes_no_input(served, docu
         media = response.headers["content-type"].partition(";")[0]
         answer = response.json() if "json" in media else response.text
         check(document, operation["responses"]["200"]["content"], media, answer)
+
+
+def test_behind_a_proxy_the_pages_work_and_show_its_address(served, document):
+    assert served.get("/llm", headers={}).text == served.get("/", headers={}).text
+    proxy = {"x-forwarded-proto": "https", "x-forwarded-host": "a.example"}
+    for path in ("/docs", "/llm/docs"):
+        page = served.get(f"{path}/", headers=proxy)
+        assert page.url == served.url + path and "curl https://a.example/llm/v1/messages" in page.text
+    assert document["servers"] == [{"url": "/llm"}]
 
 
 def test_the_page_shows_every_route_and_needs_nothing_else(served, document):

@@ -12,11 +12,13 @@ from selenium.webdriver import ActionChains
 from harness.deployment import PATIENCE, wait_for
 from tests.browser import Browser
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 # Has the page's next requests for one path answered with this text, until it is loaded again.
 ANSWER_WITH = """
 const [path, body] = arguments, real = window.fetch;
-window.fetch = async (url, options) => url === path ? new Response(body) : real(url, options);
+window.fetch = async (url, options) => url.endsWith(`/${path}`) ? new Response(body) : real(url, options);
 """
 # Adds fields to the requests of the prompt box, since a random model may otherwise stop at once.
 ADD_FIELDS = """
@@ -35,10 +37,11 @@ return [...document.querySelectorAll(arguments[0])].map(node => node.getBounding
 
 
 @pytest.fixture(scope="module")
-def served(launch_shared):
-    flags = "--served-model-name", MARKUP, "--api-key", "sesame", "--failover-timeout", 1
-    deployment = launch_shared("--dp", 2, *flags)
-    deployment.headers = {"authorization": "Bearer sesame"}
+def served(launch_shared, tmp_path_factory):
+    (keys := tmp_path_factory.mktemp("keys") / "keys").write_text("sesame\nguest brief\n")
+    flags = "--served-model-name", MARKUP, "--api-key-file", keys, "--failover-timeout", 1
+    deployment = launch_shared("--dp", 2, *flags, "--root-path", "/llm")
+    deployment.headers, deployment.keys = {"authorization": "Bearer sesame"}, keys
     return deployment
 
 
@@ -125,6 +128,14 @@ def test_the_key_form_keeps_polling_and_keeps_what_is_typed(locked):
     wait_for(lambda: locked.texts("#stage") == ["serving"])
 
 
+def test_a_key_that_is_revoked_is_not_called_wrong(locked, served):
+    give_key(locked, "brief")
+    wait_for(lambda: locked.texts("#stage") == ["serving"])
+    served.keys.write_text("sesame\n")
+    assert served.command("reload").returncode == 0
+    wait_for(lambda: locked.find("#refusal").text.startswith("Your key is no longer accepted"))
+
+
 def test_a_prompt_is_answered_or_refused_with_the_reason(page):
     ask(page, "Hello", 5)
     assert "5 tokens in" in outcome(page) and page.texts("#answer") == ["<<<<<"]
@@ -181,11 +192,12 @@ def test_as_ranks_crash_the_page_is_degraded_then_down_and_says_what_became_of_e
         return rank
 
     page.get_log("browser")  # empties it
+    earlier_restarts = [rank["restarts"] for rank in served.ranks()]
     served.set_fault("hang_loading")
     first = kill_the_rank_of_an_answer()
     wait_for(lambda: page.texts("#stage, #summary") == ["degraded", "1 of 2 ranks ready, 1 restarting"])
     served.clear_fault("hold")
-    assert outcome(page).startswith(f"began on rank {first}, and moved")
+    assert outcome(page).startswith(f"began on rank {first}, and moved when that rank was lost")
     assert "SIGKILL" in page.texts("#events .error")[0] and "SIGKILL" in column(page, "Last error")[first]
 
     wait_for(lambda: served.total("running") == 0)
@@ -202,7 +214,29 @@ def test_as_ranks_crash_the_page_is_degraded_then_down_and_says_what_became_of_e
     for fault in ("hold", "hang_loading"):
         served.clear_fault(fault)
     wait_for(lambda: page.texts("#stage, #summary") == ["serving", "2 of 2 ranks ready"])
-    assert column(page, "Restarts") == ["1", "1"]
+    assert column(page, "Restarts") == [str(restarts + 1) for restarts in earlier_restarts]
+
+
+def test_an_answer_that_a_planned_restart_moves_says_so(page, served):
+    served.set_fault("slow", 0.02)
+    page.execute_script(ADD_FIELDS, {"ignore_eos": True})
+    ask(page, "Hello", 8000)
+    rank = wait_for(lambda: [rank["rank"] for rank in served.ranks() if rank["running"]])[0]
+    assert served.command("restart", rank).returncode == 0
+    served.clear_fault("slow")
+    assert outcome(page).startswith(f"began on rank {rank}, and moved when that rank restarted as planned")
+
+
+def test_the_charts_have_one_span_and_begin_again_with_a_new_start(page, served):
+    def show_at(seconds, **totals):
+        status["totals"] |= {"clock": seconds, **totals}
+        show_status(page, status | {"stage": f"at {seconds}"}, f"at {seconds}")
+        return page.texts(".span"), page.texts(".peak")[1]
+
+    status = served.get("/status").json()
+    assert show_at(0, run="first") == (["last 60 s"] * 4, "")
+    assert show_at(100, open=77) == (["last 100 s"] * 4, "peak 77")
+    assert show_at(101, run="second") == (["last 60 s"] * 4, "")
 
 
 def test_a_start_shows_the_download_and_then_each_ranks_phase(page, served):
@@ -216,14 +250,24 @@ def test_a_start_shows_the_download_and_then_each_ranks_phase(page, served):
     assert page.texts("#summary, #ranks small") == ["1 of 2 ranks ready, 1 starting", "loading weights"]
 
 
-def test_ranks_that_an_operator_took_out_are_no_fault_and_other_versions_are_named(page, served):
+def test_ranks_that_an_operator_took_out_make_it_degraded_and_other_versions_are_named(page, served):
     status = served.get("/status").json()
     changes = [{"version": "0.0.1"}, {"state": "disabled"}, {"state": "draining", "paused": True}]
     status["ranks"] = [status["ranks"][0] | {"rank": rank} | each for rank, each in enumerate(changes)]
-    show_status(page, status, "serving")
-    wait_for(lambda: column(page, "State") == ["ready", "disabled", "paused"])
-    assert page.texts("#stage, #summary") == ["serving", "1 of 3 ranks ready, 1 disabled, 1 paused"]
-    assert page.texts("#notices p") == [f"version 0.0.1 runs in rank 0; the launcher has {status['version']}"]
+    show_status(page, status, "degraded")
+    assert column(page, "State") == ["ready", "disabled", "paused"] and page.title.startswith("degraded")
+    assert page.texts("#summary") == ["1 of 3 ranks ready, 1 disabled, 1 paused"]
+    version = f"version 0.0.1 runs in rank 0; the launcher has {status['version']}"
+    assert page.texts("#notices p") == ["rank 1 is disabled", "rank 2 is paused", version]
+
+
+def test_a_model_whose_only_rank_is_disabled_is_named_and_can_still_be_chosen(page, served):
+    status = served.get("/status").json()
+    status["models"].append(status["models"][0] | {"name": "other", "state": "waiting", "tasks": []})
+    status["ranks"][1] |= {"model": "other", "state": "disabled"}
+    show_status(page, status, "degraded")
+    assert page.texts("#notices p") == ["other has no ready rank", "rank 1 is disabled"]
+    assert page.texts("#chosen-model option") == [MARKUP, "other"]
 
 
 def test_several_models_are_listed_and_a_prompt_goes_to_the_chosen_one(page, served):
@@ -253,11 +297,26 @@ def test_on_a_phone_a_ranks_state_and_last_error_need_no_scrolling(page, served)
     show_status(page, status, "degraded")
     cells = "#ranks tr:last-child :is([data-heading=State], [data-heading='Last error'])"
     assert page.execute_script(IN_VIEW, cells) == [True, True]
+    assert min(page.find(control).rect["height"] for control in ("#send", "#mode", "#limit")) >= 44
 
 
-def test_the_page_leads_to_a_first_call_that_works(page, served):
+def test_on_a_phone_the_reference_breaks_no_field_name(browser, served):
+    browser.pretend(360, 740)
+    browser.get(f"{served.url}/docs")
+    lines = """return [...document.querySelectorAll("h3[id] ~ table td:first-child")].map(cell => {
+        const range = new Range(); range.selectNodeContents(cell); return range.getClientRects().length; })"""
+    assert set(browser.execute_script(lines)) == {1}
+    assert browser.execute_script("return document.documentElement.scrollWidth") == 360
+
+
+def test_under_a_root_path_the_page_leads_to_a_first_call_that_works(page, served):
+    page.get(f"{served.url}/llm")
+    wait_for(lambda: page.texts("#stage") == ["serving"])
+    loaded = page.execute_script("return performance.getEntriesByType('resource').map(entry => entry.name)")
+    assert set(loaded) == {f"{served.url}/llm/status"}
     page.find("header a").click()
     command = wait_for(lambda: page.texts("pre"))[0]
+    assert page.current_url == f"{served.url}/llm/docs" and f"{served.url}/llm/v1/" in command
     env = {"PATH": os.environ["PATH"], "FD_DP_API_KEY": "sesame"}
     answer = subprocess.run(command, shell=True, env=env, capture_output=True, timeout=PATIENCE, check=True)
     assert json.loads(answer.stdout)["choices"][0]["message"]["role"] == "assistant"

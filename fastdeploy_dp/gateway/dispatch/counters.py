@@ -27,7 +27,7 @@ class CounterRow:
 
 class SharedCounters:
     def __init__(self, array: NDArray[np.float64], server: int) -> None:
-        self.array = array
+        self.array, self.index = array, server
         self._own = array[server]
         self.server = self.row(NO_RANK)
 

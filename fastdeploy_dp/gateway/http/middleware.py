@@ -109,8 +109,8 @@ class RequestMiddleware:
             return send(message)
 
         # A proxy may or may not have removed the root path.
-        if (root := gateway.cfg.root_path) and scope["path"].startswith(f"{root}/"):
-            scope["path"] = scope["path"].removeprefix(root)
+        if (root := gateway.cfg.root_path) and f"{scope['path']}/".startswith(f"{root}/"):
+            scope["path"] = scope["path"].removeprefix(root) or "/"
         if not any(own.match(scope["path"]) for own in self._unversioned):
             scope["path"] = with_version(scope["path"])
         scope["state"] = {"record": record, "wanted_rank": self._rank_at_port.get(scope["server"][1])}

@@ -12,12 +12,12 @@ from typing import Any
 import jinja2
 import msgspec
 from fastapi import FastAPI, Request, Response
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, RedirectResponse
 from starlette.routing import Route
 
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.http import openapi_forwarded as forwarded
+from fastdeploy_dp.gateway.http import openapi_shapes as shapes
 from fastdeploy_dp.gateway.http.openapi_fields import explained
 from fastdeploy_dp.gateway.protocols import answers, requests
 from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, MessagesRequest
@@ -46,6 +46,7 @@ class _RouteDoc:
     request: tuple[Any, ...] = ()  # the forms that its body may have
     chunk: Any = None
     example: Json | None = None
+    error: Any = answers.ErrorBody
 
 
 _OPERATIONS = {
@@ -58,14 +59,27 @@ _OPERATIONS = {
     "/metrics/engines": _RouteDoc("External engines' own metrics, labelled by rank", "text/plain"),
     "/v1/responses": _RouteDoc(
         "OpenAI's Responses API",
-        request=(ResponsesRequest,),
+        shapes.ResponseObject,
+        (ResponsesRequest,),
+        shapes.ResponseEvent,
         example={"input": "Hello!", "max_output_tokens": 64},
     ),
     "/v1/responses/{response_id}": _RouteDoc("A stored response"),
     "/v1/responses/{response_id}/cancel": _RouteDoc("Cancel a background response of an external engine"),
-    "/v1/messages": _RouteDoc("Anthropic's Messages API", request=(MessagesRequest,), example=_CHAT_EXAMPLE),
+    "/v1/messages": _RouteDoc(
+        "Anthropic's Messages API",
+        shapes.MessageAnswer,
+        (MessagesRequest,),
+        shapes.MessageEvent,
+        _CHAT_EXAMPLE,
+        shapes.MessagesError,
+    ),
     "/v1/messages/count_tokens": _RouteDoc(
-        "The size of a Messages prompt", dict[str, int], (MessagesPrompt,), example={"messages": _HELLO}
+        "The size of a Messages prompt",
+        dict[str, int],
+        (MessagesPrompt,),
+        example={"messages": _HELLO},
+        error=shapes.MessagesError,
     ),
 }
 _BUILT_IN_OPERATIONS = {
@@ -98,24 +112,24 @@ _BUILT_IN_OPERATIONS = {
     "/tokenizer_info": _RouteDoc("The special tokens and the chat template", dict[str, str | None]),
 }
 _FORWARDED_OPERATIONS = {
-    _CHAT: _RouteDoc("Reply to a conversation", Json, (forwarded.EngineChatRequest,), Json, _CHAT_EXAMPLE),
+    _CHAT: _RouteDoc("Reply to a conversation", Json, (shapes.EngineChatRequest,), Json, _CHAT_EXAMPLE),
     _COMPLETIONS: _RouteDoc(
-        "Continue a prompt", Json, (forwarded.EngineCompletionRequest,), Json, _COMPLETION_EXAMPLE
+        "Continue a prompt", Json, (shapes.EngineCompletionRequest,), Json, _COMPLETION_EXAMPLE
     ),
     "/v1/embeddings": _RouteDoc(
-        "Embed texts", Json, (forwarded.EngineEmbeddingRequest,), example={"input": "Hello!"}
+        "Embed texts", Json, (shapes.EngineEmbeddingRequest,), example={"input": "Hello!"}
     ),
     "/v1/rerank": _RouteDoc(
         "Sort documents by their relevance to a query",
         Json,
-        (forwarded.EngineRerankRequest,),
+        (shapes.EngineRerankRequest,),
         example={"query": "A fruit", "documents": ["An apple", "A chair"]},
     ),
 }
 
 
 def add_openapi_routes(app: FastAPI, gateway: Gateway) -> None:
-    app.state.open_paths |= {"/docs", "/openapi.json"}  # they hold no data, and a browser sends no key
+    app.state.open_paths |= {"/docs", "/docs/", "/openapi.json"}  # they hold no data
 
     @lru_cache(maxsize=1)
     def document(settings_version: int) -> Json:
@@ -135,9 +149,21 @@ def add_openapi_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/docs", include_in_schema=False)
     async def show_page(request: Request) -> Response:
-        address = html.escape(shlex.quote(str(request.base_url).rstrip("/")))
+        address = html.escape(shlex.quote(_public_url(request, gateway.cfg.root_path)))
         text = page(gateway.membership.settings_version).replace(_BASE_URL, address)
         return HTMLResponse(text, headers={"content-security-policy": _POLICY})
+
+    @app.get("/docs/", include_in_schema=False)
+    async def lead_to_page() -> Response:
+        return RedirectResponse("../docs")  # relative, so that it keeps a proxy's prefix
+
+
+def _public_url(request: Request, root_path: str | None) -> str:
+    """The address that the reader used. A proxy's headers can be trusted here, since it is only shown."""
+    scheme, host = (
+        request.headers.get(f"x-forwarded-{name}", "").split(",")[0] for name in ("proto", "host")
+    )
+    return f"{scheme or request.url.scheme}://{host or request.url.netloc}{root_path or ''}"
 
 
 def _curl(path: str, operation: Json) -> str:
@@ -185,6 +211,7 @@ def _document(app: FastAPI, gateway: Gateway) -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "fastdeploy_dp", "version": "v1", "description": _ABOUT},
+        "servers": [{"url": gateway.cfg.root_path or "/"}],
         "paths": {path: paths[path] for path in order},
         "components": {
             "schemas": {name: explained(name, s, is_body=name in bodies) for name, s in components.items()},
@@ -200,8 +227,8 @@ def _entry(operation: _RouteDoc, parameters: list[str], describe: Callable[..., 
         content = {"application/json": describe(operation.answer)}
     about = "The answer"
     if operation.chunk:
-        content["text/event-stream"] = describe(operation.chunk, answers.ErrorBody)
-        about += "; with `stream`, events whose data has the second form, and then `data: [DONE]`"
+        content["text/event-stream"] = describe(operation.chunk, operation.error)
+        about += "; with `stream`, events whose data has the second form"
     entry: Json = {
         "summary": operation.summary,
         "parameters": [
@@ -211,7 +238,7 @@ def _entry(operation: _RouteDoc, parameters: list[str], describe: Callable[..., 
             "200": {"description": about, "content": content},
             "default": {
                 "description": "An error",
-                "content": {"application/json": describe(answers.ErrorBody)},
+                "content": {"application/json": describe(operation.error)},
             },
         },
     }

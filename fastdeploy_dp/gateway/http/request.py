@@ -80,6 +80,7 @@ class ModelHandler(ABC):
         """Runs in a thread, so it may read the model's files."""
         self._gateway = gateway
         self._version = version
+        self.folder = folder
         self.cfg = cfg  # the model's
         self.max_model_len: int | None = None
 

@@ -67,6 +67,7 @@ def _totals(gateway: Gateway) -> dict[str, Any]:
         return {"count": int(sum(counts)), "seconds": seconds}
 
     return {
+        "run": gateway.run_id,
         "clock": time.monotonic(),  # the same in all API servers, since they share a machine
         **token_counts(row),
         "requests_total": int(row[Column.REQUESTS]),
@@ -108,6 +109,7 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
         "pid": member.pid,
         "engine_pid": (link and link.announcement.engine_pid) if is_external else member.pid,
         "model_version": link and link.announcement.model_version,
+        "resume_strategies": (link and link.announcement.resume_strategies) or None,
         "restarts": member.restarts,
         "crashes": member.crashes,
         "running": load.running,
