@@ -39,7 +39,7 @@ BAD_BODIES = {
 
 
 def request_head(size):
-    return b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % size
+    return b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % size
 
 
 class ApiServer:

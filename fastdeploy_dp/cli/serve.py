@@ -9,6 +9,7 @@ from fastdeploy_dp.cli.deployment_flags import deployment_config, read_deploymen
 from fastdeploy_dp.cli.launch_line import LaunchLine
 from fastdeploy_dp.cli.parser import Parser, add_switch, is_on
 from fastdeploy_dp.cli.plan_view import plan_json, print_plan
+from fastdeploy_dp.config.credentials import check_access
 from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.models import may_use_accelerators
 from fastdeploy_dp.config.plan import Plan, make_plan
@@ -53,6 +54,7 @@ def plan_and_run(args: argparse.Namespace, loaded: LoadedConfig, cfg: Config | N
     """Pass `cfg` if a platform has adjusted the loaded settings."""
     cfg = cfg or loaded.cfg
     dry_run, as_json = is_on(args, "dry_run"), is_on(args, "json")
+    check_access(cfg)
     host = survey(accelerators=may_use_accelerators(cfg))
     line: LaunchLine = args.line
     if command := _command_for_gpus(cfg, host, line.parser.prog, line.argv):

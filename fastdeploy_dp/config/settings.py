@@ -299,7 +299,7 @@ class Config:
     body_budget_bytes: int = _api(
         512 << 20,
         integer(1),
-        "most bytes that all request bodies hold together while they arrive; further large ones get 429",
+        "most bytes that arriving requests and unread answers hold together; further large ones get 429",
         LIVE,
     )
     translate_apis: bool = _api(

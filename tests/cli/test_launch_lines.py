@@ -181,6 +181,13 @@ def test_the_engines_key_variable_protects_the_endpoint(cli, started, model, eng
     assert [(cfg.api_key, *cfg.more_api_keys) for cfg in started] == [keys, ("ours",)]
 
 
+@pytest.mark.parametrize("variables", [{}, {"LLAMA_API_KEY": "k"}, {"FD_API_KEY": "k"}])
+def test_all_interfaces_need_a_key_of_the_chosen_engine_or_consent(line, variables):
+    outcome = line("--model a/b --engine vllm --host 0.0.0.0", **variables)
+    assert outcome.code == 2 and "set FD_DP_API_KEY" in outcome.err
+    assert line("--model a/b --engine vllm --host 0.0.0.0 --no-auth", **variables).ranks
+
+
 def test_a_second_key_flag_means_what_the_engine_means_by_it(cli, started):
     cli("serve", "a/b", "--engine", "fastdeploy", "--api-key", "a", "--api-key", "b", **EIGHT)
     cli("serve", "--engine", "vllm", "--api-key", "old", "--api-key", "new", **EIGHT)
