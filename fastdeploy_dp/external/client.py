@@ -8,29 +8,36 @@ from typing import Any
 
 import msgspec
 
-from fastdeploy_dp.external.engines.base import EngineAdapter, Json
+from fastdeploy_dp.external.engines.base import EngineAdapter, Json, SamplingDefaults
 from fastdeploy_dp.external.http import HttpClient, HttpResponse, OnEvents
+from fastdeploy_dp.external.isolation import Slots
 from fastdeploy_dp.external.pause import NO_WEIGHTS, Pause
-from fastdeploy_dp.ipc.proxy import EngineAccess, StreamUsage
+from fastdeploy_dp.ipc.proxy import EngineAccess, ResumeStrategies, StreamUsage
 
 DEFAULT_TIMEOUT = 60.0
 HEALTH_TIMEOUT = 5.0
 CONNECTION_ERRORS = (OSError, asyncio.TimeoutError)
 # The beginning of an error object. FastDeploy sends some of those with status 200.
 _ERROR_OBJECT = re.compile(rb'\{\s*(?:"error":\s*[{"]|"object":\s*"error")')
+_ERROR_TYPE = re.compile(rb'"type": ?"(\w{0,40}(?:error|Error))"')
 
 
 class EngineError(Exception):
-    """The engine answered with an error status or object, or sent an error event in a stream."""
+    """The engine answered with an error status or object, or sent an error event in a stream.
+
+    Its text has only the status and the error's type, because every key can read it in /status. The engine's
+    own message may quote a prompt.
+    """
 
     def __init__(self, status: int, body: bytes, content_type: str = "application/json") -> None:
-        super().__init__(f"{status} {_error_message(body)}".strip())
+        kind = _ERROR_TYPE.search(body)
+        super().__init__(f"{status} {kind[1].decode()}" if kind else str(status))
         self.status = status
         self.body = body
         self.content_type = content_type
 
 
-def _error_message(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     """The message in an error's body, shortened to one line. Each engine nests it differently."""
     try:
         found: Any = msgspec.json.decode(body)
@@ -56,6 +63,10 @@ class EngineClient:
         self.max_model_len = 0  # 0 if unknown
         self.stream_usage: StreamUsage = "on request"
         self.can_force_tokens = False  # whether it has loaded our plugin
+        # See failover/check.py. A kind of stream that is missing gets only the exact strategies.
+        self.resume_strategies: ResumeStrategies = {}
+        self.defaults = SamplingDefaults()
+        self.slots = Slots(0)
         self.progress_count = 0  # grows with each streamed event and each answer that the model computed
         self.last_post = 0.0  # when it was last given work, on the monotonic clock
         self.has_role = False  # whether it is a prefill or a decode engine
@@ -74,6 +85,7 @@ class EngineClient:
             self.max_model_len,
             self.stream_usage,
             self.can_force_tokens,
+            self.resume_strategies,
         )
 
     @classmethod
@@ -81,6 +93,7 @@ class EngineClient:
         client = cls(access.url, access.api_key, adapter)
         client.models, client.max_model_len = access.models, access.max_model_len
         client.stream_usage, client.can_force_tokens = access.stream_usage, access.can_force_tokens
+        client.resume_strategies = access.resume_strategies
         return client
 
     async def request(

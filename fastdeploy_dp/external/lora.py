@@ -6,7 +6,13 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
+from fastdeploy_dp.external.client import (
+    CONNECTION_ERRORS,
+    EngineClient,
+    EngineError,
+    describe_error,
+    error_message,
+)
 from fastdeploy_dp.ipc.messages import AdapterCall, Adapters
 from fastdeploy_dp.ipc.proxy import UNLOAD_ADAPTER
 
@@ -43,7 +49,8 @@ class LoraAdapters:
                 while (call := self.wanted.calls.get(name)) != self._loaded.get(name):
                     await self._change(name, call)
             except (EngineError, msgspec.DecodeError, *CONNECTION_ERRORS) as error:
-                log.warning("cannot load or unload the adapter %r: %s", name, describe_error(error))
+                why = error_message(error.body) if isinstance(error, EngineError) else describe_error(error)
+                log.warning("cannot load or unload the adapter %r: %s", name, why)
 
     def is_loaded(self, name: str) -> bool:
         return name in self._loaded

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 
 import msgspec
 
@@ -10,9 +11,10 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
 from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.failover.resume import ResumedStream
-from fastdeploy_dp.external.failover.strategies import CannotResume
+from fastdeploy_dp.external.failover.strategies import CannotResume, needs_seed
 from fastdeploy_dp.external.failover.transcript import Transcript
 from fastdeploy_dp.external.http import HttpResponse, OnEvents
+from fastdeploy_dp.external.isolation import events_without_cache_counts, salt_fields, without_cache_counts
 from fastdeploy_dp.external.lora import LoraAdapters
 from fastdeploy_dp.external.streams.events import ABORT_REASONS, IncompleteAnswer, response_end
 from fastdeploy_dp.external.streams.other_formats import OtherFormatRelay, openai_usage
@@ -23,6 +25,7 @@ from fastdeploy_dp.ipc.proxy import (
     CHAT,
     COMPLETIONS,
     LOAD_ADAPTER,
+    MESSAGES,
     TOKEN_ROUTES,
     UNLOAD_ADAPTER,
     FullResponse,
@@ -30,6 +33,8 @@ from fastdeploy_dp.ipc.proxy import (
     ProxyFailure,
     ProxyOutput,
     ProxyRequest,
+    ResponseEnd,
+    StreamChunk,
     StreamResumed,
 )
 from fastdeploy_dp.ipc.sockets import MAX_MESSAGE_BYTES
@@ -60,6 +65,22 @@ def _runs_model(request: ProxyRequest, body: Json) -> bool:
     )
 
 
+def _shares_cache(request: ProxyRequest, engine: EngineClient) -> bool:
+    """Whether it may find another key name's prompt cached. llama-server's Messages drops our fields."""
+    means = engine.adapter.cache_isolation
+    return request.key_name is not None and (not means or (means == "slots" and request.path == MESSAGES))
+
+
+def _emit_without_cache_counts(emit: Callable[[ProxyOutput], None], output: ProxyOutput) -> None:
+    if isinstance(output, StreamChunk):
+        output.data = events_without_cache_counts(output.data)
+    elif isinstance(output, FullResponse):
+        output.body = without_cache_counts(output.body)
+    elif isinstance(output, ResponseEnd):
+        output.cached_tokens = 0  # every key can read the metrics
+    emit(output)
+
+
 class ProxyAttempt:
     """One attempt at a request. If it fails, the API server decides whether to make another.
 
@@ -75,7 +96,7 @@ class ProxyAttempt:
     ) -> None:
         self._request = request
         self._engine = engine
-        self._emit = emit
+        self._emit = partial(_emit_without_cache_counts, emit) if _shares_cache(request, engine) else emit
         # The client gets the decode rank's answer, so a prefill rank discards its own.
         self._emit_events = (lambda item: None) if request.is_prefill_leg else self._emit
         self._cfg = cfg
@@ -117,7 +138,7 @@ class ProxyAttempt:
         try:
             check_task(self._engine, self._request.path)
             await self._choose_model(loras)
-            await self._forward()
+            await self._forward_in_isolation()
         except EngineError as error:
             status = adapter.client_error_status(error.status, error.body)
             answer = FullResponse(key, status or max(error.status, 400), error.content_type, error.body)
@@ -151,6 +172,18 @@ class ProxyAttempt:
                 raise IncompleteAnswer(f"it could not load the adapter {name!r}")
         elif name and name not in self._engine.models:
             self._overrides["model"] = self._engine.models[0]
+
+    async def _forward_in_isolation(self) -> None:
+        request, means = self._request, self._engine.adapter.cache_isolation
+        if request.key_name is None or not (self._runs_model and self._body) or request.path == LOAD_ADAPTER:
+            await self._forward()
+        elif means == "slots":
+            async with self._engine.slots.assign(request.path, self._body, request.blocks) as fields:
+                self._overrides |= fields
+                await self._forward()
+        else:
+            self._overrides |= salt_fields(request.key_name, self._body) if means else {}
+            await self._forward()
 
     async def _forward(self) -> None:
         request, adapter = self._request, self._engine.adapter
@@ -192,7 +225,7 @@ class ProxyAttempt:
             stream_request = StreamRequest(body, is_chat=request.path == CHAT)
         except msgspec.ValidationError:
             return None
-        if request.seed is not None and not stream_request.is_repeatable:
+        if request.seed is not None and needs_seed(stream_request, self._engine):
             stream_request.add_seed(request.seed)
         return stream_request
 

@@ -15,6 +15,7 @@ from fastdeploy_dp.external.client import (
     EngineClient,
     EngineError,
     describe_error,
+    error_message,
 )
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.engines.base import Json
@@ -64,7 +65,7 @@ async def _poll(engine: EngineClient, cfg: Config) -> str | None:
     except EngineError as error:
         _raise_if_unauthorized(engine, error)
         if error.status not in (200, 404):  # FastDeploy's later nodes send an error object with 200
-            return f"answers {error}"
+            return f"answers {error.status} {error_message(error.body)}"
         models = []
     except (*CONNECTION_ERRORS, msgspec.DecodeError) as error:
         return f"does not answer ({describe_error(error)})"
@@ -105,7 +106,7 @@ async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeReques
                 tasks[task] = ProbeRequest(path, body)
             except EngineError as error:
                 _raise_if_unauthorized(engine, error)
-                failures.append(f"{path} with {error}")
+                failures.append(f"{path} with {error.status} {error_message(error.body)}")
             except CONNECTION_ERRORS as error:
                 raise StartupError(
                     f"{engine.url} did not finish a warm-up request ({describe_error(error)}); see its log"
@@ -150,6 +151,8 @@ async def learn_stream_features(
         forcing = body | {"max_tokens": len(FORCED_IDS), "ignore_eos": True, "return_token_ids": True}
         choices = [c for e in await events(adapter.force_tokens(forcing, FORCED_IDS)) for c in e["choices"]]
         engine.can_force_tokens = [token for choice in choices for token in token_ids(choice)] == FORCED_IDS
+        if not engine.can_force_tokens:
+            await warm_up(engine, timeout)  # which raises if the plugin has broken the engine
 
 
 async def find_missing_routes(engine: EngineClient) -> tuple[str, ...]:

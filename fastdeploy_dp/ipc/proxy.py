@@ -22,6 +22,8 @@ Protection = Literal["continue", "replay", "none"]
 StreamUsage = Literal["always", "on request", "never"]
 # How a request was moved. The first two need no help from a rank; see external/failover/ for the others.
 StrategyName = Literal["none", "resend", "token_ids", "forced_tokens", "prefill", "completion", "replay"]
+# The strategies that an engine's parser allows, for a stream of "text" and for one that has "reasoning".
+ResumeStrategies = dict[str, list[StrategyName]]
 
 
 class ProxyRequest(msgspec.Struct, frozen=True, tag=True):
@@ -39,9 +41,10 @@ class ProxyRequest(msgspec.Struct, frozen=True, tag=True):
     # The next three fields are used only with separate prefill and decode ranks.
     is_prefill_leg: bool = False
     added_fields: bytes = b""  # JSON fields for the decode rank's request, from a PrefillResult
-    # If both ranks get the request at once: the registrations of the prefill engine and the decode engine.
+    # If both ranks get the request at once: the registrations of the prefill and the decode engine.
     registrations: tuple[str, str] | None = None
-    seed: int | None = None  # for a streamed completion that has none, so that it can be replayed
+    seed: int | None = None  # for a stream that has none, if only a replay could resume it
+    key_name: str | None = None  # the client's, if it must share no cached prompt with other key names
 
 
 class PrefillFinished(msgspec.Struct, frozen=True, tag=True):
@@ -63,6 +66,7 @@ class EngineAccess(msgspec.Struct, frozen=True):
     max_model_len: int
     stream_usage: StreamUsage
     can_force_tokens: bool
+    resume_strategies: ResumeStrategies
 
     def __repr__(self) -> str:
         return f"EngineAccess({self.url!r})"  # without the key

@@ -11,7 +11,7 @@ from fastdeploy_dp.cache.cached_hashes import CachedHashes
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.cancelling import cancel_all
-from fastdeploy_dp.external.client import EngineClient
+from fastdeploy_dp.external.client import EngineClient, error_message
 from fastdeploy_dp.external.lora import LoraAdapters
 from fastdeploy_dp.external.operator_calls import call_engine
 from fastdeploy_dp.external.proxy import ProxyAttempt
@@ -200,7 +200,8 @@ class ProxyIntake:
         """
         if not failure.is_clients:
             await self._check_health()
-            log.warning("%s: %s", path, failure.reason)
+            detail = f": {error_message(failure.answer.body)}" if failure.answer else ""
+            log.warning("%s: %s%s", path, failure.reason, detail)
             pause = self._engine.pause
             if pause.is_on and not (await pause.hold(0) and pause.is_on):  # also if the pause has just ended
                 failure = _paused(failure.key)

@@ -9,7 +9,9 @@ import shlex
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
+from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,11 +19,14 @@ from typing import Any
 import uvloop
 
 from fastdeploy_dp.config.secrecy import masked_command
-from fastdeploy_dp.errors import ConfigError, EngineKilled, StartupError
+from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import ConfigError, EngineKilled, PortTaken, StartupError
 from fastdeploy_dp.external.cancelling import cancel_all
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines import adapter_for
+from fastdeploy_dp.external.failover.check import check_strategies
 from fastdeploy_dp.external.health import HealthMonitor
+from fastdeploy_dp.external.isolation import Slots
 from fastdeploy_dp.external.launch.command_line import build_command
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.launch.process import EngineProcess
@@ -57,7 +62,7 @@ class ProxyRank(BaseRank):
         self._has_plugin = False
         self._probes: dict[str, ProbeRequest] = {}  # by task
         self._missing_routes: tuple[str, ...] = ()
-        self._registration: asyncio.Future[str] | None = None  # set if the engine must register with us
+        self._registration = ""  # see `Announcement`
 
     @property
     def intake_port(self) -> int | None:
@@ -67,7 +72,13 @@ class ProxyRank(BaseRank):
         folder = run_folder or Path(self._resources.enter_context(TemporaryDirectory()))
         self._loop = uvloop.new_event_loop()
         self._resources.callback(self._close)
-        self._run(self._start_engine(folder / f"engine-{self.plan.rank}"), is_start=True)
+        try:
+            self._run(self._start_engine(self.cfg, folder), is_start=True)
+        except StartupError as error:
+            if isinstance(error, PortTaken) or not (self._has_plugin and self.cfg.vllm_plugin == "auto"):
+                raise
+            log.warning("%s. Starting it again without our plugin, in case that is the cause", error)
+            self._run(self._start_engine(replace(self.cfg, vllm_plugin="off"), folder), is_start=True)
 
     def open_intake(self, socket: RouterSocket, zmq_context: ZmqContext, socket_prefix: Path) -> Announcement:
         self._socket = socket
@@ -85,7 +96,8 @@ class ProxyRank(BaseRank):
             models=self._engine.models,
             missing_routes=self._missing_routes,
             pairing=self._engine.adapter.pairing(self.cfg),
-            registration=self._registration.result() if self._registration else "",
+            registration=self._registration,
+            resume_strategies={kind: [*names] for kind, names in self._engine.resume_strategies.items()},
             probe=self._probe_for_api_servers(),
         )
 
@@ -114,8 +126,8 @@ class ProxyRank(BaseRank):
         self._loop.run_until_complete(self._async_resources.aclose())
         self._loop.close()
 
-    async def _start_engine(self, scratch: Path) -> None:
-        cfg, plan = self.cfg, self.plan
+    async def _start_engine(self, cfg: Config, run_folder: Path) -> None:
+        plan = self.plan
         if cfg.attach:
             url, api_key = cfg.attach[plan.replica], cfg.engine_api_key
         else:
@@ -124,28 +136,25 @@ class ProxyRank(BaseRank):
         self._engine.has_role = plan.role != "mixed"
         self._async_resources.callback(self._engine.close)
         if not cfg.attach:
-            await self._spawn(api_key or "", scratch)
+            await self._spawn(cfg, api_key or "", run_folder / f"engine-{plan.rank}")
         if not plan.takes_requests:  # the group's first rank finds out whether the whole engine works
             return
         # This deadline is for a rank without a launcher. It is twice the launcher's, which therefore comes
         # first and has the more helpful message.
         deadline = time.monotonic() + 2 * cfg.startup_timeout
         if not await self._run_while_engine_lives(
-            self._wait_until_ready(), lambda: time.monotonic() > deadline
+            self._wait_until_ready(run_folder), lambda: time.monotonic() > deadline
         ):
             raise StartupError(f"{url} did not get ready; raise startup_timeout if its log shows progress")
 
-    async def _spawn(self, api_key: str, scratch: Path) -> None:
-        cfg, plan, adapter = self.cfg, self.plan, adapter_for(self.cfg)
-        registrar_port = None
-        if plan.role != "mixed" and adapter.pairing(cfg) == "together":
-            from fastdeploy_dp.external.launch.registrar import Registrar  # late, because it imports aiohttp
-
-            registrar = Registrar(plan.role, plan.engine_port)
-            registrar_port = await registrar.listen(self._async_resources)
-            self._registration = registrar.registration
-        context = LaunchContext(cfg, plan, self._setup.group, os.environ, api_key, scratch, registrar_port)
+    async def _spawn(self, cfg: Config, api_key: str, scratch: Path) -> None:
+        plan, adapter = self.plan, adapter_for(cfg)
+        context = LaunchContext(cfg, plan, self._setup.group, os.environ, api_key, scratch)
         command, self._has_plugin = build_command(context), adapter.has_plugin(context)
+        self._engine.defaults = adapter.sampling_defaults(context)
+        self._engine.slots = Slots(adapter.private_slots(context))
+        if plan.role != "mixed" and adapter.pairing(cfg) == "together":
+            self._registration = json.dumps(adapter.registration(context))
         if port := adapter.monitoring_port(context):
             self._engine.monitoring_url = f"http://127.0.0.1:{port}"
         if warning := adapter.start_warning(context):
@@ -155,27 +164,50 @@ class ProxyRank(BaseRank):
         self._async_resources.push_async_callback(self._process.stop)
         self._enter_phase(f"starting {adapter.title}")
 
-    async def _wait_until_ready(self) -> None:
+    async def _wait_until_ready(self, run_folder: Path) -> None:
         cfg, engine = self.cfg, self._engine
         await wait_until_healthy(engine, cfg, self._enter_phase)
         self._missing_routes = await find_missing_routes(engine)
         if self._registration:
             # Such an engine cannot answer without a partner of the other role, so it gets no warm-up request.
-            self._enter_phase(f"waiting for {engine.adapter.title} to register")
-            await self._registration
-        elif self.plan.role != "mixed" and engine.adapter.pairing(cfg) == "together":
+            engine.resume_strategies = {} if cfg.relay_only else {"text": ["replay"]}
+            return
+        if self.plan.role != "mixed" and engine.adapter.pairing(cfg) == "together":
             raise ConfigError(
-                f"{engine.adapter.title}'s prefill and decode servers cannot be attached, because they must "
-                "register with their ranks; start them with --engine instead"
+                f"{engine.adapter.title}'s prefill and decode servers cannot be attached, because we must "
+                "know their other ports; start them with --engine instead"
             )
-        else:
-            self._enter_phase("sending warm-up requests")
-            await learn_safe_tasks(engine, cfg)
-            self._probes = await warm_up(engine, cfg.startup_timeout)
-            if (probe := self._probes.get("generate")) and not cfg.relay_only:
-                await learn_stream_features(engine, probe, cfg.startup_timeout, has_plugin=self._has_plugin)
-                if self._has_plugin and not engine.can_force_tokens:
-                    log.warning("%s does not use our plugin, so fewer streams can move", engine.adapter.title)
+        self._enter_phase("sending warm-up requests")
+        await learn_safe_tasks(engine, cfg)
+        self._probes = await warm_up(engine, cfg.startup_timeout)
+        if (probe := self._probes.get("generate")) and not cfg.relay_only:
+            await learn_stream_features(engine, probe, cfg.startup_timeout, has_plugin=self._has_plugin)
+            if self._has_plugin and not engine.can_force_tokens:
+                log.warning("%s does not use our plugin, so fewer streams can move", engine.adapter.title)
+            if self.plan.role != "prefill":
+                await self._learn_resume_strategies(run_folder)
+
+    async def _learn_resume_strategies(self, run_folder: Path) -> None:
+        """Later starts of the same release reuse the result. An attached server may change unnoticed."""
+        engine, program = self._engine, self.cfg.engine_bin
+        installed_at = os.path.getmtime(program) if self._process and program else None
+        release = (
+            self._setup.model_version,
+            vars(self.cfg),
+            installed_at,
+            self.plan.role,
+            engine.can_force_tokens,
+        )
+        record = run_folder / f"strategies-{sha256(repr(release).encode()).hexdigest()[:16]}.json"
+        with suppress(OSError, ValueError):  # another rank may be writing it
+            engine.resume_strategies = json.loads(record.read_bytes())
+            return
+        self._enter_phase("checking how streams can be resumed")
+        if not await check_strategies(engine):
+            log.warning("the engine is too slow to prove every way to resume a stream; see /status")
+        elif not self.cfg.attach:
+            with suppress(OSError):
+                record.write_text(json.dumps(engine.resume_strategies))
 
     async def _serve(self, stopping: threading.Event) -> None:
         process, probe = self._process, next(iter(self._probes.values()), None)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import dataclass, field
+from typing import get_args
 
 import msgspec
 
@@ -24,6 +25,9 @@ class ScriptedEngine(EngineClient):
     def __init__(self, adapter, generate, tokenizer=None, *, has_plugin=False):
         super().__init__("http://127.0.0.1:9", None, adapter)
         self.can_force_tokens = has_plugin
+        self.resume_strategies = {"text": list(get_args(proxy.StrategyName))}
+        self.resume_strategies["reasoning"] = self.resume_strategies["text"]
+        self.models = ["toy"]
         self.events_left = None  # before the connection breaks
         self.bodies = []
         self._generate, self._tokenizer = generate, tokenizer
@@ -58,11 +62,11 @@ class Received:
         return [json.loads(raw[6:]) for raw in self.data.split(b"\n\n")[:-1] if raw != b"data: [DONE]"]
 
 
-def receive(engine, body, breaks=(), *, path=None, seed=None, **settings):
+def receive(engine, body, breaks=(), *, path=None, seed=7, key_name=None, **settings):
     """What a client gets if one attempt after another breaks after these numbers of events."""
     path = path or (proxy.CHAT if "messages" in body else proxy.COMPLETIONS)
     headers, data = {"content-type": "application/json"}, json.dumps({"stream": True, **body}).encode()
-    request = proxy.ProxyRequest(0, "POST", path, headers, data, seed=seed)
+    request = proxy.ProxyRequest(0, "POST", path, headers, data, seed=seed, key_name=key_name)
     job, received = ProxyJob(backend=None, arrived=0, listener=None, request=request), Received()
 
     def take(item):

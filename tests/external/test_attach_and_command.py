@@ -93,7 +93,7 @@ def test_any_server_runs_from_a_template_without_a_shell(launch, tmp_path):
     stream.read(lambda stream: stream.comments >= 2)
     assert engine_pid(deployment, 0) == pid
     lose_engine(deployment, 0)
-    assert stream.read().error["code"] == "stream_interrupted"  # we cannot ask an unknown server for ids
+    assert stream.whole() and deployment.metric("moves_total", strategy="replay") == 1  # with an added seed
 
 
 def test_a_program_can_run_an_external_rank_itself(tmp_path, tiny_model, monkeypatch):

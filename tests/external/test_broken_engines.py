@@ -43,7 +43,7 @@ def send(deployment, count, **body):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("fail", "EngineCore"), ("garbage", "not JSON"), ("new_key", "401")]
+    ("fault", "reason"), [("fail", "500 InternalServerError"), ("garbage", "not JSON"), ("new_key", "401")]
 )
 def test_two_broken_engines_of_three_fail_no_request_and_are_ejected_until_they_work(fleet, fault, reason):
     faults = [f"{fault}.{engine_pid(fleet, rank)}" for rank in (0, 2)]
@@ -52,6 +52,7 @@ def test_two_broken_engines_of_three_fail_no_request_and_are_ejected_until_they_
     assert send(fleet, 60) == {1}
     wait_for(lambda: healths(fleet) == ["ejected", "ok", "ejected"])
     assert reason in fleet.ranks()[0]["health_reason"] and fleet.metric("rank_avoided") == 2
+    assert "EngineCore" not in fleet.get("/status").text  # that message quotes the prompt
     assert json.loads(fleet.command("status", "--json").stdout)["ranks"][2]["health"] == "ejected"
     wait_for(lambda: "rank 2 is ejected, because it fails" in fleet.output)
     send(fleet, 12, user=fault)
@@ -85,8 +86,7 @@ def test_an_engine_that_keeps_failing_is_replaced(launch, vllm):
     pair.set_fault(f"fail.{engine_pid(pair, 0)}")
     assert send(pair, 20) == {1}
     first, second = pair.wait_healed(1)
-    # A failed request is no progress, so the stall timeout may run out first.
-    assert "fails a probe" in first["last_error"] or "made no progress" in first["last_error"]
+    assert "fails a probe" in first["last_error"]
     assert second["restarts"] == 0
 
 

@@ -29,7 +29,7 @@ def deployments(launch_shared, vllm, fastdeploy):
     command = "--engine", "command", "--engine-command", template, "--served-model-name", "toy"
     options = {"env": GPUS | KNOWN_KEY, "wait": False}
     return {
-        "vllm": launch_shared(*vllm, *common, "--", "--enable-lora", **options),
+        "vllm": launch_shared(*vllm, *common, "--no-translate-apis", "--", "--enable-lora", **options),
         "fastdeploy": launch_shared(*fastdeploy, *common, **options),
         "command": launch_shared(*command, *common, faults={"owner": "somebody"}, **options),
     }
@@ -72,7 +72,7 @@ def test_the_same_servers_can_be_attached(pair, launch):
     assert attach_to(launch, pair).stream(max_tokens=9).whole() == pair.stream(max_tokens=9).whole()
 
 
-def test_a_frozen_engine_with_green_health_is_replaced_and_a_busy_one_is_not(pair, kind):
+def test_a_frozen_engine_with_green_health_is_replaced_and_a_busy_one_is_not(pair):
     unbroken = pair.stream(max_tokens=40).whole()
     frozen = held_stream(pair, 10, max_tokens=40)
     busy = held_stream(pair, 10, max_tokens=40)
@@ -80,24 +80,21 @@ def test_a_frozen_engine_with_green_health_is_replaced_and_a_busy_one_is_not(pai
     pair.set_fault(f"freeze.{before[frozen.rank]['engine_pid']}")
     after = pair.wait_healed(sum(rank["restarts"] for rank in before) + 1)
     pair.clear_fault("hold")
-    assert busy.whole() == unbroken
-    if kind == "command":  # we cannot ask an unknown server for ids
-        assert frozen.read().error["code"] == "stream_interrupted"
-    else:
-        assert frozen.whole() == unbroken
+    assert busy.whole() == frozen.whole() == unbroken
     assert "no progress" in after[frozen.rank]["last_error"]
     assert after[busy.rank]["engine_pid"] == before[busy.rank]["engine_pid"]
 
 
 @pytest.mark.parametrize("kind", ["fastdeploy", "command"])
 def test_a_seeded_stream_is_replayed(pair):
+    replays = pair.metric("moves_total", strategy="replay", outcome="succeeded")
     unbroken, stream = (
         pair.stream(max_tokens=40, seed=1).whole(),
         held_stream(pair, 10, max_tokens=40, seed=1),
     )
     healed = lose_engine(pair, stream.rank)
     assert stream.whole() == unbroken and stream.response.headers["x-dp-failover"] == "replay"
-    assert pair.metric("moves_total", strategy="replay", outcome="succeeded") == 1
+    assert pair.metric("moves_total", strategy="replay", outcome="succeeded") == replays + 1
     healed()
 
 
@@ -128,6 +125,21 @@ def test_a_freeze_is_found_although_clients_give_up_and_tokenizing_still_works(p
     stream.read(lambda stream: stream.comments).response.close()
     pair.clear_fault("hold")
     wait_for(lambda: pair.post("/tokenize", {"prompt": "a"}).ok and pair.total("restarts") > restarts, 30)
+
+
+@pytest.mark.parametrize("kind", ["vllm"])
+def test_a_relayed_stored_response_is_found_on_whichever_rank_has_it(pair):
+    for _ in range(2):
+        stored = pair.post("/v1/responses", {"input": "a"})
+        path, rank = f"/v1/responses/{stored.json()['id']}", stored.headers["x-dp-rank"]
+        follow_up = {"input": "b", "previous_response_id": stored.json()["id"]}
+        for answer in (
+            pair.get(path),
+            pair.post(f"{path}/cancel", {}),
+            pair.post("/v1/responses", follow_up),
+        ):
+            assert (answer.status_code, answer.headers["x-dp-rank"]) == (200, rank)
+    assert pair.get("/v1/responses/resp_unknown").status_code == 404
 
 
 def test_a_frozen_engine_that_keeps_accepting_requests_is_replaced(pair, kind):

@@ -14,6 +14,7 @@ YAML = """
 data_parallel_size: 2
 tensor_parallel_size: 2
 gpu_memory_utilization: 0.9
+metrics_port: 9
 scheduler_password: hunter2
 router: "127.0.0.1:9000"
 graph_optimization_config:
@@ -42,6 +43,7 @@ def test_its_yaml_reaches_it_in_a_file_and_each_replica_has_its_devices(replicas
     }
     starts = seen(replicas, "argv")
     assert {start["env"]["XPU_VISIBLE_DEVICES"] for start in starts} == {"4,5", "6,7"}
+    assert "--metrics-port" not in str(starts) and "metrics_port 9 is left out" in replicas.output
     assert "hunter2" not in str(starts) + replicas.output
     assert sorted(path.name for path in replicas.log_dir.glob("fastdeploy-*")) == [
         "fastdeploy-0",
@@ -150,7 +152,7 @@ def test_a_pooling_model_is_never_asked_to_generate(launch, fastdeploy, told_by)
 def test_a_later_node_with_its_own_metrics_port_and_no_served_name(launch, fastdeploy, tmp_path):
     (file := tmp_path / "theirs.yaml").write_text(f"metrics_port: {free_port()}\nrevision: v2\n")
     flags = *fastdeploy[:4], "--device", "auto", "--dp", 1, "--config", file, "--stall-timeout", 3
-    deployment = launch(*flags, "--max-concurrency", 600, env=GPUS, faults={"later_node": ""})
+    deployment = launch(*flags, "--max-concurrency", 600, "--no-auth", env=GPUS, faults={"later_node": ""})
     assert seen(deployment, "config")[0]["config"] == {"max_concurrency": 600, "revision": "v2"}
     assert "on all interfaces and without a key" in deployment.output
     assert deployment.complete(model="any name", max_tokens=1).ok
@@ -189,6 +191,8 @@ def test_a_group_that_hangs_restarts_as_a_unit_while_the_other_serves(launch, fa
 
 def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fastdeploy):
     deployment = launch(*fastdeploy, "--prefill", 2, "--decode", 1, "--tp", 2, "--stall-timeout", 5, env=GPUS)
+    starts = [start["argv"] for start in seen(deployment, "argv")]
+    assert [argv[argv.index("--host") + 1] for argv in starts] == ["127.0.0.1"] * 3
     steering = {"disaggregate_info": {"decode_ip": "the-clients-choice"}}
     unbroken = deployment.stream(max_tokens=30, **steering, metadata=steering).whole()
     legs = seen(deployment, "body", "/v1/completions")

@@ -12,7 +12,17 @@ from tests.operating import bearer, is_refused, output_of, pids
 @pytest.fixture(scope="module")
 def pair(launch_shared, vllm, tmp_path_factory):
     (keys := tmp_path_factory.mktemp("keys") / "keys").write_text("alice key-a\nbob key-b\n")
-    flags = "--dp", 2, "--stall-timeout", 3, "--api-key-file", keys, "--api-server-count", 2
+    flags = (
+        "--dp",
+        2,
+        "--stall-timeout",
+        3,
+        "--api-key-file",
+        keys,
+        "--api-server-count",
+        2,
+        "--no-translate-apis",
+    )
     deployment = launch_shared(*vllm, *flags, env={"VLLM_SERVER_DEV_MODE": "1"})
     deployment.headers = bearer("key-a")
     return deployment

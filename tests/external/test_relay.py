@@ -20,16 +20,16 @@ from tests.external.engines import (
     wait_idle,
 )
 
+BOB = {"authorization": "Bearer other-key"}
 FAULTS = ("hold", "fail", "abort", "reasoning", "poison")
-UNMOVABLE = {
-    "response_format": {"type": "json_object"}
-}  # sampled without a seed, and the double has no plugin
+UNMOVABLE = {"response_format": {"type": "json_object"}, "n": 2}  # no seed is added, and there is no plugin
 
 
 @pytest.fixture(scope="module")
-def shared(launch_shared, vllm):
-    env = {"FD_DP_API_KEY": "front-key", "HTTP_PROXY": "http://127.0.0.1:9", "VLLM_PORT": "1234"}
-    flags = "--dp", 2, "--api-server-count", 2
+def shared(launch_shared, vllm, tmp_path_factory):
+    (keys := tmp_path_factory.mktemp("keys") / "keys").write_text("alice front-key\nbob other-key\n")
+    env = {"HTTP_PROXY": "http://127.0.0.1:9", "VLLM_PORT": "1234"}
+    flags = "--dp", 2, "--api-server-count", 2, "--api-key-file", keys, "--", "--enable-lora"
     deployment = launch_shared(*vllm, *flags, env=env)
     deployment.headers = {"authorization": "Bearer front-key"}
     return deployment
@@ -61,6 +61,35 @@ def test_ids_that_we_ask_for_are_not_shown_to_a_client_that_did_not(pair):
     }
     direct = Stream(pair.post(CHAT, body, url=engine_url(pair, 0), headers=key, stream=True)).read()
     assert [event | {"id": 0} for event in tracked.events] == [event | {"id": 0} for event in direct.events]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, {"messages": HELLO, "max_tokens": 1, "stream": True}),
+        ("/v1/completions", {"prompt": "a"}),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 1, "model": "toy"}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1}),
+        ("/v1/embeddings", {"input": "a"}),
+    ],
+)
+def test_each_key_name_has_a_cache_salt_that_no_other_can_send(pair, path, body):
+    def salt(headers, **fields):
+        assert pair.post(path, body | fields, headers=headers).ok
+        return seen(pair, "body")[-1]["body"]["cache_salt"]
+
+    alices = salt(pair.headers)
+    assert salt(pair.headers) == alices
+    assert len({alices, salt(BOB), salt(BOB, cache_salt=alices), salt(BOB, cache_salt="alice")}) == 4
+
+
+def test_only_the_key_name_that_loaded_an_adapter_can_change_it(pair, tmp_path):
+    load, unload = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+    body = {"lora_name": "poet", "lora_path": str(tmp_path)}
+    assert pair.post(load, body).ok
+    assert pair.post(load, body | {"load_inplace": True}, headers=BOB).status_code == 403
+    assert pair.post(unload, body, headers=BOB).status_code == 403
+    assert pair.complete(model="poet").ok and pair.post(unload, body).ok
 
 
 def test_only_listed_routes_and_served_models_reach_the_engine(pair):
@@ -146,8 +175,13 @@ def test_a_stream_with_reasoning_is_not_continued_as_plain_text(pair):
     pair.set_fault("abort", 10)
     stream = pair.stream(CHAT, messages=HELLO, max_tokens=30).read()
     assert any(choice["delta"].get("reasoning") for choice in stream.choices)
-    # The double is like an older vLLM, which cannot continue a chat from token ids.
-    assert "ignores a prompt" in stream.error["message"] and not stream.done and not stream.text
+    # The double did not reason for the check at its start, so nothing is proven for this stream.
+    assert stream.error["code"] == "stream_interrupted" and not stream.done and not stream.text
+
+
+def test_status_shows_the_strategies_that_the_start_has_proven(pair):
+    """The double is like an older vLLM, which cannot continue a chat from token ids."""
+    assert [rank["resume_strategies"] for rank in pair.ranks()] == [{"text": ["completion", "replay"]}] * 2
 
 
 def test_a_client_that_leaves_is_dropped_at_the_engine(pair):
@@ -202,20 +236,6 @@ def test_a_restart_moves_a_stream_that_can_be_continued(pair):
     assert pair.metric("moves_total", strategy="token_ids", outcome="succeeded") == moves + 1
 
 
-def test_a_stored_response_is_found_on_whichever_rank_has_it(pair):
-    for _ in range(2):
-        stored = pair.post("/v1/responses", {"input": "a"})
-        path, rank = f"/v1/responses/{stored.json()['id']}", stored.headers["x-dp-rank"]
-        follow_up = {"input": "b", "previous_response_id": stored.json()["id"]}
-        for answer in (
-            pair.get(path),
-            pair.post(f"{path}/cancel", {}),
-            pair.post("/v1/responses", follow_up),
-        ):
-            assert (answer.status_code, answer.headers["x-dp-rank"]) == (200, rank)
-    assert pair.get("/v1/responses/resp_unknown").status_code == 404
-
-
 def test_vllms_own_headers_and_short_paths_reach_it(pair):
     headers = {"X-Session-ID": "s", "X-Vllm-Priority": "3"}
     assert pair.post(
@@ -235,6 +255,8 @@ def test_a_task_that_the_engine_lacks_is_not_retried(pair):
 def test_a_request_that_kills_engines_is_given_up(pair):
     pair.set_fault("poison")
     assert pair.complete(prompt="poison").json()["error"]["code"] == "request_crashes_ranks"
+    status = pair.get("/status").text
+    assert "raised ValueError" in status and "poison" not in status
     assert pair.complete().ok
 
 

@@ -3,6 +3,7 @@
 The engine here is a script. real/test_failover.py shows that the real ones behave like it.
 """
 
+import asyncio
 import itertools
 import uuid
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
+from fastdeploy_dp.external.engines.base import SamplingDefaults
 from tests.external import scripted
 from tests.external.answers import assemble
 from tests.external.scripted import ScriptedEngine, encode_stream, receive
@@ -102,7 +104,7 @@ WAYS = {
     script=scripts,
     breaks=st.lists(st.integers(0, 30), min_size=1, max_size=3),
     fields=st.fixed_dictionaries({}, optional={"n": st.just(2), "max_tokens": st.integers(1, 25)}),
-    hold=st.sampled_from([0, 60]),
+    hold=st.sampled_from([0, 60, None]),
 )
 def test_the_client_sees_the_unbroken_answer(strategy, script, breaks, fields, hold):
     adapter, sampling = WAYS[strategy]
@@ -128,7 +130,15 @@ def test_a_call_is_sent_when_the_next_begins_and_not_before():
     assert resumed_from(second_name + 1) == TEXT + FIRST_CALL
 
 
-def test_a_call_that_takes_too_long_is_sent_and_costs_the_stream_its_protection():
+@pytest.mark.parametrize(("has_plugin", "strategy"), [(False, "token_ids"), (True, "forced_tokens")])
+def test_a_call_is_held_without_a_limit_unless_forced_tokens_can_resume_it(monkeypatch, has_plugin, strategy):
+    monkeypatch.delattr(asyncio.BaseEventLoop, "call_later")
+    script = [*TEXT, *FIRST_CALL]
+    received = receive(engine_for(VLLM, script, has_plugin=has_plugin), CHAT | TOOLS, [len(script) - 2])
+    assert received.strategies == [strategy] and whole(received)[0][0]["calls"] == [("look", "[1, 2]")]
+
+
+def test_a_call_that_outlasts_the_operators_limit_is_sent_and_costs_the_stream_its_protection():
     script = [*TEXT, *FIRST_CALL]
     received = receive(engine_for(VLLM, script), CHAT | TOOLS, [len(script)], tool_call_hold=1e-9)
     assert received.protections == ["continue", "none"] and received.failure
@@ -155,9 +165,39 @@ def test_an_engine_that_ignores_token_ids_is_noticed_and_the_next_strategy_is_tr
 
 def test_an_added_seed_makes_a_stream_replayable_and_a_clients_own_is_kept():
     engine = engine_for(OTHER, TEXT)
-    assert receive(engine, CHAT, [3], seed=7).strategies == ["replay"]
-    receive(engine, CHAT | {"seed": 1}, seed=7)
+    assert receive(engine, CHAT, [3]).strategies == ["replay"]
+    receive(engine, CHAT | {"seed": 1})
     assert [body["seed"] for body in engine.bodies] == [7, 7, 1]
+
+
+@pytest.mark.parametrize(("proven", "seed"), [(["token_ids", "replay"], None), (["replay"], 7)])
+def test_a_seed_is_added_only_if_the_stream_may_come_to_need_a_replay(proven, seed):
+    engine = engine_for(VLLM, THOUGHT + TEXT)
+    engine.resume_strategies["reasoning"] = proven
+    assert receive(engine, CHAT, [3]).strategies == proven[:1] and engine.bodies[0].get("seed") == seed
+
+
+@pytest.mark.parametrize("adapter", [VLLM, LLAMA])
+@pytest.mark.parametrize("fields", [{"seed": 1}, {"temperature": 0, "presence_penalty": 1}])
+def test_a_seed_or_a_penalty_is_resumed_exactly_if_possible(adapter, fields):
+    assert receive(engine_for(adapter, TEXT), CHAT | fields, [3]).strategies == ["replay"]
+
+
+def test_a_penalty_in_the_models_defaults_is_resumed_exactly_too():
+    engine = engine_for(VLLM, TEXT, has_plugin=True)
+    engine.defaults = SamplingDefaults(has_penalty=True)
+    assert receive(engine, CHAT, [3]).strategies == ["forced_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("defaults", "asked", "left"),
+    [((), None, None), ((10,), None, 8), ((10,), 20, 18), ((10, 10), 20, 8)],
+)
+def test_a_moved_answer_keeps_the_limit_that_the_engine_gives_it(defaults, asked, left):
+    engine = engine_for(VLLM, TEXT)
+    engine.defaults, engine.max_model_len = SamplingDefaults(*defaults), 1000
+    receive(engine, CHAT | {"max_tokens": asked}, [3])
+    assert engine.bodies[1].get("max_tokens") == left
 
 
 def test_a_stream_of_which_only_the_role_has_come_is_sent_again():
@@ -183,17 +223,17 @@ SCHEMA = {"response_format": {"type": "json_object"}}
             "continue",
         ),
         (VLLM, {"seed": 1, "frequency_penalty": 0.5, "n": 2}, "continue"),
-        (VLLM, SCHEMA, "none"),
-        (VLLM, SCHEMA | {"seed": 1}, "replay"),
+        (VLLM, SCHEMA, "replay"),
         (VLLM, IMAGE | {"temperature": 0}, "replay"),
         (VLLM, {"max_tokens": "many"}, "none"),
         (LLAMA, TOOLS | SCHEMA | IMAGE | {"n": 2}, "continue"),
-        (LLAMA, {"grammar": "root ::= [a]+", "seed": -1}, "none"),
+        (LLAMA, {"grammar": "root ::= [a]+", "seed": -1}, "replay"),
         (FASTDEPLOY, {"prompt_cache_key": "a"}, "continue"),
-        (FASTDEPLOY, TOOLS, "none"),
+        (FASTDEPLOY, TOOLS, "replay"),
         (FASTDEPLOY, {"stop": "a", "top_k": 1}, "replay"),
         (FASTDEPLOY, {"seed": 1}, "replay"),
-        (OTHER, {}, "none"),
+        (OTHER, {}, "replay"),
+        (OTHER, {"n": 2}, "none"),
         (OTHER, {"temperature": 0}, "replay"),
     ],
 )

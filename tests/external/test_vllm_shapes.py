@@ -1,7 +1,12 @@
 """vLLM's other shapes, against its double."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+from fastdeploy_dp import Config
+from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
+from fastdeploy_dp.external.launch.context import LaunchContext
 from harness.deployment import wait_for
 from tests.external.engines import CHAT, GPUS, held_stream, lose_engine, seen
 
@@ -15,6 +20,35 @@ def test_a_model_that_cannot_generate_is_served_for_what_it_can_do(launch, vllm)
     assert deployment.metric("prompt_tokens_total") == 3
 
 
+def test_an_engine_that_fails_with_our_plugin_serves_without_it_and_names_a_new_model(
+    launch, vllm, tiny_model, tmp_path
+):
+    flags = *vllm[:4], "--dp", 1, "--device", "auto"
+    deployment = launch(*flags, env=GPUS, faults={"bad_plugin": ""})
+    assert "again without our plugin" in deployment.output and deployment.total("restarts") == 0
+    old = deployment.complete().json()["model"]
+
+    new = shutil.copytree(tiny_model, tmp_path / "new")
+    assert deployment.command("restart", "--rolling", "--force", "--model", new).returncode == 0
+    assert deployment.complete(model=old).json()["model"] == str(new)
+    assert {event["model"] for event in deployment.stream(model=old).read().events} == {str(new)}
+
+
+def test_the_limits_and_penalties_of_the_generation_config_are_known(tmp_path):
+    def defaults(*arguments):
+        cfg = Config(model=str(tmp_path), engine="vllm", engine_args=arguments)
+        context = LaunchContext(cfg, SimpleNamespace(role="mixed"), (), {}, "", tmp_path)
+        return ENGINE_ADAPTERS["vllm"].sampling_defaults(context)
+
+    assert defaults() == (None, None, False)
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 9, "presence_penalty": 1.5}')
+    assert defaults() == (9, None, True)
+    assert defaults("--generation-config", str(tmp_path)) == (9, 9, True)
+    assert defaults("--generation-config", "vllm") == (None, None, False)
+    assert defaults("--override-generation-config", '{"max_new_tokens": 5}') == (5, 5, True)
+    assert defaults("--override-generation-config.presence_penalty", "0") == (9, None, False)
+
+
 def test_relay_only_leaves_even_plain_streams_alone(launch, vllm):
     deployment = launch(*vllm, "--dp", 1, "--relay-only")
     stream = held_stream(deployment, 8, return_token_ids=False)
@@ -24,13 +58,23 @@ def test_relay_only_leaves_even_plain_streams_alone(launch, vllm):
 
 
 def test_prefill_and_decode_groups_take_a_request_in_turn(launch, vllm):
-    flags = "--prefill", 1, "--decode", 2, "--enable-expert-parallel", "--device", "auto"
+    flags = (
+        "--prefill",
+        1,
+        "--decode",
+        2,
+        "--enable-expert-parallel",
+        "--device",
+        "auto",
+        "--no-translate-apis",
+    )
     deployment = launch(*vllm, *flags, env=GPUS)
     prefill, *decode = (rank["engine_pid"] for rank in deployment.ranks())
     assert [rank["group"] for rank in deployment.ranks()] == [0, 1, 1]
 
+    at_start = len(seen(deployment, "body", CHAT))
     unbroken = deployment.stream(CHAT, messages=LONG, max_tokens=20).whole()
-    first, second = seen(deployment, "body", CHAT)
+    first, second = seen(deployment, "body", CHAT)[at_start:]
     assert (first["pid"], first["body"]["max_tokens"], first["body"]["stream"]) == (prefill, 1, False)
     assert second["pid"] in decode and second["id"] == first["id"] is not None
     side_port = next(s for s in seen(deployment, "argv") if s["pid"] == prefill)["env"]
@@ -54,7 +98,7 @@ def test_prefill_and_decode_groups_take_a_request_in_turn(launch, vllm):
     with ThreadPoolExecutor() as pool:
         body = {"messages": LONG, "max_tokens": 20, "cache_salt": "new"}
         answer = pool.submit(lambda: deployment.stream(CHAT, **body).whole())
-        wait_for(lambda: len(seen(deployment, "body", CHAT)) == 3)
+        wait_for(lambda: len(seen(deployment, "body", CHAT)) == at_start + 3)
         healed = lose_engine(deployment, 0)
         assert answer.result() == unbroken
     healed()

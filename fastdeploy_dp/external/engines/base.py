@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
@@ -29,6 +29,14 @@ class PauseRoute(NamedTuple):
     resume: str
     # For an engine that can resume in stages: a page that answers `{"is_...": true}` until the last stage.
     check: str | None = None
+
+
+class SamplingDefaults(NamedTuple):
+    """What an engine applies although the request does not show it."""
+
+    max_tokens: int | None = None  # for a request that states no limit
+    token_cap: int | None = None  # for every request
+    has_penalty: bool = False  # one that counts only the output's tokens
 
 
 class EngineAdapter:
@@ -109,6 +117,14 @@ class EngineAdapter:
         """What the user should know about these settings."""
         return None
 
+    # Keeping key names from sharing its prefix cache; see external/isolation.py.
+
+    cache_isolation: Literal["salt", "slots"] | None = None
+
+    def private_slots(self, context: LaunchContext) -> int:
+        """The number of its slots, if it is started so that it caches prompts nowhere else. Otherwise 0."""
+        return 0
+
     # Checking its health and reading its answers.
 
     owned_by = ""  # that field's value in its /v1/models, by which an attached server is recognized
@@ -162,9 +178,17 @@ class EngineAdapter:
     may_skip_token_ids = False  # whether it sends no event at all for a token that a parser withholds
     can_tokenize = False  # whether it implements `tokenize` and `detokenize`
     default_max_tokens: int | None = None  # its limit for a text completion that states none
+    parses_completions = False  # whether it runs the reasoning parser on /v1/completions too
+    reasoning_budget_field: str | None = (
+        None  # of a chat request: the most tokens that its reasoning may have
+    )
+
+    def sampling_defaults(self, context: LaunchContext) -> SamplingDefaults:
+        """Those that follow from the model's files and the user's options."""
+        return SamplingDefaults()
 
     def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
-        """The strategies that it supports for this request, the best first."""
+        """The strategies that it supports for this request, the cheapest first."""
         return ("replay",)
 
     def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
@@ -213,7 +237,7 @@ class EngineAdapter:
         """How a request reaches its prefill rank and its decode rank. None if we do not arrange that.
 
         With "in turn", the decode rank gets it once the prefill rank has answered; implement `prefill_body`
-        and `decode_fields`. With "together", both get it at once; implement `pair_fields`.
+        and `decode_fields`. With "together", both get it at once; implement `registration` and `pair_fields`.
         """
         return None
 
@@ -223,6 +247,10 @@ class EngineAdapter:
 
     def decode_fields(self, prefill_answer: Json) -> Json:
         """The fields to add to the decode rank's request, so that it can fetch the prompt's KV cache."""
+        raise NotImplementedError
+
+    def registration(self, context: LaunchContext) -> Json:
+        """What the other engine of a pair must know about this one."""
         raise NotImplementedError
 
     def pair_fields(self, request_id: str, prefill: Json, decode: Json) -> Json:

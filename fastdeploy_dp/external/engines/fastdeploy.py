@@ -1,6 +1,7 @@
 """The adapter for PaddlePaddle's FastDeploy 2."""
 
 import re
+import socket
 import subprocess
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -39,6 +40,11 @@ _SERVER_ERRORS = (b'"timeout_error"', b'"server_error"', b'"internal_error"', b'
 def _message_queue_name(queue_port: int) -> str:
     """FastDeploy keys a System V message queue by the port's low byte, so that must be unique too."""
     return f"queue-{queue_port % 256}"
+
+
+def _open_ports(context: LaunchContext) -> dict[str, int]:
+    """FastDeploy opens these to the network, and reveals its key there, so the operator must consent."""
+    return extra_ports(context.cfg, context.plan.replica) if context.cfg.no_auth else {}
 
 
 def _ips_of_group(context: LaunchContext) -> str:
@@ -102,11 +108,9 @@ class FastDeployAdapter(EngineAdapter):
         # Each port list must cover exactly the ranks that FastDeploy knows of. If its length is different,
         # FastDeploy silently picks other ports.
         ranks = context.group if context.shares_experts else (plan,)
-        registers = plan.role != "mixed" and self.pairing(cfg)
         options: dict[str, object] = {
             "model": cfg.model,
-            # FastDeploy registers only after it has reached itself through its host name's address.
-            "host": "0.0.0.0" if registers else "127.0.0.1",
+            "host": "127.0.0.1",
             "port": format_ports(plan.engine_port),
             "served_model_name": context.model_name,
             "tensor_parallel_size": context.tp,
@@ -130,9 +134,10 @@ class FastDeployAdapter(EngineAdapter):
                 "pd_comm_port": format_ports(*(rank.pd_comm_port for rank in ranks)),
                 "rdma_comm_ports": format_ports(*rdma),
                 "cache_transfer_protocol": ",".join(cfg.cache_transfer_protocol) or None,
-                "router": f"127.0.0.1:{format_ports(context.registrar_port)}" if registers else None,
+                # It demands a router, but serves without registering there. See `registration`.
+                "router": f"127.0.0.1:{options['port']}" if self.pairing(cfg) else None,
             }
-        options |= extra_ports(cfg, plan.replica)
+        options |= _open_ports(context)
         return ["-m", "fastdeploy.entrypoints.openai.api_server", *as_arguments(options)]
 
     def _check_supported(self, context: LaunchContext) -> None:
@@ -188,7 +193,7 @@ class FastDeployAdapter(EngineAdapter):
         return variables
 
     def monitoring_port(self, context: LaunchContext) -> int | None:
-        return extra_ports(context.cfg, context.plan.replica).get("metrics_port")
+        return _open_ports(context).get("metrics_port")
 
     def differences(self, cfg: Config, plan: Plan) -> Iterator[str]:
         if cfg.max_concurrency != Config.max_concurrency and len(plan.ranks) > 1:
@@ -197,9 +202,14 @@ class FastDeployAdapter(EngineAdapter):
     def start_warning(self, context: LaunchContext) -> str | None:
         if not (ports := extra_ports(context.cfg, context.plan.replica)):
             return None
+        named = " and ".join(f"{name} {port}" for name, port in ports.items())
+        if context.cfg.no_auth:
+            return (
+                f"FastDeploy opens {named} on all interfaces and without a key; keep that behind a firewall"
+            )
         return (
-            f"FastDeploy opens {' and '.join(f'{name} {port}' for name, port in ports.items())} on all "
-            "interfaces and without a key; keep that behind a firewall, or remove the option"
+            f"{named} is left out, because FastDeploy would open it on all interfaces and without a key; "
+            "read the engines' metrics at our /metrics/engines"
         )
 
     owned_by = "FastDeploy"
@@ -234,6 +244,7 @@ class FastDeployAdapter(EngineAdapter):
     # Beside the ids, it repeats their text in `prompt_tokens` and `completion_tokens`.
     token_id_pattern = re.compile(rb's":(?:(?<=_token_ids":) ?\[[\d, ]*\]|(?<=_tokens":) ?"(?:[^"\\]|\\.)*")')
     may_skip_token_ids = True
+    parses_completions = True
 
     def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
         if request.has_sampler_state or request.choices > 1:
@@ -249,6 +260,22 @@ class FastDeployAdapter(EngineAdapter):
     def pairing(self, cfg: Config) -> Pairing | None:
         """With any scheduler but `local`, FastDeploy pairs its prefill and decode servers itself."""
         return "together" if cfg.scheduler_name == "local" else None
+
+    def registration(self, context: LaunchContext) -> Json:
+        """What it would post to a router. It does that only if it listens on its host name's address."""
+        plan = context.plan
+        try:
+            host_ip = socket.gethostbyname(socket.gethostname())
+        except OSError:
+            raise ConfigError("FastDeploy needs this host's name to resolve; add it to /etc/hosts") from None
+        return {
+            "host_ip": host_ip,
+            "connector_port": plan.pd_comm_port,
+            "rdma_ports": plan.rdma_comm_ports,
+            "device_ids": plan.devices,
+            "transfer_protocol": context.cfg.cache_transfer_protocol or ("ipc", "rdma"),
+            "tp_size": context.tp,
+        }
 
     def pair_fields(self, request_id: str, prefill: Json, decode: Json) -> Json:
         same_host_and_tp = all(prefill[name] == decode[name] for name in ("host_ip", "tp_size"))

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import EngineAdapter, Json, PostJson
-from fastdeploy_dp.external.launch.arguments import as_arguments, format_ports
+from fastdeploy_dp.external.engines.base import EngineAdapter, Json, PostJson, SamplingDefaults
+from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.options.rules import Applied, EngineOptions, Refused, same_settings
 from fastdeploy_dp.external.streams.request import StreamRequest
@@ -65,8 +65,7 @@ class LlamaServerAdapter(EngineAdapter):
         if cfg.quantization:
             raise ConfigError("llama-server does not quantize; name a quantized GGUF file in --model")
         cores = len(plan.devices) if plan.device == "cpu" else None
-        asked = str(_OPTIONS.given("parallel", {}, context.user_args))  # in a rolling restart's arguments
-        slots = cfg.max_num_seqs or (int(asked) if asked.isdigit() else SLOTS_PER_CORE * (cores or 1))
+        slots = _slot_count(context)
         options = {
             "model": cfg.model,
             "host": "127.0.0.1",
@@ -79,6 +78,8 @@ class LlamaServerAdapter(EngineAdapter):
             "ctx_size": cfg.max_model_len and cfg.max_model_len * slots,
             "kv_unified": None if cfg.max_model_len else True,
             "batch_size": cfg.max_num_batched_tokens,
+            # Its prompt cache in host memory serves all slots, so it would cross between key names.
+            "cache_ram": 0 if cfg.api_key_file else None,
         }
         return list(as_arguments(options))
 
@@ -86,6 +87,12 @@ class LlamaServerAdapter(EngineAdapter):
         """It would refuse to start with these flags. We act on both settings ourselves."""
         ours = ("otlp_traces_endpoint", "download_dir")
         return {name: value for name, value in context.cfg.engine_options.items() if name not in ours}
+
+    cache_isolation = "slots"
+
+    def private_slots(self, context: LaunchContext) -> int:
+        host_cache = _given(context, "-cram", "--cache-ram") or ("0" if context.cfg.api_key_file else None)
+        return _slot_count(context) if host_cache == "0" else 0
 
     owned_by = "llamacpp"
     pause_routes = ()
@@ -106,6 +113,11 @@ class LlamaServerAdapter(EngineAdapter):
         }
 
     can_tokenize = True
+    reasoning_budget_field = "thinking_budget_tokens"
+
+    def sampling_defaults(self, context: LaunchContext) -> SamplingDefaults:
+        limit = _given(context, "-n", "--predict", "--n-predict") or ""
+        return SamplingDefaults(int(limit) if limit.isdigit() else None)
 
     def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
         """Its streams lack the ids of many tokens, so all of these work from the text."""
@@ -138,6 +150,18 @@ class LlamaServerAdapter(EngineAdapter):
 
     async def detokenize(self, post: PostJson, ids: list[int]) -> str:
         return str((await post("/detokenize", {"tokens": ids}))["content"])
+
+
+def _slot_count(context: LaunchContext) -> int:
+    cores = len(context.plan.devices) if context.plan.device == "cpu" else 1
+    asked = str(_OPTIONS.given("parallel", {}, context.user_args))  # in a rolling restart's arguments
+    return context.cfg.max_num_seqs or (int(asked) if asked.isdigit() else SLOTS_PER_CORE * cores)
+
+
+def _given(context: LaunchContext, *spellings: str) -> str | None:
+    """The user's value for one of its flags."""
+    flags = flags_in([*as_arguments(context.cfg.engine_options), *context.user_args])
+    return next(filter(None, map(flags.get, spellings)), None)
 
 
 ADAPTER = LlamaServerAdapter()

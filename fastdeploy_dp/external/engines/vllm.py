@@ -1,8 +1,10 @@
 """The adapter for vLLM."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from fastdeploy_dp.checkpoint.for_engine import HubAccess
@@ -10,14 +12,14 @@ from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import FIT_LENGTH, split_address
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import EngineAdapter, Json, PostJson
+from fastdeploy_dp.external.engines.base import EngineAdapter, Json, PostJson, SamplingDefaults
 from fastdeploy_dp.external.engines.vllm_options import (
     DOWNLOAD_OPTIONS,
     FORMATS_THAT_WE_DOWNLOAD,
     OPTIONS,
     PLAIN_SWITCHES,
 )
-from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
+from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports, split_flags
 from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
@@ -129,20 +131,18 @@ class VllmAdapter(EngineAdapter):
 
     def differences(self, cfg: Config, plan: Plan) -> Iterator[str]:
         if not cfg.cors_origins:
-            yield "vLLM lets any web page call the API, and we let none; for that, add --cors-origins '*'"
+            yield "vLLM lets any web page call the API, and we let none; list their origins in --cors-origins"
         if plan.ranks[0].device == "cpu":
             yield f"vLLM alone would use all cores; here each stage of a rank gets --tp cores, now {cfg.tp}"
 
     def has_plugin(self, context: LaunchContext) -> bool:
-        cfg = context.cfg
-        is_wanted = context.plan.device == "cpu" if cfg.vllm_plugin == "auto" else cfg.vllm_plugin == "on"
-        return is_wanted and not cfg.relay_only
+        return context.cfg.vllm_plugin != "off" and not context.cfg.relay_only
 
     def files(self, context: LaunchContext) -> dict[Path, str]:
         """The plugin, as an installed package with an entry point.
 
-        vLLM skips such a plugin where it cannot use one, as with a pooling model or speculative decoding.
-        Given --logits-processors instead, it would refuse to start.
+        vLLM skips such a plugin where it cannot use one, as with a pooling model. Given --logits-processors
+        instead, it would refuse to start.
         """
         if not self.has_plugin(context):
             return {}
@@ -154,6 +154,7 @@ class VllmAdapter(EngineAdapter):
             metadata / "entry_points.txt": f"[vllm.logits_processors]\nforced = {_PLUGIN}:ForcedTokens\n",
         }
 
+    cache_isolation = "salt"
     owned_by = "vllm"
     has_agent_apis = True
     # The token counters do not change during a long prefill, but the KV cache's usage does.
@@ -165,11 +166,25 @@ class VllmAdapter(EngineAdapter):
     token_id_pattern = re.compile(rb's":(?<=token_ids":) ?\[[\d, ]*\]')
     can_tokenize = True
     default_max_tokens = 16
+    reasoning_budget_field = "thinking_token_budget"
+
+    def sampling_defaults(self, context: LaunchContext) -> SamplingDefaults:
+        source = OPTIONS.given("generation_config", context.cfg.engine_options, context.user_args) or "auto"
+        in_file: Json = {}
+        if source != "vllm":
+            with suppress(OSError, ValueError):  # vLLM, too, does without the file
+                folder = Path(context.cfg.model if source == "auto" else str(source))
+                in_file = dict(json.loads((folder / "generation_config.json").read_bytes()))
+        overrides = _json_option("override_generation_config", context)
+        config = in_file | overrides
+        return SamplingDefaults(
+            config.get("max_new_tokens"),
+            # The operator's limit is also a cap, while the model's own is only a default.
+            (overrides if source in ("auto", "vllm") else config).get("max_new_tokens"),
+            bool(config.get("presence_penalty") or config.get("frequency_penalty")),
+        )
 
     def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
-        """Token ids cost only a prefill, but they restart the penalties' counts and the random numbers."""
-        if request.has_sampler_state:
-            return "forced_tokens", "token_ids", "completion", "replay"
         return "token_ids", "completion", "forced_tokens", "replay"
 
     def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
@@ -200,6 +215,18 @@ class VllmAdapter(EngineAdapter):
 
     def decode_fields(self, prefill_answer: Json) -> Json:
         return {"kv_transfer_params": params} if (params := prefill_answer.get("kv_transfer_params")) else {}
+
+
+def _json_option(name: str, context: LaunchContext) -> Json:
+    """The user's value, given as `--name '{"member": 1}'` or as `--name.member 1`."""
+    found: Json = {}
+    for flag in split_flags([*as_arguments(context.cfg.engine_options), *context.user_args]):
+        option, _, member = flag.name.partition(".")
+        if option == name:
+            with suppress(ValueError, TypeError):  # vLLM will say what is wrong
+                value = json.loads(str(flag.value))
+                found = found | {member: value} if member else dict(value)
+    return found
 
 
 def _rendezvous_options(context: LaunchContext) -> dict[str, object]:

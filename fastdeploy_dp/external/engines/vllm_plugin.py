@@ -9,14 +9,24 @@ one class here therefore implements both. Only the first has been run, since the
 
 from typing import Any
 
-from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
+# A plugin that cannot be imported stops vLLM from starting, and a version may have only one of the runners.
+try:
+    from vllm.v1.sample.logits_processor import AdapterLogitsProcessor as RunnerV1Interface
+except ImportError:
+
+    class RunnerV1Interface:  # type: ignore[no-redef]
+        pass
+
 
 try:
     from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor as RunnerV2Interface
-except ImportError:  # an older vLLM
+except ImportError:
 
     class RunnerV2Interface:  # type: ignore[no-redef]
         pass
+
+
+DRAFT_MARGIN = 64  # with speculative decoding, the host's count of a request's tokens runs ahead by less
 
 
 def _forced_ids(params: Any) -> list[int]:
@@ -33,14 +43,15 @@ def _force(logits: Any, ids: list[int], position: int) -> Any:
     return logits
 
 
-class ForcedTokens(AdapterLogitsProcessor, RunnerV2Interface):  # type: ignore[misc]
+class ForcedTokens(RunnerV1Interface, RunnerV2Interface):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, device_or_states: Any, is_pin_memory: bool | None = None) -> None:
-        AdapterLogitsProcessor.__init__(self, vllm_config, device_or_states, bool(is_pin_memory))
+        if is_pin_memory is not None:  # only V1 passes it
+            RunnerV1Interface.__init__(self, vllm_config, device_or_states, is_pin_memory)
         self._request_states = device_or_states
         self._ids_by_slot: dict[int, list[int]] = {}
 
     def apply(self, logits: Any, ctx: Any = None) -> Any:
-        return AdapterLogitsProcessor.apply(self, logits) if ctx is None else self._apply_v2(logits, ctx)
+        return RunnerV1Interface.apply(self, logits) if ctx is None else self._apply_v2(logits, ctx)
 
     # The V1 model runner.
 
@@ -57,8 +68,15 @@ class ForcedTokens(AdapterLogitsProcessor, RunnerV2Interface):  # type: ignore[m
         self._ids_by_slot[req_idx] = _forced_ids(sampling_params)
         return bool(self._ids_by_slot[req_idx])
 
+    def _may_need_forcing(self, slot: int, most_tokens: int) -> bool:
+        ids = self._ids_by_slot.get(slot)
+        return bool(ids and most_tokens < self._request_states.prompt_len.np[slot] + len(ids) + DRAFT_MARGIN)
+
     def _apply_v2(self, logits: Any, ctx: Any) -> Any:
-        if any(map(self._ids_by_slot.get, ctx.idx_mapping_np.tolist())):  # reading the rest waits for the GPU
+        # These two are on the host. Reading the rest waits for the GPU, which slows the whole batch.
+        if any(
+            map(self._may_need_forcing, ctx.idx_mapping_np.tolist(), ctx.seq_lens_upper_bound_np.tolist())
+        ):
             rows = zip(logits, ctx.expanded_idx_mapping.tolist(), ctx.pos.tolist(), strict=True)
             for row, slot, position in rows:
                 prompt_tokens = int(self._request_states.prompt_len.np[slot])

@@ -7,6 +7,7 @@ from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.failover.strategies import CannotResume, Continuation
 from fastdeploy_dp.external.failover.transcript import SentChoice, Strand, Transcript, strands_in
 from fastdeploy_dp.external.streams.events import (
+    REASONING_FIELDS,
     TEXT_FIELDS,
     delta_of,
     has_output,
@@ -195,7 +196,9 @@ def _without_header(call: Json) -> Json | None:
 
 
 def _make_chat_choice(choice: Json) -> None:
-    """Turns a choice of a text completion into one of a chat."""
+    """Turns a choice of a text completion into one of a chat. Raises CannotResume."""
+    if any(map(choice.get, REASONING_FIELDS)):
+        raise CannotResume("the engine takes the rest of the text for reasoning")
     holder, name = token_id_slot(choice)
     delta = {"content": choice.pop("text")}
     if name == "completion_token_ids":  # FastDeploy has them in the delta

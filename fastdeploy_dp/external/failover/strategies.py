@@ -1,4 +1,4 @@
-"""The ways to get the rest of an answer from another engine. Each adapter ranks them for a request."""
+"""The ways to get the rest of an answer from another engine. Each adapter lists those that it has."""
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from fastdeploy_dp.ipc.proxy import CHAT, COMPLETIONS, Protection, StrategyName
 
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict", "min_tokens", "truncate_prompt_tokens")
 _CHAT_ONLY_FIELDS = ("messages", "tools", "tool_choice", "response_format", "logprobs", "top_logprobs")
+# These run the original request again, so the engine's parser and sampler go through the same states.
+EXACT_STRATEGIES: tuple[StrategyName, ...] = ("forced_tokens", "replay")
 
 
 class CannotResume(Exception):
@@ -65,14 +67,17 @@ class Strategy:
 
     def _with_limits(self, body: Json, used: int, prompt_tokens: int) -> Json | None:
         """Lowers the length limits by the `used` tokens. None if nothing is left."""
-        request, context = self.request, self.engine.max_model_len
-        limit = request.max_tokens or (None if request.is_chat else self.engine.adapter.default_max_tokens)
-        left = [limit - used] if limit else []
-        left += [context - prompt_tokens - used] if context else []
+        request, engine = self.request, self.engine
+        usual = None if request.is_chat else engine.adapter.default_max_tokens
+        limits = (request.max_tokens or usual or engine.defaults.max_tokens, engine.defaults.token_cap)
+        left = [limit - used for limit in limits if limit]
+        # Without a limit of ours, an attached server still applies its own default, which we do not know.
+        states_limit = bool(left) or "messages" not in body
+        left += [engine.max_model_len - prompt_tokens - used] if engine.max_model_len else []
         if min(left, default=1) <= 0:
             return None
         body = {name: value for name, value in body.items() if name not in _LIMIT_FIELDS}
-        if left:
+        if left and states_limit:
             body["max_tokens"] = min(left)
         if request.min_tokens > used:
             body["min_tokens"] = min([request.min_tokens - used, *left])
@@ -225,12 +230,28 @@ _STRATEGIES: dict[StrategyName, type[Strategy]] = {
 
 def possible_strategies(request: StreamRequest, sent: Transcript, engine: EngineClient) -> list[Strategy]:
     """The best comes first."""
-    ranked = (_STRATEGIES[name](request, sent, engine) for name in engine.adapter.resume_order(request))
+    names = list(engine.adapter.resume_order(request))
+    if request.is_chat or engine.adapter.parses_completions:
+        # Reasoning that the client does not want is not among the sent events.
+        kind = "reasoning" if sent.has_reasoning or not request.wants_reasoning else "text"
+        names = [name for name in names if name in engine.resume_strategies.get(kind, EXACT_STRATEGIES)]
+    if request.has_sampler_state or engine.defaults.has_penalty:
+        names.sort(key=lambda name: name not in EXACT_STRATEGIES)
+    ranked = (_STRATEGIES[name](request, sent, engine) for name in names)
     return [strategy for strategy in ranked if strategy.is_possible() and not sent.has_opaque_output]
 
 
 def protection(request: StreamRequest, sent: Transcript, engine: EngineClient) -> Protection:
     """What would happen if the stream moved now, to an engine like this one."""
-    if not (strategies := possible_strategies(request, sent, engine)):
-        return "none"
-    return "replay" if isinstance(strategies[0], Replay) else "continue"
+    names = {strategy.name for strategy in possible_strategies(request, sent, engine)}
+    return "continue" if names - {"replay"} else "replay" if names else "none"
+
+
+def needs_seed(request: StreamRequest, engine: EngineClient) -> bool:
+    """Whether only a replay could resume this stream, now or once it reasons, and that lacks a seed."""
+    # Some servers give all choices the same seed, which would make them equal.
+    if request.is_repeatable or request.choices > 1:
+        return False
+    sent = Transcript()
+    sent.has_reasoning = "reasoning" in engine.resume_strategies
+    return "none" in (protection(request, Transcript(), engine), protection(request, sent, engine))

@@ -13,6 +13,7 @@ from fastdeploy_dp.external.streams.events import (
     TEXT_FIELDS,
     delta_of,
     has_output,
+    is_done,
     parse_event,
     prompt_id_holder,
     token_id_slot,
@@ -93,7 +94,7 @@ class Transcript:
         for raw in SseParser().feed(b"".join(map(zlib.decompress, blocks))):
             if raw == CALL_IS_WHOLE:
                 transcript.note_whole_call()
-            elif event := parse_event(raw):
+            elif not is_done(raw) and (event := parse_event(raw)):
                 transcript.record(event)
         return transcript
 

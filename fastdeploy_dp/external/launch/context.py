@@ -16,7 +16,6 @@ class LaunchContext:
     environ: Mapping[str, str]  # the environment that the engine inherits
     api_key: str  # the key that the engine must require of its rank
     scratch: Path  # a folder that is removed when the engine ends
-    registrar_port: int | None = None  # where the engine must register, if its pairing is "together"
 
     @property
     def model_name(self) -> str:

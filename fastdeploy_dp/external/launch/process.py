@@ -110,6 +110,8 @@ class EngineProcess:
         await self.stop()
         message = str(error)
         if exceptions := self._diagnosis.exceptions():
+            if not while_starting:  # their text may quote a prompt, and every key can read this in /status
+                exceptions = list(dict.fromkeys(text.partition(":")[0] for text in exceptions))
             message += f"; the engine raised {' | then '.join(exceptions)}"
         if is_port_taken or (while_starting and self._diagnosis.saw_taken_port):
             return PortTaken(f"{message}; another program seems to have taken one of its ports")

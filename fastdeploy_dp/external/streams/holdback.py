@@ -3,7 +3,7 @@
 Whatever the client has received must be a point from which another rank can resume. So these wait:
 
 - An event without output, such as a role delta or the first byte of a character, until output follows.
-- A tool call, until it is whole. No engine can continue from the middle of one.
+- A tool call, until it is whole. Only an exact strategy can resume from the middle of one.
 - The event with the finish reason, until the stream ends. A choice that moves is thus always unfinished.
 """
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines.base import Json
-from fastdeploy_dp.external.failover.strategies import protection
+from fastdeploy_dp.external.failover.strategies import ForcedTokens, protection
 from fastdeploy_dp.external.failover.transcript import CALL_IS_WHOLE, Transcript
 from fastdeploy_dp.external.streams.additions import NO_IDS, Additions
 from fastdeploy_dp.external.streams.events import (
@@ -38,8 +38,8 @@ _FINISH_OR_CALL = re.compile(rb'on"(?:(?<="finish_reason"): ?"|(?<="function"))'
 class CompletionRelay:
     """`request` is None for a stream that will not be resumed. `sent` is what earlier ranks have sent.
 
-    A tool call is held back for at most `call_hold` seconds, if that is not None.
-    Call `cancel` if the stream is abandoned.
+    A tool call is held back for at most `call_hold` seconds. With None, it is held until it is whole, unless
+    forced tokens can resume it. Call `cancel` if the stream is abandoned.
     """
 
     __slots__ = (
@@ -164,6 +164,14 @@ class CompletionRelay:
             splits_calls = bool(self._request and not self._request.forces_call)
             holdback = Holdback(holds_calls=self._call_hold != 0, splits_calls=splits_calls)
             self._holdbacks[index] = holdback
+        if (
+            self._call_hold is None
+            and holdback.held_call is None
+            and delta_of(event.choice).get("tool_calls")
+        ):
+            assert self._request
+            can_force = ForcedTokens(self._request, self._sent, self._engine).is_possible()
+            holdback.holds_calls = not (can_force and token_ids(event.choice))
         released = holdback.add(event)
         holds_call = holdback.held_call is not None
         if released:

@@ -8,7 +8,8 @@ import msgspec
 _GRAMMAR_FIELDS = """structured_outputs grammar json_schema guided_json guided_regex guided_choice
 guided_grammar structural_tag regex ebnf""".split()  # noqa: SIM905
 # With these, the engine counts output tokens or draws random numbers. A new request starts that afresh.
-_STATEFUL_FIELDS = ("presence_penalty", "frequency_penalty", "thinking_token_budget", "reasoning_max_tokens")
+_STATEFUL_FIELDS = """presence_penalty frequency_penalty thinking_token_budget thinking_budget_tokens
+reasoning_max_tokens""".split()  # noqa: SIM905
 
 
 class _StreamOptions(msgspec.Struct):

@@ -15,7 +15,7 @@ from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
 from fastdeploy_dp.gateway.http.record import TokenCounts
-from fastdeploy_dp.gateway.proxy.direct import DirectStreams, may_be_direct
+from fastdeploy_dp.gateway.proxy.direct import DirectStreams
 from fastdeploy_dp.gateway.proxy.disaggregation import place
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
 from fastdeploy_dp.gateway.proxy.retries import RetryPolicy
@@ -58,7 +58,9 @@ class ProxyBackend(Backend):
         kv_fields, job.kv_fields = job.kv_fields, b""  # the KV that they name can be fetched only once
         job.attempt_has_output = False
         uncached = 0 if placement.has_kv else self.pool.uncached_tokens(job, link)
-        job.is_direct = link in self._direct and self._direct_room > 0 and may_be_direct(job, link)
+        job.is_direct = (
+            link in self._direct and self._direct_room > 0 and self._direct[link].can_take(job, link)
+        )
         key = self.dispatcher.assign(job, link, uncached, with_kv=placement.has_kv)
         request = replace(request, key=key)
         if job.is_direct:

@@ -6,7 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.translation.writer import AnswerWriter, Outcome
+from fastdeploy_dp.gateway.protocols.output import Outcome
+from fastdeploy_dp.gateway.translation.writer import AnswerWriter
 from fastdeploy_dp.ipc.sse import EVENT_END, event_data
 
 

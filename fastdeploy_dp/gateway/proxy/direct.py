@@ -31,13 +31,6 @@ REPORT_INTERVAL = 0.5
 log = logging.getLogger(__name__)
 
 
-def may_be_direct(job: ProxyJob, link: RankLink) -> bool:
-    """Only the first attempt at a streamed completion that needs no adapter and no other rank."""
-    is_ordinary = job.is_streamed and job.can_split and not (job.is_flex or job.request.names_adapter)
-    is_first = job.rank is None and link.role == "mixed"
-    return is_ordinary and is_first and len(job.request.body) <= MAX_BODY_BYTES
-
-
 class DirectStreams:
     """One API server's direct streams from one engine. `deliver` gets what the rank would have sent."""
 
@@ -55,6 +48,14 @@ class DirectStreams:
         self._news = DirectLoad()
         self._is_reported_busy = False
         self._next_report = 0.0
+
+    def can_take(self, job: ProxyJob, link: RankLink) -> bool:
+        """Only the first attempt at a streamed completion that needs no adapter, slot or other rank."""
+        request = job.request
+        is_ordinary = job.is_streamed and job.can_split and not (job.is_flex or request.names_adapter)
+        is_first = job.rank is None and link.role == "mixed"
+        needs_slot = request.key_name is not None and self._engine.adapter.cache_isolation == "slots"
+        return is_ordinary and is_first and not needs_slot and len(request.body) <= MAX_BODY_BYTES
 
     def start(self, request: ProxyRequest) -> None:
         self._tasks[request.key] = task = asyncio.create_task(self._forward(request))

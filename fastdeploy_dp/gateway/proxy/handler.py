@@ -15,6 +15,7 @@ from starlette.types import Message
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.builtin.grammar.checker import check_strict_tools
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
@@ -58,9 +59,11 @@ class ProxyHandler(ModelHandler):
         super().__init__(gateway, version, folder, cfg)
         self._missing_routes: set[str] | None = None  # None until a rank has been ready
         self._owners = ResponseOwners()
+        self._key_names: set[str] = set()  # also revoked ones, whose prompts the engines may still hold
 
     def on_membership(self, model: ServedModel, cfg: Config) -> None:
         super().on_membership(model, cfg)
+        self._key_names.update(self._gateway.credentials.key_names.values())
         if links := self.backend.pool.links.values():
             self._missing_routes = {path for link in links for path in link.announcement.missing_routes}
 
@@ -85,10 +88,13 @@ class ProxyHandler(ModelHandler):
     async def _forward(self, request: ModelRequest) -> Response | None:
         """Sends a stream itself, and returns any other answer."""
         gateway, path, fields = self._gateway, request.route.path, request.fields
+        if path == CHAT:
+            await check_strict_tools(request)
         name = request.model_name
         adapter = gateway.membership.adapters.calls.get(name)
         seed = secrets.randbits(31) if self.cfg.add_seeds else None
-        forwarded = await request.compute(_forwarded, request, adapter is not None, seed)
+        key_name = request.record.key if len(self._key_names) > 1 else None
+        forwarded = await request.compute(_forwarded, request, adapter is not None, seed, key_name)
         change = adapter_change(gateway, self.backend.model, request, forwarded.body)
         response_id = request.http.path_params.get("response_id") or fields.get("previous_response_id")
         owner = self._owners.rank_of(response_id)
@@ -128,7 +134,9 @@ class ProxyHandler(ModelHandler):
         return ProxyResponse(request, make_job)
 
 
-def _forwarded(request: ModelRequest, names_adapter: bool, seed: int | None) -> ProxyRequest:
+def _forwarded(
+    request: ModelRequest, names_adapter: bool, seed: int | None, key_name: str | None
+) -> ProxyRequest:
     route, given, body = request.route, request.http.headers, request.body
     headers = {name: value for name in _HEADERS if (value := given.get(name, "")).isascii() and value}
     if route.path in _UPLOADS:
@@ -137,8 +145,10 @@ def _forwarded(request: ModelRequest, names_adapter: bool, seed: int | None) -> 
             raise ApiError(400, "the body must be multipart/form-data")
     elif route.body == "json":
         headers["content-type"], body = "application/json", body.removeprefix(codecs.BOM_UTF8)
-    hashes = text_block_hashes(request.fields) if route.path in _GENERATING else []
-    return ProxyRequest(0, route.method, _target(request), headers, body, hashes, names_adapter, seed=seed)
+    hashes = text_block_hashes(request.fields, key_name) if route.path in _GENERATING else []
+    return ProxyRequest(
+        0, route.method, _target(request), headers, body, hashes, names_adapter, seed=seed, key_name=key_name
+    )
 
 
 def _target(request: ModelRequest) -> str:

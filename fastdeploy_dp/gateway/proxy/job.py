@@ -96,11 +96,13 @@ class ProxyJob(Job):
             self.protect("none")
 
 
-def text_block_hashes(body: dict[str, Any]) -> list[bytes]:
+def text_block_hashes(body: dict[str, Any], key_name: str | None) -> list[bytes]:
     """Identifies the prompt's prefixes. We have no tokenizer for an external engine, so we hash the JSON."""
     prompt = next(filter(None, map(body.get, ("messages", "prompt", "input"))), "")
     text = msgspec.json.encode([body.get("tools"), prompt])[:MAX_HASHED_BYTES]
-    digest = blake2b(msgspec.json.encode([body.get("model"), body.get("cache_salt")]), digest_size=16)
+    digest = blake2b(
+        msgspec.json.encode([key_name, body.get("model"), body.get("cache_salt")]), digest_size=16
+    )
     hashes = []
     for end in range(TEXT_BLOCK_BYTES, len(text) + 1, TEXT_BLOCK_BYTES):
         digest.update(text[end - TEXT_BLOCK_BYTES : end])

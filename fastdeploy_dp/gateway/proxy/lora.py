@@ -21,6 +21,11 @@ def adapter_change(gateway: Gateway, model: int, request: ModelRequest, body: by
     name, loaded = fields.get("lora_name"), gateway.membership.adapters.calls
     if not name or not isinstance(name, str):
         raise bad_field("lora_name", "expected the adapter's name")
+    owner = loaded[name].owner if name in loaded else None
+    # Once its owner's keys are revoked, anyone may remove it.
+    if owner != request.record.key and owner in gateway.credentials.key_names.values():
+        message = f"lora_name: {name!r:.200} was loaded under another key name; only that one can change it"
+        raise ApiError(403, message, "lora_name")
     if path == UNLOAD_ADAPTER:
         if name not in loaded:
             raise ApiError(404, f"lora_name: {name!r:.200} was not loaded through this endpoint", "lora_name")
@@ -30,4 +35,4 @@ def adapter_change(gateway: Gateway, model: int, request: ModelRequest, body: by
     if len(body) > MAX_ADAPTER_CALL_BYTES or len(loaded) >= MAX_ADAPTERS:
         limits = f"{MAX_ADAPTERS} adapters, each loaded by at most {MAX_ADAPTER_CALL_BYTES} bytes"
         raise ApiError(400, f"a deployment holds at most {limits}; unload some, or send less")
-    return SetAdapter(name, AdapterCall(path, body.decode(), time.time_ns(), model))
+    return SetAdapter(name, AdapterCall(path, body.decode(), time.time_ns(), model, request.record.key))

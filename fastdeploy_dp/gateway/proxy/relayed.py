@@ -1,9 +1,7 @@
 """The response to a request of the Responses or Messages API that the engine answers itself."""
 
-import logging
 import re
 from collections.abc import Callable
-from functools import cache
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.http.request import ModelRequest
@@ -15,8 +13,6 @@ from fastdeploy_dp.ipc.proxy import MESSAGES, FullResponse
 MAX_OWNERS = 16384
 _RESPONSE_ID = re.compile(rb'"id": ?"(resp_[\w-]{1,128})"')
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
-
-log = logging.getLogger(__name__)
 
 
 class ResponseOwners:
@@ -45,7 +41,6 @@ class RelayedResponse(ProxyResponse):
 
     def on_events(self, data: bytes) -> None:
         if not self._latest_events:
-            _log_notice_once()
             self._note_owner(data)
         self._latest_events = data or self._latest_events
         self._send_events(data)
@@ -67,11 +62,3 @@ class RelayedResponse(ProxyResponse):
             return typed_event(messages_error(error))
         latest = max(map(int, _SEQUENCE_NUMBER.findall(self._latest_events)), default=-1)
         return typed_event(responses_error(error, latest + 1))
-
-
-@cache
-def _log_notice_once() -> None:
-    log.warning(
-        "a Responses or Messages stream is relayed, so it ends with an error if its rank is lost. "
-        "--translate-apis protects those that need no feature of the engine's own route"
-    )

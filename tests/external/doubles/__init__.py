@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 def _script(path, search_path, *arguments):
     path.parent.mkdir(parents=True, exist_ok=True)
     command = shlex.join([f"PYTHONPATH={search_path}", sys.executable, *map(str, arguments)])
-    path.write_text(f'#!/bin/sh\nexec env {command} "$@"\n')
+    path.write_text(f'#!/bin/sh\nexec env TEST_OWN_PYTHONPATH="$PYTHONPATH" {command} "$@"\n')
     path.chmod(0o755)
     return path
 

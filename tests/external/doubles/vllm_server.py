@@ -42,7 +42,8 @@ class Handler(toy.Handler):
     key = os.environ.get("VLLM_API_KEY")
 
     def refuse(self, status, message):
-        self.reply(status, {"error": {"message": message, "type": "Error", "param": None, "code": status}})
+        kind = "InternalServerError" if status == 500 else "Error"
+        self.reply(status, {"error": {"message": message, "type": kind, "param": None, "code": status}})
 
     def route(self, body):
         if self.path == "/health":
@@ -132,7 +133,7 @@ class Handler(toy.Handler):
         if "stream_options" in body and not body.get("stream"):
             return self.refuse(400, "Stream options can only be defined when `stream=True`.")
         if toy.fault("fail") or asleep:
-            return self.refuse(500, "EngineCore encountered an issue.")
+            return self.refuse(500, f"EngineCore encountered an issue with {body.get('prompt')!r}.")
         if body.get("logprobs") and (compiler := toy.fault("compiler")):
             self.build_kernel(compiler)
         if toy.fault("new_key"):
@@ -140,6 +141,7 @@ class Handler(toy.Handler):
         if toy.fault("garbage"):
             return self.reply(200, "<<< not JSON >>>")
         if toy.fault("poison") and "poison" in toy.detokenize(prompt):
+            print(f"ValueError: cannot process {toy.detokenize(prompt)}", flush=True)
             os._exit(0)
         kind = "chat.completion" + ".chunk" * bool(body.get("stream")) if chat else "text_completion"
         envelope = {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "model": body.get("model") or served}
@@ -200,6 +202,8 @@ class Handler(toy.Handler):
         self.end_stream()
 
 
+if "/plugin" in os.environ.get("TEST_OWN_PYTHONPATH", "") and toy.fault("bad_plugin"):
+    sys.exit("RuntimeError: Failed to load LogitsProcessor plugin")
 if args.data_parallel_rank == 0:
     toy.listen(args.data_parallel_rpc_port)
 while args.data_parallel_rank and not toy.tell(args.data_parallel_rpc_port):

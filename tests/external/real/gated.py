@@ -29,21 +29,12 @@ def gate_program(folder):
     return script
 
 
-def start_gated(launch, folder, *flags):
+def start_gated(launch, folder, *flags, parsers=VLLM_PARSERS):
     """Two ranks of harness/agent_model. Requests to the deployment's `url` go to rank 0."""
     flags = [*flags, "--engine", NAME, "--engine-bin", gate_program(folder), "--served-model-name", "agent"]
-    flags += [
-        "--max-model-len",
-        512,
-        "--ports",
-        f"{free_port()},{free_port()}",
-        "--dp",
-        2,
-        "--tool-call-hold",
-        600,
-    ]
+    flags += ["--max-model-len", 512, "--ports", f"{free_port()},{free_port()}", "--dp", 2]
     if NAME == "vllm":
-        model, flags = AGENT_MODEL, [*flags, "--stall-timeout", 30, "--", *VLLM_ARGUMENTS, *VLLM_PARSERS]
+        model, flags = AGENT_MODEL, [*flags, "--stall-timeout", 30, "--", *VLLM_ARGUMENTS, *parsers]
     else:
         model, flags = write_gguf(AGENT_MODEL, folder / "agent.gguf"), [*flags, "--stall-timeout", 4]
     # Rank 0 breaks so many streams that it is ejected again and again, each time for longer.

@@ -13,7 +13,7 @@ pytestmark = [
 
 
 def test_an_agent_completes_its_loop_while_a_rank_is_killed_in_each_turn(launch, tmp_path):
-    pair = start_gated(launch, tmp_path, "--translate-apis")
+    pair = start_gated(launch, tmp_path)
 
     def prepare_turn(turn):
         pair.wait_healed(turn, START)

@@ -1,5 +1,6 @@
 """The real servers on the default model: llama-server always, the others by `make test-vllm` and so on."""
 
+import json
 import os
 import re
 import signal
@@ -108,10 +109,25 @@ def test_the_engines_own_features_and_refusals_come_through(pair, engine):
     assert pair.total("restarts") == 0
 
 
-def test_responses_and_messages_equal_those_of_a_direct_call(pair, engine):
+def test_responses_are_translated_so_a_schema_and_a_follow_up_work(pair, engine):
+    if engine.name == "fastdeploy":
+        pytest.skip("it needs a flag for schemas")
+    client = openai.OpenAI(base_url=pair.url + "/v1", api_key="unused", max_retries=0)
+    schema = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    shape = {"type": "json_schema", "name": "a", "schema": schema | {"additionalProperties": False}}
+    usual = {"model": "real", "temperature": 0, "max_output_tokens": 24}
+    first = client.responses.create(
+        **usual, input=QUESTION["messages"], text={"format": shape | {"strict": True}}
+    )
+    assert json.loads(first.output_text) == {"city": "Paris"}
+    second = client.responses.create(**usual, input="Why?", previous_response_id=first.id)
+    assert second.usage.input_tokens > first.usage.input_tokens
+
+
+def test_relayed_responses_and_messages_equal_those_of_a_direct_call(pair, engine, launch):
     if engine.name == "fastdeploy":
         pytest.skip("it has neither route")
-    question = QUESTION["messages"]
+    question, relaying = QUESTION["messages"], attach_to(launch, pair, "--no-translate-apis")
     usual = {"model": "real", "temperature": 0, **engine.uncached}
     bodies = {
         "/v1/responses": {**usual, "input": question[0]["content"], "max_output_tokens": 6},
@@ -125,7 +141,7 @@ def test_responses_and_messages_equal_those_of_a_direct_call(pair, engine):
 
     for path, body in bodies.items():
         for stream in (False, True):
-            events, texts = ours = said(pair.post(path, body | {"stream": stream}))
+            events, texts = ours = said(relaying.post(path, body | {"stream": stream}))
             assert ours == said(direct(pair, path, body | {"stream": stream}))
             assert "capital" in "".join(texts) and bool(events) == stream
 

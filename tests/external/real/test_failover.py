@@ -43,8 +43,14 @@ def pair(shared):
 
 
 def is_reproducible(body):
-    """Only our plugin can resume a seed's random numbers."""
-    return body["temperature"] == 0 or ("seed" in body and NAME == "vllm")
+    """Without our plugin, a seed is replayed. With several choices, llama-server may then round otherwise."""
+    return body["temperature"] == 0 or ("seed" in body and (NAME == "vllm" or "n" not in body))
+
+
+def test_the_start_proves_the_strategies_that_cost_only_a_prefill(pair):
+    cheapest = "token_ids" if NAME == "vllm" else "prefill"
+    for rank in pair.ranks():
+        assert [rank["resume_strategies"][kind][0] for kind in ("text", "reasoning")] == [cheapest] * 2
 
 
 def check(kind, stream, unbroken):

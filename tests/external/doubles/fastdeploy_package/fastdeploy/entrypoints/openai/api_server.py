@@ -6,17 +6,14 @@ counts a prompt's tokens on arrival, and checks no request against its runner.
 """
 
 import argparse
-import json
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
-import urllib.request
 import uuid
 import zlib
-from contextlib import suppress
 from pathlib import Path
 
 import toy
@@ -210,28 +207,6 @@ class Handler(MetricsHandler):
         return self.end_stream()
 
 
-def keep_registering():
-    body = {
-        "role": role,
-        "host_ip": "127.0.0.1",
-        "port": args.port,
-        "metrics_port": args.metrics_port or args.port,
-        "connector_port": args.pd_comm_port[own],
-        "rdma_ports": args.rdma_comm_ports[own * tp : (own + 1) * tp],
-        "engine_worker_queue_port": queue_port,
-        "device_ids": devices[own * tp : (own + 1) * tp],
-        "transfer_protocol": args.cache_transfer_protocol.split(","),
-        "tp_size": tp,
-    }
-    post = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-    while True:
-        # It asks for its own health at the address of its host name first.
-        if args.host == "0.0.0.0" and toy.tell(args.port):
-            with suppress(OSError):
-                post(f"http://{args.router}/register", json.dumps(body).encode()).close()
-        time.sleep(0.2)
-
-
 try:
     assert not toy.fault("bad_weights"), "the weights do not fit the model"
     toy.listen(queue_port)
@@ -252,7 +227,6 @@ while own == 0 and not group_is_whole():  # the others answer sooner
     time.sleep(0.01)
 if role != "mixed":
     toy.listen(args.pd_comm_port[own])
-    threading.Thread(target=keep_registering, daemon=True).start()
 if args.metrics_port:
     toy.serve_beside(MetricsHandler, args.metrics_port)
 toy.serve(Handler, args.port)
