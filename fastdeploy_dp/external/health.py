@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NoReturn
 
 from fastdeploy_dp.errors import StartupError
@@ -46,6 +45,7 @@ class HealthMonitor:
         self._cpu_seconds = cpu_seconds
         self._cpu_reading = time.monotonic(), 0.0  # when it was taken, and the CPU seconds used until then
         self._is_compiling = is_compiling
+        self._expects_progress = False
         self._metrics: tuple[float, str] | None = None  # when the page was requested, and its text
 
     async def run(self, has_pending_work: Callable[[], bool], send_heartbeat: Callable[[], None]) -> NoReturn:
@@ -54,7 +54,6 @@ class HealthMonitor:
         progress_seen, last_heartbeat = engine.progress_count, time.monotonic()
         probing: asyncio.Task[None] | None = None
         checking = asyncio.create_task(self.check_health())  # a task, so that a slow check delays nothing
-        expects_progress = False
         try:
             while True:
                 await asyncio.sleep(interval)
@@ -63,10 +62,10 @@ class HealthMonitor:
                     checking = asyncio.create_task(self.check_health())
                 # When the clients of a frozen engine give up, it looks idle and passes its health check. So
                 # keep expecting progress until there is some, provided that we have a probe to cause it.
-                expects_progress = has_pending_work() or (expects_progress and self._probe is not None)
+                self._expects_progress = has_pending_work() or (self._expects_progress and bool(self._probe))
                 if self._used_cpu() or engine.progress_count != progress_seen or engine.pause.is_by_operator:
                     working = True
-                elif not expects_progress or engine.pause.is_on:
+                elif not self._expects_progress or engine.pause.is_on:
                     working = await checking
                 else:  # It may be frozen, or busy with a long prompt or with an answer that is not streamed.
                     silence = time.monotonic() - last_heartbeat
@@ -77,7 +76,7 @@ class HealthMonitor:
                         probing = asyncio.create_task(self._send_probe())
                 if working:
                     progress_seen, last_heartbeat = engine.progress_count, time.monotonic()
-                    expects_progress = False
+                    self._expects_progress = False
                     send_heartbeat()
         finally:
             await cancel_all([checking, probing] if probing else [checking])
@@ -121,7 +120,13 @@ class HealthMonitor:
 
     async def _send_probe(self) -> None:
         """Gives an engine that has no progress counters a way to show that it works."""
-        if self._probe:
-            with suppress(EngineError, *CONNECTION_ERRORS):
-                await self._engine.fetch(*self._probe, timeout=self._stall_timeout)
-                self._engine.progress_count += 1
+        if not self._probe:
+            return
+        try:
+            await self._engine.fetch(*self._probe, timeout=self._stall_timeout)
+            self._engine.progress_count += 1
+        except EngineError as error:
+            # An engine that fails requests is not frozen, and API servers judge it. A full one may be frozen.
+            self._expects_progress &= error.status in (429, 503)
+        except CONNECTION_ERRORS:
+            pass
