@@ -40,7 +40,7 @@ def test_the_slurm_script_gives_each_node_its_part_of_one_plan(sbatch, tmp_path,
         secret, *words = step.read_text().splitlines()
         flags = words[words.index("fastdeploy-dp") + 1 :]
         assert flags[flags.index("--head") + 1] == "gpu7:7000" and flags[-1] == "a folder"
-        planned = cli(*flags, "--dry-run", "--json", FD_DP_CLUSTER_SECRET=secret).ranks
+        planned = cli(*flags, "--dry-run", "--json", FD_DP_CLUSTER_SECRET=secret, FD_DP_API_KEY="key").ranks
         (host,) = (word.partition("=")[2] for word in words if word.startswith("--nodelist="))
         ranks[host] = [rank["rank"] for rank in planned]
         secrets.add(secret)
