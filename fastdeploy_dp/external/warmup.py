@@ -100,10 +100,13 @@ async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeReques
     for task, path, fields in WARMUP_REQUESTS:
         is_needless = task in tasks or (task == "pool" and tasks.keys() & _INSTEAD_OF_POOL)
         if not is_needless and (task in allowed or not allowed):
-            body = msgspec.json.encode({"model": engine.models[0], **fields})
+            body = {"model": engine.models[0], **fields}
+            probe = ProbeRequest(path, msgspec.json.encode(body))
             try:
-                await engine.fetch(path, body, timeout)
-                tasks[task] = ProbeRequest(path, body)
+                await engine.fetch(*probe, timeout)
+                tasks[task] = probe
+                if path == COMPLETIONS and (slow := engine.adapter.slow_first_fields):
+                    await engine.fetch(path, msgspec.json.encode({**body, **slow}), timeout)
             except EngineError as error:
                 _raise_if_unauthorized(engine, error)
                 failures.append(f"{path} with {error.status} {error_message(error.body)}")

@@ -169,6 +169,8 @@ def test_a_frozen_engine_that_keeps_accepting_requests_is_replaced(pair, kind):
 def test_an_engine_that_compiles_a_kernel_is_not_taken_for_frozen(pair, tmp_path):
     (compiler := tmp_path / "cc1plus").symlink_to(shutil.which("sh"))
     before = pair.ranks()
+    warmed = {e["pid"] for e in seen(pair, "body") if e["body"].get("logprobs") == 0}
+    assert warmed >= {rank["engine_pid"] for rank in before}  # a real one has then compiled this kernel
     pair.set_fault("compiler", compiler)
     with ThreadPoolExecutor() as pool:
         try:

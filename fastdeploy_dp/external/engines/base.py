@@ -149,6 +149,8 @@ class EngineAdapter:
     cpu_time_is_progress = False
     # Whether it is known to serve the Responses and Messages APIs itself. Any other engine is asked.
     has_agent_apis = False
+    # Fields of a completion at whose first use it compiles for so long that it would seem frozen.
+    slow_first_fields: Mapping[str, object] = {}
 
     # Most engines refuse a task that their model cannot do, so we try every task. These are for the others.
     settings_path: str | None = None  # a page beside its /metrics, for `safe_tasks`

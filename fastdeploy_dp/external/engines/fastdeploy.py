@@ -185,6 +185,7 @@ class FastDeployAdapter(EngineAdapter):
         variables = {
             "FD_ENABLE_MULTI_API_SERVER": str(int(context.shares_experts)),
             "FD_LOG_DIR": str(logs / f"fastdeploy-{context.plan.rank}"),
+            "DO_NOT_TRACK": context.environ.get("DO_NOT_TRACK", "1"),
         }
         if context.shares_experts and context.plan.device == "gpu":
             # The group's first engine starts the workers of all, so it must see all their devices.

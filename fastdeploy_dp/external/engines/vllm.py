@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 
 from fastdeploy_dp.checkpoint.for_engine import HubAccess
 from fastdeploy_dp.config.plan import Plan
@@ -157,6 +158,8 @@ class VllmAdapter(EngineAdapter):
     cache_isolation = "salt"
     owned_by = "vllm"
     has_agent_apis = True
+    # torch.compile shows no compiler process while it traces, or waits for another replica's cache lock.
+    slow_first_fields = MappingProxyType({"logprobs": 0})
     # The token counters do not change during a long prefill, but the KV cache's usage does.
     progress_metrics = re.compile(
         r"^vllm:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc).*$", re.MULTILINE
