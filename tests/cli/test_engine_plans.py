@@ -81,7 +81,7 @@ def test_fastdeploys_ranks_cannot_share_an_extra_port(plan, tmp_path, options, s
 @pytest.mark.parametrize(("first", "expected"), [(9001, ["9001", "9002"]), (8000, [None, None])])
 def test_fastdeploys_metrics_port_counts_up_unless_it_is_the_apis(plan, tmp_path, first, expected):
     (file := tmp_path / "theirs.yaml").write_text(f"metrics_port: {first}")
-    ranks = plan("--engine", "fastdeploy", "--dp", 2, "--config", file).ranks
+    ranks = plan("--engine", "fastdeploy", "--dp", 2, "--config", file, "--no-auth").ranks
     assert [flags(rank).get("--metrics-port") for rank in ranks] == expected
 
 

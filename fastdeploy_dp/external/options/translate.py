@@ -37,8 +37,11 @@ _GGUF_MODEL = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)  # a file, or a hub
 _BUILTIN_SETTINGS = set(settings_with(BUILTIN_ONLY)) - {"cache_dir"}
 
 
-def chosen_engine(settings: Mapping[str, Any]) -> str:
-    """The engine that one model's given settings name, or else imply. Raises ConfigError."""
+def chosen_engine(settings: Mapping[str, Any], *, has_gpus: bool | None = None) -> str:
+    """The engine that one model's given settings name, or else imply. Raises ConfigError.
+
+    Pass `has_gpus` if the ranks will run on other machines than this one.
+    """
     if (named := settings.get("engine") or AUTO_ENGINE) != AUTO_ENGINE:
         return str(named)
     if settings.get("attach"):
@@ -55,9 +58,11 @@ def chosen_engine(settings: Mapping[str, Any]) -> str:
     if _GGUF_MODEL.search(settings.get("model") or ""):
         return "llama"
     is_for_builtin = settings.keys() & _BUILTIN_SETTINGS or settings.get("quantization") == "int8"
-    if is_for_builtin or not survey(accelerators=settings.get("device") != "cpu").accelerators:
+    if is_for_builtin or settings.get("device") == "cpu":
         return BUILTIN_ENGINE
-    return installed_engine() or BUILTIN_ENGINE
+    if has_gpus is None:
+        has_gpus = bool(survey().accelerators)
+    return (has_gpus and installed_engine()) or BUILTIN_ENGINE
 
 
 def load_sources(
