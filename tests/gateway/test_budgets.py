@@ -6,7 +6,7 @@ import select
 import socket
 import urllib.error
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
@@ -17,7 +17,7 @@ from fastdeploy_dp.gateway.json_limits import MAX_STRINGS
 from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
 from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS, RESERVED_FILES, RESERVED_FILES_PER_RANK
 from fastdeploy_dp.host.survey import survey
-from harness.deployment import PATIENCE, free_port, wait_for
+from harness.deployment import PATIENCE, ROOT, free_port, wait_for
 from tests.external.doubles import vllm_program
 from tests.external.engines import seen
 from tests.gateway.clients import connect, error_of, raw_post, read_response
@@ -27,6 +27,10 @@ FILES = 128
 DIRECT_STREAMS = FILES // 16
 BUSY = FILES - DIRECT_STREAMS - RESERVED_FILES - RESERVED_FILES_PER_RANK - IDLE_CONNECTIONS
 SHORT = {"prompt": "Once", "max_tokens": 1}
+ENV = {
+    "FD_DP_API_EXTENSION": "tests.gateway.stall_limit:add_routes",
+    "PYTHONPATH": f"{ROOT}/harness/faults:{ROOT}",
+}
 
 
 def padded(size):
@@ -39,7 +43,7 @@ def external(launch_shared, tmp_path_factory):
     ports = f"{free_port()},{free_port()}"
     engine = ["--engine", "vllm", "--engine-bin", vllm_program(tmp_path_factory.mktemp("vllm"))]
     sizes = ["--max-body-bytes", 8 * MIB, "--body-budget-bytes", 16 * MIB]
-    return launch_shared(*engine, "--ports", ports, *sizes)
+    return launch_shared(*engine, "--ports", ports, *sizes, env=ENV)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +51,7 @@ def cramped(launch_shared):
     port = free_port()
     sizes = ["--max-body-bytes", 12 * MIB, "--body-budget-bytes", 18 * MIB]
     deployment = launch_shared(
-        "--dp", 1, "--probe-port", port, *sizes, prefix=["prlimit", f"--nofile={FILES}"]
+        "--dp", 1, "--probe-port", port, *sizes, env=ENV, prefix=["prlimit", f"--nofile={FILES}"]
     )
     deployment.probe_port = port
     return deployment
@@ -66,17 +70,31 @@ def zipped(body):
     return gzip.compress(json.dumps(body).encode())
 
 
+def held_bytes(deployment):
+    return sum(memoryview((deployment.run_folder() / "body_bytes").read_bytes()).cast("q"))
+
+
+@contextmanager
+def ending_stalls(deployment):
+    assert deployment.get("/stall-limit/0").ok
+    try:
+        yield
+    finally:
+        deployment.get("/stall-limit/inf")
+
+
 def stall_uploads(deployment, stack):
     """Two of them fill all that large bodies may take of the budget, through the first API server."""
+    wait_for(lambda: not held_bytes(deployment))
     request = raw_post(padded(7 * MIB - 1000))
     stalled = [stack.enter_context(connect(deployment, request[:-1])) for _ in range(2)]
-    counts = deployment.run_folder() / "body_bytes"
-    wait_for(lambda: sum(memoryview(counts.read_bytes()).cast("q")) > 14 * MIB - 2000)
+    wait_for(lambda: held_bytes(deployment) > 14 * MIB - 2000)
     return stalled
 
 
 def test_a_full_budget_refuses_only_large_bodies_on_every_server(external):
     with ExitStack() as stack:
+        rejected = external.metric("requests_rejected_total")
         finished, dropped = stall_uploads(external, stack)
         for url in external.urls:
             refused = external.post("/v1/completions", padded(2 * MIB), url=url)
@@ -86,7 +104,7 @@ def test_a_full_budget_refuses_only_large_bodies_on_every_server(external):
         chunks = iter([json.dumps(padded(2 * MIB)).encode()])
         assert external.request("POST", "/v1/completions", data=chunks).status_code == 429
         assert post_zipped(external, zipped(padded(2 * MIB))).status_code == 429
-        assert external.metric("requests_rejected_total") == 4
+        assert external.metric("requests_rejected_total") == rejected + 4
         finished.sendall(b"}")
         assert read_response(finished)[0] == 200
         dropped.close()
@@ -95,13 +113,16 @@ def test_a_full_budget_refuses_only_large_bodies_on_every_server(external):
 
 def test_a_stalled_upload_gives_up_its_share_of_a_scarce_budget(external):
     with ExitStack() as stack:
-        ended, _, _ = select.select(stall_uploads(external, stack), [], [], PATIENCE / 2)
+        stalled = stall_uploads(external, stack)
+        with ending_stalls(external):
+            ended, _, _ = select.select(stalled, [], [], PATIENCE)
         status, body = read_response(ended[0])
         assert status == 408 and b"stalled" in body
         assert status_of(external, 6 * MIB) == 200
 
 
 def test_of_uploads_that_fill_the_budget_together_some_get_through(external):
+    wait_for(lambda: not held_bytes(external))
     request = raw_post(padded(6 * MIB))
     with ExitStack() as stack:
         uploads = [stack.enter_context(connect(external)) for _ in range(6)]
@@ -135,7 +156,7 @@ def test_unzipping_stops_at_the_body_limit(external):
     # Its damaged end would give a 400, if that were reached.
     bomb = gzip.compress(bytes(64 * MIB))[:-8] + bytes(8)
     assert "--max-body-bytes" in error_of(post_zipped(external, bomb), 413)["message"]
-    assert not any((external.run_folder() / "body_bytes").read_bytes())
+    wait_for(lambda: not held_bytes(external))
 
 
 def test_a_body_that_is_not_encoded_as_its_header_says_is_refused(external):
@@ -219,13 +240,16 @@ def test_unread_answers_are_bounded_and_make_way_for_clients_that_read(cramped):
     tool = {"type": "function", "name": "f", "description": "a" * 7 * MIB}
     body = {"input": "Hi", "tools": [tool], "tool_choice": "none", "max_output_tokens": 1}
     path = f"/v1/responses/{cramped.post('/v1/responses', body).json()['id']}"
+    wait_for(lambda: not held_bytes(cramped))
     with ExitStack() as stack:
         request = f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
         clients = [stack.enter_context(connect(cramped, request)) for _ in range(6)]
         assert sorted(client.recv(12)[-3:] for client in clients) == [b"200"] * 2 + [b"429"] * 4
         assert cramped.complete().ok
-        assert wait_for(lambda: cramped.get(path)).json()["tools"][0]["description"] == tool["description"]
-    wait_for(lambda: not any((cramped.run_folder() / "body_bytes").read_bytes()))
+        with ending_stalls(cramped):
+            wait_for(lambda: held_bytes(cramped) < 8 * MIB)
+        assert cramped.get(path).json()["tools"][0]["description"] == tool["description"]
+    wait_for(lambda: not held_bytes(cramped))
 
 
 def test_half_sent_bodies_make_way_for_requests(cramped):

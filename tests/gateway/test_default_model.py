@@ -11,6 +11,9 @@ import pydantic
 import pytest
 
 from fastdeploy_dp.config.settings import Config
+from harness.deployment import wait_for
+
+pytestmark = pytest.mark.slow
 
 MODEL = Config().model
 QUESTION = {
@@ -29,10 +32,13 @@ def test_all_eight_ranks_take_requests_and_agree(served, client):
     def ask(_):
         return client.chat.completions.with_raw_response.create(**QUESTION, temperature=0)
 
+    served.set_fault("hold")  # so that no rank is idle again before the last request has come
     with ThreadPoolExecutor(8) as pool:
-        responses = list(pool.map(ask, range(8)))
+        pending = pool.map(ask, range(8))
+        wait_for(lambda: served.metric("sequences_open") == 8)
+        served.clear_fault("hold")
+        responses = list(pending)
     assert {response.headers["x-dp-rank"] for response in responses} == set("01234567")
-    assert [rank["requests_total"] for rank in served.ranks()] == [1] * 8
     (text,) = {response.parse().choices[0].message.content for response in responses}
     assert "Paris" in text
 

@@ -14,10 +14,6 @@ def served(launch_shared):
 
 
 def test_the_counts_add_up_to_what_clients_got(served):
-    served.complete(prompt="m" * 40, max_tokens=5)
-    served.stream(prompt="m" * 40, max_tokens=7).whole()
-    served.complete(prompt="m", logit_bias={ord("a"): 100}, stop="aa")
-    served.complete(max_tokens=-1)
     expected = {
         "requests_total": 3,
         "prompt_tokens_total": 81,
@@ -30,14 +26,19 @@ def test_the_counts_add_up_to_what_clients_got(served):
         "request_success_total": 3,
         "requests_moved_total": 0,
         "rank_restarts_total": 0,
-        "rank_ready": 1,
     }
-    assert {name: served.metric(name, rank="0") for name in expected} == expected
-    assert served.metric("request_success_total", finished_reason="stop") == 1
+    before = {name: served.metric(name, rank="0") for name in expected}
+    prefilled = served.total("prefill_tokens_total")
+    served.complete(prompt="m" * 40, max_tokens=5)
+    served.stream(prompt="m" * 40, max_tokens=7).whole()
+    served.complete(prompt="m", logit_bias={ord("a"): 100}, stop="aa")
+    served.complete(max_tokens=-1)
+    assert {name: served.metric(name, rank="0") - before[name] for name in expected} == expected
+    assert served.metric("request_success_total", finished_reason="stop") == served.metric("rank_ready") == 1
     parts = ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
     first, between, whole = (served.metric(f"{part}_seconds_sum") for part in parts)
     assert 0 < first < first + between <= whole
-    assert served.total("prefill_tokens_total") == 81 - 32
+    assert served.total("prefill_tokens_total") - prefilled == 81 - 32
 
 
 def test_the_queue_shows_while_it_lasts(served):
@@ -46,10 +47,11 @@ def test_the_queue_shows_while_it_lasts(served):
             served.metric(name) for name in ("num_requests_running", "num_requests_waiting", "sequences_open")
         ]
 
-    served.set_fault("hold", 2)
+    served.set_fault("hold")  # until all choices have reached the rank
     stream = served.stream(n=5, max_tokens=4)
-    # The first choice may reach the hold before the second arrives, which then waits too.
-    wait_for(lambda: gauges() in ([2, 3, 5], [1, 4, 5]))
+    wait_for(lambda: gauges() == [0, 5, 5])
+    served.set_fault("hold", 2)
+    wait_for(lambda: gauges() == [2, 3, 5])
     assert 0 < served.metric("kv_cache_usage_perc") < 1
     served.clear_fault("hold")
     stream.whole()

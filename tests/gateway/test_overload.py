@@ -21,6 +21,7 @@ def served(launch_shared):
 
 
 def test_a_full_deployment_says_when_to_retry_and_recovers(served):
+    rejected = served.metric("requests_rejected_total")
     served.set_fault("hold")
     try:
         held = served.stream(n=CONCURRENCY - 1, max_tokens=2)
@@ -31,7 +32,7 @@ def test_a_full_deployment_says_when_to_retry_and_recovers(served):
     assert error_of(refused, 429)["type"] == "rate_limit_error"
     assert refused.headers["retry-after"] == "1"
     assert held.whole() and held.comments
-    assert served.metric("requests_rejected_total") == 1
+    assert served.metric("requests_rejected_total") == rejected + 1
     wait_for(lambda: served.metric("sequences_open") == 0)
     assert served.complete(n=CONCURRENCY, max_tokens=1).status_code == 200
 

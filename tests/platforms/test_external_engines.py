@@ -15,6 +15,8 @@ from tests.platforms.job_queue import JobQueue
 
 ADAPTER = "X-Amzn-SageMaker-Adapter-Identifier"
 
+pytestmark = pytest.mark.slow  # in a network namespace
+
 
 @pytest.fixture(scope="module", autouse=True)
 def surroundings():
@@ -43,7 +45,8 @@ def cli(*arguments, **env):
 
 
 def first_command(*arguments, **env):
-    result = cli("container", *arguments, "--dp", "1", "--dry-run", "--json", **env)
+    needed = {"MODEL_NAME": "a/b", "VLLM_API_KEY": "key"}
+    result = cli("container", *arguments, "--dp", "1", "--dry-run", "--json", **needed | env)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)["ranks"][0].get("command")
 

@@ -11,6 +11,7 @@ from tests.loopback_only import loopback_only
 from tests.needs import needs
 
 
+@pytest.mark.slow
 @pytest.mark.alone  # a Ray node gives up starting on a busy machine
 @pytest.mark.timeout(900)
 def test_the_pool_on_a_ray_cluster():

@@ -18,6 +18,8 @@ GREEDY = {"max_tokens": 24, "temperature": 0, "ignore_eos": True}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], **GREEDY}
 COMPLETION = {"prompt": "Once", **GREEDY}
 
+pytestmark = pytest.mark.slow  # in a network namespace
+
 
 @pytest.fixture(scope="module", autouse=True)
 def surroundings():
@@ -228,6 +230,8 @@ def test_a_missing_gpu_is_reported_before_any_model_is_looked_for(launch, own_qu
     ],
 )
 def test_bad_settings_are_refused_at_once(launch, flags, words):
-    worker = launch(*flags, subcommand=["runpod"], env={"REQUEST_TIMEOUT_S": "soon"}, wait=False)
+    worker = launch(
+        "--model", "a/b", *flags, subcommand=["runpod"], env={"REQUEST_TIMEOUT_S": "soon"}, wait=False
+    )
     assert worker.wait_exit() == 2
     assert words in worker.output

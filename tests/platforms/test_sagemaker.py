@@ -36,6 +36,8 @@ async def stamp(response):
     return response
 """
 
+pytestmark = pytest.mark.slow  # in a network namespace
+
 
 @pytest.fixture(scope="module", autouse=True)
 def surroundings():

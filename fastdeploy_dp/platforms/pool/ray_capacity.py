@@ -1,8 +1,9 @@
 """Computes how many replicas fit in a Ray cluster, and explains a shortage. A replica cannot span nodes."""
 
-import ipaddress
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from fastdeploy_dp.config.credentials import is_loopback
 
 _MAX_LISTED_NODES = 8
 # Ray counts resources in steps of 1/10,000. Doing the same avoids floating-point errors.
@@ -17,10 +18,7 @@ class RayNode:
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.ip).is_loopback
-        except ValueError:
-            return self.ip == "localhost"
+        return is_loopback(self.ip)
 
 
 @dataclass(frozen=True)
