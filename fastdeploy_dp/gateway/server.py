@@ -17,8 +17,12 @@ from fastdeploy_dp.gateway.body_budget import BodyBudget
 from fastdeploy_dp.gateway.builtin.handler import BuiltinHandler
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.http.connection import HEADER_TIMEOUT, BoundedConnection, prepare_listener
-from fastdeploy_dp.gateway.http.connection_limit import ConnectionLimit
+from fastdeploy_dp.gateway.http.connection import (
+    HEADER_TIMEOUT,
+    BoundedConnection,
+    ConnectionLimit,
+    prepare_listener,
+)
 from fastdeploy_dp.gateway.http.request import ModelHandler
 from fastdeploy_dp.gateway.proxy.handler import ProxyHandler
 from fastdeploy_dp.host.open_files import connection_limit

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from fastdeploy_dp.gateway.http.connection_limit import STALLED_UPLOAD_SECONDS, ConnectionLimit
+from fastdeploy_dp.gateway.http.connection import STALLED_UPLOAD_SECONDS, ConnectionLimit
 from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS
 
 BUSY = 8

@@ -18,8 +18,8 @@ from fastdeploy_dp.ipc.addresses import family_of, join_address
 from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 from fastdeploy_dp.platforms.pool import ray_cluster
 from fastdeploy_dp.platforms.pool.ray_capacity import RayNode, ReplicaRequirements
+from fastdeploy_dp.platforms.pool.ray_cluster import PlacementGroups
 from fastdeploy_dp.platforms.pool.ray_launchers import RayLaunchers
-from fastdeploy_dp.platforms.pool.ray_placement import PlacementGroups
 from fastdeploy_dp.platforms.pool.settings import PoolSettings
 
 log = logging.getLogger("fastdeploy_dp.pool")

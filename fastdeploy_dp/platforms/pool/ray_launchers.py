@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import OperationError, StartupError, UserError
 from fastdeploy_dp.platforms.launcher_process import STOP_TIMEOUT
-from fastdeploy_dp.platforms.pool.ray_placement import PlacementGroups
+from fastdeploy_dp.platforms.pool.ray_cluster import PlacementGroups
 from fastdeploy_dp.platforms.pool.ray_worker import BundleAssignment, LauncherActor, read_assignment
 from fastdeploy_dp.platforms.pool.replica import ReplicaLocation, replica_log_path
 

@@ -1,4 +1,4 @@
-"""SageMaker's /ping and /invocations routes.
+"""SageMaker's routes: /ping, /invocations and /adapters, and those of the model folder's script.
 
 The `api_extension` setting names `add_routes` or `add_routes_and_script`, and each API server calls it.
 """
@@ -8,18 +8,20 @@ import codecs
 import os
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from starlette.middleware import Middleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES, parse_object, read_body
 from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.ipc.proxy import LOAD_ADAPTER, UNLOAD_ADAPTER
 from fastdeploy_dp.platforms.sagemaker import sessions, settings, standards
-from fastdeploy_dp.platforms.sagemaker.adapters import add_adapter_routes
-from fastdeploy_dp.platforms.sagemaker.forward import ForwardedResponse
 from fastdeploy_dp.platforms.sagemaker.kinds import route_for
-from fastdeploy_dp.platforms.sagemaker.script import load_script
 from fastdeploy_dp.procs.orphans import RUN_MARK
 
 
@@ -78,3 +80,102 @@ class _SageMakerRoutes:
         is_unknown = isinstance(name, str) and name not in self._gateway.names
         served = self._gateway.membership.served
         return served[0].names[0] if is_unknown and len(served) == 1 else None
+
+
+def add_adapter_routes(app: FastAPI, gateway: Gateway) -> None:
+    """They forward to our vLLM-style routes, which act on every rank."""
+
+    async def call(route: str, fields: SimpleNamespace, request: Request) -> Response:
+        if not gateway.cfg.is_external:
+            raise ApiError(400, "the built-in engine has no adapters; use --engine vllm with --enable-lora")
+        return await ForwardedResponse(route, msgspec.json.encode(vars(fields))).collect(request)
+
+    async def load(fields: SimpleNamespace, request: Request) -> Response:
+        return await call(LOAD_ADAPTER, fields, request)
+
+    async def unload(fields: SimpleNamespace, request: Request) -> Response:
+        return await call(UNLOAD_ADAPTER, fields, request)
+
+    # The standards package validates the request, renames its fields, and formats the response.
+    names = {"lora_name": "body.name", "lora_path": "body.src"}
+    register = standards.register_load_adapter_handler(names)(load)
+    unregister = standards.register_unload_adapter_handler({"lora_name": "path_params.adapter_name"})(unload)
+
+    async def register_within_limits(request: Request) -> Response:
+        """Reads the body first, because the package has no size limit and fails on invalid UTF-8."""
+        body = await read_body(request, gateway.cfg.max_body_bytes)
+        request._body = msgspec.json.encode(
+            parse_object(body) if body.strip() else dict(request.query_params)
+        )
+        response: Response = await register(request)
+        return response
+
+    app.add_route("/adapters", register_within_limits, ["POST"])
+    app.add_route("/adapters/{adapter_name:path}", unregister, ["DELETE"])
+
+
+def load_script(app: FastAPI, cfg: Config) -> None:
+    os.environ["SAGEMAKER_MODEL_PATH"] = str(settings.script_folder(cfg, os.environ))
+    standards.bootstrap(app)
+    if app.user_middleware:
+        app.user_middleware.append(Middleware(_sending_from_tasks))
+        app.middleware_stack = app.build_middleware_stack()
+
+
+def _sending_from_tasks(app: ASGIApp) -> ASGIApp:
+    """Makes every `send` yield to the event loop first.
+
+    The script's middleware needs this, because it fails if the gateway writes tokens from outside a task.
+    """
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_later(message: Message) -> None:
+            await asyncio.sleep(0)
+            await send(message)
+
+        await app(scope, receive, send_later)
+
+    return wrapped
+
+
+class ForwardedResponse(Response):
+    """Responds with whatever `POST route` returns for `body`, whether that is streamed or not."""
+
+    def __init__(self, route: str, body: bytes) -> None:
+        super().__init__()
+        self._route = route
+        self._request_body = body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        unread: list[Message] = [{"type": "http.request", "body": self._request_body, "more_body": False}]
+
+        async def receive_body_first() -> Message:
+            return unread.pop() if unread else await receive()
+
+        ours = {
+            b"content-type": b"application/json",
+            b"content-length": b"%d" % len(self._request_body),
+            b"content-encoding": b"identity",
+        }
+        request = {
+            **scope,
+            "method": "POST",
+            "path": self._route,
+            "raw_path": self._route.encode(),
+            "query_string": b"",
+            "headers": [*{**dict(scope["headers"]), **ours}.items()],
+        }
+        await scope["app"].router(request, receive_body_first, send)
+
+    async def collect(self, request: Request) -> Response:
+        """Runs the request and buffers the response, for a caller that has to inspect it."""
+        messages: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            messages.append(message)
+
+        await self(request.scope, request.receive, keep)
+        start, *pieces = messages
+        response = Response(b"".join(piece.get("body", b"") for piece in pieces), start["status"])
+        response.raw_headers = list(start["headers"])
+        return response
