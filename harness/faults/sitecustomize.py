@@ -28,10 +28,6 @@ def before_loading(builtin_rank):
     rank = builtin_rank.plan.rank
     if fault("setsid_child", rank) is not None:
         subprocess.Popen(["sh", "-c", "sleep 600 & sleep 600"], start_new_session=True)
-    if seconds := fault("lease_seconds", rank):
-        from fastdeploy_dp.cache import tiers
-
-        tiers.LEASE_SECONDS = float(seconds)
     if fault("exit_loading", rank) is not None:
         print("the disk is on fire", flush=True)
         os._exit(0)
@@ -49,6 +45,10 @@ def with_faults(engine, builtin_rank):
         nonlocal longest_output
         if request.prompt == POISON and fault("poison", rank) is not None:
             os._exit(70)
+        if seconds := fault("lease_seconds", rank):
+            from fastdeploy_dp.cache import tiers
+
+            tiers.LEASE_SECONDS = float(seconds)
         longest_output = len(request.output)
         add(key, request)
 

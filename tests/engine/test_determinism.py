@@ -6,7 +6,7 @@ from fastdeploy_dp.engine import engine as engine_module
 from fastdeploy_dp.engine.sampler import pick_token
 from harness.engine import answer, request, run, start_engine, tokens
 from harness.tiny_models import FAMILIES
-from tests.engine.expected import EXPECTED, REAL_MODEL, REAL_MOE_MODEL, on_real_moe_model
+from tests.engine.expected import EXPECTED, MARKS
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def logits(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [*FAMILIES, REAL_MODEL, pytest.param(REAL_MOE_MODEL, marks=on_real_moe_model)]
+    "name", [*FAMILIES, *(pytest.param(name, marks=marks) for name, marks in MARKS.items())]
 )
 def test_logits_are_bit_identical_across_batches_chunks_threads_and_recomputation(
     name, model_folder, cache_dir, logits

@@ -38,7 +38,15 @@ TARGETS = {
     "neon": replace(host_target(), lanes=4, accumulators=24),
     "sse": replace(host_target(), lanes=4, accumulators=12, widens_float16=False),
 }
-every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+# Compiling takes most of the time, so the quick run has only the width that this host serves with.
+_OWN = next(name for name, target in TARGETS.items() if target.lanes == host_target().lanes)
+every_target = pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(each, id=name, marks=[pytest.mark.slow] * (name != _OWN))
+        for name, each in TARGETS.items()
+    ],
+)
 few = settings(derandomize=True, deadline=None, database=None, max_examples=4)
 
 

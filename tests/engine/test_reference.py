@@ -4,14 +4,14 @@ import pytest
 
 from harness.engine import request, run, start_engine, tokens
 from harness.tiny_models import FAMILIES
-from tests.engine.expected import EXPECTED, REAL_MODEL, REAL_MOE_MODEL, on_real_moe_model
+from tests.engine.expected import EXPECTED, MARKS
 
 
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param((name, kernels), marks=[on_real_moe_model] if name == REAL_MOE_MODEL else [])
-        for name in (*FAMILIES, REAL_MODEL, REAL_MOE_MODEL)
+        pytest.param((name, kernels), marks=MARKS.get(name, []))
+        for name in (*FAMILIES, *MARKS)
         for kernels in ("tuned", "plain")
     ],
     ids="-".join,

@@ -150,9 +150,15 @@ def test_a_call_for_the_same_layer_shares_the_ranks_own_pass(rank):
     first.meet([second], True)
     second.meet([first], True)
     first.exchange.serve()
+
+    def step_then_serve():
+        """As a token loop does. Its answer can come before it has looked at the other rank's call."""
+        first.check_layer()
+        first.exchange.serve()
+
     sent = threading.Event()
     first.before_pass = sent.set
-    (thread := threading.Thread(target=first.check_layer)).start()
+    (thread := threading.Thread(target=step_then_serve)).start()
     sent.wait()
     second.check_layer()
     thread.join()

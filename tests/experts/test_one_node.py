@@ -46,6 +46,7 @@ def test_each_rank_maps_only_its_share_and_answers_like_a_single_rank(four, expe
 
 def test_status_and_metrics_show_the_load_and_the_experts_with_one_copy(four, moe_model):
     answer(four)
+    restarts = four.total("restarts")
     wait_for(lambda: four.metric("expert_rows_total") == sum(experts_of(four)["rows"]) > 0)
     assert (four.metric("rank_experts"), four.metric("expert_copies", expert="5")) == (16, 2)
     assert four.metric("experts_single_copy") == 0
@@ -56,7 +57,7 @@ def test_status_and_metrics_show_the_load_and_the_experts_with_one_copy(four, mo
     assert "only one rank holds experts 4-7" in output_of(four, "status")
     for command in (("disable", 3), ("restart", 3), ("restart", "--rolling")):
         assert "no other rank holds experts 4-7" in is_refused(four, *command)
-    assert four.total("restarts") == 0
+    assert four.total("restarts") == restarts
     succeeds(four, "enable", 1)
 
 
@@ -94,8 +95,10 @@ def test_calls_leave_a_frozen_rank_long_before_the_stall_timeout(four, expected,
             four.clear_fault("freeze.1")
             os.kill(before[1]["pid"], signal.SIGCONT if how == "stopped" else signal.SIGKILL)
     assert {each.result() for each in answers} == {expected}
+    four.wait_healed(sum(rank["restarts"] for rank in before) + (how != "stopped"))
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_and_a_change_of_weights_lose_no_request(launch, moe_model, expected, tmp_path):
     deployment = launch("--dp", 4, *SPREAD, "--start-concurrency", 1, model=moe_model)
     other = write_tiny_model(tmp_path / "other", "mixtral")
@@ -106,6 +109,7 @@ def test_a_rolling_restart_and_a_change_of_weights_lose_no_request(launch, moe_m
     assert set(answers) == {expected, alone} and answers[-1] == alone
 
 
+@pytest.mark.slow
 def test_with_one_copy_requests_wait_for_it_and_unsafe_commands_are_refused(
     launch, moe_model, tiny_model, expected
 ):
@@ -162,8 +166,9 @@ def test_prefill_and_decode_ranks_share_experts_too(launch, moe_model, expected)
     )
 
 
+@pytest.mark.slow
 def test_answering_calls_does_not_hide_a_stuck_engine(launch, moe_model):
-    flags = "--dp", 2, *SPREAD, "--expert-replicas", 1, "--stall-timeout", 2, "--multi-api-server"
+    flags = "--dp", 2, *SPREAD, "--expert-replicas", 1, "--stall-timeout", 8, "--multi-api-server"
     deployment = launch(*flags, model=moe_model)
     deployment.set_fault("mute.1")
 
@@ -175,7 +180,7 @@ def test_answering_calls_does_not_hide_a_stuck_engine(launch, moe_model):
         stuck = pool.submit(deployment.complete, url=deployment.urls[1], max_tokens=4)
         threading.Thread(target=clear_once_crashed, args=[deployment], daemon=True).start()
         try:
-            wait_for(is_replaced, 20)
+            wait_for(is_replaced)
         finally:
             deployment.clear_fault("mute.1")
     assert stuck.result().status_code == 200

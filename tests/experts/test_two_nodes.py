@@ -7,6 +7,8 @@ from tests.experts.answers import SPREAD, answer, begin, experts_of, finish, ser
 from tests.hosts import inside, ip, two_hosts
 from tests.operating import pids, succeeds
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hosts(expected):

@@ -62,8 +62,10 @@ def test_a_launcher_joins_and_leaves_while_the_head_serves(head, join, mixed, ti
     assert SECRET not in head.output + guest.output + head.get("/status").text
 
 
+@pytest.mark.slow
 def test_requests_on_a_killed_launcher_move(head, join, mixed):
     guest = join()
+    wait_for(lambda: head.ranks()[0]["kv_sources"])  # or the stream's headers could go before it has a rank
     guest.set_fault("hold", 0)
     body = {"prompt": fresh_prompt(150), "seed": 4}
     stream = head.stream(**body)
@@ -119,6 +121,7 @@ def test_no_port_but_the_apis_talks_to_a_peer_without_the_secret(head, join):
         ]
 
 
+@pytest.mark.slow
 def test_beyond_loopback_a_secret_is_needed_to_start(launch, hosts):
     with inside(hosts[0]):
         deployment = launch("--dp", 1, "--head", "10.77.0.1:7000", wait=False)
@@ -132,6 +135,7 @@ def hosts():
         yield names
 
 
+@pytest.mark.slow
 def test_tcp_between_two_hosts_equals_mixed_and_outlasts_a_cut_cable(launch, mixed, hosts, tmp_path):
     (tmp_path / "secret").write_bytes(b"\xef\xbb\xbf" + SECRET.encode() + b"\r\n")
     flags = ["--dp", 1, "--head", "10.77.0.1:7000", "--cache-transfer-protocol", "tcp", "--splitwise-role"]

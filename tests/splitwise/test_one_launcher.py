@@ -1,5 +1,6 @@
 import os
 import signal
+from functools import partial
 
 import psutil
 import pytest
@@ -8,6 +9,7 @@ from harness.deployment import free_port, wait_for
 from tests.splitwise.prompts import fresh_prompt, wait_until_all_blocks_are_free
 
 PREFILL, DECODE = 0, 1
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +97,7 @@ def test_an_abort_at_any_stage_frees_both_sides(split, stage):
     wait_until_all_blocks_are_free(split)
 
 
-@pytest.mark.parametrize("stage", ["before", "lent", "during", "after"])
+@pytest.mark.parametrize("stage", [slow("before"), slow("lent"), "during", slow("after")])
 @pytest.mark.parametrize("victim", [PREFILL, DECODE])
 def test_the_request_completes_whichever_side_dies_whenever(split, mixed, victim, stage):
     body = {"prompt": fresh_prompt(200), "max_tokens": 40, "seed": 1}
@@ -109,7 +111,7 @@ def test_the_request_completes_whichever_side_dies_whenever(split, mixed, victim
     wait_until_all_blocks_are_free(split)
 
 
-@pytest.mark.parametrize("how", ["dies", "freezes"])
+@pytest.mark.parametrize("how", ["dies", slow("freezes")])
 def test_a_cache_manager_lost_in_a_transfer_is_replaced_and_costs_only_recomputation(split, mixed, how):
     body = {"prompt": fresh_prompt(200), "max_tokens": 40, "seed": 2}
     before = split.ranks()[DECODE]
@@ -125,13 +127,14 @@ def test_a_cache_manager_lost_in_a_transfer_is_replaced_and_costs_only_recomputa
 
 
 def test_decode_ranks_take_turns_and_an_unclaimed_lease_expires(launch, mixed):
-    deployment = launch("--prefill", 1, "--decode", 2, faults={"lease_seconds": 2})
+    deployment = launch("--prefill", 1, "--decode", 2)
     wait_for(lambda: sum(len(rank["kv_sources"]) for rank in deployment.ranks()) == 2)
     for _ in range(4):
         deployment.complete(prompt=fresh_prompt(100))
     assert [rank["received_tokens"] for rank in deployment.ranks()] == [0, 200, 200]
 
     body = {"prompt": fresh_prompt(100), "seed": 5}
+    deployment.set_fault("lease_seconds", 0.1)
     for rank in (1, 2):
         deployment.set_fault(f"hold.{rank}", 0)
     stream = deployment.stream(**body).read_tokens(1)
@@ -148,6 +151,9 @@ def test_roles_change_without_a_restart(split):
         assert split.command("role", rank, role).returncode == 0
         assert split.complete(prompt=fresh_prompt(100)).ok
     assert gain(split, lambda: split.complete(prompt=fresh_prompt(100)))[1] == [(0, 100), (100, 0)]
+    for rank, role in ((PREFILL, "prefill"), (DECODE, "decode")):
+        assert split.command("role", rank, role).returncode == 0
+    wait_usable(split, 0)
     assert [rank["pid"] for rank in split.ranks()] == pids
 
 
