@@ -1,11 +1,25 @@
-"""The SQLite file with a node's stored responses, and the socket at which other nodes query it."""
+"""The folder with a node's stored responses, and the socket at which other nodes query it.
 
+Each response is a file, written under a temporary name and then renamed. So API servers share the folder
+without a lock, and one that freezes or dies holds up no other. Files are grouped in segments, which are
+evicted whole, oldest first:
+
+    responses/SEGMENT/HASH   SEGMENT is the time of its first entry in ns, and HASH that of a response's id
+    responses/SEGMENT/size   gets one byte for each block that is written, so its length is the segment's size
+
+An entry is _HEADER, a CRC-32 of the rest, and an _Entry as MessagePack.
+"""
+
+import errno
 import os
+import shutil
 import socket
-import sqlite3
+import tempfile
 import time
+import zlib
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
+from hashlib import blake2b
 from pathlib import Path
 from typing import Literal
 
@@ -15,89 +29,153 @@ import zmq
 from fastdeploy_dp.ipc.sockets import Frames, ZmqContext
 
 LIFETIME_HOURS = 24
-LOCK_TIMEOUT = 5.0  # seconds to wait for another API server's write
-_PAGE_BYTES = 4096
-_EMPTY_BYTES = 3 * _PAGE_BYTES  # the schema, the table and its index
-# The file ends with the deployment, so it need not survive a crash of the machine.
-_SETUP = f"""
-PRAGMA page_size = {_PAGE_BYTES};
-PRAGMA journal_mode = TRUNCATE;
-PRAGMA synchronous = OFF;
-CREATE TABLE IF NOT EXISTS responses (
-    id TEXT UNIQUE, stored_at REAL, owner BLOB, response BLOB, messages BLOB
-);
-"""
-_OLDEST = "SELECT rowid, stored_at FROM responses ORDER BY rowid LIMIT 1"
-_USED_PAGES = "SELECT page_count - freelist_count FROM pragma_page_count, pragma_freelist_count"
+_HEADER = b"fastdeploy_dp stored response, format 1\n"
+_BLOCK = 4096
+_SEGMENTS = 32  # in a full store
+_ATTEMPTS = 2 * _SEGMENTS  # to write an entry; each but the first follows an eviction
+_HOUR = 3600 * 10**9  # a segment takes new entries for this long
+
+
+class DamagedEntry(Exception):
+    """It fails its checksum, or has another version's format."""
 
 
 class StoreQuery(msgspec.Struct, frozen=True):
-    """Asks for a column: the response's JSON, that of the chat messages that led to it, or its owner."""
+    """Asks for a response's JSON, that of the chat messages that led to it, or its owner; or deletes it."""
 
     what: Literal["response", "messages", "owner", "delete"]
     response_id: str
     owner: str  # the name of the API key. Another owner's response is not found, except by "owner"
 
 
-class StoreFile:
-    """Use it from one thread. Its methods raise sqlite3.Error.
+class _Entry(msgspec.Struct):
+    stored_at: int
+    owner: str
+    response: bytes
+    messages: bytes  # the whole conversation, so that older entries can be evicted before this one
 
-    Each entry holds its whole conversation, so that older entries can be evicted before it.
-    """
 
-    def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
-        self._path = folder / "responses.sqlite"
+class StoreFolder:
+    """Any number of threads and processes may use it at once. Its methods raise OSError."""
+
+    def __init__(self, folder: Path, clock: Callable[[], int] = time.time_ns) -> None:
+        self._root = folder.resolve() / "responses"
         self._clock = clock
 
     def answer(self, query: StoreQuery) -> bytes:
-        """Empty if there is no such entry."""
-        where = "id = ?1 AND stored_at > ?2 AND (owner = ?3 OR ?4)"
-        arguments = query.response_id, self._cutoff(), query.owner.encode(), query.what == "owner"
-        if query.what == "delete":
-            return (
-                b"deleted"
-                * self._database.execute(f"DELETE FROM responses WHERE {where}", arguments).rowcount
-            )
-        row = self._database.execute(
-            f"SELECT {query.what} FROM responses WHERE {where}", arguments
-        ).fetchone()
-        return bytes(row[0]) if row else b""
+        """Empty if there is no such entry. Raises DamagedEntry."""
+        for segment in reversed(self._segments()):
+            with suppress(FileNotFoundError):
+                entry = _read(path := segment / _file_name(query.response_id))
+                if self._clock() - entry.stored_at > LIFETIME_HOURS * _HOUR:
+                    break
+                if query.what == "owner":
+                    return entry.owner.encode()
+                if entry.owner != query.owner:
+                    break
+                if query.what == "delete":
+                    path.unlink()
+                    return b"deleted"
+                return entry.response if query.what == "response" else entry.messages
+        return b""
 
     def put(self, response_id: str, owner: str, response: bytes, messages: bytes, max_bytes: int) -> bool:
-        """False if the entry is larger than the store."""
-        # Each page loses 4 bytes to a pointer, and the table and its index may each need another page.
-        needed = ((len(response) + len(messages)) // (_PAGE_BYTES - 4) + 3) * _PAGE_BYTES
-        if needed > max_bytes - _EMPTY_BYTES:
+        """False if the entry is larger than the store. On a full disk, older entries make room."""
+        content = msgspec.msgpack.encode(_Entry(self._clock(), owner, response, messages))
+        data = _HEADER + _checksum(content) + content
+        size = -(-len(data) // _BLOCK) * _BLOCK
+        if size > max_bytes:
             return False
-        with self._database as database:
-            database.execute("BEGIN IMMEDIATE")
-            while oldest := database.execute(_OLDEST).fetchone():
-                (pages,) = database.execute(_USED_PAGES).fetchone()
-                if oldest[1] > self._cutoff() and pages * _PAGE_BYTES + needed <= max_bytes:
-                    break
-                database.execute("DELETE FROM responses WHERE rowid = ?", oldest[:1])
-            entry = (response_id, self._clock(), owner.encode(), response, messages)
-            database.execute("INSERT OR IGNORE INTO responses VALUES (?, ?, ?, ?, ?)", entry)
-        return True
+        # An empty response only records an owner, and the first one counts.
+        if not response and self.answer(StoreQuery("owner", response_id, owner)):
+            return True
+        for _ in range(_ATTEMPTS):
+            try:
+                _write(self._segment_for(size, max_bytes) / _file_name(response_id), data, size)
+                return True
+            except FileNotFoundError:
+                pass  # the segment has just been evicted by another server, or deleted
+            except OSError as error:
+                segments = self._segments()
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or sum(map(_size, segments)) < size:
+                    raise
+                _remove(segments[0])
+        return False
 
-    @cached_property
-    def _database(self) -> sqlite3.Connection:
-        database = sqlite3.connect(self._path, LOCK_TIMEOUT, isolation_level=None)
-        database.executescript(_SETUP)
-        return database
+    def _segments(self) -> list[Path]:
+        """Oldest first."""
+        try:
+            if self._root.parent.stat().st_uid != os.getuid():
+                raise PermissionError(errno.EPERM, "it belongs to another user", str(self._root.parent))
+            return [
+                self._root / name for name in sorted(filter(str.isdecimal, os.listdir(self._root)), key=int)
+            ]
+        except FileNotFoundError:
+            return []
 
-    def _cutoff(self) -> float:
-        return self._clock() - LIFETIME_HOURS * 3600
+    def _segment_for(self, size: int, max_bytes: int) -> Path:
+        """The newest one if it has room. Else a new one, for whose share older ones are evicted."""
+        segments, share, now = self._segments(), max_bytes // _SEGMENTS, self._clock()
+        if segments and now - int(segments[-1].name) < _HOUR and _size(segments[-1]) + size <= share:
+            return segments[-1]
+        room = max_bytes - max(size, share)
+        for segment in reversed(segments):
+            room -= _size(segment)
+            if room < 0 or now - int(segment.name) > (LIFETIME_HOURS + 1) * _HOUR:
+                _remove(segment)
+        new = self._root / str(now)
+        for folder in (self._root.parent, self._root, new):  # someone may have deleted them
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        return new
+
+
+def _file_name(response_id: str) -> str:
+    return blake2b(response_id.encode(), digest_size=16).hexdigest()
+
+
+def _checksum(content: bytes | memoryview) -> bytes:
+    return zlib.crc32(content).to_bytes(4, "big")
+
+
+def _size(segment: Path) -> int:
+    try:
+        return (segment / "size").stat().st_size * _BLOCK
+    except FileNotFoundError:
+        return 0
+
+
+def _remove(segment: Path) -> None:
+    shutil.rmtree(segment, ignore_errors=True)  # another server may be removing it too
+
+
+def _write(path: Path, data: bytes, size: int) -> None:
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file, (path.parent / "size").open("ab") as tally:
+            file.write(data)
+            file.flush()
+            tally.write(bytes(size // _BLOCK))
+        os.replace(draft, path)
+    except OSError:
+        Path(draft).unlink(missing_ok=True)
+        raise
+
+
+def _read(path: Path) -> _Entry:
+    data, start = memoryview(path.read_bytes()), len(_HEADER) + 4
+    if data[:start] != _HEADER + _checksum(data[start:]):
+        raise DamagedEntry(f"{path} is damaged, or has another version's format")
+    return msgspec.msgpack.decode(data[start:], type=_Entry)
 
 
 def serve_store(context: ZmqContext, address: str, listener: socket.socket, folder: Path) -> None:
     """Answers each StoreQuery in a thread, until the context is closed."""
-    file = StoreFile(folder)
+    store = StoreFolder(folder)
 
     def answer(request: list[bytes]) -> Frames:
         try:
-            return [file.answer(msgspec.json.decode(request[0], type=StoreQuery))]
-        except (msgspec.DecodeError, sqlite3.Error) as error:
+            return [store.answer(msgspec.json.decode(request[0], type=StoreQuery))]
+        except (msgspec.DecodeError, OSError, DamagedEntry) as error:
             raise ValueError(error) from None
 
     context.answer_forever(context.bind(zmq.REP, address, {zmq.USE_FD: os.dup(listener.fileno())}), answer)

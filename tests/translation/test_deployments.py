@@ -3,7 +3,7 @@
 import anthropic
 import pytest
 
-from harness.deployment import wait_for
+from harness.deployment import free_port, wait_for
 from tests.external.doubles import fastdeploy_python, vllm_program
 from tests.external.engines import CHAT, GPUS, HELLO, lose_engine, seen
 from tests.gateway.clients import error_of
@@ -84,6 +84,8 @@ def test_a_translated_stream_that_cannot_move_ends_with_its_apis_error(fastdeplo
         lose_engine(fastdeploy, int(stream.response.headers["x-dp-rank"]))
         with pytest.raises(anthropic.APIStatusError) as failure:
             stream.until_done()
+    fastdeploy.clear_fault("hold")
+    fastdeploy.wait_healed(restarts=1)
     assert strict.checked_messages_error(failure.value.body).code == "stream_interrupted"
 
 
@@ -99,12 +101,21 @@ def test_a_follow_up_goes_straight_to_the_engine_that_has_its_response(launch, v
 
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
-def test_the_store_is_private_and_goes_with_its_deployment(launch, vllm, tmp_path, ending):
+def test_without_a_fixed_port_the_store_goes_with_its_deployment(launch, vllm, tmp_path, ending):
     (root := tmp_path / "disk").mkdir()
     (abandoned := root / f"fastdeploy-dp-store-{root.stat().st_uid}-dead").mkdir(0o700)
     served = launch(*vllm, "--dp", 1, env={"TMPDIR": str(root)})
     assert served.post("/v1/responses", {"input": "a", "max_output_tokens": 1}).json()["store"]
-    (file,) = root.glob("*/responses.sqlite")
+    (file,) = root.glob("*/responses")
     assert file.parent.stat().st_mode & 0o777 == 0o700 and not abandoned.exists()
     getattr(served.process, ending)()
     wait_for(lambda: not file.parent.exists())
+
+
+def test_a_stored_response_outlives_the_launcher(launch, vllm, tmp_path):
+    flags, env = (*vllm, "--dp", 1, "--port", free_port()), {"XDG_STATE_HOME": str(tmp_path)}
+    first = launch(*flags, env=env)
+    response = first.post("/v1/responses", {"input": "a", "max_output_tokens": 1}).json()
+    first.process.kill()
+    wait_for(lambda: not first.processes())
+    assert launch(*flags, env=env).get(f"/v1/responses/{response['id']}").json() == response

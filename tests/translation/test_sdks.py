@@ -266,6 +266,20 @@ def test_what_chat_cannot_express_is_refused_by_name(served):
     assert error_of(foreign, 404)["code"] == "previous_response_not_found"
 
 
+@pytest.mark.parametrize("rule", [{"type": "array", "uniqueItems": True}, {"pattern": "^(?!a)"}])
+def test_a_strict_tool_that_cannot_be_enforced_is_refused(served, rule):
+    schema = {"type": "object", "properties": {"x": rule}}
+    tool, turns = {"name": "f", "strict": True}, [{"role": "user", "content": TELL}]
+    function = tool | {"parameters": schema}
+    for path, body in {
+        "/v1/chat/completions": {"messages": turns, "tools": [{"type": "function", "function": function}]},
+        "/v1/responses": {"input": turns, "tools": [{"type": "function", **function}]},
+        "/v1/messages": {"messages": turns, "max_tokens": 9, "tools": [tool | {"input_schema": schema}]},
+    }.items():
+        error = served.post(path, body).json()["error"]
+        assert error["code"] == "invalid_schema" and "`properties.x." in error["message"]
+
+
 def test_an_error_names_the_field_that_the_client_sent(built_in):
     image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:image/png;base64,"}]}
     error = error_of(built_in.post("/v1/responses", {"input": [image]}))

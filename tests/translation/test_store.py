@@ -1,68 +1,142 @@
 import asyncio
+import errno
 import random
+import shutil
+import threading
 from contextlib import closing
 
 import pytest
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.translation import store as store_module
 from fastdeploy_dp.gateway.translation.store import ResponseStore
-from fastdeploy_dp.ipc.response_store import LIFETIME_HOURS, StoreFile, StoreQuery
+from fastdeploy_dp.ipc import response_store
+from fastdeploy_dp.ipc.response_store import LIFETIME_HOURS, StoreFolder, StoreQuery
 from fastdeploy_dp.ipc.sockets import ZmqContext
 
-LIMIT = 300_000
+LIMIT = 1_000_000
+HOUR = 3600 * 10**9
 
 
 @pytest.fixture
-def context():
+def new_store(tmp_path):
     with closing(ZmqContext()) as context:
-        yield context
+        yield lambda: ResponseStore(StoreFolder(tmp_path / "state"), LIMIT, context)
 
 
-def test_servers_share_one_file_that_keeps_the_newest_entries_within_its_limit(tmp_path, context):
-    chance = random.Random(1)
-    stores = [ResponseStore(StoreFile(tmp_path), LIMIT, context) for _ in range(3)]
-    sizes = [chance.choice([10, 2100, 5000, 40_000]) for _ in range(300)]
-
-    async def run():
-        for start in range(0, len(sizes), 3):
-            puts = (s.put(str(n), "me", b"r", bytes(sizes[n])) for n, s in enumerate(stores, start))
-            assert all(await asyncio.gather(*puts))
-            assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= LIMIT
-        assert not await stores[0].put("huge", "me", b"r", bytes(LIMIT))
-        return [await stores[0].ask(StoreQuery("messages", str(n), "me")) for n in range(len(sizes))]
-
-    kept = asyncio.run(run())
-    assert not any(kept[:200]) and kept[-3:] == [bytes(size) for size in sizes[-3:]]
-    assert sum(map(len, kept)) > LIMIT / 2
+def entries(folder):
+    return [path for path in folder.glob("**/responses/*/*") if path.name != "size"]
 
 
-def test_an_entry_expires_and_is_then_removed_from_the_file(tmp_path):
+def used(folder):
+    return sum(path.stat().st_size for path in entries(folder))
+
+
+def put(store, name, size=1):
+    return asyncio.run(store.put(name, "me", b"r", bytes(size)))
+
+
+def get(store, name):
+    return asyncio.run(store.ask(StoreQuery("messages", name, "me")))
+
+
+def test_servers_share_one_folder_that_keeps_the_newest_entries_within_its_limit(tmp_path, new_store):
+    chance, stores = random.Random(1), [new_store() for _ in range(3)]
+    sizes = [chance.choice([10, 2100, 5000, 40_000, 100_000]) for _ in range(200)]
+    for number, size in enumerate(sizes):
+        assert put(chance.choice(stores), str(number), size) and used(tmp_path) <= LIMIT
+    assert not put(stores[0], "huge", LIMIT)
+    kept = [get(stores[0], str(number)) for number in range(len(sizes))]
+    count = sum(map(bool, kept))
+    assert kept[-count:] == [bytes(size) for size in sizes[-count:]] and used(tmp_path) > LIMIT * 0.7
+
+
+def test_an_entry_expires_and_is_then_removed_from_the_disk(tmp_path):
     now, old = 0, StoreQuery("response", "old", "me")
-    file = StoreFile(tmp_path, lambda: now)
-    file.put("old", "me", b"response", b"messages", LIMIT)
-    now = LIFETIME_HOURS * 3600 - 1
-    assert file.answer(old) == b"response"
-    now += 2
-    assert not file.answer(old) and not file.answer(StoreQuery("delete", "old", "me"))
-    file.put("new", "me", b"response", b"messages", LIMIT)
-    now = 0
-    assert not file.answer(old)
+    folder = StoreFolder(tmp_path, lambda: now)
+    folder.put("old", "me", b"response", b"messages", LIMIT)
+    now = LIFETIME_HOURS * HOUR
+    assert folder.answer(old) == b"response"
+    now += 1
+    assert not folder.answer(old) and not folder.answer(StoreQuery("delete", "old", "me"))
+    now += HOUR
+    folder.put("new", "me", b"response", b"messages", LIMIT)
+    assert len(entries(tmp_path)) == 1
 
 
 def test_only_its_owner_can_read_or_delete_an_entry(tmp_path):
-    file = StoreFile(tmp_path)
-    file.put("a", "me", b"response", b"messages", LIMIT)
-    file.put("a", "you", b"", b"", LIMIT)
+    folder = StoreFolder(tmp_path)
+    folder.put("a", "me", b"response", b"messages", LIMIT)
+    folder.put("a", "you", b"", b"", LIMIT)
     asked = ("response", "messages", "owner", "delete")
-    assert [file.answer(StoreQuery(what, "a", "you")) for what in asked] == [b"", b"", b"me", b""]
-    assert all(file.answer(StoreQuery(what, "a", "me")) for what in asked)
+    assert [folder.answer(StoreQuery(what, "a", "you")) for what in asked] == [b"", b"", b"me", b""]
+    assert all(folder.answer(StoreQuery(what, "a", "me")) for what in asked) and not entries(tmp_path)
 
 
-def test_a_store_that_cannot_be_written_warns_once_and_recovers(tmp_path, caplog, context):
-    store = ResponseStore(StoreFile(tmp_path / "missing"), LIMIT, context)
-    assert not asyncio.run(store.put("a", "me", b"r", b"m"))
-    with pytest.raises(ApiError, match="the response store cannot be used"):
-        asyncio.run(store.ask(StoreQuery("response", "a", "me")))
-    assert len(caplog.records) == 1
-    (tmp_path / "missing").mkdir()
-    assert asyncio.run(store.put("a", "me", b"r", b"m"))
+def test_on_a_full_disk_old_entries_make_room_unless_that_cannot_help(tmp_path, new_store, monkeypatch):
+    def write_to_small_disk(path, data, size):
+        if used(tmp_path) + len(data) > 100_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, data, size)
+
+    store, write = new_store(), response_store._write
+    monkeypatch.setattr(response_store, "_write", write_to_small_disk)
+    assert all(put(store, str(number), 20_000) for number in range(20))
+    assert not put(store, "large", 200_000)
+    assert [bool(get(store, str(number))) for number in range(20)] == [False] * 16 + [True] * 4
+
+
+def test_a_deleted_folder_is_made_again_and_is_private(tmp_path, new_store):
+    assert put(store := new_store(), "a")
+    shutil.rmtree(tmp_path / "state")
+    assert not get(store, "a") and put(store, "b") and get(new_store(), "b")
+    assert (tmp_path / "state").stat().st_mode & 0o077 == entries(tmp_path)[0].stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-1] + b"x", lambda data: data.replace(b"format 1", b"format 2")],
+    ids=["empty", "changed", "newer"],
+)
+def test_a_damaged_entry_is_refused_and_harms_no_other(tmp_path, new_store, damage):
+    put(store := new_store(), "a")
+    (file,) = entries(tmp_path)
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(ApiError, match="damaged; send the whole conversation"):
+        get(store, "a")
+    assert put(store, "b") and get(store, "b")
+
+
+def test_a_server_that_freezes_in_a_write_holds_up_no_other(new_store, monkeypatch):
+    def freeze_then_rename(*paths):
+        monkeypatch.undo()
+        frozen.set()
+        thawed.wait()
+        response_store.os.replace(*paths)
+
+    frozen, thawed = threading.Event(), threading.Event()
+    monkeypatch.setattr(response_store.os, "replace", freeze_then_rename)
+    (first := threading.Thread(target=put, args=[new_store(), "a"])).start()
+    try:
+        assert frozen.wait(60)
+        assert put(other := new_store(), "b") and get(other, "b") and not get(other, "a")
+    finally:
+        thawed.set()
+        first.join()
+
+
+def test_requests_do_not_queue_behind_a_disk_that_hangs(new_store, monkeypatch, caplog):
+    async def put_many():
+        return await asyncio.gather(*(store.put(str(number), "me", b"r", b"m") for number in range(50)))
+
+    store, thawed = new_store(), threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(store_module, "DISK_TIMEOUT", 0.05)
+        patch.setattr(StoreFolder, "_segments", lambda folder: thawed.wait() and [])
+        try:
+            assert not any(asyncio.run(put_many()))
+            with pytest.raises(ApiError, match="the response store cannot be used"):
+                get(store, "a")
+        finally:
+            thawed.set()
+    assert len(caplog.records) == 1 and put(store, "a") and get(store, "a")

@@ -49,7 +49,7 @@ class BuiltinHandler(ModelHandler):
 
     def __init__(self, gateway: Gateway, version: str, folder: str, cfg: Config) -> None:
         super().__init__(gateway, version, folder, cfg)
-        self._prompts = PromptBuilder(Path(folder), cfg)
+        self._prompts = PromptBuilder(Path(folder), cfg, gateway.counters.index)
 
     def fits(self, cfg: Config) -> bool:
         return not differences(self.cfg, cfg, ("reasoning_parser", "generation_config", "engine_options"))

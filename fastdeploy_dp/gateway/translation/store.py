@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -12,9 +11,10 @@ import zmq
 import zmq.asyncio
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.ipc.response_store import StoreFile, StoreQuery
+from fastdeploy_dp.ipc.response_store import DamagedEntry, StoreFolder, StoreQuery
 from fastdeploy_dp.ipc.sockets import ZmqContext
 
+DISK_TIMEOUT = 3.0  # seconds, the wait for a thread included
 PEER_TIMEOUT_MS = 3000
 MAX_PEER_SOCKETS = 64  # open at once
 
@@ -25,25 +25,25 @@ log = logging.getLogger(__name__)
 class ResponseStore:
     """`max_bytes` and `peers`, the addresses of the other nodes' stores, may be changed at any time."""
 
-    def __init__(self, file: StoreFile, max_bytes: int, context: ZmqContext) -> None:
+    def __init__(self, folder: StoreFolder, max_bytes: int, context: ZmqContext) -> None:
         self.max_bytes = max_bytes
         self.peers: list[str] = []
-        self._file = file
+        self._folder = folder
         self._context = context
-        self._thread = ThreadPoolExecutor(1, "response-store")  # it alone uses the file
+        self._threads = ThreadPoolExecutor(4, "response-store")  # a disk that hangs takes no others
         self._peer_sockets = asyncio.Semaphore(MAX_PEER_SOCKETS)
         self._is_failing = False
 
     async def put(self, response_id: str, owner: str, response: bytes, messages: bytes) -> bool:
         """False if the entry is larger than the store, or cannot be written."""
         try:
-            return await self._run(self._file.put, response_id, owner, response, messages, self.max_bytes)
+            return await self._run(self._folder.put, response_id, owner, response, messages, self.max_bytes)
         except ApiError:
             return False
 
     async def ask(self, query: StoreQuery) -> bytes:
         """Empty if no node within reach has such an entry. Raises ApiError."""
-        if found := await self._run(self._file.answer, query):
+        if found := await self._run(self._folder.answer, query):
             return found
         asking = [asyncio.create_task(self._ask_peer(address, query)) for address in self.peers]
         try:
@@ -65,12 +65,18 @@ class ResponseStore:
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         try:
-            result = await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
-        except sqlite3.Error as error:
-            message = f"the response store cannot be used ({error}); free disk space, or set TMPDIR"
+            running = asyncio.wrap_future(self._threads.submit(work, *arguments))
+            result = await asyncio.wait_for(running, DISK_TIMEOUT)
+        except DamagedEntry as error:
+            log.warning("%s", error)
+            message = "the stored response is damaged; send the whole conversation instead"
+            raise ApiError(410, message, code="response_damaged") from None
+        except (OSError, asyncio.TimeoutError) as error:
+            cause = getattr(error, "strerror", None) or f"no answer in {DISK_TIMEOUT:g} s"
+            message = f"the response store cannot be used ({cause}); check its disk, or set XDG_STATE_HOME"
             if not self._is_failing:
                 log.warning("%s", message)
             self._is_failing = True
-            raise ApiError(500, message) from None
+            raise ApiError(503, message) from None
         self._is_failing = False
         return result

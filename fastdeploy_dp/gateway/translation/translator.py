@@ -28,7 +28,7 @@ from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter
 from fastdeploy_dp.gateway.translation.store import ResponseStore
 from fastdeploy_dp.gateway.translation.writer import AnswerWriter
 from fastdeploy_dp.ipc.proxy import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, STORED_RESPONSE
-from fastdeploy_dp.ipc.response_store import StoreFile
+from fastdeploy_dp.ipc.response_store import StoreFolder
 from fastdeploy_dp.procs.keeper import DISK_LINK
 from fastdeploy_dp.procs.orphans import RUN_MARK
 
@@ -48,8 +48,8 @@ _TOO_LONG = "maximum context length"  # in the refusals of vLLM and of the built
 class Translator:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        file, size = StoreFile(Path(os.environ[RUN_MARK], DISK_LINK)), gateway.cfg.response_store_bytes
-        self._store = ResponseStore(file, size, gateway.zmq_context) if size else None
+        folder, size = StoreFolder(Path(os.environ[RUN_MARK], DISK_LINK)), gateway.cfg.response_store_bytes
+        self._store = ResponseStore(folder, size, gateway.zmq_context) if size else None
 
     def _history(self, request: ModelRequest) -> History:
         cfg, store = self._gateway.cfg, self._store

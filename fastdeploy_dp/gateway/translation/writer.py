@@ -11,8 +11,7 @@ from typing import Any, Literal
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import parse_json
-from fastdeploy_dp.gateway.protocols.output import ChoiceDelta, TextWriter, Writer
-from fastdeploy_dp.gateway.protocols.output import Outcome as Outcome
+from fastdeploy_dp.gateway.protocols.output import ChoiceDelta, Outcome, TextWriter, Writer
 
 BlockKind = Literal["reasoning", "text", "call"]
 
