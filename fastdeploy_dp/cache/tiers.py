@@ -5,9 +5,13 @@ filled, or is leased to another rank, has an extra reference in the pool so that
 """
 
 import logging
+import os
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,9 +21,10 @@ from fastdeploy_dp.cache.manager_handle import CacheManagerHandle
 from fastdeploy_dp.cache.messages import RestoreBlocks, SaveBlocks, TransferError
 from fastdeploy_dp.cache.shared_blocks import KvStaging
 from fastdeploy_dp.cache.splitwise import SplitwiseReceiver
-from fastdeploy_dp.cache.transfer_threads import TransferCallback, TransferOutcome, TransferThreads
 from fastdeploy_dp.ipc.messages import KvPeer, Ticket
 
+TransferOutcome = str | TransferError  # the name of the protocol that was used, or why the transfer failed
+TransferCallback = Callable[[TransferOutcome], None]
 # Normally the API server ends a lease. This limit frees the blocks if the decode rank has no room for long.
 LEASE_SECONDS = 60.0
 MAX_SAVED_AHEAD = 256  # blocks
@@ -27,6 +32,46 @@ MAX_SAVED_AHEAD = 256  # blocks
 log = logging.getLogger(__name__)
 
 OnFilled = Callable[[int], None]  # called with the number of blocks that arrived, which is 0 after a failure
+
+
+class TransferThreads:
+    """Runs blocking KV transfers in threads, and calls their callbacks in the token loop.
+
+    The queues need no limit: each holds at most one entry per running sequence, evicted block or peer.
+    """
+
+    def __init__(self) -> None:
+        self.wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable when a transfer has ended
+        # A single thread keeps commands in order, so a slot is read before a later command overwrites it.
+        self.host_copies = ThreadPoolExecutor(1, "host-tier")
+        self.peer_pulls = ThreadPoolExecutor(8, "kv-pull")
+        self.peer_checks = ThreadPoolExecutor(8, "kv-check")
+        self._ended: deque[tuple[TransferCallback, Future[str]]] = deque()
+
+    def submit(
+        self, executor: ThreadPoolExecutor, transfer: Callable[[], str], callback: TransferCallback
+    ) -> None:
+        """Runs `transfer` on one of this object's executors. `run_callbacks` later passes on its outcome."""
+
+        def on_end(future: "Future[str]") -> None:
+            self._ended.append((callback, future))
+            os.eventfd_write(self.wakeup, 1)
+
+        executor.submit(transfer).add_done_callback(on_end)
+
+    def run_callbacks(self) -> None:
+        """Calls the callback of every transfer that has ended."""
+        with suppress(BlockingIOError):
+            os.eventfd_read(self.wakeup)
+        while self._ended:
+            callback, future = self._ended.popleft()
+            error = future.exception()
+            callback(error if isinstance(error, TransferError) else future.result())
+
+    def close(self) -> None:
+        for executor in (self.host_copies, self.peer_pulls, self.peer_checks):
+            executor.shutdown(cancel_futures=True)
+        os.close(self.wakeup)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from fastdeploy_dp.checkpoint.call_format import BARE, TAGGED, CallFormat
+from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED, CallFormat
 from fastdeploy_dp.checkpoint.model_spec import read_json
 from fastdeploy_dp.errors import ConfigError
 

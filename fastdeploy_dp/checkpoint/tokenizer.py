@@ -1,7 +1,8 @@
-"""Encodes text as token ids, and gives the bytes that each token stands for."""
+"""Turns text into token ids, and tokens back into bytes and text."""
 
+import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from fastdeploy_dp.checkpoint.reasoning_format import TAGS
+from fastdeploy_dp.checkpoint.answer_formats import TAGS
 from fastdeploy_dp.errors import ConfigError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -117,3 +118,37 @@ class Tokenizer:
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._inner.decode(tokens, skip_special_tokens=False))
+
+
+class Detokenizer:
+    """Turns tokens into text as they arrive, holding back half characters."""
+
+    __slots__ = ("_at_start", "_half", "_skipped", "_tokenizer", "_whole_texts")
+
+    def __init__(self, tokenizer: Tokenizer, *, skip_special: bool, starts_text: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._at_start = starts_text
+        self._half = b""  # of a character
+        self._whole_texts = tokenizer.whole_texts
+
+    def keep(self, tokens: Iterable[int]) -> None:
+        """Has these tokens written out even if they are special."""
+        self._skipped = self._skipped.difference(tokens)
+
+    def push(self, token: int) -> str:
+        whole = self._whole_texts[token] if token < len(self._whole_texts) else None
+        if whole is not None and not (self._half or self._at_start):
+            return whole
+        if token in self._skipped:
+            return ""
+        piece = self._tokenizer.first_piece(token) if self._at_start else self._tokenizer.piece(token)
+        self._at_start = False
+        data = self._half + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._half = data[used:]
+        return text
+
+    def flush(self) -> str:
+        half, self._half = self._half, b""
+        return half.decode(errors="replace")

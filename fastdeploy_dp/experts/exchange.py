@@ -15,9 +15,8 @@ import zmq
 from numpy.typing import NDArray
 
 from fastdeploy_dp.experts.batching import CallBatcher
-from fastdeploy_dp.experts.liveness import PING_INTERVAL
 from fastdeploy_dp.experts.payload import MAX_OUTPUT_BYTES, Floats, Integers, Request
-from fastdeploy_dp.experts.peer_link import PeerLink
+from fastdeploy_dp.experts.peer_link import PING_INTERVAL, PeerLink
 from fastdeploy_dp.experts.server import ExpertServer
 from fastdeploy_dp.ipc.experts import ExpertCall, ExpertEndpoint, ExpertShare, decode_peers
 from fastdeploy_dp.ipc.sockets import ZmqContext

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 import zmq
 
-from fastdeploy_dp.cache.transfer_threads import TransferOutcome
+from fastdeploy_dp.cache.tiers import TransferOutcome
 from fastdeploy_dp.ipc.messages import (
     Abort,
     CheckTransfer,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fastdeploy_dp.engine.cache_files import locked
-from fastdeploy_dp.engine.kernels.cpu import code_cache, jit
+from fastdeploy_dp.engine.kernels.cpu import jit
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, host_target
 from harness.deployment import ROOT
@@ -107,7 +107,7 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, compilations, damage):
 def test_kernels_work_without_a_usable_folder_and_past_a_stuck_rank(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     run(tmp_path / "file")
-    monkeypatch.setattr(code_cache, "_LOCK_TIMEOUT", 0)
+    monkeypatch.setattr(jit, "_LOCK_TIMEOUT", 0)
     with locked(tmp_path, lambda: False):
         run(tmp_path)
     assert not list(tmp_path.glob("*.kernel"))

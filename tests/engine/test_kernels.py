@@ -14,12 +14,17 @@ from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.experts import ExpertShape, down_code, gate_up_code, sort_code
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, host_target, optimise
-from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
 from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer
-from fastdeploy_dp.engine.kernels.cpu.routing import combine_code, route_code
-from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
+from fastdeploy_dp.engine.kernels.cpu.rowwise import (
+    add_code,
+    combine_code,
+    rms_norm_code,
+    route_code,
+    swiglu_code,
+)
 from fastdeploy_dp.engine.kernels.cpu.team import team_code
+from fastdeploy_dp.engine.kernels.cpu.tiles import linear_code
 from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry
 from fastdeploy_dp.engine.kernels.plain.kernels import PlainKernels

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import zmq
 
-from fastdeploy_dp.experts import exchange, liveness
+from fastdeploy_dp.experts import exchange
 from fastdeploy_dp.experts.batching import CallBatcher
+from fastdeploy_dp.experts.peer_link import Liveness
 from fastdeploy_dp.experts.server import ExpertServer
 from fastdeploy_dp.ipc.experts import ExpertCall, ExpertPeer, ExpertSet, ExpertShare, Pong
 from fastdeploy_dp.ipc.sockets import ZmqContext
@@ -167,7 +168,7 @@ def test_a_call_for_the_same_layer_shares_the_ranks_own_pass(rank):
 
 def test_only_a_peer_without_progress_is_silent():
     def is_silent_after_a_minute(pong_at):
-        peer = liveness.Liveness()
+        peer = Liveness()
         peer.on_call(0)
         for tick in range(6000):
             if peer.check(tick / 100) and (pong := pong_at(tick)):
@@ -184,6 +185,6 @@ def test_only_a_peer_without_progress_is_silent():
 
 
 def test_a_caller_that_was_busy_itself_does_not_blame_its_peer():
-    peer = liveness.Liveness()
+    peer = Liveness()
     peer.on_call(0)
     assert peer.check(60) and not peer.is_silent

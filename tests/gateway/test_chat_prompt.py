@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fastdeploy_dp.checkpoint.call_format import BARE, TAGGED
+from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.builtin.chat_prompt import render_chat

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from fastdeploy_dp import Config
-from fastdeploy_dp.checkpoint.call_format import BARE, TAGGED
+from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED
 from fastdeploy_dp.engine.constraint import Constraint, GrammarCompiler
 from fastdeploy_dp.gateway.builtin.choice import ChoiceDecoder
 from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for

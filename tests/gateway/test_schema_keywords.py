@@ -5,7 +5,7 @@ import json
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from fastdeploy_dp.checkpoint.call_format import BARE
+from fastdeploy_dp.checkpoint.answer_formats import BARE
 from fastdeploy_dp.gateway.builtin.grammar import check_process
 from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
 from fastdeploy_dp.gateway.builtin.tool_calls import tool_use

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
-from fastdeploy_dp.gateway.builtin.detokenizer import Detokenizer
+from fastdeploy_dp.checkpoint.tokenizer import Detokenizer, Tokenizer
 from fastdeploy_dp.ipc.stop_strings import StopMatcher
 from harness.tiny_models import EOS
 

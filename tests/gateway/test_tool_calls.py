@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from fastdeploy_dp.checkpoint.call_format import BARE, TAGGED
+from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.gateway.builtin.chat_prompt import render_chat
 from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for

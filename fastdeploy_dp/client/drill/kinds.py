@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
-from fastdeploy_dp.checkpoint.reasoning_format import TAGS
+from fastdeploy_dp.checkpoint.answer_formats import TAGS
 from fastdeploy_dp.client.stream_record import StreamRecord
 
 Kind = Literal["text", "reasoning", "tools", "schema"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from fastdeploy_dp.checkpoint.call_format import BARE, CallFormat
+from fastdeploy_dp.checkpoint.answer_formats import BARE, CallFormat
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import parse_json

@@ -4,8 +4,7 @@ from itertools import accumulate
 
 import msgspec
 
-from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
-from fastdeploy_dp.gateway.builtin.detokenizer import Detokenizer
+from fastdeploy_dp.checkpoint.tokenizer import Detokenizer, Tokenizer
 from fastdeploy_dp.gateway.builtin.prompts import AnswerForm
 from fastdeploy_dp.gateway.builtin.reasoning import ReasoningParser
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolCallParser

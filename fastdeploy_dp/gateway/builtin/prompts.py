@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from fastdeploy_dp.checkpoint.answer_formats import CLOSING_TAG, OPENING_TAG, TAGS
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.checkpoint.generation_config import recommended_sampling
 from fastdeploy_dp.checkpoint.model_spec import read_spec
-from fastdeploy_dp.checkpoint.reasoning_format import CLOSING_TAG, OPENING_TAG, TAGS
-from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
+from fastdeploy_dp.checkpoint.tokenizer import Detokenizer, Tokenizer
 from fastdeploy_dp.config.builtin_options import builtin_options
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.builtin.chat_prompt import continued_text, render_chat
-from fastdeploy_dp.gateway.builtin.detokenizer import Detokenizer
 from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
 from fastdeploy_dp.gateway.builtin.reasoning import Phase, first_phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse, tool_use

@@ -5,7 +5,7 @@ The parser's state lives in the API server, so an answer that moves to another r
 
 from enum import Enum, auto
 
-from fastdeploy_dp.checkpoint.reasoning_format import CLOSING_TAG, OPENING_TAG, SPACES
+from fastdeploy_dp.checkpoint.answer_formats import CLOSING_TAG, OPENING_TAG, SPACES
 
 
 class Phase(Enum):

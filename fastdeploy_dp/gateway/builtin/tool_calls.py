@@ -6,7 +6,7 @@ The parser's state lives in the API server, so a call that moves to another rank
 import re
 from dataclasses import dataclass
 
-from fastdeploy_dp.checkpoint.call_format import BARE, CallFormat
+from fastdeploy_dp.checkpoint.answer_formats import BARE, CallFormat
 from fastdeploy_dp.gateway.api_error import bad_field
 from fastdeploy_dp.gateway.protocols.output import ToolCallDelta
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, Function, Tool

@@ -1,5 +1,7 @@
 """Writes an answer of OpenAI's Responses API."""
 
+import re
+import secrets
 import time
 from collections.abc import Awaitable, Callable
 
@@ -9,10 +11,12 @@ from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.protocols.output import Outcome
 from fastdeploy_dp.gateway.protocols.typed_events import responses_error, typed_event
 from fastdeploy_dp.gateway.translation.chat_request import Json
-from fastdeploy_dp.gateway.translation.ids import item_id, new_response_id
 from fastdeploy_dp.gateway.translation.responses_request import CustomTool, ResponseSettings
 from fastdeploy_dp.gateway.translation.writer import AnswerWriter, OutputBlock
 
+# Our ids differ in form from an engine's own. An item's id includes its response's.
+_RESPONSE = re.compile(r"resp_dp[0-9a-f]{32}")
+_ITEM = re.compile(r"[a-z]+_(dp[0-9a-f]{32})([0-9]{1,9})")
 # For each kind of block: the prefix of its item's id, and how the types of its text's events begin.
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENT_TYPES = {
@@ -24,6 +28,23 @@ _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content
 _encode = msgspec.json.encode
 
 SaveResponse = Callable[[Json], Awaitable[bool]]  # returns whether it has stored the response
+
+
+def new_response_id() -> str:
+    return f"resp_dp{secrets.token_hex(16)}"
+
+
+def is_our_response(response_id: object) -> bool:
+    return isinstance(response_id, str) and _RESPONSE.fullmatch(response_id) is not None
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    return f"{prefix}_{response_id.removeprefix('resp_')}{index}"
+
+
+def place_of_item(item: str) -> tuple[str, int] | None:
+    """The id of its response, and its index in that response's output. None if the item is not ours."""
+    return (f"resp_{found[1]}", int(found[2])) if (found := _ITEM.fullmatch(item)) else None
 
 
 class ResponsesWriter(AnswerWriter):

@@ -15,8 +15,6 @@ from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.translation.chat_request import Json
-from fastdeploy_dp.gateway.translation.history import History
-from fastdeploy_dp.gateway.translation.ids import is_our_response
 from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, messages_to_chat
 from fastdeploy_dp.gateway.translation.messages_writer import MessagesWriter
 from fastdeploy_dp.gateway.translation.responses_request import (
@@ -24,8 +22,8 @@ from fastdeploy_dp.gateway.translation.responses_request import (
     read_responses_request,
     responses_to_chat,
 )
-from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter
-from fastdeploy_dp.gateway.translation.store import ResponseStore
+from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter, is_our_response
+from fastdeploy_dp.gateway.translation.store import History, ResponseStore
 from fastdeploy_dp.gateway.translation.writer import AnswerWriter
 from fastdeploy_dp.ipc.proxy import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, STORED_RESPONSE
 from fastdeploy_dp.ipc.response_store import StoreFolder

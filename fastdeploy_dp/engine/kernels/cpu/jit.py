@@ -1,6 +1,8 @@
-"""Compiles kernels with LLVM, and loads their machine code into this process."""
+"""Compiles kernels with LLVM, caches their machine code on disk for all ranks, and loads it."""
 
+import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from hashlib import blake2b
@@ -9,9 +11,13 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from fastdeploy_dp.engine.kernels.cpu.code_cache import cached
+from fastdeploy_dp.engine.cache_files import locked, mark_used, remove_unused, write_atomically
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
+
+_DIGEST_BYTES = 16
+# In seconds. Compiling takes well under one, so a rank that holds the lock for this long is frozen.
+_LOCK_TIMEOUT = 10
 
 
 @dataclass(frozen=True)
@@ -96,3 +102,41 @@ class Kernel:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address("kernel")
+
+
+def cached(folder: Path, key: str, build: Callable[[], bytes]) -> bytes:
+    """Returns the entry for `key`, or calls `build` and stores its result.
+
+    `key` must cover everything that the result depends on. If the folder is unusable, nothing is stored.
+    """
+    path = folder / f"{_digest(key.encode()).hex()}.kernel"
+    if content := _read(path):
+        return content
+    deadline = time.monotonic() + _LOCK_TIMEOUT
+    with suppress(OSError), locked(folder, lambda: time.monotonic() < deadline) as held:
+        if held and not (content := _read(path)):
+            content = built = build()
+            remove_unused(folder.glob("*.kernel"))
+            write_atomically(path, lambda file: file.write(_checksum(path, built) + built))
+    return content or build()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    if checksum != _checksum(path, content):
+        return None
+    mark_used(path)
+    return content
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    """Includes the file's name, so that another kernel's code under this name is rejected too."""
+    return _digest(path.name.encode() + content)
+
+
+def _digest(content: bytes) -> bytes:
+    return blake2b(content, digest_size=_DIGEST_BYTES).digest()

@@ -1,4 +1,4 @@
-"""Multiplies rows by panels of weights (see panels.py). This is the inner loop of linear.py and experts.py.
+"""Multiplies rows by panels of weights (see panels.py): the linear kernel, and the inner loop of experts.py.
 
 A tile is as many rows and panels as have their sums in registers at once. Each output is a single float32
 sum in input order, so it does not depend on how the rows are tiled.
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdeploy_dp.engine.kernels.cpu.dsl import BYTES, INDEX, Index, Pointer, Value, Variable
+from fastdeploy_dp.engine.kernels.cpu.dsl import BYTES, INDEX, Code, Index, Pointer, Value, Variable
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
 from fastdeploy_dp.engine.kernels.cpu.panels import BFLOAT16, INT8, SCALE_ROWS
 
@@ -157,3 +157,47 @@ def _widen(weights: Pointer, lanes: int) -> list[Value]:
     if weights.element == "float":
         return pair
     return [vector.cast("fpext" if weights.element == "half" else "sitofp", "float") for vector in pair]
+
+
+def linear_code(target: CpuTarget, inputs: int, dtype: np.dtype[Any], biased: bool) -> Code:
+    """A task is one block of rows times one panel, or a single row times several panels."""
+    code, shape = Code(), PanelShape(target, inputs, dtype)
+    x, y, rows = code.pointer(), code.pointer(), code.integer()
+    weights, outputs, bias = code.pointer(shape.element), code.integer(), code.pointer()
+    width, size, block = shape.width, shape.panel_size, shape.block_rows
+    sums = code.scratch(block * width)
+
+    def finish(row: Index, index: Value, total: Pointer) -> None:
+        """Scales one row's sums for panel `index`, adds the bias, and stores them as outputs."""
+        first = index * width
+        for offset, lanes in shape.real_outputs(outputs - first):
+            value = shape.scaled(total, weights + index * size, offset, lanes)
+            y[outputs * row + first + offset] = value + bias.load(first + offset, lanes) if biased else value
+
+    panels = (outputs + (width - 1)) // width
+    blocks = (rows + (block - 1)) // block
+    groups = (panels + (PANELS_TOGETHER - 1)) // PANELS_TOGETHER
+    task = code.task(groups.where(rows.equals(1), blocks * panels))
+
+    with code.when(rows.equals(1)):
+        index = task * PANELS_TOGETHER
+        group = [weights + (index + n).at_most(panels - 1) * size for n in range(PANELS_TOGETHER)]
+        multiply_row(shape, x, group, sums)
+        with code.loop(PANELS_TOGETHER) as n:
+            finish(0, index + n, sums + n * width)
+
+    with code.when(rows > 1):
+        index, number = task % panels, task // panels
+        first = rows * number // blocks
+        count, panel = rows * (number + 1) // blocks - first, weights + index * size
+        multiply_rows(
+            shape,
+            lambda start, n: x + (first + start) * inputs + n * inputs,
+            count,
+            panel,
+            panel + size,
+            sums,
+        )
+        with code.loop(count) as row:
+            finish(first + row, index, sums + row * width)
+    return code

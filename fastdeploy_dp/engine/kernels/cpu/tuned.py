@@ -15,14 +15,19 @@ from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
-from fastdeploy_dp.engine.kernels.cpu.expert_layer import ExpertLayer
+from fastdeploy_dp.engine.kernels.cpu.experts import ExpertLayer
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
-from fastdeploy_dp.engine.kernels.cpu.linear import linear_code
 from fastdeploy_dp.engine.kernels.cpu.panels import unpack_rows
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer, KernelCall, Placeholder, Program, PythonCall
-from fastdeploy_dp.engine.kernels.cpu.routing import combine_code, route_code
-from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, rms_norm_code, swiglu_code
+from fastdeploy_dp.engine.kernels.cpu.rowwise import (
+    add_code,
+    combine_code,
+    rms_norm_code,
+    route_code,
+    swiglu_code,
+)
 from fastdeploy_dp.engine.kernels.cpu.team import ThreadTeam
+from fastdeploy_dp.engine.kernels.cpu.tiles import linear_code
 from fastdeploy_dp.engine.kernels.held_experts import HeldExperts
 from fastdeploy_dp.engine.kernels.interface import Batch, Operation, RemoteExperts, Tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for

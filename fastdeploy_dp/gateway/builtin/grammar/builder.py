@@ -4,10 +4,9 @@ from typing import Any
 
 import msgspec
 
-from fastdeploy_dp.checkpoint.call_format import BARE
-from fastdeploy_dp.checkpoint.reasoning_format import CLOSING_TAG, OPENING_TAG, SPACES
+from fastdeploy_dp.checkpoint.answer_formats import BARE, CLOSING_TAG, OPENING_TAG, SPACES
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
-from fastdeploy_dp.gateway.builtin.grammar.verdict import Verdict
+from fastdeploy_dp.gateway.builtin.grammar.keywords import Verdict
 from fastdeploy_dp.gateway.builtin.reasoning import Phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse
 from fastdeploy_dp.gateway.protocols.requests import Function, ResponseFormat

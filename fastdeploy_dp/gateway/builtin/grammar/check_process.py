@@ -16,8 +16,7 @@ from collections.abc import Callable
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from fastdeploy_dp.gateway.builtin.grammar.keywords import KeywordSearch, Schema
-from fastdeploy_dp.gateway.builtin.grammar.verdict import Verdict
+from fastdeploy_dp.gateway.builtin.grammar.keywords import KeywordSearch, Schema, Verdict
 
 CPU_SECONDS = 1.0  # to compile a grammar's schemas, and again to compile the whole
 SEARCH_SECONDS = 1.0  # of CPU, after which no further search for a refused keyword begins

@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterator
 from enum import IntEnum, auto
 from typing import Any
 
+import msgspec
+
 Schema = dict[str, Any]
 Place = tuple[str | int, ...]  # the keys and indexes that lead to a keyword: ("properties", "to", "pattern")
 
@@ -23,6 +25,15 @@ _NESTED_SCHEMAS = {
     "anyOf",
     "oneOf",
 }
+
+
+class Verdict(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the check of a grammar finds."""
+
+    problem: str = ""  # why the grammar is refused; empty if it is not
+    rule: str = ""  # the rule whose schema has the problem, if one has
+    place: str = ""  # of the keyword in that schema, as in properties.to.pattern
+    replacement: str = ""  # the grammar to use instead, if keywords had to be left out
 
 
 class _Stage(IntEnum):

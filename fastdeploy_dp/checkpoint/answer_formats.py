@@ -1,7 +1,13 @@
-"""The text formats in which models write a tool call."""
+"""The text formats in which models write their reasoning and their tool calls."""
 
 import json
 from dataclasses import dataclass
+
+# The reasoning of Qwen 3, QwQ and DeepSeek-R1.
+OPENING_TAG = "<think>"
+CLOSING_TAG = "</think>"
+TAGS = (OPENING_TAG, CLOSING_TAG)
+SPACES = " \n"  # the characters that models put around the tags
 
 
 @dataclass(frozen=True)
