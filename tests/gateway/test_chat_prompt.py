@@ -73,6 +73,13 @@ def test_earlier_reasoning_reaches_the_template_under_both_names(render, field):
     assert render(source, [{"role": "assistant", "content": "a", field: "b"}]) == "[assistant:abb]"
 
 
+def test_a_reasoning_effort_reaches_a_template_that_only_knows_on_and_off(render):
+    prompts = [
+        render("{{ enable_thinking }}", HELLO, reasoning_effort=effort) for effort in (None, "none", "low")
+    ]
+    assert prompts == ["", "False", "True"]
+
+
 @pytest.mark.parametrize("text", ["", "Hello", "Once upon "])
 def test_a_continued_message_ends_the_prompt(render, text):
     messages = [*HELLO, {"role": "assistant", "content": text}]

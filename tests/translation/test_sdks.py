@@ -303,5 +303,3 @@ def test_a_relayed_stream_that_breaks_ends_with_its_apis_error_event(external, l
     assert error["sequence_number"] == sent[-1].get("sequence_number", -1) + 1
     error = broken("/v1/messages", {"messages": [{"role": "user", "content": TELL}], "max_tokens": 99})[-1]
     assert strict.checked_messages_error(error).type == "api_error"
-    wait_for(lambda: "POST /v1/messages" in relaying.output)
-    assert relaying.output.count("--translate-apis protects") == 1

@@ -27,6 +27,7 @@ def render_chat(template: ChatTemplate, request: ChatRequest) -> str:
     variables = {"add_generation_prompt": opens_answer, **request.chat_template_kwargs}
     if request.reasoning_effort:
         variables["reasoning_effort"] = request.reasoning_effort
+        variables.setdefault("enable_thinking", request.reasoning_effort != "none")  # Qwen 3 knows only this
     messages = [_plain_message(message, index) for index, message in enumerate(request.messages)]
     tools = [] if request.tool_choice == "none" else msgspec.to_builtins(request.tools)
     for tool in tools:  # some templates insist on them
