@@ -27,7 +27,7 @@ def as_json(now: StatusSnapshot, earlier: StatusSnapshot | None, indent: int | N
         "pid": description.pid,
         "version": membership.launcher_version,
         "stage": membership.stage,
-        "model": next(iter(membership.names), None),
+        "model": membership.served[0].names[0],
         "models": [{"names": model.names, "error": model.error} for model in membership.served],
         "urls": urls_of(description),
         "log_dir": description.log_dir,
@@ -45,7 +45,7 @@ def as_text(
     place = f"at {' '.join(urls)}" if urls else "as a worker node; `status` on the head has the token counts"
     ready = sum(rank["state"] == "ready" for rank in ranks)
     has_several = len(membership.served) > 1
-    subject = "the deployment" if has_several else next(iter(membership.names), "the deployment")
+    subject = "the deployment" if has_several else membership.served[0].names[0]
     lines = [
         f"{subject} is {membership.stage} {place}",
         f"{ready} of {len(ranks)} ranks ready, launcher pid {description.pid}, logs in {description.log_dir}",

@@ -39,6 +39,8 @@ def needs_full_restart(name: str, old: Config, new: Config) -> bool:
 
 
 def restarts_ranks(name: str, old: Config, new: Config) -> bool:
+    if name == "served_model_name":  # an external engine knows its name, and we can translate an alias to it
+        return new.is_external and old.names[0] not in new.names
     if name == "engine_options" and not new.is_external:
         return applied_options(old) != applied_options(new)
     if name == "engine_options":  # tracing is ours, and reaches an engine when it next starts

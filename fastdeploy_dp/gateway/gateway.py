@@ -61,7 +61,7 @@ class Gateway:
         self.dispatcher = Dispatcher(
             self.cfg, counters, self._make_backend, connect, time.monotonic, launch_spec.own_rank
         )
-        self.membership = Membership(-1, "starting", [], [], [], {})
+        self.membership = Membership(-1, "starting", [], [], {})
         self.watchers: list[Callable[[Membership], None]] = []  # called with each new membership
         self.launcher_heard = time.monotonic()
         self.is_retiring = False  # whether another API server has taken its place
@@ -131,7 +131,9 @@ class Gateway:
 
     def heartbeat(self) -> GatewayHeartbeat:
         busy, in_use = self.dispatcher.busy_ranks(), sorted(+self._versions_in_use)
-        return GatewayHeartbeat(self.membership.version, self._open_requests, busy, in_use)
+        return GatewayHeartbeat(
+            self.membership.version, self._open_requests, busy, in_use, self.has_all_models
+        )
 
     @property
     def launcher_silence(self) -> float:

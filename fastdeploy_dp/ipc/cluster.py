@@ -1,21 +1,83 @@
-"""The messages between a head and a worker node: the worker's report, and the head's reply to it.
+"""The messages between a head and a worker node: the worker's report, and the head's reply with its spec.
 
 Each message holds its sender's whole state. So any of them may be lost, and either side may restart.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
-import msgspec
+from msgspec import Struct, json
 
-from fastdeploy_dp.ipc.control import Command, Done, Failed, GatewayHeartbeat, Member, Membership, Progress
+from fastdeploy_dp.ipc.control import Failed, Member, Membership, RankId
 from fastdeploy_dp.ipc.messages import Adapters
 
 # Whether other ranks can take the requests while a group is down: now, once they have started, or not at all.
 Backup = Literal["ready", "starting", "none"]
-RolloutOutcome = Literal["committed", "rolled back"]
+GroupPhase = Literal["waiting", "loading", "loaded", "ready", "draining", "stopping"]
+# How a group differs from its spec. "update" means that it runs another release.
+Pending = Literal["remove", "disable", "restart", "update"]
 
 
-class NodeLayout(msgspec.Struct, frozen=True):
+# The parts of the spec that a head shares with its workers.
+
+
+class Changes(Struct, frozen=True):
+    """All that rolling restarts have changed since the launch. Each node applies it to its own settings."""
+
+    settings: dict[str, Any] = {}
+    engine_flags: dict[str, tuple[str, ...]] = {}  # the words of each, by its name; none if it is removed
+
+
+class ReleaseSpec(Struct, frozen=True):
+    """Describes a release. Each node fetches and builds its own."""
+
+    id: str  # the name of the launcher that asked for it, a slash, and the id of the command
+    changes: Changes = Changes()
+    refetch: bool = False  # whether to ask the hub again
+    force: bool = False  # whether the last ready group may go down for it
+
+    @property
+    def asked_by(self) -> str:
+        return self.id.rpartition("/")[0]
+
+
+class RolloutSpec(Struct, frozen=True):
+    release: ReleaseSpec  # what every group should run
+    previous: ReleaseSpec | None = None  # what a rollback returns to; None once `release` has proven itself
+    requested: ReleaseSpec | None = None  # becomes `release` once every node has built it
+    latest: ReleaseSpec | None = None  # the last one that did, even if it has been rolled back
+
+    @property
+    def stable(self) -> ReleaseSpec:
+        return self.previous or self.release
+
+    @property
+    def wanted(self) -> ReleaseSpec:
+        return self.requested or self.release
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self.requested or self.previous)
+
+    @property
+    def releases(self) -> list[ReleaseSpec]:
+        return list(filter(None, [self.previous, self.release, self.requested]))
+
+
+class GroupSpec(Struct, frozen=True):
+    """What commands have declared for one node's ranks of a group."""
+
+    edit: int = 0  # counts the changes. If a head and a worker both make one, the higher count wins
+    generation: int = 0  # raising this asks for a restart
+    disabled: bool = False
+    force: bool = False  # it may go down although no other group is ready
+    roles: dict[int, str] = {}  # by slot, in place of the planned ones
+    faults: dict[int, tuple[int, str]] = {}  # for a drill, by slot: an incarnation, and "kill" or "freeze"
+
+
+# What nodes observe.
+
+
+class NodeLayout(Struct, frozen=True):
     """The deployment's layout according to one launcher's flags. The head checks that they agree."""
 
     engine: str
@@ -27,18 +89,43 @@ class NodeLayout(msgspec.Struct, frozen=True):
     expert_replicas: int = 0  # 0 without expert parallelism in the built-in engine
 
 
-class GroupPart(msgspec.Struct, frozen=True):
+class GroupPart(Struct, frozen=True):
     """One node's share of a group that spans several nodes. See launcher/cluster/group_barrier.py."""
 
     group: int
     node_rank: int
     attempt: str = ""  # unique for each start; empty until the processes of the last start are gone
+    version: str = ""  # of the model that this attempt loads
     started_with: tuple[str, ...] = ()  # every node's attempt, in node order; empty while it waits for them
     loaded: bool = False
     failure: str | None = None  # why its own latest start failed
 
 
-class ClusterView(msgspec.Struct, frozen=True):
+class GroupReport(Struct, frozen=True):
+    """How far one node's ranks of a group are from their spec."""
+
+    node: str
+    group: int  # that node's number for it
+    model: int
+    spec: GroupSpec
+    phase: GroupPhase
+    pending: Pending | None
+    force: bool  # of whatever is pending
+    was_updated: bool  # whether the latest rollout has taken it down while it served
+    start_failure: Failed | None
+    part: GroupPart | None
+
+
+class Usage(Struct, frozen=True):
+    """What some API servers still need. It tells a launcher when a drain is complete."""
+
+    version: int  # of the receiver's membership that they all act on, or -1
+    open_requests: int
+    busy: list[RankId]  # the ranks on which they have requests
+    models_in_use: list[str]
+
+
+class ClusterView(Struct, frozen=True):
     """What a worker node's own API servers need to know about the rest of the deployment."""
 
     head: str  # its name
@@ -53,32 +140,36 @@ class ClusterView(msgspec.Struct, frozen=True):
         return f"{self.head}/{self.version}"
 
 
-class WorkerReport(msgspec.Struct, frozen=True, tag=True):
+class WorkerReport(Struct, frozen=True, tag=True):
     protocol: int
     name: str  # differs for each start of a launcher
     layout: NodeLayout
     membership: Membership  # in the worker's own numbering; without members while it fetches the model
-    parts: list[GroupPart] = []
-    results: dict[str, list[Progress | Done | Failed]] = {}  # so far, for each command from the head
+    groups: list[GroupReport] = []
+    follows: str | None = None  # the id of the head's release that it has heard of and tried to build
+    builds: dict[str, str | Failed] = {}  # the model version of each release that it has built, by its id
     leaving: str | None = None  # set in its last report: the reason, or empty after a clean stop
-    prepared_version: str | None = None  # of the model that it has fetched for a rolling restart
+    is_upgrading: bool = False  # if so, it may be silent for a while
     # The rest is set only with --serve-api.
-    heartbeat: GatewayHeartbeat | None = None  # of all its API servers together, in the deployment's numbers
+    usage: Usage | None = None  # of its own API servers
     store_address: str | None = None
     rank_numbers: dict[int, int] = {}  # that an earlier head gave it, and that it would like to keep
 
 
-class HeadReply(msgspec.Struct, frozen=True, tag=True):
-    # Stands in for the API servers that a worker does not have. None until the worker is admitted.
-    heartbeat: GatewayHeartbeat | None = None
+class HeadReply(Struct, frozen=True, tag=True):
+    """Groups have the worker's own numbers."""
+
+    rollout: RolloutSpec | None = None
+    usage: Usage | None = None  # of the API servers of all other nodes. None until the worker is admitted
+    groups: dict[int, GroupSpec] = {}  # those that the head's commands have edited
+    may_stop: list[int] = []  # the groups whose turn it is
+    stuck: dict[int, str] = {}  # the groups for which no cover has come, and why
     backup: Backup = "none"  # from the groups in which this worker has no rank
     parts: list[GroupPart] = []  # the other nodes' parts of this worker's groups
-    commands: dict[str, Command] = {}  # for the worker to run, once for each id
-    rollouts: dict[str, RolloutOutcome] = {}  # the latest ones, also for a worker that missed their end
     adapters: Adapters = Adapters(0, {})
     view: ClusterView | None = None  # only for a worker that serves the API and lacks the latest one
     expert_members: list[Member] = []  # with expert parallelism: the ranks of all other nodes
 
 
-decode_report = msgspec.json.Decoder(WorkerReport).decode
-decode_head_reply = msgspec.json.Decoder(HeadReply | Failed).decode
+decode_report = json.Decoder(WorkerReport).decode
+decode_head_reply = json.Decoder(HeadReply | Failed).decode

@@ -77,6 +77,7 @@ class GatewayHeartbeat(msgspec.Struct, frozen=True, tag=True):
     open_requests: int
     busy_ranks: list[int]  # the ranks on which it has requests
     models_in_use: list[str]  # the model versions that its open requests are bound to
+    has_all_models: bool = True  # whether it could read the files of each
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):
@@ -86,6 +87,16 @@ class Failed(msgspec.Struct, frozen=True, tag=True):
     exit_code: int = 1
     port_taken: bool = False  # a start with other ports may work
     engine_killed: bool = False  # a rank's external engine died of SIGKILL
+
+    @property
+    def summary(self) -> str:
+        """The first line. The end of a log may follow it."""
+        return self.message.partition("\n")[0]
+
+    def framed(self, before: str = "", after: str = "") -> "Failed":
+        """The same failure with more words around its summary."""
+        rest = self.message.removeprefix(self.summary)
+        return Failed(f"{before}{self.summary}{after}{rest}", self.exit_code)
 
 
 class SetAdapter(msgspec.Struct, frozen=True, tag=True):
@@ -167,6 +178,13 @@ class ServedModel(msgspec.Struct, frozen=True):
         return self.versions[0] if len(self.versions) == 1 else None
 
 
+class StatusEvent(msgspec.Struct, frozen=True):
+    time: float  # Unix time
+    level: Literal["info", "error"]
+    rank: int | None
+    text: str  # of a rank: what follows "rank N"
+
+
 class Membership(msgspec.Struct, frozen=True, tag=True):
     """All that an API server needs to know about the deployment. Each message replaces the last."""
 
@@ -174,7 +192,6 @@ class Membership(msgspec.Struct, frozen=True, tag=True):
     stage: Stage
     members: list[Member]
     api_servers: list[ApiServerInfo]
-    names: list[str]  # that clients may use for the first model, the main one first
     models: dict[str, str]  # each model version's folder; a rolling restart to a new model has two
     adapters: Adapters = Adapters(0, {})
     served: list[ServedModel] = []
@@ -185,6 +202,7 @@ class Membership(msgspec.Struct, frozen=True, tag=True):
     peer_stores: list[str] = []  # the ZMQ addresses of the other nodes' response stores
     # If other nodes serve the API too: this node's ranks that serve or will soon, on which it tries suspects.
     trial_ranks: list[int] | None = None
+    events: list[StatusEvent] = []  # the latest ones, oldest first
 
 
 def membership_interval(stall_timeout: float) -> float:
@@ -232,7 +250,7 @@ class Reload(msgspec.Struct, frozen=True, tag=True):
 
 
 class Upgrade(msgspec.Struct, frozen=True, tag=True):
-    pass
+    only_wait: bool = False  # the hand-over closes the operator's connection, who then asks for the outcome
 
 
 class Stop(msgspec.Struct, frozen=True, tag=True):
@@ -262,37 +280,7 @@ class InjectFault(msgspec.Struct, frozen=True, tag=True):
     how: Literal["kill", "freeze"]
 
 
-# From the head to a worker node: the steps of a restart.
-
-
-class PrepareRelease(msgspec.Struct, frozen=True, tag=True):
-    """Fetch and check the model for these settings, without touching a rank."""
-
-    rollout: str  # names the rolling restart
-    settings: dict[str, Any]
-
-
-class RestartGroup(msgspec.Struct, frozen=True, tag=True):
-    """Restart the group of this rank with that rollout's release, or with the committed one if None."""
-
-    rank: int
-    rollout: str | None
-    force: bool = False
-
-
-Command = (
-    Restart
-    | RollingRestart
-    | Scale
-    | SetRole
-    | SetEnabled
-    | Reload
-    | Upgrade
-    | Stop
-    | InjectFault
-    | PrepareRelease
-    | RestartGroup
-)
+Command = Restart | RollingRestart | Scale | SetRole | SetEnabled | Reload | Upgrade | Stop | InjectFault
 decode_command = msgspec.json.Decoder(Describe | CallEngines | Command).decode
 
 
@@ -321,7 +309,6 @@ class Description(msgspec.Struct, frozen=True, tag=True):
 
 class Done(msgspec.Struct, frozen=True, tag=True):
     text: str
-    model_version: str | None = None  # the one that PrepareRelease has prepared
 
 
 class EngineAnswers(msgspec.Struct, frozen=True, tag=True):

@@ -1,9 +1,6 @@
-r"""The supervisor. It compares a desired state with an observed one, and acts on the difference.
+"""The supervisor. Commands edit a declared spec, and rules move the processes towards it.
 
-    commands  ->  Desired   \
-                              reconcile(desired, observed, now)  ->  actions  ->  processes
-    events    ->  Observed  /
+    an event  ->  step(controller, event, now)  ->  effects  ->  processes and sockets  ->  more events
 
-Start with state.py and reconcile.py, which do no I/O. controller.py is the only writer of both states, and
-supervisor.py connects it to real processes, sockets and signals. start.py and upgrade/ each set one up.
+Start with state.py and step.py, which do no I/O. supervisor.py connects them to the real world.
 """

@@ -1,33 +1,32 @@
-"""What can happen to a launcher, and how each event is recorded in the observed state."""
-
-from collections.abc import Iterator
+"""What goes into `step` and what comes out: the events that happen to a launcher, and its effects."""
 
 from msgspec import Struct
 
+from fastdeploy_dp.config.credentials import Credentials
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
-from fastdeploy_dp.ipc.experts import ExpertEndpoint
-from fastdeploy_dp.ipc.messages import Adapters
-from fastdeploy_dp.launcher.actions import Action, SetAdapters, SetStop
-from fastdeploy_dp.launcher.admin.commands import accept_command
-from fastdeploy_dp.launcher.admin.operation import Reading
-from fastdeploy_dp.launcher.cluster import head, worker
-from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.launcher.release import Release
-from fastdeploy_dp.launcher.state import Process, ProcessKey
+from fastdeploy_dp.launcher.release import Build, Release, Resize
+from fastdeploy_dp.launcher.state import ProcessKey
 
 
-class LauncherEvent(Struct, frozen=True):
+class Event(Struct, frozen=True):
     pass
 
 
-class ProcessEvent(LauncherEvent, frozen=True):
+class Tick(Event, frozen=True):
+    """Runs the rules. Other events are only recorded, so that a burst of them is decided on together."""
+
+    unix_time: float
+
+
+class ProcessEvent(Event, frozen=True):
     key: ProcessKey
 
 
 class ProcessSpawned(ProcessEvent, frozen=True):
     pid: int
-    version: str | None = None
 
 
 class ProcessSent(ProcessEvent, frozen=True):
@@ -53,128 +52,110 @@ class ProcessUnkillable(ProcessEvent, frozen=True):
     pass
 
 
-class FetchProgressed(LauncherEvent, frozen=True):
-    build_id: str
+class BuildProgressed(Event, frozen=True):
+    model: int
+    release_id: str
     text: str
 
 
-class ReleaseBuilt(LauncherEvent, frozen=True):
-    build_id: str
+class BuildEnded(Event, frozen=True):
+    model: int
+    release_id: str
     result: Release | control.Failed
 
 
-class StopSignalled(LauncherEvent, frozen=True):
-    urgent: bool
+class StopSignalled(Event, frozen=True):
+    signal: int
 
 
-class CommandReceived(LauncherEvent, frozen=True):
+class SettingsFiles(Struct, frozen=True):
+    """What the config file, the key file and the certificate hold now."""
+
+    loaded: LoadedConfig | None
+    credentials: Credentials
+
+
+class CommandReceived(Event, frozen=True):
     command_id: str
     command: control.Command
-    reading: Reading | control.Failed | None = None  # of the files, for a command that needs one
+    files: SettingsFiles | control.Failed | None = None  # for a command that needs them
 
 
-class HandOverEnded(LauncherEvent, frozen=True):
-    result: control.Done | control.Failed
+class HandOverEnded(Event, frozen=True):
+    version: str | None  # of this package, that runs now
+    failure: control.Failed | None = None
 
 
-class AdapterRequested(LauncherEvent, frozen=True):
-    change: control.SetAdapter
-    wall_clock_ns: int
-
-
-class WorkerReported(LauncherEvent, frozen=True):
+class WorkerReported(Event, frozen=True):
     report: WorkerReport
 
 
-class AddressProbed(LauncherEvent, frozen=True):
+class AddressProbed(Event, frozen=True):
     worker: str
     address: str
     reachable: bool
 
 
-class HeadReplied(LauncherEvent, frozen=True):
+class HeadReplied(Event, frozen=True):
     reply: HeadReply | control.Failed
 
 
-def is_routine(fleet: Fleet, event: LauncherEvent) -> bool:
-    """Whether the event only shows that its sender is alive. Nothing needs to be reconciled for it."""
-    if isinstance(event, ProcessSent):
-        process = fleet.observed.process(event.key)
-        if isinstance(event.message, control.RankHeartbeat):
-            new, old = event.message, process.rank_heartbeat
-            return (new.is_paused, new.lacking) == (old.is_paused, old.lacking)
-        return event.message == process.gateway_heartbeat
-    if isinstance(event, WorkerReported):
-        known = fleet.observed.registry.workers.get(event.report.name)
-        return known is not None and known.report == event.report
-    return False
+class Effect(Struct, frozen=True):
+    """Nobody waits for one. What comes of it returns as an event."""
 
 
-def record(fleet: Fleet, event: LauncherEvent, now: float) -> Iterator[Action]:
-    """Writes the event into the observed state, and yields the edits and log lines that it calls for."""
-    observed = fleet.observed
-    match event:
-        case ProcessEvent():
-            _record_process_event(observed.process(event.key), event, now)
-        case FetchProgressed() if event.build_id in observed.builds:
-            observed.fetch_progress[event.build_id] = event.text
-        case ReleaseBuilt():
-            observed.fetch_progress.pop(event.build_id, None)
-            if event.build_id in observed.builds:
-                observed.builds[event.build_id] = event.result
-        case HandOverEnded():
-            observed.hand_over = event.result
-        case StopSignalled():
-            yield SetStop("now" if event.urgent or fleet.desired.stop else "drain")
-        case CommandReceived():
-            yield from accept_command(fleet, event.command_id, event.command, event.reading)
-        case AdapterRequested():
-            yield SetAdapters(_with_change(fleet.desired.adapters, event))
-        case WorkerReported():
-            yield from head.record_report(fleet, event.report, now)
-        case AddressProbed():
-            yield from head.record_probe(fleet, event.worker, event.address, event.reachable, now)
-        case HeadReplied():
-            yield from worker.record_reply(fleet, event.reply, now)
+class Log(Effect, frozen=True):
+    text: str
 
 
-def _record_process_event(process: Process, event: ProcessEvent, now: float) -> None:
-    match event:
-        case ProcessSent():
-            process.last_heard = now
-            _record_message(process, event.message)
-        case ProcessSpawned():
-            process.pid, process.version = event.pid, event.version
-        case RankSignalled():
-            process.signalled = True
-        case ProcessExited():
-            process.exit, process.killed = event.how, process.killed or event.killed
-        case ProcessGone():
-            process.gone, process.log_tail = True, event.log_tail
-        case ProcessUnkillable():
-            process.unkillable = True
+class Answer(Effect, frozen=True):
+    command_id: str
+    reply: control.Progress | control.Done | control.Failed
 
 
-def _record_message(process: Process, message: control.FromChild) -> None:
-    match message:
-        case control.RankHeartbeat():
-            process.rank_heartbeat = message
-        case control.GatewayHeartbeat():
-            process.gateway_heartbeat = message
-        case control.StartupPhase():
-            process.phase = message.text
-        case ExpertEndpoint():
-            process.expert_endpoint = message
-        case control.Announcement():
-            process.announcement = message
-        case control.Failed():
-            process.fatal_error = message
-            process.killed |= message.engine_killed
+class Publish(Effect, frozen=True):
+    membership: control.Membership
 
 
-def _with_change(adapters: Adapters, event: AdapterRequested) -> Adapters:
-    calls = {**adapters.calls, event.change.name: event.change.call}
-    changed_ns = max(
-        event.wall_clock_ns, adapters.changed_ns + 1
-    )  # an earlier head's clock may have been ahead
-    return Adapters(changed_ns, {name: call for name, call in calls.items() if call})
+class AnnounceServing(Effect, frozen=True):
+    pass
+
+
+class StartRanks(Effect, frozen=True):
+    plans: tuple[RankPlan, ...]
+    release: Release
+    incarnations: list[int]
+
+
+class StartApiServer(Effect, frozen=True):
+    index: int
+    row: int
+
+
+class StopProcess(Effect, frozen=True):
+    key: ProcessKey
+    gracefully: bool
+
+
+class SignalProcess(Effect, frozen=True):
+    key: ProcessKey
+    signal: int
+
+
+class BuildRelease(Effect, frozen=True):
+    model: int
+    release_id: str
+    work: Build | Resize
+
+
+class ProbeAddress(Effect, frozen=True):
+    """Tests whether the head can connect to one of a worker's ranks."""
+
+    worker: str
+    address: str
+
+
+class HandOver(Effect, frozen=True):
+    """Has the installed version of this package take over from the running one, or goes back again."""
+
+    back: bool

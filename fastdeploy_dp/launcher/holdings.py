@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from fastdeploy_dp.ipc.run_folder import HeldFolder
 from fastdeploy_dp.launcher.cluster.discovery import HeadAddress
-from fastdeploy_dp.launcher.local.run_folder_guard import RunFolderGuard
 from fastdeploy_dp.launcher.preflight import Listeners
+from fastdeploy_dp.launcher.run_folder_guard import RunFolderGuard
 from fastdeploy_dp.procs.logs import LogWriter
 
 

@@ -1,46 +1,55 @@
 """The launcher's own stages: starting, serving, draining, stopping, stopped."""
 
 import math
-from collections.abc import Iterator
 
-from fastdeploy_dp.errors import StartupError, UserError, error_from
+from fastdeploy_dp.errors import ConfigError, StartupError, UserError, error_from
+from fastdeploy_dp.experts.coverage import missing
+from fastdeploy_dp.experts.placement import name_experts
 from fastdeploy_dp.ipc.control import Failed
-from fastdeploy_dp.launcher.actions import (
-    Action,
-    AnnounceServing,
-    Log,
-    SetStage,
-)
-from fastdeploy_dp.launcher.expert_safety import check_experts_can_come, has_settled
+from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.events import AnnounceServing
 from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.launcher.models import name_after_attached_servers
+from fastdeploy_dp.launcher.models import has_settled
+from fastdeploy_dp.launcher.state import Model, State
 
 
-def reconcile_stage(fleet: Fleet, now: float) -> Iterator[Action]:
-    stage, stop = fleet.observed.stage, fleet.desired.stop
+def stop(c: Controller, *, now: bool, forget_spec: bool) -> None:
+    state = c.state
+    c.update(
+        state, stop="now" if now else state.stop or "drain", keeps_spec=state.keeps_spec and not forget_spec
+    )
+
+
+def advance(c: Controller) -> None:
+    state = c.state
     try:
-        if fleet.is_stopping:
-            if stage == "stopping" and _nothing_runs(fleet):
-                yield SetStage("stopped")
-        elif stop == "now" or (stop and stage == "starting"):
-            yield SetStage("stopping")
-        elif stage == "starting":
-            yield from _start(fleet, now)
-        elif stage == "serving":
-            yield from _serve(fleet)
-        elif _is_drained(fleet) or now - fleet.observed.stage_since > fleet.cfg.drain_timeout:
-            yield SetStage("stopping")
+        if state.is_stopping:
+            if state.stage == "stopping" and _nothing_runs(state):
+                c.enter("stopped")
+        elif state.stop == "now" or (state.stop and state.stage == "starting"):
+            c.enter("stopping")
+        elif state.stage == "starting":
+            _start(c)
+        elif state.stage == "serving":
+            _serve(c)
+        elif _is_drained(c.fleet) or c.now - state.stage_since > state.cfg.drain_timeout:
+            c.enter("stopping")
     except UserError as error:
-        yield SetStage("stopping", Failed(str(error), error.exit_code))
+        c.enter("stopping", Failed(str(error), error.exit_code))
 
 
-def _start(fleet: Fleet, now: float) -> Iterator[Action]:
-    models = fleet.desired.models.values()
-    if failure := next((model.failure for model in models if all(each.failure for each in models)), None):
-        yield SetStage("stopping", failure)
-    elif any(model.release for model in models) and _has_quorum(fleet, now) and _can_take_requests(fleet):
-        yield from [action for model in models for action in name_after_attached_servers(fleet, model)]
-        yield SetStage("serving")
+def _start(c: Controller) -> None:
+    models = c.state.models.values()
+    if all(model.fetch_failure for model in models):
+        c.enter("stopping", c.state.model.fetch_failure)
+    elif (
+        any(model.committed for model in models)
+        and _has_quorum(c.fleet, c.now)
+        and _can_take_requests(c.fleet)
+    ):
+        for model in models:
+            _name_after_attached_servers(c, model)
+        c.enter("serving")
 
 
 def _can_take_requests(fleet: Fleet) -> bool:
@@ -49,79 +58,101 @@ def _can_take_requests(fleet: Fleet) -> bool:
     return fleet.all_api_servers_are_up and not lacks_numbers
 
 
-def _serve(fleet: Fleet) -> Iterator[Action]:
-    if fleet.desired.stop:
-        yield Log(f"draining for up to {fleet.cfg.drain_timeout:g} s; signal again to stop now")
-        yield SetStage("draining")
-    elif not fleet.observed.has_announced and fleet.acknowledged:
-        yield AnnounceServing()
-    else:
-        _check_some_rank_is_left(fleet)
+def _name_after_attached_servers(c: Controller, model: Model) -> None:
+    """Unless the user has named the model. An entry of `models` always has a name. Raises ConfigError."""
+    if not model.cfg.attach or model.cfg.served_model_name or c.state.cfg.models:
+        return
+    announcements = (member.announcement for member in c.fleet.members if member.announcement)
+    names = sorted({name for announcement in announcements for name in announcement.models[:1]})
+    if len(names) > 1:
+        raise ConfigError(
+            f"the attached servers serve different models ({', '.join(names)}); "
+            "if they are the same, name it in --served-model-name"
+        )
+    if names:
+        c.update(model, names=(names[0],), first_name=names[0])
+
+
+def _serve(c: Controller) -> None:
+    state = c.state
+    if state.stop:
+        c.log(f"draining for up to {state.cfg.drain_timeout:g} s; signal again to stop now")
+        c.enter("draining")
+    elif not state.has_announced and c.fleet.acknowledged:
+        c.update(state, has_announced=True)
+        c.do(AnnounceServing())
+    # A rollout gets its chance first, since it or its rollback may bring ranks back.
+    elif not (state.registry.workers or any(model.rollout.is_under_way for model in state.models.values())):
+        failures = [group.start_failure if group.has_failed else None for group in state.groups.values()]
+        if failures and all(failures) and failures[0]:
+            raise StartupError(f"no rank is left: {failures[0].message}")
 
 
 def _has_quorum(fleet: Fleet, now: float) -> bool:
     """Whether enough ranks are ready to begin serving. Raises a UserError once that is out of reach."""
-    if len(fleet.desired.models) > 1:
+    state, cfg, is_worker, own = fleet.state, fleet.state.cfg, fleet.node.is_worker, len(fleet.own_plans)
+    if len(state.models) > 1:
         return _have_all_models_settled(fleet)
-    cfg, is_worker, own = fleet.cfg, fleet.node.is_worker, len(fleet.own_plans)
+    if state.model.planned:
+        return False
     total = own * cfg.nnodes
     needed = min(cfg.min_ready_ranks or total, total)
     if is_worker:  # it cannot see the other nodes, and must suppose that all their ranks start
         total, needed = own, max(needed - (total - own), 1)
+    planned = [member for member in fleet.members if is_worker or cfg.own_ranks or member.rank < total]
+    disabled = {member.group for member in planned if member.state == "disabled"}  # by the saved spec
+    total -= sum(member.group in disabled for member in planned)
+    needed = min(needed, total)
 
-    failures = [
-        failure for plan in fleet.own_plans if (failure := fleet.observed.groups[plan.group].start_failure)
-    ]
+    failures = [failure for plan in fleet.own_plans if (failure := state.groups[plan.group].start_failure)]
     possible = total - len(failures)
     if possible < needed and failures:
-        raise error_from(failures[0].exit_code, failures[0].message().message, StartupError)
+        raise error_from(failures[0].exit_code, failures[0].message, StartupError)
 
-    vacancies = fleet.observed.registry.vacancies.values() if cfg.nnodes > 1 else ()
+    vacancies = state.registry.vacancies.values() if cfg.nnodes > 1 else ()
     overdue = [vacancy.member for vacancy in vacancies if now - vacancy.last_heard > cfg.startup_timeout]
     if overdue and possible - len(overdue) < needed:
         raise StartupError(
             f"after {cfg.startup_timeout:g} s (--startup-timeout), rank {overdue[0].rank} "
             f"{overdue[0].last_error}; start that node, or serve without it with --min-ready-ranks"
         )
-    check_experts_can_come(fleet, now)
-    planned = (member for member in fleet.members if is_worker or cfg.own_ranks or member.rank < total)
+    _check_experts_can_come(fleet, now)
     return sum(member.state == "ready" for member in planned) >= needed
+
+
+def _check_experts_can_come(fleet: Fleet, now: float) -> None:
+    """Raises StartupError if only ranks that are given up hold some expert."""
+    state, release = fleet.state, fleet.state.model.release
+    if fleet.node.is_worker or not (release and release.experts):
+        return
+    vacancies = state.registry.vacancies.values()
+    given_up = [each.member for each in vacancies if now - each.last_heard > state.cfg.startup_timeout]
+    given_up += [member for member in fleet.members if member.state in ("failed", "disabled")]
+    ranks = {member.rank for member in given_up}
+    others_have_loaded = all(member.expert_endpoint or member.rank in ranks for member in fleet.members)
+    if given_up and others_have_loaded and (absent := missing(release.experts, fleet.members)):
+        why = given_up[0].last_error or "is disabled"
+        raise StartupError(f"no rank holds {name_experts(absent)}: rank {given_up[0].rank} {why}")
 
 
 def _have_all_models_settled(fleet: Fleet) -> bool:
     """Whether each rank of each model is ready or has failed to start. Raises if none is ready."""
-    statuses = fleet.observed.groups.values()
-    if fleet.ready_ranks >= (fleet.cfg.min_ready_ranks or math.inf):
+    groups = fleet.state.groups.values()
+    if fleet.ready_ranks >= (fleet.state.cfg.min_ready_ranks or math.inf):
         return True
-    if not all(model.release or model.failure for model in fleet.desired.models.values()):
+    if any(model.planned and not model.fetch_failure for model in fleet.state.models.values()):
         return False
-    if not all(has_settled(fleet, group) for group in fleet.observed.groups):
+    if not all(has_settled(fleet, group) for group in groups):
         return False
-    if not fleet.ready_ranks and (failure := next(filter(None, (s.start_failure for s in statuses)), None)):
-        raise error_from(failure.exit_code, failure.message().message, StartupError)
+    if not fleet.ready_ranks and (failure := next(filter(None, (g.start_failure for g in groups)), None)):
+        raise error_from(failure.exit_code, failure.message, StartupError)
     return True
 
 
-def _check_some_rank_is_left(fleet: Fleet) -> None:
-    """Raises StartupError. An operation gets its chance first, since a rollback may bring ranks back."""
-    failures = [
-        status.start_failure if status.has_failed else None for status in fleet.observed.groups.values()
-    ]
-    if (
-        failures
-        and all(failures)
-        and failures[0]
-        and not (fleet.observed.registry.workers or fleet.operation)
-    ):
-        raise StartupError(f"no rank is left: {failures[0].message().message}")
-
-
 def _is_drained(fleet: Fleet) -> bool:
-    return fleet.acknowledged and not any(heartbeat.open_requests for heartbeat in fleet.heartbeats)
+    return fleet.acknowledged and not any(usage.open_requests for usage in fleet.usages)
 
 
-def _nothing_runs(fleet: Fleet) -> bool:
-    observed = fleet.observed
-    phases: set[str] = {status.phase for status in observed.groups.values()}
-    phases |= {status.phase for status in observed.api_servers.values()}
-    return phases <= {"waiting"} and (observed.api_swap is None or observed.api_swap.phase == "done")
+def _nothing_runs(state: State) -> bool:
+    phases = [*(g.phase for g in state.groups.values()), *(s.phase for s in state.api_servers.values())]
+    return set(phases) <= {"waiting"} and not state.api_swap

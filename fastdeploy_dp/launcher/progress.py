@@ -24,26 +24,26 @@ class ProgressReporter:
 
     def follow(self, fleet: Fleet, now: float) -> None:
         """Call it each time the controller has settled."""
-        stage = fleet.observed.stage
+        stage = fleet.state.stage
         if self._stage == "starting" and (fleet.ready_ranks != self._ready_ranks or now >= self._next_report):
             _notify_systemd(_extend_timeout(6 * PROGRESS_INTERVAL))
             self._ready_ranks, self._next_report = fleet.ready_ranks, now + PROGRESS_INTERVAL
-            if fleet.members and not fleet.is_stopping:
+            if fleet.members and not fleet.state.is_stopping:
                 self._logs.write("launcher", _overview(fleet))
         if stage != self._stage and stage == "draining":
-            _notify_systemd("STOPPING=1", _extend_timeout(fleet.cfg.drain_timeout + 30))
-        elif stage != self._stage and fleet.is_stopping:
+            _notify_systemd("STOPPING=1", _extend_timeout(fleet.state.cfg.drain_timeout + 30))
+        elif stage != self._stage and fleet.state.is_stopping:
             _notify_systemd("STOPPING=1")
         self._stage = stage
 
     def announce_serving(self, fleet: Fleet) -> None:
-        models, credentials = fleet.desired.models.values(), fleet.desired.credentials
+        models, credentials = fleet.state.models.values(), fleet.state.credentials
         names = [
             model.names[0] for model in models if fleet.ready_ranks_of(model.key) or not fleet.ready_ranks
         ]
         name = ", ".join(names)
         if not fleet.node.api_ports:
-            self._logs.print(f"\nServing {name} through the head at {fleet.cfg.head}\n")
+            self._logs.print(f"\nServing {name} through the head at {fleet.state.cfg.head}\n")
         else:
             ports = dict.fromkeys(fleet.node.api_ports)
             urls = [base_url(self._bound_host, port, tls=bool(credentials.pem)) for port in ports]

@@ -1,42 +1,138 @@
 """A release: a fetched model, with the settings that ranks run it under."""
 
-from collections.abc import Sequence
+import asyncio
+import json
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.checkpoint.download import local_folder
-from fastdeploy_dp.checkpoint.for_engine import local_model
+from fastdeploy_dp.checkpoint.for_engine import HubAccess, local_model
 from fastdeploy_dp.checkpoint.generation_config import recommended_sampling
 from fastdeploy_dp.checkpoint.identity import files_identity, model_identity
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.config.builtin_options import builtin_options
+from fastdeploy_dp.config.changes import differences
 from fastdeploy_dp.config.launch_spec import applied_options
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.errors import StartupError, UserError, error_from
 from fastdeploy_dp.experts.placement import check_layout, held_by, spread_experts
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.launch.command_line import preview_commands
 from fastdeploy_dp.external.launch.ports import Reservations
-from fastdeploy_dp.external.launch.prepare import with_free_ports, with_resolved_paths
+from fastdeploy_dp.external.launch.prepare import needs_model, with_free_ports, with_resolved_paths
+from fastdeploy_dp.external.options.translate import translate_for_restart
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
+from fastdeploy_dp.ipc.cluster import Changes
+from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.ipc.experts import ExpertSet
 from fastdeploy_dp.known_engines import BUILTIN_ENGINE
+from fastdeploy_dp.launcher.changes import apply_changes
 
 
-class Release(Struct, frozen=True, tag=True):
+class Release(Struct, frozen=True):
     asked: Config  # as the user gave it
     rank_cfg: Config  # with nothing left to resolve, so that a restarted rank runs exactly the same
     folder: str
     version: str  # an answer can move between any two ranks of the same version
     experts: ExpertSet | None = None  # if the built-in engine spreads them over the ranks
+    # The built-in engine's KV cache and host cache, in tokens, for each slot that has been given memory.
+    cache_sizes: dict[int, tuple[int | None, int | None]] | None = None
+
+    def has_caches_for(self, plans: Sequence[RankPlan]) -> bool:
+        return self.cache_sizes is None or all(plan.local_rank in self.cache_sizes for plan in plans)
+
+    def cfg_for(self, plan: RankPlan) -> Config:
+        if self.cache_sizes is None:
+            return self.rank_cfg
+        kv, host = self.cache_sizes[plan.local_rank]
+        return replace(self.rank_cfg, kv_cache_tokens=kv, host_cache_tokens=host)
 
     def with_free_ports(self, group: tuple[RankPlan, ...], claims: Reservations) -> tuple[RankPlan, ...]:
         """The plans for one start of a group. Its ports are reserved until `claims` is closed."""
         return with_free_ports(self.rank_cfg, list(group), claims) if self.rank_cfg.is_external else group
+
+
+class Build(Struct, frozen=True):
+    """Fetches the model, checks it, and sizes the caches for the ranks of `plan`."""
+
+    cfg: Config
+    changes: Changes
+    running: Release | None  # its files are used again, unless the changes name another model
+    plan: Plan
+    free_memory: int
+
+
+class Resize(Struct, frozen=True):
+    """Sizes the caches of added ranks, from the memory that the others were not promised."""
+
+    release: Release
+    plans: tuple[RankPlan, ...]  # all the model's
+    free_memory: int
+
+
+# Runs a module with this input, passes on each line that it sends, and returns how it ended.
+RunToEnd = Callable[[str, bytes, Callable[[bytes], None]], Awaitable[str | None]]
+
+
+async def build_release(
+    work: Build | Resize, run: RunToEnd, log: Callable[[str], None], on_progress: Callable[[str], None]
+) -> Release | Failed:
+    """Files are read in a thread: on a slow disk, that takes longer than a head waits for a report."""
+    try:
+        if isinstance(work, Resize):
+            return await asyncio.to_thread(resize_release, work.release, work.plans, work.free_memory)
+        cfg = given = apply_changes(work.cfg, work.changes)
+        if cfg.is_external and cfg.engine_args:
+            cfg, notes = await asyncio.to_thread(translate_for_restart, cfg)
+            for note in notes if cfg != given else ():  # otherwise the start has shown them
+                log(f"warning: {note}")
+        running = work.running
+        if running and needs_model(cfg) and not differences(running.asked, cfg, ["model", "revision"]):
+            source = running.rank_cfg  # the hub is not asked again, but a local folder is checked again
+        else:
+            source = cfg
+            if work.plan.ranks:  # before a long download
+                await asyncio.to_thread(check_engine, cfg, work.plan)
+        folder = await _fetch(source, run, on_progress)
+        return await asyncio.to_thread(make_release, cfg, folder, work.plan, work.free_memory)
+    except UserError as error:
+        return Failed(str(error), error.exit_code)
+    except Exception as error:  # unanswered, the command or the head would wait for ever
+        for line in traceback.format_exc().splitlines():
+            log(line)
+        return Failed(f"cannot prepare the model: {error!r}; see the launcher's log")
+
+
+async def _fetch(cfg: Config, run: RunToEnd, on_progress: Callable[[str], None]) -> Path:
+    """Takes as long as the download does. The hub's client has its own timeouts for a dead connection."""
+    if not needs_model(cfg):
+        return Path()
+    results: list[tuple[int, str]] = []
+
+    def on_line(line: bytes) -> None:
+        if line.startswith(b"["):
+            results.append(json.loads(line))
+        else:
+            on_progress(line.decode().strip())
+
+    on_progress(f"fetching {cfg.model}")
+    hub = HubAccess.of(cfg.download_dir, cfg.engine_options)
+    request = json.dumps([cfg.engine, cfg.model, cfg.revision, hub.cache_dir, hub.token]).encode()
+    ending = await run("fastdeploy_dp.checkpoint", request, on_line)
+    if not results:
+        raise StartupError(f"the process fetching {cfg.model} {ending}; start again to resume")
+    code, text = results[0]
+    if code:
+        raise error_from(code, text, StartupError)
+    return Path(text)
 
 
 def check_engine(cfg: Config, plan: Plan) -> None:
@@ -61,8 +157,10 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
         return Release(
             cfg, rank_cfg, str(folder), _version(files_identity(folder, cfg.model), rank_cfg, plan)
         )
+    # A bad file must fail here, and not in each API server.
+    ChatTemplate(folder, builtin_options(cfg).chat_template)
     if cfg.generation_config == "auto":
-        recommended_sampling(folder)  # a bad file must fail here, and not in each API server
+        recommended_sampling(folder)
     rank_cfg = replace(cfg, model=str(folder), api_key=None, engine_options=applied_options(cfg))
     spec, identity, held = read_spec(folder), model_identity(folder), None
     if experts := spread_experts(cfg, plan.ranks[0], spec, identity):
@@ -74,7 +172,8 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int) -> Rel
     if rank_cfg.kv_cache_tokens and not cfg.max_model_len:
         capacity = rank_cfg.kv_cache_tokens // BLOCK_SIZE * BLOCK_SIZE
         rank_cfg = replace(rank_cfg, max_model_len=min(spec.max_positions, capacity))
-    return Release(cfg, rank_cfg, str(folder), _version(identity, rank_cfg, plan), experts)
+    sizes = {rank.local_rank: (rank_cfg.kv_cache_tokens, rank_cfg.host_cache_tokens) for rank in plan.ranks}
+    return Release(cfg, rank_cfg, str(folder), _version(identity, rank_cfg, plan), experts, sizes)
 
 
 def _version(identity: str, cfg: Config, plan: Plan) -> str:
@@ -91,13 +190,16 @@ def _version(identity: str, cfg: Config, plan: Plan) -> str:
     return "-".join(str(part) for part in parts if part)
 
 
-def resize_release(
-    release: Release, device: str, added: int, running: Sequence[Config], free_memory: int
-) -> Release:
-    """The release for `added` more ranks, whose caches must fit beside those of the `running` ones."""
-    if release.rank_cfg.is_external:
-        return release
-    sizes = {name: getattr(release.asked, name) for name in ("kv_cache_tokens", "host_cache_tokens")}
-    unsized = replace(release.rank_cfg, **sizes)
-    rank_cfg = with_cache_sizes(unsized, Path(release.folder), device, added, free_memory, running)
-    return Release(release.asked, rank_cfg, release.folder, release.version, release.experts)
+def resize_release(release: Release, plans: Sequence[RankPlan], free_memory: int) -> Release:
+    """Raises StartupError if the added ranks do not fit beside the others."""
+    running = {plan.local_rank: release.cfg_for(plan) for plan in plans if release.has_caches_for([plan])}
+    asked, added = release.asked, len(plans) - len(running)
+    unsized = replace(
+        release.rank_cfg, kv_cache_tokens=asked.kv_cache_tokens, host_cache_tokens=asked.host_cache_tokens
+    )
+    new = with_cache_sizes(
+        unsized, Path(release.folder), plans[0].device, added, free_memory, list(running.values())
+    )
+    cfgs = {plan.local_rank: running.get(plan.local_rank, new) for plan in plans}
+    sizes = {slot: (cfg.kv_cache_tokens, cfg.host_cache_tokens) for slot, cfg in cfgs.items()}
+    return structs.replace(release, cache_sizes=sizes)

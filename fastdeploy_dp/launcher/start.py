@@ -16,13 +16,13 @@ from fastdeploy_dp.ipc.counters import open_body_counts, open_counters
 from fastdeploy_dp.ipc.run_folder import RunFolder, sweep_abandoned
 from fastdeploy_dp.ipc.sockets import tcp_address
 from fastdeploy_dp.launcher import preflight
-from fastdeploy_dp.launcher.admin.server import listen_for_commands
 from fastdeploy_dp.launcher.cluster.discovery import HeadAddress, find_head, layout_of
+from fastdeploy_dp.launcher.control_socket import listen_for_commands
 from fastdeploy_dp.launcher.holdings import Holdings
-from fastdeploy_dp.launcher.local.run_folder_guard import RunFolderGuard
 from fastdeploy_dp.launcher.log_folder import claim_log_folder
 from fastdeploy_dp.launcher.release import check_engine
-from fastdeploy_dp.launcher.state import NodeSpec, initial_states
+from fastdeploy_dp.launcher.run_folder_guard import RunFolderGuard
+from fastdeploy_dp.launcher.state import Node, initial_state
 from fastdeploy_dp.launcher.state_folder import claim_state_folder
 from fastdeploy_dp.launcher.supervisor import Supervisor, catch_stop_signals
 from fastdeploy_dp.procs.logs import LogWriter
@@ -79,15 +79,15 @@ async def _serve(
         guard = RunFolderGuard(run_folder, log)
         holdings = Holdings(suffix, logs, log_lock, run_folder, disk_folder, guard, listeners, control, head)
         resources.callback(holdings.release)
-        node = NodeSpec(
+        node = Node(
             name=f"{cfg.advertise_host or host.name}/{suffix}",
-            cfg=replace(cfg, log_dir=str(log_dir)),  # an external engine's own logs go there too
             host=host,
             plan=plan,
             layout=layout_of(cfg, plan),
             is_worker=is_worker,
             api_ports=tuple(listener.getsockname()[1] for listener in listeners.api),
-            version=code.version,
             store_address=tcp_address(*listeners.store.getsockname()[:2]) if listeners.store else None,
         )
-        await Supervisor(holdings, *initial_states(node, credentials, loaded, 0.0), code).run(stop_signals)
+        cfg = replace(cfg, log_dir=str(log_dir))  # an external engine's own logs go there too
+        state = initial_state(node, code.version, cfg, credentials, loaded, 0.0)
+        await Supervisor(holdings, state, code).run(stop_signals)

@@ -1,12 +1,11 @@
-"""The launcher's two states: what should run, and what does. Both are plain data that msgspec can encode.
+"""The launcher's state, as plain data. Each model and group has a `spec`, which says what should run.
 
-Only the Controller changes them. Times are readings of the launcher's own clock; see clock.py.
+Only `step` changes it. Times are readings of the launcher's own clock.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.devices import Host
@@ -14,7 +13,16 @@ from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import LoadedConfig
-from fastdeploy_dp.ipc.cluster import ClusterView, GroupPart, HeadReply, NodeLayout, RolloutOutcome
+from fastdeploy_dp.ipc.cluster import (
+    ClusterView,
+    GroupPart,
+    GroupPhase,
+    GroupSpec,
+    HeadReply,
+    NodeLayout,
+    ReleaseSpec,
+    RolloutSpec,
+)
 from fastdeploy_dp.ipc.control import (
     Announcement,
     Done,
@@ -22,98 +30,83 @@ from fastdeploy_dp.ipc.control import (
     GatewayHeartbeat,
     Member,
     Membership,
-    Progress,
     RankHeartbeat,
+    StatusEvent,
 )
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.messages import Adapters, Load
-from fastdeploy_dp.launcher.admin.operation import Operation
 from fastdeploy_dp.launcher.cluster.registry import Registry
-from fastdeploy_dp.launcher.failure import FailureReport
 from fastdeploy_dp.launcher.release import Release
 
-# What should run.
 
-
-class NodeSpec(Struct, frozen=True):
-    """What is settled when the launcher starts. Only `cfg` and `version` can change afterwards."""
+class Node(Struct, frozen=True):
+    """What is settled when the launcher starts."""
 
     name: str  # differs for each start, and is unique in the deployment
-    cfg: Config  # for the settings of the whole deployment; each model has its own too
     host: Host
     plan: Plan
     layout: NodeLayout
     is_worker: bool  # whether it joins a head
     api_ports: tuple[int, ...]  # one for each API server; a worker node has none without --serve-api
-    version: str | None = None  # of this package
     store_address: str | None = None  # where other nodes look up its stored responses
 
 
-class ModelTarget(Struct, frozen=True):
-    key: int
-    cfg: Config  # its settings now
+# Models.
+
+
+class ModelSpec(Struct, frozen=True):
+    rollout: RolloutSpec
+    ranks: int | None  # on this node; None until a model that `reload` has added gets its devices
+    previous_ranks: int | None = None  # returns if an added rank cannot start. 0 for a new model
+    force_removals: bool = False  # whether surplus ranks may go although no other is ready
+    is_dropped: bool = False  # from the config file
+
+
+class Model(Struct):
+    key: int  # never changes, and is never used for another model
+    spec: ModelSpec
+    cfg: Config  # its settings in force
     loaded: Config  # as the files gave them when they were last read; a command does not change this
     names: tuple[str, ...]  # that clients may use: the main one, its aliases, and earlier main ones
     first_name: str
-    planned: tuple[RankPlan, ...]  # its ranks, until it has been fetched and they become groups
-    release: Release | None = None  # None until then
-    failure: Failed | None = None  # of the latest attempt to fetch it
-    retry_at: float = 0.0
-    is_leaving: bool = False
-    prepared: Release | None = None  # what the latest rolling restart has fetched and checked
-    rollout: str | None = None  # names that rolling restart
-    outcomes: dict[str, RolloutOutcome] = {}  # of the latest rollouts
+    planned: tuple[RankPlan, ...] = ()  # its ranks, until it has been fetched and they become groups
+    disabled_at_start: frozenset[int] = frozenset()  # positions in `planned`
+    unproven: dict[str, Any] = {}  # what `loaded` had before changes that may still fail
+    # What has come of the spec. The first three go by the id of a ReleaseSpec.
+    releases: dict[str, Release] = {}
+    builds: dict[str, str | None] = {}  # those under way, with their latest line of progress
+    build_failures: dict[str, Failed] = {}
+    retry_at: float = 0.0  # of a build that has failed
+    committed: str | None = None  # the release whose settings `cfg` has
+    refusal: Failed | None = None  # why the latest requested release reached no rank
+    rollback: Failed | None = None  # why the latest rollout was undone
+    scale_failure: Failed | None = None  # why the latest added ranks were given up
+    leaving_since: float | None = None  # it only finishes the requests that it has
 
     @staticmethod
-    def new(key: int, cfg: Config, planned: tuple[RankPlan, ...]) -> "ModelTarget":
-        return ModelTarget(key, cfg, cfg, cfg.names, cfg.names[0], planned)
+    def new(key: int, cfg: Config, loaded: Config, release: ReleaseSpec, **spec: Any) -> "Model":
+        return Model(key, ModelSpec(RolloutSpec(release), **spec), cfg, loaded, cfg.names, cfg.names[0])
 
     @property
-    def build_id(self) -> str:
-        """Names its first fetch among the observed builds."""
-        return f"model {self.key}"
-
-
-class GroupSpec(Struct, frozen=True):
-    """A group is the unit of restart: ranks that start and stop together. Usually it is a single rank."""
-
-    plans: tuple[RankPlan, ...]  # of its ranks on this node
-    release: Release
-    candidate: Release | None = None  # runs instead of `release`, until it is committed or rolled back
-    generation: int = 0  # raising this asks for a restart
-    next_plans: tuple[RankPlan, ...] | None = None  # replace `plans` at that restart, to change a role
-    remove: bool = False  # drain it, stop it and forget it
-    force: bool = False  # it may go down although no other group is ready
-    disabled: bool = False  # once it has stopped for the new generation, it does not start again
+    def rollout(self) -> RolloutSpec:
+        return self.spec.rollout
 
     @property
-    def model(self) -> int:
-        return self.plans[0].model
+    def release(self) -> Release | None:
+        """The one that its groups should run. None until that has been built."""
+        return self.releases.get(self.rollout.release.id)
 
     @property
-    def wanted_release(self) -> Release:
-        return self.candidate or self.release
-
-
-class Desired(Struct):
-    node: NodeSpec
-    models: dict[int, ModelTarget]  # by key
-    credentials: Credentials
-    loaded: LoadedConfig | None  # None if a program gave the settings, so that there is nothing to read
-    last_model_key: int = 0
-    settings_version: int = 0  # counts the changes to what API servers get as their settings
-    groups: dict[int, GroupSpec] = {}  # by group number
-    operations: dict[str, Operation] = {}  # the commands under way, by id
-    adapters: Adapters = Adapters(0, {})
-    stop: Literal["drain", "now"] | None = None
+    def is_leaving(self) -> bool:
+        return self.leaving_since is not None
 
     @property
-    def model(self) -> ModelTarget:
-        """The first model. A deployment with several nodes has no other."""
-        return next(iter(self.models.values()))
+    def fetch_failure(self) -> Failed | None:
+        """Why it has no release at all."""
+        return None if self.committed else self.build_failures.get(self.rollout.release.id)
 
 
-# What does run.
+# Processes.
 
 
 class ProcessKey(Struct, frozen=True, array_like=True):
@@ -126,8 +119,8 @@ class Process(Struct):
 
     started_at: float
     last_heard: float
+    version: str | None  # of this package
     pid: int | None = None
-    version: str | None = None  # of this package
     exit: str | None = None  # how it died, such as "was killed by SIGKILL"
     killed: bool = False  # it or its engine, by SIGKILL and not for lack of memory
     gone: bool = False  # it and all its descendants have ended
@@ -140,6 +133,7 @@ class Process(Struct):
     signalled: bool = False  # it has announced itself, and has set its slot in the readiness array
     rank_heartbeat: RankHeartbeat = RankHeartbeat(Load(), has_served=False)
     expert_endpoint: ExpertEndpoint | None = None
+    fault: str | None = None  # the latest that a drill has injected
     # Only for an API server.
     gateway_heartbeat: GatewayHeartbeat | None = None
 
@@ -148,8 +142,8 @@ class Process(Struct):
         return None if self.exit else self.pid
 
 
-class RankStatus(Struct):
-    """A slot's current process, and the history of the earlier ones."""
+class Slot(Struct):
+    """A rank's current process, and the history of the earlier ones."""
 
     process: Process | None = None
     incarnation: int = 0  # never reset, even if the slot is scaled away and added again
@@ -160,7 +154,6 @@ class RankStatus(Struct):
     earlier_prefill_tokens: int = 0
 
 
-GroupPhase = Literal["waiting", "loading", "loaded", "ready", "draining", "stopping"]
 NEXT_PHASES: dict[GroupPhase, set[GroupPhase]] = {
     "waiting": {"loading", "stopping"},  # no processes; it waits for its backoff, its turn or other nodes
     "loading": {"loaded", "stopping"},
@@ -177,30 +170,42 @@ class Crash(Struct, frozen=True):
     while_starting: bool
 
 
-class GroupStatus(Struct, frozen=True):
-    generation: int  # of the spec that it runs
-    release: Release
+class Group(Struct):
+    """The unit of restart: ranks that start and stop together. Usually it is a single rank."""
+
+    plans: tuple[RankPlan, ...]  # of its ranks on this node
+    spec: GroupSpec
+    release: str  # the id of the one that it runs
+    generation: int = 0  # of the spec that it runs
     phase: GroupPhase = "waiting"
     ready_at: float = 0.0
     deadline: float | None = None  # waiting: the end of its backoff. Draining: when the requests must move
     attempts: int = 0  # makes each offer of `part` unique
     has_stopped: bool = False  # at least once, so it is restarting rather than starting
-    is_being_replaced: bool = False  # it was stopped in order to run its new spec
+    has_drained: bool = False  # it was stopped in order to follow its spec, and has yet to start again
+    updated_by: str | None = None  # the id of the latest release for which it went down while it served
     crash: Crash | None = None  # why it is stopping, unless that was planned
     consecutive_failures: int = 0
     has_failed: bool = False  # it has used up --crash-budget, and has not been ready since
-    start_failure: FailureReport | None = None  # of its latest start
+    start_failure: Failed | None = None  # of its latest start
     part: GroupPart | None = None  # only if other nodes hold ranks of this group too
 
+    @property
+    def number(self) -> int:
+        return self.plans[0].group
 
-def startup_phase(status: GroupStatus, process: Process | None) -> str:
-    """What a rank that is not ready is doing, in words that can follow "while"."""
-    if status.part and status.phase in ("waiting", "loaded"):
-        return "waiting for its group's other nodes"
-    return process.rank_heartbeat.lacking or process.phase if process else "waiting for its turn to start"
+    @property
+    def model(self) -> int:
+        return self.plans[0].model
+
+    def startup_phase(self, process: Process | None) -> str:
+        """What one of its ranks is doing while it is not ready, in words that can follow "while"."""
+        if self.part and self.phase in ("waiting", "loaded"):
+            return "waiting for its group's other nodes"
+        return process.rank_heartbeat.lacking or process.phase if process else "waiting for its turn to start"
 
 
-class ApiServerStatus(Struct, frozen=True):
+class ApiServer(Struct):
     row: int
     phase: Literal["waiting", "running", "stopping"] = "waiting"
     restarts: int = 0
@@ -208,13 +213,21 @@ class ApiServerStatus(Struct, frozen=True):
     retry_at: float = 0.0
 
 
-class ApiSwap(Struct, frozen=True):
+class ApiSwap(Struct):
     """The replacement of one API server. `row` is the new one's while it starts, and then the old one's."""
 
     index: int
     row: int
-    phase: Literal["starting", "retiring", "stopping", "done"] = "starting"
+    phase: Literal["starting", "retiring", "stopping"] = "starting"
+    since: float = 0.0
     failure: str | None = None
+
+
+class Upgrade(Struct):
+    earlier_version: str | None
+    is_handing_over: bool = True  # otherwise the API servers are being replaced
+    failure: Failed | None = None  # once set, the earlier version is taking over again
+    outcome: Done | Failed | None = None
 
 
 class HeadContact(Struct):
@@ -223,52 +236,82 @@ class HeadContact(Struct):
     last_heard: float
     last_accepted: float  # as `last_heard`, but a refusal does not count
     reply: HeadReply = HeadReply()  # empty while the head is lost
+    rollout: RolloutSpec | None = None  # the head's, as last heard
     admitted: bool = False  # at least once
     trouble: str | None = None
-    results: dict[str, list[Progress | Done | Failed]] = {}  # of the head's commands, by id
     joined_at: float = 0.0  # most recently
     view: ClusterView | None = None  # with --serve-api; kept while the head is lost
     expert_members: list[Member] = []  # of the other nodes; also kept
 
 
-LauncherStage = Literal["starting", "serving", "draining", "stopping", "stopped"]
+Stage = Literal["starting", "serving", "draining", "stopping", "stopped"]
 
 
-class Observed(Struct):
-    stage: LauncherStage = "starting"
+class State(Struct):
+    node: Node
+    version: str | None  # of this package
+    # The spec of the whole deployment.
+    cfg: Config  # each model has its own too
+    credentials: Credentials
+    loaded: LoadedConfig | None  # None if a program gave the settings, so that there is nothing to read
+    settings_version: int = 0  # counts the changes to what API servers get as their settings
+    adapters: Adapters = Adapters(0, {})
+    stop: Literal["drain", "now"] | None = None
+    keeps_spec: bool = True  # on disk, for the next start
+    # Its parts.
+    models: dict[int, Model] = {}  # by key
+    last_model_key: int = 0
+    groups: dict[int, Group] = {}  # by number
+    slots: dict[int, Slot] = {}
+    api_servers: dict[int, ApiServer] = {}
+    api_processes: dict[int, Process] = {}  # by row
+    api_swap: ApiSwap | None = None
+    upgrade: Upgrade | None = None  # the latest
+    registry: Registry = field(default_factory=Registry)  # empty unless this is a head
+    head: HeadContact | None = None  # only on a worker node
+    # How it is getting on.
+    stage: Stage = "starting"
     stage_since: float = 0.0
     has_announced: bool = False  # that it serves
     failure: Failed | None = None  # why the launcher is stopping, unless it was asked to
-    groups: dict[int, GroupStatus] = {}  # by group number
-    ranks: dict[int, RankStatus] = {}  # by slot
-    api_servers: dict[int, ApiServerStatus] = {}
-    api_processes: dict[int, Process] = {}  # by row
-    api_swap: ApiSwap | None = None
-    hand_over: Done | Failed | None = None  # the outcome of the latest, in an upgrade
-    builds: dict[str, Release | Failed | None] = {}  # releases that were asked for; None until one is done
-    fetch_progress: dict[str, str] = {}  # the latest line of each build that is under way
-    published: Membership | None = None  # what API servers were last sent
-    registry: Registry = field(default_factory=Registry)  # empty unless this is a head
-    head: HeadContact | None = None  # only on a worker node
+    uncovered_since: dict[int, float] = {}  # the groups that should go down, but that no other can cover for
+    stuck: dict[int, str] = {}  # those of them that have waited too long, and why
+    published: Membership | None = None  # in this node's own numbers
+    sent: Membership | None = None  # the same as the API servers got it, with the ranks of all nodes
+    history: list[StatusEvent] = []
+
+    @property
+    def model(self) -> Model:
+        """The first model. A deployment with several nodes has no other."""
+        return next(iter(self.models.values()))
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.stage in ("stopping", "stopped")
 
     def process(self, key: ProcessKey) -> Process:
-        process = self.ranks[key.index].process if key.kind == "rank" else self.api_processes[key.index]
+        process = self.slots[key.index].process if key.kind == "rank" else self.api_processes[key.index]
         assert process, "only a process that was started has events"
         return process
 
 
-def initial_states(
-    node: NodeSpec, credentials: Credentials, loaded: LoadedConfig | None, now: float
-) -> tuple[Desired, Observed]:
-    observed = Observed(
-        stage_since=now,
-        api_servers={index: ApiServerStatus(index) for index in range(len(node.api_ports))},
-        registry=Registry() if node.is_worker else Registry.expecting(node.cfg, node.layout, now),
-        head=HeadContact(now, now) if node.is_worker else None,
-    )
-    as_read = model_configs(loaded.cfg if loaded else node.cfg)
-    models = {}
-    for key, cfg in enumerate(model_configs(node.cfg)):
-        planned = tuple(plan for plan in node.plan.ranks if plan.model == key)
-        models[key] = replace(ModelTarget.new(key, cfg, planned), loaded=as_read[key])
-    return Desired(node, models, credentials, loaded, last_model_key=max(models)), observed
+def initial_state(
+    node: Node,
+    version: str | None,
+    cfg: Config,
+    credentials: Credentials,
+    loaded: LoadedConfig | None,
+    now: float,
+) -> State:
+    state = State(node, version, cfg, credentials, loaded, stage_since=now)
+    state.api_servers = {index: ApiServer(index) for index in range(len(node.api_ports))}
+    if node.is_worker:
+        state.head = HeadContact(now, now)
+    else:
+        state.registry = Registry.expecting(cfg, node.layout, now)
+    as_read, release = model_configs(loaded.cfg if loaded else cfg), ReleaseSpec(f"{node.name}/launch")
+    for key, model_cfg in enumerate(model_configs(cfg)):
+        planned = node.plan.of_model(key).ranks
+        state.models[key] = Model.new(key, model_cfg, as_read[key], release, ranks=len(planned))
+        state.models[key].planned, state.last_model_key = planned, key
+    return state

@@ -2,10 +2,8 @@
 
 import hashlib
 import os
-import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 import fastdeploy_dp
@@ -42,13 +40,3 @@ class PackageFiles:
         for name, data in {**self.contents, f"{_PACKAGE}-{self.release}.dist-info/METADATA": about}.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(data)
-
-
-def version_on_disk() -> str:
-    """The version that a process runs if it starts now."""
-    return _version_in_second(int(time.monotonic()))
-
-
-@lru_cache(maxsize=1)
-def _version_in_second(second: int) -> str:
-    return PackageFiles.read().version

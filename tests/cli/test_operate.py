@@ -40,7 +40,7 @@ def description(port):
         stage="serving",
         members=[member],
         api_servers=[control.ApiServerInfo(4343, port, 0)],
-        names=["tiny"],
+        served=[control.ServedModel(0, ["tiny"], "tiny", [])],
         models={},
     )
     return control.Description(
@@ -146,7 +146,7 @@ def test_a_model_folder_is_sent_as_an_absolute_path(cli, deploy, tmp_path, monke
         ("restart 0 --model acme/tiny", "needs --rolling"),
         ("restart --rolling --max-num-seqs 0", "--max-num-seqs: expected"),
         ("restart --rolling --model ./absent", "no such folder"),
-        ("restart --rolling --port 1", "unknown flag --port"),
+        ("restart --rolling --port 1", "--port is a flag of `serve`"),
         ("restart 0 --url=", "--url is empty"),
         ("scale", "required"),
         ("scale 0", "N: expected"),

@@ -9,7 +9,7 @@ import pytest
 
 from fastdeploy_dp.external.launch import diagnosis
 from fastdeploy_dp.external.launch.diagnosis import Diagnosis
-from fastdeploy_dp.launcher.local.restart_policy import PORT_TRIES
+from fastdeploy_dp.launcher.groups import PORT_TRIES
 from harness.deployment import wait_for
 from tests.external.doubles import HERE
 

@@ -2,9 +2,24 @@ import pytest
 
 from fastdeploy_dp import Config, ConfigError
 from fastdeploy_dp.config.changes import restarts_ranks
-from fastdeploy_dp.launcher.engine_args import merge_engine_args
+from fastdeploy_dp.ipc.cluster import Changes
+from fastdeploy_dp.launcher.changes import apply_changes, combine, describe_engine_flags, read_engine_flags
 
 CFG = Config(engine="vllm", engine_args="--temp 0 --top_k=5 --no-mmap", engine_options={"dtype": "half"})
+
+
+def merge_engine_args(cfg, given, removed):
+    flags = read_engine_flags(cfg, given, removed)
+    new = apply_changes(cfg, Changes({}, flags))
+    return {name: getattr(new, name) for name in ("engine_args", "engine_options")}, list(
+        describe_engine_flags(cfg, flags)
+    )
+
+
+def test_each_node_keeps_its_own_flags_through_several_rolling_restarts():
+    changes = combine(Changes({}, read_engine_flags(CFG, ["--top-k", "20"], [])), Changes({}, {"temp": ()}))
+    worker = Config(engine="vllm", engine_args="--temp 0 --own-flag")
+    assert apply_changes(worker, changes).engine_args == ("--own-flag", "--top-k", "20")
 
 
 def test_flags_that_are_not_named_stay_and_the_difference_is_shown():

@@ -5,7 +5,7 @@ import pytest
 
 from harness.deployment import wait_for
 from harness.tiny_models import write_tiny_model
-from tests.operating import BODY, is_refused, pids, succeeds, under_load
+from tests.operating import BODY, is_refused, output_of, pids, succeeds, under_load
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def test_a_rolling_restart_with_slow_starts_fails_no_request(pair):
         wait_for(lambda: pair.ranks()[0]["state"] == "restarting")
         served = pair.total("requests_total")
         wait_for(lambda: pair.total("requests_total") > served + 8)
-        assert "under way" in is_refused(pair, "scale", 3)
+        assert "nothing to apply" in output_of(pair, "reload")
         pair.clear_fault("hang_loading")
         after = rolling.result()
     assert len(answers) == 1

@@ -90,13 +90,18 @@ def test_a_bad_file_changes_nothing(served):
         ({"max_concurrency": "many"}, "max_concurrency: expected a whole number"),
         ({"api_server_count": 1}, "api_server_count: 2 -> 1 needs a full restart"),
         ({"ssl_keyfile": served.files / "keys"}, "must hold a certificate and its private key"),
-        ({"max_model_len": 1 << 20}, "--max-model-len is above the model's"),
     ]:
         served.config.edit(**change)
         assert reason in is_refused(served, "reload", code=2)
         served.config.settings = good.copy()
-    served.config.edit()
-    assert served.get("/status", headers=bearer("key-c")).status_code == 401 and not served.total("restarts")
+    assert served.get("/status", headers=bearer("key-c")).status_code == 401
+
+    served.config.edit(
+        max_model_len=1 << 20
+    )  # only the model's files show that, and keys do not wait for those
+    assert "--max-model-len is above the model's" in is_refused(served, "reload", code=2)
+    served.config.edit(max_model_len=None)
+    assert served.get("/status", headers=bearer("key-c")).ok and not served.total("restarts")
 
 
 def test_a_renewed_certificate_is_used_while_streams_go_on(served):
@@ -154,7 +159,7 @@ def test_engine_settings_roll_back_and_dp_scales(served):
     served.set_fault("bad_setting", 3)
     with under_load(served) as answers:
         served.config.edit(max_num_seqs=3, dp=3)
-        assert "rolled back; the rest of the command was not done" in is_refused(served, "reload", code=1)
+        assert "does not suit me" in is_refused(served, "reload", code=1)
         assert len(served.wait_healed()) == 2
         assert "run `reload` for those" in output_of(served, "restart", "--rolling")
         served.config.edit(max_num_seqs=1)

@@ -84,7 +84,7 @@ def test_an_upgrade_lets_streams_finish_and_keeps_a_rank_disabled(deployment, ro
                 s["version"].startswith("3.0") for s in deployment.get("/status").json()["api_servers"]
             )
         )
-        assert "another command is under way" in is_refused(deployment, "scale", 4)
+        assert "nothing to apply" in output_of(deployment, "reload")
         deployment.clear_fault("hold")
         assert stream.whole() == unbroken
         assert " to 3.0+" in upgrading.result()
@@ -110,6 +110,6 @@ def test_a_signal_in_the_middle_of_an_upgrade_leaves_nothing_behind(launch, tmp_
     disk = (folder / "disk").resolve()
     signal_self = f"    os.kill(os.getpid(), {number:d})\n{BEFORE_COMMIT}"
     install_broken(tmp_path / "installed", TAKEOVER, BEFORE_COMMIT, signal_self)
-    assert "stopped before the command was done" in is_refused(deployment, "upgrade")
+    assert "stopped" in is_refused(deployment, "upgrade")
     assert deployment.wait_exit() == (-number if number == signal.SIGKILL else 0)
     wait_for(lambda: not (deployment.processes() or folder.exists() or disk.exists()), 5)

@@ -71,13 +71,12 @@ def test_upgrades_and_a_disabled_rank_fail_no_request_on_another_node(nodes):
 def test_killing_the_head_fails_no_request_that_was_sent_to_another_node(nodes):
     worker, before = nodes.worker, pids(nodes.worker.ranks())
     made = nodes.other.post("/v1/responses", STORED).json()["id"]
+    nodes.head.set_fault("hold", 5)
+    held = next(stream for _ in range(3) if (stream := worker.stream(**BODY)).rank == 0).read_tokens(5)
     with under_load(worker, nodes) as answers:
-        nodes.head.set_fault("hold", 5)
-        wait_for(lambda: worker.ranks()[0]["running"] == 4)
         nodes.head.process.kill()
-        wait_for(
-            lambda: "waiting for the head" in worker.output and worker.metric("requests_moved_total") >= 4
-        )
+        moved = tuple(held.whole()[0])
+        wait_for(lambda: "waiting for the head" in worker.output)
         assert (
             ranks_in_use(worker) == {1, 2}
             and worker.get("/health").ok
@@ -85,7 +84,7 @@ def test_killing_the_head_fails_no_request_that_was_sent_to_another_node(nodes):
         )
         nodes.head = nodes.start(0)
         wait_for(lambda: ranks_in_use(worker) == {0, 1, 2})
-    assert len(answers) == 1 and pids(nodes.head.wait_healed())[1:] == before[1:]
+    assert answers == {moved} and pids(nodes.head.wait_healed())[1:] == before[1:]
 
 
 def test_a_rolling_restart_to_another_model_waits_for_the_answers_of_all_nodes(nodes, tmp_path):

@@ -29,7 +29,7 @@ def test_parts_settle_after_crashes_and_never_serve_with_a_stranger(seed):
 
     def next_part(barrier, turn):
         if not barrier.own.attempt:
-            return barrier.offer(f"attempt {turn}")
+            return barrier.offer(f"attempt {turn}", "v")
         if not barrier.own.started_with:
             return barrier.try_start() or barrier.own
         if barrier.ended_part:

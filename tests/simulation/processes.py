@@ -32,6 +32,7 @@ class FakeProcess:
         self.alive, self.frozen = True, False
         self._to_launcher = Pipe(self.timeline)
         self.pid = next(_pids)
+        self.started_at = self.timeline.now
         self.tell(events.ProcessSpawned(key, self.pid))
 
     @property
@@ -194,6 +195,7 @@ class Client:
         self.server = server
         self.prompt, self.max_tokens = [number] * 80, max_tokens
         self.version = self.job = None
+        self.began_at, self.ended_at = server.timeline.now, None
         self.tokens, self.endings = [], []
 
     def on_output(self, job, output):
@@ -214,6 +216,7 @@ class Client:
 
     def end(self, how):
         self.endings.append(how)
+        self.ended_at = self.server.timeline.now
         self.server.clients.pop(self, None)
 
 

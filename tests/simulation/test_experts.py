@@ -1,5 +1,7 @@
 """Commands and faults on simulated ranks that share 8 experts."""
 
+import signal
+
 import pytest
 
 from fastdeploy_dp.ipc import control
@@ -90,7 +92,7 @@ def test_without_two_separate_sets_the_weights_change_only_by_force():
     assert run_under_load(world, control.RollingRestart()).text.endswith("3 of 3 are ready")
     before = world.ranks
     assert "two separate sets of ranks" in run_under_load(world, ROLL).message
-    assert world.ranks == before and world.head.fleet.desired.model.prepared is None
+    assert world.ranks == before and not world.head.state.model.rollout.is_under_way
     client = world.request(100)
     assert world.run(control.RollingRestart({"model": "new"}, force=True)).text.endswith("3 of 3 are ready")
     assert (client.endings, versions(world)) == (["complete"], {"new"})
@@ -131,8 +133,8 @@ def test_a_node_with_the_only_copy_drains_until_other_nodes_requests_have_ended(
     world = World("one copy on two nodes")
     worker, short, client = world.launchers[1], world.request(2), world.request(40)
     assert (short.job.rank, client.job.rank) == (1, 0)
-    worker.post(events.StopSignalled(urgent=False))
-    world.wait_until(lambda: worker.fleet.observed.stage == "stopped")
+    worker.post(events.StopSignalled(signal.SIGTERM))
+    world.wait_until(lambda: worker.state.stage == "stopped")
     assert client.endings == ["complete"]
     world.wait_until(lambda: world.head.fleet.members[0].state == "waiting")
 
@@ -152,7 +154,26 @@ def test_a_start_ends_if_an_expert_can_never_be_loaded():
             return rank.plan.rank == 1
 
         def is_healthy(self):
-            return self.head.fleet.observed.stage == "stopped"
+            return self.head.state.stage == "stopped"
 
-    failure = Broken("one rank may do").head.fleet.observed.failure
+    failure = Broken("one rank may do").head.state.failure
     assert failure.message.startswith("no rank holds experts 4-7: rank 1 exited with code 1")
+
+
+def test_a_rollback_converges_although_the_only_copy_cannot_start_for_a_while():
+    world = World("one copy of experts")
+    end = world.timeline.now + 6
+    world.start_faults.append(lambda rank: rank.plan.rank == 1 and world.timeline.now < end)
+    assert "rank 1 exited" in world.run(control.RollingRestart({"model": "new"}, force=True)).message
+    assert versions(world) == {"old"}
+
+
+def test_a_worker_catches_up_with_a_setting_that_the_head_got_by_a_restart():
+    world = World("experts on two nodes")
+    worker, keys = world.launchers[1], {"digest": "alice"}
+    world.restart_launcher(0, max_num_seqs=7)
+    world.wait_until(world.is_healthy)
+    answers = world.send_reload(launcher=worker, keys=keys, max_num_seqs=7)
+    assert worker.state.credentials.key_names == keys
+    world.wait_until(lambda: answers)
+    assert answers[0].text == "reloaded" and {rank.release.asked.max_num_seqs for rank in world.ranks} == {7}

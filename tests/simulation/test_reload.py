@@ -31,7 +31,7 @@ def test_it_undoes_neither_a_scale_nor_a_rolling_restart():
         ({"max_num_seqs": 7}, 3),
         ({"max_num_seqs": 7, "dp": 5}, 5),
         ({"max_num_seqs": 7, "dp": 2}, 2),
-        ({"max_num_seqs": 7, "dp": 1}, 3),
+        ({"max_num_seqs": 7, "dp": 1}, 1),
     ],
 )
 def test_it_starts_as_few_ranks_as_it_can(changes, new_starts):
@@ -42,13 +42,13 @@ def test_it_starts_as_few_ranks_as_it_can(changes, new_starts):
     assert len(world.ranks) == changes.get("dp", 3) and settings(world, "max_num_seqs") == {
         changes.get("max_num_seqs")
     }
-    assert world.reload().text == "there is nothing to apply"
+    assert world.reload(**changes).text == "there is nothing to apply"
 
 
 def test_the_only_rank_rolls_only_with_force_or_a_second_rank():
     world = World("one rank")
     assert "pass --force" in world.reload(max_num_seqs=7, max_concurrency=9).message
-    assert world.head.fleet.cfg.max_concurrency != 9
+    assert world.head.state.cfg.max_concurrency != 9
     assert isinstance(world.reload(max_num_seqs=7, dp=2), Done) and settings(world, "max_num_seqs") == {7}
 
 
@@ -57,7 +57,7 @@ def test_a_change_that_needs_a_full_restart_changes_nothing(changes):
     world = World("three ranks")
     refusal = world.reload(max_num_seqs=7, max_concurrency=9, **changes)
     assert refusal.exit_code == 2 and next(iter(changes)) in refusal.message
-    assert settings(world, "max_num_seqs") == {None} and world.head.fleet.cfg.max_concurrency != 9
+    assert settings(world, "max_num_seqs") == {None} and world.head.state.cfg.max_concurrency != 9
 
 
 def test_a_change_that_was_applied_before_a_failure_can_be_reverted():
@@ -90,3 +90,41 @@ def test_one_model_can_become_a_list_and_all_of_a_list_can_be_replaced():
     assert world.ranks[:3] == before and len({rank.plan.devices for rank in world.ranks}) == 4
     assert isinstance(world.reload(dp=1, models=[{"model": "c"}, {"model": "d"}]), Done)
     assert settings(world, "model") == {"c", "d"}
+
+
+def test_a_change_that_has_failed_is_tried_again_by_the_next_reload():
+    world = World("three ranks")
+    world.start_faults.append(lambda rank: rank.release.version == "new")
+    assert "rolled back" in world.reload(model="new", max_concurrency=9).message
+    assert world.head.state.cfg.max_concurrency == 9
+    world.start_faults.clear()
+    assert isinstance(world.reload(model="new"), Done) and settings(world, "model") == {"new"}
+
+
+def test_swapping_a_name_and_its_alias_restarts_no_rank():
+    def entries(*names):
+        return [{"model": "old", "dp": 2, "served_model_name": list(names)}, {"model": "second"}]
+
+    world = World("two models")
+    before = world.ranks
+    for names in (["old", "alias"], ["alias", "old"]):
+        assert isinstance(world.reload(models=entries(*names)), Done)
+        assert world.head.membership.served[0].names == names and world.ranks == before
+
+
+def test_the_last_model_stays_if_its_successor_cannot_start_and_the_history_says_why():
+    world = World("two models")
+    world.start_faults.append(lambda rank: rank.release.asked.model == "c")
+    assert "c was not added: rank" in world.reload(models=[{"model": "c"}]).message
+    world.wait_until(world.is_healthy)
+    assert settings(world, "model") == {"second"}
+    errors = [event.text for event in world.head.membership.events if event.level == "error"]
+    assert any(text.startswith("c cannot serve: rank") for text in errors)
+
+
+def test_a_long_answer_delays_the_removal_of_its_model_by_the_drain_timeout_at_most():
+    world = World("two models")
+    client = world.request(10_000)
+    assert client.version.startswith("second")
+    assert isinstance(world.reload(models=[{"model": "old", "dp": 2}], drain_timeout=5), Done)
+    assert client.endings and settings(world, "model") == {"old"}

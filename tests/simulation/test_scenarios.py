@@ -1,15 +1,11 @@
 """Particular orders of events, on the simulated deployment."""
 
-import msgspec
 import pytest
 
 from fastdeploy_dp.ipc import control
-from fastdeploy_dp.launcher import controller, events
-from fastdeploy_dp.launcher.admin import operations
-from fastdeploy_dp.launcher.admin.steps import begin_step
-from fastdeploy_dp.launcher.clock import TICK
-from fastdeploy_dp.launcher.reconcile import reconcile
+from fastdeploy_dp.launcher import edits, events
 from fastdeploy_dp.launcher.state import ProcessKey
+from fastdeploy_dp.launcher.supervisor import TICK
 from tests.simulation.world import World
 
 ROLL = control.RollingRestart({"model": "new"})
@@ -19,19 +15,80 @@ def versions(world):
     return {m.rank: m.announcement and m.announcement.model_version for m in world.head.fleet.members}
 
 
-def test_a_rollback_stops_at_the_first_rank_that_does_not_come_back():
+def test_a_rollback_waits_for_a_rank_that_does_not_come_back_and_then_goes_on():
     world = World("three ranks")
     world.start_faults.append(lambda rank: rank.plan.rank == 2 or rank.release.version == "old")
-    answer = world.run(ROLL).message
-    assert "rolled back" not in answer and "The rollback has stopped" in answer
-    assert "rank 0 is ready with the new settings, rank 1 is ready with the new settings" in answer
-    assert "rank 2 is restarting with the old settings" in answer
+    assert "The rollback is held up: rank 2 exited" in world.run(ROLL).message
     client = world.request(5)
-    world.wait_until(lambda: client.endings)
+    world.timeline.run(30)
     assert (client.endings, versions(world)) == (["complete"], {0: "new", 1: "new", 2: None})
-
     world.start_faults.clear()
-    assert world.run(ROLL).text == "restarted all ranks; 3 of 3 are ready"
+    world.wait_until(world.is_healthy)
+    assert set(versions(world).values()) == {"old"}
+
+
+def test_a_rank_that_is_down_for_good_holds_up_no_rollout():
+    world = World("three ranks")
+    world.start_faults.append(lambda rank: rank.plan.rank == 2)
+    assert "the launcher keeps trying" in world.run(control.Restart(2)).message
+    assert world.run(ROLL).text == "restarted all ranks; 2 of 3 are ready"
+
+
+def test_other_commands_work_while_a_long_answer_holds_up_a_rollout():
+    world = World("three ranks")
+    clients = [world.request(400) for _ in range(3)]
+    rolling = world.send(ROLL)
+    world.wait_until(lambda: versions(world) == {0: "new", 1: "new", 2: "old"})
+    assert world.reload(keys={"digest": "alice"}).text == "reloaded"
+    for command in (control.Scale(4), control.SetEnabled(0, False), control.Restart(1)):
+        assert isinstance(world.run(command), control.Done)
+    assert not rolling
+    world.wait_until(lambda: rolling)
+    assert versions(world) == {0: None, 1: "new", 2: "new", 3: "new"}
+    assert all(client.endings == ["complete"] for client in clients)
+
+
+def test_overlapping_rolling_restarts_add_up_and_the_later_value_wins():
+    world = World("two nodes")
+    first = world.send(control.RollingRestart({"model": "new", "max_num_seqs": "5"}))
+    world.timeline.run(1.5)
+    assert isinstance(world.run(control.RollingRestart({"max_num_seqs": "7"})), control.Done)
+    assert isinstance(first[0], control.Done)
+    assert {(rank.release.version, rank.release.asked.max_num_seqs) for rank in world.ranks} == {("new", 7)}
+
+
+def test_two_restarts_at_once_on_two_nodes_leave_a_rank_ready():
+    world = World("two nodes")
+    before, answers = world.ranks, [world.send(control.Restart(rank)) for rank in (1, 0)]
+    assert not world.timeline.run(20, until=lambda: not any(rank.is_loaded for rank in world.ranks))
+    assert [answer.text for (answer,) in answers] == ["restarted rank 1", "restarted rank 0"]
+    assert not any(rank.alive for rank in before)
+
+
+def test_an_upgrade_waits_for_a_long_answer_until_the_drain_timeout_and_keeps_the_history():
+    world = World("one rank")
+    world.ranks[0].die()
+    world.reload(drain_timeout=5)
+    client = world.request(10_000)
+    assert world.run(control.Upgrade()).text == "upgraded from 1 to 2" and client.endings
+    told = [event.text for event in world.head.membership.events]
+    assert "was killed by SIGKILL" in told and "the launcher went from version 1 to 2" in told
+
+
+def test_the_head_keeps_a_worker_that_is_silent_during_its_upgrade():
+    world = World("two nodes")
+    worker = world.launchers[1]
+    world.send(control.Upgrade(), worker)
+    world.timeline.run(0.55)
+    worker.is_cut_off = True
+    assert not world.timeline.run(5, until=lambda: not world.head.state.registry.workers)
+
+
+def test_a_worker_that_starts_with_the_old_model_catches_up():
+    world = World("two nodes")
+    world.run(ROLL)
+    world.restart_launcher(1)
+    world.wait_until(world.is_healthy)
     assert set(versions(world).values()) == {"new"}
 
 
@@ -58,7 +115,6 @@ def test_a_rollout_keeps_the_last_ready_rank_when_the_replaced_ones_fail():
     for rank in world.ranks[:2]:
         rank.die()
     world.wait_until(lambda: answers)
-    assert "no other rank is ready to cover for rank 2" in answers[0].message
     assert "rolled back" in answers[0].message
     assert survivor.alive and world.head.fleet.ready_ranks == 3
 
@@ -95,9 +151,9 @@ def test_a_slot_that_is_scaled_away_and_back_gets_a_new_incarnation():
 def test_idle_groups_do_not_wake_the_launcher():
     world = World("64 ranks")
     world.timeline.run(1)
-    settles, lines = world.head.settles, len(world.log)
+    settles, lines = world.head.ticks, len(world.log)
     world.timeline.run(10)
-    assert world.head.settles - settles == 10 / TICK
+    assert world.head.ticks - settles == 10 / TICK
     assert len(world.log) == lines
 
 
@@ -117,35 +173,36 @@ def test_nothing_starts_on_the_device_of_a_process_that_survives_sigkill():
 def test_an_api_server_that_keeps_failing_ends_the_launcher():
     world = World("one rank")
     world.timeline.every(0.1, lambda: world.api_servers[0].die("exited with code 1"))
-    world.wait_until(lambda: world.head.fleet.observed.stage == "stopped")
-    assert "API server 0 keeps failing" in world.head.fleet.observed.failure.message
+    world.wait_until(lambda: world.head.state.stage == "stopped")
+    assert "API server 0 keeps failing" in world.head.state.failure.message
     assert not world.ranks
 
 
-def test_the_head_hears_of_an_unforeseen_failure_on_a_worker(monkeypatch):
-    def fail_on_the_worker(fleet, operation):
-        if fleet.node.is_worker:
-            raise OSError("stale file handle")
-        return begin_step(fleet, operation)
-
-    world = World("two nodes")
-    monkeypatch.setattr(operations, "begin_step", fail_on_the_worker)
-    answer = world.run(ROLL)
-    assert isinstance(answer, control.Failed) and "node 1: the command failed" in answer.message
-    assert "stale file handle" in answer.message
-    assert any("node1: Traceback" in line for line in world.log)
+def test_an_api_server_that_keeps_failing_leaves_the_other_one_serving():
+    world = World("three ranks")
+    world.timeline.every(0.1, lambda: world.api_servers[0].die("exited with code 1"))
+    world.timeline.run(60)
+    client = world.request(5, server=1)
+    world.wait_until(lambda: client.endings == ["complete"])
 
 
-def test_a_worker_that_is_lost_in_a_rollout_rolls_back_when_it_returns():
+def test_a_bug_in_a_command_is_answered_and_logged(monkeypatch):
+    monkeypatch.setattr(edits, "check_roll", lambda *_, **__: 1 / 0)
+    world = World("three ranks")
+    assert "the command failed: ZeroDivisionError" in world.run(ROLL).message
+    assert any("Traceback" in line for line in world.log)
+
+
+def test_a_worker_that_is_lost_in_its_turn_rolls_back_when_it_returns():
     world = World("two nodes")
     worker, answers = world.launchers[1], world.send(ROLL)
-    world.wait_until(lambda: worker.fleet.desired.groups[1].candidate)
+    world.timeline.run(20, until=lambda: world.head.fleet.members[1].state == "restarting")
     worker.is_cut_off = True
     world.wait_until(lambda: answers)
     # The head's rank is the last that is ready, so it cannot go back yet.
-    assert "rank 0 is ready with the new settings, rank 1 is restarting with the old" in answers[0].message
+    assert "node 1 has gone silent while its ranks restarted. The rollback is held up" in answers[0].message
     worker.reconnect()
-    world.wait_until(lambda: versions(world) == {0: "new", 1: "old"} and world.is_healthy())
+    world.wait_until(lambda: versions(world) == {0: "old", 1: "old"} and world.is_healthy())
 
 
 def test_a_worker_that_missed_its_turn_catches_up_and_the_operator_is_told():
@@ -156,14 +213,12 @@ def test_a_worker_that_missed_its_turn_catches_up_and_the_operator_is_told():
     )
     for _ in range(2):  # the head's rank has to drain one, so its turn outlasts the worker's silence
         world.request(200)
-    world.timeline.run(10, until=lambda: world.head.fleet.desired.groups[0].candidate)
+    world.timeline.run(10, until=lambda: world.head.state.model.rollout.previous)
     worker.is_cut_off = True
     world.wait_until(lambda: answers)
     assert answers[0].text.startswith("restarted all ranks within reach")
     worker.reconnect()
-    world.wait_until(
-        lambda: worker.fleet.desired.model.release.asked.max_num_seqs == 7 and world.is_healthy()
-    )
+    world.wait_until(lambda: worker.state.model.release.asked.max_num_seqs == 7 and world.is_healthy())
     assert {rank.release.rank_cfg.max_num_seqs for rank in world.ranks} == {7}
 
 
@@ -173,20 +228,3 @@ def test_an_api_server_that_survives_sigkill_holds_up_no_command():
     stuck.frozen = True
     stuck.stop = lambda gracefully: world.timeline.after(10, stuck.tell, events.ProcessUnkillable(stuck.key))
     assert world.run(control.Restart(0)).text == "restarted rank 0"
-
-
-def test_reconcile_changes_neither_state_and_always_decides_alike(monkeypatch):
-    def checked(desired, observed, now):
-        before = msgspec.json.encode([desired, observed])
-        actions = reconcile(desired, observed, now)
-        assert msgspec.json.encode([desired, observed]) == before
-        assert reconcile(desired, observed, now) == actions
-        decided.extend(actions)
-        return actions
-
-    decided = []
-    monkeypatch.setattr(controller, "reconcile", checked)
-    world = World("a group spans nodes")
-    world.ranks[2].die()
-    assert "restarted all" in world.run(ROLL).text
-    assert len(decided) > 100

@@ -1,6 +1,11 @@
-"""Random schedules of faults and commands. Hypothesis shrinks a failing one to a short case."""
+"""Random schedules of faults and overlapping commands. Hypothesis shrinks a failing one to a short case.
 
+Every run plays the same schedules. NEW_SCHEDULES=10000 plays that many others instead.
+"""
+
+import math
 import os
+import signal
 
 from hypothesis import example, given, note, settings
 from hypothesis import strategies as st
@@ -8,10 +13,12 @@ from hypothesis import strategies as st
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.counters import GAUGES, Column
 from fastdeploy_dp.launcher import events
+from fastdeploy_dp.launcher.cluster.discovery import SILENCE_LIMIT
 from tests.simulation.processes import FakeRank, true_token
 from tests.simulation.world import LAYOUTS, World
 
-SCHEDULES = int(os.environ.get("SCHEDULES", "1000"))
+NEW_SCHEDULES = int(os.environ.get("NEW_SCHEDULES", "0"))
+SCHEDULES = NEW_SCHEDULES or 1000
 SMALL = st.integers(0, 5)
 MOVES = {
     "request": st.tuples(st.integers(1, 30), st.integers(0, 1)),
@@ -27,10 +34,13 @@ MOVES = {
     "delay_messages": st.tuples(st.sampled_from([0.01, 0.3, 0.8])),
     "partition": st.tuples(st.sampled_from([1, 5])),
     "restart": st.tuples(SMALL, st.booleans()),
-    "roll": st.tuples(st.sampled_from(["old", "new", "broken", "broken on one"]), st.booleans()),
+    "roll": st.tuples(
+        st.sampled_from(["old", "new", "newer", "absent", "broken", "broken on one"]), st.booleans()
+    ),
+    "roll_setting": st.tuples(SMALL, st.integers(1, 2), st.booleans()),
     "scale": st.tuples(st.integers(1, 4), st.booleans(), SMALL),
     "set_role": st.tuples(SMALL, st.sampled_from(["mixed", "prefill", "decode"])),
-    "copy_states": st.tuples(),
+    "replace_controller": st.tuples(SMALL),
     "set_enabled": st.tuples(SMALL, st.booleans(), st.booleans()),
     "upgrade": st.tuples(SMALL),
     "edit_and_reload": st.tuples(
@@ -45,13 +55,21 @@ PAUSE = st.sampled_from([0.0, 0.1, 0.4, 1.5])
 
 class CheckedWorld(World):
     def __init__(self, layout, seed):
-        self.excuses = {"complete", "disconnected"}
-        self.has_harmed_a_trial = False
+        # The harm that has been done, which alone can excuse a failure.
+        self.harmed_servers = set()
+        self.failed_starts = []  # the FakeRank, and when
+        self.partitions = []  # from when to when
+        self.harmed_trials = set()  # the clients that were on trial when a rank was harmed
         super().__init__(layout, seed)
         self.start_faults += [
             lambda rank: rank.release.asked.model == "broken",
             lambda rank: rank.release.version == "broken on one" and rank.plan.rank == 1,
         ]
+
+    def fails_to_start(self, rank):
+        if fails := super().fails_to_start(rank):
+            self.failed_starts.append((rank, self.timeline.now))
+        return fails
 
     # The moves. A number picks one of whatever exists at the time.
 
@@ -73,17 +91,15 @@ class CheckedWorld(World):
             self._end(self.ranks[which % len(self.ranks)], "SIGABRT")
 
     def _end(self, rank, signal):
-        self._note_excuses(rank)
+        self._note_harm(rank)
         rank.die(f"was killed by {signal}")
 
-    def _note_excuses(self, rank):
-        """For harm to this rank."""
+    def _note_harm(self, rank):
         # If it comes during a suspect's trial, nothing tells it from the suspect's own doing.
-        self.has_harmed_a_trial |= any(
-            each.counters[..., Column.TRIAL_SINCE].any() for each in self.launchers
-        )
-        if rank.launcher.fleet.observed.groups[rank.plan.group].phase in ("loading", "loaded"):
-            self.excuses.add(MODEL_IS_GONE)  # a rollout does not wait for a model that fails to start
+        if any(each.counters[..., Column.TRIAL_SINCE].any() for each in self.launchers):
+            self.harmed_trials |= {client for client in self.clients if not client.endings}
+        if rank.launcher.state.groups[rank.plan.group].phase in ("loading", "loaded"):
+            self.failed_starts.append((rank, self.timeline.now))
 
     def slow_down(self, which):
         if self.ranks:
@@ -96,19 +112,18 @@ class CheckedWorld(World):
     def freeze(self, which):
         if self.ranks:
             rank = self.ranks[which % len(self.ranks)]
-            self._note_excuses(rank)
+            self._note_harm(rank)
             rank.frozen = True
 
     def kill_api_server(self, which, only_freeze):
         server = self.api_servers[which % len(self.api_servers)]
-        self.excuses.add("its API server has gone")
+        self.harmed_servers.add(server)
         server.frozen = True
         if not only_freeze:
             server.die()
 
     def break_starts(self, number, seconds):
         end = self.timeline.now + seconds
-        self.excuses.add(MODEL_IS_GONE)
         self.start_faults.append(lambda rank: rank.plan.rank == number and self.timeline.now < end)
 
     def delay_messages(self, seconds):
@@ -116,7 +131,7 @@ class CheckedWorld(World):
 
     def partition(self, seconds):
         for worker in self.launchers[1:]:
-            self.excuses.add(MODEL_IS_GONE)
+            self.partitions.append((self.timeline.now, self.timeline.now + seconds + SILENCE_LIMIT))
             worker.is_cut_off = True
             self.timeline.after(seconds, worker.reconnect)
 
@@ -125,6 +140,12 @@ class CheckedWorld(World):
 
     def roll(self, model, force):
         self.send(control.RollingRestart({"model": model}, force))
+
+    def roll_setting(self, which, value, force):
+        self.send(
+            control.RollingRestart({"max_num_seqs": value}, force),
+            self.launchers[which % len(self.launchers)],
+        )
 
     def scale(self, ranks, force, which):
         self.send(control.Scale(ranks, force), self.launchers[which % len(self.launchers)])
@@ -140,16 +161,13 @@ class CheckedWorld(World):
 
     def edit_and_reload(self, model, dp, others):
         if self.head.cfg.models:
-            if others == 2:
-                self.excuses.add(MODEL_IS_GONE)  # for the requests that wait for the model that fails
             first = {"model": model, "served_model_name": "old", "dp": dp}
             self.send_reload(models=[first, *({"model": name} for name in ("second", "broken")[:others])])
         else:
             self.send_reload(model=model, **{"dp": dp} if others and not self.head.cfg.prefill else {})
 
-    def copy_states(self):
-        for launcher in self.launchers:
-            launcher.copy_states()
+    def replace_controller(self, which):
+        self.launchers[which % len(self.launchers)].replace_controller()
 
     # Invariants that hold at every moment.
 
@@ -163,34 +181,30 @@ class CheckedWorld(World):
             assert earlier.get((member.id.node, member.id.slot), member.rank) == member.rank, "renumbered"
 
     def on_stop(self, launcher, process):
-        """No command takes down the last ready rank, unless it was forced."""
-        if launcher is not self.launchers[0] or not isinstance(process, FakeRank):
-            return  # a worker decides on news of the head that may be old
-        fleet, group = launcher.fleet, process.plan.group
-        operation, observed = fleet.operation, fleet.observed
-        if not operation or getattr(operation.command, "force", False) or fleet.is_stopping:
-            return
-        serving = [m for m in launcher.membership.members if m.announcement]
-        is_planned = not observed.groups[group].crash and not observed.groups[group].part
-        is_planned &= not fleet.desired.models[process.plan.model].is_leaving
-        if is_planned and any(member.group == group for member in serving):
-            # A crash that is found in this very round has come too late for the decision.
-            crashed = {number for number, status in observed.groups.items() if status.crash}
-            just_crashed = crashed & {member.group for member in serving}
-            numbers = fleet.groups_of(process.plan.model).keys() - {group}
-            others = ["ready" if n in just_crashed else observed.groups[n].phase for n in numbers]
-            others += [member.state for member in observed.registry.members()]
-            assert "ready" in others, f"{operation.command} stops the last ready rank"
+        """Nothing takes down the last ready rank, unless it was forced."""
+        if launcher is not self.head or not isinstance(process, FakeRank):
+            return  # a worker acts on news of the head that may be old
+        fleet, group = launcher.fleet, launcher.state.groups[process.plan.group]
+        was_serving = any(m.announcement and m.group == group.number for m in launcher.membership.members)
+        is_forced = any(part.force for parts in fleet.reports_of(group.model).values() for part in parts)
+        if was_serving and group.has_drained and not is_forced:
+            assert fleet.ready_ranks_of(group.model), "the last ready rank is stopped"
+
+    def on_answer(self, launcher, command, reply):
+        """A failure has a cause."""
+        if isinstance(reply, control.Failed):
+            assert "the command failed" not in reply.message
+            assert "exited with" not in reply.message or self.failed_starts
+            assert "gone silent" not in reply.message or self.partitions
 
     # Invariants that hold once the faults have ended.
 
     def check_end(self):
         self.timeline.max_lag = 0.01
         self.wait_until(
-            lambda: not any(each.is_cut_off or each.fleet.desired.operations for each in self.launchers)
+            lambda: not any(each.is_cut_off or each.controller.commands for each in self.launchers)
         )
-        self.start_faults.clear()
-        self._restart_refused_workers()
+        del self.start_faults[1:]  # the model "broken" stays so
         self._enable_all()
         for _ in range(2):
             self.wait_until(lambda: self._has_settled() or self._has_given_up())
@@ -204,27 +218,57 @@ class CheckedWorld(World):
         if self._has_given_up():
             return
         for client in self.clients:
-            if "ranks crashed while they ran" in client.endings[0]:
-                assert client.prompt[0] in self.poison or self.has_harmed_a_trial or self._trials_may_meet()
-            else:
-                assert client.endings[0] in self.excuses
+            assert self._is_excused(client), f"request {client.prompt[0]}: {client.endings[0]}"
         assert all(len(launcher.answers[command_id]) == 1 for launcher, command_id in self.commands)
         prompts = [request.prompt for rank in self.ranks for request, _ in rank.sequences.values()]
         assert all(prompt == PROBE for prompt in prompts) and not any(rank.leases for rank in self.ranks)
         for launcher in self.launchers:
             self._check_gauges(launcher)
-            specs = launcher.fleet.desired.groups.values()
-            wanted = {plan.local_rank: spec.wanted_release for spec in specs for plan in spec.plans}
-            assert {rank.plan.local_rank: rank.release for rank in launcher.ranks} == wanted
-        if not any("The rollback has stopped" in line for line in self.log):
-            assert {rank.release.version for rank in self.ranks} == {
-                model.release.version for model in self.head.fleet.desired.models.values()
-            }
+            for model in launcher.state.models.values():
+                running = [rank.release.asked for rank in launcher.ranks if rank.plan.model == model.key]
+                assert running == [model.release.asked] * model.spec.ranks
+        models = self.head.state.models.values()
+        assert {rank.release.version for rank in self.ranks} == {model.release.version for model in models}
 
-    def _trials_may_meet(self):
-        """Two nodes may have to try their suspects on the one rank that still has the old model."""
-        has_rolled = any("prepared the model" in line for line in self.log)
-        return self.head.cfg.serve_api and self.poison and has_rolled
+    def _is_excused(self, client):
+        ending = client.endings[0]
+        if ending == "its API server has gone":
+            return client.server in self.harmed_servers
+        if ending == MODEL_IS_GONE:
+            return self._was_partitioned(client) or self._could_not_start(client)
+        if "ranks crashed while they ran" in ending:
+            return client.prompt[0] in self.poison or client in self.harmed_trials or self._met_poison(client)
+        return ending in ("complete", "disconnected")
+
+    def _was_partitioned(self, client):
+        """The last rank of its model may then have been out of its reach."""
+        return any(start <= client.ended_at and client.began_at <= end for start, end in self.partitions)
+
+    def _could_not_start(self, client):
+        """Whether a rank of its model failed to start, and was not up again before the request began."""
+        for failed, when in self.failed_starts:
+            later = (r for r in self.ranks_by_address.values() if r.is_loaded and r.started_at > when)
+            mended = min(
+                (r.started_at + 1 for r in later if (r.launcher, r.key) == (failed.launcher, failed.key)),
+                default=math.inf,
+            )
+            if (
+                failed.release.version == client.version
+                and when <= client.ended_at
+                and client.began_at <= mended
+            ):
+                return True
+        return False
+
+    def _met_poison(self, client):
+        """Two nodes may have to try their suspects on the one rank that still has their model."""
+        others = [
+            each for each in self.clients if each.prompt[0] in self.poison and each.version == client.version
+        ]
+        has_changed_model = len({rank.release.version for rank in self.ranks_by_address.values()}) > 1
+        return has_changed_model and any(
+            each.server.launcher is not client.server.launcher for each in others
+        )
 
     def _check_gauges(self, launcher):
         """All are back at zero, but a rank that is still slow may be marked so."""
@@ -233,24 +277,22 @@ class CheckedWorld(World):
         gauges[:, [m.rank for m in launcher.membership.members if m.pid in slow], Column.SLOW] = 0
         assert not gauges.any()
 
-    def _restart_refused_workers(self):
-        """One that was out of reach when a change of model began is refused, and its operator must act."""
-        if not any("has gone silent" in line for line in self.log):
-            return
-        self.timeline.run(3)  # for each to report, and to hear the reply
-        for index, worker in enumerate(self.launchers[1:], 1):
-            if "give both the same --model" in (worker.fleet.observed.head.trouble or ""):
-                self.restart_worker(index, self.head.fleet.desired.model.cfg.model)
-
     def _enable_all(self):
         def are_enabled():
-            disabled = [m.rank for m in self.head.fleet.members if m.state == "disabled"]
-            if disabled and not self.head.fleet.operation:
-                self.send(control.SetEnabled(disabled[0], True))
-            has_news = any(
-                spec.disabled for each in self.launchers for spec in each.fleet.desired.groups.values()
+            disabled = [
+                n for n, parts in self.head.fleet.reports.items() if any(p.spec.disabled for p in parts)
+            ]
+            if disabled and not self.head.controller.commands:
+                self.send(control.SetEnabled(self.head.fleet.members_of(disabled[0])[0].rank, True))
+            specs = [group.spec for each in self.launchers for group in each.state.groups.values()]
+            specs += [
+                spec
+                for worker in self.head.state.registry.workers.values()
+                for spec in worker.group_specs.values()
+            ]
+            return not any(spec.disabled for spec in specs) or any(
+                each.state.is_stopping for each in self.launchers
             )
-            return not has_news or any(each.fleet.is_stopping for each in self.launchers)
 
         self.wait_until(are_enabled)
 
@@ -259,19 +301,16 @@ class CheckedWorld(World):
 
     def _has_given_up(self):
         """A launcher may exit, but only because none of its ranks or API servers can start."""
-        stopped = [each for each in self.launchers if each.fleet.observed.stage == "stopped"]
+        stopped = [each for each in self.launchers if each.state.stage == "stopped"]
         for launcher in stopped:
-            assert any(
-                words in launcher.fleet.observed.failure.message
-                for words in ("no rank is left", "API server")
-            )
+            assert any(words in launcher.state.failure.message for words in ("no rank is left", "API server"))
             assert not any(process.alive for process in launcher.processes.values())
         return bool(stopped) and all(client.endings for client in self.clients)
 
     def check_shutdown(self):
         for launcher in self.launchers:
-            launcher.post(events.StopSignalled(urgent=False))
-        self.wait_until(lambda: all(each.fleet.observed.stage == "stopped" for each in self.launchers))
+            launcher.post(events.StopSignalled(signal.SIGTERM))
+        self.wait_until(lambda: all(each.state.stage == "stopped" for each in self.launchers))
         assert not any(process.alive for each in self.launchers for process in each.processes.values())
 
 
@@ -284,7 +323,7 @@ def play(world, schedule):
     world.check_shutdown()
 
 
-@settings(max_examples=SCHEDULES)
+@settings(max_examples=SCHEDULES, derandomize=not NEW_SCHEDULES)
 @example(layout="every node serves", seed=0, schedule=[(("send_poison", (0, 1)), 0.0)])
 @example(  # rank 0 comes up on the old model during its turn, as the only ready rank
     layout="every node serves",
@@ -311,7 +350,7 @@ def test_no_schedule_loses_a_request_and_the_fleet_converges(layout, seed, sched
         raise
 
 
-@settings(max_examples=SCHEDULES // 10)
+@settings(max_examples=SCHEDULES // 10 + 1, derandomize=not NEW_SCHEDULES)
 @given(
     layout=st.sampled_from(["one rank", "three ranks", "two groups", "prefill and decode", "two nodes"]),
     seed=st.integers(0, 1000),

@@ -12,18 +12,18 @@ from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.sources import LoadedConfig, Sources
-from fastdeploy_dp.ipc.control import Done, Progress, Reload
+from fastdeploy_dp.ipc.control import Failed, Progress, Reload, Upgrade
 from fastdeploy_dp.ipc.experts import ExpertSet
 from fastdeploy_dp.launcher import events
-from fastdeploy_dp.launcher.actions import ResizeRelease
-from fastdeploy_dp.launcher.admin.operation import Reading
-from fastdeploy_dp.launcher.clock import TICK
+from fastdeploy_dp.launcher.changes import apply_changes
 from fastdeploy_dp.launcher.cluster.discovery import layout_of
 from fastdeploy_dp.launcher.cluster.head import reply_to
 from fastdeploy_dp.launcher.cluster.worker import make_report
 from fastdeploy_dp.launcher.controller import Controller
-from fastdeploy_dp.launcher.release import Release
-from fastdeploy_dp.launcher.state import Desired, NodeSpec, Observed, ProcessKey, initial_states
+from fastdeploy_dp.launcher.release import Release, Resize
+from fastdeploy_dp.launcher.state import Node, ProcessKey, State, initial_state
+from fastdeploy_dp.launcher.step import step
+from fastdeploy_dp.launcher.supervisor import TICK
 from tests.simulation.processes import Client, FakeApiServer, FakeRank, new_counters
 from tests.simulation.timeline import Pipe, Timeline
 
@@ -49,12 +49,15 @@ LAYOUTS = {
 }
 
 
+CONNECTION_CLOSED = Failed("the controller was replaced")
+
+
 @cache
-def _node_spec(layout, index, model="old"):
-    cfg = Config(model=model, **SETTINGS, **LAYOUTS[layout][index])
+def _node(layout, index, changes=()):
+    cfg = Config(**{"model": "old", **SETTINGS, **LAYOUTS[layout][index], **dict(changes)})
     plan = make_plan(cfg, HOST)
     ports = plan.api_ports if cfg.serve_api or not index else ()
-    return NodeSpec(f"node{index}", cfg, HOST, plan, layout_of(cfg, plan), index > 0, ports)
+    return Node(f"node{index}", HOST, plan, layout_of(cfg, plan), index > 0, ports), cfg
 
 
 def _loaded(cfg):
@@ -64,21 +67,21 @@ def _loaded(cfg):
 class FakeLauncher:
     """What the Supervisor is in a real process."""
 
-    def __init__(self, world, node):
-        self.world, self.name, self.cfg = world, node.name, node.cfg
+    def __init__(self, world, node, cfg):
+        self.world, self.name, self.cfg = world, node.name, cfg
         self.controller = Controller(
-            *initial_states(node, Credentials(), _loaded(node.cfg), world.timeline.now), effects=self
+            initial_state(node, "1", cfg, Credentials(), _loaded(cfg), world.timeline.now)
         )
         self.counters = new_counters(len(node.api_ports) + 1)
         self.processes = {}
         self.answers = defaultdict(list)
         self.membership = None
-        self.settles = 0
-        self.is_cut_off = False
+        self.ticks = 0
+        self.is_cut_off = self.is_gone = False
         self._held_back = []
-        self._timeline, self._is_settle_due = world.timeline, False
-        self._settle()
-        self._timeline.every(TICK, self._settle)
+        self._timeline, self._is_tick_due = world.timeline, False
+        self._tick()
+        self._timeline.every(TICK, self._tick)
         if node.is_worker:
             self._to_head, self._from_head = Pipe(self._timeline), Pipe(self._timeline)
             self._timeline.every(0.5, self._report)
@@ -88,35 +91,47 @@ class FakeLauncher:
         return self.controller.fleet
 
     @property
+    def state(self):
+        return self.controller.state
+
+    @property
     def ranks(self):
         return [p for p in self.processes.values() if isinstance(p, FakeRank) and p.alive]
 
     def post(self, event):
-        if self.controller.handle(event, self._timeline.now) and not self._is_settle_due:
-            self._is_settle_due = True
-            self._timeline.after(0, self._settle)
+        if self.is_gone:
+            return
+        for effect in step(self.controller, event, self._timeline.now):
+            self._carry_out(effect)
+        if self.controller.has_news and not self._is_tick_due:
+            self._is_tick_due = True
+            self._timeline.after(0, self._tick)
 
-    def _settle(self):
-        self._is_settle_due = False
-        self.settles += 1
-        self.controller.settle(self._timeline.now)
+    def _tick(self):
+        self._is_tick_due = False
+        self.ticks += 1
+        self.post(events.Tick(self._timeline.now))
 
-    def copy_states(self):
-        """Goes on with states that have been through JSON, as they will in an upgrade."""
-        states = self.fleet.desired, self.fleet.observed
-        copies = msgspec.json.decode(msgspec.json.encode(states), type=tuple[Desired, Observed])
-        assert copies == states
-        self.controller = Controller(*copies, effects=self)
+    def replace_controller(self):
+        """A new one goes on with a state that has been through JSON. Operators lose their connections."""
+        for command_id in self.controller.commands:
+            self.answers[command_id].append(CONNECTION_CLOSED)
+        self.controller = Controller(msgspec.json.decode(msgspec.json.encode(self.state), type=State))
+
+    def kill(self):
+        self.is_gone = True
+        for process in self.processes.values():
+            process.die()
 
     # The network between this node and the head.
 
     def _report(self):
-        if not self.is_cut_off and self.fleet.observed.stage != "stopped":
+        if not (self.is_cut_off or self.is_gone) and self.state.stage != "stopped":
             self._to_head.send(self._receive_report_at_head, make_report(self.fleet))
 
     def _receive_report_at_head(self, report):
         head = self.world.head
-        if head.fleet.observed.stage != "stopped":
+        if head.state.stage != "stopped":
             head.post(events.WorkerReported(report))
             self._from_head.send(self.post, events.HeadReplied(reply_to(head.fleet, report)))
 
@@ -131,63 +146,72 @@ class FakeLauncher:
         for action, arguments in held_back:
             action(*arguments)
 
-    # The controller's effects.
+    # The effects of `step`.
 
-    def log(self, text):
-        self.world.log.append(f"{self._timeline.now:7.2f} {self.name}: {text}")
+    def _carry_out(self, effect):
+        match effect:
+            case events.Log(text):
+                self.world.log.append(f"{self._timeline.now:7.2f} {self.name}: {text}")
+            case events.Answer(command_id, reply) if not isinstance(reply, Progress):
+                self.answers[command_id].append(reply)
+                self.world.on_answer(self, self.world.commands[self, command_id], reply)
+            case events.Publish(membership):
+                self.world.on_publish(self, self.membership, membership)
+                self.membership = membership
+                for process in self.processes.values():
+                    if isinstance(process, FakeApiServer):
+                        process.publish(membership)
+            case events.StartRanks(plans, release, incarnations):
+                for plan, incarnation in zip(plans, incarnations, strict=True):
+                    assert release.has_caches_for([plan])
+                    self._start(FakeRank, ProcessKey("rank", plan.local_rank), plan, release, incarnation)
+            case events.StartApiServer(_, row):
+                self._start(FakeApiServer, ProcessKey("api", row))
+            case events.StopProcess(key, gracefully):
+                self.world.on_stop(self, self.processes[key])
+                self.processes[key].stop(gracefully)
+            case events.SignalProcess(key, signal.SIGKILL):
+                self.processes[key].die()
+            case events.SignalProcess(key, _):
+                self.processes[key].frozen = True
+            case events.BuildRelease(model, release_id, work):
+                self._timeline.after(
+                    0.1, self.post, events.BuildEnded(model, release_id, _build(model, work))
+                )
+            case events.ProbeAddress(worker, address):
+                reachable = not self.world.ranks_by_address[address].launcher.is_cut_off
+                self._timeline.after(0.01, self.post, events.AddressProbed(worker, address, reachable))
+            case events.HandOver(back):
+                self._timeline.after(0.6, self._hand_over, str(int(self.state.version) + (-1 if back else 1)))
 
-    def answer(self, command_id, reply):
-        if not isinstance(reply, Progress):
-            self.answers[command_id].append(reply)
+    def _start(self, kind, key, *arguments):
+        assert key not in self.processes or not self.processes[key].alive, "two processes share a slot"
+        self.processes[key] = kind(self, key, *arguments)
 
-    def publish(self, membership):
-        self.world.on_publish(self, self.membership, membership)
-        self.membership = membership
-        for process in self.processes.values():
-            if isinstance(process, FakeApiServer):
-                process.publish(membership)
+    def _hand_over(self, version):
+        """An operator who asked for the upgrade asks again, for its outcome."""
+        asked = [
+            each for each in self.controller.commands if isinstance(self.world.commands[self, each], Upgrade)
+        ]
+        for command_id in asked:
+            del self.controller.commands[command_id]
+        self.replace_controller()
+        self.post(events.HandOverEnded(version))
+        for command_id in asked:
+            self.post(events.CommandReceived(command_id, Upgrade(only_wait=True)))
 
-    def announce_serving(self, fleet):
-        self.log("serving")
 
-    def start_ranks(self, plans, release, incarnations):
-        for plan, incarnation in zip(plans, incarnations, strict=True):
-            key = ProcessKey("rank", plan.local_rank)
-            assert key not in self.processes or not self.processes[key].alive, "two processes share a slot"
-            self.processes[key] = FakeRank(self, key, plan, release, incarnation)
-
-    def start_api_server(self, index, row):
-        key = ProcessKey("api", row)
-        assert key not in self.processes or not self.processes[key].alive, "two API servers share a row"
-        self.processes[key] = FakeApiServer(self, key)
-
-    def hand_over(self, command_id, *, back):
-        self._timeline.after(0.1, self.copy_states)
-        self._timeline.after(0.2, self.post, events.HandOverEnded(Done("")))
-
-    def stop_process(self, key, *, gracefully):
-        self.world.on_stop(self, self.processes[key])
-        self.processes[key].stop(gracefully)
-
-    def signal_process(self, key, number):
-        if number == signal.SIGKILL:
-            self.processes[key].die()
-        else:
-            self.processes[key].frozen = True
-
-    def build_release(self, request):
-        if isinstance(request, ResizeRelease):
-            release = request.release
-        else:
-            key = request.plan.ranks[0].model
-            cfg, version = request.cfg, request.cfg.model + "'" * key
-            experts = ExpertSet(version, 8, cfg.expert_replicas) if cfg.enable_expert_parallel else None
-            release = Release(cfg, cfg, "folder", version, experts)
-        self._timeline.after(0.1, self.post, events.ReleaseBuilt(request.build_id, release))
-
-    def probe_address(self, worker, address):
-        reachable = not self.world.ranks_by_address[address].launcher.is_cut_off
-        self._timeline.after(0.01, self.post, events.AddressProbed(worker, address, reachable))
+def _build(key, work):
+    plans = work.plans if isinstance(work, Resize) else work.plan.ranks
+    sizes = {plan.local_rank: (None, None) for plan in plans}
+    if isinstance(work, Resize):
+        return msgspec.structs.replace(work.release, cache_sizes=sizes)
+    cfg = apply_changes(work.cfg, work.changes)
+    if cfg.model == "absent":
+        return Failed("there is no such model")
+    version = cfg.model + "'" * key
+    experts = ExpertSet(version, 8, cfg.expert_replicas) if cfg.enable_expert_parallel else None
+    return Release(cfg, cfg, "folder", version, experts, sizes)
 
 
 class World:
@@ -206,7 +230,7 @@ class World:
         self._numbers = itertools.count(1)
         self.launchers = []
         for index in range(len(LAYOUTS[layout])):
-            self.launchers.append(FakeLauncher(self, _node_spec(layout, index)))
+            self.launchers.append(FakeLauncher(self, *_node(layout, index)))
         self.head = self.launchers[0]
         self.wait_until(self.is_healthy)
 
@@ -214,6 +238,9 @@ class World:
         pass
 
     def on_stop(self, launcher, process):
+        pass
+
+    def on_answer(self, launcher, command, reply):
         pass
 
     def fails_to_start(self, rank):
@@ -229,18 +256,17 @@ class World:
         return [
             launcher.processes[ProcessKey("api", status.row)]
             for launcher in self.launchers
-            for status in launcher.fleet.observed.api_servers.values()
+            for status in launcher.state.api_servers.values()
         ]
 
     def is_healthy(self):
         fleet = self.head.fleet
         enabled = [member for member in fleet.members if member.state != "disabled"]
         return (
-            all(
-                each.fleet.observed.stage == "serving" and not each.fleet.desired.operations
-                for each in self.launchers
-            )
+            all(each.state.stage == "serving" and not each.controller.commands for each in self.launchers)
             and all(each.fleet.all_api_servers_are_up for each in self.launchers)
+            and not any(part.pending for each in self.launchers for part in each.fleet.own_reports)
+            and not any(model.rollout.is_under_way for model in fleet.state.models.values())
             and fleet.acknowledged
             and len(enabled) == fleet.ready_ranks == len(self.ranks)
             and all(process.runs for process in (*self.ranks, *self.api_servers))
@@ -254,12 +280,12 @@ class World:
             self.timeline.run(0.5)
         raise AssertionError(f"still not true after {seconds} s")
 
-    def restart_worker(self, index, model):
-        old = self.launchers[index]
-        old.post(events.StopSignalled(urgent=False))
-        self.wait_until(lambda: old.fleet.observed.stage == "stopped")
-        node = msgspec.structs.replace(_node_spec(self.layout, index, model), name=f"{old.name} again")
-        self.launchers[index] = FakeLauncher(self, node)
+    def restart_launcher(self, index, **changes):
+        """Kills it, and starts it with these settings."""
+        old, (node, cfg) = self.launchers[index], _node(self.layout, index, tuple(changes.items()))
+        old.kill()
+        self.launchers[index] = FakeLauncher(self, msgspec.structs.replace(node, name=f"{old.name}+"), cfg)
+        self.head = self.launchers[0]
 
     def request(self, max_tokens, server=0):
         """None if that API server is not there to take it."""
@@ -270,20 +296,23 @@ class World:
         server.accept(self.clients[-1])
         return self.clients[-1]
 
-    def send(self, command, launcher=None, reading=None):
+    def send(self, command, launcher=None, files=None):
         """Returns the list in which its answer will appear."""
         launcher, command_id = launcher or self.head, str(next(self._numbers))
         self.commands[launcher, command_id] = command
-        launcher.post(events.CommandReceived(command_id, command, reading))
+        launcher.post(events.CommandReceived(command_id, command, files))
         return launcher.answers[command_id]
 
-    def send_reload(self, force=False, **changes):
-        """As if these had been changed in the head's file."""
-        cfg = Config(**{**vars(self.head.fleet.desired.loaded.cfg), **changes})
-        return self.send(Reload(force=force), reading=Reading(_loaded(cfg), Credentials()))
+    def send_reload(self, force=False, launcher=None, keys=(), **changes):
+        """As if the launcher's file had these settings, besides those that it began with."""
+        launcher = launcher or self.head
+        files = events.SettingsFiles(
+            _loaded(Config(**{**vars(launcher.cfg), **changes})), Credentials(dict(keys))
+        )
+        return self.send(Reload(force=force), launcher, files)
 
-    def reload(self, force=False, **changes):
-        answers = self.send_reload(force, **changes)
+    def reload(self, *arguments, **changes):
+        answers = self.send_reload(*arguments, **changes)
         self.wait_until(lambda: answers)
         return answers[0]
 

@@ -25,7 +25,11 @@ T = TypeVar("T")
 
 
 class LauncherGone(OperationError):
-    """Nothing listens on the control socket, or the launcher exited in the middle of a command."""
+    """Nothing listens on the control socket."""
+
+
+class ConnectionClosed(LauncherGone):
+    """The launcher has exited, or has been upgraded, in the middle of a command."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,13 @@ class LauncherClient:
 
     async def run(self, command: control.Command, on_progress: ProgressCallback | None = None) -> str:
         """Runs a command, and returns the launcher's summary of what it did."""
-        return printable_lines((await self._await_reply(command, control.Done, on_progress)).text)
+        while True:
+            try:
+                return printable_lines((await self._await_reply(command, control.Done, on_progress)).text)
+            except ConnectionClosed:
+                if not isinstance(command, control.Upgrade):
+                    raise
+                command = control.Upgrade(only_wait=True)  # ask the version that has taken over
 
     async def call(self, command: control.CallEngines) -> dict[int, EngineAnswer]:
         return (await self._await_reply(command, control.EngineAnswers, None)).by_rank
@@ -99,7 +109,9 @@ class LauncherClient:
         try:
             line = await reader.readuntil()
         except (OSError, asyncio.IncompleteReadError):
-            raise LauncherGone("the launcher stopped before the command was done; see its log") from None
+            raise ConnectionClosed(
+                "the launcher stopped before the command was done, or was upgraded; see `status` and its log"
+            ) from None
         except asyncio.LimitOverrunError:
             raise self._version_mismatch(b"") from None
         try:

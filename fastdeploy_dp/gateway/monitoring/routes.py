@@ -8,7 +8,6 @@ from prometheus_client import CollectorRegistry, generate_latest
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.monitoring.engine_metrics import engine_metrics
-from fastdeploy_dp.gateway.monitoring.events import EventLog
 from fastdeploy_dp.gateway.monitoring.metrics import DeploymentMetrics
 from fastdeploy_dp.gateway.monitoring.page import page_response
 from fastdeploy_dp.gateway.monitoring.status import status
@@ -21,8 +20,6 @@ log = logging.getLogger(__name__)
 def add_monitoring_routes(app: FastAPI, gateway: Gateway) -> None:
     registry = CollectorRegistry()
     registry.register(DeploymentMetrics(gateway))
-    events = EventLog(gateway.membership)
-    gateway.watchers.append(events.follow)
     app.state.open_paths.add("/")  # it holds no data, and asks for the key itself
 
     @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
@@ -31,7 +28,7 @@ def add_monitoring_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/status")
     async def show_status() -> Response:
-        return json_response(status(gateway, events))
+        return json_response(status(gateway))
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -8,7 +8,6 @@ import msgspec
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
 from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.monitoring.events import EventLog
 from fastdeploy_dp.gateway.monitoring.experts import experts_status
 from fastdeploy_dp.ipc.control import Member, ServedModel
 from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, Column, health_of, token_counts
@@ -22,7 +21,7 @@ _REASONS = {
 }
 
 
-def status(gateway: Gateway, events: EventLog) -> dict[str, Any]:
+def status(gateway: Gateway) -> dict[str, Any]:
     membership = gateway.membership
     return {
         "stage": membership.stage,
@@ -34,7 +33,7 @@ def status(gateway: Gateway, events: EventLog) -> dict[str, Any]:
         "ranks": [rank_status(gateway, member) for member in membership.members],
         "api_servers": msgspec.to_builtins(membership.api_servers),
         "totals": _totals(gateway),
-        "events": msgspec.to_builtins(list(reversed(events.recent))),
+        "events": msgspec.to_builtins(membership.events[::-1]),
     }
 
 

@@ -43,12 +43,17 @@ class Barrier:
         parts = {part.node_rank: part for part in (*others, own) if part.group == own.group}
         return Barrier(own, parts, nodes_of(own.group, layout))
 
-    def offer(self, attempt: str) -> GroupPart:
-        return replace(self.own, attempt=attempt, started_with=(), loaded=False)
+    def offer(self, attempt: str, version: str) -> GroupPart:
+        return replace(self.own, attempt=attempt, version=version, started_with=(), loaded=False)
+
+    def has_offer_for(self, version: str) -> bool:
+        return any(part.version == version for part in self.parts.values())
 
     def try_start(self) -> GroupPart | None:
-        """None unless every node has offered, and none has started with other attempts than these."""
-        if self.missing_node is not None:
+        """None unless every node has offered the same model, and none has started with other attempts."""
+        if self.missing_node is not None or any(
+            each.version != self.own.version for each in self.parts.values()
+        ):
             return None
         attempts = tuple(self.parts[node].attempt for node in self.nodes)
         if not all(part.attempt and part.started_with in ((), attempts) for part in self.parts.values()):

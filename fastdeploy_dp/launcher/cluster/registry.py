@@ -1,7 +1,7 @@
 """The head's record of the worker nodes, and of the planned ranks that no worker runs now."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.config.plan import free_numbers
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.ipc.cluster import NodeLayout, WorkerReport
+from fastdeploy_dp.ipc.cluster import GroupSpec, NodeLayout, WorkerReport
 from fastdeploy_dp.ipc.control import Member
 
 _REMEMBERED_NOTICES = 256
@@ -42,6 +42,7 @@ class WorkerNode(Struct):
     group_numbers: dict[int, int] = {}
     predecessors: dict[int, Member] = {}  # the ranks that an earlier launcher ran under these numbers
     probes: dict[str, AddressProbe] = {}  # by the address of a rank
+    group_specs: dict[int, GroupSpec] = {}  # edits that it has yet to hear of, by its own numbers
     reports: int = 0
     rivals: dict[str, int] = {}  # launchers that claim the same ranks, and `reports` when each first did
 
@@ -56,8 +57,17 @@ class WorkerNode(Struct):
     def probe(self, address: str) -> AddressProbe:
         return self.probes.get(address, AddressProbe())
 
-    def begin_probe(self, address: str) -> None:
-        self.probes[address] = replace(self.probe(address), under_way=True)
+    @property
+    def is_probed(self) -> bool:
+        return all(probe.result != "unknown" for probe in self.probes.values())
+
+    def update(self, report: WorkerReport) -> None:
+        self.report = report
+        self.probes = {address: self.probe(address) for address in self.addresses}
+        heard = {group.group: group.spec.edit for group in report.groups}
+        self.group_specs = {
+            n: spec for n, spec in self.group_specs.items() if spec.edit > heard.get(n, spec.edit)
+        }
 
     def members(self) -> list[Member]:
         """Its ranks, as the head's API servers are to see them."""
@@ -101,22 +111,29 @@ class Registry(Struct):
         elsewhere = sorted(set(range(layout.planned_ranks)) - set(layout.numbers or ()))
         return Registry(vacancies={rank: Vacancy(_expected(rank, cfg, layout), now) for rank in elsewhere})
 
-    def members(self) -> list[Member]:
-        present = [member for worker in self.workers.values() for member in worker.members()]
+    def members(self, versions: Collection[str]) -> list[Member]:
+        """A rank whose model is not among `versions` has missed a rolling restart, and gets no request."""
+        present = [
+            replace(member, state="restarting", announcement=None)
+            if member.announcement and member.announcement.model_version not in versions
+            else member
+            for worker in self.workers.values()
+            for member in worker.members()
+        ]
         return [*present, *(vacancy.member for vacancy in self.vacancies.values())]
+
+    @property
+    def has_probed_all(self) -> bool:
+        return all(worker.is_probed for worker in self.workers.values())
+
+    def prefix_for(self, node: str) -> str:
+        """What a message about a rank on that node begins with. Empty for our own."""
+        return f"{self.workers[node].label}: " if node in self.workers else ""
 
     def holder_of(self, numbers: Iterable[int]) -> WorkerNode | None:
         """The worker that runs any of these planned ranks."""
         wanted = set(numbers)
         return next((w for w in self.workers.values() if wanted & set(w.report.layout.numbers or ())), None)
-
-    def find(self, number: int) -> tuple[WorkerNode, int] | None:
-        """The worker that runs the deployment's rank of this number, and that worker's own number for it."""
-        for worker in self.workers.values():
-            for theirs, ours in worker.rank_numbers.items():
-                if ours == number:
-                    return worker, theirs
-        return None
 
     def admit(self, report: WorkerReport, now: float) -> WorkerNode:
         worker = self.workers[report.name] = WorkerNode(report, now)

@@ -16,9 +16,8 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport, decode_head_reply, decode_report
 from fastdeploy_dp.ipc.control import Failed
-from fastdeploy_dp.ipc.protocol import protocol_of
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, protocol_of
 from fastdeploy_dp.ipc.sockets import ZmqContext
-from fastdeploy_dp.launcher.cluster.admission import protocol_refusal
 from fastdeploy_dp.launcher.cluster.discovery import REPORT_INTERVAL, SILENCE_LIMIT
 
 # A head that is restarting can break off one handshake. A different secret breaks off all of them.
@@ -49,7 +48,11 @@ async def serve_workers(
 
 def _reply(message: bytes, on_report: OnReport) -> HeadReply | Failed:
     try:
-        if refusal := protocol_refusal(protocol_of(message)):
+        if (theirs := protocol_of(message)) != PROTOCOL_VERSION:
+            refusal = (
+                f"the head speaks protocol {PROTOCOL_VERSION}, but this launcher speaks protocol {theirs}; "
+                "install the same version of fastdeploy-dp on both"
+            )
             return Failed(refusal, 2)
         report = decode_report(message)
     except msgspec.DecodeError:

@@ -14,9 +14,8 @@ from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
 from fastdeploy_dp.ipc.messages import Greeting
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, protocol_of
 from fastdeploy_dp.ipc.sockets import ZmqContext
+from fastdeploy_dp.launcher.control_socket import ask_rank
 from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.launcher.rank_client import ask_rank
-from fastdeploy_dp.launcher.reconcile import reconcile
 from fastdeploy_dp.launcher.upgrade.handover import Handover
 from fastdeploy_dp.procs.package_files import PackageFiles
 
@@ -28,7 +27,7 @@ _ENTRY_POINTS = ("launcher.upgrade.takeover", "gateway.server", "service.expert_
 async def _can_talk_to_a_rank(fleet: Fleet) -> bool:
     """One is enough, since any of them may die meanwhile."""
     addresses = [member.announcement.address for member in fleet.members if member.announcement]
-    context, deadline = ZmqContext(fleet.cfg.cluster_secret), time.monotonic() + GREETING_TIMEOUT
+    context, deadline = ZmqContext(fleet.state.cfg.cluster_secret), time.monotonic() + GREETING_TIMEOUT
     greetings = [
         ask_rank(context, each, None, Greeting, lambda: time.monotonic() > deadline) for each in addresses
     ]
@@ -44,8 +43,7 @@ def main() -> None:
     for module in _ENTRY_POINTS:
         import_module(f"fastdeploy_dp.{module}")
     handover = msgspec.json.decode(state, type=Handover)
-    reconcile(handover.desired, handover.observed, handover.now)
-    if not asyncio.run(_can_talk_to_a_rank(Fleet(handover.desired, handover.observed))):
+    if not asyncio.run(_can_talk_to_a_rank(Fleet(handover.state))):
         sys.exit(f"no rank answered it in {GREETING_TIMEOUT:g} s")
     launcher.socket.sendall(f"{PackageFiles.read().version}\n".encode())
 

@@ -10,10 +10,10 @@ from msgspec import Struct
 from fastdeploy_dp.ipc.run_folder import HeldFolder, folder_path
 from fastdeploy_dp.launcher.cluster.discovery import HeadAddress
 from fastdeploy_dp.launcher.holdings import Holdings
-from fastdeploy_dp.launcher.local.processes import ProcessTable
-from fastdeploy_dp.launcher.local.run_folder_guard import RunFolderGuard
 from fastdeploy_dp.launcher.preflight import Listeners
-from fastdeploy_dp.launcher.state import Desired, Observed
+from fastdeploy_dp.launcher.processes import ProcessTable
+from fastdeploy_dp.launcher.run_folder_guard import RunFolderGuard
+from fastdeploy_dp.launcher.state import State
 from fastdeploy_dp.procs.logs import LogWriter
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # blocked during the exec, so that none is lost
@@ -75,13 +75,10 @@ class HeldDescriptors(Struct, frozen=True):
 
 class Handover(Struct, frozen=True):
     protocol: int
-    desired: Desired
-    observed: Observed
+    state: State
     now: float
     held: HeldDescriptors
     processes: ProcessTable
-    command_id: str
-    operator: int | None  # the connection of the operator who waits for the upgrade
     installed_root: str  # the folder that holds the installed package
     previous_root: str  # the one that holds a copy of the version that is handing over
     arguments: list[str]  # of the first launcher, so that `ps` goes on showing them
@@ -92,4 +89,4 @@ class Handover(Struct, frozen=True):
         numbers = {*held.singles.values(), *held.api, *held.by_rank, *held.guarded.values()}
         for _, child in self.processes.children:
             numbers |= {child.lifeline, child.channel, child.output}
-        return numbers if self.operator is None else numbers | {self.operator}
+        return numbers

@@ -14,13 +14,12 @@ from typing import NoReturn
 import msgspec
 
 from fastdeploy_dp.errors import OperationError
-from fastdeploy_dp.ipc.control import Done, Failed, Progress
+from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
-from fastdeploy_dp.launcher.admin.server import ControlServer
-from fastdeploy_dp.launcher.clock import RunningClock
+from fastdeploy_dp.launcher.controller import Controller
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.holdings import Holdings
-from fastdeploy_dp.launcher.local.processes import Processes
+from fastdeploy_dp.launcher.processes import Processes
 from fastdeploy_dp.launcher.upgrade.handover import STOP_SIGNALS, Handover, HeldDescriptors
 from fastdeploy_dp.procs.interpreter import ROOT
 from fastdeploy_dp.procs.package_files import PackageFiles
@@ -34,43 +33,43 @@ _TRAMPOLINE = "fastdeploy_dp/launcher/upgrade/trampoline.py"
 class Upgrader:
     def __init__(
         self,
-        fleet: Callable[[], Fleet],
-        clock: RunningClock,
+        controller: Controller,
+        now: Callable[[], float],
         holdings: Holdings,
         processes: Processes,
-        control: ControlServer,
+        report: Callable[[str], None],
         code: PackageFiles,
         earlier: Handover | None,
     ) -> None:
-        self._fleet = fleet
-        self._clock = clock
+        self._controller = controller
+        self._now = now
         self._holdings = holdings
         self._processes = processes
-        self._control = control
+        self._report = report
         self._code = code
         self._own_root = holdings.run_folder.path / f"code-{code.version}"
         self._installed_root = Path(earlier.installed_root) if earlier else ROOT
         self._previous_root = Path(earlier.previous_root) if earlier else ROOT
         self._arguments = earlier.arguments if earlier else sys.orig_argv[1:]
 
-    async def hand_over(self, command_id: str, *, back: bool) -> Done | Failed:
+    async def hand_over(self, *, back: bool) -> Failed | None:
         """Returns only if it fails or has nothing to do. Nothing has changed then."""
         target = self._previous_root if back else self._installed_root
         try:
             await asyncio.to_thread(self._save_own_code, self._versions_in_use(), target)
             if not back:
-                self._control.answer(command_id, Progress("checking the installed version"))
-                version = await self._check(command_id, target)
+                self._report("checking the installed version")
+                version = await self._check(target)
                 if version == self._code.version:
-                    return Done(f"nothing has changed: {version} is installed, and already runs")
-                self._control.answer(command_id, Progress(f"handing over to {version}"))
-            await self._wait_for_a_quiet_moment(command_id)
-            self._execute(self._handover(command_id), target)
+                    return None
+                self._report(f"handing over to {version}")
+            await self._wait_for_a_quiet_moment()
+            self._execute(self._handover(), target)
         except (OperationError, OSError) as error:
             return Failed(f"{self._code.version} goes on, because {error}")
 
     def _versions_in_use(self) -> set[str | None]:
-        membership = self._fleet().next_membership()
+        membership = self._controller.fleet.next_membership()
         return {m.code_version for m in membership.members} | {s.version for s in membership.api_servers}
 
     def _save_own_code(self, in_use: set[str | None], target: Path) -> None:
@@ -81,9 +80,9 @@ class Upgrader:
         if self._own_root != ROOT:
             self._code.write(self._own_root)
 
-    async def _check(self, command_id: str, root: Path) -> str:
+    async def _check(self, root: Path) -> str:
         output: deque[bytes] = deque([b"it printed nothing"], maxlen=1)
-        state = msgspec.json.encode(self._handover(command_id))
+        state = msgspec.json.encode(self._handover())
         lines: list[bytes] = []
         checking = self._processes.run_to_end(
             f"{__package__}.check", state, lines.append, output.append, root
@@ -96,29 +95,25 @@ class Upgrader:
             raise OperationError(f"the installed version {ending}: {output[-1].decode(errors='replace')}")
         return lines[0].decode()
 
-    async def _wait_for_a_quiet_moment(self, command_id: str) -> None:
+    async def _wait_for_a_quiet_moment(self) -> None:
         """Tasks do not survive the exec, so none may be under way."""
-        deadline = self._clock.now() + QUIET_TIMEOUT
+        deadline = self._now() + QUIET_TIMEOUT
         while True:
             await asyncio.sleep(POLL_INTERVAL)
-            has_company = self._control.has_operators_besides(command_id)
-            activity = "another command is under way" if has_company else _activity(self._fleet())
+            activity = _activity(self._controller.fleet)
             if not activity:
                 return
-            if self._clock.now() > deadline:
+            if self._now() > deadline:
                 raise OperationError(f"{activity}; try again when that has ended")
 
-    def _handover(self, command_id: str) -> Handover:
-        fleet = self._fleet()
+    def _handover(self) -> Handover:
+        fleet = self._controller.fleet
         return Handover(
             PROTOCOL_VERSION,
-            fleet.desired,
-            fleet.observed,
-            self._clock.now(),
+            fleet.state,
+            self._now(),
             HeldDescriptors.of(self._holdings),
             self._processes.table(),
-            command_id,
-            self._control.descriptor_of(command_id),
             str(self._installed_root),
             str(self._own_root),
             self._arguments,
@@ -151,16 +146,16 @@ def _hold_stop_signals() -> dict[signal.Signals, signal.Handlers | Callable[...,
 
 
 def _activity(fleet: Fleet) -> str | None:
-    observed = fleet.observed
+    observed = fleet.state
     processes = [
-        *filter(None, (rank.process for rank in observed.ranks.values())),
+        *filter(None, (rank.process for rank in observed.slots.values())),
         *observed.api_processes.values(),
     ]
     phases: set[str] = {status.phase for status in observed.groups.values()}
     phases |= {status.phase for status in observed.api_servers.values()}
-    if fleet.desired.stop or fleet.is_stopping:
+    if observed.stop or observed.is_stopping:
         return "the deployment is stopping"
-    if None in observed.builds.values():
+    if any(model.builds for model in observed.models.values()):
         return "a model is being fetched"
     if "stopping" in phases or any(each.exit and not (each.gone or each.unkillable) for each in processes):
         return "a process is being stopped"

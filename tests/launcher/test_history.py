@@ -1,20 +1,22 @@
+from itertools import pairwise
+
 from msgspec.structs import replace
 
-from fastdeploy_dp.gateway.monitoring.events import KEPT_EVENTS, EventLog
 from fastdeploy_dp.ipc.control import ApiServerInfo, Member, Membership
+from fastdeploy_dp.launcher.history import KEPT_EVENTS, add_news
 
 READY = Member(0, "mixed", "ready", ("0",), 0, 1, 0, 0, None, None, "host-8000", 0)
 
 
-def membership(*members, api_restarts=0):
-    return Membership(0, "serving", list(members), [ApiServerInfo(1, 8000, api_restarts)], ["m"], {})
+def membership(*members):
+    return Membership(0, "serving", list(members), [ApiServerInfo(1, 8000, 0)], {})
 
 
-def told(first, *later):
-    events = EventLog(first)
-    for each in later:
-        events.follow(each)
-    return [(event.level, event.text) for event in events.recent]
+def told(*memberships):
+    history = []
+    for old, new in pairwise(memberships):
+        add_news(history, old, new, 0.0)
+    return [(event.level, event.text) for event in history]
 
 
 def told_of_rank(*changes):
@@ -54,11 +56,6 @@ def test_a_planned_restart_is_no_error():
 def test_a_rank_that_goes_without_draining_was_lost():
     assert told(membership(READY), membership()) == [("error", "was lost with its launcher host-8000")]
     assert told(membership(replace(READY, state="draining")), membership()) == [("info", "left")]
-
-
-def test_a_restarted_api_server_says_that_its_history_is_short():
-    [(level, text)] = told(membership(READY, api_restarts=1))
-    assert level == "error" and "this API server was restarted" in text
 
 
 def test_only_the_latest_are_kept():

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Callable, Coroutine
 from contextlib import closing
 from dataclasses import dataclass
@@ -26,11 +25,10 @@ from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.launcher import events
 from fastdeploy_dp.launcher.holdings import Holdings
 from fastdeploy_dp.launcher.release import Release
-from fastdeploy_dp.launcher.state import NodeSpec, ProcessKey
+from fastdeploy_dp.launcher.state import Node, ProcessKey
 from fastdeploy_dp.procs.child import Child, ChildState, spawn
 from fastdeploy_dp.procs.interpreter import ROOT
 from fastdeploy_dp.procs.orphans import OrphanReaper
-from fastdeploy_dp.procs.package_files import version_on_disk
 
 STOP_GRACE = 2.0
 SIGNAL_POLL_INTERVAL = 0.005
@@ -56,13 +54,15 @@ class ProcessTable:
 class Processes:
     def __init__(
         self,
-        node: NodeSpec,
+        node: Node,
+        has_peers: bool,
         holdings: Holdings,
-        post: Callable[[events.LauncherEvent], None],
+        post: Callable[[events.Event], None],
         start_task: Callable[[Coroutine[object, object, None]], object],
         inherited: ProcessTable | None = None,
     ) -> None:
         self._node = node
+        self._has_peers = has_peers
         self._suffix = suffix = holdings.suffix
         self._run_folder = holdings.run_folder.path
         self._listeners = holdings.listeners
@@ -104,14 +104,14 @@ class Processes:
             for key, plan, incarnation in zip(keys, plans, incarnations, strict=True):
                 spec = RankLaunchSpec(
                     PROTOCOL_VERSION,
-                    release.rank_cfg,
+                    release.cfg_for(plan),
                     plan,
                     self._suffix,
                     release.version,
                     incarnation,
                     joined=not node.api_ports,
                     group=plans,
-                    also_on_tcp=bool(node.api_ports and node.cfg.head),
+                    also_on_tcp=bool(node.api_ports and self._has_peers),
                 )
                 role = ChildRole(key, f"rank {plan.rank}", f"rank-{plan.rank}-{incarnation}.*")
                 self._start(role, "fastdeploy_dp.service", spec, tuple(each.fileno() for each in ports))
@@ -214,7 +214,7 @@ class Processes:
                 how = f"{child.ending}, probably for lack of memory" if is_oom else child.ending
                 self._post(events.ProcessExited(key, how, killed=child.killed and not is_oom))
             elif child.pid:
-                self._post(events.ProcessSpawned(key, child.pid, version_on_disk()))
+                self._post(events.ProcessSpawned(key, child.pid))
 
         child = self._child(
             state, partial(self._on_message, key), partial(self._logs.write, role.log_name), on_change
@@ -264,9 +264,6 @@ class Processes:
 
     def _on_message(self, key: ProcessKey, line: bytes) -> None:
         message = control.decode_from_child(line)
-        if isinstance(message, control.SetAdapter):
-            self._post(events.AdapterRequested(message, time.time_ns()))
-            return
         if isinstance(message, control.Failed) and message.engine_killed and self._oom_kills.has_news():
             message = control.Failed(f"{message.message}, probably for lack of memory")
         if isinstance(message, control.Announcement | ExpertEndpoint) and not self._secure_sockets(message):

@@ -15,11 +15,11 @@ ACCEPTS_PER_TURN = 4
 
 
 def _why_unhealthy(fleet: Fleet) -> str | None:
-    if fleet.observed.stage != "serving":
+    if fleet.state.stage != "serving":
         return f"this launcher is {fleet.next_membership().stage}"
-    if not fleet.heartbeats:
+    if not fleet.usages:
         return "no API server sends requests to this launcher's ranks"
-    if not fleet.observed.has_announced:
+    if not fleet.state.has_announced:
         return "this launcher is starting"
     return None if fleet.ready_ranks else "no rank is ready"
 

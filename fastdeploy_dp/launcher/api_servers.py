@@ -1,0 +1,137 @@
+"""Keeps each API server running, and replaces those of another version without cutting their connections.
+
+The launcher holds the listening socket, so a client that connects during a restart waits and is not refused.
+"""
+
+from fastdeploy_dp.ipc.control import Done, Failed
+from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.events import HandOver, HandOverEnded, StartApiServer, StopProcess
+from fastdeploy_dp.launcher.groups import backoff, failures_after
+from fastdeploy_dp.launcher.state import ApiServer, ApiSwap, Process, ProcessKey
+
+
+def keep_running(c: Controller) -> None:
+    for index, server in c.state.api_servers.items():
+        if server.phase == "running":
+            _watch(c, index, server)
+        elif server.phase == "stopping":
+            _finish_stopping(c, index, server)
+        elif not c.state.is_stopping and c.now >= server.retry_at:
+            _start(c, index, server.row)
+            c.update(server, phase="running")
+
+
+def _start(c: Controller, index: int, row: int) -> None:
+    c.state.api_processes[row] = Process(c.now, c.now, c.state.version)
+    c.do(StartApiServer(index, row))
+
+
+def _trouble(c: Controller, process: Process) -> str | None:
+    limit = c.state.cfg.stall_timeout if process.gateway_heartbeat else c.state.cfg.startup_timeout
+    return process.exit or (
+        f"did not respond for {limit:g} s" if c.now - process.last_heard > limit else None
+    )
+
+
+def _watch(c: Controller, index: int, server: ApiServer) -> None:
+    process = c.state.api_processes[server.row]
+    if c.state.is_stopping:
+        c.do(StopProcess(ProcessKey("api", server.row), gracefully=True))
+        c.update(server, phase="stopping")
+    elif trouble := _trouble(c, process):
+        failures = failures_after(
+            server.consecutive_failures,
+            uptime=c.now - process.started_at if process.gateway_heartbeat else None,
+            has_served=False,
+            killed=process.killed,
+        )
+        c.log(f"API server {index} {trouble}")
+        c.do(StopProcess(ProcessKey("api", server.row), gracefully=False))
+        c.update(server, phase="stopping", consecutive_failures=failures)
+
+
+def _finish_stopping(c: Controller, index: int, server: ApiServer) -> None:
+    """One that keeps failing ends the deployment only if it has never served, or if all others fail too."""
+    state, failures = c.state, server.consecutive_failures
+    process, is_over_budget = state.api_processes[server.row], failures >= state.cfg.crash_budget
+    if process.gone or (process.unkillable and state.is_stopping):
+        delay = state.cfg.retry_interval if is_over_budget else backoff(failures)
+        c.update(server, phase="waiting", restarts=server.restarts + 1, retry_at=c.now + delay)
+        is_hopeless = state.stage == "starting" or not any(c.fleet.own_usages)
+        if is_over_budget and is_hopeless and not state.is_stopping:
+            c.enter("stopping", Failed(f"API server {index} keeps failing. {process.log_tail}"))
+
+
+# Upgrades.
+
+
+def record_hand_over(c: Controller, event: HandOverEnded) -> None:
+    state, upgrade = c.state, c.state.upgrade
+    assert upgrade
+    is_same = event.version == state.version
+    c.update(state, version=event.version, settings_version=state.settings_version + 1)
+    c.update(upgrade, is_handing_over=False)
+    if event.failure:
+        c.update(upgrade, outcome=event.failure)
+    elif is_same and not upgrade.failure and not _outdated(c):
+        c.update(
+            upgrade, outcome=Done(f"nothing has changed: {state.version} is installed, and already runs")
+        )
+
+
+def replace_outdated(c: Controller) -> None:
+    """One at a time. If a new one does not come up, the earlier version of the launcher takes over again."""
+    state, upgrade = c.state, c.state.upgrade
+    if state.api_swap:
+        _advance_swap(c, state.api_swap)
+    elif not upgrade or upgrade.outcome or upgrade.is_handing_over or state.is_stopping:
+        return
+    elif outdated := _outdated(c):
+        used = {server.row for server in state.api_servers.values()}
+        spare = min(set(range(len(used) + 1)) - used)
+        c.report(f"replacing API server {outdated[0]}; the old one finishes its requests")
+        _start(c, outdated[0], spare)
+        c.update(state, api_swap=ApiSwap(outdated[0], spare))
+    else:
+        done = Done(f"upgraded from {upgrade.earlier_version} to {state.version}")
+        c.update(upgrade, outcome=upgrade.failure or done)
+
+
+def _outdated(c: Controller) -> list[int]:
+    servers, processes = c.state.api_servers.items(), c.state.api_processes
+    return [i for i, s in servers if s.phase == "running" and processes[s.row].version != c.state.version]
+
+
+def _advance_swap(c: Controller, swap: ApiSwap) -> None:
+    """Once the new server accepts connections, the old one accepts no more. It exits when it has none."""
+    state = c.state
+    process, server = state.api_processes[swap.row], state.api_servers[swap.index]
+    trouble = _trouble(c, process)
+    new, old = process.gateway_heartbeat, state.api_processes[server.row].gateway_heartbeat
+    if swap.phase == "starting" and new and old and old.has_all_models and not new.has_all_models:
+        trouble = "cannot read a model's files"
+    is_overdue = swap.phase == "retiring" and c.now - swap.since > state.cfg.drain_timeout
+    if swap.phase == "stopping":
+        if process.gone or (process.unkillable and state.is_stopping):
+            c.update(state, api_swap=None)
+            if swap.failure and not state.is_stopping:
+                _give_up(c, Failed(f"{swap.failure}\n{process.log_tail}"))
+    elif trouble or is_overdue or state.is_stopping:
+        failure = f"the new API server {swap.index} {trouble}" if swap.phase == "starting" else None
+        c.do(StopProcess(ProcessKey("api", swap.row), gracefully=not trouble))
+        c.update(swap, phase="stopping", failure=failure)
+    elif swap.phase == "starting" and process.gateway_heartbeat and server.phase == "running":
+        new_row = swap.row
+        c.update(swap, phase="retiring", row=server.row, since=c.now)
+        c.update(server, row=new_row)
+
+
+def _give_up(c: Controller, failure: Failed) -> None:
+    upgrade = c.state.upgrade
+    assert upgrade
+    if upgrade.failure or upgrade.earlier_version == c.state.version:
+        c.update(upgrade, outcome=upgrade.failure or failure)
+    else:
+        failure = failure.framed(after="; the earlier version has taken over again")
+        c.update(upgrade, failure=failure, is_handing_over=True)
+        c.do(HandOver(back=True))

@@ -1,0 +1,329 @@
+"""An operator's commands. Each checks that it may run, edits the spec, and then waits for a condition.
+
+A command holds no lock and undoes nothing, so any number can wait at once. The spec converges whether or not
+anyone waits. Of two edits to the same field, the later one counts. A refusal raises a UserError, and comes
+before any edit.
+"""
+
+import traceback
+from collections.abc import Callable, Generator
+from typing import Any
+
+from msgspec.structs import replace
+
+from fastdeploy_dp.config.models import model_configs
+from fastdeploy_dp.config.settings import ALSO_ENGINE_OPTIONS, flag, parse_setting
+from fastdeploy_dp.errors import ConfigError, OperationError, UserError, error_from
+from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.cluster import Changes, GroupReport, GroupSpec
+from fastdeploy_dp.ipc.control import Done, Failed, Member
+from fastdeploy_dp.launcher import edits, lifecycle
+from fastdeploy_dp.launcher.changes import ROLLED_SETTINGS, describe_engine_flags, read_engine_flags
+from fastdeploy_dp.launcher.cluster.group_barrier import nodes_of
+from fastdeploy_dp.launcher.controller import Controller, Waiting
+from fastdeploy_dp.launcher.events import Answer, CommandReceived, HandOver, SettingsFiles
+from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.reload import Reload
+from fastdeploy_dp.launcher.state import Model, Upgrade
+from fastdeploy_dp.launcher.turns import waits_for_other_ranks
+
+
+def begin(c: Controller, event: CommandReceived) -> None:
+    if isinstance(command := event.command, control.Stop):
+        lifecycle.stop(c, now=command.now, forget_spec=True)
+        done = Done("stopping now" if command.now else "stopping once open requests have ended")
+        _answer(c, event.command_id, done)
+    else:
+        c.commands[event.command_id] = _Command(c, event).run()
+        _resume(c, event.command_id)
+
+
+def answer_finished(c: Controller) -> None:
+    for command_id in list(c.commands):
+        if c.state.is_stopping:
+            _answer(c, command_id, Failed("the launcher stopped before the command was done; see its log"))
+        else:
+            _resume(c, command_id)
+
+
+def _resume(c: Controller, command_id: str) -> None:
+    try:
+        next(c.commands[command_id])
+    except StopIteration as end:
+        _answer(c, command_id, end.value)
+    except UserError as error:
+        _answer(c, command_id, Failed(str(error), error.exit_code))
+    except (
+        Exception
+    ) as error:  # a bug in one command must neither end the launcher nor leave its sender waiting
+        for line in traceback.format_exc().splitlines():
+            c.log(line)
+        _answer(c, command_id, Failed(f"the command failed: {error!r}; see the launcher's log"))
+
+
+def _answer(c: Controller, command_id: str, reply: Done | Failed) -> None:
+    c.commands.pop(command_id, None)
+    c.log(reply.summary if isinstance(reply, Failed) else reply.text)
+    c.do(Answer(command_id, reply))
+
+
+class _Command:
+    def __init__(self, c: Controller, event: CommandReceived) -> None:
+        self._c = c
+        self._id, self._command, self._files = event.command_id, event.command, event.files
+
+    def run(self) -> Waiting:
+        c, command = self._c, self._command
+        if c.state.stage not in ("serving", "draining"):
+            raise OperationError(f"the deployment is {c.state.stage}; try again once it serves")
+        match command:
+            case control.Restart():
+                waiting = self._restart(command)
+            case control.RollingRestart():
+                waiting = self._rolling_restart(command)
+            case control.Scale():
+                model = self._one_model(command.name)
+                edits.check_scale(c.fleet, model, command.ranks, force=command.force)
+                waiting = edits.scale(c, model, command.ranks, force=command.force)
+            case control.SetRole():
+                waiting = self._set_role(command)
+            case control.SetEnabled():
+                waiting = self._set_enabled(command)
+            case control.InjectFault():
+                return (yield from self._inject_fault(command))
+            case control.Reload():
+                waiting = self._reload(command)
+            case control.Upgrade():
+                waiting = self._upgrade(command)
+        outcome = yield from waiting
+        while not (
+            c.fleet.acknowledged and c.state.registry.has_probed_all
+        ):  # so that clients see the effect
+            yield
+        return outcome
+
+    def _say(self, text: str) -> None:
+        self._c.log(text)
+        self._c.do(Answer(self._id, control.Progress(text)))
+
+    # Commands for a model.
+
+    def _one_model(self, name: str | None) -> Model:
+        first, *others = self._c.fleet.models_named(name)
+        if others:
+            names = ", ".join(model.names[0] for model in (first, *others))
+            raise OperationError(f"there are several models; choose one of {names} with --name")
+        return first
+
+    def _rolling_restart(self, command: control.RollingRestart) -> Waiting:
+        c, changes = self._c, Changes()
+        if command.settings or command.remove_engine_args:
+            models = [self._one_model(command.name)]
+            changes = self._read_changes(models[0], command)
+        else:
+            models = [
+                model for model in c.fleet.models_named(command.name) if model.committed or command.name
+            ]
+        for model in models:
+            edits.check_roll(c.fleet, model, changes, force=command.force)
+        for line in describe_engine_flags(edits.wanted_cfg(models[0]), changes.engine_flags):
+            self._say(line)
+        if self._has_unread_changes():
+            self._say("the config file has changes that this does not apply; run `reload` for those")
+        rollouts = [edits.roll(c, model, self._id, changes, force=command.force) for model in models]
+        return edits.all_of(rollouts, self._say)
+
+    def _read_changes(self, model: Model, command: control.RollingRestart) -> Changes:
+        settings = dict(command.settings)
+        if fixed := [flag(name) for name in settings if name not in (*ROLLED_SETTINGS, *ALSO_ENGINE_OPTIONS)]:
+            raise OperationError(
+                f"{', '.join(fixed)} cannot change in a rolling restart; stop the launcher and start it again"
+            )
+        name = settings.get("served_model_name") or settings.get("model")
+        if any(name in other.cfg.names for other in self._c.state.models.values() if other is not model):
+            raise ConfigError(f"another model is named {name}; choose another --served-model-name")
+        if "model" in settings:
+            settings.setdefault("revision", "main")
+        given, removed = (
+            parse_setting("engine_args", settings.pop("engine_args", ())),
+            command.remove_engine_args,
+        )
+        flags = read_engine_flags(edits.wanted_cfg(model), given, removed) if given or removed else {}
+        return Changes(settings, flags)
+
+    def _has_unread_changes(self) -> bool:
+        state, files = self._c.state, self._files
+        if not (isinstance(files, SettingsFiles) and files.loaded and state.loaded):
+            return isinstance(files, Failed)
+        as_read = [model.loaded for model in state.models.values()]
+        is_new = any(cfg not in as_read for cfg in model_configs(files.loaded.cfg))
+        return is_new or files.loaded.cfg != state.loaded.cfg
+
+    def _reload(self, command: control.Reload) -> Waiting:
+        if isinstance(self._files, Failed):
+            raise error_from(
+                self._files.exit_code, f"nothing was changed: {self._files.message}", OperationError
+            )
+        assert self._files
+        reload = Reload(self._c, self._files, force=command.force)
+        for line in (*reload.changes, *reload.masked):
+            self._say(line)
+        if command.dry_run:
+            return Done(reload.summary())
+        outcome = yield from edits.all_of(reload.apply(self._id), self._say, "reloaded")
+        return outcome if reload.changes else Done(reload.summary())
+
+    def _upgrade(self, command: control.Upgrade) -> Waiting:
+        """One that is given during another waits for the same outcome."""
+        state = self._c.state
+        if not state.upgrade or (state.upgrade.outcome and not command.only_wait):
+            self._c.update(state, upgrade=Upgrade(state.version))
+            self._c.do(HandOver(back=False))
+        upgrade = state.upgrade
+        assert upgrade
+        while not upgrade.outcome:
+            yield
+        return upgrade.outcome
+
+    # Commands for a rank.
+
+    def _restart(self, command: control.Restart) -> Waiting:
+        fleet, group = self._c.fleet, self._enabled_member(command.rank).group
+        edits.check_backup(fleet, [group], force=command.force)
+        specs = self._edit_group(group, lambda part: _restarted(part.spec, force=command.force))
+        return self._await_group(group, specs, f"restarted {fleet.label(group)}")
+
+    def _set_enabled(self, command: control.SetEnabled) -> Waiting:
+        fleet, group = self._c.fleet, self._member(command.rank).group
+        label, verb = fleet.label(group), "enabled" if command.enabled else "disabled"
+        if all(spec.disabled != command.enabled for spec in self._specs_of(group)) and (
+            command.enabled or all(member.state == "disabled" for member in fleet.members_of(group))
+        ):
+            return Done(f"already {verb}: {label}")
+        if not command.enabled:
+            edits.check_backup(fleet, [group], force=command.force)
+        specs = self._edit_group(group, lambda _: {"disabled": not command.enabled, "force": command.force})
+        return (yield from self._await_group(group, specs, f"{verb} {label}"))
+
+    def _set_role(self, command: control.SetRole) -> Waiting:
+        c, member = self._c, self._enabled_member(command.rank)
+        # To the built-in engine, a role only says which requests the API servers send.
+        has_cache_manager = member.announcement and member.announcement.kv_peer
+        restarts = c.state.models[member.model].cfg.is_external or (
+            command.role != "mixed" and not has_cache_manager
+        )
+        if restarts:
+            edits.check_backup(c.fleet, [member.group], force=command.force)
+
+        def edit(part: GroupReport) -> dict[str, Any]:
+            own = {member.id.slot: command.role} if member.id and member.id.node == part.node else {}
+            return {"roles": part.spec.roles | own} | (
+                _restarted(part.spec, force=command.force) if restarts else {}
+            )
+
+        specs = self._edit_group(member.group, edit)
+        return self._await_group(member.group, specs, f"rank {command.rank} is now {command.role}")
+
+    def _inject_fault(self, command: control.InjectFault) -> Waiting:
+        member = self._member(command.rank)
+        if member.state != "ready" or not (target := member.id):
+            raise OperationError(f"rank {command.rank} is {member.state}; choose a ready one")
+        fault = {target.slot: (target.incarnation, command.how)}
+        specs = self._edit_group(
+            member.group,
+            lambda part: {"faults": part.spec.faults | fault} if part.node == target.node else {},
+        )
+        yield
+        yield from self._await_delivery(member.group, specs)
+        return Done(f"drill: {command.how} rank {command.rank}")
+
+    def _member(self, rank: int) -> Member:
+        fleet = self._c.fleet
+        member = next((member for member in fleet.members if member.rank == rank), None)
+        if member and not member.id:
+            raise OperationError(f"rank {rank} {member.last_error}; start its launcher")
+        if not member:
+            numbers = [member.rank for member in fleet.members]
+            there = f"ranks are {numbers[0]} to {numbers[-1]}" if numbers else "no launcher has joined"
+            elsewhere = " here; run this on the head for the others" if fleet.node.is_worker else ""
+            raise OperationError(f"there is no rank {rank}; {there}{elsewhere}")
+        return member
+
+    def _enabled_member(self, rank: int) -> Member:
+        member = self._member(rank)
+        if any(spec.disabled for spec in self._specs_of(member.group)):
+            raise OperationError(f"rank {rank} is disabled; run `enable {rank}` first")
+        return member
+
+    def _specs_of(self, group: int) -> list[GroupSpec]:
+        return [part.spec for part in _as_declared(self._c.fleet, group)]
+
+    def _edit_group(self, group: int, edit: Callable[[GroupReport], dict[str, Any]]) -> dict[str, GroupSpec]:
+        """On each of the group's nodes. Returns the new specs, by node."""
+        state, specs = self._c.state, {}
+        for part in _as_declared(self._c.fleet, group):
+            specs[part.node] = replace(part.spec, edit=part.spec.edit + 1, **edit(part))
+            if worker := state.registry.workers.get(part.node):
+                worker.group_specs[part.group] = specs[part.node]
+            else:
+                state.groups[group].spec = specs[part.node]
+        self._c.changed()
+        return specs
+
+    def _await_delivery(
+        self, group: int, specs: dict[str, GroupSpec]
+    ) -> Generator[None, None, list[GroupReport]]:
+        """Returns the group's reports once each of its nodes has heard of the edit."""
+        while True:
+            parts = [part for part in self._c.fleet.reports.get(group, ()) if part.node in specs]
+            if len(parts) < len(specs) or any(part.pending == "remove" for part in parts):
+                raise OperationError("the rank has been removed, or its node is out of reach; see `status`")
+            if all(part.spec.edit >= specs[part.node].edit for part in parts):
+                return parts
+            yield
+
+    def _await_group(self, group: int, specs: dict[str, GroupSpec], success: str) -> Waiting:
+        while True:
+            parts = yield from self._await_delivery(group, specs)
+            if outcome := _outcome_for_group(self._c.fleet, group, parts, specs, success):
+                return outcome
+            yield
+
+
+def _restarted(spec: GroupSpec, *, force: bool) -> dict[str, Any]:
+    return {"generation": spec.generation + 1, "force": force}
+
+
+def _as_declared(fleet: Fleet, group: int) -> list[GroupReport]:
+    """The group's reports, with the edits that are still on their way to worker nodes."""
+    parts = []
+    for part in fleet.reports[group]:
+        worker = fleet.state.registry.workers.get(part.node)
+        sent = worker.group_specs.get(part.group) if worker else None
+        parts.append(replace(part, spec=sent or part.spec))
+    return parts
+
+
+def _outcome_for_group(
+    fleet: Fleet, group: int, parts: list[GroupReport], specs: dict[str, GroupSpec], success: str
+) -> Done | Failed | None:
+    label = fleet.label(group)
+    for part in parts:
+        now, asked = part.spec, specs[part.node]
+        if (now.disabled, now.roles) != (asked.disabled, asked.roles) or now.generation < asked.generation:
+            return Failed(f"a later command has changed {label}; see `status`")
+    if any(part.pending in ("disable", "restart") for part in parts):
+        reason = fleet.stuck.get(group)
+        return Failed(f"{reason}. It keeps serving, and follows once it has cover") if reason else None
+    is_up = all(part.phase in ("ready", "draining") for part in parts)
+    if is_up or parts[0].spec.disabled or waits_for_other_ranks(group, fleet.expert_members):
+        return Done(success)
+    if failures := [(part.start_failure, part.node) for part in parts if part.start_failure]:
+        # In a group that spans nodes, the node with a log to show is the one at fault.
+        failure, node = max(failures, key=lambda pair: pair[0].message != pair[0].summary)
+        return failure.framed(fleet.state.registry.prefix_for(node), "; the launcher keeps trying")
+    if own := next(filter(None, (part.part for part in parts)), None):
+        present = {each.node_rank for each in (own, *fleet.other_parts) if each.group == own.group}
+        if absent := set(nodes_of(own.group, fleet.node.layout)) - present - {fleet.node.layout.node_rank}:
+            return Failed(f"{label} cannot start without node {min(absent)}, which is out of reach")
+    return None

@@ -1,0 +1,157 @@
+"""The operator's socket. It is in the private run folder, so only the deployment's user can reach it.
+
+Most commands go to commands.py. `Describe` and `call` change nothing, and are answered here.
+"""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.messages import EngineAnswer, EngineCall, Load, ToRank, decode_from_rank, encode
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
+from fastdeploy_dp.ipc.sockets import ZmqContext
+from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.preflight import Listeners
+
+COMMAND_TIMEOUT = 10.0
+POLL_MS = 200
+
+Request = control.Command | control.Describe | control.CallEngines
+T = TypeVar("T")
+
+
+def listen_for_commands(run_folder: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(run_folder / control.CONTROL_SOCKET))
+    listener.listen()
+    return listener
+
+
+class ControlServer:
+    """If an operator hangs up, a `call` ends. Any other command goes on."""
+
+    def __init__(self, submit: Callable[[str, Request], Awaitable[None]]) -> None:
+        self._submit = submit
+        self._operators: dict[str, asyncio.StreamWriter] = {}  # by command id
+
+    async def open(self, listener: socket.socket) -> asyncio.Server:
+        return await asyncio.start_unix_server(
+            self._on_connection, sock=listener, limit=control.MAX_LINE_BYTES
+        )
+
+    def answer(self, command_id: str, reply: control.Reply) -> None:
+        if writer := self._operators.get(command_id):
+            if not writer.is_closing():
+                writer.write(control.to_line(reply))
+            if not isinstance(reply, control.Progress):
+                self._operators.pop(command_id).close()
+
+    async def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        command_id = secrets.token_hex(4)  # not a count, which an upgrade would begin again
+        self._operators[command_id] = writer
+        try:
+            command = control.decode_command(await asyncio.wait_for(reader.readline(), COMMAND_TIMEOUT))
+        except (asyncio.TimeoutError, ConnectionError, asyncio.CancelledError):
+            self._operators.pop(command_id).close()
+        except (msgspec.DecodeError, ValueError) as error:
+            problem = (
+                f"the launcher, which speaks protocol {PROTOCOL_VERSION}, cannot read that command "
+                f"({error}); use the version of fastdeploy-dp that started it"
+            )
+            self.answer(command_id, control.Failed(problem, 2))
+        else:
+            work = asyncio.ensure_future(self._submit(command_id, command))
+            with suppress(ConnectionError, asyncio.CancelledError):
+                await reader.read(1)  # either side has closed the connection
+            if isinstance(command, control.CallEngines):
+                work.cancel()
+            self._operators.pop(command_id, writer).close()
+
+
+def describe(fleet: Fleet, listeners: Listeners, pid: int) -> control.Description:
+    state = fleet.state
+    processes = {plan.rank: state.slots[plan.local_rank].process for plan in fleet.own_plans}
+    return control.Description(
+        protocol=PROTOCOL_VERSION,
+        pid=pid,
+        host=listeners.host,
+        ports=list(dict.fromkeys(state.node.api_ports)),
+        rank_ports=[listener.getsockname()[1] for listener in listeners.by_rank],
+        log_dir=str(state.cfg.log_dir),
+        stall_timeout=state.model.cfg.stall_timeout,
+        startup_timeout=state.cfg.startup_timeout,
+        membership=fleet.next_membership(),
+        loads={rank: each.rank_heartbeat.load if each else Load() for rank, each in processes.items()},
+        fingerprint=state.credentials.fingerprint,
+        cluster_numbers=fleet.view.rank_numbers if fleet.view else {},
+        is_worker=state.node.is_worker,
+    )
+
+
+async def call_engines(
+    context: ZmqContext, fleet: Callable[[], Fleet], command: control.CallEngines
+) -> control.EngineAnswers | control.Failed:
+    """Sends one request to external engines' own ports, by way of their ranks. It has no deadline.
+
+    All get it at once, as a collective update of weights needs.
+    """
+    try:
+        targets = _targets(fleet(), command)
+    except OperationError as error:
+        return control.Failed(str(error))
+
+    async def call(member: control.Member) -> EngineAnswer:
+        def is_gone() -> bool:
+            return not any(now.id == member.id and now.announcement for now in fleet().members)
+
+        if not member.announcement:
+            return EngineAnswer(0, 0, f"the rank is {member.state}".encode())
+        request = EngineCall(0, command.method, command.path, command.body)
+        answer = await ask_rank(context, member.announcement.address, request, EngineAnswer, is_gone)
+        return answer or EngineAnswer(0, 0, b"the rank went down before it answered")
+
+    answers = await asyncio.gather(*map(call, targets))
+    return control.EngineAnswers(
+        {member.rank: answer for member, answer in zip(targets, answers, strict=True)}
+    )
+
+
+def _targets(fleet: Fleet, command: control.CallEngines) -> list[control.Member]:
+    external = {model.key for model in fleet.models_named(command.name) if model.cfg.is_external}
+    if command.rank is None:
+        members = [member for member in fleet.members if member.state != "disabled"]
+    elif not (members := [member for member in fleet.members if member.rank == command.rank]):
+        raise OperationError(f"there is no rank {command.rank}; see `status`")
+    # The other ranks of a copy of the model that spans nodes have no server to call.
+    members = [member for member in members if not member.announcement or member.announcement.tasks]
+    if not members and command.rank is not None:
+        raise OperationError(f"rank {command.rank} takes no requests; call the first rank of its group")
+    if targets := [member for member in members if member.model in external]:
+        return targets
+    raise OperationError(
+        "`call` needs a rank with an external engine; the built-in one has no routes of its own"
+    )
+
+
+async def ask_rank(
+    context: ZmqContext, address: str, message: ToRank | None, reply: type[T], gives_up: Callable[[], bool]
+) -> T | None:
+    """The rank's first message of that type, or None once `gives_up`. No message asks for a Greeting."""
+    with context.connect(zmq.DEALER, address) as socket:
+        socket.send(encode(message) if message else b"")
+        poller = zmq.asyncio.Poller()
+        poller.register(socket, zmq.POLLIN)
+        while not gives_up():
+            if await poller.poll(POLL_MS) and isinstance(answer := decode_from_rank(socket.recv()), reply):
+                return answer
+    return None

@@ -1,0 +1,342 @@
+"""Moves each of this node's groups towards its spec. The phases and their order are in state.py."""
+
+import dataclasses
+import signal
+from pathlib import Path
+from typing import Any
+
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.config.settings import MAX_RANKS
+from fastdeploy_dp.ipc.cluster import GroupPart, GroupPhase
+from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Failed
+from fastdeploy_dp.launcher.cluster.group_barrier import Barrier
+from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.events import SignalProcess, StartRanks, StopProcess
+from fastdeploy_dp.launcher.state import NEXT_PHASES, Crash, Group, Process, ProcessKey
+from fastdeploy_dp.launcher.turns import name_ranks
+from fastdeploy_dp.procs.logs import log_path
+
+HEALTHY_UPTIME = 10.0
+PORT_TRIES = 3  # starts, each with other ports, before a taken port counts as a failed start
+COVER_PATIENCE = 5.0  # for a group whose cover is not on its way. It outlasts a late report from a node
+
+
+def failures_after(failures: int, *, uptime: float | None, has_served: bool, killed: bool) -> int:
+    """The number of consecutive failures once a process has died. `uptime` is None if it was never ready.
+
+    The count returns to zero if the process had answered a request or stayed up for 10 s. It also does if a
+    ready process got SIGKILL, which comes from outside and says nothing about its ability to run.
+    """
+    counts = uptime is None or (uptime < HEALTHY_UPTIME and not has_served and not killed)
+    return failures + 1 if counts else 0
+
+
+def backoff(failures: int) -> float:
+    """Seconds to wait: none at first, then 0.5, doubling up to 10."""
+    return min(0.25 * 2.0 ** min(failures, 8), 10.0) if failures else 0.0
+
+
+def watch(c: Controller) -> None:
+    """Follows what the processes do by themselves: they load, crash, freeze and end."""
+    for group in c.state.groups.values():
+        _GroupRules(c, group).watch()
+
+
+def converge(c: Controller) -> None:
+    """Starts the groups that should run, and drains those whose turn it is."""
+    groups = [_GroupRules(c, group) for group in c.state.groups.values()]
+    loading = sum(group.uses_start_slot for group in groups)
+    for group in () if c.state.is_stopping else groups:
+        if group.converge(may_load=loading < (c.state.cfg.start_concurrency or MAX_RANKS)):
+            loading += 1
+
+
+def time_missing_cover(c: Controller) -> None:
+    """A group that has waited too long for cover counts as stuck, which commands and rollouts act on."""
+    state, uncovered = c.state, c.fleet.turns.uncovered
+    since = state.uncovered_since = {number: state.uncovered_since.get(number, c.now) for number in uncovered}
+    stuck = {
+        number: lack.reason
+        for number, lack in uncovered.items()
+        if c.now - since[number] > (state.cfg.startup_timeout if lack.may_come else COVER_PATIENCE)
+    }
+    c.update(state, stuck=stuck)
+
+
+class _GroupRules:
+    """Each public method takes one group at most one step further."""
+
+    def __init__(self, c: Controller, group: Group) -> None:
+        self._c = c
+        self._group = group
+        self._model = c.state.models[group.model]
+        self._barrier = group.part and Barrier.of(group.part, c.fleet.other_parts, c.state.node.layout)
+
+    # What happens to it.
+
+    def watch(self) -> None:
+        group, barrier = self._group, self._barrier
+        if group.phase == "waiting":
+            return
+        if group.phase == "stopping":
+            self._finish_stopping()
+        elif self._c.state.is_stopping:
+            self._stop()
+        # Before our own ranks are looked at: they may have died only because the other node's did.
+        elif barrier and (part := barrier.ended_part):
+            self._follow_other_node(part)
+        elif crash := self._find_crash():
+            self._crashed(crash)
+        elif group.phase == "loading" and all(process.signalled for _, process in self._processes()):
+            self._enter("loaded", part=barrier and barrier.finish_loading())
+        elif group.phase == "loaded" and (not barrier or barrier.all_loaded):
+            self._enter("ready", ready_at=self._c.now, start_failure=None, has_failed=False)
+        elif group.spec.faults:
+            self._inject_faults()
+
+    def _follow_other_node(self, part: GroupPart) -> None:
+        """The node at fault counts the failures and backs off. This one only waits for it."""
+        failure = Failed(f"node {part.node_rank}: {part.failure}") if part.failure else None
+        self._c.log(f"restarting {self._label} with the rest of the group, on node {part.node_rank}")
+        self._stop(start_failure=failure or self._group.start_failure)
+
+    def _find_crash(self) -> Crash | None:
+        group, cfg, now = self._group, self._c.state.cfg, self._c.now
+        stall_timeout = self._c.fleet.release_of(group).rank_cfg.stall_timeout  # it paces the heartbeats
+        starting = group.phase in ("loading", "loaded")
+        processes = self._processes()
+        for plan, process in processes:
+            if process.exit:
+                when = f" while {group.startup_phase(process)}" if starting else ""
+                return Crash(plan.local_rank, process.exit + when, starting)
+        for plan, process in processes:
+            # A rank that waits for other ranks' experts sends heartbeats, and has a deadline of its own.
+            has_heartbeat = not starting or process.expert_endpoint is not None
+            if has_heartbeat and now - max(process.last_heard, group.ready_at) > stall_timeout:
+                cause = f"made no progress for {stall_timeout:g} s (--stall-timeout)"
+                return Crash(plan.local_rank, cause, starting)
+            if not (process.signalled or has_heartbeat) and now - process.started_at > cfg.startup_timeout:
+                log = log_path(Path(cfg.log_dir or ""), f"rank {plan.rank}")
+                remedy = f"raise --startup-timeout if {log} shows progress"
+                cause = f"was still {process.phase} after {cfg.startup_timeout:g} s; {remedy}"
+                return Crash(plan.local_rank, cause, starting)
+        return None
+
+    def _crashed(self, crash: Crash) -> None:
+        """The crash is published at once, so that API servers move its requests while it is cleaned up."""
+        slot, (_, process) = self._c.state.slots[crash.slot], self._rank_in(crash.slot)
+        failures = failures_after(
+            self._group.consecutive_failures,
+            uptime=None if crash.while_starting else self._c.now - self._group.ready_at,
+            has_served=process.rank_heartbeat.has_served,
+            killed=process.killed,
+        )
+        self._c.update(
+            slot, last_error=crash.cause, crashes=slot.crashes + 1, killed_from_outside=process.killed
+        )
+        self._stop(crash=crash, consecutive_failures=failures)
+
+    def _finish_stopping(self) -> None:
+        processes = [process for _, process in self._processes()]
+        if not all(process.gone or process.unkillable for process in processes):
+            return
+        group, cfg = self._group, self._c.state.cfg
+        failures, start_failure = group.consecutive_failures, None
+        if crash := group.crash:
+            # Only now that the process is gone has all its output been read, its own error included.
+            plan, process = self._rank_in(crash.slot)
+            fatal = process.fatal_error
+            error = self._blame(plan, f"{crash.cause}: {fatal.message}" if fatal else crash.cause)
+            port_taken = any(each.fatal_error and each.fatal_error.port_taken for each in processes)
+            if crash.while_starting and not (port_taken and failures < min(PORT_TRIES, cfg.crash_budget)):
+                start_failure = Failed(f"{error}\n{process.log_tail}", fatal.exit_code if fatal else 1)
+        if survivor := self._survivor():
+            plan, process = survivor
+            error = f"has a process (pid {process.pid} or its child) that survives SIGKILL"
+            start_failure = Failed(self._blame(plan, f"{error}; reset device {','.join(plan.devices)}"))
+            failures = max(failures, cfg.crash_budget)
+        is_over_budget = failures >= cfg.crash_budget
+        if is_over_budget and not group.has_failed:
+            self._c.log(f"{self._label} failed; trying again every {cfg.retry_interval:g} s")
+        delay = cfg.retry_interval if is_over_budget else backoff(failures)
+        self._enter(
+            "waiting",
+            deadline=self._c.now + delay if crash or survivor else None,
+            crash=None,
+            consecutive_failures=failures,
+            has_failed=group.has_failed or is_over_budget,
+            start_failure=start_failure or group.start_failure,
+            part=self._barrier and self._barrier.end(start_failure.summary if start_failure else None),
+        )
+
+    def _blame(self, plan: RankPlan, error: str) -> str:
+        self._c.update(self._c.state.slots[plan.local_rank], last_error=error)
+        self._c.log(f"rank {plan.rank} {error}")
+        return f"rank {plan.rank} {error}"
+
+    def _inject_faults(self) -> None:
+        for plan, process in self._processes():
+            incarnation, how = self._group.spec.faults.get(plan.local_rank, (None, None))
+            if incarnation == self._c.state.slots[plan.local_rank].incarnation and how != process.fault:
+                self._c.update(process, fault=how)
+                number = signal.SIGKILL if how == "kill" else signal.SIGSTOP
+                self._c.do(SignalProcess(ProcessKey("rank", plan.local_rank), number))
+
+    # What we do to it.
+
+    def converge(self, *, may_load: bool) -> bool:
+        """Returns whether it has begun to load."""
+        c, group = self._c, self._group
+        if group.spec.roles and group.generation == group.spec.generation:  # a change that needs no restart
+            c.update(group, plans=self._wanted_plans())
+        if group.phase == "waiting":
+            return self._wait(may_load)
+        has_turn = c.fleet.pending(group) and group.number in c.fleet.turns.may_stop
+        if group.phase == "draining":
+            self._drain() if has_turn else self._enter("ready")
+        elif has_turn and group.phase == "ready":
+            c.report(f"draining {self._label}")
+            self._enter("draining", deadline=None)
+        elif has_turn and group.phase != "stopping" and self._strands_no_answer():
+            self._stop(has_drained=True)
+        return False
+
+    def _drain(self) -> None:
+        c, group = self._c, self._group
+        if not self._strands_no_answer():
+            return
+        if group.deadline is None:
+            # Some of an external engine's requests cannot move, so they get longer. The API servers
+            # move the others.
+            grace = c.state.cfg.drain_timeout if self._model.cfg.is_external else FINISH_IN_PLACE
+            c.update(group, deadline=c.now + grace * (not self._model.is_leaving))
+        elif c.now >= group.deadline or (c.fleet.acknowledged and group.number not in c.fleet.busy_groups):
+            self._stop(has_drained=True)
+
+    def _wait(self, may_load: bool) -> bool:
+        c, group, barrier, model = self._c, self._group, self._barrier, self._model
+        pending = c.fleet.pending(group)
+        if group.spec.disabled and pending != "remove":
+            self._adopt_spec()
+        elif pending and (group.has_drained or group.spec.disabled or self._strands_no_answer()):
+            if pending == "remove":
+                self._forget()
+            else:
+                c.report(f"starting {self._label}")
+                self._adopt_spec()
+        elif (group.deadline is not None and c.now < group.deadline) or not model.release:
+            pass
+        elif not c.fleet.release_of(group).has_caches_for(group.plans):  # models.py sizes them
+            c.update(group, start_failure=model.build_failures.get(group.release))
+        elif self._survivor():
+            self._stop()  # nothing may start on a device that an old process still holds
+        elif barrier and not barrier.own.attempt:
+            part = barrier.offer(f"{c.state.node.name}/{group.attempts}", c.fleet.release_of(group).version)
+            c.update(group, part=part, attempts=group.attempts + 1)
+        elif barrier and not barrier.own.started_with:
+            c.update(group, part=barrier.try_start() or barrier.own)
+        elif may_load:
+            self._start()
+            return True
+        return False
+
+    def _adopt_spec(self) -> None:
+        """The new spec gets a fresh start, without the failures of the old one."""
+        group, model = self._group, self._model
+        self._c.update(
+            group,
+            plans=self._wanted_plans(),
+            release=model.rollout.release.id if model.release else group.release,
+            generation=group.spec.generation,
+            deadline=None,
+            consecutive_failures=0,
+            has_failed=False,
+            start_failure=None,
+            part=self._barrier and self._barrier.end(None),
+        )
+
+    def _forget(self) -> None:
+        """From the last rank down, since a model's ranks take their devices in order."""
+        if self._c.fleet.plans_of(self._model.key)[-1] in self._group.plans:
+            del self._c.state.groups[self._group.number]
+            self._c.changed()
+
+    def _start(self) -> None:
+        c, group = self._c, self._group
+        slots = [c.state.slots[plan.local_rank] for plan in group.plans]
+        for slot in slots:
+            if slot.process:
+                slot.earlier_prefill_tokens += slot.process.rank_heartbeat.load.prefill_tokens
+            slot.process = Process(c.now, c.now, c.state.version)
+            slot.incarnation += 1
+            slot.starts += 1
+        c.do(StartRanks(group.plans, c.fleet.release_of(group), [slot.incarnation for slot in slots]))
+        self._enter("loading", deadline=None, has_drained=False)
+
+    def _stop(self, **changes: Any) -> None:
+        group, rollout = self._group, self._model.rollout
+        if group.phase in ("ready", "draining") and group.release != rollout.release.id and rollout.latest:
+            changes["updated_by"] = rollout.latest.id
+        self._enter("stopping", has_stopped=True, **changes)
+        for plan, process in self._processes():
+            if not process.gone:
+                process.unkillable = False  # until this attempt shows otherwise
+                self._c.do(StopProcess(ProcessKey("rank", plan.local_rank), gracefully=True))
+
+    def _enter(self, phase: GroupPhase, **changes: Any) -> None:
+        if phase not in NEXT_PHASES[self._group.phase]:
+            raise RuntimeError(f"{self._label} cannot go from {self._group.phase} to {phase}")
+        self._c.update(self._group, phase=phase, **changes)
+
+    # Questions.
+
+    @property
+    def uses_start_slot(self) -> bool:
+        """A rank that has loaded its experts gives up its slot, since it may need the next one's."""
+        return self._group.phase == "loading" and not any(p.expert_endpoint for _, p in self._processes())
+
+    def _strands_no_answer(self) -> bool:
+        """An answer cannot move to another model, so a model's last group stays until its answers end.
+
+        They will end: no new one begins, each has a token limit, and a frozen rank is replaced. Those of a
+        model that is being removed have --drain-timeout.
+        """
+        c, group, model = self._c, self._group, self._model
+        fleet, version = c.fleet, c.fleet.release_of(group).version
+        if group.start_failure or not c.state.slots[group.plans[0].local_rank].starts:
+            return True
+        if model.leaving_since is not None:
+            is_overdue = c.now - model.leaving_since > c.state.cfg.drain_timeout
+            return is_overdue or (fleet.acknowledged and version not in fleet.versions_in_use)
+        wanted = model.release.version if model.release else version
+        # The parts of a group must agree, so it follows one that has gone ahead.
+        if wanted == version or (self._barrier and self._barrier.has_offer_for(wanted)):
+            return True
+        others = [
+            m for m in (*fleet.members, *(fleet.view.others if fleet.view else ())) if m.state == "ready"
+        ]
+        is_served_elsewhere = any(m.announcement and m.announcement.model_version == version for m in others)
+        if is_served_elsewhere and not fleet.last_copies([group.number]):
+            return True
+        return fleet.acknowledged and version not in fleet.versions_in_use
+
+    def _wanted_plans(self) -> tuple[RankPlan, ...]:
+        roles = self._group.spec.roles
+        return tuple(
+            dataclasses.replace(plan, role=roles[plan.local_rank]) if plan.local_rank in roles else plan
+            for plan in self._group.plans
+        )
+
+    def _processes(self) -> list[tuple[RankPlan, Process]]:
+        slots = self._c.state.slots
+        return [(plan, process) for plan in self._group.plans if (process := slots[plan.local_rank].process)]
+
+    def _rank_in(self, slot: int) -> tuple[RankPlan, Process]:
+        return next(pair for pair in self._processes() if pair[0].local_rank == slot)
+
+    def _survivor(self) -> tuple[RankPlan, Process] | None:
+        return next((pair for pair in self._processes() if not pair[1].gone), None)
+
+    @property
+    def _label(self) -> str:
+        return name_ranks(plan.rank for plan in self._group.plans)

@@ -1,0 +1,160 @@
+"""Decides which release a model should run. turns.py then has its groups replaced, one after another.
+
+    requested  --every node has built it-->  release  --every group runs it-->  the previous one is dropped
+                                                `--a group fails with it-->  the release is the previous one
+
+The launcher that asked for a release decides. A worker node copies the head's decisions.
+"""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from fastdeploy_dp.config.settings import MODEL_SETTINGS
+from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.ipc.cluster import GroupReport, ReleaseSpec, RolloutSpec
+from fastdeploy_dp.ipc.control import Failed
+from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.models import SCALE_SETTINGS, settle_reload
+from fastdeploy_dp.launcher.release import Release
+from fastdeploy_dp.launcher.state import Model
+from fastdeploy_dp.launcher.turns import check_rollout, waits_for_other_ranks
+
+_ROLLED_SETTINGS = set(MODEL_SETTINGS) - set(SCALE_SETTINGS)
+
+
+def converge(c: Controller) -> None:
+    for model in () if c.state.is_stopping else c.state.models.values():
+        rollout = model.rollout
+        if model.is_leaving or not is_ours(c.fleet, rollout.wanted):
+            continue
+        if rollout.previous:
+            _judge(c, model)
+        if rollout.requested and model.rollout is rollout:
+            _promote(c, model, rollout.requested)
+
+
+def is_ours(fleet: Fleet, release: ReleaseSpec) -> bool:
+    return release.asked_by == fleet.node.name
+
+
+def _promote(c: Controller, model: Model, requested: ReleaseSpec) -> None:
+    """No rank is touched before every node within reach has fetched and checked the model."""
+    built = model.releases.get(requested.id)
+    failure = model.build_failures.get(requested.id) or _worker_failure(c.fleet, model, requested)
+    if built and not failure:
+        if not all(requested.id in worker.report.builds for worker in c.state.registry.workers.values()):
+            return
+        try:
+            _check_release(c.fleet, model, built, force=requested.force)
+        except OperationError as error:
+            failure = Failed(str(error))
+    if failure:
+        c.update(model, refusal=failure)
+        c.edit(model, rollout=replace(model.rollout, requested=None))
+        settle_reload(c, model, _ROLLED_SETTINGS, has_failed=True)
+    elif built:
+        c.update(model, rollback=None)
+        c.edit(model, rollout=RolloutSpec(requested, previous=model.rollout.stable, latest=requested))
+
+
+def _worker_failure(fleet: Fleet, model: Model, spec: ReleaseSpec) -> Failed | None:
+    ours = model.releases.get(spec.id) if fleet.node.plan.ranks else None
+    for worker in fleet.state.registry.workers.values():
+        theirs = worker.report.builds.get(spec.id)
+        if isinstance(theirs, Failed):
+            return theirs.framed(before=f"{worker.label}: ")
+        if theirs and ours and theirs != ours.version:
+            return Failed(
+                f"{worker.label} prepared model {theirs}, but the head {ours.version}; "
+                "give both the same files, and pass --max-model-len"
+            )
+    return None
+
+
+def _check_release(fleet: Fleet, model: Model, new: Release, *, force: bool) -> None:
+    """Raises OperationError if the ranks cannot roll over to it."""
+    old, head = model.releases[model.committed or ""], fleet.state.head
+    if head and head.reply.usage and new.version != old.version:
+        raise OperationError("that changes the model, which all nodes must agree on; run this on the head")
+    if bool(old.experts) != bool(new.experts):
+        raise OperationError(
+            "with --enable-expert-parallel, a rolling restart cannot change between a dense model and one "
+            "with experts, since their ranks form different groups; start the launcher again"
+        )
+    if new.experts and not force:
+        check_rollout(fleet.expert_members, rolling_order(fleet, model), new.experts)
+
+
+def rolling_order(fleet: Fleet, model: Model) -> list[int]:
+    """Groups that are down go first: that costs no capacity, and they may come back to cover for the rest."""
+    members = [m for m in fleet.members if m.id and m.model == model.key and m.state != "disabled"]
+    return list(dict.fromkeys(m.group for m in sorted(members, key=lambda m: (m.state == "ready", m.group))))
+
+
+def _judge(c: Controller, model: Model) -> None:
+    fleet, release = c.fleet, model.rollout.release
+    if not has_reached_all_nodes(fleet, model):
+        return
+    if failure := _worker_failure(fleet, model, release) or obstacle(fleet, model):
+        roll_back(c, model, failure)
+    elif has_converged(fleet, model):
+        if any(part.phase in ("ready", "draining") for _, part in _wanted_parts(fleet, model)):
+            c.edit(model, rollout=replace(model.rollout, previous=None))
+            if not model.rollout.requested:
+                settle_reload(c, model, _ROLLED_SETTINGS, has_failed=False)
+        else:
+            roll_back(c, model, Failed("no rank came up; see `status` for each rank's error"))
+
+
+def roll_back(c: Controller, model: Model, failure: Failed) -> None:
+    """A release that has been requested meanwhile has the same changes, and is dropped too."""
+    c.report(f"{failure.summary}; rolling back")
+    abandon(c, model, failure)
+    c.edit(model, rollout=RolloutSpec(model.rollout.stable, latest=model.rollout.latest))
+
+
+def abandon(c: Controller, model: Model, failure: Failed) -> None:
+    """Gives the commands that wait for the rollout their reason."""
+    c.update(model, rollback=failure, refusal=failure if model.rollout.requested else model.refusal)
+    settle_reload(c, model, _ROLLED_SETTINGS, has_failed=True)
+
+
+def has_reached_all_nodes(fleet: Fleet, model: Model) -> bool:
+    """Until then, a worker node's report is about another release."""
+    workers = fleet.state.registry.workers.values()
+    return all(worker.report.follows == model.rollout.release.id for worker in workers)
+
+
+def obstacle(fleet: Fleet, model: Model) -> Failed | None:
+    """Why the groups cannot get to the release. A group that was down anyway may fail with it too."""
+    failures = [
+        part.start_failure.framed(before=fleet.state.registry.prefix_for(part.node))
+        for number, part in _wanted_parts(fleet, model)
+        if part.start_failure and part.was_updated and not part.pending
+    ]
+    stuck = (n for n, part in _wanted_parts(fleet, model) if part.pending == "update" and n in fleet.stuck)
+    failures += [Failed(fleet.stuck[number]) for number in stuck]
+    # In a group that spans nodes, the node with a log to show is the one at fault.
+    return max(failures, key=lambda failure: failure.message != failure.summary, default=None)
+
+
+def has_converged(fleet: Fleet, model: Model) -> bool:
+    """Whether every group within reach runs the release, and has come as far with it as it can."""
+    return all(
+        not part.pending
+        and (
+            part.phase in ("ready", "draining")
+            or part.start_failure
+            or not fleet.is_within_reach(number)
+            or waits_for_other_ranks(number, fleet.expert_members)
+        )
+        for number, part in _wanted_parts(fleet, model)
+    )
+
+
+def _wanted_parts(fleet: Fleet, model: Model) -> Iterator[tuple[int, GroupReport]]:
+    for number, parts in fleet.reports_of(model.key).items():
+        if not any(part.spec.disabled or part.pending == "remove" for part in parts):
+            yield from ((number, part) for part in parts)

@@ -1,0 +1,124 @@
+"""`step`, the one function that changes the launcher's state. It does no I/O, and reads no clock."""
+
+import signal
+
+from msgspec.structs import replace
+
+from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.experts import ExpertEndpoint
+from fastdeploy_dp.ipc.messages import Adapters
+from fastdeploy_dp.launcher import api_servers, commands, events, groups, lifecycle, models, rollout
+from fastdeploy_dp.launcher.cluster import head, worker
+from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.history import add_news
+from fastdeploy_dp.launcher.state import Process
+
+# Each compares a part of the state with its spec. Facts come before plans: no group may be stopped on the
+# strength of another whose death has yet to be noticed.
+RULES = (
+    head.watch_workers,
+    worker.watch_head,
+    api_servers.keep_running,
+    groups.watch,
+    groups.converge,
+    groups.time_missing_cover,
+    models.converge,
+    rollout.converge,
+    api_servers.replace_outdated,
+    lifecycle.advance,
+    commands.answer_finished,
+)
+
+
+def step(c: Controller, event: events.Event, now: float) -> list[events.Effect]:
+    """If `c.has_news` afterwards, a Tick should follow soon."""
+    c.now, c.effects = now, []
+    match event:
+        case events.Tick():
+            c.unix_time = event.unix_time
+            _converge(c)
+        case events.ProcessEvent():
+            _record_process_event(c, c.state.process(event.key), event)
+        case events.CommandReceived():
+            commands.begin(c, event)
+        case events.BuildProgressed() | events.BuildEnded():
+            models.record_build(c, event)
+        case events.StopSignalled():
+            # SIGTERM asks for a drain. Ctrl-C, a closed terminal or a second SIGTERM asks to stop now.
+            is_urgent = event.signal != signal.SIGTERM or bool(c.state.stop)
+            lifecycle.stop(c, now=is_urgent, forget_spec=event.signal == signal.SIGINT)
+        case events.HandOverEnded():
+            api_servers.record_hand_over(c, event)
+        case events.WorkerReported():
+            head.record_report(c, event.report)
+        case events.AddressProbed():
+            head.record_probe(c, event)
+        case events.HeadReplied():
+            worker.record_reply(c, event.reply)
+    return c.effects
+
+
+def _converge(c: Controller) -> None:
+    """Runs the rules until none changes anything. After a change, it begins again with the first."""
+    c.changed()
+    while c.has_news:
+        c.has_news = False
+        for rule in RULES:
+            rule(c)
+            if c.has_news:
+                break
+        # Only now, so that API servers see a change in several steps whole.
+        if not c.has_news and not c.fleet.is_published:
+            _publish(c)
+
+
+def _publish(c: Controller) -> None:
+    state, membership = c.state, c.fleet.next_membership()
+    message = c.fleet.for_api_servers(membership)
+    if state.sent:
+        add_news(state.history, state.sent, message, c.unix_time)
+    message = replace(message, events=list(state.history))
+    c.update(state, published=membership, sent=message)
+    c.do(events.Publish(message))
+
+
+def _record_process_event(c: Controller, process: Process, event: events.ProcessEvent) -> None:
+    match event:
+        case events.ProcessSent():
+            process.last_heard = c.now
+            _record_message(c, process, event.message)
+        case events.ProcessSpawned():
+            c.update(process, pid=event.pid)
+        case events.RankSignalled():
+            c.update(process, signalled=True)
+        case events.ProcessExited():
+            c.update(process, exit=event.how, killed=process.killed or event.killed)
+        case events.ProcessGone():
+            c.update(process, gone=True, log_tail=event.log_tail)
+        case events.ProcessUnkillable():
+            c.update(process, unkillable=True)
+
+
+def _record_message(c: Controller, process: Process, message: control.FromChild) -> None:
+    match message:
+        case control.RankHeartbeat():
+            old, process.rank_heartbeat = process.rank_heartbeat, message
+            if (message.is_paused, message.lacking) != (old.is_paused, old.lacking):  # its load is no news
+                c.changed()
+        case control.GatewayHeartbeat():
+            c.update(process, gateway_heartbeat=message)
+        case control.StartupPhase():
+            c.update(process, phase=message.text)
+        case ExpertEndpoint():
+            c.update(process, expert_endpoint=message)
+        case control.Announcement():
+            c.update(process, announcement=message)
+        case control.Failed():
+            c.update(process, fatal_error=message, killed=process.killed or message.engine_killed)
+        case control.SetAdapter():
+            calls = {**c.state.adapters.calls, message.name: message.call}
+            # An earlier head's clock may have been ahead.
+            changed_ns = max(int(c.unix_time * 1e9), c.state.adapters.changed_ns + 1)
+            c.update(
+                c.state, adapters=Adapters(changed_ns, {name: call for name, call in calls.items() if call})
+            )

@@ -1,0 +1,162 @@
+"""The one rule for planned stops: a group that differs from its spec goes down when others can cover for it.
+
+Rollouts, rollbacks, `restart`, `role`, `disable` and scaling down all end here. A head decides for all nodes.
+
+With expert parallelism, a change of weights goes in two halves. The first ranks load the new experts while
+the others serve the old model. Once the new set is whole, the others drain together, and follow.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.experts.coverage import holders, lost_without, missing
+from fastdeploy_dp.experts.placement import name_experts
+from fastdeploy_dp.ipc.cluster import Backup, GroupReport
+from fastdeploy_dp.ipc.control import Member
+from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertSet
+from fastdeploy_dp.launcher.state import Model
+
+_COMING_UP = ("starting", "restarting", "waiting")
+_SOME_ENDPOINT = ExpertEndpoint("", "", None)  # stands for that of a rank that will have restarted
+
+
+@dataclass(frozen=True)
+class MissingCover:
+    reason: str
+    may_come: bool  # whether some other rank is on its way up
+
+
+@dataclass
+class Turns:
+    """By group number. A group that differs from its spec and is in neither waits for another to finish."""
+
+    may_stop: set[int] = field(default_factory=set)
+    uncovered: dict[int, MissingCover] = field(default_factory=dict)
+
+
+def decide_turns(model: Model, groups: Mapping[int, list[GroupReport]], members: list[Member]) -> Turns:
+    """For one model. `groups` has each group's report from each of its nodes that is within reach."""
+    turns = Turns()
+    pending = {number: kinds for number, parts in groups.items() if (kinds := _pending(parts))}
+    is_updating = any(_is_on_its_way(number, parts, members) for number, parts in groups.items())
+    staying = [
+        n for n, parts in groups.items() if not (parts[0].spec.disabled or "remove" in _pending(parts))
+    ]
+    # A surplus group stays for as long as a rollout needs it as cover.
+    needs_surplus = len(staying) == 1 and (model.rollout.requested or "update" in pending.get(staying[0], ()))
+
+    def order(number: int) -> tuple[int, ...]:
+        """A drain that has begun goes on. A rollback retraces the rollout, whose order kept every expert."""
+        is_draining = any(part.phase == "draining" for part in groups[number])
+        return not is_draining, pending[number] == {"update"}, number if model.rollout.previous else -number
+
+    for number in sorted(pending, key=order):
+        own = [member for member in members if member.group == number]
+        is_forced, is_serving = any(part.force for part in groups[number]), any(m.announcement for m in own)
+        is_update = is_serving and pending[number] == {"update"}
+        if (is_update and is_updating) or ("remove" in pending[number] and needs_surplus and not is_forced):
+            continue
+        if not is_forced and (lack := _missing_cover(model, own, members, turns.may_stop, pending)):
+            turns.uncovered[number] = lack
+        else:
+            turns.may_stop.add(number)
+            is_updating |= is_update
+    if is_updating:  # the others only await their turn
+        turns.uncovered = {n: lack for n, lack in turns.uncovered.items() if pending[n] != {"update"}}
+    return turns
+
+
+def _pending(parts: list[GroupReport]) -> set[str]:
+    return {part.pending for part in parts if part.pending}
+
+
+def _is_on_its_way(number: int, parts: list[GroupReport], members: list[Member]) -> bool:
+    """Whether a rollout has taken it down, and must see it ready before it takes down another."""
+    is_down = any(part.was_updated and part.phase not in ("ready", "draining") for part in parts)
+    is_wanted = not (parts[0].spec.disabled or "remove" in _pending(parts))
+    return is_down and is_wanted and not waits_for_other_ranks(number, members)
+
+
+def _missing_cover(
+    model: Model, own: list[Member], members: list[Member], leaving: set[int], pending: Mapping[int, set[str]]
+) -> MissingCover | None:
+    """None if requests can be served without the ranks `own`, and without the groups that are `leaving`."""
+    others = [member for member in members if member.id and member.group != own[0].group]
+    staying = [member for member in others if member.group not in leaving]
+    returning = {number for number in leaving if pending[number] & {"restart", "update"}}
+    may_come = any(member.state in _COMING_UP or member.group in returning for member in others)
+    label = name_ranks(member.rank for member in own)
+    if (lost := lost_without(own, staying)) and not _has_obsolete_experts(model, own[0], members):
+        return MissingCover(last_copy_error(label, lost), may_come)
+    if any(member.announcement for member in own) and backup_among(staying) != "ready":
+        return MissingCover(no_backup_error(label), may_come)
+    return None
+
+
+def _has_obsolete_experts(model: Model, member: Member, members: list[Member]) -> bool:
+    """Whether they are of other weights, and either the new ones serve or the old ones cannot."""
+    new = model.release.experts if model.release else None
+    if not (member.experts and new) or member.experts.of == new:
+        return False
+    return bool(missing(member.experts.of, members)) or any(
+        m.state == "ready" for m, _ in holders(new, members)
+    )
+
+
+def backup_among(members: Iterable[Member]) -> Backup:
+    states = {member.state for member in members if member.id}
+    return "ready" if "ready" in states else "starting" if states.intersection(_COMING_UP) else "none"
+
+
+def waits_for_other_ranks(group: int, members: list[Member]) -> bool:
+    """Whether it has loaded its experts, but cannot be ready before other ranks have loaded theirs."""
+    loaded = (m.experts for m in members if m.group == group and m.experts and m.expert_endpoint)
+    return any(missing(share.of, members) for share in loaded)
+
+
+def check_rollout(members: list[Member], order: Sequence[int], new: ExpertSet) -> None:
+    """Plays through a restart of these groups in turn. Raises OperationError if it would stop the service."""
+    for group in order:
+        leaving = [member for member in members if member.group == group]
+        members = [member for member in members if member.group != group]
+        is_change = any(member.experts and member.experts.of != new for member in leaving)
+        if (lost := lost_without(leaving, members)) and not is_change:
+            raise OperationError(last_copy_error(name_ranks(member.rank for member in leaving), lost))
+        if lost and missing(new, members):
+            raise OperationError(
+                "the ranks cannot hold all experts of the old weights and of the new at the same time, so "
+                "requests would have to wait; that takes two separate sets of ranks that each hold every "
+                "expert, as with --dp 4 --expert-replicas 2. Start the launcher again, or pass --force"
+            )
+        members += [
+            replace(member, experts=replace(member.experts, of=new), expert_endpoint=_SOME_ENDPOINT)
+            for member in leaving
+            if member.experts
+        ]
+
+
+def no_backup_error(label: str) -> str:
+    return (
+        f"no other rank is ready to cover for {label}, so requests would have to wait; "
+        "scale up first, or pass --force"
+    )
+
+
+def last_copy_error(label: str, experts: Collection[int]) -> str:
+    return (
+        f"no other rank holds {name_experts(experts)} to cover for {label}, so all requests would have to "
+        "wait; bring back the ranks that are down, start with more --expert-replicas, or pass --force"
+    )
+
+
+def name_ranks(numbers: Iterable[int]) -> str:
+    """Such as "rank 3", or "ranks 4-7"."""
+    first, *others = sorted(numbers)
+    if not others:
+        return f"rank {first}"
+    if others[-1] - first == len(others):
+        return f"ranks {first}-{others[-1]}"
+    return f"ranks {', '.join(map(str, [first, *others]))}"
