@@ -1,6 +1,8 @@
 """The entry point of the launcher that `LauncherProcess` starts.
 
-python -m fastdeploy_dp.platforms.launcher_child PARENT_PID < CONFIG_JSON
+python -m fastdeploy_dp.platforms.launcher_child PARENT_PID ERROR_FD < CONFIG_JSON
+
+If it fails, it writes its message to the descriptor ERROR_FD.
 """
 
 import ctypes
@@ -46,5 +48,5 @@ try:
         print(f"warning: {plan.notice}", file=sys.stderr)
     start.serve(cfg, host, plan)
 except UserError as error:
-    print(f"error: {error}", file=sys.stderr)
+    os.write(int(sys.argv[2]), str(error).encode(errors="replace"))
     sys.exit(error.exit_code)

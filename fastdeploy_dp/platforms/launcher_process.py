@@ -26,7 +26,6 @@ from fastdeploy_dp.procs.lines import LineReader
 
 STOP_TIMEOUT = 30.0  # seconds between the end of the drain and SIGKILL
 _POLL_INTERVAL = 0.05
-_ERROR_PREFIX = "error: "
 
 
 def _to_stderr(line: str) -> None:
@@ -56,7 +55,7 @@ class LauncherProcess:
         self.exit_code: int | None = None  # None while it runs; -N if signal N killed it
         self._on_output = on_output or _to_stderr
         self._tail: deque[str] = deque(maxlen=20)
-        self._fatal_error: deque[str] = deque(maxlen=200)  # its output from the first "error: " on
+        self._fatal_error = ""
         self._signals: deque[int] = deque()
         self._serving = False
         self._settled = threading.Event()  # set once it serves or has exited
@@ -115,9 +114,7 @@ class LauncherProcess:
     def failure(self) -> UserError:
         """Why the launcher exited: its own error message, or else its exit code and last lines."""
         if self._fatal_error:
-            return error_from(
-                self.exit_code, "\n".join(self._fatal_error).removeprefix(_ERROR_PREFIX), StartupError
-            )
+            return error_from(self.exit_code, self._fatal_error, StartupError)
         code = self.exit_code or 0
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         return StartupError(f"the launcher {how}. End of its output:" + "\n  ".join(["", *self._tail]))
@@ -142,7 +139,7 @@ class LauncherProcess:
         try:
             self.exit_code = asyncio.run(self._watch())
         except Exception as error:
-            self._fatal_error.append(f"cannot run a launcher: {error}")
+            self._fatal_error = f"cannot run a launcher: {error}"
             self.exit_code = 1
         finally:
             self._ended.set()
@@ -151,9 +148,12 @@ class LauncherProcess:
     async def _watch(self) -> int:
         # The launcher reports readiness with systemd's sd_notify protocol, so we listen as systemd would.
         name = f"fastdeploy-dp-{secrets.token_hex(8)}"
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifications:
+        with (
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifications,
+            open(os.memfd_create("error"), encoding="utf-8") as error,
+        ):
             notifications.bind(f"\0{name}")
-            with self._spawn(f"@{name}") as process:
+            with self._spawn(f"@{name}", error.fileno()) as process:
                 assert process.stdout
                 self.pid = process.pid
                 asyncio.get_running_loop().add_reader(
@@ -165,16 +165,21 @@ class LauncherProcess:
                         process.send_signal(self._signals.popleft())
                     await asyncio.sleep(_POLL_INTERVAL)
                 output.finish()
+            error.seek(0)
+            self._fatal_error = error.read()
+        if self._fatal_error and self._serving:  # otherwise `start` raises it
+            self._on_line(f"error: {self._fatal_error}".encode())
         return process.returncode
 
-    def _spawn(self, notify_socket: str) -> "subprocess.Popen[bytes]":
+    def _spawn(self, notify_socket: str, error_fd: int) -> "subprocess.Popen[bytes]":
         env = {**os.environ, **self._env, "NOTIFY_SOCKET": notify_socket}
         command, env = python_command(f"{__package__}.launcher_child", env)
         with open(os.memfd_create("config"), "r+b") as stdin:
             stdin.write(msgspec.json.encode(self.cfg))
             stdin.seek(0)
             return subprocess.Popen(
-                [*command, str(os.getpid())],
+                [*command, str(os.getpid()), str(error_fd)],
+                pass_fds=[error_fd],
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -189,10 +194,6 @@ class LauncherProcess:
 
     def _on_line(self, raw: bytes) -> None:
         line = raw.decode(errors="replace")
-        if self._fatal_error or line.startswith(_ERROR_PREFIX):
-            self._fatal_error.append(line)
-            if not self._serving:
-                return  # `start` raises this error, so do not print it too
         self._tail.append(line)
         with suppress(OSError, ValueError):  # if the output is closed, drop the line and keep serving
             self._on_output(line)

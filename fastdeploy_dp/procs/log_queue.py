@@ -9,6 +9,7 @@ from logging.handlers import QueueHandler, QueueListener
 
 MAX_QUEUED_RECORDS = 10_000
 FLUSH_TIMEOUT = 1.0
+FIELDS_MARK = "\x1e"  # begins an API server's line that is a JSON object of log fields, as in RFC 7464
 
 
 class BackgroundHandler(QueueHandler):

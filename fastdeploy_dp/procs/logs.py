@@ -13,7 +13,7 @@ from io import TextIOWrapper
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-from fastdeploy_dp.procs.log_queue import BackgroundHandler, ConsoleHandler
+from fastdeploy_dp.procs.log_queue import FIELDS_MARK, BackgroundHandler, ConsoleHandler
 
 MAX_FILE_BYTES = 16 << 20
 TAIL_LINES = 20
@@ -69,11 +69,10 @@ class _FileByName(logging.Handler):
         return bool(self._file(record.name).handle(record))
 
 
-def _as_json(name: str, text: str) -> str:
-    fields = {"time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"), "source": name}
-    if name.startswith("api ") and text.startswith('{"request_id":') and text.endswith("}"):
-        return f"{json.dumps(fields)[:-1]}, {text[1:]}"  # a request's line has fields of its own
-    return json.dumps(fields | {"message": text})
+def _as_json(name: str, fields: str) -> str:
+    """`fields` is a JSON object. It is joined as text, since parsing would cost time for each request."""
+    start = {"time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"), "source": name}
+    return f"{json.dumps(start)[:-1]}, {fields[1:]}"
 
 
 class LogWriter:
@@ -88,10 +87,12 @@ class LogWriter:
 
     def write(self, name: str, line: str | bytes) -> None:
         """`name` is that of a log: "launcher", "rank 3" or "api 0"."""
-        text = printable((line.decode(errors="replace") if isinstance(line, bytes) else line).rstrip())
+        text = line.decode(errors="replace") if isinstance(line, bytes) else line
+        has_fields = name.startswith("api ") and text.startswith(FIELDS_MARK)
+        text = printable(text[has_fields:].rstrip())
         self._tails[name].append(text)
         if self.log_format == "json":
-            in_file = on_console = _as_json(name, text)
+            in_file = on_console = _as_json(name, text if has_fields else json.dumps({"message": text}))
         else:
             in_file, on_console = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}", f"[{name}] {text}"
         self._files.handle(logging.makeLogRecord({"name": name, "msg": in_file}))

@@ -4,6 +4,7 @@ import pytest
 
 from fastdeploy_dp import ConfigError, ServerPool
 from fastdeploy_dp.platforms.pool.settings import read_pool_settings
+from tests.external.doubles import vllm_program
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,15 @@ def test_the_placeholder_key_is_no_key(caplog, monkeypatch):
     assert "taken to mean no key" in caplog.text
     monkeypatch.setenv("FD_DP_API_KEY", "sesame")
     assert ServerPool(api_key="EMPTY").api_key == "sesame"
+
+
+def test_on_ray_the_clusters_gpus_choose_the_engine(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(vllm_program(tmp_path)))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    on_ray = {"ray_address": "auto"}
+    assert read_pool_settings(on_ray).cfg.engine == "vllm"
+    assert read_pool_settings(on_ray, ray_has_gpus=False).cfg.engine == "paddle"
+    assert read_pool_settings({}).cfg.engine == "paddle"
 
 
 def test_replicas_ports_must_exist_and_be_their_own():

@@ -1,3 +1,4 @@
+import json
 import logging
 import threading
 
@@ -15,6 +16,15 @@ def test_a_log_rotates_and_shows_control_characters_as_text(tmp_path, monkeypatc
     assert sorted(file.name for file in tmp_path.iterdir()) == ["rank-3.log", "rank-3.log.1"]
     assert all(file.stat().st_size < 260 for file in tmp_path.iterdir())
     assert capfd.readouterr().err.endswith("[rank 3] line 49\n[rank 3] \\x1b[2J\ufffd\\rforged\n")
+
+
+def test_only_an_api_servers_marked_line_gives_json_logs_their_fields(tmp_path, capfd):
+    writer, fields = logs.LogWriter(tmp_path, "json"), '{"request_id": "a"}'
+    for name, mark in (("api 0", log_queue.FIELDS_MARK), ("api 0", ""), ("rank 0", log_queue.FIELDS_MARK)):
+        writer.write(name, mark + fields)
+    writer.flush()
+    lines = map(json.loads, capfd.readouterr().err.splitlines())
+    assert [list(line)[2:] for line in lines] == [["request_id"], ["message"], ["message"]]
 
 
 def test_a_reader_that_stops_costs_lines_which_are_counted(monkeypatch):

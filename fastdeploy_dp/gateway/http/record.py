@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.job import Attempt, Job
+from fastdeploy_dp.procs.log_queue import FIELDS_MARK
 
 MAX_ERROR_CHARACTERS = 1000
 
@@ -53,7 +54,7 @@ class RequestRecord:
     def fields(self, now: float) -> dict[str, Any]:
         """None stands for what is unknown, or does not apply."""
         return {
-            "request_id": self.request_id,  # first, since the launcher recognizes a request's line by that
+            "request_id": self.request_id,
             "method": self.method,
             "path": self.path,
             "status": self.status,
@@ -71,7 +72,7 @@ class RequestRecord:
     def log_line(self, log_format: str, now: float) -> str:
         fields = self.fields(now)
         if log_format == "json":
-            return json.dumps(fields)
+            return FIELDS_MARK + json.dumps(fields)
         start = "{method} {path} {status} id={request_id}".format_map(fields)
         shown = fields | {
             "rank": ",".join(map(str, fields["ranks"])) or None,

@@ -15,12 +15,12 @@ from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host.paddle_build import paddle_has_gpu
 from fastdeploy_dp.ipc.addresses import family_of, join_address
-from fastdeploy_dp.known_engines import BUILTIN_ENGINE
+from fastdeploy_dp.known_engines import AUTO_ENGINE, BUILTIN_ENGINE
 from fastdeploy_dp.platforms.pool import ray_cluster
 from fastdeploy_dp.platforms.pool.ray_capacity import RayNode, ReplicaRequirements
 from fastdeploy_dp.platforms.pool.ray_cluster import PlacementGroups
 from fastdeploy_dp.platforms.pool.ray_launchers import RayLaunchers
-from fastdeploy_dp.platforms.pool.settings import PoolSettings
+from fastdeploy_dp.platforms.pool.settings import PoolSettings, read_pool_settings
 
 log = logging.getLogger("fastdeploy_dp.pool")
 
@@ -28,6 +28,8 @@ log = logging.getLogger("fastdeploy_dp.pool")
 def start_on_ray(settings: PoolSettings, address: str, resources: ExitStack) -> tuple[Config, RayLaunchers]:
     """Reserves resources and begins to start the worker nodes. Returns the head's Config, and those nodes."""
     resources.enter_context(ray_cluster.connected(address))
+    if settings.arguments.get("engine", AUTO_ENGINE) == AUTO_ENGINE and settings.cfg.device == "auto":
+        settings = read_pool_settings(settings.arguments, ray_has_gpus=ray_cluster.has_gpus())
     cfg, nodes = settings.cfg, ray_cluster.live_nodes()
     device = _device(cfg)
     needs = {

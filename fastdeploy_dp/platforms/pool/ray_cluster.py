@@ -20,10 +20,10 @@ from fastdeploy_dp.ipc.addresses import address_facing
 from fastdeploy_dp.platforms.pool.ray_capacity import RayNode, ReplicaRequirements
 
 CONNECT_TIMEOUT = 10.0
-
-log = logging.getLogger("fastdeploy_dp.pool")
 RELEASE_TIMEOUT = 10.0
 _POLL_INTERVAL = 0.1
+
+log = logging.getLogger("fastdeploy_dp.pool")
 
 
 class _SharedRayConnection:

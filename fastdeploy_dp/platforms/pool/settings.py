@@ -13,7 +13,7 @@ from fastdeploy_dp.config.keys import nearest
 from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
-from fastdeploy_dp.external.options.translate import translate_config
+from fastdeploy_dp.external.options.translate import chosen_engine, translate_config
 
 T = TypeVar("T")
 
@@ -53,6 +53,7 @@ log = logging.getLogger("fastdeploy_dp.pool")
 
 @dataclass(frozen=True)
 class PoolSettings:
+    arguments: Mapping[str, Any] = field(repr=False)
     cfg: Config
     env: dict[str, str] = field(repr=False)
     cpu_per_replica: float
@@ -77,7 +78,7 @@ class PoolSettings:
         return tuple(ports)
 
 
-def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
+def read_pool_settings(arguments: Mapping[str, Any], *, ray_has_gpus: bool = True) -> PoolSettings:
     """An argument that is None takes its default. Raises ConfigError with the name of a bad argument."""
     given = {name: value for name, value in arguments.items() if value is not None}
     _check_names(given)
@@ -92,6 +93,8 @@ def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
     for name in given.keys() - set(_POOL_ONLY):
         setting = _RENAMED.get(name, name)
         settings[setting] = parse_setting(setting, given[name], name)
+    if given.get("ray_address"):
+        settings["engine"] = chosen_engine(settings, has_gpus=ray_has_gpus)
     cfg, notes = translate_config(Config(**settings))
     for note in notes:
         log.warning("%s", note)
@@ -107,6 +110,7 @@ def read_pool_settings(arguments: Mapping[str, Any]) -> PoolSettings:
         cfg = _with_media_path(cfg, media)
     ray_address = own("ray_address", values.text, "") or None
     return PoolSettings(
+        arguments=given | {"api_key": cfg.api_key},
         cfg=_for_other_nodes(cfg) if ray_address else cfg,
         env=env,
         cpu_per_replica=own("cpu_per_replica", values.positive("cores"), 1.0),
