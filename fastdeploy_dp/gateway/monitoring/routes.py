@@ -1,15 +1,20 @@
 """The routes that show how the deployment is doing."""
 
+import base64
+import hashlib
 import logging
+import re
+from functools import cache
+from importlib.resources import files
 
 from fastapi import FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
+from starlette.responses import HTMLResponse
 
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.monitoring.engine_metrics import engine_metrics
 from fastdeploy_dp.gateway.monitoring.metrics import DeploymentMetrics
-from fastdeploy_dp.gateway.monitoring.page import page_response
 from fastdeploy_dp.gateway.monitoring.status import status
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -62,3 +67,19 @@ def keep_tracing(gateway: Gateway) -> None:
 
     follow()
     gateway.watchers.append(lambda _: follow())
+
+
+@cache
+def _page() -> tuple[str, str]:
+    html = (files("fastdeploy_dp.gateway.monitoring") / "page.html").read_text(encoding="utf-8")
+    policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
+    for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
+        policy += f"; {tag}-src 'sha256-{digest}'"
+    return html, f"{policy}; frame-ancestors 'none'"
+
+
+def page_response() -> Response:
+    """The status page, under a policy that lets it run only its own code and reach only this server."""
+    html, policy = _page()
+    return HTMLResponse(html, headers={"content-security-policy": policy, "cache-control": "no-cache"})
