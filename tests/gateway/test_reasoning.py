@@ -148,6 +148,13 @@ def test_an_answer_survives_a_crash_during_or_after_its_reasoning(served, kind, 
     served.wait_healed(restarts + 1)
 
 
+def test_a_batch_row_has_its_reasoning_apart(served, tmp_path):
+    (tmp_path / "in.jsonl").write_text(json.dumps({"custom_id": "a", "url": CHAT, "body": tell()}))
+    assert served.command("batch", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl").returncode == 0
+    message = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["choices"][0]["message"]
+    assert re.fullmatch(THOUGHT, message["reasoning"]) and re.fullmatch(TEXT, message["content"])
+
+
 def test_a_drill_leaves_out_no_kind_of_stream_that_the_model_has(served):
     async def skipped_kinds():
         async with StreamClient([served.url], "tiny", api_key=None, token_timeout=PATIENCE) as client:

@@ -156,10 +156,8 @@ class PromptBuilder:
         return prompt, AnswerForm(not continued, tools, reasoning, self._thinking_limit(request, phase))
 
     def _thinking_limit(self, request: ChatRequest, phase: Phase | None) -> ThinkingLimit | None:
-        budget, tags = (
-            max(request.thinking_token_budget, request.thinking_budget_tokens),
-            self.tokenizer.reasoning_tags,
-        )
+        budget = max(request.thinking_token_budget, request.thinking_budget_tokens)
+        tags = self.tokenizer.reasoning_tags
         if budget < 0 or phase in (None, Phase.CONTENT):
             return None
         if len(tags) < len(TAGS):
