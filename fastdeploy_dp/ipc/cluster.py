@@ -111,7 +111,8 @@ class GroupReport(Struct, frozen=True):
     phase: GroupPhase
     pending: Pending | None
     force: bool  # of whatever is pending
-    was_updated: bool  # whether the latest rollout has taken it down while it served
+    is_outdated: bool  # whether it runs another release than it should, whatever else is pending
+    was_updated: bool  # whether the latest rollout has reached it, and it could start before that
     start_failure: Failed | None
     part: GroupPart | None
 

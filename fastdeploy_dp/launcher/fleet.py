@@ -138,7 +138,15 @@ class Fleet:
                 bool(latest and latest.force) if pending == "update" else bool(pending) and group.spec.force
             )
         was_updated = latest is not None and group.updated_by == latest.id
-        progress = group.phase, pending, force, was_updated, group.start_failure, group.part
+        progress = (
+            group.phase,
+            pending,
+            force,
+            group.release != model.rollout.release.id,
+            was_updated,
+            group.start_failure,
+            group.part,
+        )
         return GroupReport(self.node.name, group.number, group.model, group.spec, *progress)
 
     @cached_property

@@ -243,6 +243,7 @@ class _GroupRules:
     def _adopt_spec(self) -> None:
         """The new spec gets a fresh start, without the failures of the old one."""
         group, model = self._group, self._model
+        self._note_update()
         self._c.update(
             group,
             plans=self._wanted_plans(),
@@ -254,6 +255,13 @@ class _GroupRules:
             start_failure=None,
             part=self._barrier and self._barrier.end(None),
         )
+
+    def _note_update(self) -> None:
+        """A rollout answers for the groups that it finds in working order, and not for one on a bad GPU."""
+        group, rollout = self._group, self._model.rollout
+        has_started = self._c.state.slots[group.plans[0].local_rank].starts and not group.start_failure
+        if rollout.latest and group.release != rollout.release.id and has_started and not group.spec.disabled:
+            self._c.update(group, updated_by=rollout.latest.id)
 
     def _forget(self) -> None:
         """From the last rank down, since a model's ranks take their devices in order."""
@@ -274,9 +282,7 @@ class _GroupRules:
         self._enter("loading", deadline=None, has_drained=False)
 
     def _stop(self, **changes: Any) -> None:
-        group, rollout = self._group, self._model.rollout
-        if group.phase in ("ready", "draining") and group.release != rollout.release.id and rollout.latest:
-            changes["updated_by"] = rollout.latest.id
+        self._note_update()
         self._enter("stopping", has_stopped=True, **changes)
         for plan, process in self._processes():
             if not process.gone:

@@ -132,9 +132,9 @@ def obstacle(fleet: Fleet, model: Model) -> Failed | None:
     failures = [
         part.start_failure.framed(before=fleet.state.registry.prefix_for(part.node))
         for number, part in _wanted_parts(fleet, model)
-        if part.start_failure and part.was_updated and not part.pending
+        if part.start_failure and part.was_updated and not part.is_outdated
     ]
-    stuck = (n for n, part in _wanted_parts(fleet, model) if part.pending == "update" and n in fleet.stuck)
+    stuck = (n for n, part in _wanted_parts(fleet, model) if part.is_outdated and n in fleet.stuck)
     failures += [Failed(fleet.stuck[number]) for number in stuck]
     # In a group that spans nodes, the node with a log to show is the one at fault.
     return max(failures, key=lambda failure: failure.message != failure.summary, default=None)
@@ -143,7 +143,7 @@ def obstacle(fleet: Fleet, model: Model) -> Failed | None:
 def has_converged(fleet: Fleet, model: Model) -> bool:
     """Whether every group within reach runs the release, and has come as far with it as it can."""
     return all(
-        not part.pending
+        not part.is_outdated
         and (
             part.phase in ("ready", "draining")
             or part.start_failure

@@ -77,7 +77,8 @@ def _is_on_its_way(number: int, parts: list[GroupReport], members: list[Member])
     """Whether a rollout has taken it down, and must see it ready before it takes down another."""
     is_down = any(part.was_updated and part.phase not in ("ready", "draining") for part in parts)
     is_wanted = not (parts[0].spec.disabled or "remove" in _pending(parts))
-    return is_down and is_wanted and not waits_for_other_ranks(number, members)
+    can_come = all(member.id for member in members if member.group == number)
+    return is_down and is_wanted and can_come and not waits_for_other_ranks(number, members)
 
 
 def _missing_cover(

@@ -336,6 +336,15 @@ def play(world, schedule):
         (("edit_and_reload", ("new", 1, 2)), 1.5),
     ],
 )
+@example(  # a rollout finds most groups restarting, and they then fail with it
+    layout="a group spans nodes",
+    seed=26,
+    schedule=[
+        (("kill_all", ()), 0.0),
+        (("edit_and_reload", ("broken", 1, 0)), 1.6),
+        (("restart", (4, False)), 0.0),
+    ],
+)
 @given(
     layout=st.sampled_from([name for name in LAYOUTS if name != "64 ranks"]),
     seed=st.integers(0, 1000),
