@@ -15,9 +15,8 @@ from typing import TYPE_CHECKING
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, ApiSettings
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
-from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
+from fastdeploy_dp.gateway.dispatch.dispatcher import Backend, Dispatcher
 from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest
 from fastdeploy_dp.gateway.http.response import PendingResponse
@@ -246,9 +245,7 @@ class Gateway:
         self.check_serving()
         if self.counters.total(NO_RANK, Column.HAS_SERVED) < len(self.membership.api_servers):
             raise ApiError(503, "the deployment is starting", code="starting")
-        if not any(
-            link.announcement.model_version in self.handlers for link in self.dispatcher.links.values()
-        ):
+        if not any(link.version in self.handlers for link in self.dispatcher.links.values()):
             raise ApiError(503, "no rank is ready; see /status")
 
     @contextmanager

@@ -67,7 +67,8 @@ def receive(engine, body, breaks=(), *, path=None, seed=7, key_name=None, **sett
     path = path or (proxy.CHAT if "messages" in body else proxy.COMPLETIONS)
     headers, data = {"content-type": "application/json"}, json.dumps({"stream": True, **body}).encode()
     request = proxy.ProxyRequest(0, "POST", path, headers, data, seed=seed, key_name=key_name)
-    job, received = ProxyJob(backend=None, arrived=0, listener=None, request=request), Received()
+    job = ProxyJob(version="", dispatcher=None, arrived=0, listener=None, request=request)
+    received = Received()
 
     def take(item):
         match item:

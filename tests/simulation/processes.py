@@ -262,7 +262,7 @@ class FakeApiServer(FakeProcess):
         if client.version:
             sampling, backend = messages.Sampling(client.max_tokens), self.dispatcher.backends[client.version]
             client.job = SequenceJob(
-                client, 0, client.prompt, sampling, "", backend=backend, arrived=self._now()
+                client, 0, client.prompt, sampling, "", version=backend.version, arrived=self._now()
             )
             self.dispatcher.submit(client.job)
 

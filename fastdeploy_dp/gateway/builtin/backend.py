@@ -8,11 +8,9 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.builtin.job import KvLease, SequenceJob
 from fastdeploy_dp.gateway.builtin.transfer_checks import TransferChecks
-from fastdeploy_dp.gateway.dispatch.backend import Backend
-from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS, Dispatcher
-from fastdeploy_dp.gateway.dispatch.job import Job
+from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS, Backend, Dispatcher
+from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.counters import Column
@@ -125,7 +123,7 @@ class BuiltinBackend(Backend):
             self._leases.setdefault(link, {})[job] = None
             dispatcher.submit(job)
         elif not is_suspect(job):
-            dispatcher.quarantine.on_progress(job)
+            dispatcher.note_progress(job)
             job.is_decoding = True
 
     def _on_failure(self, link: RankLink, job: SequenceJob, failure: Failure) -> None:

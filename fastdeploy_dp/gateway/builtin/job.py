@@ -6,8 +6,7 @@ from typing import Protocol
 import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.job import Job
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
+from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, extend_hashes
 from fastdeploy_dp.ipc.messages import FinishReason, Generate, Output, Sampling, Ticket
 

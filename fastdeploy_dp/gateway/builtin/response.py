@@ -8,7 +8,7 @@ from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.gateway.builtin.choice import ChoiceDecoder
 from fastdeploy_dp.gateway.builtin.job import SequenceJob
 from fastdeploy_dp.gateway.builtin.prompts import Generation
-from fastdeploy_dp.gateway.dispatch.backend import Backend
+from fastdeploy_dp.gateway.dispatch.dispatcher import Backend
 from fastdeploy_dp.gateway.http.record import TokenCounts
 from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.gateway.http.response import KEEP_ALIVE_INTERVAL, PendingResponse
@@ -37,7 +37,12 @@ class GenerationResponse(PendingResponse):
         self._options = options
         self._writer = writer
         self._dispatcher = backend.dispatcher
-        common = {"backend": backend, "arrived": request.arrived, "wanted_rank": request.wanted_rank}
+        common = {
+            "version": backend.version,
+            "key_name": request.record.key,
+            "arrived": request.arrived,
+            "wanted_rank": request.wanted_rank,
+        }
         self._jobs = [
             SequenceJob(self, index, *sequence, **common)  # type: ignore[arg-type]
             for index, sequence in enumerate(generation.sequences)

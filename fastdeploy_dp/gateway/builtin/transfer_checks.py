@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable
 
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
+from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool
 from fastdeploy_dp.ipc.messages import CheckTransfer, TransferChecked
 from fastdeploy_dp.routing.policies import Candidates

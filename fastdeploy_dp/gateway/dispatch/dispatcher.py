@@ -5,23 +5,21 @@ It has no socket and no clock of its own, so tests can drive it with simulated r
 
 import itertools
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from functools import partial
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.backend import Backend
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
-from fastdeploy_dp.gateway.dispatch.job import Attempt, Job
-from fastdeploy_dp.gateway.dispatch.moves import Move
-from fastdeploy_dp.gateway.dispatch.outliers import OutlierDetector
-from fastdeploy_dp.gateway.dispatch.probes import Probes
-from fastdeploy_dp.gateway.dispatch.quarantine import OUTSIDE_WEIGHT, Quarantine
-from fastdeploy_dp.gateway.dispatch.rank_link import Connect, RankLink
-from fastdeploy_dp.gateway.dispatch.rebalance import jobs_to_take
+from fastdeploy_dp.gateway.dispatch.job import Attempt, Connect, Job, Move, RankLink
+from fastdeploy_dp.gateway.dispatch.outliers import Comparison, OutlierDetector, SetHealth
+from fastdeploy_dp.gateway.dispatch.probes import ProbeResult, Probes
+from fastdeploy_dp.gateway.dispatch.quarantine import OUTSIDE_WEIGHT, Quarantine, Trial, is_suspect
+from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
 from fastdeploy_dp.ipc.control import Announcement, Member, Membership
-from fastdeploy_dp.ipc.counters import Column
-from fastdeploy_dp.ipc.messages import FromRank, Greeting, Step
+from fastdeploy_dp.ipc.counters import HEALTH_COLUMNS, Column, Health
+from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Retire, Step
 from fastdeploy_dp.ipc.proxy import StrategyName
 
 ENDINGS = {"stop": Column.ENDED_STOP, "length": Column.ENDED_LENGTH}
@@ -31,6 +29,71 @@ TRIAL_HEAD_START = 1.0  # seconds for which new jobs wait if the only rank is tr
 PROMPT_TOKENS_PER_STEP = 32  # roughly, for comparing the pace of unlike jobs
 
 log = logging.getLogger(__name__)
+
+
+class Backend(ABC):
+    """There is one for each version of a model, so a rolling restart to a new model has two.
+
+    It alone knows how to talk to that model's ranks.
+    """
+
+    version: str  # the dispatcher sets it
+
+    def __init__(self, dispatcher: "Dispatcher", cfg: Config, model: int = 0) -> None:
+        self.dispatcher = dispatcher
+        self.cfg = cfg  # the model's
+        self.model = model  # its key
+        self.pool = RankPool(cfg.routing, dispatcher.counters, dispatcher.own_rank)
+
+    def reconfigure(self, cfg: Config) -> None:
+        if cfg.routing != self.cfg.routing:
+            self.pool.set_routing(cfg.routing)
+        self.cfg = cfg
+
+    @abstractmethod
+    def start(self, job: Job, ranks: RanksByRole) -> bool:
+        """Chooses a rank, has the dispatcher `assign` the job to it, and sends it. False if it must wait."""
+
+    @abstractmethod
+    def on_message(self, link: RankLink, message: FromRank) -> None:
+        """Passes a rank's output on to its jobs."""
+
+    @abstractmethod
+    def send_probe(self, link: RankLink, key: int) -> None:
+        """Sends a tiny request. Its end must be reported to `dispatcher.probes`."""
+
+    def abort(self, job: Job, link: RankLink) -> None:
+        link.channel.send(Abort(job.key))
+
+    def on_attempt_lost(self, job: Job, link: RankLink) -> None:
+        """The job's rank has gone. By default, it continues on another."""
+        self.dispatcher.retry(job, "token_ids")
+
+    def is_using(self, link: RankLink) -> bool:
+        """Whether the rank still holds anything of ours, so that a drain must wait."""
+        return bool(link.jobs)
+
+    # Notifications that a backend may ignore.
+
+    def on_membership(self, membership: Membership) -> None:
+        return
+
+    def on_connected(self, link: RankLink) -> None:
+        """The connection is new, so the rank knows nothing that it was told before."""
+        return
+
+    def on_disconnected(self, link: RankLink) -> None:
+        """Called before the rank's jobs are moved."""
+        return
+
+    def on_attempt_ended(self, job: Job) -> None:
+        return
+
+    def on_job_ended(self, job: Job) -> None:
+        return
+
+    def tick(self, now: float) -> None:
+        return
 
 
 class Dispatcher:
@@ -49,13 +112,14 @@ class Dispatcher:
         self.own_rank = own_rank  # with one API server per rank, the one that this server prefers
         self.backends: dict[str, Backend] = {}  # by model version
         self.links: dict[int, RankLink] = {}  # by rank number
-        self.probes = Probes(self)
-        self.quarantine = Quarantine(self)
-        self.outliers = OutlierDetector(self)
+        self.probes = Probes(clock)
+        self.quarantine = Quarantine()
+        self.outliers = OutlierDetector()
         self._make_backend = make_backend
         self._connect = connect
         self.new_key = itertools.count().__next__
         self._waiting: dict[Job, None] = {}  # in order of arrival
+        self._announced_trial: Trial | None = None  # that the counters show to other API servers
 
     # For the API server.
 
@@ -63,6 +127,7 @@ class Dispatcher:
         """Closes the links to ranks that have gone, moves their jobs, and connects to new ranks."""
         for version in membership.models.keys() - self.backends.keys():
             self.backends[version] = self._make_backend(self, version)
+            self.backends[version].version = version
         self.quarantine.trial_ranks = membership.trial_ranks
         members = {member.rank: member for member in membership.members}
         for link in list(self.links.values()):
@@ -104,29 +169,30 @@ class Dispatcher:
             steps = 1 + job.output_tokens - job.tokens_at_start + job.length / PROMPT_TOKENS_PER_STEP
             self.outliers.on_success(job.link, (self.clock() - job.started_at) / steps)
         self.end_attempt(job, abort=abort)
-        self.quarantine.on_attempt_ended(job)
-        job.backend.on_job_ended(job)
+        self._end_suspicion(job)
+        if backend := self.backends.get(job.version):
+            backend.on_job_ended(job)
 
     def tick(self) -> None:
         """Tries the waiting jobs again. Call it on a timer too, for deadlines and other servers' changes."""
-        now, backends = self.clock(), self.backends.values()
+        now = self.clock()
         for link in self.links.values():
             self._check_connection(link, now)
-        for backend in backends:
+        for backend in self.backends.values():
             backend.tick(now)
-        self.outliers.tick(now)
-        self.quarantine.tick()
+        self._check_outliers(now)
+        self._run_quarantine(now)
         for job in list(self._waiting):
             if job.ended or self._try_start(job):
                 self._waiting.pop(job, None)
-            elif job.backend not in backends:
+            elif job.version not in self.backends:
                 self.fail(job, ApiError(503, "the model that began this answer is gone; send it again"))
             elif now - job.waiting_since > self.cfg.failover_timeout:
                 limit = f"{self.cfg.failover_timeout:g} s (--failover-timeout)"
                 self.fail(job, ApiError(503, f"no rank could take this request for {limit}; see /status"))
 
     def busy_ranks(self) -> list[int]:
-        return [rank for rank, link in self.links.items() if link.backend.is_using(link)]
+        return [rank for rank, link in self.links.items() if self.backends[link.version].is_using(link)]
 
     def least_busy_version(self, versions: Collection[str], required_name: str | None) -> str | None:
         """Of these model versions, that of the ready rank that has the fewest of this server's jobs."""
@@ -136,7 +202,7 @@ class Dispatcher:
             for link in self.backends[version].pool.usable_links(required_name)
             if link.member.state == "ready"
         ]
-        return min(ready, key=lambda link: len(link.jobs)).announcement.model_version if ready else None
+        return min(ready, key=lambda link: len(link.jobs)).version if ready else None
 
     # For backends.
 
@@ -165,18 +231,24 @@ class Dispatcher:
         link.counters.observe(Column.FIRST_TOKEN, now - job.arrived)
         link.counters.observe(Column.QUEUE, job.queued)
 
+    def note_progress(self, job: Job) -> None:
+        """The job has more output, which may clear it of suspicion."""
+        if not is_suspect(job):
+            self._end_suspicion(job)
+
     def end_attempt(self, job: Job, *, abort: bool, failure: str | None = None) -> None:
         """Takes the job off its rank, if it has one."""
         if (link := job.link) is None:
             return
+        backend = self.backends[link.version]
         if abort:
-            job.backend.abort(job, link)
+            backend.abort(job, link)
         del link.jobs[job.key]
         job.link, job.attempts[-1].ended, job.attempts[-1].failure = None, self.clock(), failure
         link.counters.add(Column.OPEN, -1)
         self.note_prefill_done(job, link)
-        self.quarantine.on_attempt_ended(job)
-        job.backend.on_attempt_ended(job)
+        self._end_suspicion(job)
+        backend.on_attempt_ended(job)
 
     def retry(self, job: Job, strategy: StrategyName) -> None:
         """The next tick starts the job again. `strategy` is for a job that already has output."""
@@ -196,14 +268,18 @@ class Dispatcher:
     # Starting jobs.
 
     def _try_start(self, job: Job) -> bool:
-        ranks = job.backend.pool.ranks_for(job)
+        ranks = self._ranks_for(job)
         if ranks is None or not self.quarantine.admits(job):
             return False
         if len(ranks.answering.ranks) == 1 and (trial := self.counters.trial()):
             is_recent = trial[0] == ranks.answering.ranks[0] and self.clock() - trial[1] < TRIAL_HEAD_START
-            if is_recent and not self.quarantine.trial_link(job):
+            if is_recent and not job.trial_link:
                 return False
-        return job.backend.start(job, ranks)
+        return self.backends[job.version].start(job, ranks)
+
+    def _ranks_for(self, job: Job) -> RanksByRole | None:
+        backend = self.backends.get(job.version)
+        return backend.pool.ranks_for(job) if backend else None
 
     def _enqueue(self, job: Job) -> None:
         job.waiting_since = self.clock()
@@ -217,7 +293,7 @@ class Dispatcher:
 
     def _open(self, member: Member, announcement: Announcement) -> None:
         backend = self.backends[announcement.model_version]
-        link = RankLink(member, announcement, backend, self.counters.row(member.rank))
+        link = RankLink(member, announcement, self.counters.row(member.rank))
         link.channel = self._connect(announcement.address, partial(self._on_message, link))
         link.last_connected = self.clock()
         self.links[link.rank] = backend.pool.links[link.rank] = link
@@ -225,48 +301,58 @@ class Dispatcher:
         backend.on_connected(link)
 
     def _close(self, link: RankLink, crash_weight: float) -> None:
-        link.set_health("ok")
-        del self.links[link.rank], link.backend.pool.links[link.rank]
-        link.backend.pool.refresh()
+        del self.links[link.rank], self.backends[link.version].pool.links[link.rank]
+        self._set_health(link, "ok")
         self._fail_over(link, crash_weight)
         self.outliers.on_rank_gone(link)
         link.channel.close()
+
+    def _set_health(self, link: RankLink, health: Health, reason: str = "") -> None:
+        link.health, link.health_reason = health, reason
+        for name, column in HEALTH_COLUMNS.items():
+            link.counters.set(column, name == health)
+        self.backends[link.version].pool.refresh()
 
     def _check_connection(self, link: RankLink, now: float) -> None:
         """A rank's connection can break while its launcher still reports it as ready."""
         if link.channel.is_connected():
             link.last_connected = now
             if link.health == "unreachable":
-                link.set_health("ok")
+                self._set_health(link, "ok")
             return
         is_overdue = now - link.last_connected > UNREACHABLE_AFTER
         if link.health != "unreachable" and (link.has_greeted or is_overdue):
-            link.set_health("unreachable", f"cannot be reached at {link.announcement.address}")
-        if is_overdue and (link.backend.is_using(link) or self.probes.waits_for(link)):
+            self._set_health(link, "unreachable", f"cannot be reached at {link.announcement.address}")
+        if is_overdue and (self.backends[link.version].is_using(link) or self.probes.waits_for(link)):
             log.warning("rank %d %s", link.rank, link.health_reason)
             self._fail_over(link, OUTSIDE_WEIGHT)
 
     def _fail_over(self, link: RankLink, crash_weight: float) -> None:
         """Takes all jobs off a rank that has gone, or that has lost its connection and our jobs with it."""
-        link.backend.pool.index.forget(link.rank)
-        link.backend.on_disconnected(link)
+        backend = self.backends[link.version]
+        backend.pool.index.forget(link.rank)
+        backend.on_disconnected(link)
         self.probes.forget(link)
         self.outliers.on_disconnected(link)
-        self.quarantine.on_rank_lost(link, crash_weight)
+        attempts = self.counters.total(link.rank, Column.ATTEMPTS)
+        self.quarantine.on_rank_lost(link, crash_weight, attempts, self.clock())
+        self._withdraw_ended_trial()
         if link.jobs:
             log.info("rank %d is gone; moving %d sequences", link.rank, len(link.jobs))
         for job in list(link.jobs.values()):
             self.end_attempt(job, abort=True, failure="the rank went away")
-            link.backend.on_attempt_lost(job, link)
+            backend.on_attempt_lost(job, link)
 
     def _share_queue(self, newcomer: RankLink) -> None:
         self.quarantine.on_new_rank()
-        for job in list(jobs_to_take(newcomer, self.clock())):
+        self._withdraw_ended_trial()
+        for job in list(self.backends[newcomer.version].pool.jobs_to_take(newcomer, self.clock())):
             self.end_attempt(job, abort=True)
             self.retry(job, "token_ids")
 
     def _on_message(self, link: RankLink, message: FromRank) -> None:
-        index = link.backend.pool.index
+        backend = self.backends[link.version]
+        index = backend.pool.index
         if isinstance(message, Step):
             link.load = message.load
             index.drop(link.rank, message.dropped)
@@ -274,12 +360,92 @@ class Dispatcher:
         elif isinstance(message, Greeting):
             if link.has_greeted:
                 self._fail_over(link, OUTSIDE_WEIGHT)
-                link.backend.on_connected(link)
+                backend.on_connected(link)
             else:
                 self._share_queue(link)
             link.has_greeted, link.load = True, message.load
             index.store(link.rank, message.stored)
-        link.backend.on_message(link, message)
+        backend.on_message(link, message)
+
+    def _send_probe(self, link: RankLink, on_result: Callable[[ProbeResult], None]) -> None:
+        self.probes.expect(key := self.new_key(), link, on_result)
+        self.backends[link.version].send_probe(link, key)
+
+    # Carrying out what the outlier detector decides.
+
+    def _check_outliers(self, now: float) -> None:
+        for decision in self.outliers.decide(
+            now, lambda link: self.backends[link.version].pool.usable_links()
+        ):
+            if isinstance(decision, SetHealth):
+                self._apply_verdict(decision)
+                continue
+            for probed in list(decision.results):
+                self._send_probe(probed, partial(self._on_compared, decision, probed))
+
+    def _on_compared(self, comparison: Comparison, probed: RankLink, result: ProbeResult) -> None:
+        link, now = comparison.link, self.clock()
+        for verdict in self.outliers.on_probe(comparison, probed, result, now):
+            self._apply_verdict(verdict)
+            is_hopeless = self.outliers.failing_for(link, now) > self.cfg.stall_timeout
+            if is_hopeless and not self.counters.total(
+                link.rank, Column.OPEN
+            ):  # or it might still finish one
+                link.channel.send(Retire(f"it {verdict.reason}"))
+
+    def _apply_verdict(self, verdict: SetHealth) -> None:
+        link = verdict.link
+        if verdict.health == "ok":
+            log.info("rank %d gets its share of requests again", link.rank)
+        elif verdict.health != link.health:
+            log.warning("rank %d is %s, because it %s", link.rank, verdict.health, verdict.reason)
+        self._set_health(link, verdict.health, verdict.reason)
+
+    # Carrying out what the quarantine decides.
+
+    def _run_quarantine(self, now: float) -> None:
+        for job in self.quarantine.guilty_jobs(now, lambda job: self._ranks_for(job) is not None):
+            assert job.crashes
+            message = f"{job.crashes.count} ranks crashed while they ran this request, so it was given up"
+            self.fail(job, ApiError(500, message, code="request_crashes_ranks"))
+        for job in self.quarantine.next_suspects(now):
+            if link := self._place_for_trial(job):
+                if self.counters.reserve(Column.SUSPECTS, 1, limit=1):
+                    self._announced_trial = trial = self.quarantine.begin_trial(job, link)
+                    link.counters.set(Column.TRIAL_SINCE, now)
+                    self._send_probe(link, partial(self._start_suspect, trial))
+                return
+
+    def _place_for_trial(self, job: Job) -> RankLink | None:
+        """Another node's rank only if none of our own can take the job, or is about to."""
+        own, backend = set(self.quarantine.trial_ranks or ()), self.backends.get(job.version)
+        link = backend.pool.least_loaded(job, preferably=own) if backend else None
+        return link if link and (link.rank in own or own <= self.links.keys()) else None
+
+    def _start_suspect(self, trial: Trial, _: ProbeResult) -> None:
+        """Even an error shows that the rank is alive, so the jobs before the probe have not killed it."""
+        if trial is not self.quarantine.trial:
+            return
+        begun, still_open = (self.counters.total(trial.link.rank, c) for c in (Column.ATTEMPTS, Column.OPEN))
+        trial.attempts_before = begun - still_open
+        trial.link.counters.set(Column.TRIAL_SINCE, self.clock())
+        self.submit(trial.job)
+        if trial.job.link is None and trial is self.quarantine.trial:
+            self.quarantine.end_trial()
+            self._withdraw_ended_trial()
+
+    def _end_suspicion(self, job: Job) -> None:
+        was_on_trial, now = job.trial_link is not None, self.clock()
+        self.quarantine.on_attempt_ended(job, now)
+        if was_on_trial:
+            self._withdraw_ended_trial()
+            self._run_quarantine(now)
+
+    def _withdraw_ended_trial(self) -> None:
+        if (trial := self._announced_trial) and trial is not self.quarantine.trial:
+            trial.link.counters.set(Column.TRIAL_SINCE, 0)
+            self.counters.server.add(Column.SUSPECTS, -1)
+            self._announced_trial = None
 
 
 def _crash_weight(before: Member, now: Member | None) -> float:

@@ -1,14 +1,34 @@
-"""A job: one sequence or forwarded request, with all that another rank needs in order to continue it."""
+"""Jobs, and the links to the ranks that run them.
 
+A job is one sequence or forwarded request, with all that another rank needs in order to continue it.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.moves import Move
+from fastdeploy_dp.gateway.dispatch.counters import CounterRow
+from fastdeploy_dp.ipc.control import Announcement, Member
+from fastdeploy_dp.ipc.counters import Column, Health, MoveOutcome, move_column
+from fastdeploy_dp.ipc.messages import FromRank, Load, ToRank
+from fastdeploy_dp.ipc.proxy import StrategyName
 
-if TYPE_CHECKING:
-    from fastdeploy_dp.gateway.dispatch.backend import Backend
-    from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
+
+@dataclass(slots=True)
+class Move:
+    """A job's latest move. It is counted when the job ends or moves again, when its outcome is known."""
+
+    strategy: StrategyName
+    tokens_before: int
+
+    def count(self, counters: CounterRow, output_tokens: int, ending: Column | None) -> None:
+        outcome: MoveOutcome = "failed"
+        if output_tokens > self.tokens_before or ending in (Column.ENDED_STOP, Column.ENDED_LENGTH):
+            outcome = "succeeded"
+        elif ending == Column.ENDED_ABORT:
+            outcome = "cancelled"
+        counters.add(move_column(self.strategy, outcome))
 
 
 @dataclass(slots=True, eq=False)
@@ -39,8 +59,9 @@ class Attempt:
 class Job:
     """Each run of a job on a rank is an attempt. Not an ABC, whose `isinstance` is too slow per token."""
 
-    backend: "Backend"
+    version: str  # of its model
     arrived: float
+    key_name: str | None = None  # of its request's API key
     wanted_rank: int | None = None  # use this rank for as long as it is ready
     required_name: str | None = None  # a model name that only some ranks serve, such as an adapter's
     # The attempt under way.
@@ -59,6 +80,7 @@ class Job:
     last_token_at: float = 0.0
     waiting_since: float = 0.0
     crashes: CrashHistory | None = None
+    trial_link: "RankLink | None" = None  # the rank on which it is being tried as a suspect
     ended: bool = False
 
     @property
@@ -85,3 +107,45 @@ class Job:
 
     def report_failure(self, error: ApiError) -> None:
         raise NotImplementedError
+
+
+class RankChannel(Protocol):
+    def is_connected(self) -> bool: ...
+
+    def send(self, message: ToRank) -> None: ...
+
+    def close(self) -> None: ...
+
+
+# Opens a channel to a rank's address, and calls the function with each message from there.
+Connect = Callable[[str, Callable[[FromRank], None]], RankChannel]
+
+
+@dataclass(slots=True, eq=False)
+class RankLink:
+    """An API server's link to one incarnation of one rank."""
+
+    member: Member  # from the latest membership
+    announcement: Announcement
+    counters: CounterRow
+    channel: RankChannel = field(init=False)
+    jobs: dict[int, Job] = field(default_factory=dict)  # by the key of their attempt
+    load: Load = field(default_factory=Load)
+    has_greeted: bool = False
+    last_step_at: float = 0.0  # when its latest tokens arrived
+    last_connected: float = 0.0
+    health: Health = "ok"
+    health_reason: str = ""  # follows "it", as in "it fails a probe"
+
+    @property
+    def version(self) -> str:
+        """Of its model."""
+        return self.announcement.model_version
+
+    @property
+    def rank(self) -> int:
+        return self.member.rank
+
+    @property
+    def role(self) -> str:
+        return self.member.role

@@ -10,21 +10,16 @@ The third crash is no proof if something else could explain it. The job then get
 
 With --serve-api, a node cannot see the other nodes' jobs, so no single crash is proof. Each node holds its
 trials on its own ranks, so that two nodes' suspects do not meet.
+
+The quarantine is told what has happened and what time it is. The dispatcher asks it what to do.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.job import CrashHistory, Job
-from fastdeploy_dp.gateway.dispatch.probes import ProbeResult
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
-from fastdeploy_dp.ipc.counters import Column
-
-if TYPE_CHECKING:
-    from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
+from fastdeploy_dp.gateway.dispatch.job import CrashHistory, Job, RankLink
 
 SUSPECT_AFTER_CRASHES = 2
 # How much it counts if a rank was killed from outside or its connection broke. It is not zero, because a
@@ -59,7 +54,7 @@ class _Crash(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Trial:
+class Trial:
     job: Job
     link: RankLink
     # The attempts that had ended on the rank when the job started. None during the probe.
@@ -84,11 +79,9 @@ class _Verdict:
 
 
 class Quarantine:
-    def __init__(self, dispatcher: "Dispatcher") -> None:
-        self._dispatcher = dispatcher
-        self._counters = dispatcher.counters
+    def __init__(self) -> None:
         self._suspects: dict[Job, None] = {}  # that wait for a trial
-        self._trial: _Trial | None = None
+        self.trial: Trial | None = None
         self._verdicts: dict[Job, _Verdict] = {}
         self._crashes: deque[_Crash] = deque(maxlen=16)
         self._passing_since: float | None = None  # since the latest crash
@@ -98,36 +91,29 @@ class Quarantine:
         """Whether a job may start now. If not, ask again later."""
         if not is_suspect(job):
             return True
-        if (trial := self._trial) and trial.job is job:
-            return trial.attempts_before is not None
+        if self.trial and job.trial_link:
+            return self.trial.attempts_before is not None
         if job not in self._verdicts:
             self._suspects[job] = None
         return False
 
-    def trial_link(self, job: Job) -> RankLink | None:
-        return self._trial.link if self._trial and self._trial.job is job else None
-
-    def on_progress(self, job: Job) -> None:
-        if not is_suspect(job):
-            self.on_attempt_ended(job)
-
-    def on_attempt_ended(self, job: Job) -> None:
+    def on_attempt_ended(self, job: Job, now: float) -> None:
+        """Also for a job that has got further, and is no suspect any more."""
         self._suspects.pop(job, None)
         if job.ended:
             self._verdicts.pop(job, None)
-        if self.trial_link(job):
-            self._end_trial()
-            self._passing_since = self._passing_since or self._dispatcher.clock()
-            self.tick()
+        if job.trial_link:
+            self.end_trial()
+            self._passing_since = self._passing_since or now
 
     def on_new_rank(self) -> None:
         """It is idle, so it answers a probe sooner than a rank with a long queue."""
-        if self._trial and self._trial.attempts_before is None:
-            self._end_trial()
+        if self.trial and self.trial.attempts_before is None:
+            self.end_trial()
 
-    def on_rank_lost(self, link: RankLink, weight: float) -> None:
-        """Call this before its jobs are moved, and `tick` afterwards."""
-        now, trial = self._dispatcher.clock(), self._trial
+    def on_rank_lost(self, link: RankLink, weight: float, attempts: float, now: float) -> None:
+        """Call this before its jobs are moved. `attempts` counts all that any API server has begun on it."""
+        trial = self.trial
         jobs = [job.principal for job in link.jobs.values()]
         if weight:
             for position, job in enumerate(jobs):
@@ -141,8 +127,9 @@ class Quarantine:
             }
         if trial and (trial.link is link or trial.job in jobs):
             if weight and trial.job in jobs and is_suspect(trial.job):
-                self._on_trial_crashed(trial, link, weight, now)
-            self._end_trial()
+                has_unseen = attempts - (trial.attempts_before or 0) > len(link.jobs)
+                self._on_trial_crashed(trial, set(jobs) - {trial.job}, has_unseen, weight, now)
+            self.end_trial()
 
     def _note_crash(self, job: Job, weight: float, now: float, place_in_line: float) -> None:
         if job.crashes is None or _has_got_further(job):
@@ -153,7 +140,9 @@ class Quarantine:
         job.crashes.count += 1
         job.crashes.tokens = job.output_tokens
 
-    def _on_trial_crashed(self, trial: _Trial, link: RankLink, weight: float, now: float) -> None:
+    def _on_trial_crashed(
+        self, trial: Trial, others: set[Job], has_unseen: bool, weight: float, now: float
+    ) -> None:
         history = trial.job.crashes
         assert history
         history.failed_trials += 1
@@ -165,9 +154,6 @@ class Quarantine:
         is_proof = weight == 1 and explains_all and self.trial_ranks is None
         if not is_proof and history.failed_trials < MAX_TRIALS:
             return
-        others = {job.principal for job in link.jobs.values()} - {trial.job}
-        attempts = self._counters.total(link.rank, Column.ATTEMPTS) - (trial.attempts_before or 0)
-        has_unseen = attempts > len(link.jobs)
         self._verdicts[trial.job] = _Verdict(
             {job: job.output_tokens for job in others}, has_unseen and history.failed_trials < MAX_TRIALS, now
         )
@@ -175,33 +161,20 @@ class Quarantine:
             job.crashes = None
         self._suspects.clear()
 
-    def _give_verdicts(self, now: float) -> None:
-        for job, verdict in list(self._verdicts.items()):
-            if job.backend.pool.ranks_for(job) is None:
+    def guilty_jobs(self, now: float, has_rank: Callable[[Job], bool]) -> list[Job]:
+        """Those to give up."""
+        for job, verdict in self._verdicts.items():
+            if not has_rank(job):
                 verdict.quiet_since = now  # without a rank, no bystander can run
-            if job.crashes and verdict.is_final(now):
-                message = f"{job.crashes.count} ranks crashed while they ran this request, so it was given up"
-                self._dispatcher.fail(job, ApiError(500, message, code="request_crashes_ranks"))
+        return [job for job, verdict in self._verdicts.items() if job.crashes and verdict.is_final(now)]
 
-    def tick(self) -> None:
-        now = self._dispatcher.clock()
-        self._give_verdicts(now)
-        if not self._suspects:
-            return
-        if self._passing_since and now - self._passing_since > PATIENCE_SECONDS:
+    def next_suspects(self, now: float) -> list[Job]:
+        """Those that may have a trial now, the likeliest culprit first."""
+        if self._suspects and self._passing_since and now - self._passing_since > PATIENCE_SECONDS:
             self._release_crowd(now - self._passing_since)
-        if self._trial or (self._crashes and now - self._crashes[-1].time < QUIET_SECONDS):
-            return
-        for job in sorted(self._suspects, key=lambda job: job.crashes.place_in_line if job.crashes else 0):
-            if link := self._place_for_trial(job):
-                self._begin_trial(job, link)
-                return
-
-    def _place_for_trial(self, job: Job) -> RankLink | None:
-        """Another node's rank only if none of our own can take the job, or is about to."""
-        own = set(self.trial_ranks or ())
-        link = job.backend.pool.least_loaded(job, preferably=own)
-        return link if link and (link.rank in own or own <= self._dispatcher.links.keys()) else None
+        if self.trial or (self._crashes and now - self._crashes[-1].time < QUIET_SECONDS):
+            return []
+        return sorted(self._suspects, key=lambda job: job.crashes.place_in_line if job.crashes else 0)
 
     def _release_crowd(self, waited: float) -> None:
         crowd = [(job, job.crashes) for job in self._suspects if job.crashes and not job.crashes.was_released]
@@ -209,27 +182,12 @@ class Quarantine:
             history.weight, history.was_released = SUSPECT_AFTER_CRASHES - 1, True
             del self._suspects[job]
 
-    def _begin_trial(self, job: Job, link: RankLink) -> None:
-        if self._counters.reserve(Column.SUSPECTS, 1, limit=1):
-            del self._suspects[job]
-            self._trial = _Trial(job, link)
-            link.counters.set(Column.TRIAL_SINCE, self._dispatcher.clock())
-            self._dispatcher.probes.send(link, partial(self._on_probe, self._trial))
+    def begin_trial(self, job: Job, link: RankLink) -> Trial:
+        del self._suspects[job]
+        self.trial, job.trial_link = Trial(job, link), link
+        return self.trial
 
-    def _on_probe(self, trial: _Trial, result: ProbeResult) -> None:
-        """Even an error shows that the rank is alive, so the jobs before the probe have not killed it."""
-        if trial is self._trial:
-            started, still_open = (
-                self._counters.total(trial.link.rank, column) for column in (Column.ATTEMPTS, Column.OPEN)
-            )
-            trial.attempts_before = started - still_open
-            trial.link.counters.set(Column.TRIAL_SINCE, self._dispatcher.clock())
-            self._dispatcher.submit(trial.job)
-            if trial.job.link is None and trial is self._trial:
-                self._end_trial()
-
-    def _end_trial(self) -> None:
-        assert self._trial
-        self._trial.link.counters.set(Column.TRIAL_SINCE, 0)
-        self._counters.server.add(Column.SUSPECTS, -1)
-        self._trial = None
+    def end_trial(self) -> None:
+        assert self.trial
+        self.trial.job.trial_link = None
+        self.trial = None

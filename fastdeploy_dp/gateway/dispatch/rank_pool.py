@@ -1,12 +1,12 @@
 """One model's ranks, and the choice among them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
-from fastdeploy_dp.gateway.dispatch.job import Job
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
+from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
+from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.routing.policies import Candidates, Loads, Router
 from fastdeploy_dp.routing.prefix_index import PrefixIndex
@@ -15,6 +15,7 @@ from fastdeploy_dp.routing.prefix_index import PrefixIndex
 Purpose = Literal["answer", "prefill", "receive KV"]
 # A slow rank gets a request only if each of the others has this many times as many open.
 SLOW_RANK_WEIGHT = 100
+MIN_KEPT_JOBS = 32  # when a queue is shared out; a rank is probably already working on its first jobs
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ class RankPool:
         return self._by_required_name[name]
 
     def choose(self, job: Job, candidates: Candidates, purpose: Purpose = "answer") -> RankLink:
-        if purpose == "answer" and (link := job.backend.dispatcher.quarantine.trial_link(job)):
-            return link
+        if purpose == "answer" and job.trial_link:
+            return job.trial_link
         loads = self._counters.loads(candidates.bits.bit_length())
         candidates = self._preferred(job, candidates, loads[0])
         for rank in (job.wanted_rank, self._own_rank):
@@ -89,6 +90,17 @@ class RankPool:
                 candidates, {r for r in slow if least < SLOW_RANK_WEIGHT * (open_jobs[r] + 1)}
             )
         return candidates
+
+    def jobs_to_take(self, newcomer: RankLink, now: float) -> Iterator[Job]:
+        """A new rank's share of the queued jobs, which would else stay piled up on a crash's survivors."""
+        peers = [link for link in self.usable_links() if link.role == newcomer.role]
+        if newcomer not in peers:
+            return
+        fair_share = max(sum(len(link.jobs) for link in peers) // len(peers), MIN_KEPT_JOBS)
+        for link in peers:
+            for job in list(link.jobs.values())[fair_share:]:
+                if job.is_queued(now) and job.wanted_rank != link.rank and not is_suspect(job):
+                    yield job
 
     def uncached_tokens(self, job: Job, link: RankLink) -> int:
         cached_blocks = sum(depth for depth, _ in self.index.levels(job.block_hashes(), 1 << link.rank))

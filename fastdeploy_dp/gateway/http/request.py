@@ -13,7 +13,7 @@ from starlette.types import Send
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES
-from fastdeploy_dp.gateway.dispatch.backend import Backend
+from fastdeploy_dp.gateway.dispatch.dispatcher import Backend
 from fastdeploy_dp.gateway.http.record import RequestRecord
 from fastdeploy_dp.gateway.translation.writer import AnswerWriter
 from fastdeploy_dp.ipc.control import ServedModel

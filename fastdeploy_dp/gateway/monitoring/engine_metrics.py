@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
+from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
 
@@ -19,17 +19,18 @@ Labels = dict[str, str]
 
 async def engine_metrics(gateway: Gateway) -> bytes:
     names = {model.key: model.first_name for model in gateway.membership.served}
-    links = [link for link in gateway.dispatcher.links.values() if isinstance(link.backend, ProxyBackend)]
+    backends = {link: gateway.dispatcher.backends[link.version] for link in gateway.dispatcher.links.values()}
+    links = {link: backend for link, backend in backends.items() if isinstance(backend, ProxyBackend)}
     labels = [{"model_name": names[link.member.model], "rank": str(link.rank)} for link in links]
     registry = CollectorRegistry()
-    registry.register(_MergedPages(list(zip(labels, await asyncio.gather(*map(_page, links)), strict=True))))
+    pages = await asyncio.gather(*map(_page, links, links.values()))
+    registry.register(_MergedPages(list(zip(labels, pages, strict=True))))
     return await asyncio.to_thread(generate_latest, registry)  # each of vLLM's pages has hundreds of lines
 
 
-async def _page(link: RankLink) -> str | None:
-    assert isinstance(link.backend, ProxyBackend)
+async def _page(link: RankLink, backend: ProxyBackend) -> str | None:
     try:
-        answer = await asyncio.wait_for(link.backend.engine_metrics(link), ANSWER_TIMEOUT)
+        answer = await asyncio.wait_for(backend.engine_metrics(link), ANSWER_TIMEOUT)
     except asyncio.TimeoutError:
         return None
     return answer.body.decode(errors="replace") if answer.status == 200 else None

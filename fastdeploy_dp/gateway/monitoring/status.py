@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
+from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.monitoring.experts import experts_status
 from fastdeploy_dp.ipc.control import Member, ServedModel
@@ -121,17 +121,17 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
         "restored_tokens": load.restored_tokens,
         "received_tokens": load.received_tokens,
         "host_blocks_used": load.host_blocks_used,
-        "kv_sources": _kv_sources(link),
+        "kv_sources": _kv_sources(gateway, link),
         "cache_manager_pid": load.cache_manager_pid,
         "last_error": member.last_error,
     }
 
 
-def _kv_sources(link: RankLink | None) -> list[dict[str, Any]]:
+def _kv_sources(gateway: Gateway, link: RankLink | None) -> list[dict[str, Any]]:
     """For a decode rank: the latest transfer check from each prefill rank."""
-    if link is None or not isinstance(link.backend, BuiltinBackend):
+    if link is None or not isinstance(backend := gateway.dispatcher.backends[link.version], BuiltinBackend):
         return []
     return [
         {"rank": rank, "usable": check.worked, "protocol" if check.worked else "error": check.detail}
-        for rank, check in sorted(link.backend.transfer_checks.results_of(link).items())
+        for rank, check in sorted(backend.transfer_checks.results_of(link).items())
     ]

@@ -8,11 +8,9 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.backend import Backend
-from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS, Dispatcher
-from fastdeploy_dp.gateway.dispatch.job import Job
+from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS, Backend, Dispatcher
+from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
 from fastdeploy_dp.gateway.http.record import TokenCounts
 from fastdeploy_dp.gateway.proxy.direct import DirectStreams
@@ -77,7 +75,8 @@ class ProxyBackend(Backend):
 
     def _start_prefill_job(self, job: ProxyJob, request: proxy.ProxyRequest, link: RankLink) -> None:
         job.prefill_job = ProxyJob(
-            backend=self,
+            version=self.version,
+            dispatcher=self.dispatcher,
             arrived=job.arrived,
             rank=job.rank,  # so that it does not count as another request
             listener=job.listener,
@@ -134,7 +133,7 @@ class ProxyBackend(Backend):
             and message.engine
             and link.announcement.address.startswith("ipc://")
         ):
-            self._direct[link] = DirectStreams(link, message.engine, partial(self._on_outputs, link))
+            self._direct[link] = DirectStreams(link, self, message.engine, partial(self._on_outputs, link))
         elif isinstance(message, EngineAnswer) and (call := self._calls.get(message.key)) and not call.done():
             call.set_result(message)
 
@@ -172,7 +171,7 @@ class ProxyBackend(Backend):
             link.counters.add(Column.GENERATED_TOKENS, chunk.tokens)
         job.record(chunk)
         job.listener.on_events(chunk.data)
-        self.dispatcher.quarantine.on_progress(job)
+        self.dispatcher.note_progress(job)
         self._blame_earlier_ranks(link, job)
         job.is_decoding = bool(job.tokens) and not is_suspect(job)
 

@@ -12,7 +12,8 @@ from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.lora import LoraAdapters
 from fastdeploy_dp.external.proxy import ProxyAttempt
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
+from fastdeploy_dp.gateway.dispatch.dispatcher import Backend
+from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
 from fastdeploy_dp.ipc.control import idle_heartbeat_interval
 from fastdeploy_dp.ipc.proxy import (
@@ -35,12 +36,16 @@ class DirectStreams:
     """One API server's direct streams from one engine. `deliver` gets what the rank would have sent."""
 
     def __init__(
-        self, link: RankLink, access: EngineAccess, deliver: Callable[[list[ProxyOutput]], None]
+        self,
+        link: RankLink,
+        backend: Backend,
+        access: EngineAccess,
+        deliver: Callable[[list[ProxyOutput]], None],
     ) -> None:
         self._channel = link.channel
-        self._backend = link.backend
+        self._backend = backend
         self._deliver = deliver
-        self._engine = EngineClient.with_access(access, adapter_for(link.backend.cfg, access.owned_by))
+        self._engine = EngineClient.with_access(access, adapter_for(backend.cfg, access.owned_by))
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by key
         self._attempts: set[ProxyAttempt] = set()

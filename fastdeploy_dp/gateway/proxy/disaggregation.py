@@ -9,8 +9,8 @@ They pair up in one of two ways:
 
 from dataclasses import dataclass
 
+from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
 

@@ -101,7 +101,9 @@ class ProxyHandler(ModelHandler):
 
         def make_job(listener: ProxyListener) -> ProxyJob:
             return ProxyJob(
-                backend=self.backend,
+                version=self.backend.version,
+                dispatcher=gateway.dispatcher,
+                key_name=request.record.key,
                 arrived=request.arrived,
                 wanted_rank=request.wanted_rank if owner is None else owner,
                 required_name=request.required_name,

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.job import Job
-from fastdeploy_dp.gateway.dispatch.rank_link import RankLink
+from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
+from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.gateway.http.record import TokenCounts
 from fastdeploy_dp.gateway.proxy.sent_events import SentEvents
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
@@ -32,6 +32,7 @@ class ProxyListener(Protocol):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class ProxyJob(Job):
+    dispatcher: Dispatcher
     listener: ProxyListener
     request: ProxyRequest
     can_split: bool = False  # whether its route can use prefill and decode ranks

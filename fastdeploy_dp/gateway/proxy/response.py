@@ -31,7 +31,7 @@ class ProxyResponse(PendingResponse):
         assert job
         watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
-            job.backend.dispatcher.submit(job)
+            job.dispatcher.submit(job)
             # The headers wait as long as they can, so that a refusal by the engine keeps its status code.
             await self._wait_for_news(KEEP_ALIVE_INTERVAL)
             while not (job.is_streamed or self._is_complete or job.has_sent):
@@ -74,7 +74,7 @@ class ProxyResponse(PendingResponse):
 
     def _end_jobs(self, ending: Column) -> None:
         if job := self._job:
-            job.backend.dispatcher.finish(job, ending)
+            job.dispatcher.finish(job, ending)
 
     @property
     def _is_complete(self) -> bool:
