@@ -13,6 +13,7 @@ import psutil
 
 from benchmarks.programs import LLAMA_SERVER
 from benchmarks.rig import Verdicts, deployed
+from fastdeploy_dp.client.admin.control import ConnectionClosed
 from fastdeploy_dp.client.admin.discovery import find_launcher
 from fastdeploy_dp.client.drill.comparison import ClientImpact
 from fastdeploy_dp.client.drill.runner import under_load
@@ -37,7 +38,8 @@ FAULTS = {
     "kill a keeper": lambda rank: rank.parent().kill(),
     "kill a rank's child": lambda rank: [child.kill() for child in rank.children()],
 }
-WEIGHTS = 3, 1, 2, 2
+KILL_CONTROLLER = "kill the controller"
+WEIGHTS = 3, 1, 2, 2, 1
 PAUSES = 0, 0, 0.1, 0.3, 1, 2  # seconds between faults
 
 
@@ -48,18 +50,27 @@ class Outcome:
     leftovers: int
 
 
+async def describe(launcher):
+    """A controller that has just been killed may have taken the connection with it."""
+    while True:
+        with suppress(ConnectionClosed):
+            return (await launcher.describe()).membership
+
+
 async def inject_faults(launcher, faults, chance, counts, commands):
     """A fault counts as overlapping if a rank is down, or a command is under way."""
     harmed = set()
     while counts["faults"] < faults:
         await asyncio.sleep(chance.choice(PAUSES))
-        members = (await launcher.describe()).membership.members
+        membership = await describe(launcher)
+        members = membership.members
         # A rank that has just died has no pid, and psutil would take None for this process.
         if not (up := [m.pid for m in members if m.announcement and m.pid and m.pid not in harmed]):
             continue
-        name, pid = chance.choices(list(FAULTS), WEIGHTS)[0], chance.choice(up)
+        name, pid = chance.choices([*FAULTS, KILL_CONTROLLER], WEIGHTS)[0], chance.choice(up)
+        pid = membership.controller_pid if name == KILL_CONTROLLER else pid
         with suppress(psutil.NoSuchProcess):
-            FAULTS[name](psutil.Process(pid))
+            FAULTS.get(name, psutil.Process.kill)(psutil.Process(pid))
             harmed.add(pid)
             counts.update({"faults": 1, name: 1, "overlapping": len(up) < len(members) or bool(commands)})
     return harmed
@@ -85,7 +96,7 @@ async def torment(deployment, layout, faults, seed):
             give_commands(launcher, random.Random(seed), counts, under_way, SIZES[layout])
         )
         harmed = await inject_faults(launcher, faults, random.Random(seed), counts, under_way)
-        while under_way or any(m.pid in harmed for m in (await launcher.describe()).membership.members):
+        while under_way or any(m.pid in harmed for m in (await describe(launcher)).members):
             await asyncio.sleep(0.05)
         commands.cancel()
         return counts, (await drill.finish()).total
@@ -96,8 +107,8 @@ def count_leftovers(deployment):
     ranks, folder = deployment.wait_healed(), deployment.run_folder()
     with suppress(AssertionError):
         wait_for(lambda: not deployment.total("kv_blocks_used"), 10)
-    # The launcher; each API server and its keeper; each rank, its keeper and its child.
-    expected = 1 + 2 * len(deployment.get("/status").json()["api_servers"]) + 3 * len(ranks)
+    # The parent; the controller, each API server and each rank, with their keepers; each rank's child.
+    expected = 3 + 2 * len(deployment.get("/status").json()["api_servers"]) + 3 * len(ranks)
     strays = max(len(deployment.processes()) - expected, 0) + deployment.total("kv_blocks_used")
     deployment.process.terminate()
     deployment.wait_exit()

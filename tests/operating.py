@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -55,6 +56,12 @@ def is_refused(deployment, *arguments, code=None):
     assert result.returncode != 0 and "\nTraceback" not in result.stderr  # a quoted log may have one
     assert code in (None, result.returncode), result.stderr
     return result.stderr
+
+
+def replace_controller(deployment, number=signal.SIGKILL):
+    before = deployment.get("/status").json()["controller_pid"]
+    os.kill(before, number)
+    return wait_for(lambda: (now := deployment.get("/status").json())["controller_pid"] != before and now)
 
 
 def pids(ranks, field="pid"):

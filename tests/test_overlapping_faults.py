@@ -8,6 +8,7 @@ from benchmarks import faults
 from tests.needs import needs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", faults.LAYOUTS)
 def test_overlapping_faults_fail_no_request_and_leave_nothing_behind(layout):
     needs(layout != "external" or shutil.which("llama-server"), "needs llama-server")

@@ -25,6 +25,7 @@ def as_json(now: StatusSnapshot, earlier: StatusSnapshot | None, indent: int | N
     description, membership = now.description, now.description.membership
     document = {
         "pid": description.pid,
+        "controller_pid": membership.controller_pid,
         "version": membership.launcher_version,
         "stage": membership.stage,
         "model": membership.served[0].names[0],

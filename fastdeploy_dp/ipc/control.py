@@ -196,6 +196,7 @@ class Membership(msgspec.Struct, frozen=True, tag=True):
     adapters: Adapters = Adapters(0, {})
     served: list[ServedModel] = []
     launcher_version: str | None = None  # of this package
+    controller_pid: int | None = None
     settings_version: int = 0  # grows whenever the ApiSettings change
     retiring_row: int | None = None  # the API server with this row of the counters has been replaced
     view_id: str = ""  # on a worker node: names the ClusterView that its API servers get
@@ -293,7 +294,7 @@ class Progress(msgspec.Struct, frozen=True, tag=True):
 
 class Description(msgspec.Struct, frozen=True, tag=True):
     protocol: int
-    pid: int
+    pid: int  # of the parent
     host: str  # as bound; may be a wildcard
     ports: list[int]
     log_dir: str

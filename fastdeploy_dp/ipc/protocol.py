@@ -8,8 +8,8 @@ Raise PROTOCOL_VERSION for any change that the other side would misread. A new f
 such a change, but a new name for a message is, since its tag is the name of its class. `Describe` and
 `Failed` must stay as they are, or another version could not be told why it is refused.
 
-`upgrade` works between versions of one protocol, so the protocol also covers what a launcher hands to its
-successor (launcher/upgrade/handover.py) and the columns in counters.py.
+`upgrade` works between versions of one protocol, so the protocol also covers what a controller leaves to the
+next (launcher/state.py), what it says to its parent (launcher/parent_link.py) and the columns in counters.py.
 """
 
 import msgspec

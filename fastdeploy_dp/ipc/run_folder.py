@@ -60,10 +60,10 @@ def _is_at(descriptor: int, path: Path) -> bool:
 class HeldFolder:
     """A hold on a private folder, which is made if it does not exist. Raises OSError."""
 
-    def __init__(self, path: Path, inherited: int | None = None, *, is_temporary: bool = True) -> None:
+    def __init__(self, path: Path, locked: int | None = None, *, is_temporary: bool = True) -> None:
         self.path = path
         self.is_temporary = is_temporary
-        self._descriptor: int | None = self._hold() if inherited is None else inherited
+        self._descriptor: int | None = self._hold() if locked is None else locked
 
     def _hold(self) -> int:
         while (descriptor := self._try_to_hold()) is None:
@@ -82,10 +82,6 @@ class HeldFolder:
             return descriptor
         os.close(descriptor)
         return None
-
-    def fileno(self) -> int:
-        assert self._descriptor is not None
-        return self._descriptor
 
     def renew(self) -> bool:
         """Makes and holds the folder again if it has been deleted. Returns whether it had been."""

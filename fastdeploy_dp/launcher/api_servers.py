@@ -5,9 +5,13 @@ The launcher holds the listening socket, so a client that connects during a rest
 
 from fastdeploy_dp.ipc.control import Done, Failed
 from fastdeploy_dp.launcher.controller import Controller
-from fastdeploy_dp.launcher.events import HandOver, HandOverEnded, StartApiServer, StopProcess
+from fastdeploy_dp.launcher.events import ControllerStarted, HandOver, StartApiServer, StopProcess
 from fastdeploy_dp.launcher.groups import backoff, failures_after
 from fastdeploy_dp.launcher.state import ApiServer, ApiSwap, Process, ProcessKey
+
+# Replacing a rank loses nothing, but replacing an API server cuts its connections. So a short --stall-timeout
+# must not take one that is only short of CPU time for frozen.
+MIN_STALL_TIMEOUT = 10.0
 
 
 def keep_running(c: Controller) -> None:
@@ -27,7 +31,8 @@ def _start(c: Controller, index: int, row: int) -> None:
 
 
 def _trouble(c: Controller, process: Process) -> str | None:
-    limit = c.state.cfg.stall_timeout if process.gateway_heartbeat else c.state.cfg.startup_timeout
+    cfg = c.state.cfg
+    limit = max(cfg.stall_timeout, MIN_STALL_TIMEOUT) if process.gateway_heartbeat else cfg.startup_timeout
     return process.exit or (
         f"did not respond for {limit:g} s" if c.now - process.last_heard > limit else None
     )
@@ -65,18 +70,23 @@ def _finish_stopping(c: Controller, index: int, server: ApiServer) -> None:
 # Upgrades.
 
 
-def record_hand_over(c: Controller, event: HandOverEnded) -> None:
-    state, upgrade = c.state, c.state.upgrade
-    assert upgrade
-    is_same = event.version == state.version
-    c.update(state, version=event.version, settings_version=state.settings_version + 1)
-    c.update(upgrade, is_handing_over=False)
-    if event.failure:
-        c.update(upgrade, outcome=event.failure)
-    elif is_same and not upgrade.failure and not _outdated(c):
-        c.update(
-            upgrade, outcome=Done(f"nothing has changed: {state.version} is installed, and already runs")
+def record_declined_upgrade(c: Controller, failure: Failed | None) -> None:
+    assert c.state.upgrade
+    outcome = failure or Done(f"nothing has changed: {c.state.version} is installed, and already runs")
+    c.update(c.state.upgrade, is_handing_over=False, outcome=outcome)
+
+
+def record_hand_over(c: Controller, event: ControllerStarted) -> None:
+    upgrade = c.state.upgrade
+    if not upgrade or upgrade.outcome:
+        return
+    if not upgrade.failure and event.version == upgrade.earlier_version:
+        problem = event.problem or "the controller was replaced first; try again"
+        failure = Failed(
+            f"{event.version} has resumed, because the installed version could not take over: {problem}"
         )
+        c.update(upgrade, failure=failure)
+    c.update(upgrade, is_handing_over=False)
 
 
 def replace_outdated(c: Controller) -> None:
@@ -129,8 +139,8 @@ def _advance_swap(c: Controller, swap: ApiSwap) -> None:
 def _give_up(c: Controller, failure: Failed) -> None:
     upgrade = c.state.upgrade
     assert upgrade
-    if upgrade.failure or upgrade.earlier_version == c.state.version:
-        c.update(upgrade, outcome=upgrade.failure or failure)
+    if upgrade.failure:  # not even the earlier version starts
+        c.update(upgrade, outcome=upgrade.failure)
     else:
         failure = failure.framed(after="; the earlier version has taken over again")
         c.update(upgrade, failure=failure, is_handing_over=True)

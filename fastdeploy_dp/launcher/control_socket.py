@@ -8,7 +8,6 @@ import secrets
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -21,20 +20,13 @@ from fastdeploy_dp.ipc.messages import EngineAnswer, EngineCall, Load, ToRank, d
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.launcher.preflight import Listeners
+from fastdeploy_dp.launcher.state import Resources
 
 COMMAND_TIMEOUT = 10.0
 POLL_MS = 200
 
 Request = control.Command | control.Describe | control.CallEngines
 T = TypeVar("T")
-
-
-def listen_for_commands(run_folder: Path) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(str(run_folder / control.CONTROL_SOCKET))
-    listener.listen()
-    return listener
 
 
 class ControlServer:
@@ -78,15 +70,15 @@ class ControlServer:
             self._operators.pop(command_id, writer).close()
 
 
-def describe(fleet: Fleet, listeners: Listeners, pid: int) -> control.Description:
+def describe(fleet: Fleet, resources: Resources, pid: int) -> control.Description:
     state = fleet.state
     processes = {plan.rank: state.slots[plan.local_rank].process for plan in fleet.own_plans}
     return control.Description(
         protocol=PROTOCOL_VERSION,
         pid=pid,
-        host=listeners.host,
+        host=resources.host,
         ports=list(dict.fromkeys(state.node.api_ports)),
-        rank_ports=[listener.getsockname()[1] for listener in listeners.by_rank],
+        rank_ports=list(resources.by_rank.values()),
         log_dir=str(state.cfg.log_dir),
         stall_timeout=state.model.cfg.stall_timeout,
         startup_timeout=state.cfg.startup_timeout,

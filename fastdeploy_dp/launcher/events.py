@@ -81,9 +81,16 @@ class CommandReceived(Event, frozen=True):
     files: SettingsFiles | control.Failed | None = None  # for a command that needs them
 
 
-class HandOverEnded(Event, frozen=True):
-    version: str | None  # of this package, that runs now
-    failure: control.Failed | None = None
+class ControllerStarted(Event, frozen=True):
+    pid: int
+    version: str  # of this package
+    problem: str | None = None  # why the installed version has been given up
+
+
+class UpgradeDeclined(Event, frozen=True):
+    """The installed version has not been tried."""
+
+    failure: control.Failed | None  # None if it is the one that runs
 
 
 class WorkerReported(Event, frozen=True):

@@ -380,6 +380,7 @@ class Fleet:
             adapters=state.adapters,
             served=list(map(self._served, state.models.values())),
             launcher_version=state.version,
+            controller_pid=state.controller_pid,
             settings_version=state.settings_version,
             retiring_row=swap.row if swap and swap.phase == "retiring" else None,
             view_id=view.id if view else "",

@@ -70,6 +70,8 @@ def _deployment_news(old: Membership, new: Membership) -> Iterator[News]:
         yield "info", f"the deployment is {new.stage}"
     if new.launcher_version != old.launcher_version:
         yield "info", f"the launcher went from version {old.launcher_version} to {new.launcher_version}"
+    elif new.controller_pid != old.controller_pid:
+        yield "error", "the controller was restarted; `logs launcher` has the cause"
     before_by_key = {model.key: model for model in old.served}
     for model in new.served:
         if not (earlier := before_by_key.pop(model.key, None)):

@@ -13,6 +13,7 @@ from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS, connection_limit, take_open_file_limit
+from fastdeploy_dp.ipc.control import CONTROL_SOCKET
 
 SHARED_BYTES_PER_SERVER = 1 << 20
 FILES_PER_PROCESS = 8
@@ -21,7 +22,7 @@ SPARE_FILES = 64
 
 @dataclass(frozen=True)
 class Listeners:
-    """The launcher holds these sockets, so that they outlive any one API server."""
+    """The parent holds these sockets, so that they outlive any one API server."""
 
     api: list[socket.socket]  # one for each API server; servers that share a port share the socket
     by_rank: list[socket.socket]  # at `rank_ports`
@@ -75,6 +76,13 @@ def _holder(port: int) -> str:
             if connection.laddr and connection.laddr.port == port and connection.pid:
                 return f"{psutil.Process(connection.pid).name()} (pid {connection.pid})"
     return "a process that this user cannot see"
+
+
+def listen_for_commands(run_folder: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(run_folder / CONTROL_SOCKET))
+    listener.listen()
+    return listener
 
 
 def raise_file_limit(cfg: Config, plan: Plan) -> str | None:

@@ -2,8 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
+from collections.abc import Callable
 
 from aiohttp import web
 
@@ -24,8 +23,7 @@ def _why_unhealthy(fleet: Fleet) -> str | None:
     return None if fleet.ready_ranks else "no rank is ready"
 
 
-@asynccontextmanager
-async def answering_probes(fleet: Callable[[], Fleet], listener: socket.socket) -> AsyncIterator[None]:
+async def answer_probes(fleet: Callable[[], Fleet], listener: socket.socket) -> None:
     async def live(_: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})  # the supervisor's own loop has just run
 
@@ -44,12 +42,6 @@ async def answering_probes(fleet: Callable[[], Fleet], listener: socket.socket) 
             oldest.force_close()
         return runner.server()
 
-    try:
-        server = await asyncio.get_running_loop().create_server(
-            accept, sock=listener, backlog=ACCEPTS_PER_TURN
-        )
-        listener.listen()  # asyncio also took `backlog` as the length of the kernel's queue
-        with closing(server):
-            yield
-    finally:
-        await runner.cleanup()
+    server = await asyncio.get_running_loop().create_server(accept, sock=listener, backlog=ACCEPTS_PER_TURN)
+    listener.listen()  # asyncio also took `backlog` as the length of the kernel's queue
+    await server.serve_forever()

@@ -1,39 +1,36 @@
 """Tells the terminal and systemd how the launcher is getting on."""
 
 import json
-import os
 import shlex
-import socket
-from contextlib import suppress
 
 from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.procs.logs import LogWriter
+from fastdeploy_dp.launcher.parent_link import NotifySystemd, ParentLink, Print
 
 PROGRESS_INTERVAL = 5.0
 MAX_RANKS_LISTED = 8
 
 
 class ProgressReporter:
-    def __init__(self, logs: LogWriter, bound_host: str, stage: str) -> None:
-        self._logs = logs
+    def __init__(self, parent: ParentLink, bound_host: str, stage: str) -> None:
+        self._parent = parent
         self._bound_host = bound_host
         self._ready_ranks = 0
         self._next_report = 0.0
         self._stage = stage
 
     def follow(self, fleet: Fleet, now: float) -> None:
-        """Call it each time the controller has settled."""
+        """Call it after each tick."""
         stage = fleet.state.stage
         if self._stage == "starting" and (fleet.ready_ranks != self._ready_ranks or now >= self._next_report):
-            _notify_systemd(_extend_timeout(6 * PROGRESS_INTERVAL))
+            self._notify_systemd(_extend_timeout(6 * PROGRESS_INTERVAL))
             self._ready_ranks, self._next_report = fleet.ready_ranks, now + PROGRESS_INTERVAL
             if fleet.members and not fleet.state.is_stopping:
-                self._logs.write("launcher", _overview(fleet))
+                self._parent.log(_overview(fleet))
         if stage != self._stage and stage == "draining":
-            _notify_systemd("STOPPING=1", _extend_timeout(fleet.state.cfg.drain_timeout + 30))
+            self._notify_systemd("STOPPING=1", _extend_timeout(fleet.state.cfg.drain_timeout + 30))
         elif stage != self._stage and fleet.state.is_stopping:
-            _notify_systemd("STOPPING=1")
+            self._notify_systemd("STOPPING=1")
         self._stage = stage
 
     def announce_serving(self, fleet: Fleet) -> None:
@@ -43,12 +40,18 @@ class ProgressReporter:
         ]
         name = ", ".join(names)
         if not fleet.node.api_ports:
-            self._logs.print(f"\nServing {name} through the head at {fleet.state.cfg.head}\n")
+            self._print(f"\nServing {name} through the head at {fleet.state.cfg.head}\n")
         else:
             ports = dict.fromkeys(fleet.node.api_ports)
             urls = [base_url(self._bound_host, port, tls=bool(credentials.pem)) for port in ports]
-            self._logs.print(_banner(names, fleet.ready_ranks, urls, has_key=bool(credentials.key_names)))
-        _notify_systemd("READY=1", f"STATUS=serving {name}")
+            self._print(_banner(names, fleet.ready_ranks, urls, has_key=bool(credentials.key_names)))
+        self._notify_systemd("READY=1", f"STATUS=serving {name}")
+
+    def _print(self, text: str) -> None:
+        self._parent.send(Print(text))
+
+    def _notify_systemd(self, *assignments: str) -> None:
+        self._parent.send(NotifySystemd(list(assignments)))
 
 
 def _overview(fleet: Fleet) -> str:
@@ -69,16 +72,6 @@ def _banner(names: list[str], ranks: int, urls: list[str], *, has_key: bool) -> 
         f"curl --noproxy '*' {shlex.quote(urls[0] + '/v1/chat/completions')}{key} "
         f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}\n"
     )
-
-
-def _notify_systemd(*assignments: str) -> None:
-    """Does nothing unless systemd, or a program that listens as it does, has started the launcher."""
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.setblocking(False)
-            sender.sendto(
-                "\n".join(assignments).encode(), "\0" + address[1:] if address[0] == "@" else address
-            )
 
 
 def _extend_timeout(seconds: float) -> str:

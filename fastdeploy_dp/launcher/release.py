@@ -79,7 +79,7 @@ class Resize(Struct, frozen=True):
 
 
 # Runs a module with this input, passes on each line that it sends, and returns how it ended.
-RunToEnd = Callable[[str, bytes, Callable[[bytes], None]], Awaitable[str | None]]
+RunToEnd = Callable[[str, bytes, Callable[[bytes], None]], Awaitable[str]]
 
 
 async def build_release(

@@ -18,6 +18,7 @@ from fastdeploy_dp.ipc.cluster import Changes, RolloutSpec
 from fastdeploy_dp.launcher.state import Model, State
 from fastdeploy_dp.launcher.turns import name_ranks
 
+FILE_NAME = "spec.json"
 FORMAT = 1
 
 
@@ -33,7 +34,7 @@ class _File(msgspec.Struct, frozen=True):
 
 class SavedSpec:
     def __init__(self, state_folder: Path, log: Callable[[str], None]) -> None:
-        self._path = state_folder / "spec.json"
+        self._path = state_folder / FILE_NAME
         self._log = log
         self._saved: list[tuple[Config, _Entry]] | None = None
 

@@ -51,6 +51,23 @@ class Node(Struct, frozen=True):
     store_address: str | None = None  # where other nodes look up its stored responses
 
 
+class Resources(Struct, frozen=True):
+    """What the parent holds for the controller. The numbers of sockets are descriptors."""
+
+    suffix: str  # of the run folder
+    state_folder: str | None
+    saves_spec: bool  # in that folder
+    host: str  # as bound; may be a wildcard
+    api: list[int]  # one for each API server; servers that share a port share the socket
+    by_rank: dict[int, int]  # the sockets at `rank_ports`, and their ports
+    head_address: str | None  # as ZMQ writes it
+    # The controller inherits these.
+    control: int
+    head: int | None  # only if this launcher is the head
+    probe: int | None  # at --probe-port
+    store: int | None  # where other nodes look up stored responses
+
+
 # Models.
 
 
@@ -183,7 +200,7 @@ class Group(Struct):
     attempts: int = 0  # makes each offer of `part` unique
     has_stopped: bool = False  # at least once, so it is restarting rather than starting
     has_drained: bool = False  # it was stopped in order to follow its spec, and has yet to start again
-    updated_by: str | None = None  # the id of the latest release for which it went down while it served
+    updated_by: str | None = None  # the id of the latest release that replaced one with which it could start
     crash: Crash | None = None  # why it is stopping, unless that was planned
     consecutive_failures: int = 0
     has_failed: bool = False  # it has used up --crash-budget, and has not been ready since
@@ -272,6 +289,7 @@ class State(Struct):
     # How it is getting on.
     stage: Stage = "starting"
     stage_since: float = 0.0
+    controller_pid: int | None = None
     has_announced: bool = False  # that it serves
     failure: Failed | None = None  # why the launcher is stopping, unless it was asked to
     uncovered_since: dict[int, float] = {}  # the groups that should go down, but that no other can cover for
@@ -293,6 +311,15 @@ class State(Struct):
         process = self.slots[key.index].process if key.kind == "rank" else self.api_processes[key.index]
         assert process, "only a process that was started has events"
         return process
+
+
+class Checkpoint(Struct, frozen=True):
+    """What a controller starts from: at the first start, after a crash and in an upgrade alike."""
+
+    protocol: int
+    resources: Resources
+    state: State
+    now: float
 
 
 def initial_state(

@@ -8,6 +8,7 @@ servers follow one to the stored responses. Keepers follow the other to remove a
 import fcntl
 import itertools
 import os
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,18 +19,22 @@ from fastdeploy_dp.ipc.run_folder import HeldFolder, sweep_abandoned
 from fastdeploy_dp.procs.keeper import DISK_LINK, TEMPORARY_LINK
 
 
+def lasting_folders() -> Path:
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    return home.absolute() / "fastdeploy_dp/deployments"
+
+
 def claim_state_folder(name: str | None, run_folder: Path, warn: Callable[[str], None]) -> HeldFolder | None:
     """A temporary one without a `name`. Also removes what other deployments have left and no longer need."""
     if name:
-        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
         try:
-            folder = _claim_lasting(home.absolute() / "fastdeploy_dp/deployments", name)
+            folder = _claim_lasting(lasting_folders(), name)
             (run_folder / DISK_LINK).symlink_to(folder.path)
             return folder
         except OSError as error:
             warn(
-                f"cannot write to {home} ({error.strerror}), so stored responses and changes by commands "
-                "will not outlive a restart; set XDG_STATE_HOME to a writable folder"
+                f"cannot write to {lasting_folders()} ({error.strerror}), so stored responses and "
+                "changes by commands will not outlive a restart; set XDG_STATE_HOME"
             )
     # /var/tmp comes first, because /tmp is often in memory.
     usual = "/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp"
@@ -72,10 +77,10 @@ def _lock(path: Path) -> HeldFolder | None:
 
 def _drop_expired_responses(path: Path) -> None:
     touched = max(each.stat().st_mtime for each in (path, *path.iterdir()))
-    if time.time() - touched > LIFETIME_HOURS * 3600 and (held := _lock(path)):
+    # The time of a folder lags its last write by up to an hour.
+    if time.time() - touched > (LIFETIME_HOURS + 1) * 3600 and (held := _lock(path)):
         try:
-            for file in path.glob("responses.*"):
-                file.unlink()
+            shutil.rmtree(path / "responses", ignore_errors=True)
             path.rmdir()  # unless it holds a saved spec
         finally:
             held.release()

@@ -47,8 +47,10 @@ def step(c: Controller, event: events.Event, now: float) -> list[events.Effect]:
             # SIGTERM asks for a drain. Ctrl-C, a closed terminal or a second SIGTERM asks to stop now.
             is_urgent = event.signal != signal.SIGTERM or bool(c.state.stop)
             lifecycle.stop(c, now=is_urgent, forget_spec=event.signal == signal.SIGINT)
-        case events.HandOverEnded():
-            api_servers.record_hand_over(c, event)
+        case events.ControllerStarted():
+            _take_over(c, event)
+        case events.UpgradeDeclined():
+            api_servers.record_declined_upgrade(c, event.failure)
         case events.WorkerReported():
             head.record_report(c, event.report)
         case events.AddressProbed():
@@ -56,6 +58,17 @@ def step(c: Controller, event: events.Event, now: float) -> list[events.Effect]:
         case events.HeadReplied():
             worker.record_reply(c, event.reply)
     return c.effects
+
+
+def _take_over(c: Controller, event: events.ControllerStarted) -> None:
+    """Builds and probes have ended with the earlier controller. The rules begin them again."""
+    state = c.state
+    for model in state.models.values():
+        model.builds.clear()
+    for node in state.registry.workers.values():
+        node.probes = {address: replace(probe, under_way=False) for address, probe in node.probes.items()}
+    api_servers.record_hand_over(c, event)
+    c.update(state, version=event.version, controller_pid=event.pid)
 
 
 def _converge(c: Controller) -> None:

@@ -1,39 +1,38 @@
-"""Connects `step` to the real world: it turns what happens into events, and carries out the effects."""
+"""The controller's main loop. It turns what happens into events for `step`, and carries out the effects."""
 
 import asyncio
 import ipaddress
 import os
-import signal
+import socket
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import msgspec
 
 from fastdeploy_dp.config.launch_spec import ApiSettings, without_engine_settings
-from fastdeploy_dp.errors import StartupError, error_from
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.response_store import serve_store
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.launcher import events
-from fastdeploy_dp.launcher.cluster.discovery import HeadAddress
+from fastdeploy_dp.launcher import parent_link as link
 from fastdeploy_dp.launcher.cluster.head import reply_to
 from fastdeploy_dp.launcher.cluster.sockets import HeadConnection, can_connect, serve_workers
 from fastdeploy_dp.launcher.cluster.worker import make_report
 from fastdeploy_dp.launcher.control_socket import ControlServer, Request, call_engines, describe
 from fastdeploy_dp.launcher.controller import Controller
-from fastdeploy_dp.launcher.holdings import Holdings
 from fastdeploy_dp.launcher.processes import Processes
 from fastdeploy_dp.launcher.progress import ProgressReporter
 from fastdeploy_dp.launcher.release import build_release
 from fastdeploy_dp.launcher.reload import read_files
 from fastdeploy_dp.launcher.saved_spec import SavedSpec
-from fastdeploy_dp.launcher.state import State
+from fastdeploy_dp.launcher.state import Checkpoint
 from fastdeploy_dp.launcher.step import step
-from fastdeploy_dp.launcher.upgrade.handover import STOP_SIGNALS, Handover
-from fastdeploy_dp.launcher.upgrade.upgrader import Upgrader
-from fastdeploy_dp.procs.package_files import PackageFiles
 
-TICK = 0.25  # the rules run at least this often, for their deadlines
+TICK = link.PING_INTERVAL  # the rules run at least this often, for their deadlines
+UPGRADE_CHECK_TIMEOUT = 80.0
 
 
 class RunningClock:
@@ -55,136 +54,146 @@ class RunningClock:
         return self._seconds
 
 
-def catch_stop_signals() -> "asyncio.Queue[int]":
-    caught: asyncio.Queue[int] = asyncio.Queue()
-    for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            asyncio.get_running_loop().add_signal_handler(number, caught.put_nowait, number)
-    return caught
+async def supervise(stream: socket.socket, descriptor_socket: socket.socket) -> None:
+    """Any error ends this process, and the parent then starts another."""
+    reader, writer = await asyncio.open_unix_connection(sock=stream)
+    welcome = await link.read_message(reader, msgspec.msgpack.Decoder(link.Welcome))
+    await Supervisor(welcome, link.ParentLink(writer, descriptor_socket)).run(reader)
 
 
 class Supervisor:
-    """`code` is the running version's. With a `handover`, it goes on from where its predecessor was."""
-
-    def __init__(
-        self, holdings: Holdings, state: State, code: PackageFiles, handover: Handover | None = None
-    ) -> None:
-        self._state = state
-        self._holdings = holdings
-        self._listeners = holdings.listeners
-        self._clock = RunningClock(seconds=handover.now if handover else 0.0)
+    def __init__(self, welcome: link.Welcome, parent: link.ParentLink) -> None:
+        checkpoint = msgspec.json.decode(welcome.checkpoint, type=Checkpoint)
+        self._welcome, self._parent = welcome, parent
+        self._state, self._resources = state, resources = checkpoint.state, checkpoint.resources
+        self._controller = Controller(state)
+        self._clock, self._now = RunningClock(seconds=checkpoint.now), checkpoint.now
+        self._seen = 0  # the number of the parent's latest notice
         self._has_news = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._api_settings: dict[int, ApiSettings] = {}  # only the latest, by its version
-        inherited = handover.processes if handover else None
-        self._processes = Processes(
-            state.node, bool(state.cfg.head), holdings, self.post, self._start_task, inherited
-        )
-        self._control = ControlServer(self._submit)
         self._reading = asyncio.Lock()
-        self._progress = ProgressReporter(holdings.logs, self._listeners.host, state.stage)
-        self._controller = c = Controller(state)
-        self._upgrader = Upgrader(c, self._clock.now, holdings, self._processes, self._report, code, handover)
-        folder = holdings.disk_folder
-        is_kept = folder and not folder.is_temporary and state.loaded  # or else a program owns the settings
-        self._saved_spec = SavedSpec(folder.path, self.log) if folder and is_kept else None
-        if self._saved_spec and not handover:
-            self._saved_spec.restore(state)
+        self._zmq = ZmqContext(state.cfg.cluster_secret)
+        self._processes = Processes(state, resources, parent, self._post, self._start_task)
+        self._control = ControlServer(self._submit)
+        self._progress = ProgressReporter(parent, resources.host, state.stage)
+        folder = resources.state_folder
+        self._saved_spec = SavedSpec(Path(folder), parent.log) if folder and resources.saves_spec else None
 
-    async def run(self, stop_signals: "asyncio.Queue[int]") -> None:
-        """Returns when all children have ended. Raises the reason if that was a failure."""
-        state, holdings = self._state, self._holdings
-        async with AsyncExitStack() as services:
-            self._zmq = ZmqContext(state.cfg.cluster_secret)
-            services.callback(self._zmq.close)
-            services.push_async_callback(self._cancel_tasks)
-            if self._listeners.probe:
-                from fastdeploy_dp.launcher.probes import answering_probes  # few launchers need aiohttp
+    async def run(self, reader: asyncio.StreamReader) -> None:
+        state, resources, welcome = self._state, self._resources, self._welcome
+        if state.sent:
+            self._publish(state.sent)
+        for number, notice in welcome.missed:
+            self._on_notice(number, notice)
+        self._post(events.ControllerStarted(os.getpid(), welcome.version, welcome.problem))
+        self._processes.adopt(welcome.children)
+        self._post(events.Tick(time.time()))
 
-                probes = answering_probes(lambda: self._controller.fleet, self._listeners.probe)
-                await services.enter_async_context(probes)
-            if self._listeners.store and state.node.store_address and holdings.disk_folder:
-                serve_store(
-                    self._zmq, state.node.store_address, self._listeners.store, holdings.disk_folder.path
-                )
-            control_socket = await self._control.open(holdings.control)
-            services.callback(control_socket.close)
-            self._start_task(self._forward_signals(stop_signals))
-            self._start_task(self._repeat_membership())
-            self._start_task(holdings.guard.run())
-            contact = self._join_cluster(holdings.head) if holdings.head else None
+        if resources.probe:
+            from fastdeploy_dp.launcher.probes import answer_probes  # few launchers need aiohttp
 
-            await self._tick_until("stopping", "stopped")
-            control_socket.close()
-            if contact and state.node.is_worker:
-                contact.cancel()  # it says goodbye at once, so that the head moves our requests
-            await self._tick_until("stopped")
-        self.log("stopped")
-        if state.failure:
-            raise error_from(state.failure.exit_code, state.failure.message, StartupError)
+            self._start_task(
+                answer_probes(lambda: self._controller.fleet, socket.socket(fileno=resources.probe))
+            )
+        if resources.store and state.node.store_address and resources.state_folder:
+            store = socket.socket(fileno=resources.store)
+            serve_store(self._zmq, state.node.store_address, store, Path(resources.state_folder))
+        await self._control.open(socket.socket(fileno=resources.control))
+        self._start_task(self._follow_parent(reader))
+        self._start_task(self._repeat_membership())
+        contact = self._join_cluster(resources.head_address) if resources.head_address else None
+
+        await self._tick_until("stopping", "stopped")
+        if contact and state.node.is_worker:
+            contact.cancel()  # it says goodbye at once, so that the head moves our requests
+        await self._tick_until("stopped")
+        self._parent.send(link.Exit(state.failure))
+        await asyncio.Future()  # the parent ends this process
 
     async def _tick_until(self, *stages: str) -> None:
-        """The launcher's main loop. It runs after each event that matters, and every TICK."""
-        while True:
+        """It ticks after each event that matters, and at each of the parent's pings."""
+        while self._state.stage not in stages:
+            await self._has_news.wait()
             self._has_news.clear()
             for task in [task for task in self._tasks if task.done()]:
                 self._tasks.remove(task)
                 if not task.cancelled():
                     task.result()
-            self.post(events.Tick(time.time()))
+            self._post(events.Tick(time.time()))
             self._processes.send_expert_peers(self._controller.fleet.expert_peers)
-            self._progress.follow(self._controller.fleet, self._controller.now)
-            if self._state.stage in stages:
-                return
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._has_news.wait(), TICK)
+            self._progress.follow(self._controller.fleet, self._now)
+            self._parent.send()
 
-    def post(self, event: events.Event) -> None:
-        effects = step(self._controller, event, self._clock.now())
-        if effects and self._saved_spec:  # before an operator hears that it is done
-            self._saved_spec.save(self._state)
-        for effect in effects:
-            self._carry_out(effect)
+    def _post(self, event: events.Event) -> None:
+        effects = step(self._controller, event, self._now)
+        if effects or isinstance(event, events.CommandReceived):
+            state = self._state
+            if self._saved_spec:
+                self._saved_spec.save(state)
+            with self._parent.together():
+                is_upgrading = bool(state.upgrade and not state.upgrade.outcome)
+                self._parent.send(
+                    link.Save(self._checkpoint(), self._seen, state.has_announced, is_upgrading)
+                )
+                for effect in effects:
+                    self._carry_out(effect)
+        for effect in effects:  # last, so that no operator hears of a change that a crash could undo
+            if isinstance(effect, events.Answer):
+                self._control.answer(effect.command_id, effect.reply)
         if self._controller.has_news:
             self._has_news.set()
+
+    def _checkpoint(self) -> bytes:
+        return msgspec.json.encode(Checkpoint(PROTOCOL_VERSION, self._resources, self._state, self._now))
 
     def _start_task(self, work: Coroutine[object, object, None]) -> "asyncio.Task[None]":
         """If the task fails, the main loop raises its error."""
         task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._has_news.set())
         self._tasks.add(task)
         return task
 
-    async def _cancel_tasks(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
     # Sources of events.
 
-    async def _forward_signals(self, stop_signals: "asyncio.Queue[int]") -> None:
+    async def _follow_parent(self, reader: asyncio.StreamReader) -> None:
+        decoder = msgspec.msgpack.Decoder(tuple[int, link.Notice])
         while True:
-            self.post(events.StopSignalled(await stop_signals.get()))
+            self._on_notice(*await link.read_message(reader, decoder))
 
-    def _join_cluster(self, head: HeadAddress) -> "asyncio.Task[None]":
+    def _on_notice(self, number: int, notice: link.Notice) -> None:
+        self._seen = max(self._seen, number)
+        if isinstance(notice, link.Ping):
+            self._now = self._clock.now()
+            self._has_news.set()
+        elif isinstance(notice, link.Signalled):
+            self._post(events.StopSignalled(notice.number))
+        else:
+            self._processes.on_notice(notice)
+
+    def _join_cluster(self, address: str) -> "asyncio.Task[None]":
         cfg, controller = self._state.cfg, self._controller
-        if head.listener is None:
+        if self._resources.head is None:
             connection = HeadConnection(
                 self._zmq,
-                head.address,
+                address,
                 cfg,
                 lambda: make_report(controller.fleet),
-                lambda reply: self.post(events.HeadReplied(reply)),
+                lambda reply: self._post(events.HeadReplied(reply)),
             )
             return self._start_task(connection.run())
 
         def on_report(report: WorkerReport) -> HeadReply | control.Failed:
-            self.post(events.WorkerReported(report))
+            self._post(events.WorkerReported(report))
             return reply_to(controller.fleet, report)
 
-        self.log(f"this launcher is the head; others join it at {head.address.removeprefix('tcp://')}")
-        if cfg.nnodes > 1 and ipaddress.ip_address(head.listener.getsockname()[0]).is_loopback:
-            self.log("warning: no other host can reach that; give this one's address as --advertise-host")
-        return self._start_task(serve_workers(self._zmq, head.address, head.listener, on_report))
+        listener = socket.socket(fileno=self._resources.head)
+        self._parent.log(f"this launcher is the head; others join it at {address.removeprefix('tcp://')}")
+        if cfg.nnodes > 1 and ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            self._parent.log(
+                "warning: no other host can reach that; give this one's address as --advertise-host"
+            )
+        return self._start_task(serve_workers(self._zmq, address, listener, on_report))
 
     async def _repeat_membership(self) -> None:
         while True:
@@ -194,31 +203,29 @@ class Supervisor:
     async def _submit(self, command_id: str, command: Request) -> None:
         state, answer = self._state, self._control.answer
         if isinstance(command, control.Describe):
-            answer(command_id, describe(self._controller.fleet, self._listeners, os.getpid()))
+            answer(command_id, describe(self._controller.fleet, self._resources, self._welcome.parent_pid))
         elif isinstance(command, control.CallEngines):
-            self.log(f"an operator calls {command.method} {command.path.partition('?')[0]}")
+            self._parent.log(f"an operator calls {command.method} {command.path.partition('?')[0]}")
             answer(command_id, await call_engines(self._zmq, lambda: self._controller.fleet, command))
         elif isinstance(command, control.Reload | control.RollingRestart):
             async with self._reading:  # or an older reading could be applied after a newer one
                 files = await asyncio.to_thread(read_files, state.cfg, state.node.host, state.loaded)
-                self.post(events.CommandReceived(command_id, command, files))
+                self._post(events.CommandReceived(command_id, command, files))
         else:
-            self.post(events.CommandReceived(command_id, command))
+            self._post(events.CommandReceived(command_id, command))
 
     # Effects.
 
     def _carry_out(self, effect: events.Effect) -> None:
         match effect:
             case events.Log():
-                self.log(effect.text)
-            case events.Answer():
-                self._control.answer(effect.command_id, effect.reply)
+                self._parent.log(effect.text)
             case events.Publish():
                 self._publish(effect.membership)
             case events.AnnounceServing():
                 self._progress.announce_serving(self._controller.fleet)
             case events.StartRanks():
-                self._processes.start_ranks(effect.plans, effect.release, effect.incarnations)
+                self._processes.start_ranks(effect)
             case events.StartApiServer():
                 self._processes.start_api_server(effect.index, effect.row)
             case events.StopProcess():
@@ -229,15 +236,10 @@ class Supervisor:
                 self._start_task(self._build(effect))
             case events.ProbeAddress():
                 self._start_task(self._probe(effect))
+            case events.HandOver(back=True):
+                self._parent.send(link.HandOver(back=True))
             case events.HandOver():
-                self._start_task(self._hand_over(effect))
-
-    def log(self, text: str) -> None:
-        self._holdings.logs.write("launcher", text)
-
-    def _report(self, text: str) -> None:
-        for command_id in self._controller.commands:
-            self._control.answer(command_id, control.Progress(text))
+                self._start_task(self._try_installed_version())
 
     def _publish(self, membership: control.Membership) -> None:
         state, version = self._state, membership.settings_version
@@ -246,19 +248,40 @@ class Supervisor:
             self._api_settings = {
                 version: ApiSettings(without_engine_settings(state.cfg), models, state.credentials)
             }
-            self._holdings.logs.log_format = state.cfg.log_format
+            self._parent.send(link.SetLogFormat(state.cfg.log_format))
         self._processes.publish(self._api_settings[version], membership)
 
     async def _build(self, effect: events.BuildRelease) -> None:
         def on_progress(text: str) -> None:
-            self.log(text)
-            self.post(events.BuildProgressed(effect.model, effect.release_id, text))
+            self._parent.log(text)
+            self._post(events.BuildProgressed(effect.model, effect.release_id, text))
 
-        result = await build_release(effect.work, self._processes.run_to_end, self.log, on_progress)
-        self.post(events.BuildEnded(effect.model, effect.release_id, result))
+        result = await build_release(effect.work, self._processes.run_to_end, self._parent.log, on_progress)
+        self._post(events.BuildEnded(effect.model, effect.release_id, result))
 
     async def _probe(self, effect: events.ProbeAddress) -> None:
-        self.post(events.AddressProbed(effect.worker, effect.address, await can_connect(effect.address)))
+        self._post(events.AddressProbed(effect.worker, effect.address, await can_connect(effect.address)))
 
-    async def _hand_over(self, effect: events.HandOver) -> None:
-        self.post(events.HandOverEnded(self._state.version, await self._upgrader.hand_over(back=effect.back)))
+    async def _try_installed_version(self) -> None:
+        """It first has to show that it starts, reads our state and can talk to the ranks."""
+
+        def report(text: str) -> None:
+            for command_id in self._controller.commands:
+                self._control.answer(command_id, control.Progress(text))
+
+        report("checking the installed version")
+        lines: list[bytes] = []
+        module, running = "fastdeploy_dp.launcher.upgrade_check", self._state.version
+        try:
+            checking = self._processes.run_to_end(module, self._checkpoint(), lines.append, installed=True)
+            ending = await asyncio.wait_for(checking, UPGRADE_CHECK_TIMEOUT)
+        except asyncio.TimeoutError:
+            ending = f"did not start in {UPGRADE_CHECK_TIMEOUT:g} s"
+        if not lines:
+            failure = control.Failed(f"{running} goes on, because the installed version {ending}")
+            self._post(events.UpgradeDeclined(failure))
+        elif (installed := lines[0].decode()) == running:
+            self._post(events.UpgradeDeclined(None))
+        else:
+            report(f"handing over to {installed}")
+            self._parent.send(link.HandOver(back=False))

@@ -17,13 +17,12 @@ class LineReader:
         on_line: Callable[[bytes], None],
         on_end: Callable[[], None] = lambda: None,
         limit: int = 1 << 20,
-        rest: bytes = b"",
     ) -> None:
         self._descriptor = descriptor
         self._on_line = on_line
         self._on_end = on_end
         self._limit = limit
-        self.rest = rest  # the beginning of a line whose end has yet to come
+        self._rest = b""  # the beginning of a line whose end has yet to come
         self._open = True
         os.set_blocking(descriptor, False)
         asyncio.get_running_loop().add_reader(descriptor, self._read)
@@ -38,10 +37,10 @@ class LineReader:
         if not data:
             self._end()
             return False
-        *lines, self.rest = (self.rest + data).split(b"\n")
-        if len(self.rest) > self._limit:
-            lines.append(self.rest)
-            self.rest = b""
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        if len(self._rest) > self._limit:
+            lines.append(self._rest)
+            self._rest = b""
         for line in lines:
             self._on_line(line)
         return True
@@ -49,8 +48,8 @@ class LineReader:
     def _end(self) -> None:
         self._open = False
         asyncio.get_running_loop().remove_reader(self._descriptor)
-        if self.rest:
-            self._on_line(self.rest)
+        if self._rest:
+            self._on_line(self._rest)
         self._on_end()
 
     def finish(self) -> None:

@@ -17,11 +17,11 @@ RUN_MARK = "FASTDEPLOY_DP_RUN"
 class OrphanReaper:
     """Makes this process a subreaper, so that it inherits and can kill the descendants of a dead keeper."""
 
-    def __init__(self, foreign_sessions: set[int] | None = None) -> None:
+    def __init__(self) -> None:
         self.keepers: set[int] = set()
         # If a script starts background jobs and then execs the launcher, those jobs become our children.
         # Remember their sessions, so that we never kill them.
-        self.foreign_sessions = foreign_sessions or _present_sessions()
+        self._foreign_sessions = _present_sessions()
         adopt_orphans()
 
     async def end_all(self) -> None:
@@ -33,7 +33,7 @@ class OrphanReaper:
             await asyncio.sleep(0.01)
 
     def _is_orphan(self, pid: int) -> bool:
-        return pid not in self.keepers and os.getsid(pid) not in self.foreign_sessions
+        return pid not in self.keepers and os.getsid(pid) not in self._foreign_sessions
 
 
 def _present_sessions() -> set[int]:

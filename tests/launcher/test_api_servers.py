@@ -41,7 +41,7 @@ def test_the_concurrency_limit_is_the_whole_deployments(per_rank):
     wait_for(lambda: per_rank.complete(url=per_rank.urls[1]).ok)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
 def test_a_lost_api_server_cuts_only_its_own_connections_and_frees_their_blocks(per_rank, number):
     per_rank.set_fault("hold", 2)
     spared, cut = (per_rank.stream(url=url).read_tokens(2) for url in per_rank.urls)

@@ -36,17 +36,6 @@ def test_a_long_prefill_and_a_deep_queue_are_not_mistaken_for_a_freeze(launch):
     assert deployment.total("restarts") == 0
 
 
-def test_a_suspended_launcher_neither_stops_serving_nor_restarts_anything_on_waking(launch):
-    deployment = launch("--dp", 1, "--stall-timeout", 3)
-    deployment.process.send_signal(signal.SIGSTOP)
-    wait_for(lambda: deployment.get("/live").status_code == 503)
-    assert deployment.complete().ok
-    deployment.process.send_signal(signal.SIGCONT)
-    wait_for(lambda: deployment.get("/live").status_code == 200)
-    assert deployment.command("status").returncode == 0
-    assert deployment.ranks()[0]["last_error"] is None
-
-
 def test_one_of_four_ranks_dies_under_load_and_no_request_fails(launch):
     deployment = launch("--dp", 4)
     bodies = [
@@ -124,7 +113,7 @@ def test_a_request_that_kills_every_rank_fails_alone(launch):
     assert sum(rank["restarts"] for rank in deployment.wait_healed(restarts=3)) == 3
 
 
-def test_a_suspended_launcher_does_not_block_the_request_log_and_is_reported(launch):
+def test_a_suspended_launcher_is_reported_blocks_no_request_and_restarts_nothing_on_waking(launch):
     deployment = launch("--dp", 1, "--stall-timeout", 3)
     assert deployment.get("/status").json()["launcher_silent_s"] == 0
     deployment.process.send_signal(signal.SIGSTOP)
@@ -135,7 +124,9 @@ def test_a_suspended_launcher_does_not_block_the_request_log_and_is_reported(lau
                 assert session.get(f"{deployment.url}/{number:0200}", timeout=30).status_code == 404
         assert deployment.complete().ok
         wait_for(lambda: deployment.get("/status").json()["launcher_silent_s"] > 0)
+        wait_for(lambda: deployment.get("/live").status_code == 503)
     finally:
         deployment.process.send_signal(signal.SIGCONT)
     wait_for(lambda: "POST /v1/completions 200" in deployment.output)
     wait_for(lambda: deployment.get("/status").json()["launcher_silent_s"] == 0)
+    assert deployment.get("/live").ok and deployment.ranks()[0]["last_error"] is None

@@ -1,9 +1,12 @@
 """IPv6 addresses in each place where a user gives an address."""
 
+import pytest
+
 from harness.deployment import free_port
 from tests.loopback_only import loopback_only
 
 
+@pytest.mark.slow
 def test_nodes_join_and_a_deployment_attaches_over_ipv6(launch):
     env = {"FD_DP_CLUSTER_SECRET": "sixteen characters or more"}
     cluster = ["--dp", 2, "--nnodes", 2, "--head", f"[::1]:{free_port()}", "--advertise-host", "[::1]"]
@@ -20,6 +23,7 @@ def test_nodes_join_and_a_deployment_attaches_over_ipv6(launch):
     assert front.complete().ok
 
 
+@pytest.mark.slow
 def test_the_unspecified_ipv6_address_takes_ipv4_too(launch):
     with loopback_only():
         deployment = launch("--dp", 1, "--host", "::", "--no-auth")

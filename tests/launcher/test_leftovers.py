@@ -44,10 +44,12 @@ def test_a_killed_ranks_whole_tree_is_gone_before_its_replacement_starts(launch,
     assert deployment.complete().ok
 
 
+@pytest.mark.slow
 def test_twenty_crashes_in_a_row_leave_files_and_descriptors_flat(launch):
     deployment = launch("--dp", 1, faults=SETSID_CHILD)
     folder = deployment.run_folder()
     watched = [psutil.Process(deployment.process.pid)]
+    watched.append(psutil.Process(deployment.get("/status").json()["controller_pid"]))
     watched.append(psutil.Process(deployment.get("/status").json()["api_servers"][0]["pid"]))
 
     def footprint():

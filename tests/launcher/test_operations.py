@@ -94,6 +94,7 @@ def test_a_rolling_restart_brings_a_new_model_and_mixes_no_answer(launch, tiny_m
     assert len({rank["model_version"] for rank in deployment.ranks()}) == 1
 
 
+@pytest.mark.slow
 def test_the_drill_harms_only_when_told_to_and_finds_no_loss(launch):
     deployment = launch("--dp", 3, "--stall-timeout", 3, faults={"slow": 0.01})
     assert "--yes" in is_refused(deployment, "drill")
@@ -113,6 +114,7 @@ def test_the_drill_harms_only_when_told_to_and_finds_no_loss(launch):
     assert deployment.metric("requests_moved_total") > 0
 
 
+@pytest.mark.slow
 def test_the_drill_fails_a_deployment_that_loses_requests(launch):
     deployment = launch("--dp", 1, "--stall-timeout", 3, "--failover-timeout", 0.1, faults={"slow": 0.01})
     result = deployment.command("drill", "--yes", "--streams", 2)

@@ -141,6 +141,7 @@ def isolated(*namespaces):
     return command
 
 
+@pytest.mark.slow
 def test_too_little_shared_memory_is_found_before_any_model_loads(launch):
     shrink = ["sh", "-c", 'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"', "sh"]
     deployment = launch("--dp", 1, prefix=[*isolated("--mount"), *shrink], wait=False)

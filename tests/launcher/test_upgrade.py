@@ -1,3 +1,5 @@
+import json
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,8 +17,9 @@ from tests.operating import (
     under_load,
 )
 
-TAKEOVER = "launcher/upgrade/takeover.py"
-BEFORE_COMMIT = "    commit()\n"
+pytestmark = pytest.mark.slow
+TAKEOVER = "launcher/__main__.py"  # which the check of a new version does not run
+RUN = "asyncio.run("
 
 
 def install_broken(root, file, old, new):
@@ -50,8 +53,8 @@ def test_a_new_key_a_new_setting_an_upgrade_and_a_disabled_rank_fail_no_request(
         ("ipc/protocol.py", "PROTOCOL_VERSION = ", "PROTOCOL_VERSION = 10 * ", "it speaks protocol"),
         (
             TAKEOVER,
-            BEFORE_COMMIT,
-            "    holdings.control.close() or 1 / 0\n",
+            RUN,
+            "1 / 0 and asyncio.run(",
             "has resumed, because the installed",
         ),
         (
@@ -70,6 +73,23 @@ def test_the_old_version_goes_on_if_the_new_one_is_broken(deployment, root, file
         assert reason in is_refused(deployment, "upgrade", code=1)
     status = deployment.get("/status").json()
     assert len(answers) == 1 and pids(status["ranks"]) == before and status["version"].startswith("1.0+")
+
+
+def test_after_a_refused_upgrade_every_process_restarts_from_the_running_code(deployment, root):
+    install_broken(root, "errors.py", "class UserError", "raise SystemExit('broken')\nclass UserError")
+    assert "broken" in is_refused(deployment, "upgrade", code=1)
+    before = deployment.get("/status").json()
+    killed = before["controller_pid"], before["api_servers"][0]["pid"], before["ranks"][0]["pid"]
+    for pid in killed:
+        os.kill(pid, signal.SIGKILL)
+
+    def is_back():
+        now = json.loads(output_of(deployment, "status", "--json"))
+        new = now["controller_pid"], now["api_servers"][0]["pid"], now["ranks"][0]["pid"]
+        return all(new) and not set(new) & set(killed) and now["ranks"][0]["state"] == "ready" and now
+
+    assert wait_for(is_back)["version"].startswith("1.0+")
+    assert deployment.complete().ok and "nothing to apply" in output_of(deployment, "reload")
 
 
 def test_an_upgrade_lets_streams_finish_and_keeps_a_rank_disabled(deployment, root):
@@ -98,9 +118,10 @@ def test_an_upgrade_lets_streams_finish_and_keeps_a_rank_disabled(deployment, ro
     assert "nothing has changed: 3.0+" in output_of(deployment, "upgrade")
     assert pids(deployment.get("/status").json()["api_servers"]) == pids(after["api_servers"])
 
-    deployment.kill_rank(0)  # the new launcher looks after the children that it has inherited
-    assert wait_for(lambda: (rank := deployment.ranks()[0])["restarts"] and rank["state"] == "ready")
-    assert deployment.ranks()[0]["version"].startswith("3.0+")
+    deployment.kill_rank(0)  # the new controller looks after the children that it has inherited
+    wait_for(
+        lambda: (rank := deployment.ranks()[0])["state"] == "ready" and rank["version"].startswith("3.0+")
+    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
@@ -108,8 +129,8 @@ def test_a_signal_in_the_middle_of_an_upgrade_leaves_nothing_behind(launch, tmp_
     deployment = launch("--dp", 1, root=install(tmp_path / "installed", "1.0"))
     folder = deployment.run_folder()
     disk = (folder / "disk").resolve()
-    signal_self = f"    os.kill(os.getpid(), {number:d})\n{BEFORE_COMMIT}"
-    install_broken(tmp_path / "installed", TAKEOVER, BEFORE_COMMIT, signal_self)
-    assert "stopped" in is_refused(deployment, "upgrade")
+    send_signal = f"__import__('os').kill({deployment.process.pid}, {number:d})\n{RUN}"
+    install_broken(tmp_path / "installed", TAKEOVER, RUN, send_signal)
+    deployment.command("upgrade")
     assert deployment.wait_exit() == (-number if number == signal.SIGKILL else 0)
     wait_for(lambda: not (deployment.processes() or folder.exists() or disk.exists()), 5)

@@ -5,8 +5,9 @@ import pytest
 from harness.deployment import wait_for
 from harness.tiny_models import write_tiny_model
 from tests.hosts import inside, two_hosts
-from tests.operating import BODY, output_of, pids, succeeds, under_load
+from tests.operating import BODY, pids, replace_controller, succeeds, under_load
 
+pytestmark = pytest.mark.slow
 STORED = {"input": "Hi", "max_output_tokens": 4}
 
 
@@ -55,11 +56,11 @@ def test_every_node_routes_to_all_ranks_and_finds_all_stored_responses(nodes):
         assert maker.get(f"/v1/responses/{made}").status_code == 404
 
 
-def test_upgrades_and_a_disabled_rank_fail_no_request_on_another_node(nodes):
+def test_new_controllers_and_a_disabled_rank_fail_no_request_on_another_node(nodes):
     before = pids(nodes.head.ranks())
     with under_load(nodes.other, nodes) as answers:
         for node in (nodes.head, nodes.worker):
-            output_of(node, "upgrade")
+            replace_controller(node)
         assert pids(nodes.head.wait_healed()) == before
         succeeds(nodes.head, "disable", 1)
         assert nodes.other.ranks()[1]["state"] == "disabled" and ranks_in_use(nodes.worker) == {0, 2}

@@ -11,6 +11,7 @@ from harness.deployment import wait_for
 from harness.tiny_models import write_tiny_model
 from tests.hosts import inside, ip, two_hosts
 
+pytestmark = pytest.mark.slow
 SECRET = "a secret of some length"
 BODY = {"max_tokens": 24, "seed": 5}
 

@@ -112,11 +112,24 @@ class FakeLauncher:
         self.ticks += 1
         self.post(events.Tick(self._timeline.now))
 
-    def replace_controller(self):
-        """A new one goes on with a state that has been through JSON. Operators lose their connections."""
-        for command_id in self.controller.commands:
-            self.answers[command_id].append(CONNECTION_CLOSED)
+    def replace_controller(self, version=None):
+        """The next one starts from a state that has been through JSON. Operators lose their connections.
+
+        One who waits for an upgrade asks again. What the old controller was building is lost.
+        """
+        waiting = {each: self.world.commands[self, each] for each in self.controller.commands}
         self.controller = Controller(msgspec.json.decode(msgspec.json.encode(self.state), type=State))
+        self.post(events.ControllerStarted(id(self.controller), version or self.state.version))
+        for command_id, command in waiting.items():
+            if isinstance(command, Upgrade):
+                self.post(events.CommandReceived(command_id, Upgrade(only_wait=True)))
+            else:
+                self.answers[command_id].append(CONNECTION_CLOSED)
+
+    def _later(self, seconds, action, *arguments):
+        """Unless the controller has been replaced by then."""
+        controller = self.controller
+        self._timeline.after(seconds, lambda: self.controller is controller and action(*arguments))
 
     def kill(self):
         self.is_gone = True
@@ -175,30 +188,16 @@ class FakeLauncher:
             case events.SignalProcess(key, _):
                 self.processes[key].frozen = True
             case events.BuildRelease(model, release_id, work):
-                self._timeline.after(
-                    0.1, self.post, events.BuildEnded(model, release_id, _build(model, work))
-                )
+                self._later(0.1, self.post, events.BuildEnded(model, release_id, _build(model, work)))
             case events.ProbeAddress(worker, address):
                 reachable = not self.world.ranks_by_address[address].launcher.is_cut_off
-                self._timeline.after(0.01, self.post, events.AddressProbed(worker, address, reachable))
+                self._later(0.01, self.post, events.AddressProbed(worker, address, reachable))
             case events.HandOver(back):
-                self._timeline.after(0.6, self._hand_over, str(int(self.state.version) + (-1 if back else 1)))
+                self._later(0.6, self.replace_controller, str(int(self.state.version) + (-1 if back else 1)))
 
     def _start(self, kind, key, *arguments):
         assert key not in self.processes or not self.processes[key].alive, "two processes share a slot"
         self.processes[key] = kind(self, key, *arguments)
-
-    def _hand_over(self, version):
-        """An operator who asked for the upgrade asks again, for its outcome."""
-        asked = [
-            each for each in self.controller.commands if isinstance(self.world.commands[self, each], Upgrade)
-        ]
-        for command_id in asked:
-            del self.controller.commands[command_id]
-        self.replace_controller()
-        self.post(events.HandOverEnded(version))
-        for command_id in asked:
-            self.post(events.CommandReceived(command_id, Upgrade(only_wait=True)))
 
 
 def _build(key, work):

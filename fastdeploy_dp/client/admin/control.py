@@ -17,7 +17,7 @@ from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, protocol_of
 from fastdeploy_dp.procs.logs import printable_lines
 
 ANSWER_TIMEOUT = 10.0
-TAKEOVER_PATIENCE = 120.0  # in an upgrade, nobody answers until one version or the other has taken over
+TAKEOVER_PATIENCE = 120.0  # in an upgrade, nobody answers until a controller has taken over
 _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError)
 
 ProgressCallback = Callable[[str], None]
@@ -29,7 +29,7 @@ class LauncherGone(OperationError):
 
 
 class ConnectionClosed(LauncherGone):
-    """The launcher has exited, or has been upgraded, in the middle of a command."""
+    """The launcher has exited, or its controller has been replaced, in the middle of a command."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,8 @@ class LauncherClient:
             line = await reader.readuntil()
         except (OSError, asyncio.IncompleteReadError):
             raise ConnectionClosed(
-                "the launcher stopped before the command was done, or was upgraded; see `status` and its log"
+                "the launcher stopped before the command was done, or its controller was replaced and the "
+                "change goes on; see `status`"
             ) from None
         except asyncio.LimitOverrunError:
             raise self._version_mismatch(b"") from None

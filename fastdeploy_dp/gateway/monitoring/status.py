@@ -25,6 +25,7 @@ def status(gateway: Gateway) -> dict[str, Any]:
     membership = gateway.membership
     return {
         "stage": membership.stage,
+        "controller_pid": membership.controller_pid,
         "launcher_silent_s": round(gateway.launcher_silence, 1),
         "model": membership.served[0].names[0],
         "tasks": sorted(gateway.tasks),

@@ -1,6 +1,6 @@
 """Run from the installed version before an upgrade: can it start, read the state, and talk to the ranks?
 
-It gets a Handover on standard input. If all is well, it writes its version to the launcher.
+It gets a Checkpoint on standard input. If all is well, it writes its version to the launcher.
 """
 
 import asyncio
@@ -16,12 +16,12 @@ from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, protocol_of
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.launcher.control_socket import ask_rank
 from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.launcher.upgrade.handover import Handover
+from fastdeploy_dp.launcher.state import Checkpoint
 from fastdeploy_dp.procs.package_files import PackageFiles
 
 GREETING_TIMEOUT = 30.0
 # By name, since the launcher's package must not depend on the others.
-_ENTRY_POINTS = ("launcher.upgrade.takeover", "gateway.server", "service.expert_service", "cli.main")
+_ENTRY_POINTS = ("launcher.supervisor", "gateway.server", "service.expert_service", "cli.main")
 
 
 async def _can_talk_to_a_rank(fleet: Fleet) -> bool:
@@ -42,8 +42,8 @@ def main() -> None:
         )
     for module in _ENTRY_POINTS:
         import_module(f"fastdeploy_dp.{module}")
-    handover = msgspec.json.decode(state, type=Handover)
-    if not asyncio.run(_can_talk_to_a_rank(Fleet(handover.state))):
+    checkpoint = msgspec.json.decode(state, type=Checkpoint)
+    if not asyncio.run(_can_talk_to_a_rank(Fleet(checkpoint.state))):
         sys.exit(f"no rank answered it in {GREETING_TIMEOUT:g} s")
     launcher.socket.sendall(f"{PackageFiles.read().version}\n".encode())
 

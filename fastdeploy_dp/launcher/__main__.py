@@ -1,0 +1,14 @@
+"""The controller's process. Standard input names the two sockets that lead to its parent."""
+
+import asyncio
+import json
+import signal
+import socket
+import sys
+
+from fastdeploy_dp.launcher.supervisor import supervise
+
+# Slurm and others may signal every process of a job. It is for the parent to say what that means.
+for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    signal.signal(number, signal.SIG_IGN)
+asyncio.run(supervise(*(socket.socket(fileno=descriptor) for descriptor in json.load(sys.stdin))))
