@@ -264,6 +264,8 @@ class ProxyAttempt:
         reason = summary.choices[0].finish_reason if summary.choices else None
         if reason in ABORT_REASONS:
             raise IncompleteAnswer("the engine aborted the request")
+        if self._request.path == CHAT:
+            response.body = self._engine.adapter.corrected_chat_answer(self._body, response.body)
         self._emit(response)
         usage = openai_usage({"usage": summary.usage}) or summary.usage
         return self._emit(response_end(response.key, reason, usage))

@@ -169,10 +169,11 @@ def test_limits_and_stop_sequences_end_an_answer(served, stream):
         assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", " and leave")
 
 
-def test_a_final_message_of_the_assistant_is_continued(served):
+@either_way
+def test_a_final_message_of_the_assistant_is_continued(served, stream):
     thinking = send(served, False, TELL).content[0]
     begun = {"role": "assistant", "content": [thinking, {"type": "text", "text": "Paris is a calm"}]}
-    message = send(served, True, [{"role": "user", "content": TELL}, begun])
+    message = send(served, stream, [{"role": "user", "content": TELL}, begun])
     assert re.fullmatch(TEXT, "Paris is a calm" + "".join(block.text for block in message.content))
 
 

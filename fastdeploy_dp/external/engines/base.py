@@ -168,6 +168,10 @@ class EngineAdapter:
         # 401 is about our key, not the client's. 501 is for a task that the engine was not started for.
         return status if (400 <= status < 500 and status not in (401, 429)) or status == 501 else None
 
+    def corrected_chat_answer(self, body: Json, answer: bytes) -> bytes:
+        """Its answer to a chat request that is not streamed, with nothing that a stream would lack."""
+        return answer
+
     def usage(self, event: Json) -> Json | None:
         """The token counts in a stream's event, in the form of OpenAI's `usage`."""
         return event.get("usage")

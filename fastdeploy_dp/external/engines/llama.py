@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
+
+import msgspec
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
@@ -102,6 +105,22 @@ class LlamaServerAdapter(EngineAdapter):
     # No counter changes while it processes a batch or an image, and on a CPU that can take minutes.
     cpu_time_is_progress = True
 
+    def client_error_status(self, status: int, body: bytes) -> int | None:
+        """It answers 500 to an image or a sound that the model cannot take."""
+        return 400 if b" input is not supported" in body else super().client_error_status(status, body)
+
+    def corrected_chat_answer(self, body: Json, answer: bytes) -> bytes:
+        """It repeats the assistant's message that it was asked to continue."""
+        if not body.get("continue_final_message") or (last := body["messages"][-1])["role"] != "assistant":
+            return answer
+        parsed = msgspec.json.decode(answer, type=Json)
+        for choice, name in product(parsed["choices"], ("reasoning_content", "content")):
+            begun, whole = _text_of(last.get(name)), choice["message"].get(name)
+            if whole and (repeated := next(filter(whole.startswith, (begun, begun.strip())), None)):
+                rest = whole.removeprefix(repeated)
+                choice["message"][name] = rest if rest.strip() else ""  # the template adds a line break
+        return msgspec.json.encode(parsed)
+
     def usage(self, event: Json) -> Json | None:
         if event.get("usage") or not (timings := event.get("timings")):
             return event.get("usage")
@@ -128,9 +147,7 @@ class LlamaServerAdapter(EngineAdapter):
         if last.get("role") != "assistant":
             earlier, last = body["messages"], {"role": "assistant"}
         # The client may have begun the answer itself.
-        begun = last.get("content") or ""
-        begun = begun if isinstance(begun, str) else "".join(part.get("text", "") for part in begun)
-        last = last | {"content": begun + content}
+        last = last | {"content": _text_of(last.get("content")) + content}
         if reasoning:
             last["reasoning_content"] = (last.get("reasoning_content") or "") + reasoning
         return body | {
@@ -150,6 +167,10 @@ class LlamaServerAdapter(EngineAdapter):
 
     async def detokenize(self, post: PostJson, ids: list[int]) -> str:
         return str((await post("/detokenize", {"tokens": ids}))["content"])
+
+
+def _text_of(content: str | list[Json] | None) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content or ())
 
 
 def _slot_count(context: LaunchContext) -> int:

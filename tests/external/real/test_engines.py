@@ -106,6 +106,9 @@ def test_the_engines_own_features_and_refusals_come_through(pair, engine):
         assert pair.post("/tokenize", body).json() == direct(pair, "/tokenize", body).json()
     with pytest.raises(openai.BadRequestError):
         client.completions.create(model="real", prompt="word " * 600, max_tokens=1, stream=True)
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    with pytest.raises(openai.BadRequestError):  # the model takes only text
+        client.chat.completions.create(model="real", messages=[{"role": "user", "content": [image]}])
     assert pair.total("restarts") == 0
 
 
