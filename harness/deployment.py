@@ -114,6 +114,12 @@ class Deployment:
     def output(self):
         return (self.folder / "output").read_text(errors="replace")
 
+    def exceptions(self):
+        """For each traceback in the output, the line that names its exception."""
+        rests = self.output.split("Traceback (most recent call last):")[1:]
+        found = (re.search(r"(?m)(^|\] )[\w.]+(Error|Exception|Interrupt|Exit)\b.*", rest) for rest in rests)
+        return [match[0].removeprefix("] ") if match else "a traceback that is cut off" for match in found]
+
     def wait_ready(self, timeout=PATIENCE):
         def banner():
             assert self.process.poll() is None, self.output

@@ -4,6 +4,8 @@ from hypothesis import settings
 from harness.deployment import Deployment
 from harness.tiny_models import write_tiny_model
 
+INJECTED_EXCEPTION = "RuntimeError: this setting does not suit me"  # by the fault `bad_setting`
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -25,8 +27,8 @@ def _launcher(tmp_path_factory, tiny_model):
         deployment.close()
         print(deployment.output[-8000:])
     for deployment in started:
-        expected = deployment.expects_tracebacks or "this setting does not suit me" in deployment.output
-        assert expected or "Traceback" not in deployment.output
+        unexpected = [each for each in deployment.exceptions() if not each.endswith(INJECTED_EXCEPTION)]
+        assert deployment.expects_tracebacks or unexpected == []
 
 
 @pytest.fixture
