@@ -1,9 +1,13 @@
 """What is translated and what is relayed, and the store's place in a deployment. The engines are doubles."""
 
+from contextlib import closing
+
 import anthropic
 import pytest
+from aiohttp import web
 
 from harness.deployment import free_port, wait_for
+from tests.batch.scripted_server import ScriptedServer
 from tests.external.doubles import fastdeploy_python, vllm_program
 from tests.external.engines import CHAT, GPUS, HELLO, lose_engine, seen
 from tests.gateway.clients import error_of
@@ -51,6 +55,26 @@ def test_an_engine_without_the_routes_gets_chat_through_its_prefill_rank(fastdep
     assert len(requests) == 6 and all("disaggregate_info" in request["body"] for request in requests)
     refusal = error_of(fastdeploy.post("/v1/responses", {"input": "a", "background": True}))
     assert refusal["param"] == "background"
+
+
+def test_thinking_is_served_by_an_engine_that_refuses_template_variables(launch):
+    async def as_vllm_with_a_mistral_tokenizer(request):
+        if "chat_template_kwargs" in await request.json():
+            error = {"message": "chat_template is not supported for Mistral tokenizers."}
+            return web.json_response({"error": error}, status=400)
+        return None
+
+    with closing(ScriptedServer()) as server:
+        server.script["hi"] = [as_vllm_with_a_mistral_tokenizer] * 3
+        deployment = launch("--attach", server.url, "--served-model-name", "echo", model=None)
+        body = {
+            "messages": [{"role": "user", "content": "hi"}],
+            "model": "echo",
+            "max_tokens": 9,
+            "thinking": {"type": "adaptive"},
+        }
+        assert deployment.post("/v1/messages", body).json()["content"][0]["text"] == "HI"
+        assert deployment.post("/v1/messages", body | {"chat_template_kwargs": {"a": 1}}).status_code == 400
 
 
 def test_a_wrong_key_is_refused_in_anthropics_shape(fastdeploy):

@@ -41,6 +41,8 @@ _CLIENTS_FIELDS = {
     MESSAGES: {"stop": "stop_sequences", "response_format": "output_config.format"},
 }
 _TOO_LONG = "maximum context length"  # in the refusals of vLLM and of the built-in engine
+# vLLM's refusal of template variables, such as our `enable_thinking`, for a model that has no template.
+_NO_TEMPLATE = "not supported for Mistral tokenizers"
 
 
 class Translator:
@@ -134,7 +136,7 @@ class Translator:
         try:
             await handler.serve(await self._as_chat_request(request, chat, new_writer()))
         except ApiError as error:
-            if not (error.status == 400 and _TOO_LONG in str(error) and chat.pop("max_tokens", None)):
+            if not _drop_refused_field(chat, request.fields, error):
                 raise _with_clients_field(error, _CLIENTS_FIELDS[request.route.path]) from None
             await self._chat(handler, request, chat, new_writer)
 
@@ -146,6 +148,15 @@ class Translator:
             message = f"the whole conversation is over {limit} bytes; send less, or raise --max-body-bytes"
             raise ApiError(413, message)
         return replace(request, route=ModelRoute(CHAT), body=body, fields=chat, writer=writer)
+
+
+def _drop_refused_field(chat: Json, clients_fields: Json, error: ApiError) -> bool:
+    """Removes the field that the error is about, if the request can do without it."""
+    if error.status != 400:
+        return False
+    if _NO_TEMPLATE in str(error) and "chat_template_kwargs" not in clients_fields:
+        return bool(chat.pop("chat_template_kwargs", None))
+    return _TOO_LONG in str(error) and bool(chat.pop("max_tokens", None))
 
 
 def _with_clients_field(error: ApiError, names: dict[str, str]) -> ApiError:
