@@ -298,7 +298,9 @@ def test_nodes_that_the_user_starts_are_left_to_vllm(line):
 
 def test_fastdeploys_api_server_line_and_file_are_one_rank(line):
     words = "--engine fastdeploy --model a/b --port 8180 --engine-worker-queue-port 8181 --metrics-port 8182"
-    (rank,) = line(f"{words} --no-auth -tp 2 --quantization wint4 --enable-mm --lm_head-fp32 --workers 2").ranks
+    (rank,) = line(
+        f"{words} --no-auth -tp 2 --quantization wint4 --enable-mm --lm_head-fp32 --workers 2"
+    ).ranks
     assert flags(rank)["--metrics-port"] == "8182" and rank["command"][-4:-2] == [
         "--enable-mm",
         "--lm_head-fp32",
@@ -312,7 +314,9 @@ def test_fastdeploys_multi_api_server_line(cli, line):
     words = (
         "--engine fastdeploy --num-servers 2 --ports 1811,1822 --metrics-ports 3101,3201 --args --model a/b"
     )
-    words += " --data-parallel-size 2 --enable-expert-parallel --engine-worker-queue-port 25611,25621 --no-auth"
+    words += (
+        " --data-parallel-size 2 --enable-expert-parallel --engine-worker-queue-port 25611,25621 --no-auth"
+    )
     names = "--local-data-parallel-id", "--metrics-port", "--engine-worker-queue-port"
     assert [[flags(rank)[name] for name in names] for rank in line(words).ranks] == [
         ["0", "3101", "25611,25621"],
