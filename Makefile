@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-vllm test-fastdeploy test-gpu lint bench install
+.PHONY: run test test-slow test-schedules test-vllm test-fastdeploy test-gpu lint bench install
 
 run: install
 	@exec $(BIN)/python launch.py $(ARGS)
@@ -16,6 +16,11 @@ test: .venv/installed-dev
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -m 'slow and not alone' $(PARALLEL)
 	$(BIN)/python -m pytest -m alone
+
+# `test` always simulates the same schedules of faults. These are new ones at each run.
+SCHEDULES ?= 10000
+test-schedules: .venv/installed-dev
+	NEW_SCHEDULES=$(SCHEDULES) $(BIN)/python -m pytest --timeout 0 tests/simulation/test_schedules.py
 
 # The tests that `test` runs on llama-server, and more. ENGINE_BIN names the program. Without it, `test-vllm`
 # installs vLLM's CPU build in build/vllm.
