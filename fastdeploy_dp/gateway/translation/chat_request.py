@@ -33,7 +33,7 @@ class NotCovered(ApiError):
     def __init__(self, param: str, what: str = "this field") -> None:
         message = (
             f"{param}: {what} cannot be translated to a chat request; leave it out, "
-            "or serve with --no-translate-apis and an engine that offers it, such as vllm"
+            "or serve an engine that offers it with --no-translate-apis, which gives up failover for this API"
         )
         super().__init__(400, message, param, "unsupported_parameter")
 

@@ -56,7 +56,8 @@ def refusal(grammar: str, verdict: Verdict) -> ApiError:
     else:
         field = "tools" if "\ncall: " in grammar and not verdict.rule else "response_format"
     if verdict.place:
-        problem = f"`{verdict.place}` cannot be enforced: {verdict.problem}; mend it, or send strict: false"
+        remedy = "mend it, or send strict: false to have it ignored"
+        problem = f"`{verdict.place}` cannot be enforced: {verdict.problem}; {remedy}"
     else:
         problem = f"the schema cannot be enforced: {verdict.problem}; mend or simplify it"
     return bad_field(field, problem, "invalid_schema")
