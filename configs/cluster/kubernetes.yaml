@@ -56,6 +56,7 @@ spec:
             - --probe-port=8001
             - --drain-timeout=120
           env:
+            - {name: XDG_STATE_HOME, value: /state}
             - name: FD_DP_NODE_RANK
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
@@ -89,6 +90,12 @@ spec:
             limits: {nvidia.com/gpu: 8}
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
+            - {name: state, mountPath: /state}
       volumes:
         - name: shared-memory  # the default of 64 MiB is too small for GPU engines
           emptyDir: {medium: Memory, sizeLimit: 16Gi}
+  volumeClaimTemplates:
+    - metadata: {name: state}  # stored responses, operators' changes and logs outlive the pod here
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: 8Gi}}

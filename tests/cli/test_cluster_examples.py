@@ -62,7 +62,7 @@ def test_the_pods_plan_all_ranks_on_the_gpus_that_they_ask_for(manifest, cli):
         env = {
             item["name"]: fields[source["fieldRef"]["fieldPath"]] if "fieldRef" in source else "s" * 32
             for item in container["env"]
-            if (source := item["valueFrom"])
+            if (source := item.get("valueFrom"))
         }
         visible = ",".join(map(str, range(gpus)))
         outcome = cli("serve", *container["args"], "--dry-run", "--json", CUDA_VISIBLE_DEVICES=visible, **env)

@@ -1,6 +1,7 @@
 """External engines' own metrics, from all ranks, as one page."""
 
 import asyncio
+import re
 from collections.abc import Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -8,11 +9,14 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
 
 ANSWER_TIMEOUT = 5.0
+# A sample from which a cache hit could be told: hits themselves, or the work that a prompt took.
+_SHOWS_CACHE_HITS = re.compile(r"^(# \w+ )?[\w:]*(cache|hit|prefill|prompt).*\n?", re.MULTILINE)
 
 Labels = dict[str, str]
 
@@ -23,17 +27,22 @@ async def engine_metrics(gateway: Gateway) -> bytes:
     links = {link: backend for link, backend in backends.items() if isinstance(backend, ProxyBackend)}
     labels = [{"model_name": names[link.member.model], "rank": str(link.rank)} for link in links]
     registry = CollectorRegistry()
-    pages = await asyncio.gather(*map(_page, links, links.values()))
+    pages = await asyncio.gather(*(_page(gateway, link, backend) for link, backend in links.items()))
     registry.register(_MergedPages(list(zip(labels, pages, strict=True))))
     return await asyncio.to_thread(generate_latest, registry)  # each of vLLM's pages has hundreds of lines
 
 
-async def _page(link: RankLink, backend: ProxyBackend) -> str | None:
+async def _page(gateway: Gateway, link: RankLink, backend: ProxyBackend) -> str | None:
     try:
         answer = await asyncio.wait_for(backend.engine_metrics(link), ANSWER_TIMEOUT)
     except asyncio.TimeoutError:
         return None
-    return answer.body.decode(errors="replace") if answer.status == 200 else None
+    if answer.status != 200:
+        return None
+    page = answer.body.decode(errors="replace")
+    # Without a salt, one key name could test guesses at another's prompt by watching these counters.
+    may_share_cache = gateway.cfg.api_key_file and adapter_for(backend.cfg).cache_isolation != "salt"
+    return _SHOWS_CACHE_HITS.sub("", page) if may_share_cache else page
 
 
 class _MergedPages(Collector):
