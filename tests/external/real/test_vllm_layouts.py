@@ -53,9 +53,10 @@ def test_a_decode_rank_fetches_the_prompt_over_nixl_and_its_stream_survives_it(l
     assert answer_of(open_stream(deployment, body)) == unbroken and fetched_prompt_tokens(deployment, 1) > 0
 
 
-def test_a_frozen_core_is_replaced_while_streamed_responses_keep_arriving(launch):
+def test_a_frozen_core_is_replaced_while_relayed_responses_keep_arriving(launch):
     flags = "--engine", "vllm", "--engine-bin", engine_choice.program(), "--dp", 1, "--stall-timeout", 15
-    flags += "--served-model-name", "agent", "--max-model-len", 512, "--", *VLLM_ARGUMENTS
+    flags += "--served-model-name", "agent", "--max-model-len", 512, "--no-translate-apis"
+    flags += "--", *VLLM_ARGUMENTS
     deployment = engine_choice.start(launch, *flags, model=AGENT_MODEL, env=VLLM_ENV | KNOWN_KEY)
     body = {"model": "agent", "input": "Hello", "max_output_tokens": 4, "stream": True}
 
