@@ -1,6 +1,6 @@
 """Forwards one request to the engine, and passes its answer back to the API server."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
@@ -20,6 +20,7 @@ from fastdeploy_dp.external.streams.events import ABORT_REASONS, IncompleteAnswe
 from fastdeploy_dp.external.streams.other_formats import OtherFormatRelay, openai_usage
 from fastdeploy_dp.external.streams.relay import CompletionRelay
 from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.external.strict_calls import BrokenCall, check_calls, strict_schemas
 from fastdeploy_dp.external.warmup import check_task
 from fastdeploy_dp.ipc.proxy import (
     CHAT,
@@ -79,6 +80,13 @@ def _emit_without_cache_counts(emit: Callable[[ProxyOutput], None], output: Prox
     elif isinstance(output, ResponseEnd):
         output.cached_tokens = 0  # every key can read the metrics
     emit(output)
+
+
+def _finished_calls(answer: bytes) -> Iterator[tuple[str, str]]:
+    for choice in msgspec.json.decode(answer)["choices"]:
+        if choice.get("finish_reason") != "length":
+            for call in choice["message"].get("tool_calls") or ():
+                yield call["function"]["name"], call["function"]["arguments"]
 
 
 class ProxyAttempt:
@@ -148,6 +156,8 @@ class ProxyAttempt:
                 answer.status = 502
             reason = f"{adapter.title} answered {error}"
             return ProxyFailure(key, reason, status is not None, answer, is_busy=error.status == 429)
+        except BrokenCall as error:
+            return ProxyFailure(key, str(error), True, None)
         except CannotResume as error:
             return ProxyFailure(key, f"another rank could not resume this answer ({error})", True, None)
         except (IncompleteAnswer, *CONNECTION_ERRORS, *_MALFORMED) as error:
@@ -266,6 +276,8 @@ class ProxyAttempt:
             raise IncompleteAnswer("the engine aborted the request")
         if self._request.path == CHAT:
             response.body = self._engine.adapter.corrected_chat_answer(self._body, response.body)
+            if schemas := strict_schemas(self._body):
+                check_calls(schemas, _finished_calls(response.body))
         self._emit(response)
         usage = openai_usage({"usage": summary.usage}) or summary.usage
         return self._emit(response_end(response.key, reason, usage))

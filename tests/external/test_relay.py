@@ -22,14 +22,24 @@ from tests.external.engines import (
 
 BOB = {"authorization": "Bearer other-key"}
 FAULTS = ("hold", "fail", "abort", "reasoning", "poison")
-UNMOVABLE = {"response_format": {"type": "json_object"}, "n": 2}  # no seed is added, and there is no plugin
+UNMOVABLE = {"response_format": {"type": "json_object"}}  # without a seed, and the double has no plugin
 
 
 @pytest.fixture(scope="module")
 def shared(launch_shared, vllm, tmp_path_factory):
     (keys := tmp_path_factory.mktemp("keys") / "keys").write_text("alice front-key\nbob other-key\n")
     env = {"HTTP_PROXY": "http://127.0.0.1:9", "VLLM_PORT": "1234"}
-    flags = "--dp", 2, "--api-server-count", 2, "--api-key-file", keys, "--", "--enable-lora"
+    flags = (
+        "--dp",
+        2,
+        "--api-server-count",
+        2,
+        "--api-key-file",
+        keys,
+        "--no-add-seeds",
+        "--",
+        "--enable-lora",
+    )
     deployment = launch_shared(*vllm, *flags, env=env)
     deployment.headers = {"authorization": "Bearer front-key"}
     return deployment

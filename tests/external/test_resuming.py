@@ -145,6 +145,20 @@ def test_a_call_that_outlasts_the_operators_limit_is_sent_and_costs_the_stream_i
     assert assemble(received.events)[0]["calls"] == [("look", "[1, 2]")]
 
 
+@pytest.mark.parametrize("has_plugin", [False, True])
+@pytest.mark.parametrize("breaks", [[], [8]])
+def test_a_call_that_breaks_a_strict_schema_never_ends_normally(has_plugin, breaks):
+    def run(schema, strict=True, **fields):
+        tools = [{"function": {"name": "look", "strict": strict, "parameters": schema}}]
+        engine = engine_for(VLLM, TEXT + FIRST_CALL, has_plugin=has_plugin)
+        return receive(engine, CHAT | {"tools": tools, **fields}, breaks)
+
+    assert whole(run({"maxItems": 2})) and whole(run({"maxItems": 1}, strict=False))
+    assert whole(run({"maxItems": 2}, max_tokens=8))[0][0]["finish"] == "length"
+    broken = run({"maxItems": 1})
+    assert "breaks `maxItems`" in broken.failure and not broken.end and b"[DONE]" not in broken.data
+
+
 @pytest.mark.parametrize(
     "second",
     [["It", " else", " fine"], ["It"], [*THOUGHT, *TEXT], ["It", *FIRST_CALL]],
@@ -224,6 +238,7 @@ SCHEMA = {"response_format": {"type": "json_object"}}
         ),
         (VLLM, {"seed": 1, "frequency_penalty": 0.5, "n": 2}, "continue"),
         (VLLM, SCHEMA, "replay"),
+        (VLLM, SCHEMA | {"n": 2}, "replay"),
         (VLLM, IMAGE | {"temperature": 0}, "replay"),
         (VLLM, {"max_tokens": "many"}, "none"),
         (LLAMA, TOOLS | SCHEMA | IMAGE | {"n": 2}, "continue"),

@@ -13,11 +13,14 @@ from tests.external.engines import CHAT, GPUS, held_stream, lose_engine, seen
 LONG = [{"role": "user", "content": "a long question " * 40}]
 
 
-def test_a_model_that_cannot_generate_is_served_for_what_it_can_do(launch, vllm):
-    deployment = launch(*vllm, "--dp", 1, "--", "--runner", "pooling")
+def test_a_model_that_cannot_generate_is_served_for_what_it_can_do(launch, vllm, tmp_path):
+    (keys := tmp_path / "keys").write_text("bob bobs-key\n")
+    deployment = launch(*vllm, "--dp", 1, "--api-key-file", keys, "--", "--runner", "pooling")
+    deployment.headers = {"authorization": "Bearer bobs-key"}
     assert deployment.get("/status").json()["tasks"] == ["classify", "embed", "rerank", "score"]
     assert deployment.post("/v1/embeddings", {"input": "a"}).ok and deployment.complete().status_code == 404
     assert deployment.metric("prompt_tokens_total") == 3
+    assert seen(deployment, "body")[-1]["body"]["cache_salt"]  # also for the only name: others may have gone
 
 
 def test_an_engine_that_fails_with_our_plugin_serves_without_it_and_names_a_new_model(

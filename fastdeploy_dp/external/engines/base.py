@@ -184,6 +184,7 @@ class EngineAdapter:
     may_skip_token_ids = False  # whether it sends no event at all for a token that a parser withholds
     can_tokenize = False  # whether it implements `tokenize` and `detokenize`
     default_max_tokens: int | None = None  # its limit for a text completion that states none
+    seeds_each_choice = False  # whether the choices of a request with a seed differ from each other
     parses_completions = False  # whether it runs the reasoning parser on /v1/completions too
     reasoning_budget_field: str | None = (
         None  # of a chat request: the most tokens that its reasoning may have

@@ -132,6 +132,7 @@ class LlamaServerAdapter(EngineAdapter):
         }
 
     can_tokenize = True
+    seeds_each_choice = True
     reasoning_budget_field = "thinking_budget_tokens"
 
     def sampling_defaults(self, context: LaunchContext) -> SamplingDefaults:

@@ -168,6 +168,7 @@ class VllmAdapter(EngineAdapter):
 
     token_id_pattern = re.compile(rb's":(?<=token_ids":) ?\[[\d, ]*\]')
     can_tokenize = True
+    seeds_each_choice = True
     default_max_tokens = 16
     reasoning_budget_field = "thinking_token_budget"
 

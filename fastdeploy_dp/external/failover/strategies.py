@@ -249,8 +249,7 @@ def protection(request: StreamRequest, sent: Transcript, engine: EngineClient) -
 
 def needs_seed(request: StreamRequest, engine: EngineClient) -> bool:
     """Whether only a replay could resume this stream, now or once it reasons, and that lacks a seed."""
-    # Some servers give all choices the same seed, which would make them equal.
-    if request.is_repeatable or request.choices > 1:
+    if request.is_repeatable or (request.choices > 1 and not engine.adapter.seeds_each_choice):
         return False
     sent = Transcript()
     sent.has_reasoning = "reasoning" in engine.resume_strategies

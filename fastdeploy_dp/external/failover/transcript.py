@@ -75,6 +75,15 @@ class SentChoice:
     def content(self) -> str:
         return self._text("content") or self._text("text")
 
+    @property
+    def whole_calls(self) -> list[tuple[str, str]]:
+        """Each call's name and arguments."""
+
+        def part(name: str, call: int) -> str:
+            return "".join(self.strands.get(Strand("call", name, call), ()))
+
+        return [(part("name", call), part("arguments", call)) for call in range(self.calls)]
+
     def _text(self, name: str) -> str:
         return "".join(self.strands.get(Strand("text", name), ()))
 

@@ -28,6 +28,7 @@ from fastdeploy_dp.external.streams.events import (
 )
 from fastdeploy_dp.external.streams.holdback import ChoiceEvent, Holdback
 from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.external.strict_calls import check_calls, strict_schemas
 from fastdeploy_dp.ipc.proxy import Protection, ProxyOutput, StreamChunk, StreamProtection
 from fastdeploy_dp.ipc.sse import EVENT_END, SseParser
 
@@ -218,9 +219,18 @@ class CompletionRelay:
             self.finish(b"")
 
     def finish(self, last_event: bytes, usage: Json | None = None) -> None:
-        self.is_complete = True
+        """Raises BrokenCall."""
         self.cancel()
         events = [event for held in self._holdbacks.values() for event in held.events] + self._ending
+        if self._request and (schemas := strict_schemas(self._request.body)):
+            for event in events:
+                self._sent.record(event.parsed)
+            cut_off = {
+                e.choice.get("index") or 0 for e in events if e.choice.get("finish_reason") == "length"
+            }
+            for index in self._sent.choices.keys() - cut_off:
+                check_calls(schemas, self._sent.choices[index].whole_calls)
+        self.is_complete = True
         self._emit(StreamChunk(self._key, self._for_client(events) + last_event, _count_tokens(events)))
         self._emit(response_end(self._key, self._finish_reason, usage or self._usage))
 

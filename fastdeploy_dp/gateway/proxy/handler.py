@@ -59,11 +59,9 @@ class ProxyHandler(ModelHandler):
         super().__init__(gateway, version, folder, cfg)
         self._missing_routes: set[str] | None = None  # None until a rank has been ready
         self._owners = ResponseOwners()
-        self._key_names: set[str] = set()  # also revoked ones, whose prompts the engines may still hold
 
     def on_membership(self, model: ServedModel, cfg: Config) -> None:
         super().on_membership(model, cfg)
-        self._key_names.update(self._gateway.credentials.key_names.values())
         if links := self.backend.pool.links.values():
             self._missing_routes = {path for link in links for path in link.announcement.missing_routes}
 
@@ -93,7 +91,8 @@ class ProxyHandler(ModelHandler):
         name = request.model_name
         adapter = gateway.membership.adapters.calls.get(name)
         seed = secrets.randbits(31) if self.cfg.add_seeds else None
-        key_name = request.record.key if len(self._key_names) > 1 else None
+        # Also if the file has one name, since the engines may still hold the prompts of a revoked one.
+        key_name = request.record.key if gateway.cfg.api_key_file else None
         forwarded = await request.compute(_forwarded, request, adapter is not None, seed, key_name)
         change = adapter_change(gateway, self.backend.model, request, forwarded.body)
         response_id = request.http.path_params.get("response_id") or fields.get("previous_response_id")
