@@ -97,9 +97,11 @@ def test_only_the_key_name_that_loaded_an_adapter_can_change_it(pair, tmp_path):
     load, unload = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
     body = {"lora_name": "poet", "lora_path": str(tmp_path)}
     assert pair.post(load, body).ok
+    wait_for(lambda: len(seen(pair, "body", load)) == 2)
     assert pair.post(load, body | {"load_inplace": True}, headers=BOB).status_code == 403
     assert pair.post(unload, body, headers=BOB).status_code == 403
     assert pair.complete(model="poet").ok and pair.post(unload, body).ok
+    wait_for(lambda: len(seen(pair, "body", unload)) == 2)  # the other rank follows in the background
 
 
 def test_only_listed_routes_and_served_models_reach_the_engine(pair):
