@@ -166,6 +166,7 @@ class HeadReply(Struct, frozen=True, tag=True):
     may_stop: list[int] = []  # the groups whose turn it is
     stuck: dict[int, str] = {}  # the groups for which no cover has come, and why
     backup: Backup = "none"  # from the groups in which this worker has no rank
+    served_versions: list[str] = []  # the model versions that those groups serve
     parts: list[GroupPart] = []  # the other nodes' parts of this worker's groups
     adapters: Adapters = Adapters(0, {})
     view: ClusterView | None = None  # only for a worker that serves the API and lacks the latest one

@@ -4,7 +4,7 @@ The launcher holds the listening socket, so a client that connects during a rest
 """
 
 from fastdeploy_dp.ipc.control import Done, Failed
-from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.events import ControllerStarted, HandOver, StartApiServer, StopProcess
 from fastdeploy_dp.launcher.groups import backoff, failures_after
 from fastdeploy_dp.launcher.state import ApiServer, ApiSwap, Process, ProcessKey
@@ -14,7 +14,7 @@ from fastdeploy_dp.launcher.state import ApiServer, ApiSwap, Process, ProcessKey
 MIN_STALL_TIMEOUT = 10.0
 
 
-def keep_running(c: Controller) -> None:
+def keep_running(c: Context) -> None:
     for index, server in c.state.api_servers.items():
         if server.phase == "running":
             _watch(c, index, server)
@@ -25,12 +25,12 @@ def keep_running(c: Controller) -> None:
             c.update(server, phase="running")
 
 
-def _start(c: Controller, index: int, row: int) -> None:
+def _start(c: Context, index: int, row: int) -> None:
     c.state.api_processes[row] = Process(c.now, c.now, c.state.version)
     c.do(StartApiServer(index, row))
 
 
-def _trouble(c: Controller, process: Process) -> str | None:
+def _trouble(c: Context, process: Process) -> str | None:
     cfg = c.state.cfg
     limit = max(cfg.stall_timeout, MIN_STALL_TIMEOUT) if process.gateway_heartbeat else cfg.startup_timeout
     return process.exit or (
@@ -38,7 +38,7 @@ def _trouble(c: Controller, process: Process) -> str | None:
     )
 
 
-def _watch(c: Controller, index: int, server: ApiServer) -> None:
+def _watch(c: Context, index: int, server: ApiServer) -> None:
     process = c.state.api_processes[server.row]
     if c.state.is_stopping:
         c.do(StopProcess(ProcessKey("api", server.row), gracefully=True))
@@ -55,7 +55,7 @@ def _watch(c: Controller, index: int, server: ApiServer) -> None:
         c.update(server, phase="stopping", consecutive_failures=failures)
 
 
-def _finish_stopping(c: Controller, index: int, server: ApiServer) -> None:
+def _finish_stopping(c: Context, index: int, server: ApiServer) -> None:
     """One that keeps failing ends the deployment only if it has never served, or if all others fail too."""
     state, failures = c.state, server.consecutive_failures
     process, is_over_budget = state.api_processes[server.row], failures >= state.cfg.crash_budget
@@ -70,13 +70,13 @@ def _finish_stopping(c: Controller, index: int, server: ApiServer) -> None:
 # Upgrades.
 
 
-def record_declined_upgrade(c: Controller, failure: Failed | None) -> None:
+def record_declined_upgrade(c: Context, failure: Failed | None) -> None:
     assert c.state.upgrade
     outcome = failure or Done(f"nothing has changed: {c.state.version} is installed, and already runs")
     c.update(c.state.upgrade, is_handing_over=False, outcome=outcome)
 
 
-def record_hand_over(c: Controller, event: ControllerStarted) -> None:
+def record_hand_over(c: Context, event: ControllerStarted) -> None:
     upgrade = c.state.upgrade
     if not upgrade or upgrade.outcome:
         return
@@ -89,7 +89,7 @@ def record_hand_over(c: Controller, event: ControllerStarted) -> None:
     c.update(upgrade, is_handing_over=False)
 
 
-def replace_outdated(c: Controller) -> None:
+def replace_outdated(c: Context) -> None:
     """One at a time. If a new one does not come up, the earlier version of the launcher takes over again."""
     state, upgrade = c.state, c.state.upgrade
     if state.api_swap:
@@ -107,12 +107,12 @@ def replace_outdated(c: Controller) -> None:
         c.update(upgrade, outcome=upgrade.failure or done)
 
 
-def _outdated(c: Controller) -> list[int]:
+def _outdated(c: Context) -> list[int]:
     servers, processes = c.state.api_servers.items(), c.state.api_processes
     return [i for i, s in servers if s.phase == "running" and processes[s.row].version != c.state.version]
 
 
-def _advance_swap(c: Controller, swap: ApiSwap) -> None:
+def _advance_swap(c: Context, swap: ApiSwap) -> None:
     """Once the new server accepts connections, the old one accepts no more. It exits when it has none."""
     state = c.state
     process, server = state.api_processes[swap.row], state.api_servers[swap.index]
@@ -136,7 +136,7 @@ def _advance_swap(c: Controller, swap: ApiSwap) -> None:
         c.update(server, row=new_row)
 
 
-def _give_up(c: Controller, failure: Failed) -> None:
+def _give_up(c: Context, failure: Failed) -> None:
     upgrade = c.state.upgrade
     assert upgrade
     if upgrade.failure:  # not even the earlier version starts

@@ -20,7 +20,7 @@ from fastdeploy_dp.ipc.control import Done, Failed, Member
 from fastdeploy_dp.launcher import edits, lifecycle
 from fastdeploy_dp.launcher.changes import ROLLED_SETTINGS, describe_engine_flags, read_engine_flags
 from fastdeploy_dp.launcher.cluster.group_barrier import nodes_of
-from fastdeploy_dp.launcher.controller import Controller, Waiting
+from fastdeploy_dp.launcher.context import Context, Waiting
 from fastdeploy_dp.launcher.events import Answer, CommandReceived, HandOver, SettingsFiles
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.reload import Reload
@@ -28,7 +28,7 @@ from fastdeploy_dp.launcher.state import Model, Upgrade
 from fastdeploy_dp.launcher.turns import waits_for_other_ranks
 
 
-def begin(c: Controller, event: CommandReceived) -> None:
+def begin(c: Context, event: CommandReceived) -> None:
     if isinstance(command := event.command, control.Stop):
         lifecycle.stop(c, now=command.now, forget_spec=True)
         done = Done("stopping now" if command.now else "stopping once open requests have ended")
@@ -38,7 +38,7 @@ def begin(c: Controller, event: CommandReceived) -> None:
         _resume(c, event.command_id)
 
 
-def answer_finished(c: Controller) -> None:
+def answer_finished(c: Context) -> None:
     for command_id in list(c.commands):
         if c.state.is_stopping:
             _answer(c, command_id, Failed("the launcher stopped before the command was done; see its log"))
@@ -46,7 +46,7 @@ def answer_finished(c: Controller) -> None:
             _resume(c, command_id)
 
 
-def _resume(c: Controller, command_id: str) -> None:
+def _resume(c: Context, command_id: str) -> None:
     try:
         next(c.commands[command_id])
     except StopIteration as end:
@@ -61,14 +61,14 @@ def _resume(c: Controller, command_id: str) -> None:
         _answer(c, command_id, Failed(f"the command failed: {error!r}; see the launcher's log"))
 
 
-def _answer(c: Controller, command_id: str, reply: Done | Failed) -> None:
+def _answer(c: Context, command_id: str, reply: Done | Failed) -> None:
     c.commands.pop(command_id, None)
     c.log(reply.summary if isinstance(reply, Failed) else reply.text)
     c.do(Answer(command_id, reply))
 
 
 class _Command:
-    def __init__(self, c: Controller, event: CommandReceived) -> None:
+    def __init__(self, c: Context, event: CommandReceived) -> None:
         self._c = c
         self._id, self._command, self._files = event.command_id, event.command, event.files
 
@@ -190,7 +190,7 @@ class _Command:
     def _restart(self, command: control.Restart) -> Waiting:
         fleet, group = self._c.fleet, self._enabled_member(command.rank).group
         edits.check_backup(fleet, [group], force=command.force)
-        specs = self._edit_group(group, lambda part: _restarted(part.spec, force=command.force))
+        specs = self._edit_group(group, lambda part: _restarted(part, force=command.force))
         return self._await_group(group, specs, f"restarted {fleet.label(group)}")
 
     def _set_enabled(self, command: control.SetEnabled) -> Waiting:
@@ -218,7 +218,7 @@ class _Command:
         def edit(part: GroupReport) -> dict[str, Any]:
             own = {member.id.slot: command.role} if member.id and member.id.node == part.node else {}
             return {"roles": part.spec.roles | own} | (
-                _restarted(part.spec, force=command.force) if restarts else {}
+                _restarted(part, force=command.force) if restarts else {}
             )
 
         specs = self._edit_group(member.group, edit)
@@ -290,8 +290,12 @@ class _Command:
             yield
 
 
-def _restarted(spec: GroupSpec, *, force: bool) -> dict[str, Any]:
-    return {"generation": spec.generation + 1, "force": force}
+def _restarted(part: GroupReport, *, force: bool) -> dict[str, Any]:
+    """It does not take the force from a restart that is still pending."""
+    return {
+        "generation": part.spec.generation + 1,
+        "force": force or (part.pending == "restart" and part.force),
+    }
 
 
 def _as_declared(fleet: Fleet, group: int) -> list[GroupReport]:

@@ -15,7 +15,7 @@ from fastdeploy_dp.ipc.cluster import Changes, ReleaseSpec
 from fastdeploy_dp.ipc.control import Done, Failed
 from fastdeploy_dp.launcher import rollout
 from fastdeploy_dp.launcher.changes import apply_changes, combine
-from fastdeploy_dp.launcher.controller import Controller, Waiting
+from fastdeploy_dp.launcher.context import Context, Waiting
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.models import plans_to_add
 from fastdeploy_dp.launcher.state import Model
@@ -59,7 +59,7 @@ def _check_fetched(model: Model) -> None:
         raise OperationError(f"{model.names[0]} has not been fetched; see `logs launcher`")
 
 
-def _of(c: Controller, model: Model) -> str:
+def _of(c: Context, model: Model) -> str:
     return f" of {model.names[0]}" * (len(c.state.models) > 1)
 
 
@@ -92,7 +92,7 @@ def check_roll(fleet: Fleet, model: Model, changes: Changes, *, force: bool, gro
         check_backup(fleet, order[-1:], force=False)
 
 
-def roll(c: Controller, model: Model, command_id: str, changes: Changes, *, force: bool) -> Waiting:
+def roll(c: Context, model: Model, command_id: str, changes: Changes, *, force: bool) -> Waiting:
     """It adds to the changes of a rolling restart that is under way, and both then have one outcome."""
     under_way = model.rollout.wanted if model.rollout.is_under_way else ReleaseSpec("")
     requested = ReleaseSpec(
@@ -106,7 +106,7 @@ def roll(c: Controller, model: Model, command_id: str, changes: Changes, *, forc
     return _await_rollout(c, model)
 
 
-def _await_rollout(c: Controller, model: Model) -> Waiting:
+def _await_rollout(c: Context, model: Model) -> Waiting:
     while model.rollout.requested and not (model.refusal or model.is_leaving):
         yield
     if model.refusal:
@@ -126,7 +126,7 @@ def _await_rollout(c: Controller, model: Model) -> Waiting:
     return Done(f"restarted all ranks{_of(c, model)}{within_reach}; {ready}")
 
 
-def _await_rollback(c: Controller, model: Model, failure: Failed) -> Waiting:
+def _await_rollback(c: Context, model: Model, failure: Failed) -> Waiting:
     while not (model.rollout.previous or model.is_leaving):  # or else another rollout has begun
         if rollout.has_reached_all_nodes(c.fleet, model):
             if obstacle := rollout.obstacle(c.fleet, model):
@@ -152,7 +152,7 @@ def check_scale(
     check_backup(fleet, surplus, force=force)
 
 
-def scale(c: Controller, model: Model, ranks: int, *, force: bool) -> Waiting:
+def scale(c: Context, model: Model, ranks: int, *, force: bool) -> Waiting:
     spec = model.spec
     proven = spec.ranks or 0 if spec.previous_ranks is None else spec.previous_ranks
     c.update(model, scale_failure=None, retry_at=0.0, build_failures={})
@@ -160,7 +160,7 @@ def scale(c: Controller, model: Model, ranks: int, *, force: bool) -> Waiting:
     return _await_scale(c, model, ranks, f"scaled from {spec.ranks} to {ranks} ranks{_of(c, model)}")
 
 
-def _await_scale(c: Controller, model: Model, ranks: int, success: str) -> Waiting:
+def _await_scale(c: Context, model: Model, ranks: int, success: str) -> Waiting:
     while not model.is_leaving:
         fleet, spec, failure = c.fleet, model.spec, model.scale_failure
         if spec.ranks != ranks and not failure:

@@ -130,23 +130,17 @@ class Fleet:
 
     def _report(self, group: Group) -> GroupReport:
         model, pending = self.state.models[group.model], self.pending(group)
-        latest = model.rollout.latest
-        if pending == "remove":
-            force = model.is_leaving or model.spec.force_removals
-        else:
-            force = (
-                bool(latest and latest.force) if pending == "update" else bool(pending) and group.spec.force
-            )
+        latest, is_outdated = model.rollout.latest, group.release != model.rollout.release.id
+        is_rolled_by_force = is_outdated and latest is not None and latest.force
+        force = {
+            "remove": model.is_leaving or model.spec.force_removals,
+            "disable": group.spec.force,
+            "restart": group.spec.force or is_rolled_by_force,
+            "update": is_rolled_by_force,
+            None: False,
+        }[pending]
         was_updated = latest is not None and group.updated_by == latest.id
-        progress = (
-            group.phase,
-            pending,
-            force,
-            group.release != model.rollout.release.id,
-            was_updated,
-            group.start_failure,
-            group.part,
-        )
+        progress = group.phase, pending, force, is_outdated, was_updated, group.start_failure, group.part
         return GroupReport(self.node.name, group.number, group.model, group.spec, *progress)
 
     @cached_property
@@ -230,6 +224,12 @@ class Fleet:
     def last_copies(self, groups: Collection[int]) -> set[int]:
         """The experts that no rank outside these groups would answer for."""
         return lost_without([m for m in self.members if m.group in groups], self.expert_members)
+
+    def has_lost_experts(self, group: Group) -> bool:
+        """Whether some expert of its release is on no rank any more, not even on one that is restarting."""
+        experts = self.release_of(group).experts
+        shares = (m.experts for m in self.expert_members if m.experts and m.experts.of == experts)
+        return experts is not None and len({each for share in shares for each in share.ids}) < experts.total
 
     def has_last_copies(self, node: str) -> bool:
         """Whether the requests on other launchers' ranks depend on this one's experts."""
@@ -352,6 +352,12 @@ class Fleet:
         """Those on which an API server still has requests."""
         busy = {each for usage in self.usages for each in usage.busy}
         return {member.group for member in self.members if member.id in busy}
+
+    @property
+    def served_versions(self) -> set[str]:
+        """The model versions that some ready rank has, on any node."""
+        own = {m.announcement.model_version for m in self.members if m.announcement and m.state == "ready"}
+        return own.union(self.state.head.reply.served_versions if self.state.head else ())
 
     @property
     def versions_in_use(self) -> set[str]:

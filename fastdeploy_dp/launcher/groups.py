@@ -10,7 +10,7 @@ from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.ipc.cluster import GroupPart, GroupPhase
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Failed
 from fastdeploy_dp.launcher.cluster.group_barrier import Barrier
-from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.events import SignalProcess, StartRanks, StopProcess
 from fastdeploy_dp.launcher.state import NEXT_PHASES, Crash, Group, Process, ProcessKey
 from fastdeploy_dp.launcher.turns import name_ranks
@@ -36,13 +36,13 @@ def backoff(failures: int) -> float:
     return min(0.25 * 2.0 ** min(failures, 8), 10.0) if failures else 0.0
 
 
-def watch(c: Controller) -> None:
+def watch(c: Context) -> None:
     """Follows what the processes do by themselves: they load, crash, freeze and end."""
     for group in c.state.groups.values():
         _GroupRules(c, group).watch()
 
 
-def converge(c: Controller) -> None:
+def converge(c: Context) -> None:
     """Starts the groups that should run, and drains those whose turn it is."""
     groups = [_GroupRules(c, group) for group in c.state.groups.values()]
     loading = sum(group.uses_start_slot for group in groups)
@@ -51,7 +51,7 @@ def converge(c: Controller) -> None:
             loading += 1
 
 
-def time_missing_cover(c: Controller) -> None:
+def time_missing_cover(c: Context) -> None:
     """A group that has waited too long for cover counts as stuck, which commands and rollouts act on."""
     state, uncovered = c.state, c.fleet.turns.uncovered
     since = state.uncovered_since = {number: state.uncovered_since.get(number, c.now) for number in uncovered}
@@ -66,7 +66,7 @@ def time_missing_cover(c: Controller) -> None:
 class _GroupRules:
     """Each public method takes one group at most one step further."""
 
-    def __init__(self, c: Controller, group: Group) -> None:
+    def __init__(self, c: Context, group: Group) -> None:
         self._c = c
         self._group = group
         self._model = c.state.models[group.model]
@@ -318,13 +318,13 @@ class _GroupRules:
         # The parts of a group must agree, so it follows one that has gone ahead.
         if wanted == version or (self._barrier and self._barrier.has_offer_for(wanted)):
             return True
-        others = [
-            m for m in (*fleet.members, *(fleet.view.others if fleet.view else ())) if m.state == "ready"
-        ]
-        is_served_elsewhere = any(m.announcement and m.announcement.model_version == version for m in others)
-        if is_served_elsewhere and not fleet.last_copies([group.number]):
-            return True
-        return fleet.acknowledged and version not in fleet.versions_in_use
+        if (
+            group.phase == "draining"
+            and version in fleet.served_versions
+            and not fleet.last_copies([group.number])
+        ):
+            return True  # one that has crashed cannot rely on that, since the others may have crashed with it
+        return fleet.has_lost_experts(group) or (fleet.acknowledged and version not in fleet.versions_in_use)
 
     def _wanted_plans(self) -> tuple[RankPlan, ...]:
         roles = self._group.spec.roles

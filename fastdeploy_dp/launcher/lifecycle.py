@@ -6,21 +6,21 @@ from fastdeploy_dp.errors import ConfigError, StartupError, UserError, error_fro
 from fastdeploy_dp.experts.coverage import missing
 from fastdeploy_dp.experts.placement import name_experts
 from fastdeploy_dp.ipc.control import Failed
-from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.events import AnnounceServing
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.models import has_settled
 from fastdeploy_dp.launcher.state import Model, State
 
 
-def stop(c: Controller, *, now: bool, forget_spec: bool) -> None:
+def stop(c: Context, *, now: bool, forget_spec: bool) -> None:
     state = c.state
     c.update(
         state, stop="now" if now else state.stop or "drain", keeps_spec=state.keeps_spec and not forget_spec
     )
 
 
-def advance(c: Controller) -> None:
+def advance(c: Context) -> None:
     state = c.state
     try:
         if state.is_stopping:
@@ -38,7 +38,7 @@ def advance(c: Controller) -> None:
         c.enter("stopping", Failed(str(error), error.exit_code))
 
 
-def _start(c: Controller) -> None:
+def _start(c: Context) -> None:
     models = c.state.models.values()
     if all(model.fetch_failure for model in models):
         c.enter("stopping", c.state.model.fetch_failure)
@@ -58,7 +58,7 @@ def _can_take_requests(fleet: Fleet) -> bool:
     return fleet.all_api_servers_are_up and not lacks_numbers
 
 
-def _name_after_attached_servers(c: Controller, model: Model) -> None:
+def _name_after_attached_servers(c: Context, model: Model) -> None:
     """Unless the user has named the model. An entry of `models` always has a name. Raises ConfigError."""
     if not model.cfg.attach or model.cfg.served_model_name or c.state.cfg.models:
         return
@@ -73,7 +73,7 @@ def _name_after_attached_servers(c: Controller, model: Model) -> None:
         c.update(model, names=(names[0],), first_name=names[0])
 
 
-def _serve(c: Controller) -> None:
+def _serve(c: Context) -> None:
     state = c.state
     if state.stop:
         c.log(f"draining for up to {state.cfg.drain_timeout:g} s; signal again to stop now")

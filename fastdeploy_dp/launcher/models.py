@@ -13,7 +13,7 @@ from fastdeploy_dp.ipc.cluster import GroupSpec, ReleaseSpec
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher.changes import changed, rolled_settings
 from fastdeploy_dp.launcher.cluster.group_barrier import first_part
-from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.events import BuildEnded, BuildProgressed, BuildRelease
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.release import Build, Release, Resize
@@ -23,7 +23,7 @@ from fastdeploy_dp.launcher.turns import waits_for_other_ranks
 SCALE_SETTINGS = ("dp", "device_ids")
 
 
-def converge(c: Controller) -> None:
+def converge(c: Context) -> None:
     for model in () if c.state.is_stopping else list(c.state.models.values()):
         if model.is_leaving:
             # Once API servers have seen it leave, so that they can tell why.
@@ -44,7 +44,7 @@ def converge(c: Controller) -> None:
         _judge_added_ranks(c, model)
 
 
-def _may_leave(c: Controller, model: Model) -> bool:
+def _may_leave(c: Context, model: Model) -> bool:
     """A deployment always has a model, so the last one stays until a new one has come up."""
     others = (other for other in c.state.models.values() if other is not model and not other.is_leaving)
     return model.spec.previous_ranks == 0 or any(other.spec.previous_ranks != 0 for other in others)
@@ -53,7 +53,7 @@ def _may_leave(c: Controller, model: Model) -> bool:
 # Releases.
 
 
-def _build_releases(c: Controller, model: Model) -> None:
+def _build_releases(c: Context, model: Model) -> None:
     if model.spec.ranks is None:
         return
     for spec in model.rollout.releases:
@@ -69,30 +69,30 @@ def _build_releases(c: Controller, model: Model) -> None:
             _build(c, model, release_id, work)
 
 
-def _may_build(c: Controller, model: Model, release_id: str) -> bool:
+def _may_build(c: Context, model: Model, release_id: str) -> bool:
     has_just_failed = release_id in model.build_failures and c.now < model.retry_at
     return release_id not in model.builds and not has_just_failed
 
 
-def _first_build(c: Controller, model: Model, spec: ReleaseSpec) -> Build:
+def _first_build(c: Context, model: Model, spec: ReleaseSpec) -> Build:
     plans = c.fleet.plans_of(model.key)[: model.spec.ranks]
     plan = dataclasses.replace(c.state.node.plan, ranks=plans)
     running = model.releases[model.committed] if model.committed and not spec.refetch else None
     return Build(model.cfg, spec.changes, running, plan, _free_memory(c, model))
 
 
-def _free_memory(c: Controller, model: Model) -> int:
+def _free_memory(c: Context, model: Model) -> int:
     """The models share the node's memory by their numbers of ranks."""
     share = len(c.fleet.plans_of(model.key)) / (len(c.fleet.all_plans) or 1)
     return int(c.state.node.host.free_memory * share)
 
 
-def _build(c: Controller, model: Model, release_id: str, work: Build | Resize) -> None:
+def _build(c: Context, model: Model, release_id: str, work: Build | Resize) -> None:
     c.update(model, builds={**model.builds, release_id: None})
     c.do(BuildRelease(model.key, release_id, work))
 
 
-def record_build(c: Controller, event: BuildProgressed | BuildEnded) -> None:
+def record_build(c: Context, event: BuildProgressed | BuildEnded) -> None:
     model, release_id = c.state.models.get(event.model), event.release_id
     if not model:
         return
@@ -110,7 +110,7 @@ def record_build(c: Controller, event: BuildProgressed | BuildEnded) -> None:
     c.changed()
 
 
-def _commit(c: Controller, model: Model) -> None:
+def _commit(c: Context, model: Model) -> None:
     """Puts the settings of the stable release in force, such as its name."""
     stable = model.rollout.stable
     if model.committed != stable.id and (release := model.releases.get(stable.id)):
@@ -121,7 +121,7 @@ def _commit(c: Controller, model: Model) -> None:
         c.update(c.state, settings_version=c.state.settings_version + 1)
 
 
-def _forget_releases(c: Controller, model: Model) -> None:
+def _forget_releases(c: Context, model: Model) -> None:
     """An earlier release is kept while some rank on any node runs it, since API servers need its files."""
     wanted = {model.committed, *(spec.id for spec in model.rollout.releases)}
     wanted |= {group.release for group in c.fleet.groups_of(model.key)}
@@ -141,7 +141,7 @@ def _forget_releases(c: Controller, model: Model) -> None:
 # The number of ranks. Surplus groups go by the rule in turns.py.
 
 
-def _add_ranks(c: Controller, model: Model) -> None:
+def _add_ranks(c: Context, model: Model) -> None:
     """Raises a UserError if there are no devices for them."""
     fleet, release, ranks = c.fleet, model.release, model.spec.ranks
     if ranks is None:
@@ -163,7 +163,7 @@ def _add_ranks(c: Controller, model: Model) -> None:
         c.report(f"starting {len(added)} more")
 
 
-def _add_groups(c: Controller, model: Model, plans: Iterable[RankPlan]) -> None:
+def _add_groups(c: Context, model: Model, plans: Iterable[RankPlan]) -> None:
     state, release = c.state, model.rollout.release.id
     for number, members in groupby(plans, lambda plan: plan.group):
         own = tuple(members)
@@ -178,7 +178,7 @@ def _add_groups(c: Controller, model: Model, plans: Iterable[RankPlan]) -> None:
     c.changed()
 
 
-def _judge_added_ranks(c: Controller, model: Model) -> None:
+def _judge_added_ranks(c: Context, model: Model) -> None:
     """Ranks that a command has added stay only if all of them start."""
     spec = model.spec
     if spec.previous_ranks is None:
@@ -206,7 +206,7 @@ def has_settled(fleet: Fleet, group: Group) -> bool:
     )
 
 
-def _scale_back(c: Controller, model: Model, failure: Failed) -> None:
+def _scale_back(c: Context, model: Model, failure: Failed) -> None:
     c.update(model, scale_failure=failure)
     if model.spec.previous_ranks:
         c.edit(model, ranks=model.spec.previous_ranks, previous_ranks=None, force_removals=False)
@@ -219,7 +219,7 @@ def _scale_back(c: Controller, model: Model, failure: Failed) -> None:
             c.edit(other, is_dropped=False)
 
 
-def settle_reload(c: Controller, model: Model, names: Iterable[str], *, has_failed: bool) -> None:
+def settle_reload(c: Context, model: Model, names: Iterable[str], *, has_failed: bool) -> None:
     """After a failure, the file's changes to these settings count as unread, so that a reload tries again."""
     before = {name: model.unproven.pop(name) for name in names if name in model.unproven}
     if before and has_failed:

@@ -123,8 +123,8 @@ class Parent:
                     if self._unanswered > FREEZE_TIMEOUT:
                         return "has stopped answering, and is replaced"
                     link.write_message(writer, (0, link.Ping()))
-                if last_order := obeying.result():
-                    return last_order
+                if ending := obeying.result():
+                    return ending
                 await controller.wait(STOP_GRACE)
                 last_line = self._logs.take_tail("launcher").rpartition("\n")[2].strip()
                 return f"{controller.ending}" if controller.killed else f"{controller.ending}: {last_line}"
@@ -137,13 +137,15 @@ class Parent:
 
     async def _obey(
         self, reader: asyncio.StreamReader, passed: socket.socket
-    ) -> link.Exit | link.HandOver | None:
-        """Returns None if the controller has died."""
+    ) -> link.Exit | link.HandOver | str | None:
+        """Returns its last order or its fault, or None if the controller has died."""
         while True:
             try:
                 orders = await link.read_message(reader, _ORDERS)
             except (asyncio.IncompleteReadError, ConnectionError):
                 return None
+            except msgspec.DecodeError as error:
+                return f"gave an order that its parent cannot read ({error})"
             self._unanswered = 0.0
             for order in orders:
                 self._carry_out(order, passed)

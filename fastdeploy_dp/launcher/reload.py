@@ -34,7 +34,7 @@ from fastdeploy_dp.ipc.cluster import Changes, ReleaseSpec, RolloutSpec
 from fastdeploy_dp.ipc.control import Done, Failed
 from fastdeploy_dp.launcher import edits
 from fastdeploy_dp.launcher.changes import changed
-from fastdeploy_dp.launcher.controller import Controller, Waiting
+from fastdeploy_dp.launcher.context import Context, Waiting
 from fastdeploy_dp.launcher.events import SettingsFiles
 from fastdeploy_dp.launcher.models import SCALE_SETTINGS, scaled_plans
 from fastdeploy_dp.launcher.release import check_engine
@@ -82,7 +82,7 @@ class _ModelEdit:
 class Reload:
     """Making one changes nothing. Raises ConfigError or OperationError if any change cannot be applied."""
 
-    def __init__(self, c: Controller, files: SettingsFiles, *, force: bool) -> None:
+    def __init__(self, c: Context, files: SettingsFiles, *, force: bool) -> None:
         check_reload(c.state.credentials, files.credentials)
         self.changes = list(describe_credentials(c.state.credentials, files.credentials))
         self.masked: list[str] = []  # changes in the file that have no effect
@@ -211,7 +211,7 @@ class Reload:
         return planned
 
 
-def _apply_at_once(c: Controller, edit: _ModelEdit) -> None:
+def _apply_at_once(c: Context, edit: _ModelEdit) -> None:
     model, cfg = edit.model, changed(edit.model.cfg, edit.at_once)
     dropped = set(model.cfg.model_aliases) - set(cfg.names)  # earlier main names stay valid
     main = model.names[0] if cfg.names[0] == model.cfg.names[0] else cfg.names[0]
@@ -228,7 +228,7 @@ def _apply_at_once(c: Controller, edit: _ModelEdit) -> None:
     c.edit(model, rollout=rollout, is_dropped=False)
 
 
-def _await_removal(c: Controller, model: Model) -> Waiting:
+def _await_removal(c: Context, model: Model) -> Waiting:
     while model.key in c.state.models:
         if not model.spec.is_dropped:
             return Done(f"{model.names[0]} stays")
@@ -236,7 +236,7 @@ def _await_removal(c: Controller, model: Model) -> Waiting:
     return Done(f"removed {model.names[0]}")
 
 
-def _await_addition(c: Controller, model: Model) -> Waiting:
+def _await_addition(c: Context, model: Model) -> Waiting:
     while model.spec.previous_ranks is not None or model.is_leaving:
         if model.key not in c.state.models:
             failure = model.scale_failure or Failed("a later reload has removed it")

@@ -14,7 +14,7 @@ from fastdeploy_dp.config.settings import MODEL_SETTINGS
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.cluster import GroupReport, ReleaseSpec, RolloutSpec
 from fastdeploy_dp.ipc.control import Failed
-from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.models import SCALE_SETTINGS, settle_reload
 from fastdeploy_dp.launcher.release import Release
@@ -24,7 +24,7 @@ from fastdeploy_dp.launcher.turns import check_rollout, waits_for_other_ranks
 _ROLLED_SETTINGS = set(MODEL_SETTINGS) - set(SCALE_SETTINGS)
 
 
-def converge(c: Controller) -> None:
+def converge(c: Context) -> None:
     for model in () if c.state.is_stopping else c.state.models.values():
         rollout = model.rollout
         if model.is_leaving or not is_ours(c.fleet, rollout.wanted):
@@ -39,7 +39,7 @@ def is_ours(fleet: Fleet, release: ReleaseSpec) -> bool:
     return release.asked_by == fleet.node.name
 
 
-def _promote(c: Controller, model: Model, requested: ReleaseSpec) -> None:
+def _promote(c: Context, model: Model, requested: ReleaseSpec) -> None:
     """No rank is touched before every node within reach has fetched and checked the model."""
     built = model.releases.get(requested.id)
     failure = model.build_failures.get(requested.id) or _worker_failure(c.fleet, model, requested)
@@ -93,7 +93,7 @@ def rolling_order(fleet: Fleet, model: Model) -> list[int]:
     return list(dict.fromkeys(m.group for m in sorted(members, key=lambda m: (m.state == "ready", m.group))))
 
 
-def _judge(c: Controller, model: Model) -> None:
+def _judge(c: Context, model: Model) -> None:
     fleet, release = c.fleet, model.rollout.release
     if not has_reached_all_nodes(fleet, model):
         return
@@ -108,14 +108,14 @@ def _judge(c: Controller, model: Model) -> None:
             roll_back(c, model, Failed("no rank came up; see `status` for each rank's error"))
 
 
-def roll_back(c: Controller, model: Model, failure: Failed) -> None:
+def roll_back(c: Context, model: Model, failure: Failed) -> None:
     """A release that has been requested meanwhile has the same changes, and is dropped too."""
     c.report(f"{failure.summary}; rolling back")
     abandon(c, model, failure)
     c.edit(model, rollout=RolloutSpec(model.rollout.stable, latest=model.rollout.latest))
 
 
-def abandon(c: Controller, model: Model, failure: Failed) -> None:
+def abandon(c: Context, model: Model, failure: Failed) -> None:
     """Gives the commands that wait for the rollout their reason."""
     c.update(model, rollback=failure, refusal=failure if model.rollout.requested else model.refusal)
     settle_reload(c, model, _ROLLED_SETTINGS, has_failed=True)

@@ -9,7 +9,7 @@ from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.messages import Adapters
 from fastdeploy_dp.launcher import api_servers, commands, events, groups, lifecycle, models, rollout
 from fastdeploy_dp.launcher.cluster import head, worker
-from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.history import add_news
 from fastdeploy_dp.launcher.state import Process
 
@@ -30,7 +30,7 @@ RULES = (
 )
 
 
-def step(c: Controller, event: events.Event, now: float) -> list[events.Effect]:
+def step(c: Context, event: events.Event, now: float) -> list[events.Effect]:
     """If `c.has_news` afterwards, a Tick should follow soon."""
     c.now, c.effects = now, []
     match event:
@@ -60,7 +60,7 @@ def step(c: Controller, event: events.Event, now: float) -> list[events.Effect]:
     return c.effects
 
 
-def _take_over(c: Controller, event: events.ControllerStarted) -> None:
+def _take_over(c: Context, event: events.ControllerStarted) -> None:
     """Builds and probes have ended with the earlier controller. The rules begin them again."""
     state = c.state
     for model in state.models.values():
@@ -71,7 +71,7 @@ def _take_over(c: Controller, event: events.ControllerStarted) -> None:
     c.update(state, version=event.version, controller_pid=event.pid)
 
 
-def _converge(c: Controller) -> None:
+def _converge(c: Context) -> None:
     """Runs the rules until none changes anything. After a change, it begins again with the first."""
     c.changed()
     while c.has_news:
@@ -85,7 +85,7 @@ def _converge(c: Controller) -> None:
             _publish(c)
 
 
-def _publish(c: Controller) -> None:
+def _publish(c: Context) -> None:
     state, membership = c.state, c.fleet.next_membership()
     message = c.fleet.for_api_servers(membership)
     if state.sent:
@@ -95,7 +95,7 @@ def _publish(c: Controller) -> None:
     c.do(events.Publish(message))
 
 
-def _record_process_event(c: Controller, process: Process, event: events.ProcessEvent) -> None:
+def _record_process_event(c: Context, process: Process, event: events.ProcessEvent) -> None:
     match event:
         case events.ProcessSent():
             process.last_heard = c.now
@@ -112,7 +112,7 @@ def _record_process_event(c: Controller, process: Process, event: events.Process
             c.update(process, unkillable=True)
 
 
-def _record_message(c: Controller, process: Process, message: control.FromChild) -> None:
+def _record_message(c: Context, process: Process, message: control.FromChild) -> None:
     match message:
         case control.RankHeartbeat():
             old, process.rank_heartbeat = process.rank_heartbeat, message

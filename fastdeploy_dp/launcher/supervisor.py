@@ -21,8 +21,8 @@ from fastdeploy_dp.launcher import parent_link as link
 from fastdeploy_dp.launcher.cluster.head import reply_to
 from fastdeploy_dp.launcher.cluster.sockets import HeadConnection, can_connect, serve_workers
 from fastdeploy_dp.launcher.cluster.worker import make_report
+from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.control_socket import ControlServer, Request, call_engines, describe
-from fastdeploy_dp.launcher.controller import Controller
 from fastdeploy_dp.launcher.processes import Processes
 from fastdeploy_dp.launcher.progress import ProgressReporter
 from fastdeploy_dp.launcher.release import build_release
@@ -66,7 +66,7 @@ class Supervisor:
         checkpoint = msgspec.json.decode(welcome.checkpoint, type=Checkpoint)
         self._welcome, self._parent = welcome, parent
         self._state, self._resources = state, resources = checkpoint.state, checkpoint.resources
-        self._controller = Controller(state)
+        self._context = Context(state)
         self._clock, self._now = RunningClock(seconds=checkpoint.now), checkpoint.now
         self._seen = 0  # the number of the parent's latest notice
         self._has_news = asyncio.Event()
@@ -94,7 +94,7 @@ class Supervisor:
             from fastdeploy_dp.launcher.probes import answer_probes  # few launchers need aiohttp
 
             self._start_task(
-                answer_probes(lambda: self._controller.fleet, socket.socket(fileno=resources.probe))
+                answer_probes(lambda: self._context.fleet, socket.socket(fileno=resources.probe))
             )
         if resources.store and state.node.store_address and resources.state_folder:
             store = socket.socket(fileno=resources.store)
@@ -121,12 +121,12 @@ class Supervisor:
                 if not task.cancelled():
                     task.result()
             self._post(events.Tick(time.time()))
-            self._processes.send_expert_peers(self._controller.fleet.expert_peers)
-            self._progress.follow(self._controller.fleet, self._now)
+            self._processes.send_expert_peers(self._context.fleet.expert_peers)
+            self._progress.follow(self._context.fleet, self._now)
             self._parent.send()
 
     def _post(self, event: events.Event) -> None:
-        effects = step(self._controller, event, self._now)
+        effects = step(self._context, event, self._now)
         if effects or isinstance(event, events.CommandReceived):
             state = self._state
             if self._saved_spec:
@@ -141,7 +141,7 @@ class Supervisor:
         for effect in effects:  # last, so that no operator hears of a change that a crash could undo
             if isinstance(effect, events.Answer):
                 self._control.answer(effect.command_id, effect.reply)
-        if self._controller.has_news:
+        if self._context.has_news:
             self._has_news.set()
 
     def _checkpoint(self) -> bytes:
@@ -172,20 +172,20 @@ class Supervisor:
             self._processes.on_notice(notice)
 
     def _join_cluster(self, address: str) -> "asyncio.Task[None]":
-        cfg, controller = self._state.cfg, self._controller
+        cfg, context = self._state.cfg, self._context
         if self._resources.head is None:
             connection = HeadConnection(
                 self._zmq,
                 address,
                 cfg,
-                lambda: make_report(controller.fleet),
+                lambda: make_report(context.fleet),
                 lambda reply: self._post(events.HeadReplied(reply)),
             )
             return self._start_task(connection.run())
 
         def on_report(report: WorkerReport) -> HeadReply | control.Failed:
             self._post(events.WorkerReported(report))
-            return reply_to(controller.fleet, report)
+            return reply_to(context.fleet, report)
 
         listener = socket.socket(fileno=self._resources.head)
         self._parent.log(f"this launcher is the head; others join it at {address.removeprefix('tcp://')}")
@@ -203,10 +203,10 @@ class Supervisor:
     async def _submit(self, command_id: str, command: Request) -> None:
         state, answer = self._state, self._control.answer
         if isinstance(command, control.Describe):
-            answer(command_id, describe(self._controller.fleet, self._resources, self._welcome.parent_pid))
+            answer(command_id, describe(self._context.fleet, self._resources, self._welcome.parent_pid))
         elif isinstance(command, control.CallEngines):
             self._parent.log(f"an operator calls {command.method} {command.path.partition('?')[0]}")
-            answer(command_id, await call_engines(self._zmq, lambda: self._controller.fleet, command))
+            answer(command_id, await call_engines(self._zmq, lambda: self._context.fleet, command))
         elif isinstance(command, control.Reload | control.RollingRestart):
             async with self._reading:  # or an older reading could be applied after a newer one
                 files = await asyncio.to_thread(read_files, state.cfg, state.node.host, state.loaded)
@@ -223,7 +223,7 @@ class Supervisor:
             case events.Publish():
                 self._publish(effect.membership)
             case events.AnnounceServing():
-                self._progress.announce_serving(self._controller.fleet)
+                self._progress.announce_serving(self._context.fleet)
             case events.StartRanks():
                 self._processes.start_ranks(effect)
             case events.StartApiServer():
@@ -266,7 +266,7 @@ class Supervisor:
         """It first has to show that it starts, reads our state and can talk to the ranks."""
 
         def report(text: str) -> None:
-            for command_id in self._controller.commands:
+            for command_id in self._context.commands:
                 self._control.answer(command_id, control.Progress(text))
 
         report("checking the installed version")

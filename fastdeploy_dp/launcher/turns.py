@@ -51,7 +51,8 @@ def decide_turns(model: Model, groups: Mapping[int, list[GroupReport]], members:
     def order(number: int) -> tuple[int, ...]:
         """A drain that has begun goes on. A rollback retraces the rollout, whose order kept every expert."""
         is_draining = any(part.phase == "draining" for part in groups[number])
-        return not is_draining, pending[number] == {"update"}, number if model.rollout.previous else -number
+        kinds = pending[number] == {"update"}, "remove" in pending[number]  # a surplus group can still cover
+        return not is_draining, *kinds, number if model.rollout.previous else -number
 
     for number in sorted(pending, key=order):
         own = [member for member in members if member.group == number]

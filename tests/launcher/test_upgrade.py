@@ -57,6 +57,7 @@ def test_a_new_key_a_new_setting_an_upgrade_and_a_disabled_rank_fail_no_request(
             "1 / 0 and asyncio.run(",
             "has resumed, because the installed",
         ),
+        ("launcher/parent_link.py", "    seen: int", "    renamed: int", "its parent cannot read"),
         (
             "gateway/app.py",
             "    keep_tracing(gateway)",
@@ -64,7 +65,7 @@ def test_a_new_key_a_new_setting_an_upgrade_and_a_disabled_rank_fail_no_request(
             "the earlier version has taken over again",
         ),
     ],
-    ids=["cannot start", "other protocol", "cannot take over", "API server fails"],
+    ids=["cannot start", "other protocol", "cannot take over", "unfit for the parent", "API server fails"],
 )
 def test_the_old_version_goes_on_if_the_new_one_is_broken(deployment, root, file, old, new, reason):
     before = pids(deployment.ranks())

@@ -131,6 +131,10 @@ class FakeRank(FakeProcess):
         ):
             if self.world.poison.get(request.prompt[0]) == position:
                 self.world.poison_crashes[request.prompt[0]] += 1
+                for (other, _), (bystander, _) in self.sequences.items():
+                    self.world.foreign_poison_crashes[bystander.prompt[0]] += (
+                        other.launcher is not channel.launcher
+                    )
                 self.die("was killed by SIGSEGV")
                 return False
             output = messages.Output(
@@ -156,7 +160,7 @@ class FakeChannel:
     """Like TCP, it holds its messages back during a partition."""
 
     def __init__(self, server, address, on_message):
-        self._server, self._on_message = server, on_message
+        self._server, self._on_message, self.launcher = server, on_message, server.launcher
         self._rank = server.world.ranks_by_address[address]
         self._out, self._back = Pipe(server.timeline), Pipe(server.timeline)
         self._is_open = True

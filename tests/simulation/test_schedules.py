@@ -1,14 +1,15 @@
-"""Random schedules of faults and overlapping commands. Hypothesis shrinks a failing one to a short case.
+"""Random schedules of faults and overlapping commands. A schedule depends only on its layout and its number.
 
-Every run plays the same schedules. NEW_SCHEDULES=10000 plays that many others instead.
+Every run plays the same ones. NEW_SCHEDULES=10000 plays that many others instead. A failure shows a shortened
+schedule, which can be added to FOUND.
 """
 
 import math
 import os
+import random
 import signal
 
-from hypothesis import example, given, note, settings
-from hypothesis import strategies as st
+import pytest
 
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.counters import GAUGES, Column
@@ -18,39 +19,35 @@ from tests.simulation.processes import FakeRank, true_token
 from tests.simulation.world import LAYOUTS, World
 
 NEW_SCHEDULES = int(os.environ.get("NEW_SCHEDULES", "0"))
-SCHEDULES = NEW_SCHEDULES or 1000
-SMALL = st.integers(0, 5)
+SMALL, EITHER = range(6), (False, True)
+# The choices for each argument of each move.
 MOVES = {
-    "request": st.tuples(st.integers(1, 30), st.integers(0, 1)),
-    "disconnect": st.tuples(SMALL),
-    "kill": st.tuples(SMALL),
-    "kill_all": st.tuples(),
-    "crash": st.tuples(SMALL),
-    "send_poison": st.tuples(st.sampled_from([0, 3, 11]), st.integers(0, 1)),
-    "slow_down": st.tuples(SMALL),
-    "freeze": st.tuples(SMALL),
-    "kill_api_server": st.tuples(SMALL, st.booleans()),
-    "break_starts": st.tuples(SMALL, st.sampled_from([1, 6])),
-    "delay_messages": st.tuples(st.sampled_from([0.01, 0.3, 0.8])),
-    "partition": st.tuples(st.sampled_from([1, 5])),
-    "restart": st.tuples(SMALL, st.booleans()),
-    "roll": st.tuples(
-        st.sampled_from(["old", "new", "newer", "absent", "broken", "broken on one"]), st.booleans()
-    ),
-    "roll_setting": st.tuples(SMALL, st.integers(1, 2), st.booleans()),
-    "scale": st.tuples(st.integers(1, 4), st.booleans(), SMALL),
-    "set_role": st.tuples(SMALL, st.sampled_from(["mixed", "prefill", "decode"])),
-    "replace_controller": st.tuples(SMALL),
-    "set_enabled": st.tuples(SMALL, st.booleans(), st.booleans()),
-    "upgrade": st.tuples(SMALL),
-    "edit_and_reload": st.tuples(
-        st.sampled_from(["old", "new", "broken"]), st.integers(1, 3), st.integers(0, 2)
-    ),
+    "request": (range(1, 31), (0, 1)),
+    "disconnect": (SMALL,),
+    "kill": (SMALL,),
+    "kill_all": (),
+    "crash": (SMALL,),
+    "send_poison": ((0, 3, 11), (0, 1)),
+    "slow_down": (SMALL,),
+    "freeze": (SMALL,),
+    "kill_api_server": (SMALL, EITHER),
+    "break_starts": (SMALL, (1, 6)),
+    "delay_messages": ((0.01, 0.3, 0.8),),
+    "partition": ((1, 5),),
+    "restart": (SMALL, EITHER),
+    "roll": (("old", "new", "newer", "absent", "broken", "broken on one"), EITHER),
+    "roll_setting": (SMALL, (1, 2), EITHER),
+    "scale": (range(1, 5), EITHER, SMALL),
+    "set_role": (SMALL, ("mixed", "prefill", "decode")),
+    "replace_controller": (SMALL,),
+    "set_enabled": (SMALL, EITHER, EITHER),
+    "upgrade": (SMALL,),
+    "edit_and_reload": (("old", "new", "broken"), (1, 2, 3), (0, 1, 2)),
 }
-MOVE = st.one_of(st.tuples(st.just(name), arguments) for name, arguments in MOVES.items())
+PAUSES = 0.0, 0.1, 0.4, 1.5
+SMALL_LAYOUTS = [name for name in LAYOUTS if name != "64 ranks"]
 MODEL_IS_GONE = "the model that began this answer is gone; send it again"
 PROBE = [0]  # its prompt; a slow rank gets one from time to time
-PAUSE = st.sampled_from([0.0, 0.1, 0.4, 1.5])
 
 
 class CheckedWorld(World):
@@ -201,9 +198,7 @@ class CheckedWorld(World):
 
     def check_end(self):
         self.timeline.max_lag = 0.01
-        self.wait_until(
-            lambda: not any(each.is_cut_off or each.controller.commands for each in self.launchers)
-        )
+        self.wait_until(lambda: not any(each.is_cut_off or each.context.commands for each in self.launchers))
         del self.start_faults[1:]  # the model "broken" stays so
         self._enable_all()
         for _ in range(2):
@@ -261,14 +256,8 @@ class CheckedWorld(World):
         return False
 
     def _met_poison(self, client):
-        """Two nodes may have to try their suspects on the one rank that still has their model."""
-        others = [
-            each for each in self.clients if each.prompt[0] in self.poison and each.version == client.version
-        ]
-        has_changed_model = len({rank.release.version for rank in self.ranks_by_address.values()}) > 1
-        return has_changed_model and any(
-            each.server.launcher is not client.server.launcher for each in others
-        )
+        """A node cannot see other nodes' requests, so those may have crashed all three of its trials."""
+        return self.foreign_poison_crashes[client.prompt[0]] >= 3
 
     def _check_gauges(self, launcher):
         """All are back at zero, but a rank that is still slow may be marked so."""
@@ -282,7 +271,7 @@ class CheckedWorld(World):
             disabled = [
                 n for n, parts in self.head.fleet.reports.items() if any(p.spec.disabled for p in parts)
             ]
-            if disabled and not self.head.controller.commands:
+            if disabled and not self.head.context.commands:
                 self.send(control.SetEnabled(self.head.fleet.members_of(disabled[0])[0].rank, True))
             specs = [group.spec for each in self.launchers for group in each.state.groups.values()]
             specs += [
@@ -314,60 +303,116 @@ class CheckedWorld(World):
         assert not any(process.alive for each in self.launchers for process in each.processes.values())
 
 
-def play(world, schedule):
-    for (move, arguments), pause in schedule:
-        world.request(12)
-        getattr(world, move)(*arguments)
-        world.timeline.run(pause)
-    world.check_end()
-    world.check_shutdown()
-
-
-@settings(max_examples=SCHEDULES, derandomize=not NEW_SCHEDULES)
-@example(layout="every node serves", seed=0, schedule=[(("send_poison", (0, 1)), 0.0)])
-@example(  # rank 0 comes up on the old model during its turn, as the only ready rank
-    layout="every node serves",
-    seed=404,
-    schedule=[
-        (("partition", (5,)), 1.5),
-        (("slow_down", (1,)), 1.5),
-        (("kill_api_server", (0, True)), 0.4),
-        (("kill_all", ()), 0.1),
-        (("edit_and_reload", ("new", 1, 2)), 1.5),
-    ],
-)
-@example(  # a rollout finds most groups restarting, and they then fail with it
-    layout="a group spans nodes",
-    seed=26,
-    schedule=[
-        (("kill_all", ()), 0.0),
-        (("edit_and_reload", ("broken", 1, 0)), 1.6),
-        (("restart", (4, False)), 0.0),
-    ],
-)
-@given(
-    layout=st.sampled_from([name for name in LAYOUTS if name != "64 ranks"]),
-    seed=st.integers(0, 1000),
-    schedule=st.lists(st.tuples(MOVE, PAUSE), min_size=1, max_size=14),
-)
-def test_no_schedule_loses_a_request_and_the_fleet_converges(layout, seed, schedule):
+def failure_of(layout, seed, schedule):
+    """None if every invariant holds."""
     world = CheckedWorld(layout, seed)
     try:
-        play(world, schedule)
-    except AssertionError:
-        note("\n".join(world.log))
-        raise
+        for move, *arguments, pause in schedule:
+            world.request(12)
+            getattr(world, move)(*arguments)
+            world.timeline.run(pause)
+        world.check_end()
+        world.check_shutdown()
+    except AssertionError as error:
+        error.log = "\n".join(world.log)
+        return error
+    return None
 
 
-@settings(max_examples=SCHEDULES // 10 + 1, derandomize=not NEW_SCHEDULES)
-@given(
-    layout=st.sampled_from(["one rank", "three ranks", "two groups", "prefill and decode", "two nodes"]),
-    seed=st.integers(0, 1000),
-    position=st.sampled_from([0, 3, 11]),
-    innocents=st.tuples(st.integers(0, 12), st.integers(0, 12)),
+def play(layout, seed, schedule):
+    if error := failure_of(layout, seed, schedule):
+        for index in reversed(range(len(schedule))):
+            shorter = schedule[:index] + schedule[index + 1 :]
+            if remaining := failure_of(layout, seed, shorter):
+                schedule, error = shorter, remaining
+        raise AssertionError(f"{(layout, seed, schedule)}\n{error.log}") from error
+
+
+def random_schedule(chance):
+    """It draws from a few kinds of move, so that the same kind often overlaps with itself."""
+    moves = chance.sample(list(MOVES), chance.randint(2, len(MOVES)))
+    chosen = chance.choices(moves, k=chance.randint(1, 14))
+    return [(move, *map(chance.choice, MOVES[move]), chance.choice(PAUSES)) for move in chosen]
+
+
+# Each of these has shown a fault. A move is its name, its arguments and the pause after it.
+FOUND = {
+    "each node tries its own suspects": ("every node serves", 0, [("send_poison", 0, 1, 0.0)]),
+    "the only ready rank comes up on the old model during its turn": (
+        "every node serves",
+        404,
+        [
+            ("partition", 5, 1.5),
+            ("slow_down", 1, 1.5),
+            ("kill_api_server", 0, True, 0.4),
+            ("kill_all", 0.1),
+            ("edit_and_reload", "new", 1, 2, 1.5),
+        ],
+    ),
+    "a rollout finds most groups restarting, and they then fail with it": (
+        "a group spans nodes",
+        26,
+        [("kill_all", 0.0), ("edit_and_reload", "broken", 1, 0, 1.6), ("restart", 4, False, 0.0)],
+    ),
+    "the old experts can never be whole again, so nothing must wait for their answers": (
+        "one copy of experts",
+        247,
+        [("kill", 4, 0.1), ("roll", "broken on one", True, 0.1), ("kill", 4, 0.1)],
+    ),
+    "the same after two rolling restarts": (
+        "one copy of experts",
+        0,
+        [("kill", 0, 0.1), ("roll", "old", True, 0.0), ("roll", "new", False, 0.0), ("kill", 0, 0.0)],
+    ),
+    "the same during an upgrade": (
+        "one copy of experts",
+        0,
+        [
+            ("kill", 0, 0.4),
+            ("roll", "old", True, 0.0),
+            ("roll", "newer", False, 0.0),
+            ("request", 1, 0, 0.0),
+            ("upgrade", 3, 0.0),
+            ("freeze", 1, 0.0),
+            ("crash", 2, 1.5),
+            ("set_role", 2, "prefill", 1.5),
+            ("freeze", 3, 0.0),
+        ],
+    ),
+    "a restart must not take the force from a rollout": (
+        "one rank",
+        0,
+        [("roll", "old", True, 0.2), ("restart", 0, False, 0.0)],
+    ),
+    "each node hears late that the other's ranks with the old model have died too": (
+        "experts on two nodes",
+        836,
+        [("kill_all", 1.5), ("kill_all", 1.5), ("edit_and_reload", "new", 3, 0, 1.5), ("kill_all", 1.5)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_schedules_that_once_failed(name):
+    play(*FOUND[name])
+
+
+@pytest.mark.timeout(300 + NEW_SCHEDULES)
+@pytest.mark.parametrize("layout", SMALL_LAYOUTS)
+def test_no_schedule_loses_a_request_and_the_fleet_converges(layout):
+    first = random.SystemRandom().randrange(1 << 32) if NEW_SCHEDULES else 0
+    for seed in range(first, first + math.ceil((NEW_SCHEDULES or 1000) / len(SMALL_LAYOUTS))):
+        play(layout, seed, random_schedule(random.Random(f"{layout} {seed}")))
+
+
+@pytest.mark.parametrize(
+    "layout", ["one rank", "three ranks", "two groups", "prefill and decode", "two nodes"]
 )
-def test_a_poison_request_among_innocent_ones_costs_three_crashes(layout, seed, position, innocents):
+@pytest.mark.parametrize("position", [0, 3, 11])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_poison_request_among_innocent_ones_costs_three_crashes(layout, position, seed):
     world = CheckedWorld(layout, seed)
+    innocents = random.Random(f"{layout} {position} {seed}").choices(range(13), k=2)
     for number in range(innocents[0]):
         world.request(12, number)
     world.send_poison(position, 0)

@@ -19,7 +19,7 @@ from fastdeploy_dp.launcher.changes import apply_changes
 from fastdeploy_dp.launcher.cluster.discovery import layout_of
 from fastdeploy_dp.launcher.cluster.head import reply_to
 from fastdeploy_dp.launcher.cluster.worker import make_report
-from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.release import Release, Resize
 from fastdeploy_dp.launcher.state import Node, ProcessKey, State, initial_state
 from fastdeploy_dp.launcher.step import step
@@ -69,9 +69,7 @@ class FakeLauncher:
 
     def __init__(self, world, node, cfg):
         self.world, self.name, self.cfg = world, node.name, cfg
-        self.controller = Controller(
-            initial_state(node, "1", cfg, Credentials(), _loaded(cfg), world.timeline.now)
-        )
+        self.context = Context(initial_state(node, "1", cfg, Credentials(), _loaded(cfg), world.timeline.now))
         self.counters = new_counters(len(node.api_ports) + 1)
         self.processes = {}
         self.answers = defaultdict(list)
@@ -88,11 +86,11 @@ class FakeLauncher:
 
     @property
     def fleet(self):
-        return self.controller.fleet
+        return self.context.fleet
 
     @property
     def state(self):
-        return self.controller.state
+        return self.context.state
 
     @property
     def ranks(self):
@@ -101,9 +99,9 @@ class FakeLauncher:
     def post(self, event):
         if self.is_gone:
             return
-        for effect in step(self.controller, event, self._timeline.now):
+        for effect in step(self.context, event, self._timeline.now):
             self._carry_out(effect)
-        if self.controller.has_news and not self._is_tick_due:
+        if self.context.has_news and not self._is_tick_due:
             self._is_tick_due = True
             self._timeline.after(0, self._tick)
 
@@ -117,9 +115,9 @@ class FakeLauncher:
 
         One who waits for an upgrade asks again. What the old controller was building is lost.
         """
-        waiting = {each: self.world.commands[self, each] for each in self.controller.commands}
-        self.controller = Controller(msgspec.json.decode(msgspec.json.encode(self.state), type=State))
-        self.post(events.ControllerStarted(id(self.controller), version or self.state.version))
+        waiting = {each: self.world.commands[self, each] for each in self.context.commands}
+        self.context = Context(msgspec.json.decode(msgspec.json.encode(self.state), type=State))
+        self.post(events.ControllerStarted(id(self.context), version or self.state.version))
         for command_id, command in waiting.items():
             if isinstance(command, Upgrade):
                 self.post(events.CommandReceived(command_id, Upgrade(only_wait=True)))
@@ -128,8 +126,8 @@ class FakeLauncher:
 
     def _later(self, seconds, action, *arguments):
         """Unless the controller has been replaced by then."""
-        controller = self.controller
-        self._timeline.after(seconds, lambda: self.controller is controller and action(*arguments))
+        context = self.context
+        self._timeline.after(seconds, lambda: self.context is context and action(*arguments))
 
     def kill(self):
         self.is_gone = True
@@ -225,6 +223,7 @@ class World:
         self.start_faults = []  # functions that say whether a FakeRank fails to start
         self.poison = {}  # by a request's number: the position of the token at which it crashes a rank
         self.poison_crashes = Counter()
+        self.foreign_poison_crashes = Counter()  # by a request's number: those from another node's poison
         self.commands = {}
         self._numbers = itertools.count(1)
         self.launchers = []
@@ -262,7 +261,7 @@ class World:
         fleet = self.head.fleet
         enabled = [member for member in fleet.members if member.state != "disabled"]
         return (
-            all(each.state.stage == "serving" and not each.controller.commands for each in self.launchers)
+            all(each.state.stage == "serving" and not each.context.commands for each in self.launchers)
             and all(each.fleet.all_api_servers_are_up for each in self.launchers)
             and not any(part.pending for each in self.launchers for part in each.fleet.own_reports)
             and not any(model.rollout.is_under_way for model in fleet.state.models.values())

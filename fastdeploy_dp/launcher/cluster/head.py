@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from fastdeploy_dp.experts.coverage import missing
 from fastdeploy_dp.ipc.cluster import ClusterView, HeadReply, NodeLayout, Usage, WorkerReport
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher import rollout
 from fastdeploy_dp.launcher.cluster.discovery import SILENCE_LIMIT
 from fastdeploy_dp.launcher.cluster.registry import AddressProbe, WorkerNode, label_of, unreachable_error
-from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.events import AddressProbed, ProbeAddress
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.turns import name_ranks
@@ -22,7 +21,7 @@ PROBE_INTERVAL = 1.0
 UPGRADE_SILENCE_LIMIT = 90.0  # a worker's ranks go on serving while another version takes over from it
 
 
-def watch_workers(c: Controller) -> None:
+def watch_workers(c: Context) -> None:
     for name, worker in list(c.state.registry.workers.items()):
         if c.now - worker.last_heard > (
             UPGRADE_SILENCE_LIMIT if worker.report.is_upgrading else SILENCE_LIMIT
@@ -37,7 +36,7 @@ def watch_workers(c: Controller) -> None:
                 c.do(ProbeAddress(name, address))
 
 
-def _remove(c: Controller, worker: WorkerNode, reason: str) -> None:
+def _remove(c: Context, worker: WorkerNode, reason: str) -> None:
     """If one of its groups was loading a new release, that release may be what has taken the node down."""
     c.log(f"{worker.label} {reason}")
     c.state.registry.remove(worker.report.name, reason, c.now)
@@ -47,7 +46,7 @@ def _remove(c: Controller, worker: WorkerNode, reason: str) -> None:
         rollout.roll_back(c, c.state.model, Failed(f"{worker.label} {reason} while its ranks restarted"))
 
 
-def record_report(c: Controller, report: WorkerReport) -> None:
+def record_report(c: Context, report: WorkerReport) -> None:
     registry = c.state.registry
     if rival := _rival_of(c.fleet, report):
         rival.rivals.setdefault(report.name, rival.reports)
@@ -66,7 +65,7 @@ def record_report(c: Controller, report: WorkerReport) -> None:
             registry.vacancies[number].last_heard = c.now
 
 
-def _accept(c: Controller, report: WorkerReport) -> None:
+def _accept(c: Context, report: WorkerReport) -> None:
     registry, in_use = c.state.registry, c.fleet.members
     worker = registry.workers.get(report.name)
     if worker is None:
@@ -98,7 +97,7 @@ def _progress(worker: WorkerNode, earlier: WorkerReport) -> Iterator[str]:
                 yield f"{worker.label}: starting {name_ranks(ranks)}"
 
 
-def _keep_out(c: Controller, report: WorkerReport, reason: str) -> None:
+def _keep_out(c: Context, report: WorkerReport, reason: str) -> None:
     if worker := c.state.registry.workers.get(report.name):
         _remove(c, worker, reason)
     elif c.state.registry.explain_absence(report, reason):
@@ -163,7 +162,7 @@ def _layout_refusal(head: NodeLayout, worker: NodeLayout) -> str | None:
     return None
 
 
-def record_probe(c: Controller, event: AddressProbed) -> None:
+def record_probe(c: Context, event: AddressProbed) -> None:
     worker, address = c.state.registry.workers.get(event.worker), event.address
     if worker and address in worker.probes:
         if not event.reachable and worker.probes[address].result != "unreachable":
@@ -180,6 +179,7 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
         return Failed(refusal, 2) if refusal else HeadReply(state.model.rollout)
     theirs = {ours: number for number, ours in worker.group_numbers.items()}
     own_parts = [group.part for group in state.groups.values() if group.part]
+    ready_elsewhere = [m for m in fleet.members if m.group not in theirs and m.state == "ready"]
     return HeadReply(
         state.model.rollout,
         _usage_for(fleet, worker),
@@ -187,6 +187,7 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
         may_stop=[theirs[group] for group in fleet.turns.may_stop if group in theirs],
         stuck={theirs[group]: reason for group, reason in state.stuck.items() if group in theirs},
         backup=fleet.backup_for(theirs),
+        served_versions=sorted({m.announcement.model_version for m in ready_elsewhere if m.announcement}),
         parts=[part for part in (*own_parts, *fleet.other_parts) if part.group in theirs],
         adapters=state.adapters,
         view=_view_for(fleet, worker) if report.usage else None,
@@ -200,21 +201,13 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
 
 def _usage_for(fleet: Fleet, worker: WorkerNode) -> Usage:
     """What the API servers of all nodes still need of this worker's ranks."""
-    name, groups = worker.report.name, set(worker.group_numbers.values())
-    others = [member for member in fleet.members if member.group not in groups]
-    served_elsewhere = {
-        member.announcement.model_version
-        for member in others
-        if member.announcement
-        and member.state == "ready"
-        and not (member.experts and missing(member.experts.of, others))
-    }
+    name = worker.report.name
     busy = [m.id for m in fleet.members if m.id and m.id.node == name and m.group in fleet.busy_groups]
     return Usage(
         worker.report.membership.version if fleet.acknowledged and worker.is_probed else -1,
         len(fleet.busy_groups if fleet.has_last_copies(name) else busy),
         busy,
-        sorted(fleet.versions_in_use - served_elsewhere),
+        sorted(fleet.versions_in_use),
     )
 
 

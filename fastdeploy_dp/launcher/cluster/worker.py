@@ -14,7 +14,7 @@ from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.launcher.changes import apply_changes
 from fastdeploy_dp.launcher.cluster.discovery import SILENCE_LIMIT
-from fastdeploy_dp.launcher.controller import Controller
+from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.rollout import abandon, is_ours
 from fastdeploy_dp.launcher.state import HeadContact, Model
@@ -56,7 +56,7 @@ def _joint_usage(fleet: Fleet) -> Usage:
     )
 
 
-def record_reply(c: Controller, reply: HeadReply | Failed) -> None:
+def record_reply(c: Context, reply: HeadReply | Failed) -> None:
     state, head = c.state, c.state.head
     assert head
     head.last_heard = c.now
@@ -95,7 +95,7 @@ def _lacks_other_workers(new: ClusterView, old: ClusterView | None) -> bool:
     return bool(known_before - known_now - {old.head})
 
 
-def _follow_rollout(c: Controller, head: HeadContact, theirs: RolloutSpec) -> None:
+def _follow_rollout(c: Context, head: HeadContact, theirs: RolloutSpec) -> None:
     """We keep our stable release while the head keeps its own, or if a new head's has the same settings."""
     model, earlier = c.state.model, head.rollout
     stable = model.rollout.stable
@@ -122,7 +122,7 @@ def _is_in_force(model: Model, spec: ReleaseSpec) -> bool:
         return False
 
 
-def watch_head(c: Controller) -> None:
+def watch_head(c: Context) -> None:
     head, cfg = c.state.head, c.state.cfg
     if head is None or c.state.is_stopping:
         return
@@ -143,7 +143,7 @@ def watch_head(c: Controller) -> None:
         _lose_head(c, head, f"waiting for the head at {cfg.head}")
 
 
-def _lose_head(c: Controller, head: HeadContact, trouble: str) -> None:
+def _lose_head(c: Context, head: HeadContact, trouble: str) -> None:
     if trouble != head.trouble:
         c.log(trouble)
     c.update(head, reply=HeadReply(), trouble=trouble)

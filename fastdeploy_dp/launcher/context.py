@@ -15,7 +15,7 @@ from fastdeploy_dp.launcher.state import Model, Stage, State
 Waiting = Generator[None, None, Done | Failed]
 
 
-class Controller:
+class Context:
     def __init__(self, state: State) -> None:
         self.state = state
         self.fleet = Fleet(state)
