@@ -117,8 +117,10 @@ class Deployment:
     def exceptions(self):
         """For each traceback in the output, the line that names its exception."""
         rests = self.output.split("Traceback (most recent call last):")[1:]
-        found = (re.search(r"(?m)(^|\] )[\w.]+(Error|Exception|Interrupt|Exit)\b.*", rest) for rest in rests)
-        return [match[0].removeprefix("] ") if match else "a traceback that is cut off" for match in found]
+        # The line's text follows "[rank 0] ", or in a JSON log "message": ".
+        pattern = r"""(?:\n|\] |": ")([\w.]+(?:Error|Exception|Interrupt|Exit)\b[^"\n]*)"""
+        found = (re.search(pattern, rest) for rest in rests)
+        return [match[1] if match else "a traceback that is cut off" for match in found]
 
     def wait_ready(self, timeout=PATIENCE):
         def banner():

@@ -27,7 +27,7 @@ def _launcher(tmp_path_factory, tiny_model):
         deployment.close()
         print(deployment.output[-8000:])
     for deployment in started:
-        unexpected = [each for each in deployment.exceptions() if not each.endswith(INJECTED_EXCEPTION)]
+        unexpected = [each for each in deployment.exceptions() if each != INJECTED_EXCEPTION]
         assert deployment.expects_tracebacks or unexpected == []
 
 
