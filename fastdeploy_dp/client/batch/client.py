@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any, Literal, TypeVar, overload
@@ -221,7 +221,11 @@ def _run_in_new_thread(work: Coroutine[Any, Any, T]) -> T:
 
     with ThreadPoolExecutor(1) as thread:
         try:
-            return thread.submit(run).result()
+            running = thread.submit(run)
+            # An endless wait would miss a Ctrl-C that arrives just as it begins.
+            while not wait([running], timeout=0.2).done:
+                pass
+            return running.result()
         finally:
             # After Ctrl-C, cancelling closes the connections, so that the servers abort the requests.
             with suppress(RuntimeError):  # the loop has closed
