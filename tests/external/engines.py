@@ -20,7 +20,13 @@ GPUS = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}  # the doubles only count the
 def seen(deployment, kind, path=None):
     """What the doubles have logged: `argv` for starts, `body` for requests, `left` for closed connections."""
     lines = Path(deployment.env["TEST_FAULTS"], "seen.jsonl").read_text().split("\n")[:-1]
-    return [e for e in map(json.loads, lines) if kind in e and path in (None, e.get("path"))]
+    entries = (entry for entry in map(json.loads, lines) if not _is_probe(entry.get("body", {})))
+    return [entry for entry in entries if kind in entry and path in (None, entry.get("path"))]
+
+
+def _is_probe(body):
+    """The deployment sends these itself at any time, such as when a busy machine makes a rank look slow."""
+    return body.keys() == {"model", "prompt", "max_tokens"} and body["prompt"] == "Hi"
 
 
 def attempts_of(deployment, user):
