@@ -13,7 +13,7 @@ from benchmarks.rig import REAL_MODEL, random_prompt
 from fastdeploy_dp.checkpoint.download import fetch_model
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.engine.kernels.cpu.jit import host_target
-from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
+from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking
 from fastdeploy_dp.engine.weights import Weights
 from harness.engine import request, start_engine
 

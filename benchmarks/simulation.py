@@ -12,8 +12,7 @@ import numpy as np
 
 from benchmarks.rig import Verdicts
 from fastdeploy_dp.cache.block_pool import BlockPool
-from fastdeploy_dp.routing.policies import Candidates, Router
-from fastdeploy_dp.routing.prefix_index import PrefixIndex
+from fastdeploy_dp.routing import Candidates, PrefixIndex, Router
 
 SYSTEM_BLOCKS = 8
 BLOCKS_PER_TURN = 6

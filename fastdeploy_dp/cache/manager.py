@@ -11,24 +11,117 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
+from hmac import compare_digest
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from fastdeploy_dp.cache.local_transfer import Destination, pull_on_this_host
 from fastdeploy_dp.cache.messages import (
+    PEER_TIMEOUT,
     CopyCommand,
     ManagerReply,
     ManagerRequest,
     ManagerSetup,
     PullBlocks,
+    ReadRequest,
     SaveBlocks,
     TransferError,
     check_pattern,
 )
 
 if TYPE_CHECKING:
-    from fastdeploy_dp.cache.tcp_transfer import TcpTransfers
+    from fastdeploy_dp.ipc.sockets import Frames
+
+BYTES_PER_READ = 8 << 20  # over TCP
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a transfer writes: `length` bytes at each of `offsets` in a file.
+
+    Writing through the file's mapping instead would fault in, and zero, each page that is still untouched.
+    """
+
+    descriptor: int
+    offsets: list[int]
+    length: int
+
+
+def pull_on_this_host(pull: PullBlocks, destination: Destination) -> bool:
+    """The `ipc` protocol. False if the peer's memory file cannot be read from here. Raises OSError."""
+
+    def belongs_to_peer(path: str) -> bool:
+        # The path is /proc/PID/fd/N. If the peer is on another host, that is some other process's file,
+        # so we look for the peer's token in the file's name, both before and after opening it.
+        return pull.peer.token in os.readlink(path)
+
+    try:
+        if not belongs_to_peer(pull.peer.memory_path):
+            return False
+        source = os.open(pull.peer.memory_path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+
+    def copy(source_offset: int, destination_offset: int) -> int:
+        os.lseek(destination.descriptor, destination_offset, os.SEEK_SET)
+        return os.sendfile(destination.descriptor, source, source_offset, destination.length)
+
+    try:
+        if not belongs_to_peer(f"/proc/self/fd/{source}"):
+            return False
+        return all(count == destination.length for count in map(copy, pull.offsets, destination.offsets))
+    finally:
+        os.close(source)
+
+
+class TcpTransfers:
+    """Pulls blocks from peers and, if `setup` has a data socket, lets peers read this rank's `memory`."""
+
+    def __init__(self, setup: ManagerSetup, memory: memoryview) -> None:
+        import zmq
+
+        from fastdeploy_dp.ipc.sockets import ZmqContext
+
+        self._token, self._memory = setup.token, memory
+        self._zmq_context = ZmqContext(setup.secret)
+        if setup.data_address and setup.data_fd is not None:
+            data = self._zmq_context.bind(zmq.REP, setup.data_address, {zmq.USE_FD: setup.data_fd})
+            self._zmq_context.answer_forever(data, self._serve_read)
+
+    def _serve_read(self, request: list[bytes]) -> "Frames":
+        read = msgspec.msgpack.decode(request[0], type=ReadRequest)
+        if not compare_digest(read.token.encode(), self._token.encode()) or not read.offsets:
+            raise ValueError("the read is meant for another rank, or names no blocks")
+        return [self._memory[offset : offset + read.length] for offset in read.offsets]
+
+    def pull(self, address: str, pull: PullBlocks, destination: Destination) -> None:
+        """Raises TransferError or OSError."""
+        import zmq
+
+        length = destination.length
+        batch = max(1, BYTES_PER_READ // length)
+
+        def request_batch(start: int) -> None:
+            read = ReadRequest(pull.peer.token, pull.offsets[start : start + batch], length)
+            source.send(msgspec.msgpack.encode(read))
+
+        try:
+            with self._zmq_context.asker(address, PEER_TIMEOUT) as source:
+                request_batch(0)
+                for start in range(0, len(pull.offsets), batch):
+                    frames = source.recv_multipart(copy=False)
+                    if start + batch < len(pull.offsets):
+                        request_batch(start + batch)  # the next batch travels while this one is written
+                    offsets = destination.offsets[start : start + batch]
+                    written = [
+                        os.pwrite(destination.descriptor, frame.buffer[:length], offset)
+                        for frame, offset in zip(frames, offsets, strict=False)
+                    ]
+                    if written != [length] * len(offsets):
+                        raise TransferError(f"{address} refused the read")
+        except zmq.Again:
+            raise TransferError(f"no answer from {address}") from None
 
 
 class CacheManager:
@@ -42,12 +135,10 @@ class CacheManager:
         if setup.data_address:
             self._start_tcp()
 
-    def _start_tcp(self) -> "TcpTransfers":
+    def _start_tcp(self) -> TcpTransfers:
         """Loads ZMQ at the first call. A deployment on one host normally never needs it here."""
         with self._tcp_lock:
             if self._tcp is None:
-                from fastdeploy_dp.cache.tcp_transfer import TcpTransfers
-
                 self._tcp = TcpTransfers(self._setup, self._pool)
             return self._tcp
 

@@ -10,8 +10,7 @@ import logging
 import sys
 
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
-from fastdeploy_dp.checkpoint.download import fetch_model, progress
-from fastdeploy_dp.checkpoint.for_engine import HubAccess, fetch_for_engine
+from fastdeploy_dp.checkpoint.download import HubAccess, fetch_for_engine, fetch_model, progress
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
 from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.errors import UserError

@@ -11,8 +11,7 @@ from rich.text import Text
 from fastdeploy_dp.cli.tables import make_table
 from fastdeploy_dp.client.admin.control import urls_of
 from fastdeploy_dp.client.admin.snapshot import StatusSnapshot
-from fastdeploy_dp.experts.coverage import fullest_set
-from fastdeploy_dp.experts.placement import name_experts
+from fastdeploy_dp.experts.placement import fullest_set, name_experts
 from fastdeploy_dp.ipc.control import Member
 from fastdeploy_dp.procs.logs import printable
 

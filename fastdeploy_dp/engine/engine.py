@@ -9,17 +9,15 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.block_pool import BlockPool
 from fastdeploy_dp.cache.tiers import CacheTiers
-from fastdeploy_dp.checkpoint.generation_config import eos_token_ids
-from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
+from fastdeploy_dp.checkpoint.model_spec import ModelSpec, eos_token_ids, read_spec
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.constraint import Constraint, GrammarCompiler, GrammarError, TokenMask
+from fastdeploy_dp.engine.disk_cache import WeightCache, default_cache_dir
 from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry, RemoteExperts, Tensor
 from fastdeploy_dp.engine.kernels.loader import load_kernels
 from fastdeploy_dp.engine.model import Decoder
 from fastdeploy_dp.engine.sampler import NonFiniteLogits, pick_token, score_token
-from fastdeploy_dp.engine.scheduler import Scheduler
-from fastdeploy_dp.engine.sequence import Chunk, Sequence
-from fastdeploy_dp.engine.weight_cache import WeightCache, default_cache_dir
+from fastdeploy_dp.engine.scheduler import Chunk, Scheduler, Sequence
 from fastdeploy_dp.engine.weights import Weights
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for

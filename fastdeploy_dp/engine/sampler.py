@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.engine.constraint import TokenMask
-from fastdeploy_dp.engine.sequence import Sequence
+from fastdeploy_dp.engine.scheduler import Sequence
 from fastdeploy_dp.ipc.messages import Logprobs, Sampling, ThinkingLimit
 
 Scores = NDArray[np.floating[Any]]

@@ -1,30 +1,64 @@
-"""The calling end of the two ways to another rank's experts: shared memory, and TCP.
+"""The two ways to another rank's experts, shared memory and TCP: a call's layout, and the calling end.
 
-Each carries one call at a time. So a peer that answers late can never overwrite a newer call's memory.
+A request is the input rows, then each pair's row number, then each pair's expert. In shared memory, the
+outputs follow it. A transport carries one call at a time, so a peer that answers late can never overwrite a
+newer call's memory.
 """
 
 import mmap
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import zmq
+from numpy.typing import NDArray
 
-from fastdeploy_dp.experts.payload import (
-    Floats,
-    Request,
-    output_bytes,
-    outputs_in,
-    request_bytes,
-    write_request,
-)
 from fastdeploy_dp.ipc.experts import Connected, ExpertAnswer, ExpertCall, decode_response
 from fastdeploy_dp.ipc.messages import encode
 from fastdeploy_dp.ipc.sockets import Socket, ZmqContext
 
+MAX_OUTPUT_BYTES = 32 << 20  # of one call
+
+Floats = NDArray[np.float32]
+Integers = NDArray[Any]
+Memory = bytes | bytearray | memoryview | mmap.mmap
+# Takes a layer, input rows, and each pair's row number and expert. Returns an output row for each pair.
+ComputeExperts = Callable[[int, Floats, Integers, Integers], Floats]
 MAX_HEADER_BYTES = 4096
 _MIN_MEMORY_BYTES = 1 << 20
+
+
+class Request(NamedTuple):
+    x: Floats
+    rows: Integers
+    experts: Integers
+
+
+def request_bytes(call: ExpertCall, width: int) -> int:
+    return 4 * (call.rows * width + 2 * call.pairs)
+
+
+def output_bytes(call: ExpertCall, width: int) -> int:
+    return 4 * call.pairs * width
+
+
+def request_in(memory: Memory, call: ExpertCall, width: int) -> Request:
+    """Views, not copies. Raises ValueError if the memory is too small."""
+    x = np.frombuffer(memory, np.float32, call.rows * width).reshape(call.rows, width)
+    rows, experts = np.frombuffer(memory, np.int32, 2 * call.pairs, x.nbytes).reshape(2, call.pairs)
+    return Request(x, rows, experts)
+
+
+def write_request(memory: Memory, call: ExpertCall, request: Request) -> None:
+    for view, values in zip(request_in(memory, call, request.x.shape[1]), request, strict=True):
+        view[:] = values
+
+
+def outputs_in(memory: Memory, call: ExpertCall, width: int, offset: int) -> Floats:
+    return np.frombuffer(memory, np.float32, call.pairs * width, offset).reshape(call.pairs, width)
 
 
 class CallRefused(Exception):

@@ -50,7 +50,7 @@ class ExpertPeer(msgspec.Struct, frozen=True):
 decode_peers = msgspec.json.Decoder(list[ExpertPeer]).decode
 
 
-# Between ranks, as MessagePack. The arrays go beside these messages; see experts/payload.py.
+# Between ranks, as MessagePack. The arrays go beside these messages; see experts/transports.py.
 
 
 class ExpertCall(msgspec.Struct, frozen=True, array_like=True, tag=True):

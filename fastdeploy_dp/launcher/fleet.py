@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import OperationError
-from fastdeploy_dp.experts.coverage import as_waiting, lost_without, peers_of, with_expert_states
-from fastdeploy_dp.experts.placement import share_of
+from fastdeploy_dp.experts.placement import as_waiting, lost_without, peers_of, share_of, with_expert_states
 from fastdeploy_dp.ipc.cluster import (
     Backup,
     ClusterView,

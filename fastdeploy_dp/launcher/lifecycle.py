@@ -3,8 +3,7 @@
 import math
 
 from fastdeploy_dp.errors import ConfigError, StartupError, UserError, error_from
-from fastdeploy_dp.experts.coverage import missing
-from fastdeploy_dp.experts.placement import name_experts
+from fastdeploy_dp.experts.placement import missing, name_experts
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.events import AnnounceServing

@@ -10,11 +10,9 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
-from fastdeploy_dp.checkpoint.download import local_folder
-from fastdeploy_dp.checkpoint.for_engine import HubAccess, local_model
-from fastdeploy_dp.checkpoint.generation_config import recommended_sampling
-from fastdeploy_dp.checkpoint.identity import files_identity, model_identity
-from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.checkpoint.download import HubAccess, local_folder, local_model
+from fastdeploy_dp.checkpoint.model_spec import read_spec, recommended_sampling
+from fastdeploy_dp.checkpoint.tensor_file import files_identity, model_identity
 from fastdeploy_dp.config.builtin_options import builtin_options
 from fastdeploy_dp.config.changes import differences
 from fastdeploy_dp.config.launch_spec import applied_options

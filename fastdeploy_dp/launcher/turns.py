@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from fastdeploy_dp.errors import OperationError
-from fastdeploy_dp.experts.coverage import holders, lost_without, missing
-from fastdeploy_dp.experts.placement import name_experts
+from fastdeploy_dp.experts.placement import holders, lost_without, missing, name_experts
 from fastdeploy_dp.ipc.cluster import Backup, GroupReport
 from fastdeploy_dp.ipc.control import Member
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertSet

@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fastdeploy_dp.checkpoint.identity import model_identity
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
+from fastdeploy_dp.checkpoint.tensor_file import model_identity
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.experts.placement import share_of, spread_experts

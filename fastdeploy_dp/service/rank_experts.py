@@ -13,11 +13,10 @@ from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.experts.batching import CallBatcher
 from fastdeploy_dp.experts.exchange import ExpertExchange
-from fastdeploy_dp.experts.payload import ComputeExperts, Floats, Integers
 from fastdeploy_dp.experts.placement import expert_port, name_experts
-from fastdeploy_dp.experts.server import ExpertServer
+from fastdeploy_dp.experts.server import CallBatcher, ExpertServer
+from fastdeploy_dp.experts.transports import ComputeExperts, Floats, Integers
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertShare
 from fastdeploy_dp.ipc.sockets import ZmqContext, tcp_address
 

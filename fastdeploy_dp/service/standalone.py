@@ -6,9 +6,8 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from fastdeploy_dp.checkpoint.download import fetch_model
-from fastdeploy_dp.checkpoint.for_engine import HubAccess, fetch_for_engine
-from fastdeploy_dp.checkpoint.identity import files_identity, model_identity
+from fastdeploy_dp.checkpoint.download import HubAccess, fetch_for_engine, fetch_model
+from fastdeploy_dp.checkpoint.tensor_file import files_identity, model_identity
 from fastdeploy_dp.config.plan import RankPlan, make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import load_config

@@ -24,7 +24,7 @@ COMMITS = {"main": COMMIT, "v1": "1" * 40}
 FETCH = """
 import sys
 from fastdeploy_dp.checkpoint.download import fetch_model
-from fastdeploy_dp.checkpoint.for_engine import fetch_for_engine
+from fastdeploy_dp.checkpoint.download import fetch_for_engine
 from fastdeploy_dp.errors import UserError
 try:
     print(fetch_model(*sys.argv[2:]) if sys.argv[1] == "paddle" else fetch_for_engine(*sys.argv[1:]))

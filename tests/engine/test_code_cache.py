@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fastdeploy_dp.engine.cache_files import locked
+from fastdeploy_dp.engine.disk_cache import locked
 from fastdeploy_dp.engine.kernels.cpu import jit
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, host_target
@@ -79,7 +79,7 @@ def test_an_edit_to_a_generators_file_is_compiled_anew(tmp_path):
         return len(list(tmp_path.glob("cache/*.kernel")))
 
     assert [entries_after_a_start(), entries_after_a_start()] == [1, 1]
-    with (tmp_path / "fastdeploy_dp/engine/kernels/cpu/vector_math.py").open("a") as file:
+    with (tmp_path / "fastdeploy_dp/engine/kernels/cpu/dsl.py").open("a") as file:
         file.write("LARGEST_EXPONENT = 80.0\n")
     assert entries_after_a_start() == 2
 

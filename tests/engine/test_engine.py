@@ -214,7 +214,7 @@ def test_importing_the_engine_and_paddle_is_silent_and_keeps_signal_handlers_and
 import logging, signal
 signal.signal(signal.SIGTERM, lambda *_: print("terminated"))
 signal.signal(signal.SIGINT, signal.default_int_handler)
-import fastdeploy_dp.engine.engine, fastdeploy_dp.engine.kernels.plain.loader
+import fastdeploy_dp.engine.engine, fastdeploy_dp.engine.kernels.plain.kernels
 signal.raise_signal(signal.SIGTERM)
 try:
     signal.raise_signal(signal.SIGINT)

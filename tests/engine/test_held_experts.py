@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry
 from fastdeploy_dp.engine.kernels.loader import load_kernels
 from fastdeploy_dp.engine.model import Decoder
-from fastdeploy_dp.engine.weight_cache import WeightCache
 from fastdeploy_dp.engine.weights import Weights
 from harness.tiny_models import MOE_FAMILIES
 

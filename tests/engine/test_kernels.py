@@ -14,7 +14,6 @@ from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.experts import ExpertShape, down_code, gate_up_code, sort_code
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, host_target, optimise
-from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer
 from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     add_code,
@@ -24,11 +23,10 @@ from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     swiglu_code,
 )
 from fastdeploy_dp.engine.kernels.cpu.team import team_code
-from fastdeploy_dp.engine.kernels.cpu.tiles import linear_code
+from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking, linear_code
 from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry
-from fastdeploy_dp.engine.kernels.plain.kernels import PlainKernels
-from fastdeploy_dp.engine.kernels.plain.loader import Float32Packing
+from fastdeploy_dp.engine.kernels.plain.kernels import Float32Packing, PlainKernels
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle
 from fastdeploy_dp.engine.model import Rope
 from fastdeploy_dp.engine.weights import EXPERT_PARTS, Matrix, expert_matrix

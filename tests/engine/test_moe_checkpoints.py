@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from fastdeploy_dp.checkpoint.architectures import ARCHITECTURES
-from fastdeploy_dp.checkpoint.identity import model_identity
 from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.checkpoint.tensor_file import model_identity
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.host.memory import RANK_HEAP_BYTES, with_cache_sizes

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_dp.engine.sampler import NonFiniteLogits, pick_token, score_token
-from fastdeploy_dp.engine.sequence import Sequence
+from fastdeploy_dp.engine.scheduler import Sequence
 from fastdeploy_dp.ipc.messages import Sampling
 
 SHARES = [0.15, 0.5, 0.05, 0.3]

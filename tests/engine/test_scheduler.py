@@ -3,8 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_dp.cache.block_pool import BlockPool
-from fastdeploy_dp.engine.scheduler import Scheduler
-from fastdeploy_dp.engine.sequence import Sequence
+from fastdeploy_dp.engine.scheduler import Scheduler, Sequence
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 from fastdeploy_dp.ipc.messages import Sampling
 

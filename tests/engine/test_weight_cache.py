@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.engine.disk_cache import WeightCache, default_cache_dir
 from fastdeploy_dp.engine.kernels.cpu.jit import host_target
-from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
-from fastdeploy_dp.engine.weight_cache import WeightCache, default_cache_dir
+from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking
 from fastdeploy_dp.engine.weights import Matrix, Weights
 from fastdeploy_dp.errors import StartupError
 from harness.tiny_models import write_tiny_model

@@ -10,9 +10,8 @@ import pytest
 import zmq
 
 from fastdeploy_dp.experts import exchange
-from fastdeploy_dp.experts.batching import CallBatcher
-from fastdeploy_dp.experts.peer_link import Liveness
-from fastdeploy_dp.experts.server import ExpertServer
+from fastdeploy_dp.experts.exchange import Liveness
+from fastdeploy_dp.experts.server import CallBatcher, ExpertServer
 from fastdeploy_dp.ipc.experts import ExpertCall, ExpertPeer, ExpertSet, ExpertShare, Pong
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from harness.deployment import wait_for

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from fastdeploy_dp import Config
-from fastdeploy_dp.gateway.monitoring.engine_metrics import _page
+from fastdeploy_dp.gateway.monitoring.metrics import _page
 
 KEPT = '# TYPE a:num_requests_running gauge\na:num_requests_running{model="prompt"} 1\n'
 PAGE = f"# HELP a:prefix_cache_hits Hits\na:prefix_cache_hits 16\n{KEPT}a:prompt_tokens_total 7"

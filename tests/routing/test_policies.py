@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_dp.cache.cached_hashes import CachedHashes
-from fastdeploy_dp.routing.policies import Candidates, Router
-from fastdeploy_dp.routing.prefix_index import PrefixIndex
+from fastdeploy_dp.routing import Candidates, PrefixIndex, Router
 
 NAMES = [bytes([number]) for number in range(40)]
 loads = st.lists(st.integers(0, 5), min_size=1, max_size=16)

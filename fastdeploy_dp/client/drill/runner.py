@@ -20,7 +20,7 @@ from fastdeploy_dp.client.drill.kinds import (
 from fastdeploy_dp.client.drill.load import SteadyLoad, record_references
 from fastdeploy_dp.client.stream_client import StreamClient
 from fastdeploy_dp.errors import OperationError, UserError
-from fastdeploy_dp.experts.coverage import lost_without
+from fastdeploy_dp.experts.placement import lost_without
 from fastdeploy_dp.ipc.control import Description, InjectFault, Member, RollingRestart
 
 _POLL_INTERVAL = 0.05

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.config.quantization import uses_int8
+from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.interface import Kernels
-from fastdeploy_dp.engine.weight_cache import WeightCache
 from fastdeploy_dp.engine.weights import Matrix
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
@@ -28,19 +28,19 @@ def load_kernels(
     """`kind` is "gpu", or for a CPU "tuned" or "plain". Raises ConfigError or StartupError."""
     int8 = uses_int8(quantization, on_gpu=kind == "gpu")
     if kind == "gpu":
-        from fastdeploy_dp.engine.kernels.plain.loader import load_on_gpu
+        from fastdeploy_dp.engine.kernels.plain.kernels import load_on_gpu
 
         return load_on_gpu(spec, matrices, cache, kv_blocks)
     if kv_blocks is None:
         raise ValueError("on a CPU the size of the KV cache must be given")
     _keep_freed_memory()
     if kind == "plain":
-        from fastdeploy_dp.engine.kernels.plain.loader import load_on_cpu
+        from fastdeploy_dp.engine.kernels.plain.kernels import load_on_cpu
 
         return load_on_cpu(spec, matrices, cache, threads, kv_blocks, int8)
 
     from fastdeploy_dp.engine.kernels.cpu.jit import host_target
-    from fastdeploy_dp.engine.kernels.cpu.panels import PanelPacking
+    from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking
     from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 
     target = host_target()

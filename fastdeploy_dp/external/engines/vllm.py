@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
 
-from fastdeploy_dp.checkpoint.for_engine import HubAccess
+from fastdeploy_dp.checkpoint.download import HubAccess
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import FIT_LENGTH, split_address

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastdeploy_dp.checkpoint.for_engine import HubAccess, has_experts
+from fastdeploy_dp.checkpoint.download import HubAccess, has_experts
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import flag
 from fastdeploy_dp.errors import ConfigError

@@ -13,8 +13,7 @@ import msgspec
 
 from fastdeploy_dp.checkpoint.answer_formats import CLOSING_TAG, OPENING_TAG, TAGS
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
-from fastdeploy_dp.checkpoint.generation_config import recommended_sampling
-from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.checkpoint.model_spec import read_spec, recommended_sampling
 from fastdeploy_dp.checkpoint.tokenizer import Detokenizer, Tokenizer
 from fastdeploy_dp.config.builtin_options import builtin_options
 from fastdeploy_dp.config.settings import Config

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool
 from fastdeploy_dp.ipc.messages import CheckTransfer, TransferChecked
-from fastdeploy_dp.routing.policies import Candidates
+from fastdeploy_dp.routing import Candidates
 
 CHECK_INTERVAL = 5.0  # a route that worked can be cut later
 

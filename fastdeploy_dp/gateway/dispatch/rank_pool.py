@@ -8,8 +8,7 @@ from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
-from fastdeploy_dp.routing.policies import Candidates, Loads, Router
-from fastdeploy_dp.routing.prefix_index import PrefixIndex
+from fastdeploy_dp.routing import Candidates, Loads, PrefixIndex, Router
 
 # A job may need several choices. Each kind has a router of its own, or they would upset each other's turns.
 Purpose = Literal["answer", "prefill", "receive KV"]

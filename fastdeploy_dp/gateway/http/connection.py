@@ -175,7 +175,7 @@ class BoundedConnection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._between_messages, self._header_bytes = False, 0
         super().on_message_begin()
-        self.scope["extensions"] = {  # for sse.py, delivery.py and body.py
+        self.scope["extensions"] = {  # for sse.py, middleware.py and body.py
             "connection": {"transport": self.transport, "flow": self.flow, "body_budget": self._body_budget}
         }
 

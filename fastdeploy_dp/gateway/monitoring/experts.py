@@ -5,7 +5,7 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from fastdeploy_dp.experts.coverage import fullest_set
+from fastdeploy_dp.experts.placement import fullest_set
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.ipc.control import Member, ServedModel
 

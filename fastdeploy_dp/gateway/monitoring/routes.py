@@ -13,8 +13,7 @@ from starlette.responses import HTMLResponse
 
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.monitoring.engine_metrics import engine_metrics
-from fastdeploy_dp.gateway.monitoring.metrics import DeploymentMetrics
+from fastdeploy_dp.gateway.monitoring.metrics import DeploymentMetrics, engine_metrics
 from fastdeploy_dp.gateway.monitoring.status import status
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"

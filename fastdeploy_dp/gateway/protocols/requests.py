@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from fastdeploy_dp.checkpoint.generation_config import SamplingFields
+from fastdeploy_dp.checkpoint.model_spec import SamplingFields
 from fastdeploy_dp.gateway.api_error import bad_field
 
 MAX_CHOICES = 128

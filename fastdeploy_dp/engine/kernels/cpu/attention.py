@@ -10,9 +10,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Index, Pointer, Value, Variable, floats
+from fastdeploy_dp.engine.kernels.cpu.dsl import (
+    INDEX,
+    Code,
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    exp,
+    floats,
+    fold,
+)
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
-from fastdeploy_dp.engine.kernels.cpu.vector_math import exp, fold
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 # Attention uses an online softmax, which is updated after each segment of the context. Segments start at

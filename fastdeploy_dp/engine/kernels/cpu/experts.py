@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Pointer, Value, Variable
+from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Pointer, Value, Variable, silu
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
 from fastdeploy_dp.engine.kernels.cpu.program import Argument, KernelCall, Placeholder
 from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, ThreadTeam
@@ -26,7 +26,6 @@ from fastdeploy_dp.engine.kernels.cpu.tiles import (
     multiply_row,
     multiply_rows,
 )
-from fastdeploy_dp.engine.kernels.cpu.vector_math import silu
 from fastdeploy_dp.engine.weights import EXPERT_PARTS, expert_matrix
 
 _GROUP_WORDS = 3  # its expert, its first place in sorted order, and its number of pairs

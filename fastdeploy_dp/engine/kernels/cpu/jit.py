@@ -11,7 +11,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from fastdeploy_dp.engine.cache_files import locked, mark_used, remove_unused, write_atomically
+from fastdeploy_dp.engine.disk_cache import locked, mark_used, remove_unused, write_atomically
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 

@@ -6,9 +6,8 @@ A task is one row, so rounding never depends on the batch's shape.
 import math
 
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
-from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Value, Variable, floats
+from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Value, Variable, exp, floats, fold, silu
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
-from fastdeploy_dp.engine.kernels.cpu.vector_math import exp, fold, silu
 
 
 def rms_norm_code(target: CpuTarget, width: int, groups: int, size: int, eps: float) -> Code:

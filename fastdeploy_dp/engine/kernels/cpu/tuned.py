@@ -17,7 +17,6 @@ from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attent
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.experts import ExpertLayer
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
-from fastdeploy_dp.engine.kernels.cpu.panels import unpack_rows
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer, KernelCall, Placeholder, Program, PythonCall
 from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     add_code,
@@ -27,9 +26,8 @@ from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     swiglu_code,
 )
 from fastdeploy_dp.engine.kernels.cpu.team import ThreadTeam
-from fastdeploy_dp.engine.kernels.cpu.tiles import linear_code
-from fastdeploy_dp.engine.kernels.held_experts import HeldExperts
-from fastdeploy_dp.engine.kernels.interface import Batch, Operation, RemoteExperts, Tensor
+from fastdeploy_dp.engine.kernels.cpu.tiles import linear_code, unpack_rows
+from fastdeploy_dp.engine.kernels.interface import Batch, HeldExperts, Operation, RemoteExperts, Tensor
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 
 

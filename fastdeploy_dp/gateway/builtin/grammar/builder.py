@@ -6,7 +6,7 @@ import msgspec
 
 from fastdeploy_dp.checkpoint.answer_formats import BARE, CLOSING_TAG, OPENING_TAG, SPACES
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
-from fastdeploy_dp.gateway.builtin.grammar.keywords import Verdict
+from fastdeploy_dp.gateway.builtin.grammar.check_process import Verdict
 from fastdeploy_dp.gateway.builtin.reasoning import Phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse
 from fastdeploy_dp.gateway.protocols.requests import Function, ResponseFormat

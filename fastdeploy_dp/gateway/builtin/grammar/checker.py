@@ -15,7 +15,7 @@ import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.builtin.grammar.builder import refusal, strict_tools_grammar
-from fastdeploy_dp.gateway.builtin.grammar.keywords import Verdict
+from fastdeploy_dp.gateway.builtin.grammar.check_process import Verdict
 from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.procs.interpreter import python_command
 

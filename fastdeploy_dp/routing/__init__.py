@@ -1,1 +1,0 @@
-"""Which rank gets a request. Pure policies."""
