@@ -2,7 +2,7 @@
 #   docker build -t fastdeploy-dp .
 # The base image's vLLM, without the built-in engine:
 #   docker build -t fastdeploy-dp --build-arg BASE=vllm/vllm-openai --build-arg SUPERVISOR_ONLY=1 .
-# The base must be Debian or Ubuntu, with a python3 of 3.10 or later. See docs/container.md.
+# The base must be Debian or Ubuntu, with a python3 of 3.10 or later. See docs/platforms.md.
 ARG BASE=python:3.12-slim
 FROM ${BASE}
 

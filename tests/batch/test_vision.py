@@ -1,4 +1,4 @@
-"""A folder of pages through a real vision model. Opt-in: docs/batch.md says how to run it."""
+"""A folder of pages through a real vision model. Opt-in: CONTRIBUTING.md says how to run it."""
 
 import os
 import shlex

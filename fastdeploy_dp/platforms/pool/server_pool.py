@@ -50,7 +50,7 @@ class _StartedPool:
 class ServerPool:
     """Replicas of one model behind one endpoint. They stop when the block or this process ends.
 
-    docs/pool.md describes the arguments. Other keyword arguments are passed to `Config`. Raises ConfigError
+    docs/platforms.md describes the arguments. Other keywords are passed to `Config`. Raises ConfigError
     for a bad argument.
     """
 

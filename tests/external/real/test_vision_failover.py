@@ -1,4 +1,4 @@
-"""A stream about an image, on a real vision model. Opt-in: docs/batch.md says how to run it."""
+"""A stream about an image, on a real vision model. Opt-in: CONTRIBUTING.md says how to run it."""
 
 import base64
 import io
