@@ -29,12 +29,14 @@ class EngineTraits:
     # Whether a copy of the model can be cut into pipeline stages, and whether it can span several nodes.
     has_pipeline_stages: bool = False
     can_span_nodes: bool = False
+    # Whether, with the `ipc` transport, a prefill rank maps a decode rank's GPU memory once and for good.
+    maps_decode_memory: bool = False
 
 
 KNOWN_ENGINES = {
     BUILTIN_ENGINE: EngineTraits(made_for_cpu=True, cpu_rank_bytes=1 << 30),
     "vllm": EngineTraits(has_pipeline_stages=True, can_span_nodes=True),
-    "fastdeploy": EngineTraits(has_other_model_sources=True, can_span_nodes=True),
+    "fastdeploy": EngineTraits(has_other_model_sources=True, can_span_nodes=True, maps_decode_memory=True),
     "llama": EngineTraits(made_for_cpu=True, cpu_rank_bytes=1 << 30, loads_gguf=True),
     "command": EngineTraits(
         has_other_model_sources=True, accepts_any_model_name=True, has_pipeline_stages=True

@@ -20,6 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[1]
 PATIENCE = 120
+# Our own settings, and the switch under which every process would compile the package anew.
+_NOT_INHERITED = "FD_", "PYTHONDONTWRITEBYTECODE"
 
 
 def wait_for(condition, timeout=PATIENCE):
@@ -79,7 +81,7 @@ class Deployment:
             self.set_fault(name, text)
         self.mark = uuid.uuid4().hex
         self.env = {
-            **{name: value for name, value in os.environ.items() if not name.startswith("FD_")},
+            **{name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)},
             "PYTHONPATH": str(ROOT / "harness/faults"),
             "TEST_FAULTS": str(self._faults),
             "FD_DP_CACHE_DIR": str(self.folder.parent / "weights"),

@@ -12,8 +12,8 @@ import zmq
 from fastdeploy_dp.config.launch_spec import RankLaunchSpec
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, extend_hashes
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat, idle_heartbeat_interval
-from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
 from fastdeploy_dp.ipc.messages import Generate, Greeting, Load, Output, Step, decode_to_rank, encode
+from fastdeploy_dp.ipc.protocol import LauncherConnection
 from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.ipc.sockets import ZmqContext

@@ -20,8 +20,7 @@ from fastdeploy_dp.client.admin.discovery import find_owner
 from fastdeploy_dp.client.admin.snapshot import StatusSnapshot
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.run_folder import REPAIR_INTERVAL
-from fastdeploy_dp.procs.log_reader import LogReader
-from fastdeploy_dp.procs.logs import log_path, printable
+from fastdeploy_dp.procs.logs import LogReader, log_path, printable
 
 RATE_INTERVAL = 1.0
 FOLLOW_INTERVAL = 0.2

@@ -6,8 +6,8 @@ import os
 import uvloop
 
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec
-from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
-from fastdeploy_dp.procs.log_queue import log_to_launcher
+from fastdeploy_dp.ipc.protocol import LauncherConnection
+from fastdeploy_dp.procs.logs import log_to_launcher
 
 # In the library's own thread pool, a short prompt would queue behind a huge one.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -23,9 +23,9 @@ from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher import parent_link as link
 from fastdeploy_dp.launcher.run_folder_guard import RunFolderGuard
 from fastdeploy_dp.procs.child import Child
+from fastdeploy_dp.procs.interpreter import PackageFiles
 from fastdeploy_dp.procs.logs import LogWriter
 from fastdeploy_dp.procs.orphans import OrphanReaper
-from fastdeploy_dp.procs.package_files import PackageFiles
 
 FREEZE_TIMEOUT = 10.0  # for a controller to answer a ping
 START_TIMEOUT = 60.0  # for its first answer

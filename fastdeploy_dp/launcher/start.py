@@ -29,9 +29,9 @@ from fastdeploy_dp.launcher.release import check_engine
 from fastdeploy_dp.launcher.run_folder_guard import RunFolderGuard
 from fastdeploy_dp.launcher.state import Checkpoint, Node, Resources, initial_state
 from fastdeploy_dp.launcher.state_folder import claim_state_folder, lasting_folders
+from fastdeploy_dp.procs.interpreter import PackageFiles
 from fastdeploy_dp.procs.logs import LogWriter
 from fastdeploy_dp.procs.orphans import end_marked
-from fastdeploy_dp.procs.package_files import PackageFiles
 
 
 def serve(cfg: Config, host: Host, plan: Plan, loaded: LoadedConfig | None = None) -> None:

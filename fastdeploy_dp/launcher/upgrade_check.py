@@ -10,14 +10,13 @@ from importlib import import_module
 
 import msgspec
 
-from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
 from fastdeploy_dp.ipc.messages import Greeting
-from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, protocol_of
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, LauncherConnection, protocol_of
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.launcher.control_socket import ask_rank
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.state import Checkpoint
-from fastdeploy_dp.procs.package_files import PackageFiles
+from fastdeploy_dp.procs.interpreter import PackageFiles
 
 GREETING_TIMEOUT = 30.0
 # By name, since the launcher's package must not depend on the others.

@@ -1,22 +1,85 @@
-"""The launcher's side of logging: a rotating file for each process, and all of them on the console."""
+"""Logs. Children write to the launcher, which keeps a rotating file for each and shows all on the console.
+
+Logging never blocks: in each process, records go through a bounded queue to a thread that writes them.
+"""
 
 import json
 import logging
 import os
+import queue
 import re
 import time
 from collections import defaultdict, deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from datetime import datetime, timezone
 from functools import cache, partial
 from io import TextIOWrapper
-from logging.handlers import RotatingFileHandler
+from logging.handlers import QueueHandler, QueueListener, RotatingFileHandler
 from pathlib import Path
-
-from fastdeploy_dp.procs.log_queue import FIELDS_MARK, BackgroundHandler, ConsoleHandler
+from typing import BinaryIO
 
 MAX_FILE_BYTES = 16 << 20
 TAIL_LINES = 20
+MAX_QUEUED_RECORDS = 10_000
+FLUSH_TIMEOUT = 1.0
+FIELDS_MARK = "\x1e"  # begins an API server's line that is a JSON object of log fields, as in RFC 7464
+
+
+class BackgroundHandler(QueueHandler):
+    """Passes records to `handlers` in a thread. While the queue is full, it drops records and counts them.
+
+    The next record that fits is preceded by one that says how many are missing.
+    """
+
+    def __init__(self, *handlers: logging.Handler) -> None:
+        self._records: queue.Queue[logging.LogRecord] = queue.Queue(MAX_QUEUED_RECORDS)
+        super().__init__(self._records)
+        self._dropped = 0
+        QueueListener(self._records, *handlers).start()
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        try:
+            if self._dropped:
+                notice = f"dropped {self._dropped} log lines, because they could not be written in time"
+                self._records.put_nowait(logging.makeLogRecord({**vars(record), "msg": notice}))
+                self._dropped = 0
+            self._records.put_nowait(record)
+        except queue.Full:
+            self._dropped += 1
+
+    def flush(self) -> None:
+        """Waits for the queue to empty, but not for long: the reader may never come back."""
+        deadline = time.monotonic() + FLUSH_TIMEOUT
+        while self._records.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+
+class ConsoleHandler(logging.Handler):
+    """Writes to standard error, or to the record's `descriptor`.
+
+    StreamHandler would hold two locks while a full pipe blocks it, and Python needs both in order to exit.
+    """
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        data = f"{self.format(record)}\n".encode(errors="replace")
+        with suppress(OSError):
+            while data:
+                data = data[os.write(getattr(record, "descriptor", 2), data) :]
+        return True
+
+
+def log_to_launcher() -> None:
+    """Sets up logging in a child process, whose standard error is a pipe that the launcher may stop reading.
+
+    Call `logging.shutdown()` before `os._exit`, or the last lines may be lost.
+    """
+    logging.basicConfig(format="%(message)s", handlers=[BackgroundHandler(ConsoleHandler())])
+    logging.getLogger("fastdeploy_dp").setLevel(logging.INFO)
+
+
+# The launcher's side.
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Control characters, and the Unicode characters that break a line or reverse its direction.
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -110,3 +173,52 @@ class LogWriter:
     def flush(self) -> None:
         self._files.flush()
         self._console.flush()
+
+
+class LogReader:
+    """Follows a log. It keeps its file open, so that no line is lost when that rotates. Raises OSError."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: BinaryIO | None = None
+
+    def new_lines(self) -> Iterator[bytes]:
+        """The complete lines written since the previous call. The first call includes the rotated file."""
+        with ExitStack() as opened:
+            # Look for newer files first. Once one exists, the current file no longer grows, so reading that
+            # to its end afterwards misses nothing.
+            newer = self._newer_files(opened)
+            yield from self._read_to_end()
+            for file in newer:
+                self.close()
+                self._file = os.fdopen(os.dup(file.fileno()), "rb")
+                yield from self._read_to_end()
+
+    def _newer_files(self, opened: ExitStack) -> list[BinaryIO]:
+        """Opens the files that are newer than the current one, and returns them oldest first.
+
+        They are opened newest first, because in the other order a rotation in between could hide one.
+        """
+        current = os.fstat(self._file.fileno()) if self._file else None
+        found: dict[int, BinaryIO] = {}
+        for path in (self._path, rotated_path(self._path)):
+            with suppress(FileNotFoundError):
+                file = opened.enter_context(path.open("rb"))
+                status = os.fstat(file.fileno())
+                if current and (status.st_ino == current.st_ino or status.st_mtime_ns < current.st_mtime_ns):
+                    break
+                found[status.st_ino] = file
+        return list(reversed(found.values()))
+
+    def _read_to_end(self) -> Iterator[bytes]:
+        if not (file := self._file):
+            return
+        if os.fstat(file.fileno()).st_size < file.tell():  # the file was truncated
+            file.seek(0)
+        while (line := file.readline()).endswith(b"\n"):
+            yield line[:-1]
+        file.seek(-len(line), os.SEEK_CUR)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()

@@ -7,8 +7,8 @@ import sys
 from fastdeploy_dp.config.launch_spec import RankLaunchSpec
 from fastdeploy_dp.errors import EngineKilled, PortTaken, UserError
 from fastdeploy_dp.ipc.control import Failed
-from fastdeploy_dp.ipc.launcher_connection import LauncherConnection
-from fastdeploy_dp.procs.log_queue import log_to_launcher
+from fastdeploy_dp.ipc.protocol import LauncherConnection
+from fastdeploy_dp.procs.logs import log_to_launcher
 from fastdeploy_dp.service.expert_service import start_data_parallel_service
 
 log_to_launcher()

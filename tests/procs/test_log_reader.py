@@ -5,8 +5,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.procs.log_reader import LogReader
-from fastdeploy_dp.procs.logs import rotated_path
+from fastdeploy_dp.procs.logs import LogReader, rotated_path
 
 
 @given(st.lists(st.sampled_from(["write", "write", "rotate", "read"]), max_size=30))

@@ -2,7 +2,7 @@ import json
 import logging
 import threading
 
-from fastdeploy_dp.procs import log_queue, logs
+from fastdeploy_dp.procs import logs
 from harness.deployment import wait_for
 
 
@@ -20,7 +20,7 @@ def test_a_log_rotates_and_shows_control_characters_as_text(tmp_path, monkeypatc
 
 def test_only_an_api_servers_marked_line_gives_json_logs_their_fields(tmp_path, capfd):
     writer, fields = logs.LogWriter(tmp_path, "json"), '{"request_id": "a"}'
-    for name, mark in (("api 0", log_queue.FIELDS_MARK), ("api 0", ""), ("rank 0", log_queue.FIELDS_MARK)):
+    for name, mark in (("api 0", logs.FIELDS_MARK), ("api 0", ""), ("rank 0", logs.FIELDS_MARK)):
         writer.write(name, mark + fields)
     writer.flush()
     lines = map(json.loads, capfd.readouterr().err.splitlines())
@@ -28,7 +28,7 @@ def test_only_an_api_servers_marked_line_gives_json_logs_their_fields(tmp_path, 
 
 
 def test_a_reader_that_stops_costs_lines_which_are_counted(monkeypatch):
-    monkeypatch.setattr(log_queue, "MAX_QUEUED_RECORDS", 5)
+    monkeypatch.setattr(logs, "MAX_QUEUED_RECORDS", 5)
     stuck, may_go_on, written = threading.Event(), threading.Event(), []
 
     class Reader(logging.Handler):
@@ -37,7 +37,7 @@ def test_a_reader_that_stops_costs_lines_which_are_counted(monkeypatch):
             may_go_on.wait()
             written.append(record.getMessage())
 
-    handler = log_queue.BackgroundHandler(Reader())
+    handler = logs.BackgroundHandler(Reader())
     for number in range(100):
         handler.handle(logging.makeLogRecord({"msg": f"line {number}"}))
         assert stuck.wait(60)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.job import Attempt, Job
-from fastdeploy_dp.procs.log_queue import FIELDS_MARK
+from fastdeploy_dp.procs.logs import FIELDS_MARK
 
 MAX_ERROR_CHARACTERS = 1000
 

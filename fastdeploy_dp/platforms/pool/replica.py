@@ -5,8 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastdeploy_dp.procs.log_reader import LogReader
-from fastdeploy_dp.procs.logs import log_path
+from fastdeploy_dp.procs.logs import LogReader, log_path
 
 
 @dataclass(frozen=True)
