@@ -57,6 +57,7 @@ spec:
             - --drain-timeout=120
           env:
             - {name: XDG_STATE_HOME, value: /state}
+            - {name: HOME, value: /cache}
             - name: FD_DP_NODE_RANK
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
@@ -91,6 +92,7 @@ spec:
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
             - {name: state, mountPath: /state}
+            - {name: cache, mountPath: /cache}
       volumes:
         - name: shared-memory  # the default of 64 MiB is too small for GPU engines
           emptyDir: {medium: Memory, sizeLimit: 16Gi}
@@ -99,3 +101,7 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources: {requests: {storage: 8Gi}}
+    - metadata: {name: cache}  # so a restart need not download the model and compile its kernels again
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: 64Gi}}
