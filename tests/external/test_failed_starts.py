@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fastdeploy_dp.external.launch import diagnosis
-from fastdeploy_dp.external.launch.diagnosis import Diagnosis
+from fastdeploy_dp.external.launch import process
+from fastdeploy_dp.external.launch.process import Diagnosis
 from fastdeploy_dp.launcher.groups import PORT_TRIES
 from harness.deployment import wait_for
 from tests.external.doubles import HERE
@@ -91,7 +91,7 @@ def test_the_message_shows_an_exception_that_a_long_shutdown_follows(start):
 
 def test_the_first_recent_exceptions_and_the_last_are_picked_from_vllms_log(monkeypatch):
     def read(now, *lines):
-        monkeypatch.setattr(diagnosis, "time", SimpleNamespace(monotonic=lambda: now))
+        monkeypatch.setattr(process, "time", SimpleNamespace(monotonic=lambda: now))
         for line in lines:
             found.read(line.encode())
 

@@ -3,6 +3,7 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -43,6 +44,9 @@ def test_its_yaml_reaches_it_in_a_file_and_each_replica_has_its_devices(replicas
     }
     starts = seen(replicas, "argv")
     assert {start["env"]["XPU_VISIBLE_DEVICES"] for start in starts} == {"4,5", "6,7"}
+    folders = {Path(start["env"]["PROMETHEUS_MULTIPROC_DIR"]) for start in starts}
+    assert len(folders) == 2 and all(each.is_relative_to(replicas.run_folder()) for each in folders)
+    assert {start["env"]["DO_NOT_TRACK"] for start in starts} == {"1"}
     assert "--metrics-port" not in str(starts) and "metrics_port 9 is left out" in replicas.output
     assert "hunter2" not in str(starts) + replicas.output
     assert sorted(path.name for path in replicas.log_dir.glob("fastdeploy-*")) == [
@@ -208,6 +212,8 @@ def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fast
         answers = [pool.submit(deployment.complete, max_tokens=30) for _ in range(4)]
         assert [answer.result().json()["choices"][0]["text"] for answer in answers] == [unbroken[1]] * 4
     assert [rank["restarts"] for rank in deployment.wait_healed(1)] == [1, 0, 0]
+    # The replaced server had mapped the decode server's KV handles, which its successor will need.
+    assert any(file.name.startswith("key_caches") for file in shared_files(deployment))
 
     def busy_prefill_ranks():
         return [rank["rank"] for rank in deployment.ranks()[:2] if rank["running"] + rank["waiting"]]

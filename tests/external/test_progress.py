@@ -1,13 +1,18 @@
-"""Which changes in an engine's /metrics show that its model works."""
+"""What shows that a silent engine works: changes in its /metrics, and compilers."""
 
 import asyncio
+import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.health import HealthMonitor
+from fastdeploy_dp.external.launch.command_line import EngineCommand
+from fastdeploy_dp.external.launch.process import EngineProcess
+from harness.deployment import free_port, wait_for
 
 
 @pytest.mark.parametrize(
@@ -42,3 +47,22 @@ def test_a_count_of_accepted_requests_is_not_progress(kind, metric, without_new_
         without_new_requests,
         with_new_requests,
     ]
+
+
+def test_a_compiler_counts_for_all_engines_of_its_group_and_for_no_other(tmp_path):
+    def start(name, group_port, *command):
+        plan = SimpleNamespace(engine_port=free_port(), group_port=group_port, pinned=False)
+        return EngineProcess(EngineCommand([*command], {}, []), plan, tmp_path / name, log_output=False)
+
+    (compiler := tmp_path / "cc1plus").symlink_to(shutil.which("sh"))
+    member, replica = (
+        start("member", port := free_port(), "sleep", "60"),
+        start("replica", None, "sleep", "60"),
+    )
+    busy = start("busy", port, str(compiler), "-c", "while :; do :; done")
+    try:
+        wait_for(member.is_compiling)
+        assert busy.is_compiling() and not replica.is_compiling()
+    finally:
+        for engine in (busy, member, replica):
+            asyncio.run(engine.stop())

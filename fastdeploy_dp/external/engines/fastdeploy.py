@@ -80,18 +80,21 @@ class FastDeployAdapter(EngineAdapter):
 
     def find_program(self, cfg: Config) -> str:
         python = super().find_program(cfg)
+        if not ((package := self._package_of(python)) / "entrypoints/openai/api_server.py").exists():
+            raise ConfigError(
+                f"{package} is not FastDeploy 2: the package `fastdeploy` on PyPI is an unrelated "
+                f"project of the same name. Uninstall it, {self.install_hint}"
+            )
+        return python
+
+    def _package_of(self, python: str) -> Path:
         try:
             found = subprocess.run([python, "-c", _LOCATE_PACKAGE], capture_output=True, timeout=30, cwd="/")
         except (OSError, subprocess.TimeoutExpired) as error:
             raise ConfigError(f"cannot run {python} ({type(error).__name__}); {self.install_hint}") from None
         if found.returncode or not (package := found.stdout.decode(errors="replace").strip()):
             raise ConfigError(f"{python} is not a Python that has FastDeploy; {self.install_hint}")
-        if not Path(package, "entrypoints/openai/api_server.py").exists():
-            raise ConfigError(
-                f"{package} is not FastDeploy 2: the package `fastdeploy` on PyPI is an unrelated "
-                f"project of the same name. Uninstall it, {self.install_hint}"
-            )
-        return python
+        return Path(package)
 
     def with_extra_ports(self, plan: RankPlan, ports: PortAllocator) -> RankPlan:
         if plan.role != "mixed" and not plan.rdma_comm_ports:
@@ -178,7 +181,10 @@ class FastDeployAdapter(EngineAdapter):
         if cfg.revision != "main":  # its own default is "master", as on the hubs that it downloads from
             options["revision"] = cfg.revision
         options |= {name: value for name, value in cfg.engine_options.items() if name not in OPTIONS.rules}
-        return {context.scratch / "options.yaml": yaml.safe_dump(options)}
+        return {
+            context.scratch / "options.yaml": yaml.safe_dump(options),
+            context.scratch / "metrics/.keep": "",
+        }
 
     def variables(self, context: LaunchContext) -> dict[str, str]:
         logs = Path(context.environ.get("FD_LOG_DIR") or context.cfg.log_dir or "LOG_DIR")
@@ -186,6 +192,10 @@ class FastDeployAdapter(EngineAdapter):
             "FD_ENABLE_MULTI_API_SERVER": str(int(context.shares_experts)),
             "FD_LOG_DIR": str(logs / f"fastdeploy-{context.plan.rank}"),
             "DO_NOT_TRACK": context.environ.get("DO_NOT_TRACK", "1"),
+            # Without this, each start leaves a folder in /tmp.
+            "PROMETHEUS_MULTIPROC_DIR": str(context.scratch / "metrics"),
+            # After this many seconds in one step, it fails its requests. We judge that by --stall-timeout.
+            "FD_WORKER_ALIVE_TIMEOUT": context.environ.get("FD_WORKER_ALIVE_TIMEOUT", "86400"),
         }
         if context.shares_experts and context.plan.device == "gpu":
             # The group's first engine starts the workers of all, so it must see all their devices.

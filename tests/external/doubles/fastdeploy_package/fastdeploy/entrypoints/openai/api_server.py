@@ -6,6 +6,7 @@ counts a prompt's tokens on arrival, and checks no request against its runner.
 """
 
 import argparse
+import mmap
 import os
 import socket
 import subprocess
@@ -80,6 +81,17 @@ INFO_TYPES = {
 
 def group_is_whole():
     return all(toy.tell(port) for port in args.engine_worker_queue_port if port != queue_port)
+
+
+def handles_name(device):
+    return f"key_caches.{os.environ['TEST_DEPLOYMENT']}.device{device}"
+
+
+def open_handles(device):
+    """A prefill server maps a decode server's file at its first transfer there, and never unmaps it."""
+    if device not in handles:
+        with open(f"/dev/shm/{handles_name(device)}", "r+b") as file:
+            handles[device] = mmap.mmap(file.fileno(), 16)
 
 
 class MetricsHandler(toy.Handler):
@@ -157,6 +169,11 @@ class Handler(MetricsHandler):
                 return self.refuse("disaggregate_info is missing or wrong", "internal_error")
             assert info[f"{role}_connector_port"] == str(args.pd_comm_port[own])
             count = 1 if role == "prefill" else count
+            if role == "prefill" and info["transfer_protocol"] == "ipc":
+                try:
+                    open_handles(info["decode_device_ids"][0])
+                except FileNotFoundError:
+                    return self.refuse("Failed to open shared memory slab", "internal_error")
 
         cache = (
             f"{body.get('request_id')} {zlib.crc32(str(prompt).encode())}"  # of use only for the same prompt
@@ -216,11 +233,13 @@ except (AssertionError, OSError) as error:
     print(f"Failed to initialize FastDeploy LLM engine, service exit now! ({error})")
     sys.exit(0)
 Path(os.environ["FD_LOG_DIR"]).mkdir(parents=True, exist_ok=True)
+Path(os.environ["PROMETHEUS_MULTIPROC_DIR"], "counter.db").touch()  # the real one falls back on /tmp
 toy.record(config=config)
 mark = f"{os.environ['TEST_DEPLOYMENT']}.{os.getpid()}"
 signal_memory = toy.share_memory(f"worker_ready_signal.{mark}")
 intake = socket.socket(socket.AF_UNIX)
 intake.bind(f"/dev/shm/{mark}.socket")
+handles = {devices[own * tp]: toy.share_memory(handles_name(devices[own * tp]))} if role == "decode" else {}
 if own == 0:
     subprocess.Popen(["sh", "-c", "sleep 600 & sleep 600"], start_new_session=True)
 while own == 0 and not group_is_whole():  # the others answer sooner
