@@ -4,7 +4,6 @@ import asyncio
 import re
 import time
 from contextlib import closing
-from typing import Any
 
 import msgspec
 
@@ -35,17 +34,6 @@ class EngineError(Exception):
         self.status = status
         self.body = body
         self.content_type = content_type
-
-
-def error_message(body: bytes) -> str:
-    """The message in an error's body, shortened to one line. Each engine nests it differently."""
-    try:
-        found: Any = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        found = body.decode(errors="replace")
-    while isinstance(found, dict) and (name := next(filter(found.get, ("error", "detail", "message")), None)):
-        found = found[name]
-    return " ".join(str(found)[:500].split())
 
 
 def describe_error(error: BaseException) -> str:

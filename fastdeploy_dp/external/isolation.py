@@ -13,7 +13,7 @@ from hashlib import sha256
 import msgspec
 
 from fastdeploy_dp.external.engines.base import Json
-from fastdeploy_dp.ipc.proxy import CHAT, COMPLETIONS, RESPONSES
+from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS, RESPONSES
 from fastdeploy_dp.ipc.sse import EVENT_END, event_data
 
 MIN_SHARED = 0.1  # the part of a prompt that a slot must hold to be preferred, as in llama-server itself

@@ -6,15 +6,9 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from fastdeploy_dp.external.client import (
-    CONNECTION_ERRORS,
-    EngineClient,
-    EngineError,
-    describe_error,
-    error_message,
-)
+from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
 from fastdeploy_dp.ipc.messages import AdapterCall, Adapters
-from fastdeploy_dp.ipc.proxy import UNLOAD_ADAPTER
+from fastdeploy_dp.ipc.openai_wire import UNLOAD_ADAPTER, error_message
 
 LOAD_TIMEOUT = 600.0  # long, because the engine may have to download the adapter
 BACKGROUND_LOADS = 4  # at once; a request loads its own adapter without waiting for these

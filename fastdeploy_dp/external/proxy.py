@@ -22,13 +22,15 @@ from fastdeploy_dp.external.streams.relay import CompletionRelay
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.external.strict_calls import BrokenCall, check_calls, strict_schemas
 from fastdeploy_dp.external.warmup import check_task
-from fastdeploy_dp.ipc.proxy import (
+from fastdeploy_dp.ipc.openai_wire import (
     CHAT,
     COMPLETIONS,
     LOAD_ADAPTER,
     MESSAGES,
     TOKEN_ROUTES,
     UNLOAD_ADAPTER,
+)
+from fastdeploy_dp.ipc.proxy import (
     FullResponse,
     PrefillResult,
     ProxyFailure,

@@ -15,12 +15,11 @@ from fastdeploy_dp.external.client import (
     EngineClient,
     EngineError,
     describe_error,
-    error_message,
 )
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.streams.events import IncompleteAnswer, is_done, parse_event, token_ids
-from fastdeploy_dp.ipc.proxy import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, RESPONSES
+from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, RESPONSES, error_message
 from fastdeploy_dp.ipc.sse import SseParser
 
 POLL_INTERVAL = 0.1

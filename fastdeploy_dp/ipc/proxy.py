@@ -8,14 +8,6 @@ from typing import Literal
 
 import msgspec
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
-RESPONSES, STORED_RESPONSE = "/v1/responses", "/v1/responses/{response_id}"
-MESSAGES, COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
-# The routes that need only the tokenizer, and do not run the model.
-TOKEN_ROUTES = ("/tokenize", "/detokenize", "/apply-template", COUNT_TOKENS)
-
-
 # What happens to a stream if its rank is lost. The client is told in the header x-dp-failover.
 Protection = Literal["continue", "replay", "none"]
 # When an engine's streams report their token counts. "on request" means with `include_usage`.

@@ -11,11 +11,12 @@ from fastdeploy_dp.cache.cached_hashes import CachedHashes
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.cancelling import cancel_all
-from fastdeploy_dp.external.client import EngineClient, error_message
+from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.lora import LoraAdapters
 from fastdeploy_dp.external.operator_calls import call_engine
 from fastdeploy_dp.external.proxy import ProxyAttempt
 from fastdeploy_dp.ipc.messages import Abort, Adapters, EngineCall, FromRank, Greeting, Load, Retire, Step
+from fastdeploy_dp.ipc.openai_wire import error_message
 from fastdeploy_dp.ipc.proxy import (
     DirectFailure,
     DirectLoad,

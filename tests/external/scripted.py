@@ -13,6 +13,7 @@ from fastdeploy_dp.external.http import HttpResponse
 from fastdeploy_dp.external.proxy import ProxyAttempt
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
 from fastdeploy_dp.ipc import proxy
+from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
 
 
 def encode_stream(events):
@@ -64,7 +65,7 @@ class Received:
 
 def receive(engine, body, breaks=(), *, path=None, seed=7, key_name=None, **settings):
     """What a client gets if one attempt after another breaks after these numbers of events."""
-    path = path or (proxy.CHAT if "messages" in body else proxy.COMPLETIONS)
+    path = path or (CHAT if "messages" in body else COMPLETIONS)
     headers, data = {"content-type": "application/json"}, json.dumps({"stream": True, **body}).encode()
     request = proxy.ProxyRequest(0, "POST", path, headers, data, seed=seed, key_name=key_name)
     job = ProxyJob(version="", dispatcher=None, arrived=0, listener=None, request=request)

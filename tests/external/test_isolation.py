@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.isolation import Slots, without_cache_counts
 from fastdeploy_dp.gateway.proxy.job import text_block_hashes
-from fastdeploy_dp.ipc.proxy import COMPLETIONS
+from fastdeploy_dp.ipc.openai_wire import COMPLETIONS
 from tests.external.scripted import ScriptedEngine, receive
 
 

@@ -9,7 +9,8 @@ from fastdeploy_dp import Config
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.http import HttpResponse
 from fastdeploy_dp.external.proxy import ProxyAttempt
-from fastdeploy_dp.ipc.proxy import CHAT, ProxyRequest
+from fastdeploy_dp.ipc.openai_wire import CHAT
+from fastdeploy_dp.ipc.proxy import ProxyRequest
 from tests.external.scripted import ScriptedEngine
 
 DRAFT = {"$schema": "http://json-schema.org/draft-07/schema#"}

@@ -10,7 +10,7 @@ import msgspec
 
 from fastdeploy_dp.client.batch.images import image_url
 from fastdeploy_dp.config import values
-from fastdeploy_dp.ipc.routes import with_version
+from fastdeploy_dp.ipc.openai_wire import with_version
 
 CHAT = "/v1/chat/completions"
 _ROUTE = re.compile(r"(/[\w-]+)+", re.ASCII)

@@ -21,7 +21,8 @@ from fastdeploy_dp.external.failover.transcript import SentChoice, Transcript
 from fastdeploy_dp.external.lora import LoraAdapters
 from fastdeploy_dp.external.proxy import ProxyAttempt
 from fastdeploy_dp.external.streams.request import StreamRequest
-from fastdeploy_dp.ipc.proxy import CHAT, COMPLETIONS, ProxyOutput, ProxyRequest, StrategyName, StreamChunk
+from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
+from fastdeploy_dp.ipc.proxy import ProxyOutput, ProxyRequest, StrategyName, StreamChunk
 
 TIME_LIMIT = 15.0  # seconds for the whole check
 QUESTION = "Count from 1 to 10."

@@ -7,7 +7,8 @@ from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.failover.transcript import SentChoice, Transcript
 from fastdeploy_dp.external.streams.request import StreamRequest
-from fastdeploy_dp.ipc.proxy import CHAT, COMPLETIONS, Protection, StrategyName
+from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
+from fastdeploy_dp.ipc.proxy import Protection, StrategyName
 
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict", "min_tokens", "truncate_prompt_tokens")
 _CHAT_ONLY_FIELDS = ("messages", "tools", "tool_choice", "response_format", "logprobs", "top_logprobs")

@@ -27,8 +27,7 @@ from fastdeploy_dp.gateway.body_budget import (
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.record import RequestRecord
 from fastdeploy_dp.gateway.protocols.typed_events import error_response
-from fastdeploy_dp.ipc.proxy import MESSAGES
-from fastdeploy_dp.ipc.routes import lacks_version, with_version
+from fastdeploy_dp.ipc.openai_wire import MESSAGES, lacks_version, with_version
 
 # These routes are polled so often that their lines would bury the log.
 _POLLED = ("/health", "/live", "/ping", "/status", "/metrics", "/metrics/engines")

@@ -6,7 +6,7 @@ import msgspec
 from starlette.responses import Response
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.ipc.proxy import MESSAGES
+from fastdeploy_dp.ipc.openai_wire import MESSAGES
 
 _MESSAGES_ERROR_TYPES = {
     401: "authentication_error",

@@ -26,7 +26,7 @@ from fastdeploy_dp.gateway.proxy.relayed import RelayedResponse, ResponseOwners
 from fastdeploy_dp.gateway.proxy.response import ProxyResponse
 from fastdeploy_dp.gateway.proxy.translated import TranslatedResponse
 from fastdeploy_dp.ipc.control import ServedModel
-from fastdeploy_dp.ipc.proxy import (
+from fastdeploy_dp.ipc.openai_wire import (
     CHAT,
     COMPLETIONS,
     LOAD_ADAPTER,
@@ -34,8 +34,8 @@ from fastdeploy_dp.ipc.proxy import (
     RESPONSES,
     TOKEN_ROUTES,
     UNLOAD_ADAPTER,
-    ProxyRequest,
 )
+from fastdeploy_dp.ipc.proxy import ProxyRequest
 
 _GENERATING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, "/completion", "/infill", f"{CHAT}/batch")
 _POOLING = ("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/v1/reward")

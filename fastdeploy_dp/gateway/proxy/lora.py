@@ -7,7 +7,7 @@ from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.ipc.control import SetAdapter
 from fastdeploy_dp.ipc.messages import AdapterCall
-from fastdeploy_dp.ipc.proxy import LOAD_ADAPTER, UNLOAD_ADAPTER
+from fastdeploy_dp.ipc.openai_wire import LOAD_ADAPTER, UNLOAD_ADAPTER
 
 MAX_ADAPTERS = 1024
 MAX_ADAPTER_CALL_BYTES = 8 << 10

@@ -8,7 +8,8 @@ from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.gateway.protocols.typed_events import messages_error, responses_error, typed_event
 from fastdeploy_dp.gateway.proxy.job import ProxyJob, ProxyListener
 from fastdeploy_dp.gateway.proxy.response import ProxyResponse
-from fastdeploy_dp.ipc.proxy import MESSAGES, FullResponse
+from fastdeploy_dp.ipc.openai_wire import MESSAGES
+from fastdeploy_dp.ipc.proxy import FullResponse
 
 MAX_OWNERS = 16384
 _RESPONSE_ID = re.compile(rb'"id": ?"(resp_[\w-]{1,128})"')

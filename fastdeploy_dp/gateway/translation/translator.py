@@ -25,7 +25,7 @@ from fastdeploy_dp.gateway.translation.responses_request import (
 from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter, is_our_response
 from fastdeploy_dp.gateway.translation.store import History, ResponseStore
 from fastdeploy_dp.gateway.translation.writer import AnswerWriter
-from fastdeploy_dp.ipc.proxy import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, STORED_RESPONSE
+from fastdeploy_dp.ipc.openai_wire import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, STORED_RESPONSE
 from fastdeploy_dp.ipc.response_store import StoreFolder
 from fastdeploy_dp.procs.keeper import DISK_LINK
 from fastdeploy_dp.procs.orphans import RUN_MARK

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from fastdeploy_dp.ipc.routes import with_version
+from fastdeploy_dp.ipc.openai_wire import with_version
 
 # A job may only pick one of these routes. If it could supply part of a URL, it could have our API key sent
 # elsewhere.

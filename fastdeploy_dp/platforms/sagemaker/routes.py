@@ -19,7 +19,7 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES, parse_object, read_body
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.ipc.proxy import LOAD_ADAPTER, UNLOAD_ADAPTER
+from fastdeploy_dp.ipc.openai_wire import LOAD_ADAPTER, UNLOAD_ADAPTER
 from fastdeploy_dp.platforms.sagemaker import sessions, settings, standards
 from fastdeploy_dp.platforms.sagemaker.kinds import route_for
 from fastdeploy_dp.procs.orphans import RUN_MARK
