@@ -1,6 +1,6 @@
 """Fetches and checks a model in a process of its own, which Ctrl-C can end at any moment.
 
-It reads the JSON array [engine, model, revision, cache folder, token] from standard input. Its one
+It reads the JSON array [engine, model, revision, *the fields of HubAccess] from standard input. Its one
 argument is a file descriptor, to which it writes lines of progress. The last line is [0, the model's path] or
 [exit code, error message].
 """

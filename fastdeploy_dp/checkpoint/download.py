@@ -1,34 +1,37 @@
-"""Turns a hub name or a path into local files, for the built-in engine or an external one."""
+"""Turns a hub name or a path into local files, for the built-in engine or an external one.
+
+The hub client's `snapshot_download` does not fit here. It checks no disk space, reports progress only on a
+terminal, and records a snapshot before it is complete.
+"""
 
 import json
 import logging
 import re
+import secrets
 import shutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
-from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
 from fastdeploy_dp.errors import ConfigError, StartupError, UserError
 from fastdeploy_dp.known_engines import KNOWN_ENGINES
 
-_SETTINGS = [
+DEFAULT_QUANTIZATION = "Q4_K_M"  # as in llama.cpp
+_WEIGHTS, _MISTRAL_WEIGHTS = "model*.safetensors", "consolidated*.safetensors"
+_BUILTIN_FILES = (
     "*config.json",
     "tokenizer.json",
     "special_tokens_map.json",
     "chat_template.*",
     "additional_chat_templates/tool_use.jinja",
-    "*.index.json",
-]
-_WEIGHTS = ["model*.safetensors"]
-# The hub client draws its progress bars only on a terminal. These lines are for the log and the status page.
-progress = logging.getLogger(__name__)
-DEFAULT_QUANTIZATION = "Q4_K_M"  # as in llama.cpp
+    "model.safetensors.index.json",
+    _WEIGHTS,
+)
 # A hub repository often holds the same weights again in other programs' formats. These are not downloaded.
 _OTHER_FORMS = ("*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.pth")
 _OTHER_FOLDERS = ("onnx/*", "openvino/*", "original/*", "coreml/*", "metal/*", "runs/*")
@@ -36,6 +39,120 @@ _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
 _EXPERT_COUNTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "ffn_config")
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+
+progress = logging.getLogger(__name__)  # for the launcher's log and the status page
+
+
+@dataclass(frozen=True)
+class HubAccess:
+    """An external engine's options for the download. None leaves the choice to the hub's client."""
+
+    cache_dir: str | None = None
+    token: str | None = field(default=None, repr=False)
+    load_format: str = "auto"  # vLLM's
+
+    @staticmethod
+    def of(download_dir: str | None, engine_options: Mapping[str, object]) -> "HubAccess":
+        token = engine_options.get("hf_token")  # true stands for the saved token
+        return HubAccess(
+            download_dir and str(Path(download_dir).expanduser().absolute()),
+            None if token is None or isinstance(token, bool) else str(token),
+            str(engine_options.get("load_format", "auto")).lower(),
+        )
+
+
+_DEFAULT_ACCESS = HubAccess()
+
+
+class _Snapshot:
+    """One revision of a model, on the hub and in the hub client's cache."""
+
+    def __init__(self, model: str, revision: str, hub: HubAccess) -> None:
+        from huggingface_hub import constants
+
+        self.model, self._revision, self._hub = model, revision, hub
+        self._store = Path(hub.cache_dir or constants.HF_HUB_CACHE, "models--" + model.replace("/", "--"))
+        self._reference = self._store / "refs" / revision  # holds the commit that the revision stands for
+        self._recorded = self._reference.read_text().strip() if self._reference.is_file() else revision
+        self._commit = self._recorded
+
+    @property
+    def folder(self) -> Path:
+        return self._store / "snapshots" / self._commit
+
+    def fetch(self, download: Callable[[list[str]], None], check_cached: Callable[[Path], object]) -> Path:
+        """Gives `download` the names of the hub's files. Without the hub, the cached folder must do.
+
+        `check_cached` raises ValueError or OSError if that is unfinished. Raises ConfigError or StartupError.
+        """
+        from huggingface_hub import constants, errors
+
+        model, cached, why = self.model, self.folder, "HF_HUB_OFFLINE is set; unset it for one start"
+        try:
+            if not constants.HF_HUB_OFFLINE:
+                download(self._list_files())
+                return self.folder
+        except errors.GatedRepoError:
+            raise StartupError(f"{model} is gated; accept its terms on the hub and set HF_TOKEN") from None
+        except errors.RevisionNotFoundError:
+            raise ConfigError(f"{model} has no revision {self._revision}; check --revision") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            remedy = "check it, or set HF_TOKEN if it is private"
+            raise ConfigError(f"--model {model} is neither a folder nor on the hub; {remedy}") from None
+        except UserError:
+            raise
+        except Exception as error:  # each version of the hub client raises its own HTTP library's errors
+            cause = str(error).strip().partition("\n")[0]
+            why = f"the download failed ({cause}); check the name and the network"
+        with suppress(ValueError, OSError):
+            check_cached(cached)
+            return cached
+        raise StartupError(f"{model} is not in the local cache, and {why}")
+
+    def _list_files(self) -> list[str]:
+        """Sends the request of `HfApi.model_info`. Importing `HfApi` would add 0.3 s to every start."""
+        from huggingface_hub import constants, get_session
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            hf_raise_for_status,
+            validate_repo_id,
+        )
+
+        validate_repo_id(self.model)
+        url = f"{constants.ENDPOINT}/api/models/{self.model}/revision/{quote(self._revision, safe='')}"
+        response = get_session().get(url, headers=build_hf_headers(token=self._hub.token), timeout=20)
+        hf_raise_for_status(response)
+        self._commit = response.json()["sha"]
+        return [file["rfilename"] for file in response.json().get("siblings") or ()]
+
+    def download(self, names: list[str]) -> None:
+        """Skips the files that are there already."""
+        if not (names := [name for name in names if not (self.folder / name).exists()]):
+            return
+        from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+        model, commit, cache_dir, token = self.model, self._commit, self._hub.cache_dir, self._hub.token
+        sizes = [get_hf_file_metadata(hf_hub_url(model, n, revision=commit), token).size or 0 for n in names]
+        (cache := self._store.parent).mkdir(parents=True, exist_ok=True)
+        check_disk_space(
+            cache, sum(sizes), f"downloading {model}", "--download-dir" if cache_dir else "HF_HOME"
+        )
+        said = None
+        for index, name in enumerate(names):
+            line = f"downloading {model} ({sum(sizes[:index]) / 1e9:.2f} of {sum(sizes) / 1e9:.2f} GB)"
+            if line != said:
+                progress.info(said := line)
+            hf_hub_download(model, name, revision=commit, cache_dir=cache_dir, token=token)
+
+    def mark_complete(self) -> None:
+        """A start without the hub finds a snapshot only by this record."""
+        if self._commit == self._recorded:
+            return
+        with suppress(OSError):  # a read-only cache is still usable
+            self._reference.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._store / f"reference-{secrets.token_hex(8)}"
+            draft.write_text(self._commit)
+            draft.replace(self._reference)
 
 
 def local_folder(model: str) -> Path | None:
@@ -48,184 +165,6 @@ def local_folder(model: str) -> Path | None:
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise ConfigError(f"--model {model}: no such folder; give a folder or a hub name like owner/model")
     return None
-
-
-def fetch_model(model: str, revision: str) -> Path:
-    """The folder of one fixed snapshot, downloaded if need be. Raises ConfigError or StartupError."""
-    return local_folder(model) or ask_hub(
-        model,
-        revision,
-        partial(_download_builtin, model, revision),
-        partial(_from_cache_builtin, model, revision),
-    )
-
-
-def ask_hub(
-    model: str, revision: str, download: Callable[[], Path], from_cache: Callable[[str], Path]
-) -> Path:
-    """Calls `download`, and turns the hub's refusals into ConfigError or StartupError.
-
-    If the hub cannot be used, calls `from_cache` with the reason instead.
-    """
-    from huggingface_hub import constants, errors
-
-    if constants.HF_HUB_OFFLINE:
-        return from_cache("HF_HUB_OFFLINE is set; unset it for one start")
-    try:
-        return download()
-    except errors.GatedRepoError:
-        raise StartupError(f"{model} is gated; accept its terms on the hub and set HF_TOKEN") from None
-    except errors.RevisionNotFoundError:
-        raise ConfigError(f"{model} has no revision {revision}; check --revision") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise ConfigError(
-            f"--model {model} is neither a folder nor on the hub; check it, or set HF_TOKEN if it is private"
-        ) from None
-    except (ConfigError, StartupError):
-        raise
-    except Exception as error:  # each version of the hub client raises its own HTTP library's errors
-        cause = str(error).strip().partition("\n")[0]
-        return from_cache(f"the download failed ({cause}); check the name and the network")
-
-
-def _list_files(model: str, revision: str) -> list[str]:
-    """Sends the request of `HfApi.model_info`. Importing `HfApi` would add 0.3 s to every start."""
-    from huggingface_hub import constants, get_session
-    from huggingface_hub.utils import (  # type: ignore[attr-defined]
-        build_hf_headers,
-        hf_raise_for_status,
-        validate_repo_id,
-    )
-
-    validate_repo_id(model)
-    url = f"{constants.ENDPOINT}/api/models/{model}/revision/{quote(revision, safe='')}"
-    response = get_session().get(url, headers=build_hf_headers(), timeout=20)
-    hf_raise_for_status(response)
-    return [file["rfilename"] for file in response.json().get("siblings") or ()]
-
-
-def _download_builtin(model: str, revision: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    files = [name for name in _list_files(model, revision) if "/" not in name]
-
-    def matching(patterns: list[str]) -> list[str]:
-        return [name for name in files if any(fnmatch(name, pattern) for pattern in patterns)]
-
-    if "config.json" not in files:
-        raise ConfigError(f"{model} has no config.json; the built-in engine needs a Hugging Face model")
-    # Asking by the revision's name makes the hub client record its commit, which an offline start needs.
-    folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
-    read_spec(folder)  # refuses a model that cannot run before its weights are fetched
-    commit = folder.name
-    if not matching(_WEIGHTS) or "tokenizer.json" not in files:
-        raise ConfigError(f"{model} lacks model.safetensors or tokenizer.json; choose a model that has both")
-    # The weights are downloaded last, so a cached snapshot that has them is complete.
-    missing = [name for name in matching(_SETTINGS) + matching(_WEIGHTS) if not (folder / name).exists()]
-    download_files(model, missing, commit)
-    return folder
-
-
-def download_files(
-    model: str, names: list[str], commit: str | None, cache_dir: str | None = None, token: str | None = None
-) -> None:
-    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-    sizes = [
-        get_hf_file_metadata(hf_hub_url(model, name, revision=commit), token).size or 0 for name in names
-    ]
-    (folder := Path(cache_dir or constants.HF_HUB_CACHE)).mkdir(parents=True, exist_ok=True)
-    check_disk_space(folder, sum(sizes), f"downloading {model}", "--download-dir" if cache_dir else "HF_HOME")
-    said = None
-    for index, name in enumerate(names):
-        line = f"downloading {model} ({sum(sizes[:index]) / 1e9:.2f} of {sum(sizes) / 1e9:.2f} GB)"
-        if line != said:
-            progress.info(said := line)
-        hf_hub_download(model, name, revision=commit, cache_dir=cache_dir, token=token)
-
-
-def _from_cache_builtin(model: str, revision: str, why_not_hub: str) -> Path:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(model, "config.json", revision=revision)
-        if isinstance(config, str) and weight_files(Path(config).parent):
-            return Path(config).parent
-    except ValueError:
-        pass  # an invalid hub name, or an unfinished download
-    raise StartupError(f"{model} is not in the local cache, and {why_not_hub}")
-
-
-def check_disk_space(folder: Path, needed: int, purpose: str, setting: str) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise StartupError(
-            f"{purpose} needs {needed / 1e9:.2f} GB in {folder}, which has {free / 1e9:.2f} GB free; "
-            f"make room, or point {setting} at a larger disk"
-        )
-
-
-@dataclass(frozen=True)
-class HubAccess:
-    """None leaves the choice to the hub's client and its variables."""
-
-    cache_dir: str | None = None
-    token: str | None = field(default=None, repr=False)
-
-    @staticmethod
-    def of(download_dir: str | None, engine_options: Mapping[str, object]) -> "HubAccess":
-        token = engine_options.get("hf_token")  # true stands for the saved token
-        folder = download_dir and str(Path(download_dir).expanduser().absolute())
-        return HubAccess(folder, None if token is None or isinstance(token, bool) else str(token))
-
-
-_DEFAULT_ACCESS = HubAccess()
-
-
-def has_experts(model: str, revision: str, hub: HubAccess, *, download: bool) -> bool | None:
-    """Whether it is a mixture-of-experts model. None if that takes a download and `download` is false."""
-    file: Path | None = Path(model).expanduser() / "config.json"
-    if not Path(model).expanduser().exists() and _HUB_NAME.fullmatch(model):
-        file = _config_from_hub(model, revision, hub, download)
-    if file is None:
-        return None
-    with suppress(OSError, ValueError, RecursionError):  # the engine will say what is wrong with the model
-        return _names_experts(json.loads(file.read_bytes()))
-    return False
-
-
-def _config_from_hub(model: str, revision: str, hub: HubAccess, download: bool) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    def fetch(*, offline: bool) -> Path:
-        return Path(
-            hf_hub_download(model, "config.json", revision=revision, local_files_only=offline, **vars(hub))
-        )
-
-    def fetch_if_listed() -> Path:
-        try:
-            return fetch(offline=False)
-        except errors.EntryNotFoundError as error:
-            if isinstance(error, errors.LocalEntryNotFoundError):  # the hub is out of reach
-                raise
-            return Path()
-
-    with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
-        return fetch(offline=True)
-    return (
-        ask_hub(model, revision, fetch_if_listed, lambda why: _from_cache(model, revision, hub, why))
-        if download
-        else None
-    )
-
-
-def _names_experts(config: object) -> bool:
-    """A vision model has its language model's settings in a section."""
-    if not isinstance(config, dict):
-        return False
-    return any(map(config.get, _EXPERT_COUNTS)) or any(
-        _names_experts(config.get(key)) for key in _TEXT_SECTIONS
-    )
 
 
 def local_model(engine: str, model: str) -> Path | None:
@@ -244,6 +183,27 @@ def local_model(engine: str, model: str) -> Path | None:
     return _gguf_in(path, "", model) if traits.loads_gguf and path.is_dir() else path
 
 
+def fetch_model(model: str, revision: str) -> Path:
+    """The built-in engine's folder, downloaded if need be. Raises ConfigError or StartupError."""
+    if folder := local_folder(model):
+        return folder
+    snapshot = _Snapshot(model, revision, _DEFAULT_ACCESS)
+
+    def download(files: list[str]) -> None:
+        if "config.json" not in files:
+            raise ConfigError(f"{model} has no config.json; the built-in engine needs a Hugging Face model")
+        snapshot.download(["config.json"])
+        read_spec(snapshot.folder)  # refuses a model that cannot run before its weights are fetched
+        if not _matching(files, _WEIGHTS) or "tokenizer.json" not in files:
+            raise ConfigError(
+                f"{model} lacks model.safetensors or tokenizer.json; choose a model that has both"
+            )
+        snapshot.download(_matching(files, *_BUILTIN_FILES))
+        snapshot.mark_complete()
+
+    return snapshot.fetch(download, weight_files)
+
+
 def fetch_for_engine(engine: str, model: str, revision: str, hub: HubAccess = _DEFAULT_ACCESS) -> Path:
     """The absolute path of the model, which is downloaded if necessary. Raises a UserError.
 
@@ -257,13 +217,20 @@ def fetch_for_engine(engine: str, model: str, revision: str, hub: HubAccess = _D
         name, _, quantization = model.partition(":")  # as in owner/model-GGUF:Q8_0
     elif not _HUB_NAME.fullmatch(name):
         return Path()
+    snapshot = _Snapshot(name, revision, hub)
+
+    def download(files: list[str]) -> None:
+        if quantization is not None:
+            wanted = _gguf_files(files, quantization, model)
+        else:  # given both sets, vLLM loads Mistral's own, and then also uses Mistral's config and tokenizer
+            wanted = _usual_files(files, engine == "vllm" and hub.load_format in ("auto", "mistral"))
+        if not wanted:
+            raise ConfigError(f"{name} has no files that the engine could run; check --model")
+        snapshot.download(wanted)
+        snapshot.mark_complete()
+
     try:
-        folder = ask_hub(
-            name,
-            revision,
-            lambda: _download(name, revision, hub, quantization),
-            lambda why_not_hub: _from_cache(name, revision, hub, why_not_hub),
-        )
+        folder = snapshot.fetch(download, Path.stat)
     except UserError as error:
         if not traits.has_other_model_sources:
             raise
@@ -272,45 +239,27 @@ def fetch_for_engine(engine: str, model: str, revision: str, hub: HubAccess = _D
     return folder if quantization is None else _gguf_in(folder, quantization, model)
 
 
-def _download(model: str, revision: str, hub: HubAccess, quantization: str | None) -> Path:
-    """Returns the snapshot's folder.
-
-    If `quantization` is None, this downloads a Hugging Face model. Otherwise it downloads only that
-    quantization's GGUF files, and a vision projector if there is one. An empty string selects the default.
-    """
-    from huggingface_hub import HfApi, hf_hub_download
-    from huggingface_hub import try_to_load_from_cache as cached
-
-    info = HfApi(token=hub.token).model_info(model, revision=revision, timeout=20)
-    files = [file.rfilename for file in info.siblings or ()]
-    if quantization is None:
-        has_safetensors = any(name.endswith(".safetensors") for name in files)
-        unwanted = (*_OTHER_FORMS, *_OTHER_FOLDERS, *(["*.bin"] if has_safetensors else []))
-        wanted = [name for name in files if not any(fnmatch(name, pattern) for pattern in unwanted)]
-    else:
-        stem = _choose_gguf(files, quantization, model).removesuffix(".gguf").partition("-00001-of-")[0]
-        wanted = [name for name in files if re.fullmatch(rf"{re.escape(stem)}(-\d+-of-\d+)?\.gguf", name)]
-        wanted += sorted(name for name in files if fnmatch(name, "mmproj*.gguf"))[:1]
-    if not wanted:
-        raise ConfigError(f"{model} has no files that the engine could run; check --model")
-    missing = [name for name in wanted if not isinstance(cached(model, name, hub.cache_dir, info.sha), str)]
-    download_files(model, missing, info.sha, **vars(hub))
-    # A download by the revision's name makes the hub client record which commit that name stands for, and an
-    # offline start needs that record. It is written last, so it also shows that the snapshot is complete.
-    return Path(hf_hub_download(model, wanted[0], revision=revision, **vars(hub))).parents[
-        wanted[0].count("/")
-    ]
+def _matching(files: list[str], *patterns: str) -> list[str]:
+    """In the order of the patterns, whose `*` does not reach into a folder."""
+    return [name for each in patterns for name in files if PurePosixPath("/", name).match(f"/{each}")]
 
 
-def _from_cache(model: str, revision: str, hub: HubAccess, why_not_hub: str) -> Path:
-    from huggingface_hub import constants
+def _usual_files(files: list[str], prefers_mistral: bool) -> list[str]:
+    """One form of the weights, and all files that are not weights."""
+    unwanted = {name for name in files if any(fnmatch(name, p) for p in (*_OTHER_FORMS, *_OTHER_FOLDERS))}
+    if any(name.endswith(".safetensors") for name in files):
+        unwanted |= {name for name in files if name.endswith(".bin")}
+    usual, mistral = _matching(files, _WEIGHTS), _matching(files, _MISTRAL_WEIGHTS)
+    if usual and mistral:
+        unwanted.update(usual if prefers_mistral else mistral)
+    return [name for name in files if name not in unwanted]
 
-    store = Path(hub.cache_dir or constants.HF_HUB_CACHE, "models--" + model.replace("/", "--"))
-    reference = store / "refs" / revision
-    folder = store / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
-    if not folder.is_dir():
-        raise StartupError(f"{model} is not in the local cache, and {why_not_hub}")
-    return folder
+
+def _gguf_files(files: list[str], quantization: str, model: str) -> list[str]:
+    """The shards of one quantization, and a vision projector if there is one."""
+    stem = _choose_gguf(files, quantization, model).removesuffix(".gguf").partition("-00001-of-")[0]
+    shards = [name for name in files if re.fullmatch(rf"{re.escape(stem)}(-\d+-of-\d+)?\.gguf", name)]
+    return shards + sorted(_matching(files, "mmproj*.gguf"))[:1]
 
 
 def _gguf_in(folder: Path, quantization: str, model: str) -> Path:
@@ -333,3 +282,37 @@ def _choose_gguf(files: list[str], quantization: str, model: str) -> str:
         f"cannot choose a GGUF file: {model} has {', '.join(models[:12])}; "
         "name one file in --model, or add a quantization to the hub name, like :Q8_0"
     )
+
+
+def has_experts(model: str, revision: str, hub: HubAccess, *, download: bool) -> bool | None:
+    """Whether it is a mixture-of-experts model. None if that takes a download and `download` is false."""
+    folder = Path(model).expanduser()
+    if not folder.exists() and _HUB_NAME.fullmatch(model):
+        snapshot = _Snapshot(model, revision, hub)
+        if not ((folder := snapshot.folder) / "config.json").exists():
+            if not download:
+                return None
+            folder = snapshot.fetch(
+                lambda files: snapshot.download(_matching(files, "config.json")), Path.stat
+            )
+    with suppress(OSError, ValueError, RecursionError):  # the engine will say what is wrong with the model
+        return _names_experts(json.loads((folder / "config.json").read_bytes()))
+    return False
+
+
+def _names_experts(config: object) -> bool:
+    """A vision model has its language model's settings in a section."""
+    if not isinstance(config, dict):
+        return False
+    return any(map(config.get, _EXPERT_COUNTS)) or any(
+        _names_experts(config.get(key)) for key in _TEXT_SECTIONS
+    )
+
+
+def check_disk_space(folder: Path, needed: int, purpose: str, setting: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise StartupError(
+            f"{purpose} needs {needed / 1e9:.2f} GB in {folder}, which has {free / 1e9:.2f} GB free; "
+            f"make room, or point {setting} at a larger disk"
+        )

@@ -123,7 +123,7 @@ async def _fetch(cfg: Config, run: RunToEnd, on_progress: Callable[[str], None])
 
     on_progress(f"fetching {cfg.model}")
     hub = HubAccess.of(cfg.download_dir, cfg.engine_options)
-    request = json.dumps([cfg.engine, cfg.model, cfg.revision, hub.cache_dir, hub.token]).encode()
+    request = json.dumps([cfg.engine, cfg.model, cfg.revision, *vars(hub).values()]).encode()
     ending = await run("fastdeploy_dp.checkpoint", request, on_line)
     if not results:
         raise StartupError(f"the process fetching {cfg.model} {ending}; start again to resume")

@@ -57,6 +57,7 @@ _LAYOUT: dict[str, Rule] = {
 _WEIGHTS: dict[str, Rule] = {
     **same_settings("model", "revision", "download_dir"),
     "hf_token": Interpreted(),
+    "load_format": Interpreted(),
     "config": Interpreted(),
 }
 _SHORT_FLAGS = {
