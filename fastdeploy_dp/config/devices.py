@@ -8,7 +8,7 @@ from fastdeploy_dp.errors import ConfigError
 
 GPU_PADDLE_HINT = (
     "for the built-in engine to use them, run `pip uninstall paddlepaddle` in this environment "
-    "and install the paddlepaddle-gpu build for your CUDA version"
+    "and install paddlepaddle-gpu 3.3 or later by Paddle's installation guide, since PyPI's is too old"
 )
 
 # Kunlun, Gaudi and MetaX devices, which FastDeploy supports, each have a variable of their own.

@@ -1,6 +1,7 @@
 """Assigns devices and ports to each rank. `make_plan` is pure: it sees only a Config and a Host."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import filterfalse, groupby
@@ -37,6 +38,7 @@ class RankPlan:
     model: int = 0  # the key of its model; at the start, that is the model's position in `models`
     replica: int = 0  # its position among that model's ranks on this node
     nodes: int = 1  # that its copy of the model spans. Such a copy is a group, with one rank on each node
+    ranks_on_gpu: int = 1  # with --share-devices: how many ranks, this one included, were planned on its GPU
 
     @property
     def takes_requests(self) -> bool:
@@ -106,7 +108,12 @@ def _plan_models(
     ranks: list[RankPlan] = []
     for key in sorted(placed):
         ranks += numbered(in_free_slots(placed[key], key, ranks), range(len(ranks)), {r.group for r in ranks})
-    return tuple(ranks), notice
+    return _with_ranks_on_gpu(ranks, ()), notice
+
+
+def _with_ranks_on_gpu(plans: Sequence[RankPlan], others: Sequence[RankPlan]) -> tuple[RankPlan, ...]:
+    users = Counter(device for plan in (*plans, *others) if plan.device == "gpu" for device in plan.devices)
+    return tuple(replace(p, ranks_on_gpu=users[p.devices[0]]) if p.device == "gpu" else p for p in plans)
 
 
 def free_numbers(taken: Collection[int], first: int = 0) -> Iterator[int]:
@@ -194,7 +201,7 @@ def plan_model(
                 nodes=nodes,
             )
         )
-    return tuple(ranks), devices.notice
+    return _with_ranks_on_gpu(ranks, others), devices.notice
 
 
 def _local_roles(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, int]]:

@@ -34,7 +34,7 @@ class Engine:
     """Call `add` for each request, and `step` while `has_work`. Only one thread may use an engine.
 
     `on_phase` is told each phase of loading. `on_progress` is called regularly during loading and steps.
-    `kv_cache_tokens` may be None only on a GPU, where the cache then takes most of the free memory.
+    `kv_cache_tokens` may be None only on a GPU, where the cache then takes most of the rank's memory.
     With expert parallelism, it loads only `held_experts`, and asks `remote_experts` for all experts' outputs.
     Raises ConfigError or StartupError.
     """
@@ -47,6 +47,7 @@ class Engine:
         device: str,
         threads: int,
         kv_cache_tokens: int | None,
+        ranks_on_gpu: int = 1,
         on_phase: Callable[[str], None],
         on_progress: Callable[[], None],
         held_experts: Collection[int] | None = None,
@@ -67,6 +68,7 @@ class Engine:
             threads=threads,
             kv_blocks=kv_blocks,
             quantization=cfg.quantization,
+            ranks_on_gpu=ranks_on_gpu,
         )
         self.kv_blocks = kernels.kv_blocks
         self.max_model_len = _max_model_len(cfg, spec, self.kv_blocks)

@@ -87,6 +87,7 @@ class BuiltinRank(BaseRank):
             device=self.plan.device,
             threads=len(self.plan.devices),
             kv_cache_tokens=self.cfg.kv_cache_tokens,
+            ranks_on_gpu=self.plan.ranks_on_gpu,
             on_phase=self._enter_phase,
             on_progress=self._send_heartbeat,
             held_experts=self._experts.share.ids if self._experts else None,

@@ -231,3 +231,11 @@ def test_a_launcher_may_hold_any_of_the_ranks_or_none():
     assert len(make_plan(replace(cfg, own_ranks=()), replace(CPU, core_quota=64)).api_ports) == 2
     with pytest.raises(ConfigError, match="each rank once"):
         make_plan(replace(cfg, own_ranks=(1, 1)), GPU)
+
+
+def test_a_rank_knows_how_many_ranks_share_its_gpu():
+    plan = make_plan(Config(dp=6, share_devices=True), GPU)
+    assert [rank.ranks_on_gpu for rank in plan.ranks] == [2, 2, 1, 1, 2, 2]
+    models = [{"model": "a/b", "dp": 4}, {"model": "a/c", "dp": 1}]
+    plan = make_plan(Config(models=models, share_devices=True), GPU)
+    assert [rank.ranks_on_gpu for rank in plan.ranks] == [2, 1, 1, 1, 2]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
+from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.experts import ExpertShape, down_code, gate_up_code, sort_code
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, host_target, optimise
@@ -26,10 +27,11 @@ from fastdeploy_dp.engine.kernels.cpu.team import team_code
 from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking, linear_code
 from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry
-from fastdeploy_dp.engine.kernels.plain.kernels import Float32Packing, PlainKernels
+from fastdeploy_dp.engine.kernels.plain.kernels import Float32Packing, PlainKernels, load_on_gpu
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle
 from fastdeploy_dp.engine.model import Rope
 from fastdeploy_dp.engine.weights import EXPERT_PARTS, Matrix, expert_matrix
+from fastdeploy_dp.errors import StartupError
 
 SPEC = ModelSpec("llama", 1, 1, 1, 2, 1, 1, 2, 1e-5, 1024, 1e4, None, True, ())
 DTYPES = [np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.int8)]
@@ -183,6 +185,25 @@ def test_a_buffer_starts_on_a_cache_line_at_every_size(width):
         buffer.resize(rows)
         assert buffer.array.shape == (rows, width) and buffer.array.flags.c_contiguous
         assert buffer.address == buffer.array.ctypes.data and buffer.address % 64 == 0
+
+
+def test_ranks_that_share_a_gpu_get_equal_caches_whichever_starts_first(monkeypatch):
+    """Paddle's memory query is a double, and the tensors stay on the CPU."""
+    total, matrices = 1 << 20, {"m": random_matrix(256, 128, np.float32)}  # an eighth of it
+
+    def cache_bytes(free, ranks):
+        monkeypatch.setattr(paddle.cuda, "mem_get_info", lambda: (free, total))
+        kernels = load_on_gpu(SPEC, matrices, WeightCache(None, None, print, bool), None, ranks)
+        return kernels.kv_blocks * 16 * SPEC.kv_bytes_per_token
+
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(paddle, "set_device", lambda name: None)
+    first = cache_bytes(total * 7 // 8, 2)
+    assert first == cache_bytes(total * 6 // 8 - first, 2) == pytest.approx(0.8 * 3 / 8 * total, rel=0.01)
+    assert cache_bytes(total // 2, 1) == pytest.approx(0.4 * total, rel=0.01)
+    with pytest.raises(StartupError, match="fewer ranks"):
+        cache_bytes(total // 2, 8)
 
 
 def test_swiglu_is_accurate_far_from_zero(both):

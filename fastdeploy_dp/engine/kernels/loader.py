@@ -24,13 +24,14 @@ def load_kernels(
     threads: int,
     kv_blocks: int | None,
     quantization: str | None = None,
+    ranks_on_gpu: int = 1,
 ) -> Kernels:
     """`kind` is "gpu", or for a CPU "tuned" or "plain". Raises ConfigError or StartupError."""
     int8 = uses_int8(quantization, on_gpu=kind == "gpu")
     if kind == "gpu":
         from fastdeploy_dp.engine.kernels.plain.kernels import load_on_gpu
 
-        return load_on_gpu(spec, matrices, cache, kv_blocks)
+        return load_on_gpu(spec, matrices, cache, kv_blocks, ranks_on_gpu)
     if kv_blocks is None:
         raise ValueError("on a CPU the size of the KV cache must be given")
     _keep_freed_memory()

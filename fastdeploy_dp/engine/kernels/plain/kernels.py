@@ -322,7 +322,11 @@ def load_on_cpu(
 
 
 def load_on_gpu(
-    spec: ModelSpec, matrices: Mapping[str, Matrix], cache: WeightCache, kv_blocks: int | None
+    spec: ModelSpec,
+    matrices: Mapping[str, Matrix],
+    cache: WeightCache,
+    kv_blocks: int | None,
+    ranks_on_gpu: int,
 ) -> PlainKernels:
     if not paddle.is_compiled_with_cuda() or not paddle.device.cuda.device_count():
         raise StartupError("Paddle sees no GPU; install paddlepaddle-gpu, or start with --device cpu")
@@ -333,11 +337,15 @@ def load_on_gpu(
             tensors[name] = paddle.to_tensor(matrix.read(matrix.dtype))
             cache.on_progress()
         if kv_blocks is None:
-            free, _ = paddle.cuda.mem_get_info()
-            kv_blocks = max(1, int(free * _GPU_KV_SHARE) // (spec.kv_bytes_per_token * BLOCK_SIZE))
+            # Ranks that share the GPU start together, so what is free now may be another's share.
+            free, total = paddle.cuda.mem_get_info()
+            weights = sum(math.prod(matrix.shape) * matrix.dtype.itemsize for matrix in matrices.values())
+            room = min(free, total // ranks_on_gpu - weights)
+            if (kv_blocks := int(room * _GPU_KV_SHARE) // (spec.kv_bytes_per_token * BLOCK_SIZE)) < 1:
+                raise MemoryError
         return PlainKernels(spec, tensors, kv_blocks, device="gpu:0")
     except MemoryError:
         raise StartupError(
             "the weights and the KV cache do not fit in the GPU's free memory; "
-            "lower --kv-cache-tokens, free the GPU, or choose a smaller model"
+            "lower --kv-cache-tokens, free the GPU, put fewer ranks on it, or choose a smaller model"
         ) from None
