@@ -13,10 +13,9 @@ import psutil
 
 from benchmarks.programs import LLAMA_SERVER
 from benchmarks.rig import Verdicts, deployed
-from fastdeploy_dp.client.admin.control import ConnectionClosed
-from fastdeploy_dp.client.admin.discovery import find_launcher
-from fastdeploy_dp.client.drill.comparison import ClientImpact
-from fastdeploy_dp.client.drill.runner import under_load
+from fastdeploy_dp.client.admin import ConnectionClosed, find_launcher
+from fastdeploy_dp.client.drill import under_load
+from fastdeploy_dp.client.drill_streams import ClientImpact
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.control import Restart, RollingRestart, Scale
 from harness.deployment import wait_for

@@ -16,7 +16,7 @@ from rich.progress import Progress
 from fastdeploy_dp.cli.operate import chosen_launcher
 from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, variable
 from fastdeploy_dp.cli.tables import print_table
-from fastdeploy_dp.client.admin.control import urls_of
+from fastdeploy_dp.client.admin import urls_of
 from fastdeploy_dp.client.bench import (
     Api,
     BenchReport,

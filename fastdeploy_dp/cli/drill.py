@@ -8,9 +8,9 @@ from dataclasses import asdict
 from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
 from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, number, variable
 from fastdeploy_dp.cli.tables import print_table
-from fastdeploy_dp.client.admin.control import urls_of
-from fastdeploy_dp.client.drill.comparison import ClientImpact
-from fastdeploy_dp.client.drill.runner import DrillReport, has_no_backup, run_drill
+from fastdeploy_dp.client.admin import urls_of
+from fastdeploy_dp.client.drill import DrillReport, has_no_backup, run_drill
+from fastdeploy_dp.client.drill_streams import ClientImpact
 from fastdeploy_dp.config.settings import parse_setting
 from fastdeploy_dp.errors import ConfigError, OperationError
 

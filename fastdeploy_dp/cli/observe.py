@@ -13,11 +13,9 @@ from rich.live import Live
 
 from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
 from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, number
-from fastdeploy_dp.cli.status_view import as_json, as_text
+from fastdeploy_dp.cli.status_view import StatusSnapshot, as_json, as_text
 from fastdeploy_dp.cli.tables import make_console
-from fastdeploy_dp.client.admin.control import LauncherClient
-from fastdeploy_dp.client.admin.discovery import find_owner
-from fastdeploy_dp.client.admin.snapshot import StatusSnapshot
+from fastdeploy_dp.client.admin import LauncherClient, find_owner
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.run_folder import REPAIR_INTERVAL
 from fastdeploy_dp.procs.logs import LogReader, log_path, printable

@@ -11,8 +11,7 @@ import psutil
 
 from fastdeploy_dp.checkpoint.download import local_folder
 from fastdeploy_dp.cli.parser import Parser, add_setting, given_settings, number, variable
-from fastdeploy_dp.client.admin.control import LauncherClient, ProgressCallback
-from fastdeploy_dp.client.admin.discovery import find_launcher
+from fastdeploy_dp.client.admin import LauncherClient, ProgressCallback, find_launcher
 from fastdeploy_dp.config.settings import MAX_RANKS, ROLLING_SETTINGS, flag, parse_setting
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.ipc import control

@@ -77,6 +77,7 @@ class StreamClient:
         return record
 
     async def _receive(self, response: aiohttp.ClientResponse, record: StreamRecord) -> None:
+        record.status = response.status
         if response.status != 200:
             raise BrokenStream(f"HTTP {response.status}: {error_message(await response.read())}")
         rank = response.headers.get("x-dp-rank", "")

@@ -86,7 +86,9 @@ class StreamRecord:
         self.failover: str | None = None  # the header x-dp-failover
         self.usage: ReportedUsage | None = None
         self.failure: str | None = None
-        self._has_finish_reason = self._has_done_event = False
+        self.status: int | None = None
+        self.finish_reason: str | None = None
+        self._has_done_event = False
         self._parser = SseParser(MAX_EVENT_BYTES)
 
     @property
@@ -140,7 +142,7 @@ class StreamRecord:
         for choice in event.choices or ():
             if choice.finish_reason in _ABORT_REASONS:
                 raise BrokenStream(f"the stream ended with finish_reason {choice.finish_reason}")
-            self._has_finish_reason |= bool(choice.finish_reason)
+            self.finish_reason = choice.finish_reason or self.finish_reason
             delta = choice.delta or _NO_DELTA
             text = choice.text or delta.content or ""
             reasoning = delta.reasoning or delta.reasoning_content or ""
@@ -160,7 +162,7 @@ class StreamRecord:
         self._read_event(self._parser.finish(), time.monotonic())
         if not self._has_done_event:
             raise BrokenStream("the stream ended without [DONE]")
-        if not self._has_finish_reason:
+        if not self.finish_reason:
             raise BrokenStream("the stream had no finish_reason")
 
     def end(self, failure: str | None) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from fastdeploy_dp.client.admin.control import LauncherClient, LauncherGone, urls_of
+from fastdeploy_dp.client.admin import LauncherClient, LauncherGone, urls_of
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError, UserError, error_from
 from fastdeploy_dp.ipc.control import CONTROL_SOCKET, Description

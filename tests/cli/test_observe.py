@@ -11,8 +11,7 @@ import pytest
 from msgspec.structs import replace
 from rich.console import Console
 
-from fastdeploy_dp.cli.status_view import HEADINGS, as_text
-from fastdeploy_dp.client.admin.snapshot import StatusSnapshot
+from fastdeploy_dp.cli.status_view import HEADINGS, StatusSnapshot, as_text
 from harness.deployment import ROOT, free_port, wait_for
 from tests.cli.test_operate import description
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from fastdeploy_dp.client.drill.comparison import ClientImpact
-from fastdeploy_dp.client.drill.runner import DrillReport, DrillRound
+from fastdeploy_dp.client.drill import DrillReport, DrillRound
+from fastdeploy_dp.client.drill_streams import ClientImpact
 from fastdeploy_dp.ipc import control, run_folder
 from fastdeploy_dp.ipc.messages import Load
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
@@ -252,7 +252,7 @@ def test_among_several_deployments_the_url_chooses(cli, deploy):
 
 
 def test_a_suspended_launcher_is_reported_and_no_other_takes_its_command(cli, deploy, monkeypatch):
-    monkeypatch.setattr("fastdeploy_dp.client.admin.control.ANSWER_TIMEOUT", 0.5)
+    monkeypatch.setattr("fastdeploy_dp.client.admin.ANSWER_TIMEOUT", 0.5)
     deploy(8000).suspend_on_command = True
     assert "gave no answer" in cli("restart", 0).err
     other = deploy(8001)

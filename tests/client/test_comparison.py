@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdeploy_dp.client.drill.comparison import (
+from fastdeploy_dp.client.drill_streams import (
     ClientImpact,
+    DrillRequest,
     DrillResponse,
     compare_responses,
     token_shift,
 )
-from fastdeploy_dp.client.drill.kinds import DrillRequest
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 TOKENS = tuple(range(40))

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from fastdeploy_dp import ConfigError
-from fastdeploy_dp.client.admin.discovery import resolve_url
+from fastdeploy_dp.client.admin import resolve_url
 from fastdeploy_dp.ipc.addresses import base_url
 
 

@@ -8,8 +8,14 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from fastdeploy_dp.client.drill.kinds import DrillRequest, make_requests
-from fastdeploy_dp.client.drill.load import SteadyLoad, record_references, send_request
+from fastdeploy_dp.client.drill_streams import (
+    DrillRequest,
+    SteadyLoad,
+    make_chat_requests,
+    make_requests,
+    record_references,
+    send_request,
+)
 from fastdeploy_dp.client.stream_client import StreamClient
 from fastdeploy_dp.errors import OperationError
 
@@ -104,17 +110,69 @@ def test_comments_do_not_keep_a_stream_without_tokens_waiting_for_ever():
     assert response.failure == "no token for 0.2 s" and response.longest_pause >= 0.19
 
 
-@pytest.mark.parametrize(("status", "message"), [(401, "set FD_DP_API_KEY"), (429, "HTTP 429: too busy")])
-def test_references_must_be_whole(status, message):
-    async def refuse(_):
-        return web.json_response({"error": {"message": "too busy"}}, status=status)
+WHOLE = script(FIRST, LAST, USAGE, DONE)
+TOOLS, SCHEMA = make_chat_requests(8)[1:]
+
+
+def refuse(status):
+    async def handler(_):
+        return web.json_response({"error": {"message": "no"}}, status=status)
+
+    return handler
+
+
+def chat(finish_reason, **delta):
+    return script(event({"choices": [{"delta": delta, "finish_reason": finish_reason}]}), DONE)
+
+
+def references(*answers):
+    """Each answer is a request, and the handler for it."""
+    requests, handlers = map(list, zip(*answers, strict=True))
+
+    async def in_turn(request):
+        return await handlers.pop(0)(request)
 
     async def run():
-        async with client_of(refuse) as client:
-            await record_references(client, [REQUEST], concurrency=4)
+        async with client_of(in_turn) as client:
+            return await record_references(client, requests, concurrency=1)
 
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("handler", "reason"),
+    [(refuse(400), "HTTP 400: no"), (chat("stop", content="Sunny"), "the answer had no tool call")],
+)
+def test_a_kind_that_is_not_offered_is_left_out(handler, reason):
+    kept, skipped = references((REQUEST, WHOLE), (TOOLS, handler))
+    assert (list(kept), skipped) == ([REQUEST], {"tools": reason})
+
+
+def test_json_that_is_cut_off_at_max_tokens_is_a_reference_too():
+    kept, skipped = references((SCHEMA, chat("length", content='{"ci')))
+    assert (kept[SCHEMA].text, skipped) == ('{"ci', {})
+
+
+@pytest.mark.parametrize(
+    ("asked", "handler", "message"),
+    [
+        (TOOLS, refuse(401), "set FD_DP_API_KEY"),
+        (TOOLS, refuse(429), "a tools request failed .* HTTP 429: no"),
+        (TOOLS, refuse(500), "HTTP 500"),
+        (TOOLS, script(FIRST), r"without \[DONE]"),
+        (TOOLS, chat("tool_calls", tool_calls=[{"function": {"arguments": "{"}}]), "not complete JSON"),
+        (SCHEMA, chat("stop", content="Oslo"), "not complete JSON"),
+        (DrillRequest("b", 2), refuse(400), "a text request failed"),  # another of its kind was answered
+    ],
+)
+def test_any_other_failure_of_a_reference_stops_the_drill(asked, handler, message):
     with pytest.raises(OperationError, match=message):
-        asyncio.run(run())
+        references((REQUEST, WHOLE), (asked, handler))
+
+
+def test_a_drill_needs_at_least_one_kind():
+    with pytest.raises(OperationError, match="HTTP 404"):
+        references((REQUEST, refuse(404)), (TOOLS, refuse(404)))
 
 
 def test_the_load_keeps_its_streams_open_and_accounts_for_each():

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fastdeploy_dp.client.admin.discovery import find_launcher
+from fastdeploy_dp.client.admin import find_launcher
 from harness.deployment import wait_for
 from tests.external.engines import attempts_of, engine_pid
 

@@ -7,8 +7,7 @@ import shutil
 
 import pytest
 
-from fastdeploy_dp.client.drill.kinds import make_chat_requests
-from fastdeploy_dp.client.drill.load import record_references
+from fastdeploy_dp.client.drill_streams import make_chat_requests, record_references
 from fastdeploy_dp.client.stream_client import StreamClient
 from fastdeploy_dp.client.stream_record import StreamRecord
 from harness.deployment import PATIENCE, ROOT, wait_for

@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from fastdeploy_dp.client.admin.control import LauncherClient, ProgressCallback, urls_of
-from fastdeploy_dp.client.drill.comparison import ClientImpact, DrillResponse, compare_responses
-from fastdeploy_dp.client.drill.kinds import (
+from fastdeploy_dp.client.admin import LauncherClient, ProgressCallback, urls_of
+from fastdeploy_dp.client.drill_streams import (
     CHAT_TOKENS_FACTOR,
+    ClientImpact,
     DrillRequest,
+    DrillResponse,
     Kind,
+    SteadyLoad,
+    compare_responses,
     make_chat_requests,
     make_requests,
+    record_references,
 )
-from fastdeploy_dp.client.drill.load import SteadyLoad, record_references
 from fastdeploy_dp.client.stream_client import StreamClient
 from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.experts.placement import lost_without

@@ -1,1 +1,0 @@
-"""The operator's side of a deployment: finding its launcher, sending commands and reading its status."""
