@@ -11,7 +11,7 @@ from fastdeploy_dp.config.builtin_options import APPLIED_OPTIONS
 from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, misspelt
 from fastdeploy_dp.config.settings import SETTINGS, Config, flag
 from fastdeploy_dp.errors import ConfigError, Problems
-from fastdeploy_dp.external.launch.arguments import Flag, split_flags
+from fastdeploy_dp.external.arguments import Flag, split_flags
 from fastdeploy_dp.external.options.rules import EngineOptions
 
 # An engine's flags with such names take no value, so a word after one can be the model.

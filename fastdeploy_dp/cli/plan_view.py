@@ -23,7 +23,7 @@ from fastdeploy_dp.experts.placement import (
     share_of,
     spread_experts,
 )
-from fastdeploy_dp.external.launch.command_line import EngineCommand, preview_commands
+from fastdeploy_dp.external.launch import EngineCommand, preview_commands
 from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
 

@@ -16,8 +16,8 @@ from fastdeploy_dp.config.plan import Plan, make_plan
 from fastdeploy_dp.config.secrecy import masked_command
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import LoadedConfig
+from fastdeploy_dp.external.arguments import split_flags
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS, installed_engine
-from fastdeploy_dp.external.launch.arguments import split_flags
 from fastdeploy_dp.host.survey import survey
 
 _EXAMPLES = """examples:

@@ -1,6 +1,7 @@
 """Detects a frozen engine. Its own health check cannot: that passes as long as its HTTP server runs."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -13,6 +14,9 @@ from fastdeploy_dp.ipc.control import idle_heartbeat_interval
 
 RECHECK_DELAY = 0.2  # between a failed health check and the one that confirms it
 MIN_BUSY_CORES = 0.05  # an engine that only answers our health checks uses far less CPU than this
+# On an unknown server, these lines of /metrics may change when it only accepts a request. So they count as
+# progress only while it gets no new one.
+_AMBIGUOUS_METRICS = re.compile(r"^[\w:]*tokens.*$", re.MULTILINE)
 
 
 class HealthMonitor:
@@ -66,7 +70,7 @@ class HealthMonitor:
                 if self._used_cpu() or engine.progress_count != progress_seen or engine.pause.is_by_operator:
                     working = True
                 elif not self._expects_progress or engine.pause.is_on:
-                    working = await checking
+                    working = await checking or self._is_compiling()
                 else:  # It may be frozen, or busy with a long prompt or with an answer that is not streamed.
                     silence = time.monotonic() - last_heartbeat
                     working = silence > self._stall_timeout / 8 and (
@@ -108,10 +112,10 @@ class HealthMonitor:
             return False
         (then, earlier), self._metrics = self._metrics or (now, page), (now, page)
         certain, ambiguous = (
-            pattern is not None and pattern.findall(page) != pattern.findall(earlier)
-            for pattern in (engine.adapter.progress_metrics, engine.adapter.ambiguous_metrics)
+            pattern.findall(page) != pattern.findall(earlier)
+            for pattern in (engine.adapter.progress_metrics, _AMBIGUOUS_METRICS)
         )
-        if certain or not ambiguous:
+        if certain or not ambiguous or engine.adapter.owned_by:
             return certain
         # The engine takes a moment to count a request, and an API server to report one that it sent itself.
         delay = idle_heartbeat_interval(self._stall_timeout)

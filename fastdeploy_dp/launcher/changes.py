@@ -9,8 +9,8 @@ import msgspec
 from fastdeploy_dp.config.secrecy import masked_command
 from fastdeploy_dp.config.settings import ALSO_ENGINE_OPTIONS, ENGINE_SETTINGS, Config
 from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.external.arguments import Flag, as_arguments, split_flags
 from fastdeploy_dp.external.engines import adapter_for
-from fastdeploy_dp.external.launch.arguments import Flag, as_arguments, split_flags
 from fastdeploy_dp.ipc.cluster import Changes
 
 ROLLED_SETTINGS = (*ENGINE_SETTINGS, "prefill", "decode")

@@ -12,7 +12,7 @@ import numpy as np
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, ApiSettings, RankLaunchSpec
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.errors import UserError
-from fastdeploy_dp.external.launch.ports import Reservations
+from fastdeploy_dp.external.launch import Reservations
 from fastdeploy_dp.host.oom_kills import OomKills
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.counters import GAUGES, open_body_counts, open_counters

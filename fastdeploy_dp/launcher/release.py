@@ -21,9 +21,13 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError, UserError, error_from
 from fastdeploy_dp.experts.placement import check_layout, held_by, spread_experts
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
-from fastdeploy_dp.external.launch.command_line import preview_commands
-from fastdeploy_dp.external.launch.ports import Reservations
-from fastdeploy_dp.external.launch.prepare import needs_model, with_free_ports, with_resolved_paths
+from fastdeploy_dp.external.launch import (
+    Reservations,
+    needs_model,
+    preview_commands,
+    with_free_ports,
+    with_resolved_paths,
+)
 from fastdeploy_dp.external.options.translate import translate_for_restart
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle

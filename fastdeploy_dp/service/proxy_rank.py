@@ -24,12 +24,12 @@ from fastdeploy_dp.errors import ConfigError, EngineKilled, PortTaken, StartupEr
 from fastdeploy_dp.external.cancelling import cancel_all
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines import adapter_for
+from fastdeploy_dp.external.engines.base import LaunchContext
 from fastdeploy_dp.external.failover.check import check_strategies
 from fastdeploy_dp.external.health import HealthMonitor
 from fastdeploy_dp.external.isolation import Slots
-from fastdeploy_dp.external.launch.command_line import build_command
-from fastdeploy_dp.external.launch.context import LaunchContext
-from fastdeploy_dp.external.launch.process import EngineProcess
+from fastdeploy_dp.external.launch import build_command
+from fastdeploy_dp.external.process import EngineProcess
 from fastdeploy_dp.external.warmup import (
     ProbeRequest,
     find_missing_routes,
@@ -150,14 +150,15 @@ class ProxyRank(BaseRank):
     async def _spawn(self, cfg: Config, api_key: str, scratch: Path) -> None:
         plan, adapter = self.plan, adapter_for(cfg)
         context = LaunchContext(cfg, plan, self._setup.group, os.environ, api_key, scratch)
-        command, self._has_plugin = build_command(context), adapter.has_plugin(context)
-        self._engine.defaults = adapter.sampling_defaults(context)
-        self._engine.slots = Slots(adapter.private_slots(context))
+        launch = adapter.launch(context)
+        command, self._has_plugin = build_command(context, launch), launch.has_plugin
+        self._engine.defaults = launch.defaults
+        self._engine.slots = Slots(launch.private_slots)
         if plan.role != "mixed" and adapter.pairing(cfg) == "together":
             self._registration = json.dumps(adapter.registration(context))
-        if port := adapter.monitoring_port(context):
+        if port := launch.monitoring_port:
             self._engine.monitoring_url = f"http://127.0.0.1:{port}"
-        if warning := adapter.start_warning(context):
+        for warning in adapter.start_warnings(context):
             log.warning("%s", warning)
         log.info("running %s", shlex.join(masked_command(command.command)))
         self._process = EngineProcess(command, plan, scratch, log_output=self._setup.has_launcher)

@@ -56,8 +56,12 @@ class StandaloneStart:
         return RankSetup(cfg, self.plan, (self.plan,), model_identity(model), has_launcher=False)
 
     def _prepare_external(self, resources: ExitStack) -> RankSetup:
-        from fastdeploy_dp.external.launch.ports import Reservations
-        from fastdeploy_dp.external.launch.prepare import needs_model, with_free_ports, with_resolved_paths
+        from fastdeploy_dp.external.launch import (
+            Reservations,
+            needs_model,
+            with_free_ports,
+            with_resolved_paths,
+        )
 
         cfg = self._cfg
         if (cfg.spreads_experts and self.plan.group_size > 1) or self.plan.nodes > 1:

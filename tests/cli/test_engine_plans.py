@@ -1,12 +1,11 @@
 """The commands that a dry run shows for external engines, and what is refused before anything starts."""
 
-import json
 import shlex
 import sys
 
 import pytest
 
-from fastdeploy_dp.external.launch.arguments import flags_in
+from fastdeploy_dp.external.arguments import flags_in
 
 FOUR = {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}
 GROUP = "--dp", 2, "--tp", 2, "--enable-expert-parallel"
@@ -35,7 +34,30 @@ def test_vllm_adds_its_place_in_the_group_to_the_side_channel_port(plan):
         "--engine", "vllm", *GROUP, "--splitwise-role", "decode", "--pd-comm-port", "2500,2600"
     ).ranks
     assert [rank["env"]["VLLM_NIXL_SIDE_CHANNEL_PORT"] for rank in ranks] == ["2500", "2599"]
-    assert json.loads(flags(ranks[0])["--kv-transfer-config"])["kv_role"] == "kv_consumer"
+    assert flags(ranks[0])["--kv-transfer-config.kv-role"] == "kv_consumer"
+    assert ranks[0]["env"]["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] == "on"
+
+
+def test_the_members_of_a_vllm_group_see_the_same_gpus_and_are_told_which_are_theirs(plan):
+    ranks = plan("--engine", "vllm", *GROUP, **FOUR).ranks
+    assert [(rank["env"]["CUDA_VISIBLE_DEVICES"], flags(rank)["--device-ids"]) for rank in ranks] == [
+        ("4,5,6,7", "0,1"),
+        ("4,5,6,7", "2,3"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "address"),
+    [
+        ("--tp 4", "127.0.0.1"),
+        ("--tp 4 --pp 2 --distributed-executor-backend ray", None),
+        ("--tp 4 -- --nnodes 2", None),
+        ("--tp 4 --advertise-host 127.0.0.2 -- --nnodes 2", "127.0.0.2"),
+    ],
+)
+def test_vllm_advertises_loopback_only_if_it_stays_on_this_node(plan, arguments, address):
+    (rank,) = plan("a/b", "--engine", "vllm", "--dp", 1, *arguments.split(), **FOUR).ranks
+    assert rank["env"].get("VLLM_HOST_IP") == address
 
 
 def test_on_a_cpu_cores_are_threads_and_not_tensor_parallelism(plan):
@@ -121,6 +143,7 @@ def test_attached_servers_are_the_ranks(plan):
         ("--engine vllm --tp 4 -- -tp=2", "use our --tp"),
         ("--engine vllm --api-key j -- --api_key k", "use our --api-key"),
         ("--engine vllm --dp 4 --nnodes 2 --enable-expert-parallel", "give --head"),
+        ("--engine vllm --prefill 1 --decode 1 -- --kv-transfer-config '{a'", "not a JSON object"),
         ("--engine llama --model a/b -- -m other.gguf", "use our --model"),
         ("--engine llama --prefill 1 --decode 1", "mixed"),
         ("--engine llama --quantization int8", "quantized GGUF"),

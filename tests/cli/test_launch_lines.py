@@ -7,7 +7,7 @@ import pytest
 
 from fastdeploy_dp import Config
 from fastdeploy_dp.config.builtin_options import BuiltinOptions, builtin_options
-from fastdeploy_dp.external.launch.arguments import flags_in
+from fastdeploy_dp.external.arguments import flags_in
 from fastdeploy_dp.external.options.translate import translate_config
 from harness.deployment import ROOT
 from tests.external.doubles import fastdeploy_python, vllm_program

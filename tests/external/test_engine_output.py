@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fastdeploy_dp.external.launch.process import MAX_BACKLOG_LINES
+from fastdeploy_dp.external.process import MAX_BACKLOG_LINES
 from harness.deployment import wait_for
 
 # The last line is on standard error, is not UTF-8, looks like a format string and has no newline.

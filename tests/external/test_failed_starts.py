@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fastdeploy_dp.external.launch import process
-from fastdeploy_dp.external.launch.process import Diagnosis
+from fastdeploy_dp.external import process
+from fastdeploy_dp.external.process import Diagnosis
 from fastdeploy_dp.launcher.groups import PORT_TRIES
 from harness.deployment import wait_for
 from tests.external.doubles import HERE

@@ -1,5 +1,6 @@
 """FastDeploy, against its strict double."""
 
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from harness.deployment import free_port, is_running, wait_for
+from tests.external.doubles import HERE, fastdeploy_python
 from tests.external.engines import CHAT, GPUS, HELLO, engine_pid, held_stream, lose_engine, seen, shared_files
 
 YAML = """
@@ -48,7 +50,7 @@ def test_its_yaml_reaches_it_in_a_file_and_each_replica_has_its_devices(replicas
     assert len(folders) == 2 and all(each.is_relative_to(replicas.run_folder()) for each in folders)
     assert {start["env"]["DO_NOT_TRACK"] for start in starts} == {"1"}
     assert "--metrics-port" not in str(starts) and "metrics_port 9 is left out" in replicas.output
-    assert "hunter2" not in str(starts) + replicas.output
+    assert "hunter2" not in str(starts) + replicas.output and "upgrade FastDeploy" not in replicas.output
     assert sorted(path.name for path in replicas.log_dir.glob("fastdeploy-*")) == [
         "fastdeploy-0",
         "fastdeploy-1",
@@ -168,10 +170,14 @@ def test_a_later_node_with_its_own_metrics_port_and_no_served_name(launch, fastd
     assert stream.whole() and deployment.total("restarts") == 0
 
 
-def test_an_exit_with_0_is_a_failed_start(launch, fastdeploy):
-    deployment = launch(*fastdeploy, "--dp", 1, env=GPUS, faults={"bad_weights": ""}, wait=False)
+def test_an_exit_with_0_is_a_failed_start_and_an_old_version_gets_a_warning(launch, fastdeploy, tmp_path):
+    old = shutil.copytree(HERE / "fastdeploy_package", tmp_path / "old")
+    (old / "fastdeploy/envs.py").write_text("")
+    flags = *fastdeploy[:3], fastdeploy_python(tmp_path, old), *fastdeploy[4:]
+    deployment = launch(*flags, "--dp", 1, env=GPUS, faults={"bad_weights": ""}, wait=False)
     assert deployment.wait_exit() == 1
     assert "FastDeploy exited with code 0" in deployment.output and "do not fit" in deployment.output
+    assert "upgrade FastDeploy" in deployment.output
 
 
 def test_a_group_that_hangs_restarts_as_a_unit_while_the_other_serves(launch, fastdeploy):

@@ -10,8 +10,8 @@ import pytest
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.health import HealthMonitor
-from fastdeploy_dp.external.launch.command_line import EngineCommand
-from fastdeploy_dp.external.launch.process import EngineProcess
+from fastdeploy_dp.external.launch import EngineCommand
+from fastdeploy_dp.external.process import EngineProcess
 from harness.deployment import free_port, wait_for
 
 

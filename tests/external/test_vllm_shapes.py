@@ -2,11 +2,12 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 from fastdeploy_dp import Config
+from fastdeploy_dp.config.devices import Host
+from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
-from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.engines.base import LaunchContext
 from harness.deployment import wait_for
 from tests.external.engines import CHAT, GPUS, held_stream, lose_engine, seen
 
@@ -40,8 +41,9 @@ def test_an_engine_that_fails_with_our_plugin_serves_without_it_and_names_a_new_
 def test_the_limits_and_penalties_of_the_generation_config_are_known(tmp_path):
     def defaults(*arguments):
         cfg = Config(model=str(tmp_path), engine="vllm", engine_args=arguments)
-        context = LaunchContext(cfg, SimpleNamespace(role="mixed"), (), {}, "", tmp_path)
-        return ENGINE_ADAPTERS["vllm"].sampling_defaults(context)
+        (plan,) = make_plan(cfg, Host("node", ("0",), 1, 1 << 40, ("0",))).ranks
+        context = LaunchContext(cfg, plan, (plan,), {}, "", tmp_path)
+        return ENGINE_ADAPTERS["vllm"].launch(context).defaults
 
     assert defaults() == (None, None, False)
     (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 9, "presence_penalty": 1.5}')
@@ -71,8 +73,17 @@ def test_prefill_and_decode_groups_take_a_request_in_turn(launch, vllm):
         "auto",
         "--no-translate-apis",
     )
-    deployment = launch(*vllm, *flags, env=GPUS)
+    own = "--kv-transfer-config", '{"engine_id": "7"}', "--kv-transfer-config.kv_buffer_device", "cpu"
+    deployment = launch(*vllm, *flags, "--", *own, env=GPUS)
     prefill, *decode = (rank["engine_pid"] for rank in deployment.ranks())
+    starts = {start["pid"]: start for start in seen(deployment, "transfer")}
+    assert starts[prefill]["transfer"] == {
+        "kv_connector": "NixlConnector",
+        "kv_role": "kv_producer",
+        "kv_load_failure_policy": "recompute",
+        "engine_id": "7",
+        "kv_buffer_device": "cpu",
+    }
     assert [rank["group"] for rank in deployment.ranks()] == [0, 1, 1]
 
     at_start = len(seen(deployment, "body", CHAT))
@@ -80,10 +91,7 @@ def test_prefill_and_decode_groups_take_a_request_in_turn(launch, vllm):
     first, second = seen(deployment, "body", CHAT)[at_start:]
     assert (first["pid"], first["body"]["max_tokens"], first["body"]["stream"]) == (prefill, 1, False)
     assert second["pid"] in decode and second["id"] == first["id"] is not None
-    side_port = next(s for s in seen(deployment, "argv") if s["pid"] == prefill)["env"]
-    assert second["body"]["kv_transfer_params"]["remote_port"] == int(
-        side_port["VLLM_NIXL_SIDE_CHANNEL_PORT"]
-    )
+    assert second["body"]["kv_transfer_params"]["remote_port"] == starts[prefill]["side_port"]
 
     assert deployment.complete().ok  # a short prompt skips the hop
     assert "kv_transfer_params" not in seen(deployment, "body")[-1]["body"]
@@ -110,3 +118,6 @@ def test_prefill_and_decode_groups_take_a_request_in_turn(launch, vllm):
     lose_engine(deployment, 3 - stream.rank)  # its partner in the group
     assert [rank["restarts"] for rank in deployment.wait_healed(3)] == [1, 1, 1]
     assert stream.whole() == unbroken
+    # Another port would make vLLM compile the model again.
+    ports = [start["side_port"] for start in seen(deployment, "transfer")]
+    assert len(ports) == 6 and set(ports[3:]) == set(ports[:3])

@@ -4,15 +4,15 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from fastdeploy_dp.config.devices import device_variable
 from fastdeploy_dp.config.plan import Plan, RankPlan
-from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.config.settings import Config, RoleConfig
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.launch.context import LaunchContext
-from fastdeploy_dp.external.launch.ports import PortAllocator
 from fastdeploy_dp.external.options.rules import EngineOptions
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
@@ -20,6 +20,7 @@ from fastdeploy_dp.ipc.proxy import StrategyName
 
 Json = dict[str, Any]
 PostJson = Callable[[str, Json], Awaitable[Json]]  # posts a body to a path of the engine; returns the answer
+ReservePort = Callable[..., int]  # see `Reservations.add`
 
 
 class PauseRoute(NamedTuple):
@@ -39,11 +40,89 @@ class SamplingDefaults(NamedTuple):
     has_penalty: bool = False  # one that counts only the output's tokens
 
 
+@dataclass(frozen=True)
+class LaunchContext:
+    """All that one rank's command line may depend on."""
+
+    cfg: Config
+    plan: RankPlan
+    group: tuple[RankPlan, ...]  # the ranks of its group that are on this node, including this one
+    environ: Mapping[str, str]  # the environment that the engine inherits
+    api_key: str  # the key that the engine must require of its rank
+    scratch: Path  # a folder that is removed when the engine ends
+
+    @property
+    def model_name(self) -> str:
+        """The name under which the engine must serve the model."""
+        return self.cfg.served_model_name or self.cfg.model
+
+    @property
+    def shares_experts(self) -> bool:
+        """Whether the group's engines are data-parallel ranks that compute together."""
+        return self.cfg.spreads_experts and self.plan.group_size > self.plan.nodes
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether the engine computes together with engines on other nodes."""
+        return self.plan.nodes > 1 or (self.shares_experts and len(self.group) < self.plan.group_size)
+
+    @property
+    def tp(self) -> int:
+        """The devices of each pipeline stage, on all nodes."""
+        return len(self.plan.devices) * self.plan.nodes // self.cfg.pp
+
+    @property
+    def group_devices(self) -> list[str]:
+        """Those on this node."""
+        return [device for rank in self.group for device in rank.devices]
+
+    @property
+    def user_args(self) -> tuple[str, ...]:
+        return self.cfg.engine_args + self._role.engine_args
+
+    @property
+    def user_env(self) -> dict[str, str]:
+        return self.cfg.engine_env | self._role.engine_env
+
+    def showing(self, devices: Sequence[str]) -> dict[str, str]:
+        """The variables that make these accelerators visible, and no others."""
+        return dict.fromkeys(["CUDA_VISIBLE_DEVICES", device_variable(self.environ)], ",".join(devices))
+
+    def inherited_or(self, **defaults: str) -> dict[str, str]:
+        return {name: self.environ.get(name, value) for name, value in defaults.items()}
+
+    @property
+    def _role(self) -> RoleConfig:
+        return {"prefill": self.cfg.prefill, "decode": self.cfg.decode}.get(self.plan.role) or RoleConfig()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How one rank's engine is started, and what its rank must know about an engine that is started so."""
+
+    arguments: list[str]  # those that follow from the plan and our settings
+    user_options: Mapping[str, object]  # those of the user's `engine_options` that are passed as flags
+    variables: dict[str, str] = field(default_factory=dict)  # besides those for its devices and its key
+    files: dict[Path, str] = field(default_factory=dict)  # to write into `context.scratch` first
+    defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
+    monitoring_port: int | None = None  # of its /metrics, if that is not its API's
+    private_slots: int = 0  # the number of its slots, if it caches prompts nowhere else
+    has_plugin: bool = False  # the one that `force_tokens` needs
+
+
+class UnsupportedField(Exception):
+    """The engine would answer as if the request lacked this field."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name}: {problem}")
+        self.name = name
+
+
 class EngineAdapter:
     """All that is particular to one engine. An adapter has no state, and one instance serves all ranks.
 
     The defaults describe a generic OpenAI-compatible server, whose streams can only be replayed and which has
-    no prefill and decode roles. To be started by us, an engine needs at least `program` and `arguments`.
+    no prefill and decode roles. To be started by us, an engine needs at least `program` and `launch`.
     """
 
     title = "the engine"  # its name in messages
@@ -82,53 +161,38 @@ class EngineAdapter:
     local_media_flag: str | None = None  # its flag that lets requests read images from a local folder
     binds_queue_port = False  # whether it listens on `engine_worker_queue_port`, so that the rank must not
 
-    def with_extra_ports(self, plan: RankPlan, ports: PortAllocator) -> RankPlan:
-        """Fills in any ports that it needs besides `engine_port`, `group_port` and `pd_comm_port`."""
+    def with_extra_ports(self, plan: RankPlan, reserve: ReservePort) -> RankPlan:
+        """Fills in any ports that it needs besides `engine_port` and `group_port`."""
         return plan
 
-    def arguments(self, context: LaunchContext) -> list[str]:
-        """The arguments that follow from the plan and our settings.
-
-        Raises ConfigError for a layout or a setting that the engine does not support.
-        """
+    def launch(self, context: LaunchContext) -> Launch:
+        """Raises ConfigError for a layout or a setting that the engine does not support."""
         raise NotImplementedError
-
-    def user_options(self, context: LaunchContext) -> Mapping[str, object]:
-        """Those of the user's `engine_options` that are passed as flags."""
-        return context.cfg.engine_options
-
-    def variables(self, context: LaunchContext) -> dict[str, str]:
-        """Environment variables to set, besides those for its devices and its key."""
-        return {}
-
-    def files(self, context: LaunchContext) -> dict[Path, str]:
-        """Files to write before it starts, with their contents. They belong in `context.scratch`."""
-        return {}
-
-    def monitoring_port(self, context: LaunchContext) -> int | None:
-        """The port of its /metrics, if that is not its API's."""
-        return None
 
     def differences(self, cfg: Config, plan: Plan) -> Iterable[str]:
         """Where we behave otherwise than the engine alone would, for a user who gave us its own line."""
         return ()
 
-    def start_warning(self, context: LaunchContext) -> str | None:
-        """What the user should know about these settings."""
-        return None
+    def start_warnings(self, context: LaunchContext) -> Iterable[str]:
+        """What the user should know about these settings, or about the installed version."""
+        return ()
 
-    # Keeping key names from sharing its prefix cache; see external/isolation.py.
+    # Sending it a client's request.
 
-    cache_isolation: Literal["salt", "slots"] | None = None
+    cache_isolation: Literal["salt", "slots"] | None = None  # see external/isolation.py
 
-    def private_slots(self, context: LaunchContext) -> int:
-        """The number of its slots, if it is started so that it caches prompts nowhere else. Otherwise 0."""
-        return 0
+    def adapt_request(self, body: Json, *, is_chat: bool) -> Json:
+        """A chat or text completion, with the fields that it would ignore put in its own terms.
+
+        Returns `body` itself if there are none. Raises UnsupportedField for one that has no such form.
+        """
+        return body
 
     # Checking its health and reading its answers.
 
     owned_by = ""  # that field's value in its /v1/models, by which an attached server is recognized
     paused_status: int | None = None  # of its /health while it has no weights, which is not a failure
+    slow_status: int | None = None  # of its /health during a long step, which may still end
     # An operator may `call` these. The defaults are vLLM's, and then SGLang's.
     pause_routes: tuple[PauseRoute, ...] = (
         PauseRoute("/pause", "/resume"),
@@ -142,8 +206,6 @@ class EngineAdapter:
         r"^(?![\w:]*max)[\w:]*(?:(?:generat[a-z]+|completion|output|decode)_tokens|tokens_predicted).*$",
         re.MULTILINE,
     )
-    # Matches those that may also change when it only accepts a request. They count while it gets no new one.
-    ambiguous_metrics: re.Pattern[str] | None = re.compile(r"^[\w:]*tokens.*$", re.MULTILINE)
     # Whether using CPU time counts as progress, on a CPU. That is wrong for an engine that busy-waits when
     # it is stuck, as those with several cooperating processes do.
     cpu_time_is_progress = False
@@ -190,10 +252,6 @@ class EngineAdapter:
         None  # of a chat request: the most tokens that its reasoning may have
     )
 
-    def sampling_defaults(self, context: LaunchContext) -> SamplingDefaults:
-        """Those that follow from the model's files and the user's options."""
-        return SamplingDefaults()
-
     def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
         """The strategies that it supports for this request, the cheapest first."""
         return ("replay",)
@@ -201,10 +259,6 @@ class EngineAdapter:
     def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
         """The fields that replace a request's prompt with these token ids."""
         return {"prompt": ids}
-
-    def has_plugin(self, context: LaunchContext) -> bool:
-        """Whether it is started with the plugin that `force_tokens` needs."""
-        return False
 
     def force_tokens(self, body: Json, ids: list[int]) -> Json:
         """The request, changed so that its output begins with these tokens."""

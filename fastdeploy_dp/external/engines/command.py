@@ -4,9 +4,8 @@ import re
 
 from fastdeploy_dp.config.settings import Config, flag, parse_setting
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import EngineAdapter
-from fastdeploy_dp.external.launch.arguments import format_ports
-from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.arguments import format_ports
+from fastdeploy_dp.external.engines.base import EngineAdapter, Launch, LaunchContext
 from fastdeploy_dp.external.options.rules import EngineOptions, Translation
 
 # Matches {port}, but neither JSON such as {"a": 1} nor a shell's ${NAME}.
@@ -45,12 +44,13 @@ class CommandAdapter(EngineAdapter):
     def uses_model(self, cfg: Config) -> bool:
         return "{model}" in " ".join(cfg.engine_command)
 
-    def arguments(self, context: LaunchContext) -> list[str]:
+    def launch(self, context: LaunchContext) -> Launch:
         if context.plan.role != "mixed":
             raise ConfigError(
                 "--engine command runs only mixed ranks; for prefill and decode, use vllm or fastdeploy"
             )
-        return [_fill_placeholders(word, context) for word in context.cfg.engine_command[1:]]
+        arguments = [_fill_placeholders(word, context) for word in context.cfg.engine_command[1:]]
+        return Launch(arguments, context.cfg.engine_options)
 
 
 def _fill_placeholders(word: str, context: LaunchContext) -> str:

@@ -3,26 +3,31 @@
 import re
 import socket
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
-from fastdeploy_dp.config.devices import device_variable
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import EngineAdapter, Json, PauseRoute
+from fastdeploy_dp.external.arguments import as_arguments, format_ports
+from fastdeploy_dp.external.engines.base import (
+    EngineAdapter,
+    Json,
+    Launch,
+    LaunchContext,
+    PauseRoute,
+    ReservePort,
+    UnsupportedField,
+)
 from fastdeploy_dp.external.engines.fastdeploy_options import (
     OPTIONS,
     addresses_in,
     check_extra_ports,
     extra_ports,
 )
-from fastdeploy_dp.external.launch.arguments import as_arguments, format_ports
-from fastdeploy_dp.external.launch.context import LaunchContext
-from fastdeploy_dp.external.launch.ports import PortAllocator
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
 from fastdeploy_dp.ipc.proxy import StrategyName
@@ -36,15 +41,57 @@ _DEVICES_PER_NODE = (8, 16)
 # The types of the errors that are not the client's fault, and one such message that has the client's type.
 _SERVER_ERRORS = (b'"timeout_error"', b'"server_error"', b'"internal_error"', b'"Model weight cleared"')
 
+# Fields that its requests lack and that we cannot put in other terms, with the values that ask for nothing.
+_IGNORED_FIELDS: dict[str, tuple[object, ...]] = {
+    "tool_choice": ("auto", "none"),
+    "parallel_tool_calls": (True,),
+    "functions": ([],),
+    "continue_final_message": (False,),
+    "add_generation_prompt": (True,),
+    "logit_bias": ({},),
+}
+
+
+def _chat_fields_in_own_terms(body: Json) -> Json:
+    fields: Json = {}
+    if body.get("tool_choice") == "none" and body.get("tools"):
+        fields["tools"] = None
+    variables = body.get("chat_template_kwargs") or {}
+    if (effort := body.get("reasoning_effort")) and isinstance(variables, dict):
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        fields["chat_template_kwargs"] = implied | variables
+    for name in ("thinking_token_budget", "thinking_budget_tokens"):
+        if body.get(name) not in (None, -1) and "reasoning_max_tokens" not in body:
+            fields["reasoning_max_tokens"] = body[name]
+    return fields
+
 
 def _message_queue_name(queue_port: int) -> str:
     """FastDeploy keys a System V message queue by the port's low byte, so that must be unique too."""
     return f"queue-{queue_port % 256}"
 
 
-def _open_ports(context: LaunchContext) -> dict[str, int]:
-    """FastDeploy opens these to the network, and reveals its key there, so the operator must consent."""
-    return extra_ports(context.cfg, context.plan.replica) if context.cfg.no_auth else {}
+def _options_file(cfg: Config) -> str:
+    # Its own limit is 512, and one rank may have to take all of the deployment's requests.
+    options: Json = {"max_concurrency": cfg.max_concurrency}
+    if cfg.revision != "main":  # its own default is "master", as on the hubs that it downloads from
+        options["revision"] = cfg.revision
+    options |= {name: value for name, value in cfg.engine_options.items() if name not in OPTIONS.rules}
+    return yaml.safe_dump(options)
+
+
+def _variables(context: LaunchContext) -> dict[str, str]:
+    logs = Path(context.environ.get("FD_LOG_DIR") or context.cfg.log_dir or "LOG_DIR")
+    variables = {
+        "FD_ENABLE_MULTI_API_SERVER": str(int(context.shares_experts)),
+        "FD_LOG_DIR": str(logs / f"fastdeploy-{context.plan.rank}"),
+        "PROMETHEUS_MULTIPROC_DIR": str(context.scratch / "metrics"),  # or each start leaves a folder in /tmp
+        # After this many seconds in one step, it fails its requests. We judge that by --stall-timeout.
+        **context.inherited_or(FD_WORKER_ALIVE_TIMEOUT="86400", DO_NOT_TRACK="1"),
+    }
+    if context.shares_experts and context.plan.device == "gpu":
+        variables |= context.showing(context.group_devices)  # the first engine starts the workers of all
+    return variables
 
 
 def _ips_of_group(context: LaunchContext) -> str:
@@ -56,7 +103,7 @@ def _ips_of_group(context: LaunchContext) -> str:
         raise ConfigError(
             "a FastDeploy group that spans nodes needs `ips`; set it to the nodes' addresses, in order"
         )
-    devices = sum(len(rank.devices) for rank in context.group)
+    devices = len(context.group_devices)
     if devices not in _DEVICES_PER_NODE:
         raise ConfigError(
             f"FastDeploy fills each node with 8 devices before it uses another, but this layout "
@@ -96,16 +143,17 @@ class FastDeployAdapter(EngineAdapter):
             raise ConfigError(f"{python} is not a Python that has FastDeploy; {self.install_hint}")
         return Path(package)
 
-    def with_extra_ports(self, plan: RankPlan, ports: PortAllocator) -> RankPlan:
-        if plan.role != "mixed" and not plan.rdma_comm_ports:
-            plan = replace(plan, rdma_comm_ports=tuple(ports.reserve() for _ in plan.devices))
+    def with_extra_ports(self, plan: RankPlan, reserve: ReservePort) -> RankPlan:
+        if plan.role != "mixed":
+            rdma = plan.rdma_comm_ports or tuple(reserve() for _ in plan.devices)
+            plan = replace(plan, pd_comm_port=plan.pd_comm_port or reserve(), rdma_comm_ports=rdma)
         return replace(
             plan,
-            engine_worker_queue_port=plan.engine_worker_queue_port or ports.reserve(_message_queue_name),
-            cache_queue_port=plan.cache_queue_port or ports.reserve(),
+            engine_worker_queue_port=plan.engine_worker_queue_port or reserve(_message_queue_name),
+            cache_queue_port=plan.cache_queue_port or reserve(),
         )
 
-    def arguments(self, context: LaunchContext) -> list[str]:
+    def launch(self, context: LaunchContext) -> Launch:
         self._check_supported(context)
         cfg, plan = context.cfg, context.plan
         # Each port list must cover exactly the ranks that FastDeploy knows of. If its length is different,
@@ -128,7 +176,7 @@ class FastDeployAdapter(EngineAdapter):
             "max_num_batched_tokens": cfg.max_num_batched_tokens,
             "quantization": cfg.quantization,
             "scheduler_name": None if cfg.scheduler_name == "local" else cfg.scheduler_name,
-            "config": next(iter(self.files(context))),
+            "config": context.scratch / "options.yaml",
         }
         if plan.role != "mixed":
             rdma = (port for rank in ranks for port in rank.rdma_comm_ports or [None] * len(rank.devices))
@@ -140,8 +188,18 @@ class FastDeployAdapter(EngineAdapter):
                 # It demands a router, but serves without registering there. See `registration`.
                 "router": f"127.0.0.1:{options['port']}" if self.pairing(cfg) else None,
             }
-        options |= _open_ports(context)
-        return ["-m", "fastdeploy.entrypoints.openai.api_server", *as_arguments(options)]
+        # It opens these to the network, and reveals its key there, so the operator must consent.
+        open_ports = extra_ports(cfg, plan.replica) if cfg.no_auth else {}
+        return Launch(
+            ["-m", "fastdeploy.entrypoints.openai.api_server", *as_arguments(options | open_ports)],
+            user_options={},  # they go in the file, where a key that this version lacks is not an error
+            variables=_variables(context),
+            files={
+                context.scratch / "options.yaml": _options_file(cfg),
+                context.scratch / "metrics/.keep": "",
+            },
+            monitoring_port=open_ports.get("metrics_port"),
+        )
 
     def _check_supported(self, context: LaunchContext) -> None:
         cfg, plan = context.cfg, context.plan
@@ -170,61 +228,43 @@ class FastDeployAdapter(EngineAdapter):
                 "choose ports that are not a multiple of 256 apart"
             )
 
-    def user_options(self, context: LaunchContext) -> Mapping[str, object]:
-        """They go in a file instead. There, a key that this version of FastDeploy lacks is not an error."""
-        return {}
-
-    def files(self, context: LaunchContext) -> dict[Path, str]:
-        cfg = context.cfg
-        # Its own limit is 512, and one rank may have to take all of the deployment's requests.
-        options: Json = {"max_concurrency": cfg.max_concurrency}
-        if cfg.revision != "main":  # its own default is "master", as on the hubs that it downloads from
-            options["revision"] = cfg.revision
-        options |= {name: value for name, value in cfg.engine_options.items() if name not in OPTIONS.rules}
-        return {
-            context.scratch / "options.yaml": yaml.safe_dump(options),
-            context.scratch / "metrics/.keep": "",
-        }
-
-    def variables(self, context: LaunchContext) -> dict[str, str]:
-        logs = Path(context.environ.get("FD_LOG_DIR") or context.cfg.log_dir or "LOG_DIR")
-        variables = {
-            "FD_ENABLE_MULTI_API_SERVER": str(int(context.shares_experts)),
-            "FD_LOG_DIR": str(logs / f"fastdeploy-{context.plan.rank}"),
-            "DO_NOT_TRACK": context.environ.get("DO_NOT_TRACK", "1"),
-            # Without this, each start leaves a folder in /tmp.
-            "PROMETHEUS_MULTIPROC_DIR": str(context.scratch / "metrics"),
-            # After this many seconds in one step, it fails its requests. We judge that by --stall-timeout.
-            "FD_WORKER_ALIVE_TIMEOUT": context.environ.get("FD_WORKER_ALIVE_TIMEOUT", "86400"),
-        }
-        if context.shares_experts and context.plan.device == "gpu":
-            # The group's first engine starts the workers of all, so it must see all their devices.
-            devices = ",".join(device for rank in context.group for device in rank.devices)
-            variables |= dict.fromkeys(["CUDA_VISIBLE_DEVICES", device_variable(context.environ)], devices)
-        return variables
-
-    def monitoring_port(self, context: LaunchContext) -> int | None:
-        return _open_ports(context).get("metrics_port")
-
     def differences(self, cfg: Config, plan: Plan) -> Iterator[str]:
         if cfg.max_concurrency != Config.max_concurrency and len(plan.ranks) > 1:
             yield f"--max-concurrency {cfg.max_concurrency} limits all ranks together, not each server"
 
-    def start_warning(self, context: LaunchContext) -> str | None:
-        if not (ports := extra_ports(context.cfg, context.plan.replica)):
-            return None
-        named = " and ".join(f"{name} {port}" for name, port in ports.items())
-        if context.cfg.no_auth:
-            return (
-                f"FastDeploy opens {named} on all interfaces and without a key; keep that behind a firewall"
+    def start_warnings(self, context: LaunchContext) -> Iterator[str]:
+        variables = self._package_of(self.program_name(context.cfg)) / "envs.py"
+        if b"DISCONNECT_STOP_INFERENCE" not in variables.read_bytes():
+            yield (
+                "this FastDeploy goes on generating after a request is cancelled or moved, so a rank may be "
+                "busier than it seems; upgrade FastDeploy"
             )
-        return (
-            f"{named} is left out, because FastDeploy would open it on all interfaces and without a key; "
-            "read the engines' metrics at our /metrics/engines"
-        )
+        ports = extra_ports(context.cfg, context.plan.replica)
+        named = " and ".join(f"{name} {port}" for name, port in ports.items())
+        if ports and context.cfg.no_auth:
+            yield f"FastDeploy opens {named} on all interfaces and without a key; keep that behind a firewall"
+        elif ports:
+            yield (
+                f"{named} is left out, because FastDeploy would open it on all interfaces and without a key; "
+                "read the engines' metrics at our /metrics/engines"
+            )
+
+    def adapt_request(self, body: Json, *, is_chat: bool) -> Json:
+        changes: Json = {}
+        if body.get("ignore_eos") and (limit := body.get("max_completion_tokens") or body.get("max_tokens")):
+            changes["min_tokens"] = limit
+        if is_chat:
+            changes |= _chat_fields_in_own_terms(body)
+        body = body | changes if changes else body
+        for name, defaults in _IGNORED_FIELDS.items():
+            is_moot = name == "parallel_tool_calls" and not body.get("tools")
+            if body.get(name) not in (None, *defaults) and not is_moot:
+                raise UnsupportedField(name, "FastDeploy would ignore this value; leave it out")
+        return body
 
     owned_by = "FastDeploy"
     paused_status = 304
+    slow_status = 404  # once a step has taken 30 s, as it may while a kernel is compiled
     pause_routes = (
         PauseRoute("/v1/pause", "/v1/resume"),
         PauseRoute("/v1/sleep", "/v1/wakeup"),
@@ -235,7 +275,6 @@ class FastDeployAdapter(EngineAdapter):
     progress_metrics = re.compile(
         r"^fastdeploy:(?:generation_tokens_total|gpu_cache_usage_perc).*$", re.MULTILINE
     )
-    ambiguous_metrics = None
 
     settings_path = "/config-info"
     assumed_tasks = ("generate",)

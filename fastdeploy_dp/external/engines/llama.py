@@ -1,7 +1,6 @@
 """The adapter for llama.cpp's llama-server."""
 
 import re
-from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
 
@@ -9,9 +8,16 @@ import msgspec
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import EngineAdapter, Json, PostJson, SamplingDefaults
-from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports
-from fastdeploy_dp.external.launch.context import LaunchContext
+from fastdeploy_dp.external.arguments import as_arguments, flags_in, format_ports
+from fastdeploy_dp.external.engines.base import (
+    EngineAdapter,
+    Json,
+    Launch,
+    LaunchContext,
+    PostJson,
+    SamplingDefaults,
+    UnsupportedField,
+)
 from fastdeploy_dp.external.options.rules import Applied, EngineOptions, Refused, same_settings
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.proxy import StrategyName
@@ -61,14 +67,15 @@ class LlamaServerAdapter(EngineAdapter):
         projector = min(model.parent.glob("mmproj*.gguf"), default=None)
         return {"mmproj": str(projector)} if projector else {}
 
-    def arguments(self, context: LaunchContext) -> list[str]:
+    def launch(self, context: LaunchContext) -> Launch:
         cfg, plan = context.cfg, context.plan
         if plan.role != "mixed" or cfg.spreads_experts:
             raise ConfigError("llama-server runs only independent, mixed ranks; use vllm or fastdeploy")
         if cfg.quantization:
             raise ConfigError("llama-server does not quantize; name a quantized GGUF file in --model")
         cores = len(plan.devices) if plan.device == "cpu" else None
-        slots = _slot_count(context)
+        asked = str(_OPTIONS.given("parallel", {}, context.user_args))  # in a rolling restart's arguments
+        slots = cfg.max_num_seqs or (int(asked) if asked.isdigit() else SLOTS_PER_CORE * (cores or 1))
         options = {
             "model": cfg.model,
             "host": "127.0.0.1",
@@ -84,24 +91,33 @@ class LlamaServerAdapter(EngineAdapter):
             # Its prompt cache in host memory serves all slots, so it would cross between key names.
             "cache_ram": 0 if cfg.api_key_file else None,
         }
-        return list(as_arguments(options))
-
-    def user_options(self, context: LaunchContext) -> Mapping[str, object]:
-        """It would refuse to start with these flags. We act on both settings ourselves."""
-        ours = ("otlp_traces_endpoint", "download_dir")
-        return {name: value for name, value in context.cfg.engine_options.items() if name not in ours}
+        ours = ("otlp_traces_endpoint", "download_dir")  # we act on these, and it would refuse to start
+        host_cache = _given(context, "-cram", "--cache-ram") or str(options["cache_ram"])
+        limit = _given(context, "-n", "--predict", "--n-predict") or ""
+        return Launch(
+            list(as_arguments(options)),
+            {name: value for name, value in cfg.engine_options.items() if name not in ours},
+            defaults=SamplingDefaults(int(limit) if limit.isdigit() else None),
+            private_slots=slots if host_cache == "0" else 0,
+        )
 
     cache_isolation = "slots"
 
-    def private_slots(self, context: LaunchContext) -> int:
-        host_cache = _given(context, "-cram", "--cache-ram") or ("0" if context.cfg.api_key_file else None)
-        return _slot_count(context) if host_cache == "0" else 0
+    def adapt_request(self, body: Json, *, is_chat: bool) -> Json:
+        """It takes the choice of one named tool for `auto`."""
+        match body:
+            case {"tool_choice": {"function": {"name": name}}, "tools": list(tools)} if is_chat:
+                if not (named := [tool for tool in tools if _name_of(tool) == name]):
+                    raise UnsupportedField(
+                        "tool_choice", "asks for a tool that is not in tools; add it there"
+                    )
+                return body | {"tools": named, "tool_choice": "required", "parallel_tool_calls": False}
+        return body
 
     owned_by = "llamacpp"
     pause_routes = ()
     has_agent_apis = True
     progress_metrics = re.compile(r"^llamacpp:n_decode_total.*$", re.MULTILINE)
-    ambiguous_metrics = None
     # No counter changes while it processes a batch or an image, and on a CPU that can take minutes.
     cpu_time_is_progress = True
 
@@ -134,10 +150,6 @@ class LlamaServerAdapter(EngineAdapter):
     can_tokenize = True
     seeds_each_choice = True
     reasoning_budget_field = "thinking_budget_tokens"
-
-    def sampling_defaults(self, context: LaunchContext) -> SamplingDefaults:
-        limit = _given(context, "-n", "--predict", "--n-predict") or ""
-        return SamplingDefaults(int(limit) if limit.isdigit() else None)
 
     def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
         """Its streams lack the ids of many tokens, so all of these work from the text."""
@@ -174,10 +186,11 @@ def _text_of(content: str | list[Json] | None) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content or ())
 
 
-def _slot_count(context: LaunchContext) -> int:
-    cores = len(context.plan.devices) if context.plan.device == "cpu" else 1
-    asked = str(_OPTIONS.given("parallel", {}, context.user_args))  # in a rolling restart's arguments
-    return context.cfg.max_num_seqs or (int(asked) if asked.isdigit() else SLOTS_PER_CORE * cores)
+def _name_of(tool: object) -> object:
+    match tool:
+        case {"function": {"name": name}}:
+            return name
+    return None
 
 
 def _given(context: LaunchContext, *spellings: str) -> str | None:

@@ -3,25 +3,34 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from fastdeploy_dp.checkpoint.download import HubAccess
-from fastdeploy_dp.config.plan import Plan
+from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import FIT_LENGTH, split_address
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import EngineAdapter, Json, PostJson, SamplingDefaults
+from fastdeploy_dp.external.arguments import as_arguments, format_ports, split_flags
+from fastdeploy_dp.external.engines.base import (
+    EngineAdapter,
+    Json,
+    Launch,
+    LaunchContext,
+    PostJson,
+    ReservePort,
+    SamplingDefaults,
+)
 from fastdeploy_dp.external.engines.vllm_options import (
     DOWNLOAD_OPTIONS,
     FORMATS_THAT_WE_DOWNLOAD,
     OPTIONS,
     PLAIN_SWITCHES,
 )
-from fastdeploy_dp.external.launch.arguments import as_arguments, flags_in, format_ports, split_flags
-from fastdeploy_dp.external.launch.context import LaunchContext
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
 from fastdeploy_dp.ipc.proxy import StrategyName
@@ -55,7 +64,13 @@ class VllmAdapter(EngineAdapter):
         )
         return os.path.exists(os.path.expanduser(cfg.model)) or not (uses_modelscope or needs_other_files)
 
-    def arguments(self, context: LaunchContext) -> list[str]:
+    def with_extra_ports(self, plan: RankPlan, reserve: ReservePort) -> RankPlan:
+        """The side channel's port is part of the key of vLLM's compile cache, so a rank keeps its own."""
+        if plan.role == "mixed" or plan.pd_comm_port:
+            return plan
+        return replace(plan, pd_comm_port=reserve(seed=plan.rank))
+
+    def launch(self, context: LaunchContext) -> Launch:
         cfg, plan = context.cfg, context.plan
         options: dict[str, object] = {
             "host": "127.0.0.1",
@@ -78,82 +93,30 @@ class VllmAdapter(EngineAdapter):
         if plan.nodes > 1:
             options |= _spanning_options(context)
         if plan.role != "mixed":
-            options["kv_transfer_config"] = {
-                "kv_connector": "NixlConnector",
-                "kv_role": "kv_producer" if plan.role == "prefill" else "kv_consumer",
-                "kv_load_failure_policy": "recompute",
-            }
-        return ["serve", cfg.model, *as_arguments(options)]
-
-    def user_options(self, context: LaunchContext) -> Mapping[str, object]:
-        """The hub token is passed in the environment instead, where other users cannot read it."""
-        cfg = context.cfg
-        left_out = (
-            ("hf_token", "quantization") if cfg.quantization else ("hf_token",)
-        )  # ours overrides the file's
-        return {
-            name: value
-            for name, value in cfg.engine_options.items()
-            if name not in left_out
-            and not (value is False and (name in PLAIN_SWITCHES or name.startswith("no_")))
-        }
-
-    def variables(self, context: LaunchContext) -> dict[str, str]:
-        cfg, plan = context.cfg, context.plan
-        host = cfg.advertise_host or "127.0.0.1"
-        defaults = {
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_HOST_IP": host if context.spans_nodes else "127.0.0.1",
-        }
-        fixed = {"VLLM_RPC_BASE_PATH": str(context.scratch)}
-        if plan.device == "cpu":
-            # The variable would override this flag.
-            if "--kv-cache-memory-bytes" not in flags_in(
-                [*as_arguments(cfg.engine_options), *context.user_args]
-            ):
-                defaults["VLLM_CPU_KVCACHE_SPACE"] = CPU_CACHE_GIB
-            stages = (
-                plan.devices[first : first + context.tp] for first in range(0, len(plan.devices), context.tp)
-            )
-            fixed["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(map(",".join, stages))
-        if plan.role != "mixed":
-            defaults["VLLM_NIXL_SIDE_CHANNEL_HOST"] = host
-            # vLLM adds its data-parallel rank to this port, so subtract that first.
-            offset = plan.group_rank if context.shares_experts else 0
-            fixed["VLLM_NIXL_SIDE_CHANNEL_PORT"] = format_ports(
-                plan.pd_comm_port and plan.pd_comm_port - offset
-            )
-        if self.has_plugin(context):
-            inherited = context.environ.get("PYTHONPATH")
-            fixed["PYTHONPATH"] = os.pathsep.join(filter(None, [inherited, str(context.scratch / "plugin")]))
-        if token := HubAccess.of(cfg.download_dir, cfg.engine_options).token:
-            fixed["HF_TOKEN"] = token
-        return {name: value for name, value in defaults.items() if name not in context.environ} | fixed
+            options |= _transfer_options(context)
+        variables = _variables(context)
+        if context.shares_experts and plan.device == "gpu" and context.group[1:] and not _uses_ray(context):
+            # PyTorch's symmetric memory fails if each member calls its own GPU number 0.
+            visible = list(dict.fromkeys(context.group_devices))
+            variables |= context.showing(visible)
+            options["device_ids"] = ",".join(str(visible.index(device)) for device in plan.devices)
+        if has_plugin := cfg.vllm_plugin != "off" and not cfg.relay_only:
+            paths = context.environ.get("PYTHONPATH"), str(context.scratch / "plugin")
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        return Launch(
+            ["serve", cfg.model, *as_arguments(options)],
+            _user_options(cfg),
+            variables,
+            _plugin_files(context.scratch / "plugin") if has_plugin else {},
+            _sampling_defaults(context),
+            has_plugin=has_plugin,
+        )
 
     def differences(self, cfg: Config, plan: Plan) -> Iterator[str]:
         if not cfg.cors_origins:
             yield "vLLM lets any web page call the API, and we let none; list their origins in --cors-origins"
         if plan.ranks[0].device == "cpu":
             yield f"vLLM alone would use all cores; here each stage of a rank gets --tp cores, now {cfg.tp}"
-
-    def has_plugin(self, context: LaunchContext) -> bool:
-        return context.cfg.vllm_plugin != "off" and not context.cfg.relay_only
-
-    def files(self, context: LaunchContext) -> dict[Path, str]:
-        """The plugin, as an installed package with an entry point.
-
-        vLLM skips such a plugin where it cannot use one, as with a pooling model. Given --logits-processors
-        instead, it would refuse to start.
-        """
-        if not self.has_plugin(context):
-            return {}
-        folder = context.scratch / "plugin"
-        metadata = folder / f"{_PLUGIN}-1.dist-info"
-        return {
-            folder / f"{_PLUGIN}.py": Path(__file__).with_name("vllm_plugin.py").read_text(),
-            metadata / "METADATA": f"Metadata-Version: 2.1\nName: {_PLUGIN}\nVersion: 1\n",
-            metadata / "entry_points.txt": f"[vllm.logits_processors]\nforced = {_PLUGIN}:ForcedTokens\n",
-        }
 
     cache_isolation = "salt"
     owned_by = "vllm"
@@ -164,29 +127,12 @@ class VllmAdapter(EngineAdapter):
     progress_metrics = re.compile(
         r"^vllm:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc).*$", re.MULTILINE
     )
-    ambiguous_metrics = None
 
     token_id_pattern = re.compile(rb's":(?<=token_ids":) ?\[[\d, ]*\]')
     can_tokenize = True
     seeds_each_choice = True
     default_max_tokens = 16
     reasoning_budget_field = "thinking_token_budget"
-
-    def sampling_defaults(self, context: LaunchContext) -> SamplingDefaults:
-        source = OPTIONS.given("generation_config", context.cfg.engine_options, context.user_args) or "auto"
-        in_file: Json = {}
-        if source != "vllm":
-            with suppress(OSError, ValueError):  # vLLM, too, does without the file
-                folder = Path(context.cfg.model if source == "auto" else str(source))
-                in_file = dict(json.loads((folder / "generation_config.json").read_bytes()))
-        overrides = _json_option("override_generation_config", context)
-        config = in_file | overrides
-        return SamplingDefaults(
-            config.get("max_new_tokens"),
-            # The operator's limit is also a cap, while the model's own is only a default.
-            (overrides if source in ("auto", "vllm") else config).get("max_new_tokens"),
-            bool(config.get("presence_penalty") or config.get("frequency_penalty")),
-        )
 
     def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
         return "token_ids", "completion", "forced_tokens", "replay"
@@ -219,6 +165,103 @@ class VllmAdapter(EngineAdapter):
 
     def decode_fields(self, prefill_answer: Json) -> Json:
         return {"kv_transfer_params": params} if (params := prefill_answer.get("kv_transfer_params")) else {}
+
+
+def _user_options(cfg: Config) -> dict[str, object]:
+    # The hub token goes in the environment, where other users cannot read it. Our quantization overrides.
+    left_out = ("hf_token", "quantization") if cfg.quantization else ("hf_token",)
+    return {
+        name: value
+        for name, value in cfg.engine_options.items()
+        if name not in left_out
+        and not (value is False and (name in PLAIN_SWITCHES or name.startswith("no_")))
+    }
+
+
+def _variables(context: LaunchContext) -> dict[str, str]:
+    cfg, plan = context.cfg, context.plan
+    defaults, fixed = {"VLLM_NO_USAGE_STATS": "1"}, {"VLLM_RPC_BASE_PATH": str(context.scratch)}
+    # Other nodes must reach this address, and Ray knows a node by it. If it is not set, vLLM finds one.
+    if not (context.spans_nodes or _uses_ray(context) or _given("nnodes", context) not in (None, "1", 1)):
+        defaults["VLLM_HOST_IP"] = "127.0.0.1"
+    elif cfg.advertise_host:
+        defaults["VLLM_HOST_IP"] = cfg.advertise_host
+    if plan.device == "cpu":
+        if not _given("kv_cache_memory_bytes", context):  # the variable would override that flag
+            defaults["VLLM_CPU_KVCACHE_SPACE"] = CPU_CACHE_GIB
+        stages = (
+            plan.devices[first : first + context.tp] for first in range(0, len(plan.devices), context.tp)
+        )
+        fixed["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(map(",".join, stages))
+    if plan.role != "mixed":
+        defaults["VLLM_NIXL_SIDE_CHANNEL_HOST"] = cfg.advertise_host or "127.0.0.1"
+        # Between GPUs without NVLink, UCX would read the KV cache over TCP, which is slower than a prefill.
+        defaults["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
+        # vLLM adds its data-parallel rank to this port, so subtract that first.
+        offset = plan.group_rank if context.shares_experts else 0
+        fixed["VLLM_NIXL_SIDE_CHANNEL_PORT"] = format_ports(plan.pd_comm_port and plan.pd_comm_port - offset)
+    if token := HubAccess.of(cfg.download_dir, cfg.engine_options).token:
+        fixed["HF_TOKEN"] = token
+    return {name: value for name, value in defaults.items() if name not in context.environ} | fixed
+
+
+def _plugin_files(folder: Path) -> dict[Path, str]:
+    """The plugin, as an installed package with an entry point.
+
+    vLLM skips such a plugin where it cannot use one, as with a pooling model. Given --logits-processors
+    instead, it would refuse to start.
+    """
+    metadata = folder / f"{_PLUGIN}-1.dist-info"
+    return {
+        folder / f"{_PLUGIN}.py": Path(__file__).with_name("vllm_plugin.py").read_text(),
+        metadata / "METADATA": f"Metadata-Version: 2.1\nName: {_PLUGIN}\nVersion: 1\n",
+        metadata / "entry_points.txt": f"[vllm.logits_processors]\nforced = {_PLUGIN}:ForcedTokens\n",
+    }
+
+
+def _sampling_defaults(context: LaunchContext) -> SamplingDefaults:
+    source = _given("generation_config", context) or "auto"
+    in_file: Json = {}
+    if source != "vllm":
+        with suppress(OSError, ValueError):  # vLLM, too, does without the file
+            folder = Path(context.cfg.model if source == "auto" else str(source))
+            in_file = dict(json.loads((folder / "generation_config.json").read_bytes()))
+    overrides = _json_option("override_generation_config", context)
+    config = in_file | overrides
+    return SamplingDefaults(
+        config.get("max_new_tokens"),
+        # The operator's limit is also a cap, while the model's own is only a default.
+        (overrides if source in ("auto", "vllm") else config).get("max_new_tokens"),
+        bool(config.get("presence_penalty") or config.get("frequency_penalty")),
+    )
+
+
+def _given(name: str, context: LaunchContext) -> Any:
+    return OPTIONS.given(name, context.cfg.engine_options, context.user_args)
+
+
+def _uses_ray(context: LaunchContext) -> bool:
+    return bool(_given("distributed_executor_backend", context) == "ray")
+
+
+def _transfer_options(context: LaunchContext) -> dict[str, object]:
+    """Our --kv-transfer-config, with the user's members on top.
+
+    vLLM gathers the flags of the form `--option.member` into one object, which replaces any that was given
+    whole. So all go in that form, and the user's own such flags follow them.
+    """
+    try:
+        given = _given("kv_transfer_config", context) or {}
+        theirs = dict(json.loads(given) if isinstance(given, str) else given)
+    except (ValueError, TypeError):
+        raise ConfigError("--kv-transfer-config is not a JSON object; check its quoting") from None
+    ours = {
+        "kv_connector": "NixlConnector",
+        "kv_role": "kv_producer" if context.plan.role == "prefill" else "kv_consumer",
+        "kv_load_failure_policy": "recompute",
+    }
+    members = ours | {name: json.dumps(value, default=str) for name, value in theirs.items()}
+    return {f"kv_transfer_config.{name}": value for name, value in members.items()}
 
 
 def _json_option(name: str, context: LaunchContext) -> Json:
@@ -254,7 +297,7 @@ def _spanning_options(context: LaunchContext) -> dict[str, object]:
     cfg, plan = context.cfg, context.plan
     if plan.device == "cpu" and cfg.pp % plan.nodes:
         raise ConfigError(f"on a CPU, each node must hold whole stages; make --pp a multiple of {plan.nodes}")
-    is_named = OPTIONS.given("master_addr", cfg.engine_options, context.user_args)
+    is_named = _given("master_addr", context)
     if not is_named and not (cfg.head and plan.group == 0):
         first = plan.rank - plan.group_rank
         remedy = f"--master-addr with the address of node {first}" if first else "--head or --master-addr"

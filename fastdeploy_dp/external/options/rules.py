@@ -12,7 +12,7 @@ from typing import Any
 
 from fastdeploy_dp.config.keys import ENGINE_KEYS
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, default_of
-from fastdeploy_dp.external.launch.arguments import Flag, split_flags
+from fastdeploy_dp.external.arguments import Flag, split_flags
 from fastdeploy_dp.host.survey import survey
 from fastdeploy_dp.ipc.addresses import join_address
 

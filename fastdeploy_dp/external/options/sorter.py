@@ -14,7 +14,7 @@ from fastdeploy_dp.config.settings import (
 )
 from fastdeploy_dp.config.yaml_file import read_settings
 from fastdeploy_dp.errors import Problems
-from fastdeploy_dp.external.launch.arguments import Flag, split_flags
+from fastdeploy_dp.external.arguments import Flag, split_flags
 from fastdeploy_dp.external.options.rules import (
     Applied,
     EngineOptions,

@@ -20,6 +20,6 @@ def vllm_program(folder):
     return _script(Path(folder, "vllm"), HERE, HERE / "vllm_server.py")
 
 
-def fastdeploy_python(folder):
+def fastdeploy_python(folder, package=HERE / "fastdeploy_package"):
     """For `--engine fastdeploy --engine-bin`."""
-    return _script(Path(folder, "python"), f"{HERE}:{HERE / 'fastdeploy_package'}")
+    return _script(Path(folder, "python"), f"{HERE}:{package}")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import toy
@@ -30,7 +31,25 @@ for name in ("nnodes", "node-rank", "pipeline-parallel-size", "master-port"):
 for name in ("master-addr", "download-dir", "revision", "tokenizer-revision"):
     parser.add_argument(f"--{name}")
 parser.add_argument("--headless", action="store_true")
-args = parser.parse_args()
+parser.add_argument("--device-ids", type=lambda text: [int(index) for index in text.split(",")])
+
+
+def with_members_gathered(words):
+    """Flags like `--option.member VALUE` make one object, which replaces any that was given whole."""
+    others, objects, words = [], {}, iter(words)
+    for word in words:
+        if word.startswith("--") and "." in word.partition("=")[0]:
+            option, member = word.split(".")
+            value = next(words)
+            with suppress(ValueError):
+                value = json.loads(value)
+            objects.setdefault(option, {})[member] = value
+        else:
+            others.append(word)
+    return others + [f"{option}={json.dumps(members)}" for option, members in objects.items()]
+
+
+args = parser.parse_args(with_members_gathered(sys.argv[1:]))
 served = args.served_model_name or args.model
 adapters = dict(module.split("=") for module in args.lora_modules)
 side_port = int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", 5600)) + (args.data_parallel_rank or 0)
@@ -219,5 +238,6 @@ if args.nnodes > 1:
     while len(toy.arrived) < args.nnodes - 1:
         time.sleep(0.01)
 if args.kv_transfer_config:
+    toy.record(transfer=args.kv_transfer_config, side_port=side_port)
     toy.listen(side_port)
 toy.serve(Handler, args.port)

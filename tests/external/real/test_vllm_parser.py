@@ -18,7 +18,7 @@ from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import SETTINGS
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines.vllm_options import OPTIONS, PLAIN_SWITCHES
-from fastdeploy_dp.external.launch.command_line import preview_commands
+from fastdeploy_dp.external.launch import preview_commands
 from tests.external.real import engine_choice
 
 pytestmark = pytest.mark.skipif(engine_choice.NAME != "vllm", reason="run `make test-vllm`")
@@ -77,6 +77,8 @@ FILES = [
         "",
     ),
 ]
+WITH_ROLES = """a/b --prefill 1 --decode 1 --kv-transfer-config '{"engine_id": "7"}'
+--kv-transfer-config.kv_buffer_device cpu"""
 CASES = [*((None, line) for line in LINES), *FILES]
 # We apply these to our own endpoint. Each is given with our setting for it.
 ENDPOINT = {
@@ -88,7 +90,7 @@ ENDPOINT = {
 OF_THE_PLAN = {
     *("config", "api_key", "served_model_name", "enable_prompt_tokens_details", "headless"),
     *("data_parallel_size", "data_parallel_size_local", "data_parallel_start_rank", "data_parallel_rank"),
-    *("data_parallel_address", "data_parallel_rpc_port"),
+    *("data_parallel_address", "data_parallel_rpc_port", "device_ids"),
 }
 
 
@@ -118,18 +120,19 @@ def vllm(tmp_path_factory):
         originals.append(words)
     ours = [plan_line(words) for words in originals]
     lines = [["serve", "a/b"], *(["serve", *words] for words in originals), *(each[2][-1] for each in ours)]
+    lines.append(plan_line(shlex.split(WITH_ROLES))[2][-1])
     python = Path(engine_choice.program()).with_name("python")
     command = [python, Path(__file__).with_name("vllm_on_cpu") / "parse_lines.py", folder / "parsed.json"]
     env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
     subprocess.run(command, input=json.dumps(lines), text=True, env=env, check=True)
     answer = json.loads((folder / "parsed.json").read_text())
     defaults, *parsed = answer["parsed"]
-    return defaults, list(zip(ours, parsed, parsed[len(CASES) :], strict=False)), answer["flags"]
+    return defaults, list(zip(ours, parsed, parsed[len(CASES) :], strict=False)), answer["flags"], parsed[-1]
 
 
 @pytest.mark.parametrize("number", range(len(CASES)))
 def test_a_line_keeps_its_meaning(vllm, number):
-    defaults, cases, _ = vllm
+    defaults, cases, *_ = vllm
     (cfg, plan, _), original, ours = cases[number]
     assert original and ours, "vLLM refuses the line"
     compared = original.keys() - OF_THE_PLAN - ENDPOINT.keys()
@@ -153,6 +156,12 @@ def test_a_line_keeps_its_meaning(vllm, number):
     assert ours["headless"] == (original["node_rank"] > 0)
     for name in ("data_parallel_address", "data_parallel_rpc_port"):
         assert original[name] in (None, ours[name])
+
+
+def test_the_users_members_of_the_transfer_config_join_ours(vllm):
+    config = vllm[3]["kv_transfer_config"]
+    expected = "NixlConnector", "kv_consumer", "recompute", "engine_id='7'", "kv_buffer_device='cpu'"
+    assert all(each in str(config) for each in expected), config
 
 
 def test_none_of_vllms_flags_is_taken_for_a_misspelling(vllm):

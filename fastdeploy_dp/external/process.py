@@ -18,7 +18,7 @@ import psutil
 
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import PortTaken, StartupError
-from fastdeploy_dp.external.launch.command_line import EngineCommand
+from fastdeploy_dp.external.launch import EngineCommand
 from fastdeploy_dp.procs.child import describe_exit
 from fastdeploy_dp.procs.interpreter import without_own_path
 from fastdeploy_dp.procs.keeper import notes_path, remove_noted

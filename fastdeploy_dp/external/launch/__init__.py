@@ -1,1 +1,0 @@
-"""Starting an external engine: its ports, its command line and its process."""
