@@ -4,14 +4,15 @@ import asyncio
 import re
 import time
 from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Literal
 
 import msgspec
 
 from fastdeploy_dp.external.engines.base import EngineAdapter, Json, SamplingDefaults
-from fastdeploy_dp.external.http import HttpClient, HttpResponse, OnEvents
-from fastdeploy_dp.external.isolation import Slots
+from fastdeploy_dp.external.http import Connect, HttpClient, HttpResponse, OnEvents
 from fastdeploy_dp.external.pause import NO_WEIGHTS, Pause
-from fastdeploy_dp.ipc.proxy import EngineAccess, ResumeStrategies, StreamUsage
+from fastdeploy_dp.ipc.proxy import StrategyName
 
 DEFAULT_TIMEOUT = 60.0
 HEALTH_TIMEOUT = 5.0
@@ -40,49 +41,42 @@ def describe_error(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-class EngineClient:
-    """Sends requests to one engine, and holds what the rank has learned about that engine."""
+@dataclass(slots=True)
+class EngineInfo:
+    """How to reach an engine, and what its rank has learned about it. The rank sends this to API servers."""
 
-    def __init__(self, url: str, api_key: str | None, adapter: EngineAdapter) -> None:
-        self.url = url
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+    owned_by: str | None = None  # see EngineAdapter
+    models: list[str] = field(default_factory=list)  # the model names that it lists
+    max_model_len: int = 0  # 0 if unknown
+    tasks: tuple[str, ...] = ()  # see `EngineAdapter.safe_tasks`; empty if they are not known
+    has_role: bool = False  # whether it is a prefill or a decode engine
+    defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
+    # When its streams report their token counts. "on request" means with `include_usage`.
+    stream_usage: Literal["always", "on request", "never"] = "on request"
+    can_force_tokens: bool = False  # whether it has loaded our plugin
+    # The strategies that its parser allows, for a stream of "text" and for one that has "reasoning". A kind
+    # that is missing gets only the exact strategies. See failover/check.py.
+    resume_strategies: dict[str, list[StrategyName]] = field(default_factory=dict)
+
+
+class EngineClient:
+    """Sends requests to one engine. A rank has one, and so has each API server for that rank."""
+
+    def __init__(self, info: EngineInfo, adapter: EngineAdapter, connect: Connect | None = None) -> None:
+        self.info = info
+        self.url = info.url
         self.adapter = adapter
-        self.health_path = "/health"
-        self.models: list[str] = []  # the model names that it lists
-        self.max_model_len = 0  # 0 if unknown
-        self.stream_usage: StreamUsage = "on request"
-        self.can_force_tokens = False  # whether it has loaded our plugin
-        # See failover/check.py. A kind of stream that is missing gets only the exact strategies.
-        self.resume_strategies: ResumeStrategies = {}
-        self.defaults = SamplingDefaults()
-        self.slots = Slots(0)
         self.progress_count = 0  # grows with each streamed event and each answer that the model computed
+        self._http = HttpClient(
+            info.url, {"authorization": f"Bearer {info.api_key}"} if info.api_key else {}, connect
+        )
+        # The rest is used only by the rank.
+        self.health_path = "/health"
         self.last_post = 0.0  # when it was last given work, on the monotonic clock
-        self.has_role = False  # whether it is a prefill or a decode engine
-        self.tasks: tuple[str, ...] = ()  # see `EngineAdapter.safe_tasks`; empty if they are not known
         self.monitoring_url: str | None = None  # set if its /metrics is on another port
         self.pause = Pause()
-        self._api_key = api_key
-        self._http = HttpClient(url, {"authorization": f"Bearer {api_key}"} if api_key else {})
-
-    def access(self) -> EngineAccess:
-        return EngineAccess(
-            self.url,
-            self._api_key,
-            self.adapter.owned_by,
-            self.models,
-            self.max_model_len,
-            self.stream_usage,
-            self.can_force_tokens,
-            self.resume_strategies,
-        )
-
-    @classmethod
-    def with_access(cls, access: EngineAccess, adapter: EngineAdapter) -> "EngineClient":
-        client = cls(access.url, access.api_key, adapter)
-        client.models, client.max_model_len = access.models, access.max_model_len
-        client.stream_usage, client.can_force_tokens = access.stream_usage, access.can_force_tokens
-        client.resume_strategies = access.resume_strategies
-        return client
 
     async def request(
         self, method: str, path: str, headers: dict[str, str], body: bytes, on_events: OnEvents | None = None
@@ -112,7 +106,7 @@ class EngineClient:
         """Gets /metrics, or another page that is served beside it."""
         if not self.monitoring_url:
             return (await self.fetch(path, timeout=timeout)).decode(errors="replace")
-        with closing(EngineClient(self.monitoring_url, None, self.adapter)) as other_port:
+        with closing(EngineClient(EngineInfo(self.monitoring_url), self.adapter)) as other_port:
             return await other_port.fetch_monitoring(path, timeout)
 
     async def post_json(self, path: str, body: Json) -> Json:

@@ -1,12 +1,13 @@
 """A small HTTP client on httptools, which hands a stream's bytes to a callback as they arrive.
 
 General-purpose clients wake a task for each piece of a stream. That would cost more CPU time than everything
-else that a rank does for a token.
+else that we do for a token.
 """
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple, cast
 from urllib.parse import quote, urlsplit
 
@@ -17,6 +18,8 @@ KEEP_ALIVE = 2.0
 
 # Gets the next bytes of an event stream. It returns True to stop reading the response.
 OnEvents = Callable[[bytes], bool]
+# Opens a connection to the server for this protocol. Raises OSError.
+Connect = Callable[[asyncio.Protocol], Awaitable[None]]
 
 
 class HttpResponse(NamedTuple):
@@ -25,11 +28,24 @@ class HttpResponse(NamedTuple):
     body: bytes | None  # None if it was an event stream, which went to the callback instead
 
 
+async def connect_to(url: str, protocol: asyncio.Protocol) -> None:
+    parts = urlsplit(url)
+    secure = parts.scheme == "https"
+    host, port = parts.hostname or "", parts.port or (443 if secure else 80)
+    loop = asyncio.get_running_loop()
+    transport, _ = await loop.create_connection(lambda: protocol, host, port, ssl=secure or None)
+    if host != "127.0.0.1":  # or a firewall might drop the connection while a long answer is computed
+        sock = transport.get_extra_info("socket")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+
+
 class HttpClient:
     """Ignores HTTP_PROXY and follows no redirects. It has no timeouts; cancel a request to disconnect."""
 
-    def __init__(self, url: str, headers: dict[str, str]) -> None:
+    def __init__(self, url: str, headers: dict[str, str], connect: Connect | None = None) -> None:
         self._url = urlsplit(url)
+        self._connect = connect or partial(connect_to, url)
         self._headers = {"host": self._url.netloc.encode("idna").decode(), **headers}
         self._idle: dict[_HttpConnection, asyncio.TimerHandle] = {}
 
@@ -57,14 +73,7 @@ class HttpClient:
             expiry.cancel()
             if not connection.transport.is_closing():
                 return connection
-        secure = self._url.scheme == "https"
-        host, port = self._url.hostname or "", self._url.port or (443 if secure else 80)
-        loop = asyncio.get_running_loop()
-        transport, connection = await loop.create_connection(_HttpConnection, host, port, ssl=secure or None)
-        if host != "127.0.0.1":  # or a firewall might drop the connection while a long answer is computed
-            sock = transport.get_extra_info("socket")
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        await self._connect(connection := _HttpConnection())
         return connection
 
     def _drop(self, connection: "_HttpConnection") -> None:

@@ -51,9 +51,9 @@ class Slots:
         self._epoch = 0  # grows when such a request ends
 
     @asynccontextmanager
-    async def assign(self, path: str, body: Json, blocks: list[bytes]) -> AsyncIterator[Json]:
+    async def assign(self, blocks: list[bytes], *, takes_one: bool) -> AsyncIterator[Json]:
         """Waits for a slot, and yields the fields to add to the request. The block must raise if it fails."""
-        if not (self._count and takes_one_slot(path, body)):
+        if not (self._count and takes_one):
             self._unassigned += 1
             try:
                 yield _NO_REUSE

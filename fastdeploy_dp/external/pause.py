@@ -1,4 +1,4 @@
-"""Holds requests back while an engine is paused or asleep, or has no weights."""
+"""Whether an engine is paused or asleep, or has no weights."""
 
 import asyncio
 import logging
@@ -41,15 +41,8 @@ class Pause:
             self._ended.set()
             self.on_change()
 
-    async def hold(self, timeout: float) -> bool:
-        """Waits for the pause to end, for at most `timeout` seconds, and returns True.
-
-        A request that came before its API server knew of the pause waits only until it does. The result is
-        then False, and the API server must choose a rank again.
-        """
-        if self._since is None:
-            return True
-        until_known = self._since + NOTICE - time.monotonic()
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._ended.wait(), until_known if until_known > 0 else timeout)
-        return until_known <= 0 or not self.is_on
+    async def wait_until_known(self) -> None:
+        """Returns when API servers know of the pause, or when it has ended."""
+        if self._since is not None:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._ended.wait(), self._since + NOTICE - time.monotonic())

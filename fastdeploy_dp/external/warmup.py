@@ -70,9 +70,10 @@ async def _poll(engine: EngineClient, cfg: Config) -> str | None:
         return f"does not answer ({describe_error(error)})"
     first = models[0] if models else {}
     engine.adapter = adapter_for(cfg, first.get("owned_by"))
-    engine.models = [str(model.get("id")) for model in models] or [cfg.served_model_name or cfg.model]
+    engine.info.owned_by = engine.adapter.owned_by
+    engine.info.models = [str(model.get("id")) for model in models] or [cfg.served_model_name or cfg.model]
     length = first.get("max_model_len") or (first.get("meta") or {}).get("n_ctx")
-    engine.max_model_len = length if isinstance(length, int) else cfg.max_model_len or 0
+    engine.info.max_model_len = length if isinstance(length, int) else cfg.max_model_len or 0
     try:
         problem = await engine.health_problem()
     except asyncio.TimeoutError:
@@ -88,18 +89,18 @@ async def learn_safe_tasks(engine: EngineClient, cfg: Config) -> None:
     if path := engine.adapter.settings_path:
         with suppress(EngineError, *CONNECTION_ERRORS):
             page = await engine.fetch_monitoring(path)
-    engine.tasks = engine.adapter.safe_tasks(cfg, page)
+    engine.info.tasks = engine.adapter.safe_tasks(cfg, page)
 
 
 async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeRequest]:
     """Maps each task that the engine can do to the request that showed it. Raises StartupError if none."""
-    allowed = engine.tasks or engine.adapter.assumed_tasks
+    allowed = engine.info.tasks or engine.adapter.assumed_tasks
     tasks: dict[str, ProbeRequest] = {}
     failures = []
     for task, path, fields in WARMUP_REQUESTS:
         is_needless = task in tasks or (task == "pool" and tasks.keys() & _INSTEAD_OF_POOL)
         if not is_needless and (task in allowed or not allowed):
-            body = {"model": engine.models[0], **fields}
+            body = {"model": engine.info.models[0], **fields}
             probe = ProbeRequest(path, msgspec.json.encode(body))
             try:
                 await engine.fetch(*probe, timeout)
@@ -120,11 +121,11 @@ async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeReques
 
 def check_task(engine: EngineClient, path: str) -> None:
     """Refuses, with an EngineError, a request that the engine would accept but its model cannot do."""
-    if not engine.tasks:
+    if not engine.info.tasks:
         return
     task = _TASK_OF_ROUTE.get(path)
-    if task and task not in engine.tasks:
-        message = f"this model cannot {task}; it was started to {' and '.join(engine.tasks)}"
+    if task and task not in engine.info.tasks:
+        message = f"this model cannot {task}; it was started to {' and '.join(engine.info.tasks)}"
         raise EngineError(
             400, msgspec.json.encode({"error": {"message": message, "type": "invalid_request_error"}})
         )
@@ -145,15 +146,17 @@ async def learn_stream_features(
             return []
 
     if any(map(adapter.usage, await events(body))):
-        engine.stream_usage = "always"
+        engine.info.stream_usage = "always"
     elif not adapter.owned_by:  # an unknown kind of server may refuse the option
         asking = body | {"stream_options": {"include_usage": True}}
-        engine.stream_usage = "on request" if any(map(adapter.usage, await events(asking))) else "never"
+        engine.info.stream_usage = "on request" if any(map(adapter.usage, await events(asking))) else "never"
     if has_plugin:
         forcing = body | {"max_tokens": len(FORCED_IDS), "ignore_eos": True, "return_token_ids": True}
         choices = [c for e in await events(adapter.force_tokens(forcing, FORCED_IDS)) for c in e["choices"]]
-        engine.can_force_tokens = [token for choice in choices for token in token_ids(choice)] == FORCED_IDS
-        if not engine.can_force_tokens:
+        engine.info.can_force_tokens = [
+            token for choice in choices for token in token_ids(choice)
+        ] == FORCED_IDS
+        if not engine.info.can_force_tokens:
             await warm_up(engine, timeout)  # which raises if the plugin has broken the engine
 
 
@@ -162,7 +165,7 @@ async def find_missing_routes(engine: EngineClient) -> tuple[str, ...]:
     missing = []
     for path in () if engine.adapter.has_agent_apis else (RESPONSES, MESSAGES, COUNT_TOKENS):
         try:
-            await engine.fetch(path, msgspec.json.encode({"model": engine.models[0]}), HEALTH_TIMEOUT)
+            await engine.fetch(path, msgspec.json.encode({"model": engine.info.models[0]}), HEALTH_TIMEOUT)
         except EngineError as error:
             if error.status in (404, 405, 501):
                 missing.append(path)

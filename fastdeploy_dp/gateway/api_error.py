@@ -19,6 +19,9 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
+    def for_log(self) -> "ApiError":
+        return self
+
     def response(self, body: object = None) -> Response:
         """Pass `body` to answer in another shape than OpenAI's."""
         headers = {}

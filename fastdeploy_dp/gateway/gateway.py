@@ -19,7 +19,7 @@ from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.dispatcher import Backend, Dispatcher
 from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest
-from fastdeploy_dp.gateway.http.response import PendingResponse
+from fastdeploy_dp.gateway.http.response import ModelResponse
 from fastdeploy_dp.gateway.json_limits import MAX_ARRAY_ITEMS
 from fastdeploy_dp.gateway.model_names import ModelNames
 from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
@@ -68,7 +68,7 @@ class Gateway:
         self.model_names = ModelNames()
         self._tell_launcher = tell_launcher
         self._membership_changed = asyncio.Event()
-        self._responses: set[PendingResponse] = set()
+        self._responses: set[ModelResponse] = set()
         self._open_requests = 0
         self._versions_in_use: Counter[str] = Counter()
         self._unreadable: dict[str, str] = {}  # why a handler could not be made, by model version
@@ -267,11 +267,11 @@ class Gateway:
             raise ApiError(429, message, code="overloaded")
         resources.callback(self.counters.server.add, Column.OPEN, -count)
 
-    def track(self, response: PendingResponse, resources: ExitStack) -> None:
+    def track(self, response: ModelResponse, resources: ExitStack) -> None:
         """So that `shut_down` can end it."""
         self._responses.add(response)
         resources.callback(self._responses.discard, response)
 
     def shut_down(self) -> None:
         for response in list(self._responses):
-            response.on_failure(ApiError(503, "the deployment stopped before this answer was complete"))
+            response.fail(ApiError(503, "the deployment stopped before this answer was complete"))

@@ -64,7 +64,10 @@ class _HttpServer(uvicorn.Server):
         gateway.watchers.append(self._follow)
 
     def _allowed_connections(self) -> int:
-        return connection_limit(len(self._gateway.membership.members), self._gateway.cfg.max_concurrency)
+        gateway = self._gateway
+        is_external = any(cfg.is_external for cfg in gateway.settings.models.values())
+        ranks = len(gateway.membership.members)
+        return connection_limit(ranks, gateway.cfg.max_concurrency, has_external_engine=is_external)
 
     def _follow(self, _: Membership) -> None:
         self._limit.resize(self._allowed_connections())

@@ -17,16 +17,10 @@ def take_open_file_limit() -> int:
     return limit
 
 
-def connection_limit(ranks: int, max_concurrency: int) -> int:
+def connection_limit(ranks: int, max_concurrency: int, *, has_external_engine: bool) -> int:
     """How many clients' connections an API server may hold, under this process's limit on open files."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    available = files - RESERVED_FILES - RESERVED_FILES_PER_RANK * ranks - direct_stream_limit()
+    available = files - RESERVED_FILES - RESERVED_FILES_PER_RANK * ranks
+    if has_external_engine:  # a request may also be connected to a prefill and a decode engine
+        available //= 3
     return min(max(available, IDLE_CONNECTIONS + 1), max(MAX_CONNECTIONS, 2 * max_concurrency))
-
-
-def direct_stream_limit() -> int:
-    """How many streams an API server may read from engines itself. Each takes a second descriptor.
-
-    It has only one core, so beyond a few hundred it is better to leave that work to the ranks' cores.
-    """
-    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16, 512)

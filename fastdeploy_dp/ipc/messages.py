@@ -8,14 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from fastdeploy_dp.ipc.proxy import (
-    DirectFailure,
-    DirectLoad,
-    EngineAccess,
-    PrefillFinished,
-    ProxyOutputs,
-    ProxyRequest,
-)
+from fastdeploy_dp.ipc.proxy import CheckEngine, EngineUse, Release, Reserve, TunnelData
 
 FinishReason = Literal["stop", "length", "error"]
 PROBE_TOKENS = 4  # the length of the answer with which an API server checks a rank
@@ -179,7 +172,7 @@ class Greeting(msgspec.Struct, frozen=True, tag=True):
 
     load: Load
     stored: list[bytes]
-    engine: EngineAccess | None = None  # of use only on the rank's own node
+    engine: bytes = b""  # an external engine's EngineInfo, encoded
 
 
 class TransferChecked(msgspec.Struct, frozen=True, tag=True):
@@ -196,24 +189,14 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
 
 
 class EngineAnswer(msgspec.Struct, frozen=True, tag=True):
-    key: int  # of the EngineCall
+    key: int  # of the EngineCall, Reserve or CheckEngine
     status: int  # 0 if there was no answer; `body` then says why
-    body: bytes
+    body: bytes = b""
 
 
-ToRank = (
-    Generate
-    | Abort
-    | Retire
-    | CheckTransfer
-    | ProxyRequest
-    | PrefillFinished
-    | Adapters
-    | DirectLoad
-    | DirectFailure
-    | EngineCall
-)
-FromRank = Greeting | Step | TransferChecked | Refusal | ProxyOutputs | EngineAnswer
+_AboutEngine = Adapters | EngineCall | EngineUse | Reserve | Release | CheckEngine | TunnelData
+ToRank = Generate | Abort | Retire | CheckTransfer | _AboutEngine
+FromRank = Greeting | Step | TransferChecked | Refusal | EngineAnswer | TunnelData
 
 encode = msgspec.msgpack.Encoder().encode
 decode_to_rank = msgspec.msgpack.Decoder(ToRank).decode

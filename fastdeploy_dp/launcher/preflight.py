@@ -92,7 +92,8 @@ def raise_file_limit(cfg: Config, plan: Plan) -> str | None:
     remedy = "raise it with `ulimit -n` or LimitNOFILE"
     if limit < needed:
         raise StartupError(f"the open-file limit is {limit}, but this layout needs {needed}; {remedy}")
-    if connection_limit(len(plan.ranks), cfg.max_concurrency) < cfg.max_concurrency + IDLE_CONNECTIONS:
+    clients = connection_limit(len(plan.ranks), cfg.max_concurrency, has_external_engine=cfg.is_external)
+    if clients < cfg.max_concurrency + IDLE_CONNECTIONS:
         return f"the open-file limit of {limit} allows fewer clients than --max-concurrency; {remedy}"
     return None
 

@@ -1,4 +1,4 @@
-"""A rank that forwards requests to an external engine, which it has either started or attached to."""
+"""A rank that starts an external engine or attaches to one, warms it up, and watches it."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ from fastdeploy_dp.config.secrecy import masked_command
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, EngineKilled, PortTaken, StartupError
 from fastdeploy_dp.external.cancelling import cancel_all
-from fastdeploy_dp.external.client import EngineClient
+from fastdeploy_dp.external.client import EngineClient, EngineInfo
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.engines.base import LaunchContext
 from fastdeploy_dp.external.failover.check import check_strategies
@@ -60,6 +60,7 @@ class ProxyRank(BaseRank):
         self._async_resources = AsyncExitStack()
         self._process: EngineProcess | None = None  # None for an attached server
         self._has_plugin = False
+        self._slots = Slots(0)
         self._probes: dict[str, ProbeRequest] = {}  # by task
         self._missing_routes: tuple[str, ...] = ()
         self._registration = ""  # see `Announcement`
@@ -87,17 +88,17 @@ class ProxyRank(BaseRank):
             self.plan.node_id,
             socket.address,
             self._setup.model_version,
-            self._engine.max_model_len,
+            self._engine.info.max_model_len,
             kv_blocks=0,
             kv_peer=None,
             tasks=(tuple(self._probes) or ("generate",)) if self.plan.takes_requests else (),
             engine_pid=self._process.pid if self._process else None,
             takes_any_name=self._engine.adapter.takes_any_name,
-            models=self._engine.models,
+            models=self._engine.info.models,
             missing_routes=self._missing_routes,
             pairing=self._engine.adapter.pairing(self.cfg),
             registration=self._registration,
-            resume_strategies={kind: [*names] for kind, names in self._engine.resume_strategies.items()},
+            resume_strategies={kind: [*names] for kind, names in self._engine.info.resume_strategies.items()},
             probe=self._probe_for_api_servers(),
         )
 
@@ -132,8 +133,7 @@ class ProxyRank(BaseRank):
             url, api_key = cfg.attach[plan.replica], cfg.engine_api_key
         else:
             url, api_key = f"http://127.0.0.1:{plan.engine_port}", cfg.engine_api_key or secrets.token_hex(16)
-        self._engine = EngineClient(url, api_key, adapter_for(cfg))
-        self._engine.has_role = plan.role != "mixed"
+        self._engine = EngineClient(EngineInfo(url, api_key, has_role=plan.role != "mixed"), adapter_for(cfg))
         self._async_resources.callback(self._engine.close)
         if not cfg.attach:
             await self._spawn(cfg, api_key or "", run_folder / f"engine-{plan.rank}")
@@ -152,8 +152,7 @@ class ProxyRank(BaseRank):
         context = LaunchContext(cfg, plan, self._setup.group, os.environ, api_key, scratch)
         launch = adapter.launch(context)
         command, self._has_plugin = build_command(context, launch), launch.has_plugin
-        self._engine.defaults = launch.defaults
-        self._engine.slots = Slots(launch.private_slots)
+        self._engine.info.defaults, self._slots = launch.defaults, Slots(launch.private_slots)
         if plan.role != "mixed" and adapter.pairing(cfg) == "together":
             self._registration = json.dumps(adapter.registration(context))
         if port := launch.monitoring_port:
@@ -171,7 +170,7 @@ class ProxyRank(BaseRank):
         self._missing_routes = await find_missing_routes(engine)
         if self._registration:
             # Such an engine cannot answer without a partner of the other role, so it gets no warm-up request.
-            engine.resume_strategies = {} if cfg.relay_only else {"text": ["replay"]}
+            engine.info.resume_strategies = {} if cfg.relay_only else {"text": ["replay"]}
             return
         if self.plan.role != "mixed" and engine.adapter.pairing(cfg) == "together":
             raise ConfigError(
@@ -183,7 +182,7 @@ class ProxyRank(BaseRank):
         self._probes = await warm_up(engine, cfg.startup_timeout)
         if (probe := self._probes.get("generate")) and not cfg.relay_only:
             await learn_stream_features(engine, probe, cfg.startup_timeout, has_plugin=self._has_plugin)
-            if self._has_plugin and not engine.can_force_tokens:
+            if self._has_plugin and not engine.info.can_force_tokens:
                 log.warning("%s does not use our plugin, so fewer streams can move", engine.adapter.title)
             if self.plan.role != "prefill":
                 await self._learn_resume_strategies(run_folder)
@@ -197,18 +196,18 @@ class ProxyRank(BaseRank):
             vars(self.cfg),
             installed_at,
             self.plan.role,
-            engine.can_force_tokens,
+            engine.info.can_force_tokens,
         )
         record = run_folder / f"strategies-{sha256(repr(release).encode()).hexdigest()[:16]}.json"
         with suppress(OSError, ValueError):  # another rank may be writing it
-            engine.resume_strategies = json.loads(record.read_bytes())
+            engine.info.resume_strategies = json.loads(record.read_bytes())
             return
         self._enter_phase("checking how streams can be resumed")
         if not await check_strategies(engine):
             log.warning("the engine is too slow to prove every way to resume a stream; see /status")
         elif not self.cfg.attach:
             with suppress(OSError):
-                record.write_text(json.dumps(engine.resume_strategies))
+                record.write_text(json.dumps(engine.info.resume_strategies))
 
     async def _serve(self, stopping: threading.Event) -> None:
         process, probe = self._process, next(iter(self._probes.values()), None)
@@ -216,7 +215,7 @@ class ProxyRank(BaseRank):
         cpu_seconds = process.cpu_seconds if process and by_cpu_time else None
         is_compiling = process.is_compiling if process else lambda: False
         monitor = HealthMonitor(self._engine, probe, self.cfg.stall_timeout, cpu_seconds, is_compiling)
-        intake = ProxyIntake(self._socket, self._engine, monitor.check_health, self.cfg)
+        intake = ProxyIntake(self._socket, self._engine, self._slots, monitor.check_health, self.cfg)
 
         def report_state() -> None:
             self._report(RankHeartbeat(intake.load(), intake.has_served, self._engine.pause.is_on))

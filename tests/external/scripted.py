@@ -1,17 +1,16 @@
-"""Runs a rank's and an API server's real stream code against an engine that is a function in this process."""
+"""Runs an API server's real stream code against an engine that is a function in this process."""
 
 import asyncio
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
-import msgspec
-
 from fastdeploy_dp import Config
-from fastdeploy_dp.external.client import EngineClient
+from fastdeploy_dp.external.attempt import Attempt, EngineRequest
+from fastdeploy_dp.external.client import EngineClient, EngineInfo
+from fastdeploy_dp.external.failover.transcript import SentEvents
 from fastdeploy_dp.external.http import HttpResponse
-from fastdeploy_dp.external.proxy import ProxyAttempt
-from fastdeploy_dp.gateway.proxy.job import ProxyJob
+from fastdeploy_dp.external.streams.events import Ending
 from fastdeploy_dp.ipc import proxy
 from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
 
@@ -24,11 +23,11 @@ class ScriptedEngine(EngineClient):
     """`generate(path, body)` gives a stream's events, and `tokenizer` has `tokenize` and `detokenize`."""
 
     def __init__(self, adapter, generate, tokenizer=None, *, has_plugin=False):
-        super().__init__("http://127.0.0.1:9", None, adapter)
-        self.can_force_tokens = has_plugin
-        self.resume_strategies = {"text": list(get_args(proxy.StrategyName))}
-        self.resume_strategies["reasoning"] = self.resume_strategies["text"]
-        self.models = ["toy"]
+        super().__init__(EngineInfo("http://127.0.0.1:9"), adapter)
+        self.info.can_force_tokens = has_plugin
+        self.info.resume_strategies = {"text": list(get_args(proxy.StrategyName))}
+        self.info.resume_strategies["reasoning"] = self.info.resume_strategies["text"]
+        self.info.models = ["toy"]
         self.events_left = None  # before the connection breaks
         self.bodies = []
         self._generate, self._tokenizer = generate, tokenizer
@@ -55,7 +54,7 @@ class Received:
     data: bytes = b""
     protections: list = field(default_factory=list)
     strategies: list = field(default_factory=list)
-    end: proxy.ResponseEnd | None = None
+    end: Ending | None = None
     failure: str | None = None
 
     @property
@@ -66,32 +65,22 @@ class Received:
 def receive(engine, body, breaks=(), *, path=None, seed=7, key_name=None, **settings):
     """What a client gets if one attempt after another breaks after these numbers of events."""
     path = path or (CHAT if "messages" in body else COMPLETIONS)
-    headers, data = {"content-type": "application/json"}, json.dumps({"stream": True, **body}).encode()
-    request = proxy.ProxyRequest(0, "POST", path, headers, data, seed=seed, key_name=key_name)
-    job = ProxyJob(version="", dispatcher=None, arrived=0, listener=None, request=request)
-    received = Received()
+    request = replace(EngineRequest.post(path, {"stream": True, **body}), seed=seed, key_name=key_name)
+    received, sent = Received(), SentEvents()
 
-    def take(item):
-        match item:
-            case proxy.StreamProtection():
-                job.protect(item.mode)
-                received.protections.append(item.mode)
-            case proxy.StreamResumed():
-                received.strategies.append(item.strategy)
-            case proxy.StreamChunk():
-                job.record(item)
-                received.data += item.data
-            case _:
-                assert received.end is None
-                received.end = item
+    def deliver(events, tokens):
+        received.data += events
+        if received.protections[-1:] != [sent.protection]:
+            received.protections.append(sent.protection)
 
     for engine.events_left in [*breaks, None]:
-        state = job.sent_events.blocks() if job.has_sent else None
-        attempt = ProxyAttempt(
-            msgspec.structs.replace(request, sent_events=state), engine, take, Config(**settings)
-        )
-        failure = asyncio.run(attempt.run(None))
-        received.failure = failure and failure.reason
-        if not failure or failure.is_clients or not job.can_move:
+        attempt = Attempt(request, engine, Config(**settings), sent, deliver, received.strategies.append)
+        result = asyncio.run(attempt.run())
+        deliver(getattr(result, "last_events", b""), 0)
+        if isinstance(result, Ending):
+            received.end, received.failure = result, None
+            break
+        received.failure = result.reason
+        if result.is_clients or (sent.has_any and sent.protection == "none"):
             break
     return received

@@ -1,4 +1,4 @@
-"""The ranks' HTTP client, against a server that writes the bytes it is told to."""
+"""Our HTTP client for engines, against a server that writes the bytes it is told to."""
 
 import asyncio
 from itertools import pairwise

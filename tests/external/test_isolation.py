@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
-from fastdeploy_dp.external.isolation import Slots, without_cache_counts
+from fastdeploy_dp.external.isolation import Slots, takes_one_slot, without_cache_counts
 from fastdeploy_dp.gateway.proxy.job import text_block_hashes
 from fastdeploy_dp.ipc.openai_wire import COMPLETIONS
 from tests.external.scripted import ScriptedEngine, receive
@@ -39,7 +39,9 @@ def test_no_request_reuses_a_slot_in_which_another_name_was_last(arrivals, count
         await pass_time(delay)
         with suppress(ConnectionError):
             body = {"n": 2} if kind == "two choices" else {}
-            async with slots.assign(COMPLETIONS, body, blocks_of(name, topic)) as fields:
+            async with slots.assign(
+                blocks_of(name, topic), takes_one=takes_one_slot(COMPLETIONS, body)
+            ) as fields:
                 assert not fields.get("cache_prompt", True) or last_names[fields["id_slot"]] == name
                 if kind == "refused":
                     raise ConnectionError
@@ -56,7 +58,7 @@ def test_each_conversation_keeps_its_slot_and_its_cache():
     async def turns():
         slots, given = Slots(3), []
         for name, topic in [("alice", "a"), ("bob", "a"), ("alice", "b")] * 2:
-            async with slots.assign(COMPLETIONS, {}, blocks_of(name, topic)) as fields:
+            async with slots.assign(blocks_of(name, topic), takes_one=True) as fields:
                 given.append((fields["id_slot"], fields.get("cache_prompt", True)))
         return given
 
@@ -69,7 +71,11 @@ def test_an_engine_without_a_means_reports_no_cached_tokens():
     engine = ScriptedEngine(ENGINE_ADAPTERS["command"], lambda path, body: events)
     body = {"prompt": "a", "stream_options": {"include_usage": True}}
     alone, beside_others = receive(engine, body), receive(engine, body, key_name="bob")
-    assert (alone.events, alone.end.cached_tokens, beside_others.end.cached_tokens) == (events, 8, 0)
+    assert (alone.events, alone.end.usage.cached_tokens, beside_others.end.usage.cached_tokens) == (
+        events,
+        8,
+        None,
+    )
     assert beside_others.events == json.loads(json.dumps(events).replace(": 8", ": 0"))
 
 

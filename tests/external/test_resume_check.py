@@ -67,7 +67,7 @@ def engine_with(parser, *, reasons=True, rounds_at=(), adapter=VLLM, completion_
 @pytest.mark.parametrize("name", FAULTY_PARSERS)
 def test_a_parser_that_cannot_resume_never_changes_an_answer(name):
     engine, body = engine_with(FAULTY_PARSERS[name]), CHAT | {"logprobs": True}
-    assert "token_ids" not in itertools.chain(*engine.resume_strategies.values())
+    assert "token_ids" not in itertools.chain(*engine.info.resume_strategies.values())
     unbroken = assemble(receive(engine, body).events)
     for cut in range(len(PIECES)):
         assert assemble(receive(engine, body, [cut]).events) == unbroken
@@ -75,7 +75,7 @@ def test_a_parser_that_cannot_resume_never_changes_an_answer(name):
 
 @pytest.mark.parametrize("rounds_at", [(), (2,), (4, 5), (8,), range(12, 19)])
 def test_a_sound_parser_passes_although_rounding_changes_words(rounds_at):
-    strategies = engine_with(sound, rounds_at=rounds_at).resume_strategies
+    strategies = engine_with(sound, rounds_at=rounds_at).info.resume_strategies
     assert strategies == {"text": ["token_ids", "replay"], "reasoning": ["token_ids", "replay"]}
 
 
@@ -83,24 +83,26 @@ def test_reasoning_is_asked_for_and_judged_apart_from_plain_text():
     def only_text_resumes(piece, is_reasoning, seen):
         return FAULTY_PARSERS["starts in the text"](piece, is_reasoning, seen)
 
-    strategies = engine_with(only_text_resumes, reasons=None).resume_strategies
+    strategies = engine_with(only_text_resumes, reasons=None).info.resume_strategies
     assert strategies == {"text": ["token_ids", "completion", "replay"], "reasoning": ["replay"]}
 
 
 def test_a_kind_of_answer_that_the_check_has_not_seen_gets_only_exact_strategies():
     engine = engine_with(sound)
-    engine.resume_strategies = engine_with(sound, reasons=False).resume_strategies
+    engine.info.resume_strategies = engine_with(sound, reasons=False).info.resume_strategies
     assert receive(engine, CHAT, [3]).strategies == ["replay"]
 
 
 def test_a_completions_route_that_parses_reasoning_is_not_used_for_text():
-    assert engine_with(sound, reasons=False, adapter=FASTDEPLOY).resume_strategies == {
+    assert engine_with(sound, reasons=False, adapter=FASTDEPLOY).info.resume_strategies == {
         "text": ["token_ids", "completion", "replay"]
     }
     engine = engine_with(sound, reasons=False, adapter=FASTDEPLOY, completion_field="reasoning_content")
-    assert engine.resume_strategies == {"text": ["replay"]}
+    assert engine.info.resume_strategies == {"text": ["replay"]}
 
-    engine.resume_strategies = {"text": ["completion", "replay"]}  # as if only some prompts had that effect
+    engine.info.resume_strategies = {
+        "text": ["completion", "replay"]
+    }  # as if only some prompts had that effect
     received = receive(engine, CHAT, [3])
     assert received.strategies == ["completion", "replay"]
     assert assemble(received.events)[0]["content"] == "".join(TEXT)
@@ -111,4 +113,6 @@ def test_an_engine_that_is_too_slow_for_the_check_gets_only_exact_strategies(mon
     monkeypatch.setattr(engine, "request", lambda *arguments: asyncio.Future())
     monkeypatch.setattr(check, "TIME_LIMIT", 0.01)
     assert not asyncio.run(check.check_strategies(engine))
-    assert engine.resume_strategies == {kind: ["forced_tokens", "replay"] for kind in ("text", "reasoning")}
+    assert engine.info.resume_strategies == {
+        kind: ["forced_tokens", "replay"] for kind in ("text", "reasoning")
+    }

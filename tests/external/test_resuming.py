@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.engines.base import SamplingDefaults
+from fastdeploy_dp.external.failover import resume
 from tests.external import scripted
 from tests.external.answers import assemble
 from tests.external.scripted import ScriptedEngine, encode_stream, receive
@@ -86,7 +87,12 @@ def engine_for(adapter, *scripts, takes_ids=True, **options):
 
 def whole(received):
     assert received.end and not received.failure
-    return assemble(received.events), received.events[-1]["usage"], received.end
+    return (
+        assemble(received.events),
+        received.events[-1]["usage"],
+        received.end.finish_reason,
+        received.end.usage,
+    )
 
 
 scripts = st.tuples(*(st.sampled_from([[], part]) for part in (THOUGHT, TEXT, FIRST_CALL, SECOND_CALL))).map(
@@ -187,7 +193,7 @@ def test_an_added_seed_makes_a_stream_replayable_and_a_clients_own_is_kept():
 @pytest.mark.parametrize(("proven", "seed"), [(["token_ids", "replay"], None), (["replay"], 7)])
 def test_a_seed_is_added_only_if_the_stream_may_come_to_need_a_replay(proven, seed):
     engine = engine_for(VLLM, THOUGHT + TEXT)
-    engine.resume_strategies["reasoning"] = proven
+    engine.info.resume_strategies["reasoning"] = proven
     assert receive(engine, CHAT, [3]).strategies == proven[:1] and engine.bodies[0].get("seed") == seed
 
 
@@ -199,7 +205,7 @@ def test_a_seed_or_a_penalty_is_resumed_exactly_if_possible(adapter, fields):
 
 def test_a_penalty_in_the_models_defaults_is_resumed_exactly_too():
     engine = engine_for(VLLM, TEXT, has_plugin=True)
-    engine.defaults = SamplingDefaults(has_penalty=True)
+    engine.info.defaults = SamplingDefaults(has_penalty=True)
     assert receive(engine, CHAT, [3]).strategies == ["forced_tokens"]
 
 
@@ -209,7 +215,7 @@ def test_a_penalty_in_the_models_defaults_is_resumed_exactly_too():
 )
 def test_a_moved_answer_keeps_the_limit_that_the_engine_gives_it(defaults, asked, left):
     engine = engine_for(VLLM, TEXT)
-    engine.defaults, engine.max_model_len = SamplingDefaults(*defaults), 1000
+    engine.info.defaults, engine.info.max_model_len = SamplingDefaults(*defaults), 1000
     receive(engine, CHAT | {"max_tokens": asked}, [3])
     assert engine.bodies[1].get("max_tokens") == left
 
@@ -296,11 +302,23 @@ def test_another_formats_opening_is_neither_sent_nor_progress_and_its_tokens_are
     engine = ScriptedEngine(VLLM, lambda path, body: events)
     received = receive(engine, {}, [1], path=path)
     assert received.events == events and engine.progress_count == 2
-    assert (received.end.reason, received.end.prompt_tokens, received.end.completion_tokens) == (
-        "length",
-        5,
-        2,
-    )
+    assert (
+        received.end.finish_reason,
+        received.end.usage.prompt_tokens,
+        received.end.usage.completion_tokens,
+    ) == ("length", 5, 2)
+
+
+@pytest.mark.parametrize(("adapter", "strategy"), [(VLLM, "token_ids"), (OTHER, "replay")])
+def test_the_text_of_a_resumed_stream_is_passed_on_unparsed_with_the_first_id(monkeypatch, adapter, strategy):
+    parsed, parse = [], resume.parse_event
+    monkeypatch.setattr(resume, "parse_event", lambda raw: parsed.append(raw) or parse(raw))
+    engine = engine_for(adapter, ["<think>", *["Let"] * 100, "</think>", *[" fine"] * 100])
+    engine.post_json = lambda path, body: asyncio.sleep(0, {"prompt": ""})
+    received = receive(engine, CHAT, [5, 150])
+    assert received.strategies == [strategy] * 2 and whole(received) == whole(receive(engine, CHAT))
+    assert len({event["id"] for event in received.events}) == 1
+    assert len(parsed) < 20 + (150 if strategy == "replay" else 0)
 
 
 @pytest.mark.parametrize("finished", [1, 2])

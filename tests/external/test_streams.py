@@ -7,9 +7,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
+from fastdeploy_dp.external.failover.transcript import SentEvents
 from fastdeploy_dp.external.streams.events import IncompleteAnswer
 from fastdeploy_dp.external.streams.relay import CompletionRelay
-from fastdeploy_dp.ipc.proxy import ResponseEnd
+from fastdeploy_dp.ipc.openai_wire import Usage
 from tests.external.doubles import toy
 from tests.external.scripted import ScriptedEngine, encode_stream, receive
 
@@ -114,16 +115,19 @@ def test_packed_tokens_are_continued_unless_one_was_withheld(size, withheld, bre
 def test_events_are_read_however_the_bytes_are_cut(sizes, newline):
     clean = b"".join(encode_stream(events_of(VLLM, {"prompt": [1], "max_tokens": 8})))
     data, items = (b": ping\n\n" + clean).replace(b"\n", newline), []
-    stream = CompletionRelay(0, None, toy_engine(VLLM), items.append, 0)
+    stream = CompletionRelay(
+        None, toy_engine(VLLM), SentEvents(), lambda events, tokens: items.append(events), 0
+    )
     for size in [*sizes, len(data)]:
         stream.feed(data[:size])
         data = data[size:]
-    assert b"".join(item.data for item in items[1:-1]) == clean
-    assert items[-1] == ResponseEnd(0, "length", 1, 0, 8)
+    ending = stream.close()
+    assert b"".join(items) + ending.last_events == clean
+    assert (ending.finish_reason, ending.usage) == ("length", Usage(prompt_tokens=1, completion_tokens=8))
 
 
 def test_a_stream_that_ends_without_a_finish_reason_is_not_taken_as_whole():
-    stream = CompletionRelay(0, None, toy_engine(VLLM), lambda item: None, 0)
+    stream = CompletionRelay(None, toy_engine(VLLM), SentEvents(), lambda events, tokens: None, 0)
     stream.feed(b'data: {"choices": [{"text": "a"}]}\n\n')
     with pytest.raises(IncompleteAnswer):
         stream.close()

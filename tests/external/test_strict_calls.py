@@ -6,11 +6,11 @@ import json
 import pytest
 
 from fastdeploy_dp import Config
+from fastdeploy_dp.external.attempt import Attempt, EngineRequest
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
+from fastdeploy_dp.external.failover.transcript import SentEvents
 from fastdeploy_dp.external.http import HttpResponse
-from fastdeploy_dp.external.proxy import ProxyAttempt
 from fastdeploy_dp.ipc.openai_wire import CHAT
-from fastdeploy_dp.ipc.proxy import ProxyRequest
 from tests.external.scripted import ScriptedEngine
 
 DRAFT = {"$schema": "http://json-schema.org/draft-07/schema#"}
@@ -35,10 +35,9 @@ def test_a_whole_answer_is_passed_on_only_if_its_strict_calls_fit(schema, argume
     call = {"function": {"name": "look", "arguments": arguments}}
     answer = {"choices": [{"message": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]}
     body = {"messages": [], "tools": [{"function": {"name": "look", "strict": True, "parameters": schema}}]}
-    request = ProxyRequest(0, "POST", CHAT, {"content-type": "application/json"}, json.dumps(body).encode())
-    engine, outputs = ScriptedEngine(ENGINE_ADAPTERS["vllm"], None), []
+    request = EngineRequest.post(CHAT, body)
+    engine = ScriptedEngine(ENGINE_ADAPTERS["vllm"], None)
     response = HttpResponse(200, "application/json", json.dumps(answer).encode())
     engine.request = lambda *given: asyncio.sleep(0, response)
-    failure = asyncio.run(ProxyAttempt(request, engine, outputs.append, Config()).run(None))
-    assert problem in failure.reason if problem else not failure
-    assert any(getattr(output, "body", None) for output in outputs) == (not problem)
+    result = asyncio.run(Attempt(request, engine, Config(), SentEvents(), None).run())
+    assert problem in result.reason if problem else result.whole == response

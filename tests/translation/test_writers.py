@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.proxy.chat_reader import ChatReader, engine_error
+from fastdeploy_dp.gateway.protocols.output import Outcome
+from fastdeploy_dp.gateway.proxy.source import ChatReader
 from fastdeploy_dp.gateway.translation.messages_writer import MessagesWriter
 from fastdeploy_dp.gateway.translation.responses_request import (
     ResponseSettings,
@@ -17,6 +18,7 @@ from fastdeploy_dp.gateway.translation.responses_request import (
     responses_to_chat,
 )
 from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter
+from fastdeploy_dp.ipc.openai_wire import read_error
 from tests.translation import strict
 
 USAGE = {"prompt_tokens": 9, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
@@ -36,9 +38,9 @@ def call_chunk(index, **function):
 
 
 def translate(writer, data):
-    reader = ChatReader(writer)
+    reader = ChatReader(writer, outcome := Outcome())
     ending = b': comment\n\ndata: {"choices":[],"usage":%b}\n\ndata: [DONE]\n\n' % json.dumps(USAGE).encode()
-    return writer.begin(0) + reader.read_events(data + ending) + asyncio.run(writer.end(reader.outcome))
+    return writer.begin(0) + reader.read_events(data + ending) + asyncio.run(writer.end(outcome))
 
 
 @given(texts, texts, st.lists(texts, max_size=2), st.integers(1, 9))
@@ -70,11 +72,11 @@ def test_the_events_add_up_to_the_answer_that_is_not_streamed(reasoning, content
 
     whole_calls = [{"id": f"c{index}", "function": call} for index, call in enumerate(calls)]
     whole = {"content": content, "reasoning_content": reasoning, "tool_calls": whole_calls}
-    reader = ChatReader(writer := writers()[1])
+    reader = ChatReader(writer := writers()[1], outcome := Outcome())
     reader.read(
         json.dumps({"choices": [{"message": whole, "finish_reason": "stop"}], "usage": USAGE}).encode()
     )
-    asyncio.run(writer.end(reader.outcome))
+    asyncio.run(writer.end(outcome))
     assert json.dumps(writer.body()).replace(writer.body()["id"], message.id) == json.dumps(messages.body())
     assert strict.checked_message(messages.body()) == message
 
@@ -141,4 +143,4 @@ def test_events_that_cannot_be_translated_are_an_error(data):
     "body", [b"no", b'{"error": "no"}', b'{"detail": "no"}', b'{"error": {"message": "no", "code": 400}}']
 )
 def test_each_engines_error_gives_its_message(body):
-    assert (str(error := engine_error(400, body)), error.code) == ("no", None)
+    assert read_error(body) == ("no", None, None)

@@ -6,23 +6,20 @@ send reasoning as text. We therefore cut a short answer, resume it as a moved st
 """
 
 import asyncio
-import zlib
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, field
-
-import msgspec
+from dataclasses import dataclass, field, replace
 
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.external.attempt import Attempt, EngineRequest
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.failover.strategies import EXACT_STRATEGIES
-from fastdeploy_dp.external.failover.transcript import SentChoice, Transcript
-from fastdeploy_dp.external.lora import LoraAdapters
-from fastdeploy_dp.external.proxy import ProxyAttempt
+from fastdeploy_dp.external.failover.transcript import SentChoice, SentEvents, Transcript
+from fastdeploy_dp.external.streams.events import Ending
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
-from fastdeploy_dp.ipc.proxy import ProxyOutput, ProxyRequest, StrategyName, StreamChunk
+from fastdeploy_dp.ipc.proxy import StrategyName
 
 TIME_LIMIT = 15.0  # seconds for the whole check
 QUESTION = "Count from 1 to 10."
@@ -40,7 +37,7 @@ class _Answer:
     chunks: list[bytes] = field(default_factory=list)
 
     def until(self, end: int | None = None) -> SentChoice:
-        return Transcript.read([zlib.compress(b"".join(self.chunks[:end]))]).choices[0]
+        return Transcript().read(b"".join(self.chunks[:end])).choices[0]
 
     def cuts_in(self, part: str) -> list[int]:
         """Positions that have words of this part, "reasoning" or "content", on both sides."""
@@ -59,8 +56,8 @@ class _HasEnough(Exception):
 
 async def check_strategies(engine: EngineClient) -> bool:
     """Fills in the client's `resume_strategies`. False if that took too long, so that some are unproven."""
-    exact = [name for name in EXACT_STRATEGIES if name != "forced_tokens" or engine.can_force_tokens]
-    engine.resume_strategies = {"text": exact, "reasoning": exact}
+    exact = [name for name in EXACT_STRATEGIES if name != "forced_tokens" or engine.info.can_force_tokens]
+    engine.info.resume_strategies = {"text": exact, "reasoning": exact}
     with suppress(asyncio.TimeoutError):
         await asyncio.wait_for(_add_proven(engine, exact), TIME_LIMIT)
         return True
@@ -68,7 +65,7 @@ async def check_strategies(engine: EngineClient) -> bool:
 
 
 async def _add_proven(engine: EngineClient, exact: list[StrategyName]) -> None:
-    strategies, adapter = engine.resume_strategies, engine.adapter
+    strategies, adapter = engine.info.resume_strategies, engine.adapter
     chat = {"messages": [{"role": "user", "content": QUESTION}]}
     if not _to_prove(engine, chat):
         return
@@ -105,8 +102,8 @@ async def _ask_chat(engine: EngineClient, chat: Json, *, should_reason: bool) ->
 
 
 async def _ask(engine: EngineClient, body: Json, max_tokens: int = MAX_TOKENS) -> _Answer:
-    room = min(MAX_TOKENS, engine.max_model_len // 2 or MAX_TOKENS)
-    body = body | {"model": engine.models[0], "stream": True, "temperature": 0}
+    room = min(MAX_TOKENS, engine.info.max_model_len // 2 or MAX_TOKENS)
+    body = body | {"model": engine.info.models[0], "stream": True, "temperature": 0}
     for _ in range(TRIES):  # a busy engine may pack a whole part into one event
         answer = await _receive(engine, _Answer(body | {"max_tokens": min(max_tokens, room)}))
         if not answer.until().content or all(map(answer.cuts_in, answer.parts)):
@@ -117,7 +114,7 @@ async def _ask(engine: EngineClient, body: Json, max_tokens: int = MAX_TOKENS) -
 async def _proven(engine: EngineClient, answer: _Answer) -> list[StrategyName]:
     async def resumes(name: StrategyName, part: str) -> bool:
         limited = copy(engine)
-        limited.resume_strategies = {"text": [name], "reasoning": [name]}
+        limited.info = replace(engine.info, resume_strategies={"text": [name], "reasoning": [name]})
         for cut in answer.cuts_in(part):
             resumed = await _receive(limited, _Answer(answer.body, answer.chunks[:cut]))
             if (verdict := _compare(answer, resumed.until(), cut, part)) is not None:
@@ -148,26 +145,29 @@ def _compare(answer: _Answer, resumed: SentChoice, cut: int, part: str) -> bool 
     return getattr(resumed, part).startswith(getattr(answer.until(cut + 2), part).rstrip()) or None
 
 
+class _Recorder(SentEvents):
+    """Adds the engine's chunks to an answer, until that has enough text."""
+
+    def __init__(self, answer: _Answer) -> None:
+        super().__init__()
+        for chunk in answer.chunks:
+            super().add(chunk)
+        self._answer, self._text_chunks = answer, 0
+
+    def add(self, events: bytes) -> None:
+        self._answer.chunks.append(events)
+        self._text_chunks += bool(_Answer({}, [events]).until().content.strip())
+        if self._text_chunks == TEXT_CHUNKS:
+            raise _HasEnough
+
+
 async def _receive(engine: EngineClient, answer: _Answer) -> _Answer:
     """Adds the engine's chunks to `answer`. If that already has some, the engine must resume it."""
-    text_chunks = 0
-
-    def take(output: ProxyOutput) -> None:
-        nonlocal text_chunks
-        if isinstance(output, StreamChunk):
-            answer.chunks.append(output.raw or output.data)
-            text_chunks += bool(_Answer({}, answer.chunks[-1:]).until().content.strip())
-            if text_chunks == TEXT_CHUNKS:
-                raise _HasEnough
-
-    request = ProxyRequest(
-        0,
-        "POST",
-        CHAT if "messages" in answer.body else COMPLETIONS,
-        {"content-type": "application/json"},
-        msgspec.json.encode(answer.body),
-        sent_events=[zlib.compress(chunk) for chunk in answer.chunks],
-    )
+    request = EngineRequest.post(CHAT if "messages" in answer.body else COMPLETIONS, answer.body)
     with suppress(_HasEnough):  # after a failure, the comparison finds the output missing
-        await ProxyAttempt(request, engine, take, Config()).run(LoraAdapters(engine))
+        ending = await Attempt(
+            request, engine, Config(), _Recorder(answer), lambda events, tokens: None
+        ).run()
+        if isinstance(ending, Ending):
+            answer.chunks.append(ending.last_events)
     return answer

@@ -1,7 +1,10 @@
 """Rewrites the events of a continuation, so that they read as the rest of the first answer."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
+
+import msgspec
 
 from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.failover.strategies import CannotResume, Continuation
@@ -17,6 +20,7 @@ from fastdeploy_dp.external.streams.events import (
     token_ids,
 )
 from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.ipc.openai_wire import CHAT
 from fastdeploy_dp.ipc.stop_strings import StopMatcher
 
 
@@ -36,6 +40,8 @@ class Stitcher:
         self._earlier_characters = 0 if continuation.repeats else len(before.content)
         self._boundary = None if continuation.repeats else _TextBoundary(request, before, continuation)
         self._open_field = _open_field(request, before)
+        self._is_in_reasoning = False
+        self._unparsed_reasoning = 0  # tokens
 
     def stitch(self, event: Json) -> Iterator[Json]:
         """The events for the client, of one choice each. Raises CannotResume."""
@@ -64,7 +70,33 @@ class Stitcher:
                 if usage := single.get("usage"):
                     stitched["usage"] = self.whole_usage(usage)
                 self._sent.record(stitched)
+                self._is_in_reasoning = any(map(delta.get, REASONING_FIELDS))
                 yield stitched
+
+    def renames(self, raw: bytes, event: Json) -> list[tuple[bytes, bytes]] | None:
+        """The replacements of bytes that stitch further text events like this one, if that is enough."""
+        request, envelope = self._request, self._sent.envelope
+        if self._boundary:
+            is_joined = not self._boundary.is_open
+        else:
+            sent = self._sent.choices[0].strands
+            is_joined = all(self._repeated[0, strand] >= len(items) for strand, items in sent.items())
+        has_same_shape = request.is_chat == (self._continuation.path == CHAT) and request.choices == 1
+        if not (is_joined and has_same_shape) or request.wants_logprobs or not request.has_separate_choices:
+            return None
+        renames = []
+        for name, ours in envelope.items():
+            if event.get(name) != ours:
+                theirs = re.escape(msgspec.json.encode(event.get(name)))
+                if not (found := re.search(rb'("%b": ?)%b' % (name.encode(), theirs), raw)):
+                    return None
+                renames.append((found[0], found[1] + msgspec.json.encode(ours)))
+        return renames
+
+    def count_unparsed(self, tokens: int) -> None:
+        """These went to the client by way of `renames`, since the latest event that was stitched."""
+        self.new_tokens += tokens
+        self._unparsed_reasoning += tokens * self._is_in_reasoning
 
     def stitch_length_limit(self) -> Iterator[Json]:
         """Ends a choice that needs no request, because it has no tokens left."""
@@ -86,7 +118,9 @@ class Stitcher:
                 "cached_tokens": min(cached, prompt)
             }
         if earlier and (details := usage.get("completion_tokens_details")):
-            reasoning = self._sent.choices[continuation.choice or 0].reasoning_tokens
+            reasoning = (
+                self._sent.choices[continuation.choice or 0].reasoning_tokens + self._unparsed_reasoning
+            )
             whole["completion_tokens_details"] = details | {"reasoning_tokens": reasoning}
         return usage | whole
 

@@ -70,11 +70,14 @@ class Strategy:
         """Lowers the length limits by the `used` tokens. None if nothing is left."""
         request, engine = self.request, self.engine
         usual = None if request.is_chat else engine.adapter.default_max_tokens
-        limits = (request.max_tokens or usual or engine.defaults.max_tokens, engine.defaults.token_cap)
+        limits = (
+            request.max_tokens or usual or engine.info.defaults.max_tokens,
+            engine.info.defaults.token_cap,
+        )
         left = [limit - used for limit in limits if limit]
         # Without a limit of ours, an attached server still applies its own default, which we do not know.
         states_limit = bool(left) or "messages" not in body
-        left += [engine.max_model_len - prompt_tokens - used] if engine.max_model_len else []
+        left += [engine.info.max_model_len - prompt_tokens - used] if engine.info.max_model_len else []
         if min(left, default=1) <= 0:
             return None
         body = {name: value for name, value in body.items() if name not in _LIMIT_FIELDS}
@@ -106,7 +109,9 @@ class ForcedTokens(Strategy):
     name = "forced_tokens"
 
     def is_possible(self) -> bool:
-        return self.engine.can_force_tokens and self.sent.has_all_ids and self.request.has_separate_choices
+        return (
+            self.engine.info.can_force_tokens and self.sent.has_all_ids and self.request.has_separate_choices
+        )
 
     async def _continue(self, body: Json, sent: SentChoice) -> Continuation:
         return Continuation(self._path, self.engine.adapter.force_tokens(body, sent.ids), repeats=True)
@@ -235,8 +240,8 @@ def possible_strategies(request: StreamRequest, sent: Transcript, engine: Engine
     if request.is_chat or engine.adapter.parses_completions:
         # Reasoning that the client does not want is not among the sent events.
         kind = "reasoning" if sent.has_reasoning or not request.wants_reasoning else "text"
-        names = [name for name in names if name in engine.resume_strategies.get(kind, EXACT_STRATEGIES)]
-    if request.has_sampler_state or engine.defaults.has_penalty:
+        names = [name for name in names if name in engine.info.resume_strategies.get(kind, EXACT_STRATEGIES)]
+    if request.has_sampler_state or engine.info.defaults.has_penalty:
         names.sort(key=lambda name: name not in EXACT_STRATEGIES)
     ranked = (_STRATEGIES[name](request, sent, engine) for name in names)
     return [strategy for strategy in ranked if strategy.is_possible() and not sent.has_opaque_output]
@@ -253,5 +258,5 @@ def needs_seed(request: StreamRequest, engine: EngineClient) -> bool:
     if request.is_repeatable or (request.choices > 1 and not engine.adapter.seeds_each_choice):
         return False
     sent = Transcript()
-    sent.has_reasoning = "reasoning" in engine.resume_strategies
+    sent.has_reasoning = "reasoning" in engine.info.resume_strategies
     return "none" in (protection(request, Transcript(), engine), protection(request, sent, engine))

@@ -1,9 +1,14 @@
-"""What a client has received of an answer, read from the events as the engine sent them."""
+"""What a client has received of an answer.
 
+`SentEvents` keeps the events as the engine sent them. If the stream moves, they are read into a `Transcript`.
+"""
+
+import asyncio
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from fastdeploy_dp.external.engines.base import Json
@@ -19,8 +24,12 @@ from fastdeploy_dp.external.streams.events import (
     token_id_slot,
     token_ids,
 )
+from fastdeploy_dp.ipc.proxy import Protection
 from fastdeploy_dp.ipc.sse import SseParser
 
+BLOCK_CHUNKS = 64
+# Events repeat most of their bytes, so this holds about a million tokens.
+MAX_COMPRESSED_BYTES = 16 << 20
 # A comment among the kept events. It says that the event before it completed a tool call.
 CALL_IS_WHOLE = b": whole call"
 _ENVELOPE_FIELDS = ("id", "object", "created", "model")  # the same in every event of an answer
@@ -97,15 +106,21 @@ class Transcript:
         self.has_opaque_output = False
         self._latest_choice = 0
 
-    @classmethod
-    def read(cls, blocks: list[bytes]) -> "Transcript":
-        transcript = cls()
-        for raw in SseParser().feed(b"".join(map(zlib.decompress, blocks))):
+    def read(self, events: bytes) -> "Transcript":
+        for raw in SseParser().feed(events):
             if raw == CALL_IS_WHOLE:
-                transcript.note_whole_call()
+                self.note_whole_call()
             elif not is_done(raw) and (event := parse_event(raw)):
-                transcript.record(event)
-        return transcript
+                self.record(event)
+        return self
+
+    def copy(self) -> "Transcript":
+        twin = copy(self)
+        twin.choices = defaultdict(SentChoice)
+        for index, sent in self.choices.items():
+            parts = {part: items.copy() for part, items in sent.strands.items()}
+            twin.choices[index] = replace(sent, strands=defaultdict(list, parts))
+        return twin
 
     def record(self, event: Json) -> None:
         if holder := prompt_id_holder(event):
@@ -142,3 +157,42 @@ class Transcript:
     @property
     def ends_in_call(self) -> bool:
         return any(sent.ends_in_call for sent in self.choices.values())
+
+
+class SentEvents:
+    """It outlives the attempts at a request, and each adds to it."""
+
+    __slots__ = ("_blocks", "_compressed_bytes", "_latest", "has_any", "protection")
+
+    def __init__(self) -> None:
+        self.has_any = False
+        self.protection: Protection | None = None  # None until an attempt has said
+        self._blocks: list[bytes] = []
+        self._compressed_bytes = 0
+        self._latest: list[bytes] = []
+
+    def protect(self, mode: Protection) -> None:
+        """Events are dropped while there is no protection, so a stream cannot regain it."""
+        if not (self.has_any and self.protection == "none"):
+            self.protection = mode
+
+    def add(self, events: bytes) -> None:
+        self.has_any = True
+        self._latest.append(events)
+        if len(self._latest) == BLOCK_CHUNKS:
+            self._compress()
+
+    def _compress(self) -> None:
+        latest, self._latest = self._latest, []
+        if self.protection == "none" or self._compressed_bytes > MAX_COMPRESSED_BYTES:
+            self.protection, self._blocks = "none", []
+        else:
+            self._blocks.append(zlib.compress(b"".join(latest), 1))
+            self._compressed_bytes += len(self._blocks[-1])
+
+    async def transcript(self) -> Transcript:
+        transcript, latest = Transcript(), b"".join(self._latest)
+        for block in list(self._blocks):
+            transcript.read(zlib.decompress(block))
+            await asyncio.sleep(0)  # a long answer takes long to read, and other streams must go on
+        return transcript.read(latest)

@@ -1,1 +1,1 @@
-"""Relays the server-sent events of an external engine to the API server."""
+"""Relays the server-sent events of an external engine to a client."""

@@ -1,15 +1,17 @@
 """The events of a chat or text completion: how to read one, and what its parts are."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
 import msgspec
 
 from fastdeploy_dp.external.client import EngineError
 from fastdeploy_dp.external.engines.base import Json
-from fastdeploy_dp.ipc.proxy import ResponseEnd
+from fastdeploy_dp.external.http import HttpResponse
+from fastdeploy_dp.ipc.openai_wire import ABORT_REASONS, DONE, Usage
 from fastdeploy_dp.ipc.sse import event_data
 
-DONE = b"data: [DONE]"
-# The finish reasons with which vLLM and FastDeploy end an answer that they have cut short.
-ABORT_REASONS = ("abort", "recover_stop")
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 TEXT_FIELDS = (*REASONING_FIELDS, "content", "text", "refusal")
 # Output that we can pass on, but can neither continue nor compare.
@@ -19,12 +21,38 @@ _decode = msgspec.json.Decoder(Json).decode
 _encode = msgspec.json.Encoder().encode
 
 
+# Gets whole events that are ready for the client, and the number of tokens in them.
+Deliver = Callable[[bytes, int], None]
+
+
+@dataclass(slots=True)
+class Ending:
+    """How an attempt has succeeded. The last events are here, so a stream cannot move once it is complete."""
+
+    finish_reason: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    last_events: bytes = b""
+    last_tokens: int = 0
+    whole: HttpResponse | None = None  # the answer, if it was not streamed
+    kv_fields: Json = field(default_factory=dict)  # of a prefill leg: what the decode rank's request needs
+
+    @classmethod
+    def of(
+        cls, finish_reason: str | None, usage: Json | None, events: bytes = b"", tokens: int = 0
+    ) -> "Ending":
+        """Counts that are not integers are ignored."""
+        counts = Usage()
+        with suppress(msgspec.ValidationError):
+            counts = msgspec.convert(usage, Usage)
+        return cls(finish_reason, counts, events, tokens)
+
+
 class IncompleteAnswer(Exception):
     """The engine did not produce the whole answer, but reported no error. Another rank may succeed."""
 
 
 def is_done(raw: bytes) -> bool:
-    return b"[DONE]" in raw and event_data(raw).strip() == b"[DONE]"
+    return DONE in raw and event_data(raw).strip() == DONE
 
 
 def parse_event(raw: bytes) -> Json | None:
@@ -85,18 +113,3 @@ def prompt_id_holder(event: Json) -> Json | None:
     choices = event.get("choices") or ()
     holders = (event, *choices, *map(delta_of, choices))
     return next((holder for holder in holders if holder.get("prompt_token_ids")), None)
-
-
-def response_end(key: int, reason: str | None, usage: Json | None) -> ResponseEnd:
-    """A count that is missing from `usage`, or is not an integer, becomes 0."""
-
-    def count(holder: object, name: str) -> int:
-        return value if isinstance(holder, dict) and isinstance(value := holder.get(name), int) else 0
-
-    return ResponseEnd(
-        key,
-        "length" if reason == "length" else "stop",
-        count(usage, "prompt_tokens"),
-        count(usage and usage.get("prompt_tokens_details"), "cached_tokens"),
-        count(usage, "completion_tokens"),
-    )

@@ -4,12 +4,10 @@ Such a stream cannot be resumed. Its opening events are held back until output f
 that was only queued can still go to another rank.
 """
 
-from collections.abc import Callable
-
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines.base import Json
-from fastdeploy_dp.external.streams.events import IncompleteAnswer, is_done, parse_event, response_end
-from fastdeploy_dp.ipc.proxy import ProxyOutput, StreamChunk, StreamProtection
+from fastdeploy_dp.external.failover.transcript import SentEvents
+from fastdeploy_dp.external.streams.events import Deliver, Ending, IncompleteAnswer, is_done, parse_event
 from fastdeploy_dp.ipc.sse import EVENT_END, SseParser
 
 # An engine's HTTP server may send these before its model has done anything.
@@ -20,28 +18,26 @@ _OPENING_EVENTS = frozenset(
 
 
 class OtherFormatRelay:
-    def __init__(self, key: int, engine: EngineClient, emit: Callable[[ProxyOutput], None]) -> None:
+    def __init__(self, engine: EngineClient, sent: SentEvents, deliver: Deliver) -> None:
         self.has_begun = False  # whether the engine has generated anything
-        self.is_complete = False
-        self._key = key
         self._engine = engine
-        self._emit = emit
+        self._sent = sent
+        self._deliver = deliver
         self._parser = SseParser()
         self._held = b""
         self._usage: Json = {}
         self._reached_limit = False
-        emit(StreamProtection(key, "none"))
+        sent.protect("none")
 
     def feed(self, data: bytes) -> bool:
-        """Takes the response's next bytes, and returns `is_complete`. Raises as `parse_event` does."""
+        """Takes the response's next bytes, and returns True at its end. Raises as `parse_event` does."""
         for raw in self._parser.feed(data):
             if is_done(raw):
                 self._held += raw + EVENT_END
-                self.close()
-                break
+                return True
             if event := parse_event(raw):
                 self._add(raw, event)
-        return self.is_complete
+        return False
 
     def _add(self, raw: bytes, event: Json) -> None:
         kind = event.get("type") or ""
@@ -55,17 +51,15 @@ class OtherFormatRelay:
             self._engine.progress_count += 1
         if self.has_begun:
             is_token = kind.endswith((".delta", "block_delta")) or bool(event.get("content"))
-            self._emit(StreamChunk(self._key, self._held, int(is_token)))
+            self._sent.has_any = True
+            self._deliver(self._held, int(is_token))
             self._held = b""
 
-    def close(self) -> None:
+    def close(self) -> Ending:
         """Call this when the HTTP response has ended normally."""
         if not self.has_begun:
             raise IncompleteAnswer("the stream ended before any output")
-        if not self.is_complete:
-            self.is_complete = True
-            self._emit(StreamChunk(self._key, self._held, 0))
-            self._emit(response_end(self._key, "length" if self._reached_limit else "stop", self._usage))
+        return Ending.of("length" if self._reached_limit else "stop", self._usage, self._held)
 
     def cancel(self) -> None:
         return

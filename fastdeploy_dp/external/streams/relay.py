@@ -1,35 +1,34 @@
 """Passes the events of a chat or text completion on to the API server.
 
 Most streams never move, so most events are not parsed. An event that only adds text is recognized by a few
-searches in its bytes. The API server keeps those bytes, and they are read only if the stream must resume.
+searches in its bytes. We keep those bytes, and read them only if the stream must resume.
 """
 
 import asyncio
 import re
-from collections.abc import Callable
 
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.failover.strategies import ForcedTokens, protection
-from fastdeploy_dp.external.failover.transcript import CALL_IS_WHOLE, Transcript
-from fastdeploy_dp.external.streams.additions import NO_IDS, Additions
+from fastdeploy_dp.external.failover.transcript import CALL_IS_WHOLE, SentEvents, Transcript
 from fastdeploy_dp.external.streams.events import (
-    DONE,
     TEXT_FIELDS,
+    Deliver,
+    Ending,
     IncompleteAnswer,
     delta_of,
     encode_event,
     has_output,
     is_done,
     parse_event,
-    response_end,
     split_choices,
     token_ids,
 )
+from fastdeploy_dp.external.streams.extra_fields import NO_IDS, ExtraFields
 from fastdeploy_dp.external.streams.holdback import ChoiceEvent, Holdback
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.external.strict_calls import check_calls, strict_schemas
-from fastdeploy_dp.ipc.proxy import Protection, ProxyOutput, StreamChunk, StreamProtection
+from fastdeploy_dp.ipc.openai_wire import DONE_EVENT
 from fastdeploy_dp.ipc.sse import EVENT_END, SseParser
 
 _QUOTE = ord('"')
@@ -37,55 +36,31 @@ _FINISH_OR_CALL = re.compile(rb'on"(?:(?<="finish_reason"): ?"|(?<="function"))'
 
 
 class CompletionRelay:
-    """`request` is None for a stream that will not be resumed. `sent` is what earlier ranks have sent.
+    """`request` is None for a stream that will not be resumed. What it delivers is added to `sent`.
 
     A tool call is held back for at most `call_hold` seconds. With None, it is held until it is whole, unless
     forced tokens can resume it. Call `cancel` if the stream is abandoned.
     """
 
-    __slots__ = (
-        "_call_hold",
-        "_emit",
-        "_ending",
-        "_engine",
-        "_finish_reason",
-        "_finished_choices",
-        "_hidden_ids",
-        "_hold_timers",
-        "_holdbacks",
-        "_is_between_events",
-        "_key",
-        "_parser",
-        "_protection",
-        "_request",
-        "_sent",
-        "_text_marker",
-        "_usage",
-        "additions",
-        "has_begun",
-        "is_complete",
-    )
-
     def __init__(
         self,
-        key: int,
         request: StreamRequest | None,
         engine: EngineClient,
-        emit: Callable[[ProxyOutput], None],
+        sent: SentEvents,
+        deliver: Deliver,
         call_hold: float | None,
-        sent: Transcript | None = None,
+        transcript: Transcript | None = None,
     ) -> None:
-        self.additions = Additions(request, engine)
+        self.extra = ExtraFields(request, engine)
         self.has_begun = False  # whether the engine has generated anything
-        self.is_complete = False
-        self._key = key
         self._request = request
         self._engine = engine
-        self._emit = emit
+        self._sent = sent
+        self._deliver = deliver
         self._call_hold = call_hold if request else 0
         self._parser = SseParser()
         self._is_between_events = True
-        self._hidden_ids = self.additions.hidden_ids
+        self._hidden_ids = self.extra.hidden_ids
         self._holdbacks: dict[int, Holdback] = {}  # by choice
         self._hold_timers: dict[int, asyncio.TimerHandle] = {}
         self._ending: list[ChoiceEvent] = []  # what follows the choices, such as the usage
@@ -95,27 +70,27 @@ class CompletionRelay:
         # How the text of the next event is expected to begin, such as `"content":"`. None to parse it.
         self._text_marker: bytes | None = None
         # It gets only the events that we parse, which is enough to tell what kinds of output there are.
-        self._sent = sent or Transcript()
-        self._protection: Protection | None = None
-        self._report_protection()
+        self._transcript = transcript or Transcript()
+        self._has_done_event = False
+        self._update_protection()
 
     def feed(self, data: bytes) -> bool:
-        """Takes the response's next bytes, and returns `is_complete`. Raises as `parse_event` does."""
+        """Takes the response's next bytes, and returns True at its end. Raises as `parse_event` does."""
         # Nearly always this is one whole event that adds text, and it need not even be split.
         if self._is_between_events and data.find(b"\n") == len(data) - 2 and self._send_if_text(data):
             return False
         for raw in self._parser.feed(data):
-            if self._send_if_text(raw + EVENT_END):
-                continue
-            if is_done(raw):
-                if not self.has_begun:
-                    raise IncompleteAnswer("the stream ended before any output")
-                self.finish(DONE + EVENT_END)
-                break
-            if event := parse_event(raw):
-                self.add(encode_event(event) if self.additions.drop_reasoning(event) else raw, event)
+            if not self._send_if_text(raw + EVENT_END) and self._read(raw):
+                return True
         self._is_between_events = data.endswith(EVENT_END)
-        return self.is_complete
+        return False
+
+    def _read(self, raw: bytes) -> bool:
+        """Parses an event. True if it ends the response."""
+        self._has_done_event = is_done(raw)
+        if not self._has_done_event and (event := parse_event(raw)):
+            self._add(encode_event(event) if self.extra.drop_reasoning(event) else raw, event)
+        return self._has_done_event
 
     def _send_if_text(self, raw: bytes) -> bool:
         """Sends an event on if it only adds text of the same kind as the last one."""
@@ -129,34 +104,31 @@ class CompletionRelay:
         ):
             return False
         self._engine.progress_count += 1
-        if ids := self._hidden_ids:
-            self._emit(StreamChunk(self._key, ids.sub(NO_IDS, raw), 1, raw=raw))
-        else:
-            self._emit(StreamChunk(self._key, raw, 1))
+        self._sent.add(raw)
+        self._deliver(ids.sub(NO_IDS, raw) if (ids := self._hidden_ids) else raw, 1)
         return True
 
-    def add(self, raw: bytes, event: Json) -> None:
-        """Takes an event that has been parsed."""
+    def _add(self, raw: bytes, event: Json) -> None:
         self._text_marker = None
         self._usage = self._engine.adapter.usage(event) or self._usage
         choices = event.get("choices") or [{}]
         if len(choices) > 1:
             for single in split_choices(event):
-                self.add(encode_event(single), single)
+                self._add(encode_event(single), single)
             return
         choice = choices[0]
         if has_output(choice) or token_ids(choice) or choice.get("finish_reason"):
-            self.note_progress()
+            self._note_progress()
         self._finish_reason = choice.get("finish_reason") or self._finish_reason
         self._finished_choices += bool(choice.get("finish_reason"))
         if not choice and self._finish_reason:
             self._ending.append(ChoiceEvent(raw, event, choice))
             return
         self._hold(choice.get("index") or 0, ChoiceEvent(raw, event, choice))
-        if not (self.additions.need_parsing or any(held.events for held in self._holdbacks.values())):
-            self._text_marker = _text_marker(raw, choice)
+        if not (self.extra.need_parsing or any(held.events for held in self._holdbacks.values())):
+            self._text_marker = text_marker(raw, choice)
 
-    def note_progress(self) -> None:
+    def _note_progress(self) -> None:
         self.has_begun = True
         self._engine.progress_count += 1
 
@@ -171,7 +143,7 @@ class CompletionRelay:
             and delta_of(event.choice).get("tool_calls")
         ):
             assert self._request
-            can_force = ForcedTokens(self._request, self._sent, self._engine).is_possible()
+            can_force = ForcedTokens(self._request, self._transcript, self._engine).is_possible()
             holdback.holds_calls = not (can_force and token_ids(event.choice))
         released = holdback.add(event)
         holds_call = holdback.held_call is not None
@@ -191,55 +163,52 @@ class CompletionRelay:
     def _send(self, events: list[ChoiceEvent], *, ends_with_whole_call: bool = False) -> None:
         raw = b"".join(event.raw + EVENT_END for event in events)
         for event in events:
-            self._sent.record(event.parsed)
+            self._transcript.record(event.parsed)
         if ends_with_whole_call:
             raw += CALL_IS_WHOLE + EVENT_END
-            self._sent.note_whole_call()
-        self._report_protection()
-        data = self._for_client(events)
-        self._emit(StreamChunk(self._key, data, _count_tokens(events), raw=None if raw == data else raw))
+            self._transcript.note_whole_call()
+        self._update_protection()
+        self._sent.add(raw)
+        self._deliver(self._for_client(events), _count_tokens(events))
 
     def _for_client(self, events: list[ChoiceEvent]) -> bytes:
-        shown = (self.additions.hide(event.raw, event.parsed) for event in events)
+        shown = (self.extra.hide(event.raw, event.parsed) for event in events)
         return b"".join(raw + EVENT_END for raw in shown if raw)
 
-    def _report_protection(self) -> None:
-        mode = protection(self._request, self._sent, self._engine) if self._request else "none"
-        if mode != self._protection:
-            self._protection = mode
-            self._emit(StreamProtection(self._key, mode))
+    def _update_protection(self) -> None:
+        request = self._request
+        self._sent.protect(protection(request, self._transcript, self._engine) if request else "none")
 
-    def close(self) -> None:
-        """Call this when the HTTP response has ended normally. Some servers send no [DONE]."""
-        if not self.is_complete:
-            if self._finished_choices < max(
-                len(self._holdbacks), self._request.choices if self._request else 1
-            ):
-                raise IncompleteAnswer("the stream ended without a finish reason")
-            self.finish(b"")
+    def close(self) -> Ending:
+        """Call this when the HTTP response has ended normally. Raises IncompleteAnswer or BrokenCall."""
+        if self._has_done_event:
+            if not self.has_begun:
+                raise IncompleteAnswer("the stream ended before any output")
+            return self._finish(DONE_EVENT, self._usage)
+        if self._finished_choices < max(len(self._holdbacks), self._request.choices if self._request else 1):
+            raise IncompleteAnswer("the stream ended without a finish reason")
+        return self._finish(b"", self._usage)  # some servers send no [DONE]
 
-    def finish(self, last_event: bytes, usage: Json | None = None) -> None:
-        """Raises BrokenCall."""
-        self.cancel()
+    def _finish(self, last_event: bytes, usage: Json | None) -> Ending:
         events = [event for held in self._holdbacks.values() for event in held.events] + self._ending
         if self._request and (schemas := strict_schemas(self._request.body)):
             for event in events:
-                self._sent.record(event.parsed)
+                self._transcript.record(event.parsed)
             cut_off = {
                 e.choice.get("index") or 0 for e in events if e.choice.get("finish_reason") == "length"
             }
-            for index in self._sent.choices.keys() - cut_off:
-                check_calls(schemas, self._sent.choices[index].whole_calls)
-        self.is_complete = True
-        self._emit(StreamChunk(self._key, self._for_client(events) + last_event, _count_tokens(events)))
-        self._emit(response_end(self._key, self._finish_reason, usage or self._usage))
+            for index in self._transcript.choices.keys() - cut_off:
+                check_calls(schemas, self._transcript.choices[index].whole_calls)
+        return Ending.of(
+            self._finish_reason, usage, self._for_client(events) + last_event, _count_tokens(events)
+        )
 
     def cancel(self) -> None:
         for timer in self._hold_timers.values():
             timer.cancel()
 
 
-def _text_marker(raw: bytes, choice: Json) -> bytes | None:
+def text_marker(raw: bytes, choice: Json) -> bytes | None:
     names = filter(delta_of(choice).get, TEXT_FIELDS)
     spellings = (b'"%b":%b"' % (name.encode(), space) for name in names for space in (b"", b" "))
     return next((marker for marker in spellings if marker in raw), None)

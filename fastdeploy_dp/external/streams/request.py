@@ -50,7 +50,7 @@ class StreamRequest:
 
         self.choices = fields.n or 1
         # False if the choices cannot be asked for one at a time.
-        self.has_separate_choices = not _has_many_prompts(fields.prompt) and (fields.best_of or 1) == 1
+        self.has_separate_choices = not has_many_prompts(fields.prompt) and (fields.best_of or 1) == 1
         self.stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop or []
         limit = fields.n_predict or fields.max_completion_tokens or fields.max_tokens
         self.max_tokens = limit if limit and limit > 0 else None
@@ -81,7 +81,7 @@ class StreamRequest:
         return self.has_schema or self.has_other_grammar
 
 
-def _has_many_prompts(prompt: object) -> bool:
+def has_many_prompts(prompt: object) -> bool:
     return isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
 
 

@@ -11,7 +11,7 @@ from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
 from fastdeploy_dp.gateway.builtin.choice import token_name
 from fastdeploy_dp.gateway.builtin.grammar.checker import shared_checker
 from fastdeploy_dp.gateway.builtin.prompts import AnyRequest, PromptBuilder
-from fastdeploy_dp.gateway.builtin.response import GenerationResponse
+from fastdeploy_dp.gateway.builtin.source import TokenSource
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.protocols.answers import DetokenizeAnswer, TokenizeAnswer
@@ -88,11 +88,18 @@ class BuiltinHandler(ModelHandler):
             [sequence.prompt for sequence in generation.sequences],
             has_reasoning=generation.form.reasoning is not None,
         )
-        response = GenerationResponse(
-            request, options, generation, self._prompts.tokenizer, writer, self.backend
+        source = TokenSource(
+            request, options, generation, self._prompts.tokenizer, writer, self._gateway.dispatcher
         )
-        self._gateway.track(response, request.resources)
-        await response.run()
+        jobs = source.make_jobs(
+            version=self.backend.version,
+            key_name=request.record.key,
+            arrived=request.arrived,
+            wanted_rank=request.wanted_rank,
+        )
+        self._gateway.track(source.response, request.resources)
+        if answer := await source.response.run(jobs):
+            await request.respond(answer)
 
     async def count_prompt_tokens(self, request: ModelRequest) -> int:
         return len(

@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, SECONDS_BUCKETS, Column
 
+_GENERATED, _INTER_TOKEN = int(Column.GENERATED_TOKENS), int(Column.INTER_TOKEN)  # enum arithmetic is slow
+_INTER_TOKEN_SUM = _INTER_TOKEN + HISTOGRAM_WIDTH - 1
+
 
 class CounterRow:
     """The counts of one rank."""
@@ -23,6 +26,12 @@ class CounterRow:
     def observe(self, histogram: Column, seconds: float, times: int = 1) -> None:
         self._cells[histogram + bisect_left(SECONDS_BUCKETS, seconds)] += times
         self._cells[histogram + HISTOGRAM_WIDTH - 1] += seconds * times
+
+    def count_token(self, seconds_since_last: float) -> None:
+        cells = self._cells
+        cells[_GENERATED] += 1.0
+        cells[_INTER_TOKEN + bisect_left(SECONDS_BUCKETS, seconds_since_last)] += 1.0
+        cells[_INTER_TOKEN_SUM] += seconds_since_last
 
 
 class SharedCounters:

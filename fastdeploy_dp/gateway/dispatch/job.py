@@ -12,7 +12,7 @@ from fastdeploy_dp.gateway.dispatch.counters import CounterRow
 from fastdeploy_dp.ipc.control import Announcement, Member
 from fastdeploy_dp.ipc.counters import Column, Health, MoveOutcome, move_column
 from fastdeploy_dp.ipc.messages import FromRank, Load, ToRank
-from fastdeploy_dp.ipc.proxy import StrategyName
+from fastdeploy_dp.ipc.proxy import Protection, StrategyName
 
 
 @dataclass(slots=True)
@@ -91,6 +91,11 @@ class Job:
     def length(self) -> int:
         """Prompt and output tokens."""
         raise NotImplementedError
+
+    @property
+    def protection(self) -> Protection | None:
+        """None while it is not known."""
+        return "continue"
 
     @property
     def principal(self) -> "Job":

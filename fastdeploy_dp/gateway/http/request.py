@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
@@ -43,7 +43,9 @@ class ModelRequest:
     fields: dict[str, Any]  # of a JSON body
     required_name: str | None = None  # its model's name, if only some ranks serve that
     writer: AnswerWriter | None = None  # set if this chat request was translated from another API
-    on_response_id: Callable[[str], None] | None = None  # gets the id of a response that the engine stores
+    claim_response: Callable[[str], Awaitable[None]] | None = (
+        None  # gets the id of one that the engine stores
+    )
 
     @property
     def record(self) -> RequestRecord:

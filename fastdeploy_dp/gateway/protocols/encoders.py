@@ -12,8 +12,15 @@ from msgspec import UNSET, UnsetType
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.protocols import answers
 from fastdeploy_dp.gateway.protocols.answers import TokenUsage
-from fastdeploy_dp.gateway.protocols.output import ChoiceDelta, Outcome, TextWriter, ToolCallDelta, Writer
+from fastdeploy_dp.gateway.protocols.output import (
+    ChoiceDelta,
+    Outcome,
+    OutputWriter,
+    TextWriter,
+    ToolCallDelta,
+)
 from fastdeploy_dp.gateway.protocols.requests import GenerationRequest
+from fastdeploy_dp.ipc.openai_wire import DONE_EVENT
 
 _encode = msgspec.json.encode
 
@@ -26,7 +33,7 @@ def error_event(error: ApiError) -> bytes:
     return event(error.body())
 
 
-class _ChoicesWriter(Writer):
+class _ChoicesWriter(OutputWriter):
     """`prompts` has one for each choice. `has_reasoning` says that it is split from the content."""
 
     id_prefix: str
@@ -51,9 +58,6 @@ class _ChoicesWriter(Writer):
     def _answer(self, choices: list[ChoiceDelta], usage: TokenUsage | UnsetType = UNSET) -> msgspec.Struct:
         """The whole answer, or one chunk if the request asks for a stream."""
 
-    def begin(self, prompt_tokens: int) -> bytes:
-        return b""
-
     def add(self, delta: ChoiceDelta, so_far: Outcome) -> bytes:
         if self._whole:
             self._whole[delta.index].extend(delta)
@@ -74,7 +78,7 @@ class _ChoicesWriter(Writer):
     async def end(self, outcome: Outcome) -> bytes:
         self._outcome = outcome
         has_usage = self._request.stream and self._request.stream_options.include_usage
-        return (event(self._answer([], self._usage(outcome))) if has_usage else b"") + b"data: [DONE]\n\n"
+        return (event(self._answer([], self._usage(outcome))) if has_usage else b"") + DONE_EVENT
 
     def body(self) -> msgspec.Struct:
         return self._answer(self._whole, self._usage(self._outcome))

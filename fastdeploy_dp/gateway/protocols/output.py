@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
+from starlette.responses import Response
 
-from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.ipc.messages import FinishReason
 
 TextWriter = Callable[[str], bytes]
@@ -70,15 +71,30 @@ class Outcome:
 
 
 class Writer(ABC):
-    """Writes one answer in one API's format.
+    """Writes one answer in one API's format. The methods that return bytes make the events of a stream."""
 
-    The methods return the events of a stream. If the answer is not streamed, the caller drops those, and asks
-    for `body` after `end`.
-    """
-
-    @abstractmethod
     def begin(self, prompt_tokens: int) -> bytes:
         """`prompt_tokens` is 0 if the count is not known yet."""
+        return b""
+
+    def keep_alive(self) -> bytes:
+        """For a stream that has had no other event for a while."""
+        return b": waiting\n\n"
+
+    @abstractmethod
+    async def end(self, outcome: Outcome) -> bytes: ...
+
+    @abstractmethod
+    def error_events(self, error: ApiError) -> bytes:
+        """They end a stream instead of `end`."""
+
+    @abstractmethod
+    async def whole_response(self, outcome: Outcome, headers: dict[str, str]) -> Response:
+        """Instead of `end`, for an answer that is not streamed."""
+
+
+class OutputWriter(Writer):
+    """Writes the model's output itself, instead of passing on what an engine has written."""
 
     @abstractmethod
     def add(self, delta: ChoiceDelta, so_far: Outcome) -> bytes: ...
@@ -88,11 +104,9 @@ class Writer(ABC):
         """A quicker `add` for a choice's further deltas, if they have only text. None if it has none."""
 
     @abstractmethod
-    async def end(self, outcome: Outcome) -> bytes: ...
+    def body(self) -> object:
+        """The whole answer, after `end`."""
 
-    @abstractmethod
-    def body(self) -> object: ...
-
-    @abstractmethod
-    def error_events(self, error: ApiError) -> bytes:
-        """They end a stream instead of `end`."""
+    async def whole_response(self, outcome: Outcome, headers: dict[str, str]) -> Response:
+        await self.end(outcome)
+        return json_response(self.body(), headers=headers)

@@ -1,38 +1,54 @@
 """Sends requests to the ranks of an external engine, delivers their answers, and retries what fails."""
 
-import asyncio
 import secrets
+from dataclasses import replace
 from functools import partial
 
-from msgspec.structs import replace
+import msgspec
 
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.external.attempt import EngineRequest, Failure
+from fastdeploy_dp.external.failover.transcript import SentEvents
+from fastdeploy_dp.external.streams.events import Ending
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS, Backend, Dispatcher
+from fastdeploy_dp.gateway.dispatch.dispatcher import Backend, Dispatcher
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
-from fastdeploy_dp.gateway.http.record import TokenCounts
-from fastdeploy_dp.gateway.proxy.direct import DirectStreams
-from fastdeploy_dp.gateway.proxy.disaggregation import place
+from fastdeploy_dp.gateway.proxy.engine_link import EngineLink, Order
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
-from fastdeploy_dp.gateway.proxy.retries import RetryPolicy
-from fastdeploy_dp.host.open_files import direct_stream_limit
-from fastdeploy_dp.ipc import proxy
+from fastdeploy_dp.gateway.proxy.placement import RetryPolicy, place
+from fastdeploy_dp.gateway.proxy.source import EngineRefusal
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Membership
 from fastdeploy_dp.ipc.counters import Column
-from fastdeploy_dp.ipc.messages import Adapters, EngineAnswer, EngineCall, FromRank, Greeting
+from fastdeploy_dp.ipc.messages import Adapters, EngineAnswer, EngineCall, FromRank
+from fastdeploy_dp.ipc.proxy import StrategyName
 
 
 class ProxyBackend(Backend):
+    """It only decides. All I/O is in the `EngineLink` that it has for each rank."""
+
+    engine_link_class = EngineLink
+
     def __init__(self, dispatcher: Dispatcher, cfg: Config, model: int = 0) -> None:
         super().__init__(dispatcher, cfg, model)
-        self._calls: dict[int, asyncio.Future[EngineAnswer]] = {}  # by key
+        self._engines: dict[RankLink, EngineLink] = {}
         self._adapters = Adapters(0, {})
         self._draining_since: dict[RankLink, float] = {}
         self._retries = RetryPolicy(self.pool)
-        self._direct: dict[RankLink, DirectStreams] = {}
-        self._direct_room = direct_stream_limit()
+        self._clock = dispatcher.clock
+
+    def _engine_of(self, link: RankLink) -> EngineLink:
+        if link not in self._engines:
+            self._engines[link] = self.engine_link_class(link, self)
+        return self._engines[link]
+
+    def on_message(self, link: RankLink, message: FromRank) -> None:
+        self._engine_of(link).on_message(message)
+
+    async def engine_metrics(self, link: RankLink) -> EngineAnswer:
+        """Cancel it to give up."""
+        return await self._engine_of(link).ask_rank(EngineCall(self.dispatcher.new_key(), "GET", "/metrics"))
 
     # Starting a job.
 
@@ -41,75 +57,60 @@ class ProxyBackend(Backend):
         placement = place(job, self.pool, ranks, self.cfg.min_prefill_tokens)
         if placement is None:
             return False
-        link, partner, headers = placement.link, placement.prefill_link, job.request.headers
+        link, partner, request = placement.link, placement.prefill_link, job.request
         if partner:
-            headers["x-request-id"] = secrets.token_hex(16)  # an engine may still know an earlier attempt's
+            new_id = {"x-request-id": secrets.token_hex(16)}  # an engine may still know an earlier attempt's
+            registrations = partner.announcement.registration, link.announcement.registration
+            request = replace(request, headers=request.headers | new_id, registrations=registrations)
         elif placement.is_prefill_only:
-            headers.setdefault("x-request-id", secrets.token_hex(16))  # engines match the two requests by it
-        request = replace(
-            job.request,
-            sent_events=job.sent_events.blocks() if job.has_sent and job.sent_events else None,
-            registrations=(partner.announcement.registration, link.announcement.registration)
-            if partner
-            else None,
-        )
-        kv_fields, job.kv_fields = job.kv_fields, b""  # the KV that they name can be fetched only once
-        job.attempt_has_output = False
+            request.headers.setdefault("x-request-id", secrets.token_hex(16))  # engines match the legs by it
+            request = replace(request, is_prefill_leg=True)
+        elif job.kv_fields is not None:
+            request = replace(request, kv_fields=job.kv_fields)
+        job.kv_fields = None  # the KV that they name can be fetched only once
         uncached = 0 if placement.has_kv else self.pool.uncached_tokens(job, link)
-        job.is_direct = (
-            link in self._direct and self._direct_room > 0 and self._direct[link].can_take(job, link)
-        )
-        key = self.dispatcher.assign(job, link, uncached, with_kv=placement.has_kv)
-        request = replace(request, key=key)
-        if job.is_direct:
-            self._direct_room -= 1
-            self._direct[link].start(request)
-            self.pool.index.store(link.rank, request.blocks)
-        else:
-            link.channel.send(
-                replace(request, is_prefill_leg=placement.is_prefill_only, added_fields=kv_fields)
-            )
+        self.dispatcher.assign(job, link, uncached, with_kv=placement.has_kv)
+        self._send(job, link, request)
         if partner:
-            self._start_prefill_job(job, request, partner)
+            self._start_prefill_job(job, partner, replace(request, is_prefill_leg=True))
         return True
 
-    def _start_prefill_job(self, job: ProxyJob, request: proxy.ProxyRequest, link: RankLink) -> None:
+    def _start_prefill_job(self, job: ProxyJob, link: RankLink, request: EngineRequest) -> None:
         job.prefill_job = ProxyJob(
             version=self.version,
-            dispatcher=self.dispatcher,
             arrived=job.arrived,
             rank=job.rank,  # so that it does not count as another request
             listener=job.listener,
             request=job.request,
             decode_job=job,
         )
-        key = self.dispatcher.assign(
-            job.prefill_job, link, self.pool.uncached_tokens(job, link), with_kv=True
-        )
+        self.dispatcher.assign(job.prefill_job, link, self.pool.uncached_tokens(job, link), with_kv=True)
         job.attempts.insert(-1, job.prefill_job.attempts[0])  # the last one must be the job's own
-        link.channel.send(replace(request, key=key, is_prefill_leg=True))
+        self._send(job.prefill_job, link, request)
+
+    def _send(self, job: ProxyJob, link: RankLink, request: EngineRequest) -> None:
+        job.attempt_has_output = False
+        order = Order(job.key, request, job.principal.sent, partial(self._on_result, link, job, request))
+        if not request.is_prefill_leg:
+            order.deliver, order.on_strategy = (
+                partial(self._on_events, link, job),
+                partial(_note_strategy, job),
+            )
+        self._engine_of(link).start(order)
+        self.pool.index.store(link.rank, request.blocks)
 
     def send_probe(self, link: RankLink, key: int) -> None:
-        path, body = link.announcement.probe or ("/health", "")
-        headers = {"content-type": "application/json"}
-        link.channel.send(proxy.ProxyRequest(key, "POST" if body else "GET", path, headers, body.encode()))
+        def on_result(result: Ending | Failure) -> None:
+            self.dispatcher.probes.on_answer(key, result.reason if isinstance(result, Failure) else None)
 
-    async def engine_metrics(self, link: RankLink) -> EngineAnswer:
-        """Cancel it to give up."""
-        key = self.dispatcher.new_key()
-        self._calls[key] = asyncio.get_running_loop().create_future()
-        link.channel.send(EngineCall(key, "GET", "/metrics"))
-        try:
-            return await self._calls[key]
-        finally:
-            del self._calls[key]
+        request = EngineRequest("GET", "/health", {}, b"", {})
+        if probe := link.announcement.probe:
+            request = EngineRequest.post(probe[0], msgspec.json.decode(probe[1]))
+        self._engine_of(link).start(Order(key, request, SentEvents(), on_result))
 
     def abort(self, job: Job, link: RankLink) -> None:
-        assert isinstance(job, ProxyJob)
-        if not job.is_direct:
-            super().abort(job, link)
-        elif link in self._direct:
-            self._direct[link].cancel(job.key)
+        if engine := self._engines.get(link):
+            engine.cancel(job.key)
 
     def on_job_ended(self, job: Job) -> None:
         self._retries.on_request()
@@ -117,7 +118,6 @@ class ProxyBackend(Backend):
     def on_attempt_ended(self, job: Job) -> None:
         assert isinstance(job, ProxyJob)
         job.is_decoding = False
-        self._direct_room += job.is_direct
         if job.decode_job:
             job.decode_job.prefill_job = None
         elif job.prefill_job:
@@ -125,52 +125,25 @@ class ProxyBackend(Backend):
 
     # Its output.
 
-    def on_message(self, link: RankLink, message: FromRank) -> None:
-        if isinstance(message, proxy.ProxyOutputs):
-            self._on_outputs(link, message.items)
-        elif (
-            isinstance(message, Greeting)
-            and message.engine
-            and link.announcement.address.startswith("ipc://")
-        ):
-            self._direct[link] = DirectStreams(link, self, message.engine, partial(self._on_outputs, link))
-        elif isinstance(message, EngineAnswer) and (call := self._calls.get(message.key)) and not call.done():
-            call.set_result(message)
-
-    def _on_outputs(self, link: RankLink, outputs: list[proxy.ProxyOutput]) -> None:
-        now, jobs = self.dispatcher.clock(), link.jobs
-        since: dict[float, int] = {}  # how many ordinary tokens follow one from each time
-        for output in outputs:
-            job = jobs.get(output.key)
-            if type(job) is not ProxyJob:
-                if isinstance(output, proxy.ResponseEnd | proxy.ProxyFailure):
-                    error = output.reason if isinstance(output, proxy.ProxyFailure) else None
-                    self.dispatcher.probes.on_answer(output.key, error)
-            elif type(output) is not proxy.StreamChunk:
-                self._on_other_output(link, job, output)
-            elif job.is_decoding and output.tokens == 1:
-                # Nearly all tokens come this way, and we count them together.
-                since[job.last_token_at] = since.get(job.last_token_at, 0) + 1
-                job.last_token_at = now
-                job.record(output)
-                job.listener.on_events(output.data)
-            else:
-                self._on_chunk(link, job, output, now)
-        for time, tokens in since.items():
-            link.counters.add(Column.GENERATED_TOKENS, tokens)
-            link.counters.observe(Column.INTER_TOKEN, now - time, tokens)
-
-    def _on_chunk(self, link: RankLink, job: ProxyJob, chunk: proxy.StreamChunk, now: float) -> None:
+    def _on_events(self, link: RankLink, job: ProxyJob, events: bytes, tokens: int) -> None:
+        now = self._clock()
+        if job.is_decoding and tokens == 1:  # nearly all tokens come this way
+            link.counters.count_token(now - job.last_token_at)
+            job.last_token_at = now
+            job.tokens += 1
+            job.listener.on_events(events)
+            return
         self.dispatcher.note_prefill_done(job, link)
-        if chunk.tokens:
+        if tokens:
             if job.tokens:
                 link.counters.observe(Column.INTER_TOKEN, now - job.last_token_at)
             else:
                 self.dispatcher.note_first_token(job, link, now)
             job.last_token_at = now
-            link.counters.add(Column.GENERATED_TOKENS, chunk.tokens)
-        job.record(chunk)
-        job.listener.on_events(chunk.data)
+            link.counters.add(Column.GENERATED_TOKENS, tokens)
+        job.tokens += tokens
+        job.attempt_has_output = True
+        job.listener.on_events(events)
         self.dispatcher.note_progress(job)
         self._blame_earlier_ranks(link, job)
         job.is_decoding = bool(job.tokens) and not is_suspect(job)
@@ -180,47 +153,45 @@ class ProxyBackend(Backend):
             self.dispatcher.outliers.on_served_elsewhere(earlier)
         job.failed_on = job.faulty_links = ()
 
-    def _on_other_output(self, link: RankLink, job: ProxyJob, output: proxy.ProxyOutput) -> None:
-        match output:
-            case proxy.StreamProtection():
-                job.protect(output.mode)
-            case proxy.StreamResumed() if job.move:
-                job.move.strategy = output.strategy
-            case proxy.FullResponse():
-                job.listener.on_full_response(output)
-            case proxy.ResponseEnd():
-                self._on_end(link, job, output)
-            case proxy.PrefillResult():
-                self._on_prefill_result(job, output)
-            case proxy.ProxyFailure():
-                self._on_failure(link, job, output)
+    def _on_result(
+        self, link: RankLink, job: ProxyJob, request: EngineRequest, result: Ending | Failure
+    ) -> None:
+        if isinstance(result, Failure):
+            self._on_failure(link, job, result)
+        elif request.is_prefill_leg:
+            self._on_prefill_end(job, result)
+        else:
+            self._on_end(link, job, result)
 
-    def _on_end(self, link: RankLink, job: ProxyJob, end: proxy.ResponseEnd) -> None:
-        link.counters.add(Column.PROMPT_TOKENS, end.prompt_tokens)
-        link.counters.add(Column.CACHED_TOKENS, end.cached_tokens)
-        link.counters.add(Column.GENERATED_TOKENS, max(end.completion_tokens - job.tokens, 0))
-        if job.is_direct:
-            self._direct[link].note_answer(end)
+    def _on_end(self, link: RankLink, job: ProxyJob, ending: Ending) -> None:
+        if not ending.whole:
+            self._on_events(link, job, ending.last_events, ending.last_tokens)
+        usage, counters = ending.usage, link.counters
+        uncounted = max((usage.completion_tokens or 0) - job.tokens, 0)
+        job.tokens += uncounted
+        counters.add(Column.GENERATED_TOKENS, uncounted)
+        counters.add(Column.PROMPT_TOKENS, usage.prompt_tokens or 0)
+        counters.add(Column.CACHED_TOKENS, usage.cached_tokens or 0)
         if job.first_token_at is None:  # it was not streamed
-            link.counters.observe(Column.QUEUE, job.queued)
-        job.tokens = max(end.completion_tokens, job.tokens)
+            counters.observe(Column.QUEUE, job.queued)
         self._blame_earlier_ranks(link, job)
-        self.dispatcher.finish(job, ENDINGS[end.reason], abort=False)
-        job.listener.on_end(TokenCounts(end.prompt_tokens, end.cached_tokens, job.tokens))
+        column = Column.ENDED_LENGTH if ending.finish_reason == "length" else Column.ENDED_STOP
+        self.dispatcher.finish(job, column, abort=False)
+        job.listener.on_end(ending, job.tokens)
 
-    def _on_prefill_result(self, job: ProxyJob, result: proxy.PrefillResult) -> None:
+    def _on_prefill_end(self, job: ProxyJob, ending: Ending) -> None:
         self.dispatcher.end_attempt(job, abort=False)
         if job.decode_job is None:
-            job.kv_fields = result.added_fields
+            job.kv_fields = ending.kv_fields
             self.dispatcher.submit(job)
         elif decode_link := job.decode_job.link:
-            decode_link.channel.send(proxy.PrefillFinished(job.decode_job.key))
+            self._engine_of(decode_link).note_prefill_done(job.decode_job.key)
 
     # Failures.
 
     def on_disconnected(self, link: RankLink) -> None:
-        if link in self._direct:
-            self._direct.pop(link).close()
+        if engine := self._engines.pop(link, None):
+            engine.close()
 
     def on_attempt_lost(self, job: Job, link: RankLink) -> None:
         assert isinstance(job, ProxyJob)
@@ -243,7 +214,7 @@ class ProxyBackend(Backend):
         self.dispatcher.end_attempt(decode_job, abort=True)
         return True
 
-    def _on_failure(self, link: RankLink, job: ProxyJob, failure: proxy.ProxyFailure) -> None:
+    def _on_failure(self, link: RankLink, job: ProxyJob, failure: Failure) -> None:
         why = "the engine refused it" if failure.is_clients else failure.reason
         self.dispatcher.end_attempt(job, abort=False, failure=why)
         if job.decode_job and not self._stop_partner(job := job.decode_job):
@@ -256,24 +227,23 @@ class ProxyBackend(Backend):
             self._move(job)
             self.dispatcher.submit(job)
             return
-        if failure.answer:
-            job.listener.on_full_response(failure.answer)
-        status = failure.answer.status if failure.answer else 502
-        code = "stream_interrupted" if job.has_sent and not failure.answer else None
-        self.dispatcher.fail(job, ApiError(status, failure.reason, code=code))
+        error = ApiError(502, failure.reason, code="stream_interrupted" if job.sent.has_any else None)
+        self.dispatcher.fail(
+            job, EngineRefusal(failure.answer, failure.reason, job.rank) if failure.answer else error
+        )
 
     def _can_move(self, job: ProxyJob) -> bool:
         """An adapter that has been loaded anew under the same name is another model."""
-        if job.has_sent and job.adapter and self._adapters.calls.get(job.adapter[0]) != job.adapter[1]:
+        if job.sent.has_any and job.adapter and self._adapters.calls.get(job.adapter[0]) != job.adapter[1]:
             return False
         return job.can_move
 
     def _move(self, job: ProxyJob) -> None:
-        self.dispatcher.retry(job, "none")  # the new rank will say which strategy it uses
+        self.dispatcher.retry(job, "none")  # the new attempt will say which strategy it uses
 
     def tick(self, now: float) -> None:
-        for streams in self._direct.values():
-            streams.report(now)
+        for engine in self._engines.values():
+            engine.tick(now)
         self._move_off_draining_ranks(now)
 
     # Planned restarts.
@@ -299,7 +269,7 @@ class ProxyBackend(Backend):
 
     def on_membership(self, membership: Membership) -> None:
         calls = {name: call for name, call in membership.adapters.calls.items() if call.model == self.model}
-        if (adapters := replace(membership.adapters, calls=calls)) != self._adapters:
+        if (adapters := msgspec.structs.replace(membership.adapters, calls=calls)) != self._adapters:
             self._adapters = adapters
             for link in self.pool.links.values():
                 self.on_connected(link)
@@ -307,3 +277,8 @@ class ProxyBackend(Backend):
     def on_connected(self, link: RankLink) -> None:
         if self._adapters.changed_ns:
             link.channel.send(self._adapters)
+
+
+def _note_strategy(job: ProxyJob, strategy: StrategyName) -> None:
+    if job.move:
+        job.move.strategy = strategy

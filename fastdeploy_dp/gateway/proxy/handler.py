@@ -1,30 +1,32 @@
 """Forwards a fixed list of routes to a model's external engine."""
 
-import asyncio
 import codecs
 import re
 import secrets
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 from urllib.parse import urlencode
 
 import msgspec
 from starlette.responses import Response
-from starlette.types import Message
 
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.external.attempt import EngineRequest
+from fastdeploy_dp.external.streams.request import has_many_prompts
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.builtin.grammar.checker import check_strict_tools
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
-from fastdeploy_dp.gateway.proxy.chat_reader import engine_error, prompt_tokens_of
-from fastdeploy_dp.gateway.proxy.job import ProxyJob, ProxyListener, text_block_hashes
+from fastdeploy_dp.gateway.proxy.job import ProxyJob, text_block_hashes
 from fastdeploy_dp.gateway.proxy.lora import adapter_change
-from fastdeploy_dp.gateway.proxy.relayed import RelayedResponse, ResponseOwners
-from fastdeploy_dp.gateway.proxy.response import ProxyResponse
-from fastdeploy_dp.gateway.proxy.translated import TranslatedResponse
+from fastdeploy_dp.gateway.proxy.source import (
+    EngineRefusal,
+    EngineSource,
+    RawSource,
+    ResponseOwners,
+    StoredResponseSource,
+    TranslatingSource,
+)
 from fastdeploy_dp.ipc.control import ServedModel
 from fastdeploy_dp.ipc.openai_wire import (
     CHAT,
@@ -35,7 +37,6 @@ from fastdeploy_dp.ipc.openai_wire import (
     TOKEN_ROUTES,
     UNLOAD_ADAPTER,
 )
-from fastdeploy_dp.ipc.proxy import ProxyRequest
 
 _GENERATING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, "/completion", "/infill", f"{CHAT}/batch")
 _POOLING = ("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/v1/reward")
@@ -72,12 +73,14 @@ class ProxyHandler(ModelHandler):
     async def count_prompt_tokens(self, request: ModelRequest) -> int:
         """Asks for one token, since the usage of an answer is the only count that every engine gives."""
         fields = request.fields | {"max_tokens": 1}
-        answer = await self._forward(replace(request, fields=fields, body=msgspec.json.encode(fields)))
-        if answer is None:
-            raise ApiError(502, "the engine streamed an answer that was not to be streamed")
-        if answer.status_code != 200:
-            raise engine_error(answer.status_code, bytes(answer.body))
-        return prompt_tokens_of(bytes(answer.body))
+        try:
+            await self._forward(replace(request, fields=fields, body=msgspec.json.encode(fields)))
+        except EngineRefusal as refusal:
+            refusal.answer = None  # it has the shape of chat's errors
+            raise
+        if not (count := request.record.tokens.prompt_tokens):
+            raise ApiError(502, "the engine does not report how many tokens a prompt has")
+        return count
 
     async def serve(self, request: ModelRequest) -> None:
         if answer := await self._forward(request):
@@ -97,47 +100,41 @@ class ProxyHandler(ModelHandler):
         change = adapter_change(gateway, self.backend.model, request, forwarded.body)
         response_id = request.http.path_params.get("response_id") or fields.get("previous_response_id")
         owner = self._owners.rank_of(response_id)
-
-        def make_job(listener: ProxyListener) -> ProxyJob:
-            return ProxyJob(
-                version=self.backend.version,
-                dispatcher=gateway.dispatcher,
-                key_name=request.record.key,
-                arrived=request.arrived,
-                wanted_rank=request.wanted_rank if owner is None else owner,
-                required_name=request.required_name,
-                listener=listener,
-                request=forwarded,
-                adapter=(name, adapter) if adapter else None,
-                can_split=path in (CHAT, COMPLETIONS),
-                refers_to_state=bool(response_id),
-                is_streamed=path in _GENERATING and fields.get("stream") is True,
-                is_flex=fields.get("service_tier") == "flex",
-                is_one_sequence=fields.get("n", 1) == 1 and not _has_many_prompts(fields),
-            )
-
-        response = self._new_response(request, make_job)
-        gateway.track(response, request.resources)
+        is_streamed = path in _GENERATING and fields.get("stream") is True
+        source = self._new_source(request, is_streamed=is_streamed)
+        job = ProxyJob(
+            version=self.backend.version,
+            key_name=request.record.key,
+            arrived=request.arrived,
+            wanted_rank=request.wanted_rank if owner is None else owner,
+            required_name=request.required_name,
+            listener=source,
+            request=forwarded,
+            adapter=(name, adapter) if adapter else None,
+            can_split=path in (CHAT, COMPLETIONS),
+            refers_to_state=bool(response_id),
+            is_streamed=is_streamed,
+            is_one_sequence=fields.get("n", 1) == 1 and not has_many_prompts(fields.get("prompt")),
+        )
+        gateway.track(source.response, request.resources)
         # A change that one engine has made must reach the others, even if the client disconnects.
-        receive = _never if change else request.http.receive
-        answer = await response.run(receive)
-        if change and answer and answer.status_code == 200:
+        answer = await source.response.run([job], outlives_client=change is not None)
+        if change:
             await gateway.set_adapter(change)
         return answer
 
-    def _new_response(
-        self, request: ModelRequest, make_job: Callable[[ProxyListener], ProxyJob]
-    ) -> ProxyResponse:
+    def _new_source(self, request: ModelRequest, *, is_streamed: bool) -> EngineSource:
+        dispatcher = self._gateway.dispatcher
         if request.writer:
-            return TranslatedResponse(request, make_job, request.writer)
-        if request.route.path.startswith((RESPONSES, MESSAGES)):
-            return RelayedResponse(request, make_job, self._owners)
-        return ProxyResponse(request, make_job)
+            return TranslatingSource(request, request.writer, dispatcher, is_streamed=is_streamed)
+        if request.route.path.startswith(RESPONSES):
+            return StoredResponseSource(request, dispatcher, self._owners, is_streamed=is_streamed)
+        return RawSource(request, dispatcher, is_streamed=is_streamed)
 
 
 def _forwarded(
     request: ModelRequest, names_adapter: bool, seed: int | None, key_name: str | None
-) -> ProxyRequest:
+) -> EngineRequest:
     route, given, body = request.route, request.http.headers, request.body
     headers = {name: value for name in _HEADERS if (value := given.get(name, "")).isascii() and value}
     if route.path in _UPLOADS:
@@ -147,8 +144,8 @@ def _forwarded(
     elif route.body == "json":
         headers["content-type"], body = "application/json", body.removeprefix(codecs.BOM_UTF8)
     hashes = text_block_hashes(request.fields, key_name) if route.path in _GENERATING else []
-    return ProxyRequest(
-        0, route.method, _target(request), headers, body, hashes, names_adapter, seed=seed, key_name=key_name
+    return EngineRequest(
+        route.method, _target(request), headers, body, request.fields, hashes, names_adapter, seed, key_name
     )
 
 
@@ -160,12 +157,3 @@ def _target(request: ModelRequest) -> str:
         raise ApiError(404, "no response has such an id")
     query = urlencode(request.http.query_params.multi_items())
     return request.route.path.format(response_id=response_id) + (query and f"?{query}")
-
-
-def _never() -> "asyncio.Future[Message]":
-    return asyncio.get_running_loop().create_future()
-
-
-def _has_many_prompts(fields: dict[str, Any]) -> bool:
-    prompt = fields.get("prompt")
-    return isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)

@@ -1,19 +1,19 @@
 """A request for an external engine, with all that another rank needs in order to take it over."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, Protocol
 
 import msgspec
 
+from fastdeploy_dp.external.attempt import EngineRequest
+from fastdeploy_dp.external.failover.transcript import SentEvents
+from fastdeploy_dp.external.streams.events import Ending
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
-from fastdeploy_dp.gateway.http.record import TokenCounts
-from fastdeploy_dp.gateway.proxy.sent_events import SentEvents
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.messages import AdapterCall
-from fastdeploy_dp.ipc.proxy import FullResponse, Protection, ProxyRequest, StreamChunk
+from fastdeploy_dp.ipc.proxy import Protection
 
 TEXT_BLOCK_BYTES = 4 * BLOCK_SIZE  # about as many tokens as a KV block holds
 MAX_HASHED_BYTES = 256 << 10
@@ -21,37 +21,30 @@ MAX_WASTED_SECONDS = 10.0
 
 
 class ProxyListener(Protocol):
-    def on_events(self, data: bytes) -> None: ...
+    def on_events(self, events: bytes) -> None: ...
 
-    def on_full_response(self, response: FullResponse) -> None: ...
-
-    def on_end(self, tokens: TokenCounts) -> None: ...
+    def on_end(self, ending: Ending, output_tokens: int) -> None: ...
 
     def on_failure(self, error: ApiError) -> None: ...
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class ProxyJob(Job):
-    dispatcher: Dispatcher
     listener: ProxyListener
-    request: ProxyRequest
+    request: EngineRequest
     can_split: bool = False  # whether its route can use prefill and decode ranks
     is_one_sequence: bool = True
     # It names a stored response, which only one engine has. We ask the ranks in turn until it is found.
     refers_to_state: bool = False
-    has_sent: bool = False  # anything to the client
     attempt_has_output: bool = False
     is_decoding: bool = False  # whether its next token needs nothing but to be passed on
     tokens: int = 0
-    protection: Protection | None = None  # None until a rank has said
-    sent_events: SentEvents | None = None  # None unless the stream can be resumed
+    sent: SentEvents = field(default_factory=SentEvents)
     adapter: tuple[str, AdapterCall] | None = None  # the LoRA adapter that it names, as it was loaded then
     is_streamed: bool = False
-    is_flex: bool = False
-    is_direct: bool = False  # whether this attempt bypasses the rank; see direct.py
     faulty_links: tuple[RankLink, ...] = ()  # those of `failed_on` where it may have been the rank's fault
-    # With prefill and decode ranks; see disaggregation.py.
-    kv_fields: bytes = b""  # JSON from a prefill rank that has finished
+    # With prefill and decode ranks; see placement.py.
+    kv_fields: dict[str, Any] | None = None  # from a prefill rank that has finished
     prefill_job: "ProxyJob | None" = None  # that runs at the same time
     decode_job: "ProxyJob | None" = None  # whose `prefill_job` this is
 
@@ -64,8 +57,12 @@ class ProxyJob(Job):
         return len(self.request.blocks) * BLOCK_SIZE + self.tokens
 
     @property
+    def protection(self) -> Protection | None:
+        return self.sent.protection
+
+    @property
     def can_move(self) -> bool:
-        return not self.has_sent or self.sent_events is not None
+        return not self.sent.has_any or self.sent.protection != "none"
 
     @property
     def principal(self) -> "ProxyJob":
@@ -82,19 +79,6 @@ class ProxyJob(Job):
 
     def report_failure(self, error: ApiError) -> None:
         self.listener.on_failure(error)
-
-    def protect(self, mode: Protection) -> None:
-        if not self.has_sent:
-            self.sent_events = SentEvents()
-        if mode == "none":
-            self.sent_events = None
-        self.protection = mode if self.sent_events else "none"
-
-    def record(self, chunk: StreamChunk) -> None:
-        self.has_sent = self.attempt_has_output = True
-        self.tokens += chunk.tokens
-        if (sent := self.sent_events) and not sent.add(chunk.raw or chunk.data):
-            self.protect("none")
 
 
 def text_block_hashes(body: dict[str, Any], key_name: str | None) -> list[bytes]:

@@ -1,6 +1,5 @@
 """Decides whether a request of the Responses or Messages API is translated or relayed, and serves it."""
 
-import asyncio
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 from starlette.responses import Response
-from starlette.types import Message
 
 from fastdeploy_dp.config.credentials import DEFAULT_KEY_NAME
 from fastdeploy_dp.gateway.api_error import ApiError, json_response
@@ -77,18 +75,11 @@ class Translator:
         key_names = set(self._gateway.credentials.key_names.values())
         if not key_names or not request.route.path.startswith(RESPONSES):
             return await handler.serve(request)
-        history, send = self._history(request), request.send
-        claims: list[asyncio.Task[None]] = []
+        history = self._history(request)
         if response_id:
             param = "previous_response_id" if request.route.path == RESPONSES else None
             await history.check_claim(str(response_id), param, is_only_owner=len(key_names) == 1)
-
-        async def send_once_claimed(message: Message) -> None:
-            await asyncio.gather(*claims)  # the client may follow up at once, on another API server
-            await send(message)
-
-        request.on_response_id = lambda new_id: claims.append(asyncio.create_task(history.claim(new_id)))
-        request.send = send_once_claimed
+        request.claim_response = history.claim
         return await handler.serve(request)
 
     async def _send_message(self, handler: ModelHandler, request: ModelRequest) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import parse_json
-from fastdeploy_dp.gateway.protocols.output import ChoiceDelta, Outcome, TextWriter, Writer
+from fastdeploy_dp.gateway.protocols.output import ChoiceDelta, Outcome, OutputWriter, TextWriter
 
 BlockKind = Literal["reasoning", "text", "call"]
 
@@ -35,7 +35,7 @@ class OutputBlock:
         return {}
 
 
-class AnswerWriter(Writer):
+class AnswerWriter(OutputWriter):
     def __init__(self) -> None:
         self.open_kind: BlockKind | None = None
         self._blocks: list[OutputBlock] = []

@@ -9,7 +9,7 @@ from fastdeploy_dp.external.streams.events import REASONING_FIELDS, delta_of, en
 from fastdeploy_dp.external.streams.request import StreamRequest
 
 
-class Additions:
+class ExtraFields:
     """`request` is None for a stream that we only pass on. Nothing is added to that."""
 
     def __init__(self, request: StreamRequest | None, engine: EngineClient) -> None:
@@ -23,7 +23,7 @@ class Additions:
         if adapter.token_id_pattern and not request.body.get("return_token_ids"):
             self.fields["return_token_ids"] = True
             self.hidden_ids = adapter.token_id_pattern
-        if engine.stream_usage == "on request" and not request.wants_usage:
+        if engine.info.stream_usage == "on request" and not request.wants_usage:
             options = self.fields["stream_options"] = options | {"include_usage": True}
             self._hides_usage_event = True
         if adapter.may_skip_token_ids and not request.wants_usage_in_each_event:

@@ -1,0 +1,260 @@
+"""Feeds a response with an external engine's answer: as the engine sent it, or translated to another API."""
+
+import asyncio
+import re
+from collections.abc import Callable
+
+from starlette.responses import Response
+
+from fastdeploy_dp.external.http import HttpResponse
+from fastdeploy_dp.external.streams.events import Ending
+from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
+from fastdeploy_dp.gateway.http.request import ModelRequest
+from fastdeploy_dp.gateway.http.response import KEEP_ALIVE_INTERVAL, ModelResponse
+from fastdeploy_dp.gateway.protocols.encoders import error_event
+from fastdeploy_dp.gateway.protocols.output import Outcome, Writer
+from fastdeploy_dp.gateway.protocols.typed_events import messages_error, responses_error, typed_event
+from fastdeploy_dp.gateway.translation.writer import AnswerWriter
+from fastdeploy_dp.ipc.openai_wire import (
+    DECODE_ERRORS,
+    DONE,
+    MESSAGES,
+    RESPONSES,
+    Function,
+    TokenDetails,
+    ToolCall,
+    Usage,
+    decode_completion,
+    read_error,
+)
+from fastdeploy_dp.ipc.sse import EVENT_END, event_data
+
+MAX_OWNERS = 16384
+_RESPONSE_ID = re.compile(rb'"id": ?"(resp_[\w-]{1,128})"')
+_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
+
+
+class EngineRefusal(ApiError):
+    """An engine's error. The client gets that answer unchanged, unless `answer` is set to None."""
+
+    def __init__(self, answer: HttpResponse, summary: str, rank: int | None) -> None:
+        super().__init__(answer.status, *read_error(answer.body or b""))
+        self.answer: HttpResponse | None = answer
+        self._summary = "the engine refused it" if answer.status < 500 else summary
+        self._rank = rank
+
+    def for_log(self) -> ApiError:
+        return ApiError(self.status, self._summary)  # the engine's message may quote the prompt
+
+    def response(self, body: object = None) -> Response:
+        return (
+            _as_it_came(self.answer, {"x-dp-rank": str(self._rank)})
+            if self.answer
+            else super().response(body)
+        )
+
+
+def _as_it_came(answer: HttpResponse, headers: dict[str, str]) -> Response:
+    return Response(answer.body, answer.status, headers | {"content-type": answer.content_type})
+
+
+def _copy_counts(usage: Usage, outcome: Outcome) -> None:
+    outcome.prompt_tokens, outcome.cached_tokens = usage.prompt_tokens or 0, usage.cached_tokens or 0
+    outcome.output_tokens = usage.completion_tokens or 0
+    outcome.reasoning_tokens = (usage.completion_tokens_details or TokenDetails()).reasoning_tokens or 0
+
+
+class EngineSource:
+    """A job gives it the engine's events, and then its ending or its failure."""
+
+    def __init__(
+        self, request: ModelRequest, writer: Writer, dispatcher: Dispatcher, *, is_streamed: bool
+    ) -> None:
+        # The headers wait as long as they can, so that a refusal by the engine keeps its status code.
+        self.response = ModelResponse(request, writer, dispatcher, is_streamed, KEEP_ALIVE_INTERVAL)
+
+    def on_events(self, events: bytes) -> None:
+        raise NotImplementedError
+
+    def on_whole_answer(self, answer: HttpResponse) -> None:
+        raise NotImplementedError
+
+    def on_end(self, ending: Ending, output_tokens: int) -> None:
+        if ending.whole:
+            self.on_whole_answer(ending.whole)
+        _copy_counts(ending.usage, self.response.outcome)
+        self.response.outcome.output_tokens = output_tokens
+        self.response.complete()
+
+    def on_failure(self, error: ApiError) -> None:
+        self.response.fail(error)
+
+
+# An answer in the client's own API.
+
+
+class RawWriter(Writer):
+    """The engine has written the answer already. Only an error in a stream is left to write."""
+
+    def __init__(self, path: str) -> None:
+        self.answer: HttpResponse | None = None  # if it was not streamed
+        self.latest_events = b""  # kept only for the Responses API
+        self._path = path
+
+    async def end(self, outcome: Outcome) -> bytes:
+        """The answer becomes an event if the engine did not stream after all."""
+        return b"data: %b\n\n" % (self.answer.body or b"").replace(b"\n", b" ") if self.answer else b""
+
+    async def whole_response(self, outcome: Outcome, headers: dict[str, str]) -> Response:
+        assert self.answer
+        return _as_it_came(self.answer, headers)
+
+    def error_events(self, error: ApiError) -> bytes:
+        if self._path.startswith(RESPONSES):
+            latest = max(map(int, _SEQUENCE_NUMBER.findall(self.latest_events)), default=-1)
+            return typed_event(responses_error(error, latest + 1))
+        return typed_event(messages_error(error)) if self._path == MESSAGES else error_event(error)
+
+
+class RawSource(EngineSource):
+    def __init__(self, request: ModelRequest, dispatcher: Dispatcher, *, is_streamed: bool) -> None:
+        self._writer = RawWriter(request.route.path)
+        super().__init__(request, self._writer, dispatcher, is_streamed=is_streamed)
+
+    def on_events(self, events: bytes) -> None:
+        self.response.write(events)
+
+    def on_whole_answer(self, answer: HttpResponse) -> None:
+        self._writer.answer, self.response.is_streamed = answer, False
+
+
+class ResponseOwners:
+    """The rank whose engine has each recent response. For any other response, the ranks are asked in turn."""
+
+    def __init__(self) -> None:
+        self._ranks: dict[str, int] = {}
+
+    def note(self, response_id: str, rank: int) -> None:
+        self._ranks[response_id] = rank
+        if len(self._ranks) > MAX_OWNERS:
+            del self._ranks[next(iter(self._ranks))]
+
+    def rank_of(self, response_id: object) -> int | None:
+        return self._ranks.get(response_id) if isinstance(response_id, str) else None
+
+
+class StoredResponseSource(RawSource):
+    """For an engine's own Responses API. It notes which rank stores the response, and for which key."""
+
+    def __init__(
+        self, request: ModelRequest, dispatcher: Dispatcher, owners: ResponseOwners, *, is_streamed: bool
+    ) -> None:
+        super().__init__(request, dispatcher, is_streamed=is_streamed)
+        self._owners, self._claim = owners, request.claim_response
+
+    def on_events(self, events: bytes) -> None:
+        if not self._writer.latest_events:
+            self._note_owner(events)
+        self._writer.latest_events = events or self._writer.latest_events
+        self.response.write(events)
+
+    def on_whole_answer(self, answer: HttpResponse) -> None:
+        self._note_owner(answer.body or b"")
+        super().on_whole_answer(answer)
+
+    def _note_owner(self, answer: bytes) -> None:
+        if (found := _RESPONSE_ID.search(answer)) and (rank := self.response.jobs[0].rank) is not None:
+            self._owners.note(response_id := found[1].decode(), rank)
+            if self._claim:  # the client may follow up at once, on another API server
+                self.response.prerequisite = asyncio.ensure_future(self._claim(response_id))
+
+
+# A chat answer for a client of another API.
+
+
+class TranslatingSource(EngineSource):
+    """The job keeps the chat events, so the stream moves to another rank as any chat does."""
+
+    def __init__(
+        self, request: ModelRequest, writer: AnswerWriter, dispatcher: Dispatcher, *, is_streamed: bool
+    ) -> None:
+        super().__init__(request, writer, dispatcher, is_streamed=is_streamed)
+        self._reader = ChatReader(writer, self.response.outcome)
+
+    def on_events(self, events: bytes) -> None:
+        self._translate(self._reader.read_events, events)
+
+    def on_whole_answer(self, answer: HttpResponse) -> None:
+        self._translate(self._reader.read, answer.body or b"")
+
+    def on_failure(self, error: ApiError) -> None:
+        if isinstance(error, EngineRefusal):
+            error.answer = None
+        super().on_failure(error)
+
+    def _translate(self, read: Callable[[bytes], bytes], data: bytes) -> None:
+        try:
+            events = read(data)
+        except ApiError as error:
+            self.response.fail(error)
+        else:
+            if events and self.response.is_streamed:
+                self.response.write(events)
+
+
+class ChatReader:
+    """Passes the output of an engine's chat answer to a writer, and how it ended to `outcome`."""
+
+    def __init__(self, writer: AnswerWriter, outcome: Outcome) -> None:
+        self._writer = writer
+        self._outcome = outcome
+        self._call_index = -1
+
+    def read_events(self, data: bytes) -> bytes:
+        """`data` is a number of whole events."""
+        events = b""
+        for event in data.split(EVENT_END):
+            if event and (payload := event_data(event)) and payload != DONE:
+                events += self.read(payload)
+        return events
+
+    def read(self, payload: bytes) -> bytes:
+        """Takes one event's JSON or a whole answer, and returns the writer's events. Raises ApiError."""
+        try:
+            answer = decode_completion(payload)
+        except DECODE_ERRORS as error:
+            raise ApiError(502, f"the engine's chat answer cannot be translated: {error}") from None
+        if answer.usage:
+            _copy_counts(answer.usage, self._outcome)
+        if not answer.choices:
+            return b""
+        choice, writer, events = answer.choices[0], self._writer, b""
+        if choice.finish_reason:
+            stop = choice.stop_reason or choice.matched_stop
+            self._outcome.finish_reason = choice.finish_reason
+            self._outcome.stop_string = stop if isinstance(stop, str) else None
+        if output := choice.delta or choice.message:
+            if reasoning := output.reasoning or output.reasoning_content:
+                events = writer.add_reasoning(reasoning)
+            if output.content:
+                events += writer.add_text(output.content)
+            if output.tool_calls:
+                events += self._read_calls(output.tool_calls, are_whole=choice.delta is None)
+        return events
+
+    def _read_calls(self, calls: list[ToolCall], *, are_whole: bool) -> bytes:
+        events, writer = b"", self._writer
+        for position, call in enumerate(calls):
+            index = position if are_whole or call.index is None else call.index
+            function = call.function or Function()
+            if index > self._call_index:
+                self._call_index = index
+                events += writer.begin_call(function.name or "", call.id)
+            if function.arguments:
+                if index != self._call_index or writer.open_kind != "call":
+                    raise ApiError(
+                        502, "the engine went back to a tool call that had ended; use the chat route"
+                    )
+                events += writer.extend(function.arguments)
+        return events
