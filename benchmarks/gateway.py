@@ -18,8 +18,7 @@ from benchmarks.programs import VLLM_ROUTER, NoMeasurement, Server
 from benchmarks.rig import deployed, until
 from benchmarks.translated_apis import TRANSLATED_APIS, TypedEventRecord
 from fastdeploy_dp.client.bench import Workload
-from fastdeploy_dp.client.stream_client import StreamClient, first_model
-from fastdeploy_dp.client.stream_record import StreamRecord
+from fastdeploy_dp.client.streams import StreamClient, StreamRecord, first_model
 from harness.deployment import ROOT, free_port
 
 TOKEN_RATE = 10_000

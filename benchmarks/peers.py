@@ -15,7 +15,7 @@ from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_t
 from benchmarks.contenders import CORES, MODEL_NAME, Contenders
 from benchmarks.programs import LLAMA_SERVER, VLLM, NoMeasurement
 from fastdeploy_dp.client.bench import Workload, run_workload
-from fastdeploy_dp.client.stream_client import StreamClient
+from fastdeploy_dp.client.streams import StreamClient
 
 VOCAB_SIZE = 49_152
 # After the first round, a side's runner-up goes on if it is this close to the best.

@@ -2,7 +2,8 @@
 
 import json
 
-from fastdeploy_dp.client.stream_record import BrokenStream, ReportedUsage, StreamRecord
+from fastdeploy_dp.client.streams import BrokenStream, StreamRecord
+from fastdeploy_dp.ipc.openai_wire import Usage
 from fastdeploy_dp.ipc.sse import event_data
 
 
@@ -25,7 +26,7 @@ class TypedEventRecord(StreamRecord):
             self.arrivals.append(now)
         elif name in _ENDINGS:
             event = json.loads(event_data(raw_event))
-            self.usage = ReportedUsage(event.get("response", event)["usage"]["output_tokens"])
+            self.usage = Usage(completion_tokens=event.get("response", event)["usage"]["output_tokens"])
 
     def check_complete(self):
         if not self.usage:

@@ -16,13 +16,10 @@ import msgspec
 from fastdeploy_dp.cli.batch_view import print_summary, say, show_progress
 from fastdeploy_dp.cli.deployment_flags import deployment_config, read_deployment_flags
 from fastdeploy_dp.cli.parser import Parser, given_settings, is_on, variable
-from fastdeploy_dp.client.batch.index import InputIndex
-from fastdeploy_dp.client.batch.inputs import ImageFolderInput, open_input
+from fastdeploy_dp.client.batch.inputs import ImageFolderInput, InputIndex, open_input
 from fastdeploy_dp.client.batch.job import BatchJob
 from fastdeploy_dp.client.batch.output import OutputFile
-from fastdeploy_dp.client.batch.preflight import count_ranks, served_models, wait_until_serving
-from fastdeploy_dp.client.batch.retries import RetryPolicy
-from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT, BatchSender, SenderSettings
+from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT, BatchSender, RetryPolicy, SenderSettings
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.container_variables import read_variable
 from fastdeploy_dp.config.settings import Config, flag
@@ -101,10 +98,10 @@ def _show_launcher_line(line: str) -> None:
 
 async def _send(job: BatchJob, args: argparse.Namespace, cfg: Config, settings: SenderSettings) -> None:
     async with BatchSender(settings) as sender:
-        await wait_until_serving(sender, cfg.startup_timeout, say)
-        served = await served_models(sender, _wanted_model(args, cfg) if args.urls else None)
+        await sender.wait_until_serving(cfg.startup_timeout, say)
+        served = await sender.served_models(_wanted_model(args, cfg) if args.urls else None)
         concurrency = _within_file_limit(
-            args.concurrency or _default_concurrency(cfg, await count_ranks(sender))
+            args.concurrency or _default_concurrency(cfg, await sender.count_ranks())
         )
         say(f"Sending to {served[0]} at {' '.join(settings.urls)}, up to {concurrency:,} at a time")
         began, done_before = time.monotonic(), job.counts.done

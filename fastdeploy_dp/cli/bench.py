@@ -25,8 +25,7 @@ from fastdeploy_dp.client.bench import (
     run_workload,
     summarize,
 )
-from fastdeploy_dp.client.stream_client import StreamClient, first_model
-from fastdeploy_dp.client.stream_record import StreamRecord
+from fastdeploy_dp.client.streams import StreamClient, StreamRecord, first_model
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import flag, parse_setting
 from fastdeploy_dp.errors import ConfigError, OperationError

@@ -15,8 +15,9 @@ from typing import Literal
 
 import numpy as np
 
-from fastdeploy_dp.client.stream_client import StreamClient
-from fastdeploy_dp.client.stream_record import StreamRecord
+from fastdeploy_dp.client.concurrency import for_each
+from fastdeploy_dp.client.streams import StreamClient, StreamRecord
+from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
 
 WorkloadKind = Literal["random", "shared-prefix", "multi-turn"]
 Api = Literal["completions", "chat"]
@@ -58,7 +59,7 @@ class Workload:
 
     @property
     def path(self) -> str:
-        return "/v1/chat/completions" if self.api == "chat" else "/v1/completions"
+        return CHAT if self.api == "chat" else COMPLETIONS
 
     @property
     def requests_per_conversation(self) -> int:
@@ -125,9 +126,11 @@ async def run_workload(
     With `rate`, in requests per second, conversations start at random times, and `concurrency` is only an
     upper limit.
     """
-    records = []
+    records: list[StreamRecord] = []
 
-    async def converse(conversation: Conversation, due: float | None) -> None:
+    async def converse(conversation: Conversation) -> None:
+        if due := next(schedule) if schedule else None:
+            await asyncio.sleep(due - time.monotonic())
         body = next(conversation)
         with suppress(StopIteration):
             while True:
@@ -141,16 +144,8 @@ async def run_workload(
                     return
                 body = conversation.send(record.text)
 
-    async def user() -> None:
-        for conversation in conversations:
-            due = next(schedule) if schedule else None
-            if due:
-                await asyncio.sleep(due - time.monotonic())
-            await converse(conversation, due)
-
-    conversations = workload.conversations()
     schedule = _arrivals(rate / workload.requests_per_conversation, workload.seed) if rate else None
-    await asyncio.gather(*(user() for _ in range(min(concurrency, workload.requests))))
+    await for_each(workload.conversations(), converse, min(concurrency, workload.requests))
     return records
 
 
@@ -206,9 +201,7 @@ def summarize(records: Sequence[StreamRecord]) -> BenchReport:
         failures=dict(causes.most_common(_MAX_REPORTED_CAUSES)),
         seconds=seconds,
         prompt_tokens=prompt_tokens,
-        cached_tokens=_sum_known(
-            [u.prompt_tokens_details.cached_tokens for u in usages if u.prompt_tokens_details]
-        ),
+        cached_tokens=_sum_known([usage.cached_tokens for usage in usages]),
         output_tokens=output_tokens,
         requests_per_second=len(succeeded) / seconds,
         prompt_tokens_per_second=prompt_tokens and prompt_tokens / seconds,

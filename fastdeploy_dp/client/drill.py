@@ -21,7 +21,7 @@ from fastdeploy_dp.client.drill_streams import (
     make_requests,
     record_references,
 )
-from fastdeploy_dp.client.stream_client import StreamClient
+from fastdeploy_dp.client.streams import StreamClient
 from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.experts.placement import lost_without
 from fastdeploy_dp.ipc.control import Description, InjectFault, Member, RollingRestart

@@ -12,9 +12,9 @@ from itertools import cycle, islice
 from typing import Literal
 
 from fastdeploy_dp.checkpoint.answer_formats import TAGS
-from fastdeploy_dp.client.stream_client import StreamClient
-from fastdeploy_dp.client.stream_record import StreamRecord
+from fastdeploy_dp.client.streams import StreamClient, StreamRecord
 from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
 
 Kind = Literal["text", "reasoning", "tools", "schema"]
 # A model may reason for long before it calls a tool or writes JSON.
@@ -65,7 +65,7 @@ class DrillRequest:
 
     @property
     def path(self) -> str:
-        return "/v1/completions" if self.kind == "text" else "/v1/chat/completions"
+        return COMPLETIONS if self.kind == "text" else CHAT
 
     @property
     def body(self) -> dict[str, object]:

@@ -103,7 +103,7 @@ def read_error(body: bytes) -> ErrorBody:
     """Takes any body or event. Each server nests the message differently, and some send plain text."""
     try:
         found: Any = msgspec.json.decode(body)
-    except DECODE_ERRORS:
+    except (*DECODE_ERRORS, RecursionError):
         found = body.decode(errors="replace")
     holder: dict[str, Any] = {}
     while isinstance(found, dict) and (name := next(filter(found.get, ("error", "detail", "message")), None)):

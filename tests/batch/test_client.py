@@ -17,7 +17,7 @@ from aiohttp import web
 from PIL import Image
 
 from fastdeploy_dp import BatchClient, BatchError, ConfigError, RequestError
-from fastdeploy_dp.client.batch.retries import RetryPolicy
+from fastdeploy_dp.client.batch.sender import RetryPolicy
 from harness.deployment import wait_for
 from tests.batch.scripted_server import hang_up, never_answer, refusal
 
@@ -111,12 +111,21 @@ def test_failures_name_their_cause_and_lose_no_other_result(server, tmp_path):
     async def web_page(request):
         return web.Response(text="<html>")
 
+    async def deep_error(request):
+        return web.Response(status=400, text="[" * 100_000)
+
     page = Image.new("L", (2, 2))
-    server.script = {"refused": [refusal(400)], "slow": [never_answer] * 2, "page": [web_page] * 2}
+    server.script = {
+        "deep": [deep_error],
+        "refused": [refusal(400)],
+        "slow": [never_answer] * 2,
+        "page": [web_page] * 2,
+    }
     failing = [
         ("refused", "HTTP 400: not now"),
         ({"prompt": "slow", "timeout": 0.05}, "within 0.05 s"),
         ("page", "without a valid answer: <html>"),
+        ("deep", "HTTP 400: [[["),
         (7, "expected a mapping"),
         ({"max_tokens": 1}, "either prompt or messages"),
         ({"prompt": "x", "seed": object()}, "cannot be written as JSON"),
@@ -124,7 +133,7 @@ def test_failures_name_their_cause_and_lose_no_other_result(server, tmp_path):
         ({"prompt": "x", "image": b"text"}, "is not an image"),
         ({"prompt": "x", "image": saved(page, "TIFF", save_all=True, append_images=[page])}, "2 pages"),
     ]
-    with pytest.raises(BatchError, match="9 of 11 requests failed") as caught:
+    with pytest.raises(BatchError, match="10 of 12 requests failed") as caught:
         client(server.url, retries=1).infer(["a", *(request for request, _ in failing), "b"])
     error = pickle.loads(pickle.dumps(caught.value))
     assert error.texts == ["A", *[None] * len(failing), "B"]

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 from fastdeploy_dp.cli import batch
 from fastdeploy_dp.cli.batch_view import progress_line
-from fastdeploy_dp.client.batch import preflight
+from fastdeploy_dp.client.batch import sender
 from fastdeploy_dp.client.batch.job import BatchCounts
 from tests.batch.scripted_server import never_answer, refusal
 
@@ -24,7 +24,7 @@ def test_the_plain_variables_name_a_server_only_with_from_env(job, cli, server):
 
 
 def test_a_mistake_about_the_server_costs_no_rows(job, cli, server, shut_url, monkeypatch):
-    monkeypatch.setattr(preflight, "UNREACHABLE_TIMEOUT", 0)
+    monkeypatch.setattr(sender, "UNREACHABLE_TIMEOUT", 0)
     job.write({"prompt": "a"})
     assert "pass --model with one of: echo, adapter" in job.run("--model", "other").err
     assert "--dp is for starting a deployment" in job.run("--dp", 2).err

@@ -12,7 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from fastdeploy_dp.client.bench import summarize
-from fastdeploy_dp.client.stream_record import ReportedUsage, StreamRecord
+from fastdeploy_dp.client.streams import StreamRecord
+from fastdeploy_dp.ipc.openai_wire import Usage
 from harness.deployment import ROOT
 
 DONE = "[DONE]"
@@ -95,7 +96,7 @@ def test_figures_come_from_the_whole_streams_alone():
     def stream(began, arrivals, tokens, failure=None):
         record = StreamRecord()
         record.began, record.arrivals, record.ended = began, arrivals, arrivals[-1]
-        record.usage, record.failure = ReportedUsage(tokens, 10), failure
+        record.usage, record.failure = Usage(10, tokens), failure
         return record
 
     report = summarize([stream(0, [1, 2, 5], 5), stream(1, [4, 6], 2), stream(2, [9, 10], 2, "cut")])
@@ -218,9 +219,9 @@ def test_an_address_without_an_endpoint_is_one_message(cli, endpoint):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         outcome = cli("bench", "--url", f"127.0.0.1:{closed.getsockname()[1]}")
-    assert outcome.code == 1 and "no answer from" in outcome.err
+    assert outcome.code == 1 and "Connection refused; check the URL" in outcome.err
     outcome = cli("bench", "--url", f"{endpoint.url}/elsewhere")
-    assert outcome.code == 1 and "lists no model (HTTP 404)" in outcome.err
+    assert outcome.code == 1 and "lists no model" in outcome.err
 
 
 @pytest.mark.parametrize(

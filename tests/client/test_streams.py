@@ -16,7 +16,7 @@ from fastdeploy_dp.client.drill_streams import (
     record_references,
     send_request,
 )
-from fastdeploy_dp.client.stream_client import StreamClient
+from fastdeploy_dp.client.streams import StreamClient
 from fastdeploy_dp.errors import OperationError
 
 
@@ -85,7 +85,7 @@ async def cut(request, _):
 @pytest.mark.parametrize(
     ("parts", "failure"),
     [
-        ([FIRST, cut], "was cut"),
+        ([FIRST, cut], "broke"),
         ([FIRST, LAST, USAGE], "without [DONE]"),
         ([FIRST, event({"error": {"message": "no rank"}}), DONE], "error event: no rank"),
         ([FIRST, FIRST, USAGE, DONE], "no finish_reason"),

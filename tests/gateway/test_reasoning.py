@@ -8,8 +8,7 @@ import shutil
 import pytest
 
 from fastdeploy_dp.client.drill_streams import make_chat_requests, record_references
-from fastdeploy_dp.client.stream_client import StreamClient
-from fastdeploy_dp.client.stream_record import StreamRecord
+from fastdeploy_dp.client.streams import StreamClient, StreamRecord
 from harness.deployment import PATIENCE, ROOT, wait_for
 from tests.external.real.agent import KINDS, TEXT, THOUGHT, TOOLS, ask, check_valid, tell
 from tests.gateway.clients import error_of

@@ -6,8 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.platforms.runpod.chunks import as_chunks, as_text, read_event
-from fastdeploy_dp.platforms.runpod.job_input import JobError, JobRequest, read_input
+from fastdeploy_dp.platforms.runpod.handler import (
+    JobError,
+    JobRequest,
+    as_chunks,
+    as_text,
+    read_event,
+    read_input,
+)
 
 
 @pytest.mark.parametrize(

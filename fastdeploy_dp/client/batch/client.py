@@ -1,21 +1,16 @@
 """`BatchClient`: sends many requests concurrently, and returns their texts in the same order."""
 
-import asyncio
 import logging
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
-from fastdeploy_dp.client.batch.outcome import RequestOutcome, failed
+from fastdeploy_dp.client.api import RequestOutcome, failed
 from fastdeploy_dp.client.batch.request import as_json, normalize_fields, read_request
-from fastdeploy_dp.client.batch.retries import RetryPolicy
-from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT, BatchSender, SenderSettings, for_each
+from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT, BatchSender, RetryPolicy, SenderSettings
+from fastdeploy_dp.client.concurrency import for_each, run_blocking
 from fastdeploy_dp.config import values
 from fastdeploy_dp.errors import ConfigError, OperationError
-
-T = TypeVar("T")
 
 # A request fails if one of these is not JSON. Any other such field is taken for the caller's own data.
 _ESSENTIAL_FIELDS = {
@@ -130,7 +125,7 @@ class BatchClient:
         returns a RequestError in place of each failed text instead.
         """
         # Read the iterable in the caller's thread: a database cursor, for example, may work only there.
-        return _run_in_new_thread(self.ainfer(_as_list(requests), return_exceptions=return_exceptions))
+        return run_blocking(self.ainfer(_as_list(requests), return_exceptions=return_exceptions))
 
     async def ainfer(self, requests: Iterable[object], *, return_exceptions: bool = False) -> list[Any]:
         """Like `infer`, but runs on the caller's event loop."""
@@ -205,28 +200,3 @@ def _text(outcome: RequestOutcome) -> Answer | RequestError:
     answer.finish_reason = choice.get("finish_reason")
     answer.reasoning = message.get("reasoning") or message.get("reasoning_content")
     return answer
-
-
-def _run_in_new_thread(work: Coroutine[Any, Any, T]) -> T:
-    """Runs `work` on its own event loop and thread, because a notebook's thread already runs a loop."""
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(work)
-
-    def run() -> T:
-        try:
-            return loop.run_until_complete(task)
-        finally:
-            loop.run_until_complete(loop.shutdown_default_executor())
-            loop.close()
-
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            running = thread.submit(run)
-            # An endless wait would miss a Ctrl-C that arrives just as it begins.
-            while not wait([running], timeout=0.2).done:
-                pass
-            return running.result()
-        finally:
-            # After Ctrl-C, cancelling closes the connections, so that the servers abort the requests.
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(task.cancel)

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from fastdeploy_dp.client.batch.index import InputIndex
-from fastdeploy_dp.client.batch.inputs import InputEntry
-from fastdeploy_dp.client.batch.outcome import AnsweringModel, RequestOutcome, failed
+from fastdeploy_dp.client.api import AnsweringModel, RequestOutcome, failed
+from fastdeploy_dp.client.batch.inputs import InputEntry, InputIndex
 from fastdeploy_dp.client.batch.output import OutputFile
 from fastdeploy_dp.client.batch.request import BatchRequest
-from fastdeploy_dp.client.batch.sender import BatchSender, for_each
+from fastdeploy_dp.client.batch.sender import BatchSender
+from fastdeploy_dp.client.concurrency import for_each
 from fastdeploy_dp.errors import ConfigError, OperationError
 
 SHOWN_FAILURES = 5

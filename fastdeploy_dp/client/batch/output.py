@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from fastdeploy_dp.client.batch.outcome import RequestOutcome, RowError, RowResponse
+from fastdeploy_dp.client.api import RequestOutcome, RowError, RowResponse
 from fastdeploy_dp.errors import ConfigError, OperationError
 
 FORMAT = 1

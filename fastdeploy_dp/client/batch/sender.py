@@ -1,27 +1,69 @@
-"""Sends requests to one or more servers, with load balancing and retries."""
+"""Sends a batch's requests to one or more servers, with load balancing and retries."""
 
 import asyncio
-import io
-import os
+import math
+import random
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any
 
-import aiohttp
-
-from fastdeploy_dp.client.batch.outcome import RequestOutcome, failed, outcome_of_response
+from fastdeploy_dp.client.api import ApiClient, RequestOutcome, failed
 from fastdeploy_dp.client.batch.request import BatchRequest
-from fastdeploy_dp.client.batch.retries import RetryPolicy
+from fastdeploy_dp.errors import ConfigError, OperationError
 
 # Long, because responses are not streamed, and a request may first queue behind interactive ones.
 DEFAULT_TIMEOUT = 3600.0
-CONNECT_TIMEOUT = 30.0
 # Seconds to avoid a server after a failure. It has few open requests, so it would otherwise be preferred.
 _COOLDOWN_AFTER_FAILURE = 5.0
+MAX_RETRY_AFTER = 3600.0
+# Engines also answer 500 to a request that can never succeed, such as one with a damaged image.
+_MAX_RETRIES_AFTER_500 = 2
+# Long enough for a launcher that was started together with the job to open its port.
+UNREACHABLE_TIMEOUT = 10.0
+_POLL_INTERVAL = 0.5
 
-T = TypeVar("T")
+
+@dataclass(frozen=True)
+class RetryPolicy:
+    count: int = 8
+    backoff: float = 0.5
+    max_backoff: float = 30.0
+
+    def pause(self, retries_done: int, status: int | None, headers: Mapping[str, str]) -> float | None:
+        """Seconds to wait before the next retry, or None to give up.
+
+        `status` is the HTTP status of the failed attempt, or None if there was no response.
+        """
+        retry_after = _retry_after(headers)
+        if retries_done >= self.count or retry_after > MAX_RETRY_AFTER or not _is_retryable(status, headers):
+            return None
+        if status == 500 and retries_done >= _MAX_RETRIES_AFTER_500:
+            return None
+        backoff = min(self.backoff * 2.0 ** min(retries_done, 64), self.max_backoff)
+        # Jitter keeps requests that failed together from all retrying together.
+        return max(retry_after, backoff * random.uniform(0.75, 1))
+
+
+def _is_retryable(status: int | None, headers: Mapping[str, str]) -> bool:
+    if (verdict := headers.get("x-should-retry")) in ("true", "false"):
+        return verdict == "true"
+    # A failure with status 200 is a response that the server aborted or garbled.
+    return status is None or status in (200, 408, 409, 429) or (status >= 500 and status != 501)
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        with suppress(KeyError, ValueError):
+            if math.isfinite(number := float(headers[name])):
+                return number * unit
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(headers.get("retry-after", "")):
+            return mktime_tz(date) - time.time()
+    return 0.0
 
 
 @dataclass(frozen=True)
@@ -45,29 +87,54 @@ class _ServerUsage:
     is_unreachable: bool = False
 
 
-class BatchSender:
+class BatchSender(ApiClient):
     """Sends each request to the least busy server. Use it with `async with`."""
 
     def __init__(self, settings: SenderSettings) -> None:
+        super().__init__(settings.urls, settings.api_key, keep_alive=True)
         self._settings = settings
-        self._servers = [_ServerUsage(url) for url in settings.urls]
+        self._servers = {url: _ServerUsage(url) for url in settings.urls}
         self._was_reached = False
         self._successes = 0
         # The outcome of a request that ran out of retries while every server was unreachable.
         self.outage: RequestOutcome | None = None
-        key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
-        self._session = aiohttp.ClientSession(
-            # Shorter than the 5 s after which uvicorn, and so vLLM, closes an idle connection.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-            headers={"Content-Type": "application/json", **key},
-            trust_env=False,
-        )
 
-    async def __aenter__(self) -> "BatchSender":
-        return self
+    async def wait_until_serving(self, startup_timeout: float, say: Callable[[str], None]) -> None:
+        """Waits until at least one server is ready. Raises OperationError."""
+        began, announced = time.monotonic(), False
+        while True:
+            outcomes = await self.get_from_all("/health")
+            failures = [each.error for each in outcomes if each.error and each.status in (None, 503)]
+            if len(failures) < len(outcomes):
+                return
+            cause, waited = failures[0].message, time.monotonic() - began
+            if waited > UNREACHABLE_TIMEOUT and not any(outcome.response for outcome in outcomes):
+                raise OperationError(f"{cause}; check the URL, and that the server runs")
+            if waited > startup_timeout:
+                raise OperationError(f"{cause}; raise --startup-timeout if the server is still loading")
+            if not announced:
+                say(f"Waiting for the server: {cause}")
+                announced = True
+            await asyncio.sleep(_POLL_INTERVAL)
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+    async def served_models(self, wanted: str | None) -> list[str]:
+        """The names that the servers list, with `wanted` first. Raises ConfigError or OperationError.
+
+        Asking first turns a wrong key or model name into one message, instead of a file full of error rows.
+        """
+        served = await self.list_models()
+        if wanted and served and wanted not in served:
+            names = ", ".join(served)
+            raise ConfigError(f"the server has no model {wanted!r}; pass --model with one of: {names:.500}")
+        if not (wanted or served):
+            raise ConfigError("the server lists no model at /v1/models; check the URL, or pass --model")
+        return list(dict.fromkeys([wanted, *served])) if wanted else served
+
+    async def count_ranks(self) -> int:
+        """The number of distinct ranks behind all URLs. A server without /status counts as one rank."""
+        listings = [outcome.body_objects("ranks") for outcome in await self.get_from_all("/status")]
+        ranks = {repr((r.get("node_id"), r.get("rank"), r.get("pid"))) for each in listings for r in each}
+        return len(ranks) + listings.count([])
 
     async def send(self, request: BatchRequest, defaults: Mapping[str, Any]) -> RequestOutcome:
         """Sends one request, with retries. A failure is returned in the outcome, not raised."""
@@ -83,18 +150,13 @@ class BatchSender:
             return failed("bad_request", str(error))
         return await self._send_with_retries(request.route, body, request.timeout or self._settings.timeout)
 
-    async def get_from_all(self, route: str) -> list[RequestOutcome]:
-        """Sends one GET request to each server, without retries."""
-        attempts = (self._attempt(server, route, None, CONNECT_TIMEOUT) for server in self._servers)
-        return [outcome for outcome, _ in await asyncio.gather(*attempts)]
-
     async def _send_with_retries(self, route: str, body: bytes, timeout: float) -> RequestOutcome:
         tried: Counter[_ServerUsage] = Counter()
         retries_done, successes_before = 0, self._successes
         while True:
             server = self._choose_server(tried)
             tried[server] += 1
-            outcome, headers = await self._attempt(server, route, body, timeout)
+            outcome, headers = await self.fetch(server.url, route, body, timeout)
             if not outcome.error:
                 self._successes += 1
                 return outcome
@@ -106,38 +168,24 @@ class BatchSender:
                 break
             retries_done, successes_before = retries_done + 1, self._successes
             await asyncio.sleep(pause)
-        if all(server.is_unreachable for server in self._servers):
+        if all(server.is_unreachable for server in self._servers.values()):
             self.outage = outcome
         return outcome
 
     def _choose_server(self, tried: Counter[_ServerUsage]) -> _ServerUsage:
         """Prefers a server that this request has tried least, then one not cooling down, then low load."""
         now = time.monotonic()
-        return min(self._servers, key=lambda s: (tried[s], s.cooldown_until > now, s.open, s.sent))
+        return min(self._servers.values(), key=lambda s: (tried[s], s.cooldown_until > now, s.open, s.sent))
 
-    async def _attempt(
-        self, server: _ServerUsage, route: str, body: bytes | None, timeout: float
+    async def fetch(
+        self, url: str, route: str, body: bytes | None, timeout: float
     ) -> tuple[RequestOutcome, Mapping[str, str]]:
-        headers: Mapping[str, str] = {}
+        """Also tells the load balancer how the server is doing."""
+        server = self._servers[url]
         server.open += 1
         server.sent += 1
         try:
-            async with self._session.request(
-                "GET" if body is None else "POST",
-                server.url + route,
-                # Wrap a large body in a file object, or aiohttp blocks the event loop while sending it.
-                data=io.BytesIO(body) if body and len(body) > 1 << 20 else body,
-                timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT),
-                allow_redirects=False,
-            ) as response:
-                headers = response.headers
-                outcome = outcome_of_response(response.status, headers, await response.read())
-        except (aiohttp.ClientConnectorError, aiohttp.ServerTimeoutError) as error:
-            outcome = failed("unreachable", f"cannot connect to {server.url}: {_cause(error)}")
-        except asyncio.TimeoutError:
-            outcome = failed("timeout", f"no answer from {server.url} within {timeout:g} s")
-        except (aiohttp.ClientError, OSError) as error:
-            outcome = failed("connection_lost", f"the connection to {server.url} broke: {_cause(error)}")
+            outcome, headers = await super().fetch(url, route, body, timeout)
         finally:
             server.open -= 1
         server.is_unreachable = outcome.error is not None and outcome.error.code == "unreachable"
@@ -145,31 +193,3 @@ class BatchSender:
         if outcome.status in (None, 429, 502, 503):
             server.cooldown_until = time.monotonic() + _COOLDOWN_AFTER_FAILURE
         return outcome, headers
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, aiohttp.ClientSSLError):
-        return "TLS failed; check the scheme and the certificate"
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
-    return type(error).__name__
-
-
-async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
-    """Runs `work` on each item, `concurrency` at a time, reading `items` lazily.
-
-    The first exception cancels all other work, and is raised.
-    """
-    shared = iter(items)
-
-    async def worker() -> None:
-        for item in shared:
-            await work(item)
-
-    workers = [asyncio.create_task(worker()) for _ in range(concurrency)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for task in workers:
-            task.cancel()
-        await asyncio.gather(*workers, return_exceptions=True)

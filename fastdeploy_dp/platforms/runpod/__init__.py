@@ -1,1 +1,1 @@
-"""A RunPod serverless worker. Only `worker` and `job_loop` import the SDK."""
+"""A RunPod serverless worker. Only `worker` imports the SDK."""

@@ -1,23 +1,172 @@
-"""The handler that RunPod's SDK calls for each job. It forwards the job to the deployment over HTTP."""
+"""The handler that RunPod's SDK calls: it turns a job into a request, and the response into outputs."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Sequence
-from itertools import cycle
-from typing import Any
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
 
-from fastdeploy_dp.ipc.sse import EventTooLarge, SseParser
-from fastdeploy_dp.platforms.runpod.chunks import ParsedEvent, as_chunks, as_text, read_event
-from fastdeploy_dp.platforms.runpod.job_input import JobError, JobRequest, read_input
+from fastdeploy_dp.client.api import ApiClient, ConnectionFailure
+from fastdeploy_dp.ipc.openai_wire import DECODE_ERRORS, DONE, read_error, with_version
+from fastdeploy_dp.ipc.sse import EVENT_END, EventTooLarge, SseParser, event_data
 from fastdeploy_dp.platforms.runpod.settings import RunPodOptions
 
 ATTEMPTS = 3
-CONNECT_TIMEOUT = 60.0
 # RunPod reportedly accepts 1 MB per output. With this much buffered, we stop reading until it is posted.
 MAX_BATCH_CHARACTERS = 200_000
+# A job may only pick one of these routes. If it could supply part of a URL, it could have our API key sent
+# elsewhere.
+_GET_ROUTES = ("/v1/models", "/health")
+_POST_ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/rerank",
+    "/v1/score",
+    "/score",
+    "/classify",
+    "/pooling",
+    "/tokenize",
+    "/detokenize",
+)
+_ENVELOPE = ("openai_route", "openai_input")
+_SHORTHANDS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions"}
+_SHAPES = 'send {"openai_route", "openai_input"}, {"messages", ...} or {"prompt", ...}'
+
+
+class JobError(Exception):
+    """A job's failure, with the fields of an OpenAI error and the HTTP status."""
+
+    def __init__(self, status: int, message: str, fields: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.fields = {"type": kind, **(fields or {}), "message": message, "status": status}
+
+    def output(self) -> dict[str, str]:
+        """The output that makes the SDK fail the job. The value is a string, or the SDK would repr() it."""
+        return {"error": json.dumps(self.fields)}
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    route: str
+    body: dict[str, Any] | None  # None for GET
+    raw_events: bool  # whether to output a stream as SSE text, instead of as JSON chunks
+
+
+def read_input(given: object, model: str, *, streaming: bool) -> JobRequest:
+    """`model` is the default model name. Raises JobError for an invalid input."""
+    if not isinstance(given, dict):
+        raise _bad_field("input", f"must be an object; {_SHAPES}")
+    named = given.get("openai_route")
+    route = with_version(named) if isinstance(named, str) else named
+    if route in _GET_ROUTES:
+        return JobRequest(route, None, raw_events=True)
+    if route is not None and route not in _POST_ROUTES:
+        offered = ", ".join((*_POST_ROUTES, *_GET_ROUTES))
+        raise _bad_field("openai_route", f"{named!r:.200} is not offered; use one of {offered}")
+    body = _body(given)
+    if route is None:
+        route = _route_for(body)
+    elif not body:
+        raise _bad_field("openai_input", f"{route} needs the request's body here, as an object")
+    body = {**body, "model": body.get("model") or model}
+    if not streaming:
+        body = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
+    return JobRequest(route, body, raw_events=named is not None)
+
+
+def _body(given: dict[str, Any]) -> dict[str, Any]:
+    """The input's `openai_input`, or else its other fields."""
+    if (body := given.get("openai_input")) not in (None, {}):
+        if not isinstance(body, dict):
+            raise _bad_field("openai_input", "must be the request's body, as an object")
+        return body
+    body = {name: value for name, value in given.items() if value is not None and name not in _ENVELOPE}
+    # RunPod's own vLLM worker takes sampling parameters nested like this.
+    if not isinstance(nested := body.pop("sampling_params", {}), dict):
+        raise _bad_field("sampling_params", "must be an object")
+    return {**nested, **body}
+
+
+def _route_for(body: dict[str, Any]) -> str:
+    for field, route in _SHORTHANDS.items():
+        if body.get(field) is not None:
+            return route
+    raise _bad_field("input", f"has no openai_route, messages or prompt; {_SHAPES}")
+
+
+def _bad_field(field: str, problem: str) -> JobError:
+    return JobError(400, f"{field}: {problem}", {"param": field})
+
+
+Chunk = dict[str, Any]
+
+
+class ParsedEvent(NamedTuple):
+    text: str  # the event as it is sent on, including the blank line that ends it
+    chunk: Chunk | None  # its decoded data; None for [DONE]
+
+
+def read_event(event: bytes) -> ParsedEvent | None:
+    """Returns None for an event without data. Raises msgspec.DecodeError or UnicodeDecodeError."""
+    if not (data := event_data(event).strip()):
+        return None
+    chunk = None if data == DONE else msgspec.json.decode(data, type=dict)
+    without_comments = b"\n".join(line for line in event.split(b"\n") if not line.startswith(b":"))
+    return ParsedEvent((without_comments + EVENT_END).decode(), chunk)
+
+
+def as_text(events: Iterable[ParsedEvent]) -> str:
+    return "".join(event.text for event in events)
+
+
+def as_chunks(events: Iterable[ParsedEvent]) -> list[Chunk]:
+    """Merges consecutive chunks that differ only in their text and token ids, since each output is a POST."""
+    chunks: list[Chunk] = []
+    for chunk in filter(None, (event.chunk for event in events)):
+        if (
+            chunks
+            and (envelope := _without_text(chunk)) is not None
+            and envelope == _without_text(chunks[-1])
+        ):
+            _extend(chunks[-1]["choices"][0], chunk["choices"][0])
+        else:
+            chunks.append(chunk)
+    return chunks
+
+
+def _without_text(chunk: Chunk) -> Chunk | None:
+    """The fields that must be equal for two chunks to merge, or None if this chunk cannot be merged.
+
+    A chunk cannot be merged if it has tool calls, logprobs, a finish reason or several choices.
+    """
+    match chunk.get("choices"):
+        case [{"text": str(), **rest}]:
+            pass
+        case [{"delta": {"content": str(), **more}, **rest}] if not any(more.values()):
+            pass
+        case _:
+            return None
+    if rest.get("logprobs") or rest.get("finish_reason"):
+        return None
+    return {**chunk, "choices": {**rest, "token_ids": isinstance(rest.get("token_ids"), list)}}
+
+
+def _extend(choice: Chunk, following: Chunk) -> None:
+    if "text" in choice:
+        choice["text"] += following["text"]
+    else:
+        choice["delta"]["content"] += following["delta"]["content"]
+    if following.get("token_ids"):
+        choice["token_ids"] += following["token_ids"]
 
 
 class _ResponseBuffer:
@@ -46,24 +195,12 @@ class _ResponseBuffer:
 
 
 class JobHandler:
-    """Use it with `async with`. The SDK calls `outputs` if streaming is on, and `output` if not."""
+    """The SDK calls `outputs` if streaming is on, and `output` if not."""
 
-    def __init__(self, urls: Sequence[str], model: str, api_key: str | None, options: RunPodOptions) -> None:
-        self._urls = cycle(urls)
+    def __init__(self, client: ApiClient, model: str, options: RunPodOptions) -> None:
+        self._client = client
         self._model = model
         self._options = options
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            # No read timeout: the deployment itself detects a rank that is stuck or dead.
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        )
-
-    async def __aenter__(self) -> "JobHandler":
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
 
     async def output(self, job: dict[str, Any]) -> object:
         """The job's only output. Use this only with streaming off."""
@@ -104,9 +241,9 @@ class JobHandler:
             await asyncio.wait_for(self._fetch(request, buffer), timeout)
         except JobError as error:
             return error
-        except aiohttp.ClientError as error:
-            return JobError(502, f"the connection to the deployment failed ({type(error).__name__}); retry")
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except ConnectionFailure as error:
+            return JobError(502, f"{error}; retry")
+        except DECODE_ERRORS as error:
             return JobError(502, f"the engine's answer is not JSON: {error}")
         except EventTooLarge as error:
             return JobError(502, f"the engine's stream cannot be read: {error}")
@@ -117,39 +254,39 @@ class JobHandler:
         return None
 
     async def _fetch(self, request: JobRequest, buffer: _ResponseBuffer) -> None:
-        async with await self._send(request) as response:
-            if response.status != 200:
-                raise _error(response.status, await response.text(errors="replace"))
-            if response.content_type == "text/event-stream":
-                await _read_events(response, buffer)
-            else:
-                buffer.body = msgspec.json.decode(await response.read())
-
-    async def _send(self, request: JobRequest, attempts: int = ATTEMPTS) -> aiohttp.ClientResponse:
-        method, url = "GET" if request.body is None else "POST", next(self._urls) + request.route
-        try:
-            return await self._session.request(method, url, json=request.body, allow_redirects=False)
-        except aiohttp.ClientConnectionError:
-            # An API server died before it answered. Its replacement inherits the listening socket, so a retry
-            # waits there until it is up.
-            if attempts == 1:
-                raise
-            return await self._send(request, attempts - 1)
+        """Sets no read timeout, because the deployment itself detects a rank that is stuck or dead."""
+        for attempt in range(1, ATTEMPTS + 1):
+            response = None
+            try:
+                async with self._client.open(request.route, request.body) as response:
+                    await _read_response(response, buffer)
+                return
+            except ConnectionFailure:
+                # If an API server died before it answered, its replacement inherits the listening socket. So
+                # a retry waits there until it is up.
+                if response is not None or attempt == ATTEMPTS:
+                    raise
 
 
-async def _read_events(response: aiohttp.ClientResponse, buffer: _ResponseBuffer) -> None:
+async def _read_response(response: aiohttp.ClientResponse, buffer: _ResponseBuffer) -> None:
     """Needs no check for [DONE], because the deployment cuts the connection of an incomplete stream."""
+    if response.status != 200:
+        raise _error(response.status, await response.read())
+    if response.content_type != "text/event-stream":
+        buffer.body = msgspec.json.decode(await response.read())
+        return
     parser = SseParser()
     async for piece in response.content.iter_any():
         for event in filter(None, map(read_event, parser.feed(piece))):
             if event.chunk and event.chunk.get("error"):
-                raise _error(502, json.dumps(event.chunk))
+                raise _error(502, msgspec.json.encode(event.chunk))
             await buffer.add(event)
 
 
-def _error(status: int, body: str) -> JobError:
+def _error(status: int, body: bytes) -> JobError:
+    """Keeps all fields of an error in OpenAI's shape, such as its type."""
     try:
-        fields = json.loads(body)["error"]
-        return JobError(status, fields["message"], fields)
+        fields = dict(json.loads(body)["error"])
     except (ValueError, LookupError, TypeError):
-        return JobError(status, body[:2000])
+        fields = {}
+    return JobError(status, read_error(body).message, fields)

@@ -17,6 +17,7 @@ from runpod.serverless.modules.rp_ping import Heartbeat
 from runpod.serverless.modules.rp_scale import JobScaler
 from runpod.serverless.modules.worker_state import JobsProgress, PingJobMirror
 
+from fastdeploy_dp.client.api import ApiClient
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
 from fastdeploy_dp.host.survey import survey
@@ -116,7 +117,8 @@ def _check_machine(cfg: Config) -> None:
 
 async def _work(launcher: LauncherProcess, membership: Membership, options: RunPodOptions) -> None:
     cfg = launcher.cfg
-    async with JobHandler(launcher.urls, membership.served[0].names[0], cfg.api_key, options) as handler:
+    async with ApiClient(launcher.urls, cfg.api_key) as client:
+        handler = JobHandler(client, membership.served[0].names[0], options)
         if options.test_job is not None:
             await _try_job(handler, options.test_job)
             return

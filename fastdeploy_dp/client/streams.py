@@ -1,72 +1,32 @@
-"""Records one OpenAI-style stream: its tokens, their arrival times, and whether it ended properly."""
+"""Streams completions for the benchmark and the drill, and records their tokens, timing and ending."""
 
 import time
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
+import aiohttp
 import msgspec
 
+from fastdeploy_dp.client.api import ApiClient, ConnectionFailure
+from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.ipc.openai_wire import (
+    ABORT_REASONS,
+    DECODE_ERRORS,
+    DONE,
+    Message,
+    Usage,
+    decode_completion,
+    error_message,
+)
 from fastdeploy_dp.ipc.sse import EventTooLarge, SseParser, event_data
 
 MAX_EVENT_BYTES = 16 << 20
-# vLLM ends an aborted response with one of these finish reasons, and then sends [DONE] as usual.
-_ABORT_REASONS = ("abort", "error")
-
-
-class _ReceivedFunction(msgspec.Struct):
-    name: str | None = None
-    arguments: str | None = None
-
-
-class _ReceivedCall(msgspec.Struct):
-    index: int = 0
-    function: _ReceivedFunction | None = None
+_NO_DELTA = Message()
 
 
 class AssembledCall(msgspec.Struct):
     name: str = ""
     arguments: str = ""
-
-
-class _ReceivedDelta(msgspec.Struct, frozen=True):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_ReceivedCall] | None = None
-
-
-class _ReceivedChoice(msgspec.Struct):
-    text: str | None = None
-    delta: _ReceivedDelta | None = None
-    token_ids: list[int] | None = None
-    finish_reason: str | None = None
-
-
-class _ReportedPromptDetails(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class ReportedUsage(msgspec.Struct):
-    completion_tokens: int | None = None
-    prompt_tokens: int | None = None
-    prompt_tokens_details: _ReportedPromptDetails | None = None
-
-
-class _ReceivedError(msgspec.Struct):
-    message: str = "no message"
-
-
-class _ReceivedChunk(msgspec.Struct):
-    choices: list[_ReceivedChoice] | None = None
-    usage: ReportedUsage | None = None
-    error: _ReceivedError | str | None = None
-
-    @property
-    def error_message(self) -> str | None:
-        return self.error.message if isinstance(self.error, _ReceivedError) else self.error
-
-
-_decode_chunk = msgspec.json.Decoder(_ReceivedChunk).decode
-_NO_DELTA = _ReceivedDelta()
 
 
 class BrokenStream(Exception):
@@ -84,7 +44,7 @@ class StreamRecord:
         self.calls: dict[int, AssembledCall] = {}  # by index
         self.rank: int | None = None  # that began the stream
         self.failover: str | None = None  # the header x-dp-failover
-        self.usage: ReportedUsage | None = None
+        self.usage: Usage | None = None
         self.failure: str | None = None
         self.status: int | None = None
         self.finish_reason: str | None = None
@@ -129,25 +89,25 @@ class StreamRecord:
             return
         if self._has_done_event:
             raise BrokenStream("the stream continued after [DONE]")
-        if data == b"[DONE]":
+        if data == DONE:
             self._has_done_event = True
             return
         try:
-            event = _decode_chunk(data)
-        except (msgspec.DecodeError, UnicodeError) as error:
+            event = decode_completion(data)
+        except DECODE_ERRORS as error:
             raise BrokenStream(f"malformed event: {error}") from None
         if event.error:
-            raise BrokenStream(f"error event: {event.error_message}")
+            raise BrokenStream(f"error event: {error_message(data)}")
         self.usage = event.usage or self.usage
         for choice in event.choices or ():
-            if choice.finish_reason in _ABORT_REASONS:
+            if choice.finish_reason in ABORT_REASONS:
                 raise BrokenStream(f"the stream ended with finish_reason {choice.finish_reason}")
             self.finish_reason = choice.finish_reason or self.finish_reason
             delta = choice.delta or _NO_DELTA
             text = choice.text or delta.content or ""
             reasoning = delta.reasoning or delta.reasoning_content or ""
             for piece in delta.tool_calls or ():
-                call = self.calls.setdefault(piece.index, AssembledCall())
+                call = self.calls.setdefault(piece.index or 0, AssembledCall())
                 if function := piece.function:
                     call.name += function.name or ""
                     call.arguments += function.arguments or ""
@@ -165,14 +125,58 @@ class StreamRecord:
         if not self.finish_reason:
             raise BrokenStream("the stream had no finish_reason")
 
-    def end(self, failure: str | None) -> None:
-        self.ended, self.failure = time.monotonic(), failure
+
+class StreamClient(ApiClient):
+    """A stream fails after `token_timeout` seconds without a token."""
+
+    def __init__(
+        self,
+        urls: Sequence[str],
+        model: str,
+        *,
+        api_key: str | None,
+        token_timeout: float,
+        fingerprint: str | None = None,
+    ) -> None:
+        super().__init__(urls, api_key, fingerprint=fingerprint)
+        self._model = model
+        self._token_timeout = token_timeout
+
+    async def stream(
+        self, path: str, body: Mapping[str, object], into: StreamRecord | None = None
+    ) -> StreamRecord:
+        """Streams one response. A failure is stored in the record, not raised.
+
+        To watch the stream while it runs, pass a record as `into`.
+        """
+        body = {"model": self._model, **body, "stream": True, "stream_options": {"include_usage": True}}
+        record = into or StreamRecord()
+        try:
+            async with self.open(path, body, silence=self._token_timeout) as response:
+                await self._receive(response, record)
+            record.check_complete()
+        except (BrokenStream, ConnectionFailure) as error:
+            record.failure = str(error)
+        record.ended = time.monotonic()
+        return record
+
+    async def _receive(self, response: aiohttp.ClientResponse, record: StreamRecord) -> None:
+        record.status = response.status
+        if response.status != 200:
+            raise BrokenStream(f"HTTP {response.status}: {error_message(await response.read())}")
+        rank = response.headers.get("x-dp-rank", "")
+        record.rank = int(rank) if rank.isdecimal() else None
+        record.failover = response.headers.get("x-dp-failover")
+        async for chunk in response.content.iter_any():
+            record.feed(chunk)
+            # Keep-alive comments reset the socket's read timeout, so check for tokens here.
+            if record.seconds_since_last_token > self._token_timeout:
+                raise BrokenStream(f"no token for {self._token_timeout:g} s")
 
 
-def error_message(body: bytes) -> str:
-    """The message in the body of an error response, or else the start of the body."""
-    try:
-        message = _decode_chunk(body).error_message
-    except (msgspec.DecodeError, UnicodeError):
-        message = None
-    return message or body[:200].decode(errors="replace")
+async def first_model(url: str, api_key: str | None, fingerprint: str | None = None) -> str:
+    """The first model name in the server's /v1/models. Raises OperationError."""
+    async with ApiClient([url], api_key, fingerprint=fingerprint) as client:
+        if names := await client.list_models():
+            return names[0]
+    raise OperationError(f"{url}/v1/models lists no model; check --url, or name one with --model")
