@@ -25,5 +25,18 @@ class CallFormat:
         return self.head(name) + arguments + self.tail
 
 
+class XmlFormat(CallFormat):
+    """Each argument is an element. A string stands there as it is, and any other value as JSON."""
+
+    parameter_end = "\n</parameter>\n"
+
+    def head(self, name: str) -> str:
+        return f"{self.marker}\n<function={name}>\n"
+
+    def parameter(self, name: str) -> str:
+        return f"<parameter={name}>\n"
+
+
+XML = XmlFormat("<tool_call>", "", "</function>\n</tool_call>")  # Qwen3-Coder, Qwen 3.5, Nemotron 3
 TAGGED = CallFormat("<tool_call>", "arguments", "}\n</tool_call>")  # Qwen 2.5, Qwen 3, Hermes
 BARE = CallFormat("", "parameters", "}")  # Llama 3.1 to 3.3

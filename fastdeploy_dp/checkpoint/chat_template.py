@@ -1,5 +1,6 @@
 """A model's chat template, rendered in a sandbox with the helpers that templates expect."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from datetime import datetime
@@ -12,8 +13,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED, CallFormat
+from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED, XML, CallFormat
 from fastdeploy_dp.checkpoint.model_spec import read_json
+from fastdeploy_dp.checkpoint.template_fit import PROBE_TOOLS, Json, Messages, TemplateFit, find_fit
 from fastdeploy_dp.errors import ConfigError
 
 _PROBE_QUESTION = {"role": "user", "content": "Hello"}
@@ -27,6 +29,13 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _EmptyText(jinja2.Undefined):
+    """Some templates add each description to a string, though a tool or a parameter need not have one."""
+
+    def __radd__(self, text: str) -> str:  # type: ignore[override]
+        return text
 
 
 def _refuse(message: str) -> NoReturn:
@@ -66,7 +75,10 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(token, (str, dict))
         }
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[loopcontrols, _GenerationTag],
+            undefined=_EmptyText,
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
@@ -98,18 +110,27 @@ class ChatTemplate:
             "function": {"name": "probe_name", "arguments": {"a": 1}},
         }
         text = self._probe([_PROBE_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
-        return next((form for form in (TAGGED, BARE) if form.write("probe_name", '{"a": 1}') in text), None)
+        samples = {TAGGED: '{"a": 1}', BARE: '{"a": 1}', XML: f"{XML.parameter('a')}1{XML.parameter_end}"}
+        return next((form for form in samples if form.write("probe_name", samples[form]) in text), None)
 
-    def _probe(self, messages: list[dict[str, Any]]) -> str:
-        function = {
-            "name": "probe_name",
-            "description": "",
-            "parameters": {"type": "object", "properties": {}},
-        }
+    def _probe(self, messages: Messages) -> str:
         try:
-            return self.render(messages, {"tools": [{"type": "function", "function": function}]})
+            return self.render(messages, {"tools": PROBE_TOOLS})
         except ValueError:
             return ""
+
+    @cached_property
+    def fits(self) -> dict[bool, TemplateFit]:
+        """By whether a request has tools. Read it first in a thread that runs no event loop."""
+
+        def fit(tools: list[Json] | None) -> TemplateFit:
+            async def prompt_length(messages: Messages) -> int:
+                return len(self.render(messages, {"add_generation_prompt": True, "tools": tools}))
+
+            return asyncio.run(find_fit(prompt_length))
+
+        plain = fit(None)
+        return {False: plain, True: fit(PROBE_TOOLS) if self.takes_tools else plain}
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """Raises ValueError if there is no template or it does not accept the conversation."""

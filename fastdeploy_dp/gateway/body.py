@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import io
+import re
 import time
 import zlib
 from collections.abc import AsyncIterator
@@ -25,6 +26,9 @@ INLINE_BODY_BYTES = 8 << 10  # larger bodies are parsed and tokenized in a threa
 PREVALIDATED_BODY_BYTES = 1 << 20
 UNZIPPED_PIECE_BYTES = 256 << 10  # other requests get a turn after each piece
 _UNSUPPORTED_ENCODINGS = {"br", "compress", "deflate", "zstd"}
+MAX_LONE_SURROGATES = 10_000  # each costs memory to replace; a body with more is refused
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_LONE_SURROGATE = re.compile(rb"(?i)\\ud(?:[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\ud)[c-f]\w\w)")
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -114,9 +118,21 @@ def parse_object(body: bytes, max_array_items: int = MAX_ARRAY_ITEMS) -> dict[st
     return {name: value for name, value in content.items() if value is not None}
 
 
+def standard_json(body: bytes) -> bytes:
+    """Without a byte order mark, and with U+FFFD for each half of an emoji. Most parsers refuse both.
+
+    A client leaves such a half, a lone surrogate, when it cuts a tool's result, and sends it in every turn.
+    """
+    text = body.removeprefix(codecs.BOM_UTF8)
+    if not _SURROGATE.search(text) or b"\0" in text:
+        return text
+    masked = text.replace(b"\\\\", b"\0")  # an escaped backslash begins no escape, and JSON has no NUL
+    return _LONE_SURROGATE.sub(rb"\\ufffd", masked, MAX_LONE_SURROGATES).replace(b"\0", b"\\\\")
+
+
 def parse_json(body: bytes, max_array_items: int = MAX_ARRAY_ITEMS) -> Any:
     check_json_limits(body, max_array_items)
-    text = body.removeprefix(codecs.BOM_UTF8)
+    text = standard_json(body)
     try:
         if len(text) > PREVALIDATED_BODY_BYTES:
             msgspec.json.decode(text, type=msgspec.Raw)  # finds a syntax error without building any item

@@ -1,4 +1,5 @@
 import json
+import re
 import tracemalloc
 from contextlib import suppress
 from unittest.mock import patch
@@ -32,6 +33,17 @@ def test_nesting_is_counted_outside_strings_only(levels):
 def test_any_bytes_are_parsed_or_refused(body):
     with suppress(ApiError):
         assert isinstance(parse_object(body), dict)
+
+
+@given(
+    st.lists(st.sampled_from(["\ud83d", "\ude00", "\ud7ff", "\\", "ud83d", "a"])).map("".join), st.booleans()
+)
+def test_half_an_emoji_becomes_a_replacement_character(text, in_capitals):
+    body = json.dumps({text: text})
+    if in_capitals:
+        body = re.sub(r"\\\\|\\u(....)", lambda m: f"\\u{m[1].upper()}" if m[1] else m[0], body)
+    mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert parse_object(body.encode()) == {mended: mended}
 
 
 def test_a_body_that_is_slow_to_build_is_refused():

@@ -33,14 +33,14 @@ def render(tmp_path):
 
 def test_a_tools_result_comes_from_the_user_if_the_template_has_no_such_role(render):
     start = f"[user:Roll a 6][assistant:{BARE.write('roll', '{}')}]"
-    assert render(only("m.role != 'tool'"), GAME) == start + "[user:Tool result:\n6]"
+    assert render(only("m.role != 'tool'"), GAME) == start + "[user:Tool result:\n\n6]"
     assert render(only("true"), GAME) == start + "[tool:6]"
 
 
 def test_only_the_system_messages_that_the_template_skips_are_rewritten(render):
     messages = [{"role": "system", "content": "a"}, *HELLO, {"role": "developer", "content": "b"}]
     source = only("m.role != 'system' or m == messages[0]")
-    assert render(source, messages) == "[system:a][user:Hello][user:b]"
+    assert render(source, messages) == "[system:a][user:Hello\n\nb]"
 
 
 def test_a_template_may_change_the_text_that_it_keeps(render):
@@ -50,9 +50,17 @@ def test_a_template_may_change_the_text_that_it_keeps(render):
 
 
 @pytest.mark.parametrize("tools", [[], TOOLS])
-def test_a_message_that_cannot_be_kept_is_named(render, tools):
-    with pytest.raises(ApiError, match=r"messages\[1\]: .* leaves this message out"):
+def test_a_message_that_cannot_be_kept_is_refused_and_the_start_warns(render, tmp_path, tools):
+    with pytest.raises(ApiError, match="leaves out a message of the assistant"):
         render(only("m.role != 'assistant'"), GAME, tools=tools)
+    assert "does not reach the prompt" in ChatTemplate(tmp_path).fits[True].warning
+
+
+def test_a_parameter_needs_no_description(render):
+    source = (
+        "{% for tool in tools or [] %}{{ tool.function.name + ': ' + tool.function.description }}{% endfor %}"
+    )
+    assert render(source + only("true"), HELLO, tools=TOOLS) == "roll: [user:Hello]"
 
 
 @pytest.mark.parametrize("in_files", [False, True])

@@ -59,7 +59,7 @@ BAD_CHATS = [
     ("tool_choice", {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}),
     ("tool_choice", {"tools": [TOOL]}),  # this model's template has no tools
     ("tools", {"tools": [TOOL, TOOL], "tool_choice": "required"}),
-    ("tools", {"tools": [TOOL] * 129}),
+    ("tools", {"tools": [TOOL] * 1025}),
     ("tools[0].function.name", {"tools": [{"type": "function", "function": {"name": '"'}}]}),
 ]
 NOT_OFFERED = {
@@ -129,11 +129,17 @@ def test_what_does_not_fit_the_context_is_refused(served):
         ("prompt", served.complete(prompt=[1] * 8193)),
         ("prompt", served.complete(prompt="a" * 10_000_000)),
         ("max_tokens", served.complete(max_tokens=8189)),
-        ("max_completion_tokens", chat(served, max_completion_tokens=8192)),
         ("messages", chat(served, messages=HELLO * 1000)),
     ]:
         error = error_of(response)
         assert (error["param"], error["code"]) == (field, "context_length_exceeded")
+        assert error["message"].startswith("max_tokens: " if field == "max_tokens" else "prompt is too long")
+
+
+def test_a_chat_that_asks_for_more_than_is_left_gets_what_is_left(served):
+    messages = [{"role": "user", "content": "a" * 8160}]
+    answer = chat(served, messages=messages, max_completion_tokens=32000, ignore_eos=True).json()
+    assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (8192, "length")
 
 
 def test_an_unknown_model_is_not_found(client):
@@ -151,8 +157,6 @@ def test_an_unknown_model_is_not_found(client):
         b"[]",
         b'{"prompt": "a"',
         b'{"prompt": "\xff"}',
-        b'{"prompt": "\\ud800"}',
-        b'{"prompt": "\\udc00 a"}',
         b'{"prompt": "a", "temperature": NaN}',
         b'{"prompt": "a", "temperature": 1e999}',
         pytest.param(b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}", id="long number"),

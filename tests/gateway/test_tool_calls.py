@@ -1,5 +1,6 @@
 """Templates, grammars and the reader of calls, without a server."""
 
+import asyncio
 import json
 from itertools import pairwise
 
@@ -8,16 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED
+from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED, XML
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
+from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.builtin.chat_prompt import render_chat
 from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
+from fastdeploy_dp.gateway.builtin.grammar.checker import shared_checker
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolCallParser, tool_use
 from fastdeploy_dp.gateway.protocols.output import ChoiceDelta
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, validate
 from harness.tiny_models import CHAT_TEMPLATE
 from tests.gateway.clients import HELLO
-from tests.gateway.tool_models import BARE_TEMPLATE, OTHER_TEMPLATE, TAGGED_TEMPLATE
+from tests.gateway.tool_models import BARE_TEMPLATE, OTHER_TEMPLATE, TAGGED_TEMPLATE, XML_TEMPLATE
 
 BYTES = LLTokenizer("byte")
 COUNT = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -28,6 +31,25 @@ TOOLS = [
 ADD, ADD_ALL = TAGGED.write("add", '{"n": 1}'), TAGGED.write("add_all", "{}")
 JSON = {"response_format": {"type": "json_object"}}
 TRICKY = st.lists(st.sampled_from([*'{}"\\< \né', "<tool_call>", '{"name": "']), max_size=6).map("".join)
+
+EDIT = {
+    "properties": {
+        "text": {"type": "string", "maxLength": 3},
+        "mode": {"type": "string", "enum": ["a", "b"]},
+        "lines": {"$ref": "#/$defs/lines"},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    },
+    "required": ["text"],
+    "$defs": {"lines": {"type": "array", "items": {"type": "integer"}}},
+}
+
+
+def edit_tool(schema=EDIT, **fields):
+    return {"tools": [{"type": "function", "function": {"name": "edit", "parameters": schema, **fields}}]}
+
+
+def xml(name="edit", **values):
+    return XML.write(name, "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items()))
 
 
 def request(**body):
@@ -44,10 +66,11 @@ def template_of(folder, source):
     [
         (TAGGED_TEMPLATE, True, TAGGED),
         (BARE_TEMPLATE, True, BARE),
+        (XML_TEMPLATE, True, XML),
         (OTHER_TEMPLATE, True, None),
         (CHAT_TEMPLATE, False, None),
     ],
-    ids=["tagged", "bare", "other", "none"],
+    ids=["tagged", "bare", "xml", "other", "none"],
 )
 def test_a_template_shows_how_its_model_calls(tmp_path, source, takes_tools, form):
     template = template_of(tmp_path, source)
@@ -76,6 +99,15 @@ def test_the_model_sees_the_tools_and_its_earlier_calls(tmp_path, source, form):
         (TAGGED, {"tool_choice": TOOLS[1]}, [ADD_ALL], [ADD, f"{ADD_ALL}\n{ADD_ALL}"]),
         (TAGGED, JSON, ['{"a": [1, 2]}', ADD], ["a", "[]", "{  }"]),
         (BARE, {}, ["a", '{"name": "Ann"}', BARE.write("add_all", "{}")], [BARE.write("add", "{}")]),
+        (XML, {}, ["a", f"So:\n{xml('add', n=1)}\n{xml('add_all')}"], [xml("add"), xml("add", n="a"), ADD]),
+        (
+            XML,
+            edit_tool(),
+            [xml(text=""), xml(text='a\n"</p', mode="b", lines="[1, 2]", note="c")],
+            [xml(text="a", mode="c"), xml(text="a", lines='["1"]'), xml(text="a", other="b")],
+        ),
+        (XML, edit_tool(strict=True), [xml(text='"abc"', mode="a", note="null")], [xml(text='"abcd"')]),
+        (XML, edit_tool({"type": "object"}), [xml(), xml(a="b", c="d")], []),
         (None, {"tool_choice": "required"}, [BARE.write("add_all", "{}")], ["a", ADD]),
     ],
 )
@@ -89,6 +121,19 @@ def test_the_grammar_allows_what_the_request_does(form, body, allowed, barred):
         return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
     assert [text for text in allowed + barred if accepts(text)] == allowed
+
+
+def test_an_agent_may_bring_hundreds_of_tools():
+    def tool(number):
+        properties = {f"{name}{number}": {"type": "integer", "description": "word " * 40} for name in "abcd"}
+        return {
+            "type": "function",
+            "function": {"name": f"f{number}", "parameters": {"properties": properties}},
+        }
+
+    chat = request(tools=list(map(tool, range(500))))
+    grammar = grammar_for(chat.response_format, tool_use(chat, TAGGED))
+    assert asyncio.run(shared_checker().check(grammar)) == grammar
 
 
 def read(form, text, cuts, **body):
@@ -114,7 +159,22 @@ def test_calls_are_read_alike_however_tokens_divide_them(content, calls, cuts):
     assert read(BARE, BARE.write(*calls[0]), cuts) == ("", [(0, *calls[0])], True)
 
 
-@given(st.sampled_from([TAGGED, BARE]), TRICKY, CUTS)
+@given(TRICKY, st.lists(TRICKY | st.just("\n</parameter"), max_size=3).map("".join), CUTS)
+def test_xml_calls_are_read_as_json(content, text, cuts):
+    tools = {"tools": [*edit_tool()["tools"], *TOOLS]}
+    answer = content + xml(text=text, lines="[1]", note="7") + "\n" + xml("add_all")
+    arguments = json.dumps({"text": text, "lines": [1], "note": "7"}, ensure_ascii=False)
+    calls = [(0, "edit", arguments), (1, "add_all", "{}")]
+    assert read(XML, answer, cuts, **tools) == (content.rstrip(), calls, True)
+
+
+def test_a_strict_schema_that_xml_cannot_follow_is_refused():
+    chat = request(**edit_tool({"anyOf": [COUNT, EDIT]}, strict=True))
+    with pytest.raises(ApiError, match=r"tools\[0\].function.parameters: .* strict: false"):
+        grammar_for(chat.response_format, tool_use(chat, XML))
+
+
+@given(st.sampled_from([TAGGED, BARE, XML]), TRICKY, CUTS)
 def test_text_that_only_looks_like_a_call_is_kept_whole(form, text, cuts):
     assert read(form, text, cuts) == (text, [], False)
 

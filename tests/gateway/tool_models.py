@@ -14,6 +14,12 @@ _TEMPLATE = (
 _JSON = '{"name": "{{ call.function.name }}", "KEY": {{ call.function.arguments | tojson }}}'
 TAGGED_TEMPLATE = _TEMPLATE.replace("CALL", f"<tool_call>\n{_JSON.replace('KEY', 'arguments')}\n</tool_call>")
 BARE_TEMPLATE = _TEMPLATE.replace("CALL", _JSON.replace("KEY", "parameters"))
+XML_TEMPLATE = _TEMPLATE.replace(
+    "CALL",
+    "<tool_call>\n<function={{ call.function.name }}>\n"
+    "{% for name, value in call.function.arguments | items %}"
+    "<parameter={{ name }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+)
 OTHER_TEMPLATE = _TEMPLATE.replace("CALL", "<function={{ call.function.name }}>")
 
 

@@ -4,17 +4,15 @@ import json
 import re
 import secrets
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
-from fastdeploy_dp.checkpoint.answer_formats import BARE, CallFormat
+from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
+from fastdeploy_dp.checkpoint.template_fit import CALLS, SYSTEM_ROLES, Json, Messages, fit_messages
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import parse_json
 from fastdeploy_dp.gateway.protocols.requests import ChatMessage, ChatRequest, ToolCall
-
-Json = dict[str, Any]
 
 # Marks a place in a message, to find it again in the prompt. No filter of a template changes digits.
 _MARK = str(secrets.randbits(96))
@@ -32,12 +30,14 @@ def render_chat(template: ChatTemplate, request: ChatRequest) -> str:
     tools = [] if request.tool_choice == "none" else msgspec.to_builtins(request.tools)
     for tool in tools:  # some templates insist on them
         tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
+    kinds = template.fits[bool(tools)].rewritten
     if not template.takes_tools:
-        messages = _spell_out_tools(messages, tools)
+        messages, kinds = _with_tools_as_text(messages, tools), (*kinds, CALLS)
     elif tools:
         variables["tools"] = tools
-    messages = _with_nothing_dropped(template, messages, variables, len(request.messages))
+    messages = fit_messages(messages, kinds, TAGGED if template.call_format is TAGGED else BARE)
     try:
+        _check_nothing_dropped(template, messages, variables)
         if request.continue_final_message:
             _check_continuation(request)
             return _render_unfinished(template, messages, variables)
@@ -103,69 +103,35 @@ def _plain_call(call: ToolCall) -> Json:
     }
 
 
-def _with_nothing_dropped(
-    template: ChatTemplate, messages: list[Json], variables: Json, given: int
-) -> list[Json]:
-    """Rewrites the messages that the template would leave out, or raises ApiError if that does not help.
-
-    `given` is the number of the request's own messages, to which a system message may have been prepended.
-    """
-    if not (dropped := _dropped(template, messages, variables)):
-        return messages
-    form = template.call_format or BARE
-    messages = [_simplified(m, form) if index in dropped else m for index, m in enumerate(messages)]
-    if dropped := _dropped(template, messages, variables):
-        index = max(min(dropped) - (len(messages) - given), 0)
-        problem = "the model's chat template leaves this message out; remove it, or use /v1/completions"
-        raise bad_field(f"messages[{index}]", problem)
-    return messages
-
-
-def _dropped(template: ChatTemplate, messages: list[Json], variables: Json) -> set[int]:
-    """The indexes of the messages that would not reach the prompt.
-
-    We render marks in place of their text, since a template may trim or escape the text itself.
-    """
+def _check_nothing_dropped(template: ChatTemplate, messages: Messages, variables: Json) -> None:
+    """Raises ValueError. We render marks in place of the texts, which a template may trim or escape."""
     if len(messages) == 1 and messages[0]["role"] == "user":
-        return set()  # the commonest request is spared a second rendering
-    owners: list[int] = []  # for each mark, its message
+        return  # the commonest request is spared a second rendering
+    roles: list[str] = []  # for each mark, that of its message
 
-    def mark(index: int) -> str:
-        owners.append(index)
-        return f"{_MARK}{len(owners) - 1}{_MARK}"
+    def mark(role: str) -> str:
+        roles.append(role)
+        return f"{_MARK}{len(roles) - 1}{_MARK}"
 
     marked = [dict(message) for message in messages]
-    for index, message in enumerate(marked):
-        # Only the calls count in a message that has some: Llama's format has no place for text beside them.
+    for message in marked:
+        role = message["role"]
         if calls := message.get("tool_calls"):
-            message["tool_calls"] = [{**c, "function": {**c["function"], "name": mark(index)}} for c in calls]
-        elif message["content"] or message["role"] == "tool":
-            message["content"] = mark(index)
+            message["tool_calls"] = [{**c, "function": {**c["function"], "name": mark(role)}} for c in calls]
+        elif message["content"] or role == "tool":
+            message["content"] = mark(role)
     try:
         found = set(map(int, _MARKED_PART.findall(template.render(marked, variables))))
     except ValueError:
-        return set()  # if it refuses the real messages too, the client gets that error
-    return {owner for number, owner in enumerate(owners) if number not in found}
+        return  # if it refuses the real messages too, the client gets that error
+    if role := next((role for number, role in enumerate(roles) if number not in found), None):
+        raise ValueError(
+            f"the model's chat template leaves out a message of the {role}; remove it, or use /v1/completions"
+        )
 
 
-def _simplified(message: Json, form: CallFormat) -> Json:
-    """The message as plain text from the user or the assistant, which every template knows."""
-    if message["role"] == "assistant":
-        return _with_calls_as_text(message, form)
-    label = "Tool result:\n" if message["role"] == "tool" else ""
-    return {"role": "user", "content": label + message["content"]}
-
-
-def _with_calls_as_text(message: Json, form: CallFormat) -> Json:
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = [form.write(f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions]
-    others = {name: value for name, value in message.items() if name != "tool_calls"}
-    return {**others, "content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def _spell_out_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """For a template that would leave out the tools and the earlier calls."""
-    messages = [_with_calls_as_text(message, BARE) for message in messages]
+def _with_tools_as_text(messages: Messages, tools: list[Json]) -> Messages:
+    """For a template that would leave them out."""
     if not tools:
         return messages
     lines = [
@@ -173,6 +139,6 @@ def _spell_out_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
         *(json.dumps(t["function"], ensure_ascii=False) for t in tools),
     ]
     lines.append(f"To call one, answer {BARE.write('NAME', '{...}')}")
-    if messages[0]["role"] in ("system", "developer"):
+    if messages[0]["role"] in SYSTEM_ROLES:
         lines.insert(0, messages.pop(0)["content"] + "\n")
     return [{"role": "system", "content": "\n".join(lines)}, *messages]

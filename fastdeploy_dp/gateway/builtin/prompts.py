@@ -1,6 +1,7 @@
 """Turns a request into token ids and sampling settings for one model."""
 
 import json
+import logging
 import random
 import secrets
 from collections.abc import Iterator
@@ -17,11 +18,12 @@ from fastdeploy_dp.checkpoint.model_spec import read_spec, recommended_sampling
 from fastdeploy_dp.checkpoint.tokenizer import Detokenizer, Tokenizer
 from fastdeploy_dp.config.builtin_options import builtin_options
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.gateway.api_error import ApiError, bad_field
+from fastdeploy_dp.gateway.api_error import bad_field
 from fastdeploy_dp.gateway.builtin.chat_prompt import continued_text, render_chat
 from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
 from fastdeploy_dp.gateway.builtin.reasoning import Phase, first_phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse, tool_use
+from fastdeploy_dp.gateway.protocols.overflow import prompt_too_long
 from fastdeploy_dp.gateway.protocols.requests import (
     MAX_TOKENIZED,
     ChatRequest,
@@ -31,6 +33,8 @@ from fastdeploy_dp.gateway.protocols.requests import (
     validate,
 )
 from fastdeploy_dp.ipc.messages import Sampling, ThinkingLimit
+
+log = logging.getLogger(__name__)
 
 DEFAULT_COMPLETION_TOKENS = 16
 # These limits count all choices of a request, because each is sent and echoed separately on the event loop.
@@ -81,6 +85,8 @@ class PromptBuilder:
         self.max_len = spec.max_positions  # until ranks announce theirs
         self._vocab_size = spec.vocab_size
         self.template = ChatTemplate(folder, options.chat_template)
+        if (warning := self.template.fits[True].warning) and server == 0:
+            log.warning("%s", warning)
         self._reasons = bool(self.tokenizer.reasoning_tags) or any(t in self.template.source for t in TAGS)
         self._defaults = recommended_sampling(folder) if cfg.generation_config == "auto" else {}
         self._max_new_tokens: int | None = self._defaults.pop("max_new_tokens", None)
@@ -178,7 +184,7 @@ class PromptBuilder:
 
     def _ids(self, prompt: object) -> list[int]:
         if isinstance(prompt, list) and len(prompt) > self.max_len:
-            raise self._too_long("prompt", f"{len(prompt)} tokens")
+            raise prompt_too_long("prompt", len(prompt), self.max_len)
         if not isinstance(prompt, list) or not set(map(type, prompt)) <= {int}:
             raise bad_field("prompt", "must be text, token ids, or a list of either")
         self._check_ids(prompt, "prompt")
@@ -186,7 +192,7 @@ class PromptBuilder:
 
     def _encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
         if len(text) > self.max_len * self.tokenizer.longest_token:  # no need to spend seconds finding out
-            raise self._too_long(field, f"{len(text)} characters")
+            raise prompt_too_long(field, None, self.max_len)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _check_ids(self, ids: list[int], field: str) -> None:
@@ -199,23 +205,19 @@ class PromptBuilder:
         room = self.max_len - prompt_length
         needed = 0 if asked == 0 else 1
         if room < needed:
-            raise self._too_long(prompt_field, f"{prompt_length} tokens")
+            raise prompt_too_long(prompt_field, prompt_length, self.max_len)
         if asked == 0 and not request.echo:
             raise bad_field(field, "must be at least 1, unless echo is set")
-        if asked is None:
-            usual = self._max_new_tokens if isinstance(request, ChatRequest) else DEFAULT_COMPLETION_TOKENS
-            asked = min(room, usual or room)
-        if asked > room:
-            raise self._too_long(field, f"{prompt_length} prompt tokens and {asked} more")
+        if isinstance(request, ChatRequest):  # agents ask for a fixed number, however little room is left
+            asked = min(room, asked or self._max_new_tokens or room)
+        elif asked is None:
+            asked = min(room, DEFAULT_COMPLETION_TOKENS)
+        elif asked > room:
+            problem = f"the maximum context length of {self.max_len} tokens leaves {room}; ask for less"
+            raise bad_field(field, problem, "context_length_exceeded")
         if request.min_tokens > asked:
             raise bad_field("min_tokens", f"is above the {asked} tokens that the answer may have")
         return asked
-
-    def _too_long(self, field: str, what: str) -> ApiError:
-        problem = (
-            f"{what} do not fit the maximum context length of {self.max_len} tokens; send or ask for less"
-        )
-        return bad_field(field, problem, "context_length_exceeded")
 
 
 def _check_size(request: AnyRequest, prompts: int, tokens: int, grammar_length: int, field: str) -> None:

@@ -14,7 +14,7 @@ MAX_PROMPTS = 2048
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_BIASES = 1024
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 MAX_TOKENIZED = 1 << 21  # characters to tokenize, or tokens to turn back
 
 Count = Annotated[int, Meta(ge=0, le=2**31)]

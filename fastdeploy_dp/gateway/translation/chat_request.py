@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from itertools import groupby
-from operator import itemgetter
 from typing import Any, TypeVar
 
 import msgspec
 
+from fastdeploy_dp.checkpoint.template_fit import LATE_SYSTEM, TURNS, fit_messages
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.protocols.requests import NOT_OFFERED, convert
 
@@ -158,25 +157,10 @@ def _joined(answer: Json) -> Json:
 
 
 def with_system(text: str | None, messages: list[Json]) -> list[Json]:
-    """The conversation in the form that every chat template takes: one system message, then turns.
+    """One system message, of `text` and the leading ones, and then turns.
 
-    `text` and the leading system messages make the first. A later one joins the user's turn where it stands,
-    which keeps the earlier turns cached.
+    This holds whatever the template takes: some that take a later system message move it to the prompt's
+    start, so that nothing after that stays cached.
     """
-    messages = [{"role": "system", "content": text}, *messages] if text else messages
-    leading = next((n for n, each in enumerate(messages) if each["role"] != "system"), len(messages))
-    later = (each | {"role": "user"} if each["role"] == "system" else each for each in messages[leading:])
-    turns: list[Json] = []
-    for role, run in groupby([*messages[:leading], *later], itemgetter("role")):
-        if role in ("system", "user"):
-            turns.append({"role": role, "content": _concatenated([each["content"] for each in run])})
-        else:
-            turns += run
-    return turns
-
-
-def _concatenated(contents: list[str | list[Json]]) -> str | list[Json]:
-    if all(isinstance(each, str) for each in contents):
-        return "\n\n".join(map(str, contents))
-    lists = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in contents)
-    return [part for parts in lists for part in parts]
+    first = [{"role": "system", "content": text}] if text else []
+    return fit_messages([*first, *messages], (LATE_SYSTEM, TURNS))

@@ -4,14 +4,15 @@ from typing import Any
 
 import msgspec
 
-from fastdeploy_dp.checkpoint.answer_formats import BARE, CLOSING_TAG, OPENING_TAG, SPACES
+from fastdeploy_dp.checkpoint.answer_formats import BARE, CLOSING_TAG, OPENING_TAG, SPACES, XML
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.builtin.grammar.check_process import Verdict
 from fastdeploy_dp.gateway.builtin.reasoning import Phase
-from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse
+from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse, is_bare_string, required_names
 from fastdeploy_dp.gateway.protocols.requests import Function, ResponseFormat
 
 MAX_GRAMMAR_BYTES = 256 << 10
+BYTES_PER_TOOL = 2 << 10  # on top of that
 # With forcing, llguidance looks ahead while only one continuation is possible, which may be for ever.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 # Given the choice, a small model can write spaces until it reaches max_tokens.
@@ -31,8 +32,9 @@ def grammar_for(
     start, reserved = _start(reasoning)
     body = _with_calls(tools, answer, reserved) if tools else ["body: answer", f"answer: {answer}"]
     grammar = "\n".join([_OPTIONS, *start, *body])
-    if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
-        problem = f"the schemas are over {MAX_GRAMMAR_BYTES} bytes; send fewer or smaller ones"
+    limit = MAX_GRAMMAR_BYTES + BYTES_PER_TOOL * len(tools.functions if tools else ())
+    if len(grammar.encode()) > limit:
+        problem = f"the schemas are over {limit} bytes; send fewer or smaller ones"
         raise bad_field("tools" if tools else "response_format", problem, "invalid_schema")
     return grammar
 
@@ -52,7 +54,7 @@ def strict_tools_grammar(chat: dict[str, Any]) -> str | None:
 def refusal(grammar: str, verdict: Verdict) -> ApiError:
     """The error for a grammar that failed its check, which names the request's field."""
     if verdict.rule.startswith("arguments_"):
-        field = f"tools[{verdict.rule.removeprefix('arguments_')}].function.parameters"
+        field = f"tools[{verdict.rule.split('_')[1]}].function.parameters"
     else:
         field = "tools" if "\ncall: " in grammar and not verdict.rule else "response_format"
     if verdict.place:
@@ -112,7 +114,11 @@ def _with_calls(tools: ToolUse, answer: str | None, reserved: list[str]) -> list
         body = [f"body: TEXT | lead call{more}", f"lead[lazy]: TEXT {marker}", _free_text(reserved)]
     else:
         body = ["body: TEXT | call", _free_text([*reserved, *heads.values()])]
-    arguments = [f"arguments_{n}: {_arguments(n, function)}" for n, function in tools.functions.items()]
+    if form is XML:
+        arguments = [rule for n, function in tools.functions.items() for rule in _xml_arguments(n, function)]
+        arguments.append(f"string[lazy]: {_ANY_TEXT} {_quote(XML.parameter_end)}")
+    else:
+        arguments = [f"arguments_{n}: {_arguments(n, function)}" for n, function in tools.functions.items()]
     return [*body, f"call: ({calls}) {_quote(form.tail)}", *arguments]
 
 
@@ -128,6 +134,35 @@ def _arguments(index: int, function: Function) -> str:
     if plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
         schema["additionalProperties"] = False  # a function would choke on arguments that it does not name
     return _json(schema, lenient=not function.strict)
+
+
+def _xml_arguments(index: int, function: Function) -> list[str]:
+    """The parameters in the schema's order. Each one in JSON has a rule of its own, for the checker."""
+    schema, end = function.parameters or {"properties": {}}, _quote(XML.parameter_end)
+    properties, required = schema.get("properties"), required_names(schema)
+    is_plain = schema.keys() <= {*_PLAIN_OBJECT_KEYS, "additionalProperties", "definitions"}
+    if function.strict and not (
+        is_plain and isinstance(properties, dict) and all(map(list(properties).count, required))
+    ):
+        problem = "this model's calls can be held only to an object with named properties; send strict: false"
+        raise bad_field(f"tools[{index}].function.parameters", problem, "invalid_schema")
+    if not isinstance(properties, dict):
+        return [f'arguments_{index}: ("<parameter=" /[\\w.-]+/ ">\\n" string)*']
+    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    elements, rules = [], []
+    for number, (name, given) in enumerate(properties.items()):
+        own = given if isinstance(given, dict) else {}
+        if not is_bare_string(function, name):
+            rules.append(
+                f"arguments_{index}_{number}: {_json(definitions | own, lenient=not function.strict)}"
+            )
+            value = f"arguments_{index}_{number} {end}"
+        elif isinstance(own.get("enum"), list) and (words := [w for w in own["enum"] if isinstance(w, str)]):
+            value = f"({' | '.join(_quote(word + XML.parameter_end) for word in words)})"
+        else:
+            value = "string"
+        elements.append(f"({_quote(XML.parameter(name))} {value}){'' if name in required else '?'}")
+    return [f"arguments_{index}: {' '.join(elements) or _quote('')}", *rules]
 
 
 def _json(schema: dict[str, Any], *, lenient: bool) -> str:

@@ -179,7 +179,8 @@ def judge(grammar: str, limit_cpu: Callable[[float], object]) -> Verdict:
     rules = {
         number: _SchemaRule(lines[0], line) for number, line in enumerate(lines) if _SCHEMA_LINE.match(line)
     }
-    limit_cpu(CPU_SECONDS)
+    seconds = CPU_SECONDS * min(1 + len(rules) / 100, 10)  # an agent with MCP servers has hundreds of tools
+    limit_cpu(seconds)
     problems = {number: problem for number, rule in rules.items() if (problem := rule.problem(rule.schema))}
     limit_cpu(SEARCH_SECONDS + 2 * CPU_SECONDS)
     deadline = time.process_time() + SEARCH_SECONDS
@@ -190,7 +191,7 @@ def judge(grammar: str, limit_cpu: Callable[[float], object]) -> Verdict:
             return Verdict(problem, rule.name, ".".join(map(str, search.first_refused()))[-300:])
         enforceable = search.without_refused(lambda: time.process_time() < deadline)
         lines[number] = f"{rule.name}: {rule.expression(enforceable)}"
-    limit_cpu(CPU_SECONDS)
+    limit_cpu(seconds)
     checked = "\n".join(lines)
     return Verdict(_problem(checked), replacement="" if checked == grammar else checked)
 
