@@ -82,7 +82,8 @@ def check_response_events(events):
 def streamed_response(data):
     """The final response, after checking that the events add up to it."""
     check_response_events(events := parse_events(data))
-    assert RESPONSE_EVENTS.fullmatch(" ".join(event["type"].removeprefix("response.") for event in events))
+    kinds = [event["type"].removeprefix("response.") for event in events]
+    assert RESPONSE_EVENTS.fullmatch(" ".join(kinds[:2] + [k for k in kinds[2:] if k != "in_progress"]))
     final = events[-1]["response"]
     assert events[0]["response"]["id"] == final["id"] and events[0]["response"]["output"] == []
     assert [event["item"] for event in events if event["type"] == "response.output_item.done"] == final[
@@ -98,7 +99,8 @@ def streamed_response(data):
 
 def streamed_message(data):
     """The message that the events add up to."""
-    for event in (events := parse_events(data)):
+    events = [event for event in parse_events(data) if event != {"type": "ping"}]
+    for event in events:
         _validate(_EVENTS[Message], event)
     assert MESSAGE_EVENTS.fullmatch(" ".join(event["type"] for event in events))
     blocks = []

@@ -158,7 +158,7 @@ def test_a_late_system_message_joins_the_users_turn():
 
 
 def test_a_deferred_tool_is_shown_once_a_search_has_found_it():
-    tools = [{"name": name, "input_schema": OBJECT, "defer_loading": name != "f"} for name in "fgh"]
+    tools = [{"name": name, "input_schema": OBJECT, "defer_loading": name != "f"} for name in "hfg"]
     found = {
         "type": "tool_result",
         "tool_use_id": "a",
@@ -169,12 +169,23 @@ def test_a_deferred_tool_is_shown_once_a_search_has_found_it():
     assert chat["messages"][0]["content"] == "The tool h is now available."
 
 
+def test_a_hosted_tool_is_not_offered_to_the_model():
+    tools = [{"type": "web_search"}, {"type": "function", "name": "f"}]
+    assert [tool["function"]["name"] for tool in from_responses(tools=tools)["tools"]] == ["f"]
+    search = {"type": "web_search_20250305", "name": "web_search", "max_uses": 8}
+    chat = from_messages(tools=[search])
+    assert "tools" not in chat and "cannot run these tools: web_search." in chat["messages"][0]["content"]
+    with pytest.raises(ApiError, match="tool_choice"):
+        from_messages(tools=[search], tool_choice={"type": "tool", "name": "web_search"})
+
+
 @pytest.mark.parametrize(
     ("translate", "fields", "named"),
     [
         (from_responses, {"background": True}, "background"),
         (from_responses, {"conversation": "conv_1"}, "conversation"),
-        (from_responses, {"tools": [{"type": "web_search"}]}, "tools[0].type: 'web_search'"),
+        (from_responses, {"tools": [{"type": "local_shell"}]}, "tools[0].type: 'local_shell'"),
+        (from_responses, {"tool_choice": {"type": "web_search"}}, "tool_choice.type: 'web_search'"),
         (from_responses, {"tool_choice": {"type": "mcp"}}, "tool_choice.type: 'mcp'"),
         (from_responses, {"input": [{"type": "computer_call"}]}, "input[0].type: 'computer_call'"),
         (from_responses, {"input": user({"type": "input_file"})}, "input[0].content[0].type: 'input_file'"),

@@ -10,6 +10,7 @@ from fastdeploy_dp.gateway.api_error import bad_field
 from fastdeploy_dp.gateway.translation.chat_request import (
     Conversation,
     Json,
+    NotCovered,
     Part,
     common_fields,
     image_part,
@@ -23,6 +24,8 @@ from fastdeploy_dp.gateway.translation.chat_request import (
 # Claude Code begins its system prompt with this block. It differs in each request, and defeats the cache.
 _BILLING_BLOCK = "x-anthropic-billing-header:"
 _FAILED = "Error: the tool call failed."  # chat has no field for this, and an empty result reads as success
+# How the types of tools that run on Anthropic's servers begin. The model is not offered these.
+_HOSTED = ("web_search_", "web_fetch_", "code_execution_")
 _CHAT_CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 
@@ -90,13 +93,17 @@ class Turn(Struct):
     content: str | list[Block]
 
 
-class ClientTool(Struct):
-    type: Literal["custom"] | None = None
+class DeclaredTool(Struct):
+    type: str | None = None
     name: str | None = None
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        return (self.type or "").startswith(_HOSTED)
 
 
 class ToolUseChoice(Struct):
@@ -125,7 +132,7 @@ class MessagesPrompt(Struct, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1)]
     model: str | None = None
     system: str | list[TextBlock] = ""
-    tools: list[ClientTool] = []
+    tools: list[DeclaredTool] = []
     tool_choice: ToolUseChoice = msgspec.field(default_factory=lambda: ToolUseChoice("auto"))
     thinking: Thinking | None = None
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
@@ -161,18 +168,22 @@ def messages_to_chat(fields: Json, kind: type[MessagesPrompt] = MessagesRequest)
 
 
 def _tool_fields(request: MessagesPrompt) -> Json:
-    functions, choice = [], request.tool_choice
-    loaded = {choice.name, *_referenced_tools(request)}
+    choice = request.tool_choice
     for index, tool in enumerate(request.tools):
-        if not tool.name or tool.input_schema is None:
+        if not tool.is_hosted and tool.type not in (None, "custom"):
+            raise NotCovered(f"tools[{index}].type", f"{tool.type!r:.100}")
+        if not tool.is_hosted and (not tool.name or tool.input_schema is None):
             raise bad_field(f"tools[{index}]", "needs a name and an input_schema")
-        if tool.defer_loading and tool.name not in loaded:
-            continue
-        functions.append(
-            without_none(
-                name=tool.name, description=tool.description, parameters=tool.input_schema, strict=tool.strict
-            )
+    # Deferred tools come last, in the order in which they were found, so the prompt before them stays cached.
+    deferred = {tool.name: tool for tool in request.tools if tool.defer_loading}
+    found = [deferred.pop(name) for name in (*_referenced_tools(request), choice.name) if name in deferred]
+    functions = [
+        without_none(
+            name=each.name, description=each.description, parameters=each.input_schema, strict=each.strict
         )
+        for each in [*(tool for tool in request.tools if not tool.defer_loading), *found]
+        if not each.is_hosted
+    ]
     only = choice.name if choice.type == "tool" else None
     return tool_fields(
         functions, _CHAT_CHOICES[choice.type], only, parallel=not choice.disable_parallel_tool_use
@@ -216,6 +227,10 @@ def _chat_messages(request: MessagesPrompt) -> list[Json]:
     system = request.system
     if isinstance(system, list):
         system = "\n\n".join(block.text for block in system if not block.text.startswith(_BILLING_BLOCK))
+    # Claude Code searches in a request of its own, and would take an answer from memory for the results.
+    if hosted := ", ".join(tool.name or "" for tool in request.tools if tool.is_hosted):
+        notice = f"This server cannot run these tools: {hosted}. If you need one, say so, and do not guess."
+        system = f"{system}\n\n{notice}".lstrip()
     return with_system(system, conversation.messages())
 
 

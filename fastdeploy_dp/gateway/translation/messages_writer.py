@@ -33,6 +33,9 @@ class MessagesWriter(AnswerWriter):
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return typed_event({"type": "message_start", "message": self._envelope | empty})
 
+    def keep_alive(self) -> bytes:
+        return typed_event({"type": "ping"})
+
     def extend(self, text: str) -> bytes:
         self._pieces.append(text)
         return self._delta_head + _encode(text) + b"}}\n\n"

@@ -30,6 +30,8 @@ _NOT_COVERED = (
 # A custom tool takes plain text. To chat, it is a function with this one argument.
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _LOGPROBS = "message.output_text.logprobs"
+# How the types of tools that run on OpenAI's servers begin. The model is not offered these.
+_HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation")
 
 
 class InputText(Struct, tag="input_text"):
@@ -189,6 +191,8 @@ def read_responses_request(fields: Json) -> ResponsesRequest:
     """Raises NotCovered, or another ApiError."""
     if isinstance(items := fields.get("input"), list):
         fields = fields | {"input": list(map(_with_type, items))}
+    if isinstance(tools := fields.get("tools"), list):
+        fields = fields | {"tools": [tool for tool in tools if not _is_hosted(tool)]}
     request = read_fields(fields, ResponsesRequest, _NOT_COVERED)
     if _LOGPROBS in request.include:
         raise NotCovered("include", _LOGPROBS)
@@ -199,6 +203,10 @@ def read_responses_request(fields: Json) -> ResponsesRequest:
             "metadata", f"is over {MAX_METADATA_BYTES} bytes; keep such data yourself, and send its id"
         )
     return request
+
+
+def _is_hosted(tool: object) -> bool:
+    return isinstance(tool, dict) and str(tool.get("type")).startswith(_HOSTED)
 
 
 def _with_type(item: object) -> object:

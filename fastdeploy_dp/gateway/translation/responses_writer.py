@@ -70,8 +70,11 @@ class ResponsesWriter(AnswerWriter):
         self._delta_head = b""  # empty during a custom tool's call, whose text is known only at its end
 
     def begin(self, prompt_tokens: int) -> bytes:
-        created = self._event("response.created", response=self._response)
-        return created + self._event("response.in_progress", response=self._response)
+        return self._event("response.created", response=self._response) + self.keep_alive()
+
+    def keep_alive(self) -> bytes:
+        """Codex's idle timer ignores comments."""
+        return self._event("response.in_progress", response=self._response)
 
     def extend(self, text: str) -> bytes:
         self._pieces.append(text)
@@ -87,8 +90,8 @@ class ResponsesWriter(AnswerWriter):
         """The SDK raises an exception for the first. Some other clients read only the second."""
         self._sequence_number += 1
         first = typed_event(responses_error(error, self._sequence_number))
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
-        failed = {"status": "failed", "error": {"code": code, "message": str(error)}, "store": False}
+        cause = {"code": _failure_code(error), "message": str(error)}
+        failed = {"status": "failed", "error": cause, "store": False}
         return first + self._event("response.failed", response=self._response | failed)
 
     def _event(self, kind: str, **fields: object) -> bytes:
@@ -166,6 +169,15 @@ class ResponsesWriter(AnswerWriter):
     def _is_custom(self, block: OutputBlock) -> bool:
         offered = self._tools.get(block.name) if block.kind == "call" else None
         return offered is not None and isinstance(offered.tool, CustomTool)
+
+
+def _failure_code(error: ApiError) -> str:
+    """By this Codex decides whether to compact its history, to send the request again, or to give up."""
+    if error.code == "context_length_exceeded":
+        return error.code
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return "server_error" if error.status >= 500 or error.status == 408 else "invalid_prompt"
 
 
 def _custom_input(block: OutputBlock) -> str:
