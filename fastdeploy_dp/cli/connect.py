@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
 from fastdeploy_dp.cli.parser import Parser, variable
 from fastdeploy_dp.client.admin import urls_of
-from fastdeploy_dp.client.stream_client import StreamClient
+from fastdeploy_dp.client.streams import StreamClient
 from fastdeploy_dp.config.settings import parse_setting
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.control import Membership
@@ -122,7 +122,7 @@ async def _tool_problem(new_client: partial[StreamClient]) -> str:
     """Empty if the model can call tools. An engine that cannot either refuses a tool, or leaves it out."""
     async with new_client(token_timeout=PROBE_TIMEOUT) as client:
         if failure := (plain := await client.stream(CHAT, _PROBE)).failure:
-            return _NEEDS_KEY if failure.startswith("HTTP 401") else f"could not try a tool call: {failure}"
+            return _NEEDS_KEY if plain.status == 401 else f"could not try a tool call: {failure}"
         offered = await client.stream(CHAT, _PROBE | {"tools": [_TOOL]})
     is_left_out = plain.usage and offered.usage and plain.usage.prompt_tokens == offered.usage.prompt_tokens
     cause = offered.failure or (is_left_out and "its chat template leaves them out; serve another model")
