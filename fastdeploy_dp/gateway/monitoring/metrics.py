@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,7 @@ from prometheus_client.registry import Collector
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.monitoring.experts import expert_metrics
-from fastdeploy_dp.gateway.monitoring.status import rank_status
+from fastdeploy_dp.gateway.monitoring.status import expert_rows, experts_status, rank_status
 from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.counters import (
@@ -30,7 +30,6 @@ from fastdeploy_dp.ipc.counters import (
 PREFIX = "fastdeploy_dp:"
 LABELS = ["model_name", "rank"]
 
-# A rank for which the reading is None has no series.
 _GAUGES: list[tuple[str, str, Callable[[dict[str, Any]], float | None]]] = [
     ("num_requests_running", "Sequences in the batch", lambda rank: rank["running"]),
     ("num_requests_waiting", "Sequences in the queue", lambda rank: rank["waiting"]),
@@ -75,6 +74,24 @@ _SHOWS_CACHE_HITS = re.compile(r"^(# \w+ )?[\w:]*(cache|hit|prefill|prompt).*\n?
 Labels = dict[str, str]
 
 
+def _family(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    about: str,
+    samples: Mapping[Any, float | None],
+    labels: Sequence[str] = LABELS,
+) -> Metric:
+    """The keys of `samples` are tuples with a value for each label. A sample that is None is left out."""
+    family = kind(PREFIX + name, about, labels=labels)
+    for values, sample in samples.items():
+        if sample is not None:
+            family.add_metric(list(map(str, values)), sample)
+    return family
+
+
+_gauge, _counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)
+
+
 class DeploymentMetrics(Collector):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -87,21 +104,14 @@ class DeploymentMetrics(Collector):
         self._models |= {member.rank: names[member.model] for member in membership.members}
 
     def collect(self) -> Iterator[Metric]:
-        membership = self._gateway.membership
-        ranks = [rank_status(self._gateway, member) for member in membership.members]
+        members = self._gateway.membership.members
+        ranks = {(self._models[m.rank], m.rank): rank_status(self._gateway, m) for m in members}
         for name, about, read in _GAUGES:
-            gauge = GaugeMetricFamily(PREFIX + name, about, labels=LABELS)
-            for rank in ranks:
-                if (value := read(rank)) is not None:
-                    gauge.add_metric([self._models[rank["rank"]], str(rank["rank"])], value)
-            yield gauge
+            yield _gauge(name, about, {labels: read(rank) for labels, rank in ranks.items()})
         for field, about in (("restarts", "Restarts, planned or not"), ("crashes", "Deaths and stalls")):
-            counter = CounterMetricFamily(f"{PREFIX}rank_{field}", about, labels=LABELS)
-            for rank in ranks:
-                counter.add_metric([self._models[rank["rank"]], str(rank["rank"])], rank[field])
-            yield counter
-        yield from self._from_counters(membership)
-        yield from expert_metrics(self._gateway, PREFIX)
+            yield _counter(f"rank_{field}", about, {labels: rank[field] for labels, rank in ranks.items()})
+        yield from self._from_counters(self._gateway.membership)
+        yield from self._of_experts(self._gateway)
 
     def _from_counters(self, membership: Membership) -> Iterator[Metric]:
         ranks, first_model = [member.rank for member in membership.members], membership.served[0].first_name
@@ -110,10 +120,7 @@ class DeploymentMetrics(Collector):
         numbers = sorted({*ranks, *np.flatnonzero(totals[:NO_RANK].any(axis=1)).tolist()})
         rows = {(self._models.get(number, first_model), str(number)): totals[number] for number in numbers}
         for name, about, column in _COUNTERS:
-            counter = CounterMetricFamily(PREFIX + name, about, labels=LABELS)
-            for labels, row in rows.items():
-                counter.add_metric(labels, row[column])
-            yield counter
+            yield _counter(name, about, {labels: row[column] for labels, row in rows.items()})
         for name, about, column in _HISTOGRAMS:
             histogram = HistogramMetricFamily(PREFIX + name, about, labels=LABELS)
             for labels, row in rows.items():
@@ -121,30 +128,38 @@ class DeploymentMetrics(Collector):
                 bounds = [*map(str, SECONDS_BUCKETS), "+Inf"]
                 histogram.add_metric(labels, list(zip(bounds, np.cumsum(counts), strict=True)), total)
             yield histogram
-        ended = CounterMetricFamily(
-            PREFIX + "request_success", "Sequences ended", labels=[*LABELS, "finished_reason"]
-        )
-        for labels, row in {**rows, (first_model, "none"): totals[NO_RANK]}.items():
-            for reason, column in _ENDINGS.items():
-                ended.add_metric([*labels, reason], row[column])
-        yield ended
-        moves = CounterMetricFamily(
-            PREFIX + "moves", "Moves to another rank", labels=["model_name", "strategy", "outcome"]
-        )
-        for model in dict.fromkeys([first_model, *(name for name, _ in rows)]):
-            total = np.sum(
-                [np.zeros_like(totals[NO_RANK]), *(row for key, row in rows.items() if key[0] == model)],
-                axis=0,
-            )
-            for kind in MOVE_KINDS:
-                moves.add_metric([model, *kind], total[move_column(*kind)])
-        yield moves
-        yield CounterMetricFamily(
-            PREFIX + "requests_rejected", "Answered with 429", totals[NO_RANK, Column.REJECTED]
-        )
-        yield GaugeMetricFamily(
-            PREFIX + "sequences_open", "Admitted and not ended", totals[NO_RANK, Column.OPEN]
-        )
+        ended = {
+            (*labels, reason): row[column]
+            for labels, row in {**rows, (first_model, "none"): totals[NO_RANK]}.items()
+            for reason, column in _ENDINGS.items()
+        }
+        yield _counter("request_success", "Sequences ended", ended, [*LABELS, "finished_reason"])
+        moves = {
+            (model, *kind): sum(row[move_column(*kind)] for (name, _), row in rows.items() if name == model)
+            for model in dict.fromkeys([first_model, *(name for name, _ in rows)])
+            for kind in MOVE_KINDS
+        }
+        yield _counter("moves", "Moves to another rank", moves, ["model_name", "strategy", "outcome"])
+        yield _counter("requests_rejected", "Answered with 429", {(): totals[NO_RANK, Column.REJECTED]}, [])
+        yield _gauge("sequences_open", "Admitted and not ended", {(): totals[NO_RANK, Column.OPEN]}, [])
+
+    def _of_experts(self, gateway: Gateway) -> Iterator[Metric]:
+        models = {
+            m.first_name: status for m in gateway.membership.served if (status := experts_status(gateway, m))
+        }
+        held: dict[tuple[str, int], int] = {}
+        rows: dict[tuple[str, int, int], int] = {}
+        for member in gateway.membership.members:
+            if member.experts:
+                held[labels := (self._models[member.rank], member.rank)] = len(member.experts.ids)
+                rows |= {(*labels, expert): count for expert, count in expert_rows(gateway, member).items()}
+        yield _gauge("rank_experts", "Experts that the rank holds in each layer", held)
+        yield _counter("expert_rows", "Rows that the expert has computed", rows, [*LABELS, "expert"])
+        copies = {(name, n): count for name, each in models.items() for n, count in enumerate(each["copies"])}
+        yield _gauge("expert_copies", "Ranks that answer for the expert", copies, ["model_name", "expert"])
+        for field, who in (("single_copy", "only one rank"), ("missing", "no rank")):
+            counts = {(name,): len(each[field]) for name, each in models.items()}
+            yield _gauge(f"experts_{field}", f"Experts that {who} answers for", counts, ["model_name"])
 
 
 async def engine_metrics(gateway: Gateway) -> bytes:

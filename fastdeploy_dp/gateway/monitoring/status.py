@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
+from fastdeploy_dp.experts.placement import fullest_set
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.monitoring.experts import experts_status
 from fastdeploy_dp.ipc.control import Member, ServedModel
 from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, Column, health_of, token_counts
 from fastdeploy_dp.ipc.messages import Load
@@ -56,6 +56,35 @@ def _model_status(gateway: Gateway, model: ServedModel) -> dict[str, Any]:
         "ready_ranks": ready,
         "experts": experts_status(gateway, model),
     }
+
+
+def experts_status(gateway: Gateway, model: ServedModel) -> dict[str, Any] | None:
+    """None without expert parallelism."""
+    members = [member for member in gateway.membership.members if member.model == model.key]
+    if not (found := fullest_set(members)):
+        return None
+    experts, copies = found
+    rows = [0] * experts.total
+    for member in members:
+        if member.experts and member.experts.of == experts:
+            for expert, count in expert_rows(gateway, member).items():
+                rows[expert] += count
+    return {
+        "total": experts.total,
+        "replicas": experts.replicas,
+        "copies": copies,
+        "single_copy": [expert for expert, count in enumerate(copies) if count == 1],
+        "missing": [expert for expert, count in enumerate(copies) if not count],
+        "rows": rows,
+    }
+
+
+def expert_rows(gateway: Gateway, member: Member) -> dict[int, int]:
+    """For each expert that the rank holds, the rows that its process has computed in all layers."""
+    link = gateway.dispatcher.links.get(member.rank)
+    if not (link and link.load.expert_rows and member.experts):
+        return {}
+    return {expert: link.load.expert_rows[expert] for expert in member.experts.ids}
 
 
 def _totals(gateway: Gateway) -> dict[str, Any]:
