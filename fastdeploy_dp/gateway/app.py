@@ -1,5 +1,6 @@
 """Builds an API server's ASGI app from its routes and middleware."""
 
+import logging
 import pkgutil
 import time
 from collections.abc import Mapping
@@ -13,15 +14,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field, json_response
 from fastdeploy_dp.gateway.body import parse_object, read_body
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.http.middleware import RequestMiddleware, allow_origins
 from fastdeploy_dp.gateway.http.openapi import add_openapi_routes
 from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
-from fastdeploy_dp.gateway.monitoring.routes import add_monitoring_routes, keep_tracing
+from fastdeploy_dp.gateway.middleware import RequestMiddleware, allow_origins
+from fastdeploy_dp.gateway.monitoring.metrics import add_metrics_routes
+from fastdeploy_dp.gateway.monitoring.status import add_status_routes
 from fastdeploy_dp.gateway.protocols.answers import Health, ModelCard, ModelList
 from fastdeploy_dp.gateway.protocols.typed_events import error_response
 from fastdeploy_dp.gateway.translation.translator import TRANSLATED_ROUTES, Translator
 
 MAX_FORM_PARTS = 1000
+
+log = logging.getLogger(__name__)
 
 
 class ModelEndpoint:
@@ -134,10 +138,36 @@ def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
             raise ApiError(503, "the launcher has stopped responding")
         return json_response(Health("ok"))
 
-    add_monitoring_routes(app, gateway)
-    keep_tracing(gateway)
+    add_status_routes(app, gateway)
+    add_metrics_routes(app, gateway)
+    _keep_tracing(gateway)
     add_openapi_routes(app, gateway)
     if gateway.cfg.api_extension:
         pkgutil.resolve_name(gateway.cfg.api_extension)(app, gateway)
     guarded = RequestMiddleware(app, gateway, app.state.open_paths, rank_at_port)
     return allow_origins(guarded, gateway)
+
+
+def _keep_tracing(gateway: Gateway) -> None:
+    """Gives the gateway a tracer for as long as the settings name an endpoint."""
+    endpoint = None
+
+    def follow() -> None:
+        nonlocal endpoint
+        if endpoint == gateway.cfg.otlp_traces_endpoint:
+            return
+        if gateway.tracer:
+            gateway.tracer.begin_closing()
+        gateway.tracer, endpoint = None, gateway.cfg.otlp_traces_endpoint
+        if endpoint:
+            try:
+                from fastdeploy_dp.gateway.http.tracing import RequestTracer
+
+                gateway.tracer = RequestTracer(endpoint)
+            except ImportError:  # the endpoint may be meant only for an external engine
+                log.warning(
+                    "warning: no spans are sent; in the project's folder, run `pip install '.[otel]'`"
+                )
+
+    follow()
+    gateway.watchers.append(lambda _: follow())

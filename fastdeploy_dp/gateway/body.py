@@ -1,4 +1,4 @@
-"""Reads a JSON request body within limits of size, time and memory."""
+"""Reads and parses a request's body, within limits of size, time, memory and shape."""
 
 import asyncio
 import codecs
@@ -6,20 +6,16 @@ import io
 import re
 import time
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 from starlette.requests import ClientDisconnect, Request
 
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.body_budget import (
-    STALL_CHECK_INTERVAL,
-    TINY_BODY_BYTES,
-    BodyBudget,
-    StallCheck,
-)
-from fastdeploy_dp.gateway.json_limits import MAX_ARRAY_ITEMS, check_json_limits
 
 BODY_TIMEOUT = 120.0
 INLINE_BODY_BYTES = 8 << 10  # larger bodies are parsed and tokenized in a thread
@@ -29,6 +25,78 @@ _UNSUPPORTED_ENCODINGS = {"br", "compress", "deflate", "zstd"}
 MAX_LONE_SURROGATES = 10_000  # each costs memory to replace; a body with more is refused
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(rb"(?i)\\ud(?:[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\ud)[c-f]\w\w)")
+
+
+TINY_BODY_BYTES = 64 << 10  # never refused; like headers, these are bounded by the limit on connections
+SMALL_BODY_BYTES = 1 << 20  # only these may use the last eighth of the budget
+# While the budget is scarce, a client that holds a part of it must move this much in each interval.
+PROGRESS_INTERVAL = 5.0
+MIN_PROGRESS_BYTES = 64 << 10
+STALL_CHECK_INTERVAL = 0.25
+
+MAX_DEPTH = 64
+MAX_CONTAINERS = 200_000
+MAX_KEYS = 500_000
+MAX_STRINGS = 1_000_000  # not counting keys
+MAX_ARRAY_ITEMS = 10 << 20  # the longest context that a model has, as token ids
+SLICE_BYTES = 64 << 10  # too few to exceed any limit but MAX_DEPTH
+
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{}:,'))
+
+
+class BodyBudget:
+    """The memory that all API servers may use for arriving requests and for unread answers.
+
+    It counts the bytes that have come, not those that a header promises, so an idle client takes nothing.
+    """
+
+    def __init__(
+        self, cfg: Config, held: NDArray[np.int64], server: int, on_refusal: Callable[[], None]
+    ) -> None:
+        """`held` is in shared memory, with a count for each API server."""
+        self.reconfigure(cfg)
+        self._held, self._server = held, server
+        self._on_refusal = on_refusal
+
+    def reconfigure(self, cfg: Config) -> None:
+        self._budget, self._max_body = cfg.body_budget_bytes, cfg.max_body_bytes
+        self._for_large_bodies = max(self._budget - self._budget // 8, cfg.max_body_bytes)
+
+    @property
+    def is_scarce(self) -> bool:
+        return bool(self._held.sum() > self._budget // 2)
+
+    def check_room(self, count: int, body_size: int) -> None:
+        """Raises ApiError unless a body of `body_size` bytes may take `count` more."""
+        limit = self._budget if body_size <= SMALL_BODY_BYTES else self._for_large_bodies
+        if body_size > TINY_BODY_BYTES and self._held.sum() + count > limit:
+            self._on_refusal()
+            message = (
+                f"uploads and unread answers fill their budget of {self._budget} bytes; "
+                "retry shortly, or raise --body-budget-bytes"
+            )
+            raise ApiError(429, message, code="overloaded")
+
+    def check_room_for_answer(self, size: int) -> None:
+        """Unlike a request, an answer may be over --max-body-bytes. It must still pass an empty budget."""
+        self.check_room(min(size, self._max_body), size)
+
+    def add(self, count: int) -> None:
+        self._held[self._server] += count
+
+
+class StallCheck:
+    """Tells when a client holds memory that others need, and has stopped sending or reading."""
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
+        self._moved, self._since = 0, time.monotonic()
+
+    def has_stalled(self, moved: int) -> bool:
+        """`moved` is the number of bytes so far. Ask every STALL_CHECK_INTERVAL."""
+        if moved >= self._moved + MIN_PROGRESS_BYTES:
+            self._moved, self._since = moved, time.monotonic()
+        return time.monotonic() - self._since > PROGRESS_INTERVAL and self._budget.is_scarce
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -139,3 +207,54 @@ def parse_json(body: bytes, max_array_items: int = MAX_ARRAY_ITEMS) -> Any:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"the body is not JSON in UTF-8: {error}") from None
+
+
+def check_json_limits(text: bytes, max_array_items: int = MAX_ARRAY_ITEMS) -> None:
+    """Raises ApiError at the first slice that exceeds a limit. The text need not be valid JSON.
+
+    Decoding holds the GIL, and a decoded item takes ten times the space of a short one in JSON. This check
+    builds no items, and looks at one slice of the text at a time, so a refusal needs almost no memory.
+    """
+    if len(text) <= SLICE_BYTES and text.count(b"[") + text.count(b"{") <= MAX_DEPTH:
+        return
+    depth = brackets = keys = strings = commas_in_a_row = 0
+    for marks in _punctuation(text):
+        opening = (marks == ord("[")) | (marks == ord("{"))
+        at_bracket = opening | (marks == ord("]")) | (marks == ord("}"))
+        depths = np.cumsum(np.append(depth, np.where(opening[at_bracket], 1, -1)))
+        depth = depths[-1]
+        if depths.max() > MAX_DEPTH:
+            raise ApiError(400, f"the body nests over {MAX_DEPTH} levels")
+
+        brackets += int(np.count_nonzero(at_bracket))
+        keys += int(np.count_nonzero(marks == ord(":")))
+        if brackets > 2 * MAX_CONTAINERS or keys > MAX_KEYS:
+            message = f"the body has over {MAX_CONTAINERS} arrays and objects, or over {MAX_KEYS} keys"
+            raise ApiError(400, f"{message}; split the request")
+
+        strings += int(np.count_nonzero(marks == ord('"')))
+        if strings - keys > MAX_STRINGS + 1:  # the slice may end between a key and its colon
+            raise ApiError(400, f"the body has over {MAX_STRINGS} strings; split the request")
+
+        # The commas between one bracket and the next. The first run began in an earlier slice.
+        commas = marks == ord(",")
+        ends = np.append(np.cumsum(commas)[at_bracket], np.count_nonzero(commas))
+        runs = np.diff(ends, prepend=-commas_in_a_row)
+        commas_in_a_row = runs[-1]
+        if runs.max() >= max_array_items:
+            message = f"the body has an array of over {max_array_items} items, more than a prompt can hold"
+            raise ApiError(400, f"{message}; send less", code="context_length_exceeded")
+
+
+def _punctuation(text: bytes) -> Iterator[NDArray[np.uint8]]:
+    """For each slice: its brackets, colons and commas outside strings, and each string's closing quote."""
+    backslash, in_string = b"", False
+    for start in range(0, len(text), SLICE_BYTES):
+        piece = (backslash + text[start : start + SLICE_BYTES]).replace(b"\\\\", b"")
+        backslash = b"\\" if piece.endswith(b"\\") else b""  # it escapes the next slice's first character
+        marks = np.frombuffer(piece.replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION), np.uint8)
+        if marks.size:
+            quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
+            in_string = quoted[-1]
+            if not quoted.all():
+                yield marks[~quoted]

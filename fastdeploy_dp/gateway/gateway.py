@@ -6,22 +6,22 @@
 import asyncio
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, ApiSettings
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.body import MAX_ARRAY_ITEMS
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.dispatcher import Backend, Dispatcher
 from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
-from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest
+from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.http.response import ModelResponse
-from fastdeploy_dp.gateway.json_limits import MAX_ARRAY_ITEMS
-from fastdeploy_dp.gateway.model_names import ModelNames
 from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
 from fastdeploy_dp.ipc.control import (
     GatewayHeartbeat,
@@ -34,11 +34,57 @@ from fastdeploy_dp.ipc.counters import NO_RANK, Column
 from fastdeploy_dp.ipc.sockets import ZmqContext
 
 if TYPE_CHECKING:
-    from fastdeploy_dp.gateway.monitoring.tracing import RequestTracer
+    from fastdeploy_dp.gateway.http.tracing import RequestTracer
 
 MISSED_MEMBERSHIPS = 3  # after this many intervals without one, the launcher counts as silent
+MAX_SUGGESTED_NAMES = 8
 
 log = logging.getLogger(__name__)
+
+
+class ModelHandler(ABC):
+    """Turns requests for one version of a model into jobs, and their output into responses."""
+
+    routes: ClassVar[tuple[ModelRoute, ...]]
+    backend_class: ClassVar[type[Backend]]
+
+    def __init__(self, gateway: "Gateway", version: str, folder: str, cfg: Config) -> None:
+        """Runs in a thread, so it may read the model's files."""
+        self._gateway = gateway
+        self._version = version
+        self.folder = folder
+        self.cfg = cfg  # the model's
+        self.max_model_len: int | None = None
+
+    def fits(self, cfg: Config) -> bool:
+        """Whether it can go on under these settings. If not, a new handler is made."""
+        return True
+
+    def on_membership(self, model: ServedModel, cfg: Config) -> None:
+        """Called after the dispatcher has followed each membership, and so before any request."""
+        self.name, self.cfg = model.version_names.get(self._version, model.names[0]), cfg
+        self._weights_names = () if cfg.served_model_name else set(model.names) - set(cfg.model_aliases)
+        self.backend = self._gateway.dispatcher.backends[self._version]
+        self.backend.reconfigure(cfg)
+        announced = (link.announcement.max_model_len for link in self.backend.pool.links.values())
+        self.max_model_len = min(filter(None, announced), default=None)
+
+    def answering_name(self, request: ModelRequest) -> str:
+        """The name that an answer reports. The one asked for may be that of weights since replaced."""
+        asked = request.model_name
+        return self.name if not asked or asked in self._weights_names else asked
+
+    @abstractmethod
+    async def serve(self, request: ModelRequest) -> None:
+        """Sends the whole response, or raises ApiError before any of it."""
+
+    @abstractmethod
+    async def count_prompt_tokens(self, request: ModelRequest) -> int:
+        """Takes a chat request that is not streamed. Raises ApiError."""
+
+    async def engine_has_route(self, path: str, request: ModelRequest) -> bool:
+        """Whether `serve` takes this route of the Responses or Messages API as it is."""
+        return False
 
 
 class Gateway:
@@ -275,3 +321,49 @@ class Gateway:
     def shut_down(self) -> None:
         for response in list(self._responses):
             response.fail(ApiError(503, "the deployment stopped before this answer was complete"))
+
+
+class ModelNames:
+    """Finds the model that a request names."""
+
+    def __init__(self) -> None:
+        self._ours: dict[str, ServedModel] = {}  # the models' names, and those of our adapters
+        self._announced: dict[str, ServedModel] = {}  # those that engines list
+        self._models: list[ServedModel] = []
+        self._has_fastdeploy = False  # kept while no rank is ready
+        self._is_named = False
+
+    def follow(self, settings: ApiSettings, membership: Membership) -> None:
+        by_key = {model.key: model for model in membership.served if not model.is_leaving}
+        self._models = list(by_key.values())
+        self._ours = {name: model for model in self._models for name in model.names}
+        for model in self._models:  # a name that one model had earlier may since have been given to another
+            self._ours |= {name: model for name in settings.models[model.key].names if name in model.names}
+        calls = membership.adapters.calls.items()
+        self._ours |= {name: by_key[call.model] for name, call in calls if call.model in by_key}
+        ranks = [
+            (m.announcement, by_key[m.model])
+            for m in membership.members
+            if m.announcement and m.model in by_key
+        ]
+        self._announced = {name: model for announced, model in ranks for name in announced.models if name}
+        self._has_fastdeploy |= any(announced.takes_any_name for announced, _ in ranks)
+        self._is_named = any(cfg.served_model_name or cfg.attach for cfg in settings.models.values())
+
+    @property
+    def listed(self) -> list[str]:
+        return list(self._ours | self._announced)
+
+    def resolve(self, name: str) -> tuple[ServedModel, str | None]:
+        """The model, and the name again if only some of its ranks may serve that. Raises ApiError."""
+        if model := self._ours.get(name):
+            return model, None
+        # FastDeploy answers for "default", and for any name unless it was given one. So do we, for it.
+        if self._has_fastdeploy and len(self._models) == 1 and (name == "default" or not self._is_named):
+            return self._models[0], None
+        if model := self._announced.get(name):  # as with an adapter that an engine loaded at its start
+            return model, name
+        choices = " or ".join(repr(model.names[0]) for model in self._models[:MAX_SUGGESTED_NAMES])
+        raise ApiError(
+            404, f"model: {name!r:.200} is not served here; use {choices}", "model", "model_not_found"
+        )

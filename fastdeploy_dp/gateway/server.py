@@ -13,17 +13,16 @@ import uvicorn
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, ApiSettings
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.gateway.app import make_app
-from fastdeploy_dp.gateway.body_budget import BodyBudget
+from fastdeploy_dp.gateway.body import BodyBudget
 from fastdeploy_dp.gateway.builtin.handler import BuiltinHandler
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
-from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.gateway import Gateway, ModelHandler
 from fastdeploy_dp.gateway.http.connection import (
     HEADER_TIMEOUT,
     BoundedConnection,
     ConnectionLimit,
     prepare_listener,
 )
-from fastdeploy_dp.gateway.http.request import ModelHandler
 from fastdeploy_dp.gateway.proxy.handler import ProxyHandler
 from fastdeploy_dp.host.open_files import connection_limit
 from fastdeploy_dp.ipc.control import MAX_LINE_BYTES, Membership, decode_membership, to_line

@@ -2,12 +2,12 @@
 
 import math
 
-from fastdeploy_dp.gateway import body_budget
+from fastdeploy_dp.gateway import body
 
 
 def add_routes(app, gateway):
-    body_budget.PROGRESS_INTERVAL = math.inf
+    body.PROGRESS_INTERVAL = math.inf
 
     @app.get("/stall-limit/{seconds}")
     async def set_limit(seconds: float):
-        body_budget.PROGRESS_INTERVAL = seconds
+        body.PROGRESS_INTERVAL = seconds

@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.gateway import json_limits
+from fastdeploy_dp.gateway import body as body_module
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.body import parse_object
-from fastdeploy_dp.gateway.json_limits import MAX_CONTAINERS, MAX_DEPTH, MAX_KEYS, MAX_STRINGS
+from fastdeploy_dp.gateway.body import MAX_CONTAINERS, MAX_DEPTH, MAX_KEYS, MAX_STRINGS, parse_object
 
 CONFUSING = st.text('[]{}":,\\é', max_size=8)
 
@@ -61,7 +60,7 @@ def test_a_prompt_may_hold_any_amount_of_json():
 def test_items_are_counted_wherever_the_slices_are_cut(strings, slice_bytes, limits_strings):
     body = json.dumps({"x": strings, "y": 0}).encode()
     limits = {"MAX_STRINGS": 8} if limits_strings else {}
-    with patch.multiple(json_limits, SLICE_BYTES=slice_bytes, **limits):
+    with patch.multiple(body_module, SLICE_BYTES=slice_bytes, **limits):
         if len(strings) <= 8:
             assert parse_object(body, 8)["x"] == strings
         elif not limits_strings:
@@ -102,4 +101,4 @@ def test_the_largest_real_requests_are_within_the_limits():
         array(b'"a document"', MAX_STRINGS),
         array(b'{"role":"user","content":"Hi"}', MAX_CONTAINERS - 2),
     ):
-        json_limits.check_json_limits(b'{"input":%b}' % value)
+        body_module.check_json_limits(b'{"input":%b}' % value)

@@ -13,7 +13,7 @@ import pytest
 
 from fastdeploy_dp import Config, ConfigError
 from fastdeploy_dp.config.plan import make_plan
-from fastdeploy_dp.gateway.json_limits import MAX_STRINGS
+from fastdeploy_dp.gateway.body import MAX_STRINGS
 from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
 from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS, RESERVED_FILES, RESERVED_FILES_PER_RANK
 from fastdeploy_dp.host.survey import survey

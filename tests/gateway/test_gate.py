@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from fastdeploy_dp import Config
-from fastdeploy_dp.gateway.http.middleware import refusal_without_key
+from fastdeploy_dp.gateway.middleware import refusal_without_key
 from harness.deployment import wait_for
 from tests.gateway.clients import HELLO, error_of, sdk
 

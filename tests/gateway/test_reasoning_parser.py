@@ -11,10 +11,10 @@ from llguidance import LLMatcher
 from fastdeploy_dp import Config
 from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED
 from fastdeploy_dp.engine.constraint import Constraint, GrammarCompiler
-from fastdeploy_dp.gateway.builtin.choice import ChoiceDecoder
-from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
+from fastdeploy_dp.gateway.builtin.grammar import grammar_for
 from fastdeploy_dp.gateway.builtin.prompts import PromptBuilder
 from fastdeploy_dp.gateway.builtin.reasoning import Phase, ReasoningParser, first_phase
+from fastdeploy_dp.gateway.builtin.source import ChoiceDecoder
 from fastdeploy_dp.gateway.builtin.tool_calls import tool_use
 from fastdeploy_dp.gateway.protocols.output import ChoiceDelta
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest

@@ -6,8 +6,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from fastdeploy_dp.checkpoint.answer_formats import BARE
-from fastdeploy_dp.gateway.builtin.grammar import check_process
-from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
+from fastdeploy_dp.gateway.builtin import grammar_check
+from fastdeploy_dp.gateway.builtin.grammar import grammar_for
 from fastdeploy_dp.gateway.builtin.tool_calls import tool_use
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, validate
 from tests.gateway.clients import HELLO
@@ -20,7 +20,7 @@ INT64 = {"minimum": -(2**63), "maximum": 2**63 - 1, "type": "integer"}
 def judged(schema, *, strict=False):
     tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}
     chat = validate({"messages": HELLO, "tools": [tool], "tool_choice": "required"}, ChatRequest)
-    return check_process.judge(grammar_for(chat.response_format, tool_use(chat, None)), lambda seconds: None)
+    return grammar_check.judge(grammar_for(chat.response_format, tool_use(chat, None)), lambda seconds: None)
 
 
 def accepts(verdict, arguments):
@@ -83,13 +83,13 @@ def test_arguments_stay_an_object_whatever_their_schema_says(root):
 
 
 def test_a_repeated_keyword_costs_one_search(monkeypatch):
-    compiled, problem = [], check_process._problem
-    monkeypatch.setattr(check_process, "_problem", lambda text: compiled.append(text) or problem(text))
+    compiled, problem = [], grammar_check._problem
+    monkeypatch.setattr(grammar_check, "_problem", lambda text: compiled.append(text) or problem(text))
     verdict = judged({"properties": {f"n{n}": INT64 for n in range(20)}})
     assert len(compiled) < 20 and not accepts(verdict, {"n19": "a"})
 
 
 def test_a_search_that_runs_out_of_time_still_gives_a_grammar(monkeypatch):
-    monkeypatch.setattr(check_process, "SEARCH_SECONDS", 0)
+    monkeypatch.setattr(grammar_check, "SEARCH_SECONDS", 0)
     verdict = judged(with_property(NO_DIGIT_FIRST))
     assert accepts(verdict, {"x": "long"}) and not accepts(verdict, "text")

@@ -13,8 +13,7 @@ from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED, XML
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.builtin.chat_prompt import render_chat
-from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
-from fastdeploy_dp.gateway.builtin.grammar.checker import shared_checker
+from fastdeploy_dp.gateway.builtin.grammar import grammar_for, shared_checker
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolCallParser, tool_use
 from fastdeploy_dp.gateway.protocols.output import ChoiceDelta
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, validate

@@ -6,8 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from fastdeploy_dp.experts.placement import share_of
-from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
-from fastdeploy_dp.gateway.builtin.job import SequenceJob
+from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend, SequenceJob
 from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.ipc import messages

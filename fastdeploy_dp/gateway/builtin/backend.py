@@ -4,20 +4,29 @@ With prefill and decode ranks, a long prompt first goes to a prefill rank. That 
 and a lease on the KV. The job then moves to a decode rank, with a ticket for fetching the KV.
 """
 
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import msgspec
+
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.builtin.job import KvLease, SequenceJob
-from fastdeploy_dp.gateway.builtin.transfer_checks import TransferChecks
 from fastdeploy_dp.gateway.dispatch.dispatcher import ENDINGS, Backend, Dispatcher
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
-from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
+from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
+from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, extend_hashes
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import (
     PROBE_TOKENS,
     Abort,
+    CheckTransfer,
     Failure,
+    FinishReason,
     FromRank,
     Generate,
     Output,
@@ -27,6 +36,66 @@ from fastdeploy_dp.ipc.messages import (
     Ticket,
     TransferChecked,
 )
+from fastdeploy_dp.routing import Candidates
+
+TRANSFER_CHECK_INTERVAL = 5.0  # a route that worked can be cut later
+
+log = logging.getLogger(__name__)
+
+_Pair = tuple[RankLink, RankLink]  # a prefill rank and a decode rank
+
+
+class SequenceListener(Protocol):
+    def on_output(self, job: "SequenceJob", output: Output) -> FinishReason | None:
+        """Returns a reason if the job is to end here."""
+
+    def on_failure(self, error: ApiError) -> None: ...
+
+
+@dataclass(frozen=True)
+class KvLease:
+    """A prefill rank keeps a job's KV for a decode rank to fetch. Aborting `key` there frees it."""
+
+    link: RankLink
+    key: int
+    ticket: Ticket
+
+
+@dataclass(slots=True, eq=False)
+class SequenceJob(Job):
+    listener: SequenceListener
+    index: int  # of its choice in the answer
+    prompt: list[int]
+    sampling: Sampling
+    cache_salt: str
+    output: list[int] = field(default_factory=list)
+    lease: KvLease | None = None
+    is_decoding: bool = False  # the attempt is past its first token, so the next needs no special handling
+    _hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.output)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.output)
+
+    def block_hashes(self) -> list[bytes]:
+        if len(self._hashes) < self.length // BLOCK_SIZE:
+            extend_hashes(self._hashes, self.prompt + self.output, self.cache_salt)
+        return self._hashes
+
+    def report_failure(self, error: ApiError) -> None:
+        self.listener.on_failure(error)
+
+    def request(self, *, hand_off: bool) -> Generate:
+        """The message for the attempt that has just been assigned."""
+        sampling = (
+            msgspec.structs.replace(self.sampling, prompt_logprobs=False) if self.output else self.sampling
+        )
+        ticket = self.lease.ticket if self.lease else None
+        return Generate(self.key, self.prompt, sampling, self.output, self.cache_salt, hand_off, ticket)
 
 
 class BuiltinBackend(Backend):
@@ -165,3 +234,71 @@ class BuiltinBackend(Backend):
 
     def tick(self, now: float) -> None:
         self.transfer_checks.run(now)
+
+
+class TransferChecks:
+    """Finds out which decode ranks can fetch KV from which prefill ranks, by having each pair try it."""
+
+    def __init__(self, pool: RankPool) -> None:
+        self.senders: Candidates | None = None  # the prefill ranks that some decode rank can fetch from
+        self.receivers: dict[int, Candidates] = {}  # those decode ranks, by the prefill rank's number
+        self.is_incomplete = False  # whether some pair's first check is still under way
+        self._pool = pool
+        self._results: dict[_Pair, TransferChecked] = {}
+        self._under_way: set[_Pair] = set()
+        self._next_round = 0.0
+
+    def results_of(self, decode: RankLink) -> dict[int, TransferChecked]:
+        """The latest check from each prefill rank, by its number."""
+        results = self._results.items()
+        return {source.rank: result for (source, target), result in results if target is decode}
+
+    def run(self, now: float) -> None:
+        """Checks new pairs at once, and all pairs every TRANSFER_CHECK_INTERVAL."""
+        if is_due := now >= self._next_round:
+            self._next_round = now + TRANSFER_CHECK_INTERVAL
+        for pair in _pairs(self._pool.links.values()):
+            source, target = pair
+            peer = source.announcement.kv_peer
+            if peer and pair not in self._under_way and (is_due or pair not in self._results):
+                self._under_way.add(pair)
+                target.channel.send(CheckTransfer(peer))
+
+    def record(self, target: RankLink, result: TransferChecked) -> bool:
+        """Returns whether anything has changed."""
+        for source in self._pool.links.values():
+            peer, pair = source.announcement.kv_peer, (source, target)
+            if peer and peer.token == result.source_token:
+                self._under_way.discard(pair)
+                if self._results.get(pair) != result:
+                    self._results[pair] = result
+                    if not result.worked:
+                        log.warning(
+                            "rank %d cannot fetch KV from a prefill rank: %s", target.rank, result.detail
+                        )
+                    self.refresh()
+                    return True
+        return False
+
+    def cancel(self, link: RankLink) -> None:
+        """The link's connection is lost, and so are the answers that it owed."""
+        self._under_way = {pair for pair in self._under_way if link not in pair}
+
+    def refresh(self) -> None:
+        """Call it when ranks have come or gone, or their states or roles have changed."""
+        current = set(_pairs(self._pool.links.values()))
+        self._results = {pair: result for pair, result in self._results.items() if pair in current}
+        usable = _pairs(self._pool.usable_links())
+        receivers = defaultdict(list)
+        for source, target in usable:
+            if (result := self._results.get((source, target))) and result.worked:
+                receivers[source.rank].append(target.rank)
+        self.senders = Candidates.of(receivers) if receivers else None
+        self.receivers = {rank: Candidates.of(targets) for rank, targets in receivers.items()}
+        self.is_incomplete = any(pair not in self._results for pair in usable)
+
+
+def _pairs(links: Iterable[RankLink]) -> list[_Pair]:
+    can_transfer = [link for link in links if link.role != "mixed" and link.announcement.kv_peer]
+    sources = [link for link in can_transfer if link.role == "prefill"]
+    return [(source, target) for source in sources for target in can_transfer if target.role == "decode"]

@@ -8,12 +8,11 @@ from fastdeploy_dp.config.changes import differences
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field, json_response
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
-from fastdeploy_dp.gateway.builtin.choice import token_name
-from fastdeploy_dp.gateway.builtin.grammar.checker import shared_checker
+from fastdeploy_dp.gateway.builtin.grammar import shared_checker
 from fastdeploy_dp.gateway.builtin.prompts import AnyRequest, PromptBuilder
-from fastdeploy_dp.gateway.builtin.source import TokenSource
-from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
+from fastdeploy_dp.gateway.builtin.source import TokenSource, token_name
+from fastdeploy_dp.gateway.gateway import Gateway, ModelHandler
+from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.protocols.answers import DetokenizeAnswer, TokenizeAnswer
 from fastdeploy_dp.gateway.protocols.encoders import ChatWriter, CompletionWriter
 from fastdeploy_dp.gateway.protocols.requests import (

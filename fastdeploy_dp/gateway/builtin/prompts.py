@@ -20,7 +20,7 @@ from fastdeploy_dp.config.builtin_options import builtin_options
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import bad_field
 from fastdeploy_dp.gateway.builtin.chat_prompt import continued_text, render_chat
-from fastdeploy_dp.gateway.builtin.grammar.builder import grammar_for
+from fastdeploy_dp.gateway.builtin.grammar import grammar_for
 from fastdeploy_dp.gateway.builtin.reasoning import Phase, first_phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse, tool_use
 from fastdeploy_dp.gateway.protocols.overflow import prompt_too_long

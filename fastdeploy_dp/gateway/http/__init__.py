@@ -1,1 +1,1 @@
-"""Connections, the API key, request logs and server-sent events."""
+"""Connections, a request with its log line and spans, and a response with its server-sent events."""

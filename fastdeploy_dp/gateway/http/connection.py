@@ -11,7 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from fastdeploy_dp.gateway.body_budget import BodyBudget
+from fastdeploy_dp.gateway.body import BodyBudget
 from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS
 
 STALLED_UPLOAD_SECONDS = 1.0

@@ -1,27 +1,103 @@
-"""A request for a model, once it has been admitted, and the interface of the code that answers it."""
+"""A request: the record that any request leaves, and what a model's handler gets once it is admitted."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+import json
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES
-from fastdeploy_dp.gateway.dispatch.dispatcher import Backend
-from fastdeploy_dp.gateway.http.record import RequestRecord
-from fastdeploy_dp.gateway.translation.writer import AnswerWriter
-from fastdeploy_dp.ipc.control import ServedModel
-
-if TYPE_CHECKING:
-    from fastdeploy_dp.gateway.gateway import Gateway
+from fastdeploy_dp.gateway.dispatch.job import Attempt, Job
+from fastdeploy_dp.gateway.protocols.blocks import AnswerWriter
+from fastdeploy_dp.procs.logs import FIELDS_MARK
 
 T = TypeVar("T")
+
+MAX_ERROR_CHARACTERS = 1000
+
+
+class TokenCounts(NamedTuple):
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+_TEXT_FIELDS = ("outcome", "key", "model", "rank", *TokenCounts._fields, "queue_s", "first_token_s", "error")
+
+
+@dataclass(slots=True)
+class RequestRecord:
+    """What is known about a request when it ends. Its log line and its spans are made from this."""
+
+    request_id: str
+    method: str
+    path: str
+    began: float
+    key: str | None = None  # the name of its API key
+    model: str | None = None
+    weights: str | None = None  # names the weights that began the answer
+    status: int = 0
+    is_whole: bool = False  # whether the end of the response was sent
+    error: ApiError | None = None
+    tokens: TokenCounts = field(default_factory=TokenCounts)
+    attempts: Sequence[Attempt] = ()
+    queued: float | None = None
+    first_token_at: float | None = None
+
+    def note_jobs(self, jobs: Sequence[Job], tokens: TokenCounts, error: ApiError | None) -> None:
+        self.tokens, self.error = tokens, error
+        self.attempts = sorted((each for job in jobs for each in job.attempts), key=lambda each: each.began)
+        self.queued = max(job.queued for job in jobs)
+        self.first_token_at = min(filter(None, (job.first_token_at for job in jobs)), default=None)
+
+    @property
+    def outcome(self) -> Literal["complete", "refused", "failed", "cut", "abandoned"]:
+        if self.error and self.error.status == 499:
+            return "abandoned"
+        if not 0 < self.status < 400:
+            return "refused" if 0 < self.status < 500 else "failed"
+        return "complete" if self.is_whole and not self.error else "cut"
+
+    def fields(self, now: float) -> dict[str, Any]:
+        """None stands for what is unknown, or does not apply."""
+        return {
+            "request_id": self.request_id,
+            "method": self.method,
+            "path": self.path,
+            "status": self.status,
+            "outcome": self.outcome,
+            "key": self.key,
+            "model": self.model,
+            "ranks": list(dict.fromkeys(attempt.rank for attempt in self.attempts)),
+            **self.tokens._asdict(),
+            "queue_s": None if self.queued is None else round(self.queued, 3),
+            "first_token_s": self.first_token_at and round(self.first_token_at - self.began, 3),
+            "error": self.error and str(self.error)[:MAX_ERROR_CHARACTERS],
+            "total_s": round(now - self.began, 3),
+        }
+
+    def log_line(self, log_format: str, now: float) -> str:
+        fields = self.fields(now)
+        if log_format == "json":
+            return FIELDS_MARK + json.dumps(fields)
+        start = "{method} {path} {status} id={request_id}".format_map(fields)
+        shown = fields | {
+            "rank": ",".join(map(str, fields["ranks"])) or None,
+            "error": self.error and repr(fields["error"]),
+        }
+        return " ".join(
+            [
+                start,
+                *(f"{n}={shown[n]}" for n in _TEXT_FIELDS if shown[n] is not None),
+                f"{fields['total_s']:.3f}s",
+            ]
+        )
 
 
 @dataclass(frozen=True)
@@ -43,9 +119,7 @@ class ModelRequest:
     fields: dict[str, Any]  # of a JSON body
     required_name: str | None = None  # its model's name, if only some ranks serve that
     writer: AnswerWriter | None = None  # set if this chat request was translated from another API
-    claim_response: Callable[[str], Awaitable[None]] | None = (
-        None  # gets the id of one that the engine stores
-    )
+    claim_response: Callable[[str], Awaitable[None]] | None = None  # gets the id if the engine stores it
 
     @property
     def record(self) -> RequestRecord:
@@ -70,48 +144,3 @@ class ModelRequest:
         if len(self.body) <= INLINE_BODY_BYTES:
             return work(*arguments)
         return await asyncio.to_thread(work, *arguments)
-
-
-class ModelHandler(ABC):
-    """Turns requests for one version of a model into jobs, and their output into responses."""
-
-    routes: ClassVar[tuple[ModelRoute, ...]]
-    backend_class: ClassVar[type[Backend]]
-
-    def __init__(self, gateway: "Gateway", version: str, folder: str, cfg: Config) -> None:
-        """Runs in a thread, so it may read the model's files."""
-        self._gateway = gateway
-        self._version = version
-        self.folder = folder
-        self.cfg = cfg  # the model's
-        self.max_model_len: int | None = None
-
-    def fits(self, cfg: Config) -> bool:
-        """Whether it can go on under these settings. If not, a new handler is made."""
-        return True
-
-    def on_membership(self, model: ServedModel, cfg: Config) -> None:
-        """Called after the dispatcher has followed each membership, and so before any request."""
-        self.name, self.cfg = model.version_names.get(self._version, model.names[0]), cfg
-        self._weights_names = () if cfg.served_model_name else set(model.names) - set(cfg.model_aliases)
-        self.backend = self._gateway.dispatcher.backends[self._version]
-        self.backend.reconfigure(cfg)
-        announced = (link.announcement.max_model_len for link in self.backend.pool.links.values())
-        self.max_model_len = min(filter(None, announced), default=None)
-
-    def answering_name(self, request: ModelRequest) -> str:
-        """The name that an answer reports. The one asked for may be that of weights since replaced."""
-        asked = request.model_name
-        return self.name if not asked or asked in self._weights_names else asked
-
-    @abstractmethod
-    async def serve(self, request: ModelRequest) -> None:
-        """Sends the whole response, or raises ApiError before any of it."""
-
-    @abstractmethod
-    async def count_prompt_tokens(self, request: ModelRequest) -> int:
-        """Takes a chat request that is not streamed. Raises ApiError."""
-
-    async def engine_has_route(self, path: str, request: ModelRequest) -> bool:
-        """Whether `serve` takes this route of the Responses or Messages API as it is."""
-        return False

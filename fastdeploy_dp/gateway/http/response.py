@@ -12,8 +12,7 @@ from starlette.responses import Response
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.dispatch.job import Job
-from fastdeploy_dp.gateway.http.record import TokenCounts
-from fastdeploy_dp.gateway.http.request import ModelRequest
+from fastdeploy_dp.gateway.http.request import ModelRequest, TokenCounts
 from fastdeploy_dp.gateway.http.sse import MAX_BACKLOG_BYTES, EventStream
 from fastdeploy_dp.gateway.protocols.output import Outcome, Writer
 from fastdeploy_dp.ipc.counters import Column

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from fastapi import FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
@@ -70,8 +71,22 @@ _HISTOGRAMS = [
 ANSWER_TIMEOUT = 5.0
 # A sample from which a cache hit could be told: hits themselves, or the work that a prompt took.
 _SHOWS_CACHE_HITS = re.compile(r"^(# \w+ )?[\w:]*(cache|hit|prefill|prompt).*\n?", re.MULTILINE)
+_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 Labels = dict[str, str]
+
+
+def add_metrics_routes(app: FastAPI, gateway: Gateway) -> None:
+    registry = CollectorRegistry()
+    registry.register(DeploymentMetrics(gateway))
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=_MEDIA_TYPE)
+
+    @app.get("/metrics/engines")
+    async def metrics_of_engines() -> Response:
+        return Response(await engine_metrics(gateway), media_type=_MEDIA_TYPE)
 
 
 def _family(

@@ -1,11 +1,18 @@
-"""The body of /status."""
+"""/status, and the page that shows it."""
 
+import base64
+import hashlib
+import re
 import time
+from importlib.resources import files
 from typing import Any
 
 import msgspec
+from fastapi import FastAPI, Response
+from starlette.responses import HTMLResponse
 
 from fastdeploy_dp.experts.placement import fullest_set
+from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
@@ -21,7 +28,30 @@ _REASONS = {
 }
 
 
-def status(gateway: Gateway) -> dict[str, Any]:
+def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
+    page = (files(__package__) / "page.html").read_text(encoding="utf-8")
+    headers = {"content-security-policy": _security_policy(page), "cache-control": "no-cache"}
+    app.state.open_paths.add("/")  # it holds no data, and asks for the key itself
+
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def show_page() -> Response:
+        return HTMLResponse(page, headers=headers)
+
+    @app.get("/status")
+    async def show_status() -> Response:
+        return json_response(_status(gateway))
+
+
+def _security_policy(page: str) -> str:
+    """Lets the page run only its own code, and reach only this server."""
+    policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
+    for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
+        policy += f"; {tag}-src 'sha256-{digest}'"
+    return f"{policy}; frame-ancestors 'none'"
+
+
+def _status(gateway: Gateway) -> dict[str, Any]:
     membership = gateway.membership
     return {
         "stage": membership.stage,

@@ -13,9 +13,9 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.attempt import EngineRequest
 from fastdeploy_dp.external.streams.request import has_many_prompts
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.builtin.grammar.checker import check_strict_tools
-from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
+from fastdeploy_dp.gateway.builtin.grammar import check_strict_tools
+from fastdeploy_dp.gateway.gateway import Gateway, ModelHandler
+from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
 from fastdeploy_dp.gateway.proxy.job import ProxyJob, text_block_hashes
 from fastdeploy_dp.gateway.proxy.lora import adapter_change

@@ -12,10 +12,10 @@ from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.gateway.http.response import KEEP_ALIVE_INTERVAL, ModelResponse
+from fastdeploy_dp.gateway.protocols.blocks import AnswerWriter
 from fastdeploy_dp.gateway.protocols.encoders import error_event
 from fastdeploy_dp.gateway.protocols.output import Outcome, Writer
 from fastdeploy_dp.gateway.protocols.typed_events import messages_error, responses_error, typed_event
-from fastdeploy_dp.gateway.translation.writer import AnswerWriter
 from fastdeploy_dp.ipc.openai_wire import (
     DECODE_ERRORS,
     DONE,

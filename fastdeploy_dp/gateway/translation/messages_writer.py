@@ -5,10 +5,10 @@ import secrets
 import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.protocols.blocks import AnswerWriter, OutputBlock
 from fastdeploy_dp.gateway.protocols.output import Outcome
 from fastdeploy_dp.gateway.protocols.typed_events import messages_error, typed_event
 from fastdeploy_dp.gateway.translation.chat_request import Json
-from fastdeploy_dp.gateway.translation.writer import AnswerWriter, OutputBlock
 
 _DELTA_HEAD = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{%b:'
 _DELTA_FIELDS = {

@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.protocols.blocks import AnswerWriter, OutputBlock
 from fastdeploy_dp.gateway.protocols.output import Outcome
 from fastdeploy_dp.gateway.protocols.typed_events import responses_error, typed_event
 from fastdeploy_dp.gateway.translation.chat_request import Json
 from fastdeploy_dp.gateway.translation.responses_request import CustomTool, ResponseSettings
-from fastdeploy_dp.gateway.translation.writer import AnswerWriter, OutputBlock
 
 # Our ids differ in form from an engine's own. An item's id includes its response's.
 _RESPONSE = re.compile(r"resp_dp[0-9a-f]{32}")

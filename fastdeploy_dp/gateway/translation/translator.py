@@ -10,8 +10,9 @@ from starlette.responses import Response
 
 from fastdeploy_dp.config.credentials import DEFAULT_KEY_NAME
 from fastdeploy_dp.gateway.api_error import ApiError, json_response
-from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.http.request import ModelHandler, ModelRequest, ModelRoute
+from fastdeploy_dp.gateway.gateway import Gateway, ModelHandler
+from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
+from fastdeploy_dp.gateway.protocols.blocks import AnswerWriter
 from fastdeploy_dp.gateway.translation.chat_request import Json
 from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, messages_to_chat
 from fastdeploy_dp.gateway.translation.messages_writer import MessagesWriter
@@ -22,7 +23,6 @@ from fastdeploy_dp.gateway.translation.responses_request import (
 )
 from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter, is_our_response
 from fastdeploy_dp.gateway.translation.store import History, ResponseStore
-from fastdeploy_dp.gateway.translation.writer import AnswerWriter
 from fastdeploy_dp.ipc.openai_wire import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, STORED_RESPONSE
 from fastdeploy_dp.ipc.response_store import StoreFolder
 from fastdeploy_dp.procs.keeper import DISK_LINK

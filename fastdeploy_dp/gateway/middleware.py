@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from fastdeploy_dp.config.credentials import is_loopback
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.body_budget import (
+from fastdeploy_dp.gateway.body import (
     MIN_PROGRESS_BYTES,
     STALL_CHECK_INTERVAL,
     TINY_BODY_BYTES,
@@ -25,7 +25,7 @@ from fastdeploy_dp.gateway.body_budget import (
     StallCheck,
 )
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.http.record import RequestRecord
+from fastdeploy_dp.gateway.http.request import RequestRecord
 from fastdeploy_dp.gateway.protocols.typed_events import error_response
 from fastdeploy_dp.ipc.openai_wire import MESSAGES, lacks_version, with_version
 

@@ -17,7 +17,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from starlette.types import Scope
 
-from fastdeploy_dp.gateway.http.record import RequestRecord
+from fastdeploy_dp.gateway.http.request import RequestRecord
 
 MAX_ATTEMPT_SPANS = 64  # of one request, which may have thousands of choices
 FLUSH_TIMEOUT = 1.0

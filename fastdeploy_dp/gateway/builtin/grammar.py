@@ -1,15 +1,30 @@
-"""Writes the grammar, in llguidance's Lark syntax, that holds an answer to a response format or to tools."""
+"""The grammar, in llguidance's Lark syntax, that holds an answer to a response format or to tools.
 
+Each new grammar is compiled in a separate process first, so that a bad one cannot hang or crash a rank.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from hashlib import blake2b
 from typing import Any
 
 import msgspec
 
 from fastdeploy_dp.checkpoint.answer_formats import BARE, CLOSING_TAG, OPENING_TAG, SPACES, XML
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
-from fastdeploy_dp.gateway.builtin.grammar.check_process import Verdict
+from fastdeploy_dp.gateway.builtin.grammar_check import Verdict
 from fastdeploy_dp.gateway.builtin.reasoning import Phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse, is_bare_string, required_names
+from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.gateway.protocols.requests import Function, ResponseFormat
+from fastdeploy_dp.procs.interpreter import python_command
 
 MAX_GRAMMAR_BYTES = 256 << 10
 BYTES_PER_TOOL = 2 << 10  # on top of that
@@ -20,6 +35,15 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _ANY_TEXT = "/(?s:.*)/"
 _MAX_SPACES = 4  # on each side of the reasoning
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+KEPT_VERDICTS = 4096
+KEPT_CHARACTERS = 16 << 20  # of replacement grammars
+TIMEOUT = 30.0
+_LIMITS = {
+    -signal.SIGPROF: Verdict("it takes too long to compile"),
+    -signal.SIGSEGV: Verdict("it nests too deeply"),
+    -signal.SIGABRT: Verdict("it takes too much memory"),
+}
 
 
 def grammar_for(
@@ -39,7 +63,7 @@ def grammar_for(
     return grammar
 
 
-def strict_tools_grammar(chat: dict[str, Any]) -> str | None:
+def _strict_tools_grammar(chat: dict[str, Any]) -> str | None:
     """One that compiles only if each strict tool of this chat request can be enforced. Raises ApiError."""
     tools = chat.get("tools") if chat.get("tool_choice") != "none" else None
     functions = {}
@@ -51,7 +75,7 @@ def strict_tools_grammar(chat: dict[str, Any]) -> str | None:
     return grammar_for(ResponseFormat(), use) if functions else None
 
 
-def refusal(grammar: str, verdict: Verdict) -> ApiError:
+def _refusal(grammar: str, verdict: Verdict) -> ApiError:
     """The error for a grammar that failed its check, which names the request's field."""
     if verdict.rule.startswith("arguments_"):
         field = f"tools[{verdict.rule.split('_')[1]}].function.parameters"
@@ -171,3 +195,81 @@ def _json(schema: dict[str, Any], *, lenient: bool) -> str:
 
 def _quote(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+class _CheckProcess:
+    """The process ends by itself when this one does, since that closes its input."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(TIMEOUT)
+        command, env = python_command("fastdeploy_dp.gateway.builtin.grammar_check", os.environ)
+        with theirs:
+            self._process = subprocess.Popen(
+                command, env=env, stdin=theirs.fileno(), stderr=subprocess.DEVNULL
+            )
+
+    def ask(self, grammar: str) -> Verdict | None:
+        """None if the process has ended or hangs."""
+        with suppress(OSError, msgspec.DecodeError), self._socket.makefile("rb") as answers:
+            self._socket.sendall(json.dumps(grammar).encode() + b"\n")
+            return msgspec.json.decode(answers.readline(), type=Verdict)
+        return None
+
+    def close(self) -> int:
+        self._socket.close()
+        self._process.kill()  # one that is dying already keeps its own exit status
+        return self._process.wait()
+
+
+class GrammarChecker:
+    def __init__(self) -> None:
+        self._verdicts: dict[bytes, Verdict] = {}
+        self._kept_characters = 0
+        self._thread = ThreadPoolExecutor(1, "grammar-check")  # its queue is bounded by --max-concurrency
+        self._process_handle: _CheckProcess | None = None
+
+    async def check(self, grammar: str) -> str:
+        """The grammar, less the keywords of lenient schemas that cannot be enforced. Raises ApiError."""
+        name = blake2b(grammar.encode(), digest_size=16).digest()
+        verdict = self._verdicts.get(name)
+        if verdict is None:
+            with suppress(asyncio.TimeoutError, OSError):
+                result = asyncio.wrap_future(self._thread.submit(self._judge, name, grammar))
+                verdict = await asyncio.wait_for(result, TIMEOUT)
+        if verdict is None:
+            raise ApiError(503, "the schema could not be checked just now; retry shortly")
+        if verdict.problem:
+            raise _refusal(grammar, verdict)
+        return verdict.replacement or grammar
+
+    def _judge(self, name: bytes, grammar: str) -> Verdict | None:
+        if name in self._verdicts:
+            return self._verdicts[name]
+        for _ in range(2):  # the process may have been killed while it was idle
+            self._process_handle = self._process_handle or _CheckProcess()
+            if (verdict := self._process_handle.ask(grammar)) is None:
+                verdict, self._process_handle = _LIMITS.get(self._process_handle.close()), None
+            if verdict is not None:
+                self._keep(name, verdict)
+                return verdict
+        return None
+
+    def _keep(self, name: bytes, verdict: Verdict) -> None:
+        self._verdicts[name] = verdict
+        self._kept_characters += len(verdict.replacement)
+        while len(self._verdicts) > KEPT_VERDICTS or self._kept_characters > KEPT_CHARACTERS:
+            oldest = self._verdicts.pop(next(iter(self._verdicts)))
+            self._kept_characters -= len(oldest.replacement)
+
+
+@cache
+def shared_checker() -> GrammarChecker:
+    """One for the whole API server. A grammar's result does not depend on the model."""
+    return GrammarChecker()
+
+
+async def check_strict_tools(request: ModelRequest) -> None:
+    """An external engine's chat would skip a keyword that no grammar can enforce. Raises ApiError."""
+    if grammar := await request.compute(_strict_tools_grammar, request.fields):
+        await shared_checker().check(grammar)
