@@ -7,6 +7,8 @@ from typing import Literal
 
 import msgspec
 
+from fastdeploy_dp.checkpoint.answer_formats import TAGGED
+from fastdeploy_dp.checkpoint.template_fit import fit_messages
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
 from fastdeploy_dp.external.engines.base import Json
@@ -37,6 +39,8 @@ from fastdeploy_dp.ipc.openai_wire import (
     TOKEN_ROUTES,
     UNLOAD_ADAPTER,
     decode_completion,
+    read_overflow,
+    refuses_output_limit,
 )
 from fastdeploy_dp.ipc.proxy import Reserve, StrategyName
 from fastdeploy_dp.ipc.sse import EventTooLarge
@@ -44,6 +48,7 @@ from fastdeploy_dp.ipc.sse import EventTooLarge
 MAX_ANSWER_BYTES = 255 << 20
 # The exceptions that reading an answer of an unexpected shape can raise.
 _MALFORMED = (*DECODE_ERRORS, EventTooLarge, LookupError, TypeError, AttributeError)
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens")
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,18 @@ class _AnswerUsage(msgspec.Struct):
     usage: Json | None = None
 
 
+def _fitted_chat(fields: Json, engine: EngineClient) -> Json:
+    """With messages that the engine's template takes, and without an output limit that cannot be reached."""
+    fitted, info = dict(fields), engine.info
+    with suppress(LookupError, TypeError, AttributeError):  # the engine will refuse a malformed request
+        for name in filter(fields.get, _OUTPUT_LIMITS):
+            if 0 < info.max_model_len <= fields[name]:
+                del fitted[name]
+        # The model may imitate calls that become text, and this is the format that most parsers read.
+        fitted["messages"] = fit_messages(fields["messages"], info.rewritten_messages, TAGGED)
+    return fitted
+
+
 class Attempt:
     """`sent` has what the client got from earlier attempts. This one resumes that, and adds its own events.
 
@@ -112,10 +129,10 @@ class Attempt:
         on_strategy: Callable[[StrategyName], None] = lambda name: None,
     ) -> None:
         adapter = engine.adapter
-        if (
-            engine.info.has_role
-            and (fields := adapter.without_transfer_fields(request.fields)) != request.fields
-        ):
+        fields = adapter.without_transfer_fields(request.fields) if engine.info.has_role else request.fields
+        if request.path == CHAT:
+            fields = _fitted_chat(fields, engine)
+        if fields != request.fields:
             request = replace(request, fields=fields, body=msgspec.json.encode(fields))
         self.request = request
         # True on a decode rank while a prefill rank is still working on the same request.
@@ -167,7 +184,9 @@ class Attempt:
             self._overrides = self._own_fields() | (reserved_fields or {})
             ending = await self._forward()
         except EngineError as error:
-            status = adapter.client_error_status(error.status, error.body)
+            status = (
+                400 if read_overflow(error.body) else adapter.client_error_status(error.status, error.body)
+            )
             # FastDeploy answers 304 while it has no weights. A 401 is not about the client's own key.
             shown = status or (503 if error.status < 400 else 502 if error.status == 401 else error.status)
             answer = HttpResponse(shown, error.content_type, error.body)
@@ -237,6 +256,13 @@ class Attempt:
         request = self.request
         is_unchanged = body is request.fields and not self._overrides
         data = request.body if is_unchanged else msgspec.json.encode(body | self._overrides)
+        try:
+            return await self._engine.request(request.method, path, request.headers, data, on_events)
+        except EngineError as error:
+            if request.path != CHAT or not refuses_output_limit(error.body):
+                raise
+        # Agents ask for a fixed number of tokens, however little room is left. Null asks for what is left.
+        data = msgspec.json.encode(body | self._overrides | dict.fromkeys(_OUTPUT_LIMITS))
         return await self._engine.request(request.method, path, request.headers, data, on_events)
 
     def _stream_request(self) -> StreamRequest | None:

@@ -1,12 +1,14 @@
 """Waits for an engine to come up, and sends it warm-up requests to find out which tasks it can do."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
+from fastdeploy_dp.checkpoint.template_fit import PROBE_TOOLS, Messages, find_fit
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.client import (
@@ -158,6 +160,33 @@ async def learn_stream_features(
         ] == FORCED_IDS
         if not engine.info.can_force_tokens:
             await warm_up(engine, timeout)  # which raises if the plugin has broken the engine
+
+
+async def learn_template(engine: EngineClient, timeout: float) -> str | None:
+    """Fills in the client's `rewritten_messages` by asking the engine, and returns any warning."""
+
+    async def post(path: str, body: Json) -> Json:
+        return msgspec.json.decode(await engine.fetch(path, msgspec.json.encode(body), timeout), type=Json)
+
+    async def prompt_length(messages: Messages) -> int:
+        body = {"model": engine.info.models[0], "messages": messages, "max_tokens": 1}
+        for call in (call for message in messages for call in message.get("tool_calls", ())):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+            body |= {"tools": PROBE_TOOLS, "tool_choice": "none"}  # vLLM needs a parser for `auto`
+        try:
+            if ids := await engine.adapter.prompt_ids(post, body):
+                return len(ids)
+            return int(((await post(CHAT, body)).get("usage") or {}).get("prompt_tokens") or 0)
+        except EngineError as error:
+            if error.status == 500 or engine.adapter.client_error_status(error.status, error.body):
+                raise ValueError(error_message(error.body)) from None
+            raise
+
+    try:
+        engine.info.rewritten_messages, warning = await find_fit(prompt_length)
+    except (EngineError, *CONNECTION_ERRORS) as error:
+        return f"the chat template could not be probed ({describe_error(error)}), so messages pass unchanged"
+    return warning
 
 
 async def find_missing_routes(engine: EngineClient) -> tuple[str, ...]:

@@ -38,5 +38,18 @@ def bad_field(param: str, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{param}: {problem}", param, code)
 
 
+def prompt_too_long(param: str | None, tokens: int | None, limit: int | None) -> ApiError:
+    """The error that makes a coding agent compact its history.
+
+    Codex looks for the code, Claude Code for Anthropic's words and numbers, and others for OpenAI's words.
+    """
+    message = "prompt is too long"
+    if tokens and limit:
+        message += f": {tokens} tokens > {min(limit, tokens - 1)} maximum"  # the answer needs a token too
+    if limit:
+        message += f". This model's maximum context length is {limit} tokens"
+    return ApiError(400, f"{message}; send less", param, "context_length_exceeded")
+
+
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")

@@ -117,3 +117,29 @@ def read_error(body: bytes) -> ErrorBody:
 def error_message(body: bytes) -> str:
     """Shortened to one line."""
     return " ".join(read_error(body).message[:500].split())
+
+
+# The words of vLLM, llama-server, FastDeploy and SGLang. They are looked for only near a message's start,
+# because further on another error may be quoting the prompt.
+_OUTPUT_TOO_LONG = re.compile(
+    r"cannot be greater than max_model_len|' is too large: |requested [1-9]\d* output|(in|for) the completion"
+)
+_TOO_LONG = re.compile(
+    r"maximum (context|model) length|(available|max) context size|Input text is too long"
+    r"|exceeds the limit max_model_len|model's context length"
+)
+_TOKENS = re.compile(r"(?:\(|length |has |contains (?:at least )?)(\d+)(?:\)| (?:input )?tokens)")
+_LIMIT = re.compile(r"(?:context length|context size|model length|max_model_len)\D{1,4}(\d+)")
+
+
+def refuses_output_limit(body: bytes) -> bool:
+    """Whether the error says that the context has less room than the request's `max_tokens`."""
+    return bool(_OUTPUT_TOO_LONG.search(read_error(body).message, 0, 250))
+
+
+def read_overflow(body: bytes) -> list[int | None] | None:
+    """If the error says that the prompt is too long: its length and the context's, where it gives them."""
+    message = read_error(body).message
+    if not _TOO_LONG.search(message, 0, 150) or refuses_output_limit(body):
+        return None
+    return [int(found[1]) if (found := number.search(message)) else None for number in (_TOKENS, _LIMIT)]

@@ -35,6 +35,7 @@ from fastdeploy_dp.external.warmup import (
     find_missing_routes,
     learn_safe_tasks,
     learn_stream_features,
+    learn_template,
     wait_until_healthy,
     warm_up,
 )
@@ -184,6 +185,8 @@ class ProxyRank(BaseRank):
             await learn_stream_features(engine, probe, cfg.startup_timeout, has_plugin=self._has_plugin)
             if self._has_plugin and not engine.info.can_force_tokens:
                 log.warning("%s does not use our plugin, so fewer streams can move", engine.adapter.title)
+            if warning := await learn_template(engine, cfg.startup_timeout):
+                log.warning("%s", warning)
             if self.plan.role != "prefill":
                 await self._learn_resume_strategies(run_folder)
 

@@ -93,7 +93,7 @@ def test_an_error_under_200_keeps_its_meaning(replicas):
     replicas.set_fault("old_errors")
     answer = replicas.complete(prompt="y" * 5000)
     replicas.clear_fault("old_errors")
-    assert answer.status_code == 400 and "too long" in answer.json()["message"]
+    assert answer.status_code == 400 and "too long" in answer.json()["error"]["message"]
 
 
 def test_a_stream_with_several_tokens_in_each_event_is_continued(replicas):

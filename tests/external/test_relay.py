@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -130,6 +131,35 @@ def test_a_clients_fault_comes_back_unchanged_and_is_not_retried(pair, stream):
     assert len(attempts_of(pair, f"too long {stream}")) == 1
     wait_for(lambda: "the engine refused it" in pair.output)
     assert "maximum context length" not in pair.output  # such a message may quote the prompt
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_is_too_long_gets_the_error_that_agents_know(pair, stream):
+    messages = [{"role": "user", "content": "#" * 5000}]
+    answer = pair.post(CHAT, {"messages": messages, "max_tokens": 1000, "stream": stream})
+    assert (answer.status_code, answer.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert re.match(r"prompt is too long: \d+ tokens > 4096 maximum", answer.json()["error"]["message"])
+
+
+@pytest.mark.parametrize(("limit", "attempts"), [(1000, 2), (32000, 1)])
+def test_a_chat_that_asks_for_more_than_is_left_gets_what_is_left(pair, limit, attempts):
+    body = {
+        "messages": [{"role": "user", "content": "#" * 4070}],
+        "max_tokens": limit,
+        "user": f"for {limit}",
+    }
+    assert pair.post(CHAT, body).json()["usage"]["total_tokens"] == 4096
+    assert len(attempts_of(pair, body["user"])) == attempts
+
+
+def test_messages_are_fitted_to_the_engines_template_and_half_an_emoji_is_replaced(launch, vllm):
+    deployment = launch(*vllm, "--dp", 1, faults={"one_system": ""})
+    messages = [{"role": "user", "content": "a"}, *HELLO, {"role": "system", "content": "b\ud83d"}]
+    assert deployment.post(CHAT, {"messages": messages, "max_tokens": 1}).ok
+    joined = {"role": "user", "content": HELLO[0]["content"] + "\n\nb\ufffd"}
+    assert seen(deployment, "body", CHAT)[-1]["body"]["messages"] == [messages[0], joined]
+    assert deployment.complete(prompt="\ude00", max_tokens=1).ok
+    assert seen(deployment, "body", "/v1/completions")[-1]["body"]["prompt"] == "\ufffd"
 
 
 def test_a_ranks_fault_is_tried_on_another_and_in_the_end_passed_on(pair):

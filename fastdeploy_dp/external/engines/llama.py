@@ -48,6 +48,14 @@ _OPTIONS = EngineOptions(
 )
 
 
+# It answers these with 500: messages that the template refuses, media that the model cannot take, and so on.
+_CLIENTS_FAULT = re.compile(
+    rb"While executing |Failed to parse (messages|tools|tool call arguments)|Invalid base64|Only no echo"
+    rb"|json\.exception\.(type_error\.302|out_of_range)| input is not supported|Failed to load image"
+    rb"|is too large to process|Unsupported param|Cannot (specify|use both)"
+)
+
+
 class LlamaServerAdapter(EngineAdapter):
     title = "llama-server"
     program = "llama-server"
@@ -122,8 +130,7 @@ class LlamaServerAdapter(EngineAdapter):
     cpu_time_is_progress = True
 
     def client_error_status(self, status: int, body: bytes) -> int | None:
-        """It answers 500 to an image or a sound that the model cannot take."""
-        return 400 if b" input is not supported" in body else super().client_error_status(status, body)
+        return 400 if _CLIENTS_FAULT.search(body) else super().client_error_status(status, body)
 
     def corrected_chat_answer(self, body: Json, answer: bytes) -> bytes:
         """It repeats the assistant's message that it was asked to continue."""

@@ -18,12 +18,11 @@ from fastdeploy_dp.checkpoint.model_spec import read_spec, recommended_sampling
 from fastdeploy_dp.checkpoint.tokenizer import Detokenizer, Tokenizer
 from fastdeploy_dp.config.builtin_options import builtin_options
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.gateway.api_error import bad_field
+from fastdeploy_dp.gateway.api_error import bad_field, prompt_too_long
 from fastdeploy_dp.gateway.builtin.chat_prompt import continued_text, render_chat
 from fastdeploy_dp.gateway.builtin.grammar import grammar_for
 from fastdeploy_dp.gateway.builtin.reasoning import Phase, first_phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse, tool_use
-from fastdeploy_dp.gateway.protocols.overflow import prompt_too_long
 from fastdeploy_dp.gateway.protocols.requests import (
     MAX_TOKENIZED,
     ChatRequest,

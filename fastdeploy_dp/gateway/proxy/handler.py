@@ -1,6 +1,5 @@
 """Forwards a fixed list of routes to a model's external engine."""
 
-import codecs
 import re
 import secrets
 from dataclasses import replace
@@ -13,6 +12,7 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.attempt import EngineRequest
 from fastdeploy_dp.external.streams.request import has_many_prompts
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.body import standard_json
 from fastdeploy_dp.gateway.builtin.grammar import check_strict_tools
 from fastdeploy_dp.gateway.gateway import Gateway, ModelHandler
 from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
@@ -142,7 +142,7 @@ def _forwarded(
         if not headers["content-type"].startswith("multipart/") or not headers["content-type"].isascii():
             raise ApiError(400, "the body must be multipart/form-data")
     elif route.body == "json":
-        headers["content-type"], body = "application/json", body.removeprefix(codecs.BOM_UTF8)
+        headers["content-type"], body = "application/json", standard_json(body)
     hashes = text_block_hashes(request.fields, key_name) if route.path in _GENERATING else []
     return EngineRequest(
         route.method, _target(request), headers, body, request.fields, hashes, names_adapter, seed, key_name

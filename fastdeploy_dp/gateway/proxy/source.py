@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from fastdeploy_dp.external.http import HttpResponse
 from fastdeploy_dp.external.streams.events import Ending
-from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.api_error import ApiError, prompt_too_long
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.gateway.http.response import KEEP_ALIVE_INTERVAL, ModelResponse
@@ -27,6 +27,7 @@ from fastdeploy_dp.ipc.openai_wire import (
     Usage,
     decode_completion,
     read_error,
+    read_overflow,
 )
 from fastdeploy_dp.ipc.sse import EVENT_END, event_data
 
@@ -41,6 +42,9 @@ class EngineRefusal(ApiError):
     def __init__(self, answer: HttpResponse, summary: str, rank: int | None) -> None:
         super().__init__(answer.status, *read_error(answer.body or b""))
         self.answer: HttpResponse | None = answer
+        if lengths := read_overflow(answer.body or b""):
+            ours = prompt_too_long(None, *lengths)
+            self.args, self.code, self.answer = ours.args, ours.code, None
         self._summary = "the engine refused it" if answer.status < 500 else summary
         self._rank = rank
 

@@ -38,7 +38,6 @@ _CLIENTS_FIELDS = {
     RESPONSES: {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"},
     MESSAGES: {"stop": "stop_sequences", "response_format": "output_config.format"},
 }
-_TOO_LONG = "maximum context length"  # in the refusals of vLLM and of the built-in engine
 # vLLM's refusal of template variables, such as our `enable_thinking`, for a model that has no template.
 _NO_TEMPLATE = "not supported for Mistral tokenizers"
 
@@ -121,13 +120,11 @@ class Translator:
     async def _chat(
         self, handler: ModelHandler, request: ModelRequest, chat: Json, new_writer: Callable[[], AnswerWriter]
     ) -> None:
-        """Agents ask for more output than the context has left, so such a limit is dropped, not refused."""
-        if chat.get("max_tokens", 0) >= (handler.max_model_len or float("inf")):
-            del chat["max_tokens"]
         try:
             await handler.serve(await self._as_chat_request(request, chat, new_writer()))
         except ApiError as error:
-            if not _drop_refused_field(chat, request.fields, error):
+            is_about_ours = _NO_TEMPLATE in str(error) and "chat_template_kwargs" not in request.fields
+            if not (is_about_ours and chat.pop("chat_template_kwargs", None)):
                 raise _with_clients_field(error, _CLIENTS_FIELDS[request.route.path]) from None
             await self._chat(handler, request, chat, new_writer)
 
@@ -141,17 +138,8 @@ class Translator:
         return replace(request, route=ModelRoute(CHAT), body=body, fields=chat, writer=writer)
 
 
-def _drop_refused_field(chat: Json, clients_fields: Json, error: ApiError) -> bool:
-    """Removes the field that the error is about, if the request can do without it."""
-    if error.status != 400:
-        return False
-    if _NO_TEMPLATE in str(error) and "chat_template_kwargs" not in clients_fields:
-        return bool(chat.pop("chat_template_kwargs", None))
-    return _TOO_LONG in str(error) and bool(chat.pop("max_tokens", None))
-
-
 def _with_clients_field(error: ApiError, names: dict[str, str]) -> ApiError:
     param = error.param or ""
     if not (name := names.get(param.partition("[")[0].partition(".")[0])):
         return error
-    return ApiError(error.status, f"{name}: {str(error).removeprefix(f'{param}: ')}", name, error.code)
+    return ApiError(error.status, str(error).replace(f"{param}: ", f"{name}: ", 1), name, error.code)

@@ -53,7 +53,9 @@ def detokenize(ids):
 
 
 def chat_prompt(messages):
-    return tokenize("".join(f"<{message['role']}>{message['content']}" for message in messages) + "<a>")
+    """With the fault `one_system`, its template drops each system message but a leading one."""
+    kept = [m for n, m in enumerate(messages) if not (n and m["role"] == "system" and fault("one_system"))]
+    return tokenize("".join(f"<{m['role']}>{m['content']}{m.get('tool_calls', '')}" for m in kept) + "<a>")
 
 
 def next_token(ids):

@@ -148,7 +148,12 @@ class Handler(toy.Handler):
         room = toy.MAX_LEN - len(prompt)
         count = body.get("max_completion_tokens") or body.get("max_tokens") or (room if chat else 16)
         if count > room or (body.get("min_tokens") or 0) > count:
-            return self.refuse(400, f"This model's maximum context length is {toy.MAX_LEN} tokens.")
+            # Like vLLM before 0.32, which cuts a limit to the room that is left.
+            return self.refuse(
+                400,
+                f"This model's maximum context length is {toy.MAX_LEN} tokens. However, you requested "
+                f"{max(count, 0)} output tokens and your prompt contains {len(prompt)} input tokens.",
+            )
         if "stream_options" in body and not body.get("stream"):
             return self.refuse(400, "Stream options can only be defined when `stream=True`.")
         if toy.fault("fail") or asleep:
