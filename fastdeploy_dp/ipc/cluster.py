@@ -10,8 +10,10 @@ from msgspec import Struct, json
 from fastdeploy_dp.ipc.control import Failed, Member, Membership, RankId
 from fastdeploy_dp.ipc.messages import Adapters
 
-# Whether other ranks can take the requests while a group is down: now, once they have started, or not at all.
-Backup = Literal["ready", "starting", "none"]
+SILENCE_LIMIT = 3.0  # seconds after which the other side counts as gone
+
+# What the head has given a worker's ranks, by slot: the number of each, and that of its group.
+Numbers = dict[int, tuple[int, int]]
 GroupPhase = Literal["waiting", "loading", "loaded", "ready", "draining", "stopping"]
 # How a group differs from its spec. "update" means that it runs another release.
 Pending = Literal["remove", "disable", "restart", "update"]
@@ -90,7 +92,7 @@ class NodeLayout(Struct, frozen=True):
 
 
 class GroupPart(Struct, frozen=True):
-    """One node's share of a group that spans several nodes. See launcher/cluster/group_barrier.py."""
+    """One node's share of a group that spans several nodes. See launcher/group_barrier.py."""
 
     group: int
     node_rank: int
@@ -105,7 +107,7 @@ class GroupReport(Struct, frozen=True):
     """How far one node's ranks of a group are from their spec."""
 
     node: str
-    group: int  # that node's number for it
+    group: int
     model: int
     spec: GroupSpec
     phase: GroupPhase
@@ -127,13 +129,11 @@ class Usage(Struct, frozen=True):
 
 
 class ClusterView(Struct, frozen=True):
-    """What a worker node's own API servers need to know about the rest of the deployment."""
+    """What a worker node knows about the rest of the deployment."""
 
     head: str  # its name
     version: int  # of the head's membership
     others: list[Member]  # the ranks of all other nodes
-    rank_numbers: dict[int, int]  # the deployment's number for each of the worker's own ranks
-    group_numbers: dict[int, int]
     stores: list[str]
 
     @property
@@ -145,32 +145,32 @@ class WorkerReport(Struct, frozen=True, tag=True):
     protocol: int
     name: str  # differs for each start of a launcher
     layout: NodeLayout
-    membership: Membership  # in the worker's own numbering; without members while it fetches the model
+    membership: Membership  # of its own ranks; without members while it fetches the model
     groups: list[GroupReport] = []
     follows: str | None = None  # the id of the head's release that it has heard of and tried to build
     builds: dict[str, str | Failed] = {}  # the model version of each release that it has built, by its id
     leaving: str | None = None  # set in its last report: the reason, or empty after a clean stop
     is_upgrading: bool = False  # if so, it may be silent for a while
+    view_id: str = ""  # of the ClusterView that it has
     # The rest is set only with --serve-api.
     usage: Usage | None = None  # of its own API servers
     store_address: str | None = None
-    rank_numbers: dict[int, int] = {}  # that an earlier head gave it, and that it would like to keep
+
+    @property
+    def label(self) -> str:
+        return f"node {self.layout.node_rank}" if self.layout.nnodes > 1 else f"launcher {self.name}"
 
 
 class HeadReply(Struct, frozen=True, tag=True):
-    """Groups have the worker's own numbers."""
-
     rollout: RolloutSpec | None = None
     usage: Usage | None = None  # of the API servers of all other nodes. None until the worker is admitted
+    numbers: Numbers = {}
     groups: dict[int, GroupSpec] = {}  # those that the head's commands have edited
     may_stop: list[int] = []  # the groups whose turn it is
     stuck: dict[int, str] = {}  # the groups for which no cover has come, and why
-    backup: Backup = "none"  # from the groups in which this worker has no rank
-    served_versions: list[str] = []  # the model versions that those groups serve
     parts: list[GroupPart] = []  # the other nodes' parts of this worker's groups
     adapters: Adapters = Adapters(0, {})
-    view: ClusterView | None = None  # only for a worker that serves the API and lacks the latest one
-    expert_members: list[Member] = []  # with expert parallelism: the ranks of all other nodes
+    view: ClusterView | None = None  # only for a worker that lacks the latest one
 
 
 decode_report = json.Decoder(WorkerReport).decode

@@ -144,10 +144,15 @@ class Member(msgspec.Struct, frozen=True):
     phase: str | None = None  # what it is doing while it starts or waits
     is_paused: bool = False  # it shows as draining, and gets no request even if no other rank is ready
     code_version: str | None = None  # of this package, in its process
+    host: str = ""  # its name; several launchers may share it
     # The rest is set only with expert parallelism in the built-in engine.
     experts: ExpertShare | None = None
     expert_endpoint: ExpertEndpoint | None = None  # while it answers calls for them
     experts_are_leaving: bool = False  # it is about to be stopped
+
+    @property
+    def node(self) -> str | None:
+        return self.id.node if self.id else None
 
     def for_other_nodes(self) -> "Member":
         if not (self.announcement and self.announcement.tcp_address):
@@ -304,7 +309,7 @@ class Description(msgspec.Struct, frozen=True, tag=True):
     loads: dict[int, Load]  # of this launcher's own ranks, by number
     rank_ports: list[int] = []
     fingerprint: str | None = None  # of the API's certificate; None without TLS
-    cluster_numbers: dict[int, int] = {}  # with --serve-api: the head's number for each of our ranks
+    cluster_numbers: dict[int, int] = {}
     is_worker: bool = False  # if so, the membership has only its own ranks
 
 

@@ -17,15 +17,16 @@ from fastdeploy_dp.errors import ConfigError, OperationError, UserError, error_f
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import Changes, GroupReport, GroupSpec
 from fastdeploy_dp.ipc.control import Done, Failed, Member
-from fastdeploy_dp.launcher import edits, lifecycle
+from fastdeploy_dp.launcher import lifecycle, rollout
 from fastdeploy_dp.launcher.changes import ROLLED_SETTINGS, describe_engine_flags, read_engine_flags
-from fastdeploy_dp.launcher.cluster.group_barrier import nodes_of
-from fastdeploy_dp.launcher.context import Context, Waiting
+from fastdeploy_dp.launcher.context import Context, Waiting, all_of
 from fastdeploy_dp.launcher.events import Answer, CommandReceived, HandOver, SettingsFiles
 from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.group_barrier import nodes_of
+from fastdeploy_dp.launcher.models import check_scale, scale
 from fastdeploy_dp.launcher.reload import Reload
 from fastdeploy_dp.launcher.state import Model, Upgrade
-from fastdeploy_dp.launcher.turns import waits_for_other_ranks
+from fastdeploy_dp.launcher.turns import check_backup, name_ranks, waits_for_other_ranks
 
 
 def begin(c: Context, event: CommandReceived) -> None:
@@ -53,9 +54,8 @@ def _resume(c: Context, command_id: str) -> None:
         _answer(c, command_id, end.value)
     except UserError as error:
         _answer(c, command_id, Failed(str(error), error.exit_code))
-    except (
-        Exception
-    ) as error:  # a bug in one command must neither end the launcher nor leave its sender waiting
+    except Exception as error:
+        # A bug in one command must neither end the launcher nor leave its sender waiting.
         for line in traceback.format_exc().splitlines():
             c.log(line)
         _answer(c, command_id, Failed(f"the command failed: {error!r}; see the launcher's log"))
@@ -83,8 +83,8 @@ class _Command:
                 waiting = self._rolling_restart(command)
             case control.Scale():
                 model = self._one_model(command.name)
-                edits.check_scale(c.fleet, model, command.ranks, force=command.force)
-                waiting = edits.scale(c, model, command.ranks, force=command.force)
+                check_scale(c.fleet, model, command.ranks, force=command.force)
+                waiting = scale(c, model, command.ranks, force=command.force)
             case control.SetRole():
                 waiting = self._set_role(command)
             case control.SetEnabled():
@@ -96,9 +96,7 @@ class _Command:
             case control.Upgrade():
                 waiting = self._upgrade(command)
         outcome = yield from waiting
-        while not (
-            c.fleet.acknowledged and c.state.registry.has_probed_all
-        ):  # so that clients see the effect
+        while not (c.fleet.acknowledged and c.state.has_probed_all):  # so that clients see the effect
             yield
         return outcome
 
@@ -109,7 +107,7 @@ class _Command:
     # Commands for a model.
 
     def _one_model(self, name: str | None) -> Model:
-        first, *others = self._c.fleet.models_named(name)
+        first, *others = self._c.state.models_named(name)
         if others:
             names = ", ".join(model.names[0] for model in (first, *others))
             raise OperationError(f"there are several models; choose one of {names} with --name")
@@ -122,16 +120,16 @@ class _Command:
             changes = self._read_changes(models[0], command)
         else:
             models = [
-                model for model in c.fleet.models_named(command.name) if model.committed or command.name
+                model for model in c.state.models_named(command.name) if model.committed or command.name
             ]
         for model in models:
-            edits.check_roll(c.fleet, model, changes, force=command.force)
-        for line in describe_engine_flags(edits.wanted_cfg(models[0]), changes.engine_flags):
+            rollout.check_roll(c.fleet, model, changes, force=command.force)
+        for line in describe_engine_flags(rollout.wanted_cfg(models[0]), changes.engine_flags):
             self._say(line)
         if self._has_unread_changes():
             self._say("the config file has changes that this does not apply; run `reload` for those")
-        rollouts = [edits.roll(c, model, self._id, changes, force=command.force) for model in models]
-        return edits.all_of(rollouts, self._say)
+        rollouts = [rollout.roll(c, model, self._id, changes, force=command.force) for model in models]
+        return all_of(rollouts, self._say)
 
     def _read_changes(self, model: Model, command: control.RollingRestart) -> Changes:
         settings = dict(command.settings)
@@ -144,11 +142,9 @@ class _Command:
             raise ConfigError(f"another model is named {name}; choose another --served-model-name")
         if "model" in settings:
             settings.setdefault("revision", "main")
-        given, removed = (
-            parse_setting("engine_args", settings.pop("engine_args", ())),
-            command.remove_engine_args,
-        )
-        flags = read_engine_flags(edits.wanted_cfg(model), given, removed) if given or removed else {}
+        given = parse_setting("engine_args", settings.pop("engine_args", ()))
+        removed = command.remove_engine_args
+        flags = read_engine_flags(rollout.wanted_cfg(model), given, removed) if given or removed else {}
         return Changes(settings, flags)
 
     def _has_unread_changes(self) -> bool:
@@ -170,7 +166,7 @@ class _Command:
             self._say(line)
         if command.dry_run:
             return Done(reload.summary())
-        outcome = yield from edits.all_of(reload.apply(self._id), self._say, "reloaded")
+        outcome = yield from all_of(reload.apply(self._id), self._say, "reloaded")
         return outcome if reload.changes else Done(reload.summary())
 
     def _upgrade(self, command: control.Upgrade) -> Waiting:
@@ -189,19 +185,19 @@ class _Command:
 
     def _restart(self, command: control.Restart) -> Waiting:
         fleet, group = self._c.fleet, self._enabled_member(command.rank).group
-        edits.check_backup(fleet, [group], force=command.force)
+        check_backup(fleet.state, fleet.members, [group], force=command.force)
         specs = self._edit_group(group, lambda part: _restarted(part, force=command.force))
-        return self._await_group(group, specs, f"restarted {fleet.label(group)}")
+        return self._await_group(group, specs, f"restarted {_label(fleet, group)}")
 
     def _set_enabled(self, command: control.SetEnabled) -> Waiting:
         fleet, group = self._c.fleet, self._member(command.rank).group
-        label, verb = fleet.label(group), "enabled" if command.enabled else "disabled"
+        label, verb = _label(fleet, group), "enabled" if command.enabled else "disabled"
         if all(spec.disabled != command.enabled for spec in self._specs_of(group)) and (
             command.enabled or all(member.state == "disabled" for member in fleet.members_of(group))
         ):
             return Done(f"already {verb}: {label}")
         if not command.enabled:
-            edits.check_backup(fleet, [group], force=command.force)
+            check_backup(fleet.state, fleet.members, [group], force=command.force)
         specs = self._edit_group(group, lambda _: {"disabled": not command.enabled, "force": command.force})
         return (yield from self._await_group(group, specs, f"{verb} {label}"))
 
@@ -213,7 +209,7 @@ class _Command:
             command.role != "mixed" and not has_cache_manager
         )
         if restarts:
-            edits.check_backup(c.fleet, [member.group], force=command.force)
+            check_backup(c.state, c.fleet.members, [member.group], force=command.force)
 
         def edit(part: GroupReport) -> dict[str, Any]:
             own = {member.id.slot: command.role} if member.id and member.id.node == part.node else {}
@@ -245,7 +241,7 @@ class _Command:
         if not member:
             numbers = [member.rank for member in fleet.members]
             there = f"ranks are {numbers[0]} to {numbers[-1]}" if numbers else "no launcher has joined"
-            elsewhere = " here; run this on the head for the others" if fleet.node.is_worker else ""
+            elsewhere = " here; run this on the head for the others" if fleet.state.node.is_worker else ""
             raise OperationError(f"there is no rank {rank}; {there}{elsewhere}")
         return member
 
@@ -263,8 +259,8 @@ class _Command:
         state, specs = self._c.state, {}
         for part in _as_declared(self._c.fleet, group):
             specs[part.node] = replace(part.spec, edit=part.spec.edit + 1, **edit(part))
-            if worker := state.registry.workers.get(part.node):
-                worker.group_specs[part.group] = specs[part.node]
+            if worker := state.workers.get(part.node):
+                worker.group_specs[group] = specs[part.node]
             else:
                 state.groups[group].spec = specs[part.node]
         self._c.changed()
@@ -290,6 +286,10 @@ class _Command:
             yield
 
 
+def _label(fleet: Fleet, group: int) -> str:
+    return name_ranks(member.rank for member in fleet.members_of(group))
+
+
 def _restarted(part: GroupReport, *, force: bool) -> dict[str, Any]:
     """It does not take the force from a restart that is still pending."""
     return {
@@ -302,8 +302,8 @@ def _as_declared(fleet: Fleet, group: int) -> list[GroupReport]:
     """The group's reports, with the edits that are still on their way to worker nodes."""
     parts = []
     for part in fleet.reports[group]:
-        worker = fleet.state.registry.workers.get(part.node)
-        sent = worker.group_specs.get(part.group) if worker else None
+        worker = fleet.state.workers.get(part.node)
+        sent = worker.group_specs.get(group) if worker else None
         parts.append(replace(part, spec=sent or part.spec))
     return parts
 
@@ -311,23 +311,27 @@ def _as_declared(fleet: Fleet, group: int) -> list[GroupReport]:
 def _outcome_for_group(
     fleet: Fleet, group: int, parts: list[GroupReport], specs: dict[str, GroupSpec], success: str
 ) -> Done | Failed | None:
-    label = fleet.label(group)
+    label = _label(fleet, group)
     for part in parts:
         now, asked = part.spec, specs[part.node]
         if (now.disabled, now.roles) != (asked.disabled, asked.roles) or now.generation < asked.generation:
             return Failed(f"a later command has changed {label}; see `status`")
     if any(part.pending in ("disable", "restart") for part in parts):
-        reason = fleet.stuck.get(group)
+        reason = fleet.state.stuck.get(group)
         return Failed(f"{reason}. It keeps serving, and follows once it has cover") if reason else None
     is_up = all(part.phase in ("ready", "draining") for part in parts)
-    if is_up or parts[0].spec.disabled or waits_for_other_ranks(group, fleet.expert_members):
+    if is_up or parts[0].spec.disabled or waits_for_other_ranks(group, fleet.everyone):
         return Done(success)
     if failures := [(part.start_failure, part.node) for part in parts if part.start_failure]:
         # In a group that spans nodes, the node with a log to show is the one at fault.
         failure, node = max(failures, key=lambda pair: pair[0].message != pair[0].summary)
-        return failure.framed(fleet.state.registry.prefix_for(node), "; the launcher keeps trying")
+        return failure.framed(fleet.state.prefix_for(node), "; the launcher keeps trying")
     if own := next(filter(None, (part.part for part in parts)), None):
         present = {each.node_rank for each in (own, *fleet.other_parts) if each.group == own.group}
-        if absent := set(nodes_of(own.group, fleet.node.layout)) - present - {fleet.node.layout.node_rank}:
+        if (
+            absent := set(nodes_of(own.group, fleet.state.node.layout))
+            - present
+            - {fleet.state.node.layout.node_rank}
+        ):
             return Failed(f"{label} cannot start without node {min(absent)}, which is out of reach")
     return None

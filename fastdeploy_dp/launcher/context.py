@@ -1,6 +1,6 @@
 """What the rules and the commands work with: the state, the time, and a list of effects to add to."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from msgspec import Struct
@@ -13,6 +13,26 @@ from fastdeploy_dp.launcher.state import Model, Stage, State
 
 # A command that has edited the spec. It yields for as long as its condition does not hold.
 Waiting = Generator[None, None, Done | Failed]
+
+
+def all_of(waiting: list[Waiting], say: Callable[[str], None], success: str | None = None) -> Waiting:
+    """Waits for all. The outcome is the first failure, or else `success`, or else the last outcome."""
+    outcomes: list[Done | Failed] = []
+    while waiting:
+        for each in list(waiting):
+            try:
+                next(each)
+            except StopIteration as end:
+                waiting.remove(each)
+                outcomes.append(end.value)
+        if waiting:
+            yield
+    outcomes += [Done(success)] if success else []
+    result = next((outcome for outcome in outcomes if isinstance(outcome, Failed)), outcomes[-1])
+    for outcome in outcomes[: -1 if success else None]:
+        if outcome is not result:
+            say(outcome.summary if isinstance(outcome, Failed) else outcome.text)
+    return result
 
 
 class Context:

@@ -72,7 +72,11 @@ class ControlServer:
 
 def describe(fleet: Fleet, resources: Resources, pid: int) -> control.Description:
     state = fleet.state
-    processes = {plan.rank: state.slots[plan.local_rank].process for plan in fleet.own_plans}
+    processes = {
+        plan.rank: state.slots[plan.local_rank].process
+        for group in state.groups.values()
+        for plan in group.plans
+    }
     return control.Description(
         protocol=PROTOCOL_VERSION,
         pid=pid,
@@ -82,10 +86,9 @@ def describe(fleet: Fleet, resources: Resources, pid: int) -> control.Descriptio
         log_dir=str(state.cfg.log_dir),
         stall_timeout=state.model.cfg.stall_timeout,
         startup_timeout=state.cfg.startup_timeout,
-        membership=fleet.next_membership(),
+        membership=fleet.membership,
         loads={rank: each.rank_heartbeat.load if each else Load() for rank, each in processes.items()},
         fingerprint=state.credentials.fingerprint,
-        cluster_numbers=fleet.view.rank_numbers if fleet.view else {},
         is_worker=state.node.is_worker,
     )
 
@@ -119,7 +122,7 @@ async def call_engines(
 
 
 def _targets(fleet: Fleet, command: control.CallEngines) -> list[control.Member]:
-    external = {model.key for model in fleet.models_named(command.name) if model.cfg.is_external}
+    external = {model.key for model in fleet.state.models_named(command.name) if model.cfg.is_external}
     if command.rank is None:
         members = [member for member in fleet.members if member.state != "disabled"]
     elif not (members := [member for member in fleet.members if member.rank == command.rank]):

@@ -9,9 +9,9 @@ from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.ipc.cluster import GroupPart, GroupPhase
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Failed
-from fastdeploy_dp.launcher.cluster.group_barrier import Barrier
 from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.events import SignalProcess, StartRanks, StopProcess
+from fastdeploy_dp.launcher.group_barrier import Barrier
 from fastdeploy_dp.launcher.state import NEXT_PHASES, Crash, Group, Process, ProcessKey
 from fastdeploy_dp.launcher.turns import name_ranks
 from fastdeploy_dp.procs.logs import log_path
@@ -60,7 +60,7 @@ def time_missing_cover(c: Context) -> None:
         for number, lack in uncovered.items()
         if c.now - since[number] > (state.cfg.startup_timeout if lack.may_come else COVER_PATIENCE)
     }
-    c.update(state, stuck=stuck)
+    c.update(state, stuck=state.head_reply.stuck if state.head_reply else stuck)
 
 
 class _GroupRules:
@@ -87,6 +87,11 @@ class _GroupRules:
             self._follow_other_node(part)
         elif crash := self._find_crash():
             self._crashed(crash)
+        elif self._maps_ended_rank():
+            self._c.log(
+                f"restarting {self._label}, which may hold the GPU memory of a decode rank that has ended"
+            )
+            self._stop()
         elif group.phase == "loading" and all(process.signalled for _, process in self._processes()):
             self._enter("loaded", part=barrier and barrier.finish_loading())
         elif group.phase == "loaded" and (not barrier or barrier.all_loaded):
@@ -100,9 +105,28 @@ class _GroupRules:
         self._c.log(f"restarting {self._label} with the rest of the group, on node {part.node_rank}")
         self._stop(start_failure=failure or self._group.start_failure)
 
+    def _maps_ended_rank(self) -> bool:
+        """Notes the decode ranks whose memory it may map, and returns whether one of those has ended.
+
+        FastDeploy's prefill side opens a decode GPU's KV buffers once, and keeps them under that GPU's
+        number. It would go on writing to the dead process's, and the next would decode from unfilled blocks.
+        """
+        c, group = self._c, self._group
+        if not (any(plan.role == "prefill" for plan in group.plans) and self._model.maps_decode_memory):
+            return False
+        here = c.state.node.host.name, group.model, "decode"
+        decode = (m for m in c.fleet.everyone if (m.host, m.model, m.role) == here)
+        serving = frozenset(member.id for member in decode if member.id and member.announcement)
+        for _, process in self._processes():
+            if process.mapped - serving:
+                return True
+            if process.announcement:
+                c.update(process, mapped=serving)
+        return False
+
     def _find_crash(self) -> Crash | None:
         group, cfg, now = self._group, self._c.state.cfg, self._c.now
-        stall_timeout = self._c.fleet.release_of(group).rank_cfg.stall_timeout  # it paces the heartbeats
+        stall_timeout = self._c.state.release_of(group).rank_cfg.stall_timeout  # it paces the heartbeats
         starting = group.phase in ("loading", "loaded")
         processes = self._processes()
         for plan, process in processes:
@@ -191,7 +215,7 @@ class _GroupRules:
             c.update(group, plans=self._wanted_plans())
         if group.phase == "waiting":
             return self._wait(may_load)
-        has_turn = c.fleet.pending(group) and group.number in c.fleet.turns.may_stop
+        has_turn = c.state.pending(group) and group.number in c.fleet.turns.may_stop
         if group.phase == "draining":
             self._drain() if has_turn else self._enter("ready")
         elif has_turn and group.phase == "ready":
@@ -215,7 +239,7 @@ class _GroupRules:
 
     def _wait(self, may_load: bool) -> bool:
         c, group, barrier, model = self._c, self._group, self._barrier, self._model
-        pending = c.fleet.pending(group)
+        pending = c.state.pending(group)
         if group.spec.disabled and pending != "remove":
             self._adopt_spec()
         elif pending and (group.has_drained or group.spec.disabled or self._strands_no_answer()):
@@ -224,14 +248,18 @@ class _GroupRules:
             else:
                 c.report(f"starting {self._label}")
                 self._adopt_spec()
-        elif (group.deadline is not None and c.now < group.deadline) or not model.release:
+        elif (
+            (group.deadline is not None and c.now < group.deadline)
+            or not model.release
+            or not c.state.has_numbers(group)
+        ):
             pass
-        elif not c.fleet.release_of(group).has_caches_for(group.plans):  # models.py sizes them
+        elif not c.state.release_of(group).has_caches_for(group.plans):  # models.py sizes them
             c.update(group, start_failure=model.build_failures.get(group.release))
         elif self._survivor():
             self._stop()  # nothing may start on a device that an old process still holds
         elif barrier and not barrier.own.attempt:
-            part = barrier.offer(f"{c.state.node.name}/{group.attempts}", c.fleet.release_of(group).version)
+            part = barrier.offer(f"{c.state.node.name}/{group.attempts}", c.state.release_of(group).version)
             c.update(group, part=part, attempts=group.attempts + 1)
         elif barrier and not barrier.own.started_with:
             c.update(group, part=barrier.try_start() or barrier.own)
@@ -265,7 +293,7 @@ class _GroupRules:
 
     def _forget(self) -> None:
         """From the last rank down, since a model's ranks take their devices in order."""
-        if self._c.fleet.plans_of(self._model.key)[-1] in self._group.plans:
+        if self._c.state.plans_of(self._model.key)[-1] in self._group.plans:
             del self._c.state.groups[self._group.number]
             self._c.changed()
 
@@ -278,7 +306,7 @@ class _GroupRules:
             slot.process = Process(c.now, c.now, c.state.version)
             slot.incarnation += 1
             slot.starts += 1
-        c.do(StartRanks(group.plans, c.fleet.release_of(group), [slot.incarnation for slot in slots]))
+        c.do(StartRanks(group.plans, c.state.release_of(group), [slot.incarnation for slot in slots]))
         self._enter("loading", deadline=None, has_drained=False)
 
     def _stop(self, **changes: Any) -> None:
@@ -308,7 +336,7 @@ class _GroupRules:
         model that is being removed have --drain-timeout.
         """
         c, group, model = self._c, self._group, self._model
-        fleet, version = c.fleet, c.fleet.release_of(group).version
+        fleet, version = c.fleet, c.state.release_of(group).version
         if group.start_failure or not c.state.slots[group.plans[0].local_rank].starts:
             return True
         if model.leaving_since is not None:
@@ -318,13 +346,17 @@ class _GroupRules:
         # The parts of a group must agree, so it follows one that has gone ahead.
         if wanted == version or (self._barrier and self._barrier.has_offer_for(wanted)):
             return True
-        if (
-            group.phase == "draining"
-            and version in fleet.served_versions
-            and not fleet.last_copies([group.number])
-        ):
+        ready = (m.announcement for m in (*fleet.members, *c.state.cover_elsewhere) if m.state == "ready")
+        is_served = any(announcement and announcement.model_version == version for announcement in ready)
+        if group.phase == "draining" and is_served and not fleet.last_copies([group.number]):
             return True  # one that has crashed cannot rely on that, since the others may have crashed with it
-        return fleet.has_lost_experts(group) or (fleet.acknowledged and version not in fleet.versions_in_use)
+        return self._has_lost_experts() or (fleet.acknowledged and version not in fleet.versions_in_use)
+
+    def _has_lost_experts(self) -> bool:
+        """Whether some expert of its release is on no rank any more, not even on one that is restarting."""
+        experts = self._c.state.release_of(self._group).experts
+        shares = (m.experts for m in self._c.fleet.everyone if m.experts and m.experts.of == experts)
+        return experts is not None and len({each for share in shares for each in share.ids}) < experts.total
 
     def _wanted_plans(self) -> tuple[RankPlan, ...]:
         roles = self._group.spec.roles

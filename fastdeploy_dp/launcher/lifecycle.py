@@ -4,7 +4,7 @@ import math
 
 from fastdeploy_dp.errors import ConfigError, StartupError, UserError, error_from
 from fastdeploy_dp.experts.placement import missing, name_experts
-from fastdeploy_dp.ipc.control import Failed
+from fastdeploy_dp.ipc.control import Failed, Member
 from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.events import AnnounceServing
 from fastdeploy_dp.launcher.fleet import Fleet
@@ -52,9 +52,10 @@ def _start(c: Context) -> None:
 
 
 def _can_take_requests(fleet: Fleet) -> bool:
-    """A worker node's API servers first need the deployment's rank numbers, which the head gives out."""
-    lacks_numbers = fleet.node.is_worker and fleet.node.api_ports and not fleet.view
-    return fleet.all_api_servers_are_up and not lacks_numbers
+    """A worker node must have joined. Its API servers also need to know the other nodes' ranks."""
+    state = fleet.state
+    has_joined = not state.head or (state.head_reply and (state.head.view or not state.node.api_ports))
+    return bool(has_joined) and sum(map(bool, fleet.own_usages)) >= len(state.node.api_ports)
 
 
 def _name_after_attached_servers(c: Context, model: Model) -> None:
@@ -81,7 +82,7 @@ def _serve(c: Context) -> None:
         c.update(state, has_announced=True)
         c.do(AnnounceServing())
     # A rollout gets its chance first, since it or its rollback may bring ranks back.
-    elif not (state.registry.workers or any(model.rollout.is_under_way for model in state.models.values())):
+    elif not (state.workers or any(model.rollout.is_under_way for model in state.models.values())):
         failures = [group.start_failure if group.has_failed else None for group in state.groups.values()]
         if failures and all(failures) and failures[0]:
             raise StartupError(f"no rank is left: {failures[0].message}")
@@ -89,7 +90,12 @@ def _serve(c: Context) -> None:
 
 def _has_quorum(fleet: Fleet, now: float) -> bool:
     """Whether enough ranks are ready to begin serving. Raises a UserError once that is out of reach."""
-    state, cfg, is_worker, own = fleet.state, fleet.state.cfg, fleet.node.is_worker, len(fleet.own_plans)
+    state, cfg, is_worker, own = (
+        fleet.state,
+        fleet.state.cfg,
+        fleet.state.node.is_worker,
+        len(fleet.state.plans),
+    )
     if len(state.models) > 1:
         return _have_all_models_settled(fleet)
     if state.model.planned:
@@ -103,13 +109,12 @@ def _has_quorum(fleet: Fleet, now: float) -> bool:
     total -= sum(member.group in disabled for member in planned)
     needed = min(needed, total)
 
-    failures = [failure for plan in fleet.own_plans if (failure := state.groups[plan.group].start_failure)]
+    failures = [failure for plan in state.plans if (failure := state.groups[plan.group].start_failure)]
     possible = total - len(failures)
     if possible < needed and failures:
         raise error_from(failures[0].exit_code, failures[0].message, StartupError)
 
-    vacancies = state.registry.vacancies.values() if cfg.nnodes > 1 else ()
-    overdue = [vacancy.member for vacancy in vacancies if now - vacancy.last_heard > cfg.startup_timeout]
+    overdue = _overdue_ranks(state, now) if cfg.nnodes > 1 else []
     if overdue and possible - len(overdue) < needed:
         raise StartupError(
             f"after {cfg.startup_timeout:g} s (--startup-timeout), rank {overdue[0].rank} "
@@ -119,13 +124,18 @@ def _has_quorum(fleet: Fleet, now: float) -> bool:
     return sum(member.state == "ready" for member in planned) >= needed
 
 
+def _overdue_ranks(state: State, now: float) -> list[Member]:
+    """Those whose node has not come."""
+    late = (rank for rank in state.remote_ranks.values() if now - rank.last_heard > state.cfg.startup_timeout)
+    return [rank.stand_in for rank in late if rank.stand_in]
+
+
 def _check_experts_can_come(fleet: Fleet, now: float) -> None:
     """Raises StartupError if only ranks that are given up hold some expert."""
     state, release = fleet.state, fleet.state.model.release
-    if fleet.node.is_worker or not (release and release.experts):
+    if fleet.state.node.is_worker or not (release and release.experts):
         return
-    vacancies = state.registry.vacancies.values()
-    given_up = [each.member for each in vacancies if now - each.last_heard > state.cfg.startup_timeout]
+    given_up = _overdue_ranks(state, now)
     given_up += [member for member in fleet.members if member.state in ("failed", "disabled")]
     ranks = {member.rank for member in given_up}
     others_have_loaded = all(member.expert_endpoint or member.rank in ranks for member in fleet.members)

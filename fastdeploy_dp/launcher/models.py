@@ -10,15 +10,15 @@ from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.experts.placement import in_own_groups
 from fastdeploy_dp.ipc.cluster import GroupSpec, ReleaseSpec
-from fastdeploy_dp.ipc.control import Failed
+from fastdeploy_dp.ipc.control import Done, Failed
 from fastdeploy_dp.launcher.changes import changed, rolled_settings
-from fastdeploy_dp.launcher.cluster.group_barrier import first_part
-from fastdeploy_dp.launcher.context import Context
+from fastdeploy_dp.launcher.context import Context, Waiting
 from fastdeploy_dp.launcher.events import BuildEnded, BuildProgressed, BuildRelease
 from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.group_barrier import first_part
 from fastdeploy_dp.launcher.release import Build, Release, Resize
-from fastdeploy_dp.launcher.state import Group, Model, Slot
-from fastdeploy_dp.launcher.turns import waits_for_other_ranks
+from fastdeploy_dp.launcher.state import Group, Model, Slot, State
+from fastdeploy_dp.launcher.turns import check_backup, waits_for_other_ranks
 
 SCALE_SETTINGS = ("dp", "device_ids")
 
@@ -27,7 +27,7 @@ def converge(c: Context) -> None:
     for model in () if c.state.is_stopping else list(c.state.models.values()):
         if model.is_leaving:
             # Once API servers have seen it leave, so that they can tell why.
-            if not c.fleet.groups_of(model.key) and c.fleet.acknowledged:
+            if not c.state.groups_of(model.key) and c.fleet.acknowledged:
                 del c.state.models[model.key]
                 c.changed()
             continue
@@ -59,13 +59,13 @@ def _build_releases(c: Context, model: Model) -> None:
     for spec in model.rollout.releases:
         if spec.id not in model.releases and _may_build(c, model, spec.id):
             _build(c, model, spec.id, _first_build(c, model, spec))
-    waiting = [group for group in c.fleet.groups_of(model.key) if group.phase == "waiting"]
-    unsized = {g.release for g in waiting if not c.fleet.release_of(g).has_caches_for(g.plans)}
+    waiting = [group for group in c.state.groups_of(model.key) if group.phase == "waiting"]
+    unsized = {g.release for g in waiting if not c.state.release_of(g).has_caches_for(g.plans)}
     # New ranks wait for new settings, so as to start only once. They do not wait for a download.
     is_held = model.rollout.requested and not model.rollout.requested.refetch
     for release_id in () if is_held else sorted(unsized):
         if _may_build(c, model, release_id):
-            work = Resize(model.releases[release_id], c.fleet.plans_of(model.key), _free_memory(c, model))
+            work = Resize(model.releases[release_id], c.state.plans_of(model.key), _free_memory(c, model))
             _build(c, model, release_id, work)
 
 
@@ -75,7 +75,7 @@ def _may_build(c: Context, model: Model, release_id: str) -> bool:
 
 
 def _first_build(c: Context, model: Model, spec: ReleaseSpec) -> Build:
-    plans = c.fleet.plans_of(model.key)[: model.spec.ranks]
+    plans = c.state.plans_of(model.key)[: model.spec.ranks]
     plan = dataclasses.replace(c.state.node.plan, ranks=plans)
     running = model.releases[model.committed] if model.committed and not spec.refetch else None
     return Build(model.cfg, spec.changes, running, plan, _free_memory(c, model))
@@ -83,7 +83,7 @@ def _first_build(c: Context, model: Model, spec: ReleaseSpec) -> Build:
 
 def _free_memory(c: Context, model: Model) -> int:
     """The models share the node's memory by their numbers of ranks."""
-    share = len(c.fleet.plans_of(model.key)) / (len(c.fleet.all_plans) or 1)
+    share = len(c.state.plans_of(model.key)) / (len(c.state.plans) or 1)
     return int(c.state.node.host.free_memory * share)
 
 
@@ -124,11 +124,11 @@ def _commit(c: Context, model: Model) -> None:
 def _forget_releases(c: Context, model: Model) -> None:
     """An earlier release is kept while some rank on any node runs it, since API servers need its files."""
     wanted = {model.committed, *(spec.id for spec in model.rollout.releases)}
-    wanted |= {group.release for group in c.fleet.groups_of(model.key)}
+    wanted |= {group.release for group in c.state.groups_of(model.key)}
     if model.releases.keys() | model.build_failures.keys() <= wanted:
         return
-    elsewhere = [m for worker in c.state.registry.workers.values() for m in worker.report.membership.members]
-    elsewhere += c.fleet.view.others if c.fleet.view else []
+    elsewhere = [m for worker in c.state.workers.values() for m in worker.report.membership.members]
+    elsewhere += c.state.other_members if c.state.node.api_ports else []
     versions = {member.announcement.model_version for member in elsewhere if member.announcement}
     versions -= {release.version for each, release in model.releases.items() if each in wanted}
     c.update(
@@ -143,24 +143,31 @@ def _forget_releases(c: Context, model: Model) -> None:
 
 def _add_ranks(c: Context, model: Model) -> None:
     """Raises a UserError if there are no devices for them."""
-    fleet, release, ranks = c.fleet, model.release, model.spec.ranks
+    state, release, ranks = c.state, model.release, model.spec.ranks
     if ranks is None:
-        if not any(other.is_leaving for other in c.state.models.values()):  # it may need their devices
-            plans, _ = plan_model(model.cfg, fleet.node.host, fleet.all_plans)
-            planned = numbered(in_free_slots(plans, model.key, fleet.all_plans), *fleet.numbers_in_use)
+        if not any(other.is_leaving for other in state.models.values()):  # it may need their devices
+            plans, _ = plan_model(model.cfg, state.node.host, state.plans)
+            planned = numbered(in_free_slots(plans, model.key, state.plans), *numbers_in_use(state))
             c.update(model, planned=tuple(planned))
             c.edit(model, ranks=len(planned))
     elif release and model.committed and model.planned:
-        taken = {plan.group for plan in fleet.all_plans if plan.model != model.key}
+        taken = {plan.group for plan in state.plans if plan.model != model.key}
         _add_groups(c, model, in_own_groups(model.planned, taken) if release.experts else model.planned)
         c.update(model, planned=(), disabled_at_start=frozenset())
-    elif release and model.committed and len(fleet.plans_of(model.key)) < ranks:
-        added = plans_to_add(fleet, model, ranks)
-        # New ranks get free numbers, which are not their slots if worker nodes have taken those.
-        _add_groups(
-            c, model, numbered(in_own_groups(added) if release.experts else added, *fleet.numbers_in_use)
-        )
+    elif release and model.committed and len(state.plans_of(model.key)) < ranks:
+        added = _plans_to_add(c.fleet, model, ranks)
+        grouped = in_own_groups(added) if release.experts else added
+        _add_groups(c, model, numbered(grouped, *numbers_in_use(state)))
         c.report(f"starting {len(added)} more")
+
+
+def numbers_in_use(state: State) -> tuple[set[int], set[int]]:
+    """Those of ranks, and those of groups, on all nodes."""
+    absent = filter(None, (rank.stand_in for rank in state.remote_ranks.values()))
+    pairs = [(member.rank, member.group) for member in (*absent, *state.other_members)]
+    pairs += [(plan.rank, plan.group) for plan in state.plans]
+    pairs += [pair for worker in state.workers.values() for pair in worker.numbers.values()]
+    return {rank for rank, _ in pairs}, {group for _, group in pairs}
 
 
 def _add_groups(c: Context, model: Model, plans: Iterable[RankPlan]) -> None:
@@ -184,7 +191,7 @@ def _judge_added_ranks(c: Context, model: Model) -> None:
     if spec.previous_ranks is None:
         return
     wanted = range(spec.previous_ranks, spec.ranks or 0)
-    added = [group for group in c.fleet.groups_of(model.key) if group.plans[0].replica in wanted]
+    added = [group for group in c.state.groups_of(model.key) if group.plans[0].replica in wanted]
     if failure := model.fetch_failure or next(filter(None, (group.start_failure for group in added)), None):
         _scale_back(c, model, failure)
     elif added and all(has_settled(c.fleet, group) for group in added):
@@ -200,7 +207,7 @@ def has_settled(fleet: Fleet, group: Group) -> bool:
 
     if group.phase in ("ready", "draining") or is_out(group):
         return True
-    fellows, members = fleet.groups_of(group.model), fleet.expert_members
+    fellows, members = fleet.state.groups_of(group.model), fleet.everyone
     return any(map(is_out, fellows)) and all(
         is_out(each) or waits_for_other_ranks(each.number, members) for each in fellows
     )
@@ -226,20 +233,20 @@ def settle_reload(c: Context, model: Model, names: Iterable[str], *, has_failed:
         c.update(model, loaded=changed(model.loaded, before))
 
 
-def plans_to_add(
+def _plans_to_add(
     fleet: Fleet, model: Model, ranks: int, changes: Mapping[str, Any] | None = None
 ) -> tuple[RankPlan, ...]:
     """For the model to have this many ranks. Raises OperationError or ConfigError if it cannot."""
     cfg = changed(model.cfg, {**(changes or {}), "dp": ranks})
-    plans = scaled_plans(fleet, model, cfg)[len(fleet.plans_of(model.key)) :]
-    if len(fleet.members) + len(plans) > MAX_RANKS:
+    plans = scaled_plans(fleet, model, cfg)[len(fleet.state.plans_of(model.key)) :]
+    if len(fleet.everyone) + len(plans) > MAX_RANKS:
         raise OperationError(f"a deployment holds at most {MAX_RANKS} ranks, with those of all nodes")
-    return in_free_slots(plans, model.key, fleet.all_plans)
+    return in_free_slots(plans, model.key, fleet.state.plans)
 
 
 def scaled_plans(fleet: Fleet, model: Model, cfg: Config) -> tuple[RankPlan, ...]:
     """The model's ranks for `cfg.dp`. The first ones are those that it has now."""
-    if fleet.node.layout.numbers is not None:
+    if fleet.state.node.layout.numbers is not None:
         raise OperationError(
             "ranks that are planned over several nodes cannot scale; "
             "to add some, join another launcher with --head and without --nnodes"
@@ -248,13 +255,53 @@ def scaled_plans(fleet: Fleet, model: Model, cfg: Config) -> tuple[RankPlan, ...
         raise OperationError(
             "a launcher with both roles cannot scale; use `role`, or join another with --head"
         )
-    running = fleet.plans_of(model.key)
+    running = fleet.state.plans_of(model.key)
     size = running[0].group_size
     if model.release and model.release.experts and cfg.dp != "auto" and cfg.dp % size:
         raise OperationError(
             f"the experts are spread over {size} ranks, whose shares cannot change while they run; "
             f"scale to a multiple of {size}, or start the launcher again with another --dp"
         )
-    others = [plan for plan in fleet.all_plans if plan.model != model.key]
+    others = [plan for plan in fleet.state.plans if plan.model != model.key]
     cfg = dataclasses.replace(cfg, ports=(), min_ready_ranks=None, group_size=size)
-    return plan_model(cfg, fleet.node.host, others, running)[0]
+    return plan_model(cfg, fleet.state.node.host, others, running)[0]
+
+
+# What `scale` and `reload` do. The check comes first. The edit is made at once, and then awaited.
+
+
+def check_scale(
+    fleet: Fleet, model: Model, ranks: int, *, force: bool, changes: Mapping[str, Any] | None = None
+) -> None:
+    model.check_fetched()
+    if ranks < 1:
+        raise OperationError("a deployment needs at least 1 rank; to end it, run `stop`")
+    _plans_to_add(fleet, model, ranks, changes)
+    surplus = [group.number for group in fleet.state.groups_of(model.key) if group.plans[0].replica >= ranks]
+    check_backup(fleet.state, fleet.members, surplus, force=force)
+
+
+def scale(c: Context, model: Model, ranks: int, *, force: bool) -> Waiting:
+    spec = model.spec
+    proven = spec.ranks or 0 if spec.previous_ranks is None else spec.previous_ranks
+    c.update(model, scale_failure=None, retry_at=0.0, build_failures={})
+    c.edit(model, ranks=ranks, previous_ranks=proven if ranks > proven else None, force_removals=force)
+    return _await_scale(c, model, ranks, f"scaled from {spec.ranks} to {ranks} ranks{c.state.of(model)}")
+
+
+def _await_scale(c: Context, model: Model, ranks: int, success: str) -> Waiting:
+    while not model.is_leaving:
+        fleet, spec, failure = c.fleet, model.spec, model.scale_failure
+        if spec.ranks != ranks and not failure:
+            return Failed(f"a later command has asked for {spec.ranks} ranks")
+        surplus = [
+            group.number
+            for group in fleet.state.groups_of(model.key)
+            if fleet.state.pending(group) == "remove"
+        ]
+        if reason := next(filter(None, map(fleet.state.stuck.get, surplus)), None):
+            return failure or Failed(f"{reason}. It keeps serving, and goes once it has cover")
+        if not surplus and spec.previous_ranks is None:
+            return failure.framed(after=f"; staying at {spec.ranks} ranks") if failure else Done(success)
+        yield
+    return Failed(f"{model.names[0]} has been removed")

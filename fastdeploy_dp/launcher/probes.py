@@ -15,7 +15,7 @@ ACCEPTS_PER_TURN = 4
 
 def _why_unhealthy(fleet: Fleet) -> str | None:
     if fleet.state.stage != "serving":
-        return f"this launcher is {fleet.next_membership().stage}"
+        return f"this launcher is {fleet.membership.stage}"
     if not fleet.usages:
         return "no API server sends requests to this launcher's ranks"
     if not fleet.state.has_announced:

@@ -35,14 +35,13 @@ class ProgressReporter:
 
     def announce_serving(self, fleet: Fleet) -> None:
         models, credentials = fleet.state.models.values(), fleet.state.credentials
-        names = [
-            model.names[0] for model in models if fleet.ready_ranks_of(model.key) or not fleet.ready_ranks
-        ]
+        ready = {member.model for member in fleet.members if member.state == "ready"}
+        names = [model.names[0] for model in models if model.key in ready or not ready]
         name = ", ".join(names)
-        if not fleet.node.api_ports:
+        if not fleet.state.node.api_ports:
             self._print(f"\nServing {name} through the head at {fleet.state.cfg.head}\n")
         else:
-            ports = dict.fromkeys(fleet.node.api_ports)
+            ports = dict.fromkeys(fleet.state.node.api_ports)
             urls = [base_url(self._bound_host, port, tls=bool(credentials.pem)) for port in ports]
             self._print(_banner(names, fleet.ready_ranks, urls, has_key=bool(credentials.key_names)))
         self._notify_systemd("READY=1", f"STATUS=serving {name}")

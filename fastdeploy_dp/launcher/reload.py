@@ -32,11 +32,11 @@ from fastdeploy_dp.errors import ConfigError, OperationError, Problems, UserErro
 from fastdeploy_dp.external.options.translate import load_sources
 from fastdeploy_dp.ipc.cluster import Changes, ReleaseSpec, RolloutSpec
 from fastdeploy_dp.ipc.control import Done, Failed
-from fastdeploy_dp.launcher import edits
+from fastdeploy_dp.launcher import rollout
 from fastdeploy_dp.launcher.changes import changed
 from fastdeploy_dp.launcher.context import Context, Waiting
 from fastdeploy_dp.launcher.events import SettingsFiles
-from fastdeploy_dp.launcher.models import SCALE_SETTINGS, scaled_plans
+from fastdeploy_dp.launcher.models import SCALE_SETTINGS, check_scale, scale, scaled_plans
 from fastdeploy_dp.launcher.release import check_engine
 from fastdeploy_dp.launcher.state import Model
 
@@ -78,6 +78,10 @@ class _ModelEdit:
     rolled: dict[str, Any]
     ranks: int | None  # None if their number stays
 
+    @property
+    def grows(self) -> bool:
+        return (self.ranks or 0) > (self.model.spec.ranks or 0)
+
 
 class Reload:
     """Making one changes nothing. Raises ConfigError or OperationError if any change cannot be applied."""
@@ -99,8 +103,7 @@ class Reload:
         if self._refused:
             raise ConfigError(f"nothing was changed: {'; '.join(dict.fromkeys(self._refused))}")
         for edit in (edit for edit in self._edits if edit.rolled):
-            grows = (edit.ranks or 0) > (edit.model.spec.ranks or 0)
-            edits.check_roll(c.fleet, edit.model, Changes(edit.rolled), force=force, grows=grows)
+            rollout.check_roll(c.fleet, edit.model, Changes(edit.rolled), force=force, grows=edit.grows)
 
     def summary(self) -> str:
         """For a dry run."""
@@ -121,22 +124,17 @@ class Reload:
             waiting.append(_await_removal(c, model))
         for edit in self._edits:
             model = edit.model
-            unproven = [
-                *edit.rolled,
-                *(SCALE_SETTINGS if (edit.ranks or 0) > (model.spec.ranks or 0) else ()),
-            ]
+            unproven = [*edit.rolled, *(SCALE_SETTINGS if edit.grows else ())]
             model.unproven = {name: getattr(model.loaded, name) for name in unproven} | model.unproven
             _apply_at_once(c, edit)
             if edit.ranks:
-                waiting.append(edits.scale(c, model, edit.ranks, force=self._force))
+                waiting.append(scale(c, model, edit.ranks, force=self._force))
             if edit.rolled:
-                waiting.append(edits.roll(c, model, command_id, Changes(edit.rolled), force=self._force))
+                waiting.append(rollout.roll(c, model, command_id, Changes(edit.rolled), force=self._force))
         for cfg in self._added:
             key = state.last_model_key = state.last_model_key + 1
-            as_run, release = (
-                changed(cfg, {"log_dir": state.cfg.log_dir}),
-                ReleaseSpec(f"{state.node.name}/launch"),
-            )
+            as_run = changed(cfg, {"log_dir": state.cfg.log_dir})
+            release = ReleaseSpec(f"{state.node.name}/launch")
             state.models[key] = Model.new(key, as_run, cfg, release, ranks=None, previous_ranks=0)
             c.changed()
             waiting.append(_await_addition(c, state.models[key]))
@@ -169,18 +167,16 @@ class Reload:
                 entry = next((entry for entry in entries if is_same(model.loaded, entry)), None)
                 # One that could not be fetched and has been corrected begins anew.
                 if entry and (model.committed or not differences(model.loaded, entry, MODEL_SETTINGS)):
-                    models, entries = (
-                        [m for m in models if m is not model],
-                        [e for e in entries if e is not entry],
-                    )
+                    models = [each for each in models if each is not model]
+                    entries = [each for each in entries if each is not entry]
                     self._edits.append(self._plan_model(model, entry, entry.names[0] if has_several else ""))
         self._removed, self._added = [model for model in models if not model.spec.is_dropped], entries
         self.changes += [f"{model.names[0]}: removed" for model in self._removed]
         self.changes += [f"{entry.names[0]}: added" for entry in entries]
 
     def _plan_model(self, model: Model, entry: Config, label: str) -> _ModelEdit:
-        found, wanted = self._compare(model.loaded, entry, MODEL_SETTINGS, label), edits.wanted_cfg(model)
-        in_use = {device for plan in self._c.fleet.plans_of(model.key) for device in plan.devices}
+        found, wanted = self._compare(model.loaded, entry, MODEL_SETTINGS, label), rollout.wanted_cfg(model)
+        in_use = {device for plan in self._c.state.plans_of(model.key) for device in plan.devices}
         if found.get("device_ids") and not in_use <= set(entry.device_ids):
             self._refused.append(
                 "device_ids leaves out a device that a rank has; use `disable`, or `scale` first"
@@ -207,7 +203,7 @@ class Reload:
             planned = len(scaled_plans(fleet, model, entry))
         except OperationError as error:
             raise ConfigError(f"nothing was changed: dp: {error}") from None
-        edits.check_scale(fleet, model, planned, force=self._force, changes=changes)
+        check_scale(fleet, model, planned, force=self._force, changes=changes)
         return planned
 
 
@@ -224,8 +220,8 @@ def _apply_at_once(c: Context, edit: _ModelEdit) -> None:
 
     old = model.rollout
     previous, requested = (each and without_overridden(each) for each in (old.previous, old.requested))
-    rollout = RolloutSpec(without_overridden(old.release), previous, requested, old.latest)
-    c.edit(model, rollout=rollout, is_dropped=False)
+    new = RolloutSpec(without_overridden(old.release), previous, requested, old.latest)
+    c.edit(model, rollout=new, is_dropped=False)
 
 
 def _await_removal(c: Context, model: Model) -> Waiting:

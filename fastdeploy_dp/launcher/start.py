@@ -22,8 +22,8 @@ from fastdeploy_dp.ipc.run_folder import RunFolder, sweep_abandoned
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.ipc.sockets import tcp_address
 from fastdeploy_dp.launcher import preflight, saved_spec
-from fastdeploy_dp.launcher.cluster.discovery import find_head, layout_of
 from fastdeploy_dp.launcher.log_folder import claim_log_folder
+from fastdeploy_dp.launcher.network import find_head, layout_of
 from fastdeploy_dp.launcher.parent import Parent
 from fastdeploy_dp.launcher.release import check_engine
 from fastdeploy_dp.launcher.run_folder_guard import RunFolderGuard

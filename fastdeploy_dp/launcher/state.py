@@ -5,7 +5,7 @@ Only `step` changes it. Times are readings of the launcher's own clock.
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.devices import Host
@@ -13,15 +13,20 @@ from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import LoadedConfig
+from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.cluster import (
     ClusterView,
     GroupPart,
     GroupPhase,
+    GroupReport,
     GroupSpec,
     HeadReply,
     NodeLayout,
+    Numbers,
+    Pending,
     ReleaseSpec,
     RolloutSpec,
+    WorkerReport,
 )
 from fastdeploy_dp.ipc.control import (
     Announcement,
@@ -31,11 +36,11 @@ from fastdeploy_dp.ipc.control import (
     Member,
     Membership,
     RankHeartbeat,
+    RankId,
     StatusEvent,
 )
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.messages import Adapters, Load
-from fastdeploy_dp.launcher.cluster.registry import Registry
 from fastdeploy_dp.launcher.release import Release
 
 
@@ -122,6 +127,17 @@ class Model(Struct):
         """Why it has no release at all."""
         return None if self.committed else self.build_failures.get(self.rollout.release.id)
 
+    @property
+    def maps_decode_memory(self) -> bool:
+        """If so, a host's prefill ranks restart whenever one of its decode ranks ends."""
+        cfgs = [self.cfg, *(release.rank_cfg for release in self.releases.values())]
+        may_use_ipc = any("ipc" in (cfg.cache_transfer_protocol or ["ipc"]) for cfg in cfgs)
+        return self.cfg.engine_traits.maps_decode_memory and may_use_ipc and not self.cfg.attach
+
+    def check_fetched(self) -> None:
+        if not self.committed:
+            raise OperationError(f"{self.names[0]} has not been fetched; see `logs launcher`")
+
 
 # Processes.
 
@@ -150,6 +166,7 @@ class Process(Struct):
     signalled: bool = False  # it has announced itself, and has set its slot in the readiness array
     rank_heartbeat: RankHeartbeat = RankHeartbeat(Load(), has_served=False)
     expert_endpoint: ExpertEndpoint | None = None
+    mapped: frozenset[RankId] = frozenset()  # the decode ranks whose GPU memory it may have mapped
     fault: str | None = None  # the latest that a drill has injected
     # Only for an API server.
     gateway_heartbeat: GatewayHeartbeat | None = None
@@ -247,6 +264,46 @@ class Upgrade(Struct):
     outcome: Done | Failed | None = None
 
 
+# Several nodes.
+
+
+class AddressProbe(Struct, frozen=True):
+    """A firewall may let a worker report and yet hide its ranks, where requests would hang."""
+
+    result: Literal["unknown", "reachable", "unreachable"] = "unknown"
+    due_at: float = 0.0  # of the next try, unless it is reachable
+
+
+class WorkerNode(Struct):
+    """What a head knows of a worker node."""
+
+    report: WorkerReport  # the latest
+    last_heard: float
+    numbers: Numbers = {}
+    # From the report, without the ranks that have yet to take their numbers.
+    members: list[Member] = []
+    groups: list[GroupReport] = []
+    probes: dict[str, AddressProbe] = {}  # by the address of a rank
+    group_specs: dict[int, GroupSpec] = {}  # edits that it has yet to hear of
+    reports: int = 0
+    rivals: dict[str, int] = {}  # launchers that claim the same ranks, and `reports` when each first did
+
+    @property
+    def is_probed(self) -> bool:
+        return all(probe.result != "unknown" for probe in self.probes.values())
+
+
+class RemoteRank(Struct):
+    """A rank that the head's plan puts on another node, whichever launcher runs it there."""
+
+    stand_in: Member | None  # what is shown of it while no such launcher is connected
+    last_heard: float  # from that launcher, while it is not connected
+    last_worker: str | None = None  # the name of the launcher that ran it last
+    # Those under earlier launchers.
+    restarts: int = 0
+    prefill_tokens: int = 0
+
+
 class HeadContact(Struct):
     """What a worker node knows of its head."""
 
@@ -257,8 +314,9 @@ class HeadContact(Struct):
     admitted: bool = False  # at least once
     trouble: str | None = None
     joined_at: float = 0.0  # most recently
-    view: ClusterView | None = None  # with --serve-api; kept while the head is lost
-    expert_members: list[Member] = []  # of the other nodes; also kept
+    # These are kept while the head is lost.
+    numbers: Numbers = {}
+    view: ClusterView | None = None
 
 
 Stage = Literal["starting", "serving", "draining", "stopping", "stopped"]
@@ -284,8 +342,12 @@ class State(Struct):
     api_processes: dict[int, Process] = {}  # by row
     api_swap: ApiSwap | None = None
     upgrade: Upgrade | None = None  # the latest
-    registry: Registry = field(default_factory=Registry)  # empty unless this is a head
     head: HeadContact | None = None  # only on a worker node
+    # Only on a head.
+    workers: dict[str, WorkerNode] = {}  # by name
+    remote_ranks: dict[int, RemoteRank] = {}  # by number
+    pool_versions: tuple[str, ...] = ()  # if it has no ranks: the model versions of the first worker
+    notices: list[tuple[str, str]] = []  # what was logged about launchers that are kept out
     # How it is getting on.
     stage: Stage = "starting"
     stage_since: float = 0.0
@@ -294,7 +356,7 @@ class State(Struct):
     failure: Failed | None = None  # why the launcher is stopping, unless it was asked to
     uncovered_since: dict[int, float] = {}  # the groups that should go down, but that no other can cover for
     stuck: dict[int, str] = {}  # those of them that have waited too long, and why
-    published: Membership | None = None  # in this node's own numbers
+    published: Membership | None = None  # on a worker node, with only its own ranks
     sent: Membership | None = None  # the same as the API servers got it, with the ranks of all nodes
     history: list[StatusEvent] = []
 
@@ -311,6 +373,81 @@ class State(Struct):
         process = self.slots[key.index].process if key.kind == "rank" else self.api_processes[key.index]
         assert process, "only a process that was started has events"
         return process
+
+    # Models and groups.
+
+    def models_named(self, name: str | None) -> list[Model]:
+        """All of them if `name` is None. Raises OperationError."""
+        models = [model for model in self.models.values() if not model.is_leaving]
+        # A name that one model had earlier may since have been given to another.
+        found = [m for m in models if name in m.cfg.names] or [m for m in models if name in (None, *m.names)]
+        if not found:
+            raise OperationError(
+                f"there is no model {name}; choose from {', '.join(m.names[0] for m in models)}"
+            )
+        return found
+
+    def of(self, model: Model) -> str:
+        """Words to follow "ranks" in a message, if there are several models."""
+        return f" of {model.names[0]}" * (len(self.models) > 1)
+
+    def groups_of(self, model: int) -> list[Group]:
+        return [group for group in self.groups.values() if group.model == model]
+
+    def plans_of(self, model: int) -> tuple[RankPlan, ...]:
+        plans = (plan for plan in self.plans if plan.model == model)
+        return tuple(sorted(plans, key=lambda plan: plan.replica))
+
+    @property
+    def plans(self) -> list[RankPlan]:
+        """Of this node's ranks, including those of the models that have yet to be fetched."""
+        running = (plan for group in self.groups.values() for plan in group.plans)
+        return [*running, *(plan for model in self.models.values() for plan in model.planned)]
+
+    def release_of(self, group: Group) -> Release:
+        return self.models[group.model].releases[group.release]
+
+    def pending(self, group: Group) -> Pending | None:
+        """How it differs from its spec."""
+        model = self.models[group.model]
+        if model.is_leaving or group.plans[0].replica >= (model.spec.ranks or 0):
+            return "remove"
+        if group.spec.disabled:
+            return None if group.phase == "waiting" else "disable"
+        if group.generation != group.spec.generation:
+            return "restart"
+        return "update" if model.release and group.release != model.rollout.release.id else None
+
+    # Other nodes.
+
+    @property
+    def head_reply(self) -> HeadReply | None:
+        """The latest, while this is a worker node that its head has admitted."""
+        return self.head.reply if self.head and self.head.reply.usage else None
+
+    @property
+    def other_members(self) -> list[Member]:
+        """On a worker node: the ranks of all other nodes, as last heard."""
+        return self.head.view.others if self.head and self.head.view else []
+
+    @property
+    def cover_elsewhere(self) -> list[Member]:
+        """Those of them that can stand in for ours. None can while the head is lost."""
+        return [m for m in self.other_members if m.group not in self.groups] if self.head_reply else []
+
+    def has_numbers(self, group: Group) -> bool:
+        """On a worker node without --nnodes, a group's numbers are only proposals until the head agrees."""
+        if not self.head or self.node.layout.numbers is not None:
+            return True
+        return all(self.head.numbers.get(plan.local_rank) == (plan.rank, plan.group) for plan in group.plans)
+
+    @property
+    def has_probed_all(self) -> bool:
+        return all(worker.is_probed for worker in self.workers.values())
+
+    def prefix_for(self, node: str) -> str:
+        """What a message about a rank on that node begins with. Empty for our own."""
+        return f"{self.workers[node].report.label}: " if node in self.workers else ""
 
 
 class Checkpoint(Struct, frozen=True):
@@ -335,10 +472,31 @@ def initial_state(
     if node.is_worker:
         state.head = HeadContact(now, now)
     else:
-        state.registry = Registry.expecting(cfg, node.layout, now)
+        elsewhere = sorted(set(range(node.layout.planned_ranks)) - set(node.layout.numbers or ()))
+        state.remote_ranks = {rank: RemoteRank(_expected(rank, cfg, node.layout), now) for rank in elsewhere}
     as_read, release = model_configs(loaded.cfg if loaded else cfg), ReleaseSpec(f"{node.name}/launch")
     for key, model_cfg in enumerate(model_configs(cfg)):
         planned = node.plan.of_model(key).ranks
         state.models[key] = Model.new(key, model_cfg, as_read[key], release, ranks=len(planned))
         state.models[key].planned, state.last_model_key = planned, key
     return state
+
+
+def _expected(rank: int, cfg: Config, layout: NodeLayout) -> Member:
+    """What can be said of a planned rank before its launcher has reported."""
+    node = rank * layout.nnodes // layout.planned_ranks
+    owner = f"node {node}" if layout.nnodes > 1 else "a launcher"
+    return Member(
+        rank=rank,
+        role=("prefill" if rank < cfg.prefill.dp else "decode") if cfg.prefill else cfg.splitwise_role,
+        state="starting",
+        devices=(),
+        group=rank // layout.group_size,
+        pid=None,
+        restarts=0,
+        crashes=0,
+        last_error=f"waits for {owner} to join",
+        announcement=None,
+        node_id="",
+        earlier_prefill_tokens=0,
+    )

@@ -7,10 +7,19 @@ from msgspec.structs import replace
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.messages import Adapters
-from fastdeploy_dp.launcher import api_servers, commands, events, groups, lifecycle, models, rollout
-from fastdeploy_dp.launcher.cluster import head, worker
+from fastdeploy_dp.launcher import (
+    api_servers,
+    commands,
+    events,
+    groups,
+    head,
+    lifecycle,
+    models,
+    rollout,
+    worker,
+)
 from fastdeploy_dp.launcher.context import Context
-from fastdeploy_dp.launcher.history import add_news
+from fastdeploy_dp.launcher.membership import add_news, for_api_servers
 from fastdeploy_dp.launcher.state import Process
 
 # Each compares a part of the state with its spec. Facts come before plans: no group may be stopped on the
@@ -61,19 +70,17 @@ def step(c: Context, event: events.Event, now: float) -> list[events.Effect]:
 
 
 def _take_over(c: Context, event: events.ControllerStarted) -> None:
-    """Builds and probes have ended with the earlier controller. The rules begin them again."""
+    """Builds have ended with the earlier controller. The rules begin them again."""
     state = c.state
     for model in state.models.values():
         model.builds.clear()
-    for node in state.registry.workers.values():
-        node.probes = {address: replace(probe, under_way=False) for address, probe in node.probes.items()}
     api_servers.record_hand_over(c, event)
     c.update(state, version=event.version, controller_pid=event.pid)
 
 
 def _converge(c: Context) -> None:
     """Runs the rules until none changes anything. After a change, it begins again with the first."""
-    c.changed()
+    c.has_news = True  # time has passed
     while c.has_news:
         c.has_news = False
         for rule in RULES:
@@ -81,13 +88,13 @@ def _converge(c: Context) -> None:
             if c.has_news:
                 break
         # Only now, so that API servers see a change in several steps whole.
-        if not c.has_news and not c.fleet.is_published:
+        if not c.has_news and c.fleet.membership is not c.state.published:
             _publish(c)
 
 
 def _publish(c: Context) -> None:
-    state, membership = c.state, c.fleet.next_membership()
-    message = c.fleet.for_api_servers(membership)
+    state, membership = c.state, c.fleet.membership
+    message = for_api_servers(state, membership)
     if state.sent:
         add_news(state.history, state.sent, message, c.unix_time)
     message = replace(message, events=list(state.history))

@@ -18,11 +18,10 @@ from fastdeploy_dp.ipc.response_store import serve_store
 from fastdeploy_dp.ipc.sockets import ZmqContext
 from fastdeploy_dp.launcher import events
 from fastdeploy_dp.launcher import parent_link as link
-from fastdeploy_dp.launcher.cluster.head import reply_to
-from fastdeploy_dp.launcher.cluster.sockets import HeadConnection, can_connect, serve_workers
-from fastdeploy_dp.launcher.cluster.worker import make_report
 from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.control_socket import ControlServer, Request, call_engines, describe
+from fastdeploy_dp.launcher.head import reply_to
+from fastdeploy_dp.launcher.network import HeadConnection, can_connect, serve_workers
 from fastdeploy_dp.launcher.processes import Processes
 from fastdeploy_dp.launcher.progress import ProgressReporter
 from fastdeploy_dp.launcher.release import build_release
@@ -30,6 +29,7 @@ from fastdeploy_dp.launcher.reload import read_files
 from fastdeploy_dp.launcher.saved_spec import SavedSpec
 from fastdeploy_dp.launcher.state import Checkpoint
 from fastdeploy_dp.launcher.step import step
+from fastdeploy_dp.launcher.worker import make_report
 
 TICK = link.PING_INTERVAL  # the rules run at least this often, for their deadlines
 UPGRADE_CHECK_TIMEOUT = 80.0

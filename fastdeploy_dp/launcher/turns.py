@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.experts.placement import holders, lost_without, missing, name_experts
-from fastdeploy_dp.ipc.cluster import Backup, GroupReport
+from fastdeploy_dp.ipc.cluster import GroupReport
 from fastdeploy_dp.ipc.control import Member
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertSet
-from fastdeploy_dp.launcher.state import Model
+from fastdeploy_dp.launcher.state import Model, State
 
 _COMING_UP = ("starting", "restarting", "waiting")
 _SOME_ENDPOINT = ExpertEndpoint("", "", None)  # stands for that of a rank that will have restarted
@@ -36,9 +36,11 @@ class Turns:
     uncovered: dict[int, MissingCover] = field(default_factory=dict)
 
 
-def decide_turns(model: Model, groups: Mapping[int, list[GroupReport]], members: list[Member]) -> Turns:
-    """For one model. `groups` has each group's report from each of its nodes that is within reach."""
-    turns = Turns()
+def decide_turns(
+    model: Model, groups: Mapping[int, list[GroupReport]], members: list[Member], turns: Turns
+) -> None:
+    """Adds one model's to `turns`. `groups` has a report from each of a group's nodes within reach."""
+    uncovered = {}
     pending = {number: kinds for number, parts in groups.items() if (kinds := _pending(parts))}
     is_updating = any(_is_on_its_way(number, parts, members) for number, parts in groups.items())
     staying = [
@@ -59,14 +61,17 @@ def decide_turns(model: Model, groups: Mapping[int, list[GroupReport]], members:
         is_update = is_serving and pending[number] == {"update"}
         if (is_update and is_updating) or ("remove" in pending[number] and needs_surplus and not is_forced):
             continue
-        if not is_forced and (lack := _missing_cover(model, own, members, turns.may_stop, pending)):
-            turns.uncovered[number] = lack
+        if not is_forced and (
+            lack := _missing_cover(model, own, members, turns.may_stop & groups.keys(), pending)
+        ):
+            uncovered[number] = lack
         else:
             turns.may_stop.add(number)
             is_updating |= is_update
-    if is_updating:  # the others only await their turn
-        turns.uncovered = {n: lack for n, lack in turns.uncovered.items() if pending[n] != {"update"}}
-    return turns
+    # While one group is updated, the others only await their turn.
+    turns.uncovered |= {
+        n: lack for n, lack in uncovered.items() if not is_updating or pending[n] != {"update"}
+    }
 
 
 def _pending(parts: list[GroupReport]) -> set[str]:
@@ -91,9 +96,9 @@ def _missing_cover(
     may_come = any(member.state in _COMING_UP or member.group in returning for member in others)
     label = name_ranks(member.rank for member in own)
     if (lost := lost_without(own, staying)) and not _has_obsolete_experts(model, own[0], members):
-        return MissingCover(last_copy_error(label, lost), may_come)
-    if any(member.announcement for member in own) and backup_among(staying) != "ready":
-        return MissingCover(no_backup_error(label), may_come)
+        return MissingCover(_last_copy_error(label, lost), may_come)
+    if any(member.announcement for member in own) and not any(member.state == "ready" for member in staying):
+        return MissingCover(_no_backup_error(label), may_come)
     return None
 
 
@@ -107,15 +112,33 @@ def _has_obsolete_experts(model: Model, member: Member, members: list[Member]) -
     )
 
 
-def backup_among(members: Iterable[Member]) -> Backup:
-    states = {member.state for member in members if member.id}
-    return "ready" if "ready" in states else "starting" if states.intersection(_COMING_UP) else "none"
-
-
 def waits_for_other_ranks(group: int, members: list[Member]) -> bool:
     """Whether it has loaded its experts, but cannot be ready before other ranks have loaded theirs."""
     loaded = (m.experts for m in members if m.group == group and m.experts and m.expert_endpoint)
     return any(missing(share.of, members) for share in loaded)
+
+
+def check_backup(state: State, members: list[Member], groups: Collection[int], *, force: bool) -> None:
+    """Raises OperationError for taking down a model's last ready group, or an expert's last copy."""
+    leaving = [member for member in members if member.group in groups]
+    if force or not leaving:
+        return
+    if lost := lost_without(leaving, [*members, *state.other_members]):
+        raise OperationError(_last_copy_error(name_ranks(member.rank for member in leaving), lost))
+    if not (serving := {member.group for member in leaving if member.state == "ready"}):
+        return
+    model = state.models[leaving[0].model]
+    others = (m for m in (*members, *state.cover_elsewhere) if m.group not in groups and m.model == model.key)
+    label = name_ranks(member.rank for member in leaving if member.group == max(serving))
+    if not (ready := [member for member in others if member.state == "ready"]):
+        raise OperationError(_no_backup_error(label))
+    hosts = {member.host for member in leaving if member.role == "decode" and model.maps_decode_memory}
+    prefill = [member for member in ready if member.role != "decode"]
+    if prefill and all(member.role == "prefill" and member.host in hosts for member in prefill):
+        raise OperationError(
+            f"all prefill ranks map the GPU memory of {label} and must restart with it, so requests would "
+            "have to wait; start with --cache-transfer-protocol rdma, or pass --force"
+        )
 
 
 def check_rollout(members: list[Member], order: Sequence[int], new: ExpertSet) -> None:
@@ -125,7 +148,7 @@ def check_rollout(members: list[Member], order: Sequence[int], new: ExpertSet) -
         members = [member for member in members if member.group != group]
         is_change = any(member.experts and member.experts.of != new for member in leaving)
         if (lost := lost_without(leaving, members)) and not is_change:
-            raise OperationError(last_copy_error(name_ranks(member.rank for member in leaving), lost))
+            raise OperationError(_last_copy_error(name_ranks(member.rank for member in leaving), lost))
         if lost and missing(new, members):
             raise OperationError(
                 "the ranks cannot hold all experts of the old weights and of the new at the same time, so "
@@ -139,14 +162,14 @@ def check_rollout(members: list[Member], order: Sequence[int], new: ExpertSet) -
         ]
 
 
-def no_backup_error(label: str) -> str:
+def _no_backup_error(label: str) -> str:
     return (
         f"no other rank is ready to cover for {label}, so requests would have to wait; "
         "scale up first, or pass --force"
     )
 
 
-def last_copy_error(label: str, experts: Collection[int]) -> str:
+def _last_copy_error(label: str, experts: Collection[int]) -> str:
     return (
         f"no other rank holds {name_experts(experts)} to cover for {label}, so all requests would have to "
         "wait; bring back the ranks that are down, start with more --expert-replicas, or pass --force"

@@ -3,7 +3,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from fastdeploy_dp.ipc.control import ApiServerInfo, Member, Membership
-from fastdeploy_dp.launcher.history import KEPT_EVENTS, add_news
+from fastdeploy_dp.launcher.membership import KEPT_EVENTS, add_news
 
 READY = Member(0, "mixed", "ready", ("0",), 0, 1, 0, 0, None, None, "host-8000", 0)
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from fastdeploy_dp.ipc.cluster import NodeLayout
-from fastdeploy_dp.launcher.cluster.group_barrier import Barrier, first_part, nodes_of
+from fastdeploy_dp.launcher.group_barrier import Barrier, first_part, nodes_of
 
 
 def layout(node=0, nnodes=3, ranks=6, group_size=6):

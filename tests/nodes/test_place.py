@@ -6,7 +6,7 @@ import pytest
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
-from fastdeploy_dp.launcher.cluster.discovery import find_head
+from fastdeploy_dp.launcher.network import find_head
 from tests.hosts import inside, two_hosts
 
 

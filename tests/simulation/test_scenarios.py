@@ -1,12 +1,13 @@
 """Particular orders of events, on the simulated deployment."""
 
 import pytest
+from msgspec.structs import replace
 
 from fastdeploy_dp.ipc import control
-from fastdeploy_dp.launcher import edits, events
+from fastdeploy_dp.launcher import events, head, rollout
 from fastdeploy_dp.launcher.state import ProcessKey
 from fastdeploy_dp.launcher.supervisor import TICK
-from tests.simulation.world import World
+from tests.simulation.world import JOINS, LAYOUTS, World
 
 ROLL = control.RollingRestart({"model": "new"})
 
@@ -81,7 +82,7 @@ def test_the_head_keeps_a_worker_that_is_silent_during_its_upgrade():
     world.send(control.Upgrade(), worker)
     world.timeline.run(0.55)
     worker.is_cut_off = True
-    assert not world.timeline.run(5, until=lambda: not world.head.state.registry.workers)
+    assert not world.timeline.run(5, until=lambda: not world.head.state.workers)
 
 
 def test_a_worker_that_starts_with_the_old_model_catches_up():
@@ -139,6 +140,85 @@ def test_scaling_the_head_does_not_disturb_a_workers_ranks():
     assert on_worker.job.key == attempt and not on_worker.endings
 
 
+def numbers(launcher):
+    return [member.rank for member in launcher.fleet.members if member.node == launcher.name]
+
+
+def test_a_workers_ranks_start_under_the_heads_numbers_and_keep_them_when_the_head_restarts():
+    world = World("a worker joins")
+    worker = world.launchers[1]
+    world.run(control.Scale(2), worker)
+    assert [rank.plan.rank for rank in worker.ranks] == numbers(worker) == [2, 3]
+    assert world.run(control.Restart(3), worker).text == "restarted rank 3"
+    ranks = worker.ranks
+    world.restart_launcher(0, dp=1)
+    world.wait_until(world.is_healthy)
+    assert [member.rank for member in world.head.fleet.members] == [0, 2, 3] and worker.ranks == ranks
+
+
+def test_a_worker_whose_number_was_given_away_takes_another_without_a_restart():
+    world = World("a worker joins")
+    worker, (rank,) = world.launchers[1], world.launchers[1].ranks
+    worker.is_cut_off = True
+    world.wait_until(lambda: not world.head.state.workers)
+    world.run(control.Scale(3))
+    worker.reconnect()
+    world.wait_until(world.is_healthy)
+    assert (numbers(world.head), numbers(worker), worker.ranks) == ([0, 1, 2], [3], [rank])
+    assert world.run(control.Restart(3)).text == "restarted rank 3" and not rank.alive
+
+
+def test_a_worker_for_which_there_are_no_numbers_is_refused(monkeypatch):
+    monkeypatch.setitem(LAYOUTS, "too many", [JOINS | {"dp": 2}, JOINS])
+    monkeypatch.setattr(head, "MAX_RANKS", 2)
+    monkeypatch.setattr(World, "is_healthy", lambda world: world.launchers[1].state.stage == "stopped")
+    assert "holds at most 2 ranks, and has 2" in World("too many").launchers[1].state.failure.message
+
+
+FASTDEPLOY = JOINS | {"engine": "fastdeploy"}
+PREFILL, DECODE = ({**FASTDEPLOY, "splitwise_role": role} for role in ("prefill", "decode"))
+BOTH = {"engine": "fastdeploy", "prefill": 1, "decode": 1}
+
+
+@pytest.mark.parametrize(
+    "command", [None, control.Restart(1, True), control.RollingRestart(force=True)], ids=repr
+)
+def test_fastdeploys_prefill_rank_goes_down_in_the_same_membership_as_a_decode_rank(monkeypatch, command):
+    monkeypatch.setitem(LAYOUTS, "roles", [BOTH])
+    world, seen = World("roles"), []
+    world.on_publish = lambda _, before, after: seen.append([m.announcement for m in after.members])
+    if command:
+        assert "protocol rdma, or pass --force" in world.run(replace(command, force=False)).message
+        assert isinstance(world.run(command), control.Done)
+    else:
+        world.ranks[1].die()
+    world.wait_until(lambda: seen and world.is_healthy())
+    assert next(each for each in seen if not each[1]) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("launchers", "restarts"),
+    [
+        ([PREFILL, DECODE], True),
+        ([DECODE, PREFILL], True),
+        ([BOTH | {"cache_transfer_protocol": "rdma"}], False),
+        ([BOTH | {"engine": "vllm"}], False),
+    ],
+)
+def test_only_a_prefill_rank_that_maps_a_decode_ranks_memory_restarts_with_it(
+    monkeypatch, launchers, restarts
+):
+    monkeypatch.setitem(LAYOUTS, str(launchers), launchers)
+    world = World(str(launchers))
+    world.timeline.run(2)
+    decode, prefill = sorted(world.ranks, key=lambda rank: rank.plan.role)
+    world.start_faults.append(lambda rank: world.timeline.now < back)
+    back = world.timeline.now + 2  # no engine loads faster than nodes report
+    decode.die()
+    world.wait_until(world.is_healthy)
+    assert prefill.alive != restarts
+
+
 def test_a_slot_that_is_scaled_away_and_back_gets_a_new_incarnation():
     world = World("three ranks")
     before = world.head.fleet.members[2].id
@@ -187,7 +267,7 @@ def test_an_api_server_that_keeps_failing_leaves_the_other_one_serving():
 
 
 def test_a_bug_in_a_command_is_answered_and_logged(monkeypatch):
-    monkeypatch.setattr(edits, "check_roll", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(rollout, "check_roll", lambda *_, **__: 1 / 0)
     world = World("three ranks")
     assert "the command failed: ZeroDivisionError" in world.run(ROLL).message
     assert any("Traceback" in line for line in world.log)

@@ -4,6 +4,7 @@ Every run plays the same ones. NEW_SCHEDULES=10000 plays that many others instea
 schedule, which can be added to FOUND.
 """
 
+import itertools
 import math
 import os
 import random
@@ -12,9 +13,9 @@ import signal
 import pytest
 
 from fastdeploy_dp.ipc import control
+from fastdeploy_dp.ipc.cluster import SILENCE_LIMIT
 from fastdeploy_dp.ipc.counters import GAUGES, Column
 from fastdeploy_dp.launcher import events
-from fastdeploy_dp.launcher.cluster.discovery import SILENCE_LIMIT
 from tests.simulation.processes import FakeRank, true_token
 from tests.simulation.world import LAYOUTS, World
 
@@ -44,6 +45,7 @@ MOVES = {
     "upgrade": (SMALL,),
     "edit_and_reload": (("old", "new", "broken"), (1, 2, 3), (0, 1, 2)),
 }
+ROLES = "prefill", "decode"
 PAUSES = 0.0, 0.1, 0.4, 1.5
 SMALL_LAYOUTS = [name for name in LAYOUTS if name != "64 ranks"]
 MODEL_IS_GONE = "the model that began this answer is gone; send it again"
@@ -57,6 +59,7 @@ class CheckedWorld(World):
         self.failed_starts = []  # the FakeRank, and when
         self.partitions = []  # from when to when
         self.harmed_trials = set()  # the clients that were on trial when a rank was harmed
+        self.paired = {}  # by a prefill rank's id and a decode rank's devices: the first decode rank there
         super().__init__(layout, seed)
         self.start_faults += [
             lambda rank: rank.release.asked.model == "broken",
@@ -171,7 +174,13 @@ class CheckedWorld(World):
     def on_publish(self, launcher, before, after):
         numbers = [member.rank for member in after.members]
         assert len(set(numbers)) == len(numbers), "two ranks have one number"
-        if not before or launcher.fleet.view:
+        if launcher.cfg.engine == "fastdeploy":
+            prefill, decode = (
+                [m for m in after.members if m.announcement and m.role == role] for role in ROLES
+            )
+            for one, other in itertools.product(prefill, decode):
+                assert self.paired.setdefault((one.id, other.devices), other.id) == other.id, "stale pointers"
+        if not before or launcher.state.head:
             return  # its head may have given the numbers to other ranks during a partition
         earlier = {(m.id.node, m.id.slot): m.rank for m in before.members if m.id}
         for member in (member for member in after.members if member.id):
@@ -185,7 +194,12 @@ class CheckedWorld(World):
         was_serving = any(m.announcement and m.group == group.number for m in launcher.membership.members)
         is_forced = any(part.force for parts in fleet.reports_of(group.model).values() for part in parts)
         if was_serving and group.has_drained and not is_forced:
-            assert fleet.ready_ranks_of(group.model), "the last ready rank is stopped"
+            ready = {member.model for member in fleet.members if member.state == "ready"}
+            if launcher.cfg.engine == "fastdeploy":  # its prefill ranks have gone down in the same step
+                ready |= {
+                    m.model for m in launcher.membership.members if (m.role, m.state) == ("prefill", "ready")
+                }
+            assert group.model in ready, "the last ready rank is stopped"
 
     def on_answer(self, launcher, command, reply):
         """A failure has a cause."""
@@ -275,9 +289,7 @@ class CheckedWorld(World):
                 self.send(control.SetEnabled(self.head.fleet.members_of(disabled[0])[0].rank, True))
             specs = [group.spec for each in self.launchers for group in each.state.groups.values()]
             specs += [
-                spec
-                for worker in self.head.state.registry.workers.values()
-                for spec in worker.group_specs.values()
+                spec for worker in self.head.state.workers.values() for spec in worker.group_specs.values()
             ]
             return not any(spec.disabled for spec in specs) or any(
                 each.state.is_stopping for each in self.launchers

@@ -16,20 +16,21 @@ from fastdeploy_dp.ipc.control import Failed, Progress, Reload, Upgrade
 from fastdeploy_dp.ipc.experts import ExpertSet
 from fastdeploy_dp.launcher import events
 from fastdeploy_dp.launcher.changes import apply_changes
-from fastdeploy_dp.launcher.cluster.discovery import layout_of
-from fastdeploy_dp.launcher.cluster.head import reply_to
-from fastdeploy_dp.launcher.cluster.worker import make_report
 from fastdeploy_dp.launcher.context import Context
+from fastdeploy_dp.launcher.head import reply_to
+from fastdeploy_dp.launcher.network import layout_of
 from fastdeploy_dp.launcher.release import Release, Resize
 from fastdeploy_dp.launcher.state import Node, ProcessKey, State, initial_state
 from fastdeploy_dp.launcher.step import step
 from fastdeploy_dp.launcher.supervisor import TICK
+from fastdeploy_dp.launcher.worker import make_report
 from tests.simulation.processes import Client, FakeApiServer, FakeRank, new_counters
 from tests.simulation.timeline import Pipe, Timeline
 
 HOST = Host("host", tuple(map(str, range(128))), 128, 1 << 40, (), False)
 SETTINGS = {"device": "cpu", "stall_timeout": 3, "startup_timeout": 8, "retry_interval": 2}
 NODES = {"head": "head:7000", "nnodes": 2}
+JOINS = {"dp": 1, "head": "head:7000"}
 EXPERTS = {"enable_expert_parallel": True}
 # The settings of each launcher. The first is the head.
 LAYOUTS = {
@@ -37,10 +38,11 @@ LAYOUTS = {
     "three ranks": [{"dp": 3, "api_server_count": 2}],
     "two groups": [{"dp": 4, "group_size": 2, "start_concurrency": 1}],
     "prefill and decode": [{"prefill": 1, "decode": 2}],
-    "a worker joins": [{"dp": 2, "head": "head:7000"}, {"dp": 1, "head": "head:7000"}],
+    "FastDeploy's roles": [{"engine": "fastdeploy", "prefill": 2, "decode": 2}],
+    "a worker joins": [JOINS | {"dp": 2}, JOINS],
     "two nodes": [{"dp": 2, **NODES, "node_rank": node} for node in (0, 1)],
     "a group spans nodes": [{"dp": 6, "group_size": 2, **NODES, "node_rank": node} for node in (0, 1)],
-    "every node serves": [{"dp": 1, "head": "head:7000", "serve_api": True}] * 3,
+    "every node serves": [JOINS | {"serve_api": True}] * 3,
     "two models": [{"models": [{"model": "old", "dp": 2}, {"model": "second"}]}],
     "two copies of experts": [{"dp": 4, **EXPERTS, "start_concurrency": 1}],
     "one copy of experts": [{"dp": 2, **EXPERTS, "expert_replicas": 1}],
@@ -262,8 +264,14 @@ class World:
         enabled = [member for member in fleet.members if member.state != "disabled"]
         return (
             all(each.state.stage == "serving" and not each.context.commands for each in self.launchers)
-            and all(each.fleet.all_api_servers_are_up for each in self.launchers)
-            and not any(part.pending for each in self.launchers for part in each.fleet.own_reports)
+            and all(each.state.head_reply for each in self.launchers[1:])
+            and all(
+                sum(map(bool, each.fleet.own_usages)) >= len(each.state.api_servers)
+                for each in self.launchers
+            )
+            and not any(
+                each.state.pending(group) for each in self.launchers for group in each.state.groups.values()
+            )
             and not any(model.rollout.is_under_way for model in fleet.state.models.values())
             and fleet.acknowledged
             and len(enabled) == fleet.ready_ranks == len(self.ranks)

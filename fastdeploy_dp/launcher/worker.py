@@ -4,16 +4,25 @@ A refusal ends the worker only before its first admission. After that, it keeps 
 --head-timeout, and rejoins.
 """
 
+import dataclasses
 import math
 
 from msgspec.structs import replace
 
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.ipc.cluster import ClusterView, HeadReply, ReleaseSpec, RolloutSpec, Usage, WorkerReport
+from fastdeploy_dp.ipc.cluster import (
+    SILENCE_LIMIT,
+    ClusterView,
+    HeadReply,
+    Numbers,
+    ReleaseSpec,
+    RolloutSpec,
+    Usage,
+    WorkerReport,
+)
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.launcher.changes import apply_changes
-from fastdeploy_dp.launcher.cluster.discovery import SILENCE_LIMIT
 from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.rollout import abandon, is_ours
@@ -24,30 +33,30 @@ REJOIN_TIME = 10.0
 
 
 def make_report(fleet: Fleet) -> WorkerReport:
-    state, node, model = fleet.state, fleet.node, fleet.state.model
+    state, node, model = fleet.state, fleet.state.node, fleet.state.model
     head, membership = state.head, state.published
     assert head and membership
     builds: dict[str, str | Failed] = {each: release.version for each, release in model.releases.items()}
     builds |= {each: failure for each, failure in model.build_failures.items() if each not in builds}
-    has_tried = model.rollout.release.id in builds and fleet.is_published
+    has_tried = model.rollout.release.id in builds and fleet.membership is membership
     return WorkerReport(
         PROTOCOL_VERSION,
         node.name,
         node.layout,
         replace(membership, members=[member.for_other_nodes() for member in membership.members]),
-        fleet.own_reports,
+        [report for (report,) in fleet.reports.values()],
         follows=head.rollout.release.id if head.rollout and has_tried else None,
         builds=builds,
         leaving=(state.failure.summary if state.failure else "") if state.is_stopping else None,
         is_upgrading=bool(state.upgrade and state.upgrade.is_handing_over),
+        view_id=head.view.id if head.view else "",
         usage=_joint_usage(fleet) if node.api_ports else None,
         store_address=node.store_address,
-        rank_numbers=head.view.rank_numbers if head.view else {},
     )
 
 
 def _joint_usage(fleet: Fleet) -> Usage:
-    version, usages = fleet.next_membership().version, list(filter(None, fleet.own_usages))
+    version, usages = fleet.membership.version, list(filter(None, fleet.own_usages))
     return Usage(
         version if all(usage and usage.version == version for usage in fleet.own_usages) else -1,
         open_requests=0,  # the head goes by `busy`
@@ -79,12 +88,34 @@ def record_reply(c: Context, reply: HeadReply | Failed) -> None:
         c.now > head.joined_at + REJOIN_TIME or not _lacks_other_workers(reply.view, head.view)
     ):
         c.update(head, view=reply.view)
-    c.update(head, admitted=True, trouble=None, expert_members=reply.expert_members)
+    c.update(head, admitted=True, trouble=None)
+    if reply.numbers != head.numbers:
+        _take_numbers(c, head, reply.numbers)
     if reply.adapters.changed_ns > state.adapters.changed_ns:
         c.update(state, adapters=reply.adapters)
     for number, spec in reply.groups.items():
         if (group := state.groups.get(number)) and spec.edit > group.spec.edit:
             c.update(group, spec=spec)
+
+
+def _take_numbers(c: Context, head: HeadContact, numbers: Numbers) -> None:
+    """All or none, lest one be that of a rank which the head has yet to hear of.
+
+    A rank that runs gets another number only if the head has given its own away while we were out of reach.
+    """
+    state = c.state
+    if not all(plan.local_rank in numbers for group in state.groups.values() for plan in group.plans):
+        return
+    for group in state.groups.values():
+        plans = []
+        for plan in group.plans:
+            rank, number = numbers[plan.local_rank]
+            plans.append(dataclasses.replace(plan, rank=rank, group=number))
+            if rank != plan.rank and group.phase != "waiting":
+                c.log(f"rank {plan.rank} is now rank {rank}; its log keeps the old name until it restarts")
+        group.plans = tuple(plans)
+    state.groups, head.numbers = {group.number: group for group in state.groups.values()}, numbers
+    c.changed()
 
 
 def _lacks_other_workers(new: ClusterView, old: ClusterView | None) -> bool:
@@ -106,7 +137,7 @@ def _follow_rollout(c: Context, head: HeadContact, theirs: RolloutSpec) -> None:
         else earlier and earlier.stable.id == theirs.stable.id
     ):
         stable = theirs.stable
-    if model.rollout.is_under_way and is_ours(c.fleet, model.rollout.wanted):
+    if model.rollout.is_under_way and is_ours(c.state, model.rollout.wanted):
         abandon(c, model, Failed("the head has changed the release meanwhile"))
     c.update(head, rollout=theirs)
     c.edit(model, rollout=replace(theirs, **{"previous" if theirs.previous else "release": stable}))

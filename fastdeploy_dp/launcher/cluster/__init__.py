@@ -1,1 +1,0 @@
-"""Several launchers behind one endpoint: a head, and the worker nodes that join it."""

@@ -1,0 +1,306 @@
+"""The membership: how the state looks to API servers and operators, and the history of its changes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from msgspec.structs import replace
+
+from fastdeploy_dp.config.plan import RankPlan
+from fastdeploy_dp.experts.placement import as_waiting, share_of, with_expert_states
+from fastdeploy_dp.ipc.control import (
+    ApiServerInfo,
+    Member,
+    Membership,
+    RankId,
+    RankState,
+    ServedModel,
+    Stage,
+    StatusEvent,
+)
+from fastdeploy_dp.launcher.release import Release
+from fastdeploy_dp.launcher.state import Group, Model, State, WorkerNode
+
+KEPT_EVENTS = 100
+_PUBLIC_STAGES: dict[str, Stage] = {"starting": "starting", "serving": "serving"}
+
+News = tuple[Literal["info", "error"], str]
+
+
+# Ranks.
+
+
+def list_members(state: State) -> list[Member]:
+    members = [_own_member(state, group, plan) for group in state.groups.values() for plan in group.plans]
+    members += [member for worker in state.workers.values() for member in members_on(state, worker)]
+    members += [rank.stand_in for rank in state.remote_ranks.values() if rank.stand_in]
+    members.sort(key=lambda member: member.rank)
+    if not any(release.experts for model in state.models.values() for release in model.releases.values()):
+        return _with_group_states(members)
+    if (release := state.model.release) and release.experts:
+        # The ranks of an absent node have the plan's groups, which the model has split.
+        members = [member if member.id else replace(member, group=member.rank) for member in members]
+    return with_expert_states(_with_group_states(members), [*members, *state.other_members])
+
+
+def _own_member(state: State, group: Group, plan: RankPlan) -> Member:
+    slot, shown = state.slots[plan.local_rank], _public_state(group)
+    process, serving = slot.process, shown in ("ready", "draining")
+    is_paused = serving and process is not None and process.rank_heartbeat.is_paused
+    # While it serves, API servers add the tokens of its own load reports.
+    unreported = process.rank_heartbeat.load.prefill_tokens if process and not serving else 0
+    experts, has_process = state.release_of(group).experts, group.phase not in ("waiting", "stopping")
+    node_is_leaving = bool(state.cfg.head) and state.stage == "draining"
+    phase = group.startup_phase(process) if state.has_numbers(group) else "waiting for the head"
+    member = Member(
+        rank=plan.rank,
+        role=plan.role,
+        state="draining" if is_paused else shown,
+        devices=plan.devices,
+        group=plan.group,
+        pid=process.live_pid if process else None,
+        restarts=max(slot.starts - 1, 0),
+        crashes=slot.crashes,
+        last_error=slot.last_error,
+        announcement=process.announcement if process and serving else None,
+        node_id=plan.node_id,
+        earlier_prefill_tokens=slot.earlier_prefill_tokens + unreported,
+        id=RankId(state.node.name, plan.local_rank, slot.incarnation),
+        killed_from_outside=slot.killed_from_outside,
+        model=plan.model,
+        phase=phase if shown == "starting" or group.phase == "loading" else None,
+        is_paused=is_paused,
+        code_version=process.version if process and process.live_pid else None,
+        host=state.node.host.name,
+        experts=share_of(experts, plan) if experts else None,
+        expert_endpoint=process.expert_endpoint if process and has_process else None,
+        experts_are_leaving=bool(experts) and (shown == "draining" or node_is_leaving),
+    )
+    lacking = process.rank_heartbeat.lacking if process and serving else None
+    return as_waiting(member, lacking) if lacking else member
+
+
+def _public_state(group: Group) -> RankState:
+    if group.spec.disabled and group.phase == "waiting":
+        return "disabled"
+    if group.phase == "ready":
+        return "ready"
+    if group.phase == "draining":
+        return "draining"
+    return "failed" if group.has_failed else "restarting" if group.has_stopped else "starting"
+
+
+def members_on(state: State, worker: WorkerNode) -> Iterator[Member]:
+    """Its ranks, as the head's API servers are to see them."""
+    versions = model_folders(state)
+    for member in worker.members:
+        if (earlier := state.remote_ranks.get(member.rank)) and earlier.restarts:
+            tokens = earlier.prefill_tokens + member.earlier_prefill_tokens
+            member = replace(
+                member, restarts=earlier.restarts + member.restarts, earlier_prefill_tokens=tokens
+            )
+        if not (announced := member.announcement):
+            yield member
+        elif (result := worker.probes[announced.address].result) != "reachable":
+            error = unreachable_error(announced.address) if result == "unreachable" else member.last_error
+            yield replace(member, state="starting", announcement=None, last_error=error)
+        elif announced.model_version not in versions:  # it has missed a rolling restart
+            yield replace(member, state="restarting", announcement=None)
+        else:
+            yield (
+                replace(member, state="draining") if worker.report.membership.stage == "draining" else member
+            )
+
+
+def unreachable_error(address: str) -> str:
+    return (
+        f"cannot be reached from the head at {address.removeprefix('tcp://')}; check its --advertise-host, "
+        "and open the ports that --dry-run lists"
+    )
+
+
+def _with_group_states(members: list[Member]) -> list[Member]:
+    """A group that spans nodes serves only while all its parts do, so each rank shows the worst state."""
+    states = defaultdict(set)
+    for member in members:
+        states[member.group].add(member.state)
+
+    def adjusted(member: Member) -> Member:
+        if len(states[member.group]) == 1:
+            return member
+        down = states[member.group] - {"ready", "draining"}
+        if down and member.state not in down:
+            state = "starting" if down == {"starting"} else "restarting"
+            return replace(member, state=state, announcement=None)
+        return replace(member, state="draining") if member.state == "ready" else member
+
+    return [adjusted(member) for member in members]
+
+
+# Models.
+
+
+def model_folders(state: State) -> dict[str, str]:
+    """Of each model version that API servers may need."""
+    releases = (_by_version(state, model) for model in state.models.values())
+    return {version: release.folder for each in releases for version, release in each.items()}
+
+
+def _by_version(state: State, model: Model) -> dict[str, Release]:
+    """The releases that ranks may run. The committed one comes first."""
+    if not model.committed:
+        return {}
+    if not state.node.plan.ranks:  # a ServerPool's head serves whatever its first worker has
+        return dict.fromkeys(state.pool_versions, model.releases[model.committed])
+    requested = model.rollout.requested
+    ids = [model.committed, *(each for each in model.releases if not requested or each != requested.id)]
+    return {model.releases[each].version: model.releases[each] for each in ids}
+
+
+def _served(state: State, model: Model, members: list[Member]) -> ServedModel:
+    error = None
+    if len(state.models) > 1:  # requests that wait for it would use up the others' places
+        own = [member for member in members if member.model == model.key]
+        failure = model.fetch_failure or (model.scale_failure if model.is_leaving else None)
+        error = failure.summary if failure else None
+        if own and all(member.state == "failed" for member in own):
+            error = f"rank {own[0].rank} {own[0].last_error}"
+    releases = _by_version(state, model)
+    return ServedModel(
+        model.key,
+        list(model.names),
+        model.first_name,
+        list(releases),
+        error,
+        model.is_leaving,
+        progress=None if model.committed else model.builds.get(model.rollout.release.id),
+        version_names={
+            version: model.names[0] if model.cfg.attach or len(releases) == 1 else each.asked.names[0]
+            for version, each in releases.items()
+        },
+    )
+
+
+# The whole.
+
+
+def make_membership(state: State, members: list[Member], version: int) -> Membership:
+    swap, view = state.api_swap, state.head.view if state.head and state.node.api_ports else None
+    stores = (worker.report.store_address for worker in state.workers.values())
+    return Membership(
+        version=version,
+        stage=_PUBLIC_STAGES.get(state.stage, "draining"),
+        members=members,
+        api_servers=[_api_server(state, index, port) for index, port in enumerate(state.node.api_ports)],
+        models=model_folders(state),
+        adapters=state.adapters,
+        served=[_served(state, model, members) for model in state.models.values()],
+        launcher_version=state.version,
+        controller_pid=state.controller_pid,
+        settings_version=state.settings_version,
+        retiring_row=swap.row if swap and swap.phase == "retiring" else None,
+        view_id=view.id if view else "",
+        peer_stores=view.stores if view else list(filter(None, stores)),
+    )
+
+
+def _api_server(state: State, index: int, port: int) -> ApiServerInfo:
+    server = state.api_servers[index]
+    process = state.api_processes.get(server.row)
+    pid, version = (process.live_pid, process.version) if process else (None, None)
+    return ApiServerInfo(pid, port, server.restarts, version)
+
+
+def for_api_servers(state: State, membership: Membership) -> Membership:
+    """On a worker node, they get the ranks of all nodes."""
+    own = [
+        m
+        for m in membership.members
+        if m.node == state.node.name and state.has_numbers(state.groups[m.group])
+    ]
+    if state.head:
+        by_number = {member.rank: member for member in (*state.other_members, *own)}
+        membership = replace(
+            membership, members=_with_group_states([by_number[n] for n in sorted(by_number)])
+        )
+    elif not any(worker.report.usage for worker in state.workers.values()):
+        return membership
+    return replace(membership, trial_ranks=[m.rank for m in own if m.state not in ("failed", "disabled")])
+
+
+# The recent events in /status. They come of comparing each membership with the one before.
+
+
+def add_news(history: list[StatusEvent], old: Membership, new: Membership, unix_time: float) -> None:
+    """A worker node's reports may skip a state, so a restart is detected from the counts."""
+
+    def add(rank: int | None, news: Iterable[News]) -> None:
+        history.extend(StatusEvent(unix_time, level, rank, text) for level, text in news)
+
+    earlier = {member.rank: member for member in old.members}
+    for member in new.members:
+        if before := earlier.pop(member.rank, None):
+            add(member.rank, [*_later_error(history, before, member), *_rank_news(before, member)])
+        elif old.stage == "serving":
+            add(member.rank, [("info", f"joined on {member.node_id} and is {member.state}")])
+    for gone in earlier.values():
+        lost: News = "error", f"was lost with its launcher {gone.node_id}"
+        add(gone.rank, [lost if gone.state == "ready" else ("info", "left")])
+    add(None, _deployment_news(old, new))
+    del history[:-KEPT_EVENTS]
+
+
+def _later_error(history: list[StatusEvent], old: Member, new: Member) -> Iterator[News]:
+    """A crash is published at once. The rank's own message follows, and is added to the same event."""
+    if new.crashes != old.crashes or not new.last_error or new.last_error == old.last_error:
+        return
+    last = max((index for index, event in enumerate(history) if event.rank == new.rank), default=None)
+    if (
+        last is not None
+        and history[last].text == old.last_error
+        and new.last_error.startswith(history[last].text)
+    ):
+        history[last] = replace(history[last], text=new.last_error)
+    else:
+        yield "error", new.last_error
+
+
+def _rank_news(old: Member, new: Member) -> Iterator[News]:
+    crashed = new.crashes > old.crashes
+    if crashed:
+        yield "error", new.last_error or "crashed"
+    if new.role != old.role:
+        yield "info", f"is now a {new.role} rank"
+    if new.state == "ready" and (old.state != "ready" or new.restarts > old.restarts):
+        yield "info", "is ready again" if new.restarts else "is ready"
+    elif new.state != old.state:
+        if new.state == "failed":
+            yield "error", "has failed too often, and is now tried at long intervals"
+        elif new.state == "waiting":
+            yield "error", f"is {new.phase}"
+        elif new.state != "restarting":
+            yield "info", "is paused" if new.is_paused else f"is {new.state}"
+        elif not crashed:
+            yield "info", "stopped as planned" if old.state == "draining" else "is restarting"
+
+
+def _deployment_news(old: Membership, new: Membership) -> Iterator[News]:
+    if new.stage != old.stage:
+        yield "info", f"the deployment is {new.stage}"
+    if new.launcher_version != old.launcher_version:
+        yield "info", f"the launcher went from version {old.launcher_version} to {new.launcher_version}"
+    elif new.controller_pid != old.controller_pid:
+        yield "error", "the controller was restarted; `logs launcher` has the cause"
+    before_by_key = {model.key: model for model in old.served}
+    for model in new.served:
+        if not (earlier := before_by_key.pop(model.key, None)):
+            yield "info", f"the model {model.names[0]} was added"
+        elif model.names[0] != earlier.names[0] and new.stage == old.stage:
+            yield "info", f"the model is now {model.names[0]}"
+        if model.error and not (earlier and earlier.error):
+            yield "error", f"{model.names[0]} cannot serve: {model.error}"
+    for model in before_by_key.values():
+        yield "info", f"the model {model.names[0]} was removed"
+    for index, (before, server) in enumerate(zip(old.api_servers, new.api_servers, strict=False)):
+        if server.restarts > before.restarts:
+            yield "error", f"API server {index} was restarted; `logs launcher` has the cause"
