@@ -6,27 +6,31 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
 
-from fastdeploy_dp.cli.batch_view import print_summary, say, show_progress
-from fastdeploy_dp.cli.deployment_flags import deployment_config, read_deployment_flags
-from fastdeploy_dp.cli.parser import Parser, given_settings, is_on, variable
+from fastdeploy_dp.cli.launch_line import LaunchLine
+from fastdeploy_dp.cli.parser import Parser, given_settings, say, variable
 from fastdeploy_dp.client.batch.inputs import ImageFolderInput, InputIndex, open_input
-from fastdeploy_dp.client.batch.job import BatchJob
+from fastdeploy_dp.client.batch.job import BatchCounts, BatchJob
 from fastdeploy_dp.client.batch.output import OutputFile
 from fastdeploy_dp.client.batch.sender import DEFAULT_TIMEOUT, BatchSender, RetryPolicy, SenderSettings
 from fastdeploy_dp.config import values
-from fastdeploy_dp.config.container_variables import read_variable
-from fastdeploy_dp.config.settings import Config, flag
+from fastdeploy_dp.config.settings import CLIENT, Config, flag, has_trait
 from fastdeploy_dp.config.sources import Presets
+from fastdeploy_dp.config.values import read_variable
 from fastdeploy_dp.errors import ConfigError, OperationError
 from fastdeploy_dp.host.open_files import take_open_file_limit
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
+from fastdeploy_dp.procs.logs import printable
 
 # The exit code of a job that finished with failed rows. It has its own code because, unlike for a job that
 # stopped early, running the same command again would change nothing.
@@ -38,9 +42,8 @@ _SPARE_FILES = 128
 _WATCH_INTERVAL = 0.2
 MAX_CONCURRENCY = 16_384
 CONCURRENCY_PER_RANK = 128
-_SETTINGS_WITH_URL = ("model", "served_model_name", "api_key", "startup_timeout")
-
-T = TypeVar("T")
+LOG_INTERVAL = 10.0
+_REDRAW_INTERVAL = 0.5
 
 
 def batch(parser: Parser, argv: list[str]) -> int:
@@ -159,15 +162,16 @@ def _read_batch_flags(parser: Parser, argv: list[str]) -> tuple[argparse.Namespa
     """Parses the flags. `args.urls` is empty if the job has to start a deployment. Raises ConfigError."""
     parser.usage = "%(prog)s INPUT -o OUTPUT [FLAG ...] [-- ENGINE ARGUMENT ...]"
     _add_job_flags(parser)
-    args = read_deployment_flags(parser, argv)
+    line = LaunchLine(parser, argv, takes_model=False)
+    args = line.args
     origin, args.urls = _running_servers(args)
-    if args.urls and (unused := [name for name in given_settings(args) if name not in _SETTINGS_WITH_URL]):
+    if args.urls and (unused := [name for name in given_settings(args) if not has_trait(name, CLIENT)]):
         raise ConfigError(
             f"{flag(unused[0])} is for starting a deployment, but {origin} names a running one; "
             "remove one of the two"
         )
     # Default to a free port, so that the job does not fail if another server uses the usual one.
-    return args, deployment_config(args, Presets(defaults={"port": 0})).cfg
+    return args, line.load(Presets(defaults={"port": 0})).cfg
 
 
 def _body_defaults(args: argparse.Namespace, model: str) -> dict[str, Any]:
@@ -176,74 +180,38 @@ def _body_defaults(args: argparse.Namespace, model: str) -> dict[str, Any]:
 
 
 def _add_job_flags(parser: Parser) -> None:
-    add = parser.add_argument_group(
-        "job", "Of these flags, only --url can be set by an environment variable."
-    ).add_argument
-    add("input", type=_path, metavar="INPUT", help="a JSONL file, a JSON array or a folder of images")
+    parser.description = f"{parser.description} Of the job's own flags, only --url has a variable."
+    add, switch = parser.option, parser.switch
+    add("input", _path, "a JSONL file, a JSON array or a folder of images")
     add(
-        "-o",
-        "--output",
-        type=_path,
+        "-o --output",
+        _path,
+        "the JSONL file to write; if it exists, the job resumes",
         required=True,
-        help="the JSONL file to write; if it exists, the job resumes",
+        metavar="OUTPUT",
     )
-    add(
-        "--url",
-        action="append",
-        help="send to running servers (comma-separated URLs) instead of starting a deployment",
-    )
-    add(
-        "--override-model",
-        action="store_true",
-        help="send every request to the served model, whatever it names",
-    )
-    add("--mix-models", action="store_true", help="go on although another model wrote the earlier rows")
-    add("--prompt", metavar="TEXT", help="the text to send with each image, if INPUT is a folder")
-    add(
-        "--max-tokens",
-        type=_as_type(values.integer(1)),
-        metavar="N",
-        help="for requests that do not set their own",
-    )
-    add(
-        "--temperature",
-        type=_as_type(_temperature),
-        metavar="N",
-        help="for requests that do not set their own",
-    )
+    about = "send to running servers (comma-separated URLs) instead of starting a deployment"
+    add("--url", str, about, action="append", metavar="URL")
+    switch("--override-model", "send every request to the served model, whatever it names")
+    switch("--mix-models", "go on although another model wrote the earlier rows")
+    add("--prompt", str, "the text to send with each image, if INPUT is a folder", metavar="TEXT")
+    add("--max-tokens", values.integer(1), "for requests that do not set their own")
+    add("--temperature", _temperature, "for requests that do not set their own")
     add(
         "--extra-body",
-        type=_as_type(_json_object),
+        _json_object,
+        "default values for other fields of the body",
         default={},
         metavar="JSON",
-        help="default values for other fields of the request body",
     )
-    add(
-        "--retry-failed",
-        action="store_true",
-        help="remove the output's failed rows, and send those requests again",
-    )
-    add("--fail-cut-off", action="store_true", help="count an answer cut off at max_tokens as failed")
-    add(
-        "--concurrency",
-        type=_as_type(values.integer(1, MAX_CONCURRENCY)),
-        metavar="N",
-        help=f"number of requests in flight (default: {CONCURRENCY_PER_RANK} per rank)",
-    )
-    add(
-        "--retries",
-        type=_as_type(values.integer(0)),
-        default=RetryPolicy.count,
-        metavar="N",
-        help="retries of a request after a temporary failure (default: %(default)s)",
-    )
-    add(
-        "--timeout",
-        type=_as_type(values.seconds),
-        default=DEFAULT_TIMEOUT,
-        metavar="N",
-        help="seconds allowed for each attempt (default: %(default)g)",
-    )
+    switch("--retry-failed", "remove the output's failed rows, and send those requests again")
+    switch("--fail-cut-off", "count an answer cut off at max_tokens as failed")
+    about = f"number of requests in flight (default: {CONCURRENCY_PER_RANK} per rank)"
+    add("--concurrency", values.integer(1, MAX_CONCURRENCY), about)
+    about = "retries of a request after a temporary failure (default: %(default)s)"
+    add("--retries", values.integer(0), about, default=RetryPolicy.count)
+    about = "seconds allowed for each attempt (default: %(default)g)"
+    add("--timeout", values.seconds, about, default=DEFAULT_TIMEOUT)
 
 
 def _running_servers(args: argparse.Namespace) -> tuple[str, tuple[str, ...]]:
@@ -252,7 +220,7 @@ def _running_servers(args: argparse.Namespace) -> tuple[str, tuple[str, ...]]:
         origin, given = "--url", ",".join(args.url)
     elif url := variable("url"):
         origin, given = "FD_DP_URL", url
-    elif is_on(args, "from_env") and read_variable(os.environ, "SKIP_SERVER_LAUNCH", values.switch):
+    elif args.from_env and read_variable(os.environ, "SKIP_SERVER_LAUNCH", values.switch):
         origin, given = "BASE_URL", os.environ.get("BASE_URL", "")
         if not given.strip():
             raise ConfigError("SKIP_SERVER_LAUNCH is on; set BASE_URL to the running server's URL")
@@ -261,28 +229,14 @@ def _running_servers(args: argparse.Namespace) -> tuple[str, tuple[str, ...]]:
     return origin, values.checked(origin, values.list_of(values.server_url), given)
 
 
-def _as_type(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """Adapts a parser for argparse, which shows an error's message only for ArgumentTypeError."""
-
-    def checked(text: str) -> T:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return checked
-
-
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
 def _temperature(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < float("inf"):
             return float(text)
-    except ValueError:
-        pass
     raise ValueError("expected a number of at least 0, like 0.7")
 
 
@@ -291,3 +245,62 @@ def _json_object(text: str) -> dict[str, Any]:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (ValueError, RecursionError):
         raise ValueError("""expected a JSON object in quotes, like '{"top_p": 0.9}'""") from None
+
+
+# Progress on standard error, and the summary.
+
+
+async def show_progress(counts: BatchCounts) -> None:
+    """Runs until cancelled. Shows a progress bar on a terminal, and otherwise prints a line at intervals."""
+    began, done_before = time.monotonic(), counts.done
+    console = Console(stderr=True)
+
+    def line() -> str:
+        return progress_line(counts, counts.done - done_before, time.monotonic() - began)
+
+    while not console.is_interactive:
+        say(line())
+        await asyncio.sleep(LOG_INTERVAL)
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+        while True:
+            live.update(Group(Text(line()), ProgressBar(counts.total, counts.done)), refresh=True)
+            await asyncio.sleep(_REDRAW_INTERVAL)
+
+
+def progress_line(counts: BatchCounts, new_rows: int, seconds: float) -> str:
+    """The rate and the time left are based on `new_rows`, the rows that this run wrote in `seconds`."""
+    line = f"{counts.done:,} of {counts.total:,} done, {counts.failed:,} failed"
+    if not new_rows:
+        return line
+    left = (counts.total - counts.done) * seconds / new_rows
+    return f"{line}; {_rates(counts, new_rows, seconds)}; {_duration(left)} left"
+
+
+def print_summary(counts: BatchCounts, output: Path, new_rows: int, seconds: float) -> None:
+    lines = [
+        f"{counts.succeeded:,} of {counts.total:,} succeeded, {counts.failed:,} failed, "
+        f"{counts.cut_off:,} cut off at max_tokens; see {output}"
+    ]
+    if counts.from_earlier_runs:
+        lines.append(f"Kept from earlier runs: {counts.from_earlier_runs:,}")
+    if new_rows:
+        lines.append(f"Sent now: {new_rows:,} in {_duration(seconds)}; {_rates(counts, new_rows, seconds)}")
+    lines += [f"- {cause}" for cause in counts.first_failures]
+    if unshown := counts.failed - len(counts.first_failures):
+        lines.append(f"- and {unshown:,} more")
+    if counts.failed:
+        lines.append("To try the failed rows again, add --retry-failed")
+    if counts.done < counts.total:
+        lines.append(f"Stopped with {counts.total - counts.done:,} to do; run the command again to resume")
+    print(*map(printable, lines), sep="\n")
+
+
+def _rates(counts: BatchCounts, new_rows: int, seconds: float) -> str:
+    rate = new_rows / seconds
+    requests = f"{rate:,.1f} requests/s" if rate >= 1 else f"{rate * 60:.1f} requests/min"
+    return f"{requests}, {counts.new_output_tokens / seconds:,.0f} output tokens/s"
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

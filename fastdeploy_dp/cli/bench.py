@@ -5,61 +5,37 @@ import asyncio
 import json
 import secrets
 import signal
-import sys
 from collections.abc import Callable
-from dataclasses import asdict, astuple
-from typing import Any, TypeVar, get_args
+from dataclasses import asdict, astuple, fields
+from typing import get_args
 
 from rich.console import Console
 from rich.progress import Progress
 
 from fastdeploy_dp.cli.operate import chosen_launcher
-from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, variable
+from fastdeploy_dp.cli.parser import Parser, client_key, say, variable
 from fastdeploy_dp.cli.tables import print_table
 from fastdeploy_dp.client.admin import urls_of
-from fastdeploy_dp.client.bench import (
-    Api,
-    BenchReport,
-    Workload,
-    WorkloadKind,
-    run_workload,
-    summarize,
-)
+from fastdeploy_dp.client.bench import Api, BenchReport, Workload, WorkloadKind, run_workload, summarize
 from fastdeploy_dp.client.streams import StreamClient, StreamRecord, first_model
 from fastdeploy_dp.config import values
-from fastdeploy_dp.config.settings import flag, parse_setting
+from fastdeploy_dp.config.settings import flag
 from fastdeploy_dp.errors import ConfigError, OperationError
 from fastdeploy_dp.host.open_files import take_open_file_limit
 from fastdeploy_dp.procs.logs import printable
 
-T = TypeVar("T")
-
 DEFAULT_CONCURRENCY = 16
 MAX_OPEN_STREAMS = 16_384
 _SPARE_FILES = 64
-_length = values.integer(1, 1 << 20)
-# For each field of Workload: its parser, its help text, and the workload kind it is limited to, if any.
-_WORKLOAD_FLAGS: dict[str, tuple[Callable[[object], Any], str, WorkloadKind | None]] = {
-    "api": (values.one_of(*get_args(Api)), "the route to use: completions or chat", None),
-    "requests": (values.integer(1, 1_000_000), "total number of requests", None),
-    "prompt_tokens": (_length, "new words in each prompt; a word is about one token", None),
-    "output_tokens": (_length, "tokens to generate for each request", None),
-    "prefix_tokens": (_length, "words in the prefix that prompts share", "shared-prefix"),
-    "prefixes": (_length, "number of different prefixes", "shared-prefix"),
-    "turns": (values.integer(1, 1000), "requests in each conversation", "multi-turn"),
-    "vocab_size": (
-        values.integer(10, 1 << 24),
-        "send token ids below N instead of words, so that prompt lengths are exact",
-        None,
-    ),
-}
+# The fields of Workload that only one kind has.
+_KIND_OF = {"prefix_tokens": "shared-prefix", "prefixes": "shared-prefix", "turns": "multi-turn"}
 
 
 def bench(parser: Parser, argv: list[str]) -> int:
-    args = _read_bench_flags(parser, argv)
-    workload, rate, concurrency = args.workload, args.rate, args.concurrency
-    key = variable("api_key")
-    key = key and parse_setting("api_key", key, "FD_DP_API_KEY")
+    _add_flags(parser)
+    args = parser.read(argv)
+    workload, key = _workload(args), client_key()
+    rate, concurrency = args.rate, _concurrency(args, workload)
     urls, fingerprint = _endpoint(args)
     model = args.model or asyncio.run(first_model(urls[0], key, fingerprint))
 
@@ -83,7 +59,7 @@ def bench(parser: Parser, argv: list[str]) -> int:
     except KeyboardInterrupt:
         if not ended:
             raise
-        print(f"interrupted: the report covers the {len(ended)} requests that had ended", file=sys.stderr)
+        say(f"interrupted: the report covers the {len(ended)} requests that had ended")
         interrupted = True
     else:
         interrupted = False
@@ -112,75 +88,60 @@ def _endpoint(args: argparse.Namespace) -> tuple[list[str], str | None]:
         ) from None
 
 
-def _read_bench_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
-    """Parses the flags, and gathers those about the requests in `args.workload`. Raises ConfigError."""
-    _add_flags(parser)
-    args = parser.read(argv)
-    args.json = is_on(args, "json")
-    args.workload = _workload(args)
-    args.rate = _read(args, "rate", values.positive("requests per second"))
-    args.concurrency = _concurrency(args, args.rate, args.workload)
-    args.timeout = _read(args, "timeout", values.seconds) or 300.0
-    args.model = _read(args, "model", values.text)
-    return args
-
-
 def _add_flags(parser: Parser) -> None:
-    parser.epilog = "The API key, if there is one, is read from FD_DP_API_KEY."
-    add = parser.add_argument
-    add(
-        "--url",
-        help="one URL, or a comma-separated list to use in turn (default: the only running deployment)",
-    )
-    add("--model", help="the model name to request (default: the first that the endpoint lists)")
-    add("--workload", metavar="KIND", help="random, shared-prefix or multi-turn (default: random)")
-    add("--concurrency", metavar="N", help=f"number of requests in flight (default: {DEFAULT_CONCURRENCY})")
-    add(
-        "--rate",
-        metavar="N",
-        help="mean requests per second, with Poisson arrivals; --concurrency is then an upper limit",
-    )
-    for name, (_, about, kind) in _WORKLOAD_FLAGS.items():
-        default = getattr(Workload, name)
+    def add_field(name: str, parse: Callable[[object], object], about: str, metavar: str = "N") -> None:
+        kind, default = _KIND_OF.get(name), getattr(Workload, name)
         about = (f"{kind}: " if kind else "") + about + (f" (default: {default})" if default else "")
-        add(flag(name), metavar="NAME" if name == "api" else "N", help=about)
-    add("--allow-eos", action="store_true", help="do not send ignore_eos, which some endpoints refuse")
-    add(
-        "--seed",
-        metavar="N",
-        help="seed for the prompts, to repeat a run (default: random, so that no prompt is already cached)",
-    )
-    add("--timeout", metavar="N", help="seconds without a token before a stream fails (default: 300)")
-    add_switch(parser, "json", "print the report as JSON")
+        parser.option(flag(name), parse, about, metavar=metavar)
 
-
-def _read(args: argparse.Namespace, name: str, parse: Callable[[object], T]) -> T | None:
-    return None if (given := getattr(args, name)) is None else values.checked(flag(name), parse, given)
+    parser.epilog = "The API key, if there is one, is read from FD_DP_API_KEY."
+    add, length = parser.option, values.integer(1, 1 << 20)
+    about = "one URL, or a comma-separated list to use in turn (default: the only running deployment)"
+    add("--url", str, about, metavar="URL")
+    about = "the model name to request (default: the first that the endpoint lists)"
+    add("--model", values.text, about, metavar="NAME")
+    about = "random, shared-prefix or multi-turn (default: %(default)s)"
+    add("--workload", values.one_of(*get_args(WorkloadKind)), about, metavar="KIND", default=Workload.kind)
+    about = f"number of requests in flight (default: {DEFAULT_CONCURRENCY})"
+    add("--concurrency", values.integer(1, MAX_OPEN_STREAMS), about)
+    about = "mean requests per second, with Poisson arrivals; --concurrency is then an upper limit"
+    add("--rate", values.positive("requests per second"), about)
+    add_field("api", values.one_of(*get_args(Api)), "the route to use: completions or chat", "NAME")
+    add_field("requests", values.integer(1, 1_000_000), "total number of requests")
+    add_field("prompt_tokens", length, "new words in each prompt; a word is about one token")
+    add_field("output_tokens", length, "tokens to generate for each request")
+    add_field("prefix_tokens", length, "words in the prefix that prompts share")
+    add_field("prefixes", length, "number of different prefixes")
+    add_field("turns", values.integer(1, 1000), "requests in each conversation")
+    about = "send token ids below N instead of words, so that prompt lengths are exact"
+    add_field("vocab_size", values.integer(10, 1 << 24), about)
+    parser.switch("--allow-eos", "do not send ignore_eos, which some endpoints refuse")
+    about = "seed for the prompts, to repeat a run (default: random, so that no prompt is already cached)"
+    add("--seed", values.integer(0), about, default=secrets.randbits(31))
+    about = "seconds without a token before a stream fails (default: %(default)g)"
+    add("--timeout", values.seconds, about, default=300.0)
+    parser.switch_or_variable("json", "print the report as JSON")
 
 
 def _workload(args: argparse.Namespace) -> Workload:
-    kind: Any = _read(args, "workload", values.one_of(*get_args(WorkloadKind))) or Workload.kind
-    given = {}
-    for name, (parse, _, only_for) in _WORKLOAD_FLAGS.items():
-        if (value := _read(args, name, parse)) is not None:
-            if only_for not in (None, kind):
-                raise ConfigError(f"{flag(name)} needs --workload {only_for}")
-            given[name] = value
-    seed = _read(args, "seed", values.integer(0))
-    workload = Workload(
-        kind, allow_eos=args.allow_eos, seed=secrets.randbits(31) if seed is None else seed, **given
-    )
-    if workload.vocab_size and (workload.api == "chat" or kind == "multi-turn"):
+    """Raises ConfigError."""
+    names = {each.name for each in fields(Workload)}
+    given = {name: value for name, value in vars(args).items() if name in names and value is not None}
+    for name, kind in _KIND_OF.items():
+        if name in given and args.workload != kind:
+            raise ConfigError(f"{flag(name)} needs --workload {kind}")
+    workload = Workload(args.workload, **given)
+    if workload.vocab_size and (workload.api == "chat" or workload.kind == "multi-turn"):
         raise ConfigError("chat and multi-turn prompts are text; leave out --vocab-size")
     return workload
 
 
-def _concurrency(args: argparse.Namespace, rate: float | None, workload: Workload) -> int:
+def _concurrency(args: argparse.Namespace, workload: Workload) -> int:
     """Also raises the open-file limit, so that running out of sockets is not blamed on the server."""
     file_limit = take_open_file_limit()
     max_streams = max(file_limit - _SPARE_FILES, 1)
-    default = min(MAX_OPEN_STREAMS if rate else DEFAULT_CONCURRENCY, max_streams)
-    concurrency = _read(args, "concurrency", values.integer(1, MAX_OPEN_STREAMS)) or default
+    default = min(MAX_OPEN_STREAMS if args.rate else DEFAULT_CONCURRENCY, max_streams)
+    concurrency = args.concurrency or default
     if min(concurrency, workload.requests) > max_streams:
         raise ConfigError(
             f"--concurrency: the open-file limit allows only {max_streams} streams; "
@@ -196,15 +157,11 @@ def _progress_display() -> Progress:
 
 
 def _print_report(report: BenchReport, workload: Workload) -> None:
-    succeeded = report.requests - report.failed
+    succeeded, cached = report.requests - report.failed, report.cached_tokens
     totals = [
         ("successful requests", succeeded, report.requests_per_second),
         ("prompt tokens", report.prompt_tokens, report.prompt_tokens_per_second),
-        (
-            "cached prompt tokens",
-            report.cached_tokens,
-            report.cached_tokens and report.cached_tokens / report.seconds,
-        ),
+        ("cached prompt tokens", cached, cached and cached / report.seconds),
         ("output tokens", report.output_tokens, report.output_tokens_per_second),
     ]
     print_table(

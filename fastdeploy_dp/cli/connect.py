@@ -6,8 +6,8 @@ import shlex
 from functools import partial
 from typing import NamedTuple
 
-from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
-from fastdeploy_dp.cli.parser import Parser, variable
+from fastdeploy_dp.cli.operate import add_url, chosen_launcher
+from fastdeploy_dp.cli.parser import Parser, say, variable
 from fastdeploy_dp.client.admin import urls_of
 from fastdeploy_dp.client.streams import StreamClient
 from fastdeploy_dp.config.settings import parse_setting

@@ -5,25 +5,20 @@ import json
 import sys
 from dataclasses import asdict
 
-from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
-from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, number, variable
+from fastdeploy_dp.cli.operate import add_url, chosen_launcher
+from fastdeploy_dp.cli.parser import Parser, client_key, say
 from fastdeploy_dp.cli.tables import print_table
 from fastdeploy_dp.client.admin import urls_of
 from fastdeploy_dp.client.drill import DrillReport, has_no_backup, run_drill
 from fastdeploy_dp.client.drill_streams import ClientImpact
-from fastdeploy_dp.config.settings import parse_setting
+from fastdeploy_dp.config import values
 from fastdeploy_dp.errors import ConfigError, OperationError
 
 
 def drill(parser: Parser, argv: list[str]) -> int:
     _add_flags(parser)
     args = parser.read(argv)
-    as_json = is_on(args, "json")
-    streams = number("--streams", args.streams, 1, 4096) if args.streams else None
-    max_tokens = number("--max-tokens", args.max_tokens, 2)
-    key = variable("api_key")
-    key = key and parse_setting("api_key", key, "FD_DP_API_KEY")
-
+    key = client_key()
     launcher = chosen_launcher(args)
     description = asyncio.run(launcher.describe())
     say(f"This kills, freezes and restarts ranks of the deployment at {' '.join(urls_of(description))}.")
@@ -34,16 +29,21 @@ def drill(parser: Parser, argv: list[str]) -> int:
         )
     elif not args.no_overlap:
         say("One step kills all ranks, so all requests will wait for a restart. --no-overlap leaves it out.")
-    streams = streams or max(8, 4 * len(description.membership.members))
+    streams = args.streams or max(8, 4 * len(description.membership.members))
     if not args.yes:
         _confirm()
     report = asyncio.run(
         run_drill(
-            launcher, say, streams=streams, max_tokens=max_tokens, api_key=key, overlap=not args.no_overlap
+            launcher,
+            say,
+            streams=streams,
+            max_tokens=args.max_tokens,
+            api_key=key,
+            overlap=not args.no_overlap,
         )
     )
     passed = report.passed(allow_changed_texts=args.allow_changed_texts)
-    if as_json:
+    if args.json:
         print(json.dumps({"passed": passed, **asdict(report)}, indent=2))
     else:
         _print_report(report, passed)
@@ -53,28 +53,18 @@ def drill(parser: Parser, argv: list[str]) -> int:
 def _add_flags(parser: Parser) -> None:
     parser.epilog = "The API key, if there is one, is read from FD_DP_API_KEY."
     add_url(parser)
-    parser.add_argument("--yes", action="store_true", help="do not ask for confirmation")
-    parser.add_argument(
-        "--streams", metavar="N", help="number of requests in flight (default: 4 per rank, and at least 8)"
-    )
-    parser.add_argument(
-        "--max-tokens",
-        default="64",
-        metavar="N",
-        help="tokens in the longest text; a chat may have 8 times as many (default: 64)",
-    )
-    parser.add_argument(
+    parser.switch("--yes", "do not ask for confirmation")
+    about = "number of requests in flight (default: 4 per rank, and at least 8)"
+    parser.option("--streams", values.integer(1, 4096), about)
+    about = "tokens in the longest text; a chat may have 8 times as many (default: 64)"
+    parser.option("--max-tokens", values.integer(2), about, default=64)
+    parser.switch(
         "--allow-changed-texts",
-        action="store_true",
-        help="pass even if texts differ from those without faults, as they may on a GPU, where "
-        "rounding depends on the batch",
+        "pass even if texts differ from those without faults, as they may on a GPU, where rounding depends "
+        "on the batch",
     )
-    parser.add_argument(
-        "--no-overlap",
-        action="store_true",
-        help="inject only one fault at a time, so that some rank always serves",
-    )
-    add_switch(parser, "json", "print the report as JSON")
+    parser.switch("--no-overlap", "inject only one fault at a time, so that some rank always serves")
+    parser.switch_or_variable("json", "print the report as JSON")
 
 
 def _confirm() -> None:
@@ -113,11 +103,5 @@ def _print_report(report: DrillReport, passed: bool) -> None:
 
 
 def _cells(impact: ClientImpact) -> list[object]:
-    counts = [
-        impact.requests,
-        impact.failed,
-        impact.tokens_lost,
-        impact.tokens_repeated,
-        impact.changed_texts,
-    ]
-    return [*counts, f"{impact.longest_pause:.2f} s"]
+    losses = [impact.failed, impact.tokens_lost, impact.tokens_repeated, impact.changed_texts]
+    return [impact.requests, *losses, f"{impact.longest_pause:.2f} s"]

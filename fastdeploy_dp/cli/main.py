@@ -26,7 +26,7 @@ COMMANDS = {
     "disable": ("operate", "drain and stop one rank, and leave it out until `enable`"),
     "enable": ("operate", "start a disabled rank again"),
     "stop": ("operate", "drain and stop a deployment, and wait until it is gone"),
-    "call": ("call", "send one request to external engines' own routes, such as /sleep"),
+    "call": ("operate", "send one request to external engines' own routes, such as /sleep"),
     "connect": ("connect", "print the settings that point a coding agent at a deployment"),
     "drill": ("drill", "kill, freeze and restart ranks under load, and report what clients saw"),
     "bench": ("bench", "measure the throughput and latency of any OpenAI-compatible endpoint"),

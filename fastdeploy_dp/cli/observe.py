@@ -1,41 +1,111 @@
 """The `status` and `logs` commands, which inspect a running deployment."""
 
 import asyncio
+import json
 import re
 import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console, Group
 from rich.live import Live
+from rich.text import Text
 
-from fastdeploy_dp.cli.operate import add_url, chosen_launcher, say
-from fastdeploy_dp.cli.parser import Parser, add_switch, is_on, number
-from fastdeploy_dp.cli.status_view import StatusSnapshot, as_json, as_text
-from fastdeploy_dp.cli.tables import make_console
-from fastdeploy_dp.client.admin import LauncherClient, find_owner
+from fastdeploy_dp.cli.operate import add_url, chosen_launcher
+from fastdeploy_dp.cli.parser import Parser, say
+from fastdeploy_dp.cli.tables import make_console, make_table
+from fastdeploy_dp.client.admin import LauncherClient, find_owner, urls_of
+from fastdeploy_dp.config import values
+from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.experts.placement import fullest_set, name_experts
+from fastdeploy_dp.ipc.control import Description, Member
+from fastdeploy_dp.ipc.counters import Column, health_of, read_totals, token_counts
+from fastdeploy_dp.ipc.messages import Load
 from fastdeploy_dp.ipc.run_folder import REPAIR_INTERVAL
 from fastdeploy_dp.procs.logs import LogReader, log_path, printable
 
 RATE_INTERVAL = 1.0
 FOLLOW_INTERVAL = 0.2
+HEADINGS = ("rank", "role", "devices", "state", "load", "tokens/s", "cache hits", "restarts", "last error")
+_COLOURS = {"ready": "green", "failed": "red"}
+_OTHER_LINES = 8  # screen lines that are needed for everything but the table's rows
+_PLAIN_FIELDS = ("rank", "role", "state", "pid", "devices", "group", "node_id", "restarts", "last_error")
+
+
+@dataclass(frozen=True)
+class StatusSnapshot:
+    """The state and the counters of a deployment's ranks at one moment."""
+
+    description: Description
+    # Counters by rank and column. None on a node without API servers, since it is they that count.
+    totals: NDArray[np.float64] | None
+    taken: float  # on the monotonic clock
+
+    @classmethod
+    async def take(cls, launcher: LauncherClient) -> "StatusSnapshot":
+        return cls(
+            await launcher.describe(), read_totals(launcher.socket.parent, MAX_RANKS), time.monotonic()
+        )
+
+    def ranks(self, earlier: "StatusSnapshot | None" = None) -> list[dict[str, Any]]:
+        """One dict per rank, with None for unknown values. Rates are measured since `earlier`."""
+        names = {model.key: model.names[0] for model in self.description.membership.served}
+        rows = self.description.cluster_numbers
+        return [
+            {name: getattr(member, name) for name in _PLAIN_FIELDS}
+            | {"model": names.get(member.model), "version": member.code_version, "paused": member.is_paused}
+            | {
+                "health": None
+                if self.totals is None
+                else health_of(self.totals[rows.get(member.rank, member.rank)])
+            }
+            | {"experts": len(member.experts.ids) if member.experts else None}
+            | self._load(member)
+            | self._tokens(rows.get(member.rank, member.rank), earlier)
+            for member in self.description.membership.members
+        ]
+
+    def _load(self, member: Member) -> dict[str, int | None]:
+        load = self.description.loads.get(member.rank)
+        if load is None:
+            # A worker node's rank. The head knows only how many sequences it has open there.
+            sent = None if self.totals is None else int(self.totals[member.rank, Column.OPEN])
+            return {"load": sent, "running": None, "waiting": None, "kv_blocks_used": None}
+        if member.state not in ("ready", "draining"):
+            load = Load()  # the last report came from a process that has since exited
+        parts = {"running": load.running, "waiting": load.waiting, "kv_blocks_used": load.kv_blocks_used}
+        return {"load": load.running + load.waiting, **parts}
+
+    def _tokens(self, rank: int, earlier: "StatusSnapshot | None") -> dict[str, float | None]:
+        if self.totals is None:
+            return dict.fromkeys([*token_counts(np.zeros(max(Column))), "tokens_per_second"])
+        rate = None
+        if earlier and earlier.totals is not None:
+            tokens = (self.totals[rank] - earlier.totals[rank])[Column.GENERATED_TOKENS]
+            rate = round(float(tokens) / (self.taken - earlier.taken), 1)
+        return {**token_counts(self.totals[rank]), "tokens_per_second": rate}
 
 
 def status(parser: Parser, argv: list[str]) -> int:
     add_url(parser)
-    add_switch(parser, "json", "print JSON; with --watch, one line a second")
-    add_switch(parser, "watch", "refresh every second until Ctrl-C")
+    parser.switch_or_variable("json", "print JSON; with --watch, one line a second")
+    parser.switch_or_variable("watch", "refresh every second until Ctrl-C")
     args = parser.read(argv)
-    wants_json, watch = is_on(args, "json"), is_on(args, "watch")
     launcher, console = chosen_launcher(args), make_console()
-    if wants_json and not watch:
+    if args.json and not args.watch:
         print(as_json(asyncio.run(StatusSnapshot.take(launcher)), None, indent=2))
-    elif not watch:
+    elif not args.watch:
         console.print(as_text(*next(_snapshots(launcher)), console))
-    elif wants_json:
+    elif args.json:
         for now, earlier in _snapshots(launcher):
             print(as_json(now, earlier, indent=None), flush=True)
     elif console.is_terminal and not console.is_dumb_terminal:
@@ -57,19 +127,110 @@ def _snapshots(launcher: LauncherClient) -> Iterator[tuple[StatusSnapshot, Statu
         yield now, earlier
 
 
+def as_json(now: StatusSnapshot, earlier: StatusSnapshot | None, indent: int | None) -> str:
+    description, membership = now.description, now.description.membership
+    document = {
+        "pid": description.pid,
+        "controller_pid": membership.controller_pid,
+        "version": membership.launcher_version,
+        "stage": membership.stage,
+        "model": membership.served[0].names[0],
+        "models": [{"names": model.names, "error": model.error} for model in membership.served],
+        "urls": urls_of(description),
+        "log_dir": description.log_dir,
+        "ranks": now.ranks(earlier),
+        "api_servers": msgspec.to_builtins(membership.api_servers),
+    }
+    return json.dumps(document, indent=indent)
+
+
+def as_text(
+    now: StatusSnapshot, earlier: StatusSnapshot, console: Console, *, one_screen: bool = False
+) -> Group:
+    description, membership, ranks = now.description, now.description.membership, now.ranks(earlier)
+    urls = urls_of(description)
+    place = f"at {' '.join(urls)}" if urls else "as a worker node; `status` on the head has the token counts"
+    ready = sum(rank["state"] == "ready" for rank in ranks)
+    has_several = len(membership.served) > 1
+    subject = "the deployment" if has_several else membership.served[0].names[0]
+    lines = [
+        f"{subject} is {membership.stage} {place}",
+        f"{ready} of {len(ranks)} ranks ready, launcher pid {description.pid}, logs in {description.log_dir}",
+        *(f"{model.names[0]} cannot serve: {model.error}" for model in membership.served if model.error),
+        *(_expert_warnings(membership.members) if not description.is_worker else ()),
+        "",
+    ]
+    if one_screen and len(ranks) > (max_rows := max(console.height - _OTHER_LINES, 1)):
+        lines.insert(2, f"showing {max_rows}, those with problems first; leave out --watch to see all")
+        ranks = sorted(ranks, key=lambda rank: (rank["state"] == "ready", not rank["last_error"]))[:max_rows]
+    rows = [_cells(rank, rank["rank"] in description.loads) for rank in ranks]
+    headings: tuple[str, ...] = HEADINGS
+    if has_several:
+        headings = (HEADINGS[0], "model", *HEADINGS[1:])
+        rows = [[row[0], rank["model"], *row[1:]] for rank, row in zip(ranks, rows, strict=True)]
+    if any(rank["experts"] for rank in ranks):
+        headings = (*headings[:-1], "experts", headings[-1])
+        rows = [[*row[:-1], rank["experts"] or "-", row[-1]] for rank, row in zip(ranks, rows, strict=True)]
+    table, notes = make_table(headings, rows), []
+    if console.measure(table, options=console.options.update_width(10_000)).maximum > console.width:
+        # The table is too wide, so list the errors below it. Wrapped in a narrow column, they would be hard
+        # to read and would push other ranks off the screen.
+        table = make_table(headings[:-1], (row[:-1] for row in rows))
+        notes = [f"rank {rank['rank']} {rank['last_error']}" for rank in ranks if rank["last_error"]]
+    below = ["", "last errors:", *notes] if notes else []
+    return Group(*map(_line, lines), table, *map(_line, below))
+
+
+def _expert_warnings(members: list[Member]) -> Iterator[str]:
+    for model in dict.fromkeys(member.model for member in members):
+        if found := fullest_set([member for member in members if member.model == model]):
+            experts, copies = found
+            if absent := [expert for expert, count in enumerate(copies) if not count]:
+                yield f"no rank holds {name_experts(absent)}, so requests wait"
+            if experts.replicas > 1 and (
+                single := [expert for expert, count in enumerate(copies) if count == 1]
+            ):
+                yield f"only one rank holds {name_experts(single)}"
+
+
+def _line(text: str) -> Text:
+    return Text(printable(text))
+
+
+def _cells(rank: dict[str, Any], is_own: bool) -> list[object]:
+    prompt, rate = rank["prompt_tokens_total"], rank["tokens_per_second"]
+    state = rank["state"] if rank["health"] in ("ok", None) else f"{rank['state']}, {rank['health']}"
+    state = "paused" if rank["paused"] else state
+    cells = [
+        rank["rank"],
+        rank["role"],
+        ("" if is_own or not rank["node_id"] else f"{rank['node_id']}:") + _devices(rank["devices"]),
+        Text(state, _COLOURS.get(state, "yellow")),
+        f"{rank['load']} ({rank['waiting']} waiting)" if rank["waiting"] else rank["load"],
+        None if rate is None else f"{rate:.0f}",
+        f"{rank['cached_tokens_total'] / prompt:.0%}" if prompt else None,
+        rank["restarts"],
+        rank["last_error"],
+    ]
+    return ["-" if cell is None else cell for cell in cells]
+
+
+def _devices(devices: tuple[str, ...]) -> str:
+    """Shortens consecutive devices to a range like 0-47, because a CPU rank may have dozens of cores."""
+    if len(devices) > 2 and devices[0].isdecimal():
+        first = int(devices[0])
+        if devices == tuple(map(str, range(first, first + len(devices)))):
+            return f"{first}-{devices[-1]}"
+    return ",".join(devices) or "-"
+
+
 def logs(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument(
-        "rank", metavar="RANK", help="a rank's number, `launcher`, or `api-N` for API server N"
-    )
-    parser.add_argument(
-        "-f", "--follow", action="store_true", help="print new lines until Ctrl-C or until the launcher stops"
-    )
-    parser.add_argument(
-        "-n", "--lines", default="100", metavar="N", help="show the last N lines, or `all` (default: 100)"
-    )
+    parser.option("rank", str, "a rank's number, `launcher`, or `api-N` for API server N")
+    parser.switch("-f --follow", "print new lines until Ctrl-C or until the launcher stops")
+    count = values.or_words(values.integer(0, sys.maxsize), {"all": None}, "or all")
+    parser.option("-n --lines", count, "show the last N lines, or `all` (default: 100)", default=100)
     add_url(parser)
     args = parser.read(argv)
-    count = None if args.lines.lower() == "all" else number("--lines", args.lines, 0, sys.maxsize)
     if not (name := re.fullmatch(r"launcher|(api|rank)?-?([0-9]{1,9})|api", args.rank.strip().lower())):
         parser.error("RANK: expected a rank's number, launcher or api-N")
     kind = (name[1] or "rank") if name[2] else name[0]
@@ -80,7 +241,7 @@ def logs(parser: Parser, argv: list[str]) -> int:
         raise OperationError(f"{error}. {files}") from None
     launcher, path = asyncio.run(_find_log(launcher, kind, int(name[2] or 0)))
     with closing(LogReader(path)) as reader:
-        _show(deque(_read(reader, path), count))
+        _show(deque(_read(reader, path), args.lines))
         running = args.follow
         while running:
             time.sleep(FOLLOW_INTERVAL)

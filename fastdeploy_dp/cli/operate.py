@@ -2,27 +2,33 @@
 
 import argparse
 import asyncio
+import codecs
+import re
 import shlex
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from fastdeploy_dp.checkpoint.download import local_folder
-from fastdeploy_dp.cli.parser import Parser, add_setting, given_settings, number, variable
+from fastdeploy_dp.cli.parser import Parser, add_setting, given_settings, say, variable
 from fastdeploy_dp.client.admin import LauncherClient, ProgressCallback, find_launcher
-from fastdeploy_dp.config.settings import MAX_RANKS, ROLLING_SETTINGS, flag, parse_setting
-from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.config import values
+from fastdeploy_dp.config.settings import MAX_RANKS, ROLLING, flag, parse_setting, settings_with
+from fastdeploy_dp.errors import ConfigError, OperationError
 from fastdeploy_dp.ipc import control
+from fastdeploy_dp.procs.logs import printable_lines
 
 EXIT_POLL_INTERVAL = 0.05
+MAX_BODY_BYTES = 8 << 20
+_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+_rank = values.integer(0)
 
 
 def add_url(parser: Parser) -> None:
-    parser.add_argument(
-        "--url", help="address of the deployment's API (default: the only running deployment)"
-    )
+    parser.add_argument("--url", help="address of the deployment's API (default: the only one running)")
 
 
 def chosen_launcher(args: argparse.Namespace) -> LauncherClient:
@@ -32,19 +38,13 @@ def chosen_launcher(args: argparse.Namespace) -> LauncherClient:
     return asyncio.run(find_launcher(args.url or variable("url")))
 
 
-def say(text: str) -> None:
-    print(text, file=sys.stderr)
-
-
 def restart(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument(
-        "rank", nargs="?", metavar="RANK", help="the rank to restart, along with the rest of its group"
-    )
-    parser.add_argument("--rolling", action="store_true", help="restart all ranks, one group at a time")
+    parser.option("rank", _rank, "the rank to restart, along with the rest of its group", nargs="?")
+    parser.switch("--rolling", "restart all ranks, one group at a time")
     parser.add_argument("--name", help="with --rolling and several models: the one to restart (default: all)")
     _add_common(parser)
     changes = parser.add_argument_group("settings that --rolling can change")
-    for name in ROLLING_SETTINGS:
+    for name in settings_with(ROLLING):
         add_setting(changes, name, show_default=False)
     changes.add_argument(
         "--remove-engine-args",
@@ -64,7 +64,7 @@ def restart(parser: Parser, argv: list[str]) -> int:
         if settings or removed:
             name = next(iter(settings), "remove_engine_args")
             parser.error(f"{flag(name)} changes every rank, so it needs --rolling")
-        return _run(args, control.Restart(number("RANK", args.rank, 0), args.force))
+        return _run(args, control.Restart(args.rank, args.force))
     # Send an absolute path, because the launcher has a different working directory.
     if "model" in settings and (folder := local_folder(settings["model"])):
         settings["model"] = str(folder)
@@ -72,29 +72,23 @@ def restart(parser: Parser, argv: list[str]) -> int:
 
 
 def scale(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument("ranks", metavar="N", help="the new number of ranks")
+    parser.option("ranks", values.integer(1, MAX_RANKS), "the new number of ranks", metavar="N")
     parser.add_argument("--name", "--model", help="with several models: the one to scale")
     _add_common(parser)
     args = parser.read(argv)
-    return _run(args, control.Scale(number("N", args.ranks, 1, MAX_RANKS), args.force, args.name))
+    return _run(args, control.Scale(args.ranks, args.force, args.name))
 
 
 def role(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument("rank", metavar="RANK", help="the number of the rank")
-    parser.add_argument(
-        "role",
-        metavar="ROLE",
-        type=str.lower,
-        choices=("mixed", "prefill", "decode"),
-        help="mixed, prefill or decode",
-    )
+    parser.option("rank", _rank, "the number of the rank")
+    parser.option("role", values.one_of("mixed", "prefill", "decode"), "mixed, prefill or decode")
     _add_common(parser)
     args = parser.read(argv)
-    return _run(args, control.SetRole(number("RANK", args.rank, 0), args.role, args.force))
+    return _run(args, control.SetRole(args.rank, args.role, args.force))
 
 
 def reload(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument("--dry-run", action="store_true", help="show what has changed, and apply nothing")
+    parser.switch("--dry-run", "show what has changed, and apply nothing")
     _add_common(parser)
     args = parser.read(argv)
     return _run(
@@ -108,41 +102,71 @@ def upgrade(parser: Parser, argv: list[str]) -> int:
 
 
 def disable(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument(
-        "rank", metavar="RANK", help="the rank to leave out, along with the rest of its group"
-    )
+    parser.option("rank", _rank, "the rank to leave out, along with the rest of its group")
     _add_common(parser)
     args = parser.read(argv)
-    return _run(args, control.SetEnabled(number("RANK", args.rank, 0), False, args.force))
+    return _run(args, control.SetEnabled(args.rank, False, args.force))
 
 
 def enable(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument("rank", metavar="RANK", help="the rank to start, along with the rest of its group")
+    parser.option("rank", _rank, "the rank to start, along with the rest of its group")
     add_url(parser)
     args = parser.read(argv)
-    return _run(args, control.SetEnabled(number("RANK", args.rank, 0), True))
+    return _run(args, control.SetEnabled(args.rank, True))
 
 
 def stop(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument("--now", action="store_true", help="do not wait for open requests")
+    parser.switch("--now", "do not wait for open requests")
     add_url(parser)
     args = parser.read(argv)
     launcher = chosen_launcher(args)
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(asyncio.run(launcher.describe()).pid)
         say(asyncio.run(launcher.run(control.Stop(args.now))))
-        while (
-            process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        ):  # its parent may never reap it
+        # Its parent may never reap it.
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(EXIT_POLL_INTERVAL)
     print("stopped")
     return 0
 
 
+def call(parser: Parser, argv: list[str]) -> int:
+    parser.usage = "%(prog)s RANK|--all METHOD PATH [BODY] [--name NAME] [--url URL]"
+    parser.add_argument("words", nargs="+", metavar="BODY", help="JSON, or @FILE, or - for standard input")
+    parser.switch("--all", "call every rank that has an external engine, at once")
+    parser.add_argument("--name", help="with --all and several models: only that model's ranks")
+    add_url(parser)
+    args = parser.read(argv)
+    words = args.words if args.all else args.words[1:]
+    if len(words) not in (2, 3) or words[0].upper() not in _METHODS:
+        parser.error(f"give a RANK or --all, then one of {', '.join(_METHODS)}, a PATH and any BODY")
+    if not re.fullmatch(r"/[!-~]*", words[1]):
+        parser.error("PATH: expected a path like /sleep?level=1, without spaces")
+    body = _body(words[2]) if words[2:] else b""
+    rank = None if args.all else values.checked("RANK", _rank, args.words[0])
+    command = control.CallEngines(rank, words[0].upper(), words[1], body, args.name)
+    answers = asyncio.run(chosen_launcher(args).call(command))
+    for each, answer in answers.items():
+        text = printable_lines(answer.body.decode(errors="replace").strip())
+        print(f"rank {each}: {answer.status or 'no answer:'} {text}".rstrip())
+    return 0 if all(200 <= answer.status < 300 for answer in answers.values()) else OperationError.exit_code
+
+
+def _body(word: str) -> bytes:
+    if word != "-" and not word.startswith("@"):
+        return word.encode(errors="surrogateescape")
+    try:
+        with sys.stdin.buffer if word == "-" else Path(word[1:]).expanduser().open("rb") as file:
+            body = file.read(MAX_BODY_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"BODY: cannot read {word[1:]}: {error.strerror}; check the path") from None
+    if len(body) > MAX_BODY_BYTES:
+        raise ConfigError(f"BODY is over {MAX_BODY_BYTES >> 20} MiB; give the engine a path instead")
+    return body.removeprefix(codecs.BOM_UTF8)
+
+
 def _add_common(parser: Parser) -> None:
-    parser.add_argument(
-        "--force", action="store_true", help="proceed even if requests will have to wait for a ready rank"
-    )
+    parser.switch("--force", "proceed even if requests will have to wait for a ready rank")
     add_url(parser)
 
 

@@ -1,16 +1,19 @@
-"""An argument parser that reports an error as one message, without quoting values that may be secrets."""
+"""Reads a command's flags. An error is one message, which quotes no value, since that may be a secret."""
 
 import argparse
 import os
 import re
+import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from fastdeploy_dp import __version__
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, nearest
-from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag
+from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag, help_texts
 from fastdeploy_dp.config.sources import PREFIX
 from fastdeploy_dp.errors import ConfigError, Problems
+from fastdeploy_dp.procs.logs import printable
 
 PROGRAM = "fastdeploy-dp"
 _FLAG = re.compile(r"-[a-zA-Z]|--[a-zA-Z][a-zA-Z-]{0,40}")
@@ -31,6 +34,41 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False, **options)
         self.formatter_class = _Formatter
         self.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+        self._variables: dict[str, tuple[Callable[[Any], object], object]] = {}  # parser and default, by name
+
+    def option(self, names: str, parse: Callable[[Any], object], about: str, **options: Any) -> None:
+        """Adds a positional argument or a flag, such as "-n --lines", whose value `parse` checks."""
+
+        def checked(text: str) -> object:
+            try:
+                return parse(text)
+            except ValueError as error:  # for that type, argparse would quote the value and drop the message
+                raise argparse.ArgumentTypeError(str(error)) from None
+
+        options.setdefault("metavar", "N" if names.startswith("-") else names.upper())
+        self.add_argument(*names.split(), type=checked, help=about, **options)
+
+    def switch(self, names: str, about: str) -> None:
+        self.add_argument(*names.split(), action="store_true", help=about)
+
+    def option_or_variable(
+        self, name: str, parse: Callable[[Any], object], about: str, default: object = None, **options: Any
+    ) -> None:
+        """Adds a flag that FD_DP_<NAME> can set too."""
+        self._variables[name] = parse, default
+        self.option(flag(name), parse, about, default=argparse.SUPPRESS, **options)
+
+    def switch_or_variable(self, name: str, about: str, default: bool | None = False) -> None:
+        self.option_or_variable(name, values.switch, about, default, nargs="?", const=True, metavar="BOOL")
+        _add_negation(self, name)
+
+    def add_variables(self, args: argparse.Namespace) -> argparse.Namespace:
+        """For the flags that were not given. Raises ConfigError."""
+        for name, (parse, default) in self._variables.items():
+            if name not in args:
+                text = variable(name)
+                setattr(args, name, values.checked(PREFIX + name.upper(), parse, text) if text else default)
+        return args
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}; see {self.prog} --help")
@@ -47,7 +85,7 @@ class Parser(argparse.ArgumentParser):
         problems.raise_any()
         if extra:
             self.error(f"argument {argv.index(extra[0]) + 1} is neither a flag nor a flag's value")
-        return args
+        return self.add_variables(args)
 
     def action_of(self, name: str) -> argparse.Action | None:
         return self._option_string_actions.get(name)
@@ -77,30 +115,30 @@ def with_dashes(word: str) -> str:
 
 
 def add_setting(
-    group: "argparse._ActionsContainer", name: str, *, show_default: bool = True, several: bool = False
+    group: "argparse._ActionsContainer", name: str, *, show_default: bool = True, **options: Any
 ) -> None:
     """Adds the flag for a Config field. Its value stays a string, and is set only if the flag is given."""
     setting = SETTINGS[name]
-    about, default = setting.metadata["about"], setting.default
-    if isinstance(default, bool):
-        add_switch(group, name, about)
-        return
-    if not show_default:
-        about = about.partition(" (default")[0]
-    elif default not in (None, ()):
-        about += f" (default: {default:g})" if isinstance(default, float) else f" (default: {default})"
-    names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
+    about, default = help_texts()[name], setting.default
     is_list = default == () and setting.metadata["parse"] is not values.words
     metavar = "LIST" if is_list else "N" if setting.type in (int, float, int | None) else "VALUE"
-    options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "nargs": "+" if several else None}
-    short = [f"-{name}"] if name in ALIASES.values() else []  # as vLLM has them
-    group.add_argument(*map(flag, names), *short, metavar=metavar, help=about, **options)
+    if isinstance(default, bool):
+        metavar, options = "BOOL", {**options, "nargs": "?", "const": True}
+        _add_negation(group, name)
+    elif not show_default:
+        about = about.partition(" (default")[0]
+    elif default not in (None, ()):
+        default = ",".join(default) if isinstance(default, tuple) else default
+        about += f" (default: {default:g})" if isinstance(default, float) else f" (default: {default})"
+    aliases = [flag(alias) for alias, target in ALIASES.items() if target == name]
+    short = [f"-{name}"] if aliases else []  # as vLLM has them
+    options = {"default": argparse.SUPPRESS, "metavar": metavar, "help": about, **options}
+    group.add_argument(flag(name), *aliases, *short, **options)
 
 
-def add_switch(group: "argparse._ActionsContainer", name: str, about: str) -> None:
-    """Adds a boolean flag with a --no- form, so that it can override a variable or a file either way."""
+def _add_negation(group: "argparse._ActionsContainer", name: str) -> None:
+    """With --no-NAME, a switch can override a variable or a file either way."""
     hidden = argparse.SUPPRESS
-    group.add_argument(flag(name), nargs="?", const=True, default=hidden, metavar="BOOL", help=about)
     group.add_argument(flag(f"no_{name}"), dest=name, action="store_false", default=hidden, help=hidden)
 
 
@@ -109,16 +147,20 @@ def variable(name: str) -> str | None:
     return os.environ.get(PREFIX + name.upper(), "").strip() or None
 
 
-def is_on(args: argparse.Namespace, name: str) -> bool:
-    """Reads a switch that is not a Config field, from its flag or else its variable. Raises ConfigError."""
-    origin = flag(name) if name in args else PREFIX + name.upper()
-    return values.checked(origin, values.switch, getattr(args, name, variable(name) or False))
-
-
-def number(name: str, value: str, low: int, high: int | None = None) -> int:
-    """Parses the integer argument `name`, and checks its range. Raises ConfigError."""
-    return values.checked(name, values.integer(low, high), value)
+def client_key() -> str | None:
+    """For a command that sends requests. Raises ConfigError."""
+    key = variable("api_key")
+    return key and values.checked("FD_DP_API_KEY", values.token, key)
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in SETTINGS}
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}")

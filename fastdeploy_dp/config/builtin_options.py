@@ -5,7 +5,6 @@ or memory.
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import Config
@@ -22,7 +21,6 @@ REFUSED_OPTIONS = (
     *("temp", "temperature", "top_k", "top_p", "min_p", "n_predict", "reasoning_budget"),
     *("repeat_penalty", "presence_penalty", "frequency_penalty", "grammar", "grammar_file", "json_schema"),
 )
-MAX_TEMPLATE_CHARACTERS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -44,14 +42,21 @@ def builtin_options(cfg: Config) -> BuiltinOptions:
 
 def _template_source(given: str) -> str:
     """As in vLLM, the option is the template itself or the path of its file."""
-    if "{" in given:
-        return given
-    try:
-        with Path(given).expanduser().open(encoding="utf-8-sig") as file:
-            source = file.read(MAX_TEMPLATE_CHARACTERS + 1)
-    except (OSError, UnicodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise ConfigError(f"chat_template: cannot read {given}: {cause}; check the file") from None
-    if "{" not in source or len(source) > MAX_TEMPLATE_CHARACTERS:
-        raise ConfigError(f"chat_template: {given} is not a Jinja template of at most 1 MiB; check the path")
+    source = given if "{" in given else values.read_text_file("chat_template", given)
+    if "{" not in source:
+        raise ConfigError(f"chat_template: {given} is not a Jinja template; check the path")
     return source
+
+
+def uses_int8(method: str | None, *, on_gpu: bool) -> bool:
+    """Whether the weights are quantized to int8. Raises ConfigError for another method, or on a GPU."""
+    if method is None:
+        return False
+    if method.lower() != "int8":
+        raise ConfigError(
+            f"the built-in engine has no quantization {method!r}; "
+            "use --quantization int8, or another --engine"
+        )
+    if on_gpu:
+        raise ConfigError("--quantization int8 is for the CPU; drop it, or start with --device cpu")
+    return True

@@ -8,20 +8,23 @@ from fastdeploy_dp.config.launch_spec import applied_options
 from fastdeploy_dp.config.secrecy import masked
 from fastdeploy_dp.config.settings import (
     BUILTIN_ONLY,
-    ENGINE_SETTINGS,
+    ENGINE,
     EXTERNAL_ONLY,
-    LIVE_SETTINGS,
+    LIVE,
     MODEL_SETTINGS,
-    REQUEST_SETTINGS,
+    ON_FOR_GOOD,
+    REQUEST,
+    ROLE,
+    SCALE,
+    SECRET,
     SETTINGS,
     Config,
-    settings_with,
+    has_trait,
 )
 
 DEPLOYMENT_SETTINGS = tuple(
-    name for name in SETTINGS if name in LIVE_SETTINGS or name not in (*MODEL_SETTINGS, "models")
+    name for name in SETTINGS if has_trait(name, LIVE) or name not in (*MODEL_SETTINGS, "models")
 )
-_ON_OR_OFF_FOR_GOOD = ("ssl_certfile", "response_store_bytes")
 
 
 def differences(old: Config, new: Config, names: Iterable[str]) -> dict[str, Any]:
@@ -31,11 +34,11 @@ def differences(old: Config, new: Config, names: Iterable[str]) -> dict[str, Any
 
 def needs_full_restart(name: str, old: Config, new: Config) -> bool:
     before, after = getattr(old, name), getattr(new, name)
-    if name in _ON_OR_OFF_FOR_GOOD:
+    if has_trait(name, ON_FOR_GOOD):
         return bool(before) != bool(after)
-    if name in ("prefill", "decode") and before and after:
+    if has_trait(name, ROLE) and before and after:
         return bool((before.dp, before.tp) != (after.dp, after.tp))
-    return name not in (*LIVE_SETTINGS, *ENGINE_SETTINGS, *REQUEST_SETTINGS, "dp", "device_ids")
+    return not has_trait(name, LIVE | ENGINE | REQUEST | SCALE)
 
 
 def restarts_ranks(name: str, old: Config, new: Config) -> bool:
@@ -45,12 +48,8 @@ def restarts_ranks(name: str, old: Config, new: Config) -> bool:
         return applied_options(old) != applied_options(new)
     if name == "engine_options":  # tracing is ours, and reaches an engine when it next starts
         return _without_tracing(old) != _without_tracing(new)
-    unused = (
-        settings_with(BUILTIN_ONLY)
-        if new.is_external
-        else (*settings_with(EXTERNAL_ONLY), "prefill", "decode")
-    )
-    return name in (*ENGINE_SETTINGS, "prefill", "decode") and name not in unused
+    unused = BUILTIN_ONLY if new.is_external else EXTERNAL_ONLY | ROLE
+    return has_trait(name, ENGINE | ROLE) and not has_trait(name, unused)
 
 
 def _without_tracing(cfg: Config) -> dict[str, Any]:
@@ -58,7 +57,7 @@ def _without_tracing(cfg: Config) -> dict[str, Any]:
 
 
 def describe_change(name: str, old: Config, new: Config) -> str:
-    if not SETTINGS[name].repr or name in ("prefill", "decode"):
+    if has_trait(name, SECRET | ROLE):
         return f"{name}: changed"  # the value may hold a secret
     return f"{name}: {_shown(getattr(old, name))} -> {_shown(getattr(new, name))}"
 

@@ -9,14 +9,12 @@ import os
 import re
 import ssl
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import Config, flag
 from fastdeploy_dp.errors import ConfigError
 
 DEFAULT_KEY_NAME = "default"  # of --api-key, and of each key in the file that has no name
-MAX_FILE_CHARACTERS = 1 << 20
 _TLS_NEEDS = {"ssl_keyfile": "ssl_certfile", "ssl_cert_reqs": "ssl_ca_certs", "ssl_ca_certs": "ssl_certfile"}
 _KEY_NAME = re.compile(r"[\w.@-]{1,64}")
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -175,16 +173,7 @@ def _check_certificate(credentials: Credentials) -> None:
 
 
 def _read(cfg: Config, setting: str) -> str:
-    path = getattr(cfg, setting)
-    try:
-        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_CHARACTERS + 1)
-    except (OSError, UnicodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise ConfigError(f"{flag(setting)}: cannot read {path}: {cause}; check the file") from None
-    if len(text) > MAX_FILE_CHARACTERS:
-        raise ConfigError(f"{flag(setting)}: {path} is over 1 MiB; is it the right file?")
-    return text
+    return values.read_text_file(flag(setting), getattr(cfg, setting))
 
 
 def _digest(data: bytes) -> str:

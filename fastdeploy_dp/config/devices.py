@@ -11,8 +11,8 @@ GPU_PADDLE_HINT = (
     "and install paddlepaddle-gpu 3.3 or later by Paddle's installation guide, since PyPI's is too old"
 )
 
-# Kunlun, Gaudi and MetaX devices, which FastDeploy supports, each have a variable of their own.
-_OTHER_DEVICE_VARIABLES = ("XPU_VISIBLE_DEVICES", "HPU_VISIBLE_DEVICES", "MACA_VISIBLE_DEVICES")
+# Kunlun, Gaudi, MetaX and AMD devices each have a variable of their own.
+_OTHER_DEVICE_VARIABLES = tuple(f"{kind}_VISIBLE_DEVICES" for kind in ("XPU", "HPU", "MACA", "HIP"))
 
 
 def device_variable(environ: Mapping[str, str]) -> str:
@@ -30,6 +30,7 @@ class Host:
     free_memory: int
     accelerators: tuple[str, ...] = ()
     paddle_has_gpu: bool = False
+    gpu_problem: str | None = None  # with its remedy, if it seems to have GPUs that we cannot list
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,15 @@ def choose_devices(cfg: Config, host: Host, *, dry_run: bool = False) -> Devices
             "Pass --device cpu to plan for this machine's cores"
         )
         return Devices("gpu", cfg.device_ids, notice)
-    unused = f"this PaddlePaddle cannot use the {len(host.accelerators)} visible GPUs; {GPU_PADDLE_HINT}"
-    if cfg.device == "gpu":
-        absent = "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
-        raise ConfigError(f"--device gpu: {unused if host.accelerators else absent}")
-    return _cores(cfg, host, f"running on the CPU: {unused}" if host.accelerators else None)
+    if host.accelerators:
+        cause = f"this PaddlePaddle cannot use the {len(host.accelerators)} visible GPUs; {GPU_PADDLE_HINT}"
+    else:
+        cause = host.gpu_problem or "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    wants_gpus = not cfg.engine_traits.made_for_cpu and cfg.own_ranks != ()  # a head may have no ranks
+    if cfg.device == "gpu" or (wants_gpus and host.gpu_problem):
+        raise ConfigError(f"--device {cfg.device}: {cause}, or use --device cpu")
+    is_surprise = host.accelerators or host.gpu_problem or wants_gpus
+    return _cores(cfg, host, f"running on the CPU: {cause}, or use --device cpu" if is_surprise else None)
 
 
 def _needs_accelerators(cfg: Config, host: Host) -> bool:

@@ -38,8 +38,10 @@ def nearest(name: str, known: Iterable[str] = (*SETTINGS, *ALIASES)) -> str | No
         same = sum(block.size for block in SequenceMatcher(None, name, other).get_matching_blocks())
         return max(len(name), len(other)) - same
 
-    best = min(sorted(known), key=distance)
-    return best if distance(best) <= (1 if len(name) < 8 else 2) else None
+    limit = 1 if len(name) < 8 else 2
+    # Comparing the letters without their order is far quicker, and rules out nearly all.
+    close = (other for other in known if len(set(name) ^ set(other)) <= 2 * limit)
+    return min((other for other in sorted(close) if distance(other) <= limit), key=distance, default=None)
 
 
 def misspelt(name: str) -> str | None:

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import filterfalse, groupby
 
 from fastdeploy_dp.config.devices import Devices, Host, choose_devices
-from fastdeploy_dp.config.models import model_configs
-from fastdeploy_dp.config.settings import MAX_RANKS, Config, flag
+from fastdeploy_dp.config.settings import MAX_RANKS, Config, flag, model_configs
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError
 
@@ -38,7 +37,7 @@ class RankPlan:
     model: int = 0  # the key of its model; at the start, that is the model's position in `models`
     replica: int = 0  # its position among that model's ranks on this node
     nodes: int = 1  # that its copy of the model spans. Such a copy is a group, with one rank on each node
-    ranks_on_gpu: int = 1  # with --share-devices: how many ranks, this one included, were planned on its GPU
+    ranks_on_gpu: int = 1  # with --share-devices: the most ranks on one of its GPUs, this one included
 
     @property
     def takes_requests(self) -> bool:
@@ -113,7 +112,10 @@ def _plan_models(
 
 def _with_ranks_on_gpu(plans: Sequence[RankPlan], others: Sequence[RankPlan]) -> tuple[RankPlan, ...]:
     users = Counter(device for plan in (*plans, *others) if plan.device == "gpu" for device in plan.devices)
-    return tuple(replace(p, ranks_on_gpu=users[p.devices[0]]) if p.device == "gpu" else p for p in plans)
+    return tuple(
+        replace(p, ranks_on_gpu=max(users[gpu] for gpu in p.devices)) if p.device == "gpu" else p
+        for p in plans
+    )
 
 
 def free_numbers(taken: Collection[int], first: int = 0) -> Iterator[int]:
@@ -279,7 +281,7 @@ def _check_fit(cfg: Config, host: Host, kind: str, count: int, tp_sizes: list[in
     if sum(tp_sizes) > count and not cfg.share_devices:
         raise ConfigError(
             f"{len(tp_sizes)} ranks need {sum(tp_sizes)} devices on this node, but there are {count}; "
-            "lower --dp or --tp, or pass --share-devices"
+            "lower --dp or --tp, or pass --share-devices if a device has memory for several copies"
         )
 
 
@@ -348,10 +350,12 @@ def _port_per_rank(cfg: Config, count: int) -> tuple[int, ...]:
 
 
 def _shared_port(cfg: Config, host: Host, count: int) -> tuple[int, ...]:
-    """The port, once for each API server. By default there is one server per 4 ranks and 8 cores, up to 8."""
+    """The port, once for each API server. By default there are up to 8."""
     if cfg.own_ranks == () and cfg.dp != "auto":
         count = cfg.dp  # a head with no ranks of its own still serves the requests of all ranks
-    return (cfg.port,) * (cfg.api_server_count or max(1, min(count // 4, host.core_quota // 8, 8)))
+    # Reading an external engine's streams takes more of an API server than the built-in engine's tokens do.
+    ranks, cores = (2, 4) if any(model.is_external for model in model_configs(cfg)) else (4, 8)
+    return (cfg.port,) * (cfg.api_server_count or max(1, min(count // ranks, host.core_quota // cores, 8)))
 
 
 def _check_ports(plan: Plan, cfg: Config) -> None:

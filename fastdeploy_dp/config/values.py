@@ -11,14 +11,17 @@ import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from fastdeploy_dp.errors import ConfigError
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 SWITCH_WORDS = ("1", "true", "yes", "on", "0", "false", "no", "off")
+MAX_FILE_CHARACTERS = 1 << 20
 FIT_LENGTH = -1  # as a max_model_len: the longest that fits in memory
 
 _IPV6_ADDRESS = re.compile(r"\[[\da-fA-F]*:[\da-fA-F]*:")  # its brackets are not those of a list
@@ -37,6 +40,25 @@ def checked(name: str, parse: Callable[[object], T], value: object, *, quote: bo
     except ValueError as error:
         got = f", got {value!r:.80}" if quote else ""
         raise ConfigError(f"{name}: {error}{got}") from None
+
+
+def read_variable(environ: Mapping[str, str], name: str, parse: Callable[[object], T]) -> T | None:
+    """The parsed value, or None if the variable is unset or blank. Raises ConfigError for a bad value."""
+    value = environ.get(name, "").strip()
+    return checked(name, parse, value, quote=True) if value else None
+
+
+def read_text_file(origin: str, path: str) -> str:
+    """The small file that a setting names. Raises ConfigError, which never quotes the file."""
+    try:
+        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            content = file.read(MAX_FILE_CHARACTERS + 1)
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise ConfigError(f"{origin}: cannot read {path}: {cause}; check the file") from None
+    if len(content) > MAX_FILE_CHARACTERS:
+        raise ConfigError(f"{origin}: {path} is over 1 MiB; is it the right file?")
+    return content
 
 
 def text(value: object) -> str:
@@ -112,13 +134,11 @@ def integer(low: int, high: int | None = None) -> Callable[[object], int]:
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
 
     def parse(value: object) -> int:
-        try:
+        with suppress(ValueError):
             number = int(str(value).strip().removesuffix(".0"))
-        except ValueError:
-            raise ValueError(f"expected a whole number {bounds}") from None
-        if number < low or (high is not None and number > high):
-            raise ValueError(f"expected a whole number {bounds}")
-        return number
+            if low <= number and (high is None or number <= high):
+                return number
+        raise ValueError(f"expected a whole number {bounds}")
 
     return parse
 
@@ -134,14 +154,6 @@ def token_count(low: int) -> Callable[[object], int]:
     return parse
 
 
-def model_length(value: object) -> int:
-    """A number of tokens, or FIT_LENGTH."""
-    try:
-        return FIT_LENGTH if str(value).strip().lower() in ("auto", "-1") else token_count(2)(value)
-    except ValueError as error:
-        raise ValueError(f"{error}, a length like 32k, or auto") from None
-
-
 def device_kind(value: object) -> str:
     """vLLM's files call a GPU "cuda"."""
     return "gpu" if str(value).strip().lower() == "cuda" else one_of("auto", "cpu", "gpu")(value)
@@ -155,13 +167,10 @@ def path_prefix(value: object) -> str | None:
 
 def positive(unit: str) -> Callable[[object], float]:
     def parse(value: object) -> float:
-        try:
-            number = float(str(value))
-        except ValueError:
-            number = math.nan
-        if not 0 < number < math.inf:
-            raise ValueError(f"expected a number of {unit} above 0")
-        return number
+        with suppress(ValueError):
+            if 0 < (number := float(str(value))) < math.inf:
+                return number
+        raise ValueError(f"expected a number of {unit} above 0")
 
     return parse
 
@@ -176,14 +185,17 @@ def one_of(*words: str) -> Callable[[object], str]:
     return parse
 
 
-def or_auto(parse: Callable[[object], int]) -> Callable[[object], int | str]:
-    def parse_or_auto(value: object) -> int | str:
-        try:
-            return "auto" if str(value).strip().lower() == "auto" else parse(value)
-        except ValueError as error:
-            raise ValueError(f"{error}, or auto") from None
+def or_words(parse: Callable[[object], T], words: Mapping[str, U], hint: str) -> Callable[[object], T | U]:
+    """A parser that also accepts these words. `hint` ends its message."""
 
-    return parse_or_auto
+    def parse_or_word(value: object) -> T | U:
+        word = str(value).strip().lower()
+        try:
+            return words[word] if word in words else parse(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, {hint}") from None
+
+    return parse_or_word
 
 
 def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
@@ -270,13 +282,7 @@ def port_range(value: object) -> tuple[int, int]:
     return port(ends[0]), port(ends[1])
 
 
-def seconds_or_off(value: object) -> float:
-    """A number of seconds, or 0.0 for "off"."""
-    try:
-        return 0.0 if str(value).strip().lower() in ("0", "0.0", "off", "never") else seconds(value)
-    except ValueError as error:
-        raise ValueError(f"{error}, or off") from None
-
-
 port = integer(1, 65535)
 seconds = positive("seconds")
+seconds_or_off = or_words(seconds, dict.fromkeys(["0", "0.0", "off", "never"], 0.0), "or off")
+model_length = or_words(token_count(2), {"auto": FIT_LENGTH, "-1": FIT_LENGTH}, "a length like 32k, or auto")

@@ -13,10 +13,9 @@ from fastdeploy_dp.config.devices import device_variable
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config, flag
 from fastdeploy_dp.errors import ConfigError, Problems, StartupError
-from fastdeploy_dp.external.arguments import as_arguments, split_flags
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.engines.base import Launch, LaunchContext
-from fastdeploy_dp.external.options.rules import Applied, EngineOptions, Refused
+from fastdeploy_dp.external.options import Applied, EngineOptions, Refused, as_arguments, split_flags
 
 DEFAULT_PORTS = 20_000, 31_999
 MAX_PORT_TRIES = 2000

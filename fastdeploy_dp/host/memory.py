@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
-from fastdeploy_dp.config.quantization import uses_int8
+from fastdeploy_dp.config.builtin_options import uses_int8
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for

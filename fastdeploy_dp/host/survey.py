@@ -2,27 +2,38 @@
 
 import math
 import os
+import shutil
 import socket
 import subprocess
 from collections.abc import Iterator
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from fastdeploy_dp.config.devices import Host, device_variable
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host.paddle_build import paddle_has_gpu
 
 DEVICE_QUERY_TIMEOUT = 15.0
+AMD_DRIVER = Path("/dev/kfd")
+
+
+class Gpus(NamedTuple):
+    ids: tuple[str, ...] = ()
+    problem: str | None = None  # with its remedy, if there seem to be some that we cannot list
 
 
 def survey(*, accelerators: bool = True) -> Host:
     cores = sorted(os.sched_getaffinity(0))
+    gpus = visible_gpus() if accelerators else Gpus()
     return Host(
         name=socket.gethostname(),
         cores=tuple(map(str, cores)),
         core_quota=min([len(cores), *core_limits(_own_cgroups())]),
         free_memory=free_memory(),
-        accelerators=_accelerators() if accelerators else (),
+        accelerators=gpus.ids,
+        gpu_problem=gpus.problem,
         paddle_has_gpu=paddle_has_gpu(),
     )
 
@@ -33,21 +44,25 @@ def free_memory() -> int:
     return min([psutil.virtual_memory().available, *memory_left(_own_cgroups())])
 
 
-def _accelerators() -> tuple[str, ...]:
-    inherited = os.environ.get(device_variable(os.environ))
-    if inherited is None:
-        return _query_gpus()
-    ids = (part.strip() for part in inherited.split(","))
-    # As in CUDA, an entry that names no device hides those after it.
-    return tuple(dict.fromkeys(takewhile(lambda device: device not in ("", "-1", "NoDevFiles"), ids)))
+def visible_gpus() -> Gpus:
+    """Raises StartupError if the driver hangs."""
+    if (inherited := os.environ.get(device_variable(os.environ))) is not None:
+        ids = (part.strip() for part in inherited.split(","))
+        # As in CUDA, an entry that names no device hides those after it.
+        return Gpus(tuple(dict.fromkeys(takewhile(lambda each: each not in ("", "-1", "NoDevFiles"), ids))))
+    found = _query_gpus(program) if (program := shutil.which("nvidia-smi")) else Gpus()
+    if not found.ids and AMD_DRIVER.exists():
+        return Gpus((), "this machine has AMD GPUs, which we cannot list; name them in HIP_VISIBLE_DEVICES")
+    return found
 
 
-def _query_gpus() -> tuple[str, ...]:
-    command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+@cache  # it can take seconds, and both the choice of the engine and the plan need the answer
+def _query_gpus(program: str) -> Gpus:
+    command = [program, "--query-gpu=index", "--format=csv,noheader"]
     try:
-        query = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        query = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
     except OSError:
-        return ()
+        return Gpus()
     try:
         output, _ = query.communicate(timeout=DEVICE_QUERY_TIMEOUT)
     except subprocess.TimeoutExpired:
@@ -57,8 +72,14 @@ def _query_gpus() -> tuple[str, ...]:
             f"nvidia-smi gave no answer in {DEVICE_QUERY_TIMEOUT:g} s, so a GPU may have hung; "
             "name the working ones in CUDA_VISIBLE_DEVICES, or use --device cpu"
         ) from None
-    # The exit code is ignored: if one GPU has fallen off the bus, the query fails but lists the others.
-    return tuple(line.strip() for line in output.splitlines() if line.strip().isdigit())
+    # If one GPU has fallen off the bus, the query fails but lists the others.
+    ids = tuple(line.strip() for line in output.splitlines() if line.strip().isdigit())
+    if ids or not query.returncode:
+        return Gpus(ids)
+    said = output.strip().partition("\n")[0]
+    return Gpus(
+        (), f"nvidia-smi fails with {said!r:.120}; repair the driver, name the GPUs in CUDA_VISIBLE_DEVICES"
+    )
 
 
 def _own_cgroups() -> list[Path]:

@@ -7,13 +7,11 @@ from typing import Any
 import msgspec
 
 from fastdeploy_dp.config.secrecy import masked_command
-from fastdeploy_dp.config.settings import ALSO_ENGINE_OPTIONS, ENGINE_SETTINGS, Config
+from fastdeploy_dp.config.settings import ALSO_ENGINE_OPTIONS, ROLLED_SETTINGS, Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.arguments import Flag, as_arguments, split_flags
 from fastdeploy_dp.external.engines import adapter_for
+from fastdeploy_dp.external.options import Flag, as_arguments, split_flags
 from fastdeploy_dp.ipc.cluster import Changes
-
-ROLLED_SETTINGS = (*ENGINE_SETTINGS, "prefill", "decode")
 
 
 def changed(cfg: Config, settings: Mapping[str, Any]) -> Config:

@@ -11,14 +11,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fastdeploy_dp.config.models import model_configs
-from fastdeploy_dp.config.settings import ALSO_ENGINE_OPTIONS, flag, parse_setting
+from fastdeploy_dp.config.settings import (
+    ALSO_ENGINE_OPTIONS,
+    ROLLED_SETTINGS,
+    flag,
+    model_configs,
+    parse_setting,
+)
 from fastdeploy_dp.errors import ConfigError, OperationError, UserError, error_from
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import Changes, GroupReport, GroupSpec
 from fastdeploy_dp.ipc.control import Done, Failed, Member
 from fastdeploy_dp.launcher import lifecycle, rollout
-from fastdeploy_dp.launcher.changes import ROLLED_SETTINGS, describe_engine_flags, read_engine_flags
+from fastdeploy_dp.launcher.changes import describe_engine_flags, read_engine_flags
 from fastdeploy_dp.launcher.context import Context, Waiting, all_of
 from fastdeploy_dp.launcher.events import Answer, CommandReceived, HandOver, SettingsFiles
 from fastdeploy_dp.launcher.fleet import Fleet

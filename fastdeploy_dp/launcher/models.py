@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from fastdeploy_dp.config.plan import RankPlan, in_free_slots, numbered, plan_model
-from fastdeploy_dp.config.settings import MAX_RANKS, Config
+from fastdeploy_dp.config.settings import MAX_RANKS, SCALE_SETTINGS, Config
 from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.experts.placement import in_own_groups
 from fastdeploy_dp.ipc.cluster import GroupSpec, ReleaseSpec
@@ -19,8 +19,6 @@ from fastdeploy_dp.launcher.group_barrier import first_part
 from fastdeploy_dp.launcher.release import Build, Release, Resize
 from fastdeploy_dp.launcher.state import Group, Model, Slot, State
 from fastdeploy_dp.launcher.turns import check_backup, waits_for_other_ranks
-
-SCALE_SETTINGS = ("dp", "device_ids")
 
 
 def converge(c: Context) -> None:

@@ -28,7 +28,7 @@ from fastdeploy_dp.external.launch import (
     with_free_ports,
     with_resolved_paths,
 )
-from fastdeploy_dp.external.options.translate import translate_for_restart
+from fastdeploy_dp.external.settings import translate_for_restart
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE

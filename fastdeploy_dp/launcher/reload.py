@@ -18,25 +18,26 @@ from fastdeploy_dp.config.changes import (
 )
 from fastdeploy_dp.config.credentials import check_reload, read_credentials
 from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import (
     ALSO_ENGINE_OPTIONS,
     ENGINE_SETTINGS,
     LIVE_SETTINGS,
     MODEL_SETTINGS,
+    SCALE_SETTINGS,
     Config,
+    model_configs,
 )
 from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.errors import ConfigError, OperationError, Problems, UserError
-from fastdeploy_dp.external.options.translate import load_sources
+from fastdeploy_dp.external.settings import load_sources
 from fastdeploy_dp.ipc.cluster import Changes, ReleaseSpec, RolloutSpec
 from fastdeploy_dp.ipc.control import Done, Failed
 from fastdeploy_dp.launcher import rollout
 from fastdeploy_dp.launcher.changes import changed
 from fastdeploy_dp.launcher.context import Context, Waiting
 from fastdeploy_dp.launcher.events import SettingsFiles
-from fastdeploy_dp.launcher.models import SCALE_SETTINGS, check_scale, scale, scaled_plans
+from fastdeploy_dp.launcher.models import check_scale, scale, scaled_plans
 from fastdeploy_dp.launcher.release import check_engine
 from fastdeploy_dp.launcher.state import Model
 
@@ -56,8 +57,7 @@ def _read_config(running: Config, host: Host, old: LoadedConfig) -> LoadedConfig
     file = old.sources.file
     if file and not Path(file).expanduser().is_file():  # a pipe would read as a file without settings
         raise ConfigError(f"--config: {file} is gone, or is not a regular file; put it back")
-    problems = Problems()
-    new, _ = load_sources(old.sources, old.sources.read_file(problems), problems)
+    new, _ = load_sources(old.sources, Problems())
     if new.cfg == old.cfg:
         return new
     # The ports are those of the start, whatever the number of ranks is now.

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from fastdeploy_dp.config.settings import MODEL_SETTINGS, Config
+from fastdeploy_dp.config.settings import MODEL_SETTINGS, SCALE_SETTINGS, Config
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.cluster import Changes, GroupReport, ReleaseSpec, RolloutSpec
 from fastdeploy_dp.ipc.control import Done, Failed
 from fastdeploy_dp.launcher.changes import apply_changes, combine
 from fastdeploy_dp.launcher.context import Context, Waiting
 from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.launcher.models import SCALE_SETTINGS, settle_reload
+from fastdeploy_dp.launcher.models import settle_reload
 from fastdeploy_dp.launcher.release import Release
 from fastdeploy_dp.launcher.state import Model, State
 from fastdeploy_dp.launcher.turns import check_backup, check_rollout, waits_for_other_ranks

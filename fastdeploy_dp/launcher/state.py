@@ -9,9 +9,8 @@ from msgspec import Struct
 
 from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.plan import Plan, RankPlan
-from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.config.settings import Config, model_configs
 from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.cluster import (

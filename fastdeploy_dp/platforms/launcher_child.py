@@ -14,7 +14,6 @@ from dataclasses import replace
 import msgspec
 
 from fastdeploy_dp.config.credentials import is_loopback
-from fastdeploy_dp.config.models import may_use_accelerators
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, UserError
@@ -42,7 +41,7 @@ try:
                 "use one of those, or listen on 127.0.0.1"
             )
         cfg = replace(cfg, ssl_certfile=None, ssl_keyfile=None, ssl_ca_certs=None, ssl_cert_reqs=0)
-    host = survey(accelerators=may_use_accelerators(cfg))
+    host = survey(accelerators=cfg.may_use_accelerators)
     plan = make_plan(cfg, host)
     if plan.notice:
         print(f"warning: {plan.notice}", file=sys.stderr)

@@ -12,7 +12,7 @@ from fastdeploy_dp.config.plan import RankPlan, make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import load_config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.options.translate import translate_config
+from fastdeploy_dp.external.settings import translate_config
 from fastdeploy_dp.host.memory import with_cache_sizes
 from fastdeploy_dp.host.paddle_build import check_paddle
 from fastdeploy_dp.host.survey import free_memory, survey

@@ -4,7 +4,7 @@ import threading
 from unittest.mock import Mock
 
 from fastdeploy_dp.cli import batch
-from fastdeploy_dp.cli.batch_view import progress_line
+from fastdeploy_dp.cli.batch import progress_line
 from fastdeploy_dp.client.batch import sender
 from fastdeploy_dp.client.batch.job import BatchCounts
 from tests.batch.scripted_server import never_answer, refusal

@@ -14,7 +14,7 @@ import pytest
 
 from fastdeploy_dp import Config, ConfigError
 from fastdeploy_dp.checkpoint.download import HubAccess, fetch_model, local_folder
-from fastdeploy_dp.external.options.translate import translate_config
+from fastdeploy_dp.external.settings import translate_config
 from harness.deployment import ROOT, free_port, wait_for
 from harness.tiny_models import write_tiny_model
 from tests.external.doubles import vllm_program

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 import pytest
 
 from fastdeploy_dp.cli.main import main
+from fastdeploy_dp.external.options import split_flags
+
+
+def flags(rank):
+    """The value of each flag in a planned rank's command."""
+    return {each.spelling: each.value for each in split_flags(rank["command"])}
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,10 @@ import sys
 
 import pytest
 
-from fastdeploy_dp.external.arguments import flags_in
+from tests.cli.conftest import flags
 
 FOUR = {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}
 GROUP = "--dp", 2, "--tp", 2, "--enable-expert-parallel"
-
-
-def flags(rank):
-    return flags_in(rank["command"])
 
 
 def test_vllm_replicas_get_their_devices_and_only_the_settings_that_were_given(plan):
@@ -34,7 +30,7 @@ def test_vllm_adds_its_place_in_the_group_to_the_side_channel_port(plan):
         "--engine", "vllm", *GROUP, "--splitwise-role", "decode", "--pd-comm-port", "2500,2600"
     ).ranks
     assert [rank["env"]["VLLM_NIXL_SIDE_CHANNEL_PORT"] for rank in ranks] == ["2500", "2599"]
-    assert flags(ranks[0])["--kv-transfer-config.kv-role"] == "kv_consumer"
+    assert flags(ranks[0])["--kv-transfer-config.kv_role"] == "kv_consumer"
     assert ranks[0]["env"]["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] == "on"
 
 

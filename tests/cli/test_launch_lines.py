@@ -7,9 +7,9 @@ import pytest
 
 from fastdeploy_dp import Config
 from fastdeploy_dp.config.builtin_options import BuiltinOptions, builtin_options
-from fastdeploy_dp.external.arguments import flags_in
-from fastdeploy_dp.external.options.translate import translate_config
+from fastdeploy_dp.external.settings import translate_config
 from harness.deployment import ROOT
+from tests.cli.conftest import flags
 from tests.external.doubles import fastdeploy_python, vllm_program
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
@@ -25,10 +25,6 @@ def line(plan, tmp_path):
         return plan(*shlex.split(words), **(variables or EIGHT))
 
     return run
-
-
-def flags(rank):
-    return flags_in(rank["command"])
 
 
 @pytest.mark.parametrize(
@@ -85,6 +81,29 @@ def test_a_vllm_file_keeps_its_meaning(line):
     assert not [word for word in rank["command"] if "log-stats" in word or "lora" in word]
 
 
+@pytest.mark.parametrize("engine", ["vllm", "fastdeploy"])
+def test_an_unambiguous_abbreviation_means_the_engines_whole_flag(line, engine):
+    words = f"--engine {engine} --model a/b --dp 1 --tensor 4 --max-num-seq 48 --hos 127.0.0.2"
+    (rank,) = line(f"{words} --gpu-memory-utilizatio 0.5", "tensor_parallel_size: 2").ranks
+    expected = {"--tensor-parallel-size": "4", "--max-num-seqs": "48", "--gpu-memory-utilizatio": "0.5"}
+    assert expected.items() <= flags(rank).items() and not {"--hos", "--max-num-seq"} & flags(rank).keys()
+    assert "did you mean --max-num-seqs?" in line(f"{words} --max-num 4").err
+    assert "--max-num-seq needs a value" in line(f"{words} --max-num-seq").err
+
+
+def test_vllms_ranks_divide_the_memory_of_a_shared_gpu_and_start_in_turn(cli, line, started):
+    def shares(words, file=None):
+        ranks = line(f"--engine vllm --share-devices {words}", file, CUDA_VISIBLE_DEVICES="0,1").ranks
+        return [flags(rank).get("--gpu-memory-utilization") for rank in ranks]
+
+    assert shares("--dp 3") == ["0.45", None, "0.45"]
+    assert shares("--dp 4", "gpu_memory_utilization: 0.2") == ["0.2"] * 4
+    assert shares("--device-ids 0", "models: [{model: a}, {model: b, dp: 2}]") == ["0.3"] * 3
+    for more in ([], ["--start-concurrency", 2]):
+        cli("serve", "--engine", "vllm", "--share-devices", *more, **FOUR)
+    assert [cfg.start_concurrency for cfg in started] == [1, 2]
+
+
 def test_a_short_flag_means_what_the_chosen_engine_means_by_it(line):
     assert line("a/b --engine vllm -dp 2 -n 2 -r 1").ranks[0]["rank"] == 1
     (rank,) = line("--engine llama -hf a/b --dp 1 -n 2 -np 3 -ngl 99").ranks
@@ -126,6 +145,7 @@ def test_dp_shares_a_models_experts_as_in_vllm(line, tmp_path, config, words, gr
             "our --cors-origins is set",
         ),
         ("--engine vllm", "tensor-parallel-size: 2", "--dp auto runs 4 copies"),
+        ("--engine fastdeploy --share-devices", None, "limit each rank's with --num-gpu-blocks-override"),
         ("--engine fastdeploy", "router: 127.0.0.1:9000", "router has no effect"),
         ("--engine fastdeploy", "ips: 203.0.113.1,203.0.113.2", "ips has no effect"),
         ("--engine fastdeploy", "pipeline_parallel_size: 2", "has no pipeline stages"),
@@ -234,7 +254,7 @@ def test_the_built_in_engine_refuses_what_would_change_its_answers(line, words, 
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("a/b --engine vllm --max-num-seq 4", "did you mean --max-num-seqs?"),
+        ("a/b --engine vllm --max-nun-seqs 4", "did you mean --max-num-seqs?"),
         ("a/b --engine vllm --dry", "did you mean --dry-run?"),
         ("a/b --engine vllm --gpu-memory-utilisation 0.9", "did you mean --gpu-memory-utilization?"),
         ("--engine vllm --dtype half a/b", "no model is named"),
@@ -271,10 +291,10 @@ def test_what_cannot_work_is_refused_with_the_remedy(line, words, said):
 
 
 def test_all_problems_are_reported_at_once(line):
-    words = "a/b --engine vllm -tp two --max-num-seq 4 --grpc --port"
+    words = "a/b --engine vllm -tp two --max-nun-seqs 4 --grpc --port"
     outcome = line(words, "dpp: 2\nseed: 1\nmax-model-len: long", FD_DP_ROUTING="best")
     heading, *problems = outcome.err.splitlines()
-    causes = "--tp", "--max-num-seq;", "--grpc", "--port", "line 1", "line 3", "FD_DP_ROUTING"
+    causes = "--tp", "--max-nun-seqs;", "--grpc", "--port", "line 1", "line 3", "FD_DP_ROUTING"
     assert heading == f"error: {len(causes)} problems:"
     assert [sum(cause in problem for problem in problems) for cause in causes] == [1] * len(causes)
 

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 from rich.console import Console
 
-from fastdeploy_dp.cli.status_view import HEADINGS, StatusSnapshot, as_text
+from fastdeploy_dp.cli.observe import HEADINGS, StatusSnapshot, as_text
 from harness.deployment import ROOT, free_port, wait_for
 from tests.cli.test_operate import description
 

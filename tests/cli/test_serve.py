@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from fastdeploy_dp import __version__
-from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag
+from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag, help_texts
+from fastdeploy_dp.known_engines import KNOWN_ENGINES
 
 ROOT = Path(__file__).parents[2]
 SECRET = "sk-hunter2"
@@ -164,6 +165,7 @@ def test_the_models_sampling_defaults_can_be_turned_off_on_vllm_too(plan):
 
 def test_help_lists_every_setting(cli):
     words = cli("serve", "--help-all").out.split()
+    assert all(name in help_texts()["engine"] for name in KNOWN_ENGINES)
     assert {name for name in (*SETTINGS, *ALIASES) if flag(name) not in words} == {
         "own_ranks",
         "cluster_secret",

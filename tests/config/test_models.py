@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from fastdeploy_dp import Config, ConfigError
 from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.models import model_configs
 from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.settings import model_configs
 from fastdeploy_dp.config.sources import load_config
 
 HOST = Host("host", tuple("0123"), 4, 1 << 40, tuple("01234567"))

@@ -173,6 +173,13 @@ def test_api_ports(given_settings, ports):
     assert make_plan(Config(dp=2, **given_settings), CPU).api_ports == ports
 
 
+@pytest.mark.parametrize(("dp", "cores", "counts"), [(8, 64, [2, 4]), (8, 8, [1, 2]), (64, 128, [8, 8])])
+def test_an_external_engine_gets_more_api_servers(dp, cores, counts):
+    host = replace(CPU, core_quota=cores)
+    plans = [make_plan(Config(dp=dp, engine=engine, device="cpu"), host) for engine in ("paddle", "vllm")]
+    assert [len(plan.api_ports) for plan in plans] == counts
+
+
 SPLIT = {"dp": 3, "splitwise_role": "prefill"}
 
 
@@ -228,7 +235,8 @@ def test_a_launcher_may_hold_any_of_the_ranks_or_none():
         (2, 1, ("2", "3")),
     ]
     assert make_plan(replace(cfg, own_ranks=(), tp=8), CPU).ranks == ()
-    assert len(make_plan(replace(cfg, own_ranks=()), replace(CPU, core_quota=64)).api_ports) == 2
+    head = make_plan(replace(cfg, own_ranks=()), replace(CPU, core_quota=64))
+    assert (len(head.api_ports), head.notice) == (4, None)
     with pytest.raises(ConfigError, match="each rank once"):
         make_plan(replace(cfg, own_ranks=(1, 1)), GPU)
 

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from fastdeploy_dp import StartupError
+from fastdeploy_dp import Config, ConfigError, StartupError
+from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.host import survey as survey_module
 from fastdeploy_dp.host.survey import core_limits, memory_left, survey
 
@@ -55,6 +56,7 @@ def test_the_tightest_group_sets_the_limits(tmp_path, monkeypatch):
 def nvidia_smi(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(survey_module, "AMD_DRIVER", tmp_path / "kfd")
 
     def install(program):
         (file := tmp_path / "nvidia-smi").write_text(f"#!{sys.executable}\n{program}\n")
@@ -65,7 +67,27 @@ def nvidia_smi(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("nvidia_smi")
 def test_no_driver_means_no_accelerators():
-    assert survey().accelerators == ()
+    assert survey().accelerators == () and survey().gpu_problem is None
+
+
+def test_gpus_that_cannot_be_listed_are_not_taken_for_none(nvidia_smi, tmp_path, monkeypatch):
+    nvidia_smi("raise SystemExit('Driver/library version mismatch')")
+    with pytest.raises(ConfigError, match=r"version mismatch'; repair the driver.* or use --device cpu"):
+        make_plan(Config(engine="vllm"), survey())
+    assert "running on the CPU: nvidia-smi fails" in make_plan(Config(), survey()).notice
+    assert make_plan(Config(engine="vllm", device="cpu"), survey()).notice is None
+    (tmp_path / "kfd").touch()
+    with pytest.raises(ConfigError, match="name them in HIP_VISIBLE_DEVICES"):
+        make_plan(Config(engine="vllm"), survey())
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2,3")
+    assert [rank.devices for rank in make_plan(Config(engine="vllm"), survey()).ranks] == [("2",), ("3",)]
+
+
+def test_the_driver_is_asked_once(nvidia_smi, tmp_path):
+    nvidia_smi(f"print(0); open('{tmp_path}/calls', 'a').write('x')")
+    assert (
+        survey().accelerators == survey().accelerators == ("0",) and (tmp_path / "calls").read_text() == "x"
+    )
 
 
 def test_the_sound_gpus_are_listed_although_one_has_fallen_off(nvidia_smi):

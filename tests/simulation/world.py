@@ -63,7 +63,7 @@ def _node(layout, index, changes=()):
 
 
 def _loaded(cfg):
-    return LoadedConfig(Sources(None, {}, [], {}), cfg, {})
+    return LoadedConfig(Sources(), cfg)
 
 
 class FakeLauncher:

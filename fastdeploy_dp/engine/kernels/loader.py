@@ -7,7 +7,7 @@ import ctypes
 from collections.abc import Mapping
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.config.quantization import uses_int8
+from fastdeploy_dp.config.builtin_options import uses_int8
 from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.interface import Kernels
 from fastdeploy_dp.engine.weights import Matrix

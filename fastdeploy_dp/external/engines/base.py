@@ -13,7 +13,7 @@ from fastdeploy_dp.config.devices import device_variable
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config, RoleConfig
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.options.rules import EngineOptions
+from fastdeploy_dp.external.options import EngineOptions
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
 from fastdeploy_dp.ipc.proxy import StrategyName

@@ -4,9 +4,8 @@ import re
 
 from fastdeploy_dp.config.settings import Config, flag, parse_setting
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.arguments import format_ports
 from fastdeploy_dp.external.engines.base import EngineAdapter, Launch, LaunchContext
-from fastdeploy_dp.external.options.rules import EngineOptions, Translation
+from fastdeploy_dp.external.options import Draft, EngineOptions, format_ports
 
 # Matches {port}, but neither JSON such as {"a": 1} nor a shell's ${NAME}.
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
@@ -14,17 +13,15 @@ _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 _TEMPLATE_SETTINGS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "quantization", "pp")
 
 
-def _interpret(translation: Translation) -> None:
-    template = " ".join(translation["engine_command"])
+def _interpret(draft: Draft) -> None:
+    template = " ".join(draft["engine_command"])
     for name in _TEMPLATE_SETTINGS:
-        if name in translation.settings and f"{{{name}}}" not in template:
-            translation.notes.append(
-                f"{flag(name)} does not reach the server; use {{{name}}} in --engine-command"
-            )
+        if name in draft.settings and f"{{{name}}}" not in template:
+            draft.notes.append(f"{flag(name)} does not reach the server; use {{{name}}} in --engine-command")
     # {model} is a folder that we download, and a server would ignore its --revision for that.
-    arguments = (*translation["engine_command"], *translation["engine_args"])
+    arguments = (*draft["engine_command"], *draft["engine_args"])
     if "{model}" in template and (revision := EngineOptions().given("revision", {}, arguments)):
-        translation.settings.setdefault("revision", parse_setting("revision", revision))
+        draft.settings.setdefault("revision", parse_setting("revision", revision))
 
 
 class CommandAdapter(EngineAdapter):

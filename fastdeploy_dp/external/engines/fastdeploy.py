@@ -12,7 +12,6 @@ import yaml
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.arguments import as_arguments, format_ports
 from fastdeploy_dp.external.engines.base import (
     EngineAdapter,
     Json,
@@ -28,6 +27,7 @@ from fastdeploy_dp.external.engines.fastdeploy_options import (
     check_extra_ports,
     extra_ports,
 )
+from fastdeploy_dp.external.options import as_arguments, format_ports
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
 from fastdeploy_dp.ipc.proxy import StrategyName

@@ -11,14 +11,7 @@ from typing import Any
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import Config, flag
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.options.rules import (
-    EngineOptions,
-    Interpreted,
-    Rule,
-    Translation,
-    Unused,
-    same_settings,
-)
+from fastdeploy_dp.external.options import Draft, EngineOptions, Interpreted, Rule, Unused, same_settings
 from fastdeploy_dp.ipc.addresses import family_of
 
 # Each rank gets its entry of the option's plural, such as `metrics_ports`, or else this port plus its number.
@@ -38,44 +31,49 @@ _LAYOUT: dict[str, Rule] = {
 _WEIGHTS: dict[str, Rule] = {**same_settings("model", "revision"), "config": Interpreted()}
 
 
-def _interpret(translation: Translation) -> None:
-    if "ips" in translation.options:
-        _find_place_in_ips(translation)
-    count = translation.options.pop("num_servers", None)
-    if translation.options.pop("args", None) or count:
-        _one_server_per_rank(translation, count)
-    _drop_short_port_lists(translation)
+def _interpret(draft: Draft) -> None:
+    if "ips" in draft.options:
+        _find_place_in_ips(draft)
+    count = draft.options.pop("num_servers", None)
+    if draft.options.pop("args", None) or count:
+        _one_server_per_rank(draft, count)
+    _drop_short_port_lists(draft)
+    if draft["share_devices"] and not OPTIONS.given(
+        "num_gpu_blocks_override", draft.options, draft["engine_args"]
+    ):
+        draft.notes.append(
+            "FastDeploy's first rank on a shared GPU takes all the memory for its KV cache; "
+            "limit each rank's with --num-gpu-blocks-override"
+        )
 
 
-def _drop_short_port_lists(translation: Translation) -> None:
+def _drop_short_port_lists(draft: Draft) -> None:
     """FastDeploy picks free ports if a list has fewer than there are ranks."""
-    ranks = 0 if translation["dp"] == "auto" else translation["dp"] // translation["nnodes"]
+    ranks = 0 if draft["dp"] == "auto" else draft["dp"] // draft["nnodes"]
     for name in ("engine_worker_queue_port", "cache_queue_port"):
-        if 0 < len(translation[name]) < ranks:
-            del translation.settings[name]
-            translation.notes.append(
-                f"{flag(name)} has no effect: it lists too few ports, so we choose free ones"
-            )
+        if 0 < len(draft[name]) < ranks:
+            del draft.settings[name]
+            draft.notes.append(f"{flag(name)} has no effect: it lists too few ports, so we choose free ones")
 
 
 def addresses_in(ips: object) -> tuple[str, ...]:
     return values.checked("--ips", values.list_of(values.host), ips, quote=True)
 
 
-def _find_place_in_ips(translation: Translation) -> None:
+def _find_place_in_ips(draft: Draft) -> None:
     """FastDeploy runs the same line on every node, and each finds its number by its own address."""
-    settings, ips = translation.settings, addresses_in(translation.options["ips"])
+    settings, ips = draft.settings, addresses_in(draft.options["ips"])
     own = next(filter(_is_own_address, ips), None)
     if "nnodes" not in settings and "head" not in settings:
         if own is None and "node_rank" not in settings:
-            translation.notes.append("ips has no effect: it lists no address of this host; give --node-rank")
+            draft.notes.append("ips has no effect: it lists no address of this host; give --node-rank")
             return
         settings["nnodes"] = len(ips)
-    if translation["nnodes"] == 1:
-        translation.notes.append("ips has no effect on one node")
-    elif translation["nnodes"] == len(ips) and "head" not in settings:
+    if draft["nnodes"] == 1:
+        draft.notes.append("ips has no effect on one node")
+    elif draft["nnodes"] == len(ips) and "head" not in settings:
         settings.setdefault("node_rank", ips.index(own) if own else 0)
-        translation.default_head(ips[0])
+        draft.default_head(ips[0])
 
 
 def _is_own_address(address: str) -> bool:
@@ -85,19 +83,16 @@ def _is_own_address(address: str) -> bool:
     return False
 
 
-def _one_server_per_rank(translation: Translation, count: object) -> None:
-    settings = translation.settings
-    servers = values.checked("--num-servers", values.integer(1), count or len(translation["ports"]) or 2)
+def _one_server_per_rank(draft: Draft, count: object) -> None:
+    settings = draft.settings
+    servers = values.checked("--num-servers", values.integer(1), count or len(draft["ports"]) or 2)
     if servers == len(_MULTI_SERVER_PORTS) and "port" not in settings:
         settings.setdefault("ports", _MULTI_SERVER_PORTS)
     settings["multi_api_server"] = True
-    if translation.is_engine_line and translation["dp"] == 1:  # the default of `serve MODEL`
+    if draft.is_engine_line and draft["dp"] == 1:  # the default of `serve MODEL`
         del settings["dp"]
-    total = servers * translation["nnodes"]
-    if settings.setdefault("dp", total) not in (total, "auto") or len(translation["ports"]) not in (
-        0,
-        servers,
-    ):
+    total = servers * draft["nnodes"]
+    if settings.setdefault("dp", total) not in (total, "auto") or len(draft["ports"]) not in (0, servers):
         raise ConfigError(
             f"--num-servers {servers} must equal the number of --ports, and this node's share of "
             "--data-parallel-size; make them agree"
@@ -151,6 +146,16 @@ OPTIONS = EngineOptions(
     _ENDPOINT | _LAYOUT | _WEIGHTS,
     {"-tp": "tensor_parallel_size", "-dp": "data_parallel_size"},
     takes_abbreviations=True,
+    also_ours=(
+        *(
+            "max_model_len",
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "quantization",
+            "enable_expert_parallel",
+        ),
+        *("reasoning_parser", "max_concurrency", "scheduler_name", "cache_transfer_protocol"),
+    ),
     adds_up_keys=True,
     interpret=_interpret,
 )

@@ -8,7 +8,6 @@ import msgspec
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.arguments import as_arguments, flags_in, format_ports
 from fastdeploy_dp.external.engines.base import (
     EngineAdapter,
     Json,
@@ -18,7 +17,14 @@ from fastdeploy_dp.external.engines.base import (
     SamplingDefaults,
     UnsupportedField,
 )
-from fastdeploy_dp.external.options.rules import Applied, EngineOptions, Refused, same_settings
+from fastdeploy_dp.external.options import (
+    Applied,
+    EngineOptions,
+    Refused,
+    as_arguments,
+    format_ports,
+    same_settings,
+)
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.proxy import StrategyName
 
@@ -44,6 +50,9 @@ _OPTIONS = EngineOptions(
         "-hfr": "hf_repo",
         "-a": "alias",
         "-np": "parallel",
+        "-cram": "cache_ram",
+        "-n": "n_predict",
+        "--predict": "n_predict",
     },
 )
 
@@ -100,8 +109,8 @@ class LlamaServerAdapter(EngineAdapter):
             "cache_ram": 0 if cfg.api_key_file else None,
         }
         ours = ("otlp_traces_endpoint", "download_dir")  # we act on these, and it would refuse to start
-        host_cache = _given(context, "-cram", "--cache-ram") or str(options["cache_ram"])
-        limit = _given(context, "-n", "--predict", "--n-predict") or ""
+        host_cache = _given(context, "cache_ram") or str(options["cache_ram"])
+        limit = _given(context, "n_predict")
         return Launch(
             list(as_arguments(options)),
             {name: value for name, value in cfg.engine_options.items() if name not in ours},
@@ -200,10 +209,9 @@ def _name_of(tool: object) -> object:
     return None
 
 
-def _given(context: LaunchContext, *spellings: str) -> str | None:
-    """The user's value for one of its flags."""
-    flags = flags_in([*as_arguments(context.cfg.engine_options), *context.user_args])
-    return next(filter(None, map(flags.get, spellings)), None)
+def _given(context: LaunchContext, name: str) -> str:
+    """The user's value for one of its options, or else empty."""
+    return str(_OPTIONS.given(name, context.cfg.engine_options, context.user_args) or "")
 
 
 ADAPTER = LlamaServerAdapter()

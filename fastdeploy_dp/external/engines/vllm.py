@@ -15,7 +15,6 @@ from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import FIT_LENGTH, split_address
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.arguments import as_arguments, format_ports, split_flags
 from fastdeploy_dp.external.engines.base import (
     EngineAdapter,
     Json,
@@ -30,7 +29,9 @@ from fastdeploy_dp.external.engines.vllm_options import (
     FORMATS_THAT_WE_DOWNLOAD,
     OPTIONS,
     PLAIN_SWITCHES,
+    memory_share,
 )
+from fastdeploy_dp.external.options import as_arguments, format_ports, split_flags
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
 from fastdeploy_dp.ipc.proxy import StrategyName
@@ -85,6 +86,7 @@ class VllmAdapter(EngineAdapter):
             "max_num_seqs": cfg.max_num_seqs,
             "max_num_batched_tokens": cfg.max_num_batched_tokens,
             "quantization": cfg.quantization,
+            "gpu_memory_utilization": memory_share(context.cfg, plan, context.user_args),
             "enable_expert_parallel": cfg.enable_expert_parallel or None,
         }
         if context.shares_experts:

@@ -13,7 +13,7 @@ from fastdeploy_dp.config.keys import nearest
 from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
-from fastdeploy_dp.external.options.translate import chosen_engine, translate_config
+from fastdeploy_dp.external.settings import chosen_engine, translate_config
 
 T = TypeVar("T")
 

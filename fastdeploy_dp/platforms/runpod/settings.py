@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastdeploy_dp.config import values
-from fastdeploy_dp.config.container_variables import read_variable
 from fastdeploy_dp.config.sources import Presets
+from fastdeploy_dp.config.values import read_variable
 from fastdeploy_dp.errors import ConfigError
 
 QUEUE_VARIABLE = "RUNPOD_WEBHOOK_GET_JOB"

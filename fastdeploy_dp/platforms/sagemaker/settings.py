@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fastdeploy_dp.config import values
-from fastdeploy_dp.config.container_variables import read_variable
 from fastdeploy_dp.config.keys import canonical
 from fastdeploy_dp.config.settings import SETTINGS, Config, parse_setting
 from fastdeploy_dp.config.sources import Presets
+from fastdeploy_dp.config.values import read_variable
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 

@@ -9,16 +9,16 @@ from unittest import mock
 
 import pytest
 
-from fastdeploy_dp.cli.deployment_flags import deployment_config
 from fastdeploy_dp.cli.parser import Parser
-from fastdeploy_dp.cli.serve import read_serve_flags
+from fastdeploy_dp.cli.serve import read_serve_line
 from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.keys import canonical, misspelt
 from fastdeploy_dp.config.plan import make_plan
-from fastdeploy_dp.config.settings import SETTINGS
+from fastdeploy_dp.config.settings import SETTINGS, flag
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines.vllm_options import OPTIONS, PLAIN_SWITCHES
 from fastdeploy_dp.external.launch import preview_commands
+from fastdeploy_dp.external.options import Flag
 from tests.external.real import engine_choice
 
 pytestmark = pytest.mark.skipif(engine_choice.NAME != "vllm", reason="run `make test-vllm`")
@@ -95,9 +95,9 @@ OF_THE_PLAN = {
 
 
 def plan_line(words):
-    args = read_serve_flags(Parser("serve", "a test"), [*words, "--engine", "vllm", "--dry-run"])
+    line = read_serve_line(Parser("serve", "a test"), [*words, "--engine", "vllm", "--dry-run"])
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(NODE.accelerators)):
-        cfg = deployment_config(args).cfg
+        cfg = line.load().cfg
     plan = make_plan(cfg, NODE)
     commands = [each.command[1:] for each in preview_commands(cfg, plan)]
     for command in commands:
@@ -177,7 +177,8 @@ def test_none_of_vllms_flags_is_taken_for_a_misspelling(vllm):
 
 def test_our_table_agrees_with_vllms_flags(vllm):
     flags = {each["name"]: each for each in vllm[2]}
-    assert OPTIONS.rules.keys() <= flags.keys()
+    assert {*OPTIONS.rules, *OPTIONS.also_ours} <= flags.keys()
+    assert [name for name in flags if OPTIONS.name_of(Flag((flag(name),))) != name] == []
     short = {
         spelling: name for name, each in flags.items() for spelling in each["spellings"] if spelling[1] != "-"
     }

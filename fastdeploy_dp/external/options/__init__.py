@@ -1,1 +1,0 @@
-"""Reads the options that users wrote for an external engine, and turns some of them into our settings."""
