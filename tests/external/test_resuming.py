@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.engines.base import SamplingDefaults
 from fastdeploy_dp.external.failover import resume
+from fastdeploy_dp.external.streams import relay
 from tests.external import scripted
 from tests.external.answers import assemble
 from tests.external.scripted import ScriptedEngine, encode_stream, receive
@@ -24,7 +25,7 @@ PROMPT = [900, 901]
 THOUGHT = ["<think>", "Let", " me", " see", "</think>"]
 TEXT = ["It", " is", ' "finish_reason":"', " fine"]
 FIRST_CALL = ["<call>", "{", "name:look", "arguments:[1", "arguments:, 2]", "}", "</call>"]
-SECOND_CALL = ["<call>", "{", "name:find", "arguments:[3]", "}", "</call>"]
+SECOND_CALL = ["<call>", "{", "name:find", "arguments:[3", "arguments:, 4", "arguments:]", "}", "</call>"]
 PIECES = list(dict.fromkeys([*THOUGHT, *TEXT, *FIRST_CALL, *SECOND_CALL, " else", "<end>"]))
 TOKENIZER = SimpleNamespace(detokenize=lambda ids: "".join(PIECES[token] for token in ids))
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream_options": {"include_usage": True}}
@@ -319,6 +320,19 @@ def test_the_text_of_a_resumed_stream_is_passed_on_unparsed_with_the_first_id(mo
     assert received.strategies == [strategy] * 2 and whole(received) == whole(receive(engine, CHAT))
     assert len({event["id"] for event in received.events}) == 1
     assert len(parsed) < 20 + (150 if strategy == "replay" else 0)
+
+
+@pytest.mark.parametrize("has_plugin", [False, True])  # with it, calls are not held back
+@pytest.mark.parametrize("breaks", [[], [3]])
+def test_the_arguments_of_a_call_are_passed_on_unparsed(monkeypatch, has_plugin, breaks):
+    parsed, parse = [], relay.parse_event
+    for module in (relay, resume):
+        monkeypatch.setattr(module, "parse_event", lambda raw: parsed.append(raw) or parse(raw))
+    script = [*TEXT, "<call>", "{", "name:find", "arguments:[3", *["arguments:, 4"] * 200, "arguments:]", "}"]
+    received = receive(engine_for(VLLM, script, has_plugin=has_plugin), CHAT | TOOLS, breaks)
+    assert assemble(received.events)[0]["calls"] == [("find", "[3" + ", 4" * 200 + "]")]
+    assert not any(choice.get("token_ids") for event in received.events for choice in event["choices"])
+    assert len(parsed) < 20
 
 
 @pytest.mark.parametrize("finished", [1, 2])

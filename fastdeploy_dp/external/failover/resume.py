@@ -25,7 +25,7 @@ from fastdeploy_dp.external.streams.events import (
     prompt_id_holder,
     token_ids,
 )
-from fastdeploy_dp.external.streams.relay import CompletionRelay, text_marker
+from fastdeploy_dp.external.streams.relay import CompletionRelay, find_marker
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.openai_wire import DONE_EVENT
 from fastdeploy_dp.ipc.proxy import StrategyName
@@ -91,7 +91,7 @@ class ResumingRelay(CompletionRelay):
             for event in stitcher.stitch_length_limit():
                 self._pass_on(event)
             return stitcher.whole_usage({"completion_tokens": 0})
-        self._parser, self._is_between_events, self._text_marker = SseParser(), True, None
+        self._parser, self._is_between_events, self._marker = SseParser(), True, None
         self._new_usage: Json | None = None
         finished_before = self._finished_choices
         await send(continuation.path, continuation.body, self.feed)
@@ -99,12 +99,12 @@ class ResumingRelay(CompletionRelay):
             raise IncompleteAnswer("the stream ended without a finish reason")
         return stitcher.whole_usage(self._new_usage)
 
-    def _send_if_text(self, raw: bytes) -> bool:
+    def _take_unparsed(self, raw: bytes) -> bool:
         for theirs, ours in self._renames:
             raw = raw.replace(theirs, ours)
-        is_sent = CompletionRelay._send_if_text(self, raw)  # quicker than super()
-        self._unparsed_events += is_sent
-        return is_sent
+        is_taken = CompletionRelay._take_unparsed(self, raw)  # quicker than super()
+        self._unparsed_events += is_taken
+        return is_taken
 
     def _read(self, raw: bytes) -> bool:
         stitcher = self._stitcher
@@ -120,15 +120,15 @@ class ResumingRelay(CompletionRelay):
         if any(has_output(choice) or token_ids(choice) for choice in choices):
             self._note_progress()  # also while the engine only repeats itself
         self.extra.drop_reasoning(event)
-        is_plain, self._text_marker = not (usage or prompt_id_holder(event)), None
+        is_plain, self._marker = not (usage or prompt_id_holder(event)), None
         for stitched in stitcher.stitch(event):
             self._pass_on(stitched)
             if stitcher.is_stopped:
                 return True
-        if self._text_marker and is_plain and (renames := stitcher.renames(raw, event)) is not None:
-            self._renames, self._text_marker = renames, text_marker(raw, choices[0])
+        if self._marker and is_plain and (renames := stitcher.renames(raw, event)) is not None:
+            self._renames, self._marker = renames, find_marker(raw, choices[0])
         else:
-            self._text_marker = None
+            self._marker = None
         return False
 
     def _pass_on(self, event: Json) -> None:

@@ -84,6 +84,8 @@ class Stitcher:
         has_same_shape = request.is_chat == (self._continuation.path == CHAT) and request.choices == 1
         if not (is_joined and has_same_shape) or request.wants_logprobs or not request.has_separate_choices:
             return None
+        if self._earlier_calls and delta_of(event["choices"][0]).get("tool_calls"):  # its index is shifted
+            return None
         renames = []
         for name, ours in envelope.items():
             if event.get(name) != ours:

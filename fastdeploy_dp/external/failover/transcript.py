@@ -27,9 +27,10 @@ from fastdeploy_dp.external.streams.events import (
 from fastdeploy_dp.ipc.proxy import Protection
 from fastdeploy_dp.ipc.sse import SseParser
 
-BLOCK_CHUNKS = 64
+BLOCK_BYTES = 16 << 10
 # Events repeat most of their bytes, so this holds about a million tokens.
 MAX_COMPRESSED_BYTES = 16 << 20
+_WINDOW_BITS = -14  # negative for no checksum
 # A comment among the kept events. It says that the event before it completed a tool call.
 CALL_IS_WHOLE = b": whole call"
 _ENVELOPE_FIELDS = ("id", "object", "created", "model")  # the same in every event of an answer
@@ -169,7 +170,7 @@ class SentEvents:
         self.protection: Protection | None = None  # None until an attempt has said
         self._blocks: list[bytes] = []
         self._compressed_bytes = 0
-        self._latest: list[bytes] = []
+        self._latest = bytearray()
 
     def protect(self, mode: Protection) -> None:
         """Events are dropped while there is no protection, so a stream cannot regain it."""
@@ -178,21 +179,23 @@ class SentEvents:
 
     def add(self, events: bytes) -> None:
         self.has_any = True
-        self._latest.append(events)
-        if len(self._latest) == BLOCK_CHUNKS:
+        self._latest += events
+        if len(self._latest) > BLOCK_BYTES:
             self._compress()
 
     def _compress(self) -> None:
-        latest, self._latest = self._latest, []
+        latest, self._latest = self._latest, bytearray()
         if self.protection == "none" or self._compressed_bytes > MAX_COMPRESSED_BYTES:
             self.protection, self._blocks = "none", []
         else:
-            self._blocks.append(zlib.compress(b"".join(latest), 1))
+            # Each event repeats the one before, so a small window is enough. It is far quicker to set up.
+            compressor = zlib.compressobj(level=1, wbits=_WINDOW_BITS, memLevel=5)
+            self._blocks.append(compressor.compress(latest) + compressor.flush())
             self._compressed_bytes += len(self._blocks[-1])
 
     async def transcript(self) -> Transcript:
-        transcript, latest = Transcript(), b"".join(self._latest)
+        transcript, latest = Transcript(), bytes(self._latest)
         for block in list(self._blocks):
-            transcript.read(zlib.decompress(block))
+            transcript.read(zlib.decompress(block, _WINDOW_BITS))
             await asyncio.sleep(0)  # a long answer takes long to read, and other streams must go on
         return transcript.read(latest)

@@ -60,7 +60,10 @@ class ExtraFields:
             return None
         if self._hides_usage_field:
             raw = encode_event(event | {"usage": None})
-        return self.hidden_ids.sub(NO_IDS, raw) if self.hidden_ids else raw
+        return self.hide_ids(raw)
+
+    def hide_ids(self, events: bytes) -> bytes:
+        return self.hidden_ids.sub(NO_IDS, events) if self.hidden_ids else events
 
 
 NO_IDS = b's":null'

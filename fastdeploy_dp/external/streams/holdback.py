@@ -7,7 +7,7 @@ Whatever the client has received must be a point from which another rank can res
 - The event with the finish reason, until the stream ends. A choice that moves is thus always unfinished.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.streams.events import delta_of, has_output, token_ids
@@ -15,10 +15,12 @@ from fastdeploy_dp.external.streams.events import delta_of, has_output, token_id
 OPENING_TOKENS = 2  # how many tokens must match for us to recognize the start of another call
 
 
-class ChoiceEvent(NamedTuple):
+@dataclass(slots=True)
+class ChoiceEvent:
     raw: bytes
     parsed: Json
     choice: Json  # empty if the event has none
+    sequel: list[bytes] = field(default_factory=list)  # unparsed events after it, with more of its arguments
 
 
 class Holdback:

@@ -1,7 +1,7 @@
 """Passes the events of a chat or text completion on to the API server.
 
-Most streams never move, so most events are not parsed. An event that only adds text is recognized by a few
-searches in its bytes. We keep those bytes, and read them only if the stream must resume.
+Most streams never move, so most events are not parsed. An event that only adds text, or more of a tool call's
+arguments, is recognized by a few searches in its bytes. We keep those, and read them if the stream moves.
 """
 
 import asyncio
@@ -31,8 +31,12 @@ from fastdeploy_dp.external.strict_calls import check_calls, strict_schemas
 from fastdeploy_dp.ipc.openai_wire import DONE_EVENT
 from fastdeploy_dp.ipc.sse import EVENT_END, SseParser
 
-_QUOTE = ord('"')
-_FINISH_OR_CALL = re.compile(rb'on"(?:(?<="finish_reason"): ?"|(?<="function"))').search
+_QUOTE, _LF = b'"\n'
+_find_finishes_and_calls = re.compile(rb'on"(?:(?<="finish_reason"): ?"|(?<="function"))').findall
+_NULLS = rb'(?:"\w+": ?null, ?)*'
+_MORE_ARGUMENTS = re.compile(
+    rb'"tool_calls": ?\[\{%b"index": ?\d+, ?%b"function": ?\{%b"arguments": ?"' % (_NULLS, _NULLS, _NULLS)
+)
 
 
 class CompletionRelay:
@@ -67,8 +71,13 @@ class CompletionRelay:
         self._finish_reason: str | None = None
         self._finished_choices = 0
         self._usage: Json | None = None
-        # How the text of the next event is expected to begin, such as `"content":"`. None to parse it.
-        self._text_marker: bytes | None = None
+        # What is expected before the text of the next event, such as `"content":"`. None to parse that event.
+        self._marker: bytes | None = None
+        self._calls_in_marker = 0
+        self._held_sequel: list[bytes] | None = (
+            None  # gets the events that have the marker, if they must wait
+        )
+        self._strict_schemas = strict_schemas(request.body) if request else {}
         # It gets only the events that we parse, which is enough to tell what kinds of output there are.
         self._transcript = transcript or Transcript()
         self._has_done_event = False
@@ -77,10 +86,10 @@ class CompletionRelay:
     def feed(self, data: bytes) -> bool:
         """Takes the response's next bytes, and returns True at its end. Raises as `parse_event` does."""
         # Nearly always this is one whole event that adds text, and it need not even be split.
-        if self._is_between_events and data.find(b"\n") == len(data) - 2 and self._send_if_text(data):
+        if self._is_between_events and data.find(_LF) == len(data) - 2 and self._take_unparsed(data):
             return False
         for raw in self._parser.feed(data):
-            if not self._send_if_text(raw + EVENT_END) and self._read(raw):
+            if not self._take_unparsed(raw + EVENT_END) and self._read(raw):
                 return True
         self._is_between_events = data.endswith(EVENT_END)
         return False
@@ -92,24 +101,27 @@ class CompletionRelay:
             self._add(encode_event(event) if self.extra.drop_reasoning(event) else raw, event)
         return self._has_done_event
 
-    def _send_if_text(self, raw: bytes) -> bool:
-        """Sends an event on if it only adds text of the same kind as the last one."""
-        marker = self._text_marker
+    def _take_unparsed(self, raw: bytes) -> bool:
+        """Takes an event if it only adds to the same text or arguments as the last one."""
+        marker = self._marker
         if not (
             marker
-            and raw.endswith(EVENT_END)
+            and raw[-1] == _LF
             and (start := raw.find(marker)) > 0
             and raw[start + len(marker)] != _QUOTE
-            and not _FINISH_OR_CALL(raw)
+            and len(_find_finishes_and_calls(raw)) == self._calls_in_marker
         ):
             return False
         self._engine.progress_count += 1
-        self._sent.add(raw)
-        self._deliver(ids.sub(NO_IDS, raw) if (ids := self._hidden_ids) else raw, 1)
+        if self._held_sequel is None:
+            self._sent.add(raw)
+            self._deliver(ids.sub(NO_IDS, raw) if (ids := self._hidden_ids) else raw, 1)
+        else:
+            self._held_sequel.append(raw)
         return True
 
     def _add(self, raw: bytes, event: Json) -> None:
-        self._text_marker = None
+        self._marker = None
         self._usage = self._engine.adapter.usage(event) or self._usage
         choices = event.get("choices") or [{}]
         if len(choices) > 1:
@@ -124,9 +136,21 @@ class CompletionRelay:
         if not choice and self._finish_reason:
             self._ending.append(ChoiceEvent(raw, event, choice))
             return
-        self._hold(choice.get("index") or 0, ChoiceEvent(raw, event, choice))
-        if not (self.extra.need_parsing or any(held.events for held in self._holdbacks.values())):
-            self._text_marker = text_marker(raw, choice)
+        self._hold(choice.get("index") or 0, latest := ChoiceEvent(raw, event, choice))
+        if not self.extra.need_parsing:
+            self._expect_more_like(latest)
+
+    def _expect_more_like(self, event: ChoiceEvent) -> None:
+        is_held = any(holdback.events for holdback in self._holdbacks.values())
+        self._calls_in_marker = len(delta_of(event.choice).get("tool_calls") or ())
+        self._held_sequel = event.sequel if is_held else None
+        if not self._calls_in_marker:
+            self._marker = None if is_held else find_marker(event.raw, event.choice)
+        # The marker does not tell choices apart, and a strict tool's arguments are checked at the end.
+        elif (
+            self._request and self._request.choices == self._calls_in_marker == 1 and not self._strict_schemas
+        ):
+            self._marker = None if self._finish_reason else find_marker(event.raw, event.choice)
 
     def _note_progress(self) -> None:
         self.has_begun = True
@@ -156,12 +180,12 @@ class CompletionRelay:
             self._hold_timers[index] = loop.call_later(self._call_hold, self._stop_holding, holdback)
 
     def _stop_holding(self, holdback: Holdback) -> None:
-        holdback.holds_calls = False
+        holdback.holds_calls, self._marker = False, None
         if released := holdback.release_output():
             self._send(released)
 
     def _send(self, events: list[ChoiceEvent], *, ends_with_whole_call: bool = False) -> None:
-        raw = b"".join(event.raw + EVENT_END for event in events)
+        raw = b"".join(event.raw + EVENT_END + b"".join(event.sequel) for event in events)
         for event in events:
             self._transcript.record(event.parsed)
         if ends_with_whole_call:
@@ -172,8 +196,13 @@ class CompletionRelay:
         self._deliver(self._for_client(events), _count_tokens(events))
 
     def _for_client(self, events: list[ChoiceEvent]) -> bytes:
-        shown = (self.extra.hide(event.raw, event.parsed) for event in events)
-        return b"".join(raw + EVENT_END for raw in shown if raw)
+        pieces = []
+        for event in events:
+            if shown := self.extra.hide(event.raw, event.parsed):
+                pieces += [shown, EVENT_END]
+            if event.sequel:
+                pieces.append(self.extra.hide_ids(b"".join(event.sequel)))
+        return b"".join(pieces)
 
     def _update_protection(self) -> None:
         request = self._request
@@ -191,14 +220,14 @@ class CompletionRelay:
 
     def _finish(self, last_event: bytes, usage: Json | None) -> Ending:
         events = [event for held in self._holdbacks.values() for event in held.events] + self._ending
-        if self._request and (schemas := strict_schemas(self._request.body)):
+        if self._strict_schemas:
             for event in events:
                 self._transcript.record(event.parsed)
             cut_off = {
                 e.choice.get("index") or 0 for e in events if e.choice.get("finish_reason") == "length"
             }
             for index in self._transcript.choices.keys() - cut_off:
-                check_calls(schemas, self._transcript.choices[index].whole_calls)
+                check_calls(self._strict_schemas, self._transcript.choices[index].whole_calls)
         return Ending.of(
             self._finish_reason, usage, self._for_client(events) + last_event, _count_tokens(events)
         )
@@ -208,7 +237,10 @@ class CompletionRelay:
             timer.cancel()
 
 
-def text_marker(raw: bytes, choice: Json) -> bytes | None:
+def find_marker(raw: bytes, choice: Json) -> bytes | None:
+    """The bytes before the event's new text or arguments. None if it has neither, or begins a call."""
+    if delta_of(choice).get("tool_calls"):
+        return found[0] if (found := _MORE_ARGUMENTS.search(raw)) else None
     names = filter(delta_of(choice).get, TEXT_FIELDS)
     spellings = (b'"%b":%b"' % (name.encode(), space) for name in names for space in (b"", b" "))
     return next((marker for marker in spellings if marker in raw), None)
@@ -217,4 +249,5 @@ def text_marker(raw: bytes, choice: Json) -> bytes | None:
 def _count_tokens(events: list[ChoiceEvent]) -> int:
     """A lower bound, if the engine sends no ids. The usage at the stream's end corrects the total."""
     has_ids = any(token_ids(event.choice) for event in events)
-    return sum(len(token_ids(event.choice)) if has_ids else has_output(event.choice) for event in events)
+    parsed = sum(len(token_ids(event.choice)) if has_ids else has_output(event.choice) for event in events)
+    return parsed + sum(len(event.sequel) for event in events)
