@@ -10,8 +10,14 @@ import msgspec
 from fastdeploy_dp.checkpoint.answer_formats import TAGGED
 from fastdeploy_dp.checkpoint.template_fit import fit_messages
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError, describe_error
-from fastdeploy_dp.external.engines.base import Json
+from fastdeploy_dp.external.client import (
+    CONNECTION_ERRORS,
+    TASK_OF_ROUTE,
+    EngineClient,
+    EngineError,
+    describe_error,
+)
+from fastdeploy_dp.external.engines.base import Json, UnsupportedField
 from fastdeploy_dp.external.failover.resume import ResumingRelay, send_resumed_prompt
 from fastdeploy_dp.external.failover.strategies import CannotResume, needs_seed
 from fastdeploy_dp.external.failover.transcript import SentEvents
@@ -27,7 +33,6 @@ from fastdeploy_dp.external.streams.other_formats import OtherFormatRelay, opena
 from fastdeploy_dp.external.streams.relay import CompletionRelay
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.external.strict_calls import BrokenCall, check_calls, strict_schemas
-from fastdeploy_dp.external.warmup import check_task
 from fastdeploy_dp.ipc.openai_wire import (
     ABORT_REASONS,
     CHAT,
@@ -113,6 +118,37 @@ def _fitted_chat(fields: Json, engine: EngineClient) -> Json:
     return fitted
 
 
+def _adapted(request: EngineRequest, engine: EngineClient) -> EngineRequest:
+    """The request in this engine's terms. Raises EngineError for what it would accept, but not do."""
+    path, fields, tasks = request.path, request.fields, engine.info.tasks
+    if tasks and (task := TASK_OF_ROUTE.get(path)) and task not in tasks:
+        raise _refusal(f"this model cannot {task}; it was started to {' and '.join(tasks)}")
+    if engine.info.has_role:
+        fields = engine.adapter.without_transfer_fields(fields)
+    if path == CHAT:
+        fields = _fitted_chat(fields, engine)
+    if path in (CHAT, COMPLETIONS):
+        try:
+            fields = engine.adapter.adapt_request(fields, is_chat=path == CHAT)
+        except UnsupportedField as error:
+            raise _refusal(str(error), param=error.name, code="unsupported_parameter") from None
+    if fields == request.fields:
+        return request
+    return replace(request, fields=fields, body=msgspec.json.encode(fields))
+
+
+def _refusal(message: str, **details: str) -> EngineError:
+    error = {"message": message, "type": "invalid_request_error", **details}
+    return EngineError(400, msgspec.json.encode({"error": error}))
+
+
+def _with_one_call(answer: bytes) -> bytes:
+    parsed = msgspec.json.decode(answer, type=Json)
+    for choice in parsed["choices"]:
+        del (choice["message"].get("tool_calls") or [])[1:]
+    return msgspec.json.encode(parsed)
+
+
 class Attempt:
     """`sent` has what the client got from earlier attempts. This one resumes that, and adds its own events.
 
@@ -129,11 +165,6 @@ class Attempt:
         on_strategy: Callable[[StrategyName], None] = lambda name: None,
     ) -> None:
         adapter = engine.adapter
-        fields = adapter.without_transfer_fields(request.fields) if engine.info.has_role else request.fields
-        if request.path == CHAT:
-            fields = _fitted_chat(fields, engine)
-        if fields != request.fields:
-            request = replace(request, fields=fields, body=msgspec.json.encode(fields))
         self.request = request
         # True on a decode rank while a prefill rank is still working on the same request.
         self.awaits_prefill = request.registrations is not None and not request.is_prefill_leg
@@ -180,7 +211,7 @@ class Attempt:
     async def run(self, reserved_fields: Json | None = None) -> Ending | Failure:
         adapter = self._engine.adapter
         try:
-            check_task(self._engine, self.request.path)
+            self.request = _adapted(self.request, self._engine)
             self._overrides = self._own_fields() | (reserved_fields or {})
             ending = await self._forward()
         except EngineError as error:
@@ -305,6 +336,8 @@ class Attempt:
                 raise IncompleteAnswer("the engine aborted the request")
             if request.path == CHAT and not request.is_prefill_leg:
                 body = self._engine.adapter.corrected_chat_answer(request.fields, body)
+                if request.fields.get("parallel_tool_calls") is False:  # which not every engine honours
+                    body = _with_one_call(body)
                 messages = (
                     each.message for each in choices if each.message and each.finish_reason != "length"
                 )

@@ -12,11 +12,22 @@ import msgspec
 from fastdeploy_dp.external.engines.base import EngineAdapter, Json, SamplingDefaults
 from fastdeploy_dp.external.http import Connect, HttpClient, HttpResponse, OnEvents
 from fastdeploy_dp.external.pause import NO_WEIGHTS, Pause
+from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
 from fastdeploy_dp.ipc.proxy import StrategyName
 
 DEFAULT_TIMEOUT = 60.0
 HEALTH_TIMEOUT = 5.0
 CONNECTION_ERRORS = (OSError, asyncio.TimeoutError)
+TASK_OF_ROUTE = {
+    COMPLETIONS: "generate",
+    CHAT: "generate",
+    "/v1/embeddings": "embed",
+    "/v1/reward": "embed",  # FastDeploy serves both with one runner
+    "/v1/rerank": "rerank",
+    "/v1/score": "score",
+    "/classify": "classify",
+    "/pooling": "pool",
+}
 # The beginning of an error object. FastDeploy sends some of those with status 200.
 _ERROR_OBJECT = re.compile(rb'\{\s*(?:"error":\s*[{"]|"object":\s*"error")')
 _ERROR_TYPE = re.compile(rb'"type": ?"(\w{0,40}(?:error|Error))"')
@@ -120,13 +131,15 @@ class EngineClient:
     async def health_problem(self) -> str | None:
         """Why the health check fails, as a phrase like "cannot be reached". None if it passes.
 
-        A timeout is raised as asyncio.TimeoutError, because a slow engine is not necessarily a broken one.
-        An engine that says it is paused passes too, and `pause` shows that.
+        Raises asyncio.TimeoutError if it is slow, or says that it is, because such an engine may still work.
+        An engine that says it is paused passes, and `pause` shows that.
         """
         try:
             await self.fetch(self.health_path, timeout=HEALTH_TIMEOUT)
             self.pause.set(NO_WEIGHTS, False)
         except EngineError as error:
+            if error.status == self.adapter.slow_status:
+                raise asyncio.TimeoutError from None
             if error.status != self.adapter.paused_status:
                 return f"answers {self.health_path} with {error}"
             self.pause.set(NO_WEIGHTS, True)

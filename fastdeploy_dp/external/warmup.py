@@ -14,6 +14,7 @@ from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.client import (
     CONNECTION_ERRORS,
     HEALTH_TIMEOUT,
+    TASK_OF_ROUTE,
     EngineClient,
     EngineError,
     describe_error,
@@ -26,20 +27,18 @@ from fastdeploy_dp.ipc.sse import SseParser
 
 POLL_INTERVAL = 0.1
 FORCED_IDS = [97, 43, 71]  # any tokens that a model would not choose by itself
-# Task, path and body. An engine can do a task if it answers one of that task's requests.
-WARMUP_REQUESTS: list[tuple[str, str, Json]] = [
-    ("generate", COMPLETIONS, {"prompt": "Hi", "max_tokens": 1}),
-    ("generate", CHAT, {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}),
-    ("embed", "/v1/embeddings", {"input": "Hi"}),
-    ("rerank", "/v1/rerank", {"query": "Hi", "documents": ["Hi"]}),
-    ("score", "/v1/score", {"text_1": "Hi", "text_2": "Hi"}),
-    ("classify", "/classify", {"input": "Hi"}),
-    ("pool", "/pooling", {"input": "Hi"}),
-]
+# By route. An engine can do a task if it answers one of that task's requests.
+WARMUP_REQUESTS: dict[str, Json] = {
+    COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "/v1/embeddings": {"input": "Hi"},
+    "/v1/rerank": {"query": "Hi", "documents": ["Hi"]},
+    "/v1/score": {"text_1": "Hi", "text_2": "Hi"},
+    "/classify": {"input": "Hi"},
+    "/pooling": {"input": "Hi"},
+}
 # "pool" is for models that take a text on no other route, such as reward models.
 _INSTEAD_OF_POOL = {"generate", "embed", "classify"}
-# FastDeploy serves /v1/reward with the runner that also embeds.
-_TASK_OF_ROUTE = {path: task for task, path, _ in WARMUP_REQUESTS} | {"/v1/reward": "embed"}
 
 
 class ProbeRequest(NamedTuple):
@@ -99,7 +98,8 @@ async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeReques
     allowed = engine.info.tasks or engine.adapter.assumed_tasks
     tasks: dict[str, ProbeRequest] = {}
     failures = []
-    for task, path, fields in WARMUP_REQUESTS:
+    for path, fields in WARMUP_REQUESTS.items():
+        task = TASK_OF_ROUTE[path]
         is_needless = task in tasks or (task == "pool" and tasks.keys() & _INSTEAD_OF_POOL)
         if not is_needless and (task in allowed or not allowed):
             body = {"model": engine.info.models[0], **fields}
@@ -119,18 +119,6 @@ async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeReques
     if not tasks:
         raise StartupError(f"{engine.url} is up but fails every warm-up request; it answers {failures[0]}")
     return tasks
-
-
-def check_task(engine: EngineClient, path: str) -> None:
-    """Refuses, with an EngineError, a request that the engine would accept but its model cannot do."""
-    if not engine.info.tasks:
-        return
-    task = _TASK_OF_ROUTE.get(path)
-    if task and task not in engine.info.tasks:
-        message = f"this model cannot {task}; it was started to {' and '.join(engine.info.tasks)}"
-        raise EngineError(
-            400, msgspec.json.encode({"error": {"message": message, "type": "invalid_request_error"}})
-        )
 
 
 async def learn_stream_features(

@@ -48,7 +48,7 @@ def pair(deployments, kind):
 
 def test_a_body_reaches_the_engine_byte_for_byte(pair):
     image = '{"type":"image_url", "image_url":{"url":"data:image/png;base64,AAAA"}}'
-    more = '"tools":[{"type":"function"}], "response_format":{"type":"json_object"},"reasoning_effort":"low"'
+    more = '"tools":[{"type":"function"}], "response_format":{"type":"json_object"},"seed":  1'
     raw = f'{{"messages":[{{"role":"user","content":[{image}]}}], "x":{{"a":1.50}},{more},"max_tokens":2}}'
     assert pair.request("POST", CHAT, data=raw, headers={"x-request-id": "mine"}).ok
     assert (seen(pair, "body")[-1]["raw"], seen(pair, "body")[-1]["id"]) == (raw, "mine")
@@ -191,10 +191,24 @@ def test_an_engine_that_compiles_a_kernel_is_not_taken_for_frozen(pair, tmp_path
 @pytest.mark.parametrize("kind", ["fastdeploy"])
 def test_health_is_checked_while_the_counters_rise(pair):
     restarts, stream = pair.total("restarts"), held_stream(pair, 10, max_tokens=40)
-    pair.set_fault(f"health.{engine_pid(pair, stream.rank)}", 404)
-    assert "/health with 404" in pair.wait_healed(restarts + 1)[stream.rank]["last_error"]
+    pair.set_fault(f"health.{engine_pid(pair, stream.rank)}", 500)
+    assert "/health with 500" in pair.wait_healed(restarts + 1)[stream.rank]["last_error"]
     pair.clear_fault("hold")
     assert stream.whole()
+
+
+@pytest.mark.parametrize("kind", ["fastdeploy"])
+def test_the_404_of_a_long_step_is_judged_by_progress(pair):
+    stream = held_stream(pair, 10, max_tokens=40)
+    busy, idle = (engine_pid(pair, rank) for rank in (stream.rank, 1 - stream.rank))
+    restarts = pair.total("restarts")
+    for pid in (busy, idle):
+        pair.set_fault(f"health.{pid}", 404)
+    wait_for(lambda: pair.total("restarts") > restarts)  # the idle one, which shows no work
+    pair.clear_fault(f"health.{busy}")
+    pair.clear_fault("hold")
+    assert stream.whole() and engine_pid(pair, stream.rank) == busy
+    assert "no progress" in pair.ranks()[1 - stream.rank]["last_error"]
 
 
 @pytest.mark.parametrize("kind", ["vllm"])

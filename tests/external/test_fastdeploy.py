@@ -110,6 +110,33 @@ def test_a_chat_model_is_never_asked_for_an_embedding(replicas):
     assert replicas.get("/status").json()["tasks"] == ["generate"]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_field_that_it_would_ignore_is_refused_by_name(replicas, stream):
+    chat = {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    responses = {"input": "Hello", "tools": [{"type": "function", "name": "f"}]}
+    for path, body in ((CHAT, chat), ("/v1/responses", responses)):
+        answer = replicas.post(path, body | {"tool_choice": "required", "stream": stream})
+        error = answer.json()["error"]
+        assert (answer.status_code, error["code"]) == (400, "unsupported_parameter")
+        assert error["param"] == "tool_choice"
+    assert not any(entry["body"].get("tool_choice") == "required" for entry in seen(replicas, "body"))
+
+
+def test_what_coding_agents_send_by_default_is_served(replicas):
+    codex = {"input": "Hello", "tools": [{"type": "function", "name": "f"}], "max_output_tokens": 2}
+    codex |= {"tool_choice": "auto", "parallel_tool_calls": False, "reasoning": {"effort": "low"}}
+    assert "response.incomplete" in replicas.post("/v1/responses", codex | {"stream": True}).text
+    assert seen(replicas, "body", CHAT)[-1]["body"]["chat_template_kwargs"]["reasoning_effort"] == "low"
+    claude = {
+        "model": "toy",
+        "messages": HELLO,
+        "tools": [{"name": "f", "input_schema": {}}],
+        "max_tokens": 2,
+    }
+    claude |= {"max_tokens": 2, "thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
+    assert "message_stop" in replicas.post("/v1/messages", claude | {"stream": True}).text
+
+
 def test_its_own_defaults_and_the_name_default_apply(replicas):
     assert replicas.get("/v1/models/default").json()["max_model_len"] == 2048
     assert [replicas.complete(model=name, max_tokens=1).status_code for name in ("default", "other")] == [

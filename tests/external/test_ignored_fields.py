@@ -1,9 +1,18 @@
 """Fields that an engine would ignore are put in its own terms, or refused."""
 
+import asyncio
+import json
+
 import pytest
 
+from fastdeploy_dp import Config
+from fastdeploy_dp.external.attempt import Attempt, EngineRequest
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.engines.base import UnsupportedField
+from fastdeploy_dp.external.failover.transcript import SentEvents
+from fastdeploy_dp.external.http import HttpResponse
+from fastdeploy_dp.ipc.openai_wire import CHAT
+from tests.external.scripted import ScriptedEngine, receive
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 NAMED = {"type": "function", "function": {"name": "g"}}
@@ -62,7 +71,6 @@ def test_a_field_is_put_in_the_engines_own_terms(engine, body, changes):
     [
         ("fastdeploy", "tool_choice", "required"),
         ("fastdeploy", "tool_choice", NAMED),
-        ("fastdeploy", "parallel_tool_calls", False),
         ("fastdeploy", "continue_final_message", True),
         ("fastdeploy", "logit_bias", {"7": 100}),
         ("llama", "tool_choice", {"type": "function", "function": {"name": "absent"}}),
@@ -71,3 +79,21 @@ def test_a_field_is_put_in_the_engines_own_terms(engine, body, changes):
 def test_a_field_without_such_terms_is_refused_by_name(engine, name, value):
     with pytest.raises(UnsupportedField, match=f"^{name}: "):
         adapted(engine, {"tools": TOOLS, name: value})
+
+
+@pytest.mark.parametrize(("parallel", "names"), [(False, ["f"]), (True, ["f", "g"])])
+def test_only_the_first_call_is_passed_on_if_the_client_wants_one(parallel, names):
+    calls = [
+        {"index": n, "id": name, "function": {"name": name, "arguments": "{}"}} for n, name in enumerate("fg")
+    ]
+    choices = [*({"delta": {"tool_calls": [call]}} for call in calls), {"delta": {}, "finish_reason": "stop"}]
+    engine = ScriptedEngine(ENGINE_ADAPTERS["fastdeploy"], lambda *_: [{"choices": [c]} for c in choices])
+    body = {"messages": [], "tools": TOOLS, "parallel_tool_calls": parallel}
+    deltas = [event["choices"][0]["delta"] for event in receive(engine, body).events]
+    assert [call["id"] for delta in deltas for call in delta.get("tool_calls") or ()] == names
+
+    answer = json.dumps({"choices": [{"message": {"tool_calls": calls}, "finish_reason": "tool_calls"}]})
+    engine.request = lambda *_: asyncio.sleep(0, HttpResponse(200, "application/json", answer.encode()))
+    ending = asyncio.run(Attempt(EngineRequest.post(CHAT, body), engine, Config(), SentEvents(), None).run())
+    (choice,) = json.loads(ending.whole.body)["choices"]
+    assert [call["id"] for call in choice["message"]["tool_calls"]] == names

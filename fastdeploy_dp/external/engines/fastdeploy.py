@@ -44,7 +44,6 @@ _SERVER_ERRORS = (b'"timeout_error"', b'"server_error"', b'"internal_error"', b'
 # Fields that its requests lack and that we cannot put in other terms, with the values that ask for nothing.
 _IGNORED_FIELDS: dict[str, tuple[object, ...]] = {
     "tool_choice": ("auto", "none"),
-    "parallel_tool_calls": (True,),
     "functions": ([],),
     "continue_final_message": (False,),
     "add_generation_prompt": (True,),
@@ -257,8 +256,7 @@ class FastDeployAdapter(EngineAdapter):
             changes |= _chat_fields_in_own_terms(body)
         body = body | changes if changes else body
         for name, defaults in _IGNORED_FIELDS.items():
-            is_moot = name == "parallel_tool_calls" and not body.get("tools")
-            if body.get(name) not in (None, *defaults) and not is_moot:
+            if body.get(name) not in (None, *defaults):
                 raise UnsupportedField(name, "FastDeploy would ignore this value; leave it out")
         return body
 

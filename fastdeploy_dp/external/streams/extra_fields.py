@@ -17,6 +17,8 @@ class ExtraFields:
         self.hidden_ids = None  # matches the token ids in an event, unless the client asked for them
         self._hides_usage_event = self._hides_usage_field = self._hides_reasoning = False
         self._checks_ids = engine.adapter.may_skip_token_ids and request is not None
+        # Not every engine honours this field. vLLM, too, only leaves the later calls out.
+        self._hides_later_calls = request is not None and request.body.get("parallel_tool_calls") is False
         if request is None:
             return
         adapter, options = engine.adapter, request.body.get("stream_options") or {}
@@ -58,6 +60,10 @@ class ExtraFields:
         )
         if says_nothing and (self.hidden_ids or self._hides_reasoning):
             return None
+        if self._hides_later_calls and (calls := delta_of(choice).get("tool_calls")):
+            first = [call for call in calls if not call.get("index")]
+            event = event | {"choices": [choice | {"delta": choice["delta"] | {"tool_calls": first or None}}]}
+            raw = encode_event(event)
         if self._hides_usage_field:
             raw = encode_event(event | {"usage": None})
         return self.hide_ids(raw)
