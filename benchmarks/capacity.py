@@ -19,7 +19,7 @@ from benchmarks.gateway import paced_ranks
 from benchmarks.programs import Server
 from benchmarks.rig import Verdicts, deployed, random_prompt, session, until
 from fastdeploy_dp import Config
-from fastdeploy_dp.host.open_files import take_open_file_limit
+from fastdeploy_dp.host import take_open_file_limit
 from harness.deployment import wait_for
 
 MIB = 1 << 20

@@ -28,7 +28,7 @@ from fastdeploy_dp.config.settings import CLIENT, Config, flag, has_trait
 from fastdeploy_dp.config.sources import Presets
 from fastdeploy_dp.config.values import read_variable
 from fastdeploy_dp.errors import ConfigError, OperationError
-from fastdeploy_dp.host.open_files import take_open_file_limit
+from fastdeploy_dp.host import take_open_file_limit
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
 from fastdeploy_dp.procs.logs import printable
 

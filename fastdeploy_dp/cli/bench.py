@@ -21,7 +21,7 @@ from fastdeploy_dp.client.streams import StreamClient, StreamRecord, first_model
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import flag
 from fastdeploy_dp.errors import ConfigError, OperationError
-from fastdeploy_dp.host.open_files import take_open_file_limit
+from fastdeploy_dp.host import take_open_file_limit
 from fastdeploy_dp.procs.logs import printable
 
 DEFAULT_CONCURRENCY = 16

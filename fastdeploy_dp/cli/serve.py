@@ -14,8 +14,7 @@ from fastdeploy_dp.cli.launch_line import LaunchLine
 from fastdeploy_dp.cli.parser import Parser, variable, warn
 from fastdeploy_dp.cli.tables import print_table
 from fastdeploy_dp.config.credentials import check_access
-from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.plan import Plan, RankPlan, make_plan
+from fastdeploy_dp.config.plan import Host, Plan, RankPlan, make_plan
 from fastdeploy_dp.config.secrecy import masked, masked_command, masked_value
 from fastdeploy_dp.config.settings import RANK_COUNT, Config, model_configs, settings_with
 from fastdeploy_dp.config.sources import LoadedConfig
@@ -33,7 +32,7 @@ from fastdeploy_dp.experts.placement import (
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS, installed_engine
 from fastdeploy_dp.external.launch import EngineCommand, preview_commands
 from fastdeploy_dp.external.options import format_ports, split_flags
-from fastdeploy_dp.host.survey import survey
+from fastdeploy_dp.host import survey
 from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
 _EXAMPLES = """examples:

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from fastdeploy_dp.config.devices import device_variable
-from fastdeploy_dp.config.plan import Plan, RankPlan
+from fastdeploy_dp.config.plan import Plan, RankPlan, device_variable
 from fastdeploy_dp.config.settings import Config, flag
 from fastdeploy_dp.errors import ConfigError, Problems, StartupError
 from fastdeploy_dp.external.engines import adapter_for

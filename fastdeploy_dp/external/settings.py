@@ -31,7 +31,7 @@ from fastdeploy_dp.config.sources import LoadedConfig, Sources, read_file
 from fastdeploy_dp.errors import ConfigError, Problems
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS, installed_engine
 from fastdeploy_dp.external.options import Draft, EngineOptions, Interpreted, Refused
-from fastdeploy_dp.host.survey import visible_gpus
+from fastdeploy_dp.host import visible_gpus
 from fastdeploy_dp.known_engines import AUTO_ENGINE, BUILTIN_ENGINE
 
 _GGUF_MODEL = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)  # a file, or a hub name like a/b-GGUF:Q8_0

@@ -24,7 +24,7 @@ from fastdeploy_dp.gateway.http.connection import (
     prepare_listener,
 )
 from fastdeploy_dp.gateway.proxy.handler import ProxyHandler
-from fastdeploy_dp.host.open_files import connection_limit
+from fastdeploy_dp.host import connection_limit
 from fastdeploy_dp.ipc.control import MAX_LINE_BYTES, Membership, decode_membership, to_line
 from fastdeploy_dp.ipc.counters import NO_RANK, Column, open_body_counts, open_counters
 

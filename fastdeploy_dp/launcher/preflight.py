@@ -12,7 +12,7 @@ import psutil
 from fastdeploy_dp.config.plan import Plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS, connection_limit, take_open_file_limit
+from fastdeploy_dp.host import IDLE_CONNECTIONS, connection_limit, take_open_file_limit
 from fastdeploy_dp.ipc.control import CONTROL_SOCKET
 
 SHARED_BYTES_PER_SERVER = 1 << 20

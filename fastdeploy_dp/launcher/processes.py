@@ -13,7 +13,7 @@ from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, ApiSettings, R
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.errors import UserError
 from fastdeploy_dp.external.launch import Reservations
-from fastdeploy_dp.host.oom_kills import OomKills
+from fastdeploy_dp.host import OomKills
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.counters import GAUGES, open_body_counts, open_counters
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertPeer

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
+from fastdeploy_dp.cache_sizes import with_cache_sizes
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.checkpoint.download import HubAccess, local_folder, local_model
 from fastdeploy_dp.checkpoint.model_spec import read_spec, recommended_sampling
@@ -29,8 +30,7 @@ from fastdeploy_dp.external.launch import (
     with_resolved_paths,
 )
 from fastdeploy_dp.external.settings import translate_for_restart
-from fastdeploy_dp.host.memory import with_cache_sizes
-from fastdeploy_dp.host.paddle_build import check_paddle
+from fastdeploy_dp.host import check_paddle
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.cluster import Changes
 from fastdeploy_dp.ipc.control import Failed

@@ -17,8 +17,7 @@ from fastdeploy_dp.config.changes import (
     restarts_ranks,
 )
 from fastdeploy_dp.config.credentials import check_reload, read_credentials
-from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.plan import Host, make_plan
 from fastdeploy_dp.config.settings import (
     ALSO_ENGINE_OPTIONS,
     ENGINE_SETTINGS,

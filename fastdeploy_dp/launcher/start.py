@@ -11,8 +11,7 @@ import msgspec
 import numpy as np
 
 from fastdeploy_dp.config.credentials import read_credentials
-from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.plan import Plan
+from fastdeploy_dp.config.plan import Host, Plan
 from fastdeploy_dp.config.settings import MAX_RANKS, Config, model_configs
 from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.ipc.counters import open_body_counts, open_counters

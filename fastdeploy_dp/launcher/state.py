@@ -8,8 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from fastdeploy_dp.config.credentials import Credentials
-from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.plan import Plan, RankPlan
+from fastdeploy_dp.config.plan import Host, Plan, RankPlan
 from fastdeploy_dp.config.settings import Config, model_configs
 from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.errors import OperationError

@@ -17,7 +17,7 @@ from fastdeploy_dp.config.credentials import is_loopback
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, UserError
-from fastdeploy_dp.host.survey import survey
+from fastdeploy_dp.host import survey
 from fastdeploy_dp.launcher import start
 
 _PR_SET_PDEATHSIG = 1

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from fastdeploy_dp.cache_sizes import with_cache_sizes
 from fastdeploy_dp.checkpoint.download import HubAccess, fetch_for_engine, fetch_model
 from fastdeploy_dp.checkpoint.tensor_file import files_identity, model_identity
 from fastdeploy_dp.config.plan import RankPlan, make_plan
@@ -13,9 +14,7 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import load_config
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.settings import translate_config
-from fastdeploy_dp.host.memory import with_cache_sizes
-from fastdeploy_dp.host.paddle_build import check_paddle
-from fastdeploy_dp.host.survey import free_memory, survey
+from fastdeploy_dp.host import check_paddle, free_memory, survey
 from fastdeploy_dp.known_engines import AUTO_ENGINE, BUILTIN_ENGINE
 from fastdeploy_dp.service.base_rank import RankSetup
 

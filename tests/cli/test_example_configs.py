@@ -103,7 +103,7 @@ pd_comm_port: "2500,2600"
     ids=["mixed", "prefill", "decode"],
 )
 def test_fastdeploy_files_load_as_they_are(plan, tmp_path, monkeypatch, engine, text, visible, expected):
-    monkeypatch.setattr("fastdeploy_dp.host.survey.paddle_has_gpu", lambda: False)
+    monkeypatch.setattr("fastdeploy_dp.host.paddle_has_gpu", lambda: False)
     (file := tmp_path / "config.yaml").write_text(text)
     ranks = plan("--config", file, "--engine", engine, CUDA_VISIBLE_DEVICES=visible).ranks
     names = ("devices", "engine_worker_queue_port", "rdma_comm_ports", "pd_comm_port")

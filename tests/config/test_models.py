@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_dp import Config, ConfigError
-from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.plan import Host, make_plan
 from fastdeploy_dp.config.settings import model_configs
 from fastdeploy_dp.config.sources import load_config
 

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_dp import Config, ConfigError
-from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.plan import Host, make_plan
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from fastdeploy_dp.cache_sizes import RANK_HEAP_BYTES, with_cache_sizes
 from fastdeploy_dp.checkpoint.architectures import ARCHITECTURES
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.checkpoint.tensor_file import model_identity
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
-from fastdeploy_dp.host.memory import RANK_HEAP_BYTES, with_cache_sizes
 from harness.engine import request, run, start_engine, tokens
 from harness.tiny_models import write_tiny_model
 from tests.engine.expected import EXPECTED

@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
+from fastdeploy_dp.cache_sizes import with_cache_sizes
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.weights import to_int8
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.host.memory import with_cache_sizes
 from harness.engine import answer, request, run, start_engine
 from harness.tiny_models import FAMILIES
 from tests.engine.expected import EXPECTED

@@ -4,8 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 from fastdeploy_dp import Config
-from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.plan import Host, make_plan
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.engines.base import LaunchContext
 from harness.deployment import wait_for

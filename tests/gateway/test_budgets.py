@@ -15,8 +15,7 @@ from fastdeploy_dp import Config, ConfigError
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.gateway.body import MAX_STRINGS
 from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
-from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS, RESERVED_FILES, RESERVED_FILES_PER_RANK
-from fastdeploy_dp.host.survey import survey
+from fastdeploy_dp.host import IDLE_CONNECTIONS, RESERVED_FILES, RESERVED_FILES_PER_RANK, survey
 from harness.deployment import PATIENCE, ROOT, free_port, wait_for
 from tests.external.doubles import vllm_program
 from tests.external.engines import seen

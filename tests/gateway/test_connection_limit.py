@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 from fastdeploy_dp.gateway.http.connection import STALLED_UPLOAD_SECONDS, ConnectionLimit
-from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS
+from fastdeploy_dp.host import IDLE_CONNECTIONS
 
 BUSY = 8
 LIMIT = IDLE_CONNECTIONS + BUSY

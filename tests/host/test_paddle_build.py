@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from fastdeploy_dp import StartupError
-from fastdeploy_dp.host.paddle_build import check_paddle, paddle_has_gpu
+from fastdeploy_dp.host import check_paddle, paddle_has_gpu
 
 
 @pytest.fixture

@@ -3,10 +3,9 @@ import sys
 
 import pytest
 
-from fastdeploy_dp import Config, ConfigError, StartupError
+from fastdeploy_dp import Config, ConfigError, StartupError, host
 from fastdeploy_dp.config.plan import make_plan
-from fastdeploy_dp.host import survey as survey_module
-from fastdeploy_dp.host.survey import core_limits, memory_left, survey
+from fastdeploy_dp.host import core_limits, memory_left, survey
 
 
 def cgroup(folder, files):
@@ -46,9 +45,9 @@ def test_memory_limit_counts_the_page_cache_as_free(tmp_path, files, left):
 def test_the_tightest_group_sets_the_limits(tmp_path, monkeypatch):
     parent = cgroup(tmp_path, {"cpu.max": "100000 100000", "memory.max": 4096})
     child = cgroup(tmp_path / "child", {"cpu.max": "800000 100000", "memory.max": "max"})
-    monkeypatch.setattr(survey_module, "_own_cgroups", lambda: [child, parent])
-    host = survey(accelerators=False)
-    assert (host.core_quota, host.free_memory) == (1, 4096)
+    monkeypatch.setattr(host, "_own_cgroups", lambda: [child, parent])
+    found = survey(accelerators=False)
+    assert (found.core_quota, found.free_memory) == (1, 4096)
     assert set(map(int, host.cores)) == os.sched_getaffinity(0)
 
 
@@ -56,7 +55,7 @@ def test_the_tightest_group_sets_the_limits(tmp_path, monkeypatch):
 def nvidia_smi(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(survey_module, "AMD_DRIVER", tmp_path / "kfd")
+    monkeypatch.setattr(host, "AMD_DRIVER", tmp_path / "kfd")
 
     def install(program):
         (file := tmp_path / "nvidia-smi").write_text(f"#!{sys.executable}\n{program}\n")
@@ -107,7 +106,7 @@ def test_the_inherited_device_list_comes_first(nvidia_smi, monkeypatch, visible,
 
 def test_a_hanging_query_is_given_up(nvidia_smi, monkeypatch):
     nvidia_smi("import signal; signal.pause()")
-    monkeypatch.setattr(survey_module, "DEVICE_QUERY_TIMEOUT", 0.2)
+    monkeypatch.setattr(host, "DEVICE_QUERY_TIMEOUT", 0.2)
     with pytest.raises(StartupError, match="nvidia-smi gave no answer"):
         survey()
     assert survey(accelerators=False).accelerators == ()

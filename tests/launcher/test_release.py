@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdeploy_dp import Config, StartupError
+from fastdeploy_dp.cache_sizes import RANK_HEAP_BYTES
 from fastdeploy_dp.checkpoint.model_spec import read_spec
-from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.plan import make_plan
-from fastdeploy_dp.host.memory import RANK_HEAP_BYTES
+from fastdeploy_dp.config.plan import Host, make_plan
 from fastdeploy_dp.launcher.release import Resize, build_release, make_release, resize_release
 
 
@@ -23,7 +22,7 @@ def first_release(model, free_memory):
 @given(st.integers(2 << 30, 8 << 30), st.lists(st.integers(1, 3), min_size=1, max_size=5))
 def test_scaling_up_step_by_step_never_promises_more_memory_than_is_free(tiny_model, free, steps):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fastdeploy_dp.host.memory.MAX_DEFAULT_KV_TOKENS", 1 << 60)
+        patch.setattr("fastdeploy_dp.cache_sizes.MAX_DEFAULT_KV_TOKENS", 1 << 60)
         release = first_release(tiny_model, free)
         for added in steps:
             before = release.cache_sizes

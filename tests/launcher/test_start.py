@@ -73,8 +73,8 @@ def test_ranks_get_slices_of_the_gpus_that_the_launcher_sees(launch, tmp_path):
     (tmp_path / "paddlepaddle_gpu-3.3.0.dist-info").mkdir()
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys, time\n"
-        "from fastdeploy_dp.host import paddle_build\n"
-        "paddle_build.check_paddle = lambda: None\n"
+        "from fastdeploy_dp import host\n"
+        "host.check_paddle = lambda: None\n"
         "class Spy:\n"
         "    def find_spec(self, name, *_):\n"
         "        if name == 'paddle':\n"

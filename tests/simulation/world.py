@@ -9,8 +9,7 @@ import msgspec
 
 from fastdeploy_dp import Config
 from fastdeploy_dp.config.credentials import Credentials
-from fastdeploy_dp.config.devices import Host
-from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.plan import Host, make_plan
 from fastdeploy_dp.config.sources import LoadedConfig, Sources
 from fastdeploy_dp.ipc.control import Failed, Progress, Reload, Upgrade
 from fastdeploy_dp.ipc.experts import ExpertSet

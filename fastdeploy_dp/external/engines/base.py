@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from fastdeploy_dp.config.devices import device_variable
-from fastdeploy_dp.config.plan import Plan, RankPlan
+from fastdeploy_dp.config.plan import Plan, RankPlan, device_variable
 from fastdeploy_dp.config.settings import Config, RoleConfig
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.options import EngineOptions

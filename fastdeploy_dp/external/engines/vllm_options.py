@@ -19,7 +19,7 @@ from fastdeploy_dp.external.options import (
     json_list,
     same_settings,
 )
-from fastdeploy_dp.host.survey import visible_gpus
+from fastdeploy_dp.host import visible_gpus
 
 # The switches that have no --no- form. In a file, `false` leaves such a switch out.
 PLAIN_SWITCHES = ("disable_log_stats", "aggregate_engine_logging", "disable_log_requests")

@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fastdeploy_dp.gateway.body import BodyBudget
-from fastdeploy_dp.host.open_files import IDLE_CONNECTIONS
+from fastdeploy_dp.host import IDLE_CONNECTIONS
 
 STALLED_UPLOAD_SECONDS = 1.0
 HANDSHAKE_TIMEOUT = 10.0

@@ -13,7 +13,7 @@ from typing import Any
 
 from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.host.paddle_build import paddle_has_gpu
+from fastdeploy_dp.host import paddle_has_gpu
 from fastdeploy_dp.ipc.addresses import family_of, join_address
 from fastdeploy_dp.known_engines import AUTO_ENGINE, BUILTIN_ENGINE
 from fastdeploy_dp.platforms.pool import ray_cluster

@@ -13,12 +13,11 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from fastdeploy_dp.config.devices import choose_devices
-from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.plan import choose_devices, make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
-from fastdeploy_dp.host.survey import survey
+from fastdeploy_dp.host import survey
 from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
 from fastdeploy_dp.platforms.pool.replica import Endpoint, ReplicaLocation, read_tail, replica_log_path

@@ -20,7 +20,7 @@ from runpod.serverless.modules.worker_state import JobsProgress, PingJobMirror
 from fastdeploy_dp.client.api import ApiClient
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
-from fastdeploy_dp.host.survey import survey
+from fastdeploy_dp.host import survey
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
 from fastdeploy_dp.platforms.runpod.handler import JobHandler

@@ -11,9 +11,8 @@ import pytest
 
 from fastdeploy_dp.cli.parser import Parser
 from fastdeploy_dp.cli.serve import read_serve_line
-from fastdeploy_dp.config.devices import Host
 from fastdeploy_dp.config.keys import canonical, misspelt
-from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.plan import Host, make_plan
 from fastdeploy_dp.config.settings import SETTINGS, flag
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines.vllm_options import OPTIONS, PLAIN_SWITCHES

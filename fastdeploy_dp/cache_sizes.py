@@ -1,4 +1,4 @@
-"""Shares a node's memory out among its ranks."""
+"""Shares a node's memory out among the caches of its built-in ranks."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,1 +1,0 @@
-"""Inspects this machine: its devices, cores, memory, limits and PaddlePaddle build."""
