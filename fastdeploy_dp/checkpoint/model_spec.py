@@ -177,13 +177,27 @@ def files_fingerprint(folder: Path) -> str:
 class SamplingFields(msgspec.Struct, kw_only=True):
     """With our own defaults. A request has the same fields."""
 
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
-    top_p: Fraction = 1.0
-    top_k: Annotated[int, Meta(ge=-1, le=2**31)] = 0
-    min_p: Fraction = 0.0
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0
+    temperature: Annotated[
+        float, Meta(ge=0, le=100, description="0 always takes the likeliest token. Higher is more varied.")
+    ] = 1.0
+    top_p: Annotated[
+        Fraction, Meta(description="Samples from the likeliest tokens whose probabilities add up to this.")
+    ] = 1.0
+    top_k: Annotated[
+        int, Meta(ge=-1, le=2**31, description="Samples from this many tokens. 0 and -1 turn it off.")
+    ] = 0
+    min_p: Annotated[
+        Fraction, Meta(description="Leaves out tokens below this share of the likeliest one's probability.")
+    ] = 0.0
+    presence_penalty: Annotated[
+        Penalty, Meta(description="Above 0, discourages each token that the answer already has.")
+    ] = 0.0
+    frequency_penalty: Annotated[
+        Penalty, Meta(description="Above 0, discourages a token the more often the answer has it.")
+    ] = 0.0
+    repetition_penalty: Annotated[
+        float, Meta(gt=0, le=100, description="Above 1, discourages the tokens of the prompt and the answer.")
+    ] = 1.0
 
 
 class _GenerationConfig(SamplingFields, kw_only=True):

@@ -14,11 +14,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field, json_response
 from fastdeploy_dp.gateway.body import parse_object, read_body
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.http.openapi import add_openapi_routes
 from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.middleware import RequestMiddleware, allow_origins
 from fastdeploy_dp.gateway.monitoring.metrics import add_metrics_routes
 from fastdeploy_dp.gateway.monitoring.status import add_status_routes
+from fastdeploy_dp.gateway.openapi import add_openapi_routes
 from fastdeploy_dp.gateway.protocols.answers import Health, ModelCard, ModelList
 from fastdeploy_dp.gateway.protocols.typed_events import error_response
 from fastdeploy_dp.gateway.translation.translator import TRANSLATED_ROUTES, Translator

@@ -41,7 +41,8 @@ BAD_COMPLETIONS = [
     ("stop", {"stop": ["a"] * 257}),
     ("stop", {"stop": "a" * 1025}),
     ("stop[1]", {"stop": ["a", 1]}),
-    ("stop_token_ids", {"stop_token_ids": [10**30]}),
+    ("stop_token_ids", {"stop_token_ids": [259]}),
+    ("stop_token_ids[0]", {"stop_token_ids": [10**30]}),
     ("stream_options.include_usage", {"stream_options": {"include_usage": []}}),
 ]
 BAD_CHATS = [

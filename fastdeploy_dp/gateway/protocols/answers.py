@@ -1,6 +1,6 @@
 """The JSON that we answer with. The OpenAPI document is generated from these classes too."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -167,3 +167,98 @@ class ModelList(Struct):
 
 class Health(Struct):
     status: Literal["ok"]
+
+
+# The Messages and Responses APIs are written as plain JSON, so only the OpenAPI document uses the rest.
+
+
+class AnswerText(Struct, tag="text"):
+    text: str
+
+
+class AnswerThinking(Struct, tag="thinking"):
+    thinking: str
+    signature: str
+
+
+class AnswerToolUse(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class MessageUsage(Struct):
+    """input_tokens leaves out the tokens that were found in the cache."""
+
+    input_tokens: int
+    output_tokens: int
+    cache_read_input_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+
+
+class MessageAnswer(Struct, tag="message"):
+    id: str
+    role: Literal["assistant"]
+    model: str
+    content: list[AnswerText | AnswerThinking | AnswerToolUse]
+    stop_reason: (
+        Literal[
+            "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded", "refusal"
+        ]
+        | None
+    )
+    stop_sequence: str | None
+    usage: MessageUsage
+
+
+class MessageDelta(Struct):
+    """A piece of a content block, with its type; or in a message_delta event, why the answer stopped."""
+
+    type: Literal["text_delta", "thinking_delta", "signature_delta", "input_json_delta"] | UnsetType = UNSET
+    text: str | UnsetType = UNSET
+    thinking: str | UnsetType = UNSET
+    signature: str | UnsetType = UNSET
+    partial_json: str | UnsetType = UNSET
+    stop_reason: str | UnsetType = UNSET
+    stop_sequence: str | UnsetType | None = UNSET
+
+
+class MessageEvent(Struct):
+    """A stream is message_start; for each block, content_block_start, content_block_delta events and
+    content_block_stop; then message_delta and message_stop. A ping may come at any time.
+    """
+
+    type: str
+    message: MessageAnswer | UnsetType = UNSET
+    index: int | UnsetType = UNSET
+    content_block: AnswerText | AnswerThinking | AnswerToolUse | UnsetType = UNSET
+    delta: MessageDelta | UnsetType = UNSET
+    usage: MessageUsage | UnsetType = UNSET
+
+
+class MessagesError(Struct, tag="error"):
+    error: ErrorDetail
+
+
+class ResponseObject(Struct):
+    """It also repeats the request's settings. `output` has message, reasoning and tool call items."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    status: Literal["in_progress", "completed", "incomplete", "failed"]
+    model: str
+    output: list[dict[str, Any]]
+    error: dict[str, str] | None
+    incomplete_details: dict[str, str] | None
+    usage: dict[str, Any] | None
+
+
+class ResponseEvent(Struct):
+    """A stream goes from response.created to response.completed, .incomplete or .failed, as OpenAI's does."""
+
+    type: str
+    sequence_number: int
+    response: ResponseObject | UnsetType = UNSET
+    item: dict[str, Any] | UnsetType = UNSET
+    delta: str | UnsetType = UNSET

@@ -1,4 +1,7 @@
-"""The fields of OpenAI's requests, with their ranges, as the built-in engine accepts them."""
+"""The fields of OpenAI's requests, as the built-in engine accepts them.
+
+The OpenAPI document takes their types, ranges and descriptions from here.
+"""
 
 import re
 from typing import Annotated, Any, Literal, TypeVar
@@ -18,10 +21,28 @@ MAX_TOOLS = 1024
 MAX_TOKENIZED = 1 << 21  # characters to tokenize, or tokens to turn back
 
 Count = Annotated[int, Meta(ge=0, le=2**31)]
-Budget = Annotated[int, Meta(ge=-1, le=2**31)]  # -1 for no limit
+Limit = Annotated[int, Meta(ge=1, le=2**31)]
+Budget = Annotated[int, Meta(ge=-1, le=2**31)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
-Bias = Annotated[float, Meta(ge=-100, le=100)]
+Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
+Salt = Annotated[str, Meta(max_length=1024)]
+StopIds = Annotated[list[Count], Meta(max_length=MAX_STOPS)]
+Biases = Annotated[
+    dict[int, Annotated[float, Meta(ge=-100, le=100)]],
+    Meta(max_length=MAX_BIASES, extra_json_schema={"propertyNames": {"pattern": "^[0-9]+$"}}),
+]
+_TEXT = {"type": "string", "minLength": 1}
+_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1}
+_SEVERAL = {"type": "array", "items": {"anyOf": [_TEXT, _IDS]}, "minItems": 1}
+# msgspec allows only one kind of list in a union, so the items are checked when they are tokenized.
+Prompt = Annotated[str | list[Any], Meta(extra_json_schema={"oneOf": [_TEXT, _IDS, _SEVERAL]})]
+# For a field that is accepted only with a value that has no effect. The OpenAPI document leaves it out.
+UNLISTED = Meta(extra_json_schema={"x-unlisted": True})
+
+
+def about(text: str) -> Meta:
+    return Meta(description=text)
 
 
 class StreamOptions(msgspec.Struct):
@@ -37,38 +58,47 @@ class JsonSchema(msgspec.Struct):
 
 class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema | None = None
+    json_schema: Annotated[JsonSchema | None, about("Needed, with its schema, for that type.")] = None
     schema: dict[str, Any] | None = None  # where llama-server's clients put it
 
 
 class GenerationRequest(SamplingFields, msgspec.Struct, kw_only=True):
     """The fields that chat and completions share."""
 
-    model: str | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    min_tokens: Count = 0
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    best_of: int | None = None
-    logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] = {}
-    seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
-    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    add_special_tokens: bool | None = None
-    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
-    service_tier: str | None = None
-    response_format: ResponseFormat = msgspec.field(default_factory=ResponseFormat)
-    echo: bool = False
-    return_token_ids: bool = False
-    stream: bool = False
-    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    model: Annotated[str | None, about("A name from GET /v1/models. By default, the first model.")] = None
+    max_tokens: Annotated[Limit | None, about("The most tokens to generate, within max_model_len.")] = None
+    max_completion_tokens: Annotated[Limit | None, about("Overrides max_tokens, and means the same.")] = None
+    stream: Annotated[bool, about("Sends the answer as server-sent events while it is generated.")] = False
+    stream_options: Annotated[
+        StreamOptions, about("With include_usage, a stream's last chunk has the token counts.")
+    ] = msgspec.field(default_factory=StreamOptions)
+    stop: Annotated[Stop | Stops, about("Ends the answer at this text, or at any of these.")] = []
+    seed: Annotated[int | None, about("Makes the sampling repeatable. By default, random.")] = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES), about("The number of answers for each prompt.")] = 1
+    response_format: Annotated[ResponseFormat, about("Holds the answer to JSON, or to a JSON schema.")] = (
+        msgspec.field(default_factory=ResponseFormat)
+    )
+    min_tokens: Annotated[Count, about("Nothing stops the answer sooner. At most max_tokens.")] = 0
+    logit_bias: Annotated[Biases, about("Maps a token id to a number that is added to its logit.")] = {}
+    stop_token_ids: Annotated[StopIds, about("Ends the answer at any of these tokens.")] = []
+    include_stop_str_in_output: Annotated[bool, about("Keeps the text that stopped the answer.")] = False
+    ignore_eos: Annotated[bool, about("Keeps generating after the model's end-of-sequence token.")] = False
+    skip_special_tokens: Annotated[bool, about("Leaves special tokens out of the text.")] = True
+    add_special_tokens: Annotated[
+        bool | None, about("Lets the tokenizer add tokens such as BOS. By default, only to a plain prompt.")
+    ] = None
+    cache_salt: Annotated[Salt, about("Only requests with the same salt share cached prefixes.")] = ""
+    service_tier: Annotated[str | None, about("`flex` uses only capacity that others leave free.")] = None
+    return_token_ids: Annotated[bool, about("Adds token_ids and prompt_token_ids to the answer.")] = False
+    echo: Annotated[bool, UNLISTED] = False
+    best_of: Annotated[int | None, UNLISTED] = None
 
 
 class ContentPart(msgspec.Struct):
-    type: str
+    # Not a Literal, so that another type gets an error with a remedy.
+    type: Annotated[
+        str, about("Images and audio need an external engine."), Meta(extra_json_schema={"enum": ["text"]})
+    ]
     text: str | None = None
 
 
@@ -95,8 +125,8 @@ class ToolCall(msgspec.Struct):
 
 
 class ChatMessage(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], about("Who wrote it.")]
+    content: Annotated[str | list[ContentPart] | None, about("Only the assistant may omit it.")] = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -105,25 +135,44 @@ class ChatMessage(msgspec.Struct):
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
-    logprobs: bool = False
-    top_logprobs: Alternatives = 0
-    add_generation_prompt: bool | None = None  # true, unless the final message is continued
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = None
-    separate_reasoning: bool = True
-    include_reasoning: bool = True
-    thinking_token_budget: Budget = -1
-    thinking_budget_tokens: Budget = -1  # llama-server's name for it
-    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
+    messages: Annotated[list[ChatMessage], Meta(min_length=1), about("The conversation, oldest first.")]
+    tools: Annotated[
+        list[Tool], Meta(max_length=MAX_TOOLS), about("Functions that the model may call, with unique names.")
+    ] = []
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | Tool,
+        about(
+            "Whether the model may, must or must not call a tool, or which one it must call. The built-in "
+            "engine's `auto` needs a chat template that writes calls as Qwen's or Llama 3's does."
+        ),
+    ] = "auto"
+    parallel_tool_calls: Annotated[bool, about("Allows several calls in one answer.")] = True
+    logprobs: Annotated[bool, about("Returns the log-probability of each token.")] = False
+    top_logprobs: Annotated[Alternatives, about("Alternatives to return per token. Needs logprobs.")] = 0
+    add_generation_prompt: Annotated[
+        bool | None, about("Opens the assistant's turn. The default, unless a message is continued.")
+    ] = None
+    continue_final_message: Annotated[
+        bool, about("Continues the last message. add_generation_prompt must not be true.")
+    ] = False
+    chat_template_kwargs: Annotated[dict[str, Any], about("For the template, like enable_thinking.")] = {}
+    reasoning_effort: Annotated[str | None, about("Passed to the chat template.")] = None
+    separate_reasoning: Annotated[bool, about("Moves a <think> block from `content` to `reasoning`.")] = True
+    include_reasoning: Annotated[bool, about("With false, the answer leaves out its reasoning.")] = True
+    thinking_token_budget: Annotated[Budget, about("The most tokens of reasoning. -1 sets no limit.")] = -1
+    thinking_budget_tokens: Annotated[Budget, about("llama-server's name for thinking_token_budget.")] = -1
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
-    prompt: str | list[Any]
-    logprobs: Alternatives | None = None
+    prompt: Annotated[Prompt, about("The text to continue, its token ids, or a list of either.")]
+    max_tokens: Annotated[
+        Count | None, about("The most tokens to generate, within max_model_len. By default 16. 0 needs echo.")
+    ] = None
+    max_completion_tokens: Annotated[Count | None, about("Overrides max_tokens, and means the same.")] = None
+    logprobs: Annotated[
+        Alternatives | None, about("Returns each token's log-probability, and this many alternatives.")
+    ] = None
+    echo: Annotated[bool, about("Puts the prompt before the answer. With logprobs, it scores it.")] = False
 
     def prompts(self) -> list[object]:
         """Raises ApiError if there are too many."""
@@ -137,18 +186,18 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 
 
 class TokenizeText(msgspec.Struct):
-    prompt: str
+    prompt: Annotated[str, about("The text to tokenize.")]
     model: str | None = None
     add_special_tokens: bool = True
-    return_token_strs: bool = False
+    return_token_strs: Annotated[bool, about("Adds the text of each token to the answer.")] = False
 
 
 class TokenizeChat(ChatRequest, kw_only=True):
-    return_token_strs: bool = False
+    return_token_strs: Annotated[bool, about("Adds the text of each token to the answer.")] = False
 
 
 class DetokenizeRequest(msgspec.Struct):
-    tokens: Annotated[list[Count], Meta(max_length=MAX_TOKENIZED)]
+    tokens: Annotated[list[Count], Meta(max_length=MAX_TOKENIZED), about("Token ids of the model.")]
     model: str | None = None
 
 

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fastdeploy_dp.gateway.api_error import bad_field
+from fastdeploy_dp.gateway.protocols.requests import about
 from fastdeploy_dp.gateway.translation.chat_request import (
     Conversation,
     Json,
@@ -131,17 +132,19 @@ class MessagesPrompt(Struct, kw_only=True):
 
     messages: Annotated[list[Turn], Meta(min_length=1)]
     model: str | None = None
-    system: str | list[TextBlock] = ""
+    system: Annotated[str | list[TextBlock], about("The system prompt.")] = ""
     tools: list[DeclaredTool] = []
     tool_choice: ToolUseChoice = msgspec.field(default_factory=lambda: ToolUseChoice("auto"))
-    thinking: Thinking | None = None
-    output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
-    output_format: OutputFormat | None = None  # the older place of `output_config.format`
+    thinking: Annotated[Thinking | None, about("`disabled` turns reasoning off, if the model can.")] = None
+    output_config: Annotated[
+        OutputConfig, about("A JSON schema for the answer, and the reasoning effort.")
+    ] = msgspec.field(default_factory=OutputConfig)
+    output_format: Annotated[OutputFormat | None, about("The older place of output_config.format.")] = None
 
 
 class MessagesRequest(MessagesPrompt, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)]
-    stop_sequences: list[str] = []
+    stop_sequences: Annotated[list[str], about("Ends the answer at any of these texts.")] = []
     stream: bool = False
 
 

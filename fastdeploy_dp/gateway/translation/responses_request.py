@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fastdeploy_dp.gateway.api_error import bad_field
+from fastdeploy_dp.gateway.protocols.requests import about
 from fastdeploy_dp.gateway.translation.chat_request import (
     Conversation,
     Json,
@@ -151,18 +152,24 @@ class ReasoningOptions(Struct):
 class ResponseSettings(Struct, kw_only=True):
     """The fields that the answer repeats."""
 
-    instructions: str | None = None
-    previous_response_id: str | None = None
-    store: bool = True
-    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    instructions: Annotated[str | None, about("The system prompt.")] = None
+    previous_response_id: Annotated[str | None, about("The stored response to continue.")] = None
+    store: Annotated[bool, about("Keeps the response, so that it can be fetched or continued.")] = True
+    max_output_tokens: Annotated[
+        Annotated[int, Meta(ge=1)] | None, about("The most tokens to generate, within max_model_len.")
+    ] = None
     temperature: float | None = None
     top_p: float | None = None
     tools: list[FunctionTool | CustomTool | NamespaceTool] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    text: TextOptions = msgspec.field(default_factory=TextOptions)
-    reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
-    metadata: dict[str, str] = {}
+    text: Annotated[TextOptions, about("Its format holds the answer to JSON, or to a JSON schema.")] = (
+        msgspec.field(default_factory=TextOptions)
+    )
+    reasoning: Annotated[ReasoningOptions, about("`none` turns reasoning off, if the model can.")] = (
+        msgspec.field(default_factory=ReasoningOptions)
+    )
+    metadata: Annotated[dict[str, str], about("Labels that the response repeats, up to 64 KiB.")] = {}
 
     def offered_tools(self) -> dict[str, OfferedTool]:
         """By the name under which the model sees each. Raises ApiError."""
@@ -181,9 +188,14 @@ def _chat_name(namespace: str | None, name: str) -> str:
 
 
 class ResponsesRequest(ResponseSettings, kw_only=True):
-    input: str | list[Item | ItemReference] = []
+    input: Annotated[
+        str | list[Item | ItemReference],
+        about("A text, or a conversation's items. Needed unless previous_response_id is given."),
+    ] = []
     model: str | None = None
-    include: list[str] = []
+    include: Annotated[
+        list[str], about("Further parts to return. Log-probabilities need an engine that has this API.")
+    ] = []
     stream: bool = False
 
 

@@ -7,21 +7,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib.resources import files
-from typing import Any
+from typing import Annotated, Any
 
 import jinja2
 import msgspec
 from fastapi import FastAPI, Request, Response
+from msgspec import UNSET, Struct, UnsetType
 from starlette.responses import HTMLResponse, RedirectResponse
 from starlette.routing import Route
 
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.http import openapi_shapes as shapes
-from fastdeploy_dp.gateway.http.openapi_fields import explained
 from fastdeploy_dp.gateway.protocols import answers, requests
+from fastdeploy_dp.gateway.protocols.requests import about
 from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, MessagesRequest
 from fastdeploy_dp.gateway.translation.responses_request import ResponsesRequest
+from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
 
 Json = dict[str, Any]
 _REFERENCES = "#/components/schemas/"
@@ -31,12 +32,68 @@ _ABOUT = (
     "and unknown ones are ignored. An external engine checks its requests itself."
 )
 _BASE_URL = "BASE_URL"  # stands for the server's address in the cached page
-_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+# A request's fields are listed in this order: its input, the usual ones, and the rest.
+_INPUTS = ("messages", "prompt", "input", "tokens", "query", "documents")
+_USUAL = ("model", "max_tokens", "max_output_tokens", "stream", "system", "instructions", "tools")
 
 # No example names a model: the document needs no key, and a request without a name goes to the first model.
 _HELLO = [{"role": "user", "content": "Hello!"}]
 _CHAT_EXAMPLE = {"messages": _HELLO, "max_tokens": 64}
 _COMPLETION_EXAMPLE = {"prompt": "Once upon a time", "max_tokens": 16}
+
+
+# The usual fields of the requests that an external engine checks itself.
+
+
+class EngineGeneration(Struct, kw_only=True):
+    model: str | UnsetType = UNSET
+    max_tokens: int | UnsetType = UNSET
+    stream: bool = False
+    stream_options: dict[str, bool] | UnsetType = UNSET
+    temperature: float | UnsetType = UNSET
+    top_p: float | UnsetType = UNSET
+    stop: str | list[str] | UnsetType = UNSET
+    seed: int | UnsetType = UNSET
+    n: int = 1
+    presence_penalty: float | UnsetType = UNSET
+    frequency_penalty: float | UnsetType = UNSET
+    response_format: Json | UnsetType = UNSET
+
+
+class EngineMessage(Struct):
+    role: Annotated[str, about("Who wrote it: system, user, assistant or tool.")]
+    content: Annotated[str | list[Json] | UnsetType | None, about("Only the assistant may omit it.")] = UNSET
+
+
+class EngineChatRequest(EngineGeneration, kw_only=True):
+    """For a model on an external engine, which sets the defaults and ranges and may take more fields."""
+
+    messages: list[EngineMessage]
+    tools: list[Json] | UnsetType = UNSET
+    tool_choice: str | Json | UnsetType = UNSET
+
+
+class EngineCompletionRequest(EngineGeneration, kw_only=True):
+    """For a model on an external engine, which sets the defaults and ranges and may take more fields."""
+
+    prompt: Annotated[str | list[Any], about("The text to continue, its token ids, or a list of either.")]
+
+
+class EngineEmbeddingRequest(Struct):
+    """For an embedding model. Its engine may take more fields."""
+
+    input: Annotated[str | list[Any], about("The text to embed, or a list of texts.")]
+    model: str | UnsetType = UNSET
+    encoding_format: Annotated[str | UnsetType, about("`float` or `base64`.")] = UNSET
+
+
+class EngineRerankRequest(Struct):
+    """For a reranking model. Its engine may take more fields."""
+
+    query: Annotated[str, about("The text to compare the documents with.")]
+    documents: Annotated[list[str], about("The texts to sort by relevance.")]
+    model: str | UnsetType = UNSET
+    top_n: Annotated[int | UnsetType, about("Returns only this many of the best documents.")] = UNSET
 
 
 @dataclass(frozen=True)
@@ -59,38 +116,38 @@ _OPERATIONS = {
     "/metrics/engines": _RouteDoc("External engines' own metrics, labelled by rank", "text/plain"),
     "/v1/responses": _RouteDoc(
         "OpenAI's Responses API",
-        shapes.ResponseObject,
+        answers.ResponseObject,
         (ResponsesRequest,),
-        shapes.ResponseEvent,
+        answers.ResponseEvent,
         example={"input": "Hello!", "max_output_tokens": 64},
     ),
     "/v1/responses/{response_id}": _RouteDoc("A stored response"),
     "/v1/responses/{response_id}/cancel": _RouteDoc("Cancel a background response of an external engine"),
     "/v1/messages": _RouteDoc(
         "Anthropic's Messages API",
-        shapes.MessageAnswer,
+        answers.MessageAnswer,
         (MessagesRequest,),
-        shapes.MessageEvent,
+        answers.MessageEvent,
         _CHAT_EXAMPLE,
-        shapes.MessagesError,
+        answers.MessagesError,
     ),
     "/v1/messages/count_tokens": _RouteDoc(
         "The size of a Messages prompt",
         dict[str, int],
         (MessagesPrompt,),
         example={"messages": _HELLO},
-        error=shapes.MessagesError,
+        error=answers.MessagesError,
     ),
 }
 _BUILT_IN_OPERATIONS = {
-    _CHAT: _RouteDoc(
+    CHAT: _RouteDoc(
         "Reply to a conversation",
         answers.ChatCompletion,
         (requests.ChatRequest,),
         answers.ChatChunk,
         _CHAT_EXAMPLE,
     ),
-    _COMPLETIONS: _RouteDoc(
+    COMPLETIONS: _RouteDoc(
         "Continue or score a prompt",
         answers.Completion,
         (requests.CompletionRequest,),
@@ -112,19 +169,46 @@ _BUILT_IN_OPERATIONS = {
     "/tokenizer_info": _RouteDoc("The special tokens and the chat template", dict[str, str | None]),
 }
 _FORWARDED_OPERATIONS = {
-    _CHAT: _RouteDoc("Reply to a conversation", Json, (shapes.EngineChatRequest,), Json, _CHAT_EXAMPLE),
-    _COMPLETIONS: _RouteDoc(
-        "Continue a prompt", Json, (shapes.EngineCompletionRequest,), Json, _COMPLETION_EXAMPLE
-    ),
-    "/v1/embeddings": _RouteDoc(
-        "Embed texts", Json, (shapes.EngineEmbeddingRequest,), example={"input": "Hello!"}
-    ),
+    CHAT: _RouteDoc("Reply to a conversation", Json, (EngineChatRequest,), Json, _CHAT_EXAMPLE),
+    COMPLETIONS: _RouteDoc("Continue a prompt", Json, (EngineCompletionRequest,), Json, _COMPLETION_EXAMPLE),
+    "/v1/embeddings": _RouteDoc("Embed texts", Json, (EngineEmbeddingRequest,), example={"input": "Hello!"}),
     "/v1/rerank": _RouteDoc(
         "Sort documents by their relevance to a query",
         Json,
-        (shapes.EngineRerankRequest,),
+        (EngineRerankRequest,),
         example={"query": "A fruit", "documents": ["An apple", "A chair"]},
     ),
+}
+
+
+def _has(**fields: Json) -> Json:
+    """The schema of an object that has these fields, with such values."""
+    return {"properties": fields, "required": list(fields)}
+
+
+_TRUE: Json = {"const": True}
+_OBJECT: Json = {"type": "object"}
+_TEXT: Json = {"type": "string", "minLength": 1}
+# Rules that span fields: if an object fits the first schema, it must fit the second.
+_RULES: dict[str, list[tuple[Json, Json]]] = {
+    "ChatRequest": [
+        (_has(top_logprobs={"minimum": 1}), _has(logprobs=_TRUE)),
+        (_has(tool_choice={"not": {"enum": ["none", "auto"]}}), _has(tools={"minItems": 1})),
+        (_has(continue_final_message=_TRUE), {"not": _has(add_generation_prompt=_TRUE)}),
+    ],
+    "CompletionRequest": [
+        (_has(max_tokens={"const": 0}), _has(echo=_TRUE)),
+        (_has(max_completion_tokens={"const": 0}), _has(echo=_TRUE)),
+    ],
+    "ChatMessage": [(_has(role={"not": {"const": "assistant"}}), _has(content={"not": {"type": "null"}}))],
+    "ContentPart": [({}, _has(text={"type": "string"}))],
+    "ResponseFormat": [
+        (
+            _has(type={"const": "json_schema"}),
+            {"anyOf": [_has(schema=_OBJECT), _has(json_schema=_OBJECT | _has(schema=_OBJECT))]},
+        )
+    ],
+    "ResponsesRequest": [({"not": _has(previous_response_id=_TEXT)}, _has(input={"not": {"const": []}}))],
 }
 
 
@@ -137,10 +221,10 @@ def add_openapi_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @lru_cache(maxsize=1)
     def page(settings_version: int) -> str:
-        source = (files("fastdeploy_dp.gateway.http") / "openapi.html").read_text(encoding="utf-8")
+        source = (files(__package__) / "openapi.html").read_text(encoding="utf-8")
         environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
         return environment.from_string(source).render(
-            document(settings_version), dumps=json.dumps, curl=_curl, first_path=_CHAT
+            document(settings_version), dumps=json.dumps, curl=_curl, first_path=CHAT
         )
 
     @app.get("/openapi.json", include_in_schema=False)
@@ -207,17 +291,30 @@ def _document(app: FastAPI, gateway: Gateway) -> Json:
                 paths.setdefault(route.path_format, {})[method.lower()] = entry
     bodies = {kind.__name__ for operation in known.values() for kind in operation.request}
     # The usual routes come first, and those that we know nothing about come last.
-    order = sorted(paths, key=lambda path: (path not in (_CHAT, _COMPLETIONS), path not in known))
+    order = sorted(paths, key=lambda path: (path not in (CHAT, COMPLETIONS), path not in known))
     return {
         "openapi": "3.1.0",
         "info": {"title": "fastdeploy_dp", "version": "v1", "description": _ABOUT},
         "servers": [{"url": gateway.cfg.root_path or "/"}],
         "paths": {path: paths[path] for path in order},
         "components": {
-            "schemas": {name: explained(name, s, is_body=name in bodies) for name, s in components.items()},
+            "schemas": {name: _completed(name, s, name in bodies) for name, s in components.items()},
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _completed(name: str, schema: Json, is_body: bool) -> Json:
+    """Adds the rules of the class `name`. In a whole request, a field with no description gets chat's."""
+    fields = {field: each for field, each in schema["properties"].items() if "x-unlisted" not in each}
+    if is_body:
+        chat = msgspec.json.schema(requests.ChatRequest)["$defs"]["ChatRequest"]["properties"]
+        fields = {
+            field: {"description": chat.get(field, {}).get("description", "")} | fields[field]
+            for field in sorted(fields, key=lambda field: (field not in _INPUTS, field not in _USUAL))
+        }
+    rules = [{"if": condition, "then": demand} for condition, demand in _RULES.get(name, ())]
+    return schema | {"properties": fields} | ({"allOf": rules} if rules else {})
 
 
 def _entry(operation: _RouteDoc, parameters: list[str], describe: Callable[..., Json]) -> Json:
