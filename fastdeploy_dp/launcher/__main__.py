@@ -1,6 +1,8 @@
 """The controller's process. Standard input names the two sockets that lead to its parent."""
 
 import asyncio
+import atexit
+import gc
 import json
 import signal
 import socket
@@ -11,4 +13,5 @@ from fastdeploy_dp.launcher.supervisor import supervise
 # Slurm and others may signal every process of a job. It is for the parent to say what that means.
 for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
     signal.signal(number, signal.SIG_IGN)
+atexit.register(gc.freeze)  # spares the garbage collections at exit, which the parent waits for
 asyncio.run(supervise(*(socket.socket(fileno=descriptor) for descriptor in json.load(sys.stdin))))
