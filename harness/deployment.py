@@ -23,6 +23,10 @@ PATIENCE = 120
 # Our own settings, and the switch under which every process would compile the package anew.
 _NOT_INHERITED = "FD_", "PYTHONDONTWRITEBYTECODE"
 
+# A shell ignores Ctrl-C for what it runs in the background. Children would inherit that, but not a handler.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda *_: None)
+
 
 def wait_for(condition, timeout=PATIENCE):
     """Returns the condition's first true value. A long wait asks less often, to save CPU time."""
@@ -74,7 +78,8 @@ class Deployment:
         self.url = None
         self.headers = {}
         self.verify = True  # or the path of a certificate authority
-        self.expects_tracebacks = False
+        # How the exceptions begin that a test causes on purpose. This one is from the fault `bad_setting`.
+        self.expected_exceptions = ["RuntimeError: this setting does not suit me"]
         self._faults = self.folder / "faults"
         self._faults.mkdir(parents=True)
         for name, text in (faults or {}).items():
@@ -108,21 +113,20 @@ class Deployment:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                # A shell ignores Ctrl-C for what it runs in the background, and children inherit that.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property
     def output(self):
         return (self.folder / "output").read_text(errors="replace")
 
-    def exceptions(self):
-        """For each traceback in the output, the line that names its exception."""
+    def unexpected_exceptions(self):
+        """For each traceback in the output that was not expected, the line that names its exception."""
         rests = self.output.split("Traceback (most recent call last):")[1:]
-        # The line's text follows "[rank 0] ", or in a JSON log "message": ".
-        pattern = r"""(?:\n|\] |": ")([\w.]+(?:Error|Exception|Interrupt|Exit)\b[^"\n]*)"""
+        # The line's text follows "[rank 0] ", or in a JSON log "message": " or an escaped newline.
+        pattern = r"""(?:\n|\\n|\]|": ") *([\w.]+(?:Error|Exception|Interrupt|Exit)\b[^"\n]*)"""
         found = (re.search(pattern, rest) for rest in rests)
-        return [match[1] if match else "a traceback that is cut off" for match in found]
+        lines = (match[1] if match else "a traceback that is cut off" for match in found)
+        return [line for line in lines if not line.startswith(tuple(self.expected_exceptions))]
 
     def wait_ready(self, timeout=PATIENCE):
         def banner():
@@ -181,8 +185,9 @@ class Deployment:
 
     def metric(self, name, url=None, **labels):
         """The sum of the matching samples."""
-        families = text_string_to_metric_families(self.get("/metrics", url=url).text)
-        samples = [s for family in families for s in family.samples if s.name == f"fastdeploy_dp:{name}"]
+        # Only its own lines, since parsing the whole page is slow and tests poll this.
+        lines = re.findall(rf"^fastdeploy_dp:{name}[{{ ].*\n", self.get("/metrics", url=url).text, re.M)
+        samples = [s for family in text_string_to_metric_families("".join(lines)) for s in family.samples]
         assert samples, f"no metric {name}"
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
 

@@ -1,13 +1,23 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
 from harness.deployment import Deployment
 from harness.tiny_models import write_tiny_model
 
-INJECTED_EXCEPTION = "RuntimeError: this setting does not suit me"  # by the fault `bad_setting`
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection():
+    """Importing the tests makes many objects that stay, and each garbage collection would walk them all."""
+    gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -26,9 +36,7 @@ def _launcher(tmp_path_factory, tiny_model):
     for deployment in started:
         deployment.close()
         print(deployment.output[-8000:])
-    for deployment in started:
-        unexpected = [each for each in deployment.exceptions() if each != INJECTED_EXCEPTION]
-        assert deployment.expects_tracebacks or unexpected == []
+    assert [each for deployment in started for each in deployment.unexpected_exceptions()] == []
 
 
 @pytest.fixture

@@ -198,7 +198,6 @@ def test_ctrl_c_still_reports_the_requests_that_had_ended(endpoint):
         cwd=ROOT,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell may have ignored it
     ) as process:
         assert hanging.wait(120)
         process.send_signal(signal.SIGINT)

@@ -37,7 +37,6 @@ def running(output, head, *arguments):
             env=head.env,
             stdout=file,
             stderr=file,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
     try:
         yield process

@@ -53,7 +53,7 @@ def start(launch, tmp_path):
         deployment = launch(
             "--engine", "command", "--engine-command", command, "--dp", 1, faults=faults, wait=False
         )
-        deployment.expects_tracebacks = True
+        deployment.expected_exceptions += ["OSError: [Errno 98]", "MemoryError: the batch does not fit"]
         return deployment
 
     return start

@@ -67,7 +67,8 @@ def test_a_controller_that_keeps_crashing_takes_down_no_rank(launch, tmp_path):
     entry, switch = root / "fastdeploy_dp/launcher/__main__.py", tmp_path / "crash"
     entry.write_text(f"assert not __import__('os').path.exists({str(switch)!r})\n{entry.read_text()}")
     deployment = launch("--dp", 1, root=root)
-    deployment.expects_tracebacks, before = True, deployment.get("/status").json()
+    deployment.expected_exceptions.append("AssertionError")
+    before = deployment.get("/status").json()
     switch.touch()
     os.kill(before["controller_pid"], signal.SIGKILL)
     wait_for(lambda: deployment.get("/status").json()["launcher_silent_s"])

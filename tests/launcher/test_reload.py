@@ -157,7 +157,6 @@ def test_the_log_line_explains_a_request_that_waited_and_moved(served):
 
 def test_engine_settings_roll_back_and_dp_scales(served):
     served.set_fault("bad_setting", 3)
-    served.expects_tracebacks = True  # as JSON, the injected one cannot be told from others
     with under_load(served) as answers:
         served.config.edit(max_num_seqs=3, dp=3)
         assert "does not suit me" in is_refused(served, "reload", code=1)

@@ -37,7 +37,10 @@ def root(tmp_path_factory):
 def deployment(launch_shared, root):
     flags = "--dp", 3, "--api-server-count", 2, "--probe-port", free_port()
     deployment = launch_shared(*flags, root=install(root, "1.0"))
-    deployment.expects_tracebacks = True
+    deployment.expected_exceptions += [
+        "ZeroDivisionError",
+        "ModuleNotFoundError",
+    ]
     succeeds(deployment, "disable", 2)
     return deployment
 

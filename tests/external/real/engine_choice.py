@@ -20,5 +20,6 @@ def program():
 
 def start(launch, *flags, **options):
     deployment = launch(*flags, wait=False, **options)
-    deployment.expects_tracebacks = True  # an engine's own, when it is killed
+    if NAME != "llama":
+        deployment.expected_exceptions.append("")  # a Python engine that is killed may raise anything
     return deployment.wait_ready(START)

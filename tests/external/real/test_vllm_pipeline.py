@@ -47,7 +47,7 @@ def test_a_stage_on_each_of_two_nodes_restarts_as_one(launch, expected):
     cores = sorted(os.sched_getaffinity(0))
     options = {"model": None, "env": VLLM_ENV}
     worker = launch(*flags, "--node-rank", 1, "--headless", "--device-ids", cores[-1], wait=False, **options)
-    worker.expects_tracebacks = True
+    worker.expected_exceptions.append("")  # vLLM may raise anything when it is killed
     head = engine_choice.start(launch, *flags, "--device-ids", cores[0], **options)
     assert answer(head) == expected
 
