@@ -11,7 +11,9 @@ An entry is _HEADER, a CRC-32 of the rest, and an _Entry as MessagePack.
 """
 
 import errno
+import logging
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -29,15 +31,19 @@ import zmq
 from fastdeploy_dp.ipc.sockets import Frames, ZmqContext
 
 LIFETIME_HOURS = 24
-_HEADER = b"fastdeploy_dp stored response, format 1\n"
+_FORMAT = 1
+_HEADER = b"fastdeploy_dp stored response, format %d\n" % _FORMAT
+_ANY_HEADER = re.compile(rb"fastdeploy_dp stored response, format (\d{1,4})\n")
 _BLOCK = 4096
 _SEGMENTS = 32  # in a full store
 _ATTEMPTS = 2 * _SEGMENTS  # to write an entry; each but the first follows an eviction
 _HOUR = 3600 * 10**9  # a segment takes new entries for this long
 
+log = logging.getLogger(__name__)
 
-class DamagedEntry(Exception):
-    """It fails its checksum, or has another version's format."""
+
+class UnreadableEntry(Exception):
+    """It is damaged, or has a later format. The message is for the client."""
 
 
 class StoreQuery(msgspec.Struct, frozen=True):
@@ -63,7 +69,7 @@ class StoreFolder:
         self._clock = clock
 
     def answer(self, query: StoreQuery) -> bytes:
-        """Empty if there is no such entry. Raises DamagedEntry."""
+        """Empty if there is no such entry. Raises UnreadableEntry."""
         for segment in reversed(self._segments()):
             with suppress(FileNotFoundError):
                 entry = _read(path := segment / _file_name(query.response_id))
@@ -107,9 +113,9 @@ class StoreFolder:
         try:
             if self._root.parent.stat().st_uid != os.getuid():
                 raise PermissionError(errno.EPERM, "it belongs to another user", str(self._root.parent))
-            return [
-                self._root / name for name in sorted(filter(str.isdecimal, os.listdir(self._root)), key=int)
-            ]
+            with os.scandir(self._root) as found:
+                names = [each.name for each in found if each.name.isdecimal() and each.is_dir()]
+            return [self._root / name for name in sorted(names, key=int)]
         except FileNotFoundError:
             return []
 
@@ -164,18 +170,28 @@ def _write(path: Path, data: bytes, size: int) -> None:
 def _read(path: Path) -> _Entry:
     data, start = memoryview(path.read_bytes()), len(_HEADER) + 4
     if data[:start] != _HEADER + _checksum(data[start:]):
-        raise DamagedEntry(f"{path} is damaged, or has another version's format")
+        if (header := _ANY_HEADER.match(data)) and int(header[1]) > _FORMAT:
+            problem = "was stored by a later release; upgrade fastdeploy-dp on its node, or send"
+        else:
+            problem = "is damaged; send"
+        log.warning("cannot read the stored response %s, which will expire like any other", path)
+        raise UnreadableEntry(f"the response {problem} the whole conversation instead")
     return msgspec.msgpack.decode(data[start:], type=_Entry)
 
 
 def serve_store(context: ZmqContext, address: str, listener: socket.socket, folder: Path) -> None:
-    """Answers each StoreQuery in a thread, until the context is closed."""
+    """Answers each StoreQuery in a thread, until the context is closed.
+
+    The reply is one frame with the answer, or an empty one and then the message of an UnreadableEntry.
+    """
     store = StoreFolder(folder)
 
     def answer(request: list[bytes]) -> Frames:
         try:
             return [store.answer(msgspec.json.decode(request[0], type=StoreQuery))]
-        except (msgspec.DecodeError, OSError, DamagedEntry) as error:
+        except UnreadableEntry as error:
+            return [b"", str(error).encode()]
+        except (msgspec.DecodeError, OSError) as error:
             raise ValueError(error) from None
 
     context.answer_forever(context.bind(zmq.REP, address, {zmq.USE_FD: os.dup(listener.fileno())}), answer)

@@ -2,6 +2,7 @@ import asyncio
 import errno
 import random
 import shutil
+import socket
 import threading
 from contextlib import closing
 
@@ -11,8 +12,8 @@ from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.translation import store as store_module
 from fastdeploy_dp.gateway.translation.store import ResponseStore
 from fastdeploy_dp.ipc import response_store
-from fastdeploy_dp.ipc.response_store import LIFETIME_HOURS, StoreFolder, StoreQuery
-from fastdeploy_dp.ipc.sockets import ZmqContext
+from fastdeploy_dp.ipc.response_store import LIFETIME_HOURS, StoreFolder, StoreQuery, serve_store
+from fastdeploy_dp.ipc.sockets import ZmqContext, tcp_address
 
 LIMIT = 1_000_000
 HOUR = 3600 * 10**9
@@ -93,18 +94,51 @@ def test_a_deleted_folder_is_made_again_and_is_private(tmp_path, new_store):
     assert (tmp_path / "state").stat().st_mode & 0o077 == entries(tmp_path)[0].stat().st_mode & 0o077 == 0
 
 
+@pytest.fixture
+def other_node(tmp_path):
+    """A store that is empty, and asks the node of `new_store`."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, closing(ZmqContext()) as context:
+        store = ResponseStore(StoreFolder(tmp_path / "other"), LIMIT, context)
+        store.peers = [tcp_address(*listener.getsockname())]
+        serve_store(context, store.peers[0], listener, tmp_path / "state")
+        yield store
+
+
 @pytest.mark.parametrize(
-    "damage",
-    [lambda data: b"", lambda data: data[:-1] + b"x", lambda data: data.replace(b"format 1", b"format 2")],
+    ("damage", "message"),
+    [
+        (lambda data: b"", "damaged; send the whole conversation"),
+        (lambda data: data[:-1] + b"x", "damaged; send the whole conversation"),
+        (lambda data: data.replace(b"format 1", b"format 2"), "later release; upgrade fastdeploy-dp"),
+    ],
     ids=["empty", "changed", "newer"],
 )
-def test_a_damaged_entry_is_refused_and_harms_no_other(tmp_path, new_store, damage):
-    put(store := new_store(), "a")
+def test_an_unreadable_entry_is_refused_on_any_node_and_harms_no_other(
+    tmp_path, new_store, other_node, damage, message
+):
+    put(own := new_store(), "a")
     (file,) = entries(tmp_path)
     file.write_bytes(damage(file.read_bytes()))
-    with pytest.raises(ApiError, match="damaged; send the whole conversation"):
+    assert put(own, "b")
+    for store in (own, other_node):
+        with pytest.raises(ApiError, match=message) as refusal:
+            get(store, "a")
+        assert refusal.value.status == 410 and get(store, "b")
+
+
+def test_a_stray_file_in_the_store_is_ignored(tmp_path, new_store):
+    put(store := new_store(), "a")
+    (tmp_path / "state/responses" / ("9" * 20)).touch()
+    assert get(store, "a") and put(store, "b")
+
+
+def test_a_store_that_is_no_folder_is_refused_with_a_remedy(tmp_path, new_store):
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state/responses").touch()
+    store = new_store()
+    assert not put(store, "a")
+    with pytest.raises(ApiError, match=r"Not a directory.*set XDG_STATE_HOME"):
         get(store, "a")
-    assert put(store, "b") and get(store, "b")
 
 
 def test_a_server_that_freezes_in_a_write_holds_up_no_other(new_store, monkeypatch):

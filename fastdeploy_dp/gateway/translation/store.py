@@ -20,7 +20,7 @@ from fastdeploy_dp.gateway.translation.responses_request import (
     chat_messages,
 )
 from fastdeploy_dp.gateway.translation.responses_writer import SaveResponse, place_of_item
-from fastdeploy_dp.ipc.response_store import LIFETIME_HOURS, DamagedEntry, StoreFolder, StoreQuery
+from fastdeploy_dp.ipc.response_store import LIFETIME_HOURS, StoreFolder, StoreQuery, UnreadableEntry
 from fastdeploy_dp.ipc.sockets import ZmqContext
 
 DISK_TIMEOUT = 3.0  # seconds, the wait for a thread included
@@ -48,13 +48,17 @@ class ResponseStore:
         """False if the entry is larger than the store, or cannot be written."""
         try:
             return await self._run(self._folder.put, response_id, owner, response, messages, self.max_bytes)
-        except ApiError:
+        except (ApiError, UnreadableEntry):
             return False
 
     async def ask(self, query: StoreQuery) -> bytes:
         """Empty if no node within reach has such an entry. Raises ApiError."""
-        if found := await self._run(self._folder.answer, query):
-            return found
+        try:
+            return await self._run(self._folder.answer, query) or await self._ask_peers(query)
+        except UnreadableEntry as error:
+            raise ApiError(410, str(error), code="response_damaged") from None
+
+    async def _ask_peers(self, query: StoreQuery) -> bytes:
         asking = [asyncio.create_task(self._ask_peer(address, query)) for address in self.peers]
         try:
             for answer in asyncio.as_completed(asking):
@@ -71,16 +75,15 @@ class ResponseStore:
                 socket.send(msgspec.json.encode(query))
                 poller = zmq.asyncio.Poller()
                 poller.register(socket, zmq.POLLIN)
-                return socket.recv() if await poller.poll(PEER_TIMEOUT_MS) else b""
+                found, *problem = socket.recv_multipart() if await poller.poll(PEER_TIMEOUT_MS) else [b""]
+        if problem:
+            raise UnreadableEntry(problem[0].decode())
+        return found
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         try:
             running = asyncio.wrap_future(self._threads.submit(work, *arguments))
             result = await asyncio.wait_for(running, DISK_TIMEOUT)
-        except DamagedEntry as error:
-            log.warning("%s", error)
-            message = "the stored response is damaged; send the whole conversation instead"
-            raise ApiError(410, message, code="response_damaged") from None
         except (OSError, asyncio.TimeoutError) as error:
             cause = getattr(error, "strerror", None) or f"no answer in {DISK_TIMEOUT:g} s"
             message = f"the response store cannot be used ({cause}); check its disk, or set XDG_STATE_HOME"
