@@ -174,7 +174,7 @@ def connection_limit(ranks: int, max_concurrency: int, *, has_external_engine: b
 
 def _installed(distribution: str) -> str | None:
     """Its version."""
-    # Every rank asks this at its start, and importing importlib.metadata takes longer than the search.
+    # Importing importlib.metadata takes longer than the search.
     pattern = f"{distribution.replace('-', '_')}-*.dist-info"
     return next((info.stem.partition("-")[2] for path in sys.path for info in Path(path).glob(pattern)), None)
 

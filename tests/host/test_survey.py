@@ -48,7 +48,7 @@ def test_the_tightest_group_sets_the_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "_own_cgroups", lambda: [child, parent])
     found = survey(accelerators=False)
     assert (found.core_quota, found.free_memory) == (1, 4096)
-    assert set(map(int, host.cores)) == os.sched_getaffinity(0)
+    assert set(map(int, found.cores)) == os.sched_getaffinity(0)
 
 
 @pytest.fixture

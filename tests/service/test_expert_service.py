@@ -119,5 +119,5 @@ def test_a_launched_built_in_rank_imports_nothing_that_only_other_starts_need(la
     wait_for(lambda: "ready in" in log.read_text())
     imported = {line.rpartition("|")[2].strip() for line in log.read_text().splitlines()}
     assert "fastdeploy_dp.engine.engine" in imported
-    ours = "external", "service.standalone", "checkpoint.for_engine", "config.sources", "host.survey"
+    ours = "external", "service.standalone", "checkpoint.for_engine", "config.sources", "host"
     assert not imported & {"huggingface_hub", "uvloop", *(f"fastdeploy_dp.{name}" for name in ours)}
