@@ -1,5 +1,6 @@
 """The messages that the launcher exchanges with its children and with operators: a JSON object per line."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
@@ -159,6 +160,17 @@ class Member(msgspec.Struct, frozen=True):
             return self
         replace = msgspec.structs.replace
         return replace(self, announcement=replace(self.announcement, address=self.announcement.tcp_address))
+
+
+def can_answer(members: Iterable[Member]) -> bool:
+    """Whether these ranks can answer a request. Those that pair "together" need both roles of one version."""
+    halves = set()
+    for member in members:
+        if announcement := member.announcement:
+            if announcement.pairing != "together" or member.role == "mixed":
+                return True
+            halves.add((announcement.model_version, member.role))
+    return any((version, "decode") in halves for version, role in halves if role == "prefill")
 
 
 class ApiServerInfo(msgspec.Struct, frozen=True):

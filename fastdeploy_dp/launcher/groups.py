@@ -8,7 +8,7 @@ from typing import Any
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.ipc.cluster import GroupPart, GroupPhase
-from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Failed
+from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Failed, can_answer
 from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.events import SignalProcess, StartRanks, StopProcess
 from fastdeploy_dp.launcher.group_barrier import Barrier
@@ -346,11 +346,23 @@ class _GroupRules:
         # The parts of a group must agree, so it follows one that has gone ahead.
         if wanted == version or (self._barrier and self._barrier.has_offer_for(wanted)):
             return True
-        ready = (m.announcement for m in (*fleet.members, *c.state.cover_elsewhere) if m.state == "ready")
-        is_served = any(announcement and announcement.model_version == version for announcement in ready)
+        ready = (m for m in (*fleet.members, *c.state.cover_elsewhere) if m.state == "ready")
+        is_served = can_answer(m for m in ready if m.announcement and m.announcement.model_version == version)
         if group.phase == "draining" and is_served and not fleet.last_copies([group.number]):
             return True  # one that has crashed cannot rely on that, since the others may have crashed with it
-        return self._has_lost_experts() or (fleet.acknowledged and version not in fleet.versions_in_use)
+        is_unused = fleet.acknowledged and version not in fleet.versions_in_use
+        return is_unused or self._has_lost_experts() or self._has_lost_partners(version)
+
+    def _has_lost_partners(self, version: str) -> bool:
+        """Whether it is half of a prefill/decode pair, and no rank is left that could be the other half."""
+        plan, process = self._processes()[0]
+        if plan.role == "mixed" or not process.announcement or process.announcement.pairing != "together":
+            return False
+        others = (m for m in self._c.fleet.everyone if m.model == plan.model and m.role != plan.role)
+        return not any(
+            m.announcement.model_version == version if m.announcement else m.state != "disabled"
+            for m in others
+        )
 
     def _has_lost_experts(self) -> bool:
         """Whether some expert of its release is on no rank any more, not even on one that is restarting."""

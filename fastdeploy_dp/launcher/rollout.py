@@ -182,8 +182,10 @@ def check_roll(fleet: Fleet, model: Model, changes: Changes, *, force: bool, gro
     order, experts = _rolling_order(fleet, model), model.release.experts if model.release else None
     if experts:
         check_rollout(fleet.members, order, experts)  # again once the new model is known
-    elif order:
-        check_backup(fleet.state, fleet.members, order[-1:], force=False)
+    else:
+        last_of_role = {member.role: group for group in order for member in fleet.members_of(group)}
+        for group in last_of_role.values():
+            check_backup(fleet.state, fleet.members, [group], force=False)
 
 
 def roll(c: Context, model: Model, command_id: str, changes: Changes, *, force: bool) -> Waiting:

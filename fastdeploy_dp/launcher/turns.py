@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.experts.placement import holders, lost_without, missing, name_experts
 from fastdeploy_dp.ipc.cluster import GroupReport
-from fastdeploy_dp.ipc.control import Member
+from fastdeploy_dp.ipc.control import Member, can_answer
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertSet
 from fastdeploy_dp.launcher.state import Model, State
 
@@ -97,9 +97,15 @@ def _missing_cover(
     label = name_ranks(member.rank for member in own)
     if (lost := lost_without(own, staying)) and not _has_obsolete_experts(model, own[0], members):
         return MissingCover(_last_copy_error(label, lost), may_come)
-    if any(member.announcement for member in own) and not any(member.state == "ready" for member in staying):
+    if any(member.announcement for member in own) and not _covers(staying, own):
         return MissingCover(_no_backup_error(label), may_come)
     return None
+
+
+def _covers(staying: Iterable[Member], leaving: list[Member]) -> bool:
+    """Half a prefill/decode pair does not, unless the leaving ranks make no whole one either."""
+    ready = [member for member in staying if member.state == "ready"]
+    return bool(ready) and (can_answer(ready) or not can_answer([*ready, *leaving]))
 
 
 def _has_obsolete_experts(model: Model, member: Member, members: list[Member]) -> bool:
@@ -130,7 +136,8 @@ def check_backup(state: State, members: list[Member], groups: Collection[int], *
     model = state.models[leaving[0].model]
     others = (m for m in (*members, *state.cover_elsewhere) if m.group not in groups and m.model == model.key)
     label = name_ranks(member.rank for member in leaving if member.group == max(serving))
-    if not (ready := [member for member in others if member.state == "ready"]):
+    ready = [member for member in others if member.state == "ready"]
+    if not _covers(ready, leaving):
         raise OperationError(_no_backup_error(label))
     hosts = {member.host for member in leaving if member.role == "decode" and model.maps_decode_memory}
     prefill = [member for member in ready if member.role != "decode"]

@@ -17,6 +17,7 @@ from fastdeploy_dp.launcher import events
 from tests.simulation.timeline import Pipe
 
 STEP = 0.25
+PROBE = [0]  # its prompt; a slow rank gets one from time to time
 _pids = itertools.count(100)
 
 
@@ -88,14 +89,14 @@ class FakeRank(FakeProcess):
     def _warm_up(self):
         """Returns whether it has to try again."""
         if self.runs and self.has_every_expert:
-            plan, peer = self.plan, messages.KvPeer(self.address, "", (), "", None, "")
-            announcement = Announcement(
-                plan.role, plan.node_id, self.address, self.release.version, 99, 9, peer
-            )
-            self.tell(events.ProcessSent(self.key, announcement))
+            self.tell(events.ProcessSent(self.key, self._announcement()))
             self.tell(events.RankSignalled(self.key))
             self.is_loaded = True
         return self.runs and not self.is_loaded
+
+    def _announcement(self):
+        plan, peer = self.plan, messages.KvPeer(self.address, "", (), "", None, "")
+        return Announcement(plan.role, plan.node_id, self.address, self.release.version, 99, 9, peer)
 
     def _send_heartbeat(self):
         if self.runs:
@@ -109,10 +110,7 @@ class FakeRank(FakeProcess):
             case None:
                 channel.reply(messages.Greeting(messages.Load(), []))
             case messages.Generate():
-                self.sequences[channel, message.key] = message, len(message.output)
-                if not self._is_stepping:
-                    self._is_stepping = True
-                    self.timeline.every(STEP * self.slowdown, self._step)
+                self._begin(channel, message.key, message, len(message.output))
             case messages.Abort():
                 self.sequences.pop((channel, message.key), None)
                 self.leases.discard((channel, message.key))
@@ -123,19 +121,33 @@ class FakeRank(FakeProcess):
         self.sequences = {owner: state for owner, state in self.sequences.items() if owner[0] is not channel}
         self.leases = {owner for owner in self.leases if owner[0] is not channel}
 
+    def _begin(self, channel, key, request, position):
+        self.sequences[channel, key] = request, position
+        if not self._is_stepping:
+            self._is_stepping = True
+            self.timeline.every(STEP * self.slowdown, self._step)
+
     def _step(self):
+        if self.runs and self.has_every_expert:
+            self._step_sequences()
+        self._is_stepping = self.runs and bool(self.sequences)
+        return self._is_stepping
+
+    def _is_poisoned(self, channel, request, position):
+        """If so, it has crashed."""
+        if self.world.poison.get(request.prompt[0]) != position:
+            return False
+        self.world.poison_crashes[request.prompt[0]] += 1
+        for (other, _), (bystander, _) in self.sequences.items():
+            self.world.foreign_poison_crashes[bystander.prompt[0]] += other.launcher is not channel.launcher
+        self.die("was killed by SIGSEGV")
+        return True
+
+    def _step_sequences(self):
         batches = defaultdict(list)
-        for (channel, key), (request, position) in (
-            list(self.sequences.items()) if self.runs and self.has_every_expert else ()
-        ):
-            if self.world.poison.get(request.prompt[0]) == position:
-                self.world.poison_crashes[request.prompt[0]] += 1
-                for (other, _), (bystander, _) in self.sequences.items():
-                    self.world.foreign_poison_crashes[bystander.prompt[0]] += (
-                        other.launcher is not channel.launcher
-                    )
-                self.die("was killed by SIGSEGV")
-                return False
+        for (channel, key), (request, position) in list(self.sequences.items()):
+            if self._is_poisoned(channel, request, position):
+                return
             output = messages.Output(
                 key, position, true_token(self.release.version, request.prompt, position)
             )
@@ -151,8 +163,6 @@ class FakeRank(FakeProcess):
             self._has_served = True
         for channel, outputs in batches.items():
             channel.reply(messages.Step(outputs, messages.Load()))
-        self._is_stepping = self.runs and bool(self.sequences)
-        return self._is_stepping
 
 
 class FakeChannel:
@@ -160,24 +170,24 @@ class FakeChannel:
 
     def __init__(self, server, address, on_message):
         self._server, self._on_message, self.launcher = server, on_message, server.launcher
-        self._rank = server.world.ranks_by_address[address]
+        self.rank = server.world.ranks_by_address[address]
         self._out, self._back = Pipe(server.timeline), Pipe(server.timeline)
         self._is_open = True
         self.send(None)
 
     def is_connected(self):
-        return self._rank.alive and not self._far_end.is_cut_off
+        return self.rank.alive and not self._far_end.is_cut_off
 
     @property
     def _far_end(self):
         """The launcher whose partition would hold our messages back."""
-        own, theirs = self._server.launcher, self._rank.launcher
+        own, theirs = self._server.launcher, self.rank.launcher
         return self._server.world.head if own is theirs else own if own.is_cut_off else theirs
 
     def send(self, message):
         if isinstance(message, messages.Generate):
             message = messages.decode_to_rank(messages.encode(message))  # its output list goes on growing
-        self._out.send(self._far_end.when_connected, self._rank.receive, self, message)
+        self._out.send(self._far_end.when_connected, self.rank.receive, self, message)
 
     def reply(self, message):
         self._back.send(self._far_end.when_connected, self._deliver, message)
@@ -188,7 +198,7 @@ class FakeChannel:
 
     def close(self):
         self._is_open = False
-        self._out.send(self._far_end.when_connected, self._rank.disconnect, self)
+        self._out.send(self._far_end.when_connected, self.rank.disconnect, self)
 
 
 class Client:
@@ -198,6 +208,7 @@ class Client:
         self.server = server
         self.prompt, self.max_tokens = [number] * 80, max_tokens
         self.version = self.job = None
+        self.protection, self.last_rank = "continue", None  # these are for external engines
         self.began_at, self.ended_at = server.timeline.now, None
         self.tokens, self.endings = [], []
 
@@ -208,7 +219,18 @@ class Client:
             self.end("complete")
         return output.finish
 
+    def on_events(self, events):
+        assert not self.endings, "a token came after the end"
+        self.tokens += map(int, events.split())
+
+    def on_end(self, ending, output_tokens):
+        if ending.whole:
+            self.on_events(ending.whole.body)
+        assert output_tokens == len(self.tokens)
+        self.end("complete")
+
     def on_failure(self, error):
+        self.server.world.on_failure(self, error)
         self.end(str(error))
 
     def disconnect(self):
@@ -224,6 +246,8 @@ class Client:
 
 
 class FakeApiServer(FakeProcess):
+    backend_class = BuiltinBackend
+
     def __init__(self, launcher, key):
         super().__init__(launcher, key)
         self.counters = SharedCounters(launcher.counters, key.index)
@@ -235,7 +259,7 @@ class FakeApiServer(FakeProcess):
         self.timeline.every(STEP, self._tick)
 
     def _backend(self, dispatcher, version):
-        return BuiltinBackend(dispatcher, self.launcher.cfg)
+        return self.backend_class(dispatcher, self.launcher.cfg)
 
     def _now(self):
         return self.timeline.now
@@ -263,11 +287,14 @@ class FakeApiServer(FakeProcess):
             model = models[client.prompt[0] % len(models)]
             client.version = model.default_version or self.dispatcher.least_busy_version(model.versions, None)
         if client.version:
-            sampling, backend = messages.Sampling(client.max_tokens), self.dispatcher.backends[client.version]
-            client.job = SequenceJob(
-                client, 0, client.prompt, sampling, "", version=backend.version, arrived=self._now()
-            )
+            client.job = self._job_for(client)
             self.dispatcher.submit(client.job)
+
+    def _job_for(self, client):
+        sampling = messages.Sampling(client.max_tokens)
+        return SequenceJob(
+            client, 0, client.prompt, sampling, "", version=client.version, arrived=self._now()
+        )
 
     def _tick(self):
         if self.runs and self.membership:

@@ -188,7 +188,7 @@ def test_fastdeploys_prefill_rank_goes_down_in_the_same_membership_as_a_decode_r
     world, seen = World("roles"), []
     world.on_publish = lambda _, before, after: seen.append([m.announcement for m in after.members])
     if command:
-        assert "protocol rdma, or pass --force" in world.run(replace(command, force=False)).message
+        assert "or pass --force" in world.run(replace(command, force=False)).message
         assert isinstance(world.run(command), control.Done)
     else:
         world.ranks[1].die()
@@ -217,6 +217,27 @@ def test_only_a_prefill_rank_that_maps_a_decode_ranks_memory_restarts_with_it(
     decode.die()
     world.wait_until(world.is_healthy)
     assert prefill.alive != restarts
+
+
+def test_a_decode_rank_that_all_prefill_ranks_map_restarts_only_by_force():
+    assert "protocol rdma, or pass --force" in World("FastDeploy's roles").run(control.Restart(3)).message
+
+
+def test_fastdeploys_pairs_serve_throughout_a_change_of_weights():
+    world = World("FastDeploy's roles over RDMA")
+    answers = world.send(ROLL)
+    while not answers:
+        assert world.request(12).job.link and world.timeline.now < 100
+        world.timeline.run(0.25)
+    world.wait_until(lambda: all(client.endings == ["complete"] for client in world.clients))
+    assert set(versions(world).values()) == {"new"}
+
+
+def test_fastdeploys_last_rank_of_a_role_goes_only_by_force():
+    world = World("FastDeploy's roles over RDMA")
+    assert isinstance(world.run(control.SetEnabled(0, False)), control.Done)
+    for command in (control.SetEnabled(1, False), control.SetRole(1, "decode"), ROLL):
+        assert "no other rank is ready to cover for rank 1" in world.run(command).message
 
 
 def test_a_slot_that_is_scaled_away_and_back_gets_a_new_incarnation():

@@ -12,11 +12,13 @@ import signal
 
 import pytest
 
+from fastdeploy_dp.gateway.proxy.placement import MAX_ATTEMPTS
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import SILENCE_LIMIT
 from fastdeploy_dp.ipc.counters import GAUGES, Column
 from fastdeploy_dp.launcher import events
-from tests.simulation.processes import FakeRank, true_token
+from tests.simulation.engines import ENGINE_ERROR, FAILURES
+from tests.simulation.processes import PROBE, FakeRank, true_token
 from tests.simulation.world import LAYOUTS, World
 
 NEW_SCHEDULES = int(os.environ.get("NEW_SCHEDULES", "0"))
@@ -45,11 +47,11 @@ MOVES = {
     "upgrade": (SMALL,),
     "edit_and_reload": (("old", "new", "broken"), (1, 2, 3), (0, 1, 2)),
 }
+ENGINE_MOVES = MOVES | {"fail_requests": (SMALL, (0.3, 2, 20), list(FAILURES))}
 ROLES = "prefill", "decode"
 PAUSES = 0.0, 0.1, 0.4, 1.5
 SMALL_LAYOUTS = [name for name in LAYOUTS if name != "64 ranks"]
 MODEL_IS_GONE = "the model that began this answer is gone; send it again"
-PROBE = [0]  # its prompt; a slow rank gets one from time to time
 
 
 class CheckedWorld(World):
@@ -59,6 +61,8 @@ class CheckedWorld(World):
         self.failed_starts = []  # the FakeRank, and when
         self.partitions = []  # from when to when
         self.harmed_trials = set()  # the clients that were on trial when a rank was harmed
+        self.drained = set()  # the ranks that were stopped as planned, before --drain-timeout
+        self.had_untried_engine = set()  # the clients that got an error although another could have answered
         self.paired = {}  # by a prefill rank's id and a decode rank's devices: the first decode rank there
         super().__init__(layout, seed)
         self.start_faults += [
@@ -98,12 +102,17 @@ class CheckedWorld(World):
         # If it comes during a suspect's trial, nothing tells it from the suspect's own doing.
         if any(each.counters[..., Column.TRIAL_SINCE].any() for each in self.launchers):
             self.harmed_trials |= {client for client in self.clients if not client.endings}
-        if rank.launcher.state.groups[rank.plan.group].phase in ("loading", "loaded"):
+        if _group_of(rank).phase in ("loading", "loaded"):
             self.failed_starts.append((rank, self.timeline.now))
 
     def slow_down(self, which):
         if self.ranks:
             self.ranks[which % len(self.ranks)].slowdown = 4
+
+    def fail_requests(self, which, seconds, how):
+        if self.ranks:
+            engine = self.ranks[which % len(self.ranks)]
+            engine.failure, engine.fails_until = how, self.timeline.now + seconds
 
     def send_poison(self, position, server):
         if client := self.request(12, server):
@@ -174,7 +183,7 @@ class CheckedWorld(World):
     def on_publish(self, launcher, before, after):
         numbers = [member.rank for member in after.members]
         assert len(set(numbers)) == len(numbers), "two ranks have one number"
-        if launcher.cfg.engine == "fastdeploy":
+        if launcher.state.model.maps_decode_memory:
             prefill, decode = (
                 [m for m in after.members if m.announcement and m.role == role] for role in ROLES
             )
@@ -188,14 +197,18 @@ class CheckedWorld(World):
 
     def on_stop(self, launcher, process):
         """Nothing takes down the last ready rank, unless it was forced."""
-        if launcher is not self.head or not isinstance(process, FakeRank):
+        if not isinstance(process, FakeRank):
+            return
+        fleet, group = launcher.fleet, _group_of(process)
+        if process.runs and group.has_drained and self.timeline.now < (group.deadline or math.inf):
+            self.drained.add(process)
+        if launcher is not self.head:
             return  # a worker acts on news of the head that may be old
-        fleet, group = launcher.fleet, launcher.state.groups[process.plan.group]
         was_serving = any(m.announcement and m.group == group.number for m in launcher.membership.members)
         is_forced = any(part.force for parts in fleet.reports_of(group.model).values() for part in parts)
         if was_serving and group.has_drained and not is_forced:
             ready = {member.model for member in fleet.members if member.state == "ready"}
-            if launcher.cfg.engine == "fastdeploy":  # its prefill ranks have gone down in the same step
+            if launcher.state.model.maps_decode_memory:  # its prefill ranks have gone down in the same step
                 ready |= {
                     m.model for m in launcher.membership.members if (m.role, m.state) == ("prefill", "ready")
                 }
@@ -208,13 +221,22 @@ class CheckedWorld(World):
             assert "exited with" not in reply.message or self.failed_starts
             assert "gone silent" not in reply.message or self.partitions
 
+    def on_failure(self, client, error):
+        backend, failed = client.server.dispatcher.backends.get(client.version), self.engine_failures
+        links = [link for link in backend.pool.usable_links() if link.role != "prefill"] if backend else ()
+        if {link.channel.rank for link in links} - set(failed[client.prompt[0]]):
+            self.had_untried_engine.add(client)
+
     # Invariants that hold once the faults have ended.
 
     def check_end(self):
         self.timeline.max_lag = 0.01
         self.wait_until(lambda: not any(each.is_cut_off or each.context.commands for each in self.launchers))
         del self.start_faults[1:]  # the model "broken" stays so
+        for rank in self.ranks:
+            rank.fails_until = 0.0
         self._enable_all()
+        self._restore_a_pair()
         for _ in range(2):
             self.wait_until(lambda: self._has_settled() or self._has_given_up())
             self.timeline.run(1)  # for the last aborts, and for a worker to hear that it must catch up
@@ -247,6 +269,12 @@ class CheckedWorld(World):
             return self._was_partitioned(client) or self._could_not_start(client)
         if "ranks crashed while they ran" in ending:
             return client.prompt[0] in self.poison or client in self.harmed_trials or self._met_poison(client)
+        is_cut_for_good = client.protection == "none" and client.tokens
+        if "lost in the middle of this answer" in ending:
+            was_harmed = not client.last_rank.runs and client.last_rank not in self.drained
+            return is_cut_for_good and (was_harmed or self._was_partitioned(client))
+        if ending == ENGINE_ERROR and (failures := self.engine_failures[client.prompt[0]]):
+            return is_cut_for_good or len(failures) >= MAX_ATTEMPTS or client not in self.had_untried_engine
         return ending in ("complete", "disconnected")
 
     def _was_partitioned(self, client):
@@ -297,8 +325,26 @@ class CheckedWorld(World):
 
         self.wait_until(are_enabled)
 
+    def _restore_a_pair(self):
+        """FastDeploy's ranks cannot answer if commands have given them all the same role."""
+
+        def can_answer():
+            roles = {plan.role for plan in self.head.state.plans}
+            if self.head.cfg.engine != "fastdeploy" or self.head.state.is_stopping:
+                return True
+            lacks_pair = self.head.state.stuck or roles in ({"prefill"}, {"decode"})
+            if lacks_pair and not self.head.context.commands:
+                for rank in range(2):
+                    self.send(control.SetRole(rank, "mixed", force=True))
+            return self.is_healthy()
+
+        self.wait_until(can_answer)
+
     def _has_settled(self):
-        return self.is_healthy() and all(client.endings for client in self.clients)
+        """Ranks that are well again must have got their share of requests back."""
+        links = (link for server in self.api_servers for link in server.dispatcher.links.values())
+        is_fair = all(link.health == "ok" or link.channel.rank.slowdown > 1 for link in links)
+        return is_fair and self.is_healthy() and all(client.endings for client in self.clients)
 
     def _has_given_up(self):
         """A launcher may exit, but only because none of its ranks or API servers can start."""
@@ -313,6 +359,12 @@ class CheckedWorld(World):
             launcher.post(events.StopSignalled(signal.SIGTERM))
         self.wait_until(lambda: all(each.state.stage == "stopped" for each in self.launchers))
         assert not any(process.alive for each in self.launchers for process in each.processes.values())
+
+
+def _group_of(rank):
+    """By its slot, since its number may have changed."""
+    groups = rank.launcher.state.groups.values()
+    return next(group for group in groups if rank.key.index in (plan.local_rank for plan in group.plans))
 
 
 def failure_of(layout, seed, schedule):
@@ -340,11 +392,16 @@ def play(layout, seed, schedule):
         raise AssertionError(f"{(layout, seed, schedule)}\n{error.log}") from error
 
 
-def random_schedule(chance):
+def random_schedule(layout, seed):
     """It draws from a few kinds of move, so that the same kind often overlaps with itself."""
-    moves = chance.sample(list(MOVES), chance.randint(2, len(MOVES)))
-    chosen = chance.choices(moves, k=chance.randint(1, 14))
-    return [(move, *map(chance.choice, MOVES[move]), chance.choice(PAUSES)) for move in chosen]
+    chance, moves = (
+        random.Random(f"{layout} {seed}"),
+        ENGINE_MOVES if "engine" in LAYOUTS[layout][0] else MOVES,
+    )
+    kinds = chance.sample(list(moves), chance.randint(2, len(MOVES)))
+    kinds += ["fail_requests"] * 2 * ("fail_requests" in kinds)
+    chosen = chance.choices(kinds, k=chance.randint(1, 14))
+    return [(move, *map(chance.choice, moves[move]), chance.choice(PAUSES)) for move in chosen]
 
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
@@ -396,6 +453,23 @@ FOUND = {
         0,
         [("roll", "old", True, 0.2), ("restart", 0, False, 0.0)],
     ),
+    "an old request needs an old prefill rank as well as an old decode rank": (
+        "FastDeploy's roles",
+        39,
+        [("roll", "new", True, 0.4), ("slow_down", 1, 3.0), ("request", 1, 0, 1.5)],
+    ),
+    "the poison is a stream that cannot move, and ends during another's trial": (
+        "one engine",
+        53,
+        [
+            ("slow_down", 4, 0.0),
+            ("slow_down", 1, 1.5),
+            ("kill_api_server", 0, False, 0.4),
+            ("send_poison", 0, 1, 0.0),
+            ("delay_messages", 0.3, 0.0),
+            ("send_poison", 11, 0, 0.4),
+        ],
+    ),
     "each node hears late that the other's ranks with the old model have died too": (
         "experts on two nodes",
         836,
@@ -414,7 +488,7 @@ def test_schedules_that_once_failed(name):
 def test_no_schedule_loses_a_request_and_the_fleet_converges(layout):
     first = random.SystemRandom().randrange(1 << 32) if NEW_SCHEDULES else 0
     for seed in range(first, first + math.ceil((NEW_SCHEDULES or 1000) / len(SMALL_LAYOUTS))):
-        play(layout, seed, random_schedule(random.Random(f"{layout} {seed}")))
+        play(layout, seed, random_schedule(layout, seed))
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from fastdeploy_dp.launcher.state import Node, ProcessKey, State, initial_state
 from fastdeploy_dp.launcher.step import step
 from fastdeploy_dp.launcher.supervisor import TICK
 from fastdeploy_dp.launcher.worker import make_report
+from tests.simulation.engines import FakeEngine, FakeProxyServer
 from tests.simulation.processes import Client, FakeApiServer, FakeRank, new_counters
 from tests.simulation.timeline import Pipe, Timeline
 
@@ -31,13 +32,14 @@ SETTINGS = {"device": "cpu", "stall_timeout": 3, "startup_timeout": 8, "retry_in
 NODES = {"head": "head:7000", "nnodes": 2}
 JOINS = {"dp": 1, "head": "head:7000"}
 EXPERTS = {"enable_expert_parallel": True}
+VLLM = {"engine": "vllm"}
+FASTDEPLOY_ROLES = {"engine": "fastdeploy", "prefill": 2, "decode": 2}
 # The settings of each launcher. The first is the head.
 LAYOUTS = {
     "one rank": [{"dp": 1}],
     "three ranks": [{"dp": 3, "api_server_count": 2}],
     "two groups": [{"dp": 4, "group_size": 2, "start_concurrency": 1}],
     "prefill and decode": [{"prefill": 1, "decode": 2}],
-    "FastDeploy's roles": [{"engine": "fastdeploy", "prefill": 2, "decode": 2}],
     "a worker joins": [JOINS | {"dp": 2}, JOINS],
     "two nodes": [{"dp": 2, **NODES, "node_rank": node} for node in (0, 1)],
     "a group spans nodes": [{"dp": 6, "group_size": 2, **NODES, "node_rank": node} for node in (0, 1)],
@@ -46,6 +48,12 @@ LAYOUTS = {
     "two copies of experts": [{"dp": 4, **EXPERTS, "start_concurrency": 1}],
     "one copy of experts": [{"dp": 2, **EXPERTS, "expert_replicas": 1}],
     "experts on two nodes": [{"dp": 4, **EXPERTS, **NODES, "node_rank": node} for node in (0, 1)],
+    "one engine": [{"dp": 1, **VLLM}],
+    "three engines": [{"dp": 3, "api_server_count": 2, **VLLM}],
+    "an engine and an API on each node": [JOINS | {"serve_api": True, **VLLM}] * 2,
+    "vLLM's roles": [{"prefill": 1, "decode": 2, "min_prefill_tokens": 1, **VLLM}],
+    "FastDeploy's roles": [FASTDEPLOY_ROLES],
+    "FastDeploy's roles over RDMA": [FASTDEPLOY_ROLES | {"cache_transfer_protocol": "rdma"}],
     "64 ranks": [{"dp": 64, "api_server_count": 1}],
 }
 
@@ -176,9 +184,12 @@ class FakeLauncher:
             case events.StartRanks(plans, release, incarnations):
                 for plan, incarnation in zip(plans, incarnations, strict=True):
                     assert release.has_caches_for([plan])
-                    self._start(FakeRank, ProcessKey("rank", plan.local_rank), plan, release, incarnation)
+                    kind = FakeEngine if self.cfg.is_external else FakeRank
+                    self._start(kind, ProcessKey("rank", plan.local_rank), plan, release, incarnation)
             case events.StartApiServer(_, row):
-                self._start(FakeApiServer, ProcessKey("api", row))
+                self._start(
+                    FakeProxyServer if self.cfg.is_external else FakeApiServer, ProcessKey("api", row)
+                )
             case events.StopProcess(key, gracefully):
                 self.world.on_stop(self, self.processes[key])
                 self.processes[key].stop(gracefully)
@@ -225,6 +236,7 @@ class World:
         self.poison = {}  # by a request's number: the position of the token at which it crashes a rank
         self.poison_crashes = Counter()
         self.foreign_poison_crashes = Counter()  # by a request's number: those from another node's poison
+        self.engine_failures = defaultdict(list)  # by a request's number: the engines that failed it
         self.commands = {}
         self._numbers = itertools.count(1)
         self.launchers = []
@@ -240,6 +252,9 @@ class World:
         pass
 
     def on_answer(self, launcher, command, reply):
+        pass
+
+    def on_failure(self, client, error):
         pass
 
     def fails_to_start(self, rank):

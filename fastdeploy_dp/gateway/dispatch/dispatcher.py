@@ -17,7 +17,7 @@ from fastdeploy_dp.gateway.dispatch.outliers import Comparison, OutlierDetector,
 from fastdeploy_dp.gateway.dispatch.probes import ProbeResult, Probes
 from fastdeploy_dp.gateway.dispatch.quarantine import OUTSIDE_WEIGHT, Quarantine, Trial, is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
-from fastdeploy_dp.ipc.control import Announcement, Member, Membership
+from fastdeploy_dp.ipc.control import Announcement, Member, Membership, can_answer
 from fastdeploy_dp.ipc.counters import HEALTH_COLUMNS, Column, Health
 from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Retire, Step
 from fastdeploy_dp.ipc.proxy import StrategyName
@@ -196,12 +196,12 @@ class Dispatcher:
 
     def least_busy_version(self, versions: Collection[str], required_name: str | None) -> str | None:
         """Of these model versions, that of the ready rank that has the fewest of this server's jobs."""
-        ready = [
-            link
-            for version in versions
-            for link in self.backends[version].pool.usable_links(required_name)
-            if link.member.state == "ready"
-        ]
+        ready = []
+        for version in versions:
+            usable = self.backends[version].pool.usable_links(required_name)
+            links = [link for link in usable if link.member.state == "ready"]
+            if can_answer(link.member for link in links):
+                ready += links
         return min(ready, key=lambda link: len(link.jobs)).version if ready else None
 
     # For backends.

@@ -151,7 +151,9 @@ class Quarantine:
         explains_all = all(
             any(h.weight >= SUSPECT_AFTER_CRASHES for h in crash.histories) for crash in recent
         )
-        is_proof = weight == 1 and explains_all and self.trial_ranks is None
+        # A stream that cannot move ends with this crash, and so can never be ruled out.
+        can_rule_out = self.trial_ranks is None and all(job.protection != "none" for job in others)
+        is_proof = weight == 1 and explains_all and can_rule_out
         if not is_proof and history.failed_trials < MAX_TRIALS:
             return
         self._verdicts[trial.job] = _Verdict(

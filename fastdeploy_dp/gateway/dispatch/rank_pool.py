@@ -8,6 +8,7 @@ from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
+from fastdeploy_dp.ipc.control import can_answer
 from fastdeploy_dp.routing import Candidates, Loads, PrefixIndex, Router
 
 # A job may need several choices. Each kind has a router of its own, or they would upset each other's turns.
@@ -43,10 +44,11 @@ class RankPool:
         self._slow = {rank for rank, link in self.links.items() if link.health == "slow"}
 
     def usable_links(self, name: str | None = None) -> list[RankLink]:
-        """The ready ranks. If none is ready, the draining ones, as no other rank has this model version."""
+        """The ready ranks. If those cannot answer, the draining ones too, as no others have this version."""
         links = [link for link in self.links.values() if name is None or name in link.announcement.models]
         ready = [link for link in links if link.member.state == "ready"]
-        return [link for link in ready or links if link.health != "unreachable" and not link.member.is_paused]
+        links = ready if can_answer(link.member for link in ready) else links
+        return [link for link in links if link.health != "unreachable" and not link.member.is_paused]
 
     def ranks_for(self, job: Job) -> RanksByRole | None:
         """None if no rank can take the job now."""
