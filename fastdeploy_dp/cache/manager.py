@@ -107,7 +107,7 @@ class TcpTransfers:
             source.send(msgspec.msgpack.encode(read))
 
         try:
-            with self._zmq_context.asker(address, PEER_TIMEOUT) as source:
+            with self._zmq_context.request_socket(address, PEER_TIMEOUT) as source:
                 request_batch(0)
                 for start in range(0, len(pull.offsets), batch):
                     frames = source.recv_multipart(copy=False)

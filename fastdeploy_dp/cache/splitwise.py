@@ -64,7 +64,7 @@ class SplitwiseReceiver:
         return self._transfer(peer, None, 0, [])
 
     def _transfer(self, peer: KvPeer, lease: int | None, skip: int, blocks: list[int]) -> str:
-        with self._zmq_context.asker(peer.receiver_address, PEER_TIMEOUT) as source:
+        with self._zmq_context.request_socket(peer.receiver_address, PEER_TIMEOUT) as source:
 
             def query_offsets() -> list[int]:
                 try:

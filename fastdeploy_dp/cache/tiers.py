@@ -16,8 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from fastdeploy_dp.cache.block_pool import BlockPool
-from fastdeploy_dp.cache.cached_hashes import CachedHashes
+from fastdeploy_dp.cache.block_pool import BlockPool, CachedHashes
 from fastdeploy_dp.cache.manager_handle import CacheManagerHandle
 from fastdeploy_dp.cache.messages import RestoreBlocks, SaveBlocks, TransferError
 from fastdeploy_dp.cache.shared_blocks import KvStaging

@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from starlette.applications import Starlette
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import empty_receive
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -127,7 +128,7 @@ class RequestMiddleware:
             if refusal:
                 await error_response(refusal, scope["path"])(scope, receive, send_with_id)
             else:
-                await self._app(scope, receive, AnswerDelivery(scope, send_with_id, record).send)
+                await self._app(scope, receive, BudgetedSender(scope, send_with_id, record).send)
         finally:
             if not is_polled or record.status in (401, 403):
                 log.info("%s", record.log_line(gateway.cfg.log_format, time.monotonic()))
@@ -183,7 +184,7 @@ def allow_origins(app: ASGIApp, gateway: Gateway) -> ASGIApp:
     return with_current_origins
 
 
-class AnswerDelivery:
+class BudgetedSender:
     """Sends a large answer piece by piece, and counts it against the body budget until it has been read.
 
     Without that, the server would buffer any number of whole answers for clients that read nothing.
@@ -201,19 +202,14 @@ class AnswerDelivery:
             try:
                 self._budget.check_room_for_answer(int(dict(message["headers"]).get(b"content-length", 0)))
             except ApiError as error:
-                await self._refuse(error)
+                self._was_refused, self._record.error = True, error
+                await error_response(error, self._scope["path"])(self._scope, empty_receive, self._send)
         if self._was_refused:
             return
         if len(message.get("body", b"")) > TINY_BODY_BYTES:
             await self._send_in_pieces(message["body"], message.get("more_body", False))
         else:
             await self._send(message)
-
-    async def _refuse(self, error: ApiError) -> None:
-        self._was_refused, self._record.error = True, error
-        response = error_response(error, self._scope["path"])
-        await self._send({"type": "http.response.start", "status": 429, "headers": response.raw_headers})
-        await self._send({"type": "http.response.body", "body": response.body})
 
     async def _send_in_pieces(self, body: bytes, has_more: bool) -> None:
         self._sent = 0

@@ -57,7 +57,7 @@ class _HttpServer(uvicorn.Server):
         super().__init__(config)
         self._gateway, self._listeners, self._body_budget = gateway, listeners, body_budget
         self._is_accepting = False
-        self._limit = ConnectionLimit[BoundedConnection](self._allowed_connections(), time.monotonic)
+        self._limit = ConnectionLimit(self._allowed_connections(), time.monotonic)
         self._credentials = gateway.credentials
         self._tls = self._credentials.tls_context() if self._credentials.pem else None
         gateway.watchers.append(self._follow)

@@ -82,8 +82,8 @@ class ZmqContext:
         socket.connect(address)
         return socket
 
-    def asker(self, address: str, timeout: float) -> Socket:
-        """A request socket whose calls raise zmq.Again after `timeout` seconds."""
+    def request_socket(self, address: str, timeout: float) -> Socket:
+        """Its calls raise zmq.Again after `timeout` seconds."""
         return self.connect(
             zmq.REQ, address, dict.fromkeys([zmq.RCVTIMEO, zmq.SNDTIMEO], int(timeout * 1000))
         )

@@ -11,7 +11,7 @@ from functools import partial
 
 import msgspec
 
-from fastdeploy_dp.cache.cached_hashes import CachedHashes
+from fastdeploy_dp.cache.block_pool import CachedHashes
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.cancelling import cancel_all

@@ -20,7 +20,9 @@ INT64 = {"minimum": -(2**63), "maximum": 2**63 - 1, "type": "integer"}
 def judged(schema, *, strict=False):
     tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}
     chat = validate({"messages": HELLO, "tools": [tool], "tool_choice": "required"}, ChatRequest)
-    return grammar_check.judge(grammar_for(chat.response_format, tool_use(chat, None)), lambda seconds: None)
+    return grammar_check.check_grammar(
+        grammar_for(chat.response_format, tool_use(chat, None)), lambda seconds: None
+    )
 
 
 def accepts(verdict, arguments):

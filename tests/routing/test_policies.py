@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.cache.cached_hashes import CachedHashes
+from fastdeploy_dp.cache.block_pool import CachedHashes
 from fastdeploy_dp.routing import Candidates, PrefixIndex, Router
 
 NAMES = [bytes([number]) for number in range(40)]

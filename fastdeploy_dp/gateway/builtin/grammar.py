@@ -19,7 +19,7 @@ import msgspec
 
 from fastdeploy_dp.checkpoint.answer_formats import BARE, CLOSING_TAG, OPENING_TAG, SPACES, XML
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
-from fastdeploy_dp.gateway.builtin.grammar_check import Verdict
+from fastdeploy_dp.gateway.builtin.grammar_check import CheckResult
 from fastdeploy_dp.gateway.builtin.reasoning import Phase
 from fastdeploy_dp.gateway.builtin.tool_calls import ToolUse, is_bare_string, required_names
 from fastdeploy_dp.gateway.http.request import ModelRequest
@@ -36,13 +36,13 @@ _ANY_TEXT = "/(?s:.*)/"
 _MAX_SPACES = 4  # on each side of the reasoning
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
-KEPT_VERDICTS = 4096
-KEPT_CHARACTERS = 16 << 20  # of replacement grammars
+CACHED_RESULTS = 4096
+CACHED_CHARACTERS = 16 << 20  # of replacement grammars
 TIMEOUT = 30.0
 _LIMITS = {
-    -signal.SIGPROF: Verdict("it takes too long to compile"),
-    -signal.SIGSEGV: Verdict("it nests too deeply"),
-    -signal.SIGABRT: Verdict("it takes too much memory"),
+    -signal.SIGPROF: CheckResult("it takes too long to compile"),
+    -signal.SIGSEGV: CheckResult("it nests too deeply"),
+    -signal.SIGABRT: CheckResult("it takes too much memory"),
 }
 
 
@@ -75,17 +75,17 @@ def _strict_tools_grammar(chat: dict[str, Any]) -> str | None:
     return grammar_for(ResponseFormat(), use) if functions else None
 
 
-def _refusal(grammar: str, verdict: Verdict) -> ApiError:
+def _refusal(grammar: str, result: CheckResult) -> ApiError:
     """The error for a grammar that failed its check, which names the request's field."""
-    if verdict.rule.startswith("arguments_"):
-        field = f"tools[{verdict.rule.split('_')[1]}].function.parameters"
+    if result.rule.startswith("arguments_"):
+        field = f"tools[{result.rule.split('_')[1]}].function.parameters"
     else:
-        field = "tools" if "\ncall: " in grammar and not verdict.rule else "response_format"
-    if verdict.place:
+        field = "tools" if "\ncall: " in grammar and not result.rule else "response_format"
+    if result.place:
         remedy = "mend it, or send strict: false to have it ignored"
-        problem = f"`{verdict.place}` cannot be enforced: {verdict.problem}; {remedy}"
+        problem = f"`{result.place}` cannot be enforced: {result.problem}; {remedy}"
     else:
-        problem = f"the schema cannot be enforced: {verdict.problem}; mend or simplify it"
+        problem = f"the schema cannot be enforced: {result.problem}; mend or simplify it"
     return bad_field(field, problem, "invalid_schema")
 
 
@@ -209,11 +209,11 @@ class _CheckProcess:
                 command, env=env, stdin=theirs.fileno(), stderr=subprocess.DEVNULL
             )
 
-    def ask(self, grammar: str) -> Verdict | None:
+    def ask(self, grammar: str) -> CheckResult | None:
         """None if the process has ended or hangs."""
         with suppress(OSError, msgspec.DecodeError), self._socket.makefile("rb") as answers:
             self._socket.sendall(json.dumps(grammar).encode() + b"\n")
-            return msgspec.json.decode(answers.readline(), type=Verdict)
+            return msgspec.json.decode(answers.readline(), type=CheckResult)
         return None
 
     def close(self) -> int:
@@ -224,43 +224,43 @@ class _CheckProcess:
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._verdicts: dict[bytes, Verdict] = {}
-        self._kept_characters = 0
+        self._results: dict[bytes, CheckResult] = {}
+        self._cached_characters = 0
         self._thread = ThreadPoolExecutor(1, "grammar-check")  # its queue is bounded by --max-concurrency
         self._process_handle: _CheckProcess | None = None
 
     async def check(self, grammar: str) -> str:
         """The grammar, less the keywords of lenient schemas that cannot be enforced. Raises ApiError."""
         name = blake2b(grammar.encode(), digest_size=16).digest()
-        verdict = self._verdicts.get(name)
-        if verdict is None:
+        result = self._results.get(name)
+        if result is None:
             with suppress(asyncio.TimeoutError, OSError):
-                result = asyncio.wrap_future(self._thread.submit(self._judge, name, grammar))
-                verdict = await asyncio.wait_for(result, TIMEOUT)
-        if verdict is None:
+                checking = asyncio.wrap_future(self._thread.submit(self._check_in_process, name, grammar))
+                result = await asyncio.wait_for(checking, TIMEOUT)
+        if result is None:
             raise ApiError(503, "the schema could not be checked just now; retry shortly")
-        if verdict.problem:
-            raise _refusal(grammar, verdict)
-        return verdict.replacement or grammar
+        if result.problem:
+            raise _refusal(grammar, result)
+        return result.replacement or grammar
 
-    def _judge(self, name: bytes, grammar: str) -> Verdict | None:
-        if name in self._verdicts:
-            return self._verdicts[name]
+    def _check_in_process(self, name: bytes, grammar: str) -> CheckResult | None:
+        if name in self._results:
+            return self._results[name]
         for _ in range(2):  # the process may have been killed while it was idle
             self._process_handle = self._process_handle or _CheckProcess()
-            if (verdict := self._process_handle.ask(grammar)) is None:
-                verdict, self._process_handle = _LIMITS.get(self._process_handle.close()), None
-            if verdict is not None:
-                self._keep(name, verdict)
-                return verdict
+            if (result := self._process_handle.ask(grammar)) is None:
+                result, self._process_handle = _LIMITS.get(self._process_handle.close()), None
+            if result is not None:
+                self._cache(name, result)
+                return result
         return None
 
-    def _keep(self, name: bytes, verdict: Verdict) -> None:
-        self._verdicts[name] = verdict
-        self._kept_characters += len(verdict.replacement)
-        while len(self._verdicts) > KEPT_VERDICTS or self._kept_characters > KEPT_CHARACTERS:
-            oldest = self._verdicts.pop(next(iter(self._verdicts)))
-            self._kept_characters -= len(oldest.replacement)
+    def _cache(self, name: bytes, result: CheckResult) -> None:
+        self._results[name] = result
+        self._cached_characters += len(result.replacement)
+        while len(self._results) > CACHED_RESULTS or self._cached_characters > CACHED_CHARACTERS:
+            oldest = self._results.pop(next(iter(self._results)))
+            self._cached_characters -= len(oldest.replacement)
 
 
 @cache

@@ -1,7 +1,7 @@
 """The process in which GrammarChecker compiles grammars. A bad grammar may kill it.
 
 llguidance has no limit on time, and a long chain of `$ref` overflows its stack. Standard input is a
-socket. Each line on it is a grammar as a JSON string, and is answered with a line that holds a Verdict.
+socket. Each line on it is a grammar as a JSON string, and is answered with a line that holds a CheckResult.
 """
 
 import json
@@ -42,7 +42,7 @@ _SCHEMA_LINE = re.compile(r"\w+: %json ")
 _NOISE = re.compile(r"^at \d+\(\d+\): |failed to compile JSON schema: |regex parse error:(?s:.*?)\nerror: ")
 
 
-class Verdict(msgspec.Struct, frozen=True, omit_defaults=True):
+class CheckResult(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the check of a grammar finds."""
 
     problem: str = ""  # why the grammar is refused; empty if it is not
@@ -170,7 +170,7 @@ def _without(schema: object, place: Place, removed: Collection[Place]) -> Any:
     return kept
 
 
-def judge(grammar: str, limit_cpu: Callable[[float], object]) -> Verdict:
+def check_grammar(grammar: str, limit_cpu: Callable[[float], object]) -> CheckResult:
     """Checks each schema and then the whole. `limit_cpu` is told the seconds that each part may take.
 
     The grammar's first line has its options, and each schema is a line of the form `RULE: %json SCHEMA`.
@@ -188,12 +188,12 @@ def judge(grammar: str, limit_cpu: Callable[[float], object]) -> Verdict:
         rule = rules[number]
         search = KeywordSearch(rule.schema, rule.compiles, lenient=rule.is_lenient)
         if not rule.is_lenient:
-            return Verdict(problem, rule.name, ".".join(map(str, search.first_refused()))[-300:])
+            return CheckResult(problem, rule.name, ".".join(map(str, search.first_refused()))[-300:])
         enforceable = search.without_refused(lambda: time.process_time() < deadline)
         lines[number] = f"{rule.name}: {rule.expression(enforceable)}"
     limit_cpu(seconds)
     checked = "\n".join(lines)
-    return Verdict(_problem(checked), replacement="" if checked == grammar else checked)
+    return CheckResult(_problem(checked), replacement="" if checked == grammar else checked)
 
 
 class _SchemaRule:
@@ -216,7 +216,7 @@ class _SchemaRule:
 
 @cache
 def _compiler() -> Callable[[str], Any]:
-    """llguidance is not imported at the top, since an API server imports this module for Verdict."""
+    """llguidance is not imported at the top, since an API server imports this module for CheckResult."""
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
     return partial(LLMatcher, LLTokenizer("byte"), log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -232,8 +232,10 @@ def _problem(grammar: str) -> str:
 def _answer(requests: socket.socket) -> None:
     for line in requests.makefile("rb"):
         # The timer's signal ends the process.
-        verdict = judge(json.loads(line), lambda seconds: signal.setitimer(signal.ITIMER_PROF, seconds))
-        requests.sendall(msgspec.json.encode(verdict) + b"\n")
+        result = check_grammar(
+            json.loads(line), lambda seconds: signal.setitimer(signal.ITIMER_PROF, seconds)
+        )
+        requests.sendall(msgspec.json.encode(result) + b"\n")
 
 
 if __name__ == "__main__":

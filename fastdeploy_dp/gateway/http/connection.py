@@ -1,5 +1,7 @@
 """Bounds how many connections clients may hold, and what each may cost while it makes no progress."""
 
+from __future__ import annotations
+
 import asyncio
 import re
 import socket
@@ -7,7 +9,7 @@ import ssl
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -23,18 +25,7 @@ UNREAD_TIMEOUT = 300
 _HTTP2_OFFER = re.compile(rb"(POST (?:[^\r\n]+\r\n){1,100}?)upgrade: ?h2c\r\n", re.IGNORECASE)
 
 
-class Connection(Protocol):
-    @property
-    def has_unsent_data(self) -> bool: ...
-
-    def evict(self) -> None:
-        """Closes it at once."""
-
-
-C = TypeVar("C", bound=Connection)
-
-
-class ConnectionLimit(Generic[C]):
+class ConnectionLimit:
     """A connection is idle until its request's headers have come, and again once it has its response.
 
     At the limit, a new connection replaces the one that has been idle longest. Requests may not take the last
@@ -44,9 +35,11 @@ class ConnectionLimit(Generic[C]):
     def __init__(self, limit: int, clock: Callable[[], float]) -> None:
         self.limit = limit
         self._clock = clock
-        self.open: set[C] = set()
-        self._idle: OrderedDict[C, None] = OrderedDict()  # oldest first
-        self._uploading: OrderedDict[C, float] = OrderedDict()  # with the time of its latest data
+        self.open: set[BoundedConnection] = set()
+        self._idle: OrderedDict[BoundedConnection, None] = OrderedDict()  # oldest first
+        self._uploading: OrderedDict[BoundedConnection, float] = (
+            OrderedDict()
+        )  # with the time of its latest data
 
     def resize(self, limit: int) -> None:
         self.limit = limit
@@ -56,12 +49,12 @@ class ConnectionLimit(Generic[C]):
                 return
             self._evict(oldest)
 
-    def on_open(self, connection: C) -> None:
+    def on_open(self, connection: BoundedConnection) -> None:
         self.open.add(connection)
         self._idle[connection] = None
         self.resize(self.limit)
 
-    def on_request(self, connection: C) -> bool:
+    def on_request(self, connection: BoundedConnection) -> bool:
         """Whether there is room to serve it. If necessary, a stalled upload makes way."""
         self._idle.pop(connection, None)
         if len(self.open) - len(self._idle) <= self.limit - IDLE_CONNECTIONS:
@@ -72,25 +65,25 @@ class ConnectionLimit(Generic[C]):
         self._evict(upload)
         return True
 
-    def on_partial_body(self, connection: C) -> None:
+    def on_partial_body(self, connection: BoundedConnection) -> None:
         if connection in self.open and connection not in self._idle:
             self._uploading[connection] = self._clock()
             self._uploading.move_to_end(connection)
 
-    def on_whole_body(self, connection: C) -> None:
+    def on_whole_body(self, connection: BoundedConnection) -> None:
         self._uploading.pop(connection, None)
 
-    def on_idle(self, connection: C) -> None:
+    def on_idle(self, connection: BoundedConnection) -> None:
         self._uploading.pop(connection, None)
         if connection in self.open:
             self._idle[connection] = None
 
-    def on_close(self, connection: C) -> None:
+    def on_close(self, connection: BoundedConnection) -> None:
         self.open.discard(connection)
         self._idle.pop(connection, None)
         self._uploading.pop(connection, None)
 
-    def _evict(self, connection: C) -> None:
+    def _evict(self, connection: BoundedConnection) -> None:
         self.on_close(connection)
         connection.evict()
 
@@ -112,7 +105,7 @@ class BoundedConnection(HttpToolsProtocol):
     def __init__(
         self,
         accepted: socket.socket,
-        limit: ConnectionLimit["BoundedConnection"],
+        limit: ConnectionLimit,
         body_budget: BodyBudget,
         **arguments: Any,
     ) -> None:
@@ -136,6 +129,7 @@ class BoundedConnection(HttpToolsProtocol):
         return self.transport is not None and self.transport.get_write_buffer_size() > 0
 
     def evict(self) -> None:
+        """Closes it at once."""
         if self.transport is not None:
             self.transport.abort()
             return
