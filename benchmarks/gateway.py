@@ -15,7 +15,7 @@ import uvloop
 
 from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_turns
 from benchmarks.programs import VLLM_ROUTER, NoMeasurement, Server
-from benchmarks.rig import deployed, until
+from benchmarks.rig import deployed, session, until
 from benchmarks.translated_apis import TRANSLATED_APIS, TypedEventRecord
 from fastdeploy_dp.client.bench import Workload
 from fastdeploy_dp.client.streams import StreamClient, StreamRecord, first_model
@@ -25,19 +25,21 @@ TOKEN_RATE = 10_000
 RANKS, STREAMS = 8, 256
 MANY_RANKS, MANY_STREAMS = 64, 2560
 REQUEST = Workload(requests=1 << 30, prompt_tokens=32, output_tokens=512)
+LONG_ANSWER = 4096  # tokens; it outlasts a measurement
 TOOLS = [{"type": "function", "function": {"name": "edit", "parameters": {"type": "object"}}}]
 COST = partial(Row, unit="µs", more_is_better=False)
 ROWS = {
     "gateway": COST(f"Gateway CPU per token, {STREAMS} streams", target=1.0),
-    "external": COST("Gateway and rank CPU per token, external engine", target=1.5),
-    "external-tools": COST("Gateway and rank CPU per token, chat with tools", target=1.5),
+    "external": COST("Gateway and rank CPU per token, external engine", target=1.3),
+    "external-tools": COST("Gateway and rank CPU per token, chat with tools", target=1.3),
+    "external-resumed": COST("Gateway and rank CPU per token, resumed streams", target=1.3),
     "many-ranks": COST(f"Gateway CPU per token, {MANY_RANKS} ranks and {MANY_STREAMS:,} streams", target=1.3),
     "responses": COST("Gateway CPU per token, Responses API", target=1.3),
     "messages": COST("Gateway CPU per token, Messages API", target=1.3),
     "responses-external": COST("Gateway CPU per token, Responses API on an external engine", target=1.3),
     "messages-external": COST("Gateway CPU per token, Messages API on an external engine", target=1.3),
 }
-ROUTER_ROWS = {"gateway", "external", "external-tools"}
+ROUTER_ROWS = {"gateway", "external", "external-tools", "external-resumed"}
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,12 @@ class Subjects:
         servers = [self._enter(Server(command)) for _ in range(RANKS)]
         return [server.wait_ready().url for server in servers]
 
+    async def move_streams(self):
+        """Breaks every stream between `external` and its engines, so that it resumes on another."""
+        async with session() as http:
+            for url in self._paced_servers:
+                (await http.post(f"{url}/break_streams")).raise_for_status()
+
     def _over_paced_ranks(self, ranks, streams):
         deployment = self._enter(paced_ranks(ranks, streams / TOKEN_RATE))
         return Subject(f"{ranks} ranks", deployment.url, _processes(deployment, "api_servers"), streams)
@@ -108,8 +116,13 @@ def _processes(deployment, *kinds):
     return [psutil.Process(entry["pid"]) for kind in kinds for entry in status[kind]]
 
 
-async def cost_per_token(subject, seconds, doubts, *, api="completions", with_tools=False):
-    """Microseconds, in a steady state: answers end and requests arrive all the time, and that counts too."""
+async def cost_per_token(
+    subject, seconds, doubts, *, api="completions", with_tools=False, is_long=False, move=None
+):
+    """Microseconds, in a steady state: answers end and requests arrive all the time, and that counts too.
+
+    With `is_long`, no answer ends, so all tokens are of the streams that `move` has moved.
+    """
     workload = replace(
         REQUEST, seed=random.getrandbits(31), api="completions" if api == "completions" else "chat"
     )
@@ -118,6 +131,7 @@ async def cost_per_token(subject, seconds, doubts, *, api="completions", with_to
 
     async def user(client):
         length = random.randint(1, REQUEST.output_tokens)  # as if its first answer had begun earlier
+        length = LONG_ANSWER if is_long else length
         for conversation in conversations:
             path, body = workload.path, {**next(conversation), **fields, "max_tokens": length}
             if api in TRANSLATED_APIS:
@@ -140,6 +154,10 @@ async def cost_per_token(subject, seconds, doubts, *, api="completions", with_to
         users = [asyncio.create_task(user(client)) for _ in range(subject.streams)]
         await until(lambda: failures or all_are_streaming())
         await asyncio.sleep(1)  # for the backlog of that burst to clear
+        if move:
+            await asyncio.sleep(0.5)
+            await move()
+            await asyncio.sleep(3)  # for a replay to catch up
         before = reading()
         await asyncio.sleep(seconds)
         elapsed, cpu, tokens = (now - then for now, then in zip(reading(), before, strict=True))
@@ -171,10 +189,12 @@ def compare(name, subjects, rounds, seconds):
     if name.startswith(tuple(TRANSLATED_APIS)):
         return compare_with_chat(name, subjects, rounds, seconds)
     theirs = subjects.gateway if name == "many-ranks" else subjects.router
-    ours, doubts = getattr(subjects, name.removesuffix("-tools").replace("-", "_")), []
+    ours, doubts = getattr(subjects, "many_ranks" if name == "many-ranks" else name.partition("-")[0]), []
 
     def measure(subject):
         kind = {"api": "chat", "with_tools": True} if name == "external-tools" else {}
+        if name == "external-resumed":
+            kind = {"is_long": True, "move": subjects.move_streams if subject is ours else None}
         return uvloop.run(cost_per_token(subject, seconds, doubts, **kind))
 
     print(ROWS[name].work, flush=True)

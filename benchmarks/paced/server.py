@@ -42,9 +42,11 @@ def _chat_events(envelope, tokens, choice, prompt_ids):
 
 @dataclass(eq=False)
 class Stream:
+    transport: asyncio.Transport
     response: web.StreamResponse
     events: Iterator[bytes]
     tokens_left: int
+    began: float = field(default_factory=time.monotonic)
     last_is_due: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -72,7 +74,7 @@ class PacedServer:
         await response.prepare(request)
         await asyncio.sleep(self._prefill)
         events = (_chat_events if is_chat else _text_events)(envelope, tokens, choice, prompt_ids)
-        stream = Stream(response, events, tokens)
+        stream = Stream(request.transport, response, events, tokens)
         self._open.add(stream)
         try:
             await stream.last_is_due.wait()
@@ -87,6 +89,13 @@ class PacedServer:
         ending = _event(envelope, [last]) + _event(envelope, [], usage=usage)
         await response.write_eof(ending + b"data: [DONE]\n\n")
         return response
+
+    async def break_streams(self, _):
+        """Cuts the streams that are older than a second, and so not those that it has caused to move here."""
+        for stream in list(self._open):
+            if time.monotonic() - stream.began > 1:
+                stream.transport.abort()
+        return web.Response()
 
     async def step_forever(self):
         due = time.monotonic()
@@ -107,10 +116,16 @@ async def _list_models(_):
     return web.json_response({"object": "list", "data": [card]})
 
 
+async def _detokenize(request):
+    return web.json_response({"prompt": WORD * len((await request.json())["tokens"])})
+
+
 async def serve(port, interval, prefill):
     server, app = PacedServer(interval, prefill), web.Application()
     app.router.add_post("/v1/completions", server.complete)
     app.router.add_post("/v1/chat/completions", server.complete)
+    app.router.add_post("/detokenize", _detokenize)
+    app.router.add_post("/break_streams", server.break_streams)
     app.router.add_get("/v1/models", _list_models)
     app.router.add_get("/health", _list_models)
     runner = web.AppRunner(app, handler_cancellation=True)
