@@ -1,8 +1,9 @@
 """The `runpod`, `sagemaker` and `container` commands: `serve` with a platform's defaults and interface."""
 
 import os
+import signal
 from importlib import util
-from typing import Any
+from typing import Any, NoReturn
 
 from fastdeploy_dp.cli.launch_line import LaunchLine
 from fastdeploy_dp.cli.parser import Parser, variable, warn
@@ -13,13 +14,17 @@ from fastdeploy_dp.config.sources import LoadedConfig, Presets
 from fastdeploy_dp.config.values import read_variable
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.external.engines import installed_engine
-from fastdeploy_dp.platforms.pid_one import fork_init_if_pid_one
 from fastdeploy_dp.platforms.runpod import settings as runpod_settings
 from fastdeploy_dp.platforms.sagemaker import settings as sagemaker_settings
 
+# The kernel discards a signal to PID 1 that has no handler, so without an init these would be lost during
+# startup.
+_FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+_AWAITED = {*_FORWARDED, signal.SIGCHLD}
+
 
 def container(parser: Parser, argv: list[str]) -> int:
-    fork_init_if_pid_one()
+    _fork_init_if_pid_one()
     if argv[:1] == ["serve"]:
         return sagemaker(parser, argv[1:], in_image=True)
     mode = read_variable(os.environ, "MODE", values.one_of("local", "serverless"))
@@ -117,3 +122,27 @@ def _require(module: str, extra: str) -> None:
         raise StartupError(
             f"{module} is not installed; in the project's folder, run `pip install '.[{extra}]'`"
         )
+
+
+def _fork_init_if_pid_one() -> None:
+    """As PID 1, forks: the child returns, and PID 1 stays behind as init. Call it before starting threads."""
+    if os.getpid() != 1:
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    if child := os.fork():
+        _run_init(child)
+    # Leave the process group. Otherwise a signal to the group would arrive twice, directly and forwarded, and
+    # the second one would cut a drain short.
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _run_init(child: int) -> NoReturn:
+    """A minimal init: it forwards signals and reaps orphaned processes."""
+    while True:
+        if (number := signal.sigwait(_AWAITED)) in _FORWARDED:
+            os.kill(child, number)
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == child:
+                code = os.waitstatus_to_exitcode(ended[1])
+                os._exit(code if code >= 0 else 128 - code)  # the kernel then kills all remaining processes

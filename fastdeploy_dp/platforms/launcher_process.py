@@ -1,6 +1,10 @@
-"""Runs a launcher as a child process, so that the calling program keeps its signals and its main thread."""
+"""Runs a launcher as a child process, so that the calling program keeps its signals and its main thread.
+
+The child is this module: python -m fastdeploy_dp.platforms.launcher_process PARENT_PID ERROR_FD < CONFIG_JSON
+"""
 
 import asyncio
+import ctypes
 import os
 import secrets
 import signal
@@ -10,22 +14,28 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from fastdeploy_dp.client.admin import LauncherClient, LauncherGone, urls_of
+from fastdeploy_dp.client.concurrency import run_blocking
+from fastdeploy_dp.config.credentials import is_loopback
+from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import Config
-from fastdeploy_dp.errors import StartupError, UserError, error_from
+from fastdeploy_dp.errors import ConfigError, StartupError, UserError, error_from
+from fastdeploy_dp.host.survey import survey
 from fastdeploy_dp.ipc.control import CONTROL_SOCKET, Description
 from fastdeploy_dp.ipc.run_folder import own_folders
 from fastdeploy_dp.procs.interpreter import python_command
 from fastdeploy_dp.procs.lines import LineReader
+from fastdeploy_dp.procs.logs import LogReader, log_path
 
 STOP_TIMEOUT = 30.0  # seconds between the end of the drain and SIGKILL
 _POLL_INTERVAL = 0.05
+_PR_SET_PDEATHSIG = 1
 
 
 def _to_stderr(line: str) -> None:
@@ -121,9 +131,7 @@ class LauncherProcess:
 
     def describe(self) -> Description:
         """The deployment's current ranks and ports. Raises OperationError."""
-        client = LauncherClient(self._run_folder() / CONTROL_SOCKET)
-        with ThreadPoolExecutor(1) as thread:  # the caller's thread may already run an event loop
-            return thread.submit(asyncio.run, client.describe()).result()
+        return run_blocking(LauncherClient(self._run_folder() / CONTROL_SOCKET).describe())
 
     def _run_folder(self) -> Path:
         """Finds the launcher's run folder among its open file descriptors."""
@@ -146,6 +154,8 @@ class LauncherProcess:
             self._settled.set()
 
     async def _watch(self) -> int:
+        if self._signals:  # `stop` came first, from another thread, and has not waited for a launcher
+            raise StartupError("it was stopped before it began")
         # The launcher reports readiness with systemd's sd_notify protocol, so we listen as systemd would.
         name = f"fastdeploy-dp-{secrets.token_hex(8)}"
         with (
@@ -173,7 +183,7 @@ class LauncherProcess:
 
     def _spawn(self, notify_socket: str, error_fd: int) -> "subprocess.Popen[bytes]":
         env = {**os.environ, **self._env, "NOTIFY_SOCKET": notify_socket}
-        command, env = python_command(f"{__package__}.launcher_child", env)
+        command, env = python_command(__name__, env)
         with open(os.memfd_create("config"), "r+b") as stdin:
             stdin.write(msgspec.json.encode(self.cfg))
             stdin.seek(0)
@@ -197,3 +207,49 @@ class LauncherProcess:
         self._tail.append(line)
         with suppress(OSError, ValueError):  # if the output is closed, drop the line and keep serving
             self._on_output(line)
+
+
+def replica_log_path(replica: int, log_dir: object) -> str:
+    return str(log_path(Path(str(log_dir)), f"rank {replica}"))
+
+
+def read_tail(path: str, lines: int) -> str:
+    with closing(LogReader(Path(path))) as reader:
+        return "".join(f"{line.decode(errors='replace')}\n" for line in deque(reader.new_lines(), lines))
+
+
+def _serve(parent: int, error_fd: int) -> None:
+    """The child's side. If the launcher fails, this writes its message to `error_fd`."""
+    from fastdeploy_dp.launcher import start  # only the child needs the serving stack
+
+    # Die with the parent; the keepers then kill everything else. This uses a parent-death signal, because the
+    # parent's forked children would hold a lifeline pipe open.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        sys.exit(1)  # the parent died before the signal was set up
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block SIGINT, and a child inherits that
+    try:
+        cfg = msgspec.json.decode(sys.stdin.buffer.read(), type=Config)
+        if cfg.api_key_file and not cfg.api_key:
+            raise ConfigError(
+                "this program is itself a client of the deployment, so give it a key in FD_DP_API_KEY"
+            )
+        if cfg.ssl_certfile:
+            if not is_loopback(cfg.host):
+                raise ConfigError(
+                    f"only `serve` and `sagemaker` use TLS, so {cfg.host} would be served without it; "
+                    "use one of those, or listen on 127.0.0.1"
+                )
+            cfg = replace(cfg, ssl_certfile=None, ssl_keyfile=None, ssl_ca_certs=None, ssl_cert_reqs=0)
+        host = survey(accelerators=cfg.may_use_accelerators)
+        plan = make_plan(cfg, host)
+        if plan.notice:
+            print(f"warning: {plan.notice}", file=sys.stderr)
+        start.serve(cfg, host, plan)
+    except UserError as error:
+        os.write(error_fd, str(error).encode(errors="replace"))
+        sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    _serve(*map(int, sys.argv[1:]))

@@ -13,7 +13,7 @@ from tests.external.doubles import vllm_program
         ({"replicas": 0}, "replicas: expected a whole number from 1 to 1024, or auto, got 0"),
         ({"tp_size": "two"}, "tp_size: expected a whole number"),
         ({"cpu_per_replica": -1}, "cpu_per_replica: expected a number of cores"),
-        ({"placement_strategy": "tight"}, "placement_strategy: expected one of STRICT_PACK"),
+        ({"placement_strategy": "tight"}, "placement_strategy: expected one of strict_pack"),
         ({"placement_timeout": 0}, "placement_timeout: expected a number of seconds"),
         ({"base_port": 70000}, "base_port: expected a whole number from 0 to 65535"),
         ({"replica": 2}, "did you mean replicas"),

@@ -1,37 +1,52 @@
 """`ServerPool`: runs a model's replicas for the duration of a `with` block, locally or on Ray."""
 
 import atexit
-import http.client
-import json
 import logging
 import os
+import time
 import urllib.parse
-import urllib.request
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+from fastdeploy_dp.client.api import ApiClient, RequestOutcome
+from fastdeploy_dp.client.concurrency import run_blocking
 from fastdeploy_dp.config.plan import choose_devices, make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import split_address
 from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
 from fastdeploy_dp.host import survey
 from fastdeploy_dp.ipc.addresses import base_url
-from fastdeploy_dp.platforms.launcher_process import LauncherProcess
-from fastdeploy_dp.platforms.pool.replica import Endpoint, ReplicaLocation, read_tail, replica_log_path
+from fastdeploy_dp.platforms.launcher_process import LauncherProcess, read_tail, replica_log_path
 from fastdeploy_dp.platforms.pool.settings import PoolSettings, read_pool_settings
 
 if TYPE_CHECKING:
-    from fastdeploy_dp.platforms.pool.ray_launchers import RayLaunchers
+    from fastdeploy_dp.platforms.pool.on_ray import RayLaunchers
 
 EXIT_TIMEOUT = 5.0  # seconds to wait for the launcher's exit after its API has stopped answering
-STATUS_TIMEOUT = 30.0
+_POLL_INTERVAL = 0.1
 
 log = logging.getLogger("fastdeploy_dp.pool")
 
 StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """One replica's address. `base_url` and `port` never change.
+
+    `node_ip`, `ray_node_id` and `log_path` say where the replica runs now, or where it last ran.
+    """
+
+    replica_id: int
+    base_url: str
+    node_ip: str
+    port: int
+    model_name: str
+    log_path: str
+    ray_node_id: str | None
 
 
 @dataclass(frozen=True)
@@ -134,47 +149,34 @@ class ServerPool:
 
     @property
     def endpoints(self) -> list[Endpoint]:
-        locations = zip(self._started.replica_ports, self._locations(), strict=True)
-        return [
-            Endpoint(
-                replica,
-                self._url(port),
-                location.node_ip,
-                port,
-                self.model,
-                location.log_path,
-                location.node_id,
-            )
-            for replica, (port, location) in enumerate(locations)
-        ]
+        return [self._endpoint(replica) for replica in range(len(self._started.replica_ports))]
 
     def status(self) -> list[dict[str, Any]]:
         """Each replica's entry in `/status`. Raises OperationError if the API does not answer."""
-        head, locations = self._started.head, self._locations()
-        if (entries := self._fetch_ranks() if head.exit_code is None else None) is None:
+        head, on_ray, endpoints = self._started.head, self._started.on_ray, self.endpoints
+        if (entries := _fetch_ranks(head)) is None:
             state, error = ("failed", str(head.failure())) if self._resources else ("stopped", None)
             entries = [
-                {"rank": n, "state": state, "pid": None, "last_error": error} for n in range(len(locations))
+                {"rank": n, "state": state, "pid": None, "last_error": error} for n in range(len(endpoints))
             ]
-        for entry, location in zip(entries, locations, strict=False):
-            entry.update(node_ip=location.node_ip, ray_node_id=location.node_id)
+        for entry, endpoint in zip(entries, endpoints, strict=False):
+            entry.update(node_ip=endpoint.node_ip, ray_node_id=endpoint.ray_node_id)
             # The head knows only that a worker node disconnected. Ray tells us why.
-            if location.last_launcher_error and (entry["state"] == "restarting" or not entry["last_error"]):
-                entry["last_error"] = location.last_launcher_error
+            cause = on_ray.locations[endpoint.replica_id].last_launcher_error if on_ray else None
+            if cause and (entry["state"] == "restarting" or not entry["last_error"]):
+                entry["last_error"] = cause
         return entries
 
     def log_tail(self, replica: int, lines: int = 50) -> str:
         """The last lines of a replica's log. Raises OperationError if its node cannot be reached."""
-        locations, on_ray = self._locations(), self._started.on_ray
-        if replica not in range(len(locations)) or lines < 1:
-            raise ConfigError(f"log_tail takes a replica from 0 to {len(locations) - 1}, and at least 1 line")
-        path = locations[replica].log_path
+        endpoints, on_ray = self.endpoints, self._started.on_ray
+        if replica not in range(len(endpoints)) or lines < 1:
+            raise ConfigError(f"log_tail takes a replica from 0 to {len(endpoints) - 1}, and at least 1 line")
+        path, ip = endpoints[replica].log_path, endpoints[replica].node_ip
         if on_ray and (tail := on_ray.read_tail(replica, path, lines)) is not None:
             return tail
         if on_ray and not os.path.exists(path):
-            raise OperationError(
-                f"replica {replica} is down; its log is {path} on {locations[replica].node_ip}"
-            )
+            raise OperationError(f"replica {replica} is down; its log is {path} on {ip}")
         return read_tail(path, lines)
 
     @property
@@ -198,9 +200,8 @@ class ServerPool:
         head = LauncherProcess(cfg, _log_line, settings.env)
         resources.callback(head.stop, drain=False)
         head.start()
-        while on_ray and not on_ray.wait_serving(1.0):  # the launchers enforce the startup timeout
-            if head.exit_code is not None:
-                raise head.failure()
+        if on_ray:
+            _wait_for_workers(head, on_ray)
         description = head.describe()
         host = description.host
         if on_ray and cfg.head and host in ("0.0.0.0", "::"):
@@ -214,28 +215,47 @@ class ServerPool:
     def _url(self, port: int) -> str:
         return f"{base_url(self._started.host, port)}/v1"
 
-    def _locations(self) -> list[ReplicaLocation]:
-        started = self._started
+    def _endpoint(self, replica: int) -> Endpoint:
+        started, port = self._started, self._started.replica_ports[replica]
         if started.on_ray:
-            return list(started.on_ray.locations)
+            at = started.on_ray.locations[replica]
+            return Endpoint(replica, self._url(port), at.node_ip, port, self.model, at.log_path, at.node_id)
         ip = str(urllib.parse.urlsplit(self.base_url).hostname)
-        return [
-            ReplicaLocation(ip, replica_log_path(n, started.head.log_dir))
-            for n in range(len(started.replica_ports))
-        ]
+        path = replica_log_path(replica, started.head.log_dir)
+        return Endpoint(replica, self._url(port), ip, port, self.model, path, None)
 
-    def _fetch_ranks(self) -> list[dict[str, Any]] | None:
-        """The ranks in the head's /status, or None if the request failed because the launcher exited."""
-        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        request = urllib.request.Request(f"{self._started.head.url}/status", headers=headers)
-        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with without_proxy.open(request, timeout=STATUS_TIMEOUT) as response:
-                return list(json.load(response)["ranks"])
-        except (OSError, http.client.HTTPException) as error:
-            if self._started.head.wait(EXIT_TIMEOUT) is not None:
-                return None
-            raise OperationError(f"cannot get /status from the pool's API: {error}; try again") from None
+
+def _fetch_ranks(head: LauncherProcess) -> list[dict[str, Any]] | None:
+    """The ranks in the head's /status, or None if its launcher has exited. Raises OperationError."""
+
+    async def fetch() -> list[RequestOutcome]:
+        async with ApiClient(head.urls[:1], head.cfg.api_key) as client:
+            return await client.get_from_all("/status")
+
+    if head.exit_code is not None:
+        return None
+    (outcome,) = run_blocking(fetch())
+    if not outcome.error:
+        return outcome.body_objects("ranks")
+    if head.wait(EXIT_TIMEOUT) is not None:
+        return None
+    raise OperationError(f"cannot get /status from the pool's API: {outcome.error.message}; try again")
+
+
+def _wait_for_workers(head: LauncherProcess, on_ray: "RayLaunchers") -> None:
+    """A worker node serves before the head's API knows of it, so wait for both. Raises UserError."""
+    while not on_ray.wait_serving(1.0):  # the launchers enforce the startup timeout
+        if head.exit_code is not None:
+            raise head.failure()
+    unseen, deadline = set(range(len(on_ray.locations))), time.monotonic() + head.cfg.startup_timeout
+    while (ranks := _fetch_ranks(head)) is not None:
+        unseen -= {rank["rank"] for rank in ranks if rank["state"] == "ready"}
+        if not unseen:
+            return
+        if time.monotonic() > deadline:
+            raise StartupError(f"replica {min(unseen)} did not join at {head.cfg.head}; check advertise_host")
+        time.sleep(_POLL_INTERVAL)
+    raise head.failure()
 
 
 def _local_config(settings: PoolSettings) -> Config:

@@ -17,7 +17,7 @@ from fastdeploy_dp.external.settings import chosen_engine, translate_config
 
 T = TypeVar("T")
 
-STRATEGIES = ("STRICT_PACK", "PACK", "SPREAD", "STRICT_SPREAD")
+_strategy = values.one_of("strict_pack", "pack", "spread", "strict_spread")
 _RENAMED = {"replicas": "dp", "tp_size": "tp"}
 _POOL_ONLY = (
     "allowed_local_media_path",
@@ -117,7 +117,7 @@ def read_pool_settings(arguments: Mapping[str, Any], *, ray_has_gpus: bool = Tru
         base_port=own("base_port", values.integer(0, 65535), 0) or None,
         host_given="host" in given,
         ray_address=ray_address,
-        placement_strategy=own("placement_strategy", _strategy, "STRICT_PACK"),
+        placement_strategy=own("placement_strategy", _strategy, "strict_pack").upper(),
         placement_timeout=own("placement_timeout", values.seconds, 60.0),
     )
 
@@ -135,12 +135,6 @@ def _check_names(given: Mapping[str, Any]) -> None:
             raise ConfigError(
                 f"{name} does not go with ray_address, since Ray places each replica; remove one of the two"
             )
-
-
-def _strategy(value: object) -> str:
-    if (word := str(value).strip().upper()) not in STRATEGIES:
-        raise ValueError(f"expected one of {', '.join(STRATEGIES)}")
-    return word
 
 
 def _with_media_path(cfg: Config, folder: str) -> Config:
