@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import re
 import signal
 import time
 from collections.abc import Coroutine, Iterator, Sequence
@@ -29,15 +28,12 @@ from fastdeploy_dp.config.sources import Presets
 from fastdeploy_dp.config.values import read_variable
 from fastdeploy_dp.errors import ConfigError, OperationError
 from fastdeploy_dp.host import take_open_file_limit
-from fastdeploy_dp.platforms.launcher_process import LauncherProcess
+from fastdeploy_dp.platforms.launcher_process import LauncherProcess, LogLine
 from fastdeploy_dp.procs.logs import printable
 
 # The exit code of a job that finished with failed rows. It has its own code because, unlike for a job that
 # stopped early, running the same command again would change nothing.
 SOME_FAILED = 3
-# Launcher output that is not shown: the access log (it is in the log folder), the example curl command, and
-# blank lines.
-_HIDDEN_LINES = re.compile(r"\[api \d+\] (GET|POST) |curl |$")
 _SPARE_FILES = 128
 _WATCH_INTERVAL = 0.2
 MAX_CONCURRENCY = 16_384
@@ -94,9 +90,10 @@ def _servers(args: argparse.Namespace, cfg: Config) -> Iterator[tuple[Sequence[s
         launcher.stop(drain=False)
 
 
-def _show_launcher_line(line: str) -> None:
-    if not _HIDDEN_LINES.match(line):
-        say(line)
+def _show_launcher_line(line: LogLine) -> None:
+    """Leaves out the banner, and the API servers' logs, which have a line for each request."""
+    if line.log and not line.log.startswith("api "):
+        say(line.text)
 
 
 async def _send(job: BatchJob, args: argparse.Namespace, cfg: Config, settings: SenderSettings) -> None:

@@ -12,6 +12,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,8 @@ _ORDERS = msgspec.msgpack.Decoder(list[link.Order])
 class Parent:
     """Make it early: from then on, a stop signal waits for a controller to act on it."""
 
-    def __init__(self, code: PackageFiles) -> None:
+    def __init__(self, code: PackageFiles, on_serving: Callable[[Path], None] | None) -> None:
+        self._on_serving = on_serving
         self._code = self._installed = code
         self._earlier_code: PackageFiles | None = None  # during an upgrade
         self._children: dict[str, tuple[Child, link.Spawn, Path]] = {}  # by name, with the root of its code
@@ -176,6 +178,9 @@ class Parent:
                 self._logs.log_format = order.log_format
             case link.Print():
                 self._logs.print(order.text)
+            case link.NotifySystemd() if self._on_serving:
+                if "READY=1" in order.assignments:
+                    self._on_serving(self._guard.path)
             case link.NotifySystemd():
                 _notify_systemd(order.assignments)
 
@@ -263,7 +268,7 @@ class Parent:
 
 
 def _notify_systemd(assignments: list[str]) -> None:
-    """Does nothing unless systemd, or a program that listens as it does, has started the launcher."""
+    """Does nothing unless systemd has started the launcher."""
     if address := os.environ.get("NOTIFY_SOCKET"):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             sender.setblocking(False)

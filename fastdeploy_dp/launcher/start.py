@@ -1,11 +1,14 @@
 """Starts a launcher: checks what it can, takes its ports and folders, and becomes the parent."""
 
 import asyncio
+import logging
 import os
 import secrets
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -32,10 +35,19 @@ from fastdeploy_dp.procs.logs import LogWriter
 from fastdeploy_dp.procs.orphans import end_marked
 
 
-def serve(cfg: Config, host: Host, plan: Plan, loaded: LoadedConfig | None = None) -> None:
+def serve(
+    cfg: Config,
+    host: Host,
+    plan: Plan,
+    loaded: LoadedConfig | None = None,
+    *,
+    console: logging.Handler | None = None,
+    on_serving: Callable[[Path], None] | None = None,
+) -> None:
     """Runs in the main thread until a signal or `stop` ends it. Raises StartupError or ConfigError.
 
-    `loaded` is where `cfg` came from, for `reload`.
+    `loaded` is where `cfg` came from, for `reload`. A program that runs the launcher passes `console` in
+    place of the terminal, and `on_serving` in place of systemd. That is called with the run folder.
     """
     credentials = read_credentials(cfg)
     cfg, head = find_head(cfg)
@@ -49,9 +61,9 @@ def serve(cfg: Config, host: Host, plan: Plan, loaded: LoadedConfig | None = Non
 
     async def run(held: ExitStack) -> None:
         code, suffix = PackageFiles.read(), secrets.token_hex(4)
-        parent = Parent(code)
+        parent = Parent(code, on_serving)
         log_dir, _ = claim_log_folder(cfg.log_dir, suffix, held)
-        logs = LogWriter(log_dir, cfg.log_format)
+        logs = LogWriter(log_dir, cfg.log_format, console)
         held.callback(logs.flush)
         log = partial(logs.write, "launcher")
         log(f"logs are in {log_dir}")

@@ -1,14 +1,13 @@
 """Runs a launcher as a child process, so that the calling program keeps its signals and its main thread.
 
-The child is this module: python -m fastdeploy_dp.platforms.launcher_process PARENT_PID ERROR_FD < CONFIG_JSON
+The child is this module: python -m fastdeploy_dp.platforms.launcher_process PARENT_PID PIPE < CONFIG_JSON
+It writes its reports to the descriptor PIPE, one JSON object per line.
 """
 
-import asyncio
 import ctypes
+import logging
 import os
-import secrets
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -19,6 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from fastdeploy_dp.client.admin import LauncherClient, LauncherGone, urls_of
 from fastdeploy_dp.client.concurrency import run_blocking
@@ -26,58 +26,62 @@ from fastdeploy_dp.config.credentials import is_loopback
 from fastdeploy_dp.config.plan import make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError, UserError, error_from
-from fastdeploy_dp.host.survey import survey
-from fastdeploy_dp.ipc.control import CONTROL_SOCKET, Description
-from fastdeploy_dp.ipc.run_folder import own_folders
+from fastdeploy_dp.host import survey
+from fastdeploy_dp.ipc.control import CONTROL_SOCKET, Description, Failed, to_line
 from fastdeploy_dp.procs.interpreter import python_command
-from fastdeploy_dp.procs.lines import LineReader
-from fastdeploy_dp.procs.logs import LogReader, log_path
+from fastdeploy_dp.procs.logs import TAIL_LINES, LogReader, log_path
 
 STOP_TIMEOUT = 30.0  # seconds between the end of the drain and SIGKILL
-_POLL_INTERVAL = 0.05
 _PR_SET_PDEATHSIG = 1
 
 
-def _to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+class LogLine(msgspec.Struct, frozen=True, tag=True):
+    text: str  # as `serve` would print it
+    log: str | None = "launcher"  # or "rank 3" or "api 0"; None for the banner
+    level: int = logging.INFO
+
+
+class Serving(msgspec.Struct, frozen=True, tag=True):
+    run_folder: str
+
+
+Report = LogLine | Serving | Failed
+_decode_report = msgspec.json.Decoder(Report).decode
+
+
+def _to_stderr(line: LogLine) -> None:
+    print(line.text, file=sys.stderr, flush=True)
 
 
 class LauncherProcess:
     """One run of a deployment. It ends when this process ends, even if this process is killed.
 
     Every method may be called from any thread, and from inside a running event loop. `on_output` is called in
-    a background thread with each line that the launcher prints. `env` is added to the environment that the
-    launcher inherits.
+    a background thread. `env` is added to the environment that the launcher inherits.
     """
 
     def __init__(
         self,
         cfg: Config,
-        on_output: Callable[[str], None] | None = None,
+        on_output: Callable[[LogLine], None] = _to_stderr,
         env: Mapping[str, str] | None = None,
     ) -> None:
         self.cfg = cfg
+        self._on_output = on_output
         self._env = env or {}
-        # These three are set once `start` has returned. A worker node has no URLs.
+        # These two are set once `start` has returned. A worker node has no URLs.
         self.urls: list[str] = []
         self.log_dir: Path | None = None
-        self.pid: int | None = None
         self.exit_code: int | None = None  # None while it runs; -N if signal N killed it
-        self._on_output = on_output or _to_stderr
-        self._tail: deque[str] = deque(maxlen=20)
-        self._fatal_error = ""
-        self._signals: deque[int] = deque()
-        self._serving = False
+        self._process: psutil.Popen | None = None  # psutil never signals a pid that has been reused
+        self._client: LauncherClient | None = None  # set once it serves
+        self._failed: Failed | None = None
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._spawning = threading.Lock()
+        self._is_stopped = False
         self._settled = threading.Event()  # set once it serves or has exited
         self._ended = threading.Event()
         self._owner = os.getpid()
-        # The parent-death signal fires when the thread that started the child ends, so this thread lives as
-        # long as the launcher.
-        self._thread = threading.Thread(target=self._run, name="launcher", daemon=True)
-
-    @property
-    def url(self) -> str:
-        return self.urls[0]
 
     def __enter__(self) -> "LauncherProcess":
         return self.start()
@@ -88,7 +92,7 @@ class LauncherProcess:
     def start(self) -> "LauncherProcess":
         """Returns once the deployment serves. On StartupError or ConfigError, nothing is left running."""
         try:
-            self._thread.start()
+            threading.Thread(target=self._run, name="launcher", daemon=True).start()
             self._settled.wait()  # the launcher enforces the startup timeout
             try:
                 description = self.describe()
@@ -105,16 +109,15 @@ class LauncherProcess:
         """Returns once the launcher has exited. With `drain`, open requests get `drain_timeout` first."""
         if os.getpid() != self._owner:
             return  # we are a fork of the owner, and must not stop its launcher
-        # SIGTERM drains, and SIGINT stops at once. During startup, use SIGTERM: there is nothing to drain,
-        # and SIGINT has no handler yet, so it would print a traceback.
-        self._signals.append(signal.SIGINT if self._serving and not drain else signal.SIGTERM)
-        if self._thread.ident is None:
-            return
+        with self._spawning:
+            self._is_stopped = True
         try:
-            self.wait(STOP_TIMEOUT + self.cfg.drain_timeout * drain)
+            # SIGTERM drains, and SIGINT stops at once. During startup, use SIGTERM: there is nothing to
+            # drain, and SIGINT has no handler yet, so it would print a traceback.
+            number = signal.SIGINT if self._client and not drain else signal.SIGTERM
+            self._signal_and_wait(number, STOP_TIMEOUT + self.cfg.drain_timeout * drain)
         finally:
-            self._signals.append(signal.SIGKILL)
-            self.wait(STOP_TIMEOUT)
+            self._signal_and_wait(signal.SIGKILL, STOP_TIMEOUT)
 
     def wait(self, timeout: float | None = None) -> int | None:
         """The exit code, or None if it still runs after `timeout` seconds."""
@@ -123,90 +126,71 @@ class LauncherProcess:
 
     def failure(self) -> UserError:
         """Why the launcher exited: its own error message, or else its exit code and last lines."""
-        if self._fatal_error:
-            return error_from(self.exit_code, self._fatal_error, StartupError)
+        if self._failed:
+            return error_from(self._failed.exit_code, self._failed.message, StartupError)
         code = self.exit_code or 0
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         return StartupError(f"the launcher {how}. End of its output:" + "\n  ".join(["", *self._tail]))
 
     def describe(self) -> Description:
         """The deployment's current ranks and ports. Raises OperationError."""
-        return run_blocking(LauncherClient(self._run_folder() / CONTROL_SOCKET).describe())
+        if not self._client:
+            raise LauncherGone("the deployment has not started")
+        return run_blocking(self._client.describe())
 
-    def _run_folder(self) -> Path:
-        """Finds the launcher's run folder among its open file descriptors."""
-        folders = set(own_folders())
-        with suppress(OSError):
-            for descriptor in Path(f"/proc/{self.pid}/fd").iterdir() if self.exit_code is None else ():
-                with suppress(OSError):
-                    if (target := descriptor.readlink()) in folders:
-                        return target
-        raise LauncherGone("the deployment has stopped; see its launcher's log")
+    def _signal_and_wait(self, number: int, timeout: float) -> None:
+        if self._process:
+            with suppress(psutil.NoSuchProcess):
+                self._process.send_signal(number)
+            self.wait(timeout)
 
     def _run(self) -> None:
+        """Lasts as long as the launcher, whose parent-death signal fires when this thread ends."""
         try:
-            self.exit_code = asyncio.run(self._watch())
+            ours, theirs = os.pipe()
+            with open(ours, "rb") as reports:
+                with open(theirs, "wb"):
+                    process = self._spawn(theirs)
+                for line in reports:
+                    if line.endswith(b"\n"):  # a killed launcher may leave half a line
+                        self._on_report(_decode_report(line))
+            self.exit_code = int(process.wait() or 0)  # None if this program ignores SIGCHLD
         except Exception as error:
-            self._fatal_error = f"cannot run a launcher: {error}"
-            self.exit_code = 1
+            self._failed, self.exit_code = Failed(f"cannot run a launcher: {error}"), 1
         finally:
             self._ended.set()
             self._settled.set()
 
-    async def _watch(self) -> int:
-        if self._signals:  # `stop` came first, from another thread, and has not waited for a launcher
-            raise StartupError("it was stopped before it began")
-        # The launcher reports readiness with systemd's sd_notify protocol, so we listen as systemd would.
-        name = f"fastdeploy-dp-{secrets.token_hex(8)}"
-        with (
-            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifications,
-            open(os.memfd_create("error"), encoding="utf-8") as error,
-        ):
-            notifications.bind(f"\0{name}")
-            with self._spawn(f"@{name}", error.fileno()) as process:
-                assert process.stdout
-                self.pid = process.pid
-                asyncio.get_running_loop().add_reader(
-                    notifications, lambda: self._on_notification(notifications.recv(4096))
-                )
-                output = LineReader(process.stdout.fileno(), self._on_line)
-                while process.poll() is None:
-                    while self._signals:
-                        process.send_signal(self._signals.popleft())
-                    await asyncio.sleep(_POLL_INTERVAL)
-                output.finish()
-            error.seek(0)
-            self._fatal_error = error.read()
-        if self._fatal_error and self._serving:  # otherwise `start` raises it
-            self._on_line(f"error: {self._fatal_error}".encode())
-        return process.returncode
-
-    def _spawn(self, notify_socket: str, error_fd: int) -> "subprocess.Popen[bytes]":
-        env = {**os.environ, **self._env, "NOTIFY_SOCKET": notify_socket}
-        command, env = python_command(__name__, env)
-        with open(os.memfd_create("config"), "r+b") as stdin:
+    def _spawn(self, pipe: int) -> psutil.Popen:
+        command, env = python_command(__name__, {**os.environ, **self._env})
+        with self._spawning, open(os.memfd_create("config"), "r+b") as stdin:
+            if self._is_stopped:
+                raise StartupError("it was stopped before it began")
             stdin.write(msgspec.json.encode(self.cfg))
             stdin.seek(0)
-            return subprocess.Popen(
-                [*command, str(os.getpid()), str(error_fd)],
-                pass_fds=[error_fd],
+            self._process = psutil.Popen(
+                [*command, str(os.getpid()), str(pipe)],
+                pass_fds=[pipe],
                 stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
+                stdout=subprocess.DEVNULL,
                 env=env,
                 start_new_session=True,  # Ctrl-C goes only to our program, which then stops the launcher
             )
+            return self._process
 
-    def _on_notification(self, assignments: bytes) -> None:
-        if b"READY=1" in assignments.splitlines():
-            self._serving = True
-            self._settled.set()
-
-    def _on_line(self, raw: bytes) -> None:
-        line = raw.decode(errors="replace")
-        self._tail.append(line)
-        with suppress(OSError, ValueError):  # if the output is closed, drop the line and keep serving
-            self._on_output(line)
+    def _on_report(self, report: Report) -> None:
+        match report:
+            case LogLine():
+                self._tail.append(report.text)
+                with suppress(OSError, ValueError):  # if the output is closed, drop the line and keep serving
+                    self._on_output(report)
+            case Serving():
+                self._client = LauncherClient(Path(report.run_folder, CONTROL_SOCKET))
+                self._settled.set()
+            case Failed():
+                self._failed = report
+                if self._client:  # otherwise `start` raises it
+                    self._on_report(LogLine(f"error: {report.message}", level=logging.ERROR))
 
 
 def replica_log_path(replica: int, log_dir: object) -> str:
@@ -218,8 +202,33 @@ def read_tail(path: str, lines: int) -> str:
         return "".join(f"{line.decode(errors='replace')}\n" for line in deque(reader.new_lines(), lines))
 
 
-def _serve(parent: int, error_fd: int) -> None:
-    """The child's side. If the launcher fails, this writes its message to `error_fd`."""
+# The child's side.
+
+
+class _Reporter(logging.Handler):
+    """The launcher's console, and its other reports."""
+
+    def __init__(self, pipe: int) -> None:
+        super().__init__()
+        self._pipe = pipe
+        self._writing = threading.Lock()  # not the handler's own, which Python needs in order to exit
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        self.send(LogLine(_encodable(record.getMessage()), record.name, record.levelno or logging.INFO))
+        return True
+
+    def on_serving(self, run_folder: Path) -> None:
+        """Uses a thread, because a full pipe must not block the launcher's event loop."""
+        threading.Thread(target=self.send, args=[Serving(str(run_folder))], daemon=True).start()
+
+    def send(self, report: Report) -> None:
+        data = to_line(report)
+        with self._writing, suppress(BrokenPipeError):
+            while data:
+                data = data[os.write(self._pipe, data) :]
+
+
+def _serve(parent: int, pipe: int) -> None:
     from fastdeploy_dp.launcher import start  # only the child needs the serving stack
 
     # Die with the parent; the keepers then kill everything else. This uses a parent-death signal, because the
@@ -228,27 +237,38 @@ def _serve(parent: int, error_fd: int) -> None:
     if os.getppid() != parent:
         sys.exit(1)  # the parent died before the signal was set up
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block SIGINT, and a child inherits that
+    reporter = _Reporter(pipe)
     try:
-        cfg = msgspec.json.decode(sys.stdin.buffer.read(), type=Config)
-        if cfg.api_key_file and not cfg.api_key:
-            raise ConfigError(
-                "this program is itself a client of the deployment, so give it a key in FD_DP_API_KEY"
-            )
-        if cfg.ssl_certfile:
-            if not is_loopback(cfg.host):
-                raise ConfigError(
-                    f"only `serve` and `sagemaker` use TLS, so {cfg.host} would be served without it; "
-                    "use one of those, or listen on 127.0.0.1"
-                )
-            cfg = replace(cfg, ssl_certfile=None, ssl_keyfile=None, ssl_ca_certs=None, ssl_cert_reqs=0)
+        cfg = _for_own_client(msgspec.json.decode(sys.stdin.buffer.read(), type=Config))
         host = survey(accelerators=cfg.may_use_accelerators)
         plan = make_plan(cfg, host)
         if plan.notice:
-            print(f"warning: {plan.notice}", file=sys.stderr)
-        start.serve(cfg, host, plan)
+            reporter.send(LogLine(f"warning: {plan.notice}", level=logging.WARNING))
+        start.serve(cfg, host, plan, console=reporter, on_serving=reporter.on_serving)
     except UserError as error:
-        os.write(error_fd, str(error).encode(errors="replace"))
+        reporter.send(Failed(_encodable(str(error)), error.exit_code))
         sys.exit(error.exit_code)
+
+
+def _for_own_client(cfg: Config) -> Config:
+    """The calling program sends requests itself, so it needs a key and plain HTTP. Raises ConfigError."""
+    if cfg.api_key_file and not cfg.api_key:
+        raise ConfigError(
+            "this program is itself a client of the deployment, so give it a key in FD_DP_API_KEY"
+        )
+    if not cfg.ssl_certfile:
+        return cfg
+    if not is_loopback(cfg.host):
+        raise ConfigError(
+            f"only `serve` and `sagemaker` use TLS, so {cfg.host} would be served without it; "
+            "use one of those, or listen on 127.0.0.1"
+        )
+    return replace(cfg, ssl_certfile=None, ssl_keyfile=None, ssl_ca_certs=None, ssl_cert_reqs=0)
+
+
+def _encodable(text: str) -> str:
+    """A file name that is not UTF-8 leaves surrogates in a message, and JSON cannot hold those."""
+    return text.encode(errors="replace").decode()
 
 
 if __name__ == "__main__":

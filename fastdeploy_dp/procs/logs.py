@@ -139,13 +139,18 @@ def _as_json(name: str, fields: str) -> str:
 
 
 class LogWriter:
-    """The files and the console each have a queue, so a stuck terminal does not hold up the files."""
+    """The files and the console each have a queue, so a stuck terminal does not hold up the files.
 
-    def __init__(self, folder: Path, log_format: str = "text") -> None:
+    The records for `console` have their log's name and a level. Those of `print` have no name.
+    """
+
+    def __init__(
+        self, folder: Path, log_format: str = "text", console: logging.Handler | None = None
+    ) -> None:
         self.log_format = log_format
         self._folder = folder
         self._files = BackgroundHandler(_FileByName(folder))
-        self._console = BackgroundHandler(ConsoleHandler())
+        self._console = BackgroundHandler(console or ConsoleHandler())
         self._tails: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=TAIL_LINES))
 
     def write(self, name: str, line: str | bytes) -> None:
@@ -159,7 +164,8 @@ class LogWriter:
         else:
             in_file, on_console = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}", f"[{name}] {text}"
         self._files.handle(logging.makeLogRecord({"name": name, "msg": in_file}))
-        self._console.handle(logging.makeLogRecord({"msg": on_console}))
+        level = logging.WARNING if name == "launcher" and text.startswith("warning: ") else logging.INFO
+        self._console.handle(logging.makeLogRecord({"name": name, "levelno": level, "msg": on_console}))
 
     def print(self, text: str) -> None:
         """Writes to standard output only, in order with the log lines on standard error."""

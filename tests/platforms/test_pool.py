@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import pytest
 
 from fastdeploy_dp import ConfigError, ServerPool, StartupError
 from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.procs.orphans import RUN_MARK
 from harness.deployment import Stream, wait_for
 from tests.platforms.pools import Trial, complete, press_ctrl_c, rank_behind, states
 
@@ -115,3 +117,11 @@ def test_ending_the_driver_while_replicas_load_leaves_nothing(trial, end):
             press_ctrl_c(driver)
             assert not trial.processes()
     wait_for(lambda: not trial.processes(), 20)
+
+
+def test_a_launchers_warning_keeps_its_level_in_a_json_log(trial, caplog):
+    with ServerPool(**trial.settings, replicas=1, log_format="json") as pool:
+        rank = psutil.Process(pool.status()[0]["pid"])
+        shutil.rmtree(rank.environ()[RUN_MARK])
+        wait_for(lambda: "made it again" in caplog.text)
+    assert {record.levelname for record in caplog.records} == {"WARNING"}

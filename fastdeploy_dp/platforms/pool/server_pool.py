@@ -197,7 +197,7 @@ class ServerPool:
             cfg, on_ray = start_on_ray(settings, settings.ray_address, resources)
         else:
             cfg = _local_config(settings)
-        head = LauncherProcess(cfg, _log_line, settings.env)
+        head = LauncherProcess(cfg, lambda line: log.log(line.level, "%s", line.text), settings.env)
         resources.callback(head.stop, drain=False)
         head.start()
         if on_ray:
@@ -266,8 +266,3 @@ def _local_config(settings: PoolSettings) -> Config:
         cores = settings.cores_per_replica(choose_devices(cfg, host).kind)
         replicas = max(min(replicas, int(host.core_quota / cores)), 1)
     return replace(cfg, dp=replicas, rank_ports=settings.rank_ports(replicas))
-
-
-def _log_line(line: str) -> None:
-    warning = line.removeprefix("[launcher] ").startswith(("warning: ", "error: "))
-    log.log(logging.WARNING if warning else logging.INFO, "%s", line)
