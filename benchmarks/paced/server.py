@@ -20,6 +20,11 @@ def _event(envelope, choices, **more):
     return b"data: " + msgspec.json.encode({**envelope, "choices": choices, **more}) + b"\n\n"
 
 
+def _text_of_chat(body):
+    tools = [tool["function"].get("description", "") for tool in body.get("tools", ())]
+    return " ".join(tools + [message["content"] for message in body["messages"]])
+
+
 def _text_events(envelope, tokens, choice, prompt_ids):
     choice = {**choice, "text": WORD, "stop_reason": None, "prompt_token_ids": None}
     yield _event(envelope, [{**choice, "prompt_token_ids": prompt_ids}], usage=None)
@@ -58,7 +63,7 @@ class PacedServer:
     async def complete(self, request):
         body = await request.json()
         is_chat, tokens = "messages" in body, body["max_tokens"]
-        prompt = body["messages"][-1]["content"] if is_chat else body["prompt"]
+        prompt = _text_of_chat(body) if is_chat else body["prompt"]
         asked = len(prompt.split() if isinstance(prompt, str) else prompt)
         kind = "chat.completion.chunk" if is_chat else "text_completion"
         envelope = {
