@@ -81,16 +81,23 @@ def test_a_field_without_such_terms_is_refused_by_name(engine, name, value):
         adapted(engine, {"tools": TOOLS, name: value})
 
 
+@pytest.mark.parametrize("kind", ["fastdeploy", "command"])
 @pytest.mark.parametrize(("parallel", "names"), [(False, ["f"]), (True, ["f", "g"])])
-def test_only_the_first_call_is_passed_on_if_the_client_wants_one(parallel, names):
-    calls = [
-        {"index": n, "id": name, "function": {"name": name, "arguments": "{}"}} for n, name in enumerate("fg")
+def test_only_the_first_call_is_passed_on_if_the_client_wants_one(kind, parallel, names):
+    calls = [{"index": n, "id": name, "function": {"name": name}} for n, name in enumerate("fg")]
+    pieces = [
+        piece
+        for call in calls
+        for piece in [call, *({"index": call["index"], "function": {"arguments": text}} for text in "{ }")]
     ]
-    choices = [*({"delta": {"tool_calls": [call]}} for call in calls), {"delta": {}, "finish_reason": "stop"}]
-    engine = ScriptedEngine(ENGINE_ADAPTERS["fastdeploy"], lambda *_: [{"choices": [c]} for c in choices])
+    choices = [
+        *({"delta": {"tool_calls": [each]}} for each in pieces),
+        {"delta": {}, "finish_reason": "stop"},
+    ]
+    engine = ScriptedEngine(ENGINE_ADAPTERS[kind], lambda *_: [{"choices": [c]} for c in choices])
     body = {"messages": [], "tools": TOOLS, "parallel_tool_calls": parallel}
     deltas = [event["choices"][0]["delta"] for event in receive(engine, body).events]
-    assert [call["id"] for delta in deltas for call in delta.get("tool_calls") or ()] == names
+    assert [call for delta in deltas for call in delta.get("tool_calls") or ()] == pieces[: 4 * len(names)]
 
     answer = json.dumps({"choices": [{"message": {"tool_calls": calls}, "finish_reason": "tool_calls"}]})
     engine.request = lambda *_: asyncio.sleep(0, HttpResponse(200, "application/json", answer.encode()))

@@ -50,6 +50,10 @@ class ExtraFields:
         deltas = map(delta_of, event.get("choices") or ()) if self._hides_reasoning else ()
         return any([delta.pop(name, None) for delta in deltas for name in REASONING_FIELDS])  # noqa: C419
 
+    def hides_call_in(self, choice: Json) -> bool:
+        calls = delta_of(choice).get("tool_calls") if self._hides_later_calls else None
+        return any(call.get("index") for call in calls or ())
+
     def hide(self, raw: bytes, event: Json) -> bytes | None:
         """The event as the engine would have sent it without our fields. None if it would not have."""
         if not (choices := event.get("choices")):
@@ -60,8 +64,8 @@ class ExtraFields:
         )
         if says_nothing and (self.hidden_ids or self._hides_reasoning):
             return None
-        if self._hides_later_calls and (calls := delta_of(choice).get("tool_calls")):
-            first = [call for call in calls if not call.get("index")]
+        if self.hides_call_in(choice):
+            first = [call for call in choice["delta"]["tool_calls"] if not call.get("index")]
             event = event | {"choices": [choice | {"delta": choice["delta"] | {"tool_calls": first or None}}]}
             raw = encode_event(event)
         if self._hides_usage_field:

@@ -74,9 +74,7 @@ class CompletionRelay:
         # What is expected before the text of the next event, such as `"content":"`. None to parse that event.
         self._marker: bytes | None = None
         self._calls_in_marker = 0
-        self._held_sequel: list[bytes] | None = (
-            None  # gets the events that have the marker, if they must wait
-        )
+        self._held_sequel: list[bytes] | None = None  # gets the events with the marker, if they must wait
         self._strict_schemas = strict_schemas(request.body) if request else {}
         # It gets only the events that we parse, which is enough to tell what kinds of output there are.
         self._transcript = transcript or Transcript()
@@ -137,7 +135,7 @@ class CompletionRelay:
             self._ending.append(ChoiceEvent(raw, event, choice))
             return
         self._hold(choice.get("index") or 0, latest := ChoiceEvent(raw, event, choice))
-        if not self.extra.need_parsing:
+        if not (self.extra.need_parsing or self.extra.hides_call_in(choice)):
             self._expect_more_like(latest)
 
     def _expect_more_like(self, event: ChoiceEvent) -> None:
