@@ -18,9 +18,6 @@ from fastdeploy_dp.external.client import (
     describe_error,
 )
 from fastdeploy_dp.external.engines.base import Json, UnsupportedField
-from fastdeploy_dp.external.failover.resume import ResumingRelay, send_resumed_prompt
-from fastdeploy_dp.external.failover.strategies import CannotResume, needs_seed
-from fastdeploy_dp.external.failover.transcript import SentEvents
 from fastdeploy_dp.external.http import HttpResponse, OnEvents
 from fastdeploy_dp.external.isolation import (
     events_without_cache_counts,
@@ -29,9 +26,11 @@ from fastdeploy_dp.external.isolation import (
     without_cache_counts,
 )
 from fastdeploy_dp.external.streams.events import Deliver, Ending, IncompleteAnswer
-from fastdeploy_dp.external.streams.other_formats import OtherFormatRelay, openai_usage
-from fastdeploy_dp.external.streams.relay import CompletionRelay
+from fastdeploy_dp.external.streams.relay import CompletionRelay, OtherFormatRelay, openai_usage
 from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.external.streams.resume import ResumingRelay, send_resumed_prompt
+from fastdeploy_dp.external.streams.strategies import CannotResume, needs_seed
+from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.external.strict_calls import BrokenCall, check_calls, strict_schemas
 from fastdeploy_dp.ipc.openai_wire import (
     ABORT_REASONS,

@@ -69,7 +69,7 @@ class EngineInfo:
     can_force_tokens: bool = False  # whether it has loaded our plugin
     rewritten_messages: tuple[str, ...] = ()  # the kinds that its chat template does not take
     # The strategies that its parser allows, for a stream of "text" and for one that has "reasoning". A kind
-    # that is missing gets only the exact strategies. See failover/check.py.
+    # that is missing gets only the exact strategies. See external/resume_check.py.
     resume_strategies: dict[str, list[StrategyName]] = field(default_factory=dict)
 
 

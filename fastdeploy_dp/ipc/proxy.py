@@ -11,7 +11,7 @@ import msgspec
 
 # What happens to a stream if its rank is lost. The client is told in the header x-dp-failover.
 Protection = Literal["continue", "replay", "none"]
-# How a request was moved. The first two need no strategy; see external/failover/ for the others.
+# How a request was moved. The first two need no strategy; see external/streams/ for the others.
 StrategyName = Literal["none", "resend", "token_ids", "forced_tokens", "prefill", "completion", "replay"]
 
 

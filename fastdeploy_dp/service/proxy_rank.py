@@ -25,11 +25,11 @@ from fastdeploy_dp.external.cancelling import cancel_all
 from fastdeploy_dp.external.client import EngineClient, EngineInfo
 from fastdeploy_dp.external.engines import adapter_for
 from fastdeploy_dp.external.engines.base import LaunchContext
-from fastdeploy_dp.external.failover.check import check_strategies
 from fastdeploy_dp.external.health import HealthMonitor
 from fastdeploy_dp.external.isolation import Slots
 from fastdeploy_dp.external.launch import build_command
 from fastdeploy_dp.external.process import EngineProcess
+from fastdeploy_dp.external.resume_check import check_strategies
 from fastdeploy_dp.external.warmup import (
     ProbeRequest,
     find_missing_routes,

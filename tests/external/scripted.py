@@ -8,9 +8,9 @@ from typing import get_args
 from fastdeploy_dp import Config
 from fastdeploy_dp.external.attempt import Attempt, EngineRequest
 from fastdeploy_dp.external.client import EngineClient, EngineInfo
-from fastdeploy_dp.external.failover.transcript import SentEvents
 from fastdeploy_dp.external.http import HttpResponse
 from fastdeploy_dp.external.streams.events import Ending
+from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.ipc import proxy
 from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
 

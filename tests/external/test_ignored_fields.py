@@ -9,8 +9,8 @@ from fastdeploy_dp import Config
 from fastdeploy_dp.external.attempt import Attempt, EngineRequest
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.engines.base import UnsupportedField
-from fastdeploy_dp.external.failover.transcript import SentEvents
 from fastdeploy_dp.external.http import HttpResponse
+from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.ipc.openai_wire import CHAT
 from tests.external.scripted import ScriptedEngine, receive
 

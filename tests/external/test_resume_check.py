@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from fastdeploy_dp.external import resume_check
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
-from fastdeploy_dp.external.failover import check
 from tests.external.answers import assemble
 from tests.external.scripted import ScriptedEngine, receive
 
@@ -60,7 +60,7 @@ def engine_with(parser, *, reasons=True, rounds_at=(), adapter=VLLM, completion_
             seen.append(piece)
 
     engine = ScriptedEngine(adapter, generate, TOKENIZER)
-    assert asyncio.run(check.check_strategies(engine))
+    assert asyncio.run(resume_check.check_strategies(engine))
     return engine
 
 
@@ -111,8 +111,8 @@ def test_a_completions_route_that_parses_reasoning_is_not_used_for_text():
 def test_an_engine_that_is_too_slow_for_the_check_gets_only_exact_strategies(monkeypatch):
     engine = ScriptedEngine(VLLM, None, has_plugin=True)
     monkeypatch.setattr(engine, "request", lambda *arguments: asyncio.Future())
-    monkeypatch.setattr(check, "TIME_LIMIT", 0.01)
-    assert not asyncio.run(check.check_strategies(engine))
+    monkeypatch.setattr(resume_check, "TIME_LIMIT", 0.01)
+    assert not asyncio.run(resume_check.check_strategies(engine))
     assert engine.info.resume_strategies == {
         kind: ["forced_tokens", "replay"] for kind in ("text", "reasoning")
     }

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.engines.base import SamplingDefaults
-from fastdeploy_dp.external.failover import resume
-from fastdeploy_dp.external.streams import relay
+from fastdeploy_dp.external.streams import relay, resume
 from tests.external import scripted
 from tests.external.answers import assemble
 from tests.external.scripted import ScriptedEngine, encode_stream, receive

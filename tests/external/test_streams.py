@@ -7,9 +7,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
-from fastdeploy_dp.external.failover.transcript import SentEvents
 from fastdeploy_dp.external.streams.events import IncompleteAnswer
 from fastdeploy_dp.external.streams.relay import CompletionRelay
+from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.ipc.openai_wire import Usage
 from tests.external.doubles import toy
 from tests.external.scripted import ScriptedEngine, encode_stream, receive

@@ -237,7 +237,7 @@ class EngineAdapter:
         """The token counts in a stream's event, in the form of OpenAI's `usage`."""
         return event.get("usage")
 
-    # Resuming a stream that another rank began; see external/failover/strategies.py.
+    # Resuming a stream that another rank began; see external/streams/strategies.py.
 
     # For an engine that takes `return_token_ids`: matches the values that this field adds to an event.
     # A match begins at the `s":` that ends the value's name. A literal start makes the search much quicker.

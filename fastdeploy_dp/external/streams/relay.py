@@ -1,4 +1,4 @@
-"""Passes the events of a chat or text completion on to the API server.
+"""Passes the events of an engine's stream on to the client.
 
 Most streams never move, so most events are not parsed. An event that only adds text, or more of a tool call's
 arguments, is recognized by a few searches in its bytes. We keep those, and read them if the stream moves.
@@ -6,12 +6,12 @@ arguments, is recognized by a few searches in its bytes. We keep those, and read
 
 import asyncio
 import re
+from dataclasses import dataclass, field
 
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines.base import Json
-from fastdeploy_dp.external.failover.strategies import ForcedTokens, protection
-from fastdeploy_dp.external.failover.transcript import CALL_IS_WHOLE, SentEvents, Transcript
 from fastdeploy_dp.external.streams.events import (
+    REASONING_FIELDS,
     TEXT_FIELDS,
     Deliver,
     Ending,
@@ -24,19 +24,171 @@ from fastdeploy_dp.external.streams.events import (
     split_choices,
     token_ids,
 )
-from fastdeploy_dp.external.streams.extra_fields import NO_IDS, ExtraFields
-from fastdeploy_dp.external.streams.holdback import ChoiceEvent, Holdback
 from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.external.streams.strategies import ForcedTokens, protection
+from fastdeploy_dp.external.streams.transcript import CALL_IS_WHOLE, SentEvents, Transcript
 from fastdeploy_dp.external.strict_calls import check_calls, strict_schemas
 from fastdeploy_dp.ipc.openai_wire import DONE_EVENT
 from fastdeploy_dp.ipc.sse import EVENT_END, SseParser
 
+OPENING_TOKENS = 2  # how many tokens must match for us to recognize the start of another tool call
+NO_IDS = b's":null'  # replaces a match of `token_id_pattern`
 _QUOTE, _LF = b'"\n'
 _find_finishes_and_calls = re.compile(rb'on"(?:(?<="finish_reason"): ?"|(?<="function"))').findall
 _NULLS = rb'(?:"\w+": ?null, ?)*'
 _MORE_ARGUMENTS = re.compile(
     rb'"tool_calls": ?\[\{%b"index": ?\d+, ?%b"function": ?\{%b"arguments": ?"' % (_NULLS, _NULLS, _NULLS)
 )
+# An engine's HTTP server may send these before its model has done anything.
+_OPENING_EVENTS = frozenset(
+    """response.created response.queued response.in_progress response.output_item.added
+    response.content_part.added message_start content_block_start ping""".split()  # noqa: SIM905
+)
+
+
+@dataclass(slots=True)
+class ChoiceEvent:
+    raw: bytes
+    parsed: Json
+    choice: Json  # empty if the event has none
+    sequel: list[bytes] = field(default_factory=list)  # unparsed events after it, with more of its arguments
+
+
+class ExtraFields:
+    """The fields that we add to a client's request. It keeps their effects out of the client's stream.
+
+    We ask for token ids, to be able to resume the stream, and for `usage`, to count its tokens. Nothing is
+    added if `request` is None.
+    """
+
+    def __init__(self, request: StreamRequest | None, engine: EngineClient) -> None:
+        self.fields: Json = {}
+        self.hidden_ids = None  # matches the token ids in an event, unless the client asked for them
+        self._hides_usage_event = self._hides_usage_field = self._hides_reasoning = False
+        self._checks_ids = engine.adapter.may_skip_token_ids and request is not None
+        # Not every engine honours this field. vLLM, too, only leaves the later calls out.
+        self._hides_later_calls = request is not None and request.body.get("parallel_tool_calls") is False
+        if request is None:
+            return
+        adapter, options = engine.adapter, request.body.get("stream_options") or {}
+        if adapter.token_id_pattern and not request.body.get("return_token_ids"):
+            self.fields["return_token_ids"] = True
+            self.hidden_ids = adapter.token_id_pattern
+        if engine.info.stream_usage == "on request" and not request.wants_usage:
+            options = self.fields["stream_options"] = options | {"include_usage": True}
+            self._hides_usage_event = True
+        if adapter.may_skip_token_ids and not request.wants_usage_in_each_event:
+            # The running count of tokens shows whether ids are missing.
+            self.fields["stream_options"] = options | {"include_usage": True, "continuous_usage_stats": True}
+            self._hides_usage_event, self._hides_usage_field = not request.wants_usage, True
+        # vLLM hides the ids along with the reasoning. With a grammar, this field also changes the output.
+        is_constrained = request.has_grammar or request.forces_call
+        if adapter.token_id_pattern and not (request.wants_reasoning or is_constrained):
+            self.fields["include_reasoning"] = self._hides_reasoning = True
+
+    @property
+    def need_parsing(self) -> bool:
+        """Whether `hidden_ids` alone is not enough to make a token's event fit for the client.
+
+        Events whose ids may have gaps are parsed too, since one of them can hold several tokens.
+        """
+        return self._checks_ids or self._hides_reasoning
+
+    def drop_reasoning(self, event: Json) -> bool:
+        """Removes reasoning that the client does not want. True if there was some."""
+        deltas = map(delta_of, event.get("choices") or ()) if self._hides_reasoning else ()
+        return any([delta.pop(name, None) for delta in deltas for name in REASONING_FIELDS])  # noqa: C419
+
+    def hides_call_in(self, choice: Json) -> bool:
+        calls = delta_of(choice).get("tool_calls") if self._hides_later_calls else None
+        return any(call.get("index") for call in calls or ())
+
+    def hide(self, raw: bytes, event: Json) -> bytes | None:
+        """The event as the engine would have sent it without our fields. None if it would not have."""
+        if not (choices := event.get("choices")):
+            return None if self._hides_usage_event and event.get("usage") else raw
+        choice = choices[0]
+        says_nothing = choice.get("delta") == {} and not (
+            choice.get("finish_reason") or choice.get("logprobs")
+        )
+        if says_nothing and (self.hidden_ids or self._hides_reasoning):
+            return None
+        if self.hides_call_in(choice):
+            first = [call for call in choice["delta"]["tool_calls"] if not call.get("index")]
+            event = event | {"choices": [choice | {"delta": choice["delta"] | {"tool_calls": first or None}}]}
+            raw = encode_event(event)
+        if self._hides_usage_field:
+            raw = encode_event(event | {"usage": None})
+        return self.hide_ids(raw)
+
+    def hide_ids(self, events: bytes) -> bytes:
+        return self.hidden_ids.sub(NO_IDS, events) if self.hidden_ids else events
+
+
+class Holdback:
+    """Decides when a choice's events may go to the client.
+
+    Whatever the client has received must be a point from which another rank can resume. So these wait:
+
+    - An event without output, such as a role delta or the first byte of a character, until output follows.
+    - A tool call, until it is whole. Only an exact strategy can resume from the middle of one.
+    - The event with the finish reason, until the stream ends. A choice that moves is thus always unfinished.
+
+    `holds_calls` may be switched off at any time. With `splits_calls`, each call is released when the next
+    begins. Otherwise all wait for the answer's end.
+    """
+
+    def __init__(self, *, holds_calls: bool, splits_calls: bool) -> None:
+        self.events: list[ChoiceEvent] = []
+        self.holds_calls = holds_calls
+        self.held_call: int | None = None  # the index of the latest call among `events`
+        self._splits_calls = splits_calls
+        self._opening_ids: list[int] = []  # the tokens with which the first call began, such as <tool_call>
+
+    def add(self, event: ChoiceEvent) -> list[ChoiceEvent]:
+        """Returns the events that may go now. While `held_call` is set, they end with a whole call."""
+        self.events.append(event)
+        calls = delta_of(event.choice).get("tool_calls")
+        if not (calls and self.holds_calls):
+            return self.release_output() if self.held_call is None else []
+        previous, self.held_call = self.held_call, calls[-1].get("index") or 0
+        if previous is None:
+            self._opening_ids = _ids_of(self.events)[:OPENING_TOKENS]
+        elif self._splits_calls and (calls[0].get("index") or 0) != previous:
+            return self._take(self._start_of_latest_call())
+        return []
+
+    def release_output(self) -> list[ChoiceEvent]:
+        """Returns all up to the latest output, even if that is a part of a call."""
+        self.held_call = None
+        for end in range(len(self.events), 0, -1):
+            choice = self.events[end - 1].choice
+            if has_output(choice) and not choice.get("finish_reason"):
+                return self._take(end)
+        return []
+
+    def _start_of_latest_call(self) -> int:
+        """The position of the event where it begins, or 0 if that cannot be told.
+
+        Between two calls' deltas lie tokens without output: the end of one call and the start of the next.
+        We look for the tokens that opened the first call. A format that wraps all calls in one list does not
+        repeat those. Its calls stay together, since a new request could not parse the list's second half.
+        """
+        for start in range(len(self.events) - 1, 0, -1):
+            opening = _ids_of(self.events[start:])[:OPENING_TOKENS]
+            if len(opening) == OPENING_TOKENS and opening == self._opening_ids:
+                return start
+            if delta_of(self.events[start - 1].choice).get("tool_calls"):
+                break
+        return 0
+
+    def _take(self, count: int) -> list[ChoiceEvent]:
+        taken, self.events = self.events[:count], self.events[count:]
+        return taken
+
+
+def _ids_of(events: list[ChoiceEvent]) -> list[int]:
+    return [token for event in events for token in token_ids(event.choice)]
 
 
 class CompletionRelay:
@@ -249,3 +401,72 @@ def _count_tokens(events: list[ChoiceEvent]) -> int:
     has_ids = any(token_ids(event.choice) for event in events)
     parsed = sum(len(token_ids(event.choice)) if has_ids else has_output(event.choice) for event in events)
     return parsed + sum(len(event.sequel) for event in events)
+
+
+class OtherFormatRelay:
+    """For a stream that is not a chat or text completion, such as one of the Responses or Messages API.
+
+    Such a stream cannot be resumed. Its opening events are held back until output follows, so that a request
+    that was only queued can still go to another rank.
+    """
+
+    def __init__(self, engine: EngineClient, sent: SentEvents, deliver: Deliver) -> None:
+        self.has_begun = False  # whether the engine has generated anything
+        self._engine = engine
+        self._sent = sent
+        self._deliver = deliver
+        self._parser = SseParser()
+        self._held = b""
+        self._usage: Json = {}
+        self._reached_limit = False
+        sent.protect("none")
+
+    def feed(self, data: bytes) -> bool:
+        """Takes the response's next bytes, and returns True at its end. Raises as `parse_event` does."""
+        for raw in self._parser.feed(data):
+            if is_done(raw):
+                self._held += raw + EVENT_END
+                return True
+            if event := parse_event(raw):
+                self._add(raw, event)
+        return False
+
+    def _add(self, raw: bytes, event: Json) -> None:
+        kind = event.get("type") or ""
+        self._held += raw + EVENT_END
+        self._usage |= openai_usage(event) or self._engine.adapter.usage(event) or {}
+        self._reached_limit |= kind == "response.incomplete" or (
+            kind == "message_delta" and event["delta"].get("stop_reason") == "max_tokens"
+        )
+        if kind not in _OPENING_EVENTS:
+            self.has_begun = True
+            self._engine.progress_count += 1
+        if self.has_begun:
+            is_token = kind.endswith((".delta", "block_delta")) or bool(event.get("content"))
+            self._sent.has_any = True
+            self._deliver(self._held, int(is_token))
+            self._held = b""
+
+    def close(self) -> Ending:
+        """Call this when the HTTP response has ended normally."""
+        if not self.has_begun:
+            raise IncompleteAnswer("the stream ended before any output")
+        return Ending.of("length" if self._reached_limit else "stop", self._usage, self._held)
+
+    def cancel(self) -> None:
+        return
+
+
+def openai_usage(holder: Json) -> Json:
+    """The token counts in an event or answer of the Responses or Messages API, under the names of chat."""
+    inner = holder.get("response") or holder.get("message")
+    usage = (inner if isinstance(inner, dict) else holder).get("usage") or {}
+    counts: Json = {}
+    if "input_tokens" in usage:
+        read = usage.get("cache_read_input_tokens") or 0  # Messages does not count these as input
+        counts["prompt_tokens"] = usage["input_tokens"] + read
+        cached = read or (usage.get("input_tokens_details") or {}).get("cached_tokens")
+        counts["prompt_tokens_details"] = {"cached_tokens": cached}
+    if "output_tokens" in usage:
+        counts["completion_tokens"] = usage["output_tokens"]
+    return counts

@@ -8,8 +8,8 @@ import msgspec
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.attempt import EngineRequest, Failure
-from fastdeploy_dp.external.failover.transcript import SentEvents
 from fastdeploy_dp.external.streams.events import Ending
+from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.dispatcher import Backend, Dispatcher
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink

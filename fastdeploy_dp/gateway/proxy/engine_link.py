@@ -10,8 +10,8 @@ import msgspec
 from fastdeploy_dp.external.attempt import Attempt, EngineRequest, Failure
 from fastdeploy_dp.external.client import EngineClient, EngineInfo
 from fastdeploy_dp.external.engines import adapter_for
-from fastdeploy_dp.external.failover.transcript import SentEvents
 from fastdeploy_dp.external.streams.events import Deliver, Ending
+from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.external.tunnel import TunnelEntrance
 from fastdeploy_dp.gateway.dispatch.dispatcher import Backend
 from fastdeploy_dp.gateway.dispatch.job import RankLink

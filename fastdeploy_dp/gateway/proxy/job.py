@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import msgspec
 
 from fastdeploy_dp.external.attempt import EngineRequest
-from fastdeploy_dp.external.failover.transcript import SentEvents
 from fastdeploy_dp.external.streams.events import Ending
+from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE

@@ -36,37 +36,37 @@ CALL_IS_WHOLE = b": whole call"
 _ENVELOPE_FIELDS = ("id", "object", "created", "model")  # the same in every event of an answer
 
 
-class Strand(NamedTuple):
-    """Names one of the sequences that a choice's events extend: its content or a call's arguments, say."""
+class DeltaField(NamedTuple):
+    """A field that grows with a choice's deltas, such as its content or a call's arguments."""
 
     kind: Literal["text", "call", "ids", "logprobs"]
     name: str = ""
     call: int = 0
 
 
-IDS = Strand("ids")
+IDS = DeltaField("ids")
 
 
-def strands_in(choice: Json) -> Iterator[tuple[Strand, Json, str]]:
-    """Each strand that this event extends, with the object and the key that hold the new piece."""
+def delta_fields(choice: Json) -> Iterator[tuple[DeltaField, Json, str]]:
+    """Each field that this event extends, with the object and the key that hold the new piece."""
     delta = delta_of(choice)
     for name in filter(delta.get, TEXT_FIELDS):
-        yield Strand("text", name), delta, name
+        yield DeltaField("text", name), delta, name
     for call in delta.get("tool_calls") or ():
         function = call.get("function") or {}
         for name in filter(function.get, ("name", "arguments")):
-            yield Strand("call", name, call.get("index") or 0), function, name
+            yield DeltaField("call", name, call.get("index") or 0), function, name
     if token_ids(choice):
         yield IDS, *token_id_slot(choice)
     logprobs = choice.get("logprobs") or {}
     for name in filter(logprobs.get, list(logprobs)):
-        yield Strand("logprobs", name), logprobs, name
+        yield DeltaField("logprobs", name), logprobs, name
 
 
 @dataclass
 class SentChoice:
     # The items are characters, token ids or log probabilities.
-    strands: defaultdict[Strand, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    parts: defaultdict[DeltaField, list[Any]] = field(default_factory=lambda: defaultdict(list))
     has_role: bool = False
     calls: int = 0
     ends_in_call: bool = False  # its latest call may be incomplete
@@ -75,7 +75,7 @@ class SentChoice:
 
     @property
     def ids(self) -> list[int]:
-        return self.strands.get(IDS, [])
+        return self.parts.get(IDS, [])
 
     @property
     def reasoning(self) -> str:
@@ -90,12 +90,12 @@ class SentChoice:
         """Each call's name and arguments."""
 
         def part(name: str, call: int) -> str:
-            return "".join(self.strands.get(Strand("call", name, call), ()))
+            return "".join(self.parts.get(DeltaField("call", name, call), ()))
 
         return [(part("name", call), part("arguments", call)) for call in range(self.calls)]
 
     def _text(self, name: str) -> str:
-        return "".join(self.strands.get(Strand("text", name), ()))
+        return "".join(self.parts.get(DeltaField("text", name), ()))
 
 
 class Transcript:
@@ -119,8 +119,8 @@ class Transcript:
         twin = copy(self)
         twin.choices = defaultdict(SentChoice)
         for index, sent in self.choices.items():
-            parts = {part: items.copy() for part, items in sent.strands.items()}
-            twin.choices[index] = replace(sent, strands=defaultdict(list, parts))
+            parts = {part: items.copy() for part, items in sent.parts.items()}
+            twin.choices[index] = replace(sent, parts=defaultdict(list, parts))
         return twin
 
     def record(self, event: Json) -> None:
@@ -133,8 +133,8 @@ class Transcript:
 
     def _record_choice(self, sent: SentChoice, choice: Json, usage: Json) -> None:
         delta = delta_of(choice)
-        for strand, holder, name in strands_in(choice):
-            sent.strands[strand] += holder[name]
+        for part, holder, name in delta_fields(choice):
+            sent.parts[part] += holder[name]
         sent.has_role |= bool(delta.get("role"))
         for call in delta.get("tool_calls") or ():
             sent.calls, sent.ends_in_call = max(sent.calls, (call.get("index") or 0) + 1), True

@@ -14,10 +14,10 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.attempt import Attempt, EngineRequest
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines.base import Json
-from fastdeploy_dp.external.failover.strategies import EXACT_STRATEGIES
-from fastdeploy_dp.external.failover.transcript import SentChoice, SentEvents, Transcript
 from fastdeploy_dp.external.streams.events import Ending
 from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.external.streams.strategies import EXACT_STRATEGIES
+from fastdeploy_dp.external.streams.transcript import SentChoice, SentEvents, Transcript
 from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
 from fastdeploy_dp.ipc.proxy import StrategyName
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from fastdeploy_dp.external.client import EngineClient
 from fastdeploy_dp.external.engines.base import Json
-from fastdeploy_dp.external.failover.transcript import SentChoice, Transcript
 from fastdeploy_dp.external.streams.request import StreamRequest
+from fastdeploy_dp.external.streams.transcript import SentChoice, Transcript
 from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
 from fastdeploy_dp.ipc.proxy import Protection, StrategyName
 
