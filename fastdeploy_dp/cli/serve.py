@@ -97,7 +97,7 @@ def _differences_from_engine(
         return
     if "host" not in given and cfg.host == Config.host and not (cfg.node_rank and not cfg.serve_api):
         yield (
-            f"we listen only on {cfg.host}; to listen on all interfaces as {adapter.title} does, "
+            f"we listen only on {cfg.host}; to listen on all interfaces as {adapter.api.title} does, "
             f"{'' if cfg.api_key or cfg.api_key_file else 'set FD_DP_API_KEY and '}add --host 0.0.0.0"
         )
     if line.is_for_engine:

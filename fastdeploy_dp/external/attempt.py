@@ -52,6 +52,9 @@ from fastdeploy_dp.ipc.sse import EventTooLarge
 MAX_ANSWER_BYTES = 255 << 20
 # The exceptions that reading an answer of an unexpected shape can raise.
 _MALFORMED = (*DECODE_ERRORS, EventTooLarge, LookupError, TypeError, AttributeError)
+# Fields that name a peer for vLLM or FastDeploy to contact. They also read them inside the extension fields.
+_TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params", "disaggregate_info")
+_EXTENSION_FIELDS = ("vllm_xargs", "metadata")
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens")
 
 
@@ -123,17 +126,25 @@ def _adapted(request: EngineRequest, engine: EngineClient) -> EngineRequest:
     if tasks and (task := TASK_OF_ROUTE.get(path)) and task not in tasks:
         raise _refusal(f"this model cannot {task}; it was started to {' and '.join(tasks)}")
     if engine.info.has_role:
-        fields = engine.adapter.without_transfer_fields(fields)
+        fields = _without_transfer_fields(fields)
     if path == CHAT:
         fields = _fitted_chat(fields, engine)
     if path in (CHAT, COMPLETIONS):
         try:
-            fields = engine.adapter.adapt_request(fields, is_chat=path == CHAT)
+            fields = engine.api.adapt_request(fields, is_chat=path == CHAT)
         except UnsupportedField as error:
             raise _refusal(str(error), param=error.name, code="unsupported_parameter") from None
     if fields == request.fields:
         return request
     return replace(request, fields=fields, body=msgspec.json.encode(fields))
+
+
+def _without_transfer_fields(fields: Json, inside: tuple[str, ...] = _EXTENSION_FIELDS) -> Json:
+    return {
+        name: _without_transfer_fields(value, ()) if name in inside and isinstance(value, dict) else value
+        for name, value in fields.items()
+        if name not in _TRANSFER_FIELDS
+    }
 
 
 def _refusal(message: str, **details: str) -> EngineError:
@@ -163,7 +174,7 @@ class Attempt:
         deliver: Deliver,
         on_strategy: Callable[[StrategyName], None] = lambda name: None,
     ) -> None:
-        adapter = engine.adapter
+        api = engine.api
         self.request = request
         # True on a decode rank while a prefill rank is still working on the same request.
         self.awaits_prefill = request.registrations is not None and not request.is_prefill_leg
@@ -171,7 +182,7 @@ class Attempt:
         self._relay: CompletionRelay | OtherFormatRelay | None = None
         self._overrides: Json = {}  # the fields that we add to the client's body, or replace in it
         # It may find another key name's prompt cached. llama-server's Messages route drops our fields.
-        means = adapter.cache_isolation
+        means = api.cache_isolation
         self._shares_cache = request.key_name is not None and (
             not means or (means == "slots" and request.path == MESSAGES)
         )
@@ -197,36 +208,34 @@ class Attempt:
 
     def reservation(self, key: int) -> Reserve | None:
         """What it needs from the rank before it can run."""
-        request, adapter = self.request, None
+        request, lora = self.request, None
         if request.names_adapter or request.path == UNLOAD_ADAPTER:
-            adapter = str(request.fields.get("lora_name" if request.path == UNLOAD_ADAPTER else "model"))
+            lora = str(request.fields.get("lora_name" if request.path == UNLOAD_ADAPTER else "model"))
         slots: Literal["one", "any"] | None = None
         if self._isolation == "slots":
             slots = "one" if takes_one_slot(request.path, request.fields) else "any"
-        if adapter or slots or request.is_flex:
-            return Reserve(key, adapter, request.is_flex, slots, request.blocks if slots else [])
+        if lora or slots or request.is_flex:
+            return Reserve(key, lora, request.is_flex, slots, request.blocks if slots else [])
         return None
 
     async def run(self, reserved_fields: Json | None = None) -> Ending | Failure:
-        adapter = self._engine.adapter
+        api = self._engine.api
         try:
             self.request = _adapted(self.request, self._engine)
             self._overrides = self._own_fields() | (reserved_fields or {})
             ending = await self._forward()
         except EngineError as error:
-            status = (
-                400 if read_overflow(error.body) else adapter.client_error_status(error.status, error.body)
-            )
+            status = 400 if read_overflow(error.body) else api.client_error_status(error.status, error.body)
             # FastDeploy answers 304 while it has no weights. A 401 is not about the client's own key.
             shown = status or (503 if error.status < 400 else 502 if error.status == 401 else error.status)
             answer = HttpResponse(shown, error.content_type, error.body)
-            return Failure(f"{adapter.title} answered {error}", bool(status), answer, error.status == 429)
+            return Failure(f"{api.title} answered {error}", bool(status), answer, error.status == 429)
         except BrokenCall as error:
             return Failure(str(error), is_clients=True)
         except CannotResume as error:
             return Failure(f"another rank could not resume this answer ({error})", is_clients=True)
         except (IncompleteAnswer, *CONNECTION_ERRORS, *_MALFORMED) as error:
-            reason = f"{adapter.title} did not finish its answer: {describe_error(error)}"
+            reason = f"{api.title} did not finish its answer: {describe_error(error)}"
             return Failure(reason, is_clients=False)
         finally:
             self.cancel()
@@ -251,15 +260,15 @@ class Attempt:
             fields |= salt_fields(request.key_name or "", request.fields)
         if request.registrations:
             prefill, decode = map(msgspec.json.decode, request.registrations)
-            fields |= engine.adapter.pair_fields(request.headers["x-request-id"], prefill, decode)
+            fields |= engine.api.pair_fields(request.headers["x-request-id"], prefill, decode)
         return fields
 
     async def _forward(self) -> Ending:
         request, engine, hold = self.request, self._engine, self._cfg.tool_call_hold
         if request.is_prefill_leg and not request.registrations:
-            body, self._overrides = engine.adapter.prefill_body(request.fields | self._overrides), {}
+            body, self._overrides = engine.api.prefill_body(request.fields | self._overrides), {}
             ending = self._read_whole(response := await self._send(request.path, body, None))
-            ending.kv_fields = engine.adapter.decode_fields(msgspec.json.decode(response.body or b""))
+            ending.kv_fields = engine.api.decode_fields(msgspec.json.decode(response.body or b""))
             return ending
         stream, is_resumed = self._stream_request(), self._sent.has_any
         sent = SentEvents() if request.is_prefill_leg else self._sent
@@ -334,7 +343,7 @@ class Attempt:
             if (reason := choices[0].finish_reason) in ABORT_REASONS:
                 raise IncompleteAnswer("the engine aborted the request")
             if request.path == CHAT and not request.is_prefill_leg:
-                body = self._engine.adapter.corrected_chat_answer(request.fields, body)
+                body = self._engine.api.corrected_chat_answer(request.fields, body)
                 if request.fields.get("parallel_tool_calls") is False:  # which not every engine honours
                     body = _with_one_call(body)
                 messages = (

@@ -2,21 +2,18 @@
 
 import asyncio
 import re
-import time
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
 
-from fastdeploy_dp.external.engines.base import EngineAdapter, Json, SamplingDefaults
+from fastdeploy_dp.external.engines.base import EngineApi, Json, SamplingDefaults
 from fastdeploy_dp.external.http import Connect, HttpClient, HttpResponse, OnEvents
-from fastdeploy_dp.external.pause import NO_WEIGHTS, Pause
 from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
 from fastdeploy_dp.ipc.proxy import StrategyName
 
 DEFAULT_TIMEOUT = 60.0
-HEALTH_TIMEOUT = 5.0
+JSON_HEADERS = {"content-type": "application/json"}
 CONNECTION_ERRORS = (OSError, asyncio.TimeoutError)
 TASK_OF_ROUTE = {
     COMPLETIONS: "generate",
@@ -58,10 +55,10 @@ class EngineInfo:
 
     url: str
     api_key: str | None = field(default=None, repr=False)
-    owned_by: str | None = None  # see EngineAdapter
+    owned_by: str | None = None  # see EngineApi
     models: list[str] = field(default_factory=list)  # the model names that it lists
     max_model_len: int = 0  # 0 if unknown
-    tasks: tuple[str, ...] = ()  # see `EngineAdapter.safe_tasks`; empty if they are not known
+    tasks: list[str] = field(default_factory=list)  # see `EngineApi.safe_tasks`; empty if they are not known
     has_role: bool = False  # whether it is a prefill or a decode engine
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
     # When its streams report their token counts. "on request" means with `include_usage`.
@@ -76,19 +73,13 @@ class EngineInfo:
 class EngineClient:
     """Sends requests to one engine. A rank has one, and so has each API server for that rank."""
 
-    def __init__(self, info: EngineInfo, adapter: EngineAdapter, connect: Connect | None = None) -> None:
+    def __init__(self, info: EngineInfo, api: EngineApi, connect: Connect | None = None) -> None:
         self.info = info
-        self.url = info.url
-        self.adapter = adapter
+        self.api = api
         self.progress_count = 0  # grows with each streamed event and each answer that the model computed
         self._http = HttpClient(
             info.url, {"authorization": f"Bearer {info.api_key}"} if info.api_key else {}, connect
         )
-        # The rest is used only by the rank.
-        self.health_path = "/health"
-        self.last_post = 0.0  # when it was last given work, on the monotonic clock
-        self.monitoring_url: str | None = None  # set if its /metrics is on another port
-        self.pause = Pause()
 
     async def request(
         self, method: str, path: str, headers: dict[str, str], body: bytes, on_events: OnEvents | None = None
@@ -98,56 +89,28 @@ class EngineClient:
         There is no timeout, because an answer may take any time. If the engine freezes, the HealthMonitor
         stops sending heartbeats and the launcher replaces the rank.
         """
-        if body:
-            self.last_post = time.monotonic()
         response = await self._http.request(method, path, headers, body, on_events)
         if not 200 <= response.status < 300 or _ERROR_OBJECT.match(response.body or b""):
             raise EngineError(response.status, response.body or b"", response.content_type)
         return response
 
-    async def send_as_is(self, method: str, path: str, body: bytes) -> HttpResponse:
-        """Returns any answer, also an error. Raises OSError."""
-        return await self._http.request(method, path, {"content-type": "application/json"}, body)
-
-    async def fetch(self, path: str, body: bytes = b"", timeout: float = DEFAULT_TIMEOUT) -> bytes:
+    async def fetch(self, path: str, body: Json | bytes = b"", timeout: float = DEFAULT_TIMEOUT) -> bytes:
         """Sends a GET, or a POST if there is a body, and returns the body of the response."""
-        request = self.request("POST" if body else "GET", path, {"content-type": "application/json"}, body)
+        data = body if isinstance(body, bytes) else msgspec.json.encode(body)
+        request = self.request("POST" if data else "GET", path, JSON_HEADERS, data)
         return (await asyncio.wait_for(request, timeout)).body or b""
 
-    async def fetch_monitoring(self, path: str, timeout: float = DEFAULT_TIMEOUT) -> str:
-        """Gets /metrics, or another page that is served beside it."""
-        if not self.monitoring_url:
-            return (await self.fetch(path, timeout=timeout)).decode(errors="replace")
-        with closing(EngineClient(EngineInfo(self.monitoring_url), self.adapter)) as other_port:
-            return await other_port.fetch_monitoring(path, timeout)
+    async def post_json(self, path: str, body: Json, timeout: float = DEFAULT_TIMEOUT) -> Json:
+        return msgspec.json.decode(await self.fetch(path, body, timeout), type=Json)
 
-    async def post_json(self, path: str, body: Json) -> Json:
-        return msgspec.json.decode(await self.fetch(path, msgspec.json.encode(body)), type=Json)
+    async def tokenize(self, text: str) -> list[int]:
+        fields = self.api.tokenizer
+        assert fields
+        return list((await self.post_json("/tokenize", {fields.text: text, fields.plain: False}))["tokens"])
 
-    async def list_models(self) -> list[Json]:
-        listing = msgspec.json.decode(await self.fetch("/v1/models"), type=Json)
-        return msgspec.convert(listing.get("data"), list[Json])
-
-    async def health_problem(self) -> str | None:
-        """Why the health check fails, as a phrase like "cannot be reached". None if it passes.
-
-        Raises asyncio.TimeoutError if it is slow, or says that it is, because such an engine may still work.
-        An engine that says it is paused passes, and `pause` shows that.
-        """
-        try:
-            await self.fetch(self.health_path, timeout=HEALTH_TIMEOUT)
-            self.pause.set(NO_WEIGHTS, False)
-        except EngineError as error:
-            if error.status == self.adapter.slow_status:
-                raise asyncio.TimeoutError from None
-            if error.status != self.adapter.paused_status:
-                return f"answers {self.health_path} with {error}"
-            self.pause.set(NO_WEIGHTS, True)
-        except asyncio.TimeoutError:  # since Python 3.11 this is an OSError, so it must come first
-            raise
-        except OSError as error:
-            return f"cannot be reached ({describe_error(error)})"
-        return None
+    async def detokenize(self, ids: list[int]) -> str:
+        assert self.api.tokenizer
+        return str((await self.post_json("/detokenize", {"tokens": ids}))[self.api.tokenizer.text])
 
     def close(self) -> None:
         self._http.close()

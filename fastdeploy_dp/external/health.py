@@ -3,13 +3,13 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.external.cancelling import cancel_all
-from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineClient, EngineError
-from fastdeploy_dp.external.warmup import ProbeRequest
+from fastdeploy_dp.external.client import CONNECTION_ERRORS, EngineError
+from fastdeploy_dp.external.control import ManagedEngine
+from fastdeploy_dp.external.warmup import Probe
 from fastdeploy_dp.ipc.control import idle_heartbeat_interval
 
 RECHECK_DELAY = 0.2  # between a failed health check and the one that confirms it
@@ -37,8 +37,8 @@ class HealthMonitor:
 
     def __init__(
         self,
-        engine: EngineClient,
-        probe: ProbeRequest | None,
+        engine: ManagedEngine,
+        probe: Probe | None,
         stall_timeout: float,
         cpu_seconds: Callable[[], float] | None,
         is_compiling: Callable[[], bool],
@@ -67,9 +67,9 @@ class HealthMonitor:
                 # When the clients of a frozen engine give up, it looks idle and passes its health check. So
                 # keep expecting progress until there is some, provided that we have a probe to cause it.
                 self._expects_progress = has_pending_work() or (self._expects_progress and bool(self._probe))
-                if self._used_cpu() or engine.progress_count != progress_seen or engine.pause.is_by_operator:
+                if self._used_cpu() or engine.progress_count != progress_seen or engine.is_paused_by_operator:
                     working = True
-                elif not self._expects_progress or engine.pause.is_on:
+                elif not self._expects_progress or engine.pause_reasons:
                     working = await checking or self._is_compiling()
                 else:  # It may be frozen, or busy with a long prompt or with an answer that is not streamed.
                     silence = time.monotonic() - last_heartbeat
@@ -90,8 +90,10 @@ class HealthMonitor:
         try:
             if await self._engine.health_problem():
                 await asyncio.sleep(RECHECK_DELAY)
-                if (problem := await self._engine.health_problem()) and not self._engine.pause.is_by_operator:
-                    raise StartupError(f"{self._engine.adapter.title} at {self._engine.url} {problem}")
+                if (
+                    problem := await self._engine.health_problem()
+                ) and not self._engine.is_paused_by_operator:
+                    raise StartupError(f"{self._engine.api.title} at {self._engine.url} {problem}")
         except asyncio.TimeoutError:
             return False
         return True
@@ -113,9 +115,9 @@ class HealthMonitor:
         (then, earlier), self._metrics = self._metrics or (now, page), (now, page)
         certain, ambiguous = (
             pattern.findall(page) != pattern.findall(earlier)
-            for pattern in (engine.adapter.progress_metrics, _AMBIGUOUS_METRICS)
+            for pattern in (engine.api.progress_metrics, _AMBIGUOUS_METRICS)
         )
-        if certain or not ambiguous or engine.adapter.owned_by:
+        if certain or not ambiguous or engine.api.owned_by:
             return certain
         # The engine takes a moment to count a request, and an API server to report one that it sent itself.
         delay = idle_heartbeat_interval(self._stall_timeout)
@@ -126,6 +128,7 @@ class HealthMonitor:
         """Gives an engine that has no progress counters a way to show that it works."""
         if not self._probe:
             return
+        self._engine.last_post = time.monotonic()
         try:
             await self._engine.fetch(*self._probe, timeout=self._stall_timeout)
             self._engine.progress_count += 1
@@ -134,3 +137,13 @@ class HealthMonitor:
             self._expects_progress &= error.status in (429, 503)
         except CONNECTION_ERRORS:
             pass
+
+
+async def cancel_all(tasks: Iterable["asyncio.Future[Any]"]) -> None:
+    """It repeats, since `wait_for` before Python 3.12 loses a cancellation that comes as its wait ends."""
+    given = list(tasks)
+    while pending := [task for task in given if not task.done()]:
+        for task in pending:
+            task.cancel()
+        await asyncio.wait(pending, timeout=0.5)
+    await asyncio.gather(*given, return_exceptions=True)

@@ -60,11 +60,11 @@ class Reservations(list[socket.socket]):
         """
         for port in random.Random(seed).sample(ports, min(MAX_PORT_TRIES, len(ports))):
             names = [f"port-{port}", *([unique_name(port)] if unique_name else [])]
-            with closing(Reservations()) as held, socket.socket() as probe:
+            with closing(Reservations()) as held, socket.socket() as trial:
                 # The connections of the port's previous engine may still be in TIME_WAIT.
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, seed is not None)
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, seed is not None)
                 try:
-                    probe.bind(("", port))
+                    trial.bind(("", port))
                     for name in names:
                         held.append(socket.socket(socket.AF_UNIX))
                         held[-1].bind(f"\0fastdeploy-dp-{name}")

@@ -65,7 +65,7 @@ async def check_strategies(engine: EngineClient) -> bool:
 
 
 async def _add_proven(engine: EngineClient, exact: list[StrategyName]) -> None:
-    strategies, adapter = engine.info.resume_strategies, engine.adapter
+    strategies, api = engine.info.resume_strategies, engine.api
     chat = {"messages": [{"role": "user", "content": QUESTION}]}
     if not _to_prove(engine, chat):
         return
@@ -77,13 +77,13 @@ async def _add_proven(engine: EngineClient, exact: list[StrategyName]) -> None:
         strategies["reasoning"] = await _proven(engine, second) + exact
     else:
         del strategies["reasoning"]
-    if adapter.parses_completions:
+    if api.parses_completions:
         completion = await _ask(engine, {"prompt": QUESTION})
         strategies["text"] = await _proven(engine, completion) + strategies["text"]
 
 
 def _to_prove(engine: EngineClient, body: Json) -> list[StrategyName]:
-    order = engine.adapter.resume_order(StreamRequest(body, is_chat="messages" in body))
+    order = engine.api.resume_order(StreamRequest(body, is_chat="messages" in body))
     return [name for name in order if name not in EXACT_STRATEGIES]
 
 
@@ -95,7 +95,7 @@ async def _ask_chat(engine: EngineClient, chat: Json, *, should_reason: bool) ->
         answer = await _ask(engine, body := chat, FIRST_TOKENS)
     # vLLM logs a traceback if it gets a budget without having a reasoning parser, so that comes second.
     if "reasoning" in answer.parts and not answer.cuts_in("content"):
-        budget = engine.adapter.reasoning_budget_field
+        budget = engine.api.reasoning_budget_field
         if not (budget and (answer := await _ask(engine, body | {budget: REASONING_TOKENS})).chunks):
             answer = await _ask(engine, body)
     return answer

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -11,15 +12,9 @@ import msgspec
 from fastdeploy_dp.checkpoint.template_fit import PROBE_TOOLS, Messages, find_fit
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.external.client import (
-    CONNECTION_ERRORS,
-    HEALTH_TIMEOUT,
-    TASK_OF_ROUTE,
-    EngineClient,
-    EngineError,
-    describe_error,
-)
-from fastdeploy_dp.external.engines import adapter_for
+from fastdeploy_dp.external.client import CONNECTION_ERRORS, TASK_OF_ROUTE, EngineError, describe_error
+from fastdeploy_dp.external.control import HEALTH_TIMEOUT, ManagedEngine
+from fastdeploy_dp.external.engines import api_for
 from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.streams.events import IncompleteAnswer, is_done, parse_event, token_ids
 from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, RESPONSES, error_message
@@ -41,15 +36,15 @@ WARMUP_REQUESTS: dict[str, Json] = {
 _INSTEAD_OF_POOL = {"generate", "embed", "classify"}
 
 
-class ProbeRequest(NamedTuple):
+class Probe(NamedTuple):
     """A small request that the engine has answered. Sending it again shows whether the engine still works."""
 
     path: str
-    body: bytes
+    body: Json
 
 
-async def wait_until_healthy(engine: EngineClient, cfg: Config, on_phase: Callable[[str], None]) -> None:
-    """Also fills in the client's adapter, models and context length. The caller must set a deadline."""
+async def wait_until_healthy(engine: ManagedEngine, cfg: Config, on_phase: Callable[[str], None]) -> None:
+    """Also fills in the client's `api`, models and context length. The caller must set a deadline."""
     reported = None
     while problem := await _poll(engine, cfg):
         if cfg.attach and problem != reported:
@@ -58,7 +53,7 @@ async def wait_until_healthy(engine: EngineClient, cfg: Config, on_phase: Callab
         await asyncio.sleep(POLL_INTERVAL)
 
 
-async def _poll(engine: EngineClient, cfg: Config) -> str | None:
+async def _poll(engine: ManagedEngine, cfg: Config) -> str | None:
     """Why the engine is not ready yet, as a phrase like "does not answer". None if it is ready."""
     try:
         models = await engine.list_models()
@@ -70,8 +65,8 @@ async def _poll(engine: EngineClient, cfg: Config) -> str | None:
     except (*CONNECTION_ERRORS, msgspec.DecodeError) as error:
         return f"does not answer ({describe_error(error)})"
     first = models[0] if models else {}
-    engine.adapter = adapter_for(cfg, first.get("owned_by"))
-    engine.info.owned_by = engine.adapter.owned_by
+    engine.api = api_for(cfg, first.get("owned_by"))
+    engine.info.owned_by = engine.api.owned_by
     engine.info.models = [str(model.get("id")) for model in models] or [cfg.served_model_name or cfg.model]
     length = first.get("max_model_len") or (first.get("meta") or {}).get("n_ctx")
     engine.info.max_model_len = length if isinstance(length, int) else cfg.max_model_len or 0
@@ -79,36 +74,33 @@ async def _poll(engine: EngineClient, cfg: Config) -> str | None:
         problem = await engine.health_problem()
     except asyncio.TimeoutError:
         return "is slow to answer"
-    if problem and "404" in problem and models and not engine.adapter.owned_by:
+    if problem and "404" in problem and models and not engine.api.owned_by:
         engine.health_path = "/v1/models"  # an unknown kind of server may have no /health
-    return "has no weights" if engine.pause.is_on else problem
+    return "has no weights" if engine.pause_reasons else problem
 
 
-async def learn_safe_tasks(engine: EngineClient, cfg: Config) -> None:
-    """Fills in the client's `tasks`, for an engine that must not be asked for others."""
-    page = ""
-    if path := engine.adapter.settings_path:
-        with suppress(EngineError, *CONNECTION_ERRORS):
-            page = await engine.fetch_monitoring(path)
-    engine.info.tasks = engine.adapter.safe_tasks(cfg, page)
-
-
-async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeRequest]:
+async def warm_up(engine: ManagedEngine, cfg: Config) -> dict[str, Probe]:
     """Maps each task that the engine can do to the request that showed it. Raises StartupError if none."""
-    allowed = engine.info.tasks or engine.adapter.assumed_tasks
-    tasks: dict[str, ProbeRequest] = {}
+
+    async def get_page(path: str) -> str:
+        with suppress(EngineError, *CONNECTION_ERRORS):
+            return await engine.fetch_monitoring(path)
+        return ""
+
+    safe = await engine.api.safe_tasks(cfg, get_page)
+    engine.info.tasks = safe or []
+    tasks: dict[str, Probe] = {}
     failures = []
     for path, fields in WARMUP_REQUESTS.items():
         task = TASK_OF_ROUTE[path]
         is_needless = task in tasks or (task == "pool" and tasks.keys() & _INSTEAD_OF_POOL)
-        if not is_needless and (task in allowed or not allowed):
+        if not is_needless and (safe is None or task in (safe or ["generate"])):
             body = {"model": engine.info.models[0], **fields}
-            probe = ProbeRequest(path, msgspec.json.encode(body))
             try:
-                await engine.fetch(*probe, timeout)
-                tasks[task] = probe
-                if path == COMPLETIONS and (slow := engine.adapter.slow_first_fields):
-                    await engine.fetch(path, msgspec.json.encode({**body, **slow}), timeout)
+                await engine.fetch(path, body, cfg.startup_timeout)
+                tasks[task] = Probe(path, body)
+                if path == COMPLETIONS and (slow := engine.api.slow_first_fields):
+                    await engine.fetch(path, {**body, **slow}, cfg.startup_timeout)
             except EngineError as error:
                 _raise_if_unauthorized(engine, error)
                 failures.append(f"{path} with {error.status} {error_message(error.body)}")
@@ -122,39 +114,34 @@ async def warm_up(engine: EngineClient, timeout: float) -> dict[str, ProbeReques
 
 
 async def learn_stream_features(
-    engine: EngineClient, probe: ProbeRequest, timeout: float, *, has_plugin: bool
+    engine: ManagedEngine, probe: Probe, timeout: float, *, has_plugin: bool
 ) -> None:
     """Sends `probe` as a stream, to fill in the client's `stream_usage` and `can_force_tokens`."""
-    adapter, body = engine.adapter, msgspec.json.decode(probe.body, type=Json) | {"stream": True}
+    api, body = engine.api, probe.body | {"stream": True}
 
     async def events(body: Json) -> list[Json]:
         try:
-            answer = await engine.fetch(probe.path, msgspec.json.encode(body), timeout)
+            answer = await engine.fetch(probe.path, body, timeout)
             parsed = (parse_event(raw) for raw in SseParser().feed(answer) if not is_done(raw))
             return [event for event in parsed if event]
         except (EngineError, IncompleteAnswer, msgspec.DecodeError, *CONNECTION_ERRORS):
             return []
 
-    if any(map(adapter.usage, await events(body))):
+    if any(map(api.usage, await events(body))):
         engine.info.stream_usage = "always"
-    elif not adapter.owned_by:  # an unknown kind of server may refuse the option
+    elif not api.owned_by:  # an unknown kind of server may refuse the option
         asking = body | {"stream_options": {"include_usage": True}}
-        engine.info.stream_usage = "on request" if any(map(adapter.usage, await events(asking))) else "never"
+        engine.info.stream_usage = "on request" if any(map(api.usage, await events(asking))) else "never"
     if has_plugin:
         forcing = body | {"max_tokens": len(FORCED_IDS), "ignore_eos": True, "return_token_ids": True}
-        choices = [c for e in await events(adapter.force_tokens(forcing, FORCED_IDS)) for c in e["choices"]]
-        engine.info.can_force_tokens = [
-            token for choice in choices for token in token_ids(choice)
-        ] == FORCED_IDS
-        if not engine.info.can_force_tokens:
-            await warm_up(engine, timeout)  # which raises if the plugin has broken the engine
+        answer = await events(api.force_tokens(forcing, FORCED_IDS))
+        ids = [token for event in answer for choice in event["choices"] for token in token_ids(choice)]
+        engine.info.can_force_tokens = ids == FORCED_IDS
 
 
-async def learn_template(engine: EngineClient, timeout: float) -> str | None:
+async def learn_template(engine: ManagedEngine, timeout: float) -> str | None:
     """Fills in the client's `rewritten_messages` by asking the engine, and returns any warning."""
-
-    async def post(path: str, body: Json) -> Json:
-        return msgspec.json.decode(await engine.fetch(path, msgspec.json.encode(body), timeout), type=Json)
+    post = partial(engine.post_json, timeout=timeout)
 
     async def prompt_length(messages: Messages) -> int:
         body = {"model": engine.info.models[0], "messages": messages, "max_tokens": 1}
@@ -162,27 +149,27 @@ async def learn_template(engine: EngineClient, timeout: float) -> str | None:
             call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
             body |= {"tools": PROBE_TOOLS, "tool_choice": "none"}  # vLLM needs a parser for `auto`
         try:
-            if ids := await engine.adapter.prompt_ids(post, body):
+            if ids := await engine.api.prompt_ids(post, body):
                 return len(ids)
             return int(((await post(CHAT, body)).get("usage") or {}).get("prompt_tokens") or 0)
         except EngineError as error:
-            if error.status == 500 or engine.adapter.client_error_status(error.status, error.body):
+            if error.status == 500 or engine.api.client_error_status(error.status, error.body):
                 raise ValueError(error_message(error.body)) from None
             raise
 
     try:
         engine.info.rewritten_messages, warning = await find_fit(prompt_length)
     except (EngineError, *CONNECTION_ERRORS) as error:
-        return f"the chat template could not be probed ({describe_error(error)}), so messages pass unchanged"
+        return f"the chat template could not be checked ({describe_error(error)}), so messages pass unchanged"
     return warning
 
 
-async def find_missing_routes(engine: EngineClient) -> tuple[str, ...]:
+async def find_missing_routes(engine: ManagedEngine) -> tuple[str, ...]:
     """The routes of the Responses and Messages APIs that it lacks. It refuses the others' empty requests."""
     missing = []
-    for path in () if engine.adapter.has_agent_apis else (RESPONSES, MESSAGES, COUNT_TOKENS):
+    for path in () if engine.api.has_agent_apis else (RESPONSES, MESSAGES, COUNT_TOKENS):
         try:
-            await engine.fetch(path, msgspec.json.encode({"model": engine.info.models[0]}), HEALTH_TIMEOUT)
+            await engine.fetch(path, {"model": engine.info.models[0]}, HEALTH_TIMEOUT)
         except EngineError as error:
             if error.status in (404, 405, 501):
                 missing.append(path)
@@ -191,6 +178,6 @@ async def find_missing_routes(engine: EngineClient) -> tuple[str, ...]:
     return tuple(missing)
 
 
-def _raise_if_unauthorized(engine: EngineClient, error: EngineError) -> None:
+def _raise_if_unauthorized(engine: ManagedEngine, error: EngineError) -> None:
     if error.status in (401, 403):
         raise StartupError(f"{engine.url} refuses our key; put the key that it needs in FD_DP_ENGINE_API_KEY")

@@ -48,7 +48,7 @@ class Announcement(msgspec.Struct, frozen=True, tag=True):
     # The rest is set only by a rank with an external engine.
     engine_pid: int | None = None
     models: list[str] = []  # the model names that the engine lists
-    takes_any_name: bool = False  # see EngineAdapter
+    takes_any_name: bool = False  # see EngineApi
     pairing: Pairing | None = None
     registration: str = ""  # JSON that tells the other side of a prefill/decode pair how to reach it
     probe: tuple[str, str] | None = None  # the path and body of a small request that the engine can answer

@@ -9,21 +9,21 @@ from fastdeploy_dp.errors import EngineKilled, PortTaken, UserError
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.ipc.protocol import LauncherConnection
 from fastdeploy_dp.procs.logs import log_to_launcher
-from fastdeploy_dp.service.expert_service import start_data_parallel_service
+from fastdeploy_dp.service.expert_service import ExpertService, run_until_signalled
 
 log_to_launcher()
 launcher = LauncherConnection()
-launch_spec = launcher.read_launch_spec(RankLaunchSpec)
+spec = launcher.read_launch_spec(RankLaunchSpec)
 exit_code = 0
 try:
-    start_data_parallel_service(
-        launch_spec.cfg,
-        launch_spec.plan.local_rank,
-        launch_spec.suffix,
-        launch_spec=launch_spec,
+    service = ExpertService(
+        spec.cfg,
+        spec.plan.local_rank,
+        launch_spec=spec,
         report=launcher.send,
         launcher_socket=launcher.socket,
     )
+    run_until_signalled(service, spec.suffix)
 except UserError as error:
     causes = isinstance(error, PortTaken), isinstance(error, EngineKilled)
     launcher.send(Failed(str(error), error.exit_code, *causes))

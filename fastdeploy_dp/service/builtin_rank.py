@@ -1,24 +1,49 @@
 """A rank that runs the built-in engine in its own process."""
 
+import itertools
 import os
+import socket
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+import zmq
+
+from fastdeploy_dp.cache.manager_handle import CacheManagerHandle
+from fastdeploy_dp.cache.messages import ManagerSetup
+from fastdeploy_dp.cache.splitwise import SplitwiseReceiver
+from fastdeploy_dp.cache.tiers import CacheTiers, TransferOutcome
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
 from fastdeploy_dp.checkpoint.tensor_file import model_identity
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.experts.placement import share_of, spread_experts
+from fastdeploy_dp.ipc.addresses import family_of
+from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat, idle_heartbeat_interval
 from fastdeploy_dp.ipc.experts import ExpertShare
-from fastdeploy_dp.ipc.messages import Generate, Load, Sampling
-from fastdeploy_dp.ipc.sockets import ZmqContext
-from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
-from fastdeploy_dp.service.builtin_intake import BuiltinIntake
-from fastdeploy_dp.service.router_socket import RouterSocket
+from fastdeploy_dp.ipc.messages import (
+    Abort,
+    CheckTransfer,
+    FromRank,
+    Generate,
+    Greeting,
+    KvPeer,
+    Load,
+    Output,
+    Refusal,
+    Sampling,
+    Step,
+    ToRank,
+    TransferChecked,
+)
+from fastdeploy_dp.ipc.sockets import ZmqContext, bound_address, tcp_address
+from fastdeploy_dp.service.rank import Rank, RouterSocket
 
 if TYPE_CHECKING:
     from fastdeploy_dp.engine.engine import Engine
@@ -26,15 +51,17 @@ if TYPE_CHECKING:
 
 HEARTBEAT_INTERVAL = 0.1
 IDLE_WAIT = 0.2
+LOAD_INTERVAL = 0.1
+MAX_MESSAGES_PER_STEP = 4096
 
 
 class _Stopping(Exception):
     """Ends a step that waits for other ranks."""
 
 
-class BuiltinRank(BaseRank):
-    def __init__(self, setup: RankSetup, report: ReportToLauncher, resources: ExitStack) -> None:
-        super().__init__(setup, report, resources)
+class BuiltinRank(Rank):
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._intake: BuiltinIntake | None = None  # None until the rank takes requests
         self._next_heartbeat = self._next_repeat = 0.0
         self._last_heartbeat: RankHeartbeat | None = None
@@ -43,33 +70,30 @@ class BuiltinRank(BaseRank):
         self._serves_experts = False
         self._stopping = threading.Event()
 
-    def start_engine(self, run_folder: Path | None) -> None:
+    def start_engine(self) -> None:
         model = Path(self.cfg.model).resolve()
         identity, spec = model_identity(model), read_spec(model)
         # A launcher computed the version when it started, which may be long ago.
-        if self._setup.has_launcher and not self._setup.model_version.startswith(identity):
+        if self.launcher and not self.spec.model_version.startswith(identity):
             raise StartupError(f"the files in {model} have changed; load them with `restart --rolling`")
         if experts := spread_experts(self.cfg, self.plan, spec, identity):
-            self._start_with_peers(model, share_of(experts, self.plan), spec, run_folder)
+            self._start_with_peers(model, share_of(experts, self.plan), spec)
         else:
             self._engine = self._load_engine(model)
         self._warm_up()
 
-    def _start_with_peers(
-        self, model: Path, share: ExpertShare, spec: ModelSpec, run_folder: Path | None
-    ) -> None:
+    def _start_with_peers(self, model: Path, share: ExpertShare, spec: ModelSpec) -> None:
         """It answers calls before it is ready itself, since no rank can warm up without the others."""
         from fastdeploy_dp.service.rank_experts import RankExperts
 
-        launcher = self._setup.launcher_socket
-        if not (launcher and run_folder):
+        if not self.launcher:
             raise ConfigError(
                 "ranks that share experts need a launcher; start them with `fastdeploy-dp serve`"
             )
         self._experts = experts = RankExperts(self.cfg, self.plan, share, self._on_expert_progress)
         self._engine = self._load_engine(model)
-        prefix = self.socket_prefix(run_folder)
-        self._report(experts.open(self._engine.expert_outputs, spec, prefix, launcher, self._resources))
+        compute = self._engine.expert_outputs
+        self.report(experts.open(compute, spec, self._socket_prefix, self.launcher, self.resources))
         self._serves_experts = True
         self._enter_phase("waiting for the other ranks' experts")
         experts.wait_for_peers()
@@ -104,17 +128,62 @@ class BuiltinRank(BaseRank):
                 f"{cause} in its warm-up; check the weights in {self.cfg.model}, and the device"
             )
 
-    def open_intake(self, socket: RouterSocket, zmq_context: ZmqContext, socket_prefix: Path) -> Announcement:
-        cfg, plan, engine, version = self.cfg, self.plan, self._engine, self._setup.model_version
-        kv_peer = None
-        if plan.role != "mixed" or cfg.host_cache_tokens:
-            from fastdeploy_dp.service.transfers import start_transfers
-
-            kv_peer = start_transfers(cfg, plan, engine, version, zmq_context, socket_prefix, self._resources)
-        self._intake = BuiltinIntake(engine, socket, self._experts)
+    def _prepare_intake(self, router: RouterSocket, zmq_context: ZmqContext) -> Announcement:
+        plan, engine, version = self.plan, self._engine, self.spec.model_version
+        moves_kv = plan.role != "mixed" or self.cfg.host_cache_tokens
+        kv_peer = self._start_transfers(zmq_context) if moves_kv else None
+        self._intake = BuiltinIntake(engine, router, self._experts)
         return Announcement(
-            plan.role, plan.node_id, socket.address, version, engine.max_model_len, engine.kv_blocks, kv_peer
+            plan.role, plan.node_id, router.address, version, engine.max_model_len, engine.kv_blocks, kv_peer
         )
+
+    def _start_transfers(self, zmq_context: ZmqContext) -> KvPeer:
+        """Starts the cache manager and the splitwise receiver. Returns what peers need to fetch KV."""
+        cfg, plan, engine, version = self.cfg, self.plan, self._engine, self.spec.model_version
+        shared, host = engine.kv_staging.shared, cfg.advertise_host or "127.0.0.1"
+        requested = {name.replace("rdma", "tcp") for name in cfg.cache_transfer_protocol}
+        protocols = tuple(sorted(requested)) or ("ipc", "tcp")
+        # On a single host, KV moves through shared memory. Open a TCP port there only if the user asks.
+        data = data_address = None
+        if "tcp" in protocols and (cfg.head or plan.rdma_comm_ports or "ipc" not in protocols):
+            port = plan.rdma_comm_ports[0] if plan.rdma_comm_ports else 0
+            data = self.resources.enter_context(socket.create_server((host, port), family=family_of(host)))
+            data.setblocking(False)
+            data_address = tcp_address(host, data.getsockname()[1])
+        commands = self.resources.enter_context(socket.socket(socket.AF_UNIX))
+        Path(f"{self._socket_prefix}.cache").unlink(missing_ok=True)
+        commands.bind(f"{self._socket_prefix}.cache")
+        commands.listen()
+        host_blocks = (cfg.host_cache_tokens or 0) // BLOCK_SIZE
+        setup = ManagerSetup(
+            incarnation=0,
+            memory_fd=shared.descriptor,
+            commands_fd=commands.fileno(),
+            data_fd=data.fileno() if data else None,
+            data_address=data_address,
+            block_bytes=shared.block_bytes,
+            host_blocks=host_blocks,
+            token=shared.token,
+            secret=cfg.cluster_secret,
+        )
+        manager = CacheManagerHandle(setup, commands)
+        self.resources.callback(manager.close)
+        on_tcp = cfg.head or plan.pd_comm_port
+        claims = zmq_context.bind(
+            zmq.REP, tcp_address(host, plan.pd_comm_port) if on_tcp else f"ipc://{self._socket_prefix}.pd"
+        )
+        peer = KvPeer(
+            token=shared.token,
+            kv_format=f"model {version}, float32, {BLOCK_SIZE} tokens, {engine.kv_staging.layout}",
+            protocols=protocols,
+            receiver_address=bound_address(claims),
+            data_address=data_address,
+            memory_path=f"/proc/{os.getpid()}/fd/{shared.descriptor}",
+        )
+        receiver = SplitwiseReceiver(zmq_context, claims, peer, shared, manager)
+        engine.tiers = tiers = CacheTiers(engine.pool, engine.kv_staging, manager, receiver, host_blocks)
+        self.resources.callback(tiers.threads.close)
+        return peer
 
     def serve(self, stopping: threading.Event) -> None:
         self._stopping = stopping
@@ -157,7 +226,7 @@ class BuiltinRank(BaseRank):
             if heartbeat != self._last_heartbeat or now >= self._next_repeat:
                 self._last_heartbeat = heartbeat
                 self._next_repeat = now + idle_heartbeat_interval(self.cfg.stall_timeout)
-                self._report(heartbeat)
+                self.report(heartbeat)
 
 
 def _confine_to_devices(plan: RankPlan) -> None:
@@ -170,3 +239,101 @@ def _confine_to_devices(plan: RankPlan) -> None:
     os.environ["OMP_NUM_THREADS"] = str(len(plan.devices))
     if plan.pinned:
         os.sched_setaffinity(0, map(int, plan.devices))
+
+
+class BuiltinIntake:
+    """Passes requests from the rank's socket to the engine, and sends the engine's outputs back.
+
+    Each API server (a "peer") numbers its own requests, so two of them can use the same key. The intake
+    therefore gives every request a new key for the engine, and translates it back in the outputs.
+    """
+
+    def __init__(self, engine: "Engine", router: RouterSocket, experts: "RankExperts | None" = None) -> None:
+        self._experts = experts
+        self._engine = engine
+        self._socket = router
+        self._new_engine_keys = itertools.count()
+        self._engine_keys: dict[bytes, dict[int, int]] = {}  # by peer, then by the peer's key
+        self._owners: dict[int, tuple[bytes, int]] = {}  # by engine key: the peer and the peer's key
+        self._warmup_tokens = engine.load().prefill_tokens
+        self._reported_load = Load()
+        self._next_report = 0.0
+
+    def load(self) -> Load:
+        """The engine's load, without the prompt tokens of the warm-up request."""
+        load = self._engine.load()
+        rows = self._experts.rows_computed() if self._experts else ()
+        tokens = load.prefill_tokens - self._warmup_tokens
+        return msgspec.structs.replace(load, prefill_tokens=tokens, expert_rows=rows)
+
+    def wait(self, seconds: float) -> None:
+        """Returns early when a message or an expert call arrives, or a KV transfer ends."""
+        wakeups = [self._engine.tiers.threads.wakeup] if self._engine.tiers else []
+        calls = self._experts.exchange.wakeups if self._experts else []
+        zmq.select([self._socket.raw, *wakeups, *calls], [], [], seconds)
+
+    def receive(self) -> None:
+        """Handles the messages that have arrived, without waiting for more."""
+        for _ in range(MAX_MESSAGES_PER_STEP):
+            if not (received := self._socket.receive()):
+                return
+            peer, message = received
+            if message is None:  # the API server has just connected
+                self._engine_keys.setdefault(peer, {})
+                self._send(peer, Greeting(self.load(), self._engine.pool.cached_hashes.reported()))
+            else:
+                self._handle(peer, message)
+
+    def _handle(self, peer: bytes, message: ToRank) -> None:
+        engine_keys = self._engine_keys.setdefault(peer, {})
+        if isinstance(message, Generate):
+            self._add(peer, message)
+        elif isinstance(message, Abort):
+            self._abort(engine_keys.pop(message.key, None))
+        elif isinstance(message, CheckTransfer) and self._engine.tiers:
+            self._engine.tiers.check_peer(
+                message.source, partial(self._on_transfer_checked, peer, message.source.token)
+            )
+
+    def _on_transfer_checked(self, peer: bytes, token: str, outcome: TransferOutcome) -> None:
+        self._send(peer, TransferChecked(token, isinstance(outcome, str), str(outcome)))
+
+    def _add(self, peer: bytes, request: Generate) -> None:
+        engine_key = next(self._new_engine_keys)
+        try:
+            self._engine.add(engine_key, request)
+        except ValueError as error:
+            self._send(peer, Refusal(request.key, str(error)))
+        else:
+            self._engine_keys[peer][request.key] = engine_key
+            self._owners[engine_key] = peer, request.key
+
+    def _abort(self, engine_key: int | None) -> None:
+        if engine_key is not None:
+            del self._owners[engine_key]
+            self._engine.abort(engine_key)
+
+    def deliver(self, outputs: list[Output]) -> None:
+        """Sends each API server its outputs in one message. When due, all get the load and cache changes."""
+        batches: defaultdict[bytes, list[Output]] = defaultdict(list)
+        for output in outputs:
+            engine_key = output.key
+            peer, output.key = self._owners[engine_key]
+            batches[peer].append(output)
+            if output.finish:
+                del self._owners[engine_key], self._engine_keys[peer][output.key]
+        load, now = self.load(), time.monotonic()
+        stored, dropped = self._engine.pool.cached_hashes.take_changes()
+        # While requests are open, report even an unchanged load: a failed send reveals a dead API server.
+        due = now >= self._next_report if self._owners else load != self._reported_load
+        due = due or bool(stored or dropped)
+        if due:
+            self._reported_load, self._next_report = load, now + LOAD_INTERVAL
+        for peer in list(self._engine_keys if due else batches):
+            self._send(peer, Step(batches[peer], load, stored, dropped))
+
+    def _send(self, peer: bytes, message: FromRank) -> None:
+        """If the API server is dead, aborts its requests."""
+        if not self._socket.send(peer, message):
+            for engine_key in self._engine_keys.pop(peer, {}).values():
+                self._abort(engine_key)

@@ -5,7 +5,6 @@ for a start without a launcher, is imported only where it is needed.
 """
 
 import logging
-import os
 import signal
 import socket
 import threading
@@ -14,18 +13,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 import numpy as np
-import zmq
 
 from fastdeploy_dp.config.launch_spec import RankLaunchSpec
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.run_folder import RunFolder
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
-from fastdeploy_dp.ipc.sockets import ZmqContext, bound_address, tcp_address
-from fastdeploy_dp.service.base_rank import BaseRank, RankSetup, ReportToLauncher
-from fastdeploy_dp.service.router_socket import RouterSocket
+from fastdeploy_dp.service.rank import Rank, ReportToLauncher
 
 JOIN_INTERVAL = 0.2
 STOP_TIMEOUT = 30.0
@@ -91,10 +86,10 @@ class ExpertService:
                 resources.callback(run_folder.release)
                 if not self._start_queue and not self._listener:
                     raise ConfigError("start_queue=False needs listener=, a bound and listening Unix socket")
-            rank = self._make_rank(resources)
-            rank.start_engine(run_folder.path if run_folder else None)
+            rank = self._make_rank(run_folder.path if run_folder else None, resources)
+            rank.start_engine()
             if run_folder:
-                self._open_intake(rank, run_folder.path, resources)
+                self.address = rank.open_intake(None if self._start_queue else self._listener)
             if ready is not None:
                 ready.value[self.plan.local_rank] = 1
                 resources.callback(ready.value.put, self.plan.local_rank, 0)
@@ -132,60 +127,23 @@ class ExpertService:
                 "before the ranks start, or set FD_ENABLE_MULTI_API_SERVER=1"
             ) from None
 
-    def _make_rank(self, resources: ExitStack) -> BaseRank:
-        if spec := self._launch_spec:
-            setup = RankSetup(
-                spec.cfg,
-                spec.plan,
-                spec.group,
-                spec.model_version,
-                has_launcher=True,
-                incarnation=spec.incarnation,
-                launcher_socket=self._launcher_socket,
-            )
-        else:
-            setup = self._standalone.prepare(resources)
+    def _make_rank(self, run_folder: Path | None, resources: ExitStack) -> Rank:
+        if not (spec := self._launch_spec):
+            spec = self._standalone.prepare(resources)
             self.cfg = replace(  # so that the program can see which cache sizes were chosen
                 self.cfg,
-                kv_cache_tokens=setup.cfg.kv_cache_tokens,
-                host_cache_tokens=setup.cfg.host_cache_tokens,
+                kv_cache_tokens=spec.cfg.kv_cache_tokens,
+                host_cache_tokens=spec.cfg.host_cache_tokens,
             )
-        if setup.cfg.is_external:
-            from fastdeploy_dp.service.proxy_rank import ProxyRank
+        if spec.cfg.is_external:
+            from fastdeploy_dp.service.external_rank import ExternalRank
 
-            return ProxyRank(setup, self._report, resources)
+            return ExternalRank(spec, run_folder, self._launcher_socket, self._report, resources)
         from fastdeploy_dp.service.builtin_rank import BuiltinRank
 
-        return BuiltinRank(setup, self._report, resources)
+        return BuiltinRank(spec, run_folder, self._launcher_socket, self._report, resources)
 
-    def _open_intake(self, rank: BaseRank, run_folder: Path, resources: ExitStack) -> None:
-        """Binds the rank's socket, and announces the rank."""
-        spec = self._launch_spec
-        socket_prefix = rank.socket_prefix(run_folder)
-        address, listener_fd = f"ipc://{socket_prefix}.sock", None
-        try:
-            if self._listener and not self._start_queue:
-                name = os.fsdecode(self._listener.getsockname())
-                address = "ipc://" + name.replace("\0", "@", 1)  # ZMQ writes an abstract name with an @
-                listener_fd = self._listener.dup().detach()
-            elif spec and spec.joined and self.cfg.advertise_host:
-                address = tcp_address(self.cfg.advertise_host, rank.intake_port)
-            zmq_context = ZmqContext(self.cfg.cluster_secret)
-            resources.callback(zmq_context.close)
-            router = RouterSocket(zmq_context, address, listener_fd)
-            resources.callback(router.close)
-            self.address = router.address
-            announcement = rank.open_intake(router, zmq_context, socket_prefix)
-            if spec and spec.also_on_tcp and self.cfg.advertise_host:
-                # Without the flag, only a worker node may use the ports that are named.
-                port = rank.intake_port if self.cfg.serve_api else None
-                zmq_context.also_bind(router.raw, tcp_address(self.cfg.advertise_host, port))
-                announcement = msgspec.structs.replace(announcement, tcp_address=bound_address(router.raw))
-        except (OSError, zmq.ZMQError) as error:
-            raise StartupError(f"cannot open a socket: {error}; check the ports in the settings") from None
-        self._report(announcement)
-
-    def _serve(self, rank: BaseRank, resources: ExitStack) -> None:
+    def _serve(self, rank: Rank, resources: ExitStack) -> None:
         try:
             with resources:
                 if self.address:
@@ -197,23 +155,14 @@ class ExpertService:
 
 
 def start_data_parallel_service(
-    cfg: Config,
-    local_data_parallel_id: int,
-    ipc_signal_suffix: object = None,
-    *,
-    launch_spec: RankLaunchSpec | None = None,
-    report: ReportToLauncher = lambda message: None,
-    launcher_socket: socket.socket | None = None,
+    cfg: Config, local_data_parallel_id: int, ipc_signal_suffix: object = None
 ) -> None:
     """The entry point of a rank's process. Serves until SIGTERM or Ctrl-C, and raises if the rank fails."""
-    service = ExpertService(
-        cfg,
-        local_data_parallel_id,
-        launch_spec=launch_spec,
-        report=report,
-        launcher_socket=launcher_socket,
-    )
-    service.start(ipc_signal_suffix, local_data_parallel_id)
+    run_until_signalled(ExpertService(cfg, local_data_parallel_id), ipc_signal_suffix)
+
+
+def run_until_signalled(service: ExpertService, ipc_signal_suffix: object) -> None:
+    service.start(ipc_signal_suffix, service.plan.local_rank)
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: service.stop())

@@ -9,14 +9,16 @@ from pathlib import Path
 from fastdeploy_dp.cache_sizes import with_cache_sizes
 from fastdeploy_dp.checkpoint.download import HubAccess, fetch_for_engine, fetch_model
 from fastdeploy_dp.checkpoint.tensor_file import files_identity, model_identity
+from fastdeploy_dp.config.launch_spec import RankLaunchSpec
 from fastdeploy_dp.config.plan import RankPlan, make_plan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.sources import load_config
 from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.external.launch import Reservations, needs_model, with_free_ports, with_resolved_paths
 from fastdeploy_dp.external.settings import translate_config
 from fastdeploy_dp.host import check_paddle, free_memory, survey
+from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.known_engines import AUTO_ENGINE, BUILTIN_ENGINE
-from fastdeploy_dp.service.base_rank import RankSetup
 
 
 class StandaloneStart:
@@ -43,25 +45,19 @@ class StandaloneStart:
             return False
         return not load_config({}, os.environ).multi_api_server
 
-    def prepare(self, resources: ExitStack) -> RankSetup:
+    def prepare(self, resources: ExitStack) -> RankLaunchSpec:
         """Fetches the model, and chooses ports or cache sizes. Raises ConfigError or StartupError."""
-        return self._prepare_external(resources) if self._cfg.is_external else self._prepare_builtin()
+        cfg, plan, version = self._external(resources) if self._cfg.is_external else self._builtin()
+        return RankLaunchSpec(PROTOCOL_VERSION, cfg, plan, "", version, 0, joined=False, group=(plan,))
 
-    def _prepare_builtin(self) -> RankSetup:
+    def _builtin(self) -> tuple[Config, RankPlan, str]:
         check_paddle()
         model = fetch_model(self._cfg.model, self._cfg.revision)
         cfg = replace(self._cfg, model=str(model))
         cfg = with_cache_sizes(cfg, model, self.plan.device, self._ranks_on_node, free_memory())
-        return RankSetup(cfg, self.plan, (self.plan,), model_identity(model), has_launcher=False)
+        return cfg, self.plan, model_identity(model)
 
-    def _prepare_external(self, resources: ExitStack) -> RankSetup:
-        from fastdeploy_dp.external.launch import (
-            Reservations,
-            needs_model,
-            with_free_ports,
-            with_resolved_paths,
-        )
-
+    def _external(self, resources: ExitStack) -> tuple[Config, RankPlan, str]:
         cfg = self._cfg
         if (cfg.spreads_experts and self.plan.group_size > 1) or self.plan.nodes > 1:
             raise ConfigError(
@@ -69,6 +65,5 @@ class StandaloneStart:
             )
         hub = HubAccess.of(cfg.download_dir, cfg.engine_options)
         model = fetch_for_engine(cfg.engine, cfg.model, cfg.revision, hub) if needs_model(cfg) else Path()
-        group = with_free_ports(cfg, [self.plan], resources.enter_context(closing(Reservations())))
-        version = files_identity(model, cfg.model)
-        return RankSetup(with_resolved_paths(cfg, model), group[0], group, version, has_launcher=False)
+        (plan,) = with_free_ports(cfg, [self.plan], resources.enter_context(closing(Reservations())))
+        return with_resolved_paths(cfg, model), plan, files_identity(model, cfg.model)

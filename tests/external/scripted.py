@@ -23,7 +23,7 @@ class ScriptedEngine(EngineClient):
     """`generate(path, body)` gives a stream's events, and `tokenizer` has `tokenize` and `detokenize`."""
 
     def __init__(self, adapter, generate, tokenizer=None, *, has_plugin=False):
-        super().__init__(EngineInfo("http://127.0.0.1:9"), adapter)
+        super().__init__(EngineInfo("http://127.0.0.1:9"), adapter.api)
         self.info.can_force_tokens = has_plugin
         self.info.resume_strategies = {"text": list(get_args(proxy.StrategyName))}
         self.info.resume_strategies["reasoning"] = self.info.resume_strategies["text"]

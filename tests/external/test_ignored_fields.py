@@ -19,7 +19,7 @@ NAMED = {"type": "function", "function": {"name": "g"}}
 
 
 def adapted(engine, body):
-    return ENGINE_ADAPTERS[engine].adapt_request(body, is_chat=True)
+    return ENGINE_ADAPTERS[engine].api.adapt_request(body, is_chat=True)
 
 
 @pytest.mark.parametrize("engine", ENGINE_ADAPTERS)

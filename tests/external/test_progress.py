@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fastdeploy_dp.external.client import EngineClient, EngineInfo
+from fastdeploy_dp.external.client import EngineInfo
+from fastdeploy_dp.external.control import ManagedEngine
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.health import HealthMonitor
 from fastdeploy_dp.external.launch import EngineCommand
@@ -32,7 +33,7 @@ from harness.deployment import free_port, wait_for
 )
 def test_a_count_of_accepted_requests_is_not_progress(kind, metric, without_new_requests, with_new_requests):
     async def counts(last_post):
-        engine, pages = EngineClient(EngineInfo("http://127.0.0.1:9"), ENGINE_ADAPTERS[kind]), [1, 2]
+        engine, pages = ManagedEngine(EngineInfo("http://127.0.0.1:9"), ENGINE_ADAPTERS[kind].api), [1, 2]
 
         async def fetch_monitoring(path, timeout):
             return f"# HELP tokens\n{metric} {pages.pop(0)}.0\nuptime_seconds {len(pages)}\n"

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
 from fastdeploy_dp.ipc.messages import Abort, Greeting, Load
 from fastdeploy_dp.ipc.sockets import ZmqContext
-from fastdeploy_dp.service.router_socket import RouterSocket
+from fastdeploy_dp.service.rank import RouterSocket
 
 
 @asynccontextmanager

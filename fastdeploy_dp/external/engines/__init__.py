@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.engines.base import EngineAdapter
+from fastdeploy_dp.external.engines.base import EngineAdapter, EngineApi
 from fastdeploy_dp.known_engines import EXTERNAL_ENGINES
 
 ENGINE_ADAPTERS: dict[str, EngineAdapter] = {
@@ -14,16 +14,18 @@ ENGINE_ADAPTERS: dict[str, EngineAdapter] = {
 }
 
 
-def adapter_for(cfg: Config, owned_by: object = None) -> EngineAdapter:
-    """The adapter with which to talk to a rank's server.
+def adapter_for(cfg: Config) -> EngineAdapter:
+    return ENGINE_ADAPTERS.get(cfg.engine, EngineAdapter())
 
-    With `--attach` or `--engine command`, the settings need not say which engine the server is. It is then
-    recognized by `owned_by`, the field of that name in its answer to /v1/models.
+
+def api_for(cfg: Config, owned_by: object = None) -> EngineApi:
+    """With `--attach` or `--engine command`, the settings need not say which engine a server is.
+
+    It is then recognized by `owned_by`, the field of that name in its answer to /v1/models.
     """
-    configured = ENGINE_ADAPTERS.get(cfg.engine, EngineAdapter())
-    if configured.owned_by or not owned_by:
+    if (configured := adapter_for(cfg).api).owned_by or not owned_by:
         return configured
-    return next((adapter for adapter in ENGINE_ADAPTERS.values() if adapter.owned_by == owned_by), configured)
+    return next((each.api for each in ENGINE_ADAPTERS.values() if each.api.owned_by == owned_by), configured)
 
 
 def installed_engine(engine_bin: str | None = None) -> str | None:

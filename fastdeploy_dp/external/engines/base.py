@@ -31,6 +31,11 @@ class PauseRoute(NamedTuple):
     check: str | None = None
 
 
+class TokenizerFields(NamedTuple):
+    text: str  # holds the text in a request to /tokenize, and in the answer of /detokenize
+    plain: str  # set to false, it keeps /tokenize from producing special tokens
+
+
 class SamplingDefaults(NamedTuple):
     """What an engine applies although the request does not show it."""
 
@@ -117,14 +122,138 @@ class UnsupportedField(Exception):
         self.name = name
 
 
-class EngineAdapter:
-    """All that is particular to one engine. An adapter has no state, and one instance serves all ranks.
+class EngineApi:
+    """How to talk to an engine that runs. It has no state, and one instance serves all ranks.
 
     The defaults describe a generic OpenAI-compatible server, whose streams can only be replayed and which has
-    no prefill and decode roles. To be started by us, an engine needs at least `program` and `launch`.
+    no prefill and decode roles.
     """
 
     title = "the engine"  # its name in messages
+    owned_by = ""  # that field's value in its /v1/models, by which an attached server is recognized
+
+    # Sending it a client's request.
+
+    cache_isolation: Literal["salt", "slots"] | None = None  # see external/isolation.py
+
+    def adapt_request(self, body: Json, *, is_chat: bool) -> Json:
+        """A chat or text completion, with the fields that it would ignore put in its own terms.
+
+        Returns `body` itself if there are none. Raises UnsupportedField for one that has no such form.
+        """
+        return body
+
+    # Checking its health and reading its answers.
+
+    paused_status: int | None = None  # of its /health while it has no weights, which is not a failure
+    slow_status: int | None = None  # of its /health during a long step, which may still end
+    # An operator may `call` these. The defaults are vLLM's, and then SGLang's.
+    pause_routes: tuple[PauseRoute, ...] = (
+        PauseRoute("/pause", "/resume"),
+        PauseRoute("/sleep", "/wake_up", "/is_sleeping"),
+        PauseRoute("/pause_generation", "/continue_generation"),
+        PauseRoute("/release_memory_occupation", "/resume_memory_occupation"),
+    )
+    takes_any_name = False  # whether it answers for "default", and for any name unless it was given one
+    # Matches the lines of its /metrics that change only when its model has computed something.
+    progress_metrics = re.compile(
+        r"^(?![\w:]*max)[\w:]*(?:(?:generat[a-z]+|completion|output|decode)_tokens|tokens_predicted).*$",
+        re.MULTILINE,
+    )
+    # Whether using CPU time counts as progress, on a CPU. That is wrong for an engine that busy-waits when
+    # it is stuck, as those with several cooperating processes do.
+    cpu_time_is_progress = False
+    # Whether it is known to serve the Responses and Messages APIs itself. Any other engine is asked.
+    has_agent_apis = False
+    # Fields of a completion at whose first use it compiles for so long that it would seem frozen.
+    slow_first_fields: Mapping[str, object] = {}
+
+    async def safe_tasks(self, cfg: Config, get_page: Callable[[str], Awaitable[str]]) -> list[str] | None:
+        """The only tasks that it may be asked for, or [] if unknown. `get_page` is for its /metrics port.
+
+        Most engines refuse a task that their model cannot do. For those this is None, and we try every task.
+        """
+        return None
+
+    def client_error_status(self, status: int, body: bytes) -> int | None:
+        """The status to send the client if this error is the client's fault.
+
+        None means that it is the engine's fault, so the request may succeed on another rank.
+        """
+        # 401 is about our key, not the client's. 501 is for a task that the engine was not started for.
+        return status if (400 <= status < 500 and status not in (401, 429)) or status == 501 else None
+
+    def corrected_chat_answer(self, body: Json, answer: bytes) -> bytes:
+        """Its answer to a chat request that is not streamed, with nothing that a stream would lack."""
+        return answer
+
+    def usage(self, event: Json) -> Json | None:
+        """The token counts in a stream's event, in the form of OpenAI's `usage`."""
+        return event.get("usage")
+
+    # Resuming a stream that another rank began; see external/streams/strategies.py.
+
+    # For an engine that takes `return_token_ids`: matches the values that this field adds to an event.
+    # A match begins at the `s":` that ends the value's name. A literal start makes the search much quicker.
+    token_id_pattern: re.Pattern[bytes] | None = None
+    may_skip_token_ids = False  # whether it sends no event at all for a token that a parser withholds
+    tokenizer: TokenizerFields | None = None  # if it has /tokenize and /detokenize
+    default_max_tokens: int | None = None  # its limit for a text completion that states none
+    seeds_each_choice = False  # whether the choices of a request with a seed differ from each other
+    parses_completions = False  # whether it runs the reasoning parser on /v1/completions too
+    reasoning_budget_field: str | None = None  # of a chat request: the most tokens for its reasoning
+
+    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
+        """The strategies that it supports for this request, the cheapest first."""
+        return ("replay",)
+
+    def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
+        """The fields that replace a request's prompt with these token ids."""
+        return {"prompt": ids}
+
+    def force_tokens(self, body: Json, ids: list[int]) -> Json:
+        """The request, changed so that its output begins with these tokens."""
+        raise NotImplementedError
+
+    def prefill_answer(self, body: Json, reasoning: str, content: str, *, is_reasoning: bool) -> Json:
+        """The chat request, changed so that it continues an answer that begins like this."""
+        raise NotImplementedError
+
+    async def prompt_ids(self, post: PostJson, body: Json) -> list[int] | None:
+        """The token ids of a request's prompt, for an engine whose streams do not report them."""
+        return None
+
+    # Separate prefill and decode ranks.
+
+    def pairing(self, cfg: Config) -> Pairing | None:
+        """How a request reaches its prefill rank and its decode rank. None if we do not arrange that.
+
+        With "in turn", the decode rank gets it once the prefill rank has answered; implement `prefill_body`
+        and `decode_fields`. With "together", both get it at once; implement `registration` and `pair_fields`.
+        """
+        return None
+
+    def prefill_body(self, body: Json) -> Json:
+        """The request for the prefill rank, made from the client's."""
+        raise NotImplementedError
+
+    def decode_fields(self, prefill_answer: Json) -> Json:
+        """The fields to add to the decode rank's request, so that it can fetch the prompt's KV cache."""
+        raise NotImplementedError
+
+    def registration(self, context: LaunchContext) -> Json:
+        """What the other engine of a pair must know about this one."""
+        raise NotImplementedError
+
+    def pair_fields(self, request_id: str, prefill: Json, decode: Json) -> Json:
+        """The fields to add to both ranks' requests, given the registrations of their two engines."""
+        raise NotImplementedError
+
+
+class EngineAdapter:
+    """How to start an engine, for which it needs at least `program` and `launch`. It has no state."""
+
+    api = EngineApi()
     options = EngineOptions()  # those that are not simply passed on to it
 
     # Finding the program and the model.
@@ -175,144 +304,3 @@ class EngineAdapter:
     def start_warnings(self, context: LaunchContext) -> Iterable[str]:
         """What the user should know about these settings, or about the installed version."""
         return ()
-
-    # Sending it a client's request.
-
-    cache_isolation: Literal["salt", "slots"] | None = None  # see external/isolation.py
-
-    def adapt_request(self, body: Json, *, is_chat: bool) -> Json:
-        """A chat or text completion, with the fields that it would ignore put in its own terms.
-
-        Returns `body` itself if there are none. Raises UnsupportedField for one that has no such form.
-        """
-        return body
-
-    # Checking its health and reading its answers.
-
-    owned_by = ""  # that field's value in its /v1/models, by which an attached server is recognized
-    paused_status: int | None = None  # of its /health while it has no weights, which is not a failure
-    slow_status: int | None = None  # of its /health during a long step, which may still end
-    # An operator may `call` these. The defaults are vLLM's, and then SGLang's.
-    pause_routes: tuple[PauseRoute, ...] = (
-        PauseRoute("/pause", "/resume"),
-        PauseRoute("/sleep", "/wake_up", "/is_sleeping"),
-        PauseRoute("/pause_generation", "/continue_generation"),
-        PauseRoute("/release_memory_occupation", "/resume_memory_occupation"),
-    )
-    takes_any_name = False  # whether it answers for "default", and for any name unless it was given one
-    # Matches the lines of its /metrics that change only when its model has computed something.
-    progress_metrics = re.compile(
-        r"^(?![\w:]*max)[\w:]*(?:(?:generat[a-z]+|completion|output|decode)_tokens|tokens_predicted).*$",
-        re.MULTILINE,
-    )
-    # Whether using CPU time counts as progress, on a CPU. That is wrong for an engine that busy-waits when
-    # it is stuck, as those with several cooperating processes do.
-    cpu_time_is_progress = False
-    # Whether it is known to serve the Responses and Messages APIs itself. Any other engine is asked.
-    has_agent_apis = False
-    # Fields of a completion at whose first use it compiles for so long that it would seem frozen.
-    slow_first_fields: Mapping[str, object] = {}
-
-    # Most engines refuse a task that their model cannot do, so we try every task. These are for the others.
-    settings_path: str | None = None  # a page beside its /metrics, for `safe_tasks`
-    assumed_tasks: tuple[str, ...] = ()  # the ones to try if `safe_tasks` cannot tell
-
-    def safe_tasks(self, cfg: Config, settings_page: str) -> tuple[str, ...]:
-        """The only tasks that it may be asked for. Empty if there is no such limit, or if it is unknown."""
-        return ()
-
-    def client_error_status(self, status: int, body: bytes) -> int | None:
-        """The status to send the client if this error is the client's fault.
-
-        None means that it is the engine's fault, so the request may succeed on another rank.
-        """
-        # 401 is about our key, not the client's. 501 is for a task that the engine was not started for.
-        return status if (400 <= status < 500 and status not in (401, 429)) or status == 501 else None
-
-    def corrected_chat_answer(self, body: Json, answer: bytes) -> bytes:
-        """Its answer to a chat request that is not streamed, with nothing that a stream would lack."""
-        return answer
-
-    def usage(self, event: Json) -> Json | None:
-        """The token counts in a stream's event, in the form of OpenAI's `usage`."""
-        return event.get("usage")
-
-    # Resuming a stream that another rank began; see external/streams/strategies.py.
-
-    # For an engine that takes `return_token_ids`: matches the values that this field adds to an event.
-    # A match begins at the `s":` that ends the value's name. A literal start makes the search much quicker.
-    token_id_pattern: re.Pattern[bytes] | None = None
-    may_skip_token_ids = False  # whether it sends no event at all for a token that a parser withholds
-    can_tokenize = False  # whether it implements `tokenize` and `detokenize`
-    default_max_tokens: int | None = None  # its limit for a text completion that states none
-    seeds_each_choice = False  # whether the choices of a request with a seed differ from each other
-    parses_completions = False  # whether it runs the reasoning parser on /v1/completions too
-    reasoning_budget_field: str | None = (
-        None  # of a chat request: the most tokens that its reasoning may have
-    )
-
-    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
-        """The strategies that it supports for this request, the cheapest first."""
-        return ("replay",)
-
-    def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
-        """The fields that replace a request's prompt with these token ids."""
-        return {"prompt": ids}
-
-    def force_tokens(self, body: Json, ids: list[int]) -> Json:
-        """The request, changed so that its output begins with these tokens."""
-        raise NotImplementedError
-
-    def prefill_answer(self, body: Json, reasoning: str, content: str, *, is_reasoning: bool) -> Json:
-        """The chat request, changed so that it continues an answer that begins like this."""
-        raise NotImplementedError
-
-    async def prompt_ids(self, post: PostJson, body: Json) -> list[int] | None:
-        """The token ids of a request's prompt, for an engine whose streams do not report them."""
-        return None
-
-    async def tokenize(self, post: PostJson, text: str) -> list[int]:
-        raise NotImplementedError
-
-    async def detokenize(self, post: PostJson, ids: list[int]) -> str:
-        raise NotImplementedError
-
-    # Separate prefill and decode ranks.
-
-    transfer_fields: tuple[str, ...] = ()  # of a request: those that name a peer for the engine to contact
-    extension_field = ""  # an object in a request, whose members the engine also reads as such fields
-
-    def without_transfer_fields(self, body: Json) -> Json:
-        """A client's request, without its say in where the engine connects to."""
-
-        def cleaned(fields: Json) -> Json:
-            return {name: value for name, value in fields.items() if name not in self.transfer_fields}
-
-        extension = body.get(self.extension_field)
-        return cleaned(body) | (
-            {self.extension_field: cleaned(extension)} if isinstance(extension, dict) else {}
-        )
-
-    def pairing(self, cfg: Config) -> Pairing | None:
-        """How a request reaches its prefill rank and its decode rank. None if we do not arrange that.
-
-        With "in turn", the decode rank gets it once the prefill rank has answered; implement `prefill_body`
-        and `decode_fields`. With "together", both get it at once; implement `registration` and `pair_fields`.
-        """
-        return None
-
-    def prefill_body(self, body: Json) -> Json:
-        """The request for the prefill rank, made from the client's."""
-        raise NotImplementedError
-
-    def decode_fields(self, prefill_answer: Json) -> Json:
-        """The fields to add to the decode rank's request, so that it can fetch the prompt's KV cache."""
-        raise NotImplementedError
-
-    def registration(self, context: LaunchContext) -> Json:
-        """What the other engine of a pair must know about this one."""
-        raise NotImplementedError
-
-    def pair_fields(self, request_id: str, prefill: Json, decode: Json) -> Json:
-        """The fields to add to both ranks' requests, given the registrations of their two engines."""
-        raise NotImplementedError

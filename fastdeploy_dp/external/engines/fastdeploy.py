@@ -3,7 +3,7 @@
 import re
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines.base import (
     EngineAdapter,
+    EngineApi,
     Json,
     Launch,
     LaunchContext,
@@ -112,8 +113,98 @@ def _ips_of_group(context: LaunchContext) -> str:
     return ",".join(ips[first : first + nodes])
 
 
-class FastDeployAdapter(EngineAdapter):
+class FastDeployApi(EngineApi):
     title = "FastDeploy"
+    owned_by = "FastDeploy"
+
+    def adapt_request(self, body: Json, *, is_chat: bool) -> Json:
+        changes: Json = {}
+        if body.get("ignore_eos") and (limit := body.get("max_completion_tokens") or body.get("max_tokens")):
+            changes["min_tokens"] = limit
+        if is_chat:
+            changes |= _chat_fields_in_own_terms(body)
+        body = body | changes if changes else body
+        for name, defaults in _IGNORED_FIELDS.items():
+            if body.get(name) not in (None, *defaults):
+                raise UnsupportedField(name, "FastDeploy would ignore this value; leave it out")
+        return body
+
+    paused_status = 304
+    slow_status = 404  # once a step has taken 30 s, as it may while a kernel is compiled
+    pause_routes = (
+        PauseRoute("/v1/pause", "/v1/resume"),
+        PauseRoute("/v1/sleep", "/v1/wakeup"),
+        PauseRoute("/v1/pause", "/v1/wakeup"),  # waking also resumes
+    )
+    takes_any_name = True
+    # Not `prompt_tokens_total`, which its HTTP process raises as soon as it accepts a request.
+    progress_metrics = re.compile(
+        r"^fastdeploy:(?:generation_tokens_total|gpu_cache_usage_perc).*$", re.MULTILINE
+    )
+
+    async def safe_tasks(self, cfg: Config, get_page: Callable[[str], Awaitable[str]]) -> list[str]:
+        """It checks no request against its runner. A pooling model would hang on a completion."""
+        given = OPTIONS.given("runner", cfg.engine_options, cfg.engine_args)
+        runners = re.findall(r'"runner_type": ?"(\w+)"', await get_page("/config-info")) or [given]
+        return ["embed"] if "pooling" in runners else ["generate"] if "generate" in runners else []
+
+    def client_error_status(self, status: int, body: bytes) -> int | None:
+        """FastDeploy answers a bad request with 500 or 200. Only the error's type shows whose fault it is."""
+        if status in (200, 500) and b'"error"' in body and not any(kind in body for kind in _SERVER_ERRORS):
+            return 400
+        return super().client_error_status(status, body)
+
+    # Beside the ids, it repeats their text in `prompt_tokens` and `completion_tokens`.
+    token_id_pattern = re.compile(rb's":(?:(?<=_token_ids":) ?\[[\d, ]*\]|(?<=_tokens":) ?"(?:[^"\\]|\\.)*")')
+    may_skip_token_ids = True
+    parses_completions = True
+
+    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
+        if request.has_sampler_state or request.choices > 1:
+            return ("replay",)
+        return ("completion" if request.is_chat else "token_ids"), "replay"
+
+    def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
+        return {"prompt": "", "prompt_token_ids": ids}
+
+    def pairing(self, cfg: Config) -> Pairing | None:
+        """With any scheduler but `local`, FastDeploy pairs its prefill and decode servers itself."""
+        return "together" if cfg.scheduler_name == "local" else None
+
+    def registration(self, context: LaunchContext) -> Json:
+        """What it would post to a router. It does that only if it listens on its host name's address."""
+        plan = context.plan
+        try:
+            host_ip = socket.gethostbyname(socket.gethostname())
+        except OSError:
+            raise ConfigError("FastDeploy needs this host's name to resolve; add it to /etc/hosts") from None
+        return {
+            "host_ip": host_ip,
+            "connector_port": plan.pd_comm_port,
+            "rdma_ports": plan.rdma_comm_ports,
+            "device_ids": plan.devices,
+            "transfer_protocol": context.cfg.cache_transfer_protocol or ("ipc", "rdma"),
+            "tp_size": context.tp,
+        }
+
+    def pair_fields(self, request_id: str, prefill: Json, decode: Json) -> Json:
+        same_host_and_tp = all(prefill[name] == decode[name] for name in ("host_ip", "tp_size"))
+        by_ipc = same_host_and_tp and all("ipc" in side["transfer_protocol"] for side in (prefill, decode))
+        info = {
+            "prefill_ip": prefill["host_ip"],
+            "decode_ip": decode["host_ip"],
+            "prefill_connector_port": str(prefill["connector_port"]),
+            "decode_connector_port": str(decode["connector_port"]),
+            "decode_device_ids": [str(device) for device in decode["device_ids"]],
+            "decode_rdma_ports": [str(port) for port in decode["rdma_ports"] or ()],
+            "transfer_protocol": "ipc" if by_ipc else "rdma",
+            "decode_tp_size": decode["tp_size"],
+        }
+        return {"request_id": request_id, "disaggregate_info": info}
+
+
+class FastDeployAdapter(EngineAdapter):
+    api = FastDeployApi()
     program = "python3"
     install_hint = (
         "install PaddlePaddle's fastdeploy-gpu in an environment of its own, "
@@ -185,7 +276,7 @@ class FastDeployAdapter(EngineAdapter):
                 "rdma_comm_ports": format_ports(*rdma),
                 "cache_transfer_protocol": ",".join(cfg.cache_transfer_protocol) or None,
                 # It demands a router, but serves without registering there. See `registration`.
-                "router": f"127.0.0.1:{options['port']}" if self.pairing(cfg) else None,
+                "router": f"127.0.0.1:{options['port']}" if self.api.pairing(cfg) else None,
             }
         # It opens these to the network, and reveals its key there, so the operator must consent.
         open_ports = extra_ports(cfg, plan.replica) if cfg.no_auth else {}
@@ -247,98 +338,6 @@ class FastDeployAdapter(EngineAdapter):
                 f"{named} is left out, because FastDeploy would open it on all interfaces and without a key; "
                 "read the engines' metrics at our /metrics/engines"
             )
-
-    def adapt_request(self, body: Json, *, is_chat: bool) -> Json:
-        changes: Json = {}
-        if body.get("ignore_eos") and (limit := body.get("max_completion_tokens") or body.get("max_tokens")):
-            changes["min_tokens"] = limit
-        if is_chat:
-            changes |= _chat_fields_in_own_terms(body)
-        body = body | changes if changes else body
-        for name, defaults in _IGNORED_FIELDS.items():
-            if body.get(name) not in (None, *defaults):
-                raise UnsupportedField(name, "FastDeploy would ignore this value; leave it out")
-        return body
-
-    owned_by = "FastDeploy"
-    paused_status = 304
-    slow_status = 404  # once a step has taken 30 s, as it may while a kernel is compiled
-    pause_routes = (
-        PauseRoute("/v1/pause", "/v1/resume"),
-        PauseRoute("/v1/sleep", "/v1/wakeup"),
-        PauseRoute("/v1/pause", "/v1/wakeup"),  # waking also resumes
-    )
-    takes_any_name = True
-    # Not `prompt_tokens_total`, which its HTTP process raises as soon as it accepts a request.
-    progress_metrics = re.compile(
-        r"^fastdeploy:(?:generation_tokens_total|gpu_cache_usage_perc).*$", re.MULTILINE
-    )
-
-    settings_path = "/config-info"
-    assumed_tasks = ("generate",)
-
-    def safe_tasks(self, cfg: Config, settings_page: str) -> tuple[str, ...]:
-        """It checks no request against its runner. A pooling model would hang on a completion."""
-        given = OPTIONS.given("runner", cfg.engine_options, cfg.engine_args)
-        runners = re.findall(r'"runner_type": ?"(\w+)"', settings_page) or [given]
-        return ("embed",) if "pooling" in runners else ("generate",) if "generate" in runners else ()
-
-    def client_error_status(self, status: int, body: bytes) -> int | None:
-        """FastDeploy answers a bad request with 500 or 200. Only the error's type shows whose fault it is."""
-        if status in (200, 500) and b'"error"' in body and not any(kind in body for kind in _SERVER_ERRORS):
-            return 400
-        return super().client_error_status(status, body)
-
-    # Beside the ids, it repeats their text in `prompt_tokens` and `completion_tokens`.
-    token_id_pattern = re.compile(rb's":(?:(?<=_token_ids":) ?\[[\d, ]*\]|(?<=_tokens":) ?"(?:[^"\\]|\\.)*")')
-    may_skip_token_ids = True
-    parses_completions = True
-
-    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
-        if request.has_sampler_state or request.choices > 1:
-            return ("replay",)
-        return ("completion" if request.is_chat else "token_ids"), "replay"
-
-    def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
-        return {"prompt": "", "prompt_token_ids": ids}
-
-    transfer_fields = ("disaggregate_info",)
-    extension_field = "metadata"
-
-    def pairing(self, cfg: Config) -> Pairing | None:
-        """With any scheduler but `local`, FastDeploy pairs its prefill and decode servers itself."""
-        return "together" if cfg.scheduler_name == "local" else None
-
-    def registration(self, context: LaunchContext) -> Json:
-        """What it would post to a router. It does that only if it listens on its host name's address."""
-        plan = context.plan
-        try:
-            host_ip = socket.gethostbyname(socket.gethostname())
-        except OSError:
-            raise ConfigError("FastDeploy needs this host's name to resolve; add it to /etc/hosts") from None
-        return {
-            "host_ip": host_ip,
-            "connector_port": plan.pd_comm_port,
-            "rdma_ports": plan.rdma_comm_ports,
-            "device_ids": plan.devices,
-            "transfer_protocol": context.cfg.cache_transfer_protocol or ("ipc", "rdma"),
-            "tp_size": context.tp,
-        }
-
-    def pair_fields(self, request_id: str, prefill: Json, decode: Json) -> Json:
-        same_host_and_tp = all(prefill[name] == decode[name] for name in ("host_ip", "tp_size"))
-        by_ipc = same_host_and_tp and all("ipc" in side["transfer_protocol"] for side in (prefill, decode))
-        info = {
-            "prefill_ip": prefill["host_ip"],
-            "decode_ip": decode["host_ip"],
-            "prefill_connector_port": str(prefill["connector_port"]),
-            "decode_connector_port": str(decode["connector_port"]),
-            "decode_device_ids": [str(device) for device in decode["device_ids"]],
-            "decode_rdma_ports": [str(port) for port in decode["rdma_ports"] or ()],
-            "transfer_protocol": "ipc" if by_ipc else "rdma",
-            "decode_tp_size": decode["tp_size"],
-        }
-        return {"request_id": request_id, "disaggregate_info": info}
 
 
 ADAPTER = FastDeployAdapter()

@@ -10,11 +10,13 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines.base import (
     EngineAdapter,
+    EngineApi,
     Json,
     Launch,
     LaunchContext,
     PostJson,
     SamplingDefaults,
+    TokenizerFields,
     UnsupportedField,
 )
 from fastdeploy_dp.external.options import (
@@ -65,8 +67,84 @@ _CLIENTS_FAULT = re.compile(
 )
 
 
-class LlamaServerAdapter(EngineAdapter):
+class LlamaServerApi(EngineApi):
     title = "llama-server"
+    owned_by = "llamacpp"
+    cache_isolation = "slots"
+
+    def adapt_request(self, body: Json, *, is_chat: bool) -> Json:
+        """It takes the choice of one named tool for `auto`."""
+        match body:
+            case {"tool_choice": {"function": {"name": name}}, "tools": list(tools)} if is_chat:
+                if not (named := [tool for tool in tools if _name_of(tool) == name]):
+                    raise UnsupportedField(
+                        "tool_choice", "asks for a tool that is not in tools; add it there"
+                    )
+                return body | {"tools": named, "tool_choice": "required", "parallel_tool_calls": False}
+        return body
+
+    pause_routes = ()
+    has_agent_apis = True
+    progress_metrics = re.compile(r"^llamacpp:n_decode_total.*$", re.MULTILINE)
+    # No counter changes while it processes a batch or an image, and on a CPU that can take minutes.
+    cpu_time_is_progress = True
+
+    def client_error_status(self, status: int, body: bytes) -> int | None:
+        return 400 if _CLIENTS_FAULT.search(body) else super().client_error_status(status, body)
+
+    def corrected_chat_answer(self, body: Json, answer: bytes) -> bytes:
+        """It repeats the assistant's message that it was asked to continue."""
+        if not body.get("continue_final_message") or (last := body["messages"][-1])["role"] != "assistant":
+            return answer
+        parsed = msgspec.json.decode(answer, type=Json)
+        for choice, name in product(parsed["choices"], ("reasoning_content", "content")):
+            begun, whole = _text_of(last.get(name)), choice["message"].get(name)
+            if whole and (repeated := next(filter(whole.startswith, (begun, begun.strip())), None)):
+                rest = whole.removeprefix(repeated)
+                choice["message"][name] = rest if rest.strip() else ""  # the template adds a line break
+        return msgspec.json.encode(parsed)
+
+    def usage(self, event: Json) -> Json | None:
+        if event.get("usage") or not (timings := event.get("timings")):
+            return event.get("usage")
+        cached = max(timings.get("cache_n", 0), 0)
+        return {
+            "prompt_tokens": timings["prompt_n"] + cached,
+            "completion_tokens": timings["predicted_n"],
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    tokenizer = TokenizerFields("content", "parse_special")
+    seeds_each_choice = True
+    reasoning_budget_field = "thinking_budget_tokens"
+
+    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
+        """Its streams lack the ids of many tokens, so all of these work from the text."""
+        return ("prefill", "completion", "replay") if request.is_chat else ("token_ids", "replay")
+
+    def prefill_answer(self, body: Json, reasoning: str, content: str, *, is_reasoning: bool) -> Json:
+        *earlier, last = body["messages"]
+        if last.get("role") != "assistant":
+            earlier, last = body["messages"], {"role": "assistant"}
+        # The client may have begun the answer itself.
+        last = last | {"content": _text_of(last.get("content")) + content}
+        if reasoning:
+            last["reasoning_content"] = (last.get("reasoning_content") or "") + reasoning
+        return body | {
+            "messages": [*earlier, last],
+            "add_generation_prompt": False,
+            "continue_final_message": "reasoning_content" if is_reasoning else "content",
+        }
+
+    async def prompt_ids(self, post: PostJson, body: Json) -> list[int]:
+        prompt = (await post("/apply-template", body))["prompt"] if "messages" in body else body["prompt"]
+        if isinstance(prompt, list):
+            return prompt
+        return list((await post("/tokenize", {"content": prompt, "add_special": True}))["tokens"])
+
+
+class LlamaServerAdapter(EngineAdapter):
+    api = LlamaServerApi()
     program = "llama-server"
     install_hint = "install llama.cpp (conda-forge has it), or give its `llama-server` as --engine-bin"
     key_variables = ("LLAMA_API_KEY",)
@@ -117,85 +195,6 @@ class LlamaServerAdapter(EngineAdapter):
             defaults=SamplingDefaults(int(limit) if limit.isdigit() else None),
             private_slots=slots if host_cache == "0" else 0,
         )
-
-    cache_isolation = "slots"
-
-    def adapt_request(self, body: Json, *, is_chat: bool) -> Json:
-        """It takes the choice of one named tool for `auto`."""
-        match body:
-            case {"tool_choice": {"function": {"name": name}}, "tools": list(tools)} if is_chat:
-                if not (named := [tool for tool in tools if _name_of(tool) == name]):
-                    raise UnsupportedField(
-                        "tool_choice", "asks for a tool that is not in tools; add it there"
-                    )
-                return body | {"tools": named, "tool_choice": "required", "parallel_tool_calls": False}
-        return body
-
-    owned_by = "llamacpp"
-    pause_routes = ()
-    has_agent_apis = True
-    progress_metrics = re.compile(r"^llamacpp:n_decode_total.*$", re.MULTILINE)
-    # No counter changes while it processes a batch or an image, and on a CPU that can take minutes.
-    cpu_time_is_progress = True
-
-    def client_error_status(self, status: int, body: bytes) -> int | None:
-        return 400 if _CLIENTS_FAULT.search(body) else super().client_error_status(status, body)
-
-    def corrected_chat_answer(self, body: Json, answer: bytes) -> bytes:
-        """It repeats the assistant's message that it was asked to continue."""
-        if not body.get("continue_final_message") or (last := body["messages"][-1])["role"] != "assistant":
-            return answer
-        parsed = msgspec.json.decode(answer, type=Json)
-        for choice, name in product(parsed["choices"], ("reasoning_content", "content")):
-            begun, whole = _text_of(last.get(name)), choice["message"].get(name)
-            if whole and (repeated := next(filter(whole.startswith, (begun, begun.strip())), None)):
-                rest = whole.removeprefix(repeated)
-                choice["message"][name] = rest if rest.strip() else ""  # the template adds a line break
-        return msgspec.json.encode(parsed)
-
-    def usage(self, event: Json) -> Json | None:
-        if event.get("usage") or not (timings := event.get("timings")):
-            return event.get("usage")
-        cached = max(timings.get("cache_n", 0), 0)
-        return {
-            "prompt_tokens": timings["prompt_n"] + cached,
-            "completion_tokens": timings["predicted_n"],
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
-
-    can_tokenize = True
-    seeds_each_choice = True
-    reasoning_budget_field = "thinking_budget_tokens"
-
-    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
-        """Its streams lack the ids of many tokens, so all of these work from the text."""
-        return ("prefill", "completion", "replay") if request.is_chat else ("token_ids", "replay")
-
-    def prefill_answer(self, body: Json, reasoning: str, content: str, *, is_reasoning: bool) -> Json:
-        *earlier, last = body["messages"]
-        if last.get("role") != "assistant":
-            earlier, last = body["messages"], {"role": "assistant"}
-        # The client may have begun the answer itself.
-        last = last | {"content": _text_of(last.get("content")) + content}
-        if reasoning:
-            last["reasoning_content"] = (last.get("reasoning_content") or "") + reasoning
-        return body | {
-            "messages": [*earlier, last],
-            "add_generation_prompt": False,
-            "continue_final_message": "reasoning_content" if is_reasoning else "content",
-        }
-
-    async def prompt_ids(self, post: PostJson, body: Json) -> list[int]:
-        prompt = (await post("/apply-template", body))["prompt"] if "messages" in body else body["prompt"]
-        if isinstance(prompt, list):
-            return prompt
-        return list((await post("/tokenize", {"content": prompt, "add_special": True}))["tokens"])
-
-    async def tokenize(self, post: PostJson, text: str) -> list[int]:
-        return list((await post("/tokenize", {"content": text, "parse_special": False}))["tokens"])
-
-    async def detokenize(self, post: PostJson, ids: list[int]) -> str:
-        return str((await post("/detokenize", {"tokens": ids}))["content"])
 
 
 def _text_of(content: str | list[Json] | None) -> str:

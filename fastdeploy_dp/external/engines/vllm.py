@@ -17,12 +17,13 @@ from fastdeploy_dp.config.values import FIT_LENGTH, split_address
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.engines.base import (
     EngineAdapter,
+    EngineApi,
     Json,
     Launch,
     LaunchContext,
-    PostJson,
     ReservePort,
     SamplingDefaults,
+    TokenizerFields,
 )
 from fastdeploy_dp.external.engines.vllm_options import (
     DOWNLOAD_OPTIONS,
@@ -41,8 +42,50 @@ CPU_CACHE_GIB = "4"
 _PLUGIN = "fastdeploy_dp_vllm_plugin"  # the name under which vLLM imports vllm_plugin.py
 
 
-class VllmAdapter(EngineAdapter):
+class VllmApi(EngineApi):
     title = "vLLM"
+    owned_by = "vllm"
+    cache_isolation = "salt"
+    has_agent_apis = True
+    # torch.compile shows no compiler process while it traces, or waits for another replica's cache lock.
+    slow_first_fields = MappingProxyType({"logprobs": 0})
+    # The token counters do not change during a long prefill, but the KV cache's usage does.
+    progress_metrics = re.compile(
+        r"^vllm:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc).*$", re.MULTILINE
+    )
+
+    token_id_pattern = re.compile(rb's":(?<=token_ids":) ?\[[\d, ]*\]')
+    tokenizer = TokenizerFields("prompt", "add_special_tokens")
+    seeds_each_choice = True
+    default_max_tokens = 16
+    reasoning_budget_field = "thinking_token_budget"
+
+    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
+        return "token_ids", "completion", "forced_tokens", "replay"
+
+    def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
+        return {"kv_transfer_params": {"prompt_token_ids": ids}} if is_chat else {"prompt": ids}
+
+    def force_tokens(self, body: Json, ids: list[int]) -> Json:
+        return body | {"vllm_xargs": (body.get("vllm_xargs") or {}) | {"forced_ids": ids}}
+
+    def pairing(self, cfg: Config) -> Pairing:
+        return "in turn"
+
+    def prefill_body(self, body: Json) -> Json:
+        dropped = ("stream_options", "max_completion_tokens", "min_tokens")
+        return {name: value for name, value in body.items() if name not in dropped} | {
+            "stream": False,
+            "max_tokens": 1,
+            "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
+        }
+
+    def decode_fields(self, prefill_answer: Json) -> Json:
+        return {"kv_transfer_params": params} if (params := prefill_answer.get("kv_transfer_params")) else {}
+
+
+class VllmAdapter(EngineAdapter):
+    api = VllmApi()
     program = "vllm"
     install_hint = "install vLLM (`pip install vllm`) in any environment, and give its `vllm` as --engine-bin"
     is_container_default = True
@@ -119,54 +162,6 @@ class VllmAdapter(EngineAdapter):
             yield "vLLM lets any web page call the API, and we let none; list their origins in --cors-origins"
         if plan.ranks[0].device == "cpu":
             yield f"vLLM alone would use all cores; here each stage of a rank gets --tp cores, now {cfg.tp}"
-
-    cache_isolation = "salt"
-    owned_by = "vllm"
-    has_agent_apis = True
-    # torch.compile shows no compiler process while it traces, or waits for another replica's cache lock.
-    slow_first_fields = MappingProxyType({"logprobs": 0})
-    # The token counters do not change during a long prefill, but the KV cache's usage does.
-    progress_metrics = re.compile(
-        r"^vllm:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc).*$", re.MULTILINE
-    )
-
-    token_id_pattern = re.compile(rb's":(?<=token_ids":) ?\[[\d, ]*\]')
-    can_tokenize = True
-    seeds_each_choice = True
-    default_max_tokens = 16
-    reasoning_budget_field = "thinking_token_budget"
-
-    def resume_order(self, request: StreamRequest) -> tuple[StrategyName, ...]:
-        return "token_ids", "completion", "forced_tokens", "replay"
-
-    def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
-        return {"kv_transfer_params": {"prompt_token_ids": ids}} if is_chat else {"prompt": ids}
-
-    def force_tokens(self, body: Json, ids: list[int]) -> Json:
-        return body | {"vllm_xargs": (body.get("vllm_xargs") or {}) | {"forced_ids": ids}}
-
-    async def tokenize(self, post: PostJson, text: str) -> list[int]:
-        return list((await post("/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
-
-    async def detokenize(self, post: PostJson, ids: list[int]) -> str:
-        return str((await post("/detokenize", {"tokens": ids}))["prompt"])
-
-    transfer_fields = ("kv_transfer_params", "ec_transfer_params")
-    extension_field = "vllm_xargs"
-
-    def pairing(self, cfg: Config) -> Pairing:
-        return "in turn"
-
-    def prefill_body(self, body: Json) -> Json:
-        dropped = ("stream_options", "max_completion_tokens", "min_tokens")
-        return {name: value for name, value in body.items() if name not in dropped} | {
-            "stream": False,
-            "max_tokens": 1,
-            "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
-        }
-
-    def decode_fields(self, prefill_answer: Json) -> Json:
-        return {"kv_transfer_params": params} if (params := prefill_answer.get("kv_transfer_params")) else {}
 
 
 def _user_options(cfg: Config) -> dict[str, object]:

@@ -65,25 +65,25 @@ class ExtraFields:
         self.fields: Json = {}
         self.hidden_ids = None  # matches the token ids in an event, unless the client asked for them
         self._hides_usage_event = self._hides_usage_field = self._hides_reasoning = False
-        self._checks_ids = engine.adapter.may_skip_token_ids and request is not None
+        self._checks_ids = engine.api.may_skip_token_ids and request is not None
         # Not every engine honours this field. vLLM, too, only leaves the later calls out.
         self._hides_later_calls = request is not None and request.body.get("parallel_tool_calls") is False
         if request is None:
             return
-        adapter, options = engine.adapter, request.body.get("stream_options") or {}
-        if adapter.token_id_pattern and not request.body.get("return_token_ids"):
+        api, options = engine.api, request.body.get("stream_options") or {}
+        if api.token_id_pattern and not request.body.get("return_token_ids"):
             self.fields["return_token_ids"] = True
-            self.hidden_ids = adapter.token_id_pattern
+            self.hidden_ids = api.token_id_pattern
         if engine.info.stream_usage == "on request" and not request.wants_usage:
             options = self.fields["stream_options"] = options | {"include_usage": True}
             self._hides_usage_event = True
-        if adapter.may_skip_token_ids and not request.wants_usage_in_each_event:
+        if api.may_skip_token_ids and not request.wants_usage_in_each_event:
             # The running count of tokens shows whether ids are missing.
             self.fields["stream_options"] = options | {"include_usage": True, "continuous_usage_stats": True}
             self._hides_usage_event, self._hides_usage_field = not request.wants_usage, True
         # vLLM hides the ids along with the reasoning. With a grammar, this field also changes the output.
         is_constrained = request.has_grammar or request.forces_call
-        if adapter.token_id_pattern and not (request.wants_reasoning or is_constrained):
+        if api.token_id_pattern and not (request.wants_reasoning or is_constrained):
             self.fields["include_reasoning"] = self._hides_reasoning = True
 
     @property
@@ -272,7 +272,7 @@ class CompletionRelay:
 
     def _add(self, raw: bytes, event: Json) -> None:
         self._marker = None
-        self._usage = self._engine.adapter.usage(event) or self._usage
+        self._usage = self._engine.api.usage(event) or self._usage
         choices = event.get("choices") or [{}]
         if len(choices) > 1:
             for single in split_choices(event):
@@ -434,7 +434,7 @@ class OtherFormatRelay:
     def _add(self, raw: bytes, event: Json) -> None:
         kind = event.get("type") or ""
         self._held += raw + EVENT_END
-        self._usage |= openai_usage(event) or self._engine.adapter.usage(event) or {}
+        self._usage |= openai_usage(event) or self._engine.api.usage(event) or {}
         self._reached_limit |= kind == "response.incomplete" or (
             kind == "message_delta" and event["delta"].get("stop_reason") == "max_tokens"
         )

@@ -81,7 +81,7 @@ class ResumingRelay(CompletionRelay):
                 return await self._follow(strategy, send)
             except EngineError as error:
                 # The first engine accepted the request, so this one objects to what the strategy changed.
-                if self._engine.adapter.client_error_status(error.status, error.body) is None:
+                if self._engine.api.client_error_status(error.status, error.body) is None:
                     raise
                 reasons.append(f"{strategy.name}: the engine answered {error}")
             except CannotResume as error:
@@ -129,7 +129,7 @@ class ResumingRelay(CompletionRelay):
             return True
         if (event := parse_event(raw)) is None:
             return False
-        usage, choices = self._engine.adapter.usage(event), event.get("choices") or ()
+        usage, choices = self._engine.api.usage(event), event.get("choices") or ()
         self._new_usage = usage or self._new_usage
         self._has_usage_event |= not choices and bool(event.get("usage"))
         if any(has_output(choice) or token_ids(choice) for choice in choices):

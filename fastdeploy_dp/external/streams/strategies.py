@@ -69,7 +69,7 @@ class Strategy:
     def _with_limits(self, body: Json, used: int, prompt_tokens: int) -> Json | None:
         """Lowers the length limits by the `used` tokens. None if nothing is left."""
         request, engine = self.request, self.engine
-        usual = None if request.is_chat else engine.adapter.default_max_tokens
+        usual = None if request.is_chat else engine.api.default_max_tokens
         limits = (
             request.max_tokens or usual or engine.info.defaults.max_tokens,
             engine.info.defaults.token_cap,
@@ -114,7 +114,7 @@ class ForcedTokens(Strategy):
         )
 
     async def _continue(self, body: Json, sent: SentChoice) -> Continuation:
-        return Continuation(self._path, self.engine.adapter.force_tokens(body, sent.ids), repeats=True)
+        return Continuation(self._path, self.engine.api.force_tokens(body, sent.ids), repeats=True)
 
 
 class TokenIds(Strategy):
@@ -128,9 +128,9 @@ class TokenIds(Strategy):
         if request.has_grammar or request.has_media or request.echoes or not request.has_separate_choices:
             return False
         # An engine holds back text that may begin a stop string. Only its tokenizer can recover that text.
-        if request.stops and not self.engine.adapter.can_tokenize:
+        if request.stops and not self.engine.api.tokenizer:
             return False
-        has_tokens = sent.has_all_ids or (self._is_plain_text and self.engine.adapter.can_tokenize)
+        has_tokens = sent.has_all_ids or (self._is_plain_text and bool(self.engine.api.tokenizer))
         return has_tokens and not sent.ends_in_call
 
     @property
@@ -138,14 +138,11 @@ class TokenIds(Strategy):
         return not (self.request.offers_tools or self.sent.has_reasoning)
 
     async def _continue(self, body: Json, sent: SentChoice) -> Continuation:
-        prompt = self.sent.prompt_ids or await self.engine.adapter.prompt_ids(self.engine.post_json, body)
+        prompt = self.sent.prompt_ids or await self.engine.api.prompt_ids(self.engine.post_json, body)
         if not prompt:
             raise CannotResume("the first engine did not report the prompt's token ids")
         if sent.lacks_ids:
-            output, unsent_text = (
-                await self.engine.adapter.tokenize(self.engine.post_json, sent.content.rstrip()),
-                "",
-            )
+            output, unsent_text = await self.engine.tokenize(sent.content.rstrip()), ""
         else:
             output, unsent_text = await self._output_so_far(sent)
         continuation = self._from_ids(body, prompt + output)
@@ -156,16 +153,15 @@ class TokenIds(Strategy):
         return continuation
 
     def _from_ids(self, body: Json, ids: list[int]) -> Continuation:
-        fields = self.engine.adapter.prompt_fields(ids, is_chat=self.request.is_chat)
+        fields = self.engine.api.prompt_fields(ids, is_chat=self.request.is_chat)
         return Continuation(self._path, body | fields, expected_prompt=ids if self.request.is_chat else None)
 
     async def _output_so_far(self, sent: SentChoice) -> tuple[list[int], str]:
         """Its token ids, and the end of their text that the client has not received."""
-        adapter, post = self.engine.adapter, self.engine.post_json
         latest = sent.content or sent.reasoning
-        if not (adapter.can_tokenize and latest) or sent.calls:
+        if not (self.engine.api.tokenizer and latest) or sent.calls:
             return sent.ids, ""
-        text = await adapter.detokenize(post, sent.ids)
+        text = await self.engine.detokenize(sent.ids)
         # Ignore leading space: some tokenizers drop it from the first token that they decode.
         latest = latest.lstrip() or latest
         # A short text may occur again in what was held back, which is shorter than the longest stop string.
@@ -179,7 +175,7 @@ class TokenIds(Strategy):
         received, unsent = text[: start + len(latest)], text[start + len(latest) :]
         # Half a character or half a tag cannot be sent as text, so the engine must generate it again.
         if "\ufffd" in unsent or ("<" in unsent and not self._is_plain_text):
-            return await adapter.tokenize(post, received), ""
+            return await self.engine.tokenize(received), ""
         return sent.ids, unsent
 
 
@@ -196,7 +192,7 @@ class ChatAsCompletion(TokenIds):
 
     def _from_ids(self, body: Json, ids: list[int]) -> Continuation:
         body = {name: value for name, value in body.items() if name not in _CHAT_ONLY_FIELDS}
-        return Continuation(COMPLETIONS, body | self.engine.adapter.prompt_fields(ids, is_chat=False))
+        return Continuation(COMPLETIONS, body | self.engine.api.prompt_fields(ids, is_chat=False))
 
 
 class AssistantPrefill(Strategy):
@@ -211,10 +207,10 @@ class AssistantPrefill(Strategy):
     async def _continue(self, body: Json, sent: SentChoice) -> Continuation:
         if not (sent.reasoning or sent.content):
             return Continuation(CHAT, body)
-        adapter, post = self.engine.adapter, self.engine.post_json
+        api, post = self.engine.api, self.engine.post_json
         reasoning, content = sent.reasoning.rstrip(), sent.content.rstrip()
-        prefilled = adapter.prefill_answer(body, reasoning, content, is_reasoning=not sent.content)
-        prompt, whole = [len(await adapter.prompt_ids(post, each) or ()) for each in (body, prefilled)]
+        prefilled = api.prefill_answer(body, reasoning, content, is_reasoning=not sent.content)
+        prompt, whole = [len(await api.prompt_ids(post, each) or ()) for each in (body, prefilled)]
         return Continuation(
             CHAT,
             self._with_limits(prefilled, whole - prompt, prompt),
@@ -236,8 +232,8 @@ _STRATEGIES: dict[StrategyName, type[Strategy]] = {
 
 def possible_strategies(request: StreamRequest, sent: Transcript, engine: EngineClient) -> list[Strategy]:
     """The best comes first."""
-    names = list(engine.adapter.resume_order(request))
-    if request.is_chat or engine.adapter.parses_completions:
+    names = list(engine.api.resume_order(request))
+    if request.is_chat or engine.api.parses_completions:
         # Reasoning that the client does not want is not among the sent events.
         kind = "reasoning" if sent.has_reasoning or not request.wants_reasoning else "text"
         names = [name for name in names if name in engine.info.resume_strategies.get(kind, EXACT_STRATEGIES)]
@@ -255,7 +251,7 @@ def protection(request: StreamRequest, sent: Transcript, engine: EngineClient) -
 
 def needs_seed(request: StreamRequest, engine: EngineClient) -> bool:
     """Whether only a replay could resume this stream, now or once it reasons, and that lacks a seed."""
-    if request.is_repeatable or (request.choices > 1 and not engine.adapter.seeds_each_choice):
+    if request.is_repeatable or (request.choices > 1 and not engine.api.seeds_each_choice):
         return False
     sent = Transcript()
     sent.has_reasoning = "reasoning" in engine.info.resume_strategies

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from fastdeploy_dp.external.engines import adapter_for
+from fastdeploy_dp.external.engines import api_for
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.monitoring.status import expert_rows, experts_status, rank_status
@@ -197,7 +197,7 @@ async def _page(gateway: Gateway, link: RankLink, backend: ProxyBackend) -> str 
         return None
     page = answer.body.decode(errors="replace")
     # Without a salt, one key name could test guesses at another's prompt by watching these counters.
-    may_share_cache = gateway.cfg.api_key_file and adapter_for(backend.cfg).cache_isolation != "salt"
+    may_share_cache = gateway.cfg.api_key_file and api_for(backend.cfg).cache_isolation != "salt"
     return _SHOWS_CACHE_HITS.sub("", page) if may_share_cache else page
 
 

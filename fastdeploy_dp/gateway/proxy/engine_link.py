@@ -9,7 +9,7 @@ import msgspec
 
 from fastdeploy_dp.external.attempt import Attempt, EngineRequest, Failure
 from fastdeploy_dp.external.client import EngineClient, EngineInfo
-from fastdeploy_dp.external.engines import adapter_for
+from fastdeploy_dp.external.engines import api_for
 from fastdeploy_dp.external.streams.events import Deliver, Ending
 from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.external.tunnel import TunnelEntrance
@@ -87,8 +87,8 @@ class EngineLink:
         elif isinstance(message, Greeting):
             info = msgspec.msgpack.decode(message.engine, type=EngineInfo)
             is_local = self._link.announcement.address.startswith("ipc://")
-            adapter = adapter_for(self._backend.cfg, info.owned_by)
-            self._engine = EngineClient(info, adapter, None if is_local else self._tunnel.connect)
+            api = api_for(self._backend.cfg, info.owned_by)
+            self._engine = EngineClient(info, api, None if is_local else self._tunnel.connect)
             self._has_greeted.set()
 
     def close(self) -> None:
