@@ -80,6 +80,7 @@ class Deployment:
         self.verify = True  # or the path of a certificate authority
         # How the exceptions begin that a test causes on purpose. This one is from the fault `bad_setting`.
         self.expected_exceptions = ["RuntimeError: this setting does not suit me"]
+        self._run_folder = None
         self._faults = self.folder / "faults"
         self._faults.mkdir(parents=True)
         for name, text in (faults or {}).items():
@@ -211,7 +212,8 @@ class Deployment:
                     return Path(process.environ()["FASTDEPLOY_DP_RUN"])
             return None
 
-        return wait_for(marked)
+        self._run_folder = self._run_folder or wait_for(marked)
+        return self._run_folder
 
     def close(self):
         self.process.send_signal(signal.SIGINT)

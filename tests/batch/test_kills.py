@@ -64,6 +64,7 @@ def start(tmp_path, tiny_model):
         assert "Traceback" not in run.said
 
 
+@pytest.mark.slow
 def test_a_job_survives_a_rank_kill_and_a_kill_of_the_command(start, tmp_path):
     # Each question is asked twice, half a job apart, and both must get the same answer.
     questions = [{"prompt": f"Question {number}", "seed": number} for number in range(500)]

@@ -1,5 +1,6 @@
 """One request, whose logprobs show any change in the last bit of a sum."""
 
+from contextlib import contextmanager
 from itertools import repeat
 
 from harness.deployment import wait_for
@@ -22,9 +23,13 @@ def answer(deployment):
     return finish(begin(deployment))
 
 
+@contextmanager
 def under_load(deployment):
     """Keeps four streams running, and yields the list of their answers. Any failed request fails the test."""
-    return running_clients(4, lambda: (answer(deployment) for _ in repeat(None)))
+    deployment.set_fault("slow", 0.01)  # or the load would take the cores from ranks that start
+    with running_clients(4, lambda: (answer(deployment) for _ in repeat(None))) as answers:
+        yield answers
+    deployment.clear_fault("slow")
 
 
 def serves_on(answers, timeout=60):

@@ -21,6 +21,7 @@ def shared(launch_shared, vllm):
 @pytest.fixture
 def fleet(shared):
     shared.wait_healed()
+    shared.restarts = shared.total("restarts")
     return shared
 
 
@@ -61,7 +62,7 @@ def test_two_broken_engines_of_three_fail_no_request_and_are_ejected_until_they_
     for name in faults:
         fleet.clear_fault(name)
     fleet.wait_healed()
-    assert send(fleet, 30) == {0, 1, 2} and fleet.total("restarts") == 0
+    assert send(fleet, 30) == {0, 1, 2} and fleet.total("restarts") == fleet.restarts
 
 
 def test_a_slow_engine_gets_no_traffic_until_it_has_recovered(fleet):
@@ -70,7 +71,7 @@ def test_a_slow_engine_gets_no_traffic_until_it_has_recovered(fleet):
     assert "for a probe" in fleet.ranks()[1]["health_reason"] and 1 not in send(fleet, 20)
     fleet.clear_fault(slow)
     fleet.wait_healed()
-    assert fleet.total("restarts") == 0
+    assert fleet.total("restarts") == fleet.restarts
 
 
 def test_a_fault_that_all_engines_share_ejects_none_and_its_retries_are_bounded(fleet):
@@ -91,8 +92,7 @@ def test_an_engine_that_keeps_failing_is_replaced(launch, vllm):
 
 
 def test_an_engine_that_gets_sigkill_counts_as_killed_from_outside(fleet):
-    restarts = fleet.total("restarts")
     os.kill(engine_pid(fleet, 2), signal.SIGKILL)
-    fleet.wait_healed(restarts + 1)
+    fleet.wait_healed(fleet.restarts + 1)
     launcher = asyncio.run(find_launcher(fleet.url))
     assert asyncio.run(launcher.describe()).membership.members[2].killed_from_outside

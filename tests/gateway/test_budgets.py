@@ -23,8 +23,7 @@ from tests.gateway.clients import connect, error_of, raw_post, read_response
 
 MIB = 1 << 20
 FILES = 128
-DIRECT_STREAMS = FILES // 16
-BUSY = FILES - DIRECT_STREAMS - RESERVED_FILES - RESERVED_FILES_PER_RANK - IDLE_CONNECTIONS
+BUSY = FILES - RESERVED_FILES - RESERVED_FILES_PER_RANK - IDLE_CONNECTIONS
 SHORT = {"prompt": "Once", "max_tokens": 1}
 ENV = {
     "FD_DP_API_EXTENSION": "tests.gateway.stall_limit:add_routes",

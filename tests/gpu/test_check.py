@@ -23,11 +23,13 @@ def check(tmp_path):
     return check
 
 
+@pytest.mark.slow
 def test_every_check_passes_on_a_sound_gpu(check):
     done = check(FAKE_GPUS="1")
     assert done.returncode == 0 and done.stdout.count(": ok; ") == 5, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_memory_that_is_not_freed_fails_the_check(check):
     done = check("--timeout", "3", FAKE_GPUS="3", CUDA_VISIBLE_DEVICES="2,0", FAKE_GPU_LEAKS="yes")
     assert "the devices 2, 0" in done.stdout and "sigkill of a rank: FAILED" in done.stdout

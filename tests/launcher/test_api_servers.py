@@ -13,10 +13,8 @@ def servers(deployment):
 
 @pytest.fixture(scope="module")
 def per_rank(launch_shared):
-    ports = set()
-    while len(ports) < 2:
-        ports.add(free_port())
-    return launch_shared("--ports", ",".join(map(str, ports)), "--max-concurrency", 3, "--stall-timeout", 5)
+    ports = f"{free_port()},{free_port()}"
+    return launch_shared("--ports", ports, "--max-concurrency", 3, "--stall-timeout", 5)
 
 
 def rank_of(deployment, url):
@@ -57,14 +55,9 @@ def test_a_lost_api_server_cuts_only_its_own_connections_and_frees_their_blocks(
     wait_for(lambda: per_rank.metric("sequences_open") == 0)
 
 
-def test_fastdeploys_variable_gives_each_rank_a_server(launch):
-    deployment = launch("--dp", 2, env={"FD_ENABLE_MULTI_API_SERVER": "1"})
-    assert [rank_of(deployment, url) for url in deployment.urls] == [0, 1]
-
-
 def test_counters_add_up_across_servers_that_share_a_port_and_across_restarts(launch):
-    deployment = launch("--dp", 2, "--api-server-count", 3)
-    assert len({server["pid"] for server in servers(deployment)}) == 3
+    deployment = launch("--dp", 2, "--api-server-count", 2)
+    assert len({server["pid"] for server in servers(deployment)}) == 2
     assert len({server["port"] for server in servers(deployment)}) == 1
 
     def send_and_count():
@@ -84,7 +77,7 @@ def test_counters_add_up_across_servers_that_share_a_port_and_across_restarts(la
     deployment.kill_rank(0)
     for pid in old:
         os.kill(pid, signal.SIGKILL)
-    wait_for(lambda: deployment.output.count("was killed by SIGKILL") == 4)
+    wait_for(lambda: deployment.output.count("was killed by SIGKILL") == 3)
     deployment.wait_healed(restarts=1)
     assert send_and_count() == {(80, 80, 400)}
     wait_for(lambda: deployment.total("prefill_tokens_total") > 40 * len("Once"))

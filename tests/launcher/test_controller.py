@@ -38,6 +38,7 @@ def test_a_new_controller_adopts_the_ranks_and_api_servers(pair, number):
 
 def test_a_rank_that_dies_while_there_is_no_controller_is_replaced_and_its_stream_moves(pair):
     unbroken, status = pair.stream(**BODY).whole(), pair.get("/status").json()
+    restarts = pair.total("restarts")
     pair.set_fault("hold", 7)
     stream = pair.stream(**BODY).read_tokens(7)
     os.kill(status["controller_pid"], signal.SIGSTOP)
@@ -47,7 +48,7 @@ def test_a_rank_that_dies_while_there_is_no_controller_is_replaced_and_its_strea
     replace_controller(pair)
     pair.clear_fault("hold")
     assert stream.whole() == unbroken
-    assert "SIGKILL" in pair.wait_healed(restarts=1)[stream.rank]["last_error"]
+    assert "SIGKILL" in pair.wait_healed(restarts + 1)[stream.rank]["last_error"]
 
 
 def test_a_rolling_restart_goes_on_under_the_next_controller(pair):
@@ -59,6 +60,7 @@ def test_a_rolling_restart_goes_on_under_the_next_controller(pair):
         assert "see `status`" in rolling.result()
     pair.clear_fault("hang_loading")
     wait_for(lambda: [rank["kv_blocks_total"] for rank in pair.ranks()] == [1000, 1000])
+    pair.wait_healed()
 
 
 @pytest.mark.slow
@@ -84,13 +86,14 @@ def test_a_disabled_rank_a_new_model_and_a_response_outlive_a_kill(launch, tmp_p
     succeeds(first, "disable", 0)
     succeeds(first, "restart", "--rolling", "--force", "--model", write_tiny_model(tmp_path / "new", seed=1))
     answer = first.stream(**BODY).whole()
-    stored = first.post("/v1/responses", {"input": "Hi", "max_output_tokens": 2}).json()["id"]
+    stored = first.post("/v1/responses", {"input": "Hi", "max_output_tokens": 2}).json()
     first.process.kill()
     wait_for(lambda: not first.processes())
 
     second = launch(*flags, env=env)
     assert [rank["state"] for rank in second.ranks()] == ["disabled", "ready"]
-    assert second.stream(**BODY).whole() == answer and second.get(f"/v1/responses/{stored}").ok
+    assert second.stream(**BODY).whole() == answer
+    assert second.get(f"/v1/responses/{stored['id']}").json() == stored
     assert f"keeping from the last run: --model {tmp_path / 'new'}, rank 0 disabled" in second.output
     output_of(second, "stop")
     assert not list((tmp_path / "state").rglob("spec.json"))

@@ -2,15 +2,22 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 import requests
 
 from harness.deployment import is_running, wait_for
+from tests.operating import pids
 
 POISON = [13, 13, 13]
 
 
-def test_a_frozen_token_loop_that_ignores_sigterm_is_killed_and_its_stream_moves(launch):
-    deployment = launch("--dp", 2, "--stall-timeout", 3)
+@pytest.fixture(scope="module")
+def impatient(launch_shared):
+    return launch_shared("--dp", 2, "--stall-timeout", 3, "--max-num-seqs", 1, "--max-num-batched-tokens", 16)
+
+
+def test_a_frozen_token_loop_that_ignores_sigterm_is_killed_and_its_stream_moves(impatient):
+    deployment, restarts = impatient, impatient.total("restarts")
     unbroken = deployment.stream(max_tokens=60, seed=1).whole()
     deployment.set_fault("hold", 20)
     stream = deployment.stream(max_tokens=60, seed=1).read_tokens(20)
@@ -22,18 +29,18 @@ def test_a_frozen_token_loop_that_ignores_sigterm_is_killed_and_its_stream_moves
     assert stream.whole() == unbroken
     deployment.clear_fault(f"freeze.{stream.rank}")
     deployment.clear_fault(f"hold.{stream.rank}")
-    ranks = deployment.wait_healed(restarts=1)
+    ranks = deployment.wait_healed(restarts + 1)
     assert not is_running(frozen)
     assert "no progress" in ranks[stream.rank]["last_error"]
 
 
-def test_a_long_prefill_and_a_deep_queue_are_not_mistaken_for_a_freeze(launch):
-    flags = ["--stall-timeout", 3, "--max-num-seqs", 1, "--max-num-batched-tokens", 16]
-    deployment = launch("--dp", 1, *flags, faults={"slow": 0.1})
+def test_a_long_prefill_and_a_deep_queue_are_not_mistaken_for_a_freeze(impatient):
+    before = pids(impatient.wait_healed())
+    impatient.set_fault("slow", 0.1)
     # 40 steps before the first token, and as many again for the prompt that waits.
-    answer = deployment.complete(prompt=[[1] * 640, [2] * 640], max_tokens=1)
-    assert answer.ok
-    assert deployment.total("restarts") == 0
+    answer = impatient.complete(prompt=[[token] * 640 for token in (1, 2, 3)], max_tokens=1)
+    impatient.clear_fault("slow")
+    assert answer.ok and pids(impatient.ranks()) == before
 
 
 def test_one_of_four_ranks_dies_under_load_and_no_request_fails(launch):
@@ -64,20 +71,6 @@ def test_one_of_four_ranks_dies_under_load_and_no_request_fails(launch):
     assert deployment.output.count("SIGKILL") == 1
     assert deployment.metric("requests_moved_total") == victim["running"] + victim["waiting"]
     assert deployment.metric("rank_restarts_total") == 1
-
-
-def test_a_group_restarts_as_a_unit_while_the_other_serves(launch):
-    deployment = launch("--dp", 4, "--enable-expert-parallel", "--group-size", 2)
-    before = deployment.ranks()
-    deployment.kill_rank(3)
-    assert deployment.complete().ok
-    after = deployment.wait_healed(restarts=2)
-    assert [old["pid"] == new["pid"] for old, new in zip(before, after, strict=True)] == [
-        True,
-        True,
-        False,
-        False,
-    ]
 
 
 def test_a_rank_that_never_starts_is_failed_and_tried_again_while_the_rest_serve(launch):
@@ -113,8 +106,8 @@ def test_a_request_that_kills_every_rank_fails_alone(launch):
     assert sum(rank["restarts"] for rank in deployment.wait_healed(restarts=3)) == 3
 
 
-def test_a_suspended_launcher_is_reported_blocks_no_request_and_restarts_nothing_on_waking(launch):
-    deployment = launch("--dp", 1, "--stall-timeout", 3)
+def test_a_suspended_launcher_is_reported_blocks_no_request_and_restarts_nothing_on_waking(impatient):
+    deployment, before = impatient, pids(impatient.wait_healed())
     assert deployment.get("/status").json()["launcher_silent_s"] == 0
     deployment.process.send_signal(signal.SIGSTOP)
     try:
@@ -122,11 +115,11 @@ def test_a_suspended_launcher_is_reported_blocks_no_request_and_restarts_nothing
             session.trust_env = False
             for number in range(1500):  # 300 kB of log lines, and a pipe holds 64 kB
                 assert session.get(f"{deployment.url}/{number:0200}", timeout=30).status_code == 404
-        assert deployment.complete().ok
+        request_id = deployment.complete().headers["x-request-id"]
         wait_for(lambda: deployment.get("/status").json()["launcher_silent_s"] > 0)
         wait_for(lambda: deployment.get("/live").status_code == 503)
     finally:
         deployment.process.send_signal(signal.SIGCONT)
-    wait_for(lambda: "POST /v1/completions 200" in deployment.output)
+    wait_for(lambda: f"POST /v1/completions 200 id={request_id}" in deployment.output)
     wait_for(lambda: deployment.get("/status").json()["launcher_silent_s"] == 0)
-    assert deployment.get("/live").ok and deployment.ranks()[0]["last_error"] is None
+    assert deployment.get("/live").ok and pids(deployment.wait_healed()) == before

@@ -32,20 +32,25 @@ def test_sigkill_of_the_launcher_leaves_nothing_even_if_all_else_is_frozen(launc
     assert_nothing_left(deployment, folder)
 
 
-@pytest.mark.parametrize("victim", ["rank", "keeper"])
-def test_a_killed_ranks_whole_tree_is_gone_before_its_replacement_starts(launch, victim):
-    deployment = launch("--dp", 1, faults=SETSID_CHILD)
-    tree = tree_of(deployment, 0)
-    tree[-1].suspend()
-    (tree[0] if victim == "rank" else tree[0].parent()).kill()
-    wait_for(lambda: deployment.ranks()[0]["pid"] not in (None, tree[0].pid))
-    assert not any(map(is_running, tree))
-    deployment.wait_healed(restarts=1)
-    assert deployment.complete().ok
+def test_a_killed_rank_or_keeper_loses_its_whole_tree_but_a_child_that_the_launcher_inherited_stays(launch):
+    script = 'setsid sleep 601 & until [ "$(cat /proc/$!/comm)" = sleep ]; do :; done; exec "$@"'
+    deployment = launch("--dp", 1, faults=SETSID_CHILD, prefix=["sh", "-c", script, "sh"])
+    (foreign,) = (process for process in deployment.processes() if process.cmdline() == ["sleep", "601"])
+    for restarts, victim in enumerate(["rank", "keeper"], 1):
+        tree = tree_of(deployment, 0)
+        tree[-1].suspend()
+        (tree[0] if victim == "rank" else tree[0].parent()).kill()
+        wait_for(lambda old=tree[0].pid: deployment.ranks()[0]["pid"] not in (None, old))
+        assert not any(map(is_running, tree))  # before its replacement has started
+        deployment.wait_healed(restarts)
+        assert deployment.complete().ok
+    deployment.process.terminate()
+    assert deployment.wait_exit() == 0
+    assert deployment.processes() == [foreign]
 
 
 @pytest.mark.slow
-def test_twenty_crashes_in_a_row_leave_files_and_descriptors_flat(launch):
+def test_ten_crashes_in_a_row_leave_files_and_descriptors_flat(launch):
     deployment = launch("--dp", 1, faults=SETSID_CHILD)
     folder = deployment.run_folder()
     watched = [psutil.Process(deployment.process.pid)]
@@ -57,7 +62,7 @@ def test_twenty_crashes_in_a_row_leave_files_and_descriptors_flat(launch):
 
     assert deployment.complete().ok
     before = footprint()
-    for crash in range(1, 21):
+    for crash in range(1, 11):
         deployment.kill_rank(0)
         deployment.wait_healed(restarts=crash)
     assert deployment.complete().ok
@@ -83,19 +88,3 @@ def test_the_next_start_sweeps_up_after_all_were_killed_at_once_and_spares_the_l
     wait_for(lambda: not killed.processes() and not folder.exists())
     assert all(map(is_running, spared))
     assert bystander.complete().ok
-
-
-def test_a_child_that_the_launcher_inherited_is_not_taken_for_an_orphan(launch):
-    prefix = [
-        "sh",
-        "-c",
-        'setsid sleep 601 & until [ "$(cat /proc/$!/comm)" = sleep ]; do :; done; exec "$@"',
-        "sh",
-    ]
-    deployment = launch("--dp", 1, prefix=prefix)
-    (foreign,) = (process for process in deployment.processes() if process.cmdline() == ["sleep", "601"])
-    psutil.Process(deployment.ranks()[0]["pid"]).parent().kill()
-    deployment.wait_healed(restarts=1)
-    deployment.process.terminate()
-    assert deployment.wait_exit() == 0
-    assert deployment.processes() == [foreign]

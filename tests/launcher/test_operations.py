@@ -82,7 +82,7 @@ def test_operations_are_not_open_to_api_clients(pair):
     assert pair.run_folder().stat().st_mode & 0o077 == 0
 
 
-@pytest.mark.parametrize("dp", [1, 2])
+@pytest.mark.parametrize("dp", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_rolling_restart_brings_a_new_model_and_mixes_no_answer(launch, tiny_model, tmp_path, dp):
     deployment = launch("--dp", dp)
     new_model = write_tiny_model(tmp_path / "new", "qwen3", seed=1)

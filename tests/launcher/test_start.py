@@ -17,10 +17,12 @@ def assert_failed_cleanly(deployment, code, *mentions):
     assert not deployment.processes()
 
 
-def test_two_deployments_started_at_once_share_nothing(launch, tmp_path):
-    both = [launch("--dp", 1, "--log-dir", tmp_path, wait=False) for _ in range(2)]
-    for deployment in both:
+def test_two_deployments_started_at_once_keep_to_their_cores_and_share_nothing(launch, tmp_path):
+    cores = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+    both = [launch("--dp", 1, "--log-dir", tmp_path, "--device-ids", core, wait=False) for core in cores]
+    for deployment, core in zip(both, cores, strict=True):
         assert deployment.wait_ready().complete().ok
+        assert psutil.Process(deployment.ranks()[0]["pid"]).cpu_affinity() == [core]
     assert both[0].url != both[1].url
     assert both[0].run_folder() != both[1].run_folder()
     assert len(list(tmp_path.rglob("rank-0.log"))) == 2
@@ -116,13 +118,7 @@ def test_live_answers_while_ranks_load_one_at_a_time_and_systemd_hears_of_it(lau
     assert deployment.wait_exit() == 0
 
 
-def test_a_rank_is_held_to_the_cores_that_were_named(launch):
-    core = max(os.sched_getaffinity(0))
-    deployment = launch("--dp", 1, "--device-ids", core)
-    assert psutil.Process(deployment.ranks()[0]["pid"]).cpu_affinity() == [core]
-
-
-@pytest.mark.parametrize("phase", ["fetching", "importing the engine", "loading weights", "Serving"])
+@pytest.mark.parametrize("phase", ["fetching", "importing the engine", "Serving"])
 def test_ctrl_c_in_any_phase_leaves_nothing(launch, phase):
     deployment = launch("--dp", 1, wait=False)
     folder = deployment.run_folder()

@@ -77,11 +77,12 @@ def test_a_move_inside_a_character_and_a_stop_string_changes_nothing(pair):
     assert unbroken.token_ids[-4:] == [0xC3, 0xA9] * 2
     assert unbroken.text == free.text.partition("éé")[0]
 
+    moves = pair.metric("requests_moved_total")
     moved = move_after(pair, len(unbroken.token_ids) - 1, **body)
     assert moved.whole() == expected
     assert [choice["delta"].get("role") for choice in moved.choices].count("assistant") == 1
     assert moved.choices[-1]["finish_reason"] == "stop"
-    assert pair.metric("requests_moved_total") == 1
+    assert pair.metric("requests_moved_total") == moves + 1
 
 
 def test_a_moved_request_keeps_its_penalties_echo_and_logprobs(pair):
@@ -89,7 +90,7 @@ def test_a_moved_request_keeps_its_penalties_echo_and_logprobs(pair):
     assert move_after(pair, 11, **body).choices == pair.stream(**body).read().choices
 
 
-def test_with_one_rank_a_stream_waits_for_the_restart_kept_open_by_comments(launch):
+def test_with_one_rank_a_stream_waits_for_a_restart_kept_open_by_comments_but_ends_at_ctrl_c(launch):
     deployment = launch("--dp", 1)
     unbroken = deployment.stream(max_tokens=20, seed=4).whole()
     deployment.set_fault("hold", 6)
@@ -103,6 +104,13 @@ def test_with_one_rank_a_stream_waits_for_the_restart_kept_open_by_comments(laun
     deployment.clear_fault("hold")
     deployment.clear_fault("hang_loading")
     assert stream.whole() == newcomer.whole() == unbroken
+
+    # Ctrl-C waits for no stream.
+    deployment.set_fault("hold", 3)
+    stream = deployment.stream(max_tokens=50).read_tokens(3)
+    deployment.process.send_signal(signal.SIGINT)
+    assert "stopped" in stream.read().error["message"] and not stream.done
+    assert deployment.wait_exit() == 0
 
 
 def test_a_stream_that_cannot_be_continued_raises_in_the_sdk(launch):
@@ -136,11 +144,10 @@ def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(launch):
     assert not deployment.processes()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_stream_still_open_at_the_stop_ends_in_an_error(launch, number):
+def test_a_stream_still_open_at_the_drain_timeout_ends_in_an_error(launch):
     deployment = launch("--dp", 1, "--drain-timeout", 0.5, faults={"hold": 3})
     stream = deployment.stream(max_tokens=50).read_tokens(3)
-    deployment.process.send_signal(number)
+    deployment.process.terminate()
     assert "stopped" in stream.read().error["message"]
     assert not stream.done
     assert deployment.wait_exit() == 0

@@ -72,6 +72,7 @@ def test_everything_works_after_the_run_folder_was_deleted(launch):
     assert not deployment.processes() and not folder.exists()
 
 
+@pytest.mark.slow
 def test_a_killed_launcher_leaves_nothing_after_its_run_folder_was_deleted(launch, tmp_path):
     engine = ["--engine", "fastdeploy", "--engine-bin", fastdeploy_python(tmp_path), "--device", "auto"]
     deployment = launch("--dp", 1, *engine, env=GPUS)

@@ -8,7 +8,6 @@ import pytest
 from harness.deployment import free_port, wait_for
 from tests.operating import (
     BODY,
-    change_everything_under_load,
     install,
     is_refused,
     output_of,
@@ -43,10 +42,6 @@ def deployment(launch_shared, root):
     ]
     succeeds(deployment, "disable", 2)
     return deployment
-
-
-def test_a_new_key_a_new_setting_an_upgrade_and_a_disabled_rank_fail_no_request(launch, tmp_path):
-    assert len(set(change_everything_under_load(launch, tmp_path))) == 1
 
 
 @pytest.mark.parametrize(

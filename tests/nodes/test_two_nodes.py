@@ -1,8 +1,8 @@
 """One deployment on two hosts. Each test but the last leaves it as it was."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import repeat
 
 import pytest
 import requests
@@ -10,6 +10,7 @@ import requests
 from harness.deployment import wait_for
 from harness.tiny_models import write_tiny_model
 from tests.hosts import inside, ip, two_hosts
+from tests.operating import running_clients
 
 pytestmark = pytest.mark.slow
 SECRET = "a secret of some length"
@@ -63,21 +64,8 @@ def nodes(started):
 @contextmanager
 def load(head, expected):
     """Keeps three streams running, each of which must give that answer."""
-    done, answers = threading.Event(), []
-
-    def client():
-        while not done.is_set():
-            answers.append(head.stream(**BODY).whole())
-
-    with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(client) for _ in range(3)]
-        try:
-            wait_for(lambda: answers)
-            yield
-        finally:
-            done.set()
-    for each in clients:
-        each.result()
+    with running_clients(3, lambda: (head.stream(**BODY).whole() for _ in repeat(None))) as answers:
+        yield
     assert all(answer == expected for answer in answers)
 
 

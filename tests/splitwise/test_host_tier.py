@@ -15,7 +15,7 @@ def ask(deployment, prompt):
     return answer["choices"][0]["token_ids"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-@pytest.mark.parametrize("kernels", ["tuned", "plain"])
+@pytest.mark.parametrize("kernels", ["tuned", pytest.param("plain", marks=pytest.mark.slow)])
 def test_evicted_blocks_come_back_until_the_tier_is_full_or_its_manager_dies(launch, kernels):
     deployment = launch(*SMALL, "--kernels", kernels)
     prompts = [fresh_prompt(200) for _ in range(4)]

@@ -36,11 +36,9 @@ def test_output_equals_mixed_and_the_decode_rank_computes_no_prompt(split, mixed
     wait_until_all_blocks_are_free(split)
 
 
-@pytest.mark.parametrize("kernels", ["tuned", "plain"])
+@pytest.mark.parametrize("kernels", ["tuned", slow("plain")])
 def test_tcp_uses_the_named_ports(launch, mixed, kernels):
-    ports = set()
-    while len(ports) < 4:
-        ports.add(free_port())
+    ports = {free_port() for _ in range(4)}
     rdma, pd = (",".join(map(str, sorted(ports)[start::2])) for start in (0, 1))
     flags = ["--rdma-comm-ports", rdma, "--pd-comm-port", pd, "--cache-transfer-protocol", "rdma"]
     deployment = launch("--prefill", 1, "--decode", 1, "--kernels", kernels, *flags)

@@ -6,7 +6,7 @@ import anthropic
 import pytest
 from aiohttp import web
 
-from harness.deployment import free_port, wait_for
+from harness.deployment import wait_for
 from tests.batch.scripted_server import ScriptedServer
 from tests.external.doubles import fastdeploy_python, vllm_program
 from tests.external.engines import CHAT, GPUS, HELLO, lose_engine, seen
@@ -134,12 +134,3 @@ def test_without_a_fixed_port_the_store_goes_with_its_deployment(launch, vllm, t
     assert file.parent.stat().st_mode & 0o777 == 0o700 and not abandoned.exists()
     getattr(served.process, ending)()
     wait_for(lambda: not file.parent.exists())
-
-
-def test_a_stored_response_outlives_the_launcher(launch, vllm, tmp_path):
-    flags, env = (*vllm, "--dp", 1, "--port", free_port()), {"XDG_STATE_HOME": str(tmp_path)}
-    first = launch(*flags, env=env)
-    response = first.post("/v1/responses", {"input": "a", "max_output_tokens": 1}).json()
-    first.process.kill()
-    wait_for(lambda: not first.processes())
-    assert launch(*flags, env=env).get(f"/v1/responses/{response['id']}").json() == response

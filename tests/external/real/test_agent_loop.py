@@ -7,6 +7,7 @@ from tests.external.real.gated import cue, start_gated, wait_until_held
 from tests.translation.agent_loop import check_agent_loop
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.timeout(1800),
     pytest.mark.skipif(NAME == "fastdeploy", reason="FastDeploy cannot run the tiny model"),
 ]

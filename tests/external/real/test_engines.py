@@ -21,7 +21,7 @@ from tests.external.engines import CHAT, KNOWN_KEY, attach_to, engine_url, ranks
 from tests.external.real import engine_choice
 from tests.external.real.engine_choice import NAME, START, VLLM_ARGUMENTS, VLLM_ENV
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
 # A pattern that the model follows with a wide margin, so that rounding cannot change the greedy answer.
 # Each of the two signs takes it several tokens.
@@ -91,6 +91,7 @@ def test_answers_equal_those_of_a_direct_call(pair, engine, path, body):
 
 
 def test_the_engines_own_features_and_refusals_come_through(pair, engine):
+    restarts = pair.total("restarts")
     client = openai.OpenAI(base_url=pair.url + "/v1", api_key="unused", max_retries=0)
     schema = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
     shape = {
@@ -109,7 +110,7 @@ def test_the_engines_own_features_and_refusals_come_through(pair, engine):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     with pytest.raises(openai.BadRequestError):  # the model takes only text
         client.chat.completions.create(model="real", messages=[{"role": "user", "content": [image]}])
-    assert pair.total("restarts") == 0
+    assert pair.total("restarts") == restarts
 
 
 def test_responses_are_translated_so_a_schema_and_a_follow_up_work(pair, engine):
@@ -127,9 +128,7 @@ def test_responses_are_translated_so_a_schema_and_a_follow_up_work(pair, engine)
     assert second.usage.input_tokens > first.usage.input_tokens
 
 
-def test_relayed_responses_and_messages_equal_those_of_a_direct_call(pair, engine, launch):
-    if engine.name == "fastdeploy":
-        pytest.skip("it has neither route")
+def test_attached_servers_relay_chats_responses_and_messages_unchanged(pair, engine, launch):
     question, relaying = QUESTION["messages"], attach_to(launch, pair, "--no-translate-apis")
     usual = {"model": "real", "temperature": 0, **engine.uncached}
     bodies = {
@@ -142,7 +141,9 @@ def test_relayed_responses_and_messages_equal_those_of_a_direct_call(pair, engin
         lines = answer.text.splitlines()
         return [line for line in lines if line.startswith("event:")], TEXT.findall(answer.text)
 
-    for path, body in bodies.items():
+    body = {**QUESTION, **engine.uncached, "max_tokens": 4, "return_token_ids": False}
+    assert relaying.stream(CHAT, **body).whole() == pair.stream(CHAT, **body).whole()
+    for path, body in () if engine.name == "fastdeploy" else bodies.items():  # it has neither route
         for stream in (False, True):
             events, texts = ours = said(relaying.post(path, body | {"stream": stream}))
             assert ours == said(direct(pair, path, body | {"stream": stream}))
@@ -180,19 +181,16 @@ def test_a_conversation_stays_with_one_rank(pair):
     assert len(ranks_of_a_conversation(pair, "astronomy")) == 1
 
 
-def test_the_same_servers_can_be_attached(pair, engine, launch):
-    body = {**QUESTION, **engine.uncached, "max_tokens": 4, "return_token_ids": False}
-    assert attach_to(launch, pair).stream(CHAT, **body).whole() == pair.stream(CHAT, **body).whole()
-
-
 def test_a_long_prompt_is_not_taken_for_a_stall(pair):
-    assert pair.complete(prompt="word " * 400, max_tokens=1).ok and pair.total("restarts") == 0
+    restarts = pair.total("restarts")
+    assert pair.complete(prompt="word " * 400, max_tokens=1).ok and pair.total("restarts") == restarts
 
 
 def test_a_client_that_leaves_frees_the_engine(pair):
+    aborted = pair.metric("request_success_total", finished_reason="abort")
     pair.stream(max_tokens=400).read(lambda stream: stream.text).response.close()
     wait_idle(pair)
-    assert pair.metric("request_success_total", finished_reason="abort") == 1
+    assert pair.metric("request_success_total", finished_reason="abort") == aborted + 1
 
 
 def freeze(pid):

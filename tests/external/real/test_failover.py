@@ -88,7 +88,7 @@ def test_a_stream_that_breaks_after_any_event_is_completed(pair, kind):
     assert pair.metric("requests_moved_total") >= moved + len(cuts)
 
 
-@pytest.mark.parametrize("harm", ["kill", "suspend"])
+@pytest.mark.parametrize("harm", ["kill", pytest.param("suspend", marks=pytest.mark.slow)])
 def test_every_kind_survives_a_kill_or_a_freeze_early_in_the_middle_and_late(pair, harm):
     unbroken = {kind: answer_of(open_stream(pair, body)) for kind, body in KINDS.items()}
     cases = [(kind, cue("hold", count)) for kind in KINDS for count in (4, unbroken[kind][1][1] // 2, -5)]
@@ -148,6 +148,7 @@ def test_a_call_that_was_not_held_back_is_resumed_in_another_way(pair, launch):
     assert stream.error["code"] == "stream_interrupted" and not stream.done
 
 
+@pytest.mark.slow
 def test_the_drill_reports_each_kind(pair, cli, monkeypatch):  # noqa: F811
     if NAME == "llama":  # it answers 500 to the tiny model's free text, which is not always valid UTF-8
         monkeypatch.setattr("fastdeploy_dp.client.drill.make_requests", lambda max_tokens: [])

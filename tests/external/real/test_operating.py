@@ -27,6 +27,7 @@ def start(launch, tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_a_new_key_a_new_setting_an_upgrade_and_a_disabled_rank_fail_no_request(start, tmp_path):
     change_everything_under_load(start, tmp_path)
 
