@@ -1,20 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-schedules test-vllm test-fastdeploy test-gpu lint bench install
+.PHONY: run test test-slow test-all test-schedules test-vllm test-fastdeploy test-gpu lint bench install
 
 run: install
 	@exec $(BIN)/python launch.py $(ARGS)
 
-# A file's tests share deployments, so they stay together.
-PARALLEL := -n 3 --dist loadfile
+# A file's tests share deployments, so they stay together. tests/conftest.py orders the files.
+BY_FILE := --dist loadfile --no-loadscope-reorder
 
 # ARGS makes it one plain run of pytest with those arguments.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(or $(ARGS),-m 'not slow and not alone' $(PARALLEL))
+	$(BIN)/python -m pytest $(or $(ARGS),-m 'not slow and not alone' -n 3 $(BY_FILE))
 
-test-slow: .venv/installed-dev
-	$(BIN)/python -m pytest -m 'slow and not alone' $(PARALLEL)
+# Slow tests often wait for a timeout, so it takes one more worker to keep two cores busy.
+test-slow: SELECTED := slow and not alone
+test-all: SELECTED := not alone
+test-slow test-all: .venv/installed-dev
+	$(BIN)/python -m pytest -m '$(SELECTED)' -n 4 $(BY_FILE)
 	$(BIN)/python -m pytest -m alone
 
 # `test` always simulates the same schedules of faults. These are new ones at each run.
@@ -22,7 +25,7 @@ SCHEDULES ?= 10000
 test-schedules: .venv/installed-dev
 	NEW_SCHEDULES=$(SCHEDULES) $(BIN)/python -m pytest --timeout 0 tests/simulation/test_schedules.py
 
-# The tests that `test` runs on llama-server, and more. ENGINE_BIN names the program. Without it, `test-vllm`
+# The tests that `test-all` runs on llama-server, and more. ENGINE_BIN names the program. Without it, `test-vllm`
 # installs vLLM's CPU build in build/vllm.
 test-vllm: ENGINE_BIN ?= build/vllm/bin/vllm
 test-vllm: $(if $(ENGINE_BIN),,build/vllm/installed)

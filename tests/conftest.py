@@ -1,4 +1,5 @@
 import gc
+from collections import Counter
 
 import pytest
 from hypothesis import settings
@@ -13,6 +14,16 @@ settings.load_profile("seeded")
 def pytest_collection():
     """Importing the tests makes many objects that stay, and each garbage collection would walk them all."""
     gc.disable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The files that probably take longest go first, so that no worker is left with a long one at the end."""
+    cost = Counter()
+    for item in items:
+        starts_deployment = not {"launch", "launch_shared"}.isdisjoint(item.fixturenames)
+        cost[item.path] += 1 + 20 * starts_deployment + 100 * bool(item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (-cost[item.path], item.path))
 
 
 def pytest_collection_finish():
