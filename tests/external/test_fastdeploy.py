@@ -248,10 +248,22 @@ def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fast
     # The replaced server had mapped the decode server's KV handles, which its successor will need.
     assert any(file.name.startswith("key_caches") for file in shared_files(deployment))
 
+    # The prefill servers would go on sending KV to a dead decode server, and the text would be wrong.
+    stream = held_stream(deployment, 10, max_tokens=30)
+    lose_engine(deployment, 2)
+    assert stream.whole() == unbroken
+    deployment.wait_healed(2)
+    assert [deployment.stream(max_tokens=30).whole() for _ in range(4)] == [unbroken] * 4
+
+
+def test_over_rdma_a_stream_outlives_its_decode_server_and_then_a_prefill_server(launch, fastdeploy):
+    flags = "--prefill", 2, "--decode", 1, "--cache-transfer-protocol", "rdma"
+    deployment = launch(*fastdeploy, *flags, env=GPUS)
+    unbroken = deployment.stream(max_tokens=30).whole()
+
     def busy_prefill_ranks():
         return [rank["rank"] for rank in deployment.ranks()[:2] if rank["running"] + rank["waiting"]]
 
-    # A stream loses its decode server, and then the prefill server of its continuation.
     stream = held_stream(deployment, 10, max_tokens=30)
     wait_for(lambda: not busy_prefill_ranks())
     for rank in (0, 1):
@@ -261,4 +273,4 @@ def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fast
     deployment.clear_fault(f"freeze.{engine_pid(deployment, 1 - owing)}")
     lose_engine(deployment, owing)
     assert stream.whole() == unbroken
-    assert deployment.metric("requests_total") == 6
+    assert deployment.metric("requests_total") == 2 and deployment.ranks()[1 - owing]["restarts"] == 0

@@ -228,6 +228,9 @@ class Handler(toy.Handler):
 
 if "/plugin" in os.environ.get("TEST_OWN_PYTHONPATH", "") and toy.fault("bad_plugin"):
     sys.exit("RuntimeError: Failed to load LogitsProcessor plugin")
+is_beside_first = args.data_parallel_rank and args.data_parallel_address == "127.0.0.1"
+if is_beside_first and os.environ.get("CUDA_VISIBLE_DEVICES") and 0 in (args.device_ids or [0]):
+    sys.exit("RuntimeError: symmetric memory found two ranks on device 0")
 if args.data_parallel_rank == 0:
     toy.listen(args.data_parallel_rpc_port)
 while args.data_parallel_rank and not toy.tell(args.data_parallel_rpc_port):

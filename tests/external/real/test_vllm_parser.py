@@ -157,6 +157,11 @@ def test_a_line_keeps_its_meaning(vllm, number):
         assert original[name] in (None, ours[name])
 
 
+def test_a_member_of_a_group_gets_its_gpus_by_position(vllm):
+    *_, last_member = vllm[1][LINES.index("MOE -dp 4 -tp 2 --max-model-len 25.6k")]
+    assert last_member["device_ids"] == [6, 7]
+
+
 def test_the_users_members_of_the_transfer_config_join_ours(vllm):
     config = vllm[3]["kv_transfer_config"]
     expected = "NixlConnector", "kv_consumer", "recompute", "engine_id='7'", "kv_buffer_device='cpu'"

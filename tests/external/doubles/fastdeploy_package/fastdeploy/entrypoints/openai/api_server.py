@@ -2,7 +2,8 @@
 
 It exits with 0 when it fails, starts a worker in a session of its own, leaves shared memory behind,
 answers 500 to a client's mistake, and hangs when a member of its group or its partner in a pair is gone. It
-counts a prompt's tokens on arrival, and checks no request against its runner.
+counts a prompt's tokens on arrival, and checks no request against its runner. Over ipc, a prefill server
+sends KV to the decode server that it first met on a device, even if that has ended.
 """
 
 import argparse
@@ -88,10 +89,15 @@ def handles_name(device):
 
 
 def open_handles(device):
-    """A prefill server maps a decode server's file at its first transfer there, and never unmaps it."""
-    if device not in handles:
+    """A prefill server reads a decode server's file at its first transfer there, and keeps the pointers."""
+    if device not in pointers:
         with open(f"/dev/shm/{handles_name(device)}", "r+b") as file:
             handles[device] = mmap.mmap(file.fileno(), 16)
+        pointers[device] = int(handles[device].read())
+    return pointers[device]
+
+
+pointers = {}  # by device: the pid of the decode server whose memory gets the KV
 
 
 class MetricsHandler(toy.Handler):
@@ -169,23 +175,28 @@ class Handler(MetricsHandler):
                 return self.refuse("disaggregate_info is missing or wrong", "internal_error")
             assert info[f"{role}_connector_port"] == str(args.pd_comm_port[own])
             count = 1 if role == "prefill" else count
+            target = "rdma"
             if role == "prefill" and info["transfer_protocol"] == "ipc":
                 try:
-                    open_handles(info["decode_device_ids"][0])
+                    target = open_handles(info["decode_device_ids"][0])
                 except FileNotFoundError:
                     return self.refuse("Failed to open shared memory slab", "internal_error")
 
-        cache = (
-            f"{body.get('request_id')} {zlib.crc32(str(prompt).encode())}"  # of use only for the same prompt
-        )
+        # It is of use only for the same prompt.
+        cache = f"{body.get('request_id')} {zlib.crc32(str(prompt).encode())}"
 
-        def may_step():
-            return group_is_whole() and (role != "decode" or cache in toy.arrived)
+        def targets():
+            return {word.split()[-1] for word in list(toy.arrived) if word.startswith(f"{cache} ")}
 
         def pieces():
-            for piece in self.tokens(prompt, count, may_step):
+            context = prompt
+            if role == "decode":
+                next(self.tokens([], 1, targets))
+                if not targets() & {"rdma", str(os.getpid())}:  # the KV went to a dead server's memory
+                    context = prompt[:-1]
+            for piece in self.tokens(context, count, group_is_whole):
                 if role == "prefill":
-                    toy.tell(info["decode_connector_port"], cache)
+                    toy.tell(info["decode_connector_port"], f"{cache} {target}")
                 yield piece
 
         envelope = {"id": f"cmpl-{body.get('request_id') or uuid.uuid4()}", "model": served}
@@ -240,6 +251,8 @@ signal_memory = toy.share_memory(f"worker_ready_signal.{mark}")
 intake = socket.socket(socket.AF_UNIX)
 intake.bind(f"/dev/shm/{mark}.socket")
 handles = {devices[own * tp]: toy.share_memory(handles_name(devices[own * tp]))} if role == "decode" else {}
+for handle in handles.values():
+    handle.write(b"%16d" % os.getpid())
 if own == 0:
     subprocess.Popen(["sh", "-c", "sleep 600 & sleep 600"], start_new_session=True)
 while own == 0 and not group_is_whole():  # the others answer sooner
