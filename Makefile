@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-all test-schedules test-vllm test-fastdeploy test-gpu lint bench install
+.PHONY: run test test-slow test-all test-schedules test-vllm test-fastdeploy test-agents test-gpu lint bench install
 
 run: install
 	@exec $(BIN)/python launch.py $(ARGS)
@@ -36,6 +36,12 @@ build/vllm/installed: tests/external/real/vllm_on_cpu/install.py
 	$(PYTHON) -m venv build/vllm
 	build/vllm/bin/python $<
 	touch $@
+
+# The real coding agents, in a network namespace that has only loopback. It needs npm, root and llama-server.
+AGENTS := @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4 opencode-ai@1.19.5
+test-agents: .venv/installed-dev
+	npm install --prefix build/agents --save-exact --no-package-lock --no-audit --no-fund $(AGENTS)
+	$(BIN)/python -m pytest tests/agents/real_agents.py $(ARGS)
 
 # It installs nothing, so it needs no network. Without a .venv, PYTHON must have our dependencies but for Paddle.
 TORCH_PYTHON ?= $(PYTHON)
