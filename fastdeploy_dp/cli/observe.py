@@ -59,18 +59,13 @@ class StatusSnapshot:
     def ranks(self, earlier: "StatusSnapshot | None" = None) -> list[dict[str, Any]]:
         """One dict per rank, with None for unknown values. Rates are measured since `earlier`."""
         names = {model.key: model.names[0] for model in self.description.membership.served}
-        rows = self.description.cluster_numbers
         return [
             {name: getattr(member, name) for name in _PLAIN_FIELDS}
             | {"model": names.get(member.model), "version": member.code_version, "paused": member.is_paused}
-            | {
-                "health": None
-                if self.totals is None
-                else health_of(self.totals[rows.get(member.rank, member.rank)])
-            }
+            | {"health": None if self.totals is None else health_of(self.totals[member.rank])}
             | {"experts": len(member.experts.ids) if member.experts else None}
             | self._load(member)
-            | self._tokens(rows.get(member.rank, member.rank), earlier)
+            | self._tokens(member.rank, earlier)
             for member in self.description.membership.members
         ]
 

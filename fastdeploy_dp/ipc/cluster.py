@@ -119,7 +119,7 @@ class GroupReport(Struct, frozen=True):
     part: GroupPart | None
 
 
-class Usage(Struct, frozen=True):
+class ApiUsage(Struct, frozen=True):
     """What some API servers still need. It tells a launcher when a drain is complete."""
 
     version: int  # of the receiver's membership that they all act on, or -1
@@ -153,7 +153,7 @@ class WorkerReport(Struct, frozen=True, tag=True):
     is_upgrading: bool = False  # if so, it may be silent for a while
     view_id: str = ""  # of the ClusterView that it has
     # The rest is set only with --serve-api.
-    usage: Usage | None = None  # of its own API servers
+    usage: ApiUsage | None = None  # of its own API servers
     store_address: str | None = None
 
     @property
@@ -163,7 +163,7 @@ class WorkerReport(Struct, frozen=True, tag=True):
 
 class HeadReply(Struct, frozen=True, tag=True):
     rollout: RolloutSpec | None = None
-    usage: Usage | None = None  # of the API servers of all other nodes. None until the worker is admitted
+    usage: ApiUsage | None = None  # of the API servers of all other nodes. None until the worker is admitted
     numbers: Numbers = {}
     groups: dict[int, GroupSpec] = {}  # those that the head's commands have edited
     may_stop: list[int] = []  # the groups whose turn it is

@@ -94,7 +94,7 @@ class Failed(msgspec.Struct, frozen=True, tag=True):
         """The first line. The end of a log may follow it."""
         return self.message.partition("\n")[0]
 
-    def framed(self, before: str = "", after: str = "") -> "Failed":
+    def reworded(self, before: str = "", after: str = "") -> "Failed":
         """The same failure with more words around its summary."""
         rest = self.message.removeprefix(self.summary)
         return Failed(f"{before}{self.summary}{after}{rest}", self.exit_code)
@@ -321,7 +321,6 @@ class Description(msgspec.Struct, frozen=True, tag=True):
     loads: dict[int, Load]  # of this launcher's own ranks, by number
     rank_ports: list[int] = []
     fingerprint: str | None = None  # of the API's certificate; None without TLS
-    cluster_numbers: dict[int, int] = {}
     is_worker: bool = False  # if so, the membership has only its own ranks
 
 

@@ -5,9 +5,10 @@ The launcher holds the listening socket, so a client that connects during a rest
 
 from fastdeploy_dp.ipc.control import Done, Failed
 from fastdeploy_dp.launcher.context import Context
-from fastdeploy_dp.launcher.events import ControllerStarted, HandOver, StartApiServer, StopProcess
+from fastdeploy_dp.launcher.events import ControllerStarted, StartApiServer
 from fastdeploy_dp.launcher.groups import backoff, failures_after
-from fastdeploy_dp.launcher.state import ApiServer, ApiSwap, Process, ProcessKey
+from fastdeploy_dp.launcher.parent_link import STOP_GRACE, ProcessKey, Stop, SwitchVersion
+from fastdeploy_dp.launcher.state import ApiServer, ApiSwap, Process
 
 # Replacing a rank loses nothing, but replacing an API server cuts its connections. So a short --stall-timeout
 # must not take one that is only short of CPU time for frozen.
@@ -30,7 +31,7 @@ def _start(c: Context, index: int, row: int) -> None:
     c.do(StartApiServer(index, row))
 
 
-def _trouble(c: Context, process: Process) -> str | None:
+def _failure_of(c: Context, process: Process) -> str | None:
     cfg = c.state.cfg
     limit = max(cfg.stall_timeout, MIN_STALL_TIMEOUT) if process.gateway_heartbeat else cfg.startup_timeout
     return process.exit or (
@@ -41,9 +42,9 @@ def _trouble(c: Context, process: Process) -> str | None:
 def _watch(c: Context, index: int, server: ApiServer) -> None:
     process = c.state.api_processes[server.row]
     if c.state.is_stopping:
-        c.do(StopProcess(ProcessKey("api", server.row), gracefully=True))
+        c.do(Stop(ProcessKey("api", server.row)))
         c.update(server, phase="stopping")
-    elif trouble := _trouble(c, process):
+    elif trouble := _failure_of(c, process):
         failures = failures_after(
             server.consecutive_failures,
             uptime=c.now - process.started_at if process.gateway_heartbeat else None,
@@ -51,7 +52,7 @@ def _watch(c: Context, index: int, server: ApiServer) -> None:
             killed=process.killed,
         )
         c.log(f"API server {index} {trouble}")
-        c.do(StopProcess(ProcessKey("api", server.row), gracefully=False))
+        c.do(Stop(ProcessKey("api", server.row), grace=0))
         c.update(server, phase="stopping", consecutive_failures=failures)
 
 
@@ -73,10 +74,10 @@ def _finish_stopping(c: Context, index: int, server: ApiServer) -> None:
 def record_declined_upgrade(c: Context, failure: Failed | None) -> None:
     assert c.state.upgrade
     outcome = failure or Done(f"nothing has changed: {c.state.version} is installed, and already runs")
-    c.update(c.state.upgrade, is_handing_over=False, outcome=outcome)
+    c.update(c.state.upgrade, is_switching=False, outcome=outcome)
 
 
-def record_hand_over(c: Context, event: ControllerStarted) -> None:
+def record_new_controller(c: Context, event: ControllerStarted) -> None:
     upgrade = c.state.upgrade
     if not upgrade or upgrade.outcome:
         return
@@ -86,7 +87,7 @@ def record_hand_over(c: Context, event: ControllerStarted) -> None:
             f"{event.version} has resumed, because the installed version could not take over: {problem}"
         )
         c.update(upgrade, failure=failure)
-    c.update(upgrade, is_handing_over=False)
+    c.update(upgrade, is_switching=False)
 
 
 def replace_outdated(c: Context) -> None:
@@ -94,7 +95,7 @@ def replace_outdated(c: Context) -> None:
     state, upgrade = c.state, c.state.upgrade
     if state.api_swap:
         _advance_swap(c, state.api_swap)
-    elif not upgrade or upgrade.outcome or upgrade.is_handing_over or state.is_stopping:
+    elif not upgrade or upgrade.outcome or upgrade.is_switching or state.is_stopping:
         return
     elif outdated := _outdated(c):
         used = {server.row for server in state.api_servers.values()}
@@ -116,7 +117,7 @@ def _advance_swap(c: Context, swap: ApiSwap) -> None:
     """Once the new server accepts connections, the old one accepts no more. It exits when it has none."""
     state = c.state
     process, server = state.api_processes[swap.row], state.api_servers[swap.index]
-    trouble = _trouble(c, process)
+    trouble = _failure_of(c, process)
     new, old = process.gateway_heartbeat, state.api_processes[server.row].gateway_heartbeat
     if swap.phase == "starting" and new and old and old.has_all_models and not new.has_all_models:
         trouble = "cannot read a model's files"
@@ -128,7 +129,7 @@ def _advance_swap(c: Context, swap: ApiSwap) -> None:
                 _give_up(c, Failed(f"{swap.failure}\n{process.log_tail}"))
     elif trouble or is_overdue or state.is_stopping:
         failure = f"the new API server {swap.index} {trouble}" if swap.phase == "starting" else None
-        c.do(StopProcess(ProcessKey("api", swap.row), gracefully=not trouble))
+        c.do(Stop(ProcessKey("api", swap.row), 0 if trouble else STOP_GRACE))
         c.update(swap, phase="stopping", failure=failure)
     elif swap.phase == "starting" and process.gateway_heartbeat and server.phase == "running":
         new_row = swap.row
@@ -142,6 +143,6 @@ def _give_up(c: Context, failure: Failed) -> None:
     if upgrade.failure:  # not even the earlier version starts
         c.update(upgrade, outcome=upgrade.failure)
     else:
-        failure = failure.framed(after="; the earlier version has taken over again")
-        c.update(upgrade, failure=failure, is_handing_over=True)
-        c.do(HandOver(back=True))
+        failure = failure.reworded(after="; the earlier version has taken over again")
+        c.update(upgrade, failure=failure, is_switching=True)
+        c.do(SwitchVersion(back=True))

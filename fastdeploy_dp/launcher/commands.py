@@ -24,10 +24,9 @@ from fastdeploy_dp.ipc.cluster import Changes, GroupReport, GroupSpec
 from fastdeploy_dp.ipc.control import Done, Failed, Member
 from fastdeploy_dp.launcher import lifecycle, rollout
 from fastdeploy_dp.launcher.changes import describe_engine_flags, read_engine_flags
-from fastdeploy_dp.launcher.context import Context, Waiting, all_of
-from fastdeploy_dp.launcher.events import Answer, CommandReceived, HandOver, SettingsFiles
-from fastdeploy_dp.launcher.fleet import Fleet
-from fastdeploy_dp.launcher.group_barrier import nodes_of
+from fastdeploy_dp.launcher.context import Context, Fleet, Waiting
+from fastdeploy_dp.launcher.events import Answer, CommandReceived, SettingsFiles, TryInstalledVersion
+from fastdeploy_dp.launcher.group_barrier import Barrier
 from fastdeploy_dp.launcher.models import check_scale, scale
 from fastdeploy_dp.launcher.reload import Reload
 from fastdeploy_dp.launcher.state import Model, Upgrade
@@ -134,7 +133,7 @@ class _Command:
         if self._has_unread_changes():
             self._say("the config file has changes that this does not apply; run `reload` for those")
         rollouts = [rollout.roll(c, model, self._id, changes, force=command.force) for model in models]
-        return all_of(rollouts, self._say)
+        return _all_of(rollouts, self._say)
 
     def _read_changes(self, model: Model, command: control.RollingRestart) -> Changes:
         settings = dict(command.settings)
@@ -171,7 +170,7 @@ class _Command:
             self._say(line)
         if command.dry_run:
             return Done(reload.summary())
-        outcome = yield from all_of(reload.apply(self._id), self._say, "reloaded")
+        outcome = yield from _all_of(reload.apply(self._id), self._say, "reloaded")
         return outcome if reload.changes else Done(reload.summary())
 
     def _upgrade(self, command: control.Upgrade) -> Waiting:
@@ -179,7 +178,7 @@ class _Command:
         state = self._c.state
         if not state.upgrade or (state.upgrade.outcome and not command.only_wait):
             self._c.update(state, upgrade=Upgrade(state.version))
-            self._c.do(HandOver(back=False))
+            self._c.do(TryInstalledVersion())
         upgrade = state.upgrade
         assert upgrade
         while not upgrade.outcome:
@@ -330,13 +329,29 @@ def _outcome_for_group(
     if failures := [(part.start_failure, part.node) for part in parts if part.start_failure]:
         # In a group that spans nodes, the node with a log to show is the one at fault.
         failure, node = max(failures, key=lambda pair: pair[0].message != pair[0].summary)
-        return failure.framed(fleet.state.prefix_for(node), "; the launcher keeps trying")
-    if own := next(filter(None, (part.part for part in parts)), None):
-        present = {each.node_rank for each in (own, *fleet.other_parts) if each.group == own.group}
-        if (
-            absent := set(nodes_of(own.group, fleet.state.node.layout))
-            - present
-            - {fleet.state.node.layout.node_rank}
-        ):
-            return Failed(f"{label} cannot start without node {min(absent)}, which is out of reach")
+        return failure.reworded(fleet.state.prefix_for(node), "; the launcher keeps trying")
+    own = next(filter(None, (part.part for part in parts)), None)
+    absent = Barrier.of(own, fleet.other_parts, fleet.state.node.layout).missing_node if own else None
+    if absent is not None:
+        return Failed(f"{label} cannot start without node {absent}, which is out of reach")
     return None
+
+
+def _all_of(waiting: list[Waiting], say: Callable[[str], None], success: str | None = None) -> Waiting:
+    """Waits for all. The outcome is the first failure, or else `success`, or else the last outcome."""
+    outcomes: list[Done | Failed] = []
+    while waiting:
+        for each in list(waiting):
+            try:
+                next(each)
+            except StopIteration as end:
+                waiting.remove(each)
+                outcomes.append(end.value)
+        if waiting:
+            yield
+    outcomes += [Done(success)] if success else []
+    result = next((outcome for outcome in outcomes if isinstance(outcome, Failed)), outcomes[-1])
+    for outcome in outcomes[: -1 if success else None]:
+        if outcome is not result:
+            say(outcome.summary if isinstance(outcome, Failed) else outcome.text)
+    return result

@@ -19,7 +19,7 @@ from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.messages import EngineAnswer, EngineCall, Load, ToRank, decode_from_rank, encode
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.sockets import ZmqContext
-from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.context import Fleet
 from fastdeploy_dp.launcher.state import Resources
 
 COMMAND_TIMEOUT = 10.0
@@ -80,7 +80,7 @@ def describe(fleet: Fleet, resources: Resources, pid: int) -> control.Descriptio
     return control.Description(
         protocol=PROTOCOL_VERSION,
         pid=pid,
-        host=resources.host,
+        host=state.node.api_host,
         ports=list(dict.fromkeys(state.node.api_ports)),
         rank_ports=list(resources.by_rank.values()),
         log_dir=str(state.cfg.log_dir),

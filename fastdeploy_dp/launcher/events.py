@@ -1,4 +1,4 @@
-"""What goes into `step` and what comes out: the events that happen to a launcher, and its effects."""
+"""What goes into `step` and what comes out, besides the notices and orders in parent_link.py."""
 
 from msgspec import Struct
 
@@ -7,65 +7,37 @@ from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
+from fastdeploy_dp.launcher import parent_link as link
 from fastdeploy_dp.launcher.release import Build, Release, Resize
-from fastdeploy_dp.launcher.state import ProcessKey
 
 
-class Event(Struct, frozen=True):
-    pass
-
-
-class Tick(Event, frozen=True):
+class Tick(Struct, frozen=True):
     """Runs the rules. Other events are only recorded, so that a burst of them is decided on together."""
 
     unix_time: float
 
 
-class ProcessEvent(Event, frozen=True):
-    key: ProcessKey
-
-
-class ProcessSpawned(ProcessEvent, frozen=True):
-    pid: int
-
-
-class ProcessSent(ProcessEvent, frozen=True):
+class ProcessSent(Struct, frozen=True):
+    key: link.ProcessKey
     message: control.FromChild
 
 
-class RankSignalled(ProcessEvent, frozen=True):
+class RankSignalled(Struct, frozen=True):
     """It has set its slot in the readiness array."""
 
-
-class ProcessExited(ProcessEvent, frozen=True):
-    how: str
-    killed: bool
+    key: link.ProcessKey
 
 
-class ProcessGone(ProcessEvent, frozen=True):
-    """All its descendants have ended too."""
-
-    log_tail: str
-
-
-class ProcessUnkillable(ProcessEvent, frozen=True):
-    pass
-
-
-class BuildProgressed(Event, frozen=True):
+class BuildProgressed(Struct, frozen=True):
     model: int
     release_id: str
     text: str
 
 
-class BuildEnded(Event, frozen=True):
+class BuildEnded(Struct, frozen=True):
     model: int
     release_id: str
     result: Release | control.Failed
-
-
-class StopSignalled(Event, frozen=True):
-    signal: int
 
 
 class SettingsFiles(Struct, frozen=True):
@@ -75,94 +47,91 @@ class SettingsFiles(Struct, frozen=True):
     credentials: Credentials
 
 
-class CommandReceived(Event, frozen=True):
+class CommandReceived(Struct, frozen=True):
     command_id: str
     command: control.Command
     files: SettingsFiles | control.Failed | None = None  # for a command that needs them
 
 
-class ControllerStarted(Event, frozen=True):
+class ControllerStarted(Struct, frozen=True):
     pid: int
     version: str  # of this package
     problem: str | None = None  # why the installed version has been given up
 
 
-class UpgradeDeclined(Event, frozen=True):
+class UpgradeDeclined(Struct, frozen=True):
     """The installed version has not been tried."""
 
     failure: control.Failed | None  # None if it is the one that runs
 
 
-class WorkerReported(Event, frozen=True):
+class WorkerReported(Struct, frozen=True):
     report: WorkerReport
 
 
-class AddressProbed(Event, frozen=True):
+class AddressProbed(Struct, frozen=True):
     worker: str
     address: str
     reachable: bool
 
 
-class HeadReplied(Event, frozen=True):
+class HeadReplied(Struct, frozen=True):
     reply: HeadReply | control.Failed
 
 
-class Effect(Struct, frozen=True):
-    """Nobody waits for one. What comes of it returns as an event."""
+ProcessEvent = ProcessSent | RankSignalled | link.Spawned | link.Exited | link.Gone | link.Unkillable
+ClusterEvent = WorkerReported | AddressProbed | HeadReplied
+OperatorEvent = CommandReceived | link.Signalled | ControllerStarted | UpgradeDeclined
+Event = Tick | ProcessEvent | BuildProgressed | BuildEnded | ClusterEvent | OperatorEvent
 
 
-class Log(Effect, frozen=True):
-    text: str
+# Nobody waits for an effect. What comes of it returns as an event.
 
 
-class Answer(Effect, frozen=True):
+class Answer(Struct, frozen=True):
     command_id: str
     reply: control.Progress | control.Done | control.Failed
 
 
-class Publish(Effect, frozen=True):
+class Publish(Struct, frozen=True):
     membership: control.Membership
 
 
-class AnnounceServing(Effect, frozen=True):
-    pass
-
-
-class StartRanks(Effect, frozen=True):
+class StartRanks(Struct, frozen=True):
     plans: tuple[RankPlan, ...]
     release: Release
     incarnations: list[int]
 
 
-class StartApiServer(Effect, frozen=True):
+class StartApiServer(Struct, frozen=True):
     index: int
     row: int
 
 
-class StopProcess(Effect, frozen=True):
-    key: ProcessKey
-    gracefully: bool
-
-
-class SignalProcess(Effect, frozen=True):
-    key: ProcessKey
-    signal: int
-
-
-class BuildRelease(Effect, frozen=True):
+class BuildRelease(Struct, frozen=True):
     model: int
     release_id: str
     work: Build | Resize
 
 
-class ProbeAddress(Effect, frozen=True):
+class ProbeAddress(Struct, frozen=True):
     """Tests whether the head can connect to one of a worker's ranks."""
 
     worker: str
     address: str
 
 
-class HandOver(Effect, frozen=True):
-    """Has the installed version of this package take over from the running one, or goes back again."""
+class TryInstalledVersion(Struct, frozen=True):
+    """Has the installed version of this package take over, if it passes its check."""
 
-    back: bool
+
+Effect = (
+    Answer
+    | Publish
+    | StartRanks
+    | StartApiServer
+    | BuildRelease
+    | ProbeAddress
+    | TryInstalledVersion
+    | link.Order
+)

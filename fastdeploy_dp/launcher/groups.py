@@ -10,9 +10,10 @@ from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.ipc.cluster import GroupPart, GroupPhase
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Failed, can_answer
 from fastdeploy_dp.launcher.context import Context
-from fastdeploy_dp.launcher.events import SignalProcess, StartRanks, StopProcess
+from fastdeploy_dp.launcher.events import StartRanks
 from fastdeploy_dp.launcher.group_barrier import Barrier
-from fastdeploy_dp.launcher.state import NEXT_PHASES, Crash, Group, Process, ProcessKey
+from fastdeploy_dp.launcher.parent_link import ProcessKey, Signal, Stop
+from fastdeploy_dp.launcher.state import NEXT_PHASES, Crash, Group, Process
 from fastdeploy_dp.launcher.turns import name_ranks
 from fastdeploy_dp.procs.logs import log_path
 
@@ -39,12 +40,12 @@ def backoff(failures: int) -> float:
 def watch(c: Context) -> None:
     """Follows what the processes do by themselves: they load, crash, freeze and end."""
     for group in c.state.groups.values():
-        _GroupRules(c, group).watch()
+        _GroupReconciler(c, group).watch()
 
 
 def converge(c: Context) -> None:
     """Starts the groups that should run, and drains those whose turn it is."""
-    groups = [_GroupRules(c, group) for group in c.state.groups.values()]
+    groups = [_GroupReconciler(c, group) for group in c.state.groups.values()]
     loading = sum(group.uses_start_slot for group in groups)
     for group in () if c.state.is_stopping else groups:
         if group.converge(may_load=loading < (c.state.cfg.start_concurrency or MAX_RANKS)):
@@ -63,7 +64,7 @@ def time_missing_cover(c: Context) -> None:
     c.update(state, stuck=state.head_reply.stuck if state.head_reply else stuck)
 
 
-class _GroupRules:
+class _GroupReconciler:
     """Each public method takes one group at most one step further."""
 
     def __init__(self, c: Context, group: Group) -> None:
@@ -204,7 +205,7 @@ class _GroupRules:
             if incarnation == self._c.state.slots[plan.local_rank].incarnation and how != process.fault:
                 self._c.update(process, fault=how)
                 number = signal.SIGKILL if how == "kill" else signal.SIGSTOP
-                self._c.do(SignalProcess(ProcessKey("rank", plan.local_rank), number))
+                self._c.do(Signal(ProcessKey("rank", plan.local_rank), number))
 
     # What we do to it.
 
@@ -221,13 +222,13 @@ class _GroupRules:
         elif has_turn and group.phase == "ready":
             c.report(f"draining {self._label}")
             self._enter("draining", deadline=None)
-        elif has_turn and group.phase != "stopping" and self._strands_no_answer():
+        elif has_turn and group.phase != "stopping" and self._cuts_no_answer():
             self._stop(has_drained=True)
         return False
 
     def _drain(self) -> None:
         c, group = self._c, self._group
-        if not self._strands_no_answer():
+        if not self._cuts_no_answer():
             return
         if group.deadline is None:
             # Some of an external engine's requests cannot move, so they get longer. The API servers
@@ -242,7 +243,7 @@ class _GroupRules:
         pending = c.state.pending(group)
         if group.spec.disabled and pending != "remove":
             self._adopt_spec()
-        elif pending and (group.has_drained or group.spec.disabled or self._strands_no_answer()):
+        elif pending and (group.has_drained or group.spec.disabled or self._cuts_no_answer()):
             if pending == "remove":
                 self._forget()
             else:
@@ -315,7 +316,7 @@ class _GroupRules:
         for plan, process in self._processes():
             if not process.gone:
                 process.unkillable = False  # until this attempt shows otherwise
-                self._c.do(StopProcess(ProcessKey("rank", plan.local_rank), gracefully=True))
+                self._c.do(Stop(ProcessKey("rank", plan.local_rank)))
 
     def _enter(self, phase: GroupPhase, **changes: Any) -> None:
         if phase not in NEXT_PHASES[self._group.phase]:
@@ -329,7 +330,7 @@ class _GroupRules:
         """A rank that has loaded its experts gives up its slot, since it may need the next one's."""
         return self._group.phase == "loading" and not any(p.expert_endpoint for _, p in self._processes())
 
-    def _strands_no_answer(self) -> bool:
+    def _cuts_no_answer(self) -> bool:
         """An answer cannot move to another model, so a model's last group stays until its answers end.
 
         They will end: no new one begins, each has a token limit, and a frozen rank is replaced. Those of a

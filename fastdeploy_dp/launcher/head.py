@@ -9,18 +9,17 @@ from fastdeploy_dp.config.plan import free_numbers
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.ipc.cluster import (
     SILENCE_LIMIT,
+    ApiUsage,
     ClusterView,
     GroupReport,
     HeadReply,
     NodeLayout,
-    Usage,
     WorkerReport,
 )
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.launcher import rollout
-from fastdeploy_dp.launcher.context import Context
+from fastdeploy_dp.launcher.context import Context, Fleet
 from fastdeploy_dp.launcher.events import AddressProbed, ProbeAddress
-from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.membership import members_on, model_folders, unreachable_error
 from fastdeploy_dp.launcher.models import numbers_in_use
 from fastdeploy_dp.launcher.state import AddressProbe, State, WorkerNode
@@ -31,14 +30,14 @@ from fastdeploy_dp.launcher.turns import name_ranks
 REPORTS_THAT_PROVE_LIFE = 5
 PROBE_INTERVAL = 1.0
 UPGRADE_SILENCE_LIMIT = 90.0  # a worker's ranks go on serving while another version takes over from it
-_REMEMBERED_NOTICES = 256
+_REMEMBERED_EXCLUSIONS = 256
 
 
 def watch_workers(c: Context) -> None:
     for name, worker in list(c.state.workers.items()):
         limit = UPGRADE_SILENCE_LIMIT if worker.report.is_upgrading else SILENCE_LIMIT
         if c.now - worker.last_heard > limit:
-            _keep_out(c, worker.report, "has gone silent")
+            _exclude(c, worker.report, "has gone silent")
             continue
         for address, probe in worker.probes.items():
             if probe.result != "reachable" and c.now >= probe.due_at:
@@ -49,19 +48,19 @@ def watch_workers(c: Context) -> None:
 
 def record_report(c: Context, report: WorkerReport) -> None:
     state = c.state
-    if rival := _rival_of(state, report):
-        rival.rivals.setdefault(report.name, rival.reports)
+    if holder := _holder_of_ranks(state, report):
+        holder.claimants.setdefault(report.name, holder.reports)
     if report.leaving is not None:
-        _keep_out(c, report, f"has left: {report.leaving}" if report.leaving else "has left")
+        _exclude(c, report, f"has left: {report.leaving}" if report.leaving else "has left")
     elif refusal := _refusal(c.fleet, report):
-        _keep_out(c, report, f"was refused: {refusal}")
-    elif rival:
+        _exclude(c, report, f"was refused: {refusal}")
+    elif holder:
         return
     elif report.membership.members and state.model.committed and _has_our_model(state, report):
         c.update(state, pool_versions=state.pool_versions or tuple(report.membership.models))
         _accept(c, state.workers.get(report.name) or _admit(c, report), report)
     else:
-        _keep_out(c, report, "waits for the model to be fetched")
+        _exclude(c, report, "waits for the model to be fetched")
         for number in report.layout.numbers or ():
             state.remote_ranks[number].last_heard = c.now
 
@@ -69,12 +68,12 @@ def record_report(c: Context, report: WorkerReport) -> None:
 def _admit(c: Context, report: WorkerReport) -> WorkerNode:
     c.log(f"{report.label} joins with {len(report.membership.members)} ranks")
     for rank in (c.state.remote_ranks[number] for number in report.layout.numbers or ()):
-        if rank.stand_in and rank.last_worker not in (None, report.name):
+        if rank.placeholder and rank.last_worker not in (None, report.name):
             rank.restarts, rank.prefill_tokens = (
-                rank.stand_in.restarts + 1,
-                rank.stand_in.earlier_prefill_tokens,
+                rank.placeholder.restarts + 1,
+                rank.placeholder.earlier_prefill_tokens,
             )
-        rank.stand_in, rank.last_worker = None, report.name
+        rank.placeholder, rank.last_worker = None, report.name
     return c.state.workers.setdefault(report.name, WorkerNode(report, c.now))
 
 
@@ -131,19 +130,20 @@ def _progress(worker: WorkerNode, earlier: list[GroupReport]) -> Iterator[str]:
             yield f"starting {label}"
 
 
-def _keep_out(c: Context, report: WorkerReport, reason: str) -> None:
+def _exclude(c: Context, report: WorkerReport, reason: str) -> None:
     """Removes it if it has joined, and notes why its ranks are missing."""
     state, worker = c.state, c.state.workers.pop(report.name, None)
     for member in members_on(state, worker) if worker and report.layout.numbers else ():
         down = replace(member, state="restarting", pid=None, announcement=None, id=None, phase=None)
-        c.update(state.remote_ranks[member.rank], stand_in=down, last_heard=c.now)
+        c.update(state.remote_ranks[member.rank], placeholder=down, last_heard=c.now)
     for rank in filter(None, map(state.remote_ranks.get, report.layout.numbers or ())):
-        if rank.stand_in:
+        if rank.placeholder:
             c.update(
-                rank, stand_in=replace(rank.stand_in, last_error=f"is on {report.label}, which {reason}")
+                rank,
+                placeholder=replace(rank.placeholder, last_error=f"is on {report.label}, which {reason}"),
             )
-    if worker or (report.name, reason) not in state.notices:  # reports repeat
-        state.notices = [*state.notices[-_REMEMBERED_NOTICES:], (report.name, reason)]
+    if worker or (report.name, reason) not in state.logged_exclusions:  # reports repeat
+        state.logged_exclusions = [*state.logged_exclusions[-_REMEMBERED_EXCLUSIONS:], (report.name, reason)]
         c.log(f"{report.label} {reason}")
         c.changed()
     # If one of its groups was loading a new release, that release may be what has taken the node down.
@@ -152,7 +152,7 @@ def _keep_out(c: Context, report: WorkerReport, reason: str) -> None:
         rollout.roll_back(c, state.model, Failed(f"{report.label} {reason} while its ranks restarted"))
 
 
-def _rival_of(state: State, report: WorkerReport) -> WorkerNode | None:
+def _holder_of_ranks(state: State, report: WorkerReport) -> WorkerNode | None:
     """The worker that still holds the ranks which this new launcher claims."""
     wanted = set(report.layout.numbers or ())
     holders = (each for each in state.workers.values() if wanted & set(each.report.layout.numbers or ()))
@@ -176,14 +176,14 @@ def _refusal(fleet: Fleet, report: WorkerReport) -> str | None:
         and len(fleet.members) + len(report.membership.members) > MAX_RANKS
     ):
         return f"a deployment holds at most {MAX_RANKS} ranks, and has {len(fleet.members)}; lower --dp"
-    rival = _rival_of(state, report)
+    holder = _holder_of_ranks(state, report)
     if (
-        rival
-        and rival.report.membership.stage != "draining"
-        and rival.reports - rival.rivals.get(report.name, rival.reports) >= REPORTS_THAT_PROVE_LIFE
+        holder
+        and holder.report.membership.stage != "draining"
+        and holder.reports - holder.claimants.get(report.name, holder.reports) >= REPORTS_THAT_PROVE_LIFE
     ):
         return (
-            f"launcher {rival.report.name} already runs rank {rival.members[0].rank}; "
+            f"launcher {holder.report.name} already runs rank {holder.members[0].rank}; "
             "give each node its own --node-rank"
         )
     model, theirs = state.model, report.membership.models
@@ -250,11 +250,11 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
     )
 
 
-def _usage_for(fleet: Fleet, worker: WorkerNode) -> Usage:
+def _usage_for(fleet: Fleet, worker: WorkerNode) -> ApiUsage:
     """What the API servers of all nodes still need of this worker's ranks."""
     name = worker.report.name
     busy = [m.id for m in fleet.members if m.id and m.node == name and m.group in fleet.busy_groups]
-    return Usage(
+    return ApiUsage(
         worker.report.membership.version if fleet.acknowledged and worker.is_probed else -1,
         len(fleet.busy_groups if fleet.has_last_copies(name) else busy),
         busy,

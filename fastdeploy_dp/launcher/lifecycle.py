@@ -1,15 +1,23 @@
-"""The launcher's own stages: starting, serving, draining, stopping, stopped."""
+"""The launcher's own stages: starting, serving, draining, stopping, stopped.
 
+It tells the terminal and systemd about each.
+"""
+
+import json
 import math
+import shlex
 
 from fastdeploy_dp.errors import ConfigError, StartupError, UserError, error_from
 from fastdeploy_dp.experts.placement import missing, name_experts
+from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.ipc.control import Failed, Member
-from fastdeploy_dp.launcher.context import Context
-from fastdeploy_dp.launcher.events import AnnounceServing
-from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.context import Context, Fleet
 from fastdeploy_dp.launcher.models import has_settled
+from fastdeploy_dp.launcher.parent_link import NotifySystemd, Print
 from fastdeploy_dp.launcher.state import Model, State
+
+PROGRESS_INTERVAL = 5.0
+MAX_RANKS_LISTED = 8
 
 
 def stop(c: Context, *, now: bool, forget_spec: bool) -> None:
@@ -41,11 +49,10 @@ def _start(c: Context) -> None:
     models = c.state.models.values()
     if all(model.fetch_failure for model in models):
         c.enter("stopping", c.state.model.fetch_failure)
-    elif (
-        any(model.committed for model in models)
-        and _has_quorum(c.fleet, c.now)
-        and _can_take_requests(c.fleet)
-    ):
+        return
+    has_quorum = any(model.committed for model in models) and _has_quorum(c.fleet, c.now)
+    _report_progress(c)
+    if has_quorum and _can_take_requests(c.fleet):
         for model in models:
             _name_after_attached_servers(c, model)
         c.enter("serving")
@@ -77,10 +84,11 @@ def _serve(c: Context) -> None:
     state = c.state
     if state.stop:
         c.log(f"draining for up to {state.cfg.drain_timeout:g} s; signal again to stop now")
+        c.do(NotifySystemd(["STOPPING=1", _extend_timeout(state.cfg.drain_timeout + 30)]))
         c.enter("draining")
     elif not state.has_announced and c.fleet.acknowledged:
         c.update(state, has_announced=True)
-        c.do(AnnounceServing())
+        _announce_serving(c)
     # A rollout gets its chance first, since it or its rollback may bring ranks back.
     elif not (state.workers or any(model.rollout.is_under_way for model in state.models.values())):
         failures = [group.start_failure if group.has_failed else None for group in state.groups.values()]
@@ -127,7 +135,7 @@ def _has_quorum(fleet: Fleet, now: float) -> bool:
 def _overdue_ranks(state: State, now: float) -> list[Member]:
     """Those whose node has not come."""
     late = (rank for rank in state.remote_ranks.values() if now - rank.last_heard > state.cfg.startup_timeout)
-    return [rank.stand_in for rank in late if rank.stand_in]
+    return [rank.placeholder for rank in late if rank.placeholder]
 
 
 def _check_experts_can_come(fleet: Fleet, now: float) -> None:
@@ -165,3 +173,41 @@ def _is_drained(fleet: Fleet) -> bool:
 def _nothing_runs(state: State) -> bool:
     phases = [*(g.phase for g in state.groups.values()), *(s.phase for s in state.api_servers.values())]
     return set(phases) <= {"waiting"} and not state.api_swap
+
+
+# What the terminal and systemd are told.
+
+
+def _report_progress(c: Context) -> None:
+    """Each rank's own phases are in its log. This line has all of them together."""
+    state, members, ready = c.state, c.fleet.members, c.fleet.ready_ranks
+    if ready == state.reported_ready and c.now < state.next_progress_at:
+        return
+    state.reported_ready, state.next_progress_at = ready, c.now + PROGRESS_INTERVAL
+    c.do(NotifySystemd([_extend_timeout(6 * PROGRESS_INTERVAL)]))
+    late = [f"rank {m.rank}: {m.phase or m.last_error or m.state}" for m in members if m.state != "ready"]
+    if members:
+        c.log("; ".join([f"{ready} of {len(members)} ranks ready", *late[:MAX_RANKS_LISTED]]))
+
+
+def _announce_serving(c: Context) -> None:
+    state, ranks = c.state, c.fleet.ready_ranks
+    ready = {member.model for member in c.fleet.members if member.state == "ready"}
+    names = [model.names[0] for model in state.models.values() if model.key in ready or not ready]
+    name, tls = ", ".join(names), bool(state.credentials.pem)
+    if urls := [base_url(state.node.api_host, port, tls=tls) for port in dict.fromkeys(state.node.api_ports)]:
+        body = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+        key = ' -H "Authorization: Bearer $FD_DP_API_KEY"' if state.credentials.key_names else ""
+        banner = (
+            f"Serving {name} with {ranks} rank{'s' * (ranks != 1)} at {' '.join(urls)}\n\n"
+            f"curl --noproxy '*' {shlex.quote(urls[0] + '/v1/chat/completions')}{key} "
+            f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+        )
+    else:
+        banner = f"Serving {name} through the head at {state.cfg.head}"
+    c.do(Print(f"\n{banner}\n"))
+    c.do(NotifySystemd(["READY=1", f"STATUS=serving {name}"]))
+
+
+def _extend_timeout(seconds: float) -> str:
+    return f"EXTEND_TIMEOUT_USEC={int(seconds * 1e6)}"

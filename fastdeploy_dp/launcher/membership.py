@@ -24,7 +24,7 @@ from fastdeploy_dp.launcher.state import Group, Model, State, WorkerNode
 KEPT_EVENTS = 100
 _PUBLIC_STAGES: dict[str, Stage] = {"starting": "starting", "serving": "serving"}
 
-News = tuple[Literal["info", "error"], str]
+_Entry = tuple[Literal["info", "error"], str]
 
 
 # Ranks.
@@ -33,7 +33,7 @@ News = tuple[Literal["info", "error"], str]
 def list_members(state: State) -> list[Member]:
     members = [_own_member(state, group, plan) for group in state.groups.values() for plan in group.plans]
     members += [member for worker in state.workers.values() for member in members_on(state, worker)]
-    members += [rank.stand_in for rank in state.remote_ranks.values() if rank.stand_in]
+    members += [rank.placeholder for rank in state.remote_ranks.values() if rank.placeholder]
     members.sort(key=lambda member: member.rank)
     if not any(release.experts for model in state.models.values() for release in model.releases.values()):
         return _with_group_states(members)
@@ -231,26 +231,26 @@ def for_api_servers(state: State, membership: Membership) -> Membership:
 # The recent events in /status. They come of comparing each membership with the one before.
 
 
-def add_news(history: list[StatusEvent], old: Membership, new: Membership, unix_time: float) -> None:
+def record_events(history: list[StatusEvent], old: Membership, new: Membership, unix_time: float) -> None:
     """A worker node's reports may skip a state, so a restart is detected from the counts."""
 
-    def add(rank: int | None, news: Iterable[News]) -> None:
+    def add(rank: int | None, news: Iterable[_Entry]) -> None:
         history.extend(StatusEvent(unix_time, level, rank, text) for level, text in news)
 
     earlier = {member.rank: member for member in old.members}
     for member in new.members:
         if before := earlier.pop(member.rank, None):
-            add(member.rank, [*_later_error(history, before, member), *_rank_news(before, member)])
+            add(member.rank, [*_later_error(history, before, member), *_rank_events(before, member)])
         elif old.stage == "serving":
             add(member.rank, [("info", f"joined on {member.node_id} and is {member.state}")])
     for gone in earlier.values():
-        lost: News = "error", f"was lost with its launcher {gone.node_id}"
+        lost: _Entry = "error", f"was lost with its launcher {gone.node_id}"
         add(gone.rank, [lost if gone.state == "ready" else ("info", "left")])
-    add(None, _deployment_news(old, new))
+    add(None, _deployment_events(old, new))
     del history[:-KEPT_EVENTS]
 
 
-def _later_error(history: list[StatusEvent], old: Member, new: Member) -> Iterator[News]:
+def _later_error(history: list[StatusEvent], old: Member, new: Member) -> Iterator[_Entry]:
     """A crash is published at once. The rank's own message follows, and is added to the same event."""
     if new.crashes != old.crashes or not new.last_error or new.last_error == old.last_error:
         return
@@ -265,7 +265,7 @@ def _later_error(history: list[StatusEvent], old: Member, new: Member) -> Iterat
         yield "error", new.last_error
 
 
-def _rank_news(old: Member, new: Member) -> Iterator[News]:
+def _rank_events(old: Member, new: Member) -> Iterator[_Entry]:
     crashed = new.crashes > old.crashes
     if crashed:
         yield "error", new.last_error or "crashed"
@@ -284,7 +284,7 @@ def _rank_news(old: Member, new: Member) -> Iterator[News]:
             yield "info", "stopped as planned" if old.state == "draining" else "is restarting"
 
 
-def _deployment_news(old: Membership, new: Membership) -> Iterator[News]:
+def _deployment_events(old: Membership, new: Membership) -> Iterator[_Entry]:
     if new.stage != old.stage:
         yield "info", f"the deployment is {new.stage}"
     if new.launcher_version != old.launcher_version:

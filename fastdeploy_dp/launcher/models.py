@@ -12,9 +12,8 @@ from fastdeploy_dp.experts.placement import in_own_groups
 from fastdeploy_dp.ipc.cluster import GroupSpec, ReleaseSpec
 from fastdeploy_dp.ipc.control import Done, Failed
 from fastdeploy_dp.launcher.changes import changed, rolled_settings
-from fastdeploy_dp.launcher.context import Context, Waiting
+from fastdeploy_dp.launcher.context import Context, Fleet, Waiting
 from fastdeploy_dp.launcher.events import BuildEnded, BuildProgressed, BuildRelease
-from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.group_barrier import first_part
 from fastdeploy_dp.launcher.release import Build, Release, Resize
 from fastdeploy_dp.launcher.state import Group, Model, Slot, State
@@ -161,7 +160,7 @@ def _add_ranks(c: Context, model: Model) -> None:
 
 def numbers_in_use(state: State) -> tuple[set[int], set[int]]:
     """Those of ranks, and those of groups, on all nodes."""
-    absent = filter(None, (rank.stand_in for rank in state.remote_ranks.values()))
+    absent = filter(None, (rank.placeholder for rank in state.remote_ranks.values()))
     pairs = [(member.rank, member.group) for member in (*absent, *state.other_members)]
     pairs += [(plan.rank, plan.group) for plan in state.plans]
     pairs += [pair for worker in state.workers.values() for pair in worker.numbers.values()]
@@ -300,6 +299,6 @@ def _await_scale(c: Context, model: Model, ranks: int, success: str) -> Waiting:
         if reason := next(filter(None, map(fleet.state.stuck.get, surplus)), None):
             return failure or Failed(f"{reason}. It keeps serving, and goes once it has cover")
         if not surplus and spec.previous_ranks is None:
-            return failure.framed(after=f"; staying at {spec.ranks} ranks") if failure else Done(success)
+            return failure.reworded(after=f"; staying at {spec.ranks} ranks") if failure else Done(success)
         yield
     return Failed(f"{model.names[0]} has been removed")

@@ -21,8 +21,8 @@ import msgspec
 
 from fastdeploy_dp.errors import StartupError, error_from
 from fastdeploy_dp.ipc.control import Failed
+from fastdeploy_dp.ipc.run_folder import RunFolderGuard
 from fastdeploy_dp.launcher import parent_link as link
-from fastdeploy_dp.launcher.run_folder_guard import RunFolderGuard
 from fastdeploy_dp.procs.child import Child
 from fastdeploy_dp.procs.interpreter import PackageFiles
 from fastdeploy_dp.procs.logs import LogWriter
@@ -31,8 +31,8 @@ from fastdeploy_dp.procs.orphans import OrphanReaper
 FREEZE_TIMEOUT = 10.0  # for a controller to answer a ping
 START_TIMEOUT = 60.0  # for its first answer
 RESTART_DELAYS = (0.0, 0.5, 1.0, 2.0, 5.0)  # after controllers that each lasted less than FREEZE_TIMEOUT
-STOP_GRACE = 2.0
 _NOT_FOR_CHILDREN = ("FD_DP_API_KEY", "FD_DP_CLUSTER_SECRET", "FD_DP_ENGINE_API_KEY", "NOTIFY_SOCKET")
+_CONTROLLER = link.ProcessKey("controller", 0)
 _ORDERS = msgspec.msgpack.Decoder(list[link.Order])
 
 
@@ -43,7 +43,7 @@ class Parent:
         self._on_serving = on_serving
         self._code = self._installed = code
         self._earlier_code: PackageFiles | None = None  # during an upgrade
-        self._children: dict[str, tuple[Child, link.Spawn, Path]] = {}  # by name, with the root of its code
+        self._children: dict[link.ProcessKey, tuple[Child, link.Spawn, Path]] = {}  # with its code's root
         self._missed: dict[object, tuple[int, link.Notice]] = {}  # since the last checkpoint, oldest first
         self._numbers = itertools.count(1)
         self._writer: asyncio.StreamWriter | None = None  # to the controller
@@ -64,7 +64,9 @@ class Parent:
         try:
             failure = await self._keep_a_controller()
         finally:
-            await asyncio.gather(*(child.stop(STOP_GRACE) for child, *_ in list(self._children.values())))
+            await asyncio.gather(
+                *(child.stop(link.STOP_GRACE) for child, *_ in list(self._children.values()))
+            )
             guarding.cancel()
         logs.write("launcher", "stopped")
         if failure:
@@ -79,7 +81,7 @@ class Parent:
             ending, problem = await self._run_controller(problem), None
             if isinstance(ending, link.Exit):
                 return ending.failure
-            if isinstance(ending, link.HandOver) and not ending.back:
+            if isinstance(ending, link.SwitchVersion) and not ending.back:
                 self._earlier_code, self._code = self._code, self._installed
                 continue
             if isinstance(ending, str):
@@ -94,7 +96,7 @@ class Parent:
                 return Failed(f"the controller keeps failing: it {ending}")
             await asyncio.sleep(RESTART_DELAYS[min(failures, len(RESTART_DELAYS)) - 1])
 
-    async def _run_controller(self, problem: str | None) -> link.Exit | link.HandOver | str:
+    async def _run_controller(self, problem: str | None) -> link.Exit | link.SwitchVersion | str:
         """Returns its last order, or else what has happened to it."""
         (stream, their_stream), (passed, their_passed) = (
             socket.socketpair(),
@@ -104,42 +106,42 @@ class Parent:
             with their_stream, their_passed:
                 theirs = their_stream.fileno(), their_passed.fileno()
                 order = link.Spawn(
-                    "controller", "fastdeploy_dp.launcher", json.dumps(theirs).encode(), "launcher"
+                    _CONTROLLER, "fastdeploy_dp.launcher", json.dumps(theirs).encode(), "launcher"
                 )
                 try:
                     controller = self._start(order, self._root_for(self._code), (*theirs, *self._sockets))
                 except OSError as error:
                     return f"could not be launched: {error}"
             reader, writer = await asyncio.open_unix_connection(sock=stream)
-            missed, names = list(self._missed.values()), list(self._children)
+            missed, keys = list(self._missed.values()), list(self._children)
             welcome = link.Welcome(
-                self._saved.checkpoint, missed, names, self._code.version, problem, os.getpid()
+                self._saved.checkpoint, missed, keys, self._code.version, problem, os.getpid()
             )
             link.write_message(writer, welcome)
             self._writer, self._unanswered = writer, FREEZE_TIMEOUT - START_TIMEOUT
-            obeying = asyncio.create_task(self._obey(reader, passed))
+            following = asyncio.create_task(self._follow_orders(reader, passed))
             try:
-                while not (await asyncio.wait([obeying], timeout=link.PING_INTERVAL))[0]:
+                while not (await asyncio.wait([following], timeout=link.PING_INTERVAL))[0]:
                     # Counted in pings, so that a suspension of this process is not taken for its freeze.
                     self._unanswered += link.PING_INTERVAL
                     if self._unanswered > FREEZE_TIMEOUT:
                         return "has stopped answering, and is replaced"
                     link.write_message(writer, (0, link.Ping()))
-                if ending := obeying.result():
+                if ending := following.result():
                     return ending
-                await controller.wait(STOP_GRACE)
+                await controller.wait(link.STOP_GRACE)
                 last_line = self._logs.take_tail("launcher").rpartition("\n")[2].strip()
                 return f"{controller.ending}" if controller.killed else f"{controller.ending}: {last_line}"
             finally:
-                obeying.cancel()
+                following.cancel()
                 self._writer = None
                 helpers = [child for child, spawn, _ in self._children.values() if spawn.is_helper]
                 await asyncio.gather(*(child.stop(grace=0) for child in (controller, *helpers)))
                 writer.close()
 
-    async def _obey(
+    async def _follow_orders(
         self, reader: asyncio.StreamReader, passed: socket.socket
-    ) -> link.Exit | link.HandOver | str | None:
+    ) -> link.Exit | link.SwitchVersion | str | None:
         """Returns its last order or its fault, or None if the controller has died."""
         while True:
             try:
@@ -151,27 +153,29 @@ class Parent:
             self._unanswered = 0.0
             for order in orders:
                 self._carry_out(order, passed)
-            if last := next((each for each in orders if isinstance(each, link.Exit | link.HandOver)), None):
+            if last := next(
+                (each for each in orders if isinstance(each, link.Exit | link.SwitchVersion)), None
+            ):
                 return last
 
     def _carry_out(self, order: link.Order, passed: socket.socket) -> None:
         match order:
             case link.Save():
                 self._saved = order
-                self._missed = {key: each for key, each in self._missed.items() if each[0] > order.seen}
+                self._missed = {topic: each for topic, each in self._missed.items() if each[0] > order.seen}
                 if not order.is_upgrading:
                     self._earlier_code = None
             case link.Spawn():
                 self._spawn(order, passed)
-            case link.Stop() if order.name in self._children:
-                task = asyncio.create_task(self._stop(order.name, self._children[order.name][0], order.grace))
+            case link.Stop() if order.key in self._children:
+                task = asyncio.create_task(self._stop(order.key, self._children[order.key][0], order.grace))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
-            case link.Signal() if order.name in self._children:
-                self._children[order.name][0].send_signal(order.number)
+            case link.Signal() if order.key in self._children:
+                self._children[order.key][0].send_signal(order.number)
             case link.Send():
-                for name in self._children.keys() & order.names:
-                    self._children[name][0].send_newest(order.lines)
+                for key in self._children.keys() & order.keys:
+                    self._children[key][0].send_newest(order.lines)
             case link.Log():
                 self._logs.write("launcher", order.text)
             case link.SetLogFormat():
@@ -184,12 +188,12 @@ class Parent:
             case link.NotifySystemd():
                 _notify_systemd(order.assignments)
 
-    def _notify(self, key: object, notice: link.Notice) -> None:
-        """For the next controller, it replaces an earlier notice with the same key."""
-        self._missed.pop(key, None)
-        self._missed[key] = next(self._numbers), notice
+    def _notify(self, topic: object, notice: link.Notice) -> None:
+        """For the next controller, it replaces an earlier notice on the same topic."""
+        self._missed.pop(topic, None)
+        self._missed[topic] = next(self._numbers), notice
         if self._writer:
-            link.write_message(self._writer, self._missed[key])
+            link.write_message(self._writer, self._missed[topic])
 
     def _on_signal(self, number: int) -> None:
         self._is_stopping = True
@@ -206,16 +210,16 @@ class Parent:
                 if order.runs_installed:
                     self._installed = PackageFiles.read()
                 root = self._root_for(self._installed if order.runs_installed else self._code)
-                self._children[order.name] = (
+                self._children[order.key] = (
                     self._start(order, root, (*order.listeners, *descriptors)),
                     order,
                     root,
                 )
             except OSError as error:
                 self._notify(
-                    (order.name, "exit"), link.Exited(order.name, f"could not be launched: {error}", False)
+                    (order.key, "exit"), link.Exited(order.key, f"could not be launched: {error}", False)
                 )
-                self._notify((order.name, "gone"), link.Gone(order.name, ""))
+                self._notify((order.key, "gone"), link.Gone(order.key, ""))
 
     def _root_for(self, code: PackageFiles) -> Path:
         """Children start from the code that runs, also while another version is being installed."""
@@ -223,28 +227,28 @@ class Parent:
         return code.root(self._guard.path, in_use={root for *_, root in self._children.values()})
 
     def _start(self, order: link.Spawn, root: Path, descriptors: tuple[int, ...]) -> Child:
-        name, kinds = order.name, set()
+        key, kinds = order.key, set()
 
         def on_message(line: bytes) -> None:
             kind = line[:64].partition(b",")[0]  # a message begins with its type
             if kind not in kinds:
                 kinds.add(kind)
                 self._guard.repair()  # it may name a new socket
-            self._notify((name, kind), link.Sent(name, line))
+            self._notify((key, kind), link.Sent(key, line))
 
         def on_change() -> None:
             if child.gone:
                 for pattern in filter(None, [child.notes_name, order.sockets]):
                     self._guard.remove(pattern)
-            if name not in self._children:  # a controller
+            if key not in self._children:  # a controller
                 return
             if child.gone:
-                del self._children[name]
-                self._notify((name, "gone"), link.Gone(name, self._logs.take_tail(order.log_name or name)))
+                del self._children[key]
+                self._notify((key, "gone"), link.Gone(key, self._logs.take_tail(order.log_name or "")))
             elif child.ending:
-                self._notify((name, "exit"), link.Exited(name, child.ending, child.killed))
+                self._notify((key, "exit"), link.Exited(key, child.ending, child.killed))
             elif child.pid:
-                self._notify((name, "pid"), link.Spawned(name, child.pid))
+                self._notify((key, "pid"), link.Spawned(key, child.pid))
 
         env = {variable: value for variable, value in os.environ.items() if variable not in _NOT_FOR_CHILDREN}
         child = Child(
@@ -262,9 +266,9 @@ class Parent:
         )
         return child
 
-    async def _stop(self, name: str, child: Child, grace: float) -> None:
+    async def _stop(self, key: link.ProcessKey, child: Child, grace: float) -> None:
         if not await child.stop(grace):
-            self._notify((name, "unkillable"), link.Unkillable(name))
+            self._notify((key, "unkillable"), link.Unkillable(key))
 
 
 def _notify_systemd(assignments: list[str]) -> None:

@@ -1,7 +1,7 @@
 """The connection between the parent and its controller: orders go to the parent, and notices come back.
 
-The parent outlives upgrades, so every later version of this protocol must fit it. Children go by names that
-the controller gives them.
+The parent outlives upgrades, so every later version of this protocol must fit it. Most notices are events for
+`step` as they are, and most orders are its effects.
 """
 
 import asyncio
@@ -15,8 +15,16 @@ import msgspec
 from fastdeploy_dp.ipc.control import Failed
 
 PING_INTERVAL = 0.25
+STOP_GRACE = 2.0  # seconds between SIGTERM and SIGKILL
 
 T = TypeVar("T")
+
+
+class ProcessKey(msgspec.Struct, frozen=True, array_like=True):
+    """Identifies a child. It means nothing to the parent."""
+
+    kind: str  # rank, api, helper or controller
+    index: int  # a rank's slot on this node, or an API server's row of the counters
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -36,7 +44,7 @@ class Save(_Message, frozen=True):
 
 
 class Spawn(_Message, frozen=True):
-    name: str
+    key: ProcessKey
     module: str
     stdin: bytes
     log_name: str | None  # None sends its output to the terminal
@@ -48,19 +56,19 @@ class Spawn(_Message, frozen=True):
 
 
 class Stop(_Message, frozen=True):
-    name: str
-    grace: float
+    key: ProcessKey
+    grace: float = STOP_GRACE
 
 
 class Signal(_Message, frozen=True):
-    name: str
+    key: ProcessKey
     number: int
 
 
 class Send(_Message, frozen=True):
     """It replaces an earlier one that is still waiting to be written."""
 
-    names: list[str]
+    keys: list[ProcessKey]
     lines: bytes
 
 
@@ -82,7 +90,7 @@ class NotifySystemd(_Message, frozen=True):
     assignments: list[str]
 
 
-class HandOver(_Message, frozen=True):
+class SwitchVersion(_Message, frozen=True):
     """Start the next controller from the version that `runs_installed` last ran, or the earlier one."""
 
     back: bool
@@ -92,35 +100,39 @@ class Exit(_Message, frozen=True):
     failure: Failed | None
 
 
-Order = Save | Spawn | Stop | Signal | Send | Log | SetLogFormat | Print | NotifySystemd | HandOver | Exit
+Order = (
+    Save | Spawn | Stop | Signal | Send | Log | SetLogFormat | Print | NotifySystemd | SwitchVersion | Exit
+)
 
 
 # Notices.
 
 
 class Spawned(_Message, frozen=True):
-    name: str
+    key: ProcessKey
     pid: int
 
 
 class Sent(_Message, frozen=True):
-    name: str
+    key: ProcessKey
     line: bytes
 
 
 class Exited(_Message, frozen=True):
-    name: str
+    key: ProcessKey
     how: str
     killed: bool
 
 
 class Gone(_Message, frozen=True):
-    name: str
+    """All its descendants have ended too."""
+
+    key: ProcessKey
     log_tail: str
 
 
 class Unkillable(_Message, frozen=True):
-    name: str
+    key: ProcessKey
 
 
 class Signalled(_Message, frozen=True):
@@ -131,7 +143,8 @@ class Ping(_Message, frozen=True):
     """The controller's clock runs on these, so it stands still while the parent is suspended."""
 
 
-Notice = Spawned | Sent | Exited | Gone | Unkillable | Signalled | Ping
+ChildNotice = Spawned | Sent | Exited | Gone | Unkillable
+Notice = ChildNotice | Signalled | Ping
 
 
 class Welcome(_Message, frozen=True):
@@ -139,7 +152,7 @@ class Welcome(_Message, frozen=True):
 
     checkpoint: bytes
     missed: list[tuple[int, Notice]]  # since the checkpoint. Of a child's messages, the last of each type
-    children: list[str]
+    children: list[ProcessKey]
     version: str  # that this controller runs
     problem: str | None  # why the installed version has been given up
     parent_pid: int

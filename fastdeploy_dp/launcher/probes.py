@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.context import Fleet
 
 # Clients of this port must not use up the descriptors that the launcher needs for a restart.
 MAX_CONNECTIONS = 16
@@ -25,7 +25,7 @@ def _why_unhealthy(fleet: Fleet) -> str | None:
 
 async def answer_probes(fleet: Callable[[], Fleet], listener: socket.socket) -> None:
     async def live(_: web.Request) -> web.Response:
-        return web.json_response({"status": "ok"})  # the supervisor's own loop has just run
+        return web.json_response({"status": "ok"})  # the controller's own loop has just run
 
     async def health(_: web.Request) -> web.Response:
         problem = _why_unhealthy(fleet())

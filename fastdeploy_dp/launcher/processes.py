@@ -22,16 +22,10 @@ from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
 from fastdeploy_dp.launcher import events
 from fastdeploy_dp.launcher import parent_link as link
-from fastdeploy_dp.launcher.state import Process, ProcessKey, Resources, State
+from fastdeploy_dp.launcher.parent_link import ProcessKey
+from fastdeploy_dp.launcher.state import Process, Resources, State
 
-STOP_GRACE = 2.0
 SIGNAL_POLL_INTERVAL = 0.005
-
-ChildNotice = link.Spawned | link.Sent | link.Exited | link.Gone | link.Unkillable
-
-
-def _name(key: ProcessKey) -> str:
-    return f"{key.kind} {key.index}"
 
 
 class Processes:
@@ -51,10 +45,8 @@ class Processes:
         self._post = post
         self._start_task = start_task
         self._oom_kills = OomKills()
-        self._helpers: dict[str, asyncio.Queue[ChildNotice]] = {}  # by name
-        self._expert_peers: dict[
-            tuple[int, int], list[ExpertPeer]
-        ] = {}  # as last sent, by slot and incarnation
+        self._helpers: dict[ProcessKey, asyncio.Queue[link.ChildNotice]] = {}
+        self._sent_peers: dict[tuple[int, int], list[ExpertPeer]] = {}  # by slot and incarnation
         self._update = b""  # for API servers: a line with the settings, and one with the membership
         suffix, self._rows = resources.suffix, len(state.node.api_ports) + 1
         slots = np.zeros((folder_path(suffix) / READY_SIGNAL).stat().st_size // 4, np.int32)
@@ -63,12 +55,12 @@ class Processes:
             self._counters = open_counters(suffix, self._rows, MAX_RANKS, create=False).value
             self._body_counts = open_body_counts(suffix, self._rows, create=False).value
 
-    def adopt(self, children: list[str]) -> None:
+    def adopt(self, children: list[ProcessKey]) -> None:
         """Takes up what an earlier controller was in the middle of. Call it after the missed notices."""
         ranks = {ProcessKey("rank", index): slot.process for index, slot in self._state.slots.items()}
         servers = {ProcessKey("api", row): process for row, process in self._state.api_processes.items()}
         for key, process in {**ranks, **servers}.items():
-            if process and not process.gone and _name(key) not in children:
+            if process and not process.gone and key not in children:
                 self._report_no_start(key, "the controller was replaced")
             elif process and process.announcement and not process.signalled:
                 self._start_task(self._await_ready_signal(key, process))
@@ -100,7 +92,7 @@ class Processes:
                 )
                 self._parent.send(
                     link.Spawn(
-                        _name(key),
+                        key,
                         "fastdeploy_dp.service",
                         msgspec.json.encode(spec),
                         f"rank {plan.rank}",
@@ -110,7 +102,7 @@ class Processes:
                 )
 
     def start_api_server(self, index: int, row: int) -> None:
-        name, plan, resources = _name(ProcessKey("api", row)), self._state.node.plan, self._resources
+        key, plan, resources = ProcessKey("api", row), self._state.node.plan, self._resources
         spec = ApiServerLaunchSpec(
             PROTOCOL_VERSION,
             resources.suffix,
@@ -121,10 +113,8 @@ class Processes:
             rank_listener_fds=tuple(resources.by_rank),
         )
         listeners = (spec.listener_fd, *spec.rank_listener_fds)
-        spawn = link.Spawn(
-            name, "fastdeploy_dp.gateway", msgspec.json.encode(spec), f"api {index}", listeners
-        )
-        self._parent.send(spawn, link.Send([name], self._update))
+        spawn = link.Spawn(key, "fastdeploy_dp.gateway", msgspec.json.encode(spec), f"api {index}", listeners)
+        self._parent.send(spawn, link.Send([key], self._update))
 
     def publish(self, settings: ApiSettings, membership: control.Membership) -> None:
         self._update = msgspec.json.encode(settings) + b"\n" + control.to_line(membership)
@@ -132,26 +122,19 @@ class Processes:
 
     def repeat_membership(self) -> None:
         """Also shows the API servers, and so `/live`, that the controller and its parent work."""
-        self._parent.send(
-            link.Send([_name(ProcessKey("api", row)) for row in range(self._rows)], self._update)
-        )
+        self._parent.send(link.Send([ProcessKey("api", row) for row in range(self._rows)], self._update))
 
     def send_expert_peers(self, by_slot: dict[int, list[ExpertPeer]]) -> None:
-        sent = self._expert_peers
-        self._expert_peers = {(slot, self._state.slots[slot].incarnation): by_slot[slot] for slot in by_slot}
-        for (slot, incarnation), peers in self._expert_peers.items():
+        sent = self._sent_peers
+        self._sent_peers = {(slot, self._state.slots[slot].incarnation): by_slot[slot] for slot in by_slot}
+        for (slot, incarnation), peers in self._sent_peers.items():
             if peers != sent.get((slot, incarnation)):
-                self._parent.send(
-                    link.Send([_name(ProcessKey("rank", slot))], msgspec.json.encode(peers) + b"\n")
-                )
+                self._parent.send(link.Send([ProcessKey("rank", slot)], msgspec.json.encode(peers) + b"\n"))
 
-    def stop_process(self, key: ProcessKey, *, gracefully: bool) -> None:
-        if key.kind == "rank":
-            self._ready.value[key.index] = 0
-        self._parent.send(link.Stop(_name(key), STOP_GRACE if gracefully else 0))
-
-    def signal_process(self, key: ProcessKey, signal: int) -> None:
-        self._parent.send(link.Signal(_name(key), signal))
+    def stop(self, order: link.Stop) -> None:
+        if order.key.kind == "rank":
+            self._ready.value[order.key.index] = 0
+        self._parent.send(order)
 
     async def run_to_end(
         self, module: str, stdin: bytes, on_line: Callable[[bytes], None], *, installed: bool = False
@@ -160,10 +143,10 @@ class Processes:
 
         Its output goes to the terminal, or for the `installed` version to a log whose last line is added.
         """
-        name, ending = f"helper {secrets.token_hex(4)}", ""
-        notices = self._helpers[name] = asyncio.Queue()
+        key, ending = ProcessKey("helper", secrets.randbits(32)), ""
+        notices = self._helpers[key] = asyncio.Queue()
         log_name = "upgrade" if installed else None
-        self._parent.send(link.Spawn(name, module, stdin, log_name, is_helper=True, runs_installed=installed))
+        self._parent.send(link.Spawn(key, module, stdin, log_name, is_helper=True, runs_installed=installed))
         try:
             while not isinstance(notice := await notices.get(), link.Gone):
                 if isinstance(notice, link.Sent):
@@ -171,43 +154,34 @@ class Processes:
                 elif isinstance(notice, link.Exited):
                     ending = notice.how
         finally:
-            del self._helpers[name]
-            self._parent.send(link.Stop(name, 0))
+            del self._helpers[key]
+            self._parent.send(link.Stop(key, 0))
         return ": ".join([ending, *map(str.strip, notice.log_tail.splitlines()[1:][-1:])])
 
     # Notices.
 
-    def on_notice(self, notice: ChildNotice) -> None:
-        kind, _, index = notice.name.partition(" ")
-        if kind == "helper":
-            if notice.name in self._helpers:
-                self._helpers[notice.name].put_nowait(notice)
-            return
-        key = ProcessKey("rank" if kind == "rank" else "api", int(index))
-        match notice:
-            case link.Spawned():
-                self._post(events.ProcessSpawned(key, notice.pid))
-            case link.Sent():
-                self._on_message(key, control.decode_from_child(notice.line))
-            case link.Exited():
-                is_oom = notice.killed and self._oom_kills.has_news()
-                how = f"{notice.how}, probably for lack of memory" if is_oom else notice.how
-                self._post(events.ProcessExited(key, how, killed=notice.killed and not is_oom))
-            case link.Gone():
-                if key.kind == "rank":
-                    self._ready.value[key.index] = 0
-                else:  # the requests that it had open are gone
-                    self._counters[key.index, :, GAUGES] = self._body_counts[key.index] = 0
-                self._post(events.ProcessGone(key, notice.log_tail))
-            case link.Unkillable():
-                self._post(events.ProcessUnkillable(key))
+    def on_notice(self, notice: link.ChildNotice) -> None:
+        key = notice.key
+        if key.kind == "helper":
+            if key in self._helpers:
+                self._helpers[key].put_nowait(notice)
+        elif isinstance(notice, link.Sent):
+            self._on_message(key, control.decode_from_child(notice.line))
+        elif isinstance(notice, link.Exited) and notice.killed and self._oom_kills.has_news():
+            self._post(link.Exited(key, f"{notice.how}, probably for lack of memory", killed=False))
+        else:
+            if isinstance(notice, link.Gone) and key.kind == "rank":
+                self._ready.value[key.index] = 0
+            elif isinstance(notice, link.Gone):  # the requests that it had open are gone
+                self._counters[key.index, :, GAUGES] = self._body_counts[key.index] = 0
+            self._post(notice)
 
     def _report_no_start(self, key: ProcessKey, reason: str) -> None:
         """It counts as a process that died at once. The events wait until the step under way has ended."""
         for event in (
             events.ProcessSent(key, control.Failed(reason)),
-            events.ProcessExited(key, "could not be launched", killed=False),
-            events.ProcessGone(key, ""),
+            link.Exited(key, "could not be launched", killed=False),
+            link.Gone(key, ""),
         ):
             asyncio.get_running_loop().call_soon(self._post, event)
 
@@ -216,7 +190,7 @@ class Processes:
             message = control.Failed(f"{message.message}, probably for lack of memory")
         if isinstance(message, control.Announcement | ExpertEndpoint) and _has_lost_its_socket(message):
             self._post(events.ProcessSent(key, control.Failed("the run folder was deleted while it started")))
-            self.stop_process(key, gracefully=False)
+            self.stop(link.Stop(key, grace=0))
             return
         self._post(events.ProcessSent(key, message))
         if isinstance(message, control.Announcement):

@@ -235,7 +235,7 @@ def _await_addition(c: Context, model: Model) -> Waiting:
     while model.spec.previous_ranks is not None or model.is_leaving:
         if model.key not in c.state.models:
             failure = model.scale_failure or Failed("a later reload has removed it")
-            return failure.framed(before=f"{model.names[0]} was not added: ")
+            return failure.reworded(before=f"{model.names[0]} was not added: ")
         yield
     return Done(f"added {model.names[0]}")
 

@@ -15,8 +15,7 @@ from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.cluster import Changes, GroupReport, ReleaseSpec, RolloutSpec
 from fastdeploy_dp.ipc.control import Done, Failed
 from fastdeploy_dp.launcher.changes import apply_changes, combine
-from fastdeploy_dp.launcher.context import Context, Waiting
-from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.context import Context, Fleet, Waiting
 from fastdeploy_dp.launcher.models import settle_reload
 from fastdeploy_dp.launcher.release import Release
 from fastdeploy_dp.launcher.state import Model, State
@@ -65,7 +64,7 @@ def _worker_failure(fleet: Fleet, model: Model, spec: ReleaseSpec) -> Failed | N
     for worker in fleet.state.workers.values():
         theirs = worker.report.builds.get(spec.id)
         if isinstance(theirs, Failed):
-            return theirs.framed(before=f"{worker.report.label}: ")
+            return theirs.reworded(before=f"{worker.report.label}: ")
         if theirs and ours and theirs != ours.version:
             return Failed(
                 f"{worker.report.label} prepared model {theirs}, but the head {ours.version}; "
@@ -131,7 +130,7 @@ def _has_reached_all_nodes(fleet: Fleet, model: Model) -> bool:
 def _obstacle(fleet: Fleet, model: Model) -> Failed | None:
     """Why the groups cannot get to the release. A group that was down anyway may fail with it too."""
     failures = [
-        part.start_failure.framed(before=fleet.state.prefix_for(part.node))
+        part.start_failure.reworded(before=fleet.state.prefix_for(part.node))
         for number, part in _wanted_parts(fleet, model)
         if part.start_failure and part.was_updated and not part.is_outdated
     ]
@@ -227,8 +226,8 @@ def _await_rollback(c: Context, model: Model, failure: Failed) -> Waiting:
         if _has_reached_all_nodes(c.fleet, model):
             if reason := _obstacle(c.fleet, model):
                 held_up = f". The rollback is held up: {reason.summary}. It goes on once that is mended"
-                return failure.framed(after=held_up)
+                return failure.reworded(after=held_up)
             if _has_converged(c.fleet, model):
                 break
         yield
-    return failure.framed(after="; rolled back")
+    return failure.reworded(after="; rolled back")

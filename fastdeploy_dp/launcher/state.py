@@ -39,6 +39,7 @@ from fastdeploy_dp.ipc.control import (
 )
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.messages import Adapters, Load
+from fastdeploy_dp.launcher.parent_link import ProcessKey
 from fastdeploy_dp.launcher.release import Release
 
 
@@ -51,6 +52,7 @@ class Node(Struct, frozen=True):
     layout: NodeLayout
     is_worker: bool  # whether it joins a head
     api_ports: tuple[int, ...]  # one for each API server; a worker node has none without --serve-api
+    api_host: str = "127.0.0.1"  # as bound; may be a wildcard
     store_address: str | None = None  # where other nodes look up its stored responses
 
 
@@ -60,7 +62,6 @@ class Resources(Struct, frozen=True):
     suffix: str  # of the run folder
     state_folder: str | None
     saves_spec: bool  # in that folder
-    host: str  # as bound; may be a wildcard
     api: list[int]  # one for each API server; servers that share a port share the socket
     by_rank: dict[int, int]  # the sockets at `rank_ports`, and their ports
     head_address: str | None  # as ZMQ writes it
@@ -138,11 +139,6 @@ class Model(Struct):
 
 
 # Processes.
-
-
-class ProcessKey(Struct, frozen=True, array_like=True):
-    kind: Literal["rank", "api"]
-    index: int  # a rank's slot on this node, or an API server's row of the counters
 
 
 class Process(Struct):
@@ -257,7 +253,7 @@ class ApiSwap(Struct):
 
 class Upgrade(Struct):
     earlier_version: str | None
-    is_handing_over: bool = True  # otherwise the API servers are being replaced
+    is_switching: bool = True  # otherwise the API servers are being replaced
     failure: Failed | None = None  # once set, the earlier version is taking over again
     outcome: Done | Failed | None = None
 
@@ -284,7 +280,7 @@ class WorkerNode(Struct):
     probes: dict[str, AddressProbe] = {}  # by the address of a rank
     group_specs: dict[int, GroupSpec] = {}  # edits that it has yet to hear of
     reports: int = 0
-    rivals: dict[str, int] = {}  # launchers that claim the same ranks, and `reports` when each first did
+    claimants: dict[str, int] = {}  # launchers that claim the same ranks, and `reports` when each first did
 
     @property
     def is_probed(self) -> bool:
@@ -294,7 +290,7 @@ class WorkerNode(Struct):
 class RemoteRank(Struct):
     """A rank that the head's plan puts on another node, whichever launcher runs it there."""
 
-    stand_in: Member | None  # what is shown of it while no such launcher is connected
+    placeholder: Member | None  # what is shown of it while no such launcher is connected
     last_heard: float  # from that launcher, while it is not connected
     last_worker: str | None = None  # the name of the launcher that ran it last
     # Those under earlier launchers.
@@ -345,11 +341,13 @@ class State(Struct):
     workers: dict[str, WorkerNode] = {}  # by name
     remote_ranks: dict[int, RemoteRank] = {}  # by number
     pool_versions: tuple[str, ...] = ()  # if it has no ranks: the model versions of the first worker
-    notices: list[tuple[str, str]] = []  # what was logged about launchers that are kept out
+    logged_exclusions: list[tuple[str, str]] = []  # a launcher's name, and why it may not join
     # How it is getting on.
     stage: Stage = "starting"
     stage_since: float = 0.0
     controller_pid: int | None = None
+    next_progress_at: float = 0.0  # while it starts
+    reported_ready: int = 0  # the ranks that were ready in the latest line of progress
     has_announced: bool = False  # that it serves
     failure: Failed | None = None  # why the launcher is stopping, unless it was asked to
     uncovered_since: dict[int, float] = {}  # the groups that should go down, but that no other can cover for

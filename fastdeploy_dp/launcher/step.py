@@ -18,8 +18,9 @@ from fastdeploy_dp.launcher import (
     rollout,
     worker,
 )
+from fastdeploy_dp.launcher import parent_link as link
 from fastdeploy_dp.launcher.context import Context
-from fastdeploy_dp.launcher.membership import add_news, for_api_servers
+from fastdeploy_dp.launcher.membership import for_api_servers, record_events
 from fastdeploy_dp.launcher.state import Process
 
 # Each compares a part of the state with its spec. Facts come before plans: no group may be stopped on the
@@ -40,22 +41,20 @@ RULES = (
 
 
 def step(c: Context, event: events.Event, now: float) -> list[events.Effect]:
-    """If `c.has_news` afterwards, a Tick should follow soon."""
+    """If `c.is_dirty` afterwards, a Tick should follow soon."""
     c.now, c.effects = now, []
     match event:
         case events.Tick():
             c.unix_time = event.unix_time
             _converge(c)
-        case events.ProcessEvent():
-            _record_process_event(c, c.state.process(event.key), event)
         case events.CommandReceived():
             commands.begin(c, event)
         case events.BuildProgressed() | events.BuildEnded():
             models.record_build(c, event)
-        case events.StopSignalled():
+        case link.Signalled():
             # SIGTERM asks for a drain. Ctrl-C, a closed terminal or a second SIGTERM asks to stop now.
-            is_urgent = event.signal != signal.SIGTERM or bool(c.state.stop)
-            lifecycle.stop(c, now=is_urgent, forget_spec=event.signal == signal.SIGINT)
+            is_urgent = event.number != signal.SIGTERM or bool(c.state.stop)
+            lifecycle.stop(c, now=is_urgent, forget_spec=event.number == signal.SIGINT)
         case events.ControllerStarted():
             _take_over(c, event)
         case events.UpgradeDeclined():
@@ -66,6 +65,8 @@ def step(c: Context, event: events.Event, now: float) -> list[events.Effect]:
             head.record_probe(c, event)
         case events.HeadReplied():
             worker.record_reply(c, event.reply)
+        case _:
+            _record_process_event(c, c.state.process(event.key), event)
     return c.effects
 
 
@@ -74,21 +75,21 @@ def _take_over(c: Context, event: events.ControllerStarted) -> None:
     state = c.state
     for model in state.models.values():
         model.builds.clear()
-    api_servers.record_hand_over(c, event)
+    api_servers.record_new_controller(c, event)
     c.update(state, version=event.version, controller_pid=event.pid)
 
 
 def _converge(c: Context) -> None:
     """Runs the rules until none changes anything. After a change, it begins again with the first."""
-    c.has_news = True  # time has passed
-    while c.has_news:
-        c.has_news = False
+    c.is_dirty = True  # time has passed
+    while c.is_dirty:
+        c.is_dirty = False
         for rule in RULES:
             rule(c)
-            if c.has_news:
+            if c.is_dirty:
                 break
         # Only now, so that API servers see a change in several steps whole.
-        if not c.has_news and c.fleet.membership is not c.state.published:
+        if not c.is_dirty and c.fleet.membership is not c.state.published:
             _publish(c)
 
 
@@ -96,7 +97,7 @@ def _publish(c: Context) -> None:
     state, membership = c.state, c.fleet.membership
     message = for_api_servers(state, membership)
     if state.sent:
-        add_news(state.history, state.sent, message, c.unix_time)
+        record_events(state.history, state.sent, message, c.unix_time)
     message = replace(message, events=list(state.history))
     c.update(state, published=membership, sent=message)
     c.do(events.Publish(message))
@@ -107,15 +108,15 @@ def _record_process_event(c: Context, process: Process, event: events.ProcessEve
         case events.ProcessSent():
             process.last_heard = c.now
             _record_message(c, process, event.message)
-        case events.ProcessSpawned():
+        case link.Spawned():
             c.update(process, pid=event.pid)
         case events.RankSignalled():
             c.update(process, signalled=True)
-        case events.ProcessExited():
+        case link.Exited():
             c.update(process, exit=event.how, killed=process.killed or event.killed)
-        case events.ProcessGone():
+        case link.Gone():
             c.update(process, gone=True, log_tail=event.log_tail)
-        case events.ProcessUnkillable():
+        case link.Unkillable():
             c.update(process, unkillable=True)
 
 

@@ -13,14 +13,14 @@ import msgspec
 from fastdeploy_dp.ipc.messages import Greeting
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION, LauncherConnection, protocol_of
 from fastdeploy_dp.ipc.sockets import ZmqContext
+from fastdeploy_dp.launcher.context import Fleet
 from fastdeploy_dp.launcher.control_socket import ask_rank
-from fastdeploy_dp.launcher.fleet import Fleet
 from fastdeploy_dp.launcher.state import Checkpoint
 from fastdeploy_dp.procs.interpreter import PackageFiles
 
 GREETING_TIMEOUT = 30.0
 # By name, since the launcher's package must not depend on the others.
-_ENTRY_POINTS = ("launcher.supervisor", "gateway.server", "service.expert_service", "cli.main")
+_ENTRY_POINTS = ("launcher.controller", "gateway.server", "service.expert_service", "cli.main")
 
 
 async def _can_talk_to_a_rank(fleet: Fleet) -> bool:

@@ -12,19 +12,18 @@ from msgspec.structs import replace
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.ipc.cluster import (
     SILENCE_LIMIT,
+    ApiUsage,
     ClusterView,
     HeadReply,
     Numbers,
     ReleaseSpec,
     RolloutSpec,
-    Usage,
     WorkerReport,
 )
 from fastdeploy_dp.ipc.control import Failed
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.launcher.changes import apply_changes
-from fastdeploy_dp.launcher.context import Context
-from fastdeploy_dp.launcher.fleet import Fleet
+from fastdeploy_dp.launcher.context import Context, Fleet
 from fastdeploy_dp.launcher.rollout import abandon, is_ours
 from fastdeploy_dp.launcher.state import HeadContact, Model
 
@@ -48,16 +47,16 @@ def make_report(fleet: Fleet) -> WorkerReport:
         follows=head.rollout.release.id if head.rollout and has_tried else None,
         builds=builds,
         leaving=(state.failure.summary if state.failure else "") if state.is_stopping else None,
-        is_upgrading=bool(state.upgrade and state.upgrade.is_handing_over),
+        is_upgrading=bool(state.upgrade and state.upgrade.is_switching),
         view_id=head.view.id if head.view else "",
         usage=_joint_usage(fleet) if node.api_ports else None,
         store_address=node.store_address,
     )
 
 
-def _joint_usage(fleet: Fleet) -> Usage:
+def _joint_usage(fleet: Fleet) -> ApiUsage:
     version, usages = fleet.membership.version, list(filter(None, fleet.own_usages))
-    return Usage(
+    return ApiUsage(
         version if all(usage and usage.version == version for usage in fleet.own_usages) else -1,
         open_requests=0,  # the head goes by `busy`
         busy=list(dict.fromkeys(rank for usage in usages for rank in usage.busy)),

@@ -13,9 +13,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from datetime import datetime, timezone
-from functools import cache, partial
-from io import TextIOWrapper
-from logging.handlers import QueueHandler, QueueListener, RotatingFileHandler
+from functools import partial
+from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
 from typing import BinaryIO
 
@@ -102,34 +101,24 @@ def rotated_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.1")
 
 
-class _LogFile(RotatingFileHandler):
-    """Keeps the current file and one older one, each of at most MAX_FILE_BYTES."""
+class _LogFiles(logging.Handler):
+    """Writes each record to the file that is named after its logger, and keeps one older file of each.
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, maxBytes=MAX_FILE_BYTES, backupCount=1, encoding="utf-8", delay=True)
-
-    def _open(self) -> TextIOWrapper:
-        """Private to the user, since an engine's error may quote a prompt."""
-        return open(self.baseFilename, "a", encoding="utf-8", opener=partial(os.open, mode=0o600))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        super().emit(record)
-        with suppress(OSError):
-            self.close()  # the next line opens it again, so a file that someone moved or deleted comes back
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk costs log lines, and nothing else."""
-
-
-class _FileByName(logging.Handler):
-    """Writes each record to the file that is named after its logger."""
+    It opens the file for each line, so one that someone has moved or deleted comes back. The files are
+    private to the user, since an engine's error may quote a prompt.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._file = cache(lambda name: _LogFile(log_path(folder, name)))
+        self._folder = folder
 
-    def handle(self, record: logging.LogRecord) -> bool:
-        return bool(self._file(record.name).handle(record))
+    def emit(self, record: logging.LogRecord) -> None:
+        path, line = log_path(self._folder, record.name), f"{record.msg}\n".encode(errors="replace")
+        with suppress(OSError):  # a full disk costs log lines, and nothing else
+            if path.is_file() and path.stat().st_size + len(line) > MAX_FILE_BYTES:
+                path.replace(rotated_path(path))
+            with open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
+                file.write(line)
 
 
 def _as_json(name: str, fields: str) -> str:
@@ -149,7 +138,7 @@ class LogWriter:
     ) -> None:
         self.log_format = log_format
         self._folder = folder
-        self._files = BackgroundHandler(_FileByName(folder))
+        self._files = BackgroundHandler(_LogFiles(folder))
         self._console = BackgroundHandler(console or ConsoleHandler())
         self._tails: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=TAIL_LINES))
 

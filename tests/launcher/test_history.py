@@ -3,7 +3,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from fastdeploy_dp.ipc.control import ApiServerInfo, Member, Membership
-from fastdeploy_dp.launcher.membership import KEPT_EVENTS, add_news
+from fastdeploy_dp.launcher.membership import KEPT_EVENTS, record_events
 
 READY = Member(0, "mixed", "ready", ("0",), 0, 1, 0, 0, None, None, "host-8000", 0)
 
@@ -15,7 +15,7 @@ def membership(*members):
 def told(*memberships):
     history = []
     for old, new in pairwise(memberships):
-        add_news(history, old, new, 0.0)
+        record_events(history, old, new, 0.0)
     return [(event.level, event.text) for event in history]
 
 

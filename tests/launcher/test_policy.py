@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastdeploy_dp.launcher.controller import TICK, RunningClock
 from fastdeploy_dp.launcher.groups import backoff, failures_after
-from fastdeploy_dp.launcher.supervisor import TICK, RunningClock
 
 
 def test_only_a_process_that_did_no_work_counts_against_the_budget():

@@ -6,7 +6,7 @@ from fastdeploy_dp import StartupError
 from fastdeploy_dp.config.credentials import Credentials
 from fastdeploy_dp.ipc.control import RollingRestart, SetEnabled
 from fastdeploy_dp.launcher.changes import changed
-from fastdeploy_dp.launcher.events import StopSignalled
+from fastdeploy_dp.launcher.parent_link import Signalled
 from fastdeploy_dp.launcher.saved_spec import SavedSpec
 from fastdeploy_dp.launcher.state import initial_state
 from tests.simulation.world import World
@@ -31,7 +31,7 @@ def next_start(world, folder, **settings):
 
 @pytest.mark.parametrize(("number", "is_kept"), [(signal.SIGTERM, True), (signal.SIGINT, False)])
 def test_sigterm_keeps_the_spec_and_ctrl_c_forgets_it(world, tmp_path, number, is_kept):
-    world.head.post(StopSignalled(number))
+    world.head.post(Signalled(number))
     settings, disabled, _ = next_start(world, tmp_path, max_concurrency=9)  # which is no model's setting
     assert (settings, disabled) == (({"model": "new"}, {1}) if is_kept else ({}, set()))
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from fastdeploy_dp.launcher.state_folder import claim_state_folder
+from fastdeploy_dp.launcher.disk_folders import claim_state_folder
 
 
 @pytest.fixture

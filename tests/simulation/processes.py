@@ -13,7 +13,7 @@ from fastdeploy_dp.ipc import messages
 from fastdeploy_dp.ipc.control import Announcement, GatewayHeartbeat, RankHeartbeat
 from fastdeploy_dp.ipc.counters import GAUGES, WIDTH, Column
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
-from fastdeploy_dp.launcher import events
+from fastdeploy_dp.launcher import events, parent_link
 from tests.simulation.timeline import Pipe
 
 STEP = 0.25
@@ -33,7 +33,7 @@ class FakeProcess:
         self._to_launcher = Pipe(self.timeline)
         self.pid = next(_pids)
         self.started_at = self.timeline.now
-        self.tell(events.ProcessSpawned(key, self.pid))
+        self.tell(parent_link.Spawned(key, self.pid))
 
     @property
     def runs(self):
@@ -45,11 +45,11 @@ class FakeProcess:
     def die(self, how="was killed by SIGKILL"):
         if self.alive:
             self.alive = False
-            self.tell(events.ProcessExited(self.key, how, killed="SIGKILL" in how))
-            self.tell(events.ProcessGone(self.key, "the end of its log"))
+            self.tell(parent_link.Exited(self.key, how, killed="SIGKILL" in how))
+            self.tell(parent_link.Gone(self.key, "the end of its log"))
 
-    def stop(self, gracefully):
-        self.timeline.after(2.0 if self.frozen and gracefully else 0.05, self.die, "exited with code 0")
+    def stop(self, grace):
+        self.timeline.after(grace if self.frozen and grace else 0.05, self.die, "exited with code 0")
 
 
 class FakeRank(FakeProcess):

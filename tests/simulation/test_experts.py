@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from fastdeploy_dp.ipc import control
-from fastdeploy_dp.launcher import events
+from fastdeploy_dp.launcher import parent_link
 from tests.simulation import world as layouts
 from tests.simulation.processes import true_token
 from tests.simulation.world import EXPERTS, NODES, World
@@ -133,7 +133,7 @@ def test_a_node_with_the_only_copy_drains_until_other_nodes_requests_have_ended(
     world = World("one copy on two nodes")
     worker, short, client = world.launchers[1], world.request(2), world.request(40)
     assert (short.job.rank, client.job.rank) == (1, 0)
-    worker.post(events.StopSignalled(signal.SIGTERM))
+    worker.post(parent_link.Signalled(signal.SIGTERM))
     world.wait_until(lambda: worker.state.stage == "stopped")
     assert client.endings == ["complete"]
     world.wait_until(lambda: world.head.fleet.members[0].state == "waiting")

@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from fastdeploy_dp.ipc import control
-from fastdeploy_dp.launcher import events, head, rollout
-from fastdeploy_dp.launcher.state import ProcessKey
-from fastdeploy_dp.launcher.supervisor import TICK
+from fastdeploy_dp.launcher import head, parent_link, rollout
+from fastdeploy_dp.launcher.controller import TICK
+from fastdeploy_dp.launcher.parent_link import ProcessKey
 from tests.simulation.world import JOINS, LAYOUTS, World
 
 ROLL = control.RollingRestart({"model": "new"})
@@ -262,7 +262,7 @@ def test_nothing_starts_on_the_device_of_a_process_that_survives_sigkill():
     world = World("three ranks")
     stuck = world.ranks[1]
     stuck.frozen = True
-    stuck.stop = lambda gracefully: world.timeline.after(12, stuck.tell, events.ProcessUnkillable(stuck.key))
+    stuck.stop = lambda grace: world.timeline.after(12, stuck.tell, parent_link.Unkillable(stuck.key))
     world.timeline.run(60)
     member = world.head.fleet.members[1]
     assert member.state == "failed" and "survives SIGKILL; reset device 1" in member.last_error
@@ -327,5 +327,5 @@ def test_an_api_server_that_survives_sigkill_holds_up_no_command():
     world = World("three ranks")
     stuck = world.api_servers[1]
     stuck.frozen = True
-    stuck.stop = lambda gracefully: world.timeline.after(10, stuck.tell, events.ProcessUnkillable(stuck.key))
+    stuck.stop = lambda grace: world.timeline.after(10, stuck.tell, parent_link.Unkillable(stuck.key))
     assert world.run(control.Restart(0)).text == "restarted rank 0"

@@ -16,7 +16,7 @@ from fastdeploy_dp.gateway.proxy.placement import MAX_ATTEMPTS
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import SILENCE_LIMIT
 from fastdeploy_dp.ipc.counters import GAUGES, Column
-from fastdeploy_dp.launcher import events
+from fastdeploy_dp.launcher import parent_link
 from tests.simulation.engines import ENGINE_ERROR, FAILURES
 from tests.simulation.processes import PROBE, FakeRank, true_token
 from tests.simulation.world import LAYOUTS, World
@@ -356,7 +356,7 @@ class CheckedWorld(World):
 
     def check_shutdown(self):
         for launcher in self.launchers:
-            launcher.post(events.StopSignalled(signal.SIGTERM))
+            launcher.post(parent_link.Signalled(signal.SIGTERM))
         self.wait_until(lambda: all(each.state.stage == "stopped" for each in self.launchers))
         assert not any(process.alive for each in self.launchers for process in each.processes.values())
 

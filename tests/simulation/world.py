@@ -13,15 +13,16 @@ from fastdeploy_dp.config.plan import Host, make_plan
 from fastdeploy_dp.config.sources import LoadedConfig, Sources
 from fastdeploy_dp.ipc.control import Failed, Progress, Reload, Upgrade
 from fastdeploy_dp.ipc.experts import ExpertSet
-from fastdeploy_dp.launcher import events
+from fastdeploy_dp.launcher import events, parent_link
 from fastdeploy_dp.launcher.changes import apply_changes
 from fastdeploy_dp.launcher.context import Context
+from fastdeploy_dp.launcher.controller import TICK
 from fastdeploy_dp.launcher.head import reply_to
 from fastdeploy_dp.launcher.network import layout_of
+from fastdeploy_dp.launcher.parent_link import ProcessKey
 from fastdeploy_dp.launcher.release import Release, Resize
-from fastdeploy_dp.launcher.state import Node, ProcessKey, State, initial_state
+from fastdeploy_dp.launcher.state import Node, State, initial_state
 from fastdeploy_dp.launcher.step import step
-from fastdeploy_dp.launcher.supervisor import TICK
 from fastdeploy_dp.launcher.worker import make_report
 from tests.simulation.engines import FakeEngine, FakeProxyServer
 from tests.simulation.processes import Client, FakeApiServer, FakeRank, new_counters
@@ -74,7 +75,7 @@ def _loaded(cfg):
 
 
 class FakeLauncher:
-    """What the Supervisor is in a real process."""
+    """What the Controller is in a real process."""
 
     def __init__(self, world, node, cfg):
         self.world, self.name, self.cfg = world, node.name, cfg
@@ -110,7 +111,7 @@ class FakeLauncher:
             return
         for effect in step(self.context, event, self._timeline.now):
             self._carry_out(effect)
-        if self.context.has_news and not self._is_tick_due:
+        if self.context.is_dirty and not self._is_tick_due:
             self._is_tick_due = True
             self._timeline.after(0, self._tick)
 
@@ -170,7 +171,7 @@ class FakeLauncher:
 
     def _carry_out(self, effect):
         match effect:
-            case events.Log(text):
+            case parent_link.Log(text):
                 self.world.log.append(f"{self._timeline.now:7.2f} {self.name}: {text}")
             case events.Answer(command_id, reply) if not isinstance(reply, Progress):
                 self.answers[command_id].append(reply)
@@ -190,20 +191,22 @@ class FakeLauncher:
                 self._start(
                     FakeProxyServer if self.cfg.is_external else FakeApiServer, ProcessKey("api", row)
                 )
-            case events.StopProcess(key, gracefully):
+            case parent_link.Stop(key, grace):
                 self.world.on_stop(self, self.processes[key])
-                self.processes[key].stop(gracefully)
-            case events.SignalProcess(key, signal.SIGKILL):
+                self.processes[key].stop(grace)
+            case parent_link.Signal(key, signal.SIGKILL):
                 self.processes[key].die()
-            case events.SignalProcess(key, _):
+            case parent_link.Signal(key, _):
                 self.processes[key].frozen = True
             case events.BuildRelease(model, release_id, work):
                 self._later(0.1, self.post, events.BuildEnded(model, release_id, _build(model, work)))
             case events.ProbeAddress(worker, address):
                 reachable = not self.world.ranks_by_address[address].launcher.is_cut_off
                 self._later(0.01, self.post, events.AddressProbed(worker, address, reachable))
-            case events.HandOver(back):
-                self._later(0.6, self.replace_controller, str(int(self.state.version) + (-1 if back else 1)))
+            case events.TryInstalledVersion():
+                self._later(0.6, self.replace_controller, str(int(self.state.version) + 1))
+            case parent_link.SwitchVersion(back=True):
+                self._later(0.6, self.replace_controller, str(int(self.state.version) - 1))
 
     def _start(self, kind, key, *arguments):
         assert key not in self.processes or not self.processes[key].alive, "two processes share a slot"

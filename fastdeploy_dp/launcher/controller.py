@@ -23,7 +23,6 @@ from fastdeploy_dp.launcher.control_socket import ControlServer, Request, call_e
 from fastdeploy_dp.launcher.head import reply_to
 from fastdeploy_dp.launcher.network import HeadConnection, can_connect, serve_workers
 from fastdeploy_dp.launcher.processes import Processes
-from fastdeploy_dp.launcher.progress import ProgressReporter
 from fastdeploy_dp.launcher.release import build_release
 from fastdeploy_dp.launcher.reload import read_files
 from fastdeploy_dp.launcher.saved_spec import SavedSpec
@@ -54,14 +53,14 @@ class RunningClock:
         return self._seconds
 
 
-async def supervise(stream: socket.socket, descriptor_socket: socket.socket) -> None:
+async def run_controller(stream: socket.socket, descriptor_socket: socket.socket) -> None:
     """Any error ends this process, and the parent then starts another."""
     reader, writer = await asyncio.open_unix_connection(sock=stream)
     welcome = await link.read_message(reader, msgspec.msgpack.Decoder(link.Welcome))
-    await Supervisor(welcome, link.ParentLink(writer, descriptor_socket)).run(reader)
+    await Controller(welcome, link.ParentLink(writer, descriptor_socket)).run(reader)
 
 
-class Supervisor:
+class Controller:
     def __init__(self, welcome: link.Welcome, parent: link.ParentLink) -> None:
         checkpoint = msgspec.json.decode(welcome.checkpoint, type=Checkpoint)
         self._welcome, self._parent = welcome, parent
@@ -69,14 +68,13 @@ class Supervisor:
         self._context = Context(state)
         self._clock, self._now = RunningClock(seconds=checkpoint.now), checkpoint.now
         self._seen = 0  # the number of the parent's latest notice
-        self._has_news = asyncio.Event()
+        self._needs_tick = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._api_settings: dict[int, ApiSettings] = {}  # only the latest, by its version
         self._reading = asyncio.Lock()
         self._zmq = ZmqContext(state.cfg.cluster_secret)
         self._processes = Processes(state, resources, parent, self._post, self._start_task)
         self._control = ControlServer(self._submit)
-        self._progress = ProgressReporter(parent, resources.host, state.stage)
         folder = resources.state_folder
         self._saved_spec = SavedSpec(Path(folder), parent.log) if folder and resources.saves_spec else None
 
@@ -114,15 +112,14 @@ class Supervisor:
     async def _tick_until(self, *stages: str) -> None:
         """It ticks after each event that matters, and at each of the parent's pings."""
         while self._state.stage not in stages:
-            await self._has_news.wait()
-            self._has_news.clear()
+            await self._needs_tick.wait()
+            self._needs_tick.clear()
             for task in [task for task in self._tasks if task.done()]:
                 self._tasks.remove(task)
                 if not task.cancelled():
                     task.result()
             self._post(events.Tick(time.time()))
             self._processes.send_expert_peers(self._context.fleet.expert_peers)
-            self._progress.follow(self._context.fleet, self._now)
             self._parent.send()
 
     def _post(self, event: events.Event) -> None:
@@ -141,8 +138,8 @@ class Supervisor:
         for effect in effects:  # last, so that no operator hears of a change that a crash could undo
             if isinstance(effect, events.Answer):
                 self._control.answer(effect.command_id, effect.reply)
-        if self._context.has_news:
-            self._has_news.set()
+        if self._context.is_dirty:
+            self._needs_tick.set()
 
     def _checkpoint(self) -> bytes:
         return msgspec.json.encode(Checkpoint(PROTOCOL_VERSION, self._resources, self._state, self._now))
@@ -150,7 +147,7 @@ class Supervisor:
     def _start_task(self, work: Coroutine[object, object, None]) -> "asyncio.Task[None]":
         """If the task fails, the main loop raises its error."""
         task = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self._has_news.set())
+        task.add_done_callback(lambda _: self._needs_tick.set())
         self._tasks.add(task)
         return task
 
@@ -165,9 +162,9 @@ class Supervisor:
         self._seen = max(self._seen, number)
         if isinstance(notice, link.Ping):
             self._now = self._clock.now()
-            self._has_news.set()
+            self._needs_tick.set()
         elif isinstance(notice, link.Signalled):
-            self._post(events.StopSignalled(notice.number))
+            self._post(notice)
         else:
             self._processes.on_notice(notice)
 
@@ -218,28 +215,24 @@ class Supervisor:
 
     def _carry_out(self, effect: events.Effect) -> None:
         match effect:
-            case events.Log():
-                self._parent.log(effect.text)
             case events.Publish():
                 self._publish(effect.membership)
-            case events.AnnounceServing():
-                self._progress.announce_serving(self._context.fleet)
             case events.StartRanks():
                 self._processes.start_ranks(effect)
             case events.StartApiServer():
                 self._processes.start_api_server(effect.index, effect.row)
-            case events.StopProcess():
-                self._processes.stop_process(effect.key, gracefully=effect.gracefully)
-            case events.SignalProcess():
-                self._processes.signal_process(effect.key, effect.signal)
+            case link.Stop():
+                self._processes.stop(effect)
             case events.BuildRelease():
                 self._start_task(self._build(effect))
             case events.ProbeAddress():
                 self._start_task(self._probe(effect))
-            case events.HandOver(back=True):
-                self._parent.send(link.HandOver(back=True))
-            case events.HandOver():
+            case events.TryInstalledVersion():
                 self._start_task(self._try_installed_version())
+            case events.Answer():
+                pass  # `_post` sends it
+            case _:
+                self._parent.send(effect)
 
     def _publish(self, membership: control.Membership) -> None:
         state, version = self._state, membership.settings_version
@@ -284,4 +277,4 @@ class Supervisor:
             self._post(events.UpgradeDeclined(None))
         else:
             report(f"handing over to {installed}")
-            self._parent.send(link.HandOver(back=False))
+            self._parent.send(link.SwitchVersion(back=False))

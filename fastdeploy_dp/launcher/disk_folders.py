@@ -1,27 +1,57 @@
-"""Gives a deployment its private folder on disk, which holds what must outlive a restart.
+"""Gives a deployment its private folders on disk: one for logs, and one for what must outlive a restart.
 
-The folder is named after the host and the port, so the next start there finds it again. With `--port 0` no
-start is the successor of another, and the folder is temporary. Links in the run folder lead to it: API
+The state folder is named after the host and the port, so the next start there finds it again. With `--port 0`
+no start is the successor of another, and the folder is temporary. Links in the run folder lead to it: API
 servers follow one to the stored responses. Keepers follow the other to remove a temporary folder.
 """
 
 import fcntl
 import itertools
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.ipc.response_store import LIFETIME_HOURS
 from fastdeploy_dp.ipc.run_folder import HeldFolder, sweep_abandoned
 from fastdeploy_dp.procs.keeper import DISK_LINK, TEMPORARY_LINK
 
+KEPT_RUNS = 20
+_OUR_LOGS = re.compile(r"(launcher|rank-\d+|api-\d+)\.log(\.1)?")
+
+
+def _home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "fastdeploy_dp"
+
 
 def lasting_folders() -> Path:
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    return home.absolute() / "fastdeploy_dp/deployments"
+    return _home() / "deployments"
+
+
+def claim_log_folder(named: str | None, suffix: str) -> HeldFolder:
+    """One that no other running deployment writes to. Raises StartupError."""
+    own_name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{suffix}"
+    folder = Path(named).expanduser().absolute() if named else _home() / own_name
+    try:
+        while not (held := _lock(folder)):
+            folder /= own_name
+        (folder / "launcher.log").touch(0o600)
+        for path in folder.iterdir():  # a folder that the user named may be shared, and hold earlier logs
+            if _OUR_LOGS.fullmatch(path.name) and path.is_file():
+                with suppress(PermissionError):  # a mounted volume may have no modes
+                    path.chmod(0o600)
+    except OSError as error:
+        raise StartupError(f"cannot write logs to {folder}: {error.strerror}; set --log-dir") from None
+    for old in () if named else sorted(_home().glob("run-*"))[:-KEPT_RUNS]:
+        with suppress(OSError):
+            if unused := _lock(old):
+                shutil.rmtree(old, ignore_errors=True)
+                unused.release()
+    return held
 
 
 def claim_state_folder(name: str | None, run_folder: Path, warn: Callable[[str], None]) -> HeldFolder | None:
@@ -63,7 +93,7 @@ def _claim_lasting(root: Path, name: str) -> HeldFolder:
 
 def _lock(path: Path) -> HeldFolder | None:
     """None if a running launcher has it."""
-    path.mkdir(mode=0o700, exist_ok=True)
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
