@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, json
 
-from fastdeploy_dp.ipc.control import Failed, Member, Membership, RankId
+from fastdeploy_dp.ipc.control import Failed, Member, Membership, RankId, Role
 from fastdeploy_dp.ipc.messages import Adapters
 
 SILENCE_LIMIT = 3.0  # seconds after which the other side counts as gone
@@ -72,7 +72,7 @@ class GroupSpec(Struct, frozen=True):
     generation: int = 0  # raising this asks for a restart
     disabled: bool = False
     force: bool = False  # it may go down although no other group is ready
-    roles: dict[int, str] = {}  # by slot, in place of the planned ones
+    roles: dict[int, Role] = {}  # by slot, in place of the planned ones
     faults: dict[int, tuple[int, str]] = {}  # for a drill, by slot: an incarnation, and "kill" or "freeze"
 
 

@@ -16,6 +16,7 @@ FINISH_IN_PLACE = 3.0
 
 # A rank is waiting if it has been ready, but lacks experts that other ranks hold.
 RankState = Literal["starting", "ready", "waiting", "draining", "restarting", "failed", "disabled"]
+Role = Literal["mixed", "prefill", "decode"]
 Stage = Literal["starting", "serving", "draining"]
 # How an external engine's prefill and decode ranks get a request: one after the other, or both at once.
 Pairing = Literal["in turn", "together"]
@@ -287,7 +288,7 @@ class CallEngines(msgspec.Struct, frozen=True, tag=True):
 
 class SetRole(msgspec.Struct, frozen=True, tag=True):
     rank: int
-    role: Literal["mixed", "prefill", "decode"]
+    role: Role
     force: bool = False
 
 

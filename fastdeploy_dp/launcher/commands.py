@@ -88,6 +88,7 @@ class _Command:
             case control.Scale():
                 model = self._one_model(command.name)
                 check_scale(c.fleet, model, command.ranks, force=command.force)
+                c.edit(model, is_scaled=True)
                 waiting = scale(c, model, command.ranks, force=command.force)
             case control.SetRole():
                 waiting = self._set_role(command)

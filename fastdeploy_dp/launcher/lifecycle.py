@@ -98,26 +98,22 @@ def _serve(c: Context) -> None:
 
 def _has_quorum(fleet: Fleet, now: float) -> bool:
     """Whether enough ranks are ready to begin serving. Raises a UserError once that is out of reach."""
-    state, cfg, is_worker, own = (
-        fleet.state,
-        fleet.state.cfg,
-        fleet.state.node.is_worker,
-        len(fleet.state.plans),
-    )
+    state, cfg, is_worker = fleet.state, fleet.state.cfg, fleet.state.node.is_worker
     if len(state.models) > 1:
         return _have_all_models_settled(fleet)
     if state.model.planned:
         return False
-    total = own * cfg.nnodes
+    own = state.plans_of(state.model.key)[: state.model.spec.ranks]  # without those that are given up
+    total = len(own) * cfg.nnodes
     needed = min(cfg.min_ready_ranks or total, total)
     if is_worker:  # it cannot see the other nodes, and must suppose that all their ranks start
-        total, needed = own, max(needed - (total - own), 1)
+        total, needed = len(own), max(needed - (total - len(own)), 1)
     planned = [member for member in fleet.members if is_worker or cfg.own_ranks or member.rank < total]
     disabled = {member.group for member in planned if member.state == "disabled"}  # by the saved spec
     total -= sum(member.group in disabled for member in planned)
     needed = min(needed, total)
 
-    failures = [failure for plan in state.plans if (failure := state.groups[plan.group].start_failure)]
+    failures = [failure for plan in own if (failure := state.groups[plan.group].start_failure)]
     possible = total - len(failures)
     if possible < needed and failures:
         raise error_from(failures[0].exit_code, failures[0].message, StartupError)

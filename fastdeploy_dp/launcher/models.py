@@ -16,7 +16,7 @@ from fastdeploy_dp.launcher.context import Context, Fleet, Waiting
 from fastdeploy_dp.launcher.events import BuildEnded, BuildProgressed, BuildRelease
 from fastdeploy_dp.launcher.group_barrier import first_part
 from fastdeploy_dp.launcher.release import Build, Release, Resize
-from fastdeploy_dp.launcher.state import Group, Model, Slot, State
+from fastdeploy_dp.launcher.state import Group, Model, SavedRank, Slot, State
 from fastdeploy_dp.launcher.turns import check_backup, waits_for_other_ranks
 
 
@@ -150,7 +150,7 @@ def _add_ranks(c: Context, model: Model) -> None:
     elif release and model.committed and model.planned:
         taken = {plan.group for plan in state.plans if plan.model != model.key}
         _add_groups(c, model, in_own_groups(model.planned, taken) if release.experts else model.planned)
-        c.update(model, planned=(), disabled_at_start=frozenset())
+        c.update(model, planned=())
     elif release and model.committed and len(state.plans_of(model.key)) < ranks:
         added = _plans_to_add(c.fleet, model, ranks)
         grouped = in_own_groups(added) if release.experts else added
@@ -171,7 +171,9 @@ def _add_groups(c: Context, model: Model, plans: Iterable[RankPlan]) -> None:
     state, release = c.state, model.rollout.release.id
     for number, members in groupby(plans, lambda plan: plan.group):
         own = tuple(members)
-        spec = GroupSpec(disabled=own[0].replica in model.disabled_at_start)
+        saved = {plan.local_rank: model.restored.pop(plan.replica, SavedRank()) for plan in own}
+        roles = {slot: rank.role for slot, rank in saved.items() if rank.role}
+        spec = GroupSpec(disabled=any(rank.disabled for rank in saved.values()), roles=roles)
         part = None if model.releases[release].experts else first_part(number, state.node.layout)
         state.groups[number] = Group(own, spec, release, part=part)
         for plan in own:
@@ -211,8 +213,10 @@ def has_settled(fleet: Fleet, group: Group) -> bool:
 
 
 def _scale_back(c: Context, model: Model, failure: Failed) -> None:
-    c.update(model, scale_failure=failure)
+    c.update(model, scale_failure=failure, restored={})
     if model.spec.previous_ranks:
+        if c.state.stage == "starting":
+            c.log(f"warning: going back to {model.spec.previous_ranks} ranks: {failure.summary}")
         c.edit(model, ranks=model.spec.previous_ranks, previous_ranks=None, force_removals=False)
         settle_reload(c, model, SCALE_SETTINGS, has_failed=True)
         return

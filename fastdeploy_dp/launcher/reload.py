@@ -125,6 +125,8 @@ class Reload:
             model = edit.model
             unproven = [*edit.rolled, *(SCALE_SETTINGS if edit.grows else ())]
             model.unproven = {name: getattr(model.loaded, name) for name in unproven} | model.unproven
+            if edit.loaded.dp != model.loaded.dp:
+                c.edit(model, is_scaled=False)
             _apply_at_once(c, edit)
             if edit.ranks:
                 waiting.append(scale(c, model, edit.ranks, force=self._force))

@@ -1,4 +1,4 @@
-"""The part of the spec that outlives the launcher: disabled ranks, and what rolling restarts have changed.
+"""The part of the spec that outlives the launcher: what `disable`, `role`, `scale` and rolling restarts did.
 
 An entry is for one model under one set of launch settings. If the next start has others, the operator has
 said anew what should run, and the entry is dropped.
@@ -8,14 +8,15 @@ import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
 
-from fastdeploy_dp.config.settings import MODEL_SETTINGS, Config, flag
+from fastdeploy_dp.config.settings import MAX_RANKS, MODEL_SETTINGS, Config, flag
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.ipc.cluster import Changes, RolloutSpec
-from fastdeploy_dp.launcher.state import Model, State
+from fastdeploy_dp.launcher.state import Model, SavedRank, State
 from fastdeploy_dp.launcher.turns import name_ranks
 
 FILE_NAME = "spec.json"
@@ -23,8 +24,9 @@ FORMAT = 1
 
 
 class _Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    changes: Changes
-    disabled: frozenset[int]  # positions among the model's ranks on this node
+    changes: Changes = Changes()
+    scale: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)] | None = None  # its ranks on this node
+    ranks: dict[int, SavedRank] = {}  # by position among those
 
 
 class _File(msgspec.Struct, frozen=True):
@@ -43,26 +45,20 @@ class SavedSpec:
         entries = self._read()
         for model in state.models.values():
             if entry := entries.pop(_digest(model.loaded), None):
-                release = replace(model.rollout.release, changes=entry.changes)
-                model.spec, model.disabled_at_start = (
-                    replace(model.spec, rollout=RolloutSpec(release)),
-                    entry.disabled,
-                )
+                _apply(entry, model)
                 self._log(
                     f"keeping from the last run: {_describe(model, entry)}. "
                     f"To forget that, end a run with `stop` or Ctrl-C, or delete {self._path}"
                 )
         if entries:
-            self._log(
-                "the settings have changed, so the last run's disabled ranks and rolling changes are dropped"
-            )
+            self._log("the settings have changed, so what commands changed in the last run is dropped")
 
     def save(self, state: State) -> None:
         """Writes only if something has changed. A rollout counts once it has reached every rank."""
         entries = [
             (model.loaded, _entry(state, model)) for model in state.models.values() if state.keeps_spec
         ]
-        entries = [(cfg, entry) for cfg, entry in entries if entry.disabled or entry.changes != Changes()]
+        entries = [(cfg, entry) for cfg, entry in entries if entry != _Entry()]
         if entries != self._saved:
             self._saved = entries
             try:
@@ -101,9 +97,21 @@ class SavedSpec:
         draft.replace(self._path)
 
 
+def _apply(entry: _Entry, model: Model) -> None:
+    """Ranks beyond the planned ones are added as `scale` does it, and so are given up if they cannot start."""
+    spec = replace(model.spec, rollout=RolloutSpec(replace(model.rollout.release, changes=entry.changes)))
+    if entry.scale:
+        fallback = len(model.planned) if entry.scale > len(model.planned) else None
+        spec = replace(spec, ranks=entry.scale, previous_ranks=fallback, is_scaled=True)
+    model.spec, model.planned, model.restored = spec, model.planned[: spec.ranks], dict(entry.ranks)
+
+
 def _entry(state: State, model: Model) -> _Entry:
-    groups = (group for group in state.groups.values() if group.model == model.key and group.spec.disabled)
-    disabled = model.disabled_at_start.union(plan.replica for group in groups for plan in group.plans)
+    ranks = dict(model.restored)
+    for group in state.groups_of(model.key):
+        if (group.spec.disabled or group.spec.roles) and state.pending(group) != "remove":
+            for plan in group.plans:
+                ranks[plan.replica] = SavedRank(group.spec.disabled, group.spec.roles.get(plan.local_rank))
     # What the files say by now is no change any more.
     changes = model.rollout.stable.changes
     settings = changes.settings
@@ -112,7 +120,9 @@ def _entry(state: State, model: Model) -> _Entry:
             msgspec.json.encode({name: getattr(model.loaded, name) for name in settings})
         )
         settings = {name: value for name, value in settings.items() if value != as_read[name]}
-    return _Entry(replace(changes, settings=settings), disabled)
+    return _Entry(
+        replace(changes, settings=settings), model.spec.ranks if model.spec.is_scaled else None, ranks
+    )
 
 
 def _digest(cfg: Config) -> str:
@@ -128,6 +138,9 @@ def _describe(model: Model, entry: _Entry) -> str:
     settings = entry.changes.settings
     parts = [f"--model {settings[name]}" if name == "model" else f"a new {flag(name)}" for name in settings]
     parts += ["changed engine flags"] * bool(entry.changes.engine_flags)
-    if ranks := [plan.rank for plan in model.planned if plan.replica in entry.disabled]:
-        parts.append(f"{name_ranks(ranks)} disabled")
+    parts += [f"{entry.scale} ranks"] * bool(entry.scale)
+    parts += ["changed roles"] * any(rank.role for rank in entry.ranks.values())
+    first = model.planned[0].rank if model.planned else 0
+    if disabled := [first + position for position, rank in entry.ranks.items() if rank.disabled]:
+        parts.append(f"{name_ranks(disabled)} disabled")
     return ", ".join(parts)

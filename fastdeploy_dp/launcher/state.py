@@ -35,6 +35,7 @@ from fastdeploy_dp.ipc.control import (
     Membership,
     RankHeartbeat,
     RankId,
+    Role,
     StatusEvent,
 )
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
@@ -81,6 +82,14 @@ class ModelSpec(Struct, frozen=True):
     previous_ranks: int | None = None  # returns if an added rank cannot start. 0 for a new model
     force_removals: bool = False  # whether surplus ranks may go although no other is ready
     is_dropped: bool = False  # from the config file
+    is_scaled: bool = False  # whether `ranks` comes from `scale`, and not from the settings
+
+
+class SavedRank(Struct, frozen=True, forbid_unknown_fields=True):
+    """What commands have declared for a rank, in a form that outlives the launcher."""
+
+    disabled: bool = False
+    role: Role | None = None
 
 
 class Model(Struct):
@@ -91,7 +100,7 @@ class Model(Struct):
     names: tuple[str, ...]  # that clients may use: the main one, its aliases, and earlier main ones
     first_name: str
     planned: tuple[RankPlan, ...] = ()  # its ranks, until it has been fetched and they become groups
-    disabled_at_start: frozenset[int] = frozenset()  # positions in `planned`
+    restored: dict[int, SavedRank] = {}  # from the last run, by position, until that rank is in a group
     unproven: dict[str, Any] = {}  # what `loaded` had before changes that may still fail
     # What has come of the spec. The first three go by the id of a ReleaseSpec.
     releases: dict[str, Release] = {}

@@ -22,6 +22,7 @@ from tests.simulation.processes import PROBE, FakeRank, true_token
 from tests.simulation.world import LAYOUTS, World
 
 NEW_SCHEDULES = int(os.environ.get("NEW_SCHEDULES", "0"))
+MAX_LAG = 0.8
 SMALL, EITHER = range(6), (False, True)
 # The choices for each argument of each move.
 MOVES = {
@@ -35,7 +36,7 @@ MOVES = {
     "freeze": (SMALL,),
     "kill_api_server": (SMALL, EITHER),
     "break_starts": (SMALL, (1, 6)),
-    "delay_messages": ((0.01, 0.3, 0.8),),
+    "delay_messages": ((0.01, 0.3, MAX_LAG),),
     "partition": ((1, 5),),
     "restart": (SMALL, EITHER),
     "roll": (("old", "new", "newer", "absent", "broken", "broken on one"), EITHER),
@@ -62,6 +63,7 @@ class CheckedWorld(World):
         self.partitions = []  # from when to when
         self.harmed_trials = set()  # the clients that were on trial when a rank was harmed
         self.drained = set()  # the ranks that were stopped as planned, before --drain-timeout
+        self.disabled_while_down = []  # the FakeRank, and when. It is not started again for its answers
         self.had_untried_engine = set()  # the clients that got an error although another could have answered
         self.paired = {}  # by a prefill rank's id and a decode rank's devices: the first decode rank there
         super().__init__(layout, seed)
@@ -189,6 +191,11 @@ class CheckedWorld(World):
             )
             for one, other in itertools.product(prefill, decode):
                 assert self.paired.setdefault((one.id, other.devices), other.id) == other.id, "stale pointers"
+        for member in after.members:
+            if member.state == "disabled" and member.node == launcher.name and member not in before.members:
+                rank = launcher.processes[parent_link.ProcessKey("rank", member.id.slot)]
+                if rank not in self.drained:
+                    self.disabled_while_down.append((rank, self.timeline.now))
         if not before or launcher.state.head:
             return  # its head may have given the numbers to other ranks during a partition
         earlier = {(m.id.node, m.id.slot): m.rank for m in before.members if m.id}
@@ -266,7 +273,9 @@ class CheckedWorld(World):
         if ending == "its API server has gone":
             return client.server in self.harmed_servers
         if ending == MODEL_IS_GONE:
-            return self._was_partitioned(client) or self._could_not_start(client)
+            return (
+                self._was_partitioned(client) or self._could_not_start(client) or self._was_disabled(client)
+            )
         if "ranks crashed while they ran" in ending:
             return client.prompt[0] in self.poison or client in self.harmed_trials or self._met_poison(client)
         is_cut_for_good = client.protection == "none" and client.tokens
@@ -296,6 +305,13 @@ class CheckedWorld(World):
             ):
                 return True
         return False
+
+    def _was_disabled(self, client):
+        """Whether a rank of its model crashed, and was disabled, while the request was open."""
+        return any(
+            rank.release.version == client.version and client.began_at - MAX_LAG <= when <= client.ended_at
+            for rank, when in self.disabled_while_down
+        )
 
     def _met_poison(self, client):
         """A node cannot see other nodes' requests, so those may have crashed all three of its trials."""

@@ -77,9 +77,11 @@ def _loaded(cfg):
 class FakeLauncher:
     """What the Controller is in a real process."""
 
-    def __init__(self, world, node, cfg):
+    def __init__(self, world, node, cfg, saved_spec=None):
         self.world, self.name, self.cfg = world, node.name, cfg
         self.context = Context(initial_state(node, "1", cfg, Credentials(), _loaded(cfg), world.timeline.now))
+        if saved_spec:
+            saved_spec.restore(self.state)
         self.counters = new_counters(len(node.api_ports) + 1)
         self.processes = {}
         self.answers = defaultdict(list)
@@ -303,11 +305,12 @@ class World:
             self.timeline.run(0.5)
         raise AssertionError(f"still not true after {seconds} s")
 
-    def restart_launcher(self, index, **changes):
+    def restart_launcher(self, index, saved_spec=None, **changes):
         """Kills it, and starts it with these settings."""
         old, (node, cfg) = self.launchers[index], _node(self.layout, index, tuple(changes.items()))
         old.kill()
-        self.launchers[index] = FakeLauncher(self, msgspec.structs.replace(node, name=f"{old.name}+"), cfg)
+        node = msgspec.structs.replace(node, name=f"{old.name}+")
+        self.launchers[index] = FakeLauncher(self, node, cfg, saved_spec)
         self.head = self.launchers[0]
 
     def request(self, max_tokens, server=0):
