@@ -143,6 +143,7 @@ class Member(msgspec.Struct, frozen=True):
     id: RankId | None = None  # None while its launcher is not connected
     killed_from_outside: bool = False  # whether its latest crash was a SIGKILL, and not for lack of memory
     model: int = 0  # the key of its model
+    model_version: str = ""  # that it runs, or is about to load
     phase: str | None = None  # what it is doing while it starts or waits
     is_paused: bool = False  # it shows as draining, and gets no request even if no other rank is ready
     code_version: str | None = None  # of this package, in its process

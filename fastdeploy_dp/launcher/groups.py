@@ -348,7 +348,7 @@ class _GroupReconciler:
         if wanted == version or (self._barrier and self._barrier.has_offer_for(wanted)):
             return True
         ready = (m for m in (*fleet.members, *c.state.cover_elsewhere) if m.state == "ready")
-        is_served = can_answer(m for m in ready if m.announcement and m.announcement.model_version == version)
+        is_served = can_answer(m for m in ready if m.model_version == version)
         if group.phase == "draining" and is_served and not fleet.last_copies([group.number]):
             return True  # one that has crashed cannot rely on that, since the others may have crashed with it
         is_unused = fleet.acknowledged and version not in fleet.versions_in_use
@@ -359,11 +359,8 @@ class _GroupReconciler:
         plan, process = self._processes()[0]
         if plan.role == "mixed" or not process.announcement or process.announcement.pairing != "together":
             return False
-        others = (m for m in self._c.fleet.everyone if m.model == plan.model and m.role != plan.role)
-        return not any(
-            m.announcement.model_version == version if m.announcement else m.state != "disabled"
-            for m in others
-        )
+        fellows = (m for m in self._c.fleet.everyone if m.model_version == version and m.state != "disabled")
+        return all(member.role == plan.role for member in fellows)
 
     def _has_lost_experts(self) -> bool:
         """Whether some expert of its release is on no rank any more, not even on one that is restarting."""

@@ -49,7 +49,8 @@ def _own_member(state: State, group: Group, plan: RankPlan) -> Member:
     is_paused = serving and process is not None and process.rank_heartbeat.is_paused
     # While it serves, API servers add the tokens of its own load reports.
     unreported = process.rank_heartbeat.load.prefill_tokens if process and not serving else 0
-    experts, has_process = state.release_of(group).experts, group.phase not in ("waiting", "stopping")
+    release = state.release_of(group)
+    experts, has_process = release.experts, group.phase not in ("waiting", "stopping")
     node_is_leaving = bool(state.cfg.head) and state.stage == "draining"
     phase = group.startup_phase(process) if state.has_numbers(group) else "waiting for the head"
     member = Member(
@@ -68,6 +69,7 @@ def _own_member(state: State, group: Group, plan: RankPlan) -> Member:
         id=RankId(state.node.name, plan.local_rank, slot.incarnation),
         killed_from_outside=slot.killed_from_outside,
         model=plan.model,
+        model_version=release.version,
         phase=phase if shown == "starting" or group.phase == "loading" else None,
         is_paused=is_paused,
         code_version=process.version if process and process.live_pid else None,

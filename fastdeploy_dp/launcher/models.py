@@ -119,14 +119,14 @@ def _commit(c: Context, model: Model) -> None:
 
 
 def _forget_releases(c: Context, model: Model) -> None:
-    """An earlier release is kept while some rank on any node runs it, since API servers need its files."""
+    """An earlier release is kept while a rank on any node runs or loads it, since API servers need it."""
     wanted = {model.committed, *(spec.id for spec in model.rollout.releases)}
     wanted |= {group.release for group in c.state.groups_of(model.key)}
     if model.releases.keys() | model.build_failures.keys() <= wanted:
         return
     elsewhere = [m for worker in c.state.workers.values() for m in worker.report.membership.members]
     elsewhere += c.state.other_members if c.state.node.api_ports else []
-    versions = {member.announcement.model_version for member in elsewhere if member.announcement}
+    versions = {member.model_version for member in elsewhere if member.id}
     versions -= {release.version for each, release in model.releases.items() if each in wanted}
     c.update(
         model,

@@ -98,7 +98,7 @@ class SavedSpec:
 
 
 def _apply(entry: _Entry, model: Model) -> None:
-    """Ranks beyond the planned ones are added as `scale` does it, and so are given up if they cannot start."""
+    """Ranks beyond the planned ones are added as by `scale`, and so are given up if they cannot start."""
     spec = replace(model.spec, rollout=RolloutSpec(replace(model.rollout.release, changes=entry.changes)))
     if entry.scale:
         fallback = len(model.planned) if entry.scale > len(model.planned) else None

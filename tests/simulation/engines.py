@@ -51,7 +51,7 @@ class FakeEngine(FakeRank):
 
     def __init__(self, launcher, key, plan, release, incarnation):
         super().__init__(launcher, key, plan, release, incarnation)
-        self.pairing = adapter_for(release.rank_cfg).pairing(release.rank_cfg)
+        self.pairing = adapter_for(release.rank_cfg).api.pairing(release.rank_cfg)
         self.failure, self.fails_until = None, 0.0
         self._has_kv_for = set()  # request ids
 
