@@ -127,7 +127,8 @@ def _forget_releases(c: Context, model: Model) -> None:
     elsewhere = [m for worker in c.state.workers.values() for m in worker.report.membership.members]
     elsewhere += c.state.other_members if c.state.node.api_ports else []
     versions = {member.model_version for member in elsewhere if member.id}
-    versions -= {release.version for each, release in model.releases.items() if each in wanted}
+    offered = wanted - {model.rollout.requested and model.rollout.requested.id}  # to API servers
+    versions -= {release.version for each, release in model.releases.items() if each in offered}
     c.update(
         model,
         releases={each: r for each, r in model.releases.items() if each in wanted or r.version in versions},

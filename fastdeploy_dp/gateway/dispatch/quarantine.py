@@ -128,7 +128,9 @@ class Quarantine:
         if trial and (trial.link is link or trial.job in jobs):
             if weight and trial.job in jobs and is_suspect(trial.job):
                 has_unseen = attempts - (trial.attempts_before or 0) > len(link.jobs)
-                self._on_trial_crashed(trial, set(jobs) - {trial.job}, has_unseen, weight, now)
+                # A prefill partner has answered no probe, so it may have been frozen already.
+                is_telling = weight == 1 and trial.link is link
+                self._on_trial_crashed(trial, set(jobs) - {trial.job}, has_unseen, is_telling, now)
             self.end_trial()
 
     def _note_crash(self, job: Job, weight: float, now: float, place_in_line: float) -> None:
@@ -141,7 +143,7 @@ class Quarantine:
         job.crashes.tokens = job.output_tokens
 
     def _on_trial_crashed(
-        self, trial: Trial, others: set[Job], has_unseen: bool, weight: float, now: float
+        self, trial: Trial, others: set[Job], has_unseen: bool, is_telling: bool, now: float
     ) -> None:
         history = trial.job.crashes
         assert history
@@ -153,7 +155,7 @@ class Quarantine:
         )
         # A stream that cannot move ends with this crash, and so can never be ruled out.
         can_rule_out = self.trial_ranks is None and all(job.protection != "none" for job in others)
-        is_proof = weight == 1 and explains_all and can_rule_out
+        is_proof = is_telling and explains_all and can_rule_out
         if not is_proof and history.failed_trials < MAX_TRIALS:
             return
         self._verdicts[trial.job] = _Verdict(
