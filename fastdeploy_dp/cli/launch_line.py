@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 from fastdeploy_dp.cli.parser import Parser, add_setting, given_settings, warn, with_dashes
 from fastdeploy_dp.config import values
@@ -76,7 +75,7 @@ class LaunchLine:
         if self._takes_model and "model" not in loaded.given:
             self._check_model_is_not_hidden(loaded.cfg)
         warn(*unused_settings(loaded.cfg, os.environ), *notes)
-        if "api_key" in args:
+        if any(each.name == "api_key" and each.origin.startswith("-") for each in loaded.sources.overrides):
             warn("other users can read --api-key in the process list; set FD_DP_API_KEY instead")
         return loaded
 
@@ -94,18 +93,12 @@ class LaunchLine:
         )
         about = "also read the variables that vLLM images use: MODEL_NAME, PORT, ..."
         parser.switch_or_variable("from_env", about, from_env)
-        for heading, names in groupby(SETTINGS, lambda name: SETTINGS[name].metadata["section"]):
-            group = parser.add_argument_group(heading)
-            for name in (name for name in names if not has_trait(name, NO_FLAG)):
-                shown: dict[str, Any] = (
-                    {"help": argparse.SUPPRESS} if is_brief and not has_trait(name, COMMON) else {}
-                )
-                add_setting(
-                    group,
-                    name,
-                    nargs="+" if self._takes_model and has_trait(name, SEVERAL) else None,
-                    **shown,
-                )
+        names = [name for name in SETTINGS if not has_trait(name, NO_FLAG)]
+        for heading, section in groupby(names, lambda name: SETTINGS[name].metadata["section"]):
+            group = parser if is_brief else parser.add_argument_group(heading)
+            for name in section:
+                several = self._takes_model and has_trait(name, SEVERAL)
+                add_setting(group, name, is_hidden=is_brief and not has_trait(name, COMMON), several=several)
 
     def _read_our_flags(self, argv: list[str]) -> argparse.Namespace:
         """One at a time, so that all their problems are found."""

@@ -1,5 +1,7 @@
 """Runs the subcommand, and turns an error into one message and an exit code."""
 
+import atexit
+import gc
 import io
 import os
 import shlex
@@ -39,7 +41,10 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # the collections at exit would take a quarter of a short command's time
     _fill_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale cannot encode
     try:
         code = _dispatch(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()

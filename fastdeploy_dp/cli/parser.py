@@ -4,10 +4,11 @@ import argparse
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from fastdeploy_dp import __version__
+import fastdeploy_dp
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.keys import ENGINE_KEYS, canonical, nearest
 from fastdeploy_dp.config.settings import ALIASES, SETTINGS, flag, help_texts
@@ -20,11 +21,15 @@ _FLAG = re.compile(r"-[a-zA-Z]|--[a-zA-Z][a-zA-Z-]{0,40}")
 
 
 class _Formatter(argparse.HelpFormatter):
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        """Never breaks a line within a flag's name."""
+        return textwrap.wrap(text, width, break_on_hyphens=False)
+
     def _fill_text(self, text: str, width: int, indent: str) -> str:
         """Wraps each paragraph, except those with indented lines, such as examples."""
-        fill = super()._fill_text
         return "\n\n".join(
-            each if "\n  " in each else fill(each, width, indent) for each in text.split("\n\n")
+            each if "\n  " in each else "\n".join(self._split_lines(each, width))
+            for each in text.split("\n\n")
         )
 
 
@@ -33,8 +38,13 @@ class Parser(argparse.ArgumentParser):
         # No abbreviations, because a new flag could then change the meaning of an existing script.
         super().__init__(prog, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False, **options)
         self.formatter_class = _Formatter
-        self.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+        self.add_argument("--version", action="version")
         self._variables: dict[str, tuple[Callable[[Any], object], object]] = {}  # parser and default, by name
+
+    @property
+    def version(self) -> str:
+        """What --version prints. Looking it up takes too long to do for every command."""
+        return f"{PROGRAM} {fastdeploy_dp.__version__}"
 
     def option(self, names: str, parse: Callable[[Any], object], about: str, **options: Any) -> None:
         """Adds a positional argument or a flag, such as "-n --lines", whose value `parse` checks."""
@@ -115,15 +125,21 @@ def with_dashes(word: str) -> str:
 
 
 def add_setting(
-    group: "argparse._ActionsContainer", name: str, *, show_default: bool = True, **options: Any
+    group: "argparse._ActionsContainer",
+    name: str,
+    *,
+    show_default: bool = True,
+    is_hidden: bool = False,
+    several: bool = False,
 ) -> None:
     """Adds the flag for a Config field. Its value stays a string, and is set only if the flag is given."""
     setting = SETTINGS[name]
     about, default = help_texts()[name], setting.default
-    is_list = default == () and setting.metadata["parse"] is not values.words
+    is_list = isinstance(default, tuple) and setting.metadata["parse"] is not values.words
     metavar = "LIST" if is_list else "N" if setting.type in (int, float, int | None) else "VALUE"
+    options: dict[str, Any] = {"metavar": metavar, "nargs": "+" if several else None}
     if isinstance(default, bool):
-        metavar, options = "BOOL", {**options, "nargs": "?", "const": True}
+        options = {"metavar": "BOOL", "nargs": "?", "const": True}
         _add_negation(group, name)
     elif not show_default:
         about = about.partition(" (default")[0]
@@ -132,8 +148,8 @@ def add_setting(
         about += f" (default: {default:g})" if isinstance(default, float) else f" (default: {default})"
     aliases = [flag(alias) for alias, target in ALIASES.items() if target == name]
     short = [f"-{name}"] if aliases else []  # as vLLM has them
-    options = {"default": argparse.SUPPRESS, "metavar": metavar, "help": about, **options}
-    group.add_argument(flag(name), *aliases, *short, **options)
+    about = argparse.SUPPRESS if is_hidden else about
+    group.add_argument(flag(name), *aliases, *short, default=argparse.SUPPRESS, help=about, **options)
 
 
 def _add_negation(group: "argparse._ActionsContainer", name: str) -> None:

@@ -12,7 +12,6 @@ from fastdeploy_dp.checkpoint.download import local_folder
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
 from fastdeploy_dp.cli.launch_line import LaunchLine
 from fastdeploy_dp.cli.parser import Parser, variable, warn
-from fastdeploy_dp.cli.tables import print_table
 from fastdeploy_dp.config.credentials import check_access
 from fastdeploy_dp.config.plan import Host, Plan, RankPlan, make_plan
 from fastdeploy_dp.config.secrecy import masked, masked_command, masked_value
@@ -181,6 +180,8 @@ class ModelPreview:
         return f"{cfg.model} on the {cfg.engine} engine{node}"
 
     def print_ranks(self) -> None:
+        from fastdeploy_dp.cli.tables import print_table  # slow to import, and a start prints no table
+
         if self.cfg.engine != BUILTIN_ENGINE and self.cfg.engine_options:
             print(f"passed on to the engine: {json.dumps(masked(self.cfg.engine_options))}")
         print()

@@ -112,7 +112,8 @@ def _role(value: object) -> RoleConfig:
     given = {_ROLE_ALIASES.get(name, name): section[key] for key, name in names.items()}
     if not given or given.keys() - _ROLE_KEYS.keys():
         raise ValueError("expected a number of ranks, or a section with dp, tp, engine_args and engine_env")
-    return RoleConfig(**{key: _ROLE_KEYS[key](item) for key, item in given.items() if item is not None})
+    parsed = {key: values.checked(key, _ROLE_KEYS[key], v) for key, v in given.items() if v is not None}
+    return RoleConfig(**parsed)
 
 
 def _models(value: object) -> tuple[dict[str, Any], ...]:
@@ -219,8 +220,8 @@ class Config:
     multi_api_server: bool = _api(False, switch)
     """run one API server per rank, on --port plus the rank"""
     api_server_count: int | None = _api(None, integer(1, 64))
-    """number of API servers that share --port (default: one per 4 ranks and 8 cores, or per 2 and 4
-    with an external engine)"""
+    """number of API servers that share --port (default: one for every 4 ranks or 8 cores, whichever is
+    fewer, and at most 8; with an external engine, one for every 2 ranks or 4 cores)"""
     root_path: str | None = _api(None, values.path_prefix, LIVE | OURS_WINS)
     """path under which a proxy offers the API"""
     routing: str = _api("cache-aware", one_of("cache-aware", "least-load", "round-robin"), REQUEST)
@@ -269,7 +270,8 @@ class Config:
     """let those pages send cookies and logins"""
 
     enable_expert_parallel: bool = _experts(False, switch, LAYOUT)
-    """spread the model's experts over a group of ranks: all ranks, or --group-size"""
+    """divide the model's experts among the ranks, instead of loading all of them in each. With --group-size,
+    they are divided within each group"""
     expert_replicas: int = _experts(2, _rank_count, LAYOUT | BUILTIN_ONLY)
     """built-in engine with --enable-expert-parallel: ranks that hold each expert"""
     expert_port: int | None = _experts(None, values.port, LAYOUT | BUILTIN_ONLY)
@@ -452,8 +454,8 @@ def default_of(name: str) -> object:
 
 def parse_setting(name: str, value: object, origin: str | None = None) -> Any:
     """Raises ConfigError naming `origin`, the variable or line that gave the value, or the flag."""
-    setting = SETTINGS[name]
-    return values.checked(origin or flag(name), setting.metadata["parse"], value, quote=setting.repr)
+    quote = not has_trait(name, SECRET | ROLE)  # a role's section holds its engine's arguments and variables
+    return values.checked(origin or flag(name), SETTINGS[name].metadata["parse"], value, quote=quote)
 
 
 class Given(NamedTuple):

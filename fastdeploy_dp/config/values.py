@@ -241,10 +241,17 @@ def _quote_json(line: str) -> str:
     return line
 
 
+def _split(line: str) -> list[str]:
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace += "\u00a0"  # a line that was copied from a web page may have no-break spaces
+    return list(lexer)
+
+
 def words(value: object) -> tuple[str, ...]:
     """A list of arguments, or one string that is split as a shell would split it. JSON needs no quotes."""
     try:
-        items = value if isinstance(value, (list, tuple)) else shlex.split(_quote_json(str(value)))
+        items = value if isinstance(value, (list, tuple)) else _split(_quote_json(str(value)))
     except ValueError as error:
         raise ValueError(f"expected arguments quoted as in a shell ({str(error).lower()})") from None
     if any(isinstance(item, (list, tuple, dict)) or "\0" in str(item) for item in items):

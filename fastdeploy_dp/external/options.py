@@ -30,6 +30,11 @@ from fastdeploy_dp.errors import Problems
 from fastdeploy_dp.ipc.addresses import join_address
 
 HEAD_PORT = 7000  # of the head, if the engine's own flags name only its host
+# Flags of ours that vLLM and FastDeploy both have too.
+COMMON_OPTIONS = (
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens"),
+    *("quantization", "enable_expert_parallel", "reasoning_parser"),
+)
 _LONG_ABBREVIATION = 8
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)  # so neither -1 nor "-a b" is one
 

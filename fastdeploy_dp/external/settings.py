@@ -172,7 +172,7 @@ def _interpret_for_builtin(draft: Draft) -> None:
         draft.options["chat_template"] = template
 
 
-_NOT_BUILT_IN = Refused("the built-in engine cannot apply it; remove it, or choose another --engine")
+_NOT_BUILT_IN = Refused("the built-in engine cannot apply it, so remove it or choose another --engine")
 BUILTIN_OPTIONS = EngineOptions(
     {**dict.fromkeys(APPLIED_OPTIONS, Interpreted()), **dict.fromkeys(REFUSED_OPTIONS, _NOT_BUILT_IN)},
     interpret=_interpret_for_builtin,

@@ -1,6 +1,8 @@
+import io
 import json
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -120,6 +122,7 @@ def test_a_key_given_as_a_flag_gets_a_warning(plan):
     assert "FD_DP_API_KEY" in outcome.err
     assert SECRET not in outcome.out + outcome.err
     assert plan(FD_DP_API_KEY=SECRET).err == ""
+    assert "in the process list" in plan("a/b", "--engine", "vllm", "--api-k", SECRET).err
 
 
 def test_engine_keys_are_passed_on_with_secrets_masked(cli, plan, tmp_path):
@@ -182,8 +185,18 @@ def test_help_lists_every_setting(cli):
 
 
 def test_the_short_help_fits_two_screens(cli):
-    text = cli("serve", "--help", COLUMNS="100").out
-    assert text.count("\n") <= 100 and {"--dp", "--engine", "--port", "--help-all"} <= set(text.split())
+    text = cli("serve", "--help", COLUMNS="80").out
+    assert text.count("\n") <= 80 and {"--dp", "--engine", "--port", "--help-all"} <= set(text.split())
+
+
+def test_help_shows_a_default_as_one_would_type_it(cli):
+    assert "(default: GET,HEAD,POST,DELETE)" in cli("serve", "--help-all", COLUMNS="200").out
+
+
+def test_a_name_that_the_locale_cannot_encode_is_printed_with_escapes(cli):
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as stdout:
+        assert cli("serve", "--dry-run", "--model", "café").code == 0
+    assert rb"caf\xe9 on the" in stdout.buffer.getvalue()
 
 
 def test_a_server_from_a_template_gets_no_flag_that_only_known_engines_have(plan):

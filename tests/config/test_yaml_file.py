@@ -56,6 +56,10 @@ def test_engine_keys_keep_their_types(load):
     assert cfg.engine_options == {"gpu_memory_utilization": 0.9, "moe_config": {"a": [1, True]}, "modle": "x"}
 
 
+def test_a_no_break_space_separates_arguments_unless_it_is_quoted(load):
+    assert load("engine_args: --a\u00a0b '#\u00a0c' #d").engine_args == ("--a", "b", "#\u00a0c")
+
+
 ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))
 
 
@@ -66,6 +70,7 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\
         ("gpu_memory_utilisation: 0.9", "did you mean gpu_memory_utilization"),
         ("dp: 1\ndata_parallel_size: 2", "line 2: dp is also set on line 1"),
         ("tp: 1\ndp: many", "line 2: dp: expected a whole number"),
+        ("prefill: {dp: 1, tp: x}", "line 1: prefill: tp: expected a whole number"),
         ("dp: [1, 2]", "expected a whole number"),
         ("- dp: 2", "key: value"),
         ("dp=2", "key: value"),
@@ -91,7 +96,14 @@ def test_a_bad_file_is_refused_with_the_cause(load, content, message):
 
 @pytest.mark.parametrize(
     "line",
-    ['api_key: "hunter2', "api_key: hunter 2", "api_kye: hunter2", "api_key: *hunter2", "api_key:hunter2"],
+    [
+        'api_key: "hunter2',
+        "api_key: hunter 2",
+        "api_kye: hunter2",
+        "api_key: *hunter2",
+        "api_key:hunter2",
+        "prefill: {tp: x, env: {HF_TOKEN: hunter2}}",
+    ],
 )
 def test_an_error_does_not_quote_the_key(load, line):
     with pytest.raises(ConfigError) as refusal:

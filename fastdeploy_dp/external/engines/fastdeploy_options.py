@@ -11,7 +11,15 @@ from typing import Any
 from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import Config, flag
 from fastdeploy_dp.errors import ConfigError
-from fastdeploy_dp.external.options import Draft, EngineOptions, Interpreted, Rule, Unused, same_settings
+from fastdeploy_dp.external.options import (
+    COMMON_OPTIONS,
+    Draft,
+    EngineOptions,
+    Interpreted,
+    Rule,
+    Unused,
+    same_settings,
+)
 from fastdeploy_dp.ipc.addresses import family_of
 
 # Each rank gets its entry of the option's plural, such as `metrics_ports`, or else this port plus its number.
@@ -146,16 +154,7 @@ OPTIONS = EngineOptions(
     _ENDPOINT | _LAYOUT | _WEIGHTS,
     {"-tp": "tensor_parallel_size", "-dp": "data_parallel_size"},
     takes_abbreviations=True,
-    also_ours=(
-        *(
-            "max_model_len",
-            "max_num_seqs",
-            "max_num_batched_tokens",
-            "quantization",
-            "enable_expert_parallel",
-        ),
-        *("reasoning_parser", "max_concurrency", "scheduler_name", "cache_transfer_protocol"),
-    ),
+    also_ours=(*COMMON_OPTIONS, "max_concurrency", "scheduler_name", "cache_transfer_protocol"),
     adds_up_keys=True,
     interpret=_interpret,
 )

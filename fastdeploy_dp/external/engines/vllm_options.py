@@ -8,6 +8,7 @@ from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import Config, flag
 from fastdeploy_dp.errors import ConfigError
 from fastdeploy_dp.external.options import (
+    COMMON_OPTIONS,
     Applied,
     Draft,
     EngineOptions,
@@ -190,15 +191,8 @@ OPTIONS = EngineOptions(
     _SHORT_FLAGS,
     takes_abbreviations=True,
     also_ours=(
-        *(
-            "max_model_len",
-            "max_num_seqs",
-            "max_num_batched_tokens",
-            "quantization",
-            "enable_expert_parallel",
-        ),
-        *("nnodes", "node_rank", "api_server_count", "reasoning_parser", "generation_config"),
-        "otlp_traces_endpoint",
+        *COMMON_OPTIONS,
+        *("nnodes", "node_rank", "api_server_count", "generation_config", "otlp_traces_endpoint"),
     ),
     splits_key_variable=False,
     interpret=_interpret,
