@@ -6,7 +6,7 @@ import io
 import re
 import time
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.ipc.counters import NO_RANK, Column, SharedCounters
 
 BODY_TIMEOUT = 120.0
 INLINE_BODY_BYTES = 8 << 10  # larger bodies are parsed and tokenized in a thread
@@ -27,6 +28,7 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(rb"(?i)\\ud(?:[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\ud)[c-f]\w\w)")
 
 
+# The budget.
 TINY_BODY_BYTES = 64 << 10  # never refused; like headers, these are bounded by the limit on connections
 SMALL_BODY_BYTES = 1 << 20  # only these may use the last eighth of the budget
 # While the budget is scarce, a client that holds a part of it must move this much in each interval.
@@ -34,6 +36,7 @@ PROGRESS_INTERVAL = 5.0
 MIN_PROGRESS_BYTES = 64 << 10
 STALL_CHECK_INTERVAL = 0.25
 
+# The shape of JSON.
 MAX_DEPTH = 64
 MAX_CONTAINERS = 200_000
 MAX_KEYS = 500_000
@@ -50,27 +53,27 @@ class BodyBudget:
     It counts the bytes that have come, not those that a header promises, so an idle client takes nothing.
     """
 
-    def __init__(
-        self, cfg: Config, held: NDArray[np.int64], server: int, on_refusal: Callable[[], None]
-    ) -> None:
-        """`held` is in shared memory, with a count for each API server."""
+    def __init__(self, cfg: Config, counters: SharedCounters) -> None:
         self.reconfigure(cfg)
-        self._held, self._server = held, server
-        self._on_refusal = on_refusal
+        self._counters = counters
 
     def reconfigure(self, cfg: Config) -> None:
         self._budget, self._max_body = cfg.body_budget_bytes, cfg.max_body_bytes
         self._for_large_bodies = max(self._budget - self._budget // 8, cfg.max_body_bytes)
 
     @property
+    def _held(self) -> float:
+        return self._counters.total(NO_RANK, Column.BODY_BYTES)
+
+    @property
     def is_scarce(self) -> bool:
-        return bool(self._held.sum() > self._budget // 2)
+        return self._held > self._budget // 2
 
     def check_room(self, count: int, body_size: int) -> None:
         """Raises ApiError unless a body of `body_size` bytes may take `count` more."""
         limit = self._budget if body_size <= SMALL_BODY_BYTES else self._for_large_bodies
-        if body_size > TINY_BODY_BYTES and self._held.sum() + count > limit:
-            self._on_refusal()
+        if body_size > TINY_BODY_BYTES and self._held + count > limit:
+            self._counters.server.add(Column.REJECTED)
             message = (
                 f"uploads and unread answers fill their budget of {self._budget} bytes; "
                 "retry shortly, or raise --body-budget-bytes"
@@ -82,7 +85,7 @@ class BodyBudget:
         self.check_room(min(size, self._max_body), size)
 
     def add(self, count: int) -> None:
-        self._held[self._server] += count
+        self._counters.server.add(Column.BODY_BYTES, count)
 
 
 class StallCheck:

@@ -17,7 +17,6 @@ from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, ApiSettings
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import MAX_ARRAY_ITEMS
-from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.dispatcher import Backend, Dispatcher
 from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
 from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
@@ -30,7 +29,7 @@ from fastdeploy_dp.ipc.control import (
     SetAdapter,
     membership_interval,
 )
-from fastdeploy_dp.ipc.counters import NO_RANK, Column
+from fastdeploy_dp.ipc.counters import NO_RANK, Column, SharedCounters
 from fastdeploy_dp.ipc.sockets import ZmqContext
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import logging
 import socket
 import time
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import msgspec
 import uvicorn
@@ -15,7 +15,6 @@ from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.gateway.app import make_app
 from fastdeploy_dp.gateway.body import BodyBudget
 from fastdeploy_dp.gateway.builtin.handler import BuiltinHandler
-from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.gateway import Gateway, ModelHandler
 from fastdeploy_dp.gateway.http.connection import (
     HEADER_TIMEOUT,
@@ -26,7 +25,7 @@ from fastdeploy_dp.gateway.http.connection import (
 from fastdeploy_dp.gateway.proxy.handler import ProxyHandler
 from fastdeploy_dp.host import connection_limit
 from fastdeploy_dp.ipc.control import MAX_LINE_BYTES, Membership, decode_membership, to_line
-from fastdeploy_dp.ipc.counters import NO_RANK, Column, open_body_counts, open_counters
+from fastdeploy_dp.ipc.counters import NO_RANK, Column, SharedCounters, open_counters
 
 HEARTBEAT_INTERVAL = 0.2
 # A server that has been replaced closes a connection with its next response, which no client takes for a
@@ -154,10 +153,7 @@ async def serve(launch_spec: ApiServerLaunchSpec, launcher: socket.socket) -> No
     gateway = Gateway(
         settings, _handler_class, counters, launch_spec, lambda change: writer.write(to_line(change))
     )
-    body_counts = open_body_counts(launch_spec.suffix, launch_spec.rows, create=False).value
-    body_budget = BodyBudget(
-        gateway.cfg, body_counts, launch_spec.row, partial(counters.server.add, Column.REJECTED)
-    )
+    body_budget = BodyBudget(gateway.cfg, counters)
 
     def on_membership(membership: Membership) -> None:
         body_budget.reconfigure(gateway.cfg)

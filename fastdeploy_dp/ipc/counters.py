@@ -4,6 +4,7 @@ Each server writes only its own part, so no lock is needed. A server that is res
 values that its predecessor left. There is a spare part, for the second server while one replaces another.
 """
 
+from bisect import bisect_left
 from enum import IntEnum
 from itertools import product
 from pathlib import Path
@@ -32,21 +33,22 @@ class Column(IntEnum):
     SLOW = 5
     UNREACHABLE = 6
     SERVES_ALL = 7  # 1 while an API server accepts connections and has read every model's files
+    BODY_BYTES = 8  # that an API server holds of arriving requests and unread answers
     # Counters.
-    REQUESTS = 8
-    ATTEMPTS = 9
-    HANDED_OVER = 10
-    REJECTED = 11
-    MOVED = 12
-    PROMPT_TOKENS = 13
-    CACHED_TOKENS = 14
-    GENERATED_TOKENS = 15
-    ENDED_STOP = 16
-    ENDED_LENGTH = 17
-    ENDED_ABORT = 18
-    ENDED_ERROR = 19
+    REQUESTS = 9
+    ATTEMPTS = 10
+    HANDED_OVER = 11
+    REJECTED = 12
+    MOVED = 13
+    PROMPT_TOKENS = 14
+    CACHED_TOKENS = 15
+    GENERATED_TOKENS = 16
+    ENDED_STOP = 17
+    ENDED_LENGTH = 18
+    ENDED_ABORT = 19
+    ENDED_ERROR = 20
     # Histograms.
-    FIRST_TOKEN = 20
+    FIRST_TOKEN = 21
     INTER_TOKEN = FIRST_TOKEN + HISTOGRAM_WIDTH
     END_TO_END = INTER_TOKEN + HISTOGRAM_WIDTH
     MOVES = END_TO_END + HISTOGRAM_WIDTH  # the first of the columns, one for each of MOVE_KINDS
@@ -85,11 +87,6 @@ def read_totals(run_folder: Path, ranks: int) -> NDArray[np.float64] | None:
     return np.asarray(parts.sum(axis=0))
 
 
-def open_body_counts(suffix: str, servers: int, *, create: bool) -> IPCSignal:
-    """For each API server, the bytes that it holds of arriving requests and unread answers."""
-    return IPCSignal("body_bytes", np.zeros(servers, np.int64), np.int64, suffix, create)
-
-
 def health_of(row: NDArray[np.float64]) -> Health:
     """The worst that any API server has found."""
     return next((health for health, column in HEALTH_COLUMNS.items() if row[column]), "ok")
@@ -101,3 +98,68 @@ def token_counts(row: NDArray[np.float64]) -> dict[str, int]:
         "cached_tokens_total": int(row[Column.CACHED_TOKENS]),
         "generation_tokens_total": int(row[Column.GENERATED_TOKENS]),
     }
+
+
+_GENERATED, _INTER_TOKEN = int(Column.GENERATED_TOKENS), int(Column.INTER_TOKEN)  # enum arithmetic is slow
+_INTER_TOKEN_SUM = _INTER_TOKEN + HISTOGRAM_WIDTH - 1
+
+
+class CounterRow:
+    """The counts of one rank."""
+
+    def __init__(self, cells: NDArray[np.float64]) -> None:
+        self._cells: memoryview[float] = cells.data  # type: ignore[assignment]  # quicker than numpy per item
+
+    def add(self, column: int, amount: float = 1) -> None:
+        self._cells[column] += amount
+
+    def set(self, column: Column, value: float) -> None:
+        self._cells[column] = value
+
+    def observe(self, histogram: Column, seconds: float, times: int = 1) -> None:
+        self._cells[histogram + bisect_left(SECONDS_BUCKETS, seconds)] += times
+        self._cells[histogram + HISTOGRAM_WIDTH - 1] += seconds * times
+
+    def count_token(self, seconds_since_last: float) -> None:
+        cells = self._cells
+        cells[_GENERATED] += 1.0
+        cells[_INTER_TOKEN + bisect_left(SECONDS_BUCKETS, seconds_since_last)] += 1.0
+        cells[_INTER_TOKEN_SUM] += seconds_since_last
+
+
+class SharedCounters:
+    """An API server's access: it writes its own part, and reads all parts."""
+
+    def __init__(self, array: NDArray[np.float64], server: int) -> None:
+        self.array, self.index = array, server
+        self._own = array[server]
+        self.server = self.row(NO_RANK)
+
+    def row(self, rank: int) -> CounterRow:
+        return CounterRow(self._own[rank])
+
+    def total(self, rank: int, column: Column) -> float:
+        return float(self.array[:, rank, column].sum())
+
+    def trial(self) -> tuple[int, float] | None:
+        """The rank on which any server is trying a suspect, and since when."""
+        if not self.array[:, NO_RANK, Column.SUSPECTS].any():
+            return None
+        since = self.array[..., Column.TRIAL_SINCE].max(axis=0)
+        return (int(since.argmax()), float(since.max())) if since.any() else None
+
+    def loads(self, ranks: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The open sequences and uncomputed prompt tokens of the first `ranks` ranks.
+
+        Counted at dispatch: load reports lag, so a burst would land on the rank that last looked idle.
+        """
+        rows = self.array[:, :ranks]
+        return rows[..., Column.OPEN].sum(axis=0), rows[..., Column.PREFILL].sum(axis=0)
+
+    def reserve(self, column: Column, amount: int, limit: int) -> bool:
+        """Adds first and looks second, so that two servers at once cannot both take the last place."""
+        self.server.add(column, amount)
+        if self.array[:, NO_RANK, column].sum() <= limit:
+            return True
+        self.server.add(column, -amount)
+        return False

@@ -13,9 +13,11 @@ import pytest
 
 from fastdeploy_dp import Config, ConfigError
 from fastdeploy_dp.config.plan import make_plan
+from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.gateway.body import MAX_STRINGS
 from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
 from fastdeploy_dp.host import IDLE_CONNECTIONS, RESERVED_FILES, RESERVED_FILES_PER_RANK, survey
+from fastdeploy_dp.ipc.counters import NO_RANK, Column, read_totals
 from harness.deployment import PATIENCE, ROOT, free_port, wait_for
 from tests.external.doubles import vllm_program
 from tests.external.engines import seen
@@ -69,7 +71,7 @@ def zipped(body):
 
 
 def held_bytes(deployment):
-    return sum(memoryview((deployment.run_folder() / "body_bytes").read_bytes()).cast("q"))
+    return read_totals(deployment.run_folder(), MAX_RANKS)[NO_RANK, Column.BODY_BYTES]
 
 
 @contextmanager

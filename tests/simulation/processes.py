@@ -7,11 +7,10 @@ import numpy as np
 
 from fastdeploy_dp.experts.placement import share_of
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend, SequenceJob
-from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.ipc import messages
 from fastdeploy_dp.ipc.control import Announcement, GatewayHeartbeat, RankHeartbeat
-from fastdeploy_dp.ipc.counters import GAUGES, WIDTH, Column
+from fastdeploy_dp.ipc.counters import GAUGES, WIDTH, Column, SharedCounters
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.launcher import events, parent_link
 from tests.simulation.timeline import Pipe

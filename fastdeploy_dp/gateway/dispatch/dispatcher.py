@@ -11,14 +11,13 @@ from functools import partial
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.job import Attempt, Connect, Job, Move, RankLink
 from fastdeploy_dp.gateway.dispatch.outliers import Comparison, OutlierDetector, SetHealth
 from fastdeploy_dp.gateway.dispatch.probes import ProbeResult, Probes
 from fastdeploy_dp.gateway.dispatch.quarantine import OUTSIDE_WEIGHT, Quarantine, Trial, is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
 from fastdeploy_dp.ipc.control import Announcement, Member, Membership, can_answer
-from fastdeploy_dp.ipc.counters import HEALTH_COLUMNS, Column, Health
+from fastdeploy_dp.ipc.counters import HEALTH_COLUMNS, Column, Health, SharedCounters
 from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Retire, Step
 from fastdeploy_dp.ipc.proxy import StrategyName
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from fastdeploy_dp.gateway.api_error import ApiError
-from fastdeploy_dp.gateway.dispatch.counters import CounterRow
 from fastdeploy_dp.ipc.control import Announcement, Member
-from fastdeploy_dp.ipc.counters import Column, Health, MoveOutcome, move_column
+from fastdeploy_dp.ipc.counters import Column, CounterRow, Health, MoveOutcome, move_column
 from fastdeploy_dp.ipc.messages import FromRank, Load, ToRank
 from fastdeploy_dp.ipc.proxy import Protection, StrategyName
 

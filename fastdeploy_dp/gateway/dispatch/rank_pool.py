@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from fastdeploy_dp.gateway.dispatch.counters import SharedCounters
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.control import can_answer
+from fastdeploy_dp.ipc.counters import SharedCounters
 from fastdeploy_dp.routing import Candidates, Loads, PrefixIndex, Router
 
 # A job may need several choices. Each kind has a router of its own, or they would upset each other's turns.
