@@ -14,7 +14,7 @@ _HOMES = {
     "ExpertService": "service.expert_service",
     "IPCSignal": "ipc.signal",
     "RequestError": "client.batch.client",
-    "ServerPool": "platforms.pool.server_pool",
+    "ServerPool": "platforms.server_pool",
     "StartupError": "errors",
     "start_data_parallel_service": "service.expert_service",
 }

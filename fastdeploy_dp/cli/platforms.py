@@ -1,7 +1,9 @@
 """The `runpod`, `sagemaker` and `container` commands: `serve` with a platform's defaults and interface."""
 
+import json
 import os
 import signal
+from contextlib import suppress
 from importlib import util
 from typing import Any, NoReturn
 
@@ -14,9 +16,9 @@ from fastdeploy_dp.config.sources import LoadedConfig, Presets
 from fastdeploy_dp.config.values import read_variable
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.external.engines import installed_engine
-from fastdeploy_dp.platforms.runpod import settings as runpod_settings
 from fastdeploy_dp.platforms.sagemaker import settings as sagemaker_settings
 
+_RUNPOD_QUEUE = "RUNPOD_WEBHOOK_GET_JOB"
 # The kernel discards a signal to PID 1 that has no handler, so without an init these would be lost during
 # startup.
 _FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
@@ -35,7 +37,7 @@ def container(parser: Parser, argv: list[str]) -> int:
         "if MODE is serverless, and `serve` on all interfaces if MODE is local or unset. --from-env is on, "
         "and the default engine is the image's vLLM or FastDeploy, if it has one."
     )
-    if runpod_settings.QUEUE_VARIABLE in os.environ:
+    if _RUNPOD_QUEUE in os.environ:
         warn("RunPod has a job queue for this container; to take jobs from it, set MODE=serverless")
     line, image = _read_line(parser, argv, in_image=True)
     return plan_and_run(line, _config_with_model(line, Presets(image)))
@@ -60,39 +62,47 @@ def sagemaker(parser: Parser, argv: list[str], *, in_image: bool = False) -> int
 def runpod(parser: Parser, argv: list[str], *, in_image: bool = False) -> int:
     parser.description = "Run as a RunPod serverless worker. By default, its API listens on a free port."
     add = parser.option_or_variable
-    parser.switch_or_variable(
-        "streaming", "stream the output of jobs that request streaming (default: on)", None
-    )
+    about = "stream the output of jobs that request streaming (default: on)"
+    parser.switch_or_variable("streaming", about, None)
     add("max_jobs", values.integer(1), "jobs to run at once (default: as many as the ranks can run at once)")
-    add(
-        "request_timeout", values.seconds, "seconds allowed for each job (default: only the endpoint's limit)"
-    )
-    add(
-        "test_input",
-        runpod_settings.job,
-        "run this one job without a queue, and print its outputs",
-        metavar="JSON",
-    )
+    about = "seconds allowed for each job (default: only the endpoint's limit)"
+    add("request_timeout", values.seconds, about)
+    add("test_input", _runpod_job, "run this one job without a queue, and print its outputs", metavar="JSON")
     line, image = _read_line(parser, argv, in_image=in_image)
-    loaded = _config_with_model(line, runpod_settings.presets(image))
+    # Jobs come from the queue, so the API takes a free port and stays on loopback even if HOST is set.
+    loaded = _config_with_model(line, Presets({**image, "port": 0}, {"host": "127.0.0.1"}))
     args, environ = line.args, os.environ if line.args.from_env else {}
     if args.streaming is None:
         args.streaming = read_variable(environ, "ENABLE_STREAMING", values.switch) is not False
-    options = runpod_settings.RunPodOptions(
-        streaming=args.streaming,
-        max_jobs=args.max_jobs,
-        request_timeout=args.request_timeout or read_variable(environ, "REQUEST_TIMEOUT_S", values.seconds),
-        test_job=args.test_input,
-    )
+    timeout = args.request_timeout or read_variable(environ, "REQUEST_TIMEOUT_S", values.seconds)
     if args.dry_run:
         return plan_and_run(line, loaded)
     _require("runpod", "runpod")
-    runpod_settings.prepare(options, os.environ)
+    if args.test_input is None and not os.environ.get(_RUNPOD_QUEUE):
+        raise ConfigError(
+            f"there is no job queue, since {_RUNPOD_QUEUE} is not set; "
+            "run this as a RunPod serverless endpoint, or try one job with --test-input"
+        )
+    os.environ["RUNPOD_LOG_LEVEL"] = _runpod_log_level()
     # Imported late: the SDK reads its variables as it is imported.
-    from fastdeploy_dp.platforms.runpod.worker import work
+    from fastdeploy_dp.platforms.runpod_worker import RunPodOptions, work
 
-    work(loaded.cfg, options)
+    work(loaded.cfg, RunPodOptions(args.streaming, args.max_jobs, timeout, args.test_input))
     return 0
+
+
+def _runpod_job(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(job := json.loads(text), dict) and "input" in job:
+            return job
+    raise ValueError('expected a job in JSON, like {"input": {"prompt": "Hello"}}')
+
+
+def _runpod_log_level() -> str:
+    """INFO by default, because the SDK's own default would log every response. Raises ConfigError."""
+    parse = values.one_of("notset", "trace", "debug", "info", "warn", "error")
+    levels = (read_variable(os.environ, name, parse) for name in ("RUNPOD_LOG_LEVEL", "RUNPOD_DEBUG_LEVEL"))
+    return next(filter(None, levels), "info").upper()
 
 
 def _read_line(parser: Parser, argv: list[str], *, in_image: bool) -> tuple[LaunchLine, dict[str, Any]]:

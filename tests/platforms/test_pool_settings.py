@@ -3,7 +3,7 @@ import os
 import pytest
 
 from fastdeploy_dp import ConfigError, ServerPool
-from fastdeploy_dp.platforms.pool.settings import read_pool_settings
+from fastdeploy_dp.platforms.pool_settings import read_pool_settings
 from tests.external.doubles import vllm_program
 
 

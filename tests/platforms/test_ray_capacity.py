@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.platforms.pool.ray_capacity import RayNode, ReplicaRequirements
+from fastdeploy_dp.platforms.ray_capacity import RayNode, ReplicaRequirements
 
 
 def nodes(*free):

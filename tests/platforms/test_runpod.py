@@ -8,8 +8,7 @@ import psutil
 import pytest
 
 from fastdeploy_dp.client.api import ApiClient
-from fastdeploy_dp.platforms.runpod.handler import JobHandler
-from fastdeploy_dp.platforms.runpod.settings import RunPodOptions
+from fastdeploy_dp.platforms.runpod_jobs import JobHandler
 from harness.deployment import wait_for
 from tests.platforms.guards import guarded
 from tests.platforms.job_queue import JobQueue
@@ -140,9 +139,8 @@ def test_cancelling_a_job_aborts_its_request(worker, queue, stream):
 
 def test_a_job_past_its_time_fails_and_frees_the_rank(worker):
     async def run():
-        options = RunPodOptions(streaming=True, max_jobs=None, request_timeout=0.3, test_job=None)
         async with ApiClient([worker.url], KEY) as client:
-            handler = JobHandler(client, "tiny", options)
+            handler = JobHandler(client, "tiny", streaming=True, timeout=0.3)
             return [output async for output in handler.outputs({"input": {**CHAT, "stream": True}})]
 
     worker.set_fault("hold", 8)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdeploy_dp.platforms.runpod.handler import (
+from fastdeploy_dp.platforms.runpod_jobs import (
     JobError,
     JobRequest,
     as_chunks,

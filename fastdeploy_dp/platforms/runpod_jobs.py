@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,11 +13,10 @@ import msgspec
 from fastdeploy_dp.client.api import ApiClient, ConnectionFailure
 from fastdeploy_dp.ipc.openai_wire import DECODE_ERRORS, DONE, read_error, with_version
 from fastdeploy_dp.ipc.sse import EVENT_END, EventTooLarge, SseParser, event_data
-from fastdeploy_dp.platforms.runpod.settings import RunPodOptions
 
 ATTEMPTS = 3
-# RunPod reportedly accepts 1 MB per output. With this much buffered, we stop reading until it is posted.
-MAX_BATCH_CHARACTERS = 200_000
+# RunPod reportedly accepts 1 MB per output, and JSON escapes can make a text three times as long.
+MAX_OUTPUT_BYTES = 200_000
 # A job may only pick one of these routes. If it could supply part of a URL, it could have our API key sent
 # elsewhere.
 _GET_ROUTES = ("/v1/models", "/health")
@@ -169,38 +169,14 @@ def _extend(choice: Chunk, following: Chunk) -> None:
         choice["token_ids"] += following["token_ids"]
 
 
-class _ResponseBuffer:
-    """The part of one job's response that has arrived but has not been passed to the SDK yet."""
-
-    def __init__(self) -> None:
-        self.body: object = None  # the response, if it is not a stream
-        self.changed = asyncio.Event()
-        self._events: list[ParsedEvent] = []
-        self._size = 0
-        self._taken = asyncio.Event()
-
-    async def add(self, event: ParsedEvent) -> None:
-        if self._events and self._size + len(event.text) > MAX_BATCH_CHARACTERS:
-            self._taken.clear()
-            await self._taken.wait()
-        self._events.append(event)
-        self._size += len(event.text)
-        self.changed.set()
-
-    def take(self) -> list[ParsedEvent]:
-        events, self._events, self._size = self._events, [], 0
-        self.changed.clear()
-        self._taken.set()
-        return events
-
-
+@dataclass(frozen=True)
 class JobHandler:
     """The SDK calls `outputs` if streaming is on, and `output` if not."""
 
-    def __init__(self, client: ApiClient, model: str, options: RunPodOptions) -> None:
-        self._client = client
-        self._model = model
-        self._options = options
+    client: ApiClient
+    model: str
+    streaming: bool
+    timeout: float | None
 
     async def output(self, job: dict[str, Any]) -> object:
         """The job's only output. Use this only with streaming off."""
@@ -210,77 +186,58 @@ class JobHandler:
     async def outputs(self, job: dict[str, Any]) -> AsyncIterator[object]:
         """Yields the complete response, or the pieces of a stream. An error is always the last output."""
         try:
-            request = read_input(job.get("input"), self._model, streaming=self._options.streaming)
+            request = read_input(job.get("input"), self.model, streaming=self.streaming)
+            async for output in self._fetch(request):
+                yield output
         except JobError as error:
             yield error.output()
-            return
-        buffer = _ResponseBuffer()
-        fetching = asyncio.create_task(self._fetch_with_timeout(request, buffer))
-        fetching.add_done_callback(lambda _: buffer.changed.set())
-        # If the job is cancelled while the SDK posts an output, this generator stays suspended and is never
-        # closed. So cancel the request when the job's task ends.
-        if job_task := asyncio.current_task():
-            job_task.add_done_callback(lambda _: fetching.cancel())
-        while True:
-            finished = fetching.done()
-            if events := buffer.take():
-                for output in [as_text(events)] if request.raw_events else as_chunks(events):
-                    yield output
-            elif finished:
-                break
-            else:
-                await buffer.changed.wait()
-        if failure := fetching.result():
-            yield failure.output()
-        elif buffer.body is not None:
-            yield buffer.body
-
-    async def _fetch_with_timeout(self, request: JobRequest, buffer: _ResponseBuffer) -> JobError | None:
-        timeout = self._options.request_timeout
-        try:
-            await asyncio.wait_for(self._fetch(request, buffer), timeout)
-        except JobError as error:
-            return error
-        except ConnectionFailure as error:
-            return JobError(502, f"{error}; retry")
         except DECODE_ERRORS as error:
-            return JobError(502, f"the engine's answer is not JSON: {error}")
+            yield JobError(502, f"the engine's answer is not JSON: {error}").output()
         except EventTooLarge as error:
-            return JobError(502, f"the engine's stream cannot be read: {error}")
-        except asyncio.TimeoutError:
-            return JobError(
-                504, f"the job took over {timeout:g} s; lower max_tokens, or raise --request-timeout"
-            )
-        return None
+            yield JobError(502, f"the engine's stream cannot be read: {error}").output()
 
-    async def _fetch(self, request: JobRequest, buffer: _ResponseBuffer) -> None:
+    async def _fetch(self, request: JobRequest) -> AsyncIterator[object]:
         """Sets no read timeout, because the deployment itself detects a rank that is stuck or dead."""
+        began = time.monotonic()
         for attempt in range(1, ATTEMPTS + 1):
+            left = self.timeout and max(began + self.timeout - time.monotonic(), 0.001)
             response = None
             try:
-                async with self._client.open(request.route, request.body) as response:
-                    await _read_response(response, buffer)
+                async with self.client.open(request.route, request.body, timeout=left) as response:
+                    async for output in _read_outputs(response, request):
+                        yield output
                 return
-            except ConnectionFailure:
+            except ConnectionFailure as failure:
+                if self.timeout and failure.code == "timeout":
+                    remedy = "lower max_tokens, or raise --request-timeout"
+                    raise JobError(504, f"the job took over {self.timeout:g} s; {remedy}") from None
                 # If an API server died before it answered, its replacement inherits the listening socket. So
                 # a retry waits there until it is up.
                 if response is not None or attempt == ATTEMPTS:
-                    raise
+                    raise JobError(502, f"{failure}; retry") from None
 
 
-async def _read_response(response: aiohttp.ClientResponse, buffer: _ResponseBuffer) -> None:
+async def _read_outputs(response: aiohttp.ClientResponse, request: JobRequest) -> AsyncIterator[object]:
     """Needs no check for [DONE], because the deployment cuts the connection of an incomplete stream."""
     if response.status != 200:
         raise _error(response.status, await response.read())
     if response.content_type != "text/event-stream":
-        buffer.body = msgspec.json.decode(await response.read())
+        yield msgspec.json.decode(await response.read())
         return
+    # If the job is cancelled while the SDK posts an output, this generator stays suspended and is never
+    # closed. So abort the request when the job's task ends.
+    if job_task := asyncio.current_task():
+        job_task.add_done_callback(lambda _: response.close())
     parser = SseParser()
-    async for piece in response.content.iter_any():
-        for event in filter(None, map(read_event, parser.feed(piece))):
-            if event.chunk and event.chunk.get("error"):
-                raise _error(502, msgspec.json.encode(event.chunk))
-            await buffer.add(event)
+    # Each read returns all that arrived while the SDK posted the previous output.
+    async for piece in response.content.iter_chunked(MAX_OUTPUT_BYTES):
+        events = list(filter(None, map(read_event, parser.feed(piece))))
+        failed = next((event for event in events if event.chunk and event.chunk.get("error")), None)
+        if events := events[: events.index(failed)] if failed else events:
+            for output in [as_text(events)] if request.raw_events else as_chunks(events):
+                yield output
+        if failed:
+            raise _error(502, msgspec.json.encode(failed.chunk))
 
 
 def _error(status: int, body: bytes) -> JobError:

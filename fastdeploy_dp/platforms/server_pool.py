@@ -20,10 +20,10 @@ from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
 from fastdeploy_dp.host import survey
 from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess, read_tail, replica_log_path
-from fastdeploy_dp.platforms.pool.settings import PoolSettings, read_pool_settings
+from fastdeploy_dp.platforms.pool_settings import PoolSettings, read_pool_settings
 
 if TYPE_CHECKING:
-    from fastdeploy_dp.platforms.pool.on_ray import RayLaunchers
+    from fastdeploy_dp.platforms.ray_pool import RayLaunchers
 
 EXIT_TIMEOUT = 5.0  # seconds to wait for the launcher's exit after its API has stopped answering
 _POLL_INTERVAL = 0.1
@@ -192,7 +192,7 @@ class ServerPool:
                 raise StartupError(
                     "ray_address needs Ray; in the project's folder, run `pip install '.[ray]'`"
                 )
-            from fastdeploy_dp.platforms.pool.on_ray import start_on_ray
+            from fastdeploy_dp.platforms.ray_pool import start_on_ray
 
             cfg, on_ray = start_on_ray(settings, settings.ray_address, resources)
         else:

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import ClientError
@@ -23,14 +24,21 @@ from fastdeploy_dp.errors import ConfigError, OperationError, StartupError
 from fastdeploy_dp.host import survey
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.platforms.launcher_process import LauncherProcess
-from fastdeploy_dp.platforms.runpod.handler import JobHandler
-from fastdeploy_dp.platforms.runpod.settings import RunPodOptions
+from fastdeploy_dp.platforms.runpod_jobs import JobHandler
 
 JOBS_PER_RANK = 64  # unless --max-num-seqs is set
 REPORT_TIMEOUT = 10.0  # seconds for interrupted jobs to post their errors
 WATCH_INTERVAL = 0.1
 LAST_POLL_TIMEOUT = 2.0
 RETRY_INTERVAL = 1.0
+
+
+@dataclass(frozen=True)
+class RunPodOptions:
+    streaming: bool
+    max_jobs: int | None
+    request_timeout: float | None
+    test_job: dict[str, Any] | None
 
 
 class JobLoop:
@@ -116,9 +124,9 @@ def _check_machine(cfg: Config) -> None:
 
 
 async def _work(launcher: LauncherProcess, membership: Membership, options: RunPodOptions) -> None:
-    cfg = launcher.cfg
+    cfg, model = launcher.cfg, membership.served[0].names[0]
     async with ApiClient(launcher.urls, cfg.api_key) as client:
-        handler = JobHandler(client, membership.served[0].names[0], options)
+        handler = JobHandler(client, model, options.streaming, options.request_timeout)
         if options.test_job is not None:
             await _try_job(handler, options.test_job)
             return

@@ -34,8 +34,8 @@ from fastdeploy_dp.platforms.launcher_process import (
     read_tail,
     replica_log_path,
 )
-from fastdeploy_dp.platforms.pool.ray_capacity import RayNode, ReplicaRequirements
-from fastdeploy_dp.platforms.pool.settings import PoolSettings, read_pool_settings
+from fastdeploy_dp.platforms.pool_settings import PoolSettings, read_pool_settings
+from fastdeploy_dp.platforms.ray_capacity import RayNode, ReplicaRequirements
 
 CONNECT_TIMEOUT = 10.0
 RELEASE_TIMEOUT = 10.0

@@ -1,1 +1,0 @@
-"""`ServerPool`, on this machine or on Ray."""

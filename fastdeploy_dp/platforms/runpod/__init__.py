@@ -1,1 +1,0 @@
-"""A RunPod serverless worker. Only `worker` imports the SDK."""
