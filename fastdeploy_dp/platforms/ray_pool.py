@@ -126,6 +126,8 @@ class PlacementGroups:
         self.requirements = requirements
         self.replicas = replicas
         self._groups: list[Any] = []
+        self._creating = threading.Lock()
+        self._is_released = False
         # With STRICT_PACK, each replica gets its own group. A single group would put all on one node.
         self._per_group = 1 if requirements.strategy == "STRICT_PACK" else replicas
 
@@ -139,10 +141,9 @@ class PlacementGroups:
             thread.submit(self._create_groups).result()
         pending = [group.ready() for group in self._groups]
         if ray.wait(pending, num_returns=len(pending), timeout=timeout)[1]:
-            self.release()
+            shortage = self.requirements.describe_shortage(self.replicas, self.release())
             raise StartupError(
-                f"Ray could not place the pool in {timeout:g} s: "
-                f"{self.requirements.describe_shortage(self.replicas, _live_nodes())}\n"
+                f"Ray could not place the pool in {timeout:g} s: {shortage}\n"
                 "add or free nodes, lower replicas, tp_size or cpu_per_replica, or raise placement_timeout"
             )
 
@@ -151,24 +152,32 @@ class PlacementGroups:
         group, index = divmod(replica, self._per_group)
         return PlacementGroupSchedulingStrategy(self._groups[group], index)
 
-    def release(self) -> None:
-        """Removes the groups, and waits until Ray reports their resources as free for the next pool."""
-        groups, self._groups = self._groups, []
-        if not ray.is_initialized():
-            return  # Ray removed the groups when the caller disconnected
+    def release(self) -> list[RayNode]:
+        """Removes the groups, and waits until Ray reports their resources as free for the next pool.
+
+        Returns that report. A later one may show the groups again, since nodes report with a delay.
+        """
+        with self._creating:
+            groups, self._groups, self._is_released = self._groups, [], True
+        if not groups or not ray.is_initialized():
+            return []  # Ray has removed the groups if the caller has disconnected
         for group in groups:
             ray.util.remove_placement_group(group)
         ids = tuple(group.id.hex() for group in groups)
         deadline = time.monotonic() + RELEASE_TIMEOUT
-        while time.monotonic() < deadline:
+        while True:
             time.sleep(_POLL_INTERVAL)
-            if not any(name.endswith(ids) for node in _live_nodes() for name in node.free):
-                break
+            nodes = _live_nodes()
+            is_held = any(name.endswith(ids) for node in nodes for name in node.free)
+            if not is_held or time.monotonic() > deadline:
+                return nodes
 
     def _create_groups(self) -> None:
-        for _ in range(self.replicas // self._per_group):
-            bundles = [self.requirements.needs] * self._per_group
-            self._groups.append(ray.util.placement_group(bundles, self.requirements.strategy))
+        """After a Ctrl-C while its thread starts, nobody waits for this, so `release` may come first."""
+        bundles = [self.requirements.needs] * self._per_group
+        with self._creating:
+            while not self._is_released and len(self._groups) < self.replicas // self._per_group:
+                self._groups.append(ray.util.placement_group(bundles, self.requirements.strategy))
 
 
 # The task and the actor that run in Ray's worker processes.
@@ -437,7 +446,8 @@ def start_on_ray(settings: PoolSettings, address: str, resources: ExitStack) -> 
 
     own_address = cfg.advertise_host or _own_address(nodes)
     secret = cfg.cluster_secret or secrets.token_hex(32)
-    cfg = replace(cfg, dp=replicas, head=_free_address(own_address), cluster_secret=secret)
+    head = resources.enter_context(_reserved_address(own_address))
+    cfg = replace(cfg, dp=replicas, head=head, cluster_secret=secret)
     head_only: dict[str, Any] = dict.fromkeys(("advertise_host", "api_key", "probe_port"))
     worker_cfg = replace(cfg, device=device, node_rank=1, head_timeout=0, **head_only)
     launchers = RayLaunchers(placement, worker_cfg, settings.env, settings.placement_timeout)
@@ -470,10 +480,16 @@ def _api_host(settings: PoolSettings, own_address: str, nodes: list[RayNode]) ->
     return settings.cfg.host
 
 
-def _free_address(host: str) -> str:
-    try:
-        with socket.create_server((host, 0), family=family_of(host)) as probe:
-            port = probe.getsockname()[1]
-    except OSError as error:
-        raise StartupError(f"cannot listen at {host}: {error}; check advertise_host") from None
-    return join_address(host, port)
+@contextmanager
+def _reserved_address(host: str) -> Iterator[str]:
+    """A port for the head, which the kernel gives to no other program, such as a Ray worker that starts.
+
+    The head can bind it too, because this socket has SO_REUSEADDR and does not listen.
+    """
+    with socket.socket(family_of(host)) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            holder.bind((host, 0))
+        except OSError as error:
+            raise StartupError(f"cannot listen at {host}: {error}; check advertise_host") from None
+        yield join_address(host, holder.getsockname()[1])

@@ -16,13 +16,16 @@ import psutil
 import pytest
 
 from fastdeploy_dp import BatchClient, ConfigError, ServerPool, StartupError
-from harness.deployment import ROOT, Stream, free_port, wait_for
+from harness.deployment import PATIENCE, ROOT, Stream, free_port, wait_for
 from tests.external.doubles import vllm_program
 from tests.loopback_only import is_confined
 from tests.needs import needs
 from tests.platforms.pools import Trial, complete, press_ctrl_c, rank_behind, states
 
 assert is_confined(), __doc__
+# Ray's own deadlines for starting a process are too short for a busy machine.
+os.environ["RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S"] = str(PATIENCE)
+os.environ["RAY_gcs_server_port_wait_time_s"] = str(PATIENCE)  # noqa: SIM112
 import ray  # noqa: E402
 from ray.cluster_utils import Cluster  # noqa: E402
 
@@ -30,6 +33,10 @@ CLIENT_PORT = free_port()
 SYSTEM_CONFIG = {
     "worker_niceness": 0,  # or other tests would starve these
     "worker_register_timeout_seconds": 240,
+    "memory_monitor_refresh_ms": 0,  # or Ray kills our workers when other programs fill the memory
+    # Otherwise each node starts a Python process for each of its pretended CPUs, and no test uses those.
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
     # Ray's own limits take 20 s to call a node dead.
     "health_check_period_ms": 500,
     "health_check_failure_threshold": 4,
@@ -73,8 +80,10 @@ def connected(cluster):
 
 @pytest.fixture
 def trial(tmp_path, tiny_model, cluster):
+    """Waits for Ray to report what earlier tests have freed, since `replicas="auto"` counts with that."""
+    wait_for(lambda: {"CPU": 8, "GPU": 8}.items() <= cluster.global_state.available_resources().items())
     trial = Trial(tmp_path, tiny_model)
-    trial.settings["ray_address"] = cluster.address
+    trial.settings |= {"ray_address": cluster.address, "placement_timeout": PATIENCE}
     return trial
 
 
@@ -97,7 +106,7 @@ def test_a_node_killed_under_load_fails_no_request_and_its_replicas_are_placed_a
         urls, nodes = pool.base_urls, [endpoint.ray_node_id for endpoint in pool.endpoints]
         assert sorted(map(nodes.count, set(nodes))) == [1, 2]  # 8 CPUs in all would suggest 4
         assert [rank_behind(url) for url in urls] == [0, 1, 2]
-        assert all(pool.log_tail(replica) for replica in range(3))
+        wait_for(lambda: all(pool.log_tail(replica) for replica in range(3)))  # a thread writes the logs
         doomed = next(node for node in cluster.worker_nodes if nodes.count(node.node_id) == 2)
         lost = [replica for replica, node in enumerate(nodes) if node == doomed.node_id]
         assert len({os.path.dirname(endpoint.log_path) for endpoint in pool.endpoints}) == 2  # launchers
@@ -183,7 +192,7 @@ def test_ctrl_c_while_waiting_for_room_leaves_no_group_on_the_callers_connection
 def test_a_placement_that_cannot_be_met_fails_by_its_deadline_and_says_what_is_missing(trial, cluster):
     settings = {**trial.settings, "device": "gpu", "engine": "vllm", "replicas": 4, "tp_size": 2}
     with pytest.raises(StartupError, match=r"(?s)room for 3 of 4 replicas(.*lacks 1 GPU for one more){2}"):
-        ServerPool(**settings, placement_timeout=1).start()
+        ServerPool(**settings | {"placement_timeout": 1}).start()
     assert not groups(cluster) and not ray.is_initialized()
 
 
@@ -199,7 +208,7 @@ def test_an_address_where_no_ray_listens_is_refused_at_once(trial):
 def test_a_pool_serves_through_ray_client(trial, cluster):
     with ServerPool(**trial.settings | {"ray_address": f"ray://127.0.0.1:{CLIENT_PORT}"}, replicas=2) as pool:
         assert [rank_behind(url) for url in pool.base_urls] == [0, 1]
-        assert "ready" in pool.log_tail(0)
+        wait_for(lambda: "ready" in pool.log_tail(0))
     assert_nothing_left(trial, cluster)
     assert not ray.is_initialized()
 
@@ -219,7 +228,7 @@ def test_ending_the_driver_while_replicas_load_leaves_nothing(trial, cluster, en
         if end == "ctrl-c":
             press_ctrl_c(driver)
             assert_nothing_left(trial, cluster)
-    wait_for(lambda: not groups(cluster) and not trial.processes(), 30)
+    wait_for(lambda: not groups(cluster) and not trial.processes())
     assert_nothing_left(trial, cluster)
 
 

@@ -116,7 +116,7 @@ def test_ending_the_driver_while_replicas_load_leaves_nothing(trial, end):
         if end == "ctrl-c":
             press_ctrl_c(driver)
             assert not trial.processes()
-    wait_for(lambda: not trial.processes(), 20)
+    wait_for(lambda: not trial.processes())
 
 
 def test_a_launchers_warning_keeps_its_level_in_a_json_log(trial, caplog):

@@ -133,7 +133,7 @@ def test_cancelling_a_job_aborts_its_request(worker, queue, stream):
     job = queue.submit({**CHAT, "stream": stream})
     wait_for(lambda: worker.total("running") == 1 and (queue.streamed[job] or not stream))
     queue.cancel(job)
-    wait_for(lambda: worker.total("running") == 0, 30)
+    wait_for(lambda: worker.total("running") == 0)
     assert job not in queue.results
 
 
@@ -145,7 +145,7 @@ def test_a_job_past_its_time_fails_and_frees_the_rank(worker):
 
     worker.set_fault("hold", 8)
     assert json.loads(asyncio.run(run())[-1]["error"])["status"] == 504
-    wait_for(lambda: worker.metric("sequences_open") == worker.total("running") == 0, 30)
+    wait_for(lambda: worker.metric("sequences_open") == worker.total("running") == 0)
 
 
 def test_tokens_that_pile_up_behind_a_slow_queue_go_out_together(worker, queue):
