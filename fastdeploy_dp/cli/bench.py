@@ -15,7 +15,7 @@ from rich.progress import Progress
 from fastdeploy_dp.cli.operate import chosen_launcher
 from fastdeploy_dp.cli.parser import Parser, client_key, say, variable
 from fastdeploy_dp.cli.tables import print_table
-from fastdeploy_dp.client.admin import urls_of
+from fastdeploy_dp.client.admin import urls_for_requests
 from fastdeploy_dp.client.bench import Api, BenchReport, Workload, WorkloadKind, run_workload, summarize
 from fastdeploy_dp.client.streams import StreamClient, StreamRecord, first_model
 from fastdeploy_dp.config import values
@@ -53,6 +53,7 @@ def bench(parser: Parser, argv: list[str]) -> int:
         ) as client:
             await run_workload(client, workload, concurrency=concurrency, rate=rate, on_end=on_end)
 
+    interrupted = False
     try:
         with _progress_display() as progress:
             asyncio.run(run(model, progress))
@@ -61,8 +62,6 @@ def bench(parser: Parser, argv: list[str]) -> int:
             raise
         say(f"interrupted: the report covers the {len(ended)} requests that had ended")
         interrupted = True
-    else:
-        interrupted = False
     report = summarize(ended)
     if args.json:
         load = {"urls": urls, "model": model, "concurrency": concurrency, "rate": rate}
@@ -79,7 +78,7 @@ def _endpoint(args: argparse.Namespace) -> tuple[list[str], str | None]:
     given = variable("url") if args.url is None else args.url
     if not given:
         description = asyncio.run(chosen_launcher(args).describe())
-        return urls_of(description), description.fingerprint
+        return urls_for_requests(description), description.fingerprint
     try:
         return [values.server_url(url) for url in given.split(",")], None
     except ValueError:

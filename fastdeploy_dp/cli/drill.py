@@ -8,7 +8,7 @@ from dataclasses import asdict
 from fastdeploy_dp.cli.operate import add_url, chosen_launcher
 from fastdeploy_dp.cli.parser import Parser, client_key, say
 from fastdeploy_dp.cli.tables import print_table
-from fastdeploy_dp.client.admin import urls_of
+from fastdeploy_dp.client.admin import urls_for_requests
 from fastdeploy_dp.client.drill import DrillReport, has_no_backup, run_drill
 from fastdeploy_dp.client.drill_streams import ClientImpact
 from fastdeploy_dp.config import values
@@ -21,7 +21,8 @@ def drill(parser: Parser, argv: list[str]) -> int:
     key = client_key()
     launcher = chosen_launcher(args)
     description = asyncio.run(launcher.describe())
-    say(f"This kills, freezes and restarts ranks of the deployment at {' '.join(urls_of(description))}.")
+    urls = " ".join(urls_for_requests(description))
+    say(f"This kills, freezes and restarts ranks of the deployment at {urls}.")
     if has_no_backup(description):
         say(
             "Only one rank or group is ready, or an expert has only one copy. So requests will wait during "

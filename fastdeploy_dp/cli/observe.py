@@ -51,23 +51,27 @@ class StatusSnapshot:
     taken: float  # on the monotonic clock
 
     @classmethod
-    async def take(cls, launcher: LauncherClient) -> "StatusSnapshot":
-        return cls(
-            await launcher.describe(), read_totals(launcher.socket.parent, MAX_RANKS), time.monotonic()
-        )
+    def take(cls, launcher: LauncherClient) -> "StatusSnapshot":
+        description = asyncio.run(launcher.describe())
+        return cls(description, read_totals(launcher.socket.parent, MAX_RANKS), time.monotonic())
 
     def ranks(self, earlier: "StatusSnapshot | None" = None) -> list[dict[str, Any]]:
         """One dict per rank, with None for unknown values. Rates are measured since `earlier`."""
+        return [self._rank(member, earlier) for member in self.description.membership.members]
+
+    def _rank(self, member: Member, earlier: "StatusSnapshot | None") -> dict[str, Any]:
         names = {model.key: model.names[0] for model in self.description.membership.served}
-        return [
-            {name: getattr(member, name) for name in _PLAIN_FIELDS}
-            | {"model": names.get(member.model), "version": member.code_version, "paused": member.is_paused}
-            | {"health": None if self.totals is None else health_of(self.totals[member.rank])}
-            | {"experts": len(member.experts.ids) if member.experts else None}
-            | self._load(member)
-            | self._tokens(member.rank, earlier)
-            for member in self.description.membership.members
-        ]
+        row = self.description.cluster_numbers.get(member.rank, member.rank)
+        return {
+            **{name: getattr(member, name) for name in _PLAIN_FIELDS},
+            "model": names.get(member.model),
+            "version": member.code_version,
+            "paused": member.is_paused,
+            "health": None if self.totals is None else health_of(self.totals[row]),
+            "experts": len(member.experts.ids) if member.experts else None,
+            **self._load(member),
+            **self._tokens(row, earlier),
+        }
 
     def _load(self, member: Member) -> dict[str, int | None]:
         load = self.description.loads.get(member.rank)
@@ -97,7 +101,7 @@ def status(parser: Parser, argv: list[str]) -> int:
     args = parser.read(argv)
     launcher, console = chosen_launcher(args), make_console()
     if args.json and not args.watch:
-        print(as_json(asyncio.run(StatusSnapshot.take(launcher)), None, indent=2))
+        print(as_json(StatusSnapshot.take(launcher), None, indent=2))
     elif not args.watch:
         console.print(as_text(*next(_snapshots(launcher)), console))
     elif args.json:
@@ -115,10 +119,10 @@ def status(parser: Parser, argv: list[str]) -> int:
 
 def _snapshots(launcher: LauncherClient) -> Iterator[tuple[StatusSnapshot, StatusSnapshot]]:
     """Yields (current, previous) snapshots forever. Raises OperationError when the launcher is gone."""
-    now = asyncio.run(StatusSnapshot.take(launcher))
+    now = StatusSnapshot.take(launcher)
     while True:
         time.sleep(RATE_INTERVAL)
-        now, earlier = asyncio.run(StatusSnapshot.take(launcher)), now
+        now, earlier = StatusSnapshot.take(launcher), now
         yield now, earlier
 
 

@@ -144,6 +144,13 @@ def urls_of(description: control.Description) -> list[str]:
     return [base_url(description.host, port, tls=bool(description.fingerprint)) for port in description.ports]
 
 
+def urls_for_requests(description: control.Description) -> list[str]:
+    """Raises OperationError if there are none."""
+    if not description.ports:
+        raise OperationError("this worker node serves no API; run the command on the head's machine")
+    return urls_of(description)
+
+
 def _ip(text: object) -> IPv4Address | IPv6Address:
     return ip_address(str(text).partition("%")[0])
 

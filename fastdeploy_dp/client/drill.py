@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from fastdeploy_dp.client.admin import LauncherClient, ProgressCallback, urls_of
+from fastdeploy_dp.client.admin import LauncherClient, ProgressCallback, urls_for_requests
 from fastdeploy_dp.client.drill_streams import (
     CHAT_TOKENS_FACTOR,
     ClientImpact,
@@ -241,7 +241,7 @@ async def under_load(
     limits = [each.max_model_len // 2 for each in announcements if each.max_model_len]
     requests = make_requests(min([max_tokens, *limits]))
     requests += make_chat_requests(min([CHAT_TOKENS_FACTOR * max_tokens, *limits])) if chats else []
-    urls, timeout = urls_of(description), _recovery_timeout(description)
+    urls, timeout = urls_for_requests(description), _recovery_timeout(description)
     async with StreamClient(
         urls,
         membership.served[0].names[0],

@@ -10,6 +10,7 @@ import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -303,3 +304,12 @@ def test_any_loss_fails_the_drill(cli, drills, losses):
     assert outcome.code == 1 and "FAILED" in outcome.out
     lenient = cli("drill", "--yes", "--json", "--allow-changed-texts")
     assert json.loads(lenient.out)["passed"] == (lenient.code == 0) == ("changed_texts" in losses)
+
+
+@pytest.mark.parametrize("line", ["bench", "drill --yes"])
+def test_a_worker_node_without_an_api_gets_no_load_and_no_fault(cli, deploy, line):
+    worker = deploy()
+    worker.description = msgspec.structs.replace(worker.description, ports=[], is_worker=True)
+    outcome = cli(*line.split())
+    assert outcome.code == 1 and "serves no API" in outcome.err
+    assert not worker.commands
