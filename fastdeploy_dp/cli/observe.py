@@ -61,16 +61,15 @@ class StatusSnapshot:
 
     def _rank(self, member: Member, earlier: "StatusSnapshot | None") -> dict[str, Any]:
         names = {model.key: model.names[0] for model in self.description.membership.served}
-        row = self.description.cluster_numbers.get(member.rank, member.rank)
         return {
             **{name: getattr(member, name) for name in _PLAIN_FIELDS},
             "model": names.get(member.model),
             "version": member.code_version,
             "paused": member.is_paused,
-            "health": None if self.totals is None else health_of(self.totals[row]),
+            "health": None if self.totals is None else health_of(self.totals[member.rank]),
             "experts": len(member.experts.ids) if member.experts else None,
             **self._load(member),
-            **self._tokens(row, earlier),
+            **self._tokens(member.rank, earlier),
         }
 
     def _load(self, member: Member) -> dict[str, int | None]:
@@ -273,11 +272,9 @@ async def _find_log(launcher: LauncherClient, kind: str, index: int) -> tuple[La
         if not members[index].node_id:
             raise OperationError(f"the worker node of rank {index} has not joined; run `logs` on its machine")
         if not (owner := await find_owner(members[index])):
-            raise OperationError(
-                f"rank {index} runs on the worker node {printable(members[index].node_id)}; "
-                "run `logs` on that machine, with the number that `status` shows there"
-            )
-        launcher, description, index = owner
+            node = printable(members[index].node_id)
+            raise OperationError(f"rank {index} runs on the worker node {node}; run `logs` on that machine")
+        launcher, description = owner
     return launcher, log_path(Path(description.log_dir), kind if kind == "launcher" else f"{kind} {index}")
 
 

@@ -212,23 +212,14 @@ async def _describe_all() -> tuple[dict[LauncherClient, control.Description], li
     return running, [a for a in answers if isinstance(a, BaseException) and not isinstance(a, LauncherGone)]
 
 
-async def find_owner(member: control.Member) -> tuple[LauncherClient, control.Description, int] | None:
-    """Finds the worker node that runs `member`, a rank as the head describes it.
-
-    Returns that node's launcher, its description, and the rank's local number there. Returns None if the
-    worker node is not on this machine.
-    """
+async def find_owner(member: control.Member) -> tuple[LauncherClient, control.Description] | None:
+    """The worker node that runs `member`, a rank as the head describes it. None if it is not local."""
     running, _ = await _describe_all()
-    matches = [
-        (launcher, description, own.rank)
-        for launcher, description in running.items()
-        for own in description.membership.members
-        if own.rank in description.loads
-        and (own.node_id, own.devices, own.pid) == (member.node_id, member.devices, member.pid)
-    ]
-    # Ranks that are down have no pid and may share cores, so several can match. Then the number decides.
-    matches = [match for match in matches if len(matches) == 1 or match[2] == member.rank]
-    return matches[0] if matches else None
+    for launcher, description in running.items():
+        own = (each for each in description.membership.members if each.rank in description.loads)
+        if any((each.rank, each.node_id) == (member.rank, member.node_id) for each in own):
+            return launcher, description
+    return None
 
 
 async def find_launcher(url: str | None = None) -> LauncherClient:

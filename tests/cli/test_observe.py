@@ -117,7 +117,7 @@ def test_the_log_of_a_joined_rank_is_followed_until_its_launcher_stops(head, tmp
         wait_for(log.read_text)
         head.worker.process.terminate()
         assert follow.wait(60) == 0
-    assert log.read_text() == (head.worker.log_dir / "rank-0.log").read_text() + "the launcher has stopped\n"
+    assert log.read_text() == (head.worker.log_dir / "rank-1.log").read_text() + "the launcher has stopped\n"
 
 
 def test_a_small_screen_keeps_the_ranks_in_trouble_and_their_errors_as_text():
