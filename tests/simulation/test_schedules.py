@@ -238,7 +238,7 @@ class CheckedWorld(World):
 
     def check_end(self):
         self.timeline.max_lag = 0.01
-        self.wait_until(lambda: not any(each.is_cut_off or each.context.commands for each in self.launchers))
+        self.wait_until(lambda: not any(each.is_cut_off or self._is_busy(each) for each in self.launchers))
         del self.start_faults[1:]  # the model "broken" stays so
         for rank in self.ranks:
             rank.fails_until = 0.0
@@ -324,12 +324,17 @@ class CheckedWorld(World):
         gauges[:, [m.rank for m in launcher.membership.members if m.pid in slow], Column.SLOW] = 0
         assert not gauges.any()
 
+    def _is_busy(self, launcher):
+        """An upgrade does not count, since it waits for requests that may need the next command."""
+        commands = (self.commands[launcher, each] for each in launcher.context.commands)
+        return not all(isinstance(command, control.Upgrade) for command in commands)
+
     def _enable_all(self):
         def are_enabled():
             disabled = [
                 n for n, parts in self.head.fleet.reports.items() if any(p.spec.disabled for p in parts)
             ]
-            if disabled and not self.head.context.commands:
+            if disabled and not self._is_busy(self.head):
                 self.send(control.SetEnabled(self.head.fleet.members_of(disabled[0])[0].rank, True))
             specs = [group.spec for each in self.launchers for group in each.state.groups.values()]
             specs += [
@@ -349,7 +354,7 @@ class CheckedWorld(World):
             if self.head.cfg.engine != "fastdeploy" or self.head.state.is_stopping:
                 return True
             lacks_pair = self.head.state.stuck or roles in ({"prefill"}, {"decode"})
-            if lacks_pair and not self.head.context.commands:
+            if lacks_pair and not self._is_busy(self.head):
                 for rank in range(2):
                     self.send(control.SetRole(rank, "mixed", force=True))
             return self.is_healthy()
