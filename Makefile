@@ -7,17 +7,17 @@ run: install
 	@exec $(BIN)/python launch.py $(ARGS)
 
 # A file's tests share deployments, so they stay together. tests/conftest.py orders the files.
-BY_FILE := --dist loadfile --no-loadscope-reorder
+# Tests often wait for a timeout, so it takes four workers to keep two cores busy.
+PARALLEL := -n 4 --dist loadfile --no-loadscope-reorder
 
 # ARGS makes it one plain run of pytest with those arguments.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(or $(ARGS),-m 'not slow and not alone' -n 3 $(BY_FILE))
+	$(BIN)/python -m pytest $(or $(ARGS),-m 'not slow and not alone' $(PARALLEL))
 
-# Slow tests often wait for a timeout, so it takes one more worker to keep two cores busy.
 test-slow: SELECTED := slow and not alone
 test-all: SELECTED := not alone
 test-slow test-all: .venv/installed-dev
-	$(BIN)/python -m pytest -m '$(SELECTED)' -n 4 $(BY_FILE)
+	$(BIN)/python -m pytest -m '$(SELECTED)' $(PARALLEL)
 	$(BIN)/python -m pytest -m alone
 
 # `test` always simulates the same schedules of faults. These are new ones at each run.

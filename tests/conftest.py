@@ -1,4 +1,5 @@
 import gc
+import os
 from collections import Counter
 
 import pytest
@@ -36,11 +37,19 @@ def tiny_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model") / "tiny")
 
 
-def _launcher(tmp_path_factory, tiny_model):
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory):
+    """For compiled kernels and packed weights. All workers share it, as the ranks of a machine do."""
+    own = tmp_path_factory.getbasetemp()
+    return str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
+
+
+def _launcher(tmp_path_factory, tiny_model, cache_dir):
     started = []
 
-    def launch(*flags, model=tiny_model, wait=True, **options):
-        started.append(Deployment(tmp_path_factory.mktemp("deployment"), model, *flags, **options))
+    def launch(*flags, model=tiny_model, wait=True, env=None, **options):
+        env = {"FD_DP_CACHE_DIR": cache_dir, **(env or {})}
+        started.append(Deployment(tmp_path_factory.mktemp("deployment"), model, *flags, env=env, **options))
         return started[-1].wait_ready() if wait else started[-1]
 
     yield launch
@@ -51,12 +60,12 @@ def _launcher(tmp_path_factory, tiny_model):
 
 
 @pytest.fixture
-def launch(tmp_path_factory, tiny_model):
+def launch(tmp_path_factory, tiny_model, cache_dir):
     """Starts deployments of a tiny model that end with the test."""
-    yield from _launcher(tmp_path_factory, tiny_model)
+    yield from _launcher(tmp_path_factory, tiny_model, cache_dir)
 
 
 @pytest.fixture(scope="module")
-def launch_shared(tmp_path_factory, tiny_model):
+def launch_shared(tmp_path_factory, tiny_model, cache_dir):
     """The same, for deployments that a module's tests share."""
-    yield from _launcher(tmp_path_factory, tiny_model)
+    yield from _launcher(tmp_path_factory, tiny_model, cache_dir)

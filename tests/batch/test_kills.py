@@ -23,7 +23,7 @@ class Run:
         env = {name: value for name, value in os.environ.items() if not name.startswith("FD_")}
         env |= {"PYTHONPATH": str(ROOT / "harness/faults"), "TEST_FAULTS": str(folder)}
         files = [folder / "in.jsonl", "-o", folder / "out.jsonl", "--log-dir", folder / "logs"]
-        flags = [*files, "--model", model, "--device", "cpu", "--cache-dir", folder / "weights", *flags]
+        flags = [*files, "--model", model, "--device", "cpu", *flags]
         with self._said.open("w") as said:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "fastdeploy_dp.cli", "batch", *map(str, flags)],
@@ -55,9 +55,9 @@ class Run:
 
 
 @pytest.fixture
-def start(tmp_path, tiny_model):
+def start(tmp_path, tiny_model, cache_dir):
     runs = []
-    yield lambda *flags: runs.append(Run(tmp_path, tiny_model, *flags)) or runs[-1]
+    yield lambda *flags: runs.append(Run(tmp_path, tiny_model, "--cache-dir", cache_dir, *flags)) or runs[-1]
     for run in runs:
         run.process.kill()
         run.process.wait()

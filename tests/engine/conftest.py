@@ -17,8 +17,3 @@ def model_folder(tmp_path_factory):
         return fetch_model(name, "main")
 
     return folder
-
-
-@pytest.fixture(scope="session")
-def cache_dir(tmp_path_factory):
-    return str(tmp_path_factory.mktemp("packed"))

@@ -9,7 +9,6 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.weights import to_int8
 from fastdeploy_dp.errors import ConfigError
 from harness.engine import answer, request, run, start_engine
-from harness.tiny_models import FAMILIES
 from tests.engine.expected import EXPECTED
 
 
@@ -21,7 +20,8 @@ def test_each_weight_is_within_half_a_step_of_its_own_row(matrix):
     assert (np.abs(integers * scales - matrix) <= half_step * 1.001 + 1e-37).all()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# Between them, these have each type of weight, biases, and each layout of experts.
+@pytest.mark.parametrize("name", ["llama", "qwen2", "granitemoe", "ernie4_5_moe"])
 def test_int8_agrees_with_plain_paddle_on_the_rounded_weights(name, model_folder, cache_dir):
     def scores(**settings):
         engine = start_engine(model_folder(name), cache_dir=cache_dir, **settings)

@@ -11,9 +11,11 @@ def moe_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def expected(moe_model, tmp_path_factory):
+def expected(moe_model, tmp_path_factory, cache_dir):
     """The answer of a single rank that holds every expert."""
-    deployment = Deployment(tmp_path_factory.mktemp("deployment"), moe_model, "--dp", 1)
+    deployment = Deployment(
+        tmp_path_factory.mktemp("deployment"), moe_model, "--dp", 1, "--cache-dir", cache_dir
+    )
     try:
         return answer(deployment.wait_ready())
     finally:

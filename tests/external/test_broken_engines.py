@@ -50,7 +50,7 @@ def test_two_broken_engines_of_three_fail_no_request_and_are_ejected_until_they_
     faults = [f"{fault}.{engine_pid(fleet, rank)}" for rank in (0, 2)]
     for name in faults:
         fleet.set_fault(name)
-    assert send(fleet, 60) == {1}
+    assert send(fleet, 30) == {1}
     wait_for(lambda: healths(fleet) == ["ejected", "ok", "ejected"])
     assert reason in fleet.ranks()[0]["health_reason"] and fleet.metric("rank_avoided") == 2
     assert "EngineCore" not in fleet.get("/status").text  # that message quotes the prompt

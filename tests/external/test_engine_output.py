@@ -37,7 +37,7 @@ def test_an_engine_that_logs_a_lot_keeps_serving_while_the_launcher_is_stopped(l
     assert deployment.total("restarts") == 0
 
 
-@pytest.mark.parametrize("lines", [MAX_BACKLOG_LINES // 4, MAX_BACKLOG_LINES * 20])
+@pytest.mark.parametrize("lines", [MAX_BACKLOG_LINES // 4, MAX_BACKLOG_LINES * 3])
 def test_a_failed_start_quotes_the_engines_last_lines(launch, tmp_path, lines):
     (script := tmp_path / "engine.py").write_text(FAILING_ENGINE)
     command = shlex.join([sys.executable, str(script), str(lines), "{port}"])

@@ -24,12 +24,13 @@ from tests.external.engines import (
 
 @pytest.fixture(scope="module")
 def deployments(launch_shared, vllm, fastdeploy):
-    common = "--dp", 2, "--stall-timeout", 5, "--api-server-count", 2
+    common = "--dp", 2, "--stall-timeout", 5
     template = f"{vllm[3]} serve {{name}} --port {{port}} --enable-lora"
     command = "--engine", "command", "--engine-command", template, "--served-model-name", "toy"
+    relaying = "--no-translate-apis", "--api-server-count", 2
     options = {"env": GPUS | KNOWN_KEY, "wait": False}
     return {
-        "vllm": launch_shared(*vllm, *common, "--no-translate-apis", "--", "--enable-lora", **options),
+        "vllm": launch_shared(*vllm, *common, *relaying, "--", "--enable-lora", **options),
         "fastdeploy": launch_shared(*fastdeploy, *common, **options),
         "command": launch_shared(*command, *common, faults={"owner": "somebody"}, **options),
     }
@@ -68,6 +69,7 @@ def test_a_conversation_stays_with_the_rank_that_has_its_prefix(pair):
     assert [len(ranks_of_a_conversation(pair, topic)) for topic in ("botany", "chess", "drama")] == [1, 1, 1]
 
 
+@pytest.mark.parametrize("kind", ["fastdeploy", "command"])  # test_attach_and_command.py has vLLM
 def test_the_same_servers_can_be_attached(pair, launch):
     assert attach_to(launch, pair).stream(max_tokens=9).whole() == pair.stream(max_tokens=9).whole()
 
@@ -118,6 +120,7 @@ def test_tokens_are_counted_without_include_usage(pair):
     assert after == [before[0] + len("Once"), before[1] + 30]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["vllm"])
 def test_a_freeze_is_found_although_clients_give_up_and_tokenizing_still_works(pair):
     restarts, stream = pair.total("restarts"), held_stream(pair, 10, max_tokens=40)
@@ -142,6 +145,7 @@ def test_a_relayed_stored_response_is_found_on_whichever_rank_has_it(pair):
     assert pair.get("/v1/responses/resp_unknown").status_code == 404
 
 
+@pytest.mark.slow
 def test_a_frozen_engine_that_keeps_accepting_requests_is_replaced(pair, kind):
     """vLLM opens each response and queues those for the background. The others count each prompt's tokens."""
 
@@ -165,6 +169,7 @@ def test_a_frozen_engine_that_keeps_accepting_requests_is_replaced(pair, kind):
     assert all("no progress" in rank["last_error"] for rank in pair.ranks())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["vllm"])
 def test_an_engine_that_compiles_a_kernel_is_not_taken_for_frozen(pair, tmp_path):
     (compiler := tmp_path / "cc1plus").symlink_to(shutil.which("sh"))

@@ -226,6 +226,7 @@ def test_a_group_that_hangs_restarts_as_a_unit_while_the_other_serves(launch, fa
     wait_for(lambda: not (deployment.processes() or folder.exists() or shared_files(deployment)), 5)
 
 
+@pytest.mark.slow
 def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fastdeploy):
     deployment = launch(*fastdeploy, "--prefill", 2, "--decode", 1, "--tp", 2, "--stall-timeout", 5, env=GPUS)
     starts = [start["argv"] for start in seen(deployment, "argv")]

@@ -3,6 +3,8 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from fastdeploy_dp import Config
 from fastdeploy_dp.config.plan import Host, make_plan
 from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
@@ -61,6 +63,7 @@ def test_relay_only_leaves_even_plain_streams_alone(launch, vllm):
     assert not any(entry["body"].get("return_token_ids") for entry in seen(deployment, "body"))
 
 
+@pytest.mark.slow
 def test_prefill_and_decode_groups_take_a_request_in_turn(launch, vllm):
     flags = (
         "--prefill",

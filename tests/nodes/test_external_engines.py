@@ -1,3 +1,5 @@
+import pytest
+
 from harness.deployment import free_port, wait_for
 from tests.external.doubles import vllm_program
 from tests.external.engines import GPUS, seen
@@ -5,6 +7,7 @@ from tests.external.engines import GPUS, seen
 LOAD = "/v1/load_lora_adapter"
 
 
+@pytest.mark.slow
 def test_an_expert_parallel_group_and_its_adapter_come_back_with_the_head(launch, tmp_path):
     flags = ["--engine", "vllm", "--engine-bin", vllm_program(tmp_path), "--enable-expert-parallel"]
     flags += ["--dp", 2, "--nnodes", 2, "--head", f"127.0.0.1:{free_port()}", "--device", "auto"]

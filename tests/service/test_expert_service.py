@@ -23,8 +23,8 @@ from harness.deployment import wait_for
 
 
 @pytest.fixture
-def cfg(tiny_model, tmp_path):
-    return Config(model=str(tiny_model), dp=3, device="cpu", cache_dir=str(tmp_path), kv_cache_tokens=512)
+def cfg(tiny_model, cache_dir):
+    return Config(model=str(tiny_model), dp=3, device="cpu", cache_dir=cache_dir, kv_cache_tokens=512)
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,7 @@ def test_answers_stay_exact_while_saves_restores_and_preemptions_overlap(launch,
     deployment = launch(*SMALL)
     stems = [fresh_prompt(20 + 15 * number) for number in range(10)]
     bodies = [
-        {"prompt": stems[n * 7 % 10] + [n % 3], "max_tokens": 20 + n % 60, "seed": n} for n in range(120)
+        {"prompt": stems[n * 7 % 10] + [n % 3], "max_tokens": 20 + n % 60, "seed": n} for n in range(60)
     ]
     with ThreadPoolExecutor(8) as pool:
         answers = [

@@ -86,6 +86,7 @@ def test_another_model_or_secret_is_refused_with_the_reason(head, join, tmp_path
     assert len(head.ranks()) == 1
 
 
+@pytest.mark.slow
 def test_blocks_of_another_layout_are_refused_and_the_pair_is_not_used(head, join, mixed):
     join("--kernels", "plain")
     (source,) = wait_for(lambda: head.ranks()[0]["kv_sources"])

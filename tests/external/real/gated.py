@@ -39,6 +39,7 @@ def start_gated(launch, folder, *flags, parsers=VLLM_PARSERS):
         model, flags = write_gguf(AGENT_MODEL, folder / "agent.gguf"), [*flags, "--stall-timeout", 4]
     # Rank 0 breaks so many streams that it is ejected again and again, each time for longer.
     env = VLLM_ENV | KNOWN_KEY | {"TEST_RECHECK_SECONDS": "0.5"}
+    env["LLAMA_LOG_VERBOSITY"] = "2"  # or it lists its whole prompt cache at each request
     return engine_choice.start(launch, *flags, model=model, env=env)
 
 

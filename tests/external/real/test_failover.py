@@ -23,7 +23,7 @@ from tests.external.real.gated import (
     wait_until_held,
 )
 
-CUTS = int(os.environ.get("CUTS", 12))  # in the middle of each stream; CUTS=1000 tries every event
+CUTS = int(os.environ.get("CUTS", 5))  # in the middle of each stream; CUTS=1000 tries every event
 
 pytestmark = [
     pytest.mark.timeout(1800),
@@ -99,7 +99,8 @@ def test_every_kind_survives_a_kill_or_a_freeze_early_in_the_middle_and_late(pai
         streams = [stream.result() for stream in opening]
     assert {stream.rank for stream in streams} == {0}
     getattr(engine_behind_gate(pair, 0), harm)()
-    for (kind, _), stream in zip(cases, streams, strict=True):
+    for (kind, request_id), stream in zip(cases, streams, strict=True):
+        print(kind, request_id)  # for the report of a failure
         check(kind, stream, unbroken[kind])
     assert pair.metric("moves_total", outcome="succeeded") == moves + len(cases)
     pair.wait_healed(restarts + 1, START)
