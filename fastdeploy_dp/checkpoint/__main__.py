@@ -5,6 +5,8 @@ argument is a file descriptor, to which it writes lines of progress. The last li
 [exit code, error message].
 """
 
+import atexit
+import gc
 import json
 import logging
 import sys
@@ -16,6 +18,7 @@ from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from fastdeploy_dp.errors import UserError
 from fastdeploy_dp.known_engines import BUILTIN_ENGINE
 
+atexit.register(gc.freeze)  # spares the garbage collections at exit, which the start waits for
 launcher = open(int(sys.argv[1]), "w")  # noqa: SIM115
 progress.addHandler(logging.StreamHandler(launcher))
 progress.setLevel(logging.INFO)

@@ -117,6 +117,8 @@ async def _fetch(cfg: Config, run: RunToEnd, on_progress: Callable[[str], None])
     """Takes as long as the download does. The hub's client has its own timeouts for a dead connection."""
     if not needs_model(cfg):
         return Path()
+    if cfg.is_external and (path := await asyncio.to_thread(local_model, cfg.engine, cfg.model)):
+        return path
     results: list[tuple[int, str]] = []
 
     def on_line(line: bytes) -> None:
