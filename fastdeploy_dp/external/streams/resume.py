@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing
+from functools import reduce
 
 import msgspec
 
@@ -69,7 +70,7 @@ class ResumingRelay(CompletionRelay):
         self._stitched = transcript  # it also gets the events that are still held back
         self._has_new_events = False
         self._has_usage_event = request.wants_usage
-        self._renames: list[tuple[bytes, bytes]] = []
+        self._their_envelope = self._our_envelope = b""  # set along with the marker
         self._unparsed_events = 0  # since the latest one that was parsed
 
     async def run(self, send: SendToEngine, on_strategy: Callable[[StrategyName], None]) -> Ending:
@@ -115,9 +116,10 @@ class ResumingRelay(CompletionRelay):
         return stitcher.whole_usage(self._new_usage)
 
     def _take_unparsed(self, raw: bytes) -> bool:
-        for theirs, ours in self._renames:
-            raw = raw.replace(theirs, ours)
-        is_taken = CompletionRelay._take_unparsed(self, raw)  # quicker than super()
+        if not self._marker:
+            return False
+        before, found, after = raw.partition(self._their_envelope)
+        is_taken = bool(found) and CompletionRelay._take_unparsed(self, before + self._our_envelope + after)
         self._unparsed_events += is_taken
         return is_taken
 
@@ -140,8 +142,9 @@ class ResumingRelay(CompletionRelay):
             self._pass_on(stitched)
             if stitcher.is_stopped:
                 return True
-        if self._marker and is_plain and (renames := stitcher.renames(raw, event)) is not None:
-            self._renames, self._marker = renames, find_marker(raw, choices[0])
+        if self._marker and is_plain and (envelopes := stitcher.envelopes(raw, event)):
+            self._their_envelope, self._our_envelope = envelopes
+            self._marker = find_marker(raw, choices[0])
         else:
             self._marker = None
         return False
@@ -223,8 +226,8 @@ class Stitcher:
                 self._is_in_reasoning = any(map(delta.get, REASONING_FIELDS))
                 yield stitched
 
-    def renames(self, raw: bytes, event: Json) -> list[tuple[bytes, bytes]] | None:
-        """The replacements of bytes that stitch further text events like this one, if that is enough."""
+    def envelopes(self, raw: bytes, event: Json) -> tuple[bytes, bytes] | None:
+        """The bytes with the event's id and time, and the first engine's. None if more must be changed."""
         request, envelope = self._request, self._sent.envelope
         if self._boundary:
             is_joined = not self._boundary.is_open
@@ -236,17 +239,19 @@ class Stitcher:
             return None
         if self._earlier_calls and delta_of(event["choices"][0]).get("tool_calls"):  # its index is shifted
             return None
-        renames = []
+        renames, spans = [], []
         for name, ours in envelope.items():
             if event.get(name) != ours:
                 theirs = re.escape(msgspec.json.encode(event.get(name)))
                 if not (found := re.search(rb'("%b": ?)%b' % (name.encode(), theirs), raw)):
                     return None
                 renames.append((found[0], found[1] + msgspec.json.encode(ours)))
-        return renames
+                spans += found.span()
+        part = raw[min(spans, default=0) : max(spans, default=1)]
+        return part, reduce(lambda text, rename: text.replace(*rename), renames, part)
 
     def count_unparsed(self, tokens: int) -> None:
-        """These went to the client by way of `renames`, since the latest event that was stitched."""
+        """These went to the client by way of `envelopes`, since the latest event that was stitched."""
         self.new_tokens += tokens
         self._unparsed_reasoning += tokens * self._is_in_reasoning
 
