@@ -90,7 +90,9 @@ async def give_commands(launcher, chance, counts, under_way, sizes):
 
 async def torment(deployment, layout, faults, seed):
     launcher, counts, under_way = await find_launcher(deployment.url), Counter(), []
-    async with under_load(launcher, streams=STREAMS, max_tokens=128, chats=layout == "external") as drill:
+    # llama-server answers 500 to the tiny model's free text, which is not always valid UTF-8.
+    kinds = ["reasoning", "tools", "schema"] if layout == "external" else ["text"]
+    async with under_load(launcher, streams=STREAMS, max_tokens=128, kinds=kinds) as drill:
         commands = asyncio.create_task(
             give_commands(launcher, random.Random(seed), counts, under_way, SIZES[layout])
         )

@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Literal, get_args
 
 from fastdeploy_dp.client.admin import LauncherClient, ProgressCallback, urls_for_requests
 from fastdeploy_dp.client.drill_streams import (
@@ -221,11 +221,11 @@ async def under_load(
     streams: int,
     max_tokens: int,
     api_key: str | None = None,
-    chats: bool = False,
+    kinds: Collection[Kind] = get_args(Kind),
 ) -> AsyncIterator[Drill]:
     """Records reference responses, then keeps `streams` requests running. Raises OperationError.
 
-    With `chats`, they include each kind of chat that the model can answer.
+    They are of those `kinds` that the model can answer.
     """
     description = await launcher.describe()
     membership = description.membership
@@ -240,7 +240,8 @@ async def under_load(
     ]
     limits = [each.max_model_len // 2 for each in announcements if each.max_model_len]
     requests = make_requests(min([max_tokens, *limits]))
-    requests += make_chat_requests(min([CHAT_TOKENS_FACTOR * max_tokens, *limits])) if chats else []
+    requests += make_chat_requests(min([CHAT_TOKENS_FACTOR * max_tokens, *limits]))
+    requests = [request for request in requests if request.kind in kinds]
     urls, timeout = urls_for_requests(description), _recovery_timeout(description)
     async with StreamClient(
         urls,
@@ -273,9 +274,7 @@ async def run_drill(
     description = await launcher.describe()
     stall_timeout, groups = description.stall_timeout, _ready_groups(description)
     say("recording reference responses")
-    async with under_load(
-        launcher, streams=streams, max_tokens=max_tokens, api_key=api_key, chats=True
-    ) as drill:
+    async with under_load(launcher, streams=streams, max_tokens=max_tokens, api_key=api_key) as drill:
         steps: list[tuple[str, str, Callable[[], Awaitable[object]]]] = [
             ("none", f"running {streams} streams without a fault", drill.busy_rank),
             ("kill", "killing a busy rank", lambda: drill.inject_fault("kill")),

@@ -58,7 +58,7 @@ def deployment(launch_shared, root):
         ("launcher/parent_link.py", "    seen: int", "    renamed: int", "its parent cannot read"),
         (
             "gateway/app.py",
-            "    keep_tracing(gateway)",
+            "    _keep_tracing(gateway)",
             "    1 / 0",
             "the earlier version has taken over again",
         ),

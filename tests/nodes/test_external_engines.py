@@ -10,8 +10,8 @@ LOAD = "/v1/load_lora_adapter"
 @pytest.mark.slow
 def test_an_expert_parallel_group_and_its_adapter_come_back_with_the_head(launch, tmp_path):
     flags = ["--engine", "vllm", "--engine-bin", vllm_program(tmp_path), "--enable-expert-parallel"]
-    flags += ["--dp", 2, "--nnodes", 2, "--head", f"127.0.0.1:{free_port()}", "--device", "auto"]
-    flags += ["--routing", "round-robin"]
+    flags += ["--dp", 2, "--nnodes", 2, "--head", f"127.0.0.2:{free_port()}", "--device", "auto"]
+    flags += ["--routing", "round-robin"]  # the double takes a head at 127.0.0.1 for its own node
     engine = ["--enable-lora", "--data-parallel-rpc-port", free_port()]
     worker = launch(*flags, "--node-rank", 1, "--", *engine, env=GPUS, wait=False)
     head = launch(*flags, "--", *engine, env=GPUS)

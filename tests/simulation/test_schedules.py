@@ -364,7 +364,10 @@ class CheckedWorld(World):
     def _has_settled(self):
         """Ranks that are well again must have got their share of requests back."""
         links = (link for server in self.api_servers for link in server.dispatcher.links.values())
-        is_fair = all(link.health == "ok" or link.channel.rank.slowdown > 1 for link in links)
+        is_fair = all(
+            link.health == "ok" or (link.health == "slow" and link.channel.rank.slowdown > 1)
+            for link in links
+        )
         return is_fair and self.is_healthy() and all(client.endings for client in self.clients)
 
     def _has_given_up(self):
