@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -212,12 +213,16 @@ async def _describe_all() -> tuple[dict[LauncherClient, control.Description], li
     return running, [a for a in answers if isinstance(a, BaseException) and not isinstance(a, LauncherGone)]
 
 
+# Another deployment on this machine may have a rank of the same number and node.
+_identity = attrgetter("rank", "node_id", "devices", "pid")
+
+
 async def find_owner(member: control.Member) -> tuple[LauncherClient, control.Description] | None:
     """The worker node that runs `member`, a rank as the head describes it. None if it is not local."""
     running, _ = await _describe_all()
     for launcher, description in running.items():
         own = (each for each in description.membership.members if each.rank in description.loads)
-        if any((each.rank, each.node_id) == (member.rank, member.node_id) for each in own):
+        if _identity(member) in map(_identity, own):
             return launcher, description
     return None
 
