@@ -106,6 +106,7 @@ def test_a_job_survives_a_rank_kill_and_a_kill_of_the_command(start, tmp_path):
 
 
 @pytest.mark.parametrize("ended", ["command", "launcher"])
+@pytest.mark.slow
 def test_a_job_that_cannot_go_on_says_where_it_stopped_and_leaves_nothing(start, tmp_path, ended):
     (tmp_path / "in.jsonl").write_text(lines_of([{"prompt": "a"}]))
     (tmp_path / "hold").write_text("0")

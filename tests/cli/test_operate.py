@@ -252,6 +252,7 @@ def test_among_several_deployments_the_url_chooses(cli, deploy):
     assert (first.commands, second.commands) == ([], [control.Restart(0)])
 
 
+@pytest.mark.slow
 def test_a_suspended_launcher_is_reported_and_no_other_takes_its_command(cli, deploy, monkeypatch):
     monkeypatch.setattr("fastdeploy_dp.client.admin.ANSWER_TIMEOUT", 0.5)
     deploy(8000).suspend_on_command = True

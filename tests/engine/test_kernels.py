@@ -254,6 +254,7 @@ def test_attention_over_scattered_blocks_that_hold_stale_values(
     ],
     ids=["aarch64", "avx2", "avx512"],
 )
+@pytest.mark.slow
 def test_every_kernel_compiles_for_other_processors(target, instruction):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

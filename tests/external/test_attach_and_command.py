@@ -30,6 +30,7 @@ def attach(launch, ports, *flags, key="their-key"):
     return launch("--attach", urls, *flags, env={"FD_DP_ENGINE_API_KEY": key}, wait=False)
 
 
+@pytest.mark.slow
 def test_attached_servers_are_ejected_and_readmitted_but_never_signalled(launch, start_server):
     ports = [free_port(), free_port()]
     deployment = attach(launch, ports, "--stall-timeout", 4)

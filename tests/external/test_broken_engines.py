@@ -12,6 +12,8 @@ from fastdeploy_dp.client.admin import find_launcher
 from harness.deployment import wait_for
 from tests.external.engines import attempts_of, engine_pid
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shared(launch_shared, vllm):

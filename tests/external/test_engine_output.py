@@ -12,6 +12,8 @@ from harness.deployment import wait_for
 # The last line is on standard error, is not UTF-8, looks like a format string and has no newline.
 FAILING_ENGINE = """
 import os, sys
+
+pytestmark = pytest.mark.slow
 sys.stdout.write("".join("line %d\\n" % number for number in range(int(sys.argv[1]))))
 sys.stdout.flush()
 os.write(2, b"\\xff 100%s out of memory")

@@ -70,10 +70,12 @@ def test_a_conversation_stays_with_the_rank_that_has_its_prefix(pair):
 
 
 @pytest.mark.parametrize("kind", ["fastdeploy", "command"])  # test_attach_and_command.py has vLLM
+@pytest.mark.slow
 def test_the_same_servers_can_be_attached(pair, launch):
     assert attach_to(launch, pair).stream(max_tokens=9).whole() == pair.stream(max_tokens=9).whole()
 
 
+@pytest.mark.slow
 def test_a_frozen_engine_with_green_health_is_replaced_and_a_busy_one_is_not(pair):
     unbroken = pair.stream(max_tokens=40).whole()
     frozen = held_stream(pair, 10, max_tokens=40)
@@ -203,6 +205,7 @@ def test_health_is_checked_while_the_counters_rise(pair):
 
 
 @pytest.mark.parametrize("kind", ["fastdeploy"])
+@pytest.mark.slow
 def test_the_404_of_a_long_step_is_judged_by_progress(pair):
     stream = held_stream(pair, 10, max_tokens=40)
     busy, idle = (engine_pid(pair, rank) for rank in (stream.rank, 1 - stream.rank))
@@ -217,6 +220,7 @@ def test_the_404_of_a_long_step_is_judged_by_progress(pair):
 
 
 @pytest.mark.parametrize("kind", ["vllm"])
+@pytest.mark.slow
 def test_a_slow_adapter_holds_up_only_its_own_requests(pair, tmp_path):
     def loads(name):
         return [e for e in seen(pair, "body", "/v1/load_lora_adapter") if e["body"]["lora_name"] == name]
@@ -244,6 +248,7 @@ def test_a_slow_adapter_holds_up_only_its_own_requests(pair, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["vllm", "command"])
+@pytest.mark.slow
 def test_an_adapter_is_loaded_on_every_rank_and_again_after_a_restart(pair, tmp_path):
     def load(path):
         return pair.post("/v1/load_lora_adapter", {"lora_name": "poet", "lora_path": str(path)})

@@ -182,6 +182,7 @@ def test_a_pooling_model_is_never_asked_to_generate(launch, fastdeploy, told_by)
     assert not any(entry["path"].endswith("/completions") for entry in seen(deployment, "body"))
 
 
+@pytest.mark.slow
 def test_a_later_node_with_its_own_metrics_port_and_no_served_name(launch, fastdeploy, tmp_path):
     (file := tmp_path / "theirs.yaml").write_text(f"metrics_port: {free_port()}\nrevision: v2\n")
     flags = *fastdeploy[:4], "--device", "auto", "--dp", 1, "--config", file, "--stall-timeout", 3
@@ -207,6 +208,7 @@ def test_an_exit_with_0_is_a_failed_start_and_an_old_version_gets_a_warning(laun
     assert "upgrade FastDeploy" in deployment.output
 
 
+@pytest.mark.slow
 def test_a_group_that_hangs_restarts_as_a_unit_while_the_other_serves(launch, fastdeploy):
     flags = "--dp", 4, "--tp", 2, "--enable-expert-parallel", "--group-size", 2
     deployment = launch(*fastdeploy, *flags, env=GPUS)
@@ -257,6 +259,7 @@ def test_prefill_and_decode_get_a_request_together_without_a_router(launch, fast
     assert [deployment.stream(max_tokens=30).whole() for _ in range(4)] == [unbroken] * 4
 
 
+@pytest.mark.slow
 def test_over_rdma_a_stream_outlives_its_decode_server_and_then_a_prefill_server(launch, fastdeploy):
     flags = "--prefill", 2, "--decode", 1, "--cache-transfer-protocol", "rdma"
     deployment = launch(*fastdeploy, *flags, env=GPUS)

@@ -8,6 +8,8 @@ from harness.deployment import wait_for
 from tests.external.engines import held_stream, seen
 from tests.operating import bearer, is_refused, output_of, pids
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pair(launch_shared, vllm, tmp_path_factory):

@@ -255,6 +255,7 @@ def test_flex_requests_go_one_at_a_time_beside_interactive_ones(pair):
         assert all(answer.result().ok for answer in flex) and all(s.whole() for s in interactive)
 
 
+@pytest.mark.slow
 def test_a_restart_waits_for_a_stream_that_cannot_move(pair):
     stream = held_stream(pair, 8, **UNMOVABLE)
     pid = engine_pid(pair, stream.rank)

@@ -25,6 +25,7 @@ def test_a_model_that_cannot_generate_is_served_for_what_it_can_do(launch, vllm,
     assert seen(deployment, "body")[-1]["body"]["cache_salt"]  # also for the only name: others may have gone
 
 
+@pytest.mark.slow
 def test_an_engine_that_fails_with_our_plugin_serves_without_it_and_names_a_new_model(
     launch, vllm, tiny_model, tmp_path
 ):

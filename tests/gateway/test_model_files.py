@@ -4,10 +4,13 @@ import os
 import shutil
 import signal
 
+import pytest
+
 from harness.deployment import wait_for
 from tests.gateway.clients import error_of
 
 
+@pytest.mark.slow
 def test_the_others_go_on_and_a_server_recovers_once_the_folder_is_back(launch, tiny_model, tmp_path):
     def replace_server(index):
         """Returns once its successor has failed to read the folder."""

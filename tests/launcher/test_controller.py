@@ -80,6 +80,7 @@ def test_a_controller_that_keeps_crashing_takes_down_no_rank(launch, tmp_path):
     assert not deployment.processes()
 
 
+@pytest.mark.slow
 def test_a_disabled_rank_a_new_model_and_a_response_outlive_a_kill(launch, tmp_path):
     flags, env = ("--dp", 2, "--port", free_port()), {"XDG_STATE_HOME": str(tmp_path / "state")}
     first = launch(*flags, env=env)

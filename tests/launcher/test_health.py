@@ -16,6 +16,7 @@ def impatient(launch_shared):
     return launch_shared("--dp", 2, "--stall-timeout", 3, "--max-num-seqs", 1, "--max-num-batched-tokens", 16)
 
 
+@pytest.mark.slow
 def test_a_frozen_token_loop_that_ignores_sigterm_is_killed_and_its_stream_moves(impatient):
     deployment, restarts = impatient, impatient.total("restarts")
     unbroken = deployment.stream(max_tokens=60, seed=1).whole()
@@ -34,6 +35,7 @@ def test_a_frozen_token_loop_that_ignores_sigterm_is_killed_and_its_stream_moves
     assert "no progress" in ranks[stream.rank]["last_error"]
 
 
+@pytest.mark.slow
 def test_a_long_prefill_and_a_deep_queue_are_not_mistaken_for_a_freeze(impatient):
     before = pids(impatient.wait_healed())
     impatient.set_fault("slow", 0.1)
@@ -73,6 +75,7 @@ def test_one_of_four_ranks_dies_under_load_and_no_request_fails(launch):
     assert deployment.metric("rank_restarts_total") == 1
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_starts_is_failed_and_tried_again_while_the_rest_serve(launch):
     flags = ["--min-ready-ranks", 1, "--crash-budget", 3, "--retry-interval", 2]
     deployment = launch("--dp", 2, *flags, faults={"exit_loading.1": ""})
@@ -90,6 +93,7 @@ def test_a_rank_that_never_starts_is_failed_and_tried_again_while_the_rest_serve
     assert not deployment.processes()
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_every_rank_fails_alone(launch):
     deployment = launch("--dp", 2, faults={"poison": ""})
     unbroken = deployment.stream(max_tokens=30, seed=3).whole()
@@ -106,6 +110,7 @@ def test_a_request_that_kills_every_rank_fails_alone(launch):
     assert sum(rank["restarts"] for rank in deployment.wait_healed(restarts=3)) == 3
 
 
+@pytest.mark.slow
 def test_a_suspended_launcher_is_reported_blocks_no_request_and_restarts_nothing_on_waking(impatient):
     deployment, before = impatient, pids(impatient.wait_healed())
     assert deployment.get("/status").json()["launcher_silent_s"] == 0

@@ -32,6 +32,7 @@ def test_sigkill_of_the_launcher_leaves_nothing_even_if_all_else_is_frozen(launc
     assert_nothing_left(deployment, folder)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_or_keeper_loses_its_whole_tree_but_a_child_that_the_launcher_inherited_stays(launch):
     script = 'setsid sleep 601 & until [ "$(cat /proc/$!/comm)" = sleep ]; do :; done; exec "$@"'
     deployment = launch("--dp", 1, faults=SETSID_CHILD, prefix=["sh", "-c", script, "sh"])

@@ -34,6 +34,7 @@ def of_model(deployment, name):
     return [rank for rank in deployment.ranks() if rank["model"] == name]
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_start_leaves_the_others_serving_and_comes_when_it_can(served, tiny_model):
     assert models(served) == {"a": "serving", "b": "serving", "late": "failed"} and served.get("/health").ok
     refusal = served.complete(model="late")

@@ -27,6 +27,7 @@ def test_restarting_a_rank_moves_what_does_not_finish_in_time(pair):
     assert after[stream.rank]["state"] == "ready" and after[stream.rank]["last_error"] is None
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_with_slow_starts_fails_no_request(pair):
     before = pair.ranks()
     with under_load(pair) as answers, ThreadPoolExecutor() as pool:
@@ -57,6 +58,7 @@ def test_a_rolling_restart_whose_first_rank_fails_is_rolled_back(pair, tmp_path)
     assert len(answers) == 1
 
 
+@pytest.mark.slow
 def test_scaling_up_and_down_fails_no_request(pair):
     with under_load(pair) as answers:
         assert [rank["state"] for rank in succeeds(pair, "scale", 3)] == ["ready"] * 3

@@ -155,6 +155,7 @@ def test_the_log_line_explains_a_request_that_waited_and_moved(served):
     )
 
 
+@pytest.mark.slow
 def test_engine_settings_roll_back_and_dp_scales(served):
     served.set_fault("bad_setting", 3)
     with under_load(served) as answers:

@@ -17,6 +17,7 @@ def assert_failed_cleanly(deployment, code, *mentions):
     assert not deployment.processes()
 
 
+@pytest.mark.slow
 def test_two_deployments_started_at_once_keep_to_their_cores_and_share_nothing(launch, tmp_path):
     cores = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
     both = [launch("--dp", 1, "--log-dir", tmp_path, "--device-ids", core, wait=False) for core in cores]
@@ -52,6 +53,7 @@ def test_a_rank_that_cannot_generate_is_never_ready(launch):
     assert "1 of 1 ranks ready" not in deployment.output
 
 
+@pytest.mark.slow
 def test_a_start_that_hangs_ends_at_its_deadline(launch):
     deployment = launch("--dp", 1, "--startup-timeout", 4, faults={"hang_loading": ""}, wait=False)
     assert_failed_cleanly(deployment, 1, "rank 0 was still", "--startup-timeout")
@@ -119,6 +121,7 @@ def test_live_answers_while_ranks_load_one_at_a_time_and_systemd_hears_of_it(lau
 
 
 @pytest.mark.parametrize("phase", ["fetching", "importing the engine", "Serving"])
+@pytest.mark.slow
 def test_ctrl_c_in_any_phase_leaves_nothing(launch, phase):
     deployment = launch("--dp", 1, wait=False)
     folder = deployment.run_folder()

@@ -90,6 +90,7 @@ def test_a_moved_request_keeps_its_penalties_echo_and_logprobs(pair):
     assert move_after(pair, 11, **body).choices == pair.stream(**body).read().choices
 
 
+@pytest.mark.slow
 def test_with_one_rank_a_stream_waits_for_a_restart_kept_open_by_comments_but_ends_at_ctrl_c(launch):
     deployment = launch("--dp", 1)
     unbroken = deployment.stream(max_tokens=20, seed=4).whole()
@@ -144,6 +145,7 @@ def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(launch):
     assert not deployment.processes()
 
 
+@pytest.mark.slow
 def test_a_stream_still_open_at_the_drain_timeout_ends_in_an_error(launch):
     deployment = launch("--dp", 1, "--drain-timeout", 0.5, faults={"hold": 3})
     stream = deployment.stream(max_tokens=50).read_tokens(3)

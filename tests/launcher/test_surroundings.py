@@ -28,6 +28,7 @@ def delete_run_folder(deployment):
     return folder
 
 
+@pytest.mark.slow
 def test_everything_works_after_the_run_folder_was_deleted(launch):
     deployment = launch("--prefill", 1, "--decode", 1)
 
@@ -86,6 +87,7 @@ def test_a_killed_launcher_leaves_nothing_after_its_run_folder_was_deleted(launc
 
 
 @pytest.mark.parametrize("how", ["closed", "unread"])
+@pytest.mark.slow
 def test_sigterm_exits_with_0_without_standard_streams(launch, how):
     port = free_port()
     start = {

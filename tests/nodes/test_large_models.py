@@ -10,6 +10,8 @@ from harness.deployment import free_port, wait_for
 from tests.external.doubles import fastdeploy_python, vllm_program
 from tests.external.engines import GPUS, held_stream, seen
 
+pytestmark = pytest.mark.slow
+
 
 def test_vllms_two_nodes_serve_and_restart_as_one_group(launch, tmp_path):
     flags = [
@@ -47,7 +49,6 @@ def test_vllms_two_nodes_serve_and_restart_as_one_group(launch, tmp_path):
     assert argv[argv.index("--max-model-len") + 1] == "200" and head.complete().ok
 
 
-@pytest.mark.slow
 def test_fastdeploys_later_node_gets_no_request(launch, tmp_path):
     flags = ["--engine", "fastdeploy", "--engine-bin", fastdeploy_python(tmp_path), "--device", "auto"]
     flags += ["--tensor-parallel-size", 16, "--ips", "127.0.0.1,127.0.0.2"]

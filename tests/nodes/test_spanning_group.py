@@ -4,6 +4,8 @@ import pytest
 
 from harness.deployment import free_port, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pair(launch_shared):

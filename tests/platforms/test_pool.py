@@ -111,6 +111,7 @@ def test_another_server_on_a_replicas_port_is_not_taken_for_the_replica(trial):
 
 
 @pytest.mark.parametrize("end", ["ctrl-c", "sigkill"])
+@pytest.mark.slow
 def test_ending_the_driver_while_replicas_load_leaves_nothing(trial, end):
     with trial.loading_driver() as driver:
         if end == "ctrl-c":

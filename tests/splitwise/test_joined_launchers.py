@@ -9,6 +9,8 @@ from harness.tiny_models import write_tiny_model
 from tests.hosts import inside, ip, two_hosts
 from tests.splitwise.prompts import fresh_prompt, wait_until_all_blocks_are_free
 
+pytestmark = pytest.mark.slow
+
 SECRET = "a secret of some length"
 
 
@@ -62,7 +64,6 @@ def test_a_launcher_joins_and_leaves_while_the_head_serves(head, join, mixed, ti
     assert SECRET not in head.output + guest.output + head.get("/status").text
 
 
-@pytest.mark.slow
 def test_requests_on_a_killed_launcher_move(head, join, mixed):
     guest = join()
     wait_for(lambda: head.ranks()[0]["kv_sources"])  # or the stream's headers could go before it has a rank
@@ -86,7 +87,6 @@ def test_another_model_or_secret_is_refused_with_the_reason(head, join, tmp_path
     assert len(head.ranks()) == 1
 
 
-@pytest.mark.slow
 def test_blocks_of_another_layout_are_refused_and_the_pair_is_not_used(head, join, mixed):
     join("--kernels", "plain")
     (source,) = wait_for(lambda: head.ranks()[0]["kv_sources"])
@@ -122,7 +122,6 @@ def test_no_port_but_the_apis_talks_to_a_peer_without_the_secret(head, join):
         ]
 
 
-@pytest.mark.slow
 def test_beyond_loopback_a_secret_is_needed_to_start(launch, hosts):
     with inside(hosts[0]):
         deployment = launch("--dp", 1, "--head", "10.77.0.1:7000", wait=False)
@@ -136,7 +135,6 @@ def hosts():
         yield names
 
 
-@pytest.mark.slow
 def test_tcp_between_two_hosts_equals_mixed_and_outlasts_a_cut_cable(launch, mixed, hosts, tmp_path):
     (tmp_path / "secret").write_bytes(b"\xef\xbb\xbf" + SECRET.encode() + b"\r\n")
     flags = ["--dp", 1, "--head", "10.77.0.1:7000", "--cache-transfer-protocol", "tcp", "--splitwise-role"]

@@ -124,6 +124,7 @@ def test_a_cache_manager_lost_in_a_transfer_is_replaced_and_costs_only_recomputa
     wait_until_all_blocks_are_free(split)
 
 
+@pytest.mark.slow
 def test_decode_ranks_take_turns_and_an_unclaimed_lease_expires(launch, mixed):
     deployment = launch("--prefill", 1, "--decode", 2)
     wait_for(lambda: sum(len(rank["kv_sources"]) for rank in deployment.ranks()) == 2)
@@ -155,6 +156,7 @@ def test_roles_change_without_a_restart(split):
     assert [rank["pid"] for rank in split.ranks()] == pids
 
 
+@pytest.mark.slow
 def test_a_rank_without_a_cache_manager_restarts_to_take_a_role_and_a_drain_ends_with_a_lease_out(launch):
     deployment = launch("--dp", 2, "--host-cache-tokens", 0)
     assert [rank["cache_manager_pid"] for rank in deployment.ranks()] == [None, None]

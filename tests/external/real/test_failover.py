@@ -26,6 +26,7 @@ from tests.external.real.gated import (
 CUTS = int(os.environ.get("CUTS", 5))  # in the middle of each stream; CUTS=1000 tries every event
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.timeout(1800),
     pytest.mark.skipif(NAME == "fastdeploy", reason="FastDeploy cannot run the tiny model"),
 ]
@@ -149,7 +150,6 @@ def test_a_call_that_was_not_held_back_is_resumed_in_another_way(pair, launch):
     assert stream.error["code"] == "stream_interrupted" and not stream.done
 
 
-@pytest.mark.slow
 def test_the_drill_reports_each_kind(pair, cli, monkeypatch):  # noqa: F811
     if NAME == "llama":  # it answers 500 to the tiny model's free text, which is not always valid UTF-8
         monkeypatch.setattr("fastdeploy_dp.client.drill.make_requests", lambda max_tokens: [])

@@ -11,6 +11,7 @@ from tests.external.real.engine_choice import NAME, VLLM_ARGUMENTS, VLLM_ENV
 from tests.operating import ConfigFile, change_everything_under_load, keep_alive_load, output_of, pids
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.timeout(1800),
     pytest.mark.skipif(NAME == "fastdeploy", reason="FastDeploy cannot run the tiny model"),
 ]
@@ -27,7 +28,6 @@ def start(launch, tmp_path):
     return start
 
 
-@pytest.mark.slow
 def test_a_new_key_a_new_setting_an_upgrade_and_a_disabled_rank_fail_no_request(start, tmp_path):
     change_everything_under_load(start, tmp_path)
 
