@@ -193,8 +193,8 @@ class CheckedWorld(World):
                 assert self.paired.setdefault((one.id, other.devices), other.id) == other.id, "stale pointers"
         for member in after.members:
             if member.state == "disabled" and member.node == launcher.name and member not in before.members:
-                rank = launcher.processes[parent_link.ProcessKey("rank", member.id.slot)]
-                if rank not in self.drained:
+                rank = launcher.processes.get(parent_link.ProcessKey("rank", member.id.slot))
+                if rank and rank not in self.drained:  # it may never have started
                     self.disabled_while_down.append((rank, self.timeline.now))
         if not before or launcher.state.head:
             return  # its head may have given the numbers to other ranks during a partition
