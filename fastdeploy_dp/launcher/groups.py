@@ -223,7 +223,7 @@ class _GroupReconciler:
             c.report(f"draining {self._label}")
             self._enter("draining", deadline=None)
         elif has_turn and group.phase != "stopping" and self._cuts_no_answer():
-            self._stop(has_drained=True)
+            self._stop(drained_for=self._wanted_version)
         return False
 
     def _drain(self) -> None:
@@ -236,14 +236,16 @@ class _GroupReconciler:
             grace = c.state.cfg.drain_timeout if self._model.cfg.is_external else FINISH_IN_PLACE
             c.update(group, deadline=c.now + grace * (not self._model.is_leaving))
         elif c.now >= group.deadline or (c.fleet.acknowledged and group.number not in c.fleet.busy_groups):
-            self._stop(has_drained=True)
+            self._stop(drained_for=self._wanted_version)
 
     def _wait(self, may_load: bool) -> bool:
         c, group, barrier, model = self._c, self._group, self._barrier, self._model
         pending = c.state.pending(group)
         if group.spec.disabled and pending != "remove":
             self._adopt_spec()
-        elif pending and (group.has_drained or group.spec.disabled or self._cuts_no_answer()):
+        elif pending and (
+            group.drained_for == self._wanted_version or group.spec.disabled or self._cuts_no_answer()
+        ):
             if pending == "remove":
                 self._forget()
             else:
@@ -308,7 +310,7 @@ class _GroupReconciler:
             slot.incarnation += 1
             slot.starts += 1
         c.do(StartRanks(group.plans, c.state.release_of(group), [slot.incarnation for slot in slots]))
-        self._enter("loading", deadline=None, has_drained=False)
+        self._enter("loading", deadline=None, drained_for=None)
 
     def _stop(self, **changes: Any) -> None:
         self._note_update()
@@ -330,6 +332,10 @@ class _GroupReconciler:
         """A rank that has loaded its experts gives up its slot, since it may need the next one's."""
         return self._group.phase == "loading" and not any(p.expert_endpoint for _, p in self._processes())
 
+    @property
+    def _wanted_version(self) -> str:
+        return (self._model.release or self._c.state.release_of(self._group)).version
+
     def _cuts_no_answer(self) -> bool:
         """An answer cannot move to another model, so a model's last group stays until its answers end.
 
@@ -343,7 +349,7 @@ class _GroupReconciler:
         if model.leaving_since is not None:
             is_overdue = c.now - model.leaving_since > c.state.cfg.drain_timeout
             return is_overdue or (fleet.acknowledged and version not in fleet.versions_in_use)
-        wanted = model.release.version if model.release else version
+        wanted = self._wanted_version
         # The parts of a group must agree, so it follows one that has gone ahead.
         if wanted == version or (self._barrier and self._barrier.has_offer_for(wanted)):
             return True

@@ -219,7 +219,7 @@ class Group(Struct):
     deadline: float | None = None  # waiting: the end of its backoff. Draining: when the requests must move
     attempts: int = 0  # makes each offer of `part` unique
     has_stopped: bool = False  # at least once, so it is restarting rather than starting
-    has_drained: bool = False  # it was stopped in order to follow its spec, and has yet to start again
+    drained_for: str | None = None  # the model version that its spec had at a planned stop, until it starts
     updated_by: str | None = None  # the id of the latest release that replaced one with which it could start
     crash: Crash | None = None  # why it is stopping, unless that was planned
     consecutive_failures: int = 0

@@ -207,13 +207,13 @@ class CheckedWorld(World):
         if not isinstance(process, FakeRank):
             return
         fleet, group = launcher.fleet, _group_of(process)
-        if process.runs and group.has_drained and self.timeline.now < (group.deadline or math.inf):
+        if process.runs and group.drained_for and self.timeline.now < (group.deadline or math.inf):
             self.drained.add(process)
         if launcher is not self.head:
             return  # a worker acts on news of the head that may be old
         was_serving = any(m.announcement and m.group == group.number for m in launcher.membership.members)
         is_forced = any(part.force for parts in fleet.reports_of(group.model).values() for part in parts)
-        if was_serving and group.has_drained and not is_forced:
+        if was_serving and group.drained_for and not is_forced:
             ready = {member.model for member in fleet.members if member.state == "ready"}
             if launcher.state.model.maps_decode_memory:  # its prefill ranks have gone down in the same step
                 ready |= {
@@ -244,6 +244,7 @@ class CheckedWorld(World):
             rank.fails_until = 0.0
         self._enable_all()
         self._restore_a_pair()
+        self._force_a_lone_rollback()
         for _ in range(2):
             self.wait_until(lambda: self._has_settled() or self._has_given_up())
             self.timeline.run(1)  # for the last aborts, and for a worker to hear that it must catch up
@@ -360,6 +361,18 @@ class CheckedWorld(World):
             return self.is_healthy()
 
         self.wait_until(can_answer)
+
+    def _force_a_lone_rollback(self):
+        """A model's only group can be updated while it is down. Once it serves, going back needs --force."""
+
+        def is_over():
+            state = self.head.state
+            is_lone = len(self.head.fleet.reports) == 1 and not state.is_stopping
+            if is_lone and state.stuck and state.model.rollback and not self._is_busy(self.head):
+                self.send(control.Restart(0, force=True))
+            return not is_lone or self.is_healthy()
+
+        self.wait_until(is_over)
 
     def _has_settled(self):
         """Ranks that are well again must have got their share of requests back."""
@@ -539,6 +552,42 @@ FOUND = {
             ("freeze", 2, 0.4),
             ("fail_requests", 0, 0.3, "error", 0.4),
             ("freeze", 1, 0.0),
+        ],
+    ),
+    "another model is requested just as the only rank stops for a change of settings": (
+        "one rank",
+        100783,
+        [("roll_setting", 1, 1, True, 1.5), ("upgrade", 3, 1.5), ("edit_and_reload", "new", 1, 2, 0.0)],
+    ),
+    "the only rank is updated while it is down, and the rollout then fails": (
+        "one rank",
+        3387964878,
+        [("kill_all", 0.1), ("roll_setting", 1, 1, False, 0.1), ("edit_and_reload", "broken", 1, 2, 0.4)],
+    ),
+    "a request that failed on the mixed rank has only a decode rank without a partner left": (
+        "FastDeploy's roles over RDMA",
+        3365505856,
+        [
+            ("set_role", 1, "mixed", 1.5),
+            ("roll", "broken on one", False, 0.0),
+            ("fail_requests", 5, 2, "busy", 0.0),
+        ],
+    ),
+    "another API server's poison is present at three trials in a row": (
+        "FastDeploy's roles",
+        4201585136,
+        [
+            ("set_role", 3, "prefill", 0.1),
+            ("replace_controller", 3, 0.4),
+            ("send_poison", 3, 1, 0.1),
+            ("send_poison", 3, 0, 0.4),
+            ("break_starts", 4, 1, 0.0),
+            ("edit_and_reload", "old", 1, 2, 0.4),
+            ("send_poison", 11, 0, 0.1),
+            ("send_poison", 3, 1, 1.5),
+            ("kill_api_server", 2, False, 0.1),
+            ("restart", 3, False, 0.4),
+            ("set_enabled", 5, False, True, 0.0),
         ],
     ),
     "each node hears late that the other's ranks with the old model have died too": (

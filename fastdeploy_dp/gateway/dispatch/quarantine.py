@@ -29,6 +29,7 @@ OUTSIDE_WEIGHT = 0.25
 # further was only a bystander.
 CLEARED_AFTER_TOKENS = 8
 MAX_TRIALS = 3
+MAX_TRIALS_WITH_UNSEEN = 6  # if other API servers' jobs were present, and ranks go on crashing without it
 QUIET_SECONDS = 1.0  # before a trial; ranks that die together are noticed one by one
 # Seconds that other API servers' jobs, which we cannot see, get to show that they caused a trial's crash.
 VERDICT_SECONDS = 3.0
@@ -158,8 +159,9 @@ class Quarantine:
         is_proof = is_telling and explains_all and can_rule_out
         if not is_proof and history.failed_trials < MAX_TRIALS:
             return
+        waits_for_unseen = has_unseen and history.failed_trials < MAX_TRIALS_WITH_UNSEEN
         self._verdicts[trial.job] = _Verdict(
-            {job: job.output_tokens for job in others}, has_unseen and history.failed_trials < MAX_TRIALS, now
+            {job: job.output_tokens for job in others}, waits_for_unseen, now
         )
         for job in self._suspects:
             job.crashes = None

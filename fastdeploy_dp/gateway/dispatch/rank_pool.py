@@ -56,7 +56,9 @@ class RankPool:
         if name not in self._by_required_name:
             links = self.usable_links(name)
             prefill = [link.rank for link in links if link.role == "prefill"]
-            answering = [link.rank for link in links if link.role != "prefill"] or prefill
+            others = [link for link in links if link.role != "prefill"]
+            able = [link for link in others if prefill or can_answer([link.member])]
+            answering = [link.rank for link in able or others] or prefill
             roles = RanksByRole(Candidates.of(answering), Candidates.of(prefill) if prefill else None)
             self._by_required_name[name] = roles if links else None
         return self._by_required_name[name]
