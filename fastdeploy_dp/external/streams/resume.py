@@ -239,7 +239,7 @@ class Stitcher:
             return None
         if self._earlier_calls and delta_of(event["choices"][0]).get("tool_calls"):  # its index is shifted
             return None
-        renames, spans = [], []
+        renames, spans = [], list[int]()
         for name, ours in envelope.items():
             if event.get(name) != ours:
                 theirs = re.escape(msgspec.json.encode(event.get(name)))
