@@ -241,6 +241,9 @@ class _GroupReconciler:
     def _wait(self, may_load: bool) -> bool:
         c, group, barrier, model = self._c, self._group, self._barrier, self._model
         pending = c.state.pending(group)
+        may_leave = group.spec.disabled or group.start_failure or group.number in c.fleet.turns.may_stop
+        if pending == "remove" and not (may_leave or group.drained_for):
+            pending = None  # it has crashed, but a rollout needs it as cover
         if group.spec.disabled and pending != "remove":
             self._adopt_spec()
         elif pending and (

@@ -244,7 +244,6 @@ class CheckedWorld(World):
             rank.fails_until = 0.0
         self._enable_all()
         self._restore_a_pair()
-        self._force_a_lone_rollback()
         for _ in range(2):
             self.wait_until(lambda: self._has_settled() or self._has_given_up())
             self.timeline.run(1)  # for the last aborts, and for a worker to hear that it must catch up
@@ -362,20 +361,16 @@ class CheckedWorld(World):
 
         self.wait_until(can_answer)
 
-    def _force_a_lone_rollback(self):
-        """A model's only group can be updated while it is down. Once it serves, going back needs --force."""
-
-        def is_over():
-            state = self.head.state
-            is_lone = len(self.head.fleet.reports) == 1 and not state.is_stopping
-            if is_lone and state.stuck and state.model.rollback and not self._is_busy(self.head):
-                self.send(control.Restart(0, force=True))
-            return not is_lone or self.is_healthy()
-
-        self.wait_until(is_over)
+    def _force_a_rollback_without_cover(self):
+        """A group that no other can cover for may be updated while it is down. Going back needs --force."""
+        state, fleet = self.head.state, self.head.fleet
+        all_are_up = fleet.ready_ranks == len(fleet.members)
+        if state.stuck and state.model.rollback and all_are_up and not self._is_busy(self.head):
+            self.send(control.Restart(fleet.members_of(min(state.stuck))[0].rank, force=True))
 
     def _has_settled(self):
         """Ranks that are well again must have got their share of requests back."""
+        self._force_a_rollback_without_cover()
         links = (link for server in self.api_servers for link in server.dispatcher.links.values())
         is_fair = all(
             link.health == "ok" or (link.health == "slow" and link.channel.rank.slowdown > 1)
@@ -589,6 +584,25 @@ FOUND = {
             ("restart", 3, False, 0.4),
             ("set_enabled", 5, False, True, 0.0),
         ],
+    ),
+    "a surplus rank crashes while the rollout needs it as cover": (
+        "one rank",
+        1568167389,
+        [
+            ("set_enabled", 5, True, True, 0.1),
+            ("slow_down", 5, 1.5),
+            ("freeze", 5, 0.4),
+            ("restart", 5, False, 1.5),
+            ("edit_and_reload", "new", 2, 1, 0.1),
+            ("crash", 3, 0.1),
+            ("edit_and_reload", "new", 1, 1, 0.4),
+            ("send_poison", 0, 0, 0.1),
+        ],
+    ),
+    "the only copy of some experts is updated while it is down, and the rollout then fails": (
+        "one copy of experts",
+        1343339144,
+        [("break_starts", 0, 6, 0.1), ("kill_all", 0.4), ("roll_setting", 5, 2, False, 1.5)],
     ),
     "each node hears late that the other's ranks with the old model have died too": (
         "experts on two nodes",
