@@ -9,11 +9,11 @@ import pytest
 from fastdeploy_dp.external.process import MAX_BACKLOG_LINES
 from harness.deployment import wait_for
 
+pytestmark = pytest.mark.slow
+
 # The last line is on standard error, is not UTF-8, looks like a format string and has no newline.
 FAILING_ENGINE = """
 import os, sys
-
-pytestmark = pytest.mark.slow
 sys.stdout.write("".join("line %d\\n" % number for number in range(int(sys.argv[1]))))
 sys.stdout.flush()
 os.write(2, b"\\xff 100%s out of memory")

@@ -13,6 +13,8 @@ from fastdeploy_dp.launcher.groups import PORT_TRIES
 from harness.deployment import wait_for
 from tests.external.doubles import HERE
 
+pytestmark = pytest.mark.slow
+
 # Notes each start's port. The first few starts then find that port taken.
 UNLUCKY_ENGINE = """
 import os, pathlib, runpy, socket, sys, time, toy
@@ -30,8 +32,6 @@ runpy.run_module("vllm_server")
 # Its first request fails in the model. It then stops listening, and takes its time to shut down.
 RAISING_ENGINE = """
 import sys, time, traceback, socket
-
-pytestmark = pytest.mark.slow
 with socket.create_server(("127.0.0.1", int(sys.argv[-1]))) as server:
     while b"POST" not in (connection := server.accept()[0]).recv(9999):
         connection.sendall(b'HTTP/1.0 200 OK\\r\\ncontent-length: 11\\r\\n\\r\\n{"data":[]}')

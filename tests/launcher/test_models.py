@@ -11,7 +11,7 @@ from tests.operating import BODY, ConfigFile, is_refused, output_of, pids, succe
 
 
 @pytest.fixture(scope="module")
-def served(launch_shared, tmp_path_factory, tiny_model):
+def incomplete(launch_shared, tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("models")
     entries = {
         "a": {"model": tiny_model, "served_model_name": ["a", "first"], "dp": 2},
@@ -26,6 +26,19 @@ def served(launch_shared, tmp_path_factory, tiny_model):
     return deployment
 
 
+@pytest.fixture
+def served(incomplete, tiny_model):
+    if not incomplete.entries["late"]["model"].exists():
+        add_the_late_model(incomplete, tiny_model)
+    return incomplete
+
+
+def add_the_late_model(deployment, tiny_model):
+    shutil.copytree(tiny_model, draft := deployment.config.path.with_name("draft"))
+    draft.rename(deployment.entries["late"]["model"])
+    wait_for(lambda: models(deployment)["late"] == "serving")
+
+
 def models(deployment):
     return {model["name"]: model["state"] for model in deployment.get("/status").json()["models"]}
 
@@ -34,15 +47,13 @@ def of_model(deployment, name):
     return [rank for rank in deployment.ranks() if rank["model"] == name]
 
 
-@pytest.mark.slow
-def test_a_model_that_cannot_start_leaves_the_others_serving_and_comes_when_it_can(served, tiny_model):
-    assert models(served) == {"a": "serving", "b": "serving", "late": "failed"} and served.get("/health").ok
-    refusal = served.complete(model="late")
+def test_a_model_that_cannot_start_leaves_the_others_serving_and_comes_when_it_can(incomplete, tiny_model):
+    assert models(incomplete) == {"a": "serving", "b": "serving", "late": "failed"}
+    assert incomplete.get("/health").ok
+    refusal = incomplete.complete(model="late")
     assert refusal.status_code == 503 and refusal.json()["error"]["code"] == "model_unavailable"
-    assert "late cannot serve" in served.output and "late cannot serve" in output_of(served, "status")
-    shutil.copytree(tiny_model, draft := served.config.path.with_name("draft"))
-    draft.rename(served.entries["late"]["model"])
-    wait_for(lambda: models(served)["late"] == "serving")
+    assert "late cannot serve" in incomplete.output and "late cannot serve" in output_of(incomplete, "status")
+    add_the_late_model(incomplete, tiny_model)
 
 
 def test_requests_go_by_name_or_alias(served):
