@@ -26,6 +26,8 @@ assert is_confined(), __doc__
 # Ray's own deadlines for starting a process are too short for a busy machine.
 os.environ["RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S"] = str(PATIENCE)
 os.environ["RAY_gcs_server_port_wait_time_s"] = str(PATIENCE)  # noqa: SIM112
+# Ray Client's proxy forks, and gRPC's fork handlers abort about 7% of its children (Ray's issue 63202).
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 import ray  # noqa: E402
 from ray.cluster_utils import Cluster  # noqa: E402
 
