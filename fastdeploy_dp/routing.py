@@ -47,11 +47,13 @@ class PrefixIndex:
         return len(self._entries)
 
     def store(self, rank: int, hashes: Iterable[bytes]) -> None:
+        entries, previous, updated = self._entries, None, 0
         for block in hashes:
-            holders = self._holders(self._entries.pop(block, 0)) | 1 << rank
-            self._entries[block] = holders << _EPOCH_BITS | self._epoch
-            if len(self._entries) > self._capacity:
-                self._entries.popitem(last=False)
+            if (entry := entries.pop(block, 0)) != previous:  # a prompt's blocks mostly have equal entries
+                previous, updated = entry, (self._holders(entry) | 1 << rank) << _EPOCH_BITS | self._epoch
+            entries[block] = updated
+        while len(entries) > self._capacity:
+            entries.popitem(last=False)
 
     def drop(self, rank: int, hashes: Iterable[bytes]) -> None:
         for block in hashes:
