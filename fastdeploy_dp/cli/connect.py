@@ -7,10 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 from fastdeploy_dp.cli.operate import add_url, chosen_launcher
-from fastdeploy_dp.cli.parser import Parser, say, variable
-from fastdeploy_dp.client.admin import urls_of
+from fastdeploy_dp.cli.parser import Parser, client_key, say
+from fastdeploy_dp.client.admin import urls_for_requests
 from fastdeploy_dp.client.streams import StreamClient
-from fastdeploy_dp.config.settings import parse_setting
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.openai_wire import CHAT
@@ -89,10 +88,9 @@ def connect(parser: Parser, argv: list[str]) -> int:
     )
     add_url(parser)
     args = parser.read(argv)
-    key = (given := variable("api_key")) and parse_setting("api_key", given, KEY_VARIABLE)
+    key = client_key()
     description = asyncio.run(chosen_launcher(args).describe())
-    if not (urls := urls_of(description)):
-        raise OperationError("this worker node serves no API; run `connect` on the head's machine")
+    urls = urls_for_requests(description)
     model, context = _model_and_context(description.membership, args.name)
     client = partial(StreamClient, urls[:1], model, api_key=key, fingerprint=description.fingerprint)
     problem = asyncio.run(_tool_problem(client))
