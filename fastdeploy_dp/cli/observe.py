@@ -57,13 +57,14 @@ class StatusSnapshot:
 
     def ranks(self, earlier: "StatusSnapshot | None" = None) -> list[dict[str, Any]]:
         """One dict per rank, with None for unknown values. Rates are measured since `earlier`."""
-        return [self._rank(member, earlier) for member in self.description.membership.members]
+        membership = self.description.membership
+        names = {model.key: model.names[0] for model in membership.served}
+        return [self._rank(member, names.get(member.model), earlier) for member in membership.members]
 
-    def _rank(self, member: Member, earlier: "StatusSnapshot | None") -> dict[str, Any]:
-        names = {model.key: model.names[0] for model in self.description.membership.served}
+    def _rank(self, member: Member, model: str | None, earlier: "StatusSnapshot | None") -> dict[str, Any]:
         return {
             **{name: getattr(member, name) for name in _PLAIN_FIELDS},
-            "model": names.get(member.model),
+            "model": model,
             "version": member.code_version,
             "paused": member.is_paused,
             "health": None if self.totals is None else health_of(self.totals[member.rank]),

@@ -188,9 +188,9 @@ class SentEvents:
         if self.protection == "none" or self._compressed_bytes > MAX_COMPRESSED_BYTES:
             self.protection, self._blocks = "none", []
         else:
-            # Each event repeats the one before, so a small window is enough. It is far quicker to set up.
             # A long prompt's token ids fill a block at once, and are slow to compress for little gain.
             level = 0 if not self._blocks and len(latest) > 4 * BLOCK_BYTES else 1
+            # Each event repeats the one before, so a small window is enough. It is far quicker to set up.
             compressor = zlib.compressobj(level=level, wbits=_WINDOW_BITS, memLevel=5)
             self._blocks.append(compressor.compress(latest) + compressor.flush())
             self._compressed_bytes += len(self._blocks[-1])
