@@ -98,6 +98,12 @@ def _read_signals(lifeline: int) -> bytes | None:
         return None
 
 
+def _is_parent_dead(lifeline: int) -> bool:
+    while signals := _read_signals(lifeline):
+        pass
+    return signals is None
+
+
 def _watch(child: int, lifeline: int, wakeup: int) -> None:
     """Forwards signals to the child, and returns when the child or the parent has died."""
     while (signals := _read_signals(lifeline)) is not None:
@@ -137,7 +143,13 @@ def main(lifeline: int, run_folder: str, command: list[str]) -> None:
 
     # Read the link now and keep the notes file open, because another keeper may remove the run folder.
     disk_folder = os.path.realpath(f"{run_folder}/{TEMPORARY_LINK}")
-    with open(notes_path(run_folder, os.getpid()), "w+") as notes:
+    try:
+        notes = open(notes_path(run_folder, os.getpid()), "w+")  # noqa: SIM115
+    except FileNotFoundError:
+        if _is_parent_dead(lifeline):  # since we were started, and the other keepers have cleaned up
+            return
+        raise
+    with notes:
         child = _spawn(command)
         _report(lifeline, f"pid {child}")
         _watch(child, lifeline, wakeup)
@@ -145,10 +157,7 @@ def main(lifeline: int, run_folder: str, command: list[str]) -> None:
         remove_noted(notes.read())
     with suppress(OSError):
         os.unlink(notes.name)
-    # If the parent is dead, it cannot remove its folders, so we do.
-    while signals := _read_signals(lifeline):
-        pass
-    if signals is None:
+    if _is_parent_dead(lifeline):  # it cannot remove its folders, so we do
         _remove_folder(disk_folder)
         _remove_folder(run_folder)
 

@@ -1,9 +1,13 @@
 import signal
+import socket
+import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
 import pytest
 
+from fastdeploy_dp.procs import keeper
 from harness.deployment import is_running, wait_for
 
 SETSID_CHILD = {"setsid_child": ""}
@@ -30,6 +34,17 @@ def test_sigkill_of_the_launcher_leaves_nothing_even_if_all_else_is_frozen(launc
             process.suspend()
     deployment.process.kill()
     assert_nothing_left(deployment, folder)
+
+
+def test_a_keeper_that_comes_up_after_the_clean_up_starts_nothing_and_says_nothing(tmp_path):
+    parents, lifeline = socket.socketpair()
+    parents.close()
+    arguments = [str(lifeline.fileno()), tmp_path / "removed", "echo", "started"]
+    with lifeline:
+        ended = subprocess.run(
+            [sys.executable, keeper.__file__, *arguments], pass_fds=[lifeline.fileno()], capture_output=True
+        )
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"", b"")
 
 
 @pytest.mark.slow
