@@ -22,6 +22,7 @@ from tests.simulation.processes import PROBE, FakeRank, true_token
 from tests.simulation.world import LAYOUTS, World
 
 NEW_SCHEDULES = int(os.environ.get("NEW_SCHEDULES", "0"))
+PARTS = 5  # of each layout's schedules; the quick run plays the first
 MAX_LAG = 0.8
 SMALL, EITHER = range(6), (False, True)
 # The choices for each argument of each move.
@@ -618,10 +619,11 @@ def test_schedules_that_once_failed(name):
 
 
 @pytest.mark.timeout(300 + NEW_SCHEDULES)
+@pytest.mark.parametrize("part", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, PARTS))])
 @pytest.mark.parametrize("layout", SMALL_LAYOUTS)
-def test_no_schedule_loses_a_request_and_the_fleet_converges(layout):
+def test_no_schedule_loses_a_request_and_the_fleet_converges(layout, part):
     first = random.SystemRandom().randrange(1 << 32) if NEW_SCHEDULES else 0
-    for seed in range(first, first + math.ceil((NEW_SCHEDULES or 1000) / len(SMALL_LAYOUTS))):
+    for seed in range(first + part, first + math.ceil((NEW_SCHEDULES or 1000) / len(SMALL_LAYOUTS)), PARTS):
         play(layout, seed, random_schedule(layout, seed))
 
 
