@@ -379,7 +379,7 @@ class ExternalIntake:
             for holder, _ in dead.reservations.values():
                 holder.cancel()
             self._wake_flex_requests()
-            self._report_load()
+            self._loop.call_soon(self._report_load)  # now, a report that is half sent would overwrite it
         # ZMQ's descriptor is edge-triggered, and a send can consume the notification of an incoming message.
         self._loop.call_soon(self._receive)
 
