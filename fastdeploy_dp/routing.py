@@ -106,6 +106,15 @@ class Candidates:
         numbers = sorted(ranks)
         return Candidates(sum(1 << rank for rank in numbers), np.array(numbers, np.intp))
 
+    def among(self, bits: int) -> "Candidates | None":
+        if (left := self.bits & bits) == self.bits:
+            return self
+        return Candidates(left, _ranks_in(left)) if left else None
+
+
+def as_bits(is_included: NDArray[np.bool_]) -> int:
+    return int.from_bytes(np.packbits(is_included, bitorder="little").tobytes(), "little")
+
 
 def _ranks_in(bits: int) -> NDArray[np.intp]:
     packed = np.frombuffer(bits.to_bytes(bits.bit_length() // 8 + 1, "little"), np.uint8)

@@ -73,7 +73,7 @@ groups:
           description: Add ranks, or shorten the prompts.
 
       - alert: KvCacheFull
-        expr: fastdeploy_dp:kv_cache_usage_perc > 0.9 and fastdeploy_dp:num_requests_waiting > 0
+        expr: fastdeploy_dp:kv_cache_usage_perc > 0.9 and ignoring (rank) sum without (rank) (fastdeploy_dp:num_requests_waiting) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -28,7 +28,7 @@ from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.experts.placement import fullest_set, name_experts
 from fastdeploy_dp.ipc.control import Description, Member
-from fastdeploy_dp.ipc.counters import Column, health_of, read_totals, token_counts
+from fastdeploy_dp.ipc.counters import NO_RANK, Column, health_of, read_totals, token_counts
 from fastdeploy_dp.ipc.messages import Load
 from fastdeploy_dp.ipc.run_folder import REPAIR_INTERVAL
 from fastdeploy_dp.procs.logs import LogReader, log_path, printable
@@ -159,6 +159,8 @@ def as_text(
         *(_expert_warnings(membership.members) if not description.is_worker else ()),
         "",
     ]
+    if now.totals is not None and (queued := int(now.totals[NO_RANK, Column.QUEUED])):
+        lines.insert(2, f"{queued} sequence{'s wait' if queued > 1 else ' waits'} for a rank")
     if one_screen and len(ranks) > (max_rows := max(console.height - _OTHER_LINES, 1)):
         lines.insert(2, f"showing {max_rows}, those with problems first; leave out --watch to see all")
         ranks = sorted(ranks, key=lambda rank: (rank["state"] == "ready", not rank["last_error"]))[:max_rows]

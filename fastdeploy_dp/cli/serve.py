@@ -252,6 +252,9 @@ def _row(rank: RankPlan) -> dict[str, object]:
     row: dict[str, object] = {"rank": rank.rank, "group": rank.group, "role": rank.role}
     unpinned = rank.device == "cpu" and not rank.pinned
     row["devices"] = f"{rank.device} {','.join(rank.devices)}" + " (not pinned)" * unpinned
+    if rank.is_elastic:
+        pool = f"{rank.device}, {len(rank.devices)} of {','.join(rank.device_pool)}"
+        row["devices"] = f"{pool if rank.device_pool else row['devices']} (when needed)"
     if rank.role != "mixed":
         row["rdma ports"] = format_ports(*rank.rdma_comm_ports or [None])
         row["pd port"] = format_ports(rank.pd_comm_port)

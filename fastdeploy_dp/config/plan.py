@@ -63,6 +63,8 @@ class RankPlan:
     replica: int = 0  # its position among that model's ranks on this node
     nodes: int = 1  # that its copy of the model spans. Such a copy is a group, with one rank on each node
     ranks_on_gpu: int = 1  # with --share-devices: the most ranks on one of its GPUs, this one included
+    is_elastic: bool = False  # it is beyond --min-dp, and so runs only while the load needs it
+    device_pool: tuple[str, ...] = ()  # if set, it gets its `devices` from these each time that it is needed
 
     @property
     def takes_requests(self) -> bool:
@@ -107,6 +109,9 @@ def make_plan(cfg: Config, host: Host, *, dry_run: bool = False) -> Plan:
         if len(models) == 1
         else _plan_models(cfg, models, host, dry_run)
     )
+    for key, model in enumerate(models):
+        if (model.min_dp or 0) > (count := sum(rank.model == key for rank in ranks) * cfg.nnodes):
+            raise ConfigError(f"--min-dp {model.min_dp} is above the {count} ranks; lower it, or raise --dp")
     per_rank = bool(cfg.ports) or cfg.multi_api_server
     api_ports = _port_per_rank(cfg, len(ranks)) if per_rank else _shared_port(cfg, host, len(ranks))
     size = ranks[0].group_size if ranks else cfg.group_size or 1
@@ -132,13 +137,17 @@ def _plan_models(
     ranks: list[RankPlan] = []
     for key in sorted(placed):
         ranks += numbered(in_free_slots(placed[key], key, ranks), range(len(ranks)), {r.group for r in ranks})
+    check_all_can_load(dict(enumerate(models)), ranks)
     return _with_ranks_on_gpu(ranks, ()), notice
 
 
 def _with_ranks_on_gpu(plans: Sequence[RankPlan], others: Sequence[RankPlan]) -> tuple[RankPlan, ...]:
-    users = Counter(device for plan in (*plans, *others) if plan.device == "gpu" for device in plan.devices)
+    for_good = [plan for plan in (*plans, *others) if plan.device == "gpu" and not plan.device_pool]
+    users = Counter(device for plan in for_good for device in plan.devices)
     return tuple(
-        replace(p, ranks_on_gpu=max(users[gpu] for gpu in p.devices)) if p.device == "gpu" else p
+        replace(p, ranks_on_gpu=max(users[gpu] for gpu in p.devices))
+        if p.device == "gpu" and not p.device_pool
+        else p
         for p in plans
     )
 
@@ -184,18 +193,20 @@ def plan_model(
     nodes = _nodes_per_replica(cfg, devices)
     roles = _local_roles(cfg, host, devices) if nodes == 1 else [("mixed", cfg.tp)]
     tp_sizes = [tp * cfg.pp // nodes for _, tp in roles]  # the number of devices of each rank
-    taken = {device for other in others if other.device == devices.kind for device in other.devices}
+    fixed = _fixed_ranks(cfg, len(roles))
+    placed = len(roles) if cfg.share_devices else fixed  # the others get their devices when they start
+    taken = _taken_for_good(others, devices.kind)
     present = devices.ids or tuple(map(str, range(len(taken) + sum(tp_sizes))))
-    kept = [device for plan in running for device in plan.devices]
+    kept = [device for plan in running[:placed] for device in plan.devices]
     shared = present if devices.kind == "cpu" or cfg.share_devices else ()
     ids = tuple(dict.fromkeys([*kept, *filterfalse(taken.__contains__, present), *shared]))
-    if len(ids) < min(len(present), sum(tp_sizes)):
+    if len(ids) < min(len(present), needed := sum(tp_sizes[:placed])):
         raise ConfigError(
-            f"its ranks need {sum(tp_sizes)} devices, but the other models leave {len(ids)}; "
-            "lower a model's dp or tp, or set share_devices"
+            f"its ranks need {needed} devices, but the other models leave {len(ids)}; "
+            "lower a model's dp, min_dp or tp, or set share_devices"
         )
     if tp_sizes and not cfg.attach:
-        _check_fit(cfg, host, devices.kind, len(ids), tp_sizes)
+        _check_fit(cfg, host, devices.kind, len(present), tp_sizes)
     # Pin ranks only if the user named the cores or the ranks fill the machine. Otherwise every deployment on
     # the machine would be pinned to the same first cores.
     pinned = devices.kind == "cpu" and (bool(cfg.device_ids) or sum(tp_sizes) == len(host.cores))
@@ -204,7 +215,7 @@ def plan_model(
     for local, (role, _) in enumerate(roles):
         start, tp = sum(tp_sizes[:local]), tp_sizes[local]
         rank = cfg.own_ranks[local] if cfg.own_ranks else cfg.node_rank * len(roles) + local
-        moves_kv = role != "mixed"
+        moves_kv, choice = role != "mixed", ids if local < placed else present
         group, group_rank, group_size = (
             _group_of(cfg, rank, len(roles) * cfg.nnodes) if nodes == 1 else (*divmod(rank, nodes), nodes)
         )
@@ -215,7 +226,7 @@ def plan_model(
                 group=group,
                 role=role,
                 device=devices.kind,
-                devices=tuple(ids[(start + i) % len(ids)] for i in range(0 if cfg.attach else tp)),
+                devices=tuple(choice[(start + i) % len(choice)] for i in range(0 if cfg.attach else tp)),
                 pinned=pinned,
                 rdma_comm_ports=_rdma_slice(cfg, start, tp, sum(tp_sizes)) if moves_kv else None,
                 pd_comm_port=_pd_port(cfg, local, len(roles)) if moves_kv else None,
@@ -226,9 +237,53 @@ def plan_model(
                 group_rank=group_rank,
                 replica=local,
                 nodes=nodes,
+                is_elastic=local >= fixed,
+                device_pool=present if local >= placed else (),
             )
         )
     return _with_ranks_on_gpu(ranks, others), devices.notice
+
+
+def _fixed_ranks(cfg: Config, count: int) -> int:
+    """How many of a model's `count` ranks run whatever the load. Raises ConfigError."""
+    if cfg.min_dp is None or cfg.min_dp >= count * cfg.nnodes:
+        return count
+    obstacles = {
+        "--attach, since we cannot start or stop those servers": cfg.attach,
+        "--head or --nnodes, since a node sees only part of the load": cfg.head or cfg.nnodes > 1,
+        "prefill and decode ranks, since the queue does not tell which role is short": (
+            cfg.prefill or cfg.splitwise_role != "mixed"
+        ),
+        "--group-size or shared experts, since those ranks can only run together": (
+            cfg.spreads_experts or (cfg.group_size or 1) > 1
+        ),
+    }
+    if obstacle := next(filter(obstacles.get, obstacles), None):
+        raise ConfigError(f"--min-dp cannot be combined with {obstacle}; leave it out")
+    return cfg.min_dp
+
+
+def _taken_for_good(plans: Sequence[RankPlan], kind: str) -> set[str]:
+    return {
+        device for plan in plans if plan.device == kind and not plan.device_pool for device in plan.devices
+    }
+
+
+def usable_pool(plan: RankPlan, plans: Sequence[RankPlan]) -> tuple[str, ...]:
+    """The devices of its pool that no other model has for good. If those are too few, cores are shared."""
+    taken = _taken_for_good([other for other in plans if other.model != plan.model], plan.device)
+    left = tuple(filterfalse(taken.__contains__, plan.device_pool))
+    return plan.device_pool if len(left) < len(plan.devices) and plan.device == "cpu" else left
+
+
+def check_all_can_load(models: Mapping[int, Config], plans: Sequence[RankPlan]) -> None:
+    """Raises ConfigError if a model with --min-dp 0 could never have a rank."""
+    for plan in (plan for plan in plans if plan.replica == 0 and plan.device_pool):
+        if len(left := usable_pool(plan, plans)) < len(plan.devices):
+            raise ConfigError(
+                f"{models[plan.model].names[0]} could never load: it needs {len(plan.devices)} devices, but "
+                f"the other models' minimums leave {len(left)}; lower their dp or min_dp"
+            )
 
 
 def _local_roles(cfg: Config, host: Host, devices: Devices) -> list[tuple[str, int]]:

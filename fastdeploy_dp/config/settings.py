@@ -31,7 +31,7 @@ ALIASES = {"data_parallel_size": "dp", "tensor_parallel_size": "tp", "pipeline_p
 # is the whole deployment's, and needs a full restart.
 LAYOUT = 1 << 0  # a model's; it decides the model's part of the plan
 ENGINE = 1 << 1  # a model's; a change restarts its ranks
-REQUEST = 1 << 2  # a model's; only API servers act on it, so a change applies at once
+REQUEST = 1 << 2  # a model's; no rank acts on it, so a change applies at once
 LIVE = 1 << 3  # the deployment's; a change applies at once
 # Exceptions to those.
 SCALE = 1 << 4  # a change adds or removes ranks
@@ -164,6 +164,12 @@ class Config:
 
     dp: int | Literal["auto"] = _layout("auto", _count_or_auto, LAYOUT | COMMON | SCALE | RANK_COUNT)
     """number of ranks (copies of the model) on all nodes"""
+    min_dp: int | None = _layout(None, integer(0, MAX_RANKS), LAYOUT | COMMON)
+    """let the number of ranks follow the load, from this up to --dp; 0 loads the model on demand"""
+    target_queue_time: float = _layout(1.0, seconds, REQUEST)
+    """with --min-dp: add ranks when requests wait for more seconds than this"""
+    idle_timeout: float = _layout(300.0, seconds, REQUEST)
+    """with --min-dp: stop a rank that has not been needed for this many seconds"""
     tp: int = _layout(1, _rank_count, LAYOUT | COMMON)
     """GPUs per rank, or cores per rank on a CPU"""
     pp: int = _layout(1, _rank_count, LAYOUT | COMMON)
@@ -228,10 +234,14 @@ class Config:
     """how a request's rank is chosen: cache-aware, least-load or round-robin"""
     max_concurrency: int = _api(4096, integer(1), LIVE)
     """most open sequences in the whole deployment; further requests get 429"""
+    queue_timeout: float = _api(600.0, seconds, LIVE)
+    """seconds that a request may wait for room on a rank before it gets 429"""
+    key_weights: dict[str, float] = _api({}, values.weights, LIVE)
+    """each key name's share of a full deployment, as NAME=N,...; any other name has 1"""
     max_body_bytes: int = _api(32 << 20, integer(1, MAX_BODY_BYTES), LIVE)
     """largest request body, in bytes; a larger one gets 413"""
     body_budget_bytes: int = _api(512 << 20, integer(1), LIVE)
-    """most bytes that arriving requests and unread answers hold together; further large ones get 429"""
+    """most bytes that uploads, queued requests and unread answers hold; further large ones get 429"""
     translate_apis: bool = _api(True, switch, REQUEST)
     """serve the Responses and Messages APIs through chat, so that their streams can move to another rank;
     --no-translate-apis relays them to an engine that has those routes"""

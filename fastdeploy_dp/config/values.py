@@ -270,6 +270,17 @@ def variables(value: object) -> dict[str, str]:
     return found
 
 
+def weights(value: object) -> dict[str, float]:
+    """A mapping from names to numbers, or NAME=N,NAME=N."""
+    pairs = (
+        value.items() if isinstance(value, Mapping) else (each.split("=") for each in list_of(text)(value))
+    )
+    try:
+        return {str(name).strip(): positive("a weight")(weight) for name, weight in pairs}
+    except ValueError:
+        raise ValueError("expected NAME=N pairs with numbers above 0, such as agents=3,evals=1") from None
+
+
 def server_url(value: object) -> str:
     """A server's base URL. A trailing /v1 is removed, and http:// is added if there is no scheme."""
     url = text(value).rstrip("/").removesuffix("/v1")

@@ -77,9 +77,10 @@ class Engine:
         self.expert_outputs = kernels.expert_outputs
         self.kv_staging = kernels.kv_staging
         self.pool = BlockPool(self.kv_blocks)
+        self.max_seqs = cfg.max_num_seqs or 64
         self._scheduler = Scheduler(
             self.pool,
-            max_seqs=cfg.max_num_seqs or 64,
+            max_seqs=self.max_seqs,
             max_batched_tokens=cfg.max_num_batched_tokens or (2048 if device == "gpu" else 256),
         )
         self._vocabulary = range(spec.vocab_size)
@@ -100,13 +101,13 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.queued)
+        return bool(self._scheduler.running or self._scheduler.waiting)
 
     def load(self) -> Load:
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running),
-            waiting=scheduler.queued,
+            waiting=len(scheduler.waiting),
             kv_blocks_used=self.pool.used,
             prefill_tokens=self._prefill_tokens,
             restored_tokens=scheduler.restored_tokens,

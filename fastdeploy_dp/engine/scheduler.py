@@ -71,7 +71,7 @@ class Chunk:
 
 
 class Scheduler:
-    """Serves sequences in order of arrival, with flex sequences after all others.
+    """Serves sequences in order of arrival. API servers decide that order, and send only what has room.
 
     When blocks run out, the last sequence in that order is preempted. Every sequence must fit in the pool
     by itself, so the first one always finishes.
@@ -83,23 +83,14 @@ class Scheduler:
         self.restored_tokens = self.received_tokens = 0
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self.waiting_flex: OrderedDict[int, Sequence] = OrderedDict()
         self._max_seqs = max_seqs
         self._max_batched_tokens = max_batched_tokens
 
-    @property
-    def queued(self) -> int:
-        return len(self.waiting) + len(self.waiting_flex)
-
-    def _queue_of(self, sequence: Sequence) -> OrderedDict[int, Sequence]:
-        return self.waiting_flex if sequence.sampling.flex else self.waiting
-
     def add(self, sequence: Sequence) -> None:
-        self._queue_of(sequence)[sequence.key] = sequence
+        self.waiting[sequence.key] = sequence
 
     def remove(self, key: int) -> None:
         self.waiting.pop(key, None)
-        self.waiting_flex.pop(key, None)
         if sequence := self.running.pop(key, None):
             self._free_blocks(sequence)
 
@@ -114,7 +105,7 @@ class Scheduler:
         """The next step's work. Empty only if every sequence waits for blocks or for a grammar mask."""
         for sequence in list(self.running.values()):
             self._grow(sequence)
-        queue = self._in_priority_order()
+        queue = self._in_order()
         chunks: list[Chunk] = []
         budget = self._max_batched_tokens
         while budget and (chosen := next(queue, None)):
@@ -125,18 +116,12 @@ class Scheduler:
             budget -= count
         return chunks
 
-    def _in_priority_order(self) -> Iterator[Sequence]:
+    def _in_order(self) -> Iterator[Sequence]:
         """Admits waiting sequences as it is iterated, so only while the step has tokens left for them."""
-        for flex, waiting in ((False, self.waiting), (True, self.waiting_flex)):
-            # Decodes go first, so that a long prompt slows the open streams but never stalls them.
-            yield from sorted(self._running(flex=flex), key=lambda sequence: sequence.pending > 1)
-            while (
-                waiting and not (flex and self.waiting) and self._admit(first := next(iter(waiting.values())))
-            ):
-                yield first
-
-    def _running(self, *, flex: bool) -> list[Sequence]:
-        return [sequence for sequence in self.running.values() if sequence.sampling.flex == flex]
+        # Decodes go first, so that a long prompt slows the open streams but never stalls them.
+        yield from sorted(self.running.values(), key=lambda sequence: sequence.pending > 1)
+        while self.waiting and self._admit(first := next(iter(self.waiting.values()))):
+            yield first
 
     def complete(self, chunk: Chunk) -> None:
         """Records that a chunk has been computed, and adds the blocks that it filled to the prefix cache."""
@@ -152,17 +137,16 @@ class Scheduler:
             if self.pool.free:
                 sequence.blocks += self.pool.allocate(1)
             else:
-                self._preempt((self._running(flex=True) or self._running(flex=False))[-1])
+                self._preempt(next(reversed(self.running.values())))
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence.key)
         self.add(sequence)
-        self._queue_of(sequence).move_to_end(sequence.key, last=False)
+        self.waiting.move_to_end(sequence.key, last=False)
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Starts a waiting sequence if there is room, or if preempting flex sequences makes room."""
-        preemptible = [] if sequence.sampling.flex else self._running(flex=True)
-        if len(self.running) - len(preemptible) >= self._max_seqs:
+        """Starts a waiting sequence if there is room."""
+        if len(self.running) >= self._max_seqs:
             return False
         extend_hashes(sequence.hashes, sequence.tokens, sequence.salt)
         reusable = sequence.hashes[: sequence.first_uncacheable // BLOCK_SIZE]
@@ -170,10 +154,9 @@ class Scheduler:
         uncached = reusable[len(cached) :]
         # The whole prompt gets its blocks now, so that two long prompts cannot starve each other halfway.
         needed = blocks_for(len(sequence.tokens)) - len(cached)
-        if self._fits(needed, without=preemptible):  # preempt only if that will be enough
-            while preemptible and not self._fits(needed, without=[]):
-                self._preempt(preemptible.pop())
-        if not self._fits(needed, without=[]) or (self.tiers and not self.tiers.make_room(needed, uncached)):
+        # Keep one spare block per running sequence, or the new one would soon be preempted again.
+        fits = needed + len(self.running) <= self.pool.free
+        if not fits or (self.tiers and not self.tiers.make_room(needed, uncached)):
             self.pool.release(cached)
             return False
         sequence.blocks = cached + self.pool.allocate(needed)
@@ -181,16 +164,10 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
             sequence.queued_ms = int(1000 * (time.monotonic() - sequence.arrived))
-        self.running[sequence.key] = self._queue_of(sequence).pop(sequence.key)
+        self.running[sequence.key] = self.waiting.pop(sequence.key)
         if self.tiers:
             self._fetch_blocks(self.tiers, sequence, uncached)
         return True
-
-    def _fits(self, blocks: int, *, without: list[Sequence]) -> bool:
-        others = len(self.running) - len(without)
-        free = self.pool.free + sum(len(sequence.blocks) for sequence in without)
-        # Keep one spare block per running sequence, or the new one would soon be preempted again.
-        return others < self._max_seqs and blocks + others <= free
 
     def _fetch_blocks(self, tiers: CacheTiers, sequence: Sequence, uncached: list[bytes]) -> None:
         """Starts to fetch the uncached blocks from the ticket's prefill rank, or else the host tier."""

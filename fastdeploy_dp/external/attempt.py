@@ -1,8 +1,11 @@
 """One attempt at a request: it sends the request to an engine, and passes the answer on."""
 
+import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import msgspec
@@ -50,6 +53,7 @@ from fastdeploy_dp.ipc.proxy import Reserve, StrategyName
 from fastdeploy_dp.ipc.sse import EventTooLarge
 
 MAX_ANSWER_BYTES = 255 << 20
+_BASE64 = re.compile(rb'base64,[^"]*')
 # The exceptions that reading an answer of an unexpected shape can raise.
 _MALFORMED = (*DECODE_ERRORS, EventTooLarge, LookupError, TypeError, AttributeError)
 # Fields that name a peer for vLLM or FastDeploy to contact. They also read them inside the extension fields.
@@ -91,9 +95,14 @@ class EngineRequest:
         )
 
     @property
-    def is_flex(self) -> bool:
-        """A request that two ranks get together is never delayed, since that would stall the other rank."""
-        return self.fields.get("service_tier") == "flex" and not self.registrations
+    def max_tokens(self) -> int | None:
+        limits = map(self.fields.get, ("n_predict", "max_completion_tokens", "max_tokens"))
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+    @cached_property
+    def text_bytes(self) -> int:
+        """The size of its body without images, which have far fewer tokens to a byte than text has."""
+        return len(self.body) - sum(found.end() - found.start() for found in _BASE64.finditer(self.body))
 
 
 @dataclass
@@ -101,7 +110,7 @@ class Failure:
     reason: str  # it quotes nothing of the request
     is_clients: bool  # whether the request itself is at fault; if not, a retry may succeed
     answer: HttpResponse | None = None  # the engine's error response, if it sent one
-    is_busy: bool = False  # whether the engine is only full or paused, which does not count against it
+    is_busy: bool = False  # whether the engine is only full or paused; the request then waits for room
 
 
 class _AnswerUsage(msgspec.Struct):
@@ -176,6 +185,7 @@ class Attempt:
     ) -> None:
         api = engine.api
         self.request = request
+        self.sent_at, self.is_streamed = time.monotonic(), request.fields.get("stream") is True
         # True on a decode rank while a prefill rank is still working on the same request.
         self.awaits_prefill = request.registrations is not None and not request.is_prefill_leg
         self._engine, self._cfg, self._sent, self._on_strategy = engine, cfg, sent, on_strategy
@@ -200,7 +210,7 @@ class Attempt:
     @property
     def is_queued(self) -> bool:
         """Whether the engine has yet to start on it. We can only tell for a stream, by its first token."""
-        return not self._has_begun and self.request.fields.get("stream") is True
+        return self.is_streamed and not self._has_begun
 
     @property
     def _has_begun(self) -> bool:
@@ -214,8 +224,8 @@ class Attempt:
         slots: Literal["one", "any"] | None = None
         if self._isolation == "slots":
             slots = "one" if takes_one_slot(request.path, request.fields) else "any"
-        if lora or slots or request.is_flex:
-            return Reserve(key, lora, request.is_flex, slots, request.blocks if slots else [])
+        if lora or slots:
+            return Reserve(key, lora, slots, request.blocks if slots else [])
         return None
 
     async def run(self, reserved_fields: Json | None = None) -> Ending | Failure:
@@ -225,11 +235,12 @@ class Attempt:
             self._overrides = self._own_fields() | (reserved_fields or {})
             ending = await self._forward()
         except EngineError as error:
+            is_full = error.status == 429 or bool(api.full_message and api.full_message.search(error.body))
             status = 400 if read_overflow(error.body) else api.client_error_status(error.status, error.body)
             # FastDeploy answers 304 while it has no weights. A 401 is not about the client's own key.
             shown = status or (503 if error.status < 400 else 502 if error.status == 401 else error.status)
             answer = HttpResponse(shown, error.content_type, error.body)
-            return Failure(f"{api.title} answered {error}", bool(status), answer, error.status == 429)
+            return Failure(f"{api.title} answered {error}", bool(status), answer, is_full)
         except BrokenCall as error:
             return Failure(str(error), is_clients=True)
         except CannotResume as error:

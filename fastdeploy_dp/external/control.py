@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -28,6 +29,12 @@ POLL_INTERVAL = 0.05
 MAX_ANSWER_BYTES = 8 << 20
 LOAD_TIMEOUT = 600.0  # long, because the engine may have to download the adapter
 BACKGROUND_LOADS = 4  # at once; a request loads its own adapter without waiting for these
+# As vLLM and FastDeploy, SGLang, llama-server and TGI name it.
+WAITING_REQUESTS = re.compile(
+    r"^[\w:]*(?:num_requests_waiting|num_queue_reqs|requests_deferred|tgi_queue_size)(?:\{.*\})? (\S+)",
+    re.MULTILINE,
+)
+KV_CACHE_SIZE = re.compile(r'kv_cache_size_tokens="(\d+)"')  # a label of vLLM's
 _NO_WEIGHTS = "its health check says that it has no weights"
 
 log = logging.getLogger(__name__)
@@ -52,6 +59,13 @@ class ManagedEngine(EngineClient):
             return (await self.fetch(path, timeout=timeout)).decode(errors="replace")
         with closing(ManagedEngine(EngineInfo(self.monitoring_url), self.api)) as other_port:
             return await other_port.fetch_monitoring(path, timeout)
+
+    async def read_metric(self, pattern: re.Pattern[str]) -> int | None:
+        """The sum of the values that the pattern finds in /metrics. None if the engine gives none."""
+        with suppress(EngineError, ValueError, OverflowError, *CONNECTION_ERRORS):
+            if values := pattern.findall(await self.fetch_monitoring("/metrics", HEALTH_TIMEOUT)):
+                return int(sum(map(float, values)))
+        return None
 
     async def list_models(self) -> list[Json]:
         listing = msgspec.json.decode(await self.fetch("/v1/models"), type=Json)

@@ -42,7 +42,7 @@ class ModelEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway, http, route = self._gateway, Request(scope, receive), self.route
         body = await read_body(http, gateway.cfg.max_body_bytes)
-        with gateway.admission() as resources:
+        with gateway.admission(http.state.record.key) as resources:
             request = ModelRequest(route, http, send, body, time.monotonic(), resources, {})
             name = ""
             if route.body == "json":

@@ -48,7 +48,7 @@ _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{}:,'))
 
 
 class BodyBudget:
-    """The memory that all API servers may use for arriving requests and for unread answers.
+    """The memory that all API servers may use for arriving or queued requests, and for unread answers.
 
     It counts the bytes that have come, not those that a header promises, so an idle client takes nothing.
     """
@@ -75,7 +75,7 @@ class BodyBudget:
         if body_size > TINY_BODY_BYTES and self._held + count > limit:
             self._counters.server.add(Column.REJECTED)
             message = (
-                f"uploads and unread answers fill their budget of {self._budget} bytes; "
+                f"uploads, queued requests and unread answers fill their budget of {self._budget} bytes; "
                 "retry shortly, or raise --body-budget-bytes"
             )
             raise ApiError(429, message, code="overloaded")

@@ -18,6 +18,7 @@ from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import MAX_ARRAY_ITEMS
 from fastdeploy_dp.gateway.dispatch.dispatcher import Backend, Dispatcher
+from fastdeploy_dp.gateway.dispatch.shares import Shares
 from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
 from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.http.response import ModelResponse
@@ -66,7 +67,8 @@ class ModelHandler(ABC):
         self.backend = self._gateway.dispatcher.backends[self._version]
         self.backend.reconfigure(cfg)
         announced = (link.announcement.max_model_len for link in self.backend.pool.links.values())
-        self.max_model_len = min(filter(None, announced), default=None)
+        known = model.loads_on_demand and (self.max_model_len or model.max_model_len)
+        self.max_model_len = min(filter(None, announced), default=known or None)
 
     def answering_name(self, request: ModelRequest) -> str:
         """The name that an answer reports. The one asked for may be that of weights since replaced."""
@@ -92,6 +94,7 @@ class Gateway:
         settings: ApiSettings,
         handler_class: Callable[[Config], type[ModelHandler]],
         counters: SharedCounters,
+        shares: Shares,
         launch_spec: ApiServerLaunchSpec,
         tell_launcher: Callable[[SetAdapter], None],
     ) -> None:
@@ -102,8 +105,16 @@ class Gateway:
         self.handlers: dict[str, ModelHandler] = {}  # by model version
         self.zmq_context = ZmqContext(self.cfg.cluster_secret)
         connect = partial(ZmqChannel, self.zmq_context)
+        later = asyncio.get_running_loop().call_later
         self.dispatcher = Dispatcher(
-            self.cfg, counters, self._make_backend, connect, time.monotonic, launch_spec.own_rank
+            self.cfg,
+            counters,
+            shares,
+            self._make_backend,
+            connect,
+            time.monotonic,
+            later,
+            launch_spec.own_rank,
         )
         self.membership = Membership(-1, "starting", [], [], {})
         self.watchers: list[Callable[[Membership], None]] = []  # called with each new membership
@@ -115,7 +126,10 @@ class Gateway:
         self._membership_changed = asyncio.Event()
         self._responses: set[ModelResponse] = set()
         self._open_requests = 0
+        self._has_several_keys = False
         self._versions_in_use: Counter[str] = Counter()
+        self._models_in_use: Counter[int] = Counter()  # by key
+        self._used_models: set[int] = set()  # at any time since the last heartbeat
         self._unreadable: dict[str, str] = {}  # why a handler could not be made, by model version
 
     # Following the launcher.
@@ -138,6 +152,9 @@ class Gateway:
         if membership.stage == "serving":
             self.counters.server.set(Column.HAS_SERVED, 1)
         self.model_names.follow(settings, membership)
+        key_names = set(self.credentials.key_names.values())
+        self._has_several_keys = len(key_names) > 1
+        self.dispatcher.shares.follow(settings.models, key_names, self.cfg.key_weights)
         self.dispatcher.follow(membership)
         for version, model in versions:
             if handler := made[version]:
@@ -175,8 +192,14 @@ class Gateway:
 
     def heartbeat(self) -> GatewayHeartbeat:
         busy, in_use = self.dispatcher.busy_ranks(), sorted(+self._versions_in_use)
+        used, self._used_models = self._used_models, set(+self._models_in_use)
+        demand = {
+            m.key: self.dispatcher.demand(m.key)
+            for m in self.membership.served
+            if m.min_dp is not None and m.key in used
+        }
         return GatewayHeartbeat(
-            self.membership.version, self._open_requests, busy, in_use, self.has_all_models
+            self.membership.version, self._open_requests, busy, in_use, self.has_all_models, demand
         )
 
     @property
@@ -266,6 +289,9 @@ class Gateway:
                 request.record.weights = version.partition("-")[0]
                 self._versions_in_use[version] += 1
                 request.resources.callback(self._versions_in_use.subtract, [version])
+                self._models_in_use[model.key] += 1
+                self._used_models.add(model.key)
+                request.resources.callback(self._models_in_use.subtract, [model.key])
                 return self.handlers[version]
             deadline = request.arrived + self.cfg.failover_timeout
             await self._next_membership(deadline, "no rank is ready while the model changes; see /status")
@@ -290,13 +316,15 @@ class Gateway:
         self.check_serving()
         if self.counters.total(NO_RANK, Column.HAS_SERVED) < len(self.membership.api_servers):
             raise ApiError(503, "the deployment is starting", code="starting")
-        if not any(link.version in self.handlers for link in self.dispatcher.links.values()):
+        can_load = any(model.loads_on_demand and not self.error_of(model) for model in self.membership.served)
+        if not (can_load or any(link.version in self.handlers for link in self.dispatcher.links.values())):
             raise ApiError(503, "no rank is ready; see /status")
 
     @contextmanager
-    def admission(self) -> Iterator[ExitStack]:
+    def admission(self, key_name: str | None) -> Iterator[ExitStack]:
         """Counts a request of one sequence as open, and yields a stack for what it holds. Raises ApiError."""
         self.check_serving()
+        self._leave_room_for_other_keys(key_name)
         self._open_requests += 1
         try:
             with ExitStack() as resources:
@@ -304,6 +332,16 @@ class Gateway:
                 yield resources
         finally:
             self._open_requests -= 1
+
+    def _leave_room_for_other_keys(self, key_name: str | None) -> None:
+        """The last quarter of each limit is for key names that have no request waiting."""
+        if not self._has_several_keys:
+            return
+        limits = {Column.OPEN: self.cfg.max_concurrency, Column.BODY_BYTES: self.cfg.body_budget_bytes}
+        is_crowded = any(self.counters.total(NO_RANK, column) >= 0.75 * n for column, n in limits.items())
+        if is_crowded and self.dispatcher.shares.has_waiting(key_name):
+            self.counters.server.add(Column.REJECTED)
+            raise ApiError(429, "the queue is full for this key; retry shortly", code="overloaded")
 
     def admit_sequences(self, count: int, resources: ExitStack) -> None:
         if count and not self.counters.reserve(Column.OPEN, count, self.cfg.max_concurrency):

@@ -15,6 +15,7 @@ from fastdeploy_dp.config.settings import MAX_RANKS, Config
 from fastdeploy_dp.gateway.app import make_app
 from fastdeploy_dp.gateway.body import BodyBudget
 from fastdeploy_dp.gateway.builtin.handler import BuiltinHandler
+from fastdeploy_dp.gateway.dispatch.shares import Shares
 from fastdeploy_dp.gateway.gateway import Gateway, ModelHandler
 from fastdeploy_dp.gateway.http.connection import (
     HEADER_TIMEOUT,
@@ -25,7 +26,7 @@ from fastdeploy_dp.gateway.http.connection import (
 from fastdeploy_dp.gateway.proxy.handler import ProxyHandler
 from fastdeploy_dp.host import connection_limit
 from fastdeploy_dp.ipc.control import MAX_LINE_BYTES, Membership, decode_membership, to_line
-from fastdeploy_dp.ipc.counters import NO_RANK, Column, SharedCounters, open_counters
+from fastdeploy_dp.ipc.counters import NO_RANK, Column, SharedCounters, open_counters, open_shares
 
 HEARTBEAT_INTERVAL = 0.2
 # A server that has been replaced closes a connection with its next response, which no client takes for a
@@ -150,8 +151,9 @@ async def serve(launch_spec: ApiServerLaunchSpec, launcher: socket.socket) -> No
 
     settings, membership = await next_update()
     counters = SharedCounters(shared.value, launch_spec.row)
+    shares = Shares(open_shares(launch_spec.suffix, launch_spec.rows, create=False).value, launch_spec.row)
     gateway = Gateway(
-        settings, _handler_class, counters, launch_spec, lambda change: writer.write(to_line(change))
+        settings, _handler_class, counters, shares, launch_spec, lambda change: writer.write(to_line(change))
     )
     body_budget = BodyBudget(gateway.cfg, counters)
 

@@ -66,7 +66,7 @@ class RolloutSpec(Struct, frozen=True):
 
 
 class GroupSpec(Struct, frozen=True):
-    """What commands have declared for one node's ranks of a group."""
+    """What commands and the autoscaler have declared for one node's ranks of a group."""
 
     edit: int = 0  # counts the changes. If a head and a worker both make one, the higher count wins
     generation: int = 0  # raising this asks for a restart
@@ -74,6 +74,11 @@ class GroupSpec(Struct, frozen=True):
     force: bool = False  # it may go down although no other group is ready
     roles: dict[int, Role] = {}  # by slot, in place of the planned ones
     faults: dict[int, tuple[int, str]] = {}  # for a drill, by slot: an incarnation, and "kill" or "freeze"
+    idle: bool = False
+
+    @property
+    def is_off(self) -> bool:
+        return self.disabled or self.idle
 
 
 # What nodes observe.

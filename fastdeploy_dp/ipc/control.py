@@ -14,8 +14,9 @@ MAX_LINE_BYTES = 16 << 20
 # rest loses nothing, but they have to be computed again.
 FINISH_IN_PLACE = 3.0
 
-# A rank is waiting if it has been ready, but lacks experts that other ranks hold.
-RankState = Literal["starting", "ready", "waiting", "draining", "restarting", "failed", "disabled"]
+# A rank is waiting if it has been ready, but lacks experts that other ranks hold. It is idle if it has no
+# process, because the load does not need it or other models have the devices.
+RankState = Literal["starting", "ready", "waiting", "draining", "restarting", "failed", "disabled", "idle"]
 Role = Literal["mixed", "prefill", "decode"]
 Stage = Literal["starting", "serving", "draining"]
 # How an external engine's prefill and decode ranks get a request: one after the other, or both at once.
@@ -46,7 +47,10 @@ class Announcement(msgspec.Struct, frozen=True, tag=True):
     kv_blocks: int
     kv_peer: KvPeer | None  # None without a cache manager
     tasks: tuple[str, ...] = ("generate",)  # or embed, rerank, score, classify
+    max_sequences: int = 0  # that it runs at once; 0 if unknown
+    kv_tokens: int = 0  # that its caches hold; 0 if unknown
     # The rest is set only by a rank with an external engine.
+    fails_when_full: bool = False  # whether it fails all its sequences if together they exceed `kv_tokens`
     engine_pid: int | None = None
     models: list[str] = []  # the model names that the engine lists
     takes_any_name: bool = False  # see EngineApi
@@ -72,6 +76,14 @@ def idle_heartbeat_interval(stall_timeout: float) -> float:
     return min(1.0, stall_timeout / 8)
 
 
+class Demand(msgspec.Struct, frozen=True):
+    """A model's jobs."""
+
+    running: int = 0
+    waiting: int = 0
+    longest_wait: float = 0.0
+
+
 class GatewayHeartbeat(msgspec.Struct, frozen=True, tag=True):
     """Sent by an API server's event loop. It tells the launcher when a drain is complete."""
 
@@ -80,6 +92,7 @@ class GatewayHeartbeat(msgspec.Struct, frozen=True, tag=True):
     busy_ranks: list[int]  # the ranks on which it has requests
     models_in_use: list[str]  # the model versions that its open requests are bound to
     has_all_models: bool = True  # whether it could read the files of each
+    demand: dict[int, Demand] = {}  # for each model with --min-dp that has had a request since the last one
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):
@@ -146,6 +159,7 @@ class Member(msgspec.Struct, frozen=True):
     model_version: str = ""  # that it runs, or is about to load
     phase: str | None = None  # what it is doing while it starts or waits
     is_paused: bool = False  # it shows as draining, and gets no request even if no other rank is ready
+    is_going_idle: bool = False  # the same, for a rank that only finishes the requests that it has
     code_version: str | None = None  # of this package, in its process
     host: str = ""  # its name; several launchers may share it
     # The rest is set only with expert parallelism in the built-in engine.
@@ -191,6 +205,12 @@ class ServedModel(msgspec.Struct, frozen=True):
     is_leaving: bool = False  # it only finishes the requests that it has
     progress: str | None = None  # while it is being fetched
     version_names: dict[str, str] = {}  # the name that an answer of each version reports
+    min_dp: int | None = None  # if its number of ranks follows the load
+    max_model_len: int | None = None  # if that is known before a rank has loaded it
+
+    @property
+    def loads_on_demand(self) -> bool:
+        return self.min_dp == 0
 
     @property
     def default_version(self) -> str | None:

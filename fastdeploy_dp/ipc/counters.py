@@ -33,22 +33,25 @@ class Column(IntEnum):
     SLOW = 5
     UNREACHABLE = 6
     SERVES_ALL = 7  # 1 while an API server accepts connections and has read every model's files
-    BODY_BYTES = 8  # that an API server holds of arriving requests and unread answers
+    BODY_BYTES = 8  # that an API server holds of arriving or queued requests, and of unread answers
+    KV_TOKENS = 9  # that are reserved on a rank that has announced the size of its KV cache
+    QUEUED = 10  # jobs that wait in an API server
     # Counters.
-    REQUESTS = 9
-    ATTEMPTS = 10
-    HANDED_OVER = 11
-    REJECTED = 12
-    MOVED = 13
-    PROMPT_TOKENS = 14
-    CACHED_TOKENS = 15
-    GENERATED_TOKENS = 16
-    ENDED_STOP = 17
-    ENDED_LENGTH = 18
-    ENDED_ABORT = 19
-    ENDED_ERROR = 20
+    REQUESTS = 11
+    ATTEMPTS = 12
+    HANDED_OVER = 13
+    REJECTED = 14
+    MOVED = 15
+    PAUSED = 16
+    PROMPT_TOKENS = 17
+    CACHED_TOKENS = 18
+    GENERATED_TOKENS = 19
+    ENDED_STOP = 20
+    ENDED_LENGTH = 21
+    ENDED_ABORT = 22
+    ENDED_ERROR = 23
     # Histograms.
-    FIRST_TOKEN = 21
+    FIRST_TOKEN = 24
     INTER_TOKEN = FIRST_TOKEN + HISTOGRAM_WIDTH
     END_TO_END = INTER_TOKEN + HISTOGRAM_WIDTH
     MOVES = END_TO_END + HISTOGRAM_WIDTH  # the first of the columns, one for each of MOVE_KINDS
@@ -57,6 +60,28 @@ class Column(IntEnum):
 
 
 GAUGES = slice(Column.REQUESTS)
+
+
+class ShareColumn(IntEnum):
+    """For one key name's use of one model. See gateway/dispatch/shares.py."""
+
+    # Gauges.
+    WAITING = 0
+    RUNNING = 1
+    CLAIMED_AT = 2  # on the monotonic clock; 0 unless this share has the server's first waiting job
+    CLAIM_PRIORITY = 3
+    CLAIM_ARRIVED = 4
+    ENDED_AT = 5  # its latest attempt
+    # The rest is kept.
+    ID = 6  # a hash of the model's key and the key name
+    SERVICE = 7
+    TOKENS = 8
+    WAITS = 9  # that have ended
+    WAIT_SECONDS = 10
+
+
+SHARE_GAUGES = slice(ShareColumn.ID)
+MAX_SHARES = 1024  # any further pairs of a model and a key name have one share together
 # How a ready rank fares, in the eyes of an API server.
 Health = Literal["ok", "ejected", "slow", "unreachable"]
 HEALTH_COLUMNS: dict[Health, Column] = {
@@ -76,6 +101,12 @@ def move_column(strategy: StrategyName, outcome: MoveOutcome) -> int:
 def open_counters(suffix: str, servers: int, ranks: int, *, create: bool) -> IPCSignal:
     """An array indexed by server, rank and column."""
     return IPCSignal(_NAME, np.zeros((servers, ranks + 1, WIDTH)), np.float64, suffix, create)
+
+
+def open_shares(suffix: str, servers: int, *, create: bool) -> IPCSignal:
+    """An array indexed by server, share, tier and column."""
+    shape = servers, MAX_SHARES, 2, len(ShareColumn)
+    return IPCSignal("shares", np.zeros(shape), np.float64, suffix, create)
 
 
 def read_totals(run_folder: Path, ranks: int) -> NDArray[np.float64] | None:
@@ -153,8 +184,11 @@ class SharedCounters:
 
         Counted at dispatch: load reports lag, so a burst would land on the rank that last looked idle.
         """
-        rows = self.array[:, :ranks]
-        return rows[..., Column.OPEN].sum(axis=0), rows[..., Column.PREFILL].sum(axis=0)
+        return self.by_rank(Column.OPEN, ranks), self.by_rank(Column.PREFILL, ranks)
+
+    def by_rank(self, column: Column, ranks: int) -> NDArray[np.float64]:
+        """For the first `ranks` ranks."""
+        return np.asarray(self.array[:, :ranks, column].sum(axis=0))
 
     def reserve(self, column: Column, amount: int, limit: int) -> bool:
         """Adds first and looks second, so that two servers at once cannot both take the last place."""

@@ -38,7 +38,6 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to list beside each token
     prompt_logprobs: bool = False
-    flex: bool = False  # lower priority: other requests are scheduled first
     grammar: str | None = None  # in llguidance's Lark syntax; the API server has checked that it compiles
     thinking_limit: ThinkingLimit | None = None
 

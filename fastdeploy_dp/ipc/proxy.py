@@ -19,8 +19,9 @@ class EngineUse(msgspec.Struct, tag=True):
     """An API server's requests on the engine."""
 
     running: int = 0
-    waiting: int = 0
-    has_interactive: bool = False  # whether any is not a flex request
+    unseen: int = 0  # of those: not streamed, so they may in fact be waiting
+    waiting: int = 0  # streams without a first token
+    overdue: int = 0  # of those: probably not in the batch yet
     expects_progress: bool = False  # whether any waits for the engine's model
     # The rest is news since the previous message.
     prompts: list[list[bytes]] = []  # the block hashes of each new request
@@ -37,7 +38,6 @@ class Reserve(msgspec.Struct, frozen=True, tag=True):
 
     key: int
     adapter: str | None  # a LoRA adapter that must be up to date
-    is_flex: bool  # it needs its turn
     slots: Literal["one", "any"] | None  # of llama-server; see external/isolation.py
     blocks: list[bytes]
 

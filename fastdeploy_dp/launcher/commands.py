@@ -208,6 +208,10 @@ class _Command:
 
     def _set_role(self, command: control.SetRole) -> Waiting:
         c, member = self._c, self._enabled_member(command.rank)
+        if any(plan.is_elastic for plan in c.state.plans_of(member.model)):
+            raise OperationError(
+                "the ranks of a model with --min-dp must be mixed; start without that setting"
+            )
         # To the built-in engine, a role only says which requests the API servers send.
         has_cache_manager = member.announcement and member.announcement.kv_peer
         restarts = c.state.models[member.model].cfg.is_external or (
@@ -325,7 +329,7 @@ def _outcome_for_group(
         reason = fleet.state.stuck.get(group)
         return Failed(f"{reason}. It keeps serving, and follows once it has cover") if reason else None
     is_up = all(part.phase in ("ready", "draining") for part in parts)
-    if is_up or parts[0].spec.disabled or waits_for_other_ranks(group, fleet.everyone):
+    if is_up or parts[0].spec.is_off or waits_for_other_ranks(group, fleet.everyone):
         return Done(success)
     if failures := [(part.start_failure, part.node) for part in parts if part.start_failure]:
         # In a group that spans nodes, the node with a log to show is the one at fault.

@@ -199,7 +199,7 @@ def _report(state: State, group: Group) -> GroupReport:
     is_rolled_by_force = is_outdated and latest is not None and latest.force
     force = {
         "remove": model.is_leaving or model.spec.force_removals,
-        "disable": group.spec.force,
+        "disable": group.spec.force or group.spec.idle,
         "restart": group.spec.force or is_rolled_by_force,
         "update": is_rolled_by_force,
         None: False,

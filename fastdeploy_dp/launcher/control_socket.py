@@ -124,7 +124,7 @@ async def call_engines(
 def _targets(fleet: Fleet, command: control.CallEngines) -> list[control.Member]:
     external = {model.key for model in fleet.state.models_named(command.name) if model.cfg.is_external}
     if command.rank is None:
-        members = [member for member in fleet.members if member.state != "disabled"]
+        members = [member for member in fleet.members if member.state not in ("disabled", "idle")]
     elif not (members := [member for member in fleet.members if member.rank == command.rank]):
         raise OperationError(f"there is no rank {command.rank}; see `status`")
     # The other ranks of a copy of the model that spans nodes have no server to call.

@@ -233,19 +233,27 @@ class _GroupReconciler:
         if group.deadline is None:
             # Some of an external engine's requests cannot move, so they get longer. The API servers
             # move the others.
-            grace = c.state.cfg.drain_timeout if self._model.cfg.is_external else FINISH_IN_PLACE
+            has_time = self._model.cfg.is_external or group.spec.idle
+            grace = c.state.cfg.drain_timeout if has_time else FINISH_IN_PLACE
             c.update(group, deadline=c.now + grace * (not self._model.is_leaving))
-        elif c.now >= group.deadline or (c.fleet.acknowledged and group.number not in c.fleet.busy_groups):
+        elif self._is_overdue or (c.fleet.acknowledged and group.number not in c.fleet.busy_groups):
             self._stop(drained_for=self._wanted_version)
 
     def _wait(self, may_load: bool) -> bool:
         c, group, barrier, model = self._c, self._group, self._barrier, self._model
         pending = c.state.pending(group)
-        may_leave = group.spec.disabled or group.start_failure or group.number in c.fleet.turns.may_stop
+        may_leave = group.spec.is_off or group.start_failure or group.number in c.fleet.turns.may_stop
         if pending == "remove" and not (may_leave or group.drained_for):
             pending = None  # it has crashed, but a rollout needs it as cover
         if group.spec.disabled and pending != "remove":
             self._adopt_spec()
+        elif group.spec.idle and pending != "remove":
+            is_current = (group.release, group.generation) == (
+                model.rollout.release.id,
+                group.spec.generation,
+            )
+            if not is_current and self._cuts_no_answer():
+                self._adopt_spec()
         elif pending and (
             group.drained_for == self._wanted_version or group.spec.disabled or self._cuts_no_answer()
         ):
@@ -257,9 +265,13 @@ class _GroupReconciler:
         elif (
             (group.deadline is not None and c.now < group.deadline)
             or not model.release
+            or group.lacks_devices
+            or (pending and group.plans[0].is_elastic and not c.fleet.acknowledged)  # it may yet be updated
             or not c.state.has_numbers(group)
         ):
             pass
+        elif c.state.borrowers(group):
+            pass  # the autoscaler has them go idle
         elif not c.state.release_of(group).has_caches_for(group.plans):  # models.py sizes them
             c.update(group, start_failure=model.build_failures.get(group.release))
         elif self._survivor():
@@ -294,7 +306,7 @@ class _GroupReconciler:
         """A rollout answers for the groups that it finds in working order, and not for one on a bad GPU."""
         group, rollout = self._group, self._model.rollout
         has_started = self._c.state.slots[group.plans[0].local_rank].starts and not group.start_failure
-        if rollout.latest and group.release != rollout.release.id and has_started and not group.spec.disabled:
+        if rollout.latest and group.release != rollout.release.id and has_started and not group.spec.is_off:
             self._c.update(group, updated_by=rollout.latest.id)
 
     def _forget(self) -> None:
@@ -336,6 +348,17 @@ class _GroupReconciler:
         return self._group.phase == "loading" and not any(p.expert_endpoint for _, p in self._processes())
 
     @property
+    def _is_overdue(self) -> bool:
+        """No operator waits for a rank that only goes idle, so that one cuts no stream."""
+        group = self._group
+        can_wait = (
+            self._model.cfg.is_external
+            and self._c.state.pending(group) == "disable"
+            and not group.spec.disabled
+        )
+        return group.deadline is not None and self._c.now >= group.deadline and not can_wait
+
+    @property
     def _wanted_version(self) -> str:
         return (self._model.release or self._c.state.release_of(self._group)).version
 
@@ -347,7 +370,8 @@ class _GroupReconciler:
         """
         c, group, model = self._c, self._group, self._model
         fleet, version = c.fleet, c.state.release_of(group).version
-        if group.start_failure or not c.state.slots[group.plans[0].local_rank].starts:
+        plan = group.plans[0]
+        if group.start_failure or not (c.state.slots[plan.local_rank].starts or plan.is_elastic):
             return True
         if model.leaving_since is not None:
             is_overdue = c.now - model.leaving_since > c.state.cfg.drain_timeout
@@ -358,15 +382,21 @@ class _GroupReconciler:
             return True
         ready = (m for m in (*fleet.members, *c.state.cover_elsewhere) if m.state == "ready")
         is_served = can_answer(m for m in ready if m.model_version == version)
-        if group.phase == "draining" and is_served and not fleet.last_copies([group.number]):
+        has_slept = plan.is_elastic and (group.spec.idle or not group.has_stopped)
+        if (group.phase == "draining" or has_slept) and is_served and not fleet.last_copies([group.number]):
             return True  # one that has crashed cannot rely on that, since the others may have crashed with it
         is_unused = fleet.acknowledged and version not in fleet.versions_in_use
         return is_unused or self._has_lost_experts() or self._has_lost_partners(version)
 
     def _has_lost_partners(self, version: str) -> bool:
         """Whether it is half of a prefill/decode pair, and no rank is left that could be the other half."""
-        plan, process = self._processes()[0]
-        if plan.role == "mixed" or not process.announcement or process.announcement.pairing != "together":
+        plan = self._group.plans[0]
+        process = self._c.state.slots[plan.local_rank].process
+        if (
+            plan.role == "mixed"
+            or not (process and process.announcement)
+            or process.announcement.pairing != "together"
+        ):
             return False
         fellows = (m for m in self._c.fleet.everyone if m.model_version == version and m.state != "disabled")
         return all(member.role == plan.role for member in fellows)

@@ -109,8 +109,8 @@ def _has_quorum(fleet: Fleet, now: float) -> bool:
     if is_worker:  # it cannot see the other nodes, and must suppose that all their ranks start
         total, needed = len(own), max(needed - (total - len(own)), 1)
     planned = [member for member in fleet.members if is_worker or cfg.own_ranks or member.rank < total]
-    disabled = {member.group for member in planned if member.state == "disabled"}  # by the saved spec
-    total -= sum(member.group in disabled for member in planned)
+    off = {member.group for member in planned if member.state in ("disabled", "idle")}
+    total -= sum(member.group in off for member in planned)
     needed = min(needed, total)
 
     failures = [failure for plan in own if (failure := state.groups[plan.group].start_failure)]
@@ -157,7 +157,8 @@ def _have_all_models_settled(fleet: Fleet) -> bool:
         return False
     if not all(has_settled(fleet, group) for group in groups):
         return False
-    if not fleet.ready_ranks and (failure := next(filter(None, (g.start_failure for g in groups)), None)):
+    can_serve = any(member.state in ("ready", "idle") for member in fleet.members)
+    if not can_serve and (failure := next(filter(None, (g.start_failure for g in groups)), None)):
         raise error_from(failure.exit_code, failure.message, StartupError)
     return True
 
@@ -176,7 +177,8 @@ def _nothing_runs(state: State) -> bool:
 
 def _report_progress(c: Context) -> None:
     """Each rank's own phases are in its log. This line has all of them together."""
-    state, members, ready = c.state, c.fleet.members, c.fleet.ready_ranks
+    state, ready = c.state, c.fleet.ready_ranks
+    members = [member for member in c.fleet.members if member.state != "idle"]
     if ready == state.reported_ready and c.now < state.next_progress_at:
         return
     state.reported_ready, state.next_progress_at = ready, c.now + PROGRESS_INTERVAL
@@ -188,7 +190,7 @@ def _report_progress(c: Context) -> None:
 
 def _announce_serving(c: Context) -> None:
     state, ranks = c.state, c.fleet.ready_ranks
-    ready = {member.model for member in c.fleet.members if member.state == "ready"}
+    ready = {member.model for member in c.fleet.members if member.state in ("ready", "idle")}
     names = [model.names[0] for model in state.models.values() if model.key in ready or not ready]
     name, tls = ", ".join(names), bool(state.credentials.pem)
     if urls := [base_url(state.node.api_host, port, tls=tls) for port in dict.fromkeys(state.node.api_ports)]:

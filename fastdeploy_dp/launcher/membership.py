@@ -53,11 +53,12 @@ def _own_member(state: State, group: Group, plan: RankPlan) -> Member:
     experts, has_process = release.experts, group.phase not in ("waiting", "stopping")
     node_is_leaving = bool(state.cfg.head) and state.stage == "draining"
     phase = group.startup_phase(process) if state.has_numbers(group) else "waiting for the head"
+    is_in_line = group.lacks_devices and not group.spec.is_off
     member = Member(
         rank=plan.rank,
         role=plan.role,
         state="draining" if is_paused else shown,
-        devices=plan.devices,
+        devices=() if group.lacks_devices else plan.devices,
         group=plan.group,
         pid=process.live_pid if process else None,
         restarts=max(slot.starts - 1, 0),
@@ -70,8 +71,9 @@ def _own_member(state: State, group: Group, plan: RankPlan) -> Member:
         killed_from_outside=slot.killed_from_outside,
         model=plan.model,
         model_version=release.version,
-        phase=phase if shown == "starting" or group.phase == "loading" else None,
+        phase=phase if shown == "starting" or group.phase == "loading" or is_in_line else None,
         is_paused=is_paused,
+        is_going_idle=group.spec.idle,
         code_version=process.version if process and process.live_pid else None,
         host=state.node.host.name,
         experts=share_of(experts, plan) if experts else None,
@@ -89,6 +91,8 @@ def _public_state(group: Group) -> RankState:
         return "ready"
     if group.phase == "draining":
         return "draining"
+    if group.spec.idle or group.lacks_devices:
+        return "idle"
     return "failed" if group.has_failed else "restarting" if group.has_stopped else "starting"
 
 
@@ -165,7 +169,7 @@ def _served(state: State, model: Model, members: list[Member]) -> ServedModel:
         own = [member for member in members if member.model == model.key]
         failure = model.fetch_failure or (model.scale_failure if model.is_leaving else None)
         error = failure.summary if failure else None
-        if own and all(member.state == "failed" for member in own):
+        if (own := [m for m in own if m.state != "idle"]) and all(m.state == "failed" for m in own):
             error = f"rank {own[0].rank} {own[0].last_error}"
     releases = _by_version(state, model)
     return ServedModel(
@@ -180,6 +184,8 @@ def _served(state: State, model: Model, members: list[Member]) -> ServedModel:
             version: model.names[0] if model.cfg.attach or len(releases) == 1 else each.asked.names[0]
             for version, each in releases.items()
         },
+        min_dp=model.cfg.min_dp,
+        max_model_len=model.release.rank_cfg.max_model_len if model.release else None,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
-from fastdeploy_dp.config.plan import RankPlan, in_free_slots, numbered, plan_model
+from fastdeploy_dp.config.plan import RankPlan, check_all_can_load, in_free_slots, numbered, plan_model
 from fastdeploy_dp.config.settings import MAX_RANKS, SCALE_SETTINGS, Config
 from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.experts.placement import in_own_groups
@@ -146,6 +146,7 @@ def _add_ranks(c: Context, model: Model) -> None:
         if not any(other.is_leaving for other in state.models.values()):  # it may need their devices
             plans, _ = plan_model(model.cfg, state.node.host, state.plans)
             planned = numbered(in_free_slots(plans, model.key, state.plans), *numbers_in_use(state))
+            check_all_can_load(_configs(state), [*state.plans, *planned])
             c.update(model, planned=tuple(planned))
             c.edit(model, ranks=len(planned))
     elif release and model.committed and model.planned:
@@ -174,9 +175,11 @@ def _add_groups(c: Context, model: Model, plans: Iterable[RankPlan]) -> None:
         own = tuple(members)
         saved = {plan.local_rank: model.restored.pop(plan.replica, SavedRank()) for plan in own}
         roles = {slot: rank.role for slot, rank in saved.items() if rank.role}
-        spec = GroupSpec(disabled=any(rank.disabled for rank in saved.values()), roles=roles)
+        spec = GroupSpec(
+            disabled=any(rank.disabled for rank in saved.values()), roles=roles, idle=own[0].is_elastic
+        )
         part = None if model.releases[release].experts else first_part(number, state.node.layout)
-        state.groups[number] = Group(own, spec, release, part=part)
+        state.groups[number] = Group(own, spec, release, lacks_devices=bool(own[0].device_pool), part=part)
         for plan in own:
             earlier = state.slots.get(plan.local_rank, Slot())
             # A process that has outlived SIGKILL still blocks the slot.
@@ -203,7 +206,7 @@ def has_settled(fleet: Fleet, group: Group) -> bool:
     """Whether it is ready, has failed to start, or can only wait for the experts of one that has failed."""
 
     def is_out(each: Group) -> bool:
-        return each.spec.disabled or each.start_failure is not None
+        return each.spec.is_off or each.start_failure is not None
 
     if group.phase in ("ready", "draining") or is_out(group):
         return True
@@ -266,7 +269,14 @@ def scaled_plans(fleet: Fleet, model: Model, cfg: Config) -> tuple[RankPlan, ...
         )
     others = [plan for plan in fleet.state.plans if plan.model != model.key]
     cfg = dataclasses.replace(cfg, ports=(), min_ready_ranks=None, group_size=size)
-    return plan_model(cfg, fleet.state.node.host, others, running)[0]
+    plans = plan_model(cfg, fleet.state.node.host, others, running)[0]
+    own = (dataclasses.replace(plan, model=model.key) for plan in plans)
+    check_all_can_load(_configs(fleet.state), [*others, *own])
+    return plans
+
+
+def _configs(state: State) -> dict[int, Config]:
+    return {key: model.cfg for key, model in state.models.items()}
 
 
 # What `scale` and `reload` do. The check comes first. The edit is made at once, and then awaited.

@@ -15,7 +15,7 @@ from fastdeploy_dp.errors import UserError
 from fastdeploy_dp.external.launch import Reservations
 from fastdeploy_dp.host import OomKills
 from fastdeploy_dp.ipc import control
-from fastdeploy_dp.ipc.counters import GAUGES, open_counters
+from fastdeploy_dp.ipc.counters import GAUGES, SHARE_GAUGES, open_counters, open_shares
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertPeer
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.run_folder import folder_path
@@ -53,6 +53,7 @@ class Processes:
         self._ready = IPCSignal(READY_SIGNAL, slots, np.int32, suffix, create=False)
         if state.node.api_ports:
             self._counters = open_counters(suffix, self._rows, MAX_RANKS, create=False).value
+            self._shares = open_shares(suffix, self._rows, create=False).value
 
     def adopt(self, children: list[ProcessKey]) -> None:
         """Takes up what an earlier controller was in the middle of. Call it after the missed notices."""
@@ -172,7 +173,7 @@ class Processes:
             if isinstance(notice, link.Gone) and key.kind == "rank":
                 self._ready.value[key.index] = 0
             elif isinstance(notice, link.Gone):  # the requests that it had open are gone
-                self._counters[key.index, :, GAUGES] = 0
+                self._counters[key.index, :, GAUGES] = self._shares[key.index, ..., SHARE_GAUGES] = 0
             self._post(notice)
 
     def _report_no_start(self, key: ProcessKey, reason: str) -> None:

@@ -156,7 +156,7 @@ def _has_converged(fleet: Fleet, model: Model) -> bool:
 
 def _wanted_parts(fleet: Fleet, model: Model) -> Iterator[tuple[int, GroupReport]]:
     for number, parts in fleet.reports_of(model.key).items():
-        if not any(part.spec.disabled or part.pending == "remove" for part in parts):
+        if not any(part.spec.is_off or part.pending == "remove" for part in parts):
             yield from ((number, part) for part in parts)
 
 

@@ -24,7 +24,7 @@ from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host import IDLE_CONNECTIONS, connection_limit, take_open_file_limit
 from fastdeploy_dp.ipc.control import CONTROL_SOCKET
-from fastdeploy_dp.ipc.counters import open_counters
+from fastdeploy_dp.ipc.counters import open_counters, open_shares
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.run_folder import RunFolder, RunFolderGuard, sweep_abandoned
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
@@ -165,6 +165,7 @@ def _make_run_folder(
     IPCSignal(READY_SIGNAL, np.zeros(len(plan.ranks) or 1, np.int32), np.int32, suffix).leave_to_folder()
     if api_servers:
         open_counters(suffix, api_servers + 1, MAX_RANKS, create=True).leave_to_folder()
+        open_shares(suffix, api_servers + 1, create=True).leave_to_folder()
     return held.enter_context(closing(RunFolderGuard(run_folder, partial(logs.write, "launcher"))))
 
 

@@ -111,6 +111,7 @@ class Model(Struct):
     refusal: Failed | None = None  # why the latest requested release reached no rank
     rollback: Failed | None = None  # why the latest rollout was undone
     scale_failure: Failed | None = None  # why the latest added ranks were given up
+    jobs_per_rank: float | None = None  # that its ranks ran when they were last full; see autoscaler.py
     leaving_since: float | None = None  # it only finishes the requests that it has
 
     @staticmethod
@@ -216,6 +217,8 @@ class Group(Struct):
     generation: int = 0  # of the spec that it runs
     phase: GroupPhase = "waiting"
     ready_at: float = 0.0
+    needed_at: float = 0.0  # most recently, if it is elastic
+    lacks_devices: bool = False  # it may not use those of its plan, which other models may have
     deadline: float | None = None  # waiting: the end of its backoff. Draining: when the requests must move
     attempts: int = 0  # makes each offer of `part` unique
     has_stopped: bool = False  # at least once, so it is restarting rather than starting
@@ -237,6 +240,8 @@ class Group(Struct):
 
     def startup_phase(self, process: Process | None) -> str:
         """What one of its ranks is doing while it is not ready, in words that can follow "while"."""
+        if self.lacks_devices:
+            return "waiting for a device"
         if self.part and self.phase in ("waiting", "loaded"):
             return "waiting for its group's other nodes"
         return process.rank_heartbeat.lacking or process.phase if process else "waiting for its turn to start"
@@ -409,6 +414,14 @@ class State(Struct):
         running = (plan for group in self.groups.values() for plan in group.plans)
         return [*running, *(plan for model in self.models.values() for plan in model.planned)]
 
+    def borrowers(self, group: Group) -> list[Group]:
+        """Elastic ranks that run on GPUs which this one is to have for good, as after `scale`."""
+        plan, devices = group.plans[0], {device for plan in group.plans for device in plan.devices}
+        if plan.device != "gpu" or plan.device_pool:
+            return []
+        elastic = (g for g in self.groups.values() if g.plans[0].device_pool and not g.lacks_devices)
+        return [g for g in elastic if g.plans[0].device == "gpu" and devices & set(g.plans[0].devices)]
+
     def release_of(self, group: Group) -> Release:
         return self.models[group.model].releases[group.release]
 
@@ -417,7 +430,7 @@ class State(Struct):
         model = self.models[group.model]
         if model.is_leaving or group.plans[0].replica >= (model.spec.ranks or 0):
             return "remove"
-        if group.spec.disabled:
+        if group.spec.is_off:
             return None if group.phase == "waiting" else "disable"
         if group.generation != group.spec.generation:
             return "restart"

@@ -9,6 +9,7 @@ from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.messages import Adapters
 from fastdeploy_dp.launcher import (
     api_servers,
+    autoscaler,
     commands,
     events,
     groups,
@@ -30,6 +31,7 @@ RULES = (
     worker.watch_head,
     api_servers.keep_running,
     groups.watch,
+    autoscaler.converge,
     groups.converge,
     groups.time_missing_cover,
     models.converge,

@@ -43,9 +43,7 @@ def decide_turns(
     uncovered = {}
     pending = {number: kinds for number, parts in groups.items() if (kinds := _pending(parts))}
     is_updating = any(_is_on_its_way(number, parts, members) for number, parts in groups.items())
-    staying = [
-        n for n, parts in groups.items() if not (parts[0].spec.disabled or "remove" in _pending(parts))
-    ]
+    staying = [n for n, parts in groups.items() if not (parts[0].spec.is_off or "remove" in _pending(parts))]
     # A surplus group stays for as long as a rollout needs it as cover.
     needs_surplus = len(staying) == 1 and (model.rollout.requested or "update" in pending.get(staying[0], ()))
 
@@ -81,7 +79,7 @@ def _pending(parts: list[GroupReport]) -> set[str]:
 def _is_on_its_way(number: int, parts: list[GroupReport], members: list[Member]) -> bool:
     """Whether a rollout has taken it down, and must see it ready before it takes down another."""
     is_down = any(part.was_updated and part.phase not in ("ready", "draining") for part in parts)
-    is_wanted = not (parts[0].spec.disabled or "remove" in _pending(parts))
+    is_wanted = not (parts[0].spec.is_off or "remove" in _pending(parts))
     can_come = all(member.id for member in members if member.group == number)
     return is_down and is_wanted and can_come and not waits_for_other_ranks(number, members)
 
@@ -137,7 +135,8 @@ def check_backup(state: State, members: list[Member], groups: Collection[int], *
     others = (m for m in (*members, *state.cover_elsewhere) if m.group not in groups and m.model == model.key)
     label = name_ranks(member.rank for member in leaving if member.group == max(serving))
     ready = [member for member in others if member.state == "ready"]
-    if not _covers(ready, leaving):
+    has_spare = any(m.state == "idle" and m.model == model.key and m.group not in groups for m in members)
+    if not (has_spare or _covers(ready, leaving)):  # the autoscaler starts a spare as cover
         raise OperationError(_no_backup_error(label))
     hosts = {member.host for member in leaving if member.role == "decode" and model.maps_decode_memory}
     prefill = [member for member in ready if member.role != "decode"]

@@ -134,7 +134,15 @@ class BuiltinRank(Rank):
         kv_peer = self._start_transfers(zmq_context) if moves_kv else None
         self._intake = BuiltinIntake(engine, router, self._experts)
         return Announcement(
-            plan.role, plan.node_id, router.address, version, engine.max_model_len, engine.kv_blocks, kv_peer
+            plan.role,
+            plan.node_id,
+            router.address,
+            version,
+            engine.max_model_len,
+            engine.kv_blocks,
+            kv_peer,
+            max_sequences=engine.max_seqs,
+            kv_tokens=engine.kv_blocks * BLOCK_SIZE + (self.cfg.host_cache_tokens or 0),
         )
 
     def _start_transfers(self, zmq_context: ZmqContext) -> KvPeer:

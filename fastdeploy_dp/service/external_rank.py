@@ -9,8 +9,8 @@ import shlex
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import sha256
@@ -26,9 +26,9 @@ from fastdeploy_dp.config.secrecy import masked_command
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, EngineKilled, PortTaken, StartupError
 from fastdeploy_dp.external.client import EngineInfo
-from fastdeploy_dp.external.control import LoraAdapters, ManagedEngine
+from fastdeploy_dp.external.control import KV_CACHE_SIZE, WAITING_REQUESTS, LoraAdapters, ManagedEngine
 from fastdeploy_dp.external.engines import adapter_for, api_for
-from fastdeploy_dp.external.engines.base import LaunchContext
+from fastdeploy_dp.external.engines.base import Launch, LaunchContext
 from fastdeploy_dp.external.health import HealthMonitor, cancel_all
 from fastdeploy_dp.external.isolation import Slots
 from fastdeploy_dp.external.launch import build_command
@@ -65,6 +65,7 @@ from fastdeploy_dp.service.rank import Rank, RouterSocket
 EXIT_CHECK_INTERVAL = 0.1
 STOP_CHECK_INTERVAL = 0.5  # with an attached server, there is no process to watch
 RESOURCE_SCAN_INTERVAL = 1.0
+QUEUE_CHECK_INTERVAL = 1.0
 # We cannot see what an engine has cached, so we assume that it holds its latest prompts, up to this many
 # blocks. That is about 500,000 tokens.
 ASSUMED_CACHE_BLOCKS = 1 << 15
@@ -80,7 +81,9 @@ class ExternalRank(Rank):
         self._async_resources = AsyncExitStack()
         self._process: EngineProcess | None = None  # None for an attached server
         self._has_plugin = False
+        self._kv_tokens = 0
         self._slots = Slots(0)
+        self._launch = Launch([], {})  # an attached server's is unknown
         self._tasks: tuple[str, ...] = ("generate",) if self.plan.takes_requests else ()
         self._probe: Probe | None = None
         self._missing_routes: tuple[str, ...] = ()
@@ -114,6 +117,9 @@ class ExternalRank(Rank):
             kv_blocks=0,
             kv_peer=None,
             tasks=self._tasks,
+            max_sequences=self._launch.max_sequences or self.cfg.max_num_seqs or 0,
+            kv_tokens=self._engine.info.max_model_len if self._launch.shares_context else self._kv_tokens,
+            fails_when_full=self._launch.shares_context and self._engine.info.max_model_len > 0,
             engine_pid=self._process.pid if self._process else None,
             takes_any_name=self._engine.api.takes_any_name,
             models=self._engine.info.models,
@@ -166,7 +172,7 @@ class ExternalRank(Rank):
     async def _spawn(self, cfg: Config, api_key: str, scratch: Path) -> None:
         plan, adapter = self.plan, adapter_for(cfg)
         context = LaunchContext(cfg, plan, self.spec.group, os.environ, api_key, scratch)
-        launch = adapter.launch(context)
+        self._launch = launch = adapter.launch(context)
         command, self._has_plugin = build_command(context, launch), launch.has_plugin
         self._engine.info.defaults, self._slots = launch.defaults, Slots(launch.private_slots)
         if plan.role != "mixed" and adapter.api.pairing(cfg) == "together":
@@ -184,6 +190,7 @@ class ExternalRank(Rank):
         cfg, engine = self.cfg, self._engine
         await wait_until_healthy(engine, cfg, self._enter_phase)
         self._missing_routes = await find_missing_routes(engine)
+        self._kv_tokens = await engine.read_metric(KV_CACHE_SIZE) or 0
         if self._registration:
             # Such an engine cannot answer without a partner of the other role, so it gets no warm-up request.
             engine.info.resume_strategies = {} if cfg.relay_only else {"text": ["replay"]}
@@ -244,6 +251,7 @@ class ExternalRank(Rank):
             report_state()
 
         engine.on_pause_change = report_state
+        intake.start_background_task(intake.watch_engine_queue())
         intake.start_background_task(monitor.run(intake.has_pending_work, send_heartbeat))
         try:
             await self._run_while_engine_lives(intake.failure, stopping.is_set)
@@ -310,8 +318,7 @@ class ExternalIntake:
         self._loras = LoraAdapters(engine)
         self._servers: dict[bytes, _ApiServer] = {}
         self._background_tasks: set[asyncio.Task[None]] = set()
-        self._flex_requests = 0  # that the engine has
-        self._use_changed = asyncio.Event()
+        self._engine_queue: int | None = None  # its length, by the engine's own metrics
         self._recent_blocks: OrderedDict[bytes, None] = OrderedDict()
         self._cached_hashes = CachedHashes()
         self._prefill_tokens = 0
@@ -324,9 +331,24 @@ class ExternalIntake:
 
     def load(self) -> Load:
         uses = [server.use for server in self._servers.values()]
-        return Load(
-            sum(use.running for use in uses), sum(use.waiting for use in uses), 0, self._prefill_tokens
-        )
+        total, waiting = sum(use.running + use.waiting for use in uses), sum(use.overdue for use in uses)
+        if self._engine_queue is not None:
+            waiting = min(self._engine_queue, self._possibly_waiting)
+        return Load(total - waiting, waiting, 0, self._prefill_tokens)
+
+    @property
+    def _possibly_waiting(self) -> int:
+        return sum(server.use.waiting + server.use.unseen for server in self._servers.values())
+
+    async def watch_engine_queue(self) -> None:
+        """Making its metrics costs an engine some milliseconds, so it is asked only if requests may wait."""
+        while True:
+            await asyncio.sleep(QUEUE_CHECK_INTERVAL)
+            if self._possibly_waiting <= 1:
+                self._engine_queue = self._engine_queue and 0
+                continue
+            self._engine_queue = await self._engine.read_metric(WAITING_REQUESTS)
+            self._report_load()
 
     def _is_busy(self) -> bool:
         return any(server.use.running or server.use.waiting for server in self._servers.values())
@@ -378,7 +400,6 @@ class ExternalIntake:
             dead.tunnel.close()
             for holder, _ in dead.reservations.values():
                 holder.cancel()
-            self._wake_flex_requests()
             self._loop.call_soon(self._report_load)  # now, a report that is half sent would overwrite it
         # ZMQ's descriptor is edge-triggered, and a send can consume the notification of an incoming message.
         self._loop.call_soon(self._receive)
@@ -397,8 +418,8 @@ class ExternalIntake:
 
     async def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
-        for server in self._servers.values():
-            server.tunnel.close()
+        while self._servers:
+            self._servers.popitem()[1].tunnel.close()
         await cancel_all(self._background_tasks)
 
     # The engine's load, and its cache.
@@ -411,7 +432,6 @@ class ExternalIntake:
         for blocks in use.prompts:
             self._engine.last_post = time.monotonic()
             self._remember_prompt(blocks)
-        self._wake_flex_requests()
         self._report_load()
 
     def _remember_prompt(self, blocks: list[bytes]) -> None:
@@ -438,30 +458,12 @@ class ExternalIntake:
                 return self._send(server.identity, EngineAnswer(reserve.key, 0, problem.encode()))
         async with AsyncExitStack() as held:
             fields = {}
-            if reserve.is_flex:
-                await held.enter_async_context(self._flex_turn())
             if reserve.slots:
                 slot = self._slots.assign(reserve.blocks, takes_one=reserve.slots == "one")
                 fields = await held.enter_async_context(slot)
             self._send(server.identity, EngineAnswer(reserve.key, 200, msgspec.json.encode(fields)))
             await released.wait()
         return None
-
-    @asynccontextmanager
-    async def _flex_turn(self) -> AsyncIterator[None]:
-        """While interactive requests are open, the engine gets only one flex request at a time."""
-        while self._flex_requests and any(server.use.has_interactive for server in self._servers.values()):
-            await self._use_changed.wait()
-        self._flex_requests += 1
-        try:
-            yield
-        finally:
-            self._flex_requests -= 1
-            self._wake_flex_requests()
-
-    def _wake_flex_requests(self) -> None:
-        self._use_changed.set()
-        self._use_changed = asyncio.Event()
 
     # Questions about the engine.
 

@@ -1,4 +1,3 @@
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,8 +15,8 @@ class Simulation:
         self.slots = {}
         self.ended = []
 
-    def add(self, key, prompt, max_tokens, salt="", flex=False):
-        self.scheduler.add(Sequence(key, list(prompt), len(prompt), Sampling(max_tokens, flex=flex), salt))
+    def add(self, key, prompt, max_tokens, salt=""):
+        self.scheduler.add(Sequence(key, list(prompt), len(prompt), Sampling(max_tokens), salt))
 
     def step(self):
         chunks = self.scheduler.schedule()
@@ -67,46 +66,6 @@ def test_a_short_request_does_not_overtake_one_that_waits_for_blocks():
     assert simulation.step() == [(0, 40)]
 
 
-def test_flex_requests_are_admitted_last_and_get_what_is_left_of_a_step():
-    simulation = Simulation(blocks=20, budget=32)
-    simulation.add(0, [1] * 70, 9, flex=True)
-    simulation.add(1, [2] * 4, 9)
-    assert simulation.step() == [(1, 4), (0, 28)]
-    simulation.add(2, [3] * 30, 9)
-    assert simulation.step() == [(1, 1), (2, 30), (0, 1)]
-
-
-@pytest.mark.parametrize("limits", [{"blocks": 20, "max_seqs": 2}, {"blocks": 6}])
-def test_the_youngest_flex_request_gives_up_its_batch_slot_or_blocks_at_once(limits):
-    simulation = Simulation(**limits)
-    for key in range(2):
-        simulation.add(key, [key] * 20, 9, flex=True)
-    simulation.step()
-    simulation.add(2, [2] * 20, 1)
-    assert simulation.step() == [(2, 20), (0, 1)]
-    assert simulation.step() == [(0, 1), (1, 5)]
-
-
-def test_an_older_flex_request_is_preempted_for_one_that_grows():
-    simulation = Simulation(blocks=4)
-    simulation.add(0, [0] * 16, 40, flex=True)
-    simulation.step()
-    simulation.add(1, [1] * 16, 40)
-    while len(simulation.step()) == 2:
-        pass
-    assert (list(simulation.scheduler.running), list(simulation.scheduler.waiting_flex)) == ([1], [0])
-
-
-def test_flex_requests_run_on_if_their_blocks_would_not_help_but_no_more_are_admitted():
-    simulation = Simulation(blocks=8)
-    simulation.add(0, [0] * 50, 9)
-    simulation.add(1, [1] * 4, 9, flex=True)
-    simulation.step()
-    simulation.add(2, [2] * 80, 9)
-    simulation.add(3, [3], 9, flex=True)
-    assert simulation.step() == [(0, 1), (1, 1)]
-
-
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(
     requests=st.lists(
@@ -114,14 +73,13 @@ def test_flex_requests_run_on_if_their_blocks_would_not_help_but_no_more_are_adm
         min_size=1,
         max_size=8,
     ),
-    flex=st.sets(st.integers(0, 7)),
     spare=st.integers(0, 6),
     max_seqs=st.integers(1, 6),
     budget=st.integers(1, 70),
     aborts=st.dictionaries(st.integers(0, 60), st.integers(0, 7), max_size=3),
 )
 def test_every_request_ends_within_the_limits_and_reads_only_its_own_context(
-    requests, flex, spare, max_seqs, budget, aborts
+    requests, spare, max_seqs, budget, aborts
 ):
     size = max(blocks_for(length + new) for _, length, new, _ in requests) + spare
     simulation = Simulation(size, max_seqs, budget)
@@ -129,10 +87,10 @@ def test_every_request_ends_within_the_limits_and_reads_only_its_own_context(
     for number in range(2000):
         if number < len(requests):
             token, length, new, salt = requests[number]
-            simulation.add(number, [token] * length, new, salt, number in flex)
+            simulation.add(number, [token] * length, new, salt)
         if number in aborts:
             scheduler.remove(aborts[number])
-        if not scheduler.running and not scheduler.queued:
+        if not scheduler.running and not scheduler.waiting:
             if number >= len(requests):
                 break
             continue

@@ -246,15 +246,6 @@ def test_an_api_server_reads_a_stream_itself_and_its_rank_forgets_the_stream_wit
     wait_idle(pair)
 
 
-def test_flex_requests_go_one_at_a_time_beside_interactive_ones(pair):
-    interactive = [held_stream(pair, 8) for _ in range(2)]
-    with ThreadPoolExecutor(6) as pool:
-        flex = [pool.submit(pair.complete, service_tier="flex") for _ in range(6)]
-        wait_for(lambda: (pair.total("running"), pair.total("waiting")) == (4, 4))
-        pair.clear_fault("hold")
-        assert all(answer.result().ok for answer in flex) and all(s.whole() for s in interactive)
-
-
 @pytest.mark.slow
 def test_a_restart_waits_for_a_stream_that_cannot_move(pair):
     stream = held_stream(pair, 8, **UNMOVABLE)

@@ -72,7 +72,7 @@ def test_the_dashboard_and_the_alerts_name_only_metrics_and_labels_that_exist(se
     families = text_string_to_metric_families(served.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples]
     added_by_prometheus = {"up", "instance", "job"}
-    operators = {"by", "and", "unless", "sum", "count"}
+    operators = {"by", "without", "ignoring", "and", "unless", "sum", "count"}
     for query in monitoring_queries():
         bare = re.sub(r'"[^"]*"|\[[^]]*\]', "", query)
         words = set(re.findall(r"\b[a-z][\w:]*\b(?![(:])", bare)) - operators

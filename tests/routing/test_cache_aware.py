@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -81,16 +82,17 @@ def test_after_many_aborts_and_a_restart_load_is_zero_and_spreads_evenly(fleet):
             client.sendall(
                 b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
             )
-        wait_for(lambda: fleet.total("waiting") == 100)
+        wait_for(lambda: fleet.metric("sequences_open") == 100)
         for client in clients:
             client.close()
-        wait_for(lambda: not fleet.total("waiting"))
+        wait_for(lambda: not (fleet.metric("sequences_open") or fleet.total("waiting")))
     fleet.kill_rank(0)
     fleet.wait_healed(restarts=1)
     assert fleet.metric("sequences_open") == fleet.total("kv_blocks_used") == 0
-    with ThreadPoolExecutor(30) as pool:
-        answers = pool.map(lambda _: fleet.complete(prompt=[0] * 8), range(30))
-        wait_for(lambda: fleet.total("waiting") == 30)
-        assert all(8 <= rank["waiting"] <= 12 for rank in fleet.ranks())
-        fleet.clear_fault("hold")
-        assert all(answer.ok for answer in answers)
+    fleet.clear_fault("hold")
+    fleet.set_fault("slow", 0.02)
+    streams = [fleet.stream(prompt=[0] * 8, max_tokens=8000) for _ in range(30)]
+    assert all(8 <= count <= 12 for count in Counter(stream.rank for stream in streams).values())
+    for stream in streams:
+        stream.response.close()
+    fleet.clear_fault("slow")

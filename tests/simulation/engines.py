@@ -202,5 +202,6 @@ class FakeProxyServer(FakeApiServer):
             listener=client,
             request=EngineRequest("POST", COMPLETIONS, {}, b"{}", {"client": client}, blocks),
             can_split=True,
+            **client.job_fields,
             is_streamed=bool(client.protection),
         )

@@ -8,15 +8,17 @@ import numpy as np
 from fastdeploy_dp.experts.placement import share_of
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend, SequenceJob
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
+from fastdeploy_dp.gateway.dispatch.shares import Shares
 from fastdeploy_dp.ipc import messages
 from fastdeploy_dp.ipc.control import Announcement, GatewayHeartbeat, RankHeartbeat
-from fastdeploy_dp.ipc.counters import GAUGES, WIDTH, Column, SharedCounters
+from fastdeploy_dp.ipc.counters import GAUGES, SHARE_GAUGES, WIDTH, Column, ShareColumn, SharedCounters
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.launcher import events, parent_link
 from tests.simulation.timeline import Pipe
 
 STEP = 0.25
 PROBE = [0]  # its prompt; a slow rank gets one from time to time
+KEY_NAMES = "a", "b", "c"
 _pids = itertools.count(100)
 
 
@@ -58,10 +60,12 @@ class FakeRank(FakeProcess):
         self.address = f"{launcher.name}/{plan.rank}/{incarnation}"
         self.sequences = {}  # by channel and key: the request, and the position of its next token
         self.leases = set()
+        self._channels, self._load_sent = {}, messages.Load()
         self.slowdown = 1
+        self.batch_size = release.rank_cfg.max_num_seqs or 64
         self.is_loaded = self._is_stepping = self._has_served = False
         self.world.ranks_by_address[self.address] = self
-        self.timeline.after(self.timeline.chance.uniform(0.1, 1.0), self._load)
+        self.timeline.after(self.world.load_seconds * self.timeline.chance.uniform(0.1, 1.0), self._load)
 
     def _load(self):
         if self.runs and self.world.fails_to_start(self):
@@ -95,7 +99,9 @@ class FakeRank(FakeProcess):
 
     def _announcement(self):
         plan, peer = self.plan, messages.KvPeer(self.address, "", (), "", None, "")
-        return Announcement(plan.role, plan.node_id, self.address, self.release.version, 99, 9, peer)
+        room = {"max_sequences": self.batch_size} if self.world.ranks_announce_room else {}
+        room["kv_tokens"] = self.world.kv_tokens
+        return Announcement(plan.role, plan.node_id, self.address, self.release.version, 99, 9, peer, **room)
 
     def _send_heartbeat(self):
         if self.runs:
@@ -107,6 +113,7 @@ class FakeRank(FakeProcess):
             return
         match message:
             case None:
+                self._channels[channel] = None
                 channel.reply(messages.Greeting(messages.Load(), []))
             case messages.Generate():
                 self._begin(channel, message.key, message, len(message.output))
@@ -117,6 +124,7 @@ class FakeRank(FakeProcess):
                 channel.reply(messages.TransferChecked(message.source.token, True, "ipc"))
 
     def disconnect(self, channel):
+        self._channels.pop(channel, None)
         self.sequences = {owner: state for owner, state in self.sequences.items() if owner[0] is not channel}
         self.leases = {owner for owner in self.leases if owner[0] is not channel}
 
@@ -144,7 +152,7 @@ class FakeRank(FakeProcess):
 
     def _step_sequences(self):
         batches = defaultdict(list)
-        for (channel, key), (request, position) in list(self.sequences.items()):
+        for (channel, key), (request, position) in list(self.sequences.items())[: self.batch_size]:
             if self._is_poisoned(channel, request, position):
                 return
             output = messages.Output(
@@ -160,8 +168,11 @@ class FakeRank(FakeProcess):
                 del self.sequences[channel, key]
             batches[channel].append(output)
             self._has_served = True
-        for channel, outputs in batches.items():
-            channel.reply(messages.Step(outputs, messages.Load()))
+        running = min(len(self.sequences), self.batch_size)
+        load, earlier = messages.Load(running, len(self.sequences) - running), self._load_sent
+        self._load_sent = load
+        for channel in self._channels if load.waiting or earlier.waiting else batches:
+            channel.reply(messages.Step(batches[channel], load))
 
 
 class FakeChannel:
@@ -203,9 +214,12 @@ class FakeChannel:
 class Client:
     """One request, and all that its client has seen."""
 
-    def __init__(self, server, number, max_tokens):
+    def __init__(self, server, number, max_tokens, job_fields):
         self.server = server
-        self.prompt, self.max_tokens = [number] * 80, max_tokens
+        self.job_fields = job_fields or {"key_name": KEY_NAMES[number % 3], "is_flex": number % 7 == 0}
+        self.first_token_at = None
+        self.prompt, self.max_tokens = self.job_fields.pop("prompt", [number] * 80), max_tokens
+        self.model = self.job_fields.pop("model", number)
         self.version = self.job = None
         self.protection, self.last_rank = "continue", None  # these are for external engines
         self.began_at, self.ended_at = server.timeline.now, None
@@ -214,6 +228,7 @@ class Client:
     def on_output(self, job, output):
         assert not self.endings, "a token came after the end"
         self.tokens.append(output.token)
+        self.first_token_at = self.first_token_at or self.server.timeline.now
         if output.finish:
             self.end("complete")
         return output.finish
@@ -250,7 +265,10 @@ class FakeApiServer(FakeProcess):
     def __init__(self, launcher, key):
         super().__init__(launcher, key)
         self.counters = SharedCounters(launcher.counters, key.index)
-        self.dispatcher = Dispatcher(launcher.cfg, self.counters, self._backend, self._connect, self._now)
+        shares = Shares(launcher.shares, key.index)
+        self.dispatcher = Dispatcher(
+            launcher.cfg, self.counters, shares, self._backend, self._connect, self._now, self._call_later
+        )
         self.membership = None
         self.clients = {}
         self._from_launcher = Pipe(self.timeline)
@@ -258,7 +276,12 @@ class FakeApiServer(FakeProcess):
         self.timeline.every(STEP, self._tick)
 
     def _backend(self, dispatcher, version):
-        return self.backend_class(dispatcher, self.launcher.cfg)
+        model = next(model.key for model in self.membership.served if version in model.versions)
+        return self.backend_class(dispatcher, self.launcher.cfg, model)
+
+    def _call_later(self, seconds, action):
+        """Its polls are as much slower than real ones as its steps are."""
+        self.timeline.after(10 * seconds, lambda: self.runs and action())
 
     def _now(self):
         return self.timeline.now
@@ -272,6 +295,8 @@ class FakeApiServer(FakeProcess):
     def _follow(self, membership):
         if self.runs:
             self.membership = membership
+            models = [model.key for model in membership.served]
+            self.dispatcher.shares.follow(models, KEY_NAMES, self.launcher.cfg.key_weights)
             self.dispatcher.follow(membership)
             self._tick()
 
@@ -283,7 +308,7 @@ class FakeApiServer(FakeProcess):
         """As `Gateway.handler_for` does."""
         models = [model for model in self.membership.served if model.versions and not model.is_leaving]
         if models:
-            model = models[client.prompt[0] % len(models)]
+            model = models[client.model % len(models)]
             client.version = model.default_version or self.dispatcher.least_busy_version(model.versions, None)
         if client.version:
             client.job = self._job_for(client)
@@ -292,7 +317,14 @@ class FakeApiServer(FakeProcess):
     def _job_for(self, client):
         sampling = messages.Sampling(client.max_tokens)
         return SequenceJob(
-            client, 0, client.prompt, sampling, "", version=client.version, arrived=self._now()
+            client,
+            0,
+            client.prompt,
+            sampling,
+            "",
+            version=client.version,
+            arrived=self._now(),
+            **client.job_fields,
         )
 
     def _tick(self):
@@ -305,7 +337,13 @@ class FakeApiServer(FakeProcess):
                 return False
             in_use = sorted({client.version for client in self.clients if client.version})
             busy = self.dispatcher.busy_ranks()
-            heartbeat = GatewayHeartbeat(self.membership.version, len(self.clients), busy, in_use)
+            used = (
+                m for m in self.membership.served if m.min_dp is not None and set(m.versions) & set(in_use)
+            )
+            demand = {model.key: self.dispatcher.demand(model.key) for model in used}
+            heartbeat = GatewayHeartbeat(
+                self.membership.version, len(self.clients), busy, in_use, True, demand
+            )
             if heartbeat != self._last_heartbeat[0] or self._now() >= self._last_heartbeat[1] + 1:
                 self._last_heartbeat = heartbeat, self._now()
                 self.tell(events.ProcessSent(self.key, heartbeat))
@@ -319,8 +357,13 @@ class FakeApiServer(FakeProcess):
         for client in list(self.clients):
             client.end("its API server has gone")
         self.launcher.counters[self.key.index, :, GAUGES] = 0
+        self.launcher.shares[self.key.index, ..., SHARE_GAUGES] = 0
         super().die(how)
 
 
 def new_counters(servers):
     return np.zeros((servers, 128, WIDTH))
+
+
+def new_shares(servers):
+    return np.zeros((servers, 32, 2, len(ShareColumn)))

@@ -34,7 +34,7 @@ def test_nobody_is_blamed_when_all_ranks_die_together(how, seed):
 
 @pytest.mark.parametrize("how", ["was killed by SIGKILL", CRASH])
 def test_two_crashes_do_not_make_a_queue_run_one_at_a_time(how):
-    world = World("three ranks")
+    world = World("three ranks", max_num_seqs=512)
     for _ in range(900):
         world.request(20)
     began = world.timeline.now

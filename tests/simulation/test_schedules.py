@@ -15,7 +15,7 @@ import pytest
 from fastdeploy_dp.gateway.proxy.placement import MAX_ATTEMPTS
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import SILENCE_LIMIT
-from fastdeploy_dp.ipc.counters import GAUGES, Column
+from fastdeploy_dp.ipc.counters import GAUGES, Column, ShareColumn
 from fastdeploy_dp.launcher import parent_link
 from tests.simulation.engines import ENGINE_ERROR, FAILURES
 from tests.simulation.processes import PROBE, FakeRank, true_token
@@ -186,6 +186,11 @@ class CheckedWorld(World):
     def on_publish(self, launcher, before, after):
         numbers = [member.rank for member in after.members]
         assert len(set(numbers)) == len(numbers), "two ranks have one number"
+        owners = {}
+        for member in (m for m in after.members if launcher.state.models[m.model].cfg.min_dp == 0 and m.pid):
+            assert owners.setdefault(member.devices, member.model) == member.model, (
+                "two models share a device"
+            )
         if launcher.state.model.maps_decode_memory:
             prefill, decode = (
                 [m for m in after.members if m.announcement and m.role == role] for role in ROLES
@@ -265,9 +270,11 @@ class CheckedWorld(World):
             self._check_gauges(launcher)
             for model in launcher.state.models.values():
                 running = [rank.release.asked for rank in launcher.ranks if rank.plan.model == model.key]
-                assert running == [model.release.asked] * model.spec.ranks
+                least = model.spec.ranks if model.cfg.min_dp is None else model.cfg.min_dp
+                assert running == [model.release.asked] * least
         models = self.head.state.models.values()
-        assert {rank.release.version for rank in self.ranks} == {model.release.version for model in models}
+        versions = {model.release.version for model in models if model.cfg.min_dp != 0}
+        assert {rank.release.version for rank in self.ranks} == versions
 
     def _is_excused(self, client):
         ending = client.endings[0]
@@ -277,6 +284,8 @@ class CheckedWorld(World):
             return (
                 self._was_partitioned(client) or self._could_not_start(client) or self._was_disabled(client)
             )
+        if "the model cannot be loaded" in ending:
+            return any(rank.release.version == client.version for rank, _ in self.failed_starts)
         if "ranks crashed while they ran" in ending:
             return client.prompt[0] in self.poison or client in self.harmed_trials or self._met_poison(client)
         is_cut_for_good = client.protection == "none" and client.tokens
@@ -323,7 +332,7 @@ class CheckedWorld(World):
         gauges = launcher.counters[..., GAUGES].copy()
         slow = {rank.pid for rank in self.ranks if rank.slowdown > 1}
         gauges[:, [m.rank for m in launcher.membership.members if m.pid in slow], Column.SLOW] = 0
-        assert not gauges.any()
+        assert not gauges.any() and not launcher.shares[..., : ShareColumn.CLAIMED_AT + 1].any()
 
     def _is_busy(self, launcher):
         """An upgrade does not count, since it waits for requests that may need the next command."""
@@ -377,7 +386,9 @@ class CheckedWorld(World):
             link.health == "ok" or (link.health == "slow" and link.channel.rank.slowdown > 1)
             for link in links
         )
-        return is_fair and self.is_healthy() and all(client.endings for client in self.clients)
+        groups = self.head.state.groups.values()
+        has_shrunk = all(group.spec.idle for group in groups if group.plans[0].is_elastic)
+        return is_fair and has_shrunk and self.is_healthy() and all(client.endings for client in self.clients)
 
     def _has_given_up(self):
         """A launcher may exit, but only because none of its ranks or API servers can start."""

@@ -25,7 +25,7 @@ from fastdeploy_dp.launcher.state import Node, State, initial_state
 from fastdeploy_dp.launcher.step import step
 from fastdeploy_dp.launcher.worker import make_report
 from tests.simulation.engines import FakeEngine, FakeProxyServer
-from tests.simulation.processes import Client, FakeApiServer, FakeRank, new_counters
+from tests.simulation.processes import Client, FakeApiServer, FakeRank, new_counters, new_shares
 from tests.simulation.timeline import Pipe, Timeline
 
 HOST = Host("host", tuple(map(str, range(128))), 128, 1 << 40, (), False)
@@ -35,6 +35,7 @@ JOINS = {"dp": 1, "head": "head:7000"}
 EXPERTS = {"enable_expert_parallel": True}
 VLLM = {"engine": "vllm"}
 FASTDEPLOY_ROLES = {"engine": "fastdeploy", "prefill": 2, "decode": 2}
+ON_ONE_DEVICE = {"min_dp": 0, "device_ids": "0", "idle_timeout": 5}
 # The settings of each launcher. The first is the head.
 LAYOUTS = {
     "one rank": [{"dp": 1}],
@@ -55,6 +56,11 @@ LAYOUTS = {
     "vLLM's roles": [{"prefill": 1, "decode": 2, "min_prefill_tokens": 1, **VLLM}],
     "FastDeploy's roles": [FASTDEPLOY_ROLES],
     "FastDeploy's roles over RDMA": [FASTDEPLOY_ROLES | {"cache_transfer_protocol": "rdma"}],
+    "little room": [{"dp": 2, "api_server_count": 2, "max_num_seqs": 2}],
+    "engines with little room": [{"dp": 2, "api_server_count": 2, "max_num_seqs": 2, **VLLM}],
+    "ranks follow the load": [{"dp": 3, "min_dp": 1, "max_num_seqs": 2, "idle_timeout": 2}],
+    "an engine loads on demand": [{"dp": 2, "min_dp": 0, "idle_timeout": 1, "api_server_count": 2, **VLLM}],
+    "two models take turns": [{"models": [{"model": "old"}, {"model": "second"}], **ON_ONE_DEVICE}],
     "64 ranks": [{"dp": 64, "api_server_count": 1}],
 }
 
@@ -83,6 +89,7 @@ class FakeLauncher:
         if saved_spec:
             saved_spec.restore(self.state)
         self.counters = new_counters(len(node.api_ports) + 1)
+        self.shares = new_shares(len(node.api_ports) + 1)
         self.processes = {}
         self.answers = defaultdict(list)
         self.membership = None
@@ -231,7 +238,11 @@ def _build(key, work):
 class World:
     """It serves when it has been made. Subclasses check invariants in the `on_` methods."""
 
-    def __init__(self, layout, seed=0):
+    ranks_announce_room = True
+    kv_tokens = 0
+    load_seconds = 1  # at most
+
+    def __init__(self, layout, seed=0, **settings):
         self.layout = layout
         self.timeline = Timeline(seed)
         self.log = []
@@ -246,7 +257,7 @@ class World:
         self._numbers = itertools.count(1)
         self.launchers = []
         for index in range(len(LAYOUTS[layout])):
-            self.launchers.append(FakeLauncher(self, *_node(layout, index)))
+            self.launchers.append(FakeLauncher(self, *_node(layout, index, tuple(settings.items()))))
         self.head = self.launchers[0]
         self.wait_until(self.is_healthy)
 
@@ -280,7 +291,7 @@ class World:
 
     def is_healthy(self):
         fleet = self.head.fleet
-        enabled = [member for member in fleet.members if member.state != "disabled"]
+        enabled = [member for member in fleet.members if member.state not in ("disabled", "idle")]
         return (
             all(each.state.stage == "serving" and not each.context.commands for each in self.launchers)
             and all(each.state.head_reply for each in self.launchers[1:])
@@ -313,12 +324,12 @@ class World:
         self.launchers[index] = FakeLauncher(self, node, cfg, saved_spec)
         self.head = self.launchers[0]
 
-    def request(self, max_tokens, server=0):
+    def request(self, max_tokens, server=0, **job_fields):
         """None if that API server is not there to take it."""
         server = self.api_servers[server % len(self.api_servers)]
         if not (server.runs and server.membership and server.membership.stage == "serving"):
             return None
-        self.clients.append(Client(server, len(self.clients) + 1, max_tokens))
+        self.clients.append(Client(server, len(self.clients) + 1, max_tokens, job_fields))
         server.accept(self.clients[-1])
         return self.clients[-1]
 

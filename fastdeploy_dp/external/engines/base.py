@@ -111,6 +111,8 @@ class Launch:
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
     monitoring_port: int | None = None  # of its /metrics, if that is not its API's
     private_slots: int = 0  # the number of its slots, if it caches prompts nowhere else
+    max_sequences: int = 0  # that it runs at once; 0 if API servers must find that out
+    shares_context: bool = False  # whether its sequences fail if together they exceed its context length
     has_plugin: bool = False  # the one that `force_tokens` needs
 
 
@@ -146,6 +148,7 @@ class EngineApi:
     # Checking its health and reading its answers.
 
     paused_status: int | None = None  # of its /health while it has no weights, which is not a failure
+    full_message: re.Pattern[bytes] | None = None  # in an error that only means "wait", as status 429 does
     slow_status: int | None = None  # of its /health during a long step, which may still end
     # An operator may `call` these. The defaults are vLLM's, and then SGLang's.
     pause_routes: tuple[PauseRoute, ...] = (

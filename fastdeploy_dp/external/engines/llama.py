@@ -70,6 +70,7 @@ _CLIENTS_FAULT = re.compile(
 class LlamaServerApi(EngineApi):
     title = "llama-server"
     owned_by = "llamacpp"
+    full_message = re.compile(rb"Context size has been exceeded")  # every slot gets this at once
     cache_isolation = "slots"
 
     def adapt_request(self, body: Json, *, is_chat: bool) -> Json:
@@ -193,6 +194,8 @@ class LlamaServerAdapter(EngineAdapter):
             list(as_arguments(options)),
             {name: value for name, value in cfg.engine_options.items() if name not in ours},
             defaults=SamplingDefaults(int(limit) if limit.isdigit() else None),
+            max_sequences=slots,
+            shares_context=not cfg.max_model_len,
             private_slots=slots if host_cache == "0" else 0,
         )
 

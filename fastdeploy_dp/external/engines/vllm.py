@@ -45,6 +45,7 @@ _PLUGIN = "fastdeploy_dp_vllm_plugin"  # the name under which vLLM imports vllm_
 class VllmApi(EngineApi):
     title = "vLLM"
     owned_by = "vllm"
+    full_message = re.compile(rb"try again later or on a different instance")  # --max-num-queued-reqs
     cache_isolation = "salt"
     has_agent_apis = True
     # torch.compile shows no compiler process while it traces, or waits for another replica's cache lock.

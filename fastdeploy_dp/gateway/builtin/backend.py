@@ -81,6 +81,10 @@ class SequenceJob(Job):
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
+    @property
+    def needs_room(self) -> bool:
+        return self.lease is None
+
     def block_hashes(self) -> list[bytes]:
         if len(self._hashes) < self.length // BLOCK_SIZE:
             extend_hashes(self._hashes, self.prompt + self.output, self.cache_salt)
@@ -211,6 +215,9 @@ class BuiltinBackend(Backend):
             job.lease = None
             del self._leases[lease.link][job]
             lease.link.channel.send(Abort(lease.key))
+
+    def can_pause(self, job: Job, now: float) -> bool:
+        return job.needs_room
 
     def is_using(self, link: RankLink) -> bool:
         return bool(link.jobs or self._leases.get(link))

@@ -76,6 +76,7 @@ class BuiltinHandler(ModelHandler):
         if request.writer:
             request.fields["separate_reasoning"] = True
         options = await request.compute(self._prompts.read_request, request.fields, kind)
+        job_fields = request.job_fields()
         model, request.fields = self.answering_name(request), {}  # a long prompt need not be held thrice
         self._admit_choices(request, options)
         generation = await request.compute(self._prompts.prepare, options, request.record.key)
@@ -90,12 +91,7 @@ class BuiltinHandler(ModelHandler):
         source = TokenSource(
             request, options, generation, self._prompts.tokenizer, writer, self._gateway.dispatcher
         )
-        jobs = source.make_jobs(
-            version=self.backend.version,
-            key_name=request.record.key,
-            arrived=request.arrived,
-            wanted_rank=request.wanted_rank,
-        )
+        jobs = source.make_jobs(version=self.backend.version, **job_fields)
         self._gateway.track(source.response, request.resources)
         if answer := await source.response.run(jobs):
             await request.respond(answer)

@@ -253,7 +253,6 @@ def _sampling(
         ignore_eos=request.ignore_eos,
         logprobs=logprobs,
         prompt_logprobs=request.echo and logprobs is not None,
-        flex=request.service_tier == "flex",
         grammar=grammar,
         thinking_limit=limit,
     )

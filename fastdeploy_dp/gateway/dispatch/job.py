@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.dispatch.room import Room
+from fastdeploy_dp.gateway.dispatch.shares import Share
 from fastdeploy_dp.ipc.control import Announcement, Member
 from fastdeploy_dp.ipc.counters import Column, CounterRow, Health, MoveOutcome, move_column
 from fastdeploy_dp.ipc.messages import FromRank, Load, ToRank
@@ -54,6 +56,17 @@ class Attempt:
     failure: str | None = None
 
 
+@dataclass(slots=True, eq=False)
+class Hold:
+    """KV tokens that stay reserved on a rank for a conversation's next turn."""
+
+    link: "RankLink"
+    tokens: int
+    share: Share
+    shared_tokens: int
+    until: float
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job:
     """Each run of a job on a rank is an attempt. Not an ABC, whose `isinstance` is too slow per token."""
@@ -63,17 +76,31 @@ class Job:
     key_name: str | None = None  # of its request's API key
     wanted_rank: int | None = None  # use this rank for as long as it is ready
     required_name: str | None = None  # a model name that only some ranks serve, such as an adapter's
+    is_flex: bool = False
+    priority: float = 0  # among the jobs of its share; the lowest goes first
+    body_bytes: int = 0  # count against the body budget while it waits
+    share: Share = field(init=False)
+    # While it waits: the ranks that have most of its prompt cached, with a bit for each, and how much of it.
+    cached_on: int = 0
+    cached_tokens: int = 0
+    # See conversations.py.
+    hold: Hold | None = None  # that its conversation's previous turn has left
+    marker: bytes = b""  # the hash of a block by which its next turn is known
+    shared_tokens: int = 0  # at the start of its prompt, which other conversations have too
     # The attempt under way.
     link: "RankLink | None" = None
     key: int = -1  # names the attempt, so that late output of an earlier one matches nothing
     uncached_tokens: int = 0  # that the rank must compute before its first output
     started_at: float = 0.0
     tokens_at_start: int = 0
+    kv_tokens: int = 0  # reserved on its rank
     # Its history.
     rank: int | None = None  # the number of the rank that has it, or had it last
     failed_on: "tuple[RankLink, ...]" = ()  # since its latest output; avoided if there are others
     move: Move | None = None
     attempts: list[Attempt] = field(default_factory=list)
+    charged_tokens: int = 0  # of its output, to its share
+    fruitless_pauses: int = 0
     queued: float = 0.0  # seconds of waiting for a rank, and in the built-in engine's queue
     first_token_at: float | None = None
     last_token_at: float = 0.0
@@ -100,6 +127,15 @@ class Job:
     def principal(self) -> "Job":
         """The job that a client waits for: this one, unless it only helps another."""
         return self
+
+    @property
+    def needs_room(self) -> bool:
+        """False if it does not run the model, or if it got its turn before it went to a prefill rank."""
+        return True
+
+    @property
+    def can_use_any_rank(self) -> bool:
+        return self.wanted_rank is None and self.required_name is None
 
     def is_queued(self, now: float) -> bool:
         """Whether little or no work is lost if the attempt is given up."""
@@ -133,6 +169,7 @@ class RankLink:
     announcement: Announcement
     counters: CounterRow
     channel: RankChannel = field(init=False)
+    room: Room = field(init=False)
     jobs: dict[int, Job] = field(default_factory=dict)  # by the key of their attempt
     load: Load = field(default_factory=Load)
     has_greeted: bool = False

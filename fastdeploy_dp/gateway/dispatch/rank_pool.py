@@ -1,21 +1,25 @@
 """One model's ranks, and the choice among them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
+from fastdeploy_dp.gateway.dispatch.conversations import Conversations
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
-from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.control import can_answer
-from fastdeploy_dp.ipc.counters import SharedCounters
-from fastdeploy_dp.routing import Candidates, Loads, PrefixIndex, Router
+from fastdeploy_dp.ipc.counters import Column, SharedCounters
+from fastdeploy_dp.routing import Candidates, Loads, PrefixIndex, Router, as_bits
 
 # A job may need several choices. Each kind has a router of its own, or they would upset each other's turns.
 Purpose = Literal["answer", "prefill", "receive KV"]
 # A slow rank gets a request only if each of the others has this many times as many open.
 SLOW_RANK_WEIGHT = 100
-MIN_KEPT_JOBS = 32  # when a queue is shared out; a rank is probably already working on its first jobs
+# A job waits for a full rank that has its prompt cached, for about as long as a GPU needs for those tokens.
+CACHED_TOKENS_PER_SECOND, MIN_CACHE_WAIT, MAX_CACHE_WAIT = 10_000, 0.2, 2.0
+MIN_PLACES_TO_KEEP_ONE = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class RankPool:
     def __init__(self, routing: str, counters: SharedCounters, own_rank: int | None) -> None:
         self.links: dict[int, RankLink] = {}  # by rank number
         self.index = PrefixIndex()
+        self.conversations = Conversations()
         self._counters = counters
         self._own_rank = own_rank
         self._by_required_name: dict[str | None, RanksByRole | None] = {}
@@ -42,13 +47,24 @@ class RankPool:
         self._by_required_name.clear()
         self._ejected = {rank for rank, link in self.links.items() if link.health == "ejected"}
         self._slow = {rank for rank, link in self.links.items() if link.health == "slow"}
+        self.is_kv_strict = any(link.announcement.fails_when_full for link in self.links.values())
+        # By rank number.
+        self._limits, self._kv_limits = np.zeros((2, max(self.links, default=0) + 1))
+        for rank, link in self.links.items():
+            self._kv_limits[rank] = link.announcement.kv_tokens or np.inf
+            self.note_room(link)
+
+    def note_room(self, link: RankLink) -> None:
+        """Call it on a timer, and when the rank's room has shrunk."""
+        self._limits[link.rank] = link.room.limit(link.load)
 
     def usable_links(self, name: str | None = None) -> list[RankLink]:
         """The ready ranks. If those cannot answer, the draining ones too, as no others have this version."""
         links = [link for link in self.links.values() if name is None or name in link.announcement.models]
         ready = [link for link in links if link.member.state == "ready"]
         links = ready if can_answer(link.member for link in ready) else links
-        return [link for link in links if link.health != "unreachable" and not link.member.is_paused]
+        reachable = (link for link in links if link.health != "unreachable")
+        return [link for link in reachable if not (link.member.is_paused or link.member.is_going_idle)]
 
     def ranks_for(self, job: Job) -> RanksByRole | None:
         """None if no rank can take the job now."""
@@ -94,16 +110,58 @@ class RankPool:
             )
         return candidates
 
-    def jobs_to_take(self, newcomer: RankLink, now: float) -> Iterator[Job]:
-        """A new rank's share of the queued jobs, which would else stay piled up on a crash's survivors."""
-        peers = [link for link in self.usable_links() if link.role == newcomer.role]
-        if newcomer not in peers:
-            return
-        fair_share = max(sum(len(link.jobs) for link in peers) // len(peers), MIN_KEPT_JOBS)
-        for link in peers:
-            for job in list(link.jobs.values())[fair_share:]:
-                if job.is_queued(now) and job.wanted_rank != link.rank and not is_suspect(job):
-                    yield job
+    def ranks_with_a_place(self) -> int:
+        """With a bit for each."""
+        return as_bits(self._counters.by_rank(Column.OPEN, len(self._limits)) + 1 <= self._limits)
+
+    def last_place(self, ranks: RanksByRole) -> int:
+        """The bit of the one rank that may keep a place free, if its batch has at most that place left."""
+        link = self.links[int(ranks.answering.ranks[-1])]
+        places = link.announcement.max_sequences
+        return (
+            MIN_PLACES_TO_KEEP_ONE <= places <= self._counters.total(link.rank, Column.OPEN) + 1
+        ) << link.rank
+
+    def waiting_in_engine(self, link: RankLink) -> int:
+        """An external engine's report can be a second old."""
+        places = link.announcement.max_sequences
+        excess = self._counters.total(link.rank, Column.OPEN) - places if places else 0
+        return max(link.load.waiting, int(excess))
+
+    def _ranks_with_kv_for(self, job: Job, kv_tokens: int) -> int:
+        """Only a strict engine cannot cope with a full KV cache by itself. A sequence alone always fits."""
+        if not (self.is_kv_strict or self.conversations.are_common):
+            return -1
+        reserved = self._counters.by_rank(Column.KV_TOKENS, len(self._limits))
+        if job.hold and job.hold.tokens:
+            reserved[job.hold.link.rank] -= job.hold.tokens
+        return as_bits((reserved + kv_tokens <= self._kv_limits) | (reserved == 0))
+
+    def with_room(
+        self, job: Job, ranks: RanksByRole, places: int, kv_tokens: int, now: float
+    ) -> RanksByRole | None:
+        """Those of the ranks that the job would use and that can take it now. None if it has to wait."""
+        if not places:
+            return None
+        open_jobs = self._counters.by_rank(Column.OPEN, len(self._limits))
+        answering = self._preferred(job, ranks.answering, open_jobs)
+        wanted = 0 if job.wanted_rank is None else 1 << job.wanted_rank
+        answering = answering.among(wanted or job.cached_on * self.waits_for_cache(job, now)) or answering
+        if not (free := answering.among(places & self._ranks_with_kv_for(job, kv_tokens))):
+            return None
+        if ranks.prefill is None:
+            return RanksByRole(free, None)
+        prefill = self._preferred(job, ranks.prefill, open_jobs).among(places)
+        return RanksByRole(free, prefill) if prefill else None
+
+    def waits_for_cache(self, job: Job, now: float) -> bool:
+        seconds = min(job.cached_tokens / CACHED_TOKENS_PER_SECOND, MAX_CACHE_WAIT)
+        return bool(job.cached_on) and seconds >= MIN_CACHE_WAIT and now - job.waiting_since < seconds
+
+    def note_cached(self, job: Job, ranks: RanksByRole) -> None:
+        hashes = job.block_hashes()
+        depth, holders = max(self.index.levels(hashes, ranks.answering.bits), default=(0, 0))
+        job.cached_on, job.cached_tokens = holders * (2 * depth > len(hashes)), depth * BLOCK_SIZE
 
     def uncached_tokens(self, job: Job, link: RankLink) -> int:
         cached_blocks = sum(depth for depth, _ in self.index.levels(job.block_hashes(), 1 << link.rank))

@@ -5,19 +5,21 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES
 from fastdeploy_dp.gateway.dispatch.job import Attempt, Job
 from fastdeploy_dp.gateway.protocols.blocks import AnswerWriter
 from fastdeploy_dp.procs.logs import FIELDS_MARK
 
 T = TypeVar("T")
+_Priority = Annotated[int, msgspec.Meta(ge=-(1 << 31), lt=1 << 31)]
 
 MAX_ERROR_CHARACTERS = 1000
 
@@ -131,10 +133,22 @@ class ModelRequest:
         """Empty if the request names no model."""
         return str(self.fields.get("model", ""))
 
-    @property
-    def wanted_rank(self) -> int | None:
-        rank: int | None = self.http.scope["state"].get("wanted_rank")
-        return rank
+    def job_fields(self) -> dict[str, Any]:
+        """What the dispatcher must know of each of its jobs. Raises ApiError."""
+        try:
+            priority = msgspec.convert(self.fields.get("priority") or 0, _Priority, strict=False)
+        except msgspec.ValidationError:
+            raise bad_field(
+                "priority", "expected a whole number of 32 bits; a lower one goes first"
+            ) from None
+        tier = self.fields.get("service_tier")
+        return {
+            "key_name": self.record.key,
+            "arrived": self.arrived,
+            "wanted_rank": self.http.scope["state"].get("wanted_rank"),
+            "is_flex": tier == "flex",
+            "priority": priority - (1 << 32) * (tier == "priority"),
+        }
 
     async def respond(self, response: Response) -> None:
         await response(self.http.scope, self.http.receive, self.send)

@@ -18,6 +18,7 @@ from fastdeploy_dp.gateway.protocols.output import Outcome, Writer
 from fastdeploy_dp.ipc.counters import Column
 
 KEEP_ALIVE_INTERVAL = 5.0
+MAX_SILENCE = 30.0  # seconds that clients and proxies can be trusted to wait for headers
 
 
 class ModelResponse:
@@ -70,7 +71,7 @@ class ModelResponse:
 
     async def run(self, jobs: Sequence[Job], *, outlives_client: bool = False) -> Response | None:
         """Sends a stream itself, and returns any other answer. Raises ApiError before any of it is sent."""
-        self.jobs = jobs
+        self.jobs, jobs[-1].body_bytes = jobs, len(self._request.body)
         watcher = None if outlives_client else asyncio.create_task(self._watch_for_disconnect())
         try:
             if self.is_streamed:
@@ -100,7 +101,10 @@ class ModelResponse:
 
     async def _wait_for_output(self) -> None:
         """An engine may also stream what was not asked for as a stream, such as a transcription."""
-        timer = asyncio.get_running_loop().call_later(self._header_delay, self._wakeup.set)
+        delay, queue_timeout = self._header_delay, self._dispatcher.cfg.queue_timeout
+        if queue_timeout <= MAX_SILENCE and self.jobs[0].link is None:
+            delay += queue_timeout  # so that it can still get status 429
+        timer = asyncio.get_running_loop().call_later(delay, self._wakeup.set)
         try:
             await self._next_news()
             while not (self.is_streamed or self._has_ended or self._stream.was_written):

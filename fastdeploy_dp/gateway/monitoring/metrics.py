@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from fastdeploy_dp.external.engines import api_for
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.monitoring.status import expert_rows, experts_status, rank_status
+from fastdeploy_dp.gateway.monitoring.status import expert_rows, experts_status, queue_status, rank_status
 from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.counters import (
@@ -33,7 +33,6 @@ LABELS = ["model_name", "rank"]
 
 _GAUGES: list[tuple[str, str, Callable[[dict[str, Any]], float | None]]] = [
     ("num_requests_running", "Sequences in the batch", lambda rank: rank["running"]),
-    ("num_requests_waiting", "Sequences in the queue", lambda rank: rank["waiting"]),
     (
         "kv_cache_usage_perc",
         "Share of KV blocks held",
@@ -42,19 +41,27 @@ _GAUGES: list[tuple[str, str, Callable[[dict[str, Any]], float | None]]] = [
     ("rank_ready", "1 while the rank takes requests", lambda rank: rank["state"] == "ready"),
     (
         "rank_disabled",
-        "1 while an operator has taken it out of service",
-        lambda r: r["state"] == "disabled" or r["paused"],
+        "1 while it is out of service on purpose: disabled, paused or idle",
+        lambda r: r["state"] in ("disabled", "idle") or r["paused"],
     ),
     ("rank_avoided", "1 while the rank is ejected, slow or unreachable", lambda rank: rank["health"] != "ok"),
 ]
 _COUNTERS = [
     ("requests", "Sequences first sent to the rank", Column.REQUESTS),
     ("requests_moved", "Sequences moved off the rank", Column.MOVED),
+    ("requests_paused", "Sequences paused to make room for others", Column.PAUSED),
     ("requests_handed_over", "Sequences that came with a prefill rank's KV", Column.HANDED_OVER),
     ("prompt_tokens", "Prompt tokens", Column.PROMPT_TOKENS),
     ("generation_tokens", "Generated tokens", Column.GENERATED_TOKENS),
     ("prefix_cache_queries", "Prompt tokens looked up in the cache", Column.PROMPT_TOKENS),
     ("prefix_cache_hits", "Prompt tokens found in the cache", Column.CACHED_TOKENS),
+]
+_BY_KEY_NAME = [
+    ("key_requests_waiting", "Sequences that wait for room on a rank", "waiting"),
+    ("key_requests_running", "Sequences on a rank", "running"),
+    ("key_tokens_total", "Uncached prompt tokens and generated tokens", "tokens_total"),
+    ("key_queue_waits_total", "Waits for room that have ended, however short", "waits_total"),
+    ("key_queue_seconds_total", "The length of those waits", "wait_seconds_total"),
 ]
 _ENDINGS = {
     "stop": Column.ENDED_STOP,
@@ -123,8 +130,16 @@ class DeploymentMetrics(Collector):
         ranks = {(self._models[m.rank], m.rank): rank_status(self._gateway, m) for m in members}
         for name, about, read in _GAUGES:
             yield _gauge(name, about, {labels: read(rank) for labels, rank in ranks.items()})
+        shares, served = self._gateway.dispatcher.shares, self._gateway.membership.served
+        in_engines = {labels: rank["waiting"] for labels, rank in ranks.items()}
+        in_gateway = {(model.first_name, "none"): shares.waiting_for(model.key) for model in served}
+        yield _gauge("num_requests_waiting", "Sequences in a queue", {**in_engines, **in_gateway})
         for field, about in (("restarts", "Restarts, planned or not"), ("crashes", "Deaths and stalls")):
             yield _counter(f"rank_{field}", about, {labels: rank[field] for labels, rank in ranks.items()})
+        queued = queue_status(self._gateway).items()
+        for name, about, field in _BY_KEY_NAME:
+            family = _counter if name.endswith("_total") else _gauge
+            yield family(name, about, {(key_name,): each[field] for key_name, each in queued}, ["key_name"])
         yield from self._from_counters(self._gateway.membership)
         yield from self._of_experts(self._gateway)
 

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import re
 import time
+from collections.abc import Collection
 from importlib.resources import files
 from typing import Any
 
@@ -17,7 +18,7 @@ from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.ipc.control import Member, ServedModel
-from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, Column, health_of, token_counts
+from fastdeploy_dp.ipc.counters import HISTOGRAM_WIDTH, NO_RANK, Column, ShareColumn, health_of, token_counts
 from fastdeploy_dp.ipc.messages import Load
 
 # For when another API server made the finding. Its log has the details.
@@ -64,6 +65,7 @@ def _status(gateway: Gateway) -> dict[str, Any]:
         "ranks": [rank_status(gateway, member) for member in membership.members],
         "api_servers": msgspec.to_builtins(membership.api_servers),
         "totals": _totals(gateway),
+        "queued": queue_status(gateway),
         "events": msgspec.to_builtins(membership.events[::-1]),
     }
 
@@ -71,7 +73,10 @@ def _status(gateway: Gateway) -> dict[str, Any]:
 def _model_status(gateway: Gateway, model: ServedModel) -> dict[str, Any]:
     members = [member for member in gateway.membership.members if member.model == model.key]
     ready, error = sum(member.state == "ready" for member in members), gateway.error_of(model)
-    state = "failed" if error else "fetching" if not model.versions else "serving" if ready else "waiting"
+    unready = "idle" if model.loads_on_demand else "waiting"
+    if model.loads_on_demand and any(member.state == "starting" or member.phase for member in members):
+        unready = "loading"
+    state = "failed" if error else "fetching" if not model.versions else "serving" if ready else unready
     cfg = gateway.settings.models[model.key]
     return {
         "name": model.names[0],
@@ -115,6 +120,23 @@ def expert_rows(gateway: Gateway, member: Member) -> dict[int, int]:
     if not (link and link.load.expert_rows and member.experts):
         return {}
     return {expert: link.load.expert_rows[expert] for expert in member.experts.ids}
+
+
+def queue_status(gateway: Gateway) -> dict[str, dict[str, float]]:
+    """By key name, which is empty without keys."""
+    names: Collection[str | None] = set(gateway.credentials.key_names.values()) or {None}
+    return {
+        name or "": {
+            "weight": gateway.cfg.key_weights.get(name or "", 1),
+            "waiting": int(row[ShareColumn.WAITING]),
+            "running": int(row[ShareColumn.RUNNING]),
+            "tokens_total": int(row[ShareColumn.TOKENS]),
+            "waits_total": int(row[ShareColumn.WAITS]),
+            "wait_seconds_total": float(row[ShareColumn.WAIT_SECONDS]),
+        }
+        for name, row in gateway.dispatcher.shares.totals_by_name().items()
+        if name in names
+    }
 
 
 def _totals(gateway: Gateway) -> dict[str, Any]:

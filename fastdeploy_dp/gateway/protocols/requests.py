@@ -88,7 +88,12 @@ class GenerationRequest(SamplingFields, msgspec.Struct, kw_only=True):
         bool | None, about("Lets the tokenizer add tokens such as BOS. By default, only to a plain prompt.")
     ] = None
     cache_salt: Annotated[Salt, about("Only requests with the same salt share cached prefixes.")] = ""
-    service_tier: Annotated[str | None, about("`flex` uses only capacity that others leave free.")] = None
+    service_tier: Annotated[str | None, about("`flex` uses only spare capacity; `priority` goes first.")] = (
+        None
+    )
+    priority: Annotated[
+        int | None, about("Among one key name's waiting requests, the lowest goes first.")
+    ] = None
     return_token_ids: Annotated[bool, about("Adds token_ids and prompt_token_ids to the answer.")] = False
     echo: Annotated[bool, UNLISTED] = False
     best_of: Annotated[int | None, UNLISTED] = None

@@ -24,6 +24,10 @@ from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import Adapters, EngineAnswer, EngineCall, FromRank
 from fastdeploy_dp.ipc.proxy import StrategyName
 
+MIN_SAMPLE_TOKENS = 200  # a shorter prompt says little about the tokens in a byte
+EXPECTED_TOKENS = 256  # of output
+GROWTH_PER_TICK = 64  # more tokens than a sequence gains between two ticks
+
 
 class ProxyBackend(Backend):
     """It only decides. All I/O is in the `EngineLink` that it has for each rank."""
@@ -37,6 +41,7 @@ class ProxyBackend(Backend):
         self._draining_since: dict[RankLink, float] = {}
         self._retries = RetryPolicy(self.pool)
         self._clock = dispatcher.clock
+        self._tokens_per_byte = 0.25  # of a request's text; the engine's counts correct it
 
     def _engine_of(self, link: RankLink) -> EngineLink:
         if link not in self._engines:
@@ -84,6 +89,7 @@ class ProxyBackend(Backend):
             request=job.request,
             decode_job=job,
         )
+        job.prefill_job.share = job.share
         self.dispatcher.assign(job.prefill_job, link, self.pool.uncached_tokens(job, link), with_kv=True)
         job.attempts.insert(-1, job.prefill_job.attempts[0])  # the last one must be the job's own
         self._send(job.prefill_job, link, request)
@@ -101,7 +107,8 @@ class ProxyBackend(Backend):
 
     def send_probe(self, link: RankLink, key: int) -> None:
         def on_result(result: Ending | Failure) -> None:
-            self.dispatcher.probes.on_answer(key, result.reason if isinstance(result, Failure) else None)
+            fault = result.reason if isinstance(result, Failure) and not result.is_busy else None
+            self.dispatcher.probes.on_answer(key, fault)
 
         request = EngineRequest("GET", "/health", {}, b"", {})
         if probe := link.announcement.probe:
@@ -111,6 +118,21 @@ class ProxyBackend(Backend):
     def abort(self, job: Job, link: RankLink) -> None:
         if engine := self._engines.get(link):
             engine.cancel(job.key)
+
+    def can_pause(self, job: Job, now: float) -> bool:
+        """An answer that is not streamed starts anew. So only one that is young, or flex, is taken back."""
+        assert isinstance(job, ProxyJob)
+        if job.prefill_job or job.decode_job or job.refers_to_state or not job.needs_room:
+            return False
+        if job.sent.has_any:
+            return job.protection == "continue" and self._can_move(job)
+        return job.is_flex or job.is_queued(now)
+
+    def kv_tokens(self, job: Job) -> int:
+        assert isinstance(job, ProxyJob)
+        job.prompt_tokens = job.prompt_tokens or round(job.request.text_bytes * self._tokens_per_byte)
+        output = max(job.tokens + GROWTH_PER_TICK, EXPECTED_TOKENS)
+        return job.prompt_tokens + min(output, job.request.max_tokens or output) + job.extra_tokens
 
     def on_job_ended(self, job: Job) -> None:
         self._retries.on_request()
@@ -169,6 +191,9 @@ class ProxyBackend(Backend):
         usage, counters = ending.usage, link.counters
         uncounted = max((usage.completion_tokens or 0) - job.tokens, 0)
         job.tokens += uncounted
+        if (usage.prompt_tokens or 0) > MIN_SAMPLE_TOKENS and job.is_one_sequence:
+            sample = (usage.prompt_tokens or 0) / job.request.text_bytes
+            self._tokens_per_byte += (sample - self._tokens_per_byte) / 4
         counters.add(Column.GENERATED_TOKENS, uncounted)
         counters.add(Column.PROMPT_TOKENS, usage.prompt_tokens or 0)
         counters.add(Column.CACHED_TOKENS, usage.cached_tokens or 0)
@@ -219,13 +244,19 @@ class ProxyBackend(Backend):
         self.dispatcher.end_attempt(job, abort=False, failure=why)
         if job.decode_job and not self._stop_partner(job := job.decode_job):
             return
+        had_whole_cache = 0 < link.announcement.kv_tokens <= job.extra_tokens  # so waiting would not help
+        if failure.is_busy and self._can_move(job) and not had_whole_cache:
+            link.room.on_full(self.dispatcher.counters.total(link.rank, Column.OPEN))
+            self.pool.note_room(link)
+            job.extra_tokens = (2 * job.extra_tokens or EXPECTED_TOKENS) * link.announcement.fails_when_full
+            self.dispatcher.requeue(job)
+            return
         job.failed_on += (link,)
         if not (failure.is_clients or failure.is_busy):
             job.faulty_links += (link,)
             self.dispatcher.outliers.on_failure(link, failure.reason)
         if self._can_move(job) and self._retries.allows(job, failure):
             self._move(job)
-            self.dispatcher.submit(job)
             return
         error = ApiError(502, failure.reason, code="stream_interrupted" if job.sent.has_any else None)
         self.dispatcher.fail(

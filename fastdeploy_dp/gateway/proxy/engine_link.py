@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 
 import msgspec
 
@@ -21,6 +23,7 @@ from fastdeploy_dp.ipc.openai_wire import error_message
 from fastdeploy_dp.ipc.proxy import CheckEngine, EngineUse, Release, Reserve, StrategyName, TunnelData
 
 REPORT_INTERVAL = 0.5
+OVERDUE_AFTER = 2.0  # seconds without a first token
 FEW_REQUESTS = 8  # with more than this many, the rank hears of a change only with the next regular report
 
 log = logging.getLogger(__name__)
@@ -122,7 +125,7 @@ class EngineLink:
                 self._news.prefill_tokens += (result.usage.prompt_tokens or 0) - (
                     result.usage.cached_tokens or 0
                 )
-            elif not result.is_clients:
+            elif not (result.is_clients or result.is_busy):
                 result = await self._confirm(key, request, result)
         except Exception:  # the request must still end
             log.exception("%s %s failed", request.method, request.path)
@@ -167,12 +170,19 @@ class EngineLink:
             self._next_report = now + min(REPORT_INTERVAL, interval)
             self._send_report()
 
+    def _count_overdue(self, attempts: list[Attempt]) -> int:
+        """The streams that seem to wait in the engine: no later one has begun, and they are slow to."""
+        streams = (attempt for attempt in reversed(attempts) if attempt.is_streamed)
+        latest = time.monotonic() - OVERDUE_AFTER
+        return sum(each.sent_at < latest for each in takewhile(lambda each: each.is_queued, streams))
+
     def _send_report(self) -> None:
         use, self._news, self._is_rank_up_to_date = self._news, EngineUse(), True
         sent = [attempt for key, attempt in self._attempts.items() if key not in self._reserving]
         use.running = sum(not attempt.is_queued for attempt in sent)
         use.waiting = len(self._attempts) - use.running
-        use.has_interactive = not all(attempt.request.is_flex for attempt in self._attempts.values())
+        use.unseen = sum(not attempt.is_streamed for attempt in sent)
+        use.overdue = self._count_overdue(sent)
         use.expects_progress = any(attempt.expects_progress for attempt in sent)
         use.progress, self._engine.progress_count = self._engine.progress_count, 0
         self._tell_rank(use)

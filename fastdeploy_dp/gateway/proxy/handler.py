@@ -104,9 +104,7 @@ class ProxyHandler(ModelHandler):
         source = self._new_source(request, is_streamed=is_streamed)
         job = ProxyJob(
             version=self.backend.version,
-            key_name=request.record.key,
-            arrived=request.arrived,
-            wanted_rank=request.wanted_rank if owner is None else owner,
+            **request.job_fields(),
             required_name=request.required_name,
             listener=source,
             request=forwarded,
@@ -116,6 +114,7 @@ class ProxyHandler(ModelHandler):
             is_streamed=is_streamed,
             is_one_sequence=fields.get("n", 1) == 1 and not has_many_prompts(fields.get("prompt")),
         )
+        job.wanted_rank = job.wanted_rank if owner is None else owner
         gateway.track(source.response, request.resources)
         # A change that one engine has made must reach the others, even if the client disconnects.
         answer = await source.response.run([job], outlives_client=change is not None)

@@ -13,6 +13,7 @@ from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.messages import AdapterCall
+from fastdeploy_dp.ipc.openai_wire import LOAD_ADAPTER
 from fastdeploy_dp.ipc.proxy import Protection
 
 TEXT_BLOCK_BYTES = 4 * BLOCK_SIZE  # about as many tokens as a KV block holds
@@ -43,6 +44,8 @@ class ProxyJob(Job):
     adapter: tuple[str, AdapterCall] | None = None  # the LoRA adapter that it names, as it was loaded then
     is_streamed: bool = False
     faulty_links: tuple[RankLink, ...] = ()  # those of `failed_on` where it may have been the rank's fault
+    prompt_tokens: int = 0  # an estimate, for an engine with a limit on KV tokens
+    extra_tokens: int = 0  # reserved beyond the estimate; doubles each time that the engine overflows
     # With prefill and decode ranks; see placement.py.
     kv_fields: dict[str, Any] | None = None  # from a prefill rank that has finished
     prefill_job: "ProxyJob | None" = None  # that runs at the same time
@@ -67,6 +70,10 @@ class ProxyJob(Job):
     @property
     def principal(self) -> "ProxyJob":
         return self.decode_job or self
+
+    @property
+    def needs_room(self) -> bool:
+        return self.request.runs_model and self.request.path != LOAD_ADAPTER and self.kv_fields is None
 
     def is_queued(self, now: float) -> bool:
         """Without a stream we cannot tell whether the engine has begun, so we go by the attempt's age."""

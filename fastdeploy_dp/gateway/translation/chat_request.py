@@ -63,7 +63,7 @@ def common_fields(fields: Json, max_tokens: int | None, *, stream: bool, thinks:
     return chat | without_none(
         max_tokens=max_tokens,
         chat_template_kwargs=variables or None,
-        service_tier="flex" if fields.get("service_tier") == "flex" else None,
+        service_tier=tier if (tier := fields.get("service_tier")) in ("flex", "priority") else None,
         stream=stream,
         stream_options={"include_usage": True} if stream else None,
     )

@@ -33,6 +33,7 @@ def start_gated(launch, folder, *flags, parsers=VLLM_PARSERS):
     """Two ranks of harness/agent_model. Requests to the deployment's `url` go to rank 0."""
     flags = [*flags, "--engine", NAME, "--engine-bin", gate_program(folder), "--served-model-name", "agent"]
     flags += ["--max-model-len", 512, "--ports", f"{free_port()},{free_port()}", "--dp", 2]
+    flags += ["--max-num-seqs", 48]  # or streams that the gate holds would send the next ones to rank 1
     if NAME == "vllm":
         model, flags = AGENT_MODEL, [*flags, "--stall-timeout", 30, "--", *VLLM_ARGUMENTS, *parsers]
     else:

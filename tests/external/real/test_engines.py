@@ -233,3 +233,26 @@ def test_nothing_is_left_after_sigkill_of_the_launcher(pair):
     assert mapped
     pair.process.kill()
     wait_for(lambda: not pair.processes() and not any(map(Path.exists, [folder, *mapped])), 5)
+
+
+@pytest.mark.skipif(NAME != "llama", reason="only llama-server fails all its requests when its cache is full")
+@pytest.mark.parametrize("stream", [False, True])
+def test_prompts_that_fit_alone_but_not_together_wait_for_each_other(small_context, stream):
+    def ask(number):
+        body = {"prompt": f"{number} " + "the cat sat on a mat " * 30, "max_tokens": 24}
+        return (
+            small_context.stream(**body).whole()[3]
+            if stream
+            else small_context.complete(**body).json()["usage"]["completion_tokens"]
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, range(4 * stream, 4 * stream + 4))) == [24] * 4
+    assert [(rank["health"], rank["restarts"]) for rank in small_context.ranks()] == [("ok", 0)]
+
+
+@pytest.fixture(scope="module")
+def small_context(launch_shared, engine):
+    """Its four slots share 512 tokens, as they share the model's whole context by default."""
+    flags = "--dp", 1, "--engine", NAME, "--engine-bin", engine_choice.program()
+    return engine_choice.start(launch_shared, *flags, "--", "--ctx-size", 512, model=engine.model)

@@ -1,0 +1,206 @@
+"""The jobs that wait for room on one model's ranks: which goes next, and which running ones make way.
+
+It only decides. The dispatcher starts and pauses the jobs.
+"""
+
+import itertools
+import math
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+from fastdeploy_dp.gateway.dispatch.job import Hold, Job, RankLink
+from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
+from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
+from fastdeploy_dp.gateway.dispatch.shares import TURN_TOKENS, Claim, Share, Shares
+
+# With a full KV cache, conversations under way go before new ones. But a new one begins at least this often.
+ROTATION_SECONDS = 10.0
+# A job can be paused this often without having got MIN_PROGRESS tokens further. So every job ends.
+MAX_FRUITLESS_PAUSES = 3
+MIN_PROGRESS = 16
+PAUSE_INTERVAL = 0.05  # for the waiting job to take the place that the last pause has freed
+PATIENCE = 1.0  # seconds without a free place, before a share that is only a little over must yield one
+
+
+class _Flow(NamedTuple):
+    """Jobs that differ in nothing but their place in line. Only the first of each flow is ever looked at."""
+
+    share: Share
+    cached_on: int
+    has_hold: bool
+    wanted_rank: int | None
+    required_name: str | None
+
+
+class _Entry(NamedTuple):
+    priority: float
+    is_new: bool  # a job that has been on a rank goes first
+    arrived: float
+    number: int
+    job: Job
+
+
+class FairQueue:
+    def __init__(
+        self, model: int, pool: RankPool, shares: Shares, can_pause: Callable[[Job, float], bool]
+    ) -> None:
+        self._model, self._pool, self._shares, self._can_pause = model, pool, shares, can_pause
+        self._paused_at = 0.0
+        self._moved_at = 0.0  # when a job without a hold last had its turn
+        self._flows: dict[_Flow, list[_Entry]] = {}
+        self._places: dict[Job, tuple[_Flow, _Entry]] = {}
+        self._numbers = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def add(self, job: Job) -> None:
+        self.discard(job)
+        flow = _Flow(job.share, job.cached_on, job.hold is not None, job.wanted_rank, job.required_name)
+        entry = _Entry(job.priority, not job.attempts, job.arrived, next(self._numbers), job)
+        self._places[job] = flow, entry
+        insort(self._flows.setdefault(flow, []), entry)
+
+    def discard(self, job: Job) -> None:
+        if place := self._places.pop(job, None):
+            flow, entry = place
+            entries = self._flows[flow]
+            del entries[bisect_left(entries, entry)]
+            if not entries:
+                del self._flows[flow]
+
+    def next_job(
+        self, place: Callable[[Job], RanksByRole | Literal["no room"] | None], now: float
+    ) -> tuple[Job, RanksByRole | None] | None:
+        """The job that leaves the queue next, with what `place` says of it. None if all must wait."""
+        is_held_up = False
+        for job in self._first_of_each_flow():
+            if is_held_up and not job.hold:
+                continue
+            if (ranks := place(job)) != "no room":
+                self._moved_at = self._moved_at if job.hold else now
+                return job, ranks
+            if self._frees_a_hold_for(job, now):
+                return self.next_job(place, now)
+            if self._holds_up_others(job, now):
+                if self._is_starving(job, now):
+                    break
+                is_held_up = True
+        return None
+
+    def _first_of_each_flow(self) -> list[Job]:
+        """In the order in which they may have a place."""
+        if len(self._flows) < 2:
+            return [entries[0].job for entries in self._flows.values()]
+        service = {share: self._shares.service(share) for share in {flow.share for flow in self._flows}}
+        flows = sorted(self._flows, key=lambda f: (f.share.tier, service[f.share], self._flows[f][0]))
+        return [self._flows[flow][0].job for flow in flows]
+
+    def _holds_up_others(self, job: Job, now: float) -> bool:
+        """Only a job with a hold may pass one that any rank could take, or a long prompt might starve."""
+        return job.can_use_any_rank and not self._pool.waits_for_cache(job, now)
+
+    def _is_starving(self, job: Job, now: float) -> bool:
+        return not job.hold and now - max(job.waiting_since, self._moved_at) > ROTATION_SECONDS
+
+    def _frees_a_hold_for(self, job: Job, now: float) -> bool:
+        """For a job that has found no room. If even its own hold is not enough, it loses that."""
+        places, conversations = self._pool.ranks_with_a_place(), self._pool.conversations
+        if job.hold:
+            if job.hold.tokens and not places >> job.hold.link.rank & 1:
+                return False
+            conversations.release(job.hold)
+            job.hold, job.cached_on = None, 0
+            self.add(job)
+            return True
+
+        def must_go(hold: Hold) -> bool:
+            lead = self._shares.service(hold.share) - self._shares.service(job.share)
+            is_owed = (hold.share.tier, lead) > (job.share.tier, TURN_TOKENS)
+            return bool(places >> hold.link.rank & 1) and (is_owed or self._is_starving(job, now))
+
+        return bool(places) and conversations.release_oldest(must_go)
+
+    def claim(self, now: float) -> Claim | None:
+        waiting = (job for job in self._first_of_each_flow() if self._holds_up_others(job, now))
+        return next(map(self._claim_of, waiting), None)
+
+    def _claim_of(self, job: Job) -> Claim:
+        share = job.share
+        return Claim(share.tier, self._shares.service(share), job.priority, job.arrived, share.row)
+
+    # Running jobs that go back into the queue.
+
+    def jobs_that_yield(self, claim: Claim, now: float) -> list[Job]:
+        """Those that must make way for the first waiting job, which may be another API server's."""
+        if now - self._paused_at < PAUSE_INTERVAL:
+            return []
+        is_overdue = now - max(claim.arrived, self._moved_at) > PATIENCE
+        for share in self._shares.must_yield(self._model, claim, 0, is_overdue=is_overdue):
+            self._paused_at = now
+            links = [link for link in self._pool.usable_links() if link.health == "ok"]
+            # A job that got its place although the claimant was waiting has had its fair turn.
+            latest_start = now if is_overdue or share.tier else claim.arrived
+            if jobs := self._free_a_place(links, share, latest_start, now):
+                return jobs
+        return []
+
+    def jobs_beyond_room(self, link: RankLink, open_jobs: float, kv_tokens: float, now: float) -> list[Job]:
+        """Those that would overflow the rank's KV cache, and those that should not wait in its engine."""
+        if link.announcement.fails_when_full and open_jobs > 1 and kv_tokens > link.announcement.kv_tokens:
+            has_hold = self._pool.conversations.release_oldest(lambda hold: hold.link is link)
+            return [] if has_hold else self._free_a_place([link], None, now, now)
+        if not link.jobs or not (
+            unbegun := [job for job in self._unbegun(link, now) if _may_pause_again(job)]
+        ):
+            return []
+        first = min(unbegun, key=self._claim_of)
+        jobs = [job for job in unbegun if job.share == first.share]
+        is_overdue = now - first.started_at > PATIENCE
+        if self._shares.must_yield(self._model, self._claim_of(first), len(jobs), is_overdue=is_overdue):
+            link.room.on_full(open_jobs - len(jobs))  # so that they wait here, where others make way for them
+        else:
+            own_part = len(link.jobs) / open_jobs
+            jobs = unbegun[: max(math.ceil((open_jobs - link.room.limit(link.load)) * own_part), 0)]
+        for job in jobs:
+            job.fruitless_pauses += 1
+        return jobs
+
+    def _free_a_place(
+        self, links: list[RankLink], share: Share | None, latest_start: float, now: float
+    ) -> list[Job]:
+        """The job with the least to compute again, and those in its engine's queue, which would go first.
+
+        Without a `share`, it is any job that has output.
+        """
+        unbegun = {link: [job for job in self._unbegun(link, now) if job.share == share] for link in links}
+        in_engines = {job for jobs in unbegun.values() for job in jobs}
+        running = (job for link in links for job in link.jobs.values() if job not in in_engines)
+        allowed = (
+            job
+            for job in self._pausable(running, now)
+            if (job.share == share if share else job.output_tokens)
+            if job.started_at <= latest_start and _may_pause_again(job)
+        )
+        job = min(allowed, key=lambda job: (job.output_tokens and job.length, -job.started_at), default=None)
+        if job is None or job.link is None:
+            return max(unbegun.values(), key=len, default=[])
+        job.fruitless_pauses = 0 if _has_progressed(job) else job.fruitless_pauses + 1
+        return [job, *unbegun[job.link]]
+
+    def _unbegun(self, link: RankLink, now: float) -> list[Job]:
+        """Those in the engine's own queue, the newest first. An engine begins the oldest first."""
+        newest = itertools.islice(reversed(link.jobs.values()), self._pool.waiting_in_engine(link))
+        return [job for job in self._pausable(newest, now) if job.is_queued(now)]
+
+    def _pausable(self, jobs: Iterable[Job], now: float) -> Iterable[Job]:
+        return (job for job in jobs if not is_suspect(job) and self._can_pause(job, now))
+
+
+def _has_progressed(job: Job) -> bool:
+    return job.output_tokens - job.tokens_at_start >= MIN_PROGRESS
+
+
+def _may_pause_again(job: Job) -> bool:
+    return _has_progressed(job) or job.fruitless_pauses < MAX_FRUITLESS_PAUSES
