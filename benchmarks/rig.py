@@ -13,20 +13,22 @@ from pathlib import Path
 import aiohttp
 
 from fastdeploy_dp import Config
-from harness.deployment import Deployment
+from harness.deployment import ROOT, Deployment
 from harness.tiny_models import write_tiny_model
 
 REAL_MODEL = Config().model
 
 
 @contextmanager
-def deployed(*flags, model=REAL_MODEL, env=None):
+def deployed(*flags, model=REAL_MODEL, env=None, root=ROOT):
     """With `model` None, a tiny random one."""
     with tempfile.TemporaryDirectory() as scratch:
         model = model or write_tiny_model(Path(scratch, "tiny"))
-        deployment = Deployment(Path(scratch, "run"), model, *flags, env={"PYTHONPATH": "", **(env or {})})
+        deployment = Deployment(
+            Path(scratch, "run"), model, *flags, env={"PYTHONPATH": "", **(env or {})}, root=root
+        )
         try:
-            yield deployment.wait_ready()
+            yield deployment.wait_ready(900)
         finally:
             deployment.close()
 

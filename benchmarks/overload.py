@@ -1,0 +1,215 @@
+"""The queue under overload, with one rank on one core. Another is for the API server and the clients."""
+
+import argparse
+import asyncio
+import random
+import statistics
+import tempfile
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from benchmarks.programs import LLAMA_SERVER, VLLM
+from benchmarks.rig import REAL_MODEL, Verdicts, deployed, random_prompt, session, until
+from fastdeploy_dp.checkpoint.download import fetch_model
+from fastdeploy_dp.ipc.counters import Column
+from harness.gguf_file import write_gguf
+from tests.simulation.world import World
+
+PLACES, FLOOD = 8, 64
+KEYS = {name: f"key-of-{name}-0123456789" for name in "ab"}
+CONVERSATIONS, HISTORY_TOKENS, KV_TOKENS = 8, 448, 2048  # they grow, to twice the cache on average
+
+
+class Clients:
+    def __init__(self, http, url):
+        self._http, self._url = http, url
+        self.tokens = dict.fromkeys(KEYS, 0)  # a prompt's count when its first token comes
+
+    async def ask(self, name, prompt, max_tokens):
+        """Returns the seconds until the first token."""
+        body = {
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "logit_bias": {"260": 100},  # a plain word; llama-server fails an answer that is not UTF-8
+            "ignore_eos": True,
+            "stream": True,
+        }
+        sent, first = time.monotonic(), None
+        headers = {"authorization": f"Bearer {KEYS[name]}"}
+        async with self._http.post(f"{self._url}/v1/completions", json=body, headers=headers) as response:
+            response.raise_for_status()
+            async for line in response.content:
+                assert not line.startswith(b'data: {"error"'), line
+                if line.startswith(b"data: {"):
+                    self.tokens[name] += 1 + len(prompt) * (first is None)
+                    first = first or time.monotonic() - sent
+        return first
+
+    async def repeat(self, name, max_tokens):
+        while True:
+            await self.ask(name, random_prompt(16), random.randint(max_tokens // 2, max_tokens * 3 // 2))
+
+    async def rates(self, during):
+        """Tokens per second for each key name, and the result of `during`."""
+        before, began = dict(self.tokens), time.monotonic()
+        result = await during
+        return {n: (self.tokens[n] - before[n]) / (time.monotonic() - began) for n in KEYS}, result
+
+    async def short_requests(self, seconds):
+        end, waits = time.monotonic() + seconds, []
+        while time.monotonic() < end:
+            waits.append(await self.ask("b", random_prompt(8), 2))
+            await asyncio.sleep(random.uniform(0.5, 1))
+        return waits
+
+
+@asynccontextmanager
+async def running(loops):
+    tasks = [asyncio.create_task(loop) for loop in loops]
+    yield
+    for task in tasks:
+        task.result() if task.done() else task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def p99(values):
+    return statistics.quantiles(values, n=100, method="inclusive")[-1]
+
+
+async def fairness(url, seconds, verdicts):
+    async with session() as http:
+        clients = Clients(http, url)
+        async with running(clients.repeat("a", 256) for _ in range(PLACES - 1)):
+            await asyncio.sleep(4)
+            usual = await clients.short_requests(seconds)
+        async with running(clients.repeat("a", 256) for _ in range(FLOOD)):
+            await asyncio.sleep(4)
+            alone, shared, flooded = 0, 0, []
+            for _ in range(3):
+                alone += (await clients.rates(asyncio.sleep(seconds / 3)))[0]["a"]
+                rates, waits = await clients.rates(clients.short_requests(seconds / 3))
+                shared, flooded = shared + rates["a"], flooded + waits
+        ratio, times = p99(flooded) / p99(usual), f"{p99(flooded):.3f} against {p99(usual):.3f} s"
+        verdicts.check(ratio <= 2, f"p99 first token beside a flood: {ratio:.2f}x ({times}); at most 2")
+        verdicts.check(shared / alone >= 0.9, f"the flood keeps {shared / alone:.2f}; at least 0.9")
+        async with running(
+            clients.repeat(n, tokens) for n, tokens in (("a", 24), ("b", 48)) for _ in range(FLOOD)
+        ):
+            await asyncio.sleep(4)
+            rates, _ = await clients.rates(asyncio.sleep(1.5 * seconds))
+        ratio = rates["a"] / rates["b"]
+        verdicts.check(
+            abs(ratio / 2 - 1) <= 0.1, f"two floods with weights 2 and 1: {ratio:.2f} to 1; within 10%"
+        )
+
+
+async def one_key(url):
+    """The tokens per second of one wave, and the median first token of an idle deployment."""
+    async with session() as http:
+        clients = Clients(http, url)
+        idle = statistics.median([await clients.ask("a", random_prompt(8), 1) for _ in range(15)])
+        wave = asyncio.gather(*(clients.ask("a", random_prompt(8), 8 + n % 24) for n in range(4 * PLACES)))
+        return (await clients.rates(wave))[0]["a"], idle
+
+
+async def turns_per_second(url, seconds):
+    async with session() as http:
+        clients, turns = Clients(http, url), []
+
+        async def converse():
+            while True:
+                history = random_prompt(HISTORY_TOKENS)
+                for _ in range(10):
+                    history += random_prompt(12)
+                    turns.append(await clients.ask("a", history, 8))
+                    await asyncio.sleep(random.uniform(0, 0.2))  # a tool runs
+
+        async with running(converse() for _ in range(CONVERSATIONS)):
+            await until(lambda: len(turns) >= CONVERSATIONS + 4)
+            before = len(turns)
+            await asyncio.sleep(seconds)
+            return (len(turns) - before) / seconds
+
+
+def decision_seconds(waiting):
+    """The real dispatcher before simulated ranks: one job ends, the next starts, and a new one arrives."""
+    world = World("one rank", dp=8, max_num_seqs=8)
+    dispatcher = world.api_servers[0].dispatcher
+    for _ in range(64 + waiting):
+        world.request(100)
+    began = time.process_time()
+    for number in range(2000):
+        dispatcher.finish(next(iter(dispatcher.links[number % 8].jobs.values())), Column.ENDED_STOP)
+        world.request(100)
+    return (time.process_time() - began) / 2000
+
+
+def engine_options(args, scratch):
+    """Its flags, those that give it a KV cache of KV_TOKENS and no other, and the arguments of `deployed`."""
+    if args.engine == "llama":
+        file = write_gguf(fetch_model(REAL_MODEL, "main"), scratch / "model.gguf", "q8_0")
+        flags = ["--engine", "llama", "--engine-bin", LLAMA_SERVER.find(args)]
+        return flags, ["--engine-args", f"--ctx-size {KV_TOKENS}"], {"model": file}
+    if args.engine == "vllm":
+        flags = ["--engine", "vllm", "--engine-bin", VLLM.find(args), "--max-model-len", 1024]
+        flags += ["--engine-args", "--enforce-eager --dtype float32"]
+        small = [
+            "--engine-args",
+            f"--enforce-eager --dtype float32 --block-size 32 --num-gpu-blocks-override {KV_TOKENS // 32}",
+        ]
+        return flags, small, {"env": {"VLLM_CPU_KVCACHE_SPACE": "1", "DO_NOT_TRACK": "1"}}
+    return [], ["--kv-cache-tokens", KV_TOKENS, "--host-cache-tokens", 0], {}
+
+
+def compare(args, flags, small, options, verdicts):
+    if "one-key" in args.rows:
+        with deployed(*flags, **options) as ours, deployed(*flags, **options, root=args.baseline) as theirs:
+            rounds = [
+                {d: asyncio.run(one_key(d.url)) for d in (ours, theirs)[:: (-1) ** n]} for n in range(4)
+            ]
+        speed, idle = (
+            statistics.median(each[ours][n] / each[theirs][n] for each in rounds) for n in range(2)
+        )
+        verdicts.check(speed >= 0.97, f"one key's throughput: {speed:.2f}x; at least 0.97")
+        verdicts.check(idle <= 1, f"an idle deployment's first token: {idle:.2f}x; at most 1")
+    if "conversations" in args.rows:
+        rates = []
+        for root in ({}, {"root": args.baseline}):
+            with deployed(*flags, *small, **options, **root) as deployment:
+                rates.append(asyncio.run(turns_per_second(deployment.url, 1.5 * args.seconds)))
+        ratio, text = rates[0] / rates[1], f"{rates[0]:.2f} against {rates[1]:.2f} turns/s"
+        verdicts.check(
+            ratio >= 1.3, f"conversations of twice the KV cache: {ratio:.2f}x ({text}); at least 1.3"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=["paddle", "llama", "vllm"], default="paddle")
+    parser.add_argument("--baseline", type=Path, help="a checkout without the queue, for the last two rows")
+    rows = ["decisions", "fairness", "one-key", "conversations"]
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--seconds", type=float, default=60)
+    LLAMA_SERVER.add_flag(parser)
+    VLLM.add_flag(parser)
+    args, verdicts = parser.parse_args(), Verdicts()
+    if "decisions" in args.rows:
+        rounds = [(decision_seconds(4000), decision_seconds(400)) for _ in range(5)]
+        ratio, text = statistics.median(a / b for a, b in rounds), f"{rounds[-1][0] * 1e6:.0f} µs"
+        verdicts.check(ratio <= 1.1, f"a decision with 4,000 waiting: {ratio:.2f}x that with 400 ({text})")
+    with tempfile.TemporaryDirectory() as scratch:
+        (keys := Path(scratch, "keys")).write_text("".join(f"{name} {key}\n" for name, key in KEYS.items()))
+        flags, small, options = engine_options(args, Path(scratch))
+        flags += ["--dp", 1, "--max-num-seqs", PLACES, "--api-key-file", keys]
+        if "fairness" in args.rows:
+            with deployed(*flags, "--key-weights", "a=2", **options) as deployment:
+                asyncio.run(fairness(deployment.url, args.seconds, verdicts))
+        if args.baseline:
+            compare(args, flags, small, options, verdicts)
+    verdicts.exit()
+
+
+if __name__ == "__main__":
+    main()
