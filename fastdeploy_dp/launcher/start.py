@@ -81,6 +81,8 @@ def serve(
             log(f"sweeping up {folder} and {end_marked(folder)} of its processes")
         if warning := _raise_file_limit(cfg, plan):
             log(f"warning: {warning}")
+        for name in sorted(cfg.key_weights.keys() - credentials.key_names.values()):
+            log(f"warning: --key-weights: no key is named {name!r}; use the names in --api-key-file")
 
         def listen(host: str, port: int, flag: str) -> socket.socket:
             """The parent holds the socket, so that it outlives any one API server or controller."""

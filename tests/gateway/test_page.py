@@ -356,3 +356,14 @@ def test_the_page_says_when_the_launcher_is_silent(page, served):
     finally:
         served.process.send_signal(signal.SIGCONT)
     wait_for(lambda: page.texts("#stage") == ["serving"])
+
+
+def test_waiting_requests_are_shown_by_key_name_and_an_unloaded_model_is_not_down(page, served):
+    status = served.get("/status").json()
+    status["queued"][MARKUP] = status["queued"].pop("guest") | {"waiting": 37}
+    status["models"][0]["state"] = "idle"
+    for rank in status["ranks"]:
+        rank["state"] = "idle"
+    show_status(page, status, "serving")
+    wait_for(lambda: MARKUP in page.find("#queue").text and "37" in page.find("#queue").text)
+    assert page.texts("#stage, #summary") == ["serving", "0 of 2 ranks ready, 2 idle"]

@@ -16,7 +16,9 @@ def shared(launch_shared, tmp_path_factory):
     """With one place."""
     folder = tmp_path_factory.mktemp("queue")
     (folder / "keys").write_text("".join(f"{name} key-of-{name}-0123456789\n" for name in KEYS))
-    config = ConfigFile(folder, api_key_file=folder / "keys", key_weights={"agents": 3}, max_concurrency=8)
+    config = ConfigFile(
+        folder, api_key_file=folder / "keys", key_weights={"agents": 3, "Evals": 2}, max_concurrency=8
+    )
     deployment = launch_shared(
         "--config", config.path, "--dp", 1, "--max-num-seqs", 1, "--api-server-count", 2
     )
@@ -35,6 +37,10 @@ def served(shared):
 
 def queued(served, name):
     return served.get("/status").json()["queued"][name]
+
+
+def test_a_weight_for_a_name_that_no_key_has_is_pointed_out(served):
+    assert "no key is named 'Evals'" in served.output and "named 'agents'" not in served.output
 
 
 def test_a_flex_request_makes_way_and_then_gives_the_same_answer(served):

@@ -227,7 +227,9 @@ class Dispatcher:
     def demand(self, model: int) -> Demand:
         versions = [version for version, backend in self.backends.items() if backend.model == model]
         running = sum(len(link.jobs) for link in self.links.values() if link.version in versions)
-        since = [job.waiting_since for job in self._waiting if job.version in versions]
+        waiting = (job for job in self._waiting if job.version in versions)
+        # While ranks run, more of them would not help a blocked job.
+        since = [job.waiting_since for job in waiting if not (running and job in self._blocked)]
         return Demand(running, len(since), self.clock() - min(since) if since else 0.0)
 
     def least_busy_version(self, versions: Collection[str], required_name: str | None) -> str | None:
@@ -308,7 +310,10 @@ class Dispatcher:
     def requeue(self, job: Job) -> None:
         """It keeps its place in line. It is not started at once, since its rank may be about to close."""
         self._begin_wait(job)
-        self._line_up(job) if _takes_a_turn(job) else self._block(job)
+        if _takes_a_turn(job):
+            self._line_up(job)
+        else:
+            self._block(job)
         self._schedule_round(0)
 
     def note_move(self, job: Job, strategy: StrategyName) -> None:
@@ -421,10 +426,9 @@ class Dispatcher:
             return None
         places = backend.pool.ranks_with_a_place()
         # Leaving a place free costs less than a pause for each of another key name's requests.
-        if (kept := places & backend.pool.last_place(ranks)) and self.shares.expects_another(
-            backend.model, job.share, now
-        ):
-            places &= ~kept
+        last = places and places & backend.pool.last_place(ranks)
+        if last and self.shares.expects_another(backend.model, job.share, now):
+            places &= ~last
         return backend.pool.with_room(job, ranks, places, _kv_tokens(backend, job), now) or "no room"
 
     def _end_overdue_waits(self, now: float) -> None:
