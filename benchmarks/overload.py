@@ -2,10 +2,13 @@
 
 import argparse
 import asyncio
+import json
+import os
 import random
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -146,6 +149,33 @@ def decision_seconds(waiting):
     return (time.process_time() - began) / 2000
 
 
+def three_models(args, scratch, verdicts):
+    """Six users each ask one of them at random, again and again."""
+    file = write_gguf(fetch_model(REAL_MODEL, "main"), scratch / "third.gguf", "q8_0")
+    llama = {"model": str(file), "engine": "llama", "engine_bin": LLAMA_SERVER.find(args)}
+    entries = [{"model": REAL_MODEL}, {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"}, llama]
+    models = [entry | {"served_model_name": name} for name, entry in zip("abc", entries, strict=True)]
+    cores, end, waits = sorted(os.sched_getaffinity(0))[:2], time.monotonic() + 3 * args.seconds, []
+    (config := scratch / "models.yaml").write_text(
+        json.dumps({"min_dp": 0, "dp": 2, "device_ids": cores, "models": models})
+    )
+
+    def user(deployment):
+        while (began := time.monotonic()) < end:
+            chat = {
+                "model": random.choice("abc"),
+                "messages": [{"role": "user", "content": "Name a colour."}],
+            }
+            deployment.stream("/v1/chat/completions", **chat, max_tokens=8, temperature=0).whole()
+            waits.append(time.monotonic() - began)
+
+    with deployed("--config", config, model="") as deployment, ThreadPoolExecutor() as pool:
+        errors = [each.exception() for each in [pool.submit(user, deployment) for _ in range(6)]]
+        turns = deployment.output.count("makes way for")
+    text = f"{len(waits)} requests, the longest {max(waits):.0f} s; a device changed hands {turns} times"
+    verdicts.check(not any(errors), f"three models on two cores: {sum(map(bool, errors))} failed of {text}")
+
+
 def engine_options(args, scratch):
     """Its flags, those that give it a KV cache of KV_TOKENS and no other, and the arguments of `deployed`."""
     if args.engine == "llama":
@@ -188,8 +218,10 @@ def compare(args, flags, small, options, verdicts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=["paddle", "llama", "vllm"], default="paddle")
-    parser.add_argument("--baseline", type=Path, help="a checkout without the queue, for the last two rows")
-    rows = ["decisions", "fairness", "one-key", "conversations"]
+    parser.add_argument(
+        "--baseline", type=Path, help="a checkout without the queue, for one-key and conversations"
+    )
+    rows = ["decisions", "fairness", "one-key", "conversations", "models"]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--seconds", type=float, default=60)
     LLAMA_SERVER.add_flag(parser)
@@ -206,6 +238,8 @@ def main():
         if "fairness" in args.rows:
             with deployed(*flags, "--key-weights", "a=2", **options) as deployment:
                 asyncio.run(fairness(deployment.url, args.seconds, verdicts))
+        if "models" in args.rows:
+            three_models(args, Path(scratch), verdicts)
         if args.baseline:
             compare(args, flags, small, options, verdicts)
     verdicts.exit()

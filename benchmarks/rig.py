@@ -21,9 +21,9 @@ REAL_MODEL = Config().model
 
 @contextmanager
 def deployed(*flags, model=REAL_MODEL, env=None, root=ROOT):
-    """With `model` None, a tiny random one."""
+    """With `model` None, a tiny random one. With an empty one, the flags name the models."""
     with tempfile.TemporaryDirectory() as scratch:
-        model = model or write_tiny_model(Path(scratch, "tiny"))
+        model = write_tiny_model(Path(scratch, "tiny")) if model is None else model
         deployment = Deployment(
             Path(scratch, "run"), model, *flags, env={"PYTHONPATH": "", **(env or {})}, root=root
         )
