@@ -318,7 +318,8 @@ class ExternalIntake:
         self._loras = LoraAdapters(engine)
         self._servers: dict[bytes, _ApiServer] = {}
         self._background_tasks: set[asyncio.Task[None]] = set()
-        self._engine_queue: int | None = None  # its length, by the engine's own metrics
+        self._has_queue_metric = False
+        self._full_at: int | None = None  # the sequences that it ran, if its metrics last showed a queue
         self._recent_blocks: OrderedDict[bytes, None] = OrderedDict()
         self._cached_hashes = CachedHashes()
         self._prefill_tokens = 0
@@ -330,25 +331,25 @@ class ExternalIntake:
         return any(server.use.expects_progress for server in self._servers.values())
 
     def load(self) -> Load:
-        uses = [server.use for server in self._servers.values()]
-        total, waiting = sum(use.running + use.waiting for use in uses), sum(use.overdue for use in uses)
-        if self._engine_queue is not None:
-            waiting = min(self._engine_queue, self._possibly_waiting)
+        total, waiting = self._open_requests, sum(server.use.overdue for server in self._servers.values())
+        if self._has_queue_metric:
+            waiting = 0 if self._full_at is None else max(total - self._full_at, 0)
         return Load(total - waiting, waiting, 0, self._prefill_tokens)
 
     @property
-    def _possibly_waiting(self) -> int:
-        return sum(server.use.waiting + server.use.unseen for server in self._servers.values())
+    def _open_requests(self) -> int:
+        return sum(server.use.running + server.use.waiting for server in self._servers.values())
 
     async def watch_engine_queue(self) -> None:
         """Making its metrics costs an engine some milliseconds, so it is asked only if requests may wait."""
         while True:
             await asyncio.sleep(QUEUE_CHECK_INTERVAL)
-            if self._possibly_waiting <= 1:
-                self._engine_queue = self._engine_queue and 0
-                continue
-            self._engine_queue = await self._engine.read_metric(WAITING_REQUESTS)
-            self._report_load()
+            may_wait = sum(server.use.waiting + server.use.unseen for server in self._servers.values())
+            if may_wait > 1 or self._full_at is not None:
+                queue = await self._engine.read_metric(WAITING_REQUESTS)  # it includes preempted sequences
+                self._has_queue_metric = queue is not None
+                self._full_at = max(self._open_requests - queue, 1) if queue and self._is_busy() else None
+                self._report_load()
 
     def _is_busy(self) -> bool:
         return any(server.use.running or server.use.waiting for server in self._servers.values())
