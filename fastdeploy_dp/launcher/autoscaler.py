@@ -66,7 +66,9 @@ def _follow_load(c: Context, model: Model, demand: Demand | None) -> None:
     least = max(cfg.min_dp or 0, 1 if demand or model.rollout.previous else 0, 2 if needs_cover else 0)
     wanted = max(least, math.ceil(load) if is_full else 0)
 
-    idle = (group for group in own if group.spec.idle and group.phase == "waiting")
+    # One that has made way must give its devices up before it asks again.
+    stopped = (group for group in own if group.spec.idle and group.phase == "waiting")
+    idle = (group for group in stopped if group.lacks_devices or not group.plans[0].device_pool)
     if len(working) < wanted and (group := min(idle, key=lambda group: group.has_failed, default=None)):
         c.log(f"rank {group.plans[0].rank}{state.of(model)} is needed")
         c.update(group, spec=replace(group.spec, idle=False), needed_at=c.now, has_stopped=False)
@@ -126,7 +128,7 @@ class _Devices:
             _make_idle(self._c, staying[0], f"makes way for {self._state.models[group.model].names[0]}")
         elif not rivals:
             plan = dataclasses.replace(group.plans[0], devices=devices)
-            self._c.update(group, plans=(plan,), lacks_devices=False)
+            self._c.update(group, plans=(plan,), lacks_devices=False, placed_at=self._c.now)
         return bool(staying) or not rivals
 
     def _claim(self, model: int) -> tuple[bool, float]:
@@ -163,6 +165,6 @@ class _Devices:
     def _must_yield(self, group: Group, model: int) -> bool:
         process, (has_no_rank, wait) = _process(self._state, group), self._claim(model)
         stay = max(SHORTEST_STAY, group.ready_at - process.started_at) if process else 0
-        if not _can_stop(self._state, group) or self._c.now - group.ready_at < stay:
+        if not _can_stop(self._state, group) or self._c.now - max(group.ready_at, group.placed_at) < stay:
             return False
         return has_no_rank or (not self._is_vital(group) and wait > self._claim(group.model)[1])

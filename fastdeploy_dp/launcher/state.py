@@ -218,6 +218,7 @@ class Group(Struct):
     phase: GroupPhase = "waiting"
     ready_at: float = 0.0
     needed_at: float = 0.0  # most recently, if it is elastic
+    placed_at: float = 0.0  # when it last got devices from its pool
     lacks_devices: bool = False  # it may not use those of its plan, which other models may have
     deadline: float | None = None  # waiting: the end of its backoff. Draining: when the requests must move
     attempts: int = 0  # makes each offer of `part` unique

@@ -360,7 +360,7 @@ def test_the_page_says_when_the_launcher_is_silent(page, served):
 
 def test_waiting_requests_are_shown_by_key_name_and_an_unloaded_model_is_not_down(page, served):
     status = served.get("/status").json()
-    status["queued"][MARKUP] = status["queued"].pop("guest") | {"waiting": 37}
+    status["queued"][MARKUP] = next(iter(status["queued"].values())) | {"waiting": 37}
     status["models"][0]["state"] = "idle"
     for rank in status["ranks"]:
         rank["state"] = "idle"

@@ -186,8 +186,8 @@ class CheckedWorld(World):
     def on_publish(self, launcher, before, after):
         numbers = [member.rank for member in after.members]
         assert len(set(numbers)) == len(numbers), "two ranks have one number"
-        owners = {}
-        for member in (m for m in after.members if launcher.state.models[m.model].cfg.min_dp == 0 and m.pid):
+        owners, on_demand = {}, {model.key for model in after.served if model.loads_on_demand}
+        for member in (m for m in after.members if m.model in on_demand and m.pid):
             assert owners.setdefault(member.devices, member.model) == member.model, (
                 "two models share a device"
             )
@@ -450,6 +450,21 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "a rank that failed to start gets a device that another model waits for": (
+        "two models take turns",
+        900019,
+        [
+            ("roll", "new", True, 0.1),
+            ("send_poison", 3, 1, 0.4),
+            ("slow_down", 2, 0.4),
+            ("freeze", 2, 0.4),
+            ("disconnect", 2, 0.4),
+            ("set_enabled", 3, True, True, 0.1),
+            ("scale", 2, True, 5, 0.4),
+            ("request", 20, 1, 1.5),
+            ("roll", "absent", True, 1.5),
+        ],
+    ),
     "each node tries its own suspects": ("every node serves", 0, [("send_poison", 0, 1, 0.0)]),
     "the only ready rank comes up on the old model during its turn": (
         "every node serves",
