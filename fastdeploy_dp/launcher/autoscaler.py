@@ -62,8 +62,11 @@ def _follow_load(c: Context, model: Model, demand: Demand | None) -> None:
         model.jobs_per_rank = demand.running / sum(group.phase in ("ready", "draining") for group in own)
     load = (demand.running + demand.waiting) / (model.jobs_per_rank or math.inf) if demand else 0
     # A rolling restart needs a rank to try the new release on, and a second one to cover for the first.
-    needs_cover = any(state.pending(group) in ("restart", "update") for group in ready)
-    least = max(cfg.min_dp or 0, 1 if demand or model.rollout.previous else 0, 2 if needs_cover else 0)
+    # Requests for the earlier model version also need a rank of their own.
+    versions = {state.release_of(group).version for group in own} & c.fleet.versions_in_use
+    versions |= {state.release_of(group).version for group in working}
+    needs_two = len(versions) > 1 or any(state.pending(group) in ("restart", "update") for group in ready)
+    least = max(cfg.min_dp or 0, 1 if demand or model.rollout.previous else 0, 2 if needs_two else 0)
     wanted = max(least, math.ceil(load) if is_full else 0)
 
     # One that has made way must give its devices up before it asks again.

@@ -254,6 +254,8 @@ class _GroupReconciler:
             )
             if not is_current and self._cuts_no_answer():
                 self._adopt_spec()
+        elif group.spec.idle and not model.is_leaving:
+            self._forget()  # it is surplus, so it would not be started for any request
         elif pending and (
             group.drained_for == self._wanted_version or group.spec.disabled or self._cuts_no_answer()
         ):

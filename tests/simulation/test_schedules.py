@@ -450,6 +450,11 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "requests wait for a model version that only an idle rank still has": (
+        "an engine loads on demand",
+        900137,
+        [("roll", "new", True, 0.4), ("freeze", 5, 0.4)],
+    ),
     "a rank that failed to start gets a device that another model waits for": (
         "two models take turns",
         900019,
