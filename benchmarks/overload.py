@@ -96,7 +96,10 @@ async def fairness(url, seconds, verdicts):
                 shared, flooded = shared + rates["a"], flooded + waits
         ratio, times = p99(flooded) / p99(usual), f"{p99(flooded):.3f} against {p99(usual):.3f} s"
         verdicts.check(ratio <= 2, f"p99 first token beside a flood: {ratio:.2f}x ({times}); at most 2")
-        verdicts.check(shared / alone >= 0.9, f"the flood keeps {shared / alone:.2f}; at least 0.9")
+        verdicts.check(
+            shared / alone >= 0.9,
+            f"the flood keeps {shared / alone:.2f} of {alone / 3:.0f} tok/s; at least 0.9",
+        )
         async with running(
             clients.repeat(n, tokens) for n, tokens in (("a", 24), ("b", 48)) for _ in range(FLOOD)
         ):
@@ -221,7 +224,7 @@ def main():
     parser.add_argument(
         "--baseline", type=Path, help="a checkout without the queue, for one-key and conversations"
     )
-    rows = ["decisions", "fairness", "one-key", "conversations", "models"]
+    rows = ["decisions", "fairness", "small-cache", "one-key", "conversations", "models"]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--seconds", type=float, default=60)
     LLAMA_SERVER.add_flag(parser)
@@ -234,14 +237,18 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         (keys := Path(scratch, "keys")).write_text("".join(f"{name} {key}\n" for name, key in KEYS.items()))
         flags, small, options = engine_options(args, Path(scratch))
-        flags += ["--dp", 1, "--max-num-seqs", PLACES, "--api-key-file", keys]
+        flags += ["--dp", 1, "--api-key-file", keys]
+        limited = [*flags, "--max-num-seqs", PLACES]
         if "fairness" in args.rows:
-            with deployed(*flags, "--key-weights", "a=2", **options) as deployment:
+            with deployed(*limited, "--key-weights", "a=2", **options) as deployment:
+                asyncio.run(fairness(deployment.url, args.seconds, verdicts))
+        if "small-cache" in args.rows:
+            with deployed(*flags, *small, "--key-weights", "a=2", **options) as deployment:
                 asyncio.run(fairness(deployment.url, args.seconds, verdicts))
         if "models" in args.rows:
             three_models(args, Path(scratch), verdicts)
         if args.baseline:
-            compare(args, flags, small, options, verdicts)
+            compare(args, limited, small, options, verdicts)
     verdicts.exit()
 
 

@@ -194,7 +194,7 @@ class Gateway:
         busy, in_use = self.dispatcher.busy_ranks(), sorted(+self._versions_in_use)
         used, self._used_models = self._used_models, set(+self._models_in_use)
         demand = {
-            m.key: self.dispatcher.demand(m.key)
+            m.key: self.dispatcher.scheduler.demand(m.key)
             for m in self.membership.served
             if m.min_dp is not None and m.key in used
         }

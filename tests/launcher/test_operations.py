@@ -101,7 +101,7 @@ def test_the_drill_harms_only_when_told_to_and_finds_no_loss(launch):
     deployment = launch("--dp", 3, "--stall-timeout", 3, faults={"slow": 0.01})
     assert "--yes" in is_refused(deployment, "drill")
     assert deployment.total("restarts") == 0
-    result = deployment.command("drill", "--yes", "--json", "--streams", 4)
+    result = deployment.command("drill", "--yes", "--json", "--streams", 4, "--max-tokens", 16)
     assert result.returncode == 0, result.stdout + result.stderr
     faults = [each["fault"] for each in json.loads(result.stdout)["rounds"]]
     assert faults[1:] == [
@@ -119,6 +119,6 @@ def test_the_drill_harms_only_when_told_to_and_finds_no_loss(launch):
 @pytest.mark.slow
 def test_the_drill_fails_a_deployment_that_loses_requests(launch):
     deployment = launch("--dp", 1, "--stall-timeout", 3, "--failover-timeout", 0.1, faults={"slow": 0.01})
-    result = deployment.command("drill", "--yes", "--streams", 2)
+    result = deployment.command("drill", "--yes", "--streams", 2, "--max-tokens", 16)
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert deployment.metric("request_success_total", finished_reason="error") > 0

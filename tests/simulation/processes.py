@@ -312,7 +312,7 @@ class FakeApiServer(FakeProcess):
             client.version = model.default_version or self.dispatcher.least_busy_version(model.versions, None)
         if client.version:
             client.job = self._job_for(client)
-            self.dispatcher.submit(client.job)
+            self.dispatcher.scheduler.submit(client.job)
 
     def _job_for(self, client):
         sampling = messages.Sampling(client.max_tokens)
@@ -340,7 +340,7 @@ class FakeApiServer(FakeProcess):
             used = (
                 m for m in self.membership.served if m.min_dp is not None and set(m.versions) & set(in_use)
             )
-            demand = {model.key: self.dispatcher.demand(model.key) for model in used}
+            demand = {model.key: self.dispatcher.scheduler.demand(model.key) for model in used}
             heartbeat = GatewayHeartbeat(
                 self.membership.version, len(self.clients), busy, in_use, True, demand
             )

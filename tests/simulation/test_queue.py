@@ -51,6 +51,18 @@ def test_a_short_request_does_not_wait_for_another_keys_flood(kind, servers):
     check_all_end_whole(world)
 
 
+def test_a_short_request_does_not_wait_behind_sequences_that_the_engine_has_preempted():
+    world = SilentWorld("one rank", max_num_seqs=6)
+    flood(world, 12, 200, key_name="a")
+    world.timeline.run(5)
+    world.ranks[0].batch_size = 3  # as when its KV cache is full
+    world.timeline.run(2)
+    short = world.request(2, key_name="b")
+    world.timeline.run(6)
+    assert short.endings == ["complete"] and short.first_token_at - short.began_at < 4 * STEP
+    check_all_end_whole(world)
+
+
 @SERVERS
 def test_a_trickle_of_short_requests_pauses_the_flood_only_once(servers):
     world = overloaded(servers=servers)

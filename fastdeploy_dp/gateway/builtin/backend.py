@@ -194,7 +194,7 @@ class BuiltinBackend(Backend):
             dispatcher.end_attempt(job, abort=False)
             job.lease = KvLease(link, output.key, Ticket(peer, output.lease))
             self._leases.setdefault(link, {})[job] = None
-            dispatcher.submit(job)
+            dispatcher.scheduler.submit(job)
         elif not is_suspect(job):
             dispatcher.note_progress(job)
             job.is_decoding = True

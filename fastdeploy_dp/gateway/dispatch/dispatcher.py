@@ -1,4 +1,4 @@
-"""Owns every open job: starts it when its turn comes, moves it when that rank goes, and ends it exactly once.
+"""Owns every open job: knows its rank, moves it when that rank goes, and ends it exactly once.
 
 It has no socket and no clock of its own, so tests can drive it with simulated ranks.
 """
@@ -6,9 +6,8 @@ It has no socket and no clock of its own, so tests can drive it with simulated r
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Literal
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
@@ -19,8 +18,9 @@ from fastdeploy_dp.gateway.dispatch.probes import ProbeResult, Probes
 from fastdeploy_dp.gateway.dispatch.quarantine import OUTSIDE_WEIGHT, Quarantine, Trial, is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
 from fastdeploy_dp.gateway.dispatch.room import Room
+from fastdeploy_dp.gateway.dispatch.scheduler import Scheduler
 from fastdeploy_dp.gateway.dispatch.shares import Shares
-from fastdeploy_dp.ipc.control import Announcement, Demand, Member, Membership, can_answer
+from fastdeploy_dp.ipc.control import Announcement, Member, Membership, can_answer
 from fastdeploy_dp.ipc.counters import HEALTH_COLUMNS, Column, Health, ShareColumn, SharedCounters
 from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Retire, Step
 from fastdeploy_dp.ipc.proxy import StrategyName
@@ -28,9 +28,7 @@ from fastdeploy_dp.ipc.proxy import StrategyName
 ENDINGS = {"stop": Column.ENDED_STOP, "length": Column.ENDED_LENGTH}
 # Seconds without a connection before a rank's jobs move. If the rank has died, the launcher says so sooner.
 UNREACHABLE_AFTER = 4.0
-TRIAL_HEAD_START = 1.0  # seconds for which new jobs wait if the only rank is trying a suspect
 PROMPT_TOKENS_PER_STEP = 32  # roughly, for comparing the pace of unlike jobs
-POLL_INTERVAL = 0.01  # while jobs wait, for places that other API servers free
 
 log = logging.getLogger(__name__)
 
@@ -67,16 +65,16 @@ class Backend(ABC):
     def send_probe(self, link: RankLink, key: int) -> None:
         """Sends a tiny request. Its end must be reported to `dispatcher.probes`."""
 
+    @abstractmethod
+    def can_pause(self, job: Job, now: float) -> bool:
+        """Whether it can be taken off its rank and go on later, unnoticed by its client but for the wait."""
+
     def abort(self, job: Job, link: RankLink) -> None:
         link.channel.send(Abort(job.key))
 
     def on_attempt_lost(self, job: Job, link: RankLink) -> None:
         """The job's rank has gone. By default, it continues on another."""
         self.dispatcher.retry(job, "token_ids")
-
-    def can_pause(self, job: Job, now: float) -> bool:
-        """Whether it can be taken off its rank and go on later, unnoticed by its client but for the wait."""
-        return True
 
     def kv_tokens(self, job: Job) -> int:
         """How many it may come to need before the next tick."""
@@ -134,12 +132,8 @@ class Dispatcher:
         self._make_backend = make_backend
         self._connect = connect
         self.new_key = itertools.count().__next__
-        self._call_later = call_later
-        self._due_rounds: set[float] = set()  # the delays of those that are scheduled
-        self._has_peers = False  # other API servers on this node
-        self._waiting: dict[Job, None] = {}  # those in the backends' queues, and the blocked ones
-        self._blocked: dict[Job, float] = {}  # since when each has lacked something other than room
-        self._cannot_load: dict[str, str] = {}  # why, by the version of a model that is loaded on demand
+        abort = partial(self.end_attempt, abort=True)
+        self.scheduler = Scheduler(self.backends, counters, shares, self.quarantine, abort, clock, call_later)
         self._announced_trial: Trial | None = None  # that the counters show to other API servers
 
     # For the API server.
@@ -150,9 +144,7 @@ class Dispatcher:
             self.backends[version] = self._make_backend(self, version)
             self.backends[version].version = version
         self.quarantine.trial_ranks = membership.trial_ranks
-        self._has_peers = len(membership.api_servers) > 1 or membership.retiring_row is not None
-        on_demand = (model for model in membership.served if model.loads_on_demand)
-        self._cannot_load = {v: model.error for model in on_demand if model.error for v in model.versions}
+        self.scheduler.follow(membership)
         members = {member.rank: member for member in membership.members}
         for link in list(self.links.values()):
             member = members.get(link.rank)
@@ -171,20 +163,12 @@ class Dispatcher:
                 del self.backends[version]
         self.tick()
 
-    def submit(self, job: Job) -> None:
-        backend = self.backends.get(job.version)
-        if job not in self._waiting:
-            self._begin_wait(job)
-        self._line_up(job)
-        if backend:
-            self._run_queue(backend)
-
     def finish(self, job: Job, ending: Column, *, abort: bool = True) -> None:
         """The one way in which a job ends. Pass `abort=False` if its rank has already stopped it."""
         if job.ended:
             return
         job.ended = True
-        self._end_wait(job)
+        self.scheduler.end_wait(job)
         counters = self.counters.server if job.rank is None else self.counters.row(job.rank)
         counters.add(ending)
         counters.observe(Column.END_TO_END, self.clock() - job.arrived)
@@ -209,28 +193,15 @@ class Dispatcher:
             backend.pool.conversations.expire(now)
         self._check_outliers(now)
         self._run_quarantine(now)
-        self._watch_room(now)
-        blocked, self._blocked = self._blocked, {}
-        for job in blocked:
-            if job in self._waiting:
-                self._line_up(job)
-        self._run_queues()
-        self._blocked = {job: blocked.get(job, since) for job, since in self._blocked.items()}
-        self._end_overdue_waits(now)
+        self.scheduler.tick(now, self.links.values())
+        for job, error in self.scheduler.hopeless_jobs(now, self.cfg):
+            self.fail(job, error)
 
     def busy_ranks(self) -> list[int]:
         """Those that a drain must wait for. A queue keeps the last ranks of its model version busy."""
         needed = {link for each in self.backends.values() if each.queue for link in each.pool.usable_links()}
         links = self.links.values()
         return [link.rank for link in links if link in needed or self.backends[link.version].is_using(link)]
-
-    def demand(self, model: int) -> Demand:
-        versions = [version for version, backend in self.backends.items() if backend.model == model]
-        running = sum(len(link.jobs) for link in self.links.values() if link.version in versions)
-        waiting = (job for job in self._waiting if job.version in versions)
-        # While ranks run, more of them would not help a blocked job.
-        since = [job.waiting_since for job in waiting if not (running and job in self._blocked)]
-        return Demand(running, len(since), self.clock() - min(since) if since else 0.0)
 
     def least_busy_version(self, versions: Collection[str], required_name: str | None) -> str | None:
         """Of these model versions, that of the ready rank that has the fewest of this server's jobs."""
@@ -255,13 +226,13 @@ class Dispatcher:
             link.counters.add(Column.HANDED_OVER)
         job.link, job.rank, job.key, job.uncached_tokens = link, link.rank, self.new_key(), uncached_tokens
         job.started_at, job.tokens_at_start = self.clock(), job.output_tokens
-        self._end_wait(job)
+        self.scheduler.end_wait(job)
         job.attempts.append(Attempt(link.rank, job.started_at))
         link.jobs[job.key] = job
         link.counters.add(Column.ATTEMPTS)
         link.counters.add(Column.OPEN)
         link.counters.add(Column.PREFILL, uncached_tokens)
-        self._reserve_kv(job, link)
+        self.scheduler.reserve_kv(job, link)
         self.shares.add(job.share, ShareColumn.RUNNING)
         if len(job.attempts) == 1:  # work that a move or a pause repeats is not the client's doing
             self.shares.charge(job.share, uncached_tokens)
@@ -294,27 +265,17 @@ class Dispatcher:
         link.counters.add(Column.KV_TOKENS, -job.kv_tokens)
         job.kv_tokens = 0
         self.shares.end_run(job.share, self.clock())
-        self._charge_output(job)
+        self.scheduler.charge_output(job)
         self.note_prefill_done(job, link)
         self._end_suspicion(job)
         backend.on_attempt_ended(job)
-        if self._waiting:
-            self._schedule_round(0)
+        self.scheduler.on_place_freed()
 
     def retry(self, job: Job, strategy: StrategyName) -> None:
         """Queues the job again. `strategy` is for a job that already has output."""
         self.counters.row(job.rank or 0).add(Column.MOVED)
         self.note_move(job, strategy if job.output_tokens else "resend")
-        self.requeue(job)
-
-    def requeue(self, job: Job) -> None:
-        """It keeps its place in line. It is not started at once, since its rank may be about to close."""
-        self._begin_wait(job)
-        if _takes_a_turn(job):
-            self._line_up(job)
-        else:
-            self._block(job)
-        self._schedule_round(0)
+        self.scheduler.requeue(job)
 
     def note_move(self, job: Job, strategy: StrategyName) -> None:
         if job.move:
@@ -324,171 +285,6 @@ class Dispatcher:
     def fail(self, job: Job, error: ApiError) -> None:
         self.finish(job, Column.ENDED_ERROR)
         job.report_failure(error)
-
-    # Waiting and starting.
-
-    def _begin_wait(self, job: Job) -> None:
-        job.waiting_since, self._waiting[job] = self.clock(), None
-        model = backend.model if (backend := self.backends.get(job.version)) else -1
-        if not job.attempts:
-            job.share = self.shares.of(model, job.key_name, is_flex=job.is_flex)
-            if backend:
-                backend.pool.conversations.on_arrival(job)
-        self.shares.begin_wait(model, job.share)
-        self.counters.server.add(Column.BODY_BYTES, job.body_bytes)
-        self.counters.server.add(Column.QUEUED)
-
-    def _end_wait(self, job: Job) -> None:
-        if job not in self._waiting:
-            return
-        del self._waiting[job]
-        self._blocked.pop(job, None)
-        if backend := self.backends.get(job.version):
-            backend.queue.discard(job)
-            if job.hold:
-                backend.pool.conversations.release(job.hold)
-        job.hold = None
-        job.queued += (seconds := self.clock() - job.waiting_since)
-        self.shares.end_wait(job.share, seconds)
-        self.counters.server.add(Column.BODY_BYTES, -job.body_bytes)
-        self.counters.server.add(Column.QUEUED, -1)
-
-    def _line_up(self, job: Job) -> None:
-        """Puts a waiting job in its backend's queue, or starts it if it needs no turn."""
-        self._blocked.pop(job, None)
-        if (ranks := self._ranks_to_start(job)) is None:
-            return self._block(job)
-        backend = self.backends[job.version]
-        if _takes_a_turn(job):
-            backend.pool.note_cached(job, ranks)
-            backend.queue.add(job)
-        elif not backend.start(job, ranks):
-            self._block(job)
-        return None
-
-    def _block(self, job: Job) -> None:
-        """The next tick tries it again."""
-        self._blocked[job] = self.clock()
-        if backend := self.backends.get(job.version):
-            backend.queue.discard(job)
-
-    def _ranks_to_start(self, job: Job) -> RanksByRole | None:
-        """None if the job cannot start, whether or not there is room."""
-        ranks = self._ranks_for(job)
-        if ranks is None or not self.quarantine.admits(job):
-            return None
-        if len(ranks.answering.ranks) == 1 and (trial := self.counters.trial()):
-            is_recent = trial[0] == ranks.answering.ranks[0] and self.clock() - trial[1] < TRIAL_HEAD_START
-            if is_recent and not job.trial_link:
-                return None
-        return ranks
-
-    def _ranks_for(self, job: Job) -> RanksByRole | None:
-        backend = self.backends.get(job.version)
-        return backend.pool.ranks_for(job) if backend else None
-
-    def _schedule_round(self, delay: float) -> None:
-        def run() -> None:
-            self._due_rounds.remove(delay)
-            self._run_queues()
-
-        if delay not in self._due_rounds:
-            self._due_rounds.add(delay)
-            self._call_later(delay, run)
-
-    def _run_queues(self) -> None:
-        for backend in self.backends.values():
-            self._run_queue(backend)
-
-    def _run_queue(self, backend: Backend) -> None:
-        """Fills the free places, unless it is another server's turn. Then makes room, if that is owed."""
-        now, queue, model = self.clock(), backend.queue, backend.model
-        # While a model changes, a claim would not tell which version's ranks it is for.
-        takes_turns = self._has_peers and sum(each.model == model for each in self.backends.values()) == 1
-        theirs = self.shares.lowest_claim_of_others(model, now) if takes_turns else None
-        if not (theirs and (ours := queue.claim(now)) and theirs < ours):
-            while queue and (placed := queue.next_job(partial(self._place, backend, now), now)):
-                job, ranks = placed
-                if not (ranks and backend.start(job, ranks)):
-                    self._block(job)
-                if theirs and (ours := queue.claim(now)) and theirs.is_far_ahead_of(ours):
-                    break
-        ours = queue.claim(now)
-        self.shares.publish(model, ours if takes_turns else None, now)
-        if claim := min(filter(None, (ours, theirs)), default=None):
-            self._take_back(queue.jobs_that_yield(claim, now))
-        if queue and self._has_peers:
-            self._schedule_round(POLL_INTERVAL)
-
-    def _place(self, backend: Backend, now: float, job: Job) -> RanksByRole | Literal["no room"] | None:
-        ranks = self._ranks_to_start(job)
-        if not ranks:
-            return None
-        places = backend.pool.ranks_with_a_place()
-        # Leaving a place free costs less than a pause for each of another key name's requests.
-        last = places and places & backend.pool.last_place(ranks)
-        if last and self.shares.expects_another(backend.model, job.share, now):
-            places &= ~last
-        return backend.pool.with_room(job, ranks, places, _kv_tokens(backend, job), now) or "no room"
-
-    def _end_overdue_waits(self, now: float) -> None:
-        for job in list(self._waiting):
-            if job.version not in self.backends:
-                self.fail(job, ApiError(503, "the model that began this answer is gone; send it again"))
-            elif job in self._blocked and job.version in self._cannot_load and not job.output_tokens:
-                message = f"the model cannot be loaded: {self._cannot_load[job.version]}"
-                self.fail(job, ApiError(503, message, "model", "model_unavailable"))
-            elif job in self._blocked:
-                if now - self._blocked[job] > self.cfg.failover_timeout:
-                    limit = f"{self.cfg.failover_timeout:g} s (--failover-timeout)"
-                    self.fail(job, ApiError(503, f"no rank could take this request for {limit}; see /status"))
-            elif now - job.waiting_since + job.queued * (not job.output_tokens) > self.cfg.queue_timeout:
-                self._end_long_wait(job)
-
-    def _end_long_wait(self, job: Job) -> None:
-        """An answer that has begun is not given up. If it is a flex one, it yields no longer."""
-        if not (job.output_tokens or job.ended):
-            self.counters.server.add(Column.REJECTED)
-            limit = f"{self.cfg.queue_timeout:g} s (--queue-timeout)"
-            message = f"no rank had room for this request for {limit}; retry later, or add ranks"
-            self.fail(job, ApiError(429, message, code="overloaded"))
-        elif job.share.tier and not job.ended:
-            self._end_wait(job)
-            job.share, job.is_flex = job.share._replace(tier=0), False
-            self.requeue(job)
-
-    # Room.
-
-    def _watch_room(self, now: float) -> None:
-        for link in self.links.values():
-            for job in link.jobs.values():
-                self._charge_output(job)
-                self._reserve_kv(job, link)
-        columns = Column.OPEN, Column.ATTEMPTS, Column.KV_TOKENS
-        totals = self.counters.array[:, : max(self.links, default=0) + 1, columns].sum(axis=0).tolist()
-        for link in self.links.values():
-            backend, (open_jobs, attempts, kv_tokens) = self.backends[link.version], totals[link.rank]
-            link.room.adapt(now, link.load, attempts - open_jobs, is_in_demand=bool(backend.queue))
-            self._take_back(backend.queue.jobs_beyond_room(link, open_jobs, kv_tokens, now))
-            backend.pool.note_room(link)
-
-    def _charge_output(self, job: Job) -> None:
-        if tokens := job.output_tokens - job.charged_tokens:
-            job.charged_tokens += tokens
-            self.shares.charge(job.share, tokens)
-
-    def _reserve_kv(self, job: Job, link: RankLink) -> None:
-        if link.announcement.kv_tokens:
-            earlier, job.kv_tokens = job.kv_tokens, _kv_tokens(self.backends[link.version], job)
-            link.counters.add(Column.KV_TOKENS, job.kv_tokens - earlier)
-
-    def _take_back(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            assert job.link
-            job.link.room.on_taken_back()
-            job.link.counters.add(Column.PAUSED, job.output_tokens > 0)
-            self.end_attempt(job, abort=True)
-            self.requeue(job)
 
     # Links.
 
@@ -603,7 +399,7 @@ class Dispatcher:
     # Carrying out what the quarantine decides.
 
     def _run_quarantine(self, now: float) -> None:
-        for job in self.quarantine.guilty_jobs(now, lambda job: self._ranks_for(job) is not None):
+        for job in self.quarantine.guilty_jobs(now, lambda job: self.scheduler.ranks_for(job) is not None):
             assert job.crashes
             message = f"{job.crashes.count} ranks crashed while they ran this request, so it was given up"
             self.fail(job, ApiError(500, message, code="request_crashes_ranks"))
@@ -628,7 +424,7 @@ class Dispatcher:
         begun, still_open = (self.counters.total(trial.link.rank, c) for c in (Column.ATTEMPTS, Column.OPEN))
         trial.attempts_before = begun - still_open
         trial.link.counters.set(Column.TRIAL_SINCE, self.clock())
-        self.submit(trial.job)
+        self.scheduler.submit(trial.job)
         if trial.job.link is None and trial is self.quarantine.trial:
             self.quarantine.end_trial()
             self._withdraw_ended_trial()
@@ -645,15 +441,6 @@ class Dispatcher:
             trial.link.counters.set(Column.TRIAL_SINCE, 0)
             self.counters.server.add(Column.SUSPECTS, -1)
             self._announced_trial = None
-
-
-def _takes_a_turn(job: Job) -> bool:
-    return job.needs_room and not job.trial_link
-
-
-def _kv_tokens(backend: Backend, job: Job) -> int:
-    """A strict engine has a copy of a shared prefix for each sequence."""
-    return max(backend.kv_tokens(job) - (0 if backend.pool.is_kv_strict else job.shared_tokens), 1)
 
 
 def _crash_weight(before: Member, now: Member | None) -> float:

@@ -1,6 +1,6 @@
 """The jobs that wait for room on one model's ranks: which goes next, and which running ones make way.
 
-It only decides. The dispatcher starts and pauses the jobs.
+The scheduler starts and pauses the jobs that are chosen here.
 """
 
 import itertools
@@ -20,6 +20,7 @@ ROTATION_SECONDS = 10.0
 MAX_FRUITLESS_PAUSES = 3
 MIN_PROGRESS = 16
 PAUSE_INTERVAL = 0.05  # for the waiting job to take the place that the last pause has freed
+PREEMPTED_AFTER = 0.05  # seconds by which a sequence's latest token is older than the rest of its batch's
 PATIENCE = 1.0  # seconds without a free place, before a share that is only a little over must yield one
 
 
@@ -151,9 +152,8 @@ class FairQueue:
         if link.announcement.fails_when_full and open_jobs > 1 and kv_tokens > link.announcement.kv_tokens:
             has_hold = self._pool.conversations.release_oldest(lambda hold: hold.link is link)
             return [] if has_hold else self._free_a_place([link], None, now, now)
-        if not link.jobs or not (
-            unbegun := [job for job in self._unbegun(link, now) if _may_pause_again(job)]
-        ):
+        queued = self._in_engines_queue(link, now)
+        if not (unbegun := [job for job in queued if job.is_queued(now) and _may_pause_again(job)]):
             return []
         first = min(unbegun, key=self._claim_of)
         jobs = [job for job in unbegun if job.share == first.share]
@@ -174,8 +174,10 @@ class FairQueue:
 
         Without a `share`, it is any job that has output.
         """
-        unbegun = {link: [job for job in self._unbegun(link, now) if job.share == share] for link in links}
-        in_engines = {job for jobs in unbegun.values() for job in jobs}
+        queued = {
+            link: [job for job in self._in_engines_queue(link, now) if job.share == share] for link in links
+        }
+        in_engines = {job for jobs in queued.values() for job in jobs}
         running = (job for link in links for job in link.jobs.values() if job not in in_engines)
         allowed = (
             job
@@ -185,14 +187,21 @@ class FairQueue:
         )
         job = min(allowed, key=lambda job: (job.output_tokens and job.length, -job.started_at), default=None)
         if job is None or job.link is None:
-            return max(unbegun.values(), key=len, default=[])
+            return max(queued.values(), key=len, default=[])
         job.fruitless_pauses = 0 if _has_progressed(job) else job.fruitless_pauses + 1
-        return [job, *unbegun[job.link]]
+        return [job, *queued[job.link]]
 
-    def _unbegun(self, link: RankLink, now: float) -> list[Job]:
-        """Those in the engine's own queue, the newest first. An engine begins the oldest first."""
-        newest = itertools.islice(reversed(link.jobs.values()), self._pool.waiting_in_engine(link))
-        return [job for job in self._pausable(newest, now) if job.is_queued(now)]
+    def _in_engines_queue(self, link: RankLink, now: float) -> list[Job]:
+        """The newest first. An engine begins the oldest first, and preempts the newest for lack of KV."""
+        if not (count := self._pool.waiting_in_engine(link)):
+            return []
+        latest_token = max((job.last_token_at for job in link.jobs.values()), default=0)
+        return [
+            job
+            for job in self._pausable(itertools.islice(reversed(link.jobs.values()), count), now)
+            if job.is_queued(now)
+            or (latest_token - job.last_token_at > PREEMPTED_AFTER and _may_pause_again(job))
+        ]
 
     def _pausable(self, jobs: Iterable[Job], now: float) -> Iterable[Job]:
         return (job for job in jobs if not is_suspect(job) and self._can_pause(job, now))

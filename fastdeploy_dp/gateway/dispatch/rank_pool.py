@@ -1,6 +1,7 @@
 """One model's ranks, and the choice among them."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -123,22 +124,23 @@ class RankPool:
         ) << link.rank
 
     def waiting_in_engine(self, link: RankLink) -> int:
-        """An external engine's report can be a second old."""
-        places = link.announcement.max_sequences
-        excess = self._counters.total(link.rank, Column.OPEN) - places if places else 0
-        return max(link.load.waiting, int(excess))
+        """An external engine's report can be a second old, so it only tells us the size of its batch."""
+        batch = link.announcement.max_sequences or math.inf
+        if link.load.waiting:
+            batch = min(batch, link.load.running)
+        return int(max(self._counters.total(link.rank, Column.OPEN) - batch, 0))
 
-    def _ranks_with_kv_for(self, job: Job, kv_tokens: int) -> int:
+    def _ranks_with_kv_for(self, job: Job, kv_tokens: Callable[[Job], int]) -> int:
         """Only a strict engine cannot cope with a full KV cache by itself. A sequence alone always fits."""
         if not (self.is_kv_strict or self.conversations.are_common):
             return -1
         reserved = self._counters.by_rank(Column.KV_TOKENS, len(self._limits))
         if job.hold and job.hold.tokens:
             reserved[job.hold.link.rank] -= job.hold.tokens
-        return as_bits((reserved + kv_tokens <= self._kv_limits) | (reserved == 0))
+        return as_bits((reserved + kv_tokens(job) <= self._kv_limits) | (reserved == 0))
 
     def with_room(
-        self, job: Job, ranks: RanksByRole, places: int, kv_tokens: int, now: float
+        self, job: Job, ranks: RanksByRole, places: int, kv_tokens: Callable[[Job], int], now: float
     ) -> RanksByRole | None:
         """Those of the ranks that the job would use and that can take it now. None if it has to wait."""
         if not places:

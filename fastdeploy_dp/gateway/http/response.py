@@ -78,7 +78,7 @@ class ModelResponse:
                 self._stream.write(self._writer.begin(self.outcome.prompt_tokens))
                 self._stream.was_written = False
             for job in jobs:
-                self._dispatcher.submit(job)
+                self._dispatcher.scheduler.submit(job)
             await self._wait_for_output()
             if self._error and not self._stream.was_written:
                 raise self._error

@@ -191,7 +191,11 @@ class ProxyBackend(Backend):
         usage, counters = ending.usage, link.counters
         uncounted = max((usage.completion_tokens or 0) - job.tokens, 0)
         job.tokens += uncounted
-        if (usage.prompt_tokens or 0) > MIN_SAMPLE_TOKENS and job.is_one_sequence:
+        if (
+            link.announcement.kv_tokens
+            and job.is_one_sequence
+            and (usage.prompt_tokens or 0) > MIN_SAMPLE_TOKENS
+        ):
             sample = (usage.prompt_tokens or 0) / job.request.text_bytes
             self._tokens_per_byte += (sample - self._tokens_per_byte) / 4
         counters.add(Column.GENERATED_TOKENS, uncounted)
@@ -208,7 +212,7 @@ class ProxyBackend(Backend):
         self.dispatcher.end_attempt(job, abort=False)
         if job.decode_job is None:
             job.kv_fields = ending.kv_fields
-            self.dispatcher.submit(job)
+            self.dispatcher.scheduler.submit(job)
         elif decode_link := job.decode_job.link:
             self._engine_of(decode_link).note_prefill_done(job.decode_job.key)
 
@@ -249,7 +253,7 @@ class ProxyBackend(Backend):
             link.room.on_full(self.dispatcher.counters.total(link.rank, Column.OPEN))
             self.pool.note_room(link)
             job.extra_tokens = (2 * job.extra_tokens or EXPECTED_TOKENS) * link.announcement.fails_when_full
-            self.dispatcher.requeue(job)
+            self.dispatcher.scheduler.requeue(job)
             return
         job.failed_on += (link,)
         if not (failure.is_clients or failure.is_busy):
