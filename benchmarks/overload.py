@@ -5,23 +5,41 @@ import asyncio
 import json
 import os
 import random
+import shutil
 import statistics
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import aiohttp
+
 from benchmarks.programs import LLAMA_SERVER, VLLM
-from benchmarks.rig import REAL_MODEL, Verdicts, deployed, random_prompt, session, until
+from benchmarks.rig import REAL_MODEL, Verdicts, deployed, session, until
 from fastdeploy_dp.checkpoint.download import fetch_model
 from fastdeploy_dp.ipc.counters import Column
 from harness.gguf_file import write_gguf
+from harness.tiny_models import AGENT_MODEL, write_tiny_model
 from tests.simulation.world import World
 
 PLACES, FLOOD = 8, 64
 KEYS = {name: f"key-of-{name}-0123456789" for name in "ab"}
 CONVERSATIONS, HISTORY_TOKENS, KV_TOKENS = 8, 448, 2048  # they grow, to twice the cache on average
+
+
+def write_small_model(folder):
+    """It has 3 million random weights, so one core is about as quick as a GPU is with a real model."""
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "head_dim": 64}
+    write_tiny_model(folder, **sizes, vocab_size=550, bos_token_id=544, eos_token_id=545)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(AGENT_MODEL / name, folder)
+    return folder
+
+
+def random_prompt(length):
+    return random.choices(range(32, 127), k=length)
 
 
 class Clients:
@@ -35,7 +53,7 @@ class Clients:
             "prompt": prompt,
             "max_tokens": max_tokens,
             "temperature": 0,
-            "logit_bias": {"260": 100},  # a plain word; llama-server fails an answer that is not UTF-8
+            "logit_bias": {"32": 100},  # ASCII; llama-server fails an answer that is not UTF-8
             "ignore_eos": True,
             "stream": True,
         }
@@ -94,6 +112,7 @@ async def fairness(url, seconds, verdicts):
                 alone += (await clients.rates(asyncio.sleep(seconds / 3)))[0]["a"]
                 rates, waits = await clients.rates(clients.short_requests(seconds / 3))
                 shared, flooded = shared + rates["a"], flooded + waits
+        print(sorted(round(x * 1000) for x in usual), [round(x * 1000) for x in flooded])  # DEBUG
         ratio, times = p99(flooded) / p99(usual), f"{p99(flooded):.3f} against {p99(usual):.3f} s"
         verdicts.check(ratio <= 2, f"p99 first token beside a flood: {ratio:.2f}x ({times}); at most 2")
         verdicts.check(
@@ -111,32 +130,37 @@ async def fairness(url, seconds, verdicts):
         )
 
 
-async def one_key(url):
-    """The tokens per second of one wave, and the median first token of an idle deployment."""
+async def one_key(url, seconds):
+    """The tokens per second of many short answers, and the median first token of an idle deployment."""
     async with session() as http:
         clients = Clients(http, url)
         idle = statistics.median([await clients.ask("a", random_prompt(8), 1) for _ in range(15)])
-        wave = asyncio.gather(*(clients.ask("a", random_prompt(8), 8 + n % 24) for n in range(4 * PLACES)))
-        return (await clients.rates(wave))[0]["a"], idle
+        async with running(clients.repeat("a", 20) for _ in range(4 * PLACES)):
+            return (await clients.rates(asyncio.sleep(seconds)))[0]["a"], idle
 
 
 async def turns_per_second(url, seconds):
+    """Also returns how many failed, as when llama-server's context overflows. Those are sent again."""
     async with session() as http:
-        clients, turns = Clients(http, url), []
+        clients, turns = Clients(http, url), Counter()
 
         async def converse():
             while True:
                 history = random_prompt(HISTORY_TOKENS)
-                for _ in range(10):
-                    history += random_prompt(12)
-                    turns.append(await clients.ask("a", history, 8))
+                while len(history) < HISTORY_TOKENS + 10 * 12:
+                    try:
+                        await clients.ask("a", history, 8)
+                        history += random_prompt(12)
+                        turns["finished"] += 1
+                    except (AssertionError, aiohttp.ClientError):
+                        turns["failed"] += 1
                     await asyncio.sleep(random.uniform(0, 0.2))  # a tool runs
 
         async with running(converse() for _ in range(CONVERSATIONS)):
-            await until(lambda: len(turns) >= CONVERSATIONS + 4)
-            before = len(turns)
+            await until(lambda: turns.total() >= CONVERSATIONS + 4)
+            before = turns["finished"]
             await asyncio.sleep(seconds)
-            return (len(turns) - before) / seconds
+            return (turns["finished"] - before) / seconds, turns["failed"]
 
 
 def decision_seconds(waiting):
@@ -181,8 +205,9 @@ def three_models(args, scratch, verdicts):
 
 def engine_options(args, scratch):
     """Its flags, those that give it a KV cache of KV_TOKENS and no other, and the arguments of `deployed`."""
+    model = write_small_model(scratch / "small") if args.small else fetch_model(REAL_MODEL, "main")
     if args.engine == "llama":
-        file = write_gguf(fetch_model(REAL_MODEL, "main"), scratch / "model.gguf", "q8_0")
+        file = write_gguf(model, scratch / "model.gguf", "q8_0")
         flags = ["--engine", "llama", "--engine-bin", LLAMA_SERVER.find(args)]
         return flags, ["--engine-args", f"--ctx-size {KV_TOKENS}"], {"model": file}
     if args.engine == "vllm":
@@ -192,15 +217,16 @@ def engine_options(args, scratch):
             "--engine-args",
             f"--enforce-eager --dtype float32 --block-size 32 --num-gpu-blocks-override {KV_TOKENS // 32}",
         ]
-        return flags, small, {"env": {"VLLM_CPU_KVCACHE_SPACE": "1", "DO_NOT_TRACK": "1"}}
-    return [], ["--kv-cache-tokens", KV_TOKENS, "--host-cache-tokens", 0], {}
+        return flags, small, {"model": model, "env": {"VLLM_CPU_KVCACHE_SPACE": "1", "DO_NOT_TRACK": "1"}}
+    return [], ["--kv-cache-tokens", KV_TOKENS, "--host-cache-tokens", 0], {"model": model}
 
 
 def compare(args, flags, small, options, verdicts):
     if "one-key" in args.rows:
         with deployed(*flags, **options) as ours, deployed(*flags, **options, root=args.baseline) as theirs:
             rounds = [
-                {d: asyncio.run(one_key(d.url)) for d in (ours, theirs)[:: (-1) ** n]} for n in range(4)
+                {d: asyncio.run(one_key(d.url, args.seconds / 4)) for d in (ours, theirs)[:: (-1) ** n]}
+                for n in range(4)
             ]
         speed, idle = (
             statistics.median(each[ours][n] / each[theirs][n] for each in rounds) for n in range(2)
@@ -208,13 +234,15 @@ def compare(args, flags, small, options, verdicts):
         verdicts.check(speed >= 0.97, f"one key's throughput: {speed:.2f}x; at least 0.97")
         verdicts.check(idle <= 1, f"an idle deployment's first token: {idle:.2f}x; at most 1")
     if "conversations" in args.rows:
-        rates = []
+        results = []
         for root in ({}, {"root": args.baseline}):
             with deployed(*flags, *small, **options, **root) as deployment:
-                rates.append(asyncio.run(turns_per_second(deployment.url, 1.5 * args.seconds)))
-        ratio, text = rates[0] / rates[1], f"{rates[0]:.2f} against {rates[1]:.2f} turns/s"
+                results.append(asyncio.run(turns_per_second(deployment.url, 1.5 * args.seconds)))
+        (ours, failed), (theirs, they_failed) = results
+        text = f"{ours:.2f} against {theirs:.2f} turns/s, and {failed} against {they_failed} failed"
         verdicts.check(
-            ratio >= 1.3, f"conversations of twice the KV cache: {ratio:.2f}x ({text}); at least 1.3"
+            ours >= 1.3 * theirs and ours and not failed,
+            f"conversations of twice the KV cache: {text}; at least 1.3x",
         )
 
 
@@ -226,6 +254,7 @@ def main():
     )
     rows = ["decisions", "fairness", "small-cache", "one-key", "conversations", "models"]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--small", action="store_true", help=f"use a small random model, not {REAL_MODEL}")
     parser.add_argument("--seconds", type=float, default=60)
     LLAMA_SERVER.add_flag(parser)
     VLLM.add_flag(parser)

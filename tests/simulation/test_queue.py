@@ -63,6 +63,18 @@ def test_a_short_request_does_not_wait_behind_sequences_that_the_engine_has_pree
     check_all_end_whole(world)
 
 
+def test_a_short_request_is_not_among_those_that_a_rank_has_in_hand():
+    world = World("one rank", max_num_seqs=40)
+    flood(world, 600, 40, key_name="a")
+    for _ in range(8):
+        world.timeline.run(2.7)
+        short = world.request(2, key_name="b", prompt=[99])
+        assert short.job.link is None or len(short.job.link.jobs) <= 40
+        world.wait_until(lambda short=short: short.endings)
+        assert short.first_token_at - short.began_at < 3 * STEP
+    assert max(len(rank.sequences) for rank in world.ranks) <= 40
+
+
 @SERVERS
 def test_a_trickle_of_short_requests_pauses_the_flood_only_once(servers):
     world = overloaded(servers=servers)

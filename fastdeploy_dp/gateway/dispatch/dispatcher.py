@@ -180,6 +180,8 @@ class Dispatcher:
             self.backends[job.version].pool.conversations.on_answered(job, job.link, self.clock())
         self.end_attempt(job, abort=abort)
         self._end_suspicion(job)
+        if job.charged_prompt:  # only now is it final
+            self.shares.add(job.share, ShareColumn.TOKENS, job.charged_prompt)
         if backend := self.backends.get(job.version):
             backend.on_job_ended(job)
 
@@ -235,7 +237,7 @@ class Dispatcher:
         self.scheduler.reserve_kv(job, link)
         self.shares.add(job.share, ShareColumn.RUNNING)
         if len(job.attempts) == 1:  # work that a move or a pause repeats is not the client's doing
-            self.shares.charge(job.share, uncached_tokens)
+            self.scheduler.charge_prompt(job, uncached_tokens)
         return job.key
 
     def note_prefill_done(self, job: Job, link: RankLink) -> None:

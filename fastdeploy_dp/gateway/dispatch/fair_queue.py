@@ -21,6 +21,7 @@ MAX_FRUITLESS_PAUSES = 3
 MIN_PROGRESS = 16
 PAUSE_INTERVAL = 0.05  # for the waiting job to take the place that the last pause has freed
 PREEMPTED_AFTER = 0.05  # seconds by which a sequence's latest token is older than the rest of its batch's
+MIN_PLACES_TO_KEEP_ONE = 4
 PATIENCE = 1.0  # seconds without a free place, before a share that is only a little over must yield one
 
 
@@ -89,6 +90,22 @@ class FairQueue:
                     break
                 is_held_up = True
         return None
+
+    def places_for(self, job: Job, ranks: RanksByRole, now: float) -> int:
+        """The ranks that have a place for it, with a bit for each."""
+        pool, shares = self._pool, self._shares
+        places = pool.ranks_with_a_place()
+        # If others must make way for it, it does not go into an engine's queue, to wait for them there.
+        full = pool.ranks_with_a_full_batch() & places
+        if full and shares.must_yield(self._model, self._claim_of(job), 0, is_overdue=False):
+            return places & ~full
+        # One rank keeps a place for a key name with few requests, which costs less than a pause for each.
+        link = pool.links[int(ranks.answering.ranks[-1])]
+        is_asked = places >> link.rank & 1 and link.announcement.max_sequences >= MIN_PLACES_TO_KEEP_ONE
+        free = pool.free_in_batch(link) if is_asked else math.inf
+        if free <= 1 and free <= shares.places_to_keep(self._model, job.share, now):
+            places &= ~(1 << link.rank)
+        return places
 
     def _first_of_each_flow(self) -> list[Job]:
         """In the order in which they may have a place."""
@@ -193,12 +210,12 @@ class FairQueue:
 
     def _in_engines_queue(self, link: RankLink, now: float) -> list[Job]:
         """The newest first. An engine begins the oldest first, and preempts the newest for lack of KV."""
-        if not (count := self._pool.waiting_in_engine(link)):
+        if (count := -self._pool.free_in_batch(link)) <= 0:
             return []
         latest_token = max((job.last_token_at for job in link.jobs.values()), default=0)
         return [
             job
-            for job in self._pausable(itertools.islice(reversed(link.jobs.values()), count), now)
+            for job in self._pausable(itertools.islice(reversed(link.jobs.values()), int(count)), now)
             if job.is_queued(now)
             or (latest_token - job.last_token_at > PREEMPTED_AFTER and _may_pause_again(job))
         ]

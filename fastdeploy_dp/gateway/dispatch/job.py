@@ -99,7 +99,8 @@ class Job:
     failed_on: "tuple[RankLink, ...]" = ()  # since its latest output; avoided if there are others
     move: Move | None = None
     attempts: list[Attempt] = field(default_factory=list)
-    charged_tokens: int = 0  # of its output, to its share
+    charged_prompt: int = 0  # tokens that its share has been charged
+    charged_output: int = 0
     fruitless_pauses: int = 0
     queued: float = 0.0  # seconds of waiting for a rank, and in the built-in engine's queue
     first_token_at: float | None = None

@@ -20,7 +20,6 @@ Purpose = Literal["answer", "prefill", "receive KV"]
 SLOW_RANK_WEIGHT = 100
 # A job waits for a full rank that has its prompt cached, for about as long as a GPU needs for those tokens.
 CACHED_TOKENS_PER_SECOND, MIN_CACHE_WAIT, MAX_CACHE_WAIT = 10_000, 0.2, 2.0
-MIN_PLACES_TO_KEEP_ONE = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class RankPool:
         self._slow = {rank for rank, link in self.links.items() if link.health == "slow"}
         self.is_kv_strict = any(link.announcement.fails_when_full for link in self.links.values())
         # By rank number.
-        self._limits, self._kv_limits = np.zeros((2, max(self.links, default=0) + 1))
+        self._limits, self._batches, self._kv_limits = np.zeros((3, max(self.links, default=0) + 1))
         for rank, link in self.links.items():
             self._kv_limits[rank] = link.announcement.kv_tokens or np.inf
             self.note_room(link)
@@ -58,6 +57,7 @@ class RankPool:
     def note_room(self, link: RankLink) -> None:
         """Call it on a timer, and when the rank's room has shrunk."""
         self._limits[link.rank] = link.room.limit(link.load)
+        self._batches[link.rank] = _batch_size(link)
 
     def usable_links(self, name: str | None = None) -> list[RankLink]:
         """The ready ranks. If those cannot answer, the draining ones too, as no others have this version."""
@@ -115,20 +115,13 @@ class RankPool:
         """With a bit for each."""
         return as_bits(self._counters.by_rank(Column.OPEN, len(self._limits)) + 1 <= self._limits)
 
-    def last_place(self, ranks: RanksByRole) -> int:
-        """The bit of the one rank that may keep a place free, if its batch has at most that place left."""
-        link = self.links[int(ranks.answering.ranks[-1])]
-        places = link.announcement.max_sequences
-        return (
-            MIN_PLACES_TO_KEEP_ONE <= places <= self._counters.total(link.rank, Column.OPEN) + 1
-        ) << link.rank
+    def ranks_with_a_full_batch(self) -> int:
+        """With a bit for each. A place on one of these is in its engine's queue."""
+        return as_bits(self._counters.by_rank(Column.OPEN, len(self._batches)) >= self._batches)
 
-    def waiting_in_engine(self, link: RankLink) -> int:
-        """An external engine's report can be a second old, so it only tells us the size of its batch."""
-        batch = link.announcement.max_sequences or math.inf
-        if link.load.waiting:
-            batch = min(batch, link.load.running)
-        return int(max(self._counters.total(link.rank, Column.OPEN) - batch, 0))
+    def free_in_batch(self, link: RankLink) -> float:
+        """How many more sequences it would begin at once. Below 0, that many wait in its engine."""
+        return _batch_size(link) - self._counters.total(link.rank, Column.OPEN)
 
     def _ranks_with_kv_for(self, job: Job, kv_tokens: Callable[[Job], int]) -> int:
         """Only a strict engine cannot cope with a full KV cache by itself. A sequence alone always fits."""
@@ -168,6 +161,13 @@ class RankPool:
     def uncached_tokens(self, job: Job, link: RankLink) -> int:
         cached_blocks = sum(depth for depth, _ in self.index.levels(job.block_hashes(), 1 << link.rank))
         return job.length - cached_blocks * BLOCK_SIZE
+
+
+def _batch_size(link: RankLink) -> float:
+    """How many sequences it runs at once. That shows when others wait in its engine."""
+    return min(
+        link.announcement.max_sequences or math.inf, link.load.running if link.load.waiting else math.inf
+    )
 
 
 def _without(candidates: Candidates, unwanted: set[int]) -> Candidates:

@@ -43,7 +43,8 @@ class Room:
         """Call it on a timer. `endings` counts the attempts that have ever ended on the rank."""
         if (seconds := now - self._adapted_at) < ADAPT_INTERVAL:
             return
-        self._endings_per_second += ((endings - self._endings) / seconds - self._endings_per_second) / 3
+        rate = (endings - self._endings) / seconds
+        self._endings_per_second = max(rate, (rate + 2 * self._endings_per_second) / 3)  # it falls slowly
         self._growth = max(load.running - self._running, 0)
         self._adapted_at, self._endings, self._running = now, endings, load.running
         self._ceiling = self._ceiling * 1.1 + 1

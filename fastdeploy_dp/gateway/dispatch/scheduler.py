@@ -16,7 +16,7 @@ from fastdeploy_dp.gateway.dispatch.quarantine import Quarantine
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
 from fastdeploy_dp.gateway.dispatch.shares import Shares
 from fastdeploy_dp.ipc.control import Demand, Membership
-from fastdeploy_dp.ipc.counters import Column, SharedCounters
+from fastdeploy_dp.ipc.counters import Column, ShareColumn, SharedCounters
 
 TRIAL_HEAD_START = 1.0  # seconds for which new jobs wait if the only rank is trying a suspect
 POLL_INTERVAL = 0.01  # while jobs wait, for places that other API servers free
@@ -223,11 +223,7 @@ class Scheduler:
         ranks = self._ranks_to_start(job)
         if not ranks:
             return None
-        places = backend.pool.ranks_with_a_place()
-        # Leaving a place free costs less than a pause for each of another key name's requests.
-        last = places and places & backend.pool.last_place(ranks)
-        if last and self._shares.expects_another(backend.model, job.share, now):
-            places &= ~last
+        places = backend.queue.places_for(job, ranks, now)
         return backend.pool.with_room(job, ranks, places, partial(_kv_tokens, backend), now) or "no room"
 
     # Running jobs.
@@ -246,9 +242,15 @@ class Scheduler:
             self._take_back(backend.queue.jobs_beyond_room(link, open_jobs, kv_tokens, now))
             backend.pool.note_room(link)
 
+    def charge_prompt(self, job: Job, tokens: int) -> None:
+        """A second call corrects the first."""
+        self._shares.charge(job.share, tokens - job.charged_prompt)
+        job.charged_prompt = tokens
+
     def charge_output(self, job: Job) -> None:
-        if tokens := job.output_tokens - job.charged_tokens:
-            job.charged_tokens += tokens
+        if tokens := job.output_tokens - job.charged_output:
+            job.charged_output += tokens
+            self._shares.add(job.share, ShareColumn.TOKENS, tokens)
             self._shares.charge(job.share, tokens)
 
     def reserve_kv(self, job: Job, link: RankLink) -> None:

@@ -6,6 +6,7 @@ begins to wait is first raised to the level of the others, so time without reque
 Flex requests have shares of their own, which come after all others.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from hashlib import blake2b
 from itertools import product
@@ -71,7 +72,6 @@ class Shares:
         self._own[share.row, share.tier, column] += amount
 
     def charge(self, share: Share, tokens: int) -> None:
-        self.add(share, ShareColumn.TOKENS, tokens)
         self.add(share, ShareColumn.SERVICE, tokens / self._weights[share.row])
 
     def service(self, share: Share) -> float:
@@ -95,12 +95,19 @@ class Shares:
         self.add(share, ShareColumn.RUNNING, -1)
         self._own[share.row, share.tier, ShareColumn.ENDED_AT] = now
 
-    def expects_another(self, model: int, share: Share, now: float) -> bool:
-        """Whether a share to which this one would have to yield has just left, and is likely to return."""
+    def places_to_keep(self, model: int, share: Share, now: float) -> float:
+        """How many places of a batch this share must leave free, for shares that have no request waiting.
+
+        It is 1 if such a share has just left, and is likely to return. While one still runs it is 0, so that
+        no request waits in the engine to take its place. Otherwise there is no limit.
+        """
         rows = [row for row in self._rows_of_model.get(model, ()) if row != share.row or share.tier]
         others = self._array[:, rows, 0].max(axis=0)
-        has_left = others[:, ShareColumn.RUNNING] + others[:, ShareColumn.WAITING] == 0
-        return bool((others[has_left, ShareColumn.ENDED_AT] > max(now - RETURN_SECONDS, 0)).any())
+        others = others[others[:, ShareColumn.WAITING] == 0]
+        is_running = others[:, ShareColumn.RUNNING] > 0
+        if (others[~is_running, ShareColumn.ENDED_AT] > max(now - RETURN_SECONDS, 0)).any():
+            return 1
+        return 0 if is_running.any() else -math.inf
 
     def waiting_for(self, model: int) -> float:
         return float(self._array[..., ShareColumn.WAITING][:, self._rows_of_model.get(model, [])].sum())

@@ -19,6 +19,7 @@ from fastdeploy_dp.gateway.proxy.engine_link import EngineLink, Order
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
 from fastdeploy_dp.gateway.proxy.placement import RetryPolicy, place
 from fastdeploy_dp.gateway.proxy.source import EngineRefusal
+from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Membership
 from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import Adapters, EngineAnswer, EngineCall, FromRank
@@ -198,6 +199,10 @@ class ProxyBackend(Backend):
         ):
             sample = (usage.prompt_tokens or 0) / job.request.text_bytes
             self._tokens_per_byte += (sample - self._tokens_per_byte) / 4
+        if usage.prompt_tokens:  # so far it was charged by its size in bytes
+            estimate = len(job.request.blocks) * BLOCK_SIZE
+            uncached_part = job.charged_prompt / estimate if estimate else 1
+            self.dispatcher.scheduler.charge_prompt(job, round(usage.prompt_tokens * uncached_part))
         counters.add(Column.GENERATED_TOKENS, uncounted)
         counters.add(Column.PROMPT_TOKENS, usage.prompt_tokens or 0)
         counters.add(Column.CACHED_TOKENS, usage.cached_tokens or 0)

@@ -33,7 +33,7 @@ def test_an_engine_loads_on_demand_and_its_503_only_makes_requests_wait(launch):
             pool.submit(lambda: deployment.complete(**REQUEST).json()["choices"][0]["text"]) for _ in range(6)
         ]
         assert {each.result() for each in streams + whole} == {expected.json()["choices"][0]["text"]}
-    assert "503 Service Unavailable" in (deployment.log_dir / "engine-0.log").read_text()
+    assert "503 Service Unavailable" in (deployment.log_dir / "rank-0.log").read_text()
     (rank,) = deployment.ranks()
     assert (rank["health"], rank["restarts"]) == ("ok", 0)
     wait_for(lambda: deployment.ranks()[0]["state"] == "idle")
