@@ -112,8 +112,8 @@ async def fairness(url, seconds, verdicts):
                 alone += (await clients.rates(asyncio.sleep(seconds / 3)))[0]["a"]
                 rates, waits = await clients.rates(clients.short_requests(seconds / 3))
                 shared, flooded = shared + rates["a"], flooded + waits
-        print(sorted(round(x * 1000) for x in usual), [round(x * 1000) for x in flooded])  # DEBUG
         ratio, times = p99(flooded) / p99(usual), f"{p99(flooded):.3f} against {p99(usual):.3f} s"
+        times += f"; the median is {statistics.median(flooded) / statistics.median(usual):.2f}x"
         verdicts.check(ratio <= 2, f"p99 first token beside a flood: {ratio:.2f}x ({times}); at most 2")
         verdicts.check(
             shared / alone >= 0.9,

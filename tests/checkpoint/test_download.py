@@ -160,6 +160,7 @@ def start_vllm(launch, hub, tmp_path, *words):
     return deployment, [start["argv"] for start in seen(deployment, "argv")]
 
 
+@pytest.mark.slow
 def test_the_revision_folder_and_token_among_the_engines_arguments_decide_the_download(hub, launch, tmp_path):
     words = "--", "--revision", "v1", "--download-dir", tmp_path / "theirs", "--hf-token", "hunter2"
     deployment, (argv,) = start_vllm(launch, hub, tmp_path, *words)
@@ -175,6 +176,7 @@ def test_vllm_downloads_a_model_itself_if_it_needs_files_of_another_revision(hub
     assert not hub.sent
 
 
+@pytest.mark.slow
 def test_the_hubs_config_decides_whether_the_ranks_share_experts(hub, launch, tmp_path):
     hub.files["config.json"] = b'{"text_config": {"num_local_experts": 8}}'
     deployment, commands = start_vllm(launch, hub, tmp_path, "-dp", 2)

@@ -81,6 +81,7 @@ def test_an_adapter_that_only_one_server_has_is_answered_only_there(launch, star
     assert deployment.complete(model="novelist").status_code == 404
 
 
+@pytest.mark.slow
 def test_any_server_runs_from_a_template_without_a_shell(launch, tmp_path):
     template = f"{vllm_program(tmp_path)} serve 'a b;$(touch {tmp_path}/ran) {{rank}}' --port {{port}}"
     flags = "--engine-command", template, "--served-model-name", "ours", "--stall-timeout", 3

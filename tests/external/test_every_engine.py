@@ -115,11 +115,11 @@ def test_a_stream_whose_ids_have_a_gap_is_not_continued_from_them(pair):
 
 
 def test_tokens_are_counted_without_include_usage(pair):
-    before = [pair.metric(f"{name}_tokens_total") for name in ("prompt", "generation")]
+    before = [pair.metric(f"{name}_tokens_total") for name in ("prompt", "generation", "key")]
     stream = pair.stream(max_tokens=30, stream_options=None, return_token_ids=False).read()
     assert stream.done and not any(event.get("usage") for event in stream.events)
-    after = [pair.metric(f"{name}_tokens_total") for name in ("prompt", "generation")]
-    assert after == [before[0] + len("Once"), before[1] + 30]
+    after = [pair.metric(f"{name}_tokens_total") for name in ("prompt", "generation", "key")]
+    assert after == [before[0] + len("Once"), before[1] + 30, before[2] + len("Once") + 30]
 
 
 @pytest.mark.slow

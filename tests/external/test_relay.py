@@ -233,6 +233,7 @@ def test_a_client_that_leaves_is_dropped_at_the_engine(pair):
     wait_idle(pair)
 
 
+@pytest.mark.slow
 def test_an_api_server_reads_a_stream_itself_and_its_rank_forgets_the_stream_with_it(pair):
     stream, servers = held_stream(pair, 8), pair.get("/status").json()["api_servers"]
     port = int(engine_url(pair, stream.rank).rpartition(":")[2])

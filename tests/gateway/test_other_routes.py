@@ -74,6 +74,7 @@ def add_routes(app, gateway):
     app.post("/messages")(lambda: "the extension's")
 
 
+@pytest.mark.slow
 def test_an_extension_keeps_its_route_at_a_path_without_a_version(launch):
     extension = "tests.gateway.test_other_routes:add_routes"
     deployment = launch("--dp", 1, env={"PYTHONPATH": str(ROOT), "FD_DP_API_EXTENSION": extension})

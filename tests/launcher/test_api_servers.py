@@ -55,6 +55,7 @@ def test_a_lost_api_server_cuts_only_its_own_connections_and_frees_their_blocks(
     wait_for(lambda: per_rank.metric("sequences_open") == 0)
 
 
+@pytest.mark.slow
 def test_counters_add_up_across_servers_that_share_a_port_and_across_restarts(launch):
     deployment = launch("--dp", 2, "--api-server-count", 2)
     assert len({server["pid"] for server in servers(deployment)}) == 2

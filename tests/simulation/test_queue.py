@@ -77,8 +77,8 @@ def test_a_short_request_is_not_among_those_that_a_rank_has_in_hand():
 
 @SERVERS
 def test_a_trickle_of_short_requests_pauses_the_flood_only_once(servers):
-    world = overloaded(servers=servers)
-    flood(world, 12, 200, key_name="a")
+    world = overloaded(places=16, servers=servers)
+    flood(world, 40, 200, key_name="a")
     world.timeline.run(5)
     for _ in range(10):
         short = world.request(2, 1, key_name="b", prompt=[99])
@@ -88,7 +88,7 @@ def test_a_trickle_of_short_requests_pauses_the_flood_only_once(servers):
     check_all_end_whole(world)
 
 
-@SERVERS
+@pytest.mark.parametrize("servers", [1, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("places", [pytest.param(1, marks=pytest.mark.slow), 4])
 @pytest.mark.parametrize(("weights", "ratio"), [("a=1", 1), ("a=3", 3), ("a=2,b=5", 0.4)])
 def test_keys_that_both_flood_get_tokens_by_their_weights(weights, ratio, places, servers):
@@ -106,6 +106,16 @@ def test_keys_that_both_flood_get_tokens_by_their_weights(weights, ratio, places
         prompt = len(client.prompt) * (client not in before and bool(client.tokens))
         tokens[client.job.key_name] += prompt + len(client.tokens) - before.get(client, 0)
     assert tokens["a"] / tokens["b"] == pytest.approx(ratio, rel=0.1)
+
+
+def test_places_that_come_free_together_are_divided_by_weight():
+    world = World("one rank", max_num_seqs=30, key_weights="a=2")
+    flood(world, 30, 4)
+    for name in "ab":
+        flood(world, 60, 40, key_name=name, prompt=[99])
+    world.timeline.run(12)
+    running = Counter(job.key_name for job in world.api_servers[0].dispatcher.links[0].jobs.values())
+    assert running["a"] / running["b"] == pytest.approx(2, rel=0.2)
 
 
 @SERVERS

@@ -38,6 +38,7 @@ def test_evicted_blocks_come_back_until_the_tier_is_full_or_its_manager_dies(lau
     assert deployment.ranks()[0]["pid"] == before["pid"]
 
 
+@pytest.mark.slow
 def test_answers_stay_exact_while_saves_restores_and_preemptions_overlap(launch, mixed):
     deployment = launch(*SMALL)
     stems = [fresh_prompt(20 + 15 * number) for number in range(10)]

@@ -57,6 +57,7 @@ def test_an_engine_without_the_routes_gets_chat_through_its_prefill_rank(fastdep
     assert refusal["param"] == "background"
 
 
+@pytest.mark.slow
 def test_thinking_is_served_by_an_engine_that_refuses_template_variables(launch):
     async def as_vllm_with_a_mistral_tokenizer(request):
         if "chat_template_kwargs" in await request.json():

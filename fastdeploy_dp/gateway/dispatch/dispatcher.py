@@ -228,6 +228,7 @@ class Dispatcher:
             link.counters.add(Column.HANDED_OVER)
         job.link, job.rank, job.key, job.uncached_tokens = link, link.rank, self.new_key(), uncached_tokens
         job.started_at, job.tokens_at_start = self.clock(), job.output_tokens
+        job.jobs_ahead = self.counters.total(link.rank, Column.OPEN)
         self.scheduler.end_wait(job)
         job.attempts.append(Attempt(link.rank, job.started_at))
         link.jobs[job.key] = job

@@ -20,8 +20,8 @@ ROTATION_SECONDS = 10.0
 MAX_FRUITLESS_PAUSES = 3
 MIN_PROGRESS = 16
 PAUSE_INTERVAL = 0.05  # for the waiting job to take the place that the last pause has freed
-PREEMPTED_AFTER = 0.05  # seconds by which a sequence's latest token is older than the rest of its batch's
-MIN_PLACES_TO_KEEP_ONE = 4
+STALLED_AFTER = 0.05  # seconds by which a stream's latest token is older than that of the others on its rank
+MIN_PLACES_TO_KEEP_ONE = 16  # in a smaller batch, a free place costs more than the pauses that it saves
 PATIENCE = 1.0  # seconds without a free place, before a share that is only a little over must yield one
 
 
@@ -96,9 +96,10 @@ class FairQueue:
         pool, shares = self._pool, self._shares
         places = pool.ranks_with_a_place()
         # If others must make way for it, it does not go into an engine's queue, to wait for them there.
-        full = pool.ranks_with_a_full_batch() & places
-        if full and shares.must_yield(self._model, self._claim_of(job), 0, is_overdue=False):
-            return places & ~full
+        if places and shares.must_yield(self._model, self._claim_of(job), 0, is_overdue=False):
+            return places & sum(
+                1 << rank for rank, link in pool.links.items() if self._begins_at_once(link, now)
+            )
         # One rank keeps a place for a key name with few requests, which costs less than a pause for each.
         link = pool.links[int(ranks.answering.ranks[-1])]
         is_asked = places >> link.rank & 1 and link.announcement.max_sequences >= MIN_PLACES_TO_KEEP_ONE
@@ -106,6 +107,11 @@ class FairQueue:
         if free <= 1 and free <= shares.places_to_keep(self._model, job.share, now):
             places &= ~(1 << link.rank)
         return places
+
+    def _begins_at_once(self, link: RankLink, now: float) -> bool:
+        """We can check a rank's report against our own jobs, but not against another API server's."""
+        others_wait = self._pool.waiting_in_engine(link) and self._pool.open_jobs(link) > len(link.jobs)
+        return self._pool.free_in_batch(link) > 0 and not (others_wait or self._in_engines_queue(link, now))
 
     def _first_of_each_flow(self) -> list[Job]:
         """In the order in which they may have a place."""
@@ -169,8 +175,15 @@ class FairQueue:
         if link.announcement.fails_when_full and open_jobs > 1 and kv_tokens > link.announcement.kv_tokens:
             has_hold = self._pool.conversations.release_oldest(lambda hold: hold.link is link)
             return [] if has_hold else self._free_a_place([link], None, now, now)
-        queued = self._in_engines_queue(link, now)
-        if not (unbegun := [job for job in queued if job.is_queued(now) and _may_pause_again(job)]):
+        waiting = self._pool.waiting_in_engine(link)
+        # Our newest jobs are not those that wait if another API server has sent newer ones.
+        newest = (
+            j
+            for j in itertools.islice(reversed(link.jobs.values()), waiting)
+            if j.jobs_ahead >= open_jobs - waiting
+        )
+        unbegun = [job for job in self._pausable(newest, now) if job.is_queued(now) and _may_pause_again(job)]
+        if not unbegun:
             return []
         first = min(unbegun, key=self._claim_of)
         jobs = [job for job in unbegun if job.share == first.share]
@@ -191,9 +204,12 @@ class FairQueue:
 
         Without a `share`, it is any job that has output.
         """
-        queued = {
-            link: [job for job in self._in_engines_queue(link, now) if job.share == share] for link in links
-        }
+        queued: dict[RankLink, list[Job]] = {}
+        for link in links:
+            jobs = (
+                job for job in self._pausable(self._in_engines_queue(link, now), now) if job.share == share
+            )
+            queued[link] = [job for job in jobs if job.is_queued(now) or _may_pause_again(job)]
         in_engines = {job for jobs in queued.values() for job in jobs}
         running = (job for link in links for job in link.jobs.values() if job not in in_engines)
         allowed = (
@@ -209,16 +225,20 @@ class FairQueue:
         return [job, *queued[job.link]]
 
     def _in_engines_queue(self, link: RankLink, now: float) -> list[Job]:
-        """The newest first. An engine begins the oldest first, and preempts the newest for lack of KV."""
-        if (count := -self._pool.free_in_batch(link)) <= 0:
+        """The newest first. An engine begins the oldest first, and preempts the newest for lack of KV.
+
+        Its report can be a second old, so if its KV cache may be full, streams that stand still count too.
+        """
+        reported, queued = self._pool.waiting_in_engine(link), list[Job]()
+        if not (reported or self._pool.is_overbooked(link)):
             return []
-        latest_token = max((job.last_token_at for job in link.jobs.values()), default=0)
-        return [
-            job
-            for job in self._pausable(itertools.islice(reversed(link.jobs.values()), int(count)), now)
-            if job.is_queued(now)
-            or (latest_token - job.last_token_at > PREEMPTED_AFTER and _may_pause_again(job))
-        ]
+        stalled_before = max((job.last_token_at for job in link.jobs.values()), default=0) - STALLED_AFTER
+        for job in reversed(link.jobs.values()):
+            is_stalled = job.is_streamed and job.last_token_at < max(stalled_before, job.started_at)
+            if not (is_stalled or (len(queued) < reported and job.is_queued(now))):
+                break
+            queued.append(job)
+        return queued
 
     def _pausable(self, jobs: Iterable[Job], now: float) -> Iterable[Job]:
         return (job for job in jobs if not is_suspect(job) and self._can_pause(job, now))

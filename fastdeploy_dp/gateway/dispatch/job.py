@@ -77,6 +77,7 @@ class Job:
     wanted_rank: int | None = None  # use this rank for as long as it is ready
     required_name: str | None = None  # a model name that only some ranks serve, such as an adapter's
     is_flex: bool = False
+    is_streamed: bool = True  # whether we see each token, as we always do with the built-in engine
     priority: float = 0  # among the jobs of its share; the lowest goes first
     body_bytes: int = 0  # count against the body budget while it waits
     share: Share = field(init=False)
@@ -93,6 +94,7 @@ class Job:
     uncached_tokens: int = 0  # that the rank must compute before its first output
     started_at: float = 0.0
     tokens_at_start: int = 0
+    jobs_ahead: float = 0  # that its rank had then, from all API servers
     kv_tokens: int = 0  # reserved on its rank
     # Its history.
     rank: int | None = None  # the number of the rank that has it, or had it last

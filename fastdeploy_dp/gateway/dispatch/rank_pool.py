@@ -49,15 +49,16 @@ class RankPool:
         self._slow = {rank for rank, link in self.links.items() if link.health == "slow"}
         self.is_kv_strict = any(link.announcement.fails_when_full for link in self.links.values())
         # By rank number.
-        self._limits, self._batches, self._kv_limits = np.zeros((3, max(self.links, default=0) + 1))
+        self._limits = np.zeros(max(self.links, default=0) + 1)
+        self._kv_sizes, self._kv_limits = np.full((2, len(self._limits)), np.inf)
         for rank, link in self.links.items():
-            self._kv_limits[rank] = link.announcement.kv_tokens or np.inf
+            self._kv_sizes[rank] = link.announcement.kv_tokens or np.inf
             self.note_room(link)
 
     def note_room(self, link: RankLink) -> None:
         """Call it on a timer, and when the rank's room has shrunk."""
         self._limits[link.rank] = link.room.limit(link.load)
-        self._batches[link.rank] = _batch_size(link)
+        self._kv_limits[link.rank] = max(link.room.kv_limit, self._kv_sizes[link.rank])
 
     def usable_links(self, name: str | None = None) -> list[RankLink]:
         """The ready ranks. If those cannot answer, the draining ones too, as no others have this version."""
@@ -115,22 +116,32 @@ class RankPool:
         """With a bit for each."""
         return as_bits(self._counters.by_rank(Column.OPEN, len(self._limits)) + 1 <= self._limits)
 
-    def ranks_with_a_full_batch(self) -> int:
-        """With a bit for each. A place on one of these is in its engine's queue."""
-        return as_bits(self._counters.by_rank(Column.OPEN, len(self._batches)) >= self._batches)
+    def open_jobs(self, link: RankLink) -> float:
+        """Of all API servers."""
+        return self._counters.total(link.rank, Column.OPEN)
 
     def free_in_batch(self, link: RankLink) -> float:
-        """How many more sequences it would begin at once. Below 0, that many wait in its engine."""
-        return _batch_size(link) - self._counters.total(link.rank, Column.OPEN)
+        """By the size that it has announced. Any further place is in its engine's queue."""
+        return (link.announcement.max_sequences or math.inf) - self.open_jobs(link)
+
+    def waiting_in_engine(self, link: RankLink) -> int:
+        """An external engine's report can be a second old, so it only tells us how many it runs."""
+        reported = self.open_jobs(link) - link.load.running if link.load.waiting else 0
+        return int(max(reported, -self.free_in_batch(link), 0))
+
+    def is_overbooked(self, link: RankLink) -> bool:
+        """Whether its jobs may come to need more KV tokens than it has."""
+        return 0 < link.announcement.kv_tokens < self._counters.total(link.rank, Column.KV_TOKENS)
 
     def _ranks_with_kv_for(self, job: Job, kv_tokens: Callable[[Job], int]) -> int:
-        """Only a strict engine cannot cope with a full KV cache by itself. A sequence alone always fits."""
-        if not (self.is_kv_strict or self.conversations.are_common):
+        """A full KV cache makes a strict engine fail, and others evict conversations. A job alone fits."""
+        limits = self._kv_sizes if self.is_kv_strict or self.conversations.are_common else self._kv_limits
+        if limits.min() == np.inf:
             return -1
         reserved = self._counters.by_rank(Column.KV_TOKENS, len(self._limits))
         if job.hold and job.hold.tokens:
             reserved[job.hold.link.rank] -= job.hold.tokens
-        return as_bits((reserved + kv_tokens(job) <= self._kv_limits) | (reserved == 0))
+        return as_bits((reserved + kv_tokens(job) <= limits) | (reserved == 0))
 
     def with_room(
         self, job: Job, ranks: RanksByRole, places: int, kv_tokens: Callable[[Job], int], now: float
@@ -161,13 +172,6 @@ class RankPool:
     def uncached_tokens(self, job: Job, link: RankLink) -> int:
         cached_blocks = sum(depth for depth, _ in self.index.levels(job.block_hashes(), 1 << link.rank))
         return job.length - cached_blocks * BLOCK_SIZE
-
-
-def _batch_size(link: RankLink) -> float:
-    """How many sequences it runs at once. That shows when others wait in its engine."""
-    return min(
-        link.announcement.max_sequences or math.inf, link.load.running if link.load.waiting else math.inf
-    )
 
 
 def _without(candidates: Candidates, unwanted: set[int]) -> Candidates:

@@ -238,7 +238,7 @@ class Scheduler:
         totals = self._counters.array[:, : last_rank + 1, columns].sum(axis=0).tolist()
         for link in links:
             backend, (open_jobs, attempts, kv_tokens) = self._backends[link.version], totals[link.rank]
-            link.room.adapt(now, link.load, attempts - open_jobs, is_in_demand=bool(backend.queue))
+            link.room.adapt(now, link.load, attempts - open_jobs, kv_tokens, is_in_demand=bool(backend.queue))
             self._take_back(backend.queue.jobs_beyond_room(link, open_jobs, kv_tokens, now))
             backend.pool.note_room(link)
 

@@ -20,6 +20,8 @@ from fastdeploy_dp.ipc.counters import ShareColumn
 CLAIM_LIFETIME = 1.0  # seconds; the others do not wait for an API server that has frozen
 # With too few places to divide, shares take turns. This is the lead in service at which a turn ends.
 TURN_TOKENS = 2048
+# Output is charged as it comes. Without an advance, places that come free together would all go to one name.
+ADVANCE_TOKENS = 128
 RETURN_SECONDS = 2.0  # after its last request has ended, a key name is expected to send another
 
 
@@ -75,6 +77,11 @@ class Shares:
         self.add(share, ShareColumn.SERVICE, tokens / self._weights[share.row])
 
     def service(self, share: Share) -> float:
+        """With ADVANCE_TOKENS for each job that runs."""
+        running = sum(self._array[:, share.row, share.tier, ShareColumn.RUNNING].tolist())
+        return self._charged(share) + running * ADVANCE_TOKENS / float(self._weights[share.row])
+
+    def _charged(self, share: Share) -> float:
         return float(sum(self._array[:, share.row, share.tier, ShareColumn.SERVICE].tolist()))
 
     def begin_wait(self, model: int, share: Share) -> None:
@@ -83,7 +90,7 @@ class Shares:
             totals = self._array[:, rows, share.tier].sum(axis=0)
             service, is_waiting = totals[:, ShareColumn.SERVICE], totals[:, ShareColumn.WAITING] > 0
             level = service[is_waiting].min() if is_waiting.any() else service.max()
-            self.add(share, ShareColumn.SERVICE, max(level - 1 - self.service(share), 0))  # 1 wins a tie
+            self.add(share, ShareColumn.SERVICE, max(level - 1 - self._charged(share), 0))  # 1 wins a tie
         self.add(share, ShareColumn.WAITING)
 
     def end_wait(self, share: Share, seconds: float) -> None:
@@ -155,11 +162,14 @@ class Shares:
         if claim.tier or not (rows := self._rows_of_model.get(model)):
             return []
         totals = self._array[:, rows].sum(axis=0)
-        held = self._array[:, claim.row, 0, ShareColumn.RUNNING].sum() - in_engines
+        held = self._array[:, claim.row, 0, ShareColumn.RUNNING].sum()
+        if held == totals[..., ShareColumn.RUNNING].sum():  # nobody else runs, as is usual
+            return []
+        held -= in_engines
         would_hold, owing = (held + 1) / self._weights[claim.row], []
         for index, tier in np.argwhere(totals[..., ShareColumn.RUNNING]).tolist():
             running, weight = totals[index, tier, ShareColumn.RUNNING], self._weights[rows[index]]
-            lead = totals[index, tier, ShareColumn.SERVICE] - claim.service
+            lead = self.service(Share(rows[index], tier)) - claim.service
             is_far_over = running / weight > 2 * would_hold or (running > 1 and not held)
             is_over = (running - 1) / weight >= would_hold or (lead > TURN_TOKENS and not held)
             if tier or (rows[index] != claim.row and lead > 0 and (is_far_over or (is_over and is_overdue))):

@@ -255,7 +255,7 @@ class ProxyBackend(Backend):
             return
         had_whole_cache = 0 < link.announcement.kv_tokens <= job.extra_tokens  # so waiting would not help
         if failure.is_busy and self._can_move(job) and not had_whole_cache:
-            link.room.on_full(self.dispatcher.counters.total(link.rank, Column.OPEN))
+            link.room.on_full(self.pool.open_jobs(link))
             self.pool.note_room(link)
             job.extra_tokens = (2 * job.extra_tokens or EXPECTED_TOKENS) * link.announcement.fails_when_full
             self.dispatcher.scheduler.requeue(job)

@@ -42,7 +42,6 @@ class ProxyJob(Job):
     tokens: int = 0
     sent: SentEvents = field(default_factory=SentEvents)
     adapter: tuple[str, AdapterCall] | None = None  # the LoRA adapter that it names, as it was loaded then
-    is_streamed: bool = False
     faulty_links: tuple[RankLink, ...] = ()  # those of `failed_on` where it may have been the rank's fault
     prompt_tokens: int = 0  # an estimate, for an engine with a limit on KV tokens
     extra_tokens: int = 0  # reserved beyond the estimate; doubles each time that the engine overflows
