@@ -191,6 +191,17 @@ class SmallCacheWorld(World):
     kv_tokens = 3 * 1024 + 100
 
 
+def test_a_key_with_several_requests_pauses_one_stream_for_each():
+    world = SmallCacheWorld("one rank", max_num_seqs=12)
+    for number in range(20):
+        world.request(200, key_name="a", prompt=[number + 1] * 400)
+    world.timeline.run(5)
+    short = flood(world, 2, 8, key_name="b", prompt=[99])
+    world.wait_until(lambda: all(client.endings for client in short))
+    assert paused(world) == 2
+    check_all_end_whole(world)
+
+
 def test_conversations_that_fit_the_cache_go_on_before_new_ones_and_none_starves():
     world, turns = SmallCacheWorld("one rank"), {}
     for _ in range(2000):

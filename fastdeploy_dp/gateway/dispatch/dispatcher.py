@@ -238,7 +238,7 @@ class Dispatcher:
         self.scheduler.reserve_kv(job, link)
         self.shares.add(job.share, ShareColumn.RUNNING)
         if len(job.attempts) == 1:  # work that a move or a pause repeats is not the client's doing
-            self.scheduler.charge_prompt(job, uncached_tokens)
+            self.scheduler.charge_prompt(job.principal, uncached_tokens)
         return job.key
 
     def note_prefill_done(self, job: Job, link: RankLink) -> None:

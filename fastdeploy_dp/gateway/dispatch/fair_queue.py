@@ -97,9 +97,8 @@ class FairQueue:
         places = pool.ranks_with_a_place()
         # If others must make way for it, it does not go into an engine's queue, to wait for them there.
         if places and shares.must_yield(self._model, self._claim_of(job), 0, is_overdue=False):
-            return places & sum(
-                1 << rank for rank, link in pool.links.items() if self._begins_at_once(link, now)
-            )
+            links = (link for link in pool.links.values() if self._begins_at_once(job.share, link, now))
+            return places & sum(1 << link.rank for link in links)
         # One rank keeps a place for a key name with few requests, which costs less than a pause for each.
         link = pool.links[int(ranks.answering.ranks[-1])]
         is_asked = places >> link.rank & 1 and link.announcement.max_sequences >= MIN_PLACES_TO_KEEP_ONE
@@ -108,10 +107,13 @@ class FairQueue:
             places &= ~(1 << link.rank)
         return places
 
-    def _begins_at_once(self, link: RankLink, now: float) -> bool:
-        """We can check a rank's report against our own jobs, but not against another API server's."""
-        others_wait = self._pool.waiting_in_engine(link) and self._pool.open_jobs(link) > len(link.jobs)
-        return self._pool.free_in_batch(link) > 0 and not (others_wait or self._in_engines_queue(link, now))
+    def _begins_at_once(self, share: Share, link: RankLink, now: float) -> bool:
+        """Whether the batch has a place, and no job of another share is before it in the engine's queue."""
+        pool = self._pool
+        if pool.waiting_in_engine(link) and pool.open_jobs(link) > len(link.jobs):
+            return False  # we cannot see whose jobs other API servers have there
+        queued = self._in_engines_queue(link, now)
+        return pool.free_in_batch(link) > 0 and all(job.share == share for job in queued)
 
     def _first_of_each_flow(self) -> list[Job]:
         """In the order in which they may have a place."""
@@ -176,13 +178,10 @@ class FairQueue:
             has_hold = self._pool.conversations.release_oldest(lambda hold: hold.link is link)
             return [] if has_hold else self._free_a_place([link], None, now, now)
         waiting = self._pool.waiting_in_engine(link)
+        newest = self._pausable(itertools.islice(reversed(link.jobs.values()), waiting), now)
         # Our newest jobs are not those that wait if another API server has sent newer ones.
-        newest = (
-            j
-            for j in itertools.islice(reversed(link.jobs.values()), waiting)
-            if j.jobs_ahead >= open_jobs - waiting
-        )
-        unbegun = [job for job in self._pausable(newest, now) if job.is_queued(now) and _may_pause_again(job)]
+        late = (job for job in newest if job.jobs_ahead >= open_jobs - waiting)
+        unbegun = [job for job in late if job.is_queued(now) and _may_pause_again(job)]
         if not unbegun:
             return []
         first = min(unbegun, key=self._claim_of)
@@ -206,10 +205,8 @@ class FairQueue:
         """
         queued: dict[RankLink, list[Job]] = {}
         for link in links:
-            jobs = (
-                job for job in self._pausable(self._in_engines_queue(link, now), now) if job.share == share
-            )
-            queued[link] = [job for job in jobs if job.is_queued(now) or _may_pause_again(job)]
+            own = [job for job in self._in_engines_queue(link, now) if job.share == share]
+            queued[link] = [j for j in self._pausable(own, now) if j.is_queued(now) or _may_pause_again(j)]
         in_engines = {job for jobs in queued.values() for job in jobs}
         running = (job for link in links for job in link.jobs.values() if job not in in_engines)
         allowed = (

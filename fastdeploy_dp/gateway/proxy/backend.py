@@ -192,17 +192,8 @@ class ProxyBackend(Backend):
         usage, counters = ending.usage, link.counters
         uncounted = max((usage.completion_tokens or 0) - job.tokens, 0)
         job.tokens += uncounted
-        if (
-            link.announcement.kv_tokens
-            and job.is_one_sequence
-            and (usage.prompt_tokens or 0) > MIN_SAMPLE_TOKENS
-        ):
-            sample = (usage.prompt_tokens or 0) / job.request.text_bytes
-            self._tokens_per_byte += (sample - self._tokens_per_byte) / 4
-        if usage.prompt_tokens:  # so far it was charged by its size in bytes
-            estimate = len(job.request.blocks) * BLOCK_SIZE
-            uncached_part = job.charged_prompt / estimate if estimate else 1
-            self.dispatcher.scheduler.charge_prompt(job, round(usage.prompt_tokens * uncached_part))
+        if usage.prompt_tokens:
+            self._correct_estimates(link, job, usage.prompt_tokens)
         counters.add(Column.GENERATED_TOKENS, uncounted)
         counters.add(Column.PROMPT_TOKENS, usage.prompt_tokens or 0)
         counters.add(Column.CACHED_TOKENS, usage.cached_tokens or 0)
@@ -212,6 +203,14 @@ class ProxyBackend(Backend):
         column = Column.ENDED_LENGTH if ending.finish_reason == "length" else Column.ENDED_STOP
         self.dispatcher.finish(job, column, abort=False)
         job.listener.on_end(ending, job.tokens)
+
+    def _correct_estimates(self, link: RankLink, job: ProxyJob, prompt_tokens: int) -> None:
+        """Until the engine has counted a prompt's tokens, we go by its bytes."""
+        estimate = len(job.request.blocks) * BLOCK_SIZE
+        uncached_part = job.charged_prompt / estimate if estimate else 1
+        self.dispatcher.scheduler.charge_prompt(job, round(prompt_tokens * uncached_part))
+        if link.announcement.kv_tokens and job.is_one_sequence and prompt_tokens > MIN_SAMPLE_TOKENS:
+            self._tokens_per_byte += (prompt_tokens / job.request.text_bytes - self._tokens_per_byte) / 4
 
     def _on_prefill_end(self, job: ProxyJob, ending: Ending) -> None:
         self.dispatcher.end_attempt(job, abort=False)
