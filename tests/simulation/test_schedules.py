@@ -53,7 +53,7 @@ ENGINE_MOVES = MOVES | {"fail_requests": (SMALL, (0.3, 2, 20), list(FAILURES))}
 ROLES = "prefill", "decode"
 PAUSES = 0.0, 0.1, 0.4, 1.5
 SMALL_LAYOUTS = [name for name in LAYOUTS if name != "64 ranks"]
-MODEL_IS_GONE = "the model that began this answer is gone; send it again"
+MODEL_IS_GONE = "the model that accepted this request is gone; send it again"
 
 
 class CheckedWorld(World):
@@ -65,6 +65,7 @@ class CheckedWorld(World):
         self.harmed_trials = set()  # the clients that were on trial when a rank was harmed
         self.drained = set()  # the ranks that were stopped as planned, before --drain-timeout
         self.disabled_while_down = []  # the FakeRank, and when. It is not started again for its answers
+        self.disabled_unloaded = set()  # the versions of the ranks that were disabled before they had loaded
         self.had_untried_engine = set()  # the clients that got an error although another could have answered
         self.paired = {}  # by a prefill rank's id and a decode rank's devices: the first decode rank there
         super().__init__(layout, seed)
@@ -166,6 +167,8 @@ class CheckedWorld(World):
         self.send(control.SetRole(rank, role))
 
     def set_enabled(self, rank, enabled, force):
+        unloaded = (m for m in self.head.fleet.members if m.rank == rank and m.pid is None and not enabled)
+        self.disabled_unloaded |= {member.model_version for member in unloaded}
         self.send(control.SetEnabled(rank, enabled, force))
 
     def upgrade(self, which):
@@ -245,7 +248,10 @@ class CheckedWorld(World):
     def check_end(self):
         self.timeline.max_lag = 0.01
         self.wait_until(lambda: not any(each.is_cut_off or self._is_busy(each) for each in self.launchers))
-        del self.start_faults[1:]  # the model "broken" stays so
+        # The model "broken" stays so, unless a reload could not try it, because its rank had been disabled.
+        disabled = (self.head.state.models[m.model] for m in self.head.fleet.members if m.state == "disabled")
+        is_untried = any(model.cfg.model == "broken" for model in disabled)
+        del self.start_faults[0 if is_untried else 1 :]
         for rank in self.ranks:
             rank.fails_until = 0.0
         self._enable_all()
@@ -317,7 +323,9 @@ class CheckedWorld(World):
         return False
 
     def _was_disabled(self, client):
-        """Whether a rank of its model crashed, and was disabled, while the request was open."""
+        """Whether a rank of its model was disabled while it was down, and the request was open."""
+        if client.version in self.disabled_unloaded and not client.job.attempts:
+            return True
         return any(
             rank.release.version == client.version and client.began_at - MAX_LAG <= when <= client.ended_at
             for rank, when in self.disabled_while_down
@@ -450,6 +458,47 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "a new model's only rank is disabled before it can fail": (
+        "two models",
+        3891594696,
+        [("edit_and_reload", "broken", 3, 2, 0.1), ("set_enabled", 4, False, True, 0.0)],
+    ),
+    "the poison is on another API server, and waits for its trial behind other suspects": (
+        "one engine",
+        110098531,
+        [
+            ("roll_setting", 2, 2, False, 0.1),
+            ("crash", 3, 0.4),
+            ("upgrade", 2, 0.4),
+            ("edit_and_reload", "new", 3, 0, 0.0),
+            ("upgrade", 0, 0.4),
+            ("send_poison", 0, 1, 0.0),
+            ("upgrade", 0, 0.1),
+            ("upgrade", 2, 0.4),
+        ],
+    ),
+    "the poison is on another API server, and its trial takes longer than the verdict's wait": (
+        "an engine loads on demand",
+        4079365142,
+        [
+            ("kill_all", 1.5),
+            ("kill", 3, 0.0),
+            ("kill", 1, 0.4),
+            ("upgrade", 0, 1.5),
+            ("set_enabled", 1, True, False, 0.0),
+            ("send_poison", 11, 1, 0.0),
+            ("freeze", 4, 0.0),
+        ],
+    ),
+    "a model is removed before its only rank, which is disabled, has had a device": (
+        "two models take turns",
+        1438647891,
+        [
+            ("send_poison", 0, 1, 1.5),
+            ("edit_and_reload", "new", 2, 0, 0.1),
+            ("set_enabled", 1, False, True, 0.4),
+        ],
+    ),
     "requests wait for a model version that only an idle rank still has": (
         "an engine loads on demand",
         900137,

@@ -402,7 +402,11 @@ class Dispatcher:
     # Carrying out what the quarantine decides.
 
     def _run_quarantine(self, now: float) -> None:
-        for job in self.quarantine.guilty_jobs(now, lambda job: self.scheduler.ranks_for(job) is not None):
+        def bystanders_can_run(job: Job) -> bool:
+            """During a trial, another API server's suspects may be waiting for theirs."""
+            return self.scheduler.ranks_for(job) is not None and not self.counters.trial()
+
+        for job in self.quarantine.guilty_jobs(now, bystanders_can_run):
             assert job.crashes
             message = f"{job.crashes.count} ranks crashed while they ran this request, so it was given up"
             self.fail(job, ApiError(500, message, code="request_crashes_ranks"))
@@ -424,8 +428,8 @@ class Dispatcher:
         """Even an error shows that the rank is alive, so the jobs before the probe have not killed it."""
         if trial is not self.quarantine.trial:
             return
-        begun, still_open = (self.counters.total(trial.link.rank, c) for c in (Column.ATTEMPTS, Column.OPEN))
-        trial.attempts_before = begun - still_open
+        total = self.counters.total  # a prefill rank may take part too
+        trial.attempts_before = {r: total(r, Column.ATTEMPTS) - total(r, Column.OPEN) for r in self.links}
         trial.link.counters.set(Column.TRIAL_SINCE, self.clock())
         self.scheduler.submit(trial.job)
         if trial.job.link is None and trial is self.quarantine.trial:

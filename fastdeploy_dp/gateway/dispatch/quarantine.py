@@ -58,8 +58,8 @@ class _Crash(NamedTuple):
 class Trial:
     job: Job
     link: RankLink
-    # The attempts that had ended on the rank when the job started. None during the probe.
-    attempts_before: float | None = None
+    # The attempts that had ended on each rank when the job started. None during the probe.
+    attempts_before: dict[int, float] | None = None
 
 
 @dataclass
@@ -128,7 +128,7 @@ class Quarantine:
             }
         if trial and (trial.link is link or trial.job in jobs):
             if weight and trial.job in jobs and is_suspect(trial.job):
-                has_unseen = attempts - (trial.attempts_before or 0) > len(link.jobs)
+                has_unseen = attempts - (trial.attempts_before or {}).get(link.rank, 0) > len(link.jobs)
                 # A prefill partner has answered no probe, so it may have been frozen already.
                 is_telling = weight == 1 and trial.link is link
                 self._on_trial_crashed(trial, set(jobs) - {trial.job}, has_unseen, is_telling, now)
@@ -167,11 +167,11 @@ class Quarantine:
             job.crashes = None
         self._suspects.clear()
 
-    def guilty_jobs(self, now: float, has_rank: Callable[[Job], bool]) -> list[Job]:
+    def guilty_jobs(self, now: float, bystanders_can_run: Callable[[Job], bool]) -> list[Job]:
         """Those to give up."""
         for job, verdict in self._verdicts.items():
-            if not has_rank(job):
-                verdict.quiet_since = now  # without a rank, no bystander can run
+            if not bystanders_can_run(job):
+                verdict.quiet_since = now
         return [job for job, verdict in self._verdicts.items() if job.crashes and verdict.is_final(now)]
 
     def next_suspects(self, now: float) -> list[Job]:

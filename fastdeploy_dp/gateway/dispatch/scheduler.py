@@ -160,7 +160,7 @@ class Scheduler:
         """Those that must wait no longer, each with the error to end it with."""
         for job in list(self._waiting):
             if job.version not in self._backends:
-                yield job, ApiError(503, "the model that began this answer is gone; send it again")
+                yield job, ApiError(503, "the model that accepted this request is gone; send it again")
             elif job in self._blocked and job.version in self._cannot_load and not job.output_tokens:
                 message = f"the model cannot be loaded: {self._cannot_load[job.version]}"
                 yield job, ApiError(503, message, "model", "model_unavailable")
