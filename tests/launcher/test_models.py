@@ -73,7 +73,6 @@ def test_requests_go_by_name_or_alias(served):
     )
 
 
-@pytest.mark.slow
 def test_commands_name_a_model_and_other_models_are_no_backup(served):
     others = pids(of_model(served, "a"))
     assert "choose one of a, b, late with --name" in is_refused(served, "scale", 2)
