@@ -256,8 +256,9 @@ class CheckedWorld(World):
             rank.fails_until = 0.0
         self._enable_all()
         self._restore_a_pair()
+        patience = max(120, 30 * len(self.poison))  # they are found one after the other
         for _ in range(2):
-            self.wait_until(lambda: self._has_settled() or self._has_given_up())
+            self.wait_until(lambda: self._has_settled() or self._has_given_up(), patience)
             self.timeline.run(1)  # for the last aborts, and for a worker to hear that it must catch up
         for client in self.clients:
             assert len(client.endings) == 1
@@ -379,16 +380,19 @@ class CheckedWorld(World):
 
         self.wait_until(can_answer)
 
-    def _force_a_rollback_without_cover(self):
-        """A group that no other can cover for may be updated while it is down. Going back needs --force."""
+    def _force_what_has_no_cover(self):
+        """It takes --force to roll back a group without cover, or to restart one whose cover has gone."""
         state, fleet = self.head.state, self.head.fleet
         all_are_up = fleet.ready_ranks == len(fleet.members)
-        if state.stuck and state.model.rollback and all_are_up and not self._is_busy(self.head):
+        was_asked = state.model.rollback or any(
+            p.pending == "restart" for n in state.stuck for p in fleet.reports[n]
+        )
+        if state.stuck and was_asked and all_are_up and not self._is_busy(self.head):
             self.send(control.Restart(fleet.members_of(min(state.stuck))[0].rank, force=True))
 
     def _has_settled(self):
         """Ranks that are well again must have got their share of requests back."""
-        self._force_a_rollback_without_cover()
+        self._force_what_has_no_cover()
         links = (link for server in self.api_servers for link in server.dispatcher.links.values())
         is_fair = all(
             link.health == "ok" or (link.health == "slow" and link.channel.rank.slowdown > 1)
@@ -458,6 +462,24 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "a forced scaling takes the cover from a restart that is under way": (
+        "three ranks",
+        2391157682,
+        [("break_starts", 4, 1, 0.4), ("restart", 0, False, 1.5), ("scale", 1, True, 5, 0.4)],
+    ),
+    "the poison is a stream that cannot move, on another API server": (
+        "engines with little room",
+        2788246060,
+        [
+            ("restart", 0, True, 0.4),
+            ("send_poison", 3, 0, 0.4),
+            ("disconnect", 1, 0.4),
+            ("restart", 1, False, 0.4),
+            ("freeze", 4, 1.5),
+            ("send_poison", 3, 1, 0.0),
+            ("freeze", 3, 0.1),
+        ],
+    ),
     "a new model's only rank is disabled before it can fail": (
         "two models",
         3891594696,

@@ -21,7 +21,14 @@ from fastdeploy_dp.gateway.dispatch.room import Room
 from fastdeploy_dp.gateway.dispatch.scheduler import Scheduler
 from fastdeploy_dp.gateway.dispatch.shares import Shares
 from fastdeploy_dp.ipc.control import Announcement, Member, Membership, can_answer
-from fastdeploy_dp.ipc.counters import HEALTH_COLUMNS, Column, Health, ShareColumn, SharedCounters
+from fastdeploy_dp.ipc.counters import (
+    HEALTH_COLUMNS,
+    Column,
+    Health,
+    ShareColumn,
+    SharedCounters,
+    move_column,
+)
 from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Retire, Step
 from fastdeploy_dp.ipc.proxy import StrategyName
 
@@ -406,7 +413,7 @@ class Dispatcher:
             """During a trial, another API server's suspects may be waiting for theirs."""
             return self.scheduler.ranks_for(job) is not None and not self.counters.trial()
 
-        for job in self.quarantine.guilty_jobs(now, bystanders_can_run):
+        for job in self.quarantine.guilty_jobs(now, bystanders_can_run, self._cut_streams):
             assert job.crashes
             message = f"{job.crashes.count} ranks crashed while they ran this request, so it was given up"
             self.fail(job, ApiError(500, message, code="request_crashes_ranks"))
@@ -417,6 +424,10 @@ class Dispatcher:
                     link.counters.set(Column.TRIAL_SINCE, now)
                     self._send_probe(link, partial(self._start_suspect, trial))
                 return
+
+    def _cut_streams(self) -> float:
+        """How many have ever ended because they could not move, on all API servers."""
+        return float(self.counters.array[..., move_column("none", "failed")].sum())
 
     def _place_for_trial(self, job: Job) -> RankLink | None:
         """Another node's rank only if none of our own can take the job, or is about to."""
@@ -430,6 +441,7 @@ class Dispatcher:
             return
         total = self.counters.total  # a prefill rank may take part too
         trial.attempts_before = {r: total(r, Column.ATTEMPTS) - total(r, Column.OPEN) for r in self.links}
+        trial.cut_streams_before = self._cut_streams()
         trial.link.counters.set(Column.TRIAL_SINCE, self.clock())
         self.scheduler.submit(trial.job)
         if trial.job.link is None and trial is self.quarantine.trial:

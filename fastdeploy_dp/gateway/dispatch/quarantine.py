@@ -14,6 +14,7 @@ trials on its own ranks, so that two nodes' suspects do not meet.
 The quarantine is told what has happened and what time it is. The dispatcher asks it what to do.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,6 +61,7 @@ class Trial:
     link: RankLink
     # The attempts that had ended on each rank when the job started. None during the probe.
     attempts_before: dict[int, float] | None = None
+    cut_streams_before: float = 0  # on all API servers
 
 
 @dataclass
@@ -69,6 +71,7 @@ class _Verdict:
     bystanders: dict[Job, int]  # with their output tokens at the time
     has_unseen_bystanders: bool
     quiet_since: float
+    cut_streams_before: float  # with more, an unseen bystander may have ended, which voids the verdict
 
     def is_final(self, now: float) -> bool:
         if self.has_unseen_bystanders and now - self.quiet_since < VERDICT_SECONDS:
@@ -160,15 +163,23 @@ class Quarantine:
         if not is_proof and history.failed_trials < MAX_TRIALS:
             return
         waits_for_unseen = has_unseen and history.failed_trials < MAX_TRIALS_WITH_UNSEEN
+        cut_streams = (
+            trial.cut_streams_before if has_unseen and history.failed_trials < MAX_TRIALS else math.inf
+        )
         self._verdicts[trial.job] = _Verdict(
-            {job: job.output_tokens for job in others}, waits_for_unseen, now
+            {job: job.output_tokens for job in others}, waits_for_unseen, now, cut_streams
         )
         for job in self._suspects:
             job.crashes = None
         self._suspects.clear()
 
-    def guilty_jobs(self, now: float, bystanders_can_run: Callable[[Job], bool]) -> list[Job]:
+    def guilty_jobs(
+        self, now: float, bystanders_can_run: Callable[[Job], bool], cut_streams: Callable[[], float]
+    ) -> list[Job]:
         """Those to give up."""
+        self._verdicts = {
+            job: v for job, v in self._verdicts.items() if cut_streams() <= v.cut_streams_before
+        }
         for job, verdict in self._verdicts.items():
             if not bystanders_can_run(job):
                 verdict.quiet_since = now
