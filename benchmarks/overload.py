@@ -134,7 +134,8 @@ async def one_key(url, seconds):
     """The tokens per second of many short answers, and the median first token of an idle deployment."""
     async with session() as http:
         clients = Clients(http, url)
-        idle = statistics.median([await clients.ask("a", random_prompt(8), 1) for _ in range(15)])
+        await asyncio.sleep(2)  # the other deployment's engine, on the same core, may still be busy
+        idle = statistics.median([await clients.ask("a", random_prompt(8), 1) for _ in range(25)])
         async with running(clients.repeat("a", 20) for _ in range(4 * PLACES)):
             return (await clients.rates(asyncio.sleep(seconds)))[0]["a"], idle
 

@@ -187,8 +187,7 @@ class Dispatcher:
             self.backends[job.version].pool.conversations.on_answered(job, job.link, self.clock())
         self.end_attempt(job, abort=abort)
         self._end_suspicion(job)
-        if job.charged_prompt:  # only now is it final
-            self.shares.add(job.share, ShareColumn.TOKENS, job.charged_prompt)
+        self.scheduler.count_prompt(job)
         if backend := self.backends.get(job.version):
             backend.on_job_ended(job)
 
@@ -235,7 +234,7 @@ class Dispatcher:
             link.counters.add(Column.HANDED_OVER)
         job.link, job.rank, job.key, job.uncached_tokens = link, link.rank, self.new_key(), uncached_tokens
         job.started_at, job.tokens_at_start = self.clock(), job.output_tokens
-        job.jobs_ahead = self.counters.total(link.rank, Column.OPEN)
+        job.jobs_ahead = self.backends[link.version].pool.open_jobs(link)
         self.scheduler.end_wait(job)
         job.attempts.append(Attempt(link.rank, job.started_at))
         link.jobs[job.key] = job

@@ -97,8 +97,8 @@ class FairQueue:
         places = pool.ranks_with_a_place()
         # If others must make way for it, it does not go into an engine's queue, to wait for them there.
         if places and shares.must_yield(self._model, self._claim_of(job), 0, is_overdue=False):
-            links = (link for link in pool.links.values() if self._begins_at_once(job.share, link, now))
-            return places & sum(1 << link.rank for link in links)
+            links = (link for link in pool.links.values() if places >> link.rank & 1)
+            return sum(1 << link.rank for link in links if self._begins_at_once(job.share, link, now))
         # One rank keeps a place for a key name with few requests, which costs less than a pause for each.
         link = pool.links[int(ranks.answering.ranks[-1])]
         is_asked = places >> link.rank & 1 and link.announcement.max_sequences >= MIN_PLACES_TO_KEEP_ONE
@@ -112,8 +112,9 @@ class FairQueue:
         pool = self._pool
         if pool.waiting_in_engine(link) and pool.open_jobs(link) > len(link.jobs):
             return False  # we cannot see whose jobs other API servers have there
-        queued = self._in_engines_queue(link, now)
-        return pool.free_in_batch(link) > 0 and all(job.share == share for job in queued)
+        return pool.free_in_batch(link) > 0 and all(
+            j.share == share for j in self._in_engines_queue(link, now)
+        )
 
     def _first_of_each_flow(self) -> list[Job]:
         """In the order in which they may have a place."""

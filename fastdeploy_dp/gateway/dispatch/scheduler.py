@@ -247,6 +247,11 @@ class Scheduler:
         self._shares.charge(job.share, tokens - job.charged_prompt)
         job.charged_prompt = tokens
 
+    def count_prompt(self, job: Job) -> None:
+        """For a job that has ended, since only then is its charge final."""
+        if job.charged_prompt:
+            self._shares.add(job.share, ShareColumn.TOKENS, job.charged_prompt)
+
     def charge_output(self, job: Job) -> None:
         if tokens := job.output_tokens - job.charged_output:
             job.charged_output += tokens

@@ -19,7 +19,6 @@ from fastdeploy_dp.gateway.proxy.engine_link import EngineLink, Order
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
 from fastdeploy_dp.gateway.proxy.placement import RetryPolicy, place
 from fastdeploy_dp.gateway.proxy.source import EngineRefusal
-from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Membership
 from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import Adapters, EngineAnswer, EngineCall, FromRank
@@ -206,7 +205,7 @@ class ProxyBackend(Backend):
 
     def _correct_estimates(self, link: RankLink, job: ProxyJob, prompt_tokens: int) -> None:
         """Until the engine has counted a prompt's tokens, we go by its bytes."""
-        estimate = len(job.request.blocks) * BLOCK_SIZE
+        estimate = job.length - job.tokens
         uncached_part = job.charged_prompt / estimate if estimate else 1
         self.dispatcher.scheduler.charge_prompt(job, round(prompt_tokens * uncached_part))
         if link.announcement.kv_tokens and job.is_one_sequence and prompt_tokens > MIN_SAMPLE_TOKENS:
