@@ -65,6 +65,13 @@ class BlockPool:
         self.on_evict(block)
         return block
 
+    def clear(self) -> None:
+        """Empties the prefix cache. Blocks that are in use stay so, but cannot be found any more."""
+        for block_hash in self._by_hash:
+            self.cached_hashes.remove(block_hash)
+        self._empty += self._evictable
+        self._evictable, self._by_hash, self._hash_of = OrderedDict(), {}, {}
+
     def publish(self, block: int, block_hash: bytes) -> None:
         """Adds a full block to the prefix cache, unless a block with the same hash is there already."""
         if block_hash not in self._by_hash:

@@ -167,11 +167,14 @@ class CacheTiers:
         self.threads.run_callbacks()
         if self._incarnation != self.manager.incarnation:
             self._incarnation = self.manager.incarnation
-            self._saving.clear()
-            self.host.clear()
+            self.clear_host()
         now = time.monotonic()
         while self._leases and self._leases[oldest := next(iter(self._leases))].deadline < now:
             self.end_lease(oldest)
+
+    def clear_host(self) -> None:
+        self._saving.clear()
+        self.host.clear()
 
     def save_ahead(self) -> None:
         """Starts to save the blocks that will be evicted next.

@@ -21,6 +21,11 @@ COMMANDS = {
     "status": ("observe", "show the ranks of a running deployment"),
     "logs": ("observe", "show or follow the log of a rank, an API server or the launcher"),
     "restart": ("operate", "restart one rank, or all ranks in turn, without failing a request"),
+    "promote": ("operate", "take the change that a canary runs to all ranks"),
+    "rollback": ("operate", "stop a canary or a rolling restart, or take back the last change of all ranks"),
+    "update-weights": ("operate", "load a checkpoint of the same shape into the running ranks"),
+    "pause": ("operate", "hold all generation until `resume`"),
+    "resume": ("operate", "let generation go on after `pause`"),
     "scale": ("operate", "change the number of ranks without failing a request"),
     "role": ("operate", "change a rank's role to mixed, prefill or decode while the deployment serves"),
     "reload": ("operate", "apply changes to the config file, the key file and the certificate"),
@@ -91,7 +96,8 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _run(name: str, parser: Parser, argv: list[str]) -> int:
-    return int(getattr(import_module(f"{__package__}.{COMMANDS[name][0]}"), name)(parser, argv))
+    module = import_module(f"{__package__}.{COMMANDS[name][0]}")
+    return int(getattr(module, name.replace("-", "_"))(parser, argv))
 
 
 def _overview() -> tuple[Parser, dict[str, Parser]]:

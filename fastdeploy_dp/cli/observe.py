@@ -27,7 +27,7 @@ from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.experts.placement import fullest_set, name_experts
-from fastdeploy_dp.ipc.control import Description, Member
+from fastdeploy_dp.ipc.control import Description, Member, ServedModel
 from fastdeploy_dp.ipc.counters import NO_RANK, Column, health_of, read_totals, token_counts
 from fastdeploy_dp.ipc.messages import Load
 from fastdeploy_dp.ipc.run_folder import REPAIR_INTERVAL
@@ -38,7 +38,7 @@ FOLLOW_INTERVAL = 0.2
 HEADINGS = ("rank", "role", "devices", "state", "load", "tokens/s", "cache hits", "restarts", "last error")
 _COLOURS = {"ready": "green", "failed": "red"}
 _OTHER_LINES = 8  # screen lines that are needed for everything but the table's rows
-_PLAIN_FIELDS = ("rank", "role", "state", "pid", "devices", "group", "node_id", "restarts", "last_error")
+_PLAIN_FIELDS = ("rank", "role", "pid", "devices", "group", "node_id", "restarts", "last_error")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,10 @@ class StatusSnapshot:
             **{name: getattr(member, name) for name in _PLAIN_FIELDS},
             "model": model,
             "version": member.code_version,
-            "paused": member.is_paused,
+            "state": member.shown_state,
+            "phase": member.phase,
+            "paused": member.is_paused and not member.lacks_weights,
+            "weights": member.weights.name or None,
             "health": None if self.totals is None else health_of(self.totals[member.rank]),
             "experts": len(member.experts.ids) if member.experts else None,
             **self._load(member),
@@ -156,6 +159,7 @@ def as_text(
         f"{subject} is {membership.stage} {place}",
         f"{ready} of {len(ranks)} ranks ready, launcher pid {description.pid}, logs in {description.log_dir}",
         *(f"{model.names[0]} cannot serve: {model.error}" for model in membership.served if model.error),
+        *(line for model in membership.served for line in _weights_notes(model, membership.members)),
         *(_expert_warnings(membership.members) if not description.is_worker else ()),
         "",
     ]
@@ -180,6 +184,18 @@ def as_text(
         notes = [f"rank {rank['rank']} {rank['last_error']}" for rank in ranks if rank["last_error"]]
     below = ["", "last errors:", *notes] if notes else []
     return Group(*map(_line, lines), table, *map(_line, below))
+
+
+def _weights_notes(model: ServedModel, members: list[Member]) -> Iterator[str]:
+    name, own = model.names[0], [member for member in members if member.model == model.key]
+    if model.pause:
+        yield f"{name} is paused, so requests wait"
+    if model.canary_share:
+        changed = ", ".join(str(member.rank) for member in own if member.release == model.trial)
+        yield f"{name} has a canary on rank {changed}; run `promote` or `rollback`"
+    elif updated := [each.name for each in model.weights.values() if not each.id.endswith("@")]:
+        yield f"{name} has the weights {updated[-1]}"
+    yield from (f"rank {member.rank} is {member.phase}" for member in own if member.lacks_weights)
 
 
 def _expert_warnings(members: list[Member]) -> Iterator[str]:

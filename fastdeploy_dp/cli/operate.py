@@ -42,6 +42,9 @@ def restart(parser: Parser, argv: list[str]) -> int:
     parser.option("rank", _rank, "the rank to restart, along with the rest of its group", nargs="?")
     parser.switch("--rolling", "restart all ranks, one group at a time")
     parser.add_argument("--name", help="with --rolling and several models: the one to restart (default: all)")
+    parser.option(
+        "--canary", values.integer(1, MAX_RANKS), "with --rolling: change only N ranks", metavar="N"
+    )
     _add_common(parser)
     changes = parser.add_argument_group("settings that --rolling can change")
     for name in settings_with(ROLLING):
@@ -59,8 +62,10 @@ def restart(parser: Parser, argv: list[str]) -> int:
     if args.rolling == (args.rank is not None):
         parser.error("give either a RANK or --rolling")
     if not args.rolling:
-        if args.name:
-            parser.error("--name chooses a model's ranks, so it needs --rolling")
+        if args.name or args.canary:
+            parser.error(
+                f"{'--name' if args.name else '--canary'} chooses a model's ranks, so it needs --rolling"
+            )
         if settings or removed:
             name = next(iter(settings), "remove_engine_args")
             parser.error(f"{flag(name)} changes every rank, so it needs --rolling")
@@ -68,7 +73,45 @@ def restart(parser: Parser, argv: list[str]) -> int:
     # Send an absolute path, because the launcher has a different working directory.
     if "model" in settings and (folder := local_folder(settings["model"])):
         settings["model"] = str(folder)
-    return _run(args, control.RollingRestart(settings, args.force, args.name, removed))
+    return _run(args, control.RollingRestart(settings, args.force, args.name, removed, args.canary or 0))
+
+
+def promote(parser: Parser, argv: list[str]) -> int:
+    _add_model(parser)
+    args = parser.read(argv)
+    return _run(args, control.Promote(args.name))
+
+
+def rollback(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("--name", help="with several models: the one to roll back")
+    _add_common(parser)
+    args = parser.read(argv)
+    return _run(args, control.RollBack(args.force, args.name))
+
+
+def update_weights(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("path", metavar="PATH", help="the checkpoint's folder, at this path on every node")
+    parser.add_argument(
+        "--version", metavar="NAME", help="its name in answers (default: a hash of its files)"
+    )
+    _add_mode(parser)
+    _add_model(parser)
+    args = parser.read(argv)
+    path = str(Path(args.path).expanduser().absolute())  # the launcher has another working directory
+    return _run(args, control.UpdateWeights(path, args.version, args.mode or "wait", args.name))
+
+
+def pause(parser: Parser, argv: list[str]) -> int:
+    _add_mode(parser)
+    _add_model(parser, " (default: all)")
+    args = parser.read(argv)
+    return _run(args, control.SetPause(args.mode or "wait", name=args.name))
+
+
+def resume(parser: Parser, argv: list[str]) -> int:
+    _add_model(parser, " (default: all)")
+    args = parser.read(argv)
+    return _run(args, control.SetPause(None, name=args.name))
 
 
 def scale(parser: Parser, argv: list[str]) -> int:
@@ -168,6 +211,16 @@ def _body(word: str) -> bytes:
 def _add_common(parser: Parser) -> None:
     parser.switch("--force", "proceed even if requests will have to wait for a ready rank")
     add_url(parser)
+
+
+def _add_model(parser: Parser, default: str = "") -> None:
+    parser.add_argument("--name", help=f"with several models: the one that is meant{default}")
+    add_url(parser)
+
+
+def _add_mode(parser: Parser) -> None:
+    about = "for open answers: wait lets them end (the default), abort ends them now, and keep holds them"
+    parser.option("--mode", values.one_of("keep", "wait", "abort"), about)
 
 
 def _run(args: argparse.Namespace, command: control.Command, on_progress: ProgressCallback = say) -> int:

@@ -75,7 +75,7 @@ class LauncherClient:
 
     async def _await_reply(
         self,
-        command: control.Command | control.CallEngines,
+        command: control.Command,
         kind: type[T],
         on_progress: ProgressCallback | None,
     ) -> T:
@@ -93,7 +93,7 @@ class LauncherClient:
 
     async def _exchange(
         self,
-        command: control.Describe | control.Command | control.CallEngines,
+        command: control.Describe | control.Command,
         on_progress: ProgressCallback | None,
     ) -> control.Reply:
         try:

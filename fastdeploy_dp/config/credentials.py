@@ -15,6 +15,7 @@ from fastdeploy_dp.config.settings import Config, flag
 from fastdeploy_dp.errors import ConfigError
 
 DEFAULT_KEY_NAME = "default"  # of --api-key, and of each key in the file that has no name
+ADMIN_KEY_NAME = "(admin)"  # of the requests on --admin-port, if any key is set. No key file can have it
 _TLS_NEEDS = {"ssl_keyfile": "ssl_certfile", "ssl_cert_reqs": "ssl_ca_certs", "ssl_ca_certs": "ssl_certfile"}
 _KEY_NAME = re.compile(r"[\w.@-]{1,64}")
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -77,6 +78,13 @@ def check_access(cfg: Config) -> None:
         raise ConfigError(
             f"without a key, anyone who can reach {cfg.host} could use the API; set FD_DP_API_KEY, for "
             "example from `openssl rand -hex 32`, or pass --no-auth if a gateway in front authenticates"
+        )
+    if cfg.admin_port and cfg.admin_port in (cfg.ports or (cfg.port,)):
+        raise ConfigError(f"--admin-port {cfg.admin_port} is also the public port; choose another")
+    if cfg.admin_port is not None and not (cfg.admin_key or cfg.no_auth or is_loopback(cfg.admin_host)):
+        raise ConfigError(
+            f"without a key, anyone who can reach {cfg.admin_host} could replace the weights; "
+            "set FD_DP_ADMIN_KEY, or pass --no-auth if only trainers can reach --admin-port"
         )
 
 

@@ -20,6 +20,8 @@ class RankLaunchSpec:
     joined: bool  # whether it runs on a worker node, and so takes requests over TCP
     group: tuple[RankPlan, ...]  # its group's ranks on this node, itself among them
     also_on_tcp: bool = False  # whether API servers on this node and on others both send it requests
+    weights: str = ""  # the id of those that it starts with
+    identity: str = ""  # that the model's files must still have; the launcher read them, maybe long ago
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class ApiServerLaunchSpec:
     listener_fd: int
     own_rank: int | None  # with one API server per rank, the rank that this one prefers
     rank_listener_fds: tuple[int, ...]  # the sockets at `rank_ports`, by rank
+    admin_listener_fd: int | None = None
 
 
 @dataclass(frozen=True)

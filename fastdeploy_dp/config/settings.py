@@ -247,6 +247,10 @@ class Config:
     --no-translate-apis relays them to an engine that has those routes"""
     response_store_bytes: int = _api(1 << 30, integer(0), LIVE | ON_FOR_GOOD)
     """size of the store behind previous_response_id, in bytes; 0 turns it off"""
+    admin_port: int | None = _api(None, integer(0, 65535))
+    """second port of the API, which also has vLLM's control routes for a trainer (default: off)"""
+    admin_host: str = _api("127.0.0.1", values.host)
+    """address of --admin-port; beyond loopback it needs FD_DP_ADMIN_KEY or --no-auth"""
     api_extension: str | None = _api(None, text, NO_FLAG)
     """module:function that each API server calls with its app and its gateway, to add routes"""
 
@@ -256,6 +260,8 @@ class Config:
     """further keys, which users give after the first in `api_key`"""
     api_key_file: str | None = _access(None, text, LIVE | COMMON)
     """file with one API key per line, each optionally after a name and a space"""
+    admin_key: str | None = _access(None, values.token, SECRET | NO_FLAG)
+    """key that a trainer must send to --admin-port"""
     no_auth: bool = _access(False, switch)
     """serve without a key beyond loopback, or under a host name that is not loopback's"""
     ssl_certfile: str | None = _access(None, text, LIVE | COMMON | OURS_WINS | ON_FOR_GOOD)

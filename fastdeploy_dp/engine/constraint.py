@@ -61,7 +61,7 @@ class GrammarCompiler:
         self.compile_thread = ThreadPoolExecutor(1, "grammar-compile")
         self.mask_thread = ThreadPoolExecutor(1, "grammar-mask")
         self.compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
-        self._folder = folder
+        self.folder = folder
         self._vocab_size = vocab_size
 
     @cached_property
@@ -74,7 +74,7 @@ class GrammarCompiler:
         if not self.eos:
             raise GrammarError("this model names no end token")
         try:
-            vocabulary = _Vocabulary(Tokenizer(self._folder), self._vocab_size, self.eos)
+            vocabulary = _Vocabulary(Tokenizer(self.folder), self._vocab_size, self.eos)
             return LLTokenizer(TokenizerWrapper(vocabulary))
         except (ConfigError, ValueError) as error:
             raise GrammarError(str(error)) from None

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.download import check_disk_space
 from fastdeploy_dp.checkpoint.model_spec import files_fingerprint
+from fastdeploy_dp.checkpoint.snapshot import is_snapshot
 from fastdeploy_dp.checkpoint.tensor_file import TensorLayout, map_tensors, write_tensors
 from fastdeploy_dp.engine.weights import Matrix
 from fastdeploy_dp.errors import StartupError
@@ -117,7 +118,11 @@ class WeightCache:
         """
         source = blake2b(bytes(self.model_folder.resolve()), digest_size=8).hexdigest()
         version = f"{files_fingerprint(self.model_folder)}-v{_LAYOUT_VERSION}-"
-        folder = self.cache_dir / "weights" / source
+        # Those of a trainer's checkpoint go with it, or each update would leave a model behind.
+        is_update = is_snapshot(self.model_folder)
+        folder = (
+            self.model_folder / "packed" / "weights" if is_update else self.cache_dir / "weights" / source
+        )
         missing: dict[Path, dict[str, Matrix]] = {}
         for name, matrix in matrices.items():
             suffix = "" if matrix.expert is None else f"-expert{matrix.expert}"

@@ -1,7 +1,9 @@
 """The built-in engine: requests in, tokens out, one step at a time."""
 
+import gc
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +21,9 @@ from fastdeploy_dp.engine.model import Decoder
 from fastdeploy_dp.engine.sampler import NonFiniteLogits, pick_token, score_token
 from fastdeploy_dp.engine.scheduler import Chunk, Scheduler, Sequence
 from fastdeploy_dp.engine.weights import Weights
-from fastdeploy_dp.errors import ConfigError
+from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
-from fastdeploy_dp.ipc.messages import Failure, Generate, Load, Output
+from fastdeploy_dp.ipc.messages import Failure, Generate, Load, Output, Sampling
 
 # A row of logits is as long as the vocabulary, so they are computed this many rows at a time.
 _LOGIT_ROWS = 64
@@ -60,11 +62,13 @@ class Engine:
         on_phase("loading weights")
         weights = Weights(folder, spec, held_experts)
         cache_dir = Path(cfg.cache_dir).expanduser() if cfg.cache_dir else default_cache_dir()
-        kernels = load_kernels(
+        self._spec, self._is_on_gpu = spec, device == "gpu"
+        self._weight_cache = WeightCache(cache_dir, folder, on_phase, on_progress)
+        self._kernels = kernels = load_kernels(
             "gpu" if device == "gpu" else cfg.kernels,
             spec,
             weights.matrices,
-            WeightCache(cache_dir, folder, on_phase, on_progress),
+            self._weight_cache,
             threads=threads,
             kv_blocks=kv_blocks,
             quantization=cfg.quantization,
@@ -89,6 +93,40 @@ class Engine:
         self._prefill_tokens = 0
         # Whether the last step could do nothing until a KV transfer or a lease ends.
         self.is_waiting = False
+
+    def warm_up(self) -> None:
+        """Generates a token. The engine must be idle. Raises StartupError."""
+        self.add(-1, Generate(-1, [0], Sampling(max_tokens=1)))
+        outputs = self.step()
+        self._prefill_tokens -= 1  # no client's
+        if not any(output.token is not None for output in outputs):
+            cause = next((o.failure.detail for o in outputs if o.failure), "the model produced no token")
+            folder = self._grammars.folder
+            raise StartupError(f"{cause} in its warm-up; check the weights in {folder}, and the device")
+
+    def load_weights(self, folder: Path) -> None:
+        """Of the same shape. The engine must be idle, and the prefix cache is kept.
+
+        Raises ConfigError or StartupError. On a CPU it then still has the earlier weights.
+        """
+        cache, weights = replace(self._weight_cache, model_folder=folder), Weights(folder, self._spec)
+        earlier = None if self._is_on_gpu else (self._kernels, self._model, self._grammars.folder)
+        del self._model
+        gc.collect()  # a model's layers refer to themselves
+        try:
+            self._kernels = self._kernels.with_weights(weights.matrices, cache)
+            self._model = Decoder(self._spec, self._kernels, weights, cache.on_progress)
+            self._grammars.folder, self.expert_outputs = folder, self._kernels.expert_outputs
+            self.warm_up()
+        except StartupError:
+            if earlier:
+                self._kernels, self._model, self._grammars.folder = earlier
+            raise
+        del earlier
+        gc.collect()
+
+    def clear_cache(self) -> None:
+        self._scheduler.clear_cache()
 
     @property
     def tiers(self) -> CacheTiers | None:

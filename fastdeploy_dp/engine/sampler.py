@@ -54,7 +54,7 @@ def score_token(logits: Scores, token: int, alternatives: int) -> Logprobs:
         contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
         best = contenders[np.argsort(-logits[contenders], kind="stable")[:count]]
         top = [(int(index), float(logprobs[index])) for index in best]
-    return Logprobs(float(logprobs[token]), top)
+    return Logprobs(float(logprobs[token]), top, 1 + int(np.count_nonzero(logits > logits[token])))
 
 
 def _check(logits: Scores) -> None:

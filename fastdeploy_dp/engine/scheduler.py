@@ -101,6 +101,14 @@ class Scheduler:
             sequence.constraint.mask.cancel()
             sequence.constraint = sequence.logits = None
 
+    def clear_cache(self) -> None:
+        """The running sequences are computed again too."""
+        for sequence in reversed(list(self.running.values())):
+            self._preempt(sequence)
+        self.pool.clear()
+        if self.tiers:
+            self.tiers.clear_host()
+
     def schedule(self) -> list[Chunk]:
         """The next step's work. Empty only if every sequence waits for blocks or for a grammar mask."""
         for sequence in list(self.running.values()):

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
+from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.external.client import (
     CONNECTION_ERRORS,
     DEFAULT_TIMEOUT,
@@ -22,6 +23,7 @@ from fastdeploy_dp.external.client import (
 from fastdeploy_dp.external.engines.base import EngineApi, Json, PauseRoute
 from fastdeploy_dp.ipc.messages import AdapterCall, Adapters, EngineAnswer, EngineCall
 from fastdeploy_dp.ipc.openai_wire import UNLOAD_ADAPTER, error_message
+from fastdeploy_dp.ipc.weights import LoadWeights
 
 HEALTH_TIMEOUT = 5.0
 PAUSE_NOTICE = 2.0  # seconds until API servers know of a pause; a heartbeat tells them
@@ -36,6 +38,7 @@ WAITING_REQUESTS = re.compile(
 )
 KV_CACHE_SIZE = re.compile(r'kv_cache_size_tokens="(\d+)"')  # a label of vLLM's
 _NO_WEIGHTS = "its health check says that it has no weights"
+_LOADS_WEIGHTS = "it loads other weights"
 
 log = logging.getLogger(__name__)
 
@@ -129,6 +132,22 @@ class ManagedEngine(EngineClient):
             if route.resume == path and has_worked and not await self._is_still_paused(route):
                 self._set_pause(_reason(route.pause), False)
         return EngineAnswer(call.key, status, body[:MAX_ANSWER_BYTES])
+
+    async def load_weights(self, order: LoadWeights) -> str | None:
+        """Returns the error if that may have left a mix. Raises StartupError if nothing has changed."""
+        if not (calls := self.api.weights_calls(order)) and order.folder:
+            raise StartupError(f"{self.api.title} at {self.url} has no route that loads weights")
+        self._set_pause(_LOADS_WEIGHTS, True)
+        try:
+            for number, (path, body) in enumerate(calls):
+                status, answer = await self._send(EngineCall(0, "POST", path, msgspec.json.encode(body)))
+                if status == 404 and not number:
+                    raise StartupError(f"{self.api.title} at {self.url} was not started with {path}")
+                if status != 200 or re.search(rb'"success": ?false', answer):
+                    return f"{self.api.title} answered {path} with {status} {error_message(answer)}"
+        finally:
+            self._set_pause(_LOADS_WEIGHTS, False)
+        return None
 
     async def _send(self, call: EngineCall) -> tuple[int, bytes]:
         try:

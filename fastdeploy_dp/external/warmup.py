@@ -16,6 +16,7 @@ from fastdeploy_dp.external.client import CONNECTION_ERRORS, TASK_OF_ROUTE, Engi
 from fastdeploy_dp.external.control import HEALTH_TIMEOUT, ManagedEngine
 from fastdeploy_dp.external.engines import api_for
 from fastdeploy_dp.external.engines.base import Json
+from fastdeploy_dp.external.streams.collect import CollectedAnswer, as_stream, blank, shape
 from fastdeploy_dp.external.streams.events import IncompleteAnswer, is_done, parse_event, token_ids
 from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, RESPONSES, error_message
 from fastdeploy_dp.ipc.sse import SseParser
@@ -113,20 +114,37 @@ async def warm_up(engine: ManagedEngine, cfg: Config) -> dict[str, Probe]:
     return tasks
 
 
+async def _events(engine: ManagedEngine, path: str, timeout: float, body: Json) -> list[Json]:
+    """Those of a streamed answer, or none if it fails."""
+    try:
+        answer = await engine.fetch(path, body, timeout)
+        parsed = (parse_event(raw) for raw in SseParser().feed(answer) if not is_done(raw))
+        return [event for event in parsed if event]
+    except (EngineError, IncompleteAnswer, msgspec.DecodeError, *CONNECTION_ERRORS):
+        return []
+
+
+async def learn_blank_answers(engine: ManagedEngine, timeout: float) -> dict[str, str]:
+    """See `Announcement`. An unknown kind of server has none, since its streams can only be replayed."""
+    blanks = {}
+    for path in (CHAT, COMPLETIONS) if engine.api.owned_by else ():
+        body = {"model": engine.info.models[0], **WARMUP_REQUESTS[path], "temperature": 0}
+        with suppress(EngineError, msgspec.DecodeError, LookupError, TypeError, *CONNECTION_ERRORS):
+            whole = await engine.post_json(path, body, timeout)
+            collected = CollectedAnswer(text := json.dumps(blank(whole)))
+            for event in await _events(engine, path, timeout, as_stream(body)):
+                collected.add(event)
+            if shape(json.loads(collected.body())) == shape(whole):
+                blanks[path] = text
+    return blanks
+
+
 async def learn_stream_features(
     engine: ManagedEngine, probe: Probe, timeout: float, *, has_plugin: bool
 ) -> None:
     """Sends `probe` as a stream, to fill in the client's `stream_usage` and `can_force_tokens`."""
     api, body = engine.api, probe.body | {"stream": True}
-
-    async def events(body: Json) -> list[Json]:
-        try:
-            answer = await engine.fetch(probe.path, body, timeout)
-            parsed = (parse_event(raw) for raw in SseParser().feed(answer) if not is_done(raw))
-            return [event for event in parsed if event]
-        except (EngineError, IncompleteAnswer, msgspec.DecodeError, *CONNECTION_ERRORS):
-            return []
-
+    events = partial(_events, engine, probe.path, timeout)
     if any(map(api.usage, await events(body))):
         engine.info.stream_usage = "always"
     elif not api.owned_by:  # an unknown kind of server may refuse the option

@@ -4,6 +4,7 @@ import logging
 import pkgutil
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from email.parser import BytesParser
 from typing import Any
 
@@ -11,8 +12,10 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from fastdeploy_dp.gateway.admin import add_admin_routes
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field, json_response
 from fastdeploy_dp.gateway.body import parse_object, read_body
+from fastdeploy_dp.gateway.dispatch.job import Binding
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.middleware import RequestMiddleware, allow_origins
@@ -44,21 +47,32 @@ class ModelEndpoint:
         body = await read_body(http, gateway.cfg.max_body_bytes)
         with gateway.admission(http.state.record.key) as resources:
             request = ModelRequest(route, http, send, body, time.monotonic(), resources, {})
-            name = ""
-            if route.body == "json":
-                request.fields = await request.compute(parse_object, body, gateway.max_array_items)
-                if not isinstance(name := request.fields.get("model", ""), str):
-                    raise bad_field("model", "expected a name")
-            elif len(gateway.membership.served) > 1:
-                name = http.query_params.get("model") or await request.compute(_name_in_form, request)
-            handler = await gateway.handler_for(request, name)
-            if self._translator:
-                await self._translator.serve(handler, request)
-            elif any(offered.path == route.path for offered in handler.routes):
-                await handler.serve(request)
-            else:
-                message = f"the engine of {handler.name} does not offer {route.path}; name another model"
-                raise ApiError(404, message, "model", "unsupported_route")
+            try:
+                await self._serve(request)
+            except ApiError as error:
+                failed = request.binding
+                if error.status < 500 or failed.required or not failed.failed_trial:
+                    raise
+                # A rolling restart's new ranks have failed it, so the old ones get their chance.
+                second_try = Binding(prefers_new=False, failed_trial=failed.failed_trial)
+                await self._serve(replace(request, fields={}, binding=second_try))
+
+    async def _serve(self, request: ModelRequest) -> None:
+        gateway, route, name = self._gateway, self.route, ""
+        if route.body == "json":
+            request.fields = await request.compute(parse_object, request.body, gateway.max_array_items)
+            if not isinstance(name := request.fields.get("model", ""), str):
+                raise bad_field("model", "expected a name")
+        elif len(gateway.membership.served) > 1:
+            name = request.http.query_params.get("model") or await request.compute(_name_in_form, request)
+        handler = await gateway.handler_for(request, name)
+        if self._translator:
+            await self._translator.serve(handler, request)
+        elif any(offered.path == route.path for offered in handler.routes):
+            await handler.serve(request)
+        else:
+            message = f"the engine of {handler.name} does not offer {route.path}; name another model"
+            raise ApiError(404, message, "model", "unsupported_route")
 
 
 def _name_in_form(request: ModelRequest) -> str:
@@ -107,7 +121,7 @@ def _add_model_routes(app: FastAPI, gateway: Gateway) -> None:
     gateway.watchers.append(lambda _: add_new_routes())
 
 
-def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
+def make_app(gateway: Gateway, rank_at_port: Mapping[int, int], admin_port: int | None) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.open_paths = {"/health", "/live"}  # that need no key
     for kind in (ApiError, HTTPException, Exception):
@@ -140,11 +154,13 @@ def make_app(gateway: Gateway, rank_at_port: Mapping[int, int]) -> ASGIApp:
 
     add_status_routes(app, gateway)
     add_metrics_routes(app, gateway)
+    if admin_port:
+        add_admin_routes(app, gateway)
     _keep_tracing(gateway)
     add_openapi_routes(app, gateway)
     if gateway.cfg.api_extension:
         pkgutil.resolve_name(gateway.cfg.api_extension)(app, gateway)
-    guarded = RequestMiddleware(app, gateway, app.state.open_paths, rank_at_port)
+    guarded = RequestMiddleware(app, gateway, app.state.open_paths, rank_at_port, admin_port)
     return allow_origins(guarded, gateway)
 
 

@@ -11,8 +11,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from fastdeploy_dp.checkpoint.snapshot import is_snapshot
+from fastdeploy_dp.config.credentials import ADMIN_KEY_NAME
 from fastdeploy_dp.config.launch_spec import ApiServerLaunchSpec, ApiSettings
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
@@ -20,7 +23,7 @@ from fastdeploy_dp.gateway.body import MAX_ARRAY_ITEMS
 from fastdeploy_dp.gateway.dispatch.dispatcher import Backend, Dispatcher
 from fastdeploy_dp.gateway.dispatch.shares import Shares
 from fastdeploy_dp.gateway.dispatch.zmq_channel import ZmqChannel
-from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
+from fastdeploy_dp.gateway.http.request import CONVERSATIONS, ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.http.response import ModelResponse
 from fastdeploy_dp.gateway.protocols.requests import MAX_TOKENIZED
 from fastdeploy_dp.ipc.control import (
@@ -32,6 +35,7 @@ from fastdeploy_dp.ipc.control import (
 )
 from fastdeploy_dp.ipc.counters import NO_RANK, Column, SharedCounters
 from fastdeploy_dp.ipc.sockets import ZmqContext
+from fastdeploy_dp.ipc.weights import model_version_of
 
 if TYPE_CHECKING:
     from fastdeploy_dp.gateway.http.tracing import RequestTracer
@@ -55,6 +59,7 @@ class ModelHandler(ABC):
         self.folder = folder
         self.cfg = cfg  # the model's
         self.max_model_len: int | None = None
+        self.returns_routed_experts = False  # which only the engine's own generate route gives
 
     def fits(self, cfg: Config) -> bool:
         """Whether it can go on under these settings. If not, a new handler is made."""
@@ -82,6 +87,10 @@ class ModelHandler(ABC):
     @abstractmethod
     async def count_prompt_tokens(self, request: ModelRequest) -> int:
         """Takes a chat request that is not streamed. Raises ApiError."""
+
+    async def learn_about_engine(self, request: ModelRequest) -> None:
+        """Waits until a rank has been ready, if only that can tell. Raises ApiError."""
+        return
 
     async def engine_has_route(self, path: str, request: ModelRequest) -> bool:
         """Whether `serve` takes this route of the Responses or Messages API as it is."""
@@ -153,6 +162,8 @@ class Gateway:
             self.counters.server.set(Column.HAS_SERVED, 1)
         self.model_names.follow(settings, membership)
         key_names = set(self.credentials.key_names.values())
+        if self.cfg.admin_port is not None and (key_names or self.cfg.admin_key):
+            key_names.add(ADMIN_KEY_NAME)
         self._has_several_keys = len(key_names) > 1
         self.dispatcher.shares.follow(settings.models, key_names, self.cfg.key_weights)
         self.dispatcher.follow(membership)
@@ -168,7 +179,10 @@ class Gateway:
         handler = self.handlers.get(version)
         try:
             folder = membership.models[version]
-            if not (handler and handler.folder == folder and handler.fits(cfg)):
+            # An update brings only tensors, which an API server does not read.
+            if not (
+                handler and (handler.folder == folder or is_snapshot(Path(folder))) and handler.fits(cfg)
+            ):
                 handler = await asyncio.to_thread(self.handler_class(cfg), self, version, folder, cfg)
         except Exception as error:
             if membership.stage == "starting" and len(membership.served) == 1:
@@ -191,15 +205,20 @@ class Gateway:
         return self.handler_class(cfg).backend_class(dispatcher, cfg, key)
 
     def heartbeat(self) -> GatewayHeartbeat:
-        busy, in_use = self.dispatcher.busy_ranks(), sorted(+self._versions_in_use)
+        dispatcher = self.dispatcher
+        busy, in_use = (
+            dispatcher.busy_ranks(),
+            sorted([*+self._versions_in_use, *dispatcher.weights_in_use()]),
+        )
         used, self._used_models = self._used_models, set(+self._models_in_use)
         demand = {
             m.key: self.dispatcher.scheduler.demand(m.key)
             for m in self.membership.served
             if m.min_dp is not None and m.key in used
         }
+        version, regressions = self.membership.version, dispatcher.comparison.regressions()
         return GatewayHeartbeat(
-            self.membership.version, self._open_requests, busy, in_use, self.has_all_models, demand
+            version, self._open_requests, busy, in_use, self.has_all_models, demand, regressions
         )
 
     @property
@@ -283,10 +302,9 @@ class Gateway:
                 message = f"{model.names[0]} cannot serve: {error}"
                 raise self._counted(ApiError(503, message, "model", "model_unavailable"))
             readable = [version for version in model.versions if version in self.handlers]
-            if version := model.default_version or self.dispatcher.least_busy_version(
-                readable, request.required_name
-            ):
-                request.record.weights = version.partition("-")[0]
+            if version := self._version_for(request, model, readable):
+                weights = model.weights.get(version)
+                request.record.weights = weights.name if weights else version.partition("-")[0]
                 self._versions_in_use[version] += 1
                 request.resources.callback(self._versions_in_use.subtract, [version])
                 self._models_in_use[model.key] += 1
@@ -295,6 +313,27 @@ class Gateway:
                 return self.handlers[version]
             deadline = request.arrived + self.cfg.failover_timeout
             await self._next_membership(deadline, "no rank is ready while the model changes; see /status")
+
+    def _version_for(self, request: ModelRequest, model: ServedModel, readable: list[str]) -> str | None:
+        """None if no rank is ready to decide it. Raises ApiError for weights that no rank has."""
+        binding = request.binding
+        if asked := request.http.headers.get("x-dp-weights"):
+            known = [each for each in model.known_weights if model_version_of(each.id) in readable]
+            # If a name has been used twice, it means the later weights.
+            ids = [
+                each.id for each in (*model.weights.values(), *known) if each.name == asked and each in known
+            ]
+            if not ids:
+                names = " or ".join(dict.fromkeys(each.name for each in known))
+                message = f"x-dp-weights: no rank has the weights {asked!r:.200}; use {names}"
+                raise ApiError(404, message, code="weights_not_found")
+            binding.required = ids[0]
+            return model_version_of(ids[0])
+        if model.canary_share and binding.prefers_new is None:
+            binding.prefers_new = request.conversation < model.canary_share * CONVERSATIONS
+        return model.default_version or self.dispatcher.least_busy_version(
+            readable, request.required_name, binding.prefers_new
+        )
 
     def _default(self, request: ModelRequest) -> ServedModel:
         """For a request that names none: the first model whose engine has the route."""

@@ -8,6 +8,7 @@ import ssl
 import time
 from collections.abc import Awaitable, Mapping
 from functools import lru_cache
+from hmac import compare_digest
 
 from starlette.applications import Starlette
 from starlette.middleware.cors import CORSMiddleware
@@ -15,7 +16,7 @@ from starlette.requests import empty_receive
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fastdeploy_dp.config.credentials import is_loopback
+from fastdeploy_dp.config.credentials import ADMIN_KEY_NAME, is_loopback
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.body import (
@@ -80,9 +81,14 @@ def _normalised(origins: Words) -> list[str]:
 
 class RequestMiddleware:
     def __init__(
-        self, app: Starlette, gateway: Gateway, open_paths: set[str], rank_at_port: Mapping[int, int]
+        self,
+        app: Starlette,
+        gateway: Gateway,
+        open_paths: set[str],
+        rank_at_port: Mapping[int, int],
+        admin_port: int | None,
     ) -> None:
-        self._rank_at_port = rank_at_port
+        self._rank_at_port, self._admin_port = rank_at_port, admin_port
         self._open_paths = open_paths
         self._app = app
         # An `api_extension` may have its own route at a path such as /messages.
@@ -97,9 +103,9 @@ class RequestMiddleware:
         if not _USABLE_ID.fullmatch(request_id):
             request_id = secrets.token_hex(16).encode()
         path = scope["raw_path"][:200].decode("latin-1")
-        record = RequestRecord(
-            request_id.decode(), scope["method"], path, time.monotonic(), self._key_name(headers)
-        )
+        is_admin = (port := scope["server"][1]) == self._admin_port
+        key_name = self._key_name(headers, is_admin=is_admin)
+        record = RequestRecord(request_id.decode(), scope["method"], path, time.monotonic(), key_name)
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
@@ -120,7 +126,7 @@ class RequestMiddleware:
             scope["path"] = scope["path"].removeprefix(root) or "/"
         if not any(own.match(scope["path"]) for own in self._unversioned):
             scope["path"] = with_version(scope["path"])
-        scope["state"] = {"record": record, "wanted_rank": self._rank_at_port.get(scope["server"][1])}
+        scope["state"] = {"record": record, "wanted_rank": self._rank_at_port.get(port), "is_admin": is_admin}
         is_polled = scope["path"] in _POLLED
         refusal = self._refusal(scope, headers, record.key, is_polled)
         end_span = gateway.tracer and not refusal and not is_polled and gateway.tracer.begin(record, scope)
@@ -144,23 +150,33 @@ class RequestMiddleware:
                 "all connections of this API server are busy; retry shortly, or raise its open-file limit"
             )
             return ApiError(503, message, code="overloaded")
-        if not self._gateway.credentials.key_names:
-            return refusal_without_key(self._gateway.cfg, headers)
+        cfg, is_admin = self._gateway.cfg, scope["state"]["is_admin"]
+        if not (cfg.admin_key if is_admin else self._gateway.credentials.key_names):
+            return refusal_without_key(cfg, headers)
         if key_name or self._is_open(scope["path"]):
             return None
-        message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        kind = "admin" if is_admin else "API"
+        message = f"the {kind} key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
         return ApiError(401, message, code="invalid_api_key")
 
     def _is_open(self, path: str) -> bool:
         """`/name/*` opens all below `/name`."""
         return path in self._open_paths or f"/{path[1:].partition('/')[0]}/*" in self._open_paths
 
-    def _key_name(self, headers: dict[bytes, bytes]) -> str | None:
-        if not (credentials := self._gateway.credentials).key_names:
-            return None
+    def _key_name(self, headers: dict[bytes, bytes], *, is_admin: bool) -> str | None:
+        credentials, admin_key = self._gateway.credentials, self._gateway.cfg.admin_key
+        if not (admin_key if is_admin else credentials.key_names):
+            return ADMIN_KEY_NAME if credentials.key_names else None
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offered = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-        return next(filter(None, (credentials.name_of(each.strip()) for each in offered)), None)
+        offered = (
+            token.strip() if scheme.lower() == b"bearer" else b"",
+            headers.get(b"x-api-key", b"").strip(),
+        )
+        if is_admin and admin_key:
+            return (
+                ADMIN_KEY_NAME if any(compare_digest(each, admin_key.encode()) for each in offered) else None
+            )
+        return next(filter(None, map(credentials.name_of, offered)), None)
 
 
 def allow_origins(app: ASGIApp, gateway: Gateway) -> ASGIApp:

@@ -19,10 +19,11 @@ from starlette.routing import Route
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.gateway.protocols import answers, requests
+from fastdeploy_dp.gateway.protocols.generate import GenerateRequest
 from fastdeploy_dp.gateway.protocols.requests import about
 from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, MessagesRequest
 from fastdeploy_dp.gateway.translation.responses_request import ResponsesRequest
-from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS
+from fastdeploy_dp.ipc.openai_wire import CHAT, COMPLETIONS, GENERATE
 
 Json = dict[str, Any]
 _REFERENCES = "#/components/schemas/"
@@ -107,6 +108,13 @@ class _RouteDoc:
 
 
 _OPERATIONS = {
+    GENERATE: _RouteDoc(
+        "Continue token ids, with logprobs and the versions of the weights",
+        Json,
+        (GenerateRequest,),
+        Json,
+        {"token_ids": [72, 105], "sampling_params": {"max_tokens": 16, "logprobs": 0}},
+    ),
     "/v1/models": _RouteDoc("List the served models", answers.ModelList),
     "/v1/models/{name}": _RouteDoc("Show one model", answers.ModelCard),
     "/health": _RouteDoc("200 while a request can be served", answers.Health),

@@ -39,11 +39,13 @@ _decode_settings = lru_cache(maxsize=1)(msgspec.json.Decoder(ApiSettings).decode
 class _HttpServer(uvicorn.Server):
     """It accepts connections itself, since uvicorn would hear of one only after its TLS handshake."""
 
-    def __init__(self, gateway: Gateway, listeners: list[socket.socket], body_budget: BodyBudget) -> None:
-        """After the main listener come those of single ranks."""
-        rank_at_port = {listener.getsockname()[1]: rank for rank, listener in enumerate(listeners[1:])}
+    def __init__(self, gateway: Gateway, spec: ApiServerLaunchSpec, body_budget: BodyBudget) -> None:
+        descriptors = filter(None, (spec.listener_fd, *spec.rank_listener_fds, spec.admin_listener_fd))
+        listeners = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+        ports = {listener.fileno(): listener.getsockname()[1] for listener in listeners}
+        rank_at_port = {ports[descriptor]: rank for rank, descriptor in enumerate(spec.rank_listener_fds)}
         config = uvicorn.Config(
-            make_app(gateway, rank_at_port),
+            make_app(gateway, rank_at_port, ports.get(spec.admin_listener_fd or -1)),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -180,8 +182,7 @@ async def serve(launch_spec: ApiServerLaunchSpec, launcher: socket.socket) -> No
             await asyncio.sleep(HEARTBEAT_INTERVAL)
 
     await gateway.follow(settings, membership)
-    listeners = [socket.socket(fileno=fd) for fd in (launch_spec.listener_fd, *launch_spec.rank_listener_fds)]
-    parts = _HttpServer(gateway, listeners, body_budget).serve(), follow_launcher(), keep_time()
+    parts = _HttpServer(gateway, launch_spec, body_budget).serve(), follow_launcher(), keep_time()
     ended, _ = await asyncio.wait(
         [asyncio.create_task(part) for part in parts], return_when=asyncio.FIRST_COMPLETED
     )

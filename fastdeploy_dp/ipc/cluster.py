@@ -9,6 +9,7 @@ from msgspec import Struct, json
 
 from fastdeploy_dp.ipc.control import Failed, Member, Membership, RankId, Role
 from fastdeploy_dp.ipc.messages import Adapters
+from fastdeploy_dp.ipc.weights import PauseMode
 
 SILENCE_LIMIT = 3.0  # seconds after which the other side counts as gone
 
@@ -22,11 +23,22 @@ Pending = Literal["remove", "disable", "restart", "update"]
 # The parts of the spec that a head shares with its workers.
 
 
+class Update(Struct, frozen=True):
+    """A checkpoint that takes the place of a model's tensors. Each node keeps a snapshot under its id."""
+
+    id: str
+    path: str
+    name: str | None  # by default, the identity of its files
+    lineage: str  # the identity of the model's own files. It stays a part of the model version
+    keeps_cache: bool = False
+
+
 class Changes(Struct, frozen=True):
-    """All that rolling restarts have changed since the launch. Each node applies it to its own settings."""
+    """All that commands have changed since the launch. Each node applies it to its own settings."""
 
     settings: dict[str, Any] = {}
     engine_flags: dict[str, tuple[str, ...]] = {}  # the words of each, by its name; none if it is removed
+    update: Update | None = None
 
 
 class ReleaseSpec(Struct, frozen=True):
@@ -36,6 +48,8 @@ class ReleaseSpec(Struct, frozen=True):
     changes: Changes = Changes()
     refetch: bool = False  # whether to ask the hub again
     force: bool = False  # whether the last ready group may go down for it
+    canary: int = 0  # the number of ranks that get it, if not all
+    mode: PauseMode = "wait"  # for the open answers, if it has other weights
 
     @property
     def asked_by(self) -> str:
@@ -47,6 +61,13 @@ class RolloutSpec(Struct, frozen=True):
     previous: ReleaseSpec | None = None  # what a rollback returns to; None once `release` has proven itself
     requested: ReleaseSpec | None = None  # becomes `release` once every node has built it
     latest: ReleaseSpec | None = None  # the last one that did, even if it has been rolled back
+    canary: tuple[int, ...] = ()  # if any, only these groups should run `release`, and the others `previous`
+    hold: PauseMode | None = None  # generation is paused, so that the weights can change
+    undo: Changes | None = None  # leads back to the release before the stable one
+
+    def of(self, group: int) -> ReleaseSpec:
+        """What that group should run."""
+        return self.stable if self.canary and group not in self.canary else self.release
 
     @property
     def stable(self) -> ReleaseSpec:
@@ -63,6 +84,27 @@ class RolloutSpec(Struct, frozen=True):
     @property
     def releases(self) -> list[ReleaseSpec]:
         return list(filter(None, [self.previous, self.release, self.requested]))
+
+
+class Pushed(Struct, frozen=True):
+    """Weights that a trainer has sent to the engines itself, as over NCCL. We cannot load them again."""
+
+    id: str
+    replaces: str  # the id of a release's own weights. They count only for a group that runs such a release
+    holders: tuple[RankId, ...]  # the processes that have taken part
+    is_whole: bool = False
+    keeps_cache: bool = False
+
+
+class Training(Struct, frozen=True):
+    """What a trainer has declared, besides the updates that are part of a release."""
+
+    pause: PauseMode | None = None
+    keeps_cache: bool = False
+    names: dict[str, str] = {}  # given to weights afterwards, by their id
+    pushed: Pushed | None = None
+    is_pushing: bool = False  # a command is changing `pushed`, and generation is paused for that
+    transfer_group: tuple[RankId, ...] = ()  # the processes that have joined the trainer's NCCL group
 
 
 class GroupSpec(Struct, frozen=True):
@@ -102,7 +144,7 @@ class GroupPart(Struct, frozen=True):
     group: int
     node_rank: int
     attempt: str = ""  # unique for each start; empty until the processes of the last start are gone
-    version: str = ""  # of the model that this attempt loads
+    version: str = ""  # the id of the weights that this attempt loads
     started_with: tuple[str, ...] = ()  # every node's attempt, in node order; empty while it waits for them
     loaded: bool = False
     failure: str | None = None  # why its own latest start failed
@@ -131,6 +173,7 @@ class ApiUsage(Struct, frozen=True):
     open_requests: int
     busy: list[RankId]  # the ranks on which they have requests
     models_in_use: list[str]
+    regressions: dict[str, int] = {}
 
 
 class ClusterView(Struct, frozen=True):
@@ -153,7 +196,7 @@ class WorkerReport(Struct, frozen=True, tag=True):
     membership: Membership  # of its own ranks; without members while it fetches the model
     groups: list[GroupReport] = []
     follows: str | None = None  # the id of the head's release that it has heard of and tried to build
-    builds: dict[str, str | Failed] = {}  # the model version of each release that it has built, by its id
+    builds: dict[str, str | Failed] = {}  # the `contents` of each release that it has built, by its id
     leaving: str | None = None  # set in its last report: the reason, or empty after a clean stop
     is_upgrading: bool = False  # if so, it may be silent for a while
     view_id: str = ""  # of the ClusterView that it has
@@ -176,6 +219,7 @@ class HeadReply(Struct, frozen=True, tag=True):
     parts: list[GroupPart] = []  # the other nodes' parts of this worker's groups
     adapters: Adapters = Adapters(0, {})
     view: ClusterView | None = None  # only for a worker that lacks the latest one
+    training: Training = Training()
 
 
 decode_report = json.Decoder(WorkerReport).decode

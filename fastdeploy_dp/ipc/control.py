@@ -7,6 +7,7 @@ import msgspec
 
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertShare
 from fastdeploy_dp.ipc.messages import AdapterCall, Adapters, EngineAnswer, KvPeer, Load
+from fastdeploy_dp.ipc.weights import PauseMode, Weights
 
 CONTROL_SOCKET = "control.sock"  # in the run folder
 MAX_LINE_BYTES = 16 << 20
@@ -59,6 +60,9 @@ class Announcement(msgspec.Struct, frozen=True, tag=True):
     probe: tuple[str, str] | None = None  # the path and body of a small request that the engine can answer
     missing_routes: tuple[str, ...] = ()  # those of the Responses and Messages APIs that the engine lacks
     resume_strategies: dict[str, list[str]] = {}  # that can resume a chat, in its "text" and its "reasoning"
+    # By route, as JSON: an answer without its values. Only where a stream adds up to the engine's own answer.
+    blank_answers: dict[str, str] = {}
+    returns_routed_experts: bool = False
     tcp_address: str | None = None  # for other nodes, if `address` is a Unix socket
 
 
@@ -90,9 +94,12 @@ class GatewayHeartbeat(msgspec.Struct, frozen=True, tag=True):
     version: int  # of the membership that the server acts on
     open_requests: int
     busy_ranks: list[int]  # the ranks on which it has requests
-    models_in_use: list[str]  # the model versions that its open requests are bound to
+    models_in_use: list[
+        str
+    ]  # the model versions, and the ids of the weights, that open requests are bound to
     has_all_models: bool = True  # whether it could read the files of each
     demand: dict[int, Demand] = {}  # for each model with --min-dp that has had a request since the last one
+    regressions: dict[str, int] = {}  # by a release on trial: the requests that only its ranks have failed
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):
@@ -162,6 +169,9 @@ class Member(msgspec.Struct, frozen=True):
     is_going_idle: bool = False  # the same, for a rank that only finishes the requests that it has
     code_version: str | None = None  # of this package, in its process
     host: str = ""  # its name; several launchers may share it
+    release: str = ""  # the id of the one that it runs
+    weights: Weights = Weights()  # that it has, or is about to load
+    lacks_weights: bool = False  # it is paused, because it does not have the current ones; `phase` says why
     # The rest is set only with expert parallelism in the built-in engine.
     experts: ExpertShare | None = None
     expert_endpoint: ExpertEndpoint | None = None  # while it answers calls for them
@@ -170,6 +180,10 @@ class Member(msgspec.Struct, frozen=True):
     @property
     def node(self) -> str | None:
         return self.id.node if self.id else None
+
+    @property
+    def shown_state(self) -> RankState:
+        return "waiting" if self.lacks_weights else self.state
 
     def for_other_nodes(self) -> "Member":
         if not (self.announcement and self.announcement.tcp_address):
@@ -185,7 +199,7 @@ def can_answer(members: Iterable[Member]) -> bool:
         if announcement := member.announcement:
             if announcement.pairing != "together" or member.role == "mixed":
                 return True
-            halves.add((announcement.model_version, member.role))
+            halves.add((member.weights.id, member.role))
     return any((version, "decode") in halves for version, role in halves if role == "prefill")
 
 
@@ -207,6 +221,12 @@ class ServedModel(msgspec.Struct, frozen=True):
     version_names: dict[str, str] = {}  # the name that an answer of each version reports
     min_dp: int | None = None  # if its number of ranks follows the load
     max_model_len: int | None = None  # if that is known before a rank has loaded it
+    pause: PauseMode | None = None
+    weights: dict[str, Weights] = {}  # by version: those that its ranks should have. The stable one is first
+    known_weights: list[Weights] = []  # all that ranks have or may come to have
+    first_weights: str = ""  # the id of those that it was launched with
+    trial: str | None = None  # the id of the release that a rolling restart is trying
+    canary_share: float = 0.0  # of its ranks, while that rolling restart stays at some of them
 
     @property
     def loads_on_demand(self) -> bool:
@@ -270,6 +290,38 @@ class RollingRestart(msgspec.Struct, frozen=True, tag=True):
     force: bool = False
     name: str | None = None  # of a model; by default, all
     remove_engine_args: tuple[str, ...] = ()  # names of the engine's flags
+    canary: int = 0  # change only this many ranks
+
+
+class Promote(msgspec.Struct, frozen=True, tag=True):
+    name: str | None = None  # of a model; needed if there are several, as in the next three
+
+
+class RollBack(msgspec.Struct, frozen=True, tag=True):
+    force: bool = False
+    name: str | None = None
+
+
+class UpdateWeights(msgspec.Struct, frozen=True, tag=True):
+    path: str
+    version: str | None  # their name; by default, a hash of the files
+    mode: PauseMode = "wait"
+    name: str | None = None
+
+
+class NameWeights(msgspec.Struct, frozen=True, tag=True):
+    version: str
+    name: str | None = None
+
+
+class AbortAnswers(msgspec.Struct, frozen=True, tag=True):
+    name: str | None = None
+
+
+class SetPause(msgspec.Struct, frozen=True, tag=True):
+    mode: PauseMode | None  # None resumes
+    keeps_cache: bool = False  # through the updates that are made during this pause
+    name: str | None = None  # of a model; by default, all
 
 
 class Scale(msgspec.Struct, frozen=True, tag=True):
@@ -320,8 +372,10 @@ class InjectFault(msgspec.Struct, frozen=True, tag=True):
     how: Literal["kill", "freeze"]
 
 
-Command = Restart | RollingRestart | Scale | SetRole | SetEnabled | Reload | Upgrade | Stop | InjectFault
-decode_command = msgspec.json.Decoder(Describe | CallEngines | Command).decode
+_ForRanks = Restart | SetRole | SetEnabled | InjectFault
+_ForWeights = UpdateWeights | NameWeights | SetPause | AbortAnswers | CallEngines
+Command = _ForRanks | _ForWeights | RollingRestart | Promote | RollBack | Scale | Reload | Upgrade | Stop
+decode_command = msgspec.json.Decoder(Describe | Command).decode
 
 
 # To an operator: any number of Progress messages, then one of the others.
@@ -344,6 +398,7 @@ class Description(msgspec.Struct, frozen=True, tag=True):
     rank_ports: list[int] = []
     fingerprint: str | None = None  # of the API's certificate; None without TLS
     is_worker: bool = False  # if so, the membership has only its own ranks
+    admin_port: int | None = None
 
 
 class Done(msgspec.Struct, frozen=True, tag=True):

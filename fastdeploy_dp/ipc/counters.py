@@ -57,6 +57,9 @@ class Column(IntEnum):
     MOVES = END_TO_END + HISTOGRAM_WIDTH  # the first of the columns, one for each of MOVE_KINDS
     QUEUE = MOVES + len(MOVE_KINDS)  # a histogram
     HAS_SERVED = QUEUE + HISTOGRAM_WIDTH  # 1 once an API server has heard that the deployment serves
+    # A rank's answers since a rolling restart began. See gateway/dispatch/comparison.py.
+    TALLY_ID = HAS_SERVED + 1
+    TALLY = TALLY_ID + 1  # the first of several
 
 
 GAUGES = slice(Column.REQUESTS)

@@ -9,8 +9,9 @@ from typing import Literal
 import msgspec
 
 from fastdeploy_dp.ipc.proxy import CheckEngine, EngineUse, Release, Reserve, TunnelData
+from fastdeploy_dp.ipc.weights import HasWeights, LoadWeights
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "abort"]  # only an API server aborts
 PROBE_TOKENS = 4  # the length of the answer with which an API server checks a rank
 
 
@@ -125,6 +126,7 @@ class Adapters(msgspec.Struct, frozen=True, tag=True):
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
     chosen: float
     top: list[tuple[int, float]]
+    rank: int = 0  # of the chosen token; 1 is the likeliest
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -172,6 +174,7 @@ class Greeting(msgspec.Struct, frozen=True, tag=True):
     load: Load
     stored: list[bytes]
     engine: bytes = b""  # an external engine's EngineInfo, encoded
+    weights: str = ""  # as in HasWeights
 
 
 class TransferChecked(msgspec.Struct, frozen=True, tag=True):
@@ -194,8 +197,8 @@ class EngineAnswer(msgspec.Struct, frozen=True, tag=True):
 
 
 _AboutEngine = Adapters | EngineCall | EngineUse | Reserve | Release | CheckEngine | TunnelData
-ToRank = Generate | Abort | Retire | CheckTransfer | _AboutEngine
-FromRank = Greeting | Step | TransferChecked | Refusal | EngineAnswer | TunnelData
+ToRank = Generate | Abort | Retire | CheckTransfer | LoadWeights | _AboutEngine
+FromRank = Greeting | Step | TransferChecked | Refusal | EngineAnswer | HasWeights | TunnelData
 
 encode = msgspec.msgpack.Encoder().encode
 decode_to_rank = msgspec.msgpack.Decoder(ToRank).decode

@@ -12,6 +12,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 RESPONSES, STORED_RESPONSE = "/v1/responses", "/v1/responses/{response_id}"
 MESSAGES, COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
+GENERATE = "/inference/v1/generate"  # vLLM's, from token ids to token ids
 # The routes that need only the tokenizer, and do not run the model.
 TOKEN_ROUTES = ("/tokenize", "/detokenize", "/apply-template", COUNT_TOKENS)
 # /rerank and /score are not here, because they are routes of their own.

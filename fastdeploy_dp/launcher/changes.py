@@ -24,7 +24,22 @@ def combine(earlier: Changes, later: Changes) -> Changes:
     flags = {} if "engine_args" in later.settings else earlier.engine_flags
     flags = {name: words for name, words in flags.items() if name not in later.settings}
     settings = msgspec.json.decode(msgspec.json.encode(earlier.settings | later.settings))
-    return Changes(settings, flags | later.engine_flags)
+    keeps_update = not later.settings.keys() & {"model", "revision"}
+    return Changes(
+        settings, flags | later.engine_flags, later.update or (earlier.update if keeps_update else None)
+    )
+
+
+def undoing(old: Changes, new: Changes, old_cfg: Config) -> Changes:
+    """What leads from `new` back to `old`, under which the settings were `old_cfg`."""
+    names = {name for name, value in new.settings.items() if (name, value) not in old.settings.items()}
+    names |= {"model"} if new.update and not old.update else set()  # which drops the update
+    flags = (name for name, words in new.engine_flags.items() if old.engine_flags.get(name) != words)
+    return Changes(
+        msgspec.json.decode(msgspec.json.encode({name: getattr(old_cfg, name) for name in names})),
+        {name: _words_of(old_cfg, _flags_in_force(old_cfg), name) for name in flags},
+        old.update,
+    )
 
 
 def apply_changes(cfg: Config, changes: Changes) -> Config:

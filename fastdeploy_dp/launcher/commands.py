@@ -7,6 +7,7 @@ before any edit.
 
 import traceback
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,8 +22,8 @@ from fastdeploy_dp.config.settings import (
 from fastdeploy_dp.errors import ConfigError, OperationError, UserError, error_from
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import Changes, GroupReport, GroupSpec
-from fastdeploy_dp.ipc.control import Done, Failed, Member
-from fastdeploy_dp.launcher import lifecycle, rollout
+from fastdeploy_dp.ipc.control import Done, EngineAnswers, Failed, Member
+from fastdeploy_dp.launcher import lifecycle, rollout, updates
 from fastdeploy_dp.launcher.changes import describe_engine_flags, read_engine_flags
 from fastdeploy_dp.launcher.context import Context, Fleet, Waiting
 from fastdeploy_dp.launcher.events import Answer, CommandReceived, SettingsFiles, TryInstalledVersion
@@ -65,9 +66,10 @@ def _resume(c: Context, command_id: str) -> None:
         _answer(c, command_id, Failed(f"the command failed: {error!r}; see the launcher's log"))
 
 
-def _answer(c: Context, command_id: str, reply: Done | Failed) -> None:
+def _answer(c: Context, command_id: str, reply: Done | EngineAnswers | Failed) -> None:
     c.commands.pop(command_id, None)
-    c.log(reply.summary if isinstance(reply, Failed) else reply.text)
+    if not isinstance(reply, EngineAnswers):
+        c.log(reply.summary if isinstance(reply, Failed) else reply.text)
     c.do(Answer(command_id, reply))
 
 
@@ -76,7 +78,7 @@ class _Command:
         self._c = c
         self._id, self._command, self._files = event.command_id, event.command, event.files
 
-    def run(self) -> Waiting:
+    def run(self) -> Generator[None, None, Done | EngineAnswers | Failed]:
         c, command = self._c, self._command
         if c.state.stage not in ("serving", "draining"):
             raise OperationError(f"the deployment is {c.state.stage}; try again once it serves")
@@ -85,6 +87,26 @@ class _Command:
                 waiting = self._restart(command)
             case control.RollingRestart():
                 waiting = self._rolling_restart(command)
+            case control.Promote():
+                updates.check_head(c)
+                waiting = rollout.promote(c, self._one_model(command.name))
+            case control.RollBack():
+                updates.check_head(c)
+                model = self._one_model(command.name)
+                if model.pushed and not model.rollout.is_under_way:
+                    waiting = updates.drop_pushed(c, model)
+                else:
+                    waiting = rollout.undo(c, model, self._id, force=command.force)
+            case control.UpdateWeights():
+                waiting = updates.update_weights(c, self._one_model(command.name), self._id, command)
+            case control.NameWeights():
+                waiting = updates.name_weights(c, self._one_model(command.name), command.version)
+            case control.AbortAnswers():
+                waiting = updates.abort_answers(c, self._one_model(command.name))
+            case control.SetPause():
+                waiting = updates.set_pause(c, command)
+            case control.CallEngines():
+                return (yield from self._call_route(command))
             case control.Scale():
                 model = self._one_model(command.name)
                 check_scale(c.fleet, model, command.ranks, force=command.force)
@@ -120,7 +142,9 @@ class _Command:
 
     def _rolling_restart(self, command: control.RollingRestart) -> Waiting:
         c, changes = self._c, Changes()
-        if command.settings or command.remove_engine_args:
+        if command.canary:
+            updates.check_head(c)
+        if command.settings or command.remove_engine_args or command.canary:
             models = [self._one_model(command.name)]
             changes = self._read_changes(models[0], command)
         else:
@@ -133,8 +157,18 @@ class _Command:
             self._say(line)
         if self._has_unread_changes():
             self._say("the config file has changes that this does not apply; run `reload` for those")
-        rollouts = [rollout.roll(c, model, self._id, changes, force=command.force) for model in models]
-        return _all_of(rollouts, self._say)
+        start = partial(rollout.roll, force=command.force, canary=command.canary)
+        return _all_of([start(c, model, self._id, changes) for model in models], self._say)
+
+    def _call_route(self, call: control.CallEngines) -> Generator[None, None, EngineAnswers | Failed]:
+        c = self._c
+        model = (
+            self._one_model(call.name) if call.rank is None else c.state.models[self._member(call.rank).model]
+        )
+        outcome = yield from updates.call_route(c, model, self._id, call)
+        while not c.fleet.acknowledged:
+            yield
+        return outcome
 
     def _read_changes(self, model: Model, command: control.RollingRestart) -> Changes:
         settings = dict(command.settings)

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.experts.placement import lost_without, peers_of
 from fastdeploy_dp.ipc.cluster import ApiUsage, GroupPart, GroupReport, WorkerReport
-from fastdeploy_dp.ipc.control import Done, Failed, Member, Membership, Progress
+from fastdeploy_dp.ipc.control import Done, EngineAnswers, Failed, Member, Membership, Progress
 from fastdeploy_dp.ipc.experts import ExpertPeer
+from fastdeploy_dp.ipc.messages import EngineAnswer
+from fastdeploy_dp.ipc.weights import model_version_of
 from fastdeploy_dp.launcher.events import Answer, Effect
 from fastdeploy_dp.launcher.membership import list_members, make_membership
 from fastdeploy_dp.launcher.parent_link import Log, NotifySystemd
@@ -28,7 +30,8 @@ class Context:
         self.now = 0.0
         self.unix_time = 0.0  # at the latest tick
         self.effects: list[Effect] = []  # of the step under way
-        self.commands: dict[str, Waiting] = {}  # by id
+        self.commands: dict[str, Generator[None, None, Done | Failed | EngineAnswers]] = {}  # by id
+        self.answers: dict[str, dict[int, EngineAnswer]] = {}  # to each command's CallRanks
         self.is_dirty = True  # whether the state has changed since the rules last ran
 
     def changed(self) -> None:
@@ -156,7 +159,9 @@ class Fleet:
         for beat in (process.gateway_heartbeat for process in running):
             busy = list(filter(None, map(ids.get, beat.busy_ranks))) if beat else []
             usages.append(
-                ApiUsage(beat.version, beat.open_requests, busy, beat.models_in_use) if beat else None
+                ApiUsage(beat.version, beat.open_requests, busy, beat.models_in_use, beat.regressions)
+                if beat
+                else None
             )
         return usages
 
@@ -192,10 +197,16 @@ class Fleet:
     def versions_in_use(self) -> set[str]:
         return {version for usage in self.usages for version in usage.models_in_use}
 
+    def is_quiet(self, model: Model) -> bool:
+        """Whether its pause has taken hold: every answer has ended, or can go on with any weights."""
+        served = next(each for each in self.membership.served if each.key == model.key)
+        in_use = {model_version_of(each) for each in self.versions_in_use if "@" in each}
+        return bool(served.pause) and self.acknowledged and in_use.isdisjoint(served.versions)
+
 
 def _report(state: State, group: Group) -> GroupReport:
     model, pending = state.models[group.model], state.pending(group)
-    latest, is_outdated = model.rollout.latest, group.release != model.rollout.release.id
+    latest, is_outdated = model.rollout.latest, group.release != model.rollout.of(group.number).id
     is_rolled_by_force = is_outdated and latest is not None and latest.force
     force = {
         "remove": model.is_leaving or model.spec.force_removals,
@@ -205,5 +216,8 @@ def _report(state: State, group: Group) -> GroupReport:
         None: False,
     }[pending]
     was_updated = latest is not None and group.updated_by == latest.id
-    progress = group.phase, pending, force, is_outdated, was_updated, group.start_failure, group.part
+    failure = group.start_failure or next(
+        (Failed(f"rank {plan.rank} {error}") for plan, error in state.load_failures(group)), None
+    )
+    progress = group.phase, pending, force, is_outdated, was_updated, failure, group.part
     return GroupReport(state.node.name, group.number, group.model, group.spec, *progress)

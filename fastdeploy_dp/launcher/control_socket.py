@@ -1,6 +1,6 @@
 """The operator's socket. It is in the private run folder, so only the deployment's user can reach it.
 
-Most commands go to commands.py. `Describe` and `call` change nothing, and are answered here.
+Most commands go to commands.py. `Describe`, and a `call` that leaves the weights alone, are answered here.
 """
 
 import asyncio
@@ -15,17 +15,19 @@ import zmq
 import zmq.asyncio
 
 from fastdeploy_dp.errors import OperationError
+from fastdeploy_dp.external.engines import api_for
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.messages import EngineAnswer, EngineCall, Load, ToRank, decode_from_rank, encode
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.sockets import ZmqContext
+from fastdeploy_dp.ipc.weights import RESET_CACHE
 from fastdeploy_dp.launcher.context import Fleet
 from fastdeploy_dp.launcher.state import Resources
 
 COMMAND_TIMEOUT = 10.0
 POLL_MS = 200
 
-Request = control.Command | control.Describe | control.CallEngines
+Request = control.Command | control.Describe
 T = TypeVar("T")
 
 
@@ -90,6 +92,7 @@ def describe(fleet: Fleet, resources: Resources, pid: int) -> control.Descriptio
         loads={rank: each.rank_heartbeat.load if each else Load() for rank, each in processes.items()},
         fingerprint=state.credentials.fingerprint,
         is_worker=state.node.is_worker,
+        admin_port=resources.admin[1] if resources.admin else None,
     )
 
 
@@ -104,29 +107,42 @@ async def call_engines(
         targets = _targets(fleet(), command)
     except OperationError as error:
         return control.Failed(str(error))
+    calls = {member.rank: EngineCall(0, command.method, command.path, command.body) for member in targets}
+    return control.EngineAnswers(await call_ranks(context, fleet, targets, calls))
 
+
+async def call_ranks(
+    context: ZmqContext,
+    fleet: Callable[[], Fleet],
+    members: list[control.Member],
+    calls: dict[int, EngineCall],
+) -> dict[int, EngineAnswer]:
     async def call(member: control.Member) -> EngineAnswer:
         def is_gone() -> bool:
             return not any(now.id == member.id and now.announcement for now in fleet().members)
 
         if not member.announcement:
             return EngineAnswer(0, 0, f"the rank is {member.state}".encode())
-        request = EngineCall(0, command.method, command.path, command.body)
-        answer = await ask_rank(context, member.announcement.address, request, EngineAnswer, is_gone)
+        answer = await ask_rank(
+            context, member.announcement.address, calls[member.rank], EngineAnswer, is_gone
+        )
         return answer or EngineAnswer(0, 0, b"the rank went down before it answered")
 
-    answers = await asyncio.gather(*map(call, targets))
-    return control.EngineAnswers(
-        {member.rank: answer for member, answer in zip(targets, answers, strict=True)}
-    )
+    answers = await asyncio.gather(*map(call, members))
+    return {member.rank: answer for member, answer in zip(members, answers, strict=True)}
 
 
 def _targets(fleet: Fleet, command: control.CallEngines) -> list[control.Member]:
-    external = {model.key for model in fleet.state.models_named(command.name) if model.cfg.is_external}
+    path, models = command.path.partition("?")[0].rstrip("/"), fleet.state.models_named(command.name)
+    external = {model.key for model in models if model.cfg.is_external or path == RESET_CACHE}
     if command.rank is None:
         members = [member for member in fleet.members if member.state not in ("disabled", "idle")]
     elif not (members := [member for member in fleet.members if member.rank == command.rank]):
         raise OperationError(f"there is no rank {command.rank}; see `status`")
+    elif (cfg := fleet.state.models[members[0].model].cfg).spreads_experts and any(
+        path in (route.pause, route.resume) for route in api_for(cfg).pause_routes
+    ):
+        members = fleet.members_of(members[0].group)  # each of them waits until all have been asked
     # The other ranks of a copy of the model that spans nodes have no server to call.
     members = [member for member in members if not member.announcement or member.announcement.tasks]
     if not members and command.rank is not None:

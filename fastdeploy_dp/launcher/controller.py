@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import os
+import shutil
 import socket
 import time
 from collections.abc import Callable, Coroutine
@@ -15,11 +16,20 @@ from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.response_store import serve_store
+from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.sockets import ZmqContext
+from fastdeploy_dp.ipc.weights import HasWeights
 from fastdeploy_dp.launcher import events
 from fastdeploy_dp.launcher import parent_link as link
 from fastdeploy_dp.launcher.context import Context
-from fastdeploy_dp.launcher.control_socket import ControlServer, Request, call_engines, describe
+from fastdeploy_dp.launcher.control_socket import (
+    ControlServer,
+    Request,
+    ask_rank,
+    call_engines,
+    call_ranks,
+    describe,
+)
 from fastdeploy_dp.launcher.head import reply_to
 from fastdeploy_dp.launcher.network import HeadConnection, can_connect, serve_workers
 from fastdeploy_dp.launcher.processes import Processes
@@ -28,6 +38,7 @@ from fastdeploy_dp.launcher.reload import read_files
 from fastdeploy_dp.launcher.saved_spec import SavedSpec
 from fastdeploy_dp.launcher.state import Checkpoint
 from fastdeploy_dp.launcher.step import step
+from fastdeploy_dp.launcher.updates import route_kind
 from fastdeploy_dp.launcher.worker import make_report
 
 TICK = link.PING_INTERVAL  # the rules run at least this often, for their deadlines
@@ -77,6 +88,8 @@ class Controller:
         self._control = ControlServer(self._submit)
         folder = resources.state_folder
         self._saved_spec = SavedSpec(Path(folder), parent.log) if folder and resources.saves_spec else None
+        self._snapshots = Path(folder or folder_path(resources.suffix), "weights")
+        self._kept_snapshots: set[str] | None = None
 
     async def run(self, reader: asyncio.StreamReader) -> None:
         state, resources, welcome = self._state, self._resources, self._welcome
@@ -106,6 +119,8 @@ class Controller:
         if contact and state.node.is_worker:
             contact.cancel()  # it says goodbye at once, so that the head moves our requests
         await self._tick_until("stopped")
+        if not (self._saved_spec and state.keeps_spec):
+            shutil.rmtree(self._snapshots, ignore_errors=True)
         self._parent.send(link.Exit(state.failure))
         await asyncio.Future()  # the parent ends this process
 
@@ -121,6 +136,20 @@ class Controller:
             self._post(events.Tick(time.time()))
             self._processes.send_expert_peers(self._context.fleet.expert_peers)
             self._parent.send()
+            self._remove_unused_snapshots()
+
+    def _remove_unused_snapshots(self) -> None:
+        """A rollback needs the one before the current one."""
+        models = self._state.models.values()
+        changes = [spec.changes for model in models for spec in model.rollout.releases]
+        changes += (release.changes for model in models for release in model.releases.values())
+        changes += filter(None, (model.rollout.undo for model in models))
+        kept = {each.update.id for each in changes if each.update}
+        is_known = not self._state.head or self._state.head.rollout
+        if kept != self._kept_snapshots and is_known and not any(model.builds for model in models):
+            self._kept_snapshots = kept
+            for folder in (each for each in self._snapshots.glob("*") if each.name not in kept):
+                self._start_task(asyncio.to_thread(shutil.rmtree, folder, True))
 
     def _post(self, event: events.Event) -> None:
         effects = step(self._context, event, self._now)
@@ -203,7 +232,10 @@ class Controller:
             answer(command_id, describe(self._context.fleet, self._resources, self._welcome.parent_pid))
         elif isinstance(command, control.CallEngines):
             self._parent.log(f"an operator calls {command.method} {command.path.partition('?')[0]}")
-            answer(command_id, await call_engines(self._zmq, lambda: self._context.fleet, command))
+            if route_kind(command):
+                self._post(events.CommandReceived(command_id, command))
+            else:
+                answer(command_id, await call_engines(self._zmq, lambda: self._context.fleet, command))
         elif isinstance(command, control.Reload | control.RollingRestart):
             async with self._reading:  # or an older reading could be applied after a newer one
                 files = await asyncio.to_thread(read_files, state.cfg, state.node.host, state.loaded)
@@ -219,6 +251,10 @@ class Controller:
                 self._publish(effect.membership)
             case events.StartRanks():
                 self._processes.start_ranks(effect)
+            case events.SendWeights():
+                self._start_task(self._send_weights(effect))
+            case events.CallRanks():
+                self._start_task(self._call_ranks(effect))
             case events.StartApiServer():
                 self._processes.start_api_server(effect.index, effect.row)
             case link.Stop():
@@ -249,8 +285,21 @@ class Controller:
             self._parent.log(text)
             self._post(events.BuildProgressed(effect.model, effect.release_id, text))
 
-        result = await build_release(effect.work, self._processes.run_to_end, self._parent.log, on_progress)
+        run, log = self._processes.run_to_end, self._parent.log
+        result = await build_release(effect.work, self._snapshots, run, log, on_progress)
         self._post(events.BuildEnded(effect.model, effect.release_id, result))
+
+    async def _send_weights(self, effect: events.SendWeights) -> None:
+        process = self._state.slots[effect.slot].process
+        assert process
+        if answer := await ask_rank(
+            self._zmq, effect.address, effect.order, HasWeights, lambda: bool(process.exit)
+        ):
+            self._post(events.WeightsLoaded(effect.slot, effect.incarnation, answer))
+
+    async def _call_ranks(self, effect: events.CallRanks) -> None:
+        answers = await call_ranks(self._zmq, lambda: self._context.fleet, effect.members, effect.calls)
+        self._post(events.RanksAnswered(effect.command_id, answers))
 
     async def _probe(self, effect: events.ProbeAddress) -> None:
         self._post(events.AddressProbed(effect.worker, effect.address, await can_connect(effect.address)))

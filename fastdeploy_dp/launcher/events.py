@@ -7,6 +7,8 @@ from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.cluster import HeadReply, WorkerReport
+from fastdeploy_dp.ipc.messages import EngineAnswer, EngineCall
+from fastdeploy_dp.ipc.weights import HasWeights, LoadWeights
 from fastdeploy_dp.launcher import parent_link as link
 from fastdeploy_dp.launcher.release import Build, Release, Resize
 
@@ -26,6 +28,17 @@ class RankSignalled(Struct, frozen=True):
     """It has set its slot in the readiness array."""
 
     key: link.ProcessKey
+
+
+class WeightsLoaded(Struct, frozen=True):
+    slot: int
+    incarnation: int
+    answer: HasWeights
+
+
+class RanksAnswered(Struct, frozen=True):
+    command_id: str
+    answers: dict[int, EngineAnswer]  # by rank
 
 
 class BuildProgressed(Struct, frozen=True):
@@ -82,7 +95,8 @@ class HeadReplied(Struct, frozen=True):
 ProcessEvent = ProcessSent | RankSignalled | link.Spawned | link.Exited | link.Gone | link.Unkillable
 ClusterEvent = WorkerReported | AddressProbed | HeadReplied
 OperatorEvent = CommandReceived | link.Signalled | ControllerStarted | UpgradeDeclined
-Event = Tick | ProcessEvent | BuildProgressed | BuildEnded | ClusterEvent | OperatorEvent
+ResultEvent = BuildProgressed | BuildEnded | WeightsLoaded | RanksAnswered
+Event = Tick | ProcessEvent | ResultEvent | ClusterEvent | OperatorEvent
 
 
 # Nobody waits for an effect. What comes of it returns as an event.
@@ -90,7 +104,7 @@ Event = Tick | ProcessEvent | BuildProgressed | BuildEnded | ClusterEvent | Oper
 
 class Answer(Struct, frozen=True):
     command_id: str
-    reply: control.Progress | control.Done | control.Failed
+    reply: control.Progress | control.Done | control.EngineAnswers | control.Failed
 
 
 class Publish(Struct, frozen=True):
@@ -101,6 +115,21 @@ class StartRanks(Struct, frozen=True):
     plans: tuple[RankPlan, ...]
     release: Release
     incarnations: list[int]
+
+
+class SendWeights(Struct, frozen=True):
+    slot: int
+    incarnation: int
+    address: str
+    order: LoadWeights
+
+
+class CallRanks(Struct, frozen=True):
+    """Sends each of these members' engines its call, all at once."""
+
+    command_id: str
+    members: list[control.Member]
+    calls: dict[int, EngineCall]  # by rank
 
 
 class StartApiServer(Struct, frozen=True):
@@ -129,6 +158,8 @@ Effect = (
     Answer
     | Publish
     | StartRanks
+    | SendWeights
+    | CallRanks
     | StartApiServer
     | BuildRelease
     | ProbeAddress

@@ -9,10 +9,12 @@ from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.config.settings import MAX_RANKS
 from fastdeploy_dp.ipc.cluster import GroupPart, GroupPhase
 from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Failed, can_answer
+from fastdeploy_dp.ipc.weights import Weights
 from fastdeploy_dp.launcher.context import Context
 from fastdeploy_dp.launcher.events import StartRanks
 from fastdeploy_dp.launcher.group_barrier import Barrier
 from fastdeploy_dp.launcher.parent_link import ProcessKey, Signal, Stop
+from fastdeploy_dp.launcher.release import Release
 from fastdeploy_dp.launcher.state import NEXT_PHASES, Crash, Group, Process
 from fastdeploy_dp.launcher.turns import name_ranks
 from fastdeploy_dp.procs.logs import log_path
@@ -71,15 +73,18 @@ class _GroupReconciler:
         self._c = c
         self._group = group
         self._model = c.state.models[group.model]
+        self._spec = self._model.rollout.of(group.number)  # of the release that it should run
         self._barrier = group.part and Barrier.of(group.part, c.fleet.other_parts, c.state.node.layout)
 
     # What happens to it.
 
     def watch(self) -> None:
         group, barrier = self._group, self._barrier
-        if group.phase == "waiting":
+        if group.release != self._spec.id and self._wanted.replaces_in_place(self._c.state.release_of(group)):
+            self._adopt_weights()
+        elif group.phase == "waiting":
             return
-        if group.phase == "stopping":
+        elif group.phase == "stopping":
             self._finish_stopping()
         elif self._c.state.is_stopping:
             self._stop()
@@ -99,6 +104,14 @@ class _GroupReconciler:
             self._enter("ready", ready_at=self._c.now, start_failure=None, has_failed=False)
         elif group.spec.faults:
             self._inject_faults()
+
+    def _adopt_weights(self) -> None:
+        """Its processes go on. loading.py sees that they lack the weights of their release."""
+        if self._group.phase == "waiting":
+            self._adopt_spec()
+        else:
+            self._note_update()
+            self._c.update(self._group, release=self._spec.id)
 
     def _follow_other_node(self, part: GroupPart) -> None:
         """The node at fault counts the failures and backs off. This one only waits for it."""
@@ -145,6 +158,12 @@ class _GroupReconciler:
                 remedy = f"raise --startup-timeout if {log} shows progress"
                 cause = f"was still {process.phase} after {cfg.startup_timeout:g} s; {remedy}"
                 return Crash(plan.local_rank, cause, starting)
+            if process.loading and now - process.loading_since > cfg.startup_timeout:
+                cause = f"was still loading weights after {cfg.startup_timeout:g} s (--startup-timeout)"
+                return Crash(plan.local_rank, cause, starting)
+        # While an update may yet be rolled back, the rank's earlier weights may be of use.
+        for plan, error in () if self._model.rollout.previous else self._c.state.load_failures(group):
+            return Crash(plan.local_rank, error, starting)
         return None
 
     def _crashed(self, crash: Crash) -> None:
@@ -223,7 +242,7 @@ class _GroupReconciler:
             c.report(f"draining {self._label}")
             self._enter("draining", deadline=None)
         elif has_turn and group.phase != "stopping" and self._cuts_no_answer():
-            self._stop(drained_for=self._wanted_version)
+            self._stop(drained_for=self._wanted.weights.id)
         return False
 
     def _drain(self) -> None:
@@ -237,7 +256,7 @@ class _GroupReconciler:
             grace = c.state.cfg.drain_timeout if has_time else FINISH_IN_PLACE
             c.update(group, deadline=c.now + grace * (not self._model.is_leaving))
         elif self._is_overdue or (c.fleet.acknowledged and group.number not in c.fleet.busy_groups):
-            self._stop(drained_for=self._wanted_version)
+            self._stop(drained_for=self._wanted.weights.id)
 
     def _wait(self, may_load: bool) -> bool:
         c, group, barrier, model = self._c, self._group, self._barrier, self._model
@@ -248,16 +267,13 @@ class _GroupReconciler:
         if group.spec.disabled and pending != "remove":
             self._adopt_spec()
         elif group.spec.idle and pending != "remove":
-            is_current = (group.release, group.generation) == (
-                model.rollout.release.id,
-                group.spec.generation,
-            )
+            is_current = (group.release, group.generation) == (self._spec.id, group.spec.generation)
             if not is_current and self._cuts_no_answer():
                 self._adopt_spec()
         elif group.spec.idle and not model.is_leaving:
             self._forget()  # it is surplus, so it would not be started for any request
         elif pending and (
-            group.drained_for == self._wanted_version or group.spec.disabled or self._cuts_no_answer()
+            group.drained_for == self._wanted.weights.id or group.spec.disabled or self._cuts_no_answer()
         ):
             if pending == "remove":
                 self._forget()
@@ -266,7 +282,7 @@ class _GroupReconciler:
                 self._adopt_spec()
         elif (
             (group.deadline is not None and c.now < group.deadline)
-            or not model.release
+            or self._spec.id not in model.releases
             or group.lacks_devices
             or (pending and group.plans[0].is_elastic and not c.fleet.acknowledged)  # it may yet be updated
             or not c.state.has_numbers(group)
@@ -279,7 +295,9 @@ class _GroupReconciler:
         elif self._survivor():
             self._stop()  # nothing may start on a device that an old process still holds
         elif barrier and not barrier.own.attempt:
-            part = barrier.offer(f"{c.state.node.name}/{group.attempts}", c.state.release_of(group).version)
+            part = barrier.offer(
+                f"{c.state.node.name}/{group.attempts}", c.state.release_of(group).weights.id
+            )
             c.update(group, part=part, attempts=group.attempts + 1)
         elif barrier and not barrier.own.started_with:
             c.update(group, part=barrier.try_start() or barrier.own)
@@ -295,7 +313,7 @@ class _GroupReconciler:
         self._c.update(
             group,
             plans=self._wanted_plans(),
-            release=model.rollout.release.id if model.release else group.release,
+            release=self._spec.id if self._spec.id in model.releases else group.release,
             generation=group.spec.generation,
             deadline=None,
             consecutive_failures=0,
@@ -308,7 +326,7 @@ class _GroupReconciler:
         """A rollout answers for the groups that it finds in working order, and not for one on a bad GPU."""
         group, rollout = self._group, self._model.rollout
         has_started = self._c.state.slots[group.plans[0].local_rank].starts and not group.start_failure
-        if rollout.latest and group.release != rollout.release.id and has_started and not group.spec.is_off:
+        if rollout.latest and group.release != self._spec.id and has_started and not group.spec.is_off:
             self._c.update(group, updated_by=rollout.latest.id)
 
     def _forget(self) -> None:
@@ -319,14 +337,15 @@ class _GroupReconciler:
 
     def _start(self) -> None:
         c, group = self._c, self._group
-        slots = [c.state.slots[plan.local_rank] for plan in group.plans]
+        slots, release = [c.state.slots[plan.local_rank] for plan in group.plans], c.state.release_of(group)
         for slot in slots:
             if slot.process:
                 slot.earlier_prefill_tokens += slot.process.rank_heartbeat.load.prefill_tokens
             slot.process = Process(c.now, c.now, c.state.version)
+            slot.process.weights = release.weights if release.weights_at_start else Weights()
             slot.incarnation += 1
             slot.starts += 1
-        c.do(StartRanks(group.plans, c.state.release_of(group), [slot.incarnation for slot in slots]))
+        c.do(StartRanks(group.plans, release, [slot.incarnation for slot in slots]))
         self._enter("loading", deadline=None, drained_for=None)
 
     def _stop(self, **changes: Any) -> None:
@@ -361,36 +380,40 @@ class _GroupReconciler:
         return group.deadline is not None and self._c.now >= group.deadline and not can_wait
 
     @property
-    def _wanted_version(self) -> str:
-        return (self._model.release or self._c.state.release_of(self._group)).version
+    def _wanted(self) -> Release:
+        """Until that is built, the one that it runs."""
+        return self._model.releases.get(self._spec.id) or self._c.state.release_of(self._group)
 
     def _cuts_no_answer(self) -> bool:
-        """An answer cannot move to another model, so a model's last group stays until its answers end.
+        """An answer cannot move to other weights, so their last group stays until its answers end.
 
         They will end: no new one begins, each has a token limit, and a frozen rank is replaced. Those of a
         model that is being removed have --drain-timeout.
         """
         c, group, model = self._c, self._group, self._model
-        fleet, version = c.fleet, c.state.release_of(group).version
+        fleet, release = c.fleet, c.state.release_of(group)
+        version, weights = release.version, model.weights_for(release).id
         plan = group.plans[0]
         if group.start_failure or not (c.state.slots[plan.local_rank].starts or plan.is_elastic):
             return True
         if model.leaving_since is not None:
             is_overdue = c.now - model.leaving_since > c.state.cfg.drain_timeout
             return is_overdue or (fleet.acknowledged and version not in fleet.versions_in_use)
-        wanted = self._wanted_version
+        wanted = self._wanted.weights.id
         # The parts of a group must agree, so it follows one that has gone ahead.
-        if wanted == version or (self._barrier and self._barrier.has_offer_for(wanted)):
+        if wanted == release.weights.id or (self._barrier and self._barrier.has_offer_for(wanted)):
             return True
         ready = (m for m in (*fleet.members, *c.state.cover_elsewhere) if m.state == "ready")
-        is_served = can_answer(m for m in ready if m.model_version == version)
+        is_served = can_answer(m for m in ready if m.weights.id == weights)
         has_slept = plan.is_elastic and (group.spec.idle or not group.has_stopped)
         if (group.phase == "draining" or has_slept) and is_served and not fleet.last_copies([group.number]):
             return True  # one that has crashed cannot rely on that, since the others may have crashed with it
-        is_unused = fleet.acknowledged and version not in fleet.versions_in_use
-        return is_unused or self._has_lost_experts() or self._has_lost_partners(version)
+        # A request that has not begun needs only some weights of its model version.
+        needed = weights if self._wanted.version == version else version
+        is_unused = fleet.acknowledged and needed not in fleet.versions_in_use
+        return is_unused or self._has_lost_experts() or self._has_lost_partners(weights)
 
-    def _has_lost_partners(self, version: str) -> bool:
+    def _has_lost_partners(self, weights: str) -> bool:
         """Whether it is half of a prefill/decode pair, and no rank is left that could be the other half."""
         plan = self._group.plans[0]
         process = self._c.state.slots[plan.local_rank].process
@@ -400,7 +423,7 @@ class _GroupReconciler:
             or process.announcement.pairing != "together"
         ):
             return False
-        fellows = (m for m in self._c.fleet.everyone if m.model_version == version and m.state != "disabled")
+        fellows = (m for m in self._c.fleet.everyone if m.weights.id == weights and m.state != "disabled")
         return all(member.role == plan.role for member in fellows)
 
     def _has_lost_experts(self) -> bool:

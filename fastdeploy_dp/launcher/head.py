@@ -234,7 +234,9 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
     state, worker = fleet.state, fleet.state.workers.get(report.name)
     if worker is None:
         refusal = _refusal(fleet, report)
-        return Failed(refusal, 2) if refusal else HeadReply(state.model.rollout)
+        return (
+            Failed(refusal, 2) if refusal else HeadReply(state.model.rollout, training=state.model.training)
+        )
     theirs = {group.group for group in worker.groups}
     own_parts = [group.part for group in state.groups.values() if group.part]
     return HeadReply(
@@ -247,6 +249,7 @@ def reply_to(fleet: Fleet, report: WorkerReport) -> HeadReply | Failed:
         parts=[part for part in (*own_parts, *fleet.other_parts) if part.group in theirs],
         adapters=state.adapters,
         view=_view_for(fleet, report),
+        training=state.model.training,
     )
 
 

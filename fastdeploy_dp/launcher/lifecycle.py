@@ -125,7 +125,7 @@ def _has_quorum(fleet: Fleet, now: float) -> bool:
             f"{overdue[0].last_error}; start that node, or serve without it with --min-ready-ranks"
         )
     _check_experts_can_come(fleet, now)
-    return sum(member.state == "ready" for member in planned) >= needed
+    return sum(member.state == "ready" or member.lacks_weights for member in planned) >= needed
 
 
 def _overdue_ranks(state: State, now: float) -> list[Member]:
@@ -157,7 +157,7 @@ def _have_all_models_settled(fleet: Fleet) -> bool:
         return False
     if not all(has_settled(fleet, group) for group in groups):
         return False
-    can_serve = any(member.state in ("ready", "idle") for member in fleet.members)
+    can_serve = any(member.state in ("ready", "idle") or member.lacks_weights for member in fleet.members)
     if not can_serve and (failure := next(filter(None, (g.start_failure for g in groups)), None)):
         raise error_from(failure.exit_code, failure.message, StartupError)
     return True

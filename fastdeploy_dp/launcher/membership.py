@@ -18,6 +18,7 @@ from fastdeploy_dp.ipc.control import (
     Stage,
     StatusEvent,
 )
+from fastdeploy_dp.ipc.weights import Weights
 from fastdeploy_dp.launcher.release import Release
 from fastdeploy_dp.launcher.state import Group, Model, State, WorkerNode
 
@@ -32,7 +33,8 @@ _Entry = tuple[Literal["info", "error"], str]
 
 def list_members(state: State) -> list[Member]:
     members = [_own_member(state, group, plan) for group in state.groups.values() for plan in group.plans]
-    members += [member for worker in state.workers.values() for member in members_on(state, worker)]
+    remote = (member for worker in state.workers.values() for member in members_on(state, worker))
+    members += [_with_our_weights(state.model, member) for member in remote]
     members += [rank.placeholder for rank in state.remote_ranks.values() if rank.placeholder]
     members.sort(key=lambda member: member.rank)
     if not any(release.experts for model in state.models.values() for release in model.releases.values()):
@@ -49,7 +51,7 @@ def _own_member(state: State, group: Group, plan: RankPlan) -> Member:
     is_paused = serving and process is not None and process.rank_heartbeat.is_paused
     # While it serves, API servers add the tokens of its own load reports.
     unreported = process.rank_heartbeat.load.prefill_tokens if process and not serving else 0
-    release = state.release_of(group)
+    model, release = state.models[group.model], state.release_of(group)
     experts, has_process = release.experts, group.phase not in ("waiting", "stopping")
     node_is_leaving = bool(state.cfg.head) and state.stage == "draining"
     phase = group.startup_phase(process) if state.has_numbers(group) else "waiting for the head"
@@ -76,12 +78,41 @@ def _own_member(state: State, group: Group, plan: RankPlan) -> Member:
         is_going_idle=group.spec.idle,
         code_version=process.version if process and process.live_pid else None,
         host=state.node.host.name,
+        release=group.release,
+        weights=model.named(process.weights) if process and serving else model.weights_for(release),
         experts=share_of(experts, plan) if experts else None,
         expert_endpoint=process.expert_endpoint if process and has_process else None,
         experts_are_leaving=bool(experts) and (shown == "draining" or node_is_leaving),
     )
+    wanted = state.wanted_weights(group)
+    if process and serving and (process.loading or not wanted or process.weights.id != wanted.id):
+        return _without_weights(model, member, wanted)
     lacking = process.rank_heartbeat.lacking if process and serving else None
     return as_waiting(member, lacking) if lacking else member
+
+
+def _without_weights(model: Model, member: Member, wanted: Weights | None) -> Member:
+    pushed = model.training.pushed
+    if not wanted:
+        why = "waiting for its node to get the new weights"
+    elif not (pushed and pushed.id == wanted.id) or (pushed.is_whole and member.id in pushed.holders):
+        why = f"loading the weights {wanted.name}"
+    elif pushed.is_whole:
+        why = f"waiting for the next update, since only the trainer can send the weights {wanted.name}"
+    else:
+        why = "waiting for the trainer to finish its update"
+    return replace(member, state="draining", is_paused=True, lacks_weights=True, phase=why)
+
+
+def _with_our_weights(model: Model, member: Member) -> Member:
+    """A worker node may have missed an update."""
+    release, member = model.release, replace(member, weights=model.named(member.weights))
+    if not (release and release.loads_in_place and member.announcement) or member.lacks_weights:
+        return member
+    releases = (model.releases.get(spec.id) for spec in (model.rollout.stable, model.rollout.release))
+    allowed = (model.weights_for(each).id for each in releases if each)
+    is_current = member.model_version != release.version or member.weights.id in allowed
+    return member if is_current else _without_weights(model, member, model.current_weights)
 
 
 def _public_state(group: Group) -> RankState:
@@ -127,11 +158,13 @@ def unreachable_error(address: str) -> str:
 
 def _with_group_states(members: list[Member]) -> list[Member]:
     """A group that spans nodes serves only while all its parts do, so each rank shows the worst state."""
-    states = defaultdict(set)
+    states, paused = defaultdict(set), {member.group: member for member in members if member.is_paused}
     for member in members:
         states[member.group].add(member.state)
 
     def adjusted(member: Member) -> Member:
+        if member.announcement and not member.is_paused and (other := paused.get(member.group)):
+            member = replace(member, is_paused=True, lacks_weights=other.lacks_weights, phase=other.phase)
         if len(states[member.group]) == 1:
             return member
         down = states[member.group] - {"ready", "draining"}
@@ -160,6 +193,7 @@ def _by_version(state: State, model: Model) -> dict[str, Release]:
         return dict.fromkeys(state.pool_versions, model.releases[model.committed])
     requested = model.rollout.requested
     ids = [model.committed, *(each for each in model.releases if not requested or each != requested.id)]
+    ids += [model.rollout.release.id] if model.release else []  # of several with one version, it counts
     return {model.releases[each].version: model.releases[each] for each in ids}
 
 
@@ -171,7 +205,10 @@ def _served(state: State, model: Model, members: list[Member]) -> ServedModel:
         error = failure.summary if failure else None
         if (own := [m for m in own if m.state != "idle"]) and all(m.state == "failed" for m in own):
             error = f"rank {own[0].rank} {own[0].last_error}"
-    releases = _by_version(state, model)
+    releases, rollout = _by_version(state, model), model.rollout
+    wanted = {version: model.weights_for(each) for version, each in releases.items() if each.version}
+    active = [m for m in members if m.model == model.key and m.state not in ("disabled", "idle")]
+    known = [*wanted.values(), *(m.weights for m in (*active, *state.other_members) if not m.lacks_weights)]
     return ServedModel(
         model.key,
         list(model.names),
@@ -186,6 +223,13 @@ def _served(state: State, model: Model, members: list[Member]) -> ServedModel:
         },
         min_dp=model.cfg.min_dp,
         max_model_len=model.release.rank_cfg.max_model_len if model.release else None,
+        pause=state.pause_of(model),
+        weights=wanted,
+        known_weights=list({each.id: each for each in reversed(known) if each.id}.values()),
+        first_weights=model.first_weights,
+        trial=rollout.release.id if rollout.previous and not rollout.hold else None,
+        canary_share=sum(member.group in rollout.canary for member in (*active, *state.other_members))
+        / (len(active) + len(state.other_members) or 1),
     )
 
 
@@ -279,6 +323,8 @@ def _rank_events(old: Member, new: Member) -> Iterator[_Entry]:
         yield "error", new.last_error or "crashed"
     if new.role != old.role:
         yield "info", f"is now a {new.role} rank"
+    if (old.lacks_weights or new.lacks_weights) and old.announcement and new.announcement:
+        return  # an update is one event of the deployment's, or it would push all others out
     if new.state == "ready" and (old.state != "ready" or new.restarts > old.restarts):
         yield "info", "is ready again" if new.restarts else "is ready"
     elif new.state != old.state:
@@ -287,7 +333,7 @@ def _rank_events(old: Member, new: Member) -> Iterator[_Entry]:
         elif new.state == "waiting":
             yield "error", f"is {new.phase}"
         elif new.state != "restarting":
-            yield "info", "is paused" if new.is_paused else f"is {new.state}"
+            yield "info", f"is {new.phase or 'paused'}" if new.is_paused else f"is {new.state}"
         elif not crashed:
             yield "info", "stopped as planned" if old.state == "draining" else "is restarting"
 
@@ -305,6 +351,9 @@ def _deployment_events(old: Membership, new: Membership) -> Iterator[_Entry]:
             yield "info", f"the model {model.names[0]} was added"
         elif model.names[0] != earlier.names[0] and new.stage == old.stage:
             yield "info", f"the model is now {model.names[0]}"
+        for version, weights in model.weights.items():
+            if earlier and earlier.weights.get(version, weights) != weights:
+                yield "info", f"{model.names[0]} changes to the weights {weights.name}"
         if model.error and not (earlier and earlier.error):
             yield "error", f"{model.names[0]} cannot serve: {model.error}"
     for model in before_by_key.values():

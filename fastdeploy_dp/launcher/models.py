@@ -11,6 +11,7 @@ from fastdeploy_dp.errors import OperationError, UserError
 from fastdeploy_dp.experts.placement import in_own_groups
 from fastdeploy_dp.ipc.cluster import GroupSpec, ReleaseSpec
 from fastdeploy_dp.ipc.control import Done, Failed
+from fastdeploy_dp.ipc.weights import weights_id
 from fastdeploy_dp.launcher.changes import changed, rolled_settings
 from fastdeploy_dp.launcher.context import Context, Fleet, Waiting
 from fastdeploy_dp.launcher.events import BuildEnded, BuildProgressed, BuildRelease
@@ -115,6 +116,7 @@ def _commit(c: Context, model: Model) -> None:
         # Earlier names stay valid, or clients that have not heard of the change would fail.
         names = model.names if cfg.names == old.names else tuple(dict.fromkeys([*cfg.names, *model.names]))
         c.update(model, committed=stable.id, cfg=cfg, names=names)
+        c.update(model, first_weights=model.first_weights or weights_id(release.version))
         c.update(c.state, settings_version=c.state.settings_version + 1)
 
 
@@ -170,9 +172,10 @@ def numbers_in_use(state: State) -> tuple[set[int], set[int]]:
 
 
 def _add_groups(c: Context, model: Model, plans: Iterable[RankPlan]) -> None:
-    state, release = c.state, model.rollout.release.id
+    state = c.state
     for number, members in groupby(plans, lambda plan: plan.group):
-        own = tuple(members)
+        own, release = tuple(members), model.rollout.of(number).id
+        release = release if release in model.releases else model.rollout.release.id
         saved = {plan.local_rank: model.restored.pop(plan.replica, SavedRank()) for plan in own}
         roles = {slot: rank.role for slot, rank in saved.items() if rank.role}
         spec = GroupSpec(

@@ -89,6 +89,8 @@ class Processes:
                     joined=not state.node.api_ports,
                     group=plans,
                     also_on_tcp=bool(state.node.api_ports and state.cfg.head),
+                    weights=release.weights_at_start,
+                    identity="" if release.rank_cfg.attach else release.identity,
                 )
                 self._parent.send(
                     link.Spawn(
@@ -111,8 +113,9 @@ class Processes:
             resources.api[index],
             own_rank=plan.ranks[index].rank if plan.server_per_rank else None,
             rank_listener_fds=tuple(resources.by_rank),
+            admin_listener_fd=resources.admin[0] if resources.admin else None,
         )
-        listeners = (spec.listener_fd, *spec.rank_listener_fds)
+        listeners = (spec.listener_fd, *spec.rank_listener_fds, *(resources.admin or ())[:1])
         spawn = link.Spawn(key, "fastdeploy_dp.gateway", msgspec.json.encode(spec), f"api {index}", listeners)
         self._parent.send(spawn, link.Send([key], self._update))
 

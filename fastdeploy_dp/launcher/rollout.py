@@ -3,25 +3,31 @@
     requested  --every node has built it-->  release  --every group runs it-->  the previous one is dropped
                                                 `--a group fails with it-->  the release is the previous one
 
+A canary stays at some groups until `promote`. A release that only has other weights needs no restart:
+generation is held, the ranks load them (loading.py), and the release stays if any rank could.
+
 The launcher that asked for a release decides. A worker node copies the head's decisions.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from msgspec.structs import replace
 
 from fastdeploy_dp.config.settings import MODEL_SETTINGS, SCALE_SETTINGS, Config
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.cluster import Changes, GroupReport, ReleaseSpec, RolloutSpec
-from fastdeploy_dp.ipc.control import Done, Failed
-from fastdeploy_dp.launcher.changes import apply_changes, combine
+from fastdeploy_dp.ipc.control import Done, Failed, can_answer
+from fastdeploy_dp.ipc.weights import PauseMode
+from fastdeploy_dp.launcher.changes import apply_changes, combine, undoing
 from fastdeploy_dp.launcher.context import Context, Fleet, Waiting
 from fastdeploy_dp.launcher.models import settle_reload
 from fastdeploy_dp.launcher.release import Release
 from fastdeploy_dp.launcher.state import Model, State
-from fastdeploy_dp.launcher.turns import check_backup, check_rollout, waits_for_other_ranks
+from fastdeploy_dp.launcher.turns import check_backup, check_rollout, name_ranks, waits_for_other_ranks
 
 _ROLLED_SETTINGS = set(MODEL_SETTINGS) - set(SCALE_SETTINGS)
+MAX_REGRESSIONS = 3  # requests that only the new ranks have failed, before a rollout is rolled back
+LOAD_PATIENCE = 5.0  # seconds for which ranks that have new weights wait for the slower ones
 
 
 def converge(c: Context) -> None:
@@ -30,7 +36,7 @@ def converge(c: Context) -> None:
         if model.is_leaving or not is_ours(c.state, rollout.wanted):
             continue
         if rollout.previous:
-            _judge(c, model)
+            (_judge_update if rollout.hold else _judge)(c, model)
         if rollout.requested and model.rollout is rollout:
             _promote(c, model, rollout.requested)
 
@@ -43,20 +49,50 @@ def _promote(c: Context, model: Model, requested: ReleaseSpec) -> None:
     """No rank is touched before every node within reach has fetched and checked the model."""
     built = model.releases.get(requested.id)
     failure = model.build_failures.get(requested.id) or _worker_failure(c.fleet, model, requested)
+    canary: tuple[int, ...] = ()
     if built and not failure:
         if not all(requested.id in worker.report.builds for worker in c.state.workers.values()):
             return
         try:
             _check_release(c.fleet, model, built, force=requested.force)
+            canary = _canary_groups(c.fleet, model, requested.canary)
         except OperationError as error:
             failure = Failed(str(error))
     if failure:
         c.update(model, refusal=failure)
-        c.edit(model, rollout=replace(model.rollout, requested=None))
+        c.edit(model, rollout=replace(model.rollout, requested=None, hold=None))
         settle_reload(c, model, _ROLLED_SETTINGS, has_failed=True)
     elif built:
-        c.update(model, rollback=None)
-        c.edit(model, rollout=RolloutSpec(requested, previous=model.rollout.stable, latest=requested))
+        stable = model.rollout.stable
+        in_place = not (canary or model.rollout.previous) and built.replaces_in_place(
+            model.releases[stable.id]
+        )
+        if in_place or requested.mode != "wait":  # a rolling restart lets open answers end anyway
+            c.edit(model, rollout=replace(model.rollout, hold=requested.mode))
+            if not c.fleet.is_quiet(model):
+                return
+        c.update(model, rollback=None, first_loaded_at=None)
+        hold = requested.mode if in_place else None
+        c.edit(
+            model, rollout=RolloutSpec(requested, stable, None, requested, canary, hold, model.rollout.undo)
+        )
+
+
+def _canary_groups(fleet: Fleet, model: Model, ranks: int) -> tuple[int, ...]:
+    """Whole groups with at least that many ranks, and of each role in turn. Raises OperationError."""
+    if not ranks:
+        return ()
+    ready = [member for member in fleet.members if member.model == model.key and member.state == "ready"]
+    place = {m.rank: sum(other.role == m.role for other in ready[:index]) for index, m in enumerate(ready)}
+    ready.sort(key=lambda member: (member.group not in model.rollout.canary, place[member.rank]))
+    groups = tuple(dict.fromkeys(member.group for member in ready[:ranks]))
+    sides = ([m for m in ready if (m.group in groups) == is_canary] for is_canary in (True, False))
+    if any(member.experts for member in ready) or not all(map(can_answer, sides)):
+        raise OperationError(
+            f"--canary {ranks} must leave both the changed ranks and the others able to answer, "
+            f"and {len(ready)} are ready; choose another number, or scale up"
+        )
+    return groups
 
 
 def _worker_failure(fleet: Fleet, model: Model, spec: ReleaseSpec) -> Failed | None:
@@ -65,9 +101,9 @@ def _worker_failure(fleet: Fleet, model: Model, spec: ReleaseSpec) -> Failed | N
         theirs = worker.report.builds.get(spec.id)
         if isinstance(theirs, Failed):
             return theirs.reworded(before=f"{worker.report.label}: ")
-        if theirs and ours and theirs != ours.version:
+        if theirs and ours and theirs != ours.contents:
             return Failed(
-                f"{worker.report.label} prepared model {theirs}, but the head {ours.version}; "
+                f"{worker.report.label} prepared model {theirs}, but the head {ours.contents}; "
                 "give both the same files, and pass --max-model-len"
             )
     return None
@@ -76,8 +112,10 @@ def _worker_failure(fleet: Fleet, model: Model, spec: ReleaseSpec) -> Failed | N
 def _check_release(fleet: Fleet, model: Model, new: Release, *, force: bool) -> None:
     """Raises OperationError if the ranks cannot roll over to it."""
     old = model.releases[model.committed or ""]
-    if fleet.state.head_reply and new.version != old.version:
+    if fleet.state.head_reply and new.weights.id != old.weights.id:
         raise OperationError("that changes the model, which all nodes must agree on; run this on the head")
+    if new.replaces_in_place(old) and not (new.changes.update or old.weights_at_start):
+        raise OperationError("we do not have the weights that the engine began with; use `update-weights`")
     if bool(old.experts) != bool(new.experts):
         raise OperationError(
             "with --enable-expert-parallel, a rolling restart cannot change between a dense model and one "
@@ -97,22 +135,60 @@ def _judge(c: Context, model: Model) -> None:
     fleet, release = c.fleet, model.rollout.release
     if not _has_reached_all_nodes(fleet, model):
         return
-    if failure := _worker_failure(fleet, model, release) or _obstacle(fleet, model):
+    if (
+        failure := _worker_failure(fleet, model, release)
+        or _obstacle(fleet, model)
+        or _regression(fleet, release)
+    ):
         roll_back(c, model, failure)
-    elif _has_converged(fleet, model):
+    elif _has_converged(fleet, model) and not model.rollout.canary:
         if any(part.phase in ("ready", "draining") for _, part in _wanted_parts(fleet, model)):
-            c.edit(model, rollout=replace(model.rollout, previous=None))
-            if not model.rollout.requested:
-                settle_reload(c, model, _ROLLED_SETTINGS, has_failed=False)
+            _accept(c, model)
         else:
             roll_back(c, model, Failed("no rank came up; see `status` for each rank's error"))
+
+
+def _judge_update(c: Context, model: Model) -> None:
+    """Once any rank has the new weights, they stay: the old ones may be gone. Ranks that fail restart."""
+    fleet, parts = c.fleet, dict(_wanted_parts(c.fleet, model))
+    failed = {number for number, part in _wanted_parts(fleet, model) if part.start_failure}
+    members = [m for m in fleet.members if m.id and m.group in parts.keys() - failed]
+    serving = [member for member in members if member.announcement]
+    loaded = [m for m in serving if m.weights.id == model.current_weights.id and not m.lacks_weights]
+    if loaded:
+        model.first_loaded_at = model.first_loaded_at or c.now
+        if loaded == serving or c.now - model.first_loaded_at > LOAD_PATIENCE:
+            _accept(c, model)
+    elif not serving and _has_reached_all_nodes(fleet, model):
+        if failure := _obstacle(fleet, model):
+            roll_back(c, model, failure)
+        elif not members:
+            _accept(c, model)
+
+
+def _regression(fleet: Fleet, release: ReleaseSpec) -> Failed | None:
+    if (count := sum(usage.regressions.get(release.id, 0) for usage in fleet.usages)) < MAX_REGRESSIONS:
+        return None
+    return Failed(f"the new ranks have failed {count} requests, which the old ones do not; see their logs")
+
+
+def _accept(c: Context, model: Model) -> None:
+    rollout = model.rollout
+    old = model.releases.get(rollout.stable.id)
+    undo = old and undoing(rollout.stable.changes, rollout.release.changes, old.asked)
+    c.edit(model, rollout=replace(rollout, previous=None, hold=None, undo=undo))
+    c.edit(model, training=replace(model.training, pushed=model.pushed))
+    if not rollout.requested:
+        settle_reload(c, model, _ROLLED_SETTINGS, has_failed=False)
 
 
 def roll_back(c: Context, model: Model, failure: Failed) -> None:
     """A release that has been requested meanwhile has the same changes, and is dropped too."""
     c.report(f"{failure.summary}; rolling back")
     abandon(c, model, failure)
-    c.edit(model, rollout=RolloutSpec(model.rollout.stable, latest=model.rollout.latest))
+    c.edit(
+        model, rollout=RolloutSpec(model.rollout.stable, latest=model.rollout.latest, undo=model.rollout.undo)
+    )
 
 
 def abandon(c: Context, model: Model, failure: Failed) -> None:
@@ -168,11 +244,24 @@ def wanted_cfg(model: Model) -> Config:
     return apply_changes(model.cfg, model.rollout.wanted.changes) if model.rollout.is_under_way else model.cfg
 
 
+def _is_updating(model: Model) -> bool:
+    rollout = model.rollout
+    has_new_update = rollout.wanted.changes.update not in (None, rollout.stable.changes.update)
+    return bool(has_new_update or rollout.hold or model.training.is_pushing)
+
+
 def check_roll(fleet: Fleet, model: Model, changes: Changes, *, force: bool, grows: bool = False) -> None:
     model.check_fetched()
     apply_changes(model.cfg, changes)
     if changes != Changes() and not fleet.state.node.plan.ranks:
         raise OperationError("a pool's settings cannot change in a rolling restart; start a new pool")
+    if _is_updating(model):
+        raise OperationError("the weights are being updated; try again in a moment")
+    if model.pushed and not (changes.update or "model" in changes.settings):
+        raise OperationError(
+            "restarted ranks would lack the weights that the trainer has sent; first load a checkpoint "
+            "with `update-weights`"
+        )
     if model.rollout.is_under_way and not is_ours(fleet.state, model.rollout.wanted):
         raise OperationError("the head is restarting this node's ranks; run this on the head, or afterwards")
     # A worker node cannot tell from here whether it has cover, and leaves that to the head.
@@ -187,7 +276,16 @@ def check_roll(fleet: Fleet, model: Model, changes: Changes, *, force: bool, gro
             check_backup(fleet.state, fleet.members, [group], force=False)
 
 
-def roll(c: Context, model: Model, command_id: str, changes: Changes, *, force: bool) -> Waiting:
+def roll(
+    c: Context,
+    model: Model,
+    command_id: str,
+    changes: Changes,
+    *,
+    force: bool,
+    canary: int = 0,
+    mode: PauseMode = "wait",
+) -> Waiting:
     """It adds to the changes of a rolling restart that is under way, and both then have one outcome."""
     under_way = model.rollout.wanted if model.rollout.is_under_way else ReleaseSpec("")
     requested = ReleaseSpec(
@@ -195,10 +293,37 @@ def roll(c: Context, model: Model, command_id: str, changes: Changes, *, force: 
         combine(model.rollout.wanted.changes, changes),
         refetch=under_way.refetch or bool(changes.settings.keys() & {"model", "revision"}),
         force=under_way.force or force,
+        canary=canary or under_way.canary * bool(model.rollout.canary or model.rollout.requested),
+        mode=mode,
     )
     c.update(model, refusal=None)
     c.edit(model, rollout=replace(model.rollout, requested=requested))
     return _await_rollout(c, model)
+
+
+def promote(c: Context, model: Model) -> Waiting:
+    if not model.rollout.canary or model.rollout.requested:
+        raise OperationError("no canary is running; start one with `restart --rolling --canary N`")
+    c.edit(model, rollout=replace(model.rollout, canary=()))
+    return _await_rollout(c, model)
+
+
+def undo(c: Context, model: Model, command_id: str, *, force: bool) -> Waiting:
+    """Stops the rolling restart under way, or else takes back the last one."""
+    if model.rollout.is_under_way and not _is_updating(model):
+        roll_back(c, model, Failed("an operator has run `rollback`"))
+        stopped = Failed("stopped the rolling restart")
+        stopped = yield from _await_rollback(c, model, stopped)
+        return stopped if _obstacle(c.fleet, model) else Done(stopped.message)
+    if (changes := model.rollout.undo) is None:
+        raise OperationError("there is no earlier release since the launcher started")
+    # As in `update-weights`, other weights need no cover.
+    force = force or changes.update != model.rollout.release.changes.update
+    check_roll(c.fleet, model, changes, force=force)
+    outcome = yield from roll(c, model, command_id, changes, force=force)
+    if isinstance(outcome, Failed):
+        return outcome
+    return Done(f"rolled back; {model.names[0]} has the weights {model.current_weights.name}")
 
 
 def _await_rollout(c: Context, model: Model) -> Waiting:
@@ -208,6 +333,11 @@ def _await_rollout(c: Context, model: Model) -> Waiting:
         return model.refusal
     previous = model.rollout.previous
     while previous and model.rollout.previous == previous and not (model.rollback or model.is_leaving):
+        changed = [member.rank for member in c.fleet.members if member.group in model.rollout.canary]
+        if changed and _has_reached_all_nodes(c.fleet, model) and _has_converged(c.fleet, model):
+            return Done(
+                f"changed {name_ranks(changed)}; compare in /status, and then run `promote` or `rollback`"
+            )
         yield
     if model.is_leaving:
         return Failed(f"{model.names[0]} has been removed")
@@ -221,7 +351,7 @@ def _await_rollout(c: Context, model: Model) -> Waiting:
     return Done(f"restarted all ranks{c.state.of(model)}{within_reach}; {ready}")
 
 
-def _await_rollback(c: Context, model: Model, failure: Failed) -> Waiting:
+def _await_rollback(c: Context, model: Model, failure: Failed) -> Generator[None, None, Failed]:
     while not (model.rollout.previous or model.is_leaving):  # or else another rollout has begun
         if _has_reached_all_nodes(c.fleet, model):
             if reason := _obstacle(c.fleet, model):

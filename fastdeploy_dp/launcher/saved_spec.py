@@ -1,4 +1,4 @@
-"""The part of the spec that outlives the launcher: what `disable`, `role`, `scale` and rolling restarts did.
+"""The part of the spec that outlives the launcher: what commands such as `scale` and `update-weights` did.
 
 An entry is for one model under one set of launch settings. If the next start has others, the operator has
 said anew what should run, and the entry is dropped.
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from fastdeploy_dp.config.settings import MAX_RANKS, MODEL_SETTINGS, Config, flag
 from fastdeploy_dp.errors import StartupError
-from fastdeploy_dp.ipc.cluster import Changes, RolloutSpec
+from fastdeploy_dp.ipc.cluster import Changes, RolloutSpec, Training
 from fastdeploy_dp.launcher.state import Model, SavedRank, State
 from fastdeploy_dp.launcher.turns import name_ranks
 
@@ -27,6 +27,7 @@ class _Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     changes: Changes = Changes()
     scale: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)] | None = None  # its ranks on this node
     ranks: dict[int, SavedRank] = {}  # by position among those
+    training: Training = Training()
 
 
 class _File(msgspec.Struct, frozen=True):
@@ -100,6 +101,7 @@ class SavedSpec:
 def _apply(entry: _Entry, model: Model) -> None:
     """Ranks beyond the planned ones are added as by `scale`, and so are given up if they cannot start."""
     spec = replace(model.spec, rollout=RolloutSpec(replace(model.rollout.release, changes=entry.changes)))
+    spec = replace(spec, training=entry.training)
     if entry.scale:
         fallback = len(model.planned) if entry.scale > len(model.planned) else None
         spec = replace(spec, ranks=entry.scale, previous_ranks=fallback, is_scaled=True)
@@ -120,9 +122,9 @@ def _entry(state: State, model: Model) -> _Entry:
             msgspec.json.encode({name: getattr(model.loaded, name) for name in settings})
         )
         settings = {name: value for name, value in settings.items() if value != as_read[name]}
-    return _Entry(
-        replace(changes, settings=settings), model.spec.ranks if model.spec.is_scaled else None, ranks
-    )
+    scale, training = model.spec.ranks if model.spec.is_scaled else None, model.training
+    training = replace(training, is_pushing=False, transfer_group=())
+    return _Entry(replace(changes, settings=settings), scale, ranks, training)
 
 
 def _digest(cfg: Config) -> str:
@@ -138,6 +140,9 @@ def _describe(model: Model, entry: _Entry) -> str:
     settings = entry.changes.settings
     parts = [f"--model {settings[name]}" if name == "model" else f"a new {flag(name)}" for name in settings]
     parts += ["changed engine flags"] * bool(entry.changes.engine_flags)
+    parts += [f"the weights from {entry.changes.update.path}"] if entry.changes.update else []
+    parts += ["that the trainer must send its weights again"] * bool(entry.training.pushed)
+    parts += ["the pause"] * bool(entry.training.pause) + ["the weights' name"] * bool(entry.training.names)
     parts += [f"{entry.scale} ranks"] * bool(entry.scale)
     parts += ["changed roles"] * any(rank.role for rank in entry.ranks.values())
     first = model.planned[0].rank if model.planned else 0

@@ -23,6 +23,7 @@ from fastdeploy_dp.config.settings import MAX_RANKS, Config, model_configs
 from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.host import IDLE_CONNECTIONS, connection_limit, take_open_file_limit
+from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.ipc.control import CONTROL_SOCKET
 from fastdeploy_dp.ipc.counters import open_counters, open_shares
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
@@ -98,6 +99,10 @@ def serve(
             api = [listen(cfg.host, port, "--ports") for port in plan.api_ports]
         else:
             api = [listen(cfg.host, cfg.port, "--port")] * len(plan.api_ports)
+        has_admin = cfg.admin_port is not None and not is_worker
+        admin = listen(cfg.admin_host, cfg.admin_port or 0, "--admin-port") if has_admin else None
+        if admin:
+            log(f"the admin port is {base_url(*admin.getsockname()[:2], tls=bool(credentials.pem))}")
         store = None
         if api and cfg.advertise_host and cfg.response_store_bytes:
             store = listen(cfg.advertise_host, cfg.store_port or 0, "--store-port")
@@ -118,6 +123,7 @@ def serve(
             saves_spec=bool(state_folder and not state_folder.is_temporary and loaded),
             api=[listener.fileno() for listener in api],
             by_rank={listener.fileno(): listener.getsockname()[1] for listener in by_rank},
+            admin=(admin.fileno(), admin.getsockname()[1]) if admin else None,
             head_address=head.address if head else None,
             control=control.fileno(),
             head=head.listener.fileno() if head and head.listener else None,

@@ -22,8 +22,10 @@ from fastdeploy_dp.ipc.cluster import (
     NodeLayout,
     Numbers,
     Pending,
+    Pushed,
     ReleaseSpec,
     RolloutSpec,
+    Training,
     WorkerReport,
 )
 from fastdeploy_dp.ipc.control import (
@@ -40,6 +42,7 @@ from fastdeploy_dp.ipc.control import (
 )
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.messages import Adapters, Load
+from fastdeploy_dp.ipc.weights import LoadWeights, PauseMode, Weights
 from fastdeploy_dp.launcher.parent_link import ProcessKey
 from fastdeploy_dp.launcher.release import Release
 
@@ -65,6 +68,7 @@ class Resources(Struct, frozen=True):
     saves_spec: bool  # in that folder
     api: list[int]  # one for each API server; servers that share a port share the socket
     by_rank: dict[int, int]  # the sockets at `rank_ports`, and their ports
+    admin: tuple[int, int] | None  # the same for --admin-port
     head_address: str | None  # as ZMQ writes it
     # The controller inherits these.
     control: int
@@ -83,6 +87,7 @@ class ModelSpec(Struct, frozen=True):
     force_removals: bool = False  # whether surplus ranks may go although no other is ready
     is_dropped: bool = False  # from the config file
     is_scaled: bool = False  # whether `ranks` comes from `scale`, and not from the settings
+    training: Training = Training()
 
 
 class SavedRank(Struct, frozen=True, forbid_unknown_fields=True):
@@ -113,6 +118,8 @@ class Model(Struct):
     scale_failure: Failed | None = None  # why the latest added ranks were given up
     jobs_per_rank: float | None = None  # that its ranks ran when they were last full; see autoscaler.py
     leaving_since: float | None = None  # it only finishes the requests that it has
+    first_weights: str = ""  # the id of those of its first release
+    first_loaded_at: float | None = None  # when a rank first had the weights of the update under way
 
     @staticmethod
     def new(key: int, cfg: Config, loaded: Config, release: ReleaseSpec, **spec: Any) -> "Model":
@@ -126,6 +133,30 @@ class Model(Struct):
     def release(self) -> Release | None:
         """The one that its groups should run. None until that has been built."""
         return self.releases.get(self.rollout.release.id)
+
+    @property
+    def training(self) -> Training:
+        return self.spec.training
+
+    @property
+    def pushed(self) -> Pushed | None:
+        """Unless a later release has taken their place."""
+        pushed = self.training.pushed
+        return pushed if pushed and self.release and pushed.replaces == self.release.weights.id else None
+
+    def weights_for(self, release: Release) -> Weights:
+        """Those that a rank with this release must have."""
+        weights, pushed = release.weights, self.training.pushed
+        if pushed and pushed.replaces == weights.id:
+            weights = Weights(pushed.id, pushed.id.rpartition("@")[2])
+        return self.named(weights)
+
+    def named(self, weights: Weights) -> Weights:
+        return Weights(weights.id, self.training.names.get(weights.id, weights.name))
+
+    @property
+    def current_weights(self) -> Weights:
+        return self.weights_for(self.release) if self.release else Weights()
 
     @property
     def is_leaving(self) -> bool:
@@ -172,6 +203,12 @@ class Process(Struct):
     expert_endpoint: ExpertEndpoint | None = None
     mapped: frozenset[RankId] = frozenset()  # the decode ranks whose GPU memory it may have mapped
     fault: str | None = None  # the latest that a drill has injected
+    weights: Weights = Weights()  # that it has; the id is empty if that is not known
+    loading: LoadWeights | None = None  # the order that it has yet to answer
+    loading_since: float = 0.0
+    tried: str = ""  # the id of the latest that it was told to load
+    load_failure: str | None = None  # why it could not load those
+    pushed: str = ""  # the id of the latest that a trainer has sent it
     # Only for an API server.
     gateway_heartbeat: GatewayHeartbeat | None = None
 
@@ -223,7 +260,7 @@ class Group(Struct):
     deadline: float | None = None  # waiting: the end of its backoff. Draining: when the requests must move
     attempts: int = 0  # makes each offer of `part` unique
     has_stopped: bool = False  # at least once, so it is restarting rather than starting
-    drained_for: str | None = None  # the model version that its spec had at a planned stop, until it starts
+    drained_for: str | None = None  # the weights that its spec had at a planned stop, until it starts
     updated_by: str | None = None  # the id of the latest release that replaced one with which it could start
     crash: Crash | None = None  # why it is stopping, unless that was planned
     consecutive_failures: int = 0
@@ -435,7 +472,38 @@ class State(Struct):
             return None if group.phase == "waiting" else "disable"
         if group.generation != group.spec.generation:
             return "restart"
-        return "update" if model.release and group.release != model.rollout.release.id else None
+        wanted = model.releases.get(wanted_id := model.rollout.of(group.number).id)
+        if not wanted or group.release == wanted_id or wanted.replaces_in_place(self.release_of(group)):
+            return None
+        return "update"
+
+    def wanted_weights(self, group: Group) -> Weights | None:
+        """None on a worker node that has yet to get the files of an update."""
+        model, release = self.models[group.model], self.release_of(group)
+        spec = model.rollout.of(group.number)
+        if wanted := model.releases.get(spec.id):
+            release = wanted if wanted.replaces_in_place(release) else release
+        elif release.loads_in_place and spec.changes.update not in (None, release.changes.update):
+            return None
+        return model.weights_for(release)
+
+    def load_failures(self, group: Group) -> list[tuple[RankPlan, str]]:
+        """Its running ranks that have failed to load the weights which they should have."""
+        processes = ((plan, self.slots[plan.local_rank].process) for plan in group.plans)
+        failed = [(plan, each) for plan, each in processes if each and each.load_failure and not each.exit]
+        wanted = failed and self.wanted_weights(group)
+        return [
+            (plan, f"could not load the weights {wanted.name}: {each.load_failure}")
+            for plan, each in failed
+            if wanted and each.tried == wanted.id
+        ]
+
+    def pause_of(self, model: Model) -> PauseMode | None:
+        """A drain ends an operator's pause, and the loss of the head ends the pause for its update."""
+        hold = model.rollout.hold or ("wait" if model.training.is_pushing else None)
+        if hold and (self.head_reply or not self.head):
+            return hold
+        return None if self.stop else model.training.pause
 
     # Other nodes.
 

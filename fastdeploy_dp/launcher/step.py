@@ -15,6 +15,7 @@ from fastdeploy_dp.launcher import (
     groups,
     head,
     lifecycle,
+    loading,
     models,
     rollout,
     worker,
@@ -33,6 +34,7 @@ RULES = (
     groups.watch,
     autoscaler.converge,
     groups.converge,
+    loading.converge,
     groups.time_missing_cover,
     models.converge,
     rollout.converge,
@@ -53,6 +55,11 @@ def step(c: Context, event: events.Event, now: float) -> list[events.Effect]:
             commands.begin(c, event)
         case events.BuildProgressed() | events.BuildEnded():
             models.record_build(c, event)
+        case events.WeightsLoaded():
+            loading.record_answer(c, event)
+        case events.RanksAnswered():
+            c.answers[event.command_id] = event.answers
+            c.changed()
         case link.Signalled():
             # SIGTERM asks for a drain. Ctrl-C, a closed terminal or a second SIGTERM asks to stop now.
             is_urgent = event.number != signal.SIGTERM or bool(c.state.stop)
@@ -73,10 +80,13 @@ def step(c: Context, event: events.Event, now: float) -> list[events.Effect]:
 
 
 def _take_over(c: Context, event: events.ControllerStarted) -> None:
-    """Builds have ended with the earlier controller. The rules begin them again."""
+    """Builds and commands have ended with the earlier controller. The rules begin the builds again."""
     state = c.state
     for model in state.models.values():
         model.builds.clear()
+        if not state.head:
+            c.edit(model, training=replace(model.training, is_pushing=False))
+    loading.repeat_orders(c)
     api_servers.record_new_controller(c, event)
     c.update(state, version=event.version, controller_pid=event.pid)
 

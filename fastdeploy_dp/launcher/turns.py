@@ -91,7 +91,7 @@ def _missing_cover(
     others = [member for member in members if member.id and member.group != own[0].group]
     staying = [member for member in others if member.group not in leaving]
     returning = {number for number in leaving if pending[number] & {"restart", "update"}}
-    may_come = any(member.state in _COMING_UP or member.group in returning for member in others)
+    may_come = any(member.shown_state in _COMING_UP or member.group in returning for member in others)
     label = name_ranks(member.rank for member in own)
     if (lost := lost_without(own, staying)) and not _has_obsolete_experts(model, own[0], members):
         return MissingCover(_last_copy_error(label, lost), may_come)

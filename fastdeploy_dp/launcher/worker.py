@@ -6,6 +6,7 @@ A refusal ends the worker only before its first admission. After that, it keeps 
 
 import dataclasses
 import math
+from collections import Counter
 
 from msgspec.structs import replace
 
@@ -35,7 +36,7 @@ def make_report(fleet: Fleet) -> WorkerReport:
     state, node, model = fleet.state, fleet.state.node, fleet.state.model
     head, membership = state.head, state.published
     assert head and membership
-    builds: dict[str, str | Failed] = {each: release.version for each, release in model.releases.items()}
+    builds: dict[str, str | Failed] = {each: release.contents for each, release in model.releases.items()}
     builds |= {each: failure for each, failure in model.build_failures.items() if each not in builds}
     has_tried = model.rollout.release.id in builds and fleet.membership is membership
     return WorkerReport(
@@ -61,6 +62,7 @@ def _joint_usage(fleet: Fleet) -> ApiUsage:
         open_requests=0,  # the head goes by `busy`
         busy=list(dict.fromkeys(rank for usage in usages for rank in usage.busy)),
         models_in_use=sorted({each for usage in usages for each in usage.models_in_use}),
+        regressions=dict(sum((Counter(usage.regressions) for usage in usages), Counter())),
     )
 
 
@@ -78,6 +80,7 @@ def record_reply(c: Context, reply: HeadReply | Failed) -> None:
     c.update(head, reply=reply)
     if reply.rollout and reply.rollout != head.rollout:
         _follow_rollout(c, head, reply.rollout)
+    c.edit(state.model, training=reply.training)
     if not reply.usage:
         return
     if not was_joined:

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,9 +20,8 @@ from fastdeploy_dp.cache.messages import ManagerSetup
 from fastdeploy_dp.cache.splitwise import SplitwiseReceiver
 from fastdeploy_dp.cache.tiers import CacheTiers, TransferOutcome
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
-from fastdeploy_dp.checkpoint.tensor_file import model_identity
 from fastdeploy_dp.config.plan import RankPlan
-from fastdeploy_dp.errors import ConfigError, StartupError
+from fastdeploy_dp.errors import ConfigError, UserError
 from fastdeploy_dp.experts.placement import share_of, spread_experts
 from fastdeploy_dp.ipc.addresses import family_of
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
@@ -30,6 +30,8 @@ from fastdeploy_dp.ipc.experts import ExpertShare
 from fastdeploy_dp.ipc.messages import (
     Abort,
     CheckTransfer,
+    EngineAnswer,
+    EngineCall,
     FromRank,
     Generate,
     Greeting,
@@ -37,13 +39,13 @@ from fastdeploy_dp.ipc.messages import (
     Load,
     Output,
     Refusal,
-    Sampling,
     Step,
     ToRank,
     TransferChecked,
 )
 from fastdeploy_dp.ipc.sockets import ZmqContext, bound_address, tcp_address
-from fastdeploy_dp.service.rank import Rank, RouterSocket
+from fastdeploy_dp.ipc.weights import HasWeights, LoadWeights
+from fastdeploy_dp.service.rank import Rank, RouterSocket, check_files
 
 if TYPE_CHECKING:
     from fastdeploy_dp.engine.engine import Engine
@@ -72,15 +74,14 @@ class BuiltinRank(Rank):
 
     def start_engine(self) -> None:
         model = Path(self.cfg.model).resolve()
-        identity, spec = model_identity(model), read_spec(model)
-        # A launcher computed the version when it started, which may be long ago.
-        if self.launcher and not self.spec.model_version.startswith(identity):
-            raise StartupError(f"the files in {model} have changed; load them with `restart --rolling`")
-        if experts := spread_experts(self.cfg, self.plan, spec, identity):
+        check_files(self.cfg, str(model), self.spec.identity)
+        spec = read_spec(model)
+        if experts := spread_experts(self.cfg, self.plan, spec, self.spec.identity):
             self._start_with_peers(model, share_of(experts, self.plan), spec)
         else:
             self._engine = self._load_engine(model)
-        self._warm_up()
+        self._enter_phase("generating a warm-up token")
+        self._engine.warm_up()
 
     def _start_with_peers(self, model: Path, share: ExpertShare, spec: ModelSpec) -> None:
         """It answers calls before it is ready itself, since no rank can warm up without the others."""
@@ -118,21 +119,26 @@ class BuiltinRank(Rank):
             remote_experts=self._experts.fill if self._experts else None,
         )
 
-    def _warm_up(self) -> None:
-        self._enter_phase("generating a warm-up token")
-        self._engine.add(-1, Generate(-1, [0], Sampling(max_tokens=1)))
-        outputs = self._engine.step()
-        if not any(output.token is not None for output in outputs):
-            cause = next((o.failure.detail for o in outputs if o.failure), "the model produced no token")
-            raise StartupError(
-                f"{cause} in its warm-up; check the weights in {self.cfg.model}, and the device"
-            )
+    def _load_weights(self, order: LoadWeights) -> str | None:
+        """Returns the error, if it still has the earlier weights."""
+        assert order.folder, "a trainer cannot send weights to this engine"
+        try:
+            check_files(self.cfg, order.folder, order.identity)
+            self._engine.load_weights(Path(order.folder))
+        except UserError as error:
+            if self.plan.device == "gpu":
+                raise
+            return str(error)
+        check_files(self.cfg, order.folder, order.identity)
+        if not order.keeps_cache:
+            self._engine.clear_cache()
+        return None
 
     def _prepare_intake(self, router: RouterSocket, zmq_context: ZmqContext) -> Announcement:
         plan, engine, version = self.plan, self._engine, self.spec.model_version
         moves_kv = plan.role != "mixed" or self.cfg.host_cache_tokens
         kv_peer = self._start_transfers(zmq_context) if moves_kv else None
-        self._intake = BuiltinIntake(engine, router, self._experts)
+        self._intake = BuiltinIntake(engine, router, self._experts, self.spec.weights, self._load_weights)
         return Announcement(
             plan.role,
             plan.node_id,
@@ -256,23 +262,27 @@ class BuiltinIntake:
     therefore gives every request a new key for the engine, and translates it back in the outputs.
     """
 
-    def __init__(self, engine: "Engine", router: RouterSocket, experts: "RankExperts | None" = None) -> None:
+    def __init__(
+        self,
+        engine: "Engine",
+        router: RouterSocket,
+        experts: "RankExperts | None",
+        weights: str,
+        load_weights: Callable[[LoadWeights], str | None],
+    ) -> None:
         self._experts = experts
+        self._weights, self._load_weights = weights, load_weights
         self._engine = engine
         self._socket = router
         self._new_engine_keys = itertools.count()
         self._engine_keys: dict[bytes, dict[int, int]] = {}  # by peer, then by the peer's key
         self._owners: dict[int, tuple[bytes, int]] = {}  # by engine key: the peer and the peer's key
-        self._warmup_tokens = engine.load().prefill_tokens
         self._reported_load = Load()
         self._next_report = 0.0
 
     def load(self) -> Load:
-        """The engine's load, without the prompt tokens of the warm-up request."""
-        load = self._engine.load()
         rows = self._experts.rows_computed() if self._experts else ()
-        tokens = load.prefill_tokens - self._warmup_tokens
-        return msgspec.structs.replace(load, prefill_tokens=tokens, expert_rows=rows)
+        return msgspec.structs.replace(self._engine.load(), expert_rows=rows)
 
     def wait(self, seconds: float) -> None:
         """Returns early when a message or an expert call arrives, or a KV transfer ends."""
@@ -288,7 +298,8 @@ class BuiltinIntake:
             peer, message = received
             if message is None:  # the API server has just connected
                 self._engine_keys.setdefault(peer, {})
-                self._send(peer, Greeting(self.load(), self._engine.pool.cached_hashes.reported()))
+                stored = self._engine.pool.cached_hashes.reported()
+                self._send(peer, Greeting(self.load(), stored, weights=self._weights))
             else:
                 self._handle(peer, message)
 
@@ -302,6 +313,24 @@ class BuiltinIntake:
             self._engine.tiers.check_peer(
                 message.source, partial(self._on_transfer_checked, peer, message.source.token)
             )
+        elif isinstance(message, LoadWeights):
+            self._change_weights(peer, message)
+        elif isinstance(message, EngineCall):  # the only route is RESET_CACHE
+            self._engine.clear_cache()
+            self._send(peer, EngineAnswer(message.key, 200, b'{"success":true}'))
+
+    def _change_weights(self, launcher: bytes, order: LoadWeights) -> None:
+        error = None
+        if order.weights.id != self._weights:
+            for peer in [peer for peer in self._engine_keys if peer != launcher]:
+                self._send(peer, HasWeights(""))
+            for engine_keys in self._engine_keys.values():
+                while engine_keys:
+                    self._abort(engine_keys.popitem()[1])
+            if not (error := self._load_weights(order)):
+                self._weights = order.weights.id
+        for peer in list(self._engine_keys):
+            self._send(peer, HasWeights(self._weights, error))
 
     def _on_transfer_checked(self, peer: bytes, token: str, outcome: TransferOutcome) -> None:
         self._send(peer, TransferChecked(token, isinstance(outcome, str), str(outcome)))

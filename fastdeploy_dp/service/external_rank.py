@@ -38,6 +38,7 @@ from fastdeploy_dp.external.tunnel import TunnelExit
 from fastdeploy_dp.external.warmup import (
     Probe,
     find_missing_routes,
+    learn_blank_answers,
     learn_stream_features,
     learn_template,
     wait_until_healthy,
@@ -60,7 +61,8 @@ from fastdeploy_dp.ipc.messages import (
 )
 from fastdeploy_dp.ipc.proxy import CheckEngine, EngineUse, Release, Reserve, TunnelData
 from fastdeploy_dp.ipc.sockets import ZmqContext
-from fastdeploy_dp.service.rank import Rank, RouterSocket
+from fastdeploy_dp.ipc.weights import HasWeights, LoadWeights
+from fastdeploy_dp.service.rank import Rank, RouterSocket, check_files
 
 EXIT_CHECK_INTERVAL = 0.1
 STOP_CHECK_INTERVAL = 0.5  # with an attached server, there is no process to watch
@@ -88,10 +90,12 @@ class ExternalRank(Rank):
         self._probe: Probe | None = None
         self._missing_routes: tuple[str, ...] = ()
         self._registration = ""  # see `Announcement`
+        self._blank_answers: dict[str, str] = {}
         if adapter_for(self.cfg).binds_queue_port:
             self._intake_port = None
 
     def start_engine(self) -> None:
+        check_files(self.cfg, self.cfg.model, self.spec.identity)
         self._folder = self.run_folder or Path(self.resources.enter_context(TemporaryDirectory()))
         self._loop = uvloop.new_event_loop()
         self.resources.callback(self._close)
@@ -102,6 +106,7 @@ class ExternalRank(Rank):
                 raise
             log.warning("%s. Starting it again without our plugin, in case that is the cause", error)
             self._run(self._start_engine(replace(self.cfg, vllm_plugin="off")), is_start=True)
+        check_files(self.cfg, self.cfg.model, self.spec.identity)
 
     def _prepare_intake(self, router: RouterSocket, zmq_context: ZmqContext) -> Announcement:
         self._socket, probe = router, None
@@ -128,6 +133,8 @@ class ExternalRank(Rank):
             registration=self._registration,
             resume_strategies={kind: [*names] for kind, names in self._engine.info.resume_strategies.items()},
             probe=probe,
+            returns_routed_experts=self._launch.returns_routed_experts,
+            blank_answers=self._blank_answers,
         )
 
     def serve(self, stopping: threading.Event) -> None:
@@ -212,6 +219,7 @@ class ExternalRank(Rank):
                 log.warning("%s", warning)
             if self.plan.role != "prefill":
                 await self._learn_resume_strategies()
+                self._blank_answers = await learn_blank_answers(engine, cfg.startup_timeout)
 
     async def _learn_resume_strategies(self) -> None:
         """Later starts of the same release reuse the result. An attached server may change unnoticed."""
@@ -241,7 +249,9 @@ class ExternalRank(Rank):
         cpu_seconds = process.cpu_seconds if process and by_cpu_time else None
         is_compiling = process.is_compiling if process else lambda: False
         monitor = HealthMonitor(engine, self._probe, self.cfg.stall_timeout, cpu_seconds, is_compiling)
-        intake = ExternalIntake(self._socket, engine, self._slots, monitor.check_health, self.cfg)
+        intake = ExternalIntake(
+            self._socket, engine, self._slots, monitor.check_health, self.cfg, self.spec.weights
+        )
 
         def report_state() -> None:
             self.report(RankHeartbeat(intake.load(), intake.has_served, bool(engine.pause_reasons)))
@@ -306,7 +316,9 @@ class ExternalIntake:
         slots: Slots,
         check_health: Callable[[], Awaitable[object]],
         cfg: Config,
+        weights: str,
     ) -> None:
+        self._weights, self._changing_weights = weights, asyncio.Lock()
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[None] = self._loop.create_future()  # gets any fatal error
         self.has_served = False
@@ -376,8 +388,8 @@ class ExternalIntake:
             case EngineUse():
                 self._on_use(server, message)
             case None:  # the API server has just connected
-                info = encode(self._engine.info)
-                self._send(server.identity, Greeting(self.load(), self._cached_hashes.reported(), info))
+                info, stored = encode(self._engine.info), self._cached_hashes.reported()
+                self._send(server.identity, Greeting(self.load(), stored, info, self._weights))
             case Reserve():
                 released = asyncio.Event()
                 holder = self.start_background_task(self._reserve(server, message, released))
@@ -390,6 +402,8 @@ class ExternalIntake:
                 self.start_background_task(self._check_engine(server, message))
             case EngineCall():
                 self.start_background_task(self._call(server, message))
+            case LoadWeights():
+                self.start_background_task(self._change_weights(server, message))
             case Adapters() if message.changed_ns > self._loras.wanted.changed_ns:
                 self._loras.wanted = message
                 self.start_background_task(self._loras.sync_all())
@@ -465,6 +479,31 @@ class ExternalIntake:
             self._send(server.identity, EngineAnswer(reserve.key, 200, msgspec.json.encode(fields)))
             await released.wait()
         return None
+
+    # New weights.
+
+    async def _change_weights(self, launcher: _ApiServer, order: LoadWeights) -> None:
+        async with self._changing_weights:
+            error = None
+            if order.weights.id != self._weights:
+                earlier, self._weights = self._weights, ""
+                for identity in self._servers.keys() - {launcher.identity}:
+                    self._send(identity, HasWeights(""))
+                self._weights, error = await self._load_weights(order, earlier)
+            for identity in list(self._servers):
+                self._send(identity, HasWeights(self._weights, error))
+
+    async def _load_weights(self, order: LoadWeights, earlier: str) -> tuple[str, str | None]:
+        """The id of the weights that the engine has afterwards, and any error."""
+        try:
+            await asyncio.to_thread(check_files, self._cfg, order.folder or "", order.identity)
+            problem, earlier = await self._engine.load_weights(order), ""
+            await asyncio.to_thread(check_files, self._cfg, order.folder or "", order.identity)
+        except StartupError as error:
+            return earlier, str(error)
+        while self._recent_blocks and not order.keeps_cache:
+            self._cached_hashes.remove(self._recent_blocks.popitem()[0])
+        return ("", problem) if problem else (order.weights.id, None)
 
     # Questions about the engine.
 

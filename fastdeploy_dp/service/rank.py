@@ -13,7 +13,9 @@ from pathlib import Path
 import msgspec
 import zmq
 
+from fastdeploy_dp.checkpoint.tensor_file import files_identity, model_identity
 from fastdeploy_dp.config.launch_spec import RankLaunchSpec
+from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat, StartupPhase
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
@@ -24,6 +26,16 @@ ReportToLauncher = Callable[[StartupPhase | ExpertEndpoint | Announcement | Rank
 _POLLIN, _EVENTS, _MORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.SNDMORE)  # enum arithmetic is slow
 
 log = logging.getLogger(__name__)
+
+
+def check_files(cfg: Config, model: str, identity: str) -> None:
+    """Raises a UserError if they are no longer those that the launcher read. Without `identity`, any are."""
+    if not identity:
+        return
+    if not os.path.exists(model):
+        raise StartupError(f"{model} has been deleted; load other weights with `update-weights`")
+    if identity != (files_identity(Path(model), "") if cfg.is_external else model_identity(Path(model))):
+        raise StartupError(f"the files in {model} have changed; load them with `restart --rolling`")
 
 
 class RouterSocket:

@@ -8,6 +8,7 @@ from fastdeploy_dp import Config, StartupError
 from fastdeploy_dp.cache_sizes import RANK_HEAP_BYTES
 from fastdeploy_dp.checkpoint.model_spec import read_spec
 from fastdeploy_dp.config.plan import Host, make_plan
+from fastdeploy_dp.ipc.cluster import Changes
 from fastdeploy_dp.launcher.release import Resize, build_release, make_release, resize_release
 
 
@@ -16,7 +17,9 @@ def plan_for(model, ranks):
 
 
 def first_release(model, free_memory):
-    return make_release(Config(model=str(model), dp=1, device="cpu"), model, plan_for(model, 1), free_memory)
+    return make_release(
+        Config(model=str(model), dp=1, device="cpu"), model, plan_for(model, 1), free_memory, Changes()
+    )
 
 
 @given(st.integers(2 << 30, 8 << 30), st.lists(st.integers(1, 3), min_size=1, max_size=5))

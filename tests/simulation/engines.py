@@ -82,7 +82,7 @@ class FakeEngine(FakeRank):
         is_half = self.pairing == "together" and self.plan.role != "mixed"
         assert is_half == bool(request.registrations), "it cannot answer alone"
         if ticket := request.kv_fields.get("ticket"):
-            assert ticket.pop() == (self.release.version, message.prompt), "the KV is of something else"
+            assert ticket.pop() == (self.tensors, message.prompt), "the KV is of something else"
         self._begin(channel, message.key, message, message.first)
 
     def _step_sequences(self):
@@ -115,13 +115,14 @@ class FakeEngine(FakeRank):
     def _prefill(self, message):
         request = message.request
         if request.registrations:
+            assert self._decode_partner(request).tensors == self.tensors, "the KV is of other weights"
             self._decode_partner(request)._has_kv_for.add(request.headers["x-request-id"])
             return Ending()
-        return Ending(kv_fields={"ticket": [(self.release.version, message.prompt)]})  # for one use
+        return Ending(kv_fields={"ticket": [(self.tensors, message.prompt)]})  # for one use
 
     def _decode(self, channel, key, message, position):
         self.sequences[channel, key] = message, position + 1
-        token = Token(key, position, true_token(self.release.version, message.prompt, position))
+        token = Token(key, position, true_token(self.tensors, message.prompt, position))
         channel.reply(token)
         if position + 1 == message.max_tokens:
             self._end(channel, key, Ending.of("length", {"completion_tokens": message.max_tokens}))
@@ -200,6 +201,8 @@ class FakeProxyServer(FakeApiServer):
             version=client.version,
             arrived=self._now(),
             listener=client,
+            binding=client.binding,
+            can_start_over=bool(client.protection) and client.prompt[0] % 3 == 0,
             request=EngineRequest("POST", COMPLETIONS, {}, b"{}", {"client": client}, blocks),
             can_split=True,
             **client.job_fields,

@@ -8,11 +8,13 @@ import numpy as np
 from fastdeploy_dp.experts.placement import share_of
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend, SequenceJob
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
+from fastdeploy_dp.gateway.dispatch.job import Binding
 from fastdeploy_dp.gateway.dispatch.shares import Shares
 from fastdeploy_dp.ipc import messages
 from fastdeploy_dp.ipc.control import Announcement, GatewayHeartbeat, RankHeartbeat
 from fastdeploy_dp.ipc.counters import GAUGES, SHARE_GAUGES, WIDTH, Column, ShareColumn, SharedCounters
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
+from fastdeploy_dp.ipc.weights import HasWeights
 from fastdeploy_dp.launcher import events, parent_link
 from tests.simulation.timeline import Pipe
 
@@ -22,8 +24,8 @@ KEY_NAMES = "a", "b", "c"
 _pids = itertools.count(100)
 
 
-def true_token(version, prompt, position):
-    return hash((int.from_bytes(version.encode(), "big"), prompt[0], position)) % 1000
+def true_token(weights, prompt, position):
+    return hash((int.from_bytes(weights.encode(), "big"), prompt[0], position)) % 1_000_000
 
 
 class FakeProcess:
@@ -60,6 +62,8 @@ class FakeRank(FakeProcess):
         self.address = f"{launcher.name}/{plan.rank}/{incarnation}"
         self.sequences = {}  # by channel and key: the request, and the position of its next token
         self.leases = set()
+        self.weights = release.weights_at_start  # what it says that it has
+        self.tensors = release.weights.id  # what it computes with
         self._channels, self._load_sent = {}, messages.Load()
         self.slowdown = 1
         self.batch_size = release.rank_cfg.max_num_seqs or 64
@@ -114,7 +118,7 @@ class FakeRank(FakeProcess):
         match message:
             case None:
                 self._channels[channel] = None
-                channel.reply(messages.Greeting(messages.Load(), []))
+                channel.reply(messages.Greeting(messages.Load(), [], weights=self.weights))
             case messages.Generate():
                 self._begin(channel, message.key, message, len(message.output))
             case messages.Abort():
@@ -122,6 +126,30 @@ class FakeRank(FakeProcess):
                 self.leases.discard((channel, message.key))
             case messages.CheckTransfer():
                 channel.reply(messages.TransferChecked(message.source.token, True, "ipc"))
+
+    def load(self, order, answer):
+        """A checkpoint named "bad" fails everywhere, and one named "bad_on_one" on rank 1."""
+
+        def finish():
+            error = None
+            if order.weights.name == "bad" or (order.weights.name == "bad_on_one" and self.plan.rank == 1):
+                error, self.weights = "it is bad", earlier
+            else:
+                self.weights = order.weights.id
+                self.tensors = order.weights.id if order.folder else self.tensors
+            for channel in self._channels if self.runs else ():
+                channel.reply(HasWeights(self.weights, error))
+            if self.runs:
+                answer(HasWeights(self.weights, error))
+
+        if self.runs and self.weights == order.weights.id:
+            answer(HasWeights(self.weights))
+        elif self.runs:
+            earlier, self.weights = self.weights, ""
+            self.sequences, self.leases = {}, set()
+            for channel in self._channels:
+                channel.reply(HasWeights(""))
+            self.timeline.after(0.3, finish)
 
     def disconnect(self, channel):
         self._channels.pop(channel, None)
@@ -155,9 +183,7 @@ class FakeRank(FakeProcess):
         for (channel, key), (request, position) in list(self.sequences.items())[: self.batch_size]:
             if self._is_poisoned(channel, request, position):
                 return
-            output = messages.Output(
-                key, position, true_token(self.release.version, request.prompt, position)
-            )
+            output = messages.Output(key, position, true_token(self.tensors, request.prompt, position))
             self.sequences[channel, key] = request, position + 1
             if position + 1 == request.sampling.max_tokens:
                 output.finish = "length"
@@ -224,10 +250,15 @@ class Client:
         self.protection, self.last_rank = "continue", None  # these are for external engines
         self.began_at, self.ended_at = server.timeline.now, None
         self.tokens, self.endings = [], []
+        self.binding, self.weights = Binding(), []  # for each token, those that its API server names
+        self.was_kept = False
 
     def on_output(self, job, output):
         assert not self.endings, "a token came after the end"
+        if output.finish == "abort":
+            return self.on_abort(job)
         self.tokens.append(output.token)
+        self.weights.append(self.binding.weights.id)
         self.first_token_at = self.first_token_at or self.server.timeline.now
         if output.finish:
             self.end("complete")
@@ -236,6 +267,13 @@ class Client:
     def on_events(self, events):
         assert not self.endings, "a token came after the end"
         self.tokens += map(int, events.split())
+        self.weights += [self.binding.weights.id] * len(events.split())
+
+    def on_abort(self, job):
+        self.end("aborted")
+
+    def start_over(self):
+        self.tokens, self.weights = [], []
 
     def on_end(self, ending, output_tokens):
         if ending.whole:
@@ -297,6 +335,9 @@ class FakeApiServer(FakeProcess):
             self.membership = membership
             models = [model.key for model in membership.served]
             self.dispatcher.shares.follow(models, KEY_NAMES, self.launcher.cfg.key_weights)
+            for client in self.clients:
+                pauses = {model.pause for model in membership.served if client.version in model.versions}
+                client.was_kept |= "keep" in pauses
             self.dispatcher.follow(membership)
             self._tick()
 
@@ -324,6 +365,7 @@ class FakeApiServer(FakeProcess):
             "",
             version=client.version,
             arrived=self._now(),
+            binding=client.binding,
             **client.job_fields,
         )
 
@@ -341,8 +383,10 @@ class FakeApiServer(FakeProcess):
                 m for m in self.membership.served if m.min_dp is not None and set(m.versions) & set(in_use)
             )
             demand = {model.key: self.dispatcher.scheduler.demand(model.key) for model in used}
+            in_use += sorted(self.dispatcher.weights_in_use())
+            regressions = self.dispatcher.comparison.regressions()
             heartbeat = GatewayHeartbeat(
-                self.membership.version, len(self.clients), busy, in_use, True, demand
+                self.membership.version, len(self.clients), busy, in_use, True, demand, regressions
             )
             if heartbeat != self._last_heartbeat[0] or self._now() >= self._last_heartbeat[1] + 1:
                 self._last_heartbeat = heartbeat, self._now()

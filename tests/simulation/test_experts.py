@@ -51,7 +51,7 @@ def run_under_load(world, command):
     world.wait_until(lambda: all(client.endings for client in world.clients))
     for client in world.clients:
         assert client.endings == ["complete"]
-        assert client.tokens == [true_token(client.version, client.prompt, n) for n in range(12)]
+        assert client.tokens == [true_token(f"{client.version}@", client.prompt, n) for n in range(12)]
     return answers[0]
 
 

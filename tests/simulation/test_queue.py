@@ -33,7 +33,7 @@ def paused(world):
 def check_all_end_whole(world):
     world.wait_until(lambda: all(client.endings for client in world.clients), 1000)
     for client in world.clients:
-        expected = [true_token(client.version, client.prompt, n) for n in range(client.max_tokens)]
+        expected = [true_token(f"{client.version}@", client.prompt, n) for n in range(client.max_tokens)]
         assert (client.endings, client.tokens) == (["complete"], expected)
 
 

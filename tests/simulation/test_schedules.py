@@ -24,7 +24,7 @@ from tests.simulation.world import LAYOUTS, World
 NEW_SCHEDULES = int(os.environ.get("NEW_SCHEDULES", "0"))
 PARTS = 5  # of each layout's schedules; the quick run plays the first
 MAX_LAG = 0.8
-SMALL, EITHER = range(6), (False, True)
+SMALL, EITHER, MODES = range(6), (False, True), ("wait", "abort", "keep")
 # The choices for each argument of each move.
 MOVES = {
     "request": (range(1, 31), (0, 1)),
@@ -48,8 +48,12 @@ MOVES = {
     "set_enabled": (SMALL, EITHER, EITHER),
     "upgrade": (SMALL,),
     "edit_and_reload": (("old", "new", "broken"), (1, 2, 3), (0, 1, 2)),
+    "update_weights": (("good", "good", "good", "bad", "bad_on_one", "absent"), MODES),
+    "pause": ((*MODES, None, None),),
+    "canary": (("old", "new", "broken"), (1, 2)),
+    "decide": (EITHER,),
 }
-ENGINE_MOVES = MOVES | {"fail_requests": (SMALL, (0.3, 2, 20), list(FAILURES))}
+ENGINE_MOVES = MOVES | {"fail_requests": (SMALL, (0.3, 2, 20), list(FAILURES)), "push_weights": ()}
 ROLES = "prefill", "decode"
 PAUSES = 0.0, 0.1, 0.4, 1.5
 SMALL_LAYOUTS = [name for name in LAYOUTS if name != "64 ranks"]
@@ -154,6 +158,25 @@ class CheckedWorld(World):
     def roll(self, model, force):
         self.send(control.RollingRestart({"model": model}, force))
 
+    def update_weights(self, name, mode):
+        self.send(control.UpdateWeights("/checkpoint", name, mode, self._first_model))
+
+    def push_weights(self):
+        self.send(control.CallEngines(None, "POST", "/update_weights"))
+
+    def pause(self, mode):
+        self.send(control.SetPause(mode))
+
+    def canary(self, model, ranks):
+        self.send(control.RollingRestart({"model": model}, canary=ranks))
+
+    def decide(self, promotes):
+        self.send(control.Promote() if promotes else control.RollBack())
+
+    @property
+    def _first_model(self):
+        return self.head.state.model.names[0]
+
     def roll_setting(self, which, value, force):
         self.send(
             control.RollingRestart({"max_num_seqs": value}, force),
@@ -247,7 +270,8 @@ class CheckedWorld(World):
 
     def check_end(self):
         self.timeline.max_lag = 0.01
-        self.wait_until(lambda: not any(each.is_cut_off or self._is_busy(each) for each in self.launchers))
+        self.pause(None)
+        self.wait_until(self._has_no_command_left)
         # The model "broken" stays so, unless a reload could not try it, because its rank had been disabled.
         disabled = (self.head.state.models[m.model] for m in self.head.fleet.members if m.state == "disabled")
         is_untried = any(model.cfg.model == "broken" for model in disabled)
@@ -255,6 +279,7 @@ class CheckedWorld(World):
         for rank in self.ranks:
             rank.fails_until = 0.0
         self._enable_all()
+        self._replace_pushed_weights()
         self._restore_a_pair()
         patience = max(120, 30 * len(self.poison))  # they are found one after the other
         for _ in range(2):
@@ -263,8 +288,11 @@ class CheckedWorld(World):
         for client in self.clients:
             assert len(client.endings) == 1
             assert client.tokens == [
-                true_token(client.version, client.prompt, n) for n in range(len(client.tokens))
+                true_token(each, client.prompt, n) for n, each in enumerate(client.weights)
             ]
+            assert len(set(client.weights)) <= 1 or client.was_kept, (
+                "only `keep` lets an answer span versions"
+            )
             assert client.endings != ["complete"] or len(client.tokens) == client.max_tokens
         if self._has_given_up():
             return
@@ -282,12 +310,30 @@ class CheckedWorld(World):
         models = self.head.state.models.values()
         versions = {model.release.version for model in models if model.cfg.min_dp != 0}
         assert {rank.release.version for rank in self.ranks} == versions
+        assert {rank.tensors for rank in self.ranks} <= {model.current_weights.id for model in models}
+
+    def _has_no_command_left(self):
+        if self.head.state.model.rollout.canary and not self._is_busy(self.head):
+            self.decide(len(self.clients) % 2)
+        return not any(each.is_cut_off or self._is_busy(each) for each in self.launchers)
+
+    def _replace_pushed_weights(self):
+        """Ranks that have missed them wait for the next update."""
+        if self.head.state.model.pushed:
+            self.update_weights("good", "wait")
+            self.wait_until(self._has_no_command_left)
 
     def _is_excused(self, client):
         ending = client.endings[0]
         if ending == "its API server has gone":
             return client.server in self.harmed_servers
         if ending == MODEL_IS_GONE:
+            return (
+                self._was_partitioned(client) or self._could_not_start(client) or self._was_disabled(client)
+            )
+        if ending == "aborted":
+            return any(getattr(command, "mode", None) == "abort" for command in self.commands.values())
+        if "have been replaced" in ending:
             return (
                 self._was_partitioned(client) or self._could_not_start(client) or self._was_disabled(client)
             )

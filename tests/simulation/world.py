@@ -3,7 +3,7 @@
 import itertools
 import signal
 from collections import Counter, defaultdict
-from functools import cache
+from functools import cache, partial
 
 import msgspec
 
@@ -13,6 +13,7 @@ from fastdeploy_dp.config.plan import Host, make_plan
 from fastdeploy_dp.config.sources import LoadedConfig, Sources
 from fastdeploy_dp.ipc.control import Failed, Progress, Reload, Upgrade
 from fastdeploy_dp.ipc.experts import ExpertSet
+from fastdeploy_dp.ipc.messages import EngineAnswer
 from fastdeploy_dp.launcher import events, parent_link
 from fastdeploy_dp.launcher.changes import apply_changes
 from fastdeploy_dp.launcher.context import Context
@@ -33,7 +34,7 @@ SETTINGS = {"device": "cpu", "stall_timeout": 3, "startup_timeout": 8, "retry_in
 NODES = {"head": "head:7000", "nnodes": 2}
 JOINS = {"dp": 1, "head": "head:7000"}
 EXPERTS = {"enable_expert_parallel": True}
-VLLM = {"engine": "vllm"}
+VLLM = {"engine": "vllm", "admin_port": 0}
 FASTDEPLOY_ROLES = {"engine": "fastdeploy", "prefill": 2, "decode": 2}
 ON_ONE_DEVICE = {"min_dp": 0, "device_ids": "0", "idle_timeout": 5}
 # The settings of each launcher. The first is the head.
@@ -50,7 +51,7 @@ LAYOUTS = {
     "two copies of experts": [{"dp": 4, **EXPERTS, "start_concurrency": 1}],
     "one copy of experts": [{"dp": 2, **EXPERTS, "expert_replicas": 1}],
     "experts on two nodes": [{"dp": 4, **EXPERTS, **NODES, "node_rank": node} for node in (0, 1)],
-    "one engine": [{"dp": 1, **VLLM}],
+    "one engine": [{"dp": 1, "engine": "vllm"}],
     "three engines": [{"dp": 3, "api_server_count": 2, **VLLM}],
     "an engine and an API on each node": [JOINS | {"serve_api": True, **VLLM}] * 2,
     "vLLM's roles": [{"prefill": 1, "decode": 2, "min_prefill_tokens": 1, **VLLM}],
@@ -61,6 +62,7 @@ LAYOUTS = {
     "ranks follow the load": [{"dp": 3, "min_dp": 1, "max_num_seqs": 2, "idle_timeout": 2}],
     "an engine loads on demand": [{"dp": 2, "min_dp": 0, "idle_timeout": 1, "api_server_count": 2, **VLLM}],
     "two models take turns": [{"models": [{"model": "old"}, {"model": "second"}], **ON_ONE_DEVICE}],
+    "engines that restart for new weights": [{"dp": 3, "api_server_count": 2, "engine": "vllm"}],
     "64 ranks": [{"dp": 64, "api_server_count": 1}],
 }
 
@@ -196,6 +198,12 @@ class FakeLauncher:
                     assert release.has_caches_for([plan])
                     kind = FakeEngine if self.cfg.is_external else FakeRank
                     self._start(kind, ProcessKey("rank", plan.local_rank), plan, release, incarnation)
+            case events.SendWeights(slot, incarnation, address, order):
+                answer = partial(events.WeightsLoaded, slot, incarnation)
+                load = self.world.ranks_by_address[address].load
+                self._later(0.01, load, order, lambda reply: self._later(0.01, self.post, answer(reply)))
+            case events.CallRanks(command_id, members, calls):
+                self._later(0.4, self._call_ranks, command_id, members, calls)
             case events.StartApiServer(_, row):
                 self._start(
                     FakeProxyServer if self.cfg.is_external else FakeApiServer, ProcessKey("api", row)
@@ -217,6 +225,17 @@ class FakeLauncher:
             case parent_link.SwitchVersion(back=True):
                 self._later(0.6, self.replace_controller, str(int(self.state.version) - 1))
 
+    def _call_ranks(self, command_id, members, calls):
+        """Each call is a trainer's broadcast."""
+        answers = {}
+        for member in members:
+            rank = self.world.ranks_by_address[member.announcement.address]
+            is_reached = rank.runs and not rank.launcher.is_cut_off
+            answers[member.rank] = EngineAnswer(0, 200 * is_reached)
+            if is_reached:
+                rank.tensors = f"{rank.release.version}@pushed-{command_id}"
+        self.post(events.RanksAnswered(command_id, answers))
+
     def _start(self, kind, key, *arguments):
         assert key not in self.processes or not self.processes[key].alive, "two processes share a slot"
         self.processes[key] = kind(self, key, *arguments)
@@ -227,12 +246,15 @@ def _build(key, work):
     sizes = {plan.local_rank: (None, None) for plan in plans}
     if isinstance(work, Resize):
         return msgspec.structs.replace(work.release, cache_sizes=sizes)
-    cfg = apply_changes(work.cfg, work.changes)
-    if cfg.model == "absent":
+    cfg, update = apply_changes(work.cfg, work.changes), work.changes.update
+    if cfg.model == "absent" or (update and update.name == "absent"):
         return Failed("there is no such model")
     version = cfg.model + "'" * key
-    experts = ExpertSet(version, 8, cfg.expert_replicas) if cfg.enable_expert_parallel else None
-    return Release(cfg, cfg, "folder", version, experts, sizes)
+    cfg = work.running.asked if work.changes_only_weights else cfg
+    experts = ExpertSet(f"{version}{update and update.id}", 8, cfg.expert_replicas)
+    experts = experts if cfg.enable_expert_parallel else None
+    in_place = not experts and (cfg.admin_port is not None or not cfg.is_external)
+    return Release(cfg, cfg, "folder", version, experts, sizes, work.changes, "files", "", in_place)
 
 
 class World:
@@ -274,7 +296,8 @@ class World:
         pass
 
     def fails_to_start(self, rank):
-        return any(fault(rank) for fault in self.start_faults)
+        name = rank.release.weights.name
+        return name == "bad" or any(fault(rank) for fault in self.start_faults)
 
     @property
     def ranks(self):

@@ -1,6 +1,6 @@
 """The operations that the model needs. Activations are contiguous float32 [tokens, features]."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Protocol, TypeAlias
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from fastdeploy_dp.cache.shared_blocks import KvStaging
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.weights import expert_matrix
+from fastdeploy_dp.engine.disk_cache import WeightCache
+from fastdeploy_dp.engine.weights import Matrix, expert_matrix
 
 # A numpy array with the tuned kernels, and a Paddle tensor with the plain ones.
 Tensor: TypeAlias = Any
@@ -62,6 +63,12 @@ class Kernels(Protocol):
 
     kv_blocks: int
     kv_staging: KvStaging
+
+    def with_weights(self, matrices: Mapping[str, Matrix], cache: WeightCache) -> "Kernels":
+        """Kernels for other matrices of the same shapes, with the same KV cache. Raises StartupError.
+
+        A GPU has no room for both, so there this object loses its matrices.
+        """
 
     def begin(self, batch: Batch, rotations: NDArray[np.float32]) -> None:
         """Starts a step: tells `attend` each row's sequence, position and rope angles."""

@@ -16,6 +16,7 @@ from fastdeploy_dp.external.options import EngineOptions
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
 from fastdeploy_dp.ipc.proxy import StrategyName
+from fastdeploy_dp.ipc.weights import LoadWeights
 
 Json = dict[str, Any]
 PostJson = Callable[[str, Json], Awaitable[Json]]  # posts a body to a path of the engine; returns the answer
@@ -114,6 +115,7 @@ class Launch:
     max_sequences: int = 0  # that it runs at once; 0 if API servers must find that out
     shares_context: bool = False  # whether its sequences fail if together they exceed its context length
     has_plugin: bool = False  # the one that `force_tokens` needs
+    returns_routed_experts: bool = False  # on its own /inference/v1/generate
 
 
 class UnsupportedField(Exception):
@@ -226,6 +228,12 @@ class EngineApi:
         """The token ids of a request's prompt, for an engine whose streams do not report them."""
         return None
 
+    # New weights.
+
+    def weights_calls(self, order: LoadWeights) -> list[tuple[str, Json]]:
+        """The paths and bodies to post in turn, so that an idle engine has those weights and no stale KV."""
+        return []
+
     # Separate prefill and decode ranks.
 
     def pairing(self, cfg: Config) -> Pairing | None:
@@ -299,6 +307,13 @@ class EngineAdapter:
     def launch(self, context: LaunchContext) -> Launch:
         """Raises ConfigError for a layout or a setting that the engine does not support."""
         raise NotImplementedError
+
+    # Whether it gets weights from a trainer by their name. If so, each start is followed by `weights_calls`.
+    fetches_weights = False
+
+    def loads_weights_in_place(self, cfg: Config) -> bool:
+        """Whether `weights_calls` work on an engine that is started so. If not, an update restarts it."""
+        return False
 
     def differences(self, cfg: Config, plan: Plan) -> Iterable[str]:
         """Where we behave otherwise than the engine alone would, for a user who gave us its own line."""

@@ -32,6 +32,7 @@ from fastdeploy_dp.external.options import as_arguments, format_ports
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
 from fastdeploy_dp.ipc.proxy import StrategyName
+from fastdeploy_dp.ipc.weights import LoadWeights
 
 # A script that prints where FastDeploy is installed. Importing it would take many seconds and need a GPU.
 _LOCATE_PACKAGE = """import importlib.util as u
@@ -167,6 +168,11 @@ class FastDeployApi(EngineApi):
     def prompt_fields(self, ids: list[int], *, is_chat: bool) -> Json:
         return {"prompt": "", "prompt_token_ids": ids}
 
+    def weights_calls(self, order: LoadWeights) -> list[tuple[str, Json]]:
+        """Its pause always empties the cache."""
+        update: tuple[str, Json] = "/v1/update_weights", {"version": order.weights.name}
+        return [("/v1/pause", {}), update, ("/v1/resume", {})] if order.folder else []
+
     def pairing(self, cfg: Config) -> Pairing | None:
         """With any scheduler but `local`, FastDeploy pairs its prefill and decode servers itself."""
         return "together" if cfg.scheduler_name == "local" else None
@@ -242,6 +248,12 @@ class FastDeployAdapter(EngineAdapter):
             engine_worker_queue_port=plan.engine_worker_queue_port or reserve(_message_queue_name),
             cache_queue_port=plan.cache_queue_port or reserve(),
         )
+
+    fetches_weights = True
+
+    def loads_weights_in_place(self, cfg: Config) -> bool:
+        """We cannot turn that on for it, since its --load_strategy must suit the trainer."""
+        return bool(OPTIONS.given("dynamic_load_weight", cfg.engine_options, cfg.engine_args))
 
     def launch(self, context: LaunchContext) -> Launch:
         self._check_supported(context)

@@ -36,10 +36,12 @@ from fastdeploy_dp.external.options import as_arguments, format_ports, split_fla
 from fastdeploy_dp.external.streams.request import StreamRequest
 from fastdeploy_dp.ipc.control import Pairing
 from fastdeploy_dp.ipc.proxy import StrategyName
+from fastdeploy_dp.ipc.weights import RESET_CACHE, LoadWeights
 
 # The size of each replica's KV cache on a CPU. By default, each would take most of the machine's memory.
 CPU_CACHE_GIB = "4"
 _PLUGIN = "fastdeploy_dp_vllm_plugin"  # the name under which vLLM imports vllm_plugin.py
+_DEV_MODE = "VLLM_SERVER_DEV_MODE"  # turns on its control routes
 
 
 class VllmApi(EngineApi):
@@ -69,6 +71,12 @@ class VllmApi(EngineApi):
 
     def force_tokens(self, body: Json, ids: list[int]) -> Json:
         return body | {"vllm_xargs": (body.get("vllm_xargs") or {}) | {"forced_ids": ids}}
+
+    def weights_calls(self, order: LoadWeights) -> list[tuple[str, Json]]:
+        """We do not pause it: that has a barrier in a data-parallel group, and no request runs anyway."""
+        load = "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": order.folder}}
+        reset = f"{RESET_CACHE}?reset_running_requests=true&reset_external=true", dict[str, Any]()
+        return [load] * bool(order.folder) + [reset] * (not order.keeps_cache)
 
     def pairing(self, cfg: Config) -> Pairing:
         return "in turn"
@@ -132,6 +140,7 @@ class VllmAdapter(EngineAdapter):
             "quantization": cfg.quantization,
             "gpu_memory_utilization": memory_share(context.cfg, plan, context.user_args),
             "enable_expert_parallel": cfg.enable_expert_parallel or None,
+            "enable_scale_out": cfg.admin_port is not None or None,  # for its own /inference/v1/generate
         }
         if context.shares_experts:
             options |= {"data_parallel_size": plan.group_size, "data_parallel_rank": plan.group_rank}
@@ -156,7 +165,11 @@ class VllmAdapter(EngineAdapter):
             _plugin_files(context.scratch / "plugin") if has_plugin else {},
             _sampling_defaults(context),
             has_plugin=has_plugin,
+            returns_routed_experts=bool(_given("enable_return_routed_experts", context)),
         )
+
+    def loads_weights_in_place(self, cfg: Config) -> bool:
+        return cfg.admin_port is not None or (os.environ | cfg.engine_env).get(_DEV_MODE) == "1"
 
     def differences(self, cfg: Config, plan: Plan) -> Iterator[str]:
         if not cfg.cors_origins:
@@ -198,6 +211,8 @@ def _variables(context: LaunchContext) -> dict[str, str]:
         # vLLM adds its data-parallel rank to this port, so subtract that first.
         offset = plan.group_rank if context.shares_experts else 0
         fixed["VLLM_NIXL_SIDE_CHANNEL_PORT"] = format_ports(plan.pd_comm_port and plan.pd_comm_port - offset)
+    if cfg.admin_port is not None:
+        fixed[_DEV_MODE] = "1"
     if token := HubAccess.of(cfg.download_dir, cfg.engine_options).token:
         fixed["HF_TOKEN"] = token
     return {name: value for name, value in defaults.items() if name not in context.environ} | fixed

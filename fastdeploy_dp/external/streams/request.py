@@ -70,6 +70,8 @@ class StreamRequest:
         )
         self.forces_call = self.offers_tools and body.get("tool_choice") not in (None, "auto")
         self.has_media = not all(map(_is_text_message, fields.messages or ())) or "prompt_embeds" in body
+        # The client works with the ids, so the engine must not continue from a text that is tokenized again.
+        self.needs_exact_ids = bool(body.get("return_tokens_as_token_ids"))
         self.echoes = bool(body.get("echo"))
 
     def add_seed(self, seed: int) -> None:

@@ -130,7 +130,9 @@ class TokenIds(Strategy):
         # An engine holds back text that may begin a stop string. Only its tokenizer can recover that text.
         if request.stops and not self.engine.api.tokenizer:
             return False
-        has_tokens = sent.has_all_ids or (self._is_plain_text and bool(self.engine.api.tokenizer))
+        has_tokens = sent.has_all_ids or (
+            self._is_plain_text and bool(self.engine.api.tokenizer) and not request.needs_exact_ids
+        )
         return has_tokens and not sent.ends_in_call
 
     @property
@@ -175,6 +177,8 @@ class TokenIds(Strategy):
         received, unsent = text[: start + len(latest)], text[start + len(latest) :]
         # Half a character or half a tag cannot be sent as text, so the engine must generate it again.
         if "\ufffd" in unsent or ("<" in unsent and not self._is_plain_text):
+            if self.request.needs_exact_ids:
+                return sent.ids, ""
             return await self.engine.tokenize(received), ""
         return sent.ids, unsent
 

@@ -113,7 +113,8 @@ class BuiltinBackend(Backend):
     def start(self, job: Job, ranks: RanksByRole) -> bool:
         assert isinstance(job, SequenceJob)
         pool, checks, alone = self.pool, self.transfer_checks, is_suspect(job)
-        if job.lease and not alone and (receivers := checks.receivers.get(job.lease.link.rank)):
+        receivers = checks.receivers.get(job.lease.link.rank) if job.lease and not alone else None
+        if receivers := receivers and receivers.among(ranks.answering.bits):
             link = pool.choose(job, receivers, "receive KV")
             self.dispatcher.assign(job, link, 0, with_kv=True)
             link.channel.send(job.request(hand_off=False))
@@ -123,8 +124,8 @@ class BuiltinBackend(Backend):
         is_long = uncached >= self.cfg.min_prefill_tokens
         hand_off = False
         if link.role == "decode" and is_long and not job.lease and not alone:
-            if checks.senders:
-                link, hand_off = pool.choose(job, checks.senders, "prefill"), True
+            if senders := ranks.prefill and checks.senders and checks.senders.among(ranks.prefill.bits):
+                link, hand_off = pool.choose(job, senders, "prefill"), True
                 uncached = pool.uncached_tokens(job, link)
             elif checks.is_incomplete:
                 return False
@@ -176,6 +177,7 @@ class BuiltinBackend(Backend):
     def _on_output(self, link: RankLink, job: SequenceJob, output: Output, now: float) -> None:
         dispatcher, counters = self.dispatcher, link.counters
         dispatcher.note_prefill_done(job, link)
+        job.binding.commit()
         self._end_lease(job)  # a decode rank that answers has fetched the KV
         job.queued += output.queued_ms / 1000
         if job.output:
@@ -204,9 +206,13 @@ class BuiltinBackend(Backend):
             problem = f"the answer cannot be held to the schema: {failure.detail}; simplify the schema"
             self.dispatcher.fail(job, ApiError(400, problem, code="invalid_schema"))
         else:
-            self.dispatcher.outliers.on_failure(link, failure.detail)  # its device may be at fault
+            self.dispatcher.note_fault(job, link, failure.detail)  # its device may be at fault
             problem = f"{failure.detail} on rank {link.rank}; check its weights and its device"
             self.dispatcher.fail(job, ApiError(500, problem, code="non_finite_logits"))
+
+    def cut_short(self, job: Job) -> None:
+        assert isinstance(job, SequenceJob)
+        job.listener.on_output(job, Output(job.key, len(job.output), None, "abort"))
 
     # Leases.
 
@@ -229,6 +235,8 @@ class BuiltinBackend(Backend):
     def on_job_ended(self, job: Job) -> None:
         assert isinstance(job, SequenceJob)
         self._end_lease(job)
+
+    on_unbound = on_job_ended
 
     def on_disconnected(self, link: RankLink) -> None:
         self.transfer_checks.cancel(link)

@@ -15,7 +15,7 @@ from fastdeploy_dp.gateway.builtin.tool_calls import ToolCallParser
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.gateway.http.response import ModelResponse
-from fastdeploy_dp.gateway.protocols.output import ChoiceDelta, OutputWriter, TextWriter, TokenScore
+from fastdeploy_dp.gateway.protocols.output import TOKEN_ID, ChoiceDelta, OutputWriter, TextWriter, TokenScore
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, GenerationRequest
 from fastdeploy_dp.ipc.messages import FinishReason, Logprobs, Output
 from fastdeploy_dp.ipc.stop_strings import StopMatcher
@@ -76,7 +76,10 @@ class TokenSource:
             if job.index % self._options.n == 0:
                 self._outcome.cached_tokens += output.cached_tokens
         choice = self._choices[job.index]
-        finish = self._add(choice.decode(output))
+        delta = choice.decode(output)
+        delta.weights = job.binding.weights or delta.weights
+        self._outcome.weights = job.binding.first.name if job.binding.first else None
+        finish = self._add(delta)
         if (
             choice.is_plain_text
             and not output.logprobs
@@ -190,21 +193,20 @@ class ChoiceDecoder:
 
     def _score(self, token: int, offset: int, logprobs: Logprobs | None) -> TokenScore:
         if logprobs is None:
-            return TokenScore(token_name(self._tokenizer, token), offset, None, None)
+            return TokenScore(self._name(token), offset, None, None)
         details: dict[str, object]
         if isinstance(self._request, ChatRequest):
             top = [self._chat_entry(*pair) for pair in logprobs.top]
             details = {**self._chat_entry(token, logprobs.chosen), "top_logprobs": top}
         else:
             pairs = (*logprobs.top, (token, logprobs.chosen))
-            details = {token_name(self._tokenizer, other): value for other, value in pairs}
-        return TokenScore(
-            token_name(self._tokenizer, token),
-            offset,
-            logprobs.chosen,
-            msgspec.Raw(msgspec.json.encode(details)),
-        )
+            details = {self._name(other): value for other, value in pairs}
+        encoded = msgspec.Raw(msgspec.json.encode(details))
+        return TokenScore(self._name(token), offset, logprobs.chosen, encoded, logprobs.rank)
+
+    def _name(self, token: int) -> str:
+        as_id = self._request.return_tokens_as_token_ids
+        return f"{TOKEN_ID}{token}" if as_id else token_name(self._tokenizer, token)
 
     def _chat_entry(self, token: int, logprob: float) -> dict[str, object]:
-        name = token_name(self._tokenizer, token)
-        return {"token": name, "logprob": logprob, "bytes": list(self._tokenizer.piece(token))}
+        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._tokenizer.piece(token))}

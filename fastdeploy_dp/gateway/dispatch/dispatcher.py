@@ -11,9 +11,10 @@ from functools import partial
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.gateway.api_error import ApiError
+from fastdeploy_dp.gateway.dispatch.comparison import Comparison
 from fastdeploy_dp.gateway.dispatch.fair_queue import FairQueue
-from fastdeploy_dp.gateway.dispatch.job import Attempt, Connect, Job, Move, RankLink
-from fastdeploy_dp.gateway.dispatch.outliers import Comparison, OutlierDetector, SetHealth
+from fastdeploy_dp.gateway.dispatch.job import Attempt, Binding, Connect, Job, Move, RankLink
+from fastdeploy_dp.gateway.dispatch.outliers import OutlierDetector, ProbePair, SetHealth
 from fastdeploy_dp.gateway.dispatch.probes import ProbeResult, Probes
 from fastdeploy_dp.gateway.dispatch.quarantine import OUTSIDE_WEIGHT, Quarantine, Trial, is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
@@ -31,6 +32,7 @@ from fastdeploy_dp.ipc.counters import (
 )
 from fastdeploy_dp.ipc.messages import Abort, FromRank, Greeting, Retire, Step
 from fastdeploy_dp.ipc.proxy import StrategyName
+from fastdeploy_dp.ipc.weights import HasWeights, Weights
 
 ENDINGS = {"stop": Column.ENDED_STOP, "length": Column.ENDED_LENGTH}
 # Seconds without a connection before a rank's jobs move. If the rank has died, the launcher says so sooner.
@@ -54,6 +56,7 @@ class Backend(ABC):
         self.model = model  # its key
         self.pool = RankPool(cfg.routing, dispatcher.counters, dispatcher.own_rank)
         self.queue = FairQueue(model, self.pool, dispatcher.shares, self.can_pause)
+        self.bindings: dict[Binding, None] = {}  # those that are bound to weights
 
     def reconfigure(self, cfg: Config) -> None:
         if cfg.routing != self.cfg.routing:
@@ -75,6 +78,14 @@ class Backend(ABC):
     @abstractmethod
     def can_pause(self, job: Job, now: float) -> bool:
         """Whether it can be taken off its rank and go on later, unnoticed by its client but for the wait."""
+
+    @abstractmethod
+    def cut_short(self, job: Job) -> None:
+        """Gives its client what it has, with the finish reason "abort". The job has just been finished."""
+
+    def can_change_weights(self, job: Job) -> bool:
+        """Whether it can be taken off its rank, and go on with other weights."""
+        return True
 
     def abort(self, job: Job, link: RankLink) -> None:
         link.channel.send(Abort(job.key))
@@ -110,6 +121,10 @@ class Backend(ABC):
     def on_job_ended(self, job: Job) -> None:
         return
 
+    def on_unbound(self, job: Job) -> None:
+        """Its next attempt may have other weights, so any KV that waits for it is of no use."""
+        return
+
     def tick(self, now: float) -> None:
         return
 
@@ -136,6 +151,7 @@ class Dispatcher:
         self.probes = Probes(clock)
         self.quarantine = Quarantine()
         self.outliers = OutlierDetector()
+        self.comparison = Comparison(counters)
         self._make_backend = make_backend
         self._connect = connect
         self.new_key = itertools.count().__next__
@@ -152,6 +168,9 @@ class Dispatcher:
             self.backends[version].version = version
         self.quarantine.trial_ranks = membership.trial_ranks
         self.scheduler.follow(membership)
+        for model in membership.served:
+            for version in model.versions:
+                self.backends[version].pool.follow(model, version)
         members = {member.rank: member for member in membership.members}
         for link in list(self.links.values()):
             member = members.get(link.rank)
@@ -163,6 +182,7 @@ class Dispatcher:
             announcement = member.announcement if member.announcement and member.announcement.tasks else None
             if announcement and member.rank not in self.links and announcement.model_version in self.backends:
                 self._open(member, announcement)
+        self.comparison.follow(membership)
         for version, backend in list(self.backends.items()):
             backend.pool.refresh()
             backend.on_membership(membership)
@@ -185,11 +205,16 @@ class Dispatcher:
             steps = 1 + job.output_tokens - job.tokens_at_start + job.length / PROMPT_TOKENS_PER_STEP
             self.outliers.on_success(job.link, (self.clock() - job.started_at) / steps)
             self.backends[job.version].pool.conversations.on_answered(job, job.link, self.clock())
+            self.comparison.on_answer(job, job.link, ending, self.clock())
         self.end_attempt(job, abort=abort)
         self._end_suspicion(job)
         self.scheduler.count_prompt(job)
+        if job in job.binding.jobs:
+            job.binding.jobs.remove(job)
         if backend := self.backends.get(job.version):
             backend.on_job_ended(job)
+            if not job.binding.jobs:
+                backend.bindings.pop(job.binding, None)
 
     def tick(self) -> None:
         """Tries the waiting jobs again. Call it on a timer too, for deadlines and other servers' changes."""
@@ -197,6 +222,7 @@ class Dispatcher:
         for link in self.links.values():
             self._check_connection(link, now)
         for backend in self.backends.values():
+            self._apply_pause(backend)
             backend.tick(now)
             backend.pool.conversations.expire(now)
         self._check_outliers(now)
@@ -211,7 +237,25 @@ class Dispatcher:
         links = self.links.values()
         return [link.rank for link in links if link in needed or self.backends[link.version].is_using(link)]
 
-    def least_busy_version(self, versions: Collection[str], required_name: str | None) -> str | None:
+    def weights_in_use(self) -> set[str]:
+        bindings = (binding for backend in self.backends.values() for binding in backend.bindings)
+        return {binding.needed for binding in bindings}
+
+    def commit_weights(self, job: Job) -> Weights | None:
+        """Those that begin its answer, whose headers must go now. None if a pause leaves that open."""
+        binding, backend = job.binding, self.backends.get(job.version)
+        if backend and job.generates and binding.jobs and not (binding.weights or backend.pool.pause):
+            pool = backend.pool
+            usable = [link.member.weights for link in pool.usable_links(job.required_name, binding.required)]
+            weights = usable[0] if usable and pool.weights not in usable else pool.weights
+            if weights.id == (binding.required or weights.id) != "":
+                binding.weights, backend.bindings[binding] = weights, None
+        binding.commit()
+        return binding.first
+
+    def least_busy_version(
+        self, versions: Collection[str], required_name: str | None, prefers_new: bool | None = None
+    ) -> str | None:
         """Of these model versions, that of the ready rank that has the fewest of this server's jobs."""
         ready = []
         for version in versions:
@@ -219,6 +263,7 @@ class Dispatcher:
             links = [link for link in usable if link.member.state == "ready"]
             if can_answer(link.member for link in links):
                 ready += links
+        ready = [link for link in ready if self.comparison.is_new(link.member) == prefers_new] or ready
         least = min(
             ready, key=lambda each: (len(self.backends[each.version].queue), len(each.jobs)), default=None
         )
@@ -232,6 +277,8 @@ class Dispatcher:
             link.counters.add(Column.REQUESTS)
         if with_kv:
             link.counters.add(Column.HANDED_OVER)
+        if job.generates and not (binding := job.principal.binding).weights:
+            binding.weights, self.backends[link.version].bindings[binding] = link.member.weights, None
         job.link, job.rank, job.key, job.uncached_tokens = link, link.rank, self.new_key(), uncached_tokens
         job.started_at, job.tokens_at_start = self.clock(), job.output_tokens
         job.jobs_ahead = self.backends[link.version].pool.open_jobs(link)
@@ -255,6 +302,11 @@ class Dispatcher:
         job.first_token_at = now
         link.counters.observe(Column.FIRST_TOKEN, now - job.arrived)
         link.counters.observe(Column.QUEUE, job.queued)
+
+    def note_fault(self, job: Job, link: RankLink, reason: str) -> None:
+        """The rank has failed the job, and may be at fault."""
+        self.outliers.on_failure(link, reason)
+        self.comparison.on_fault(job, link)
 
     def note_progress(self, job: Job) -> None:
         """The job has more output, which may clear it of suspicion."""
@@ -293,7 +345,33 @@ class Dispatcher:
 
     def fail(self, job: Job, error: ApiError) -> None:
         self.finish(job, Column.ENDED_ERROR)
+        self.comparison.on_error(job)
         job.report_failure(error)
+
+    # Pausing.
+
+    def _apply_pause(self, backend: Backend) -> None:
+        """Frees answers from their weights as the pause asks. The others run to their end."""
+        pause = backend.pool.pause
+        for binding in [each for each in backend.bindings if pause or not each.first]:
+            jobs, running = list(binding.jobs), [job for job in binding.jobs if job.link]
+            if binding.first and pause == "abort":
+                for job in jobs:
+                    self.finish(job, Column.ENDED_ABORT)
+                    backend.cut_short(job)
+                continue
+            if binding.first:
+                is_free = (
+                    pause == "keep" and not binding.required and all(map(backend.can_change_weights, jobs))
+                )
+            else:
+                is_free = pause in ("keep", "abort") or not running
+            if is_free:
+                binding.weights = None
+                del backend.bindings[binding]
+                self.scheduler.take_back(running)
+                for job in jobs:
+                    backend.on_unbound(job)
 
     # Links.
 
@@ -303,7 +381,7 @@ class Dispatcher:
         link.channel = self._connect(announcement.address, partial(self._on_message, link))
         attempts = self.counters.total(link.rank, Column.ATTEMPTS)
         link.room = Room(announcement.max_sequences, self.clock(), attempts)
-        link.last_connected = self.clock()
+        link.last_connected, link.weights = self.clock(), member.weights.id
         self.links[link.rank] = backend.pool.links[link.rank] = link
         self.outliers.on_new_rank(link)
         backend.on_connected(link)
@@ -349,9 +427,22 @@ class Dispatcher:
         self._withdraw_ended_trial()
         if link.jobs:
             log.info("rank %d is gone; moving %d sequences", link.rank, len(link.jobs))
+            if crash_weight == 1:  # one fault, however many jobs it has hit
+                self.comparison.on_fault(next(reversed(link.jobs.values())).principal, link)
+        self._move_jobs(link, "the rank went away")
+
+    def _move_jobs(self, link: RankLink, why: str) -> None:
         for job in list(link.jobs.values()):
-            self.end_attempt(job, abort=True, failure="the rank went away")
-            backend.on_attempt_lost(job, link)
+            self.end_attempt(job, abort=True, failure=why)
+            self.backends[link.version].on_attempt_lost(job, link)
+
+    def _note_weights(self, link: RankLink, weights: str) -> None:
+        """It has jobs only if our membership is behind, as after a network partition."""
+        if weights != link.weights:
+            link.weights = weights
+            self.backends[link.version].pool.refresh()
+            self._move_jobs(link, "the rank has changed its weights")
+            self.tick()
 
     def _on_message(self, link: RankLink, message: FromRank) -> None:
         backend = self.backends[link.version]
@@ -360,6 +451,8 @@ class Dispatcher:
             link.load = message.load
             index.drop(link.rank, message.dropped)
             index.store(link.rank, message.stored)
+        elif isinstance(message, HasWeights):
+            self._note_weights(link, message.id)
         elif isinstance(message, Greeting):
             if link.has_greeted:
                 self._fail_over(link, OUTSIDE_WEIGHT)
@@ -370,6 +463,8 @@ class Dispatcher:
             link.has_greeted, link.load = True, message.load
             index.store(link.rank, message.stored)
         backend.on_message(link, message)
+        if isinstance(message, Greeting):
+            self._note_weights(link, message.weights)
 
     def _send_probe(self, link: RankLink, on_result: Callable[[ProbeResult], None]) -> None:
         self.probes.expect(key := self.new_key(), link, on_result)
@@ -387,7 +482,7 @@ class Dispatcher:
             for probed in list(decision.results):
                 self._send_probe(probed, partial(self._on_compared, decision, probed))
 
-    def _on_compared(self, comparison: Comparison, probed: RankLink, result: ProbeResult) -> None:
+    def _on_compared(self, comparison: ProbePair, probed: RankLink, result: ProbeResult) -> None:
         link, now = comparison.link, self.clock()
         for verdict in self.outliers.on_probe(comparison, probed, result, now):
             self._apply_verdict(verdict)

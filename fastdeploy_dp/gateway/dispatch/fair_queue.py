@@ -33,6 +33,7 @@ class _Flow(NamedTuple):
     has_hold: bool
     wanted_rank: int | None
     required_name: str | None
+    prefers_new: bool | None
 
 
 class _Entry(NamedTuple):
@@ -59,7 +60,8 @@ class FairQueue:
 
     def add(self, job: Job) -> None:
         self.discard(job)
-        flow = _Flow(job.share, job.cached_on, job.hold is not None, job.wanted_rank, job.required_name)
+        wishes = job.wanted_rank, job.required_name, job.binding.prefers_new
+        flow = _Flow(job.share, job.cached_on, job.hold is not None, *wishes)
         entry = _Entry(job.priority, not job.attempts, job.arrived, next(self._numbers), job)
         self._places[job] = flow, entry
         insort(self._flows.setdefault(flow, []), entry)

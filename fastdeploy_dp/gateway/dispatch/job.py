@@ -14,6 +14,7 @@ from fastdeploy_dp.ipc.control import Announcement, Member
 from fastdeploy_dp.ipc.counters import Column, CounterRow, Health, MoveOutcome, move_column
 from fastdeploy_dp.ipc.messages import FromRank, Load, ToRank
 from fastdeploy_dp.ipc.proxy import Protection, StrategyName
+from fastdeploy_dp.ipc.weights import Weights
 
 
 @dataclass(slots=True)
@@ -67,12 +68,33 @@ class Hold:
     until: float
 
 
+@dataclass(slots=True, eq=False)
+class Binding:
+    """Keeps all jobs of one answer on the same weights. Once it has output, only `keep` can undo that."""
+
+    required: str = ""  # the id of the weights that its client has asked for
+    prefers_new: bool | None = None  # during a rolling restart: the side that it should stay on
+    failed_trial: str | None = None  # the release on trial, if a rank with that has failed it
+    weights: Weights | None = None
+    first: Weights | None = None  # those that began it, once it has output or its client has been told
+    jobs: "list[Job]" = field(default_factory=list)  # the open ones
+
+    @property
+    def needed(self) -> str:
+        """The id of the only weights that it can use, or empty."""
+        return self.weights.id if self.weights else self.required
+
+    def commit(self) -> None:
+        self.first = self.first or self.weights
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job:
     """Each run of a job on a rank is an attempt. Not an ABC, whose `isinstance` is too slow per token."""
 
     version: str  # of its model
     arrived: float
+    binding: Binding = field(default_factory=Binding)
     key_name: str | None = None  # of its request's API key
     wanted_rank: int | None = None  # use this rank for as long as it is ready
     required_name: str | None = None  # a model name that only some ranks serve, such as an adapter's
@@ -137,8 +159,13 @@ class Job:
         return True
 
     @property
+    def generates(self) -> bool:
+        """Whether its answer depends on the weights, so that a pause holds it."""
+        return True
+
+    @property
     def can_use_any_rank(self) -> bool:
-        return self.wanted_rank is None and self.required_name is None
+        return self.wanted_rank is None and self.required_name is None and self.binding.prefers_new is None
 
     def is_queued(self, now: float) -> bool:
         """Whether little or no work is lost if the attempt is given up."""
@@ -176,6 +203,7 @@ class RankLink:
     jobs: dict[int, Job] = field(default_factory=dict)  # by the key of their attempt
     load: Load = field(default_factory=Load)
     has_greeted: bool = False
+    weights: str = ""  # their id, as the rank itself has said. The membership may be older or newer
     last_step_at: float = 0.0  # when its latest tokens arrived
     last_connected: float = 0.0
     health: Health = "ok"

@@ -30,7 +30,7 @@ MAX_RECHECK_SECONDS = 30.0  # the wait doubles from one second, each time that a
 
 
 @dataclass(eq=False)
-class Comparison:
+class ProbePair:
     """Send a probe to each rank in `results`, and pass each result to `on_probe`."""
 
     link: RankLink
@@ -53,7 +53,7 @@ class _Record:
     findings: int = 0  # how often it was found at fault; it falls with time while the rank is well
     next_check: float = 0.0
     failing_probes_since: float | None = None
-    comparison: Comparison | None = None  # that is under way
+    comparison: ProbePair | None = None  # that is under way
     verdicts: list[Health] = field(default_factory=list)  # the latest that agree, if not with its health
 
 
@@ -99,7 +99,7 @@ class OutlierDetector:
 
     def decide(
         self, now: float, usable_peers: Callable[[RankLink], list[RankLink]]
-    ) -> Iterator[Comparison | SetHealth]:
+    ) -> Iterator[ProbePair | SetHealth]:
         """Carry out each decision before taking the next."""
         lagging: set[RankLink] = set()
         if now >= self._next_pace_check:
@@ -117,7 +117,7 @@ class OutlierDetector:
                 record.findings, record.next_check = record.findings - 1, now
 
     def on_probe(
-        self, comparison: Comparison, probed: RankLink, result: ProbeResult, now: float
+        self, comparison: ProbePair, probed: RankLink, result: ProbeResult, now: float
     ) -> Iterator[SetHealth]:
         comparison.results[probed] = result
         record = self._records.get(comparison.link)
@@ -144,11 +144,11 @@ class OutlierDetector:
             lagging |= {link for link, pace in paces.items() if pace > limit}
         return lagging
 
-    def _compare(self, link: RankLink, usable: list[RankLink]) -> Iterator[Comparison]:
+    def _compare(self, link: RankLink, usable: list[RankLink]) -> Iterator[ProbePair]:
         peers = [peer for peer in usable if peer is not link and peer.health == "ok"]
         peers.sort(key=lambda peer: (self._records[peer].failures_in_a_row, peer.role != link.role))
         if peers or link.health != "ok":
-            self._records[link].comparison = comparison = Comparison(link, dict.fromkeys([link, *peers[:1]]))
+            self._records[link].comparison = comparison = ProbePair(link, dict.fromkeys([link, *peers[:1]]))
             yield comparison
 
     def _judge(

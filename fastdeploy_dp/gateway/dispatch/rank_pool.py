@@ -10,8 +10,9 @@ import numpy as np
 from fastdeploy_dp.gateway.dispatch.conversations import Conversations
 from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
-from fastdeploy_dp.ipc.control import can_answer
+from fastdeploy_dp.ipc.control import ServedModel, can_answer
 from fastdeploy_dp.ipc.counters import Column, SharedCounters
+from fastdeploy_dp.ipc.weights import PauseMode, Weights
 from fastdeploy_dp.routing import Candidates, Loads, PrefixIndex, Router, as_bits
 
 # A job may need several choices. Each kind has a router of its own, or they would upset each other's turns.
@@ -35,16 +36,28 @@ class RankPool:
         self.conversations = Conversations()
         self._counters = counters
         self._own_rank = own_rank
-        self._by_required_name: dict[str | None, RanksByRole | None] = {}
+        self.pause: PauseMode | None = None
+        self.weights = Weights()  # that its ranks should have
+        self._known_weights: set[str] = set()
+        self._trial: str | None = None
+        self._by_needs: dict[tuple[str | None, str], RanksByRole | None] = {}  # a model name, and weights
         self.set_routing(routing)
         self.refresh()
 
     def set_routing(self, routing: str) -> None:
         self._routers = {name: Router(routing, self.index) for name in ("answer", "prefill", "receive KV")}
 
+    def follow(self, model: ServedModel, version: str) -> None:
+        self.pause, self.weights, self._trial = (
+            model.pause,
+            model.weights.get(version, Weights()),
+            model.trial,
+        )
+        self._known_weights = {each.id for each in model.known_weights}
+
     def refresh(self) -> None:
         """Call it when a link has come or gone, or its state, health or role has changed."""
-        self._by_required_name.clear()
+        self._by_needs.clear()
         self._ejected = {rank for rank, link in self.links.items() if link.health == "ejected"}
         self._slow = {rank for rank, link in self.links.items() if link.health == "slow"}
         self.is_kv_strict = any(link.announcement.fails_when_full for link in self.links.values())
@@ -60,26 +73,51 @@ class RankPool:
         self._limits[link.rank] = link.room.limit(link.load)
         self._kv_limits[link.rank] = max(link.room.kv_limit, self._kv_sizes[link.rank])
 
-    def usable_links(self, name: str | None = None) -> list[RankLink]:
-        """The ready ranks. If those cannot answer, the draining ones too, as no others have this version."""
+    def usable_links(self, name: str | None = None, weights: str = "") -> list[RankLink]:
+        """The ready ranks. If those cannot answer, the draining ones too, as no others have this version.
+
+        A rank that drains for other weights only finishes the answers that need its own.
+        """
         links = [link for link in self.links.values() if name is None or name in link.announcement.models]
+        links = [
+            link for link in links if link.weights == link.member.weights.id == (weights or link.weights)
+        ]
         ready = [link for link in links if link.member.state == "ready"]
-        links = ready if can_answer(link.member for link in ready) else links
+        if can_answer(link.member for link in ready):
+            links = ready
+        elif self.weights.id and not weights:
+            links = [
+                link for link in links if link.member.state == "ready" or link.weights == self.weights.id
+            ]
         reachable = (link for link in links if link.health != "unreachable")
         return [link for link in reachable if not (link.member.is_paused or link.member.is_going_idle)]
 
+    def is_held(self, job: Job) -> bool:
+        return bool(self.pause and job.generates and not job.binding.weights)
+
+    def has_lost_weights(self, job: Job) -> bool:
+        """Whether no rank has those that it needs, or ever will."""
+        return bool(self._known_weights) and job.binding.needed not in ("", *self._known_weights)
+
     def ranks_for(self, job: Job) -> RanksByRole | None:
         """None if no rank can take the job now."""
-        name = job.required_name
-        if name not in self._by_required_name:
-            links = self.usable_links(name)
+        if self.is_held(job):
+            return None
+        # An answer that has been kept through an update goes on with the new weights.
+        needs = job.required_name, job.binding.needed or (self.weights.id if job.binding.first else "")
+        if needs not in self._by_needs:
+            links = self.usable_links(*needs)
+            if any(link.role != "mixed" for link in links):  # KV moves only between the same weights
+                current = [link for link in links if link.weights == self.weights.id]
+                others = [link for link in links if link not in current]
+                links = current if can_answer(link.member for link in current) else others or current
             prefill = [link.rank for link in links if link.role == "prefill"]
             others = [link for link in links if link.role != "prefill"]
             able = [link for link in others if prefill or can_answer([link.member])]
             answering = [link.rank for link in able or others] or prefill
             roles = RanksByRole(Candidates.of(answering), Candidates.of(prefill) if prefill else None)
-            self._by_required_name[name] = roles if links else None
-        return self._by_required_name[name]
+            self._by_needs[needs] = roles if links else None
+        return self._by_needs[needs]
 
     def choose(self, job: Job, candidates: Candidates, purpose: Purpose = "answer") -> RankLink:
         if purpose == "answer" and job.trial_link:
@@ -104,6 +142,9 @@ class RankPool:
         trial = self._counters.trial()
         for unwanted in (failed, self._ejected, {trial[0]} if trial else set()):
             candidates = _without(candidates, unwanted)
+        if (is_new := job.binding.prefers_new) is not None:
+            sides = ((rank, link.member.release == self._trial) for rank, link in self.links.items())
+            candidates = _without(candidates, {rank for rank, side in sides if side != is_new})
         if self._slow:
             least = open_jobs[_without(candidates, self._slow).ranks].min()
             slow = (rank for rank in self._slow if candidates.bits >> rank & 1)

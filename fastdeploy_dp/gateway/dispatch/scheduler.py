@@ -81,9 +81,11 @@ class Scheduler:
     def tick(self, now: float, links: Collection[RankLink]) -> None:
         self._watch_room(now, links)
         blocked, self._blocked = self._blocked, {}
-        for job in blocked:
+        for job in list(blocked):
             if job in self._waiting:
                 self._line_up(job)
+            if (backend := self._backends.get(job.version)) and backend.pool.is_held(job):
+                job.waiting_since = blocked[job] = now  # no timeout runs during a pause
         self._run_queues()
         self._blocked = {job: blocked.get(job, since) for job, since in self._blocked.items()}
 
@@ -105,6 +107,7 @@ class Scheduler:
         job.waiting_since, self._waiting[job] = self._clock(), None
         model = backend.model if (backend := self._backends.get(job.version)) else -1
         if not job.attempts:
+            job.binding.jobs.append(job)
             job.share = self._shares.of(model, job.key_name, is_flex=job.is_flex)
             if backend:
                 backend.pool.conversations.on_arrival(job)
@@ -164,6 +167,9 @@ class Scheduler:
             elif job in self._blocked and job.version in self._cannot_load and not job.output_tokens:
                 message = f"the model cannot be loaded: {self._cannot_load[job.version]}"
                 yield job, ApiError(503, message, "model", "model_unavailable")
+            elif job in self._blocked and self._backends[job.version].pool.has_lost_weights(job):
+                message = "the weights that this answer needs have been replaced; send it again"
+                yield job, ApiError(503, message, code="weights_replaced")
             elif job in self._blocked:
                 if now - self._blocked[job] > cfg.failover_timeout:
                     limit = f"{cfg.failover_timeout:g} s (--failover-timeout)"
@@ -215,7 +221,7 @@ class Scheduler:
         ours = queue.claim(now)
         self._shares.publish(model, ours if takes_turns else None, now)
         if claim := min(filter(None, (ours, theirs)), default=None):
-            self._take_back(queue.jobs_that_yield(claim, now))
+            self.take_back(queue.jobs_that_yield(claim, now))
         if queue and self._has_peers:
             self._schedule_round(POLL_INTERVAL)
 
@@ -239,7 +245,7 @@ class Scheduler:
         for link in links:
             backend, (open_jobs, attempts, kv_tokens) = self._backends[link.version], totals[link.rank]
             link.room.adapt(now, link.load, attempts - open_jobs, kv_tokens, is_in_demand=bool(backend.queue))
-            self._take_back(backend.queue.jobs_beyond_room(link, open_jobs, kv_tokens, now))
+            self.take_back(backend.queue.jobs_beyond_room(link, open_jobs, kv_tokens, now))
             backend.pool.note_room(link)
 
     def charge_prompt(self, job: Job, tokens: int) -> None:
@@ -263,7 +269,7 @@ class Scheduler:
             earlier, job.kv_tokens = job.kv_tokens, _kv_tokens(self._backends[link.version], job)
             link.counters.add(Column.KV_TOKENS, job.kv_tokens - earlier)
 
-    def _take_back(self, jobs: Iterable[Job]) -> None:
+    def take_back(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             assert job.link
             job.link.room.on_taken_back()

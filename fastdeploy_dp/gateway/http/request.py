@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import re
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from zlib import crc32
 
 import msgspec
 from starlette.requests import Request
@@ -14,14 +17,15 @@ from starlette.types import Send
 
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.body import INLINE_BODY_BYTES
-from fastdeploy_dp.gateway.dispatch.job import Attempt, Job
-from fastdeploy_dp.gateway.protocols.blocks import AnswerWriter
+from fastdeploy_dp.gateway.dispatch.job import Attempt, Binding, Job
+from fastdeploy_dp.gateway.protocols.output import OutputWriter
 from fastdeploy_dp.procs.logs import FIELDS_MARK
 
 T = TypeVar("T")
 _Priority = Annotated[int, msgspec.Meta(ge=-(1 << 31), lt=1 << 31)]
 
 MAX_ERROR_CHARACTERS = 1000
+CONVERSATIONS = 1 << 16  # the numbers that a conversation can have
 
 
 class TokenCounts(NamedTuple):
@@ -120,7 +124,8 @@ class ModelRequest:
     resources: ExitStack  # closed when the request ends, however it ends
     fields: dict[str, Any]  # of a JSON body
     required_name: str | None = None  # its model's name, if only some ranks serve that
-    writer: AnswerWriter | None = None  # set if this chat request was translated from another API
+    binding: Binding = field(default_factory=Binding)
+    writer: OutputWriter | None = None  # set if this request was translated from another API
     claim_response: Callable[[str], Awaitable[None]] | None = None  # gets the id if the engine stores it
 
     @property
@@ -133,6 +138,16 @@ class ModelRequest:
         """Empty if the request names no model."""
         return str(self.fields.get("model", ""))
 
+    @property
+    def conversation(self) -> int:
+        """A number that all turns of a conversation share. It is random for a request that is not one."""
+        if found := re.fullmatch(r"resp_\w*([0-9a-f]{4})", str(self.fields.get("previous_response_id"))):
+            return int(found[1], 16)
+        opening = self.http.headers.get("x-session-id") or _first_question(self.fields)
+        if not opening:
+            return secrets.randbelow(CONVERSATIONS)
+        return crc32(f"{self.record.key} {opening}".encode(errors="replace")) % CONVERSATIONS
+
     def job_fields(self) -> dict[str, Any]:
         """What the dispatcher must know of each of its jobs. Raises ApiError."""
         try:
@@ -143,6 +158,7 @@ class ModelRequest:
             ) from None
         tier = self.fields.get("service_tier")
         return {
+            "binding": self.binding,
             "key_name": self.record.key,
             "arrived": self.arrived,
             "wanted_rank": self.http.scope["state"].get("wanted_rank"),
@@ -158,3 +174,15 @@ class ModelRequest:
         if len(self.body) <= INLINE_BODY_BYTES:
             return work(*arguments)
         return await asyncio.to_thread(work, *arguments)
+
+
+def _first_question(fields: dict[str, Any]) -> str:
+    """Only its text, since clients move marks such as `cache_control` from turn to turn."""
+    turns = fields.get("messages") or fields.get("input")
+    if not isinstance(turns, list):
+        return str(turns or "")
+    users = (turn for turn in turns if isinstance(turn, dict) and turn.get("role") == "user")
+    content = next(users, {}).get("content") or ""
+    if not isinstance(content, list):
+        return str(content)
+    return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))

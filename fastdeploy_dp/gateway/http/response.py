@@ -104,15 +104,23 @@ class ModelResponse:
         delay, queue_timeout = self._header_delay, self._dispatcher.cfg.queue_timeout
         if queue_timeout <= MAX_SILENCE and self.jobs[0].link is None:
             delay += queue_timeout  # so that it can still get status 429
-        timer = asyncio.get_running_loop().call_later(delay, self._wakeup.set)
+        self._timer = asyncio.get_running_loop().call_later(delay, self._stop_waiting, delay)
         try:
             await self._next_news()
             while not (self.is_streamed or self._has_ended or self._stream.was_written):
                 await self._next_news()
         finally:
-            timer.cancel()
+            self._timer.cancel()
         if self.prerequisite:
             await self.prerequisite
+
+    def _stop_waiting(self, waited: float) -> None:
+        """Not in a pause, if we can help it: until that ends, we cannot name the weights in the headers."""
+        backend = self._dispatcher.backends.get(self.jobs[0].version)
+        if backend and backend.pool.is_held(self.jobs[0]) and self.is_streamed and waited < MAX_SILENCE:
+            self._timer = asyncio.get_running_loop().call_later(1, self._stop_waiting, waited + 1)
+        else:
+            self._wakeup.set()
 
     async def _next_news(self) -> None:
         await self._wakeup.wait()
@@ -127,7 +135,7 @@ class ModelResponse:
                 await self._stream.flush()
                 await self._next_news()
         finally:
-            self._keep_alive_timer.cancel()
+            self._timer.cancel()
         if self.prerequisite:
             await self.prerequisite
         error = self._error
@@ -145,15 +153,16 @@ class ModelResponse:
         if not (self._stream.was_written or self._has_ended):
             self.write(self._writer.keep_alive())
         self._stream.was_written = False
-        self._keep_alive_timer = asyncio.get_running_loop().call_later(
-            KEEP_ALIVE_INTERVAL / 2, self._keep_alive
-        )
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_INTERVAL / 2, self._keep_alive)
 
     def _end_jobs(self) -> None:
         for job in self.jobs:
             self._dispatcher.finish(job, self._ending)
 
     def _headers(self) -> dict[str, str]:
+        if self.jobs[0].generates:
+            weights = self._dispatcher.commit_weights(self.jobs[0])
+            self._request.record.weights = weights.name if weights else None
         rank = self.jobs[0].rank if self.rank is None else self.rank
         return {} if rank is None else {"x-dp-rank": str(rank)}
 

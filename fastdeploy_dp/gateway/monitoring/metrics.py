@@ -16,7 +16,13 @@ from prometheus_client.registry import Collector
 from fastdeploy_dp.external.engines import api_for
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
-from fastdeploy_dp.gateway.monitoring.status import expert_rows, experts_status, queue_status, rank_status
+from fastdeploy_dp.gateway.monitoring.status import (
+    comparison_status,
+    expert_rows,
+    experts_status,
+    queue_status,
+    rank_status,
+)
 from fastdeploy_dp.gateway.proxy.backend import ProxyBackend
 from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.counters import (
@@ -62,6 +68,14 @@ _BY_KEY_NAME = [
     ("key_tokens_total", "Uncached prompt tokens and generated tokens", "tokens_total"),
     ("key_queue_waits_total", "Waits for room that have ended, however short", "waits_total"),
     ("key_queue_seconds_total", "The length of those waits", "wait_seconds_total"),
+]
+_COMPARED = [
+    ("answers_stopped", "Answers that ended by themselves, since the rolling restart began", "stop"),
+    ("answers_at_length", "Answers that reached their length limit", "length"),
+    ("errors", "Attempts that failed", "errors"),
+    ("mean_answer_tokens", "The mean length of an answer", "mean_tokens"),
+    ("mean_answer_seconds", "The mean time from arrival to the end", "mean_seconds"),
+    ("mean_first_token_seconds", "The mean time from arrival to the first token", "mean_first_token_seconds"),
 ]
 _ENDINGS = {
     "stop": Column.ENDED_STOP,
@@ -142,6 +156,22 @@ class DeploymentMetrics(Collector):
             yield family(name, about, {(key_name,): each[field] for key_name, each in queued}, ["key_name"])
         yield from self._from_counters(self._gateway.membership)
         yield from self._of_experts(self._gateway)
+        yield from self._of_weights(ranks)
+
+    def _of_weights(self, ranks: Mapping[tuple[str, int], dict[str, Any]]) -> Iterator[Metric]:
+        served = self._gateway.membership.served
+        paused = {(model.first_name,): model.pause is not None for model in served}
+        yield _gauge("paused", "1 while generation is held", paused, ["model_name"])
+        named = {(*labels, rank["weights"]): 1 for labels, rank in ranks.items() if rank["weights"]}
+        yield _gauge("rank_weights_info", "Names the rank's weights", named, [*LABELS, "weights"])
+        sides = {
+            (model.first_name, side["side"], side["weights"]): side | side["finish_reasons"]
+            for model in served
+            for side in comparison_status(self._gateway, model)
+        }
+        for name, about, field in _COMPARED:
+            samples = {labels: side[field] for labels, side in sides.items()}
+            yield _gauge(f"rollout_{name}", about, samples, ["model_name", "side", "weights"])
 
     def _from_counters(self, membership: Membership) -> Iterator[Metric]:
         ranks, first_model = [member.rank for member in membership.members], membership.served[0].first_name

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import re
 import time
-from collections.abc import Collection
 from importlib.resources import files
 from typing import Any
 
@@ -12,9 +11,11 @@ import msgspec
 from fastapi import FastAPI, Response
 from starlette.responses import HTMLResponse
 
+from fastdeploy_dp.config.credentials import ADMIN_KEY_NAME
 from fastdeploy_dp.experts.placement import fullest_set
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
+from fastdeploy_dp.gateway.dispatch.comparison import Tally
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.ipc.control import Member, ServedModel
@@ -90,7 +91,35 @@ def _model_status(gateway: Gateway, model: ServedModel) -> dict[str, Any]:
         "ranks": len(members),
         "ready_ranks": ready,
         "experts": experts_status(gateway, model),
+        "paused": model.pause is not None,
+        "weights": next((weights.name for weights in model.weights.values()), None),
+        "comparison": comparison_status(gateway, model),
     }
+
+
+def comparison_status(gateway: Gateway, model: ServedModel) -> list[dict[str, Any]]:
+    """The old ranks and the new ones, since the rolling restart or the canary began. Empty without one."""
+
+    def side(*, is_new: bool) -> dict[str, Any]:
+        members, tally = gateway.dispatcher.comparison.side(model.key, is_new=is_new)
+        answers = int(tally[Tally.STOP] + tally[Tally.LENGTH])
+
+        def mean(total: Tally, count: float) -> float | None:
+            return round(float(tally[total] / count), 4) if count else None
+
+        return {
+            "side": "new" if is_new else "old",
+            "weights": members[0].weights.name if members else None,
+            "ranks": [member.rank for member in members],
+            "answers": answers,
+            "errors": int(tally[Tally.ERRORS]),
+            "finish_reasons": {"stop": int(tally[Tally.STOP]), "length": int(tally[Tally.LENGTH])},
+            "mean_tokens": mean(Tally.TOKENS, answers),
+            "mean_seconds": mean(Tally.SECONDS, answers),
+            "mean_first_token_seconds": mean(Tally.FIRST_TOKEN_SECONDS, tally[Tally.FIRST_TOKENS]),
+        }
+
+    return [side(is_new=False), side(is_new=True)] if model.trial else []
 
 
 def experts_status(gateway: Gateway, model: ServedModel) -> dict[str, Any] | None:
@@ -124,7 +153,7 @@ def expert_rows(gateway: Gateway, member: Member) -> dict[int, int]:
 
 def queue_status(gateway: Gateway) -> dict[str, dict[str, float]]:
     """By key name, which is empty without keys."""
-    names: Collection[str | None] = set(gateway.credentials.key_names.values()) or {None}
+    names = {*(gateway.credentials.key_names.values() or [None]), ADMIN_KEY_NAME}
     return {
         name or "": {
             "weight": gateway.cfg.key_weights.get(name or "", 1),
@@ -174,9 +203,10 @@ def rank_status(gateway: Gateway, member: Member) -> dict[str, Any]:
         "model": model.names[0],
         "id": member.id and msgspec.structs.asdict(member.id),
         "role": member.role,
-        "state": member.state,
+        "state": member.shown_state,
         "phase": member.phase,
-        "paused": member.is_paused,
+        "paused": member.is_paused and not member.lacks_weights,
+        "weights": member.weights.name or None,
         "version": member.code_version,
         "health": (health := health_of(row)),
         "health_reason": link.health_reason

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-Finish = Literal["stop", "length", "tool_calls"]
+Finish = Literal["stop", "length", "tool_calls", "abort"]
 
 
 class ErrorDetail(Struct):
@@ -121,6 +121,7 @@ class _Envelope(Struct, kw_only=True):
     id: str
     created: int
     model: str
+    system_fingerprint: str | UnsetType = UNSET  # the name of the weights
     usage: TokenUsage | UnsetType = UNSET
 
 

@@ -78,7 +78,7 @@ class AnswerWriter(OutputWriter):
 
     async def end(self, outcome: Outcome) -> bytes:
         events = self._release_text() if self._held_spaces and not self._has_call else b""
-        events += self._close(is_whole=outcome.finish_reason != "length")
+        events += self._close(is_whole=outcome.finish_reason not in ("length", "abort"))
         return events + await self._closing_events(outcome)
 
     @property

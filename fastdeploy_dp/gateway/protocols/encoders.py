@@ -59,6 +59,7 @@ class _ChoicesWriter(OutputWriter):
         """The whole answer, or one chunk if the request asks for a stream."""
 
     def add(self, delta: ChoiceDelta, so_far: Outcome) -> bytes:
+        self._envelope["system_fingerprint"] = so_far.weights or UNSET
         if self._whole:
             self._whole[delta.index].extend(delta)
             return b""

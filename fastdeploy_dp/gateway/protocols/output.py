@@ -9,7 +9,9 @@ from starlette.responses import Response
 
 from fastdeploy_dp.gateway.api_error import ApiError, json_response
 from fastdeploy_dp.ipc.messages import FinishReason
+from fastdeploy_dp.ipc.weights import Weights
 
+TOKEN_ID = "token_id:"  # begins a token's name in logprobs, with `return_tokens_as_token_ids`
 TextWriter = Callable[[str], bytes]
 
 
@@ -19,6 +21,7 @@ class TokenScore(msgspec.Struct, gc=False):
     logprob: float | None  # None for the first token of a prompt
     # Encoded as the token arrives. All at once at the end of a long answer, that would stall other clients.
     details: msgspec.Raw | None
+    rank: int = 0  # 0 if unknown
 
 
 @dataclass(slots=True)
@@ -44,6 +47,7 @@ class ChoiceDelta:
     has_called: bool = False  # whether the choice so far ends in a complete tool call
     reasoning: str = ""  # it comes before the text
     reasoning_tokens: int = 0
+    weights: Weights = Weights()  # noqa: RUF009 - it is frozen
 
     def extend(self, later: "ChoiceDelta") -> None:
         self.text += later.text
@@ -64,6 +68,7 @@ class ChoiceDelta:
 class Outcome:
     finish_reason: str | None = None  # as in chat
     stop_string: str | None = None  # that ended the answer, if the engine says so
+    weights: str | None = None  # the name of those that began the answer
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0

@@ -95,6 +95,7 @@ class GenerationRequest(SamplingFields, msgspec.Struct, kw_only=True):
         int | None, about("Among one key name's waiting requests, the lowest goes first.")
     ] = None
     return_token_ids: Annotated[bool, about("Adds token_ids and prompt_token_ids to the answer.")] = False
+    return_tokens_as_token_ids: Annotated[bool, about("In logprobs, writes a token as token_id:N.")] = False
     echo: Annotated[bool, UNLISTED] = False
     best_of: Annotated[int | None, UNLISTED] = None
 
@@ -222,7 +223,7 @@ _REMEDIES = {
     "use chat_template_kwargs or reasoning_effort": "enable_thinking reasoning thinking",
     "leave it out, or serve with --engine vllm": """allowed_token_ids bad_words chat_template documents ebnf
         guided_choice guided_grammar guided_regex kv_transfer_params length_penalty logits_processors
-        logprob_token_ids prompt_embeds prompt_logprobs regex repetition_detection return_tokens_as_token_ids
+        logprob_token_ids prompt_embeds prompt_logprobs regex repetition_detection
         spaces_between_special_tokens structural_tag structured_outputs truncate_prompt_tokens
         use_beam_search vllm_xargs watermarking""",
     "leave it out, or serve with --engine llama": """dry_multiplier dynatemp_range grammar lora mirostat

@@ -62,6 +62,8 @@ class ProxyBackend(Backend):
         placement = place(job, self.pool, ranks, self.cfg.min_prefill_tokens)
         if placement is None:
             return False
+        if job.can_start_over and job.sent.has_any and not self._can_continue(job):
+            job.start_over()
         link, partner, request = placement.link, placement.prefill_link, job.request
         if partner:
             new_id = {"x-request-id": secrets.token_hex(16)}  # an engine may still know an earlier attempt's
@@ -125,8 +127,20 @@ class ProxyBackend(Backend):
         if job.prefill_job or job.decode_job or job.refers_to_state or not job.needs_room:
             return False
         if job.sent.has_any:
-            return job.protection == "continue" and self._can_move(job)
+            return self._can_continue(job) or (job.is_flex and job.can_start_over)
         return job.is_flex or job.is_queued(now)
+
+    def can_change_weights(self, job: Job) -> bool:
+        assert isinstance(job, ProxyJob)
+        return not job.sent.has_any or job.can_start_over or self._can_continue(job)
+
+    def cut_short(self, job: Job) -> None:
+        assert isinstance(job, ProxyJob)
+        job.listener.on_abort(job)
+
+    def on_unbound(self, job: Job) -> None:
+        assert isinstance(job, ProxyJob)
+        job.kv_fields = None
 
     def kv_tokens(self, job: Job) -> int:
         assert isinstance(job, ProxyJob)
@@ -165,6 +179,7 @@ class ProxyBackend(Backend):
             link.counters.add(Column.GENERATED_TOKENS, tokens)
         job.tokens += tokens
         job.attempt_has_output = True
+        job.binding.commit()
         job.listener.on_events(events)
         self.dispatcher.note_progress(job)
         self._blame_earlier_ranks(link, job)
@@ -188,6 +203,7 @@ class ProxyBackend(Backend):
     def _on_end(self, link: RankLink, job: ProxyJob, ending: Ending) -> None:
         if not ending.whole:
             self._on_events(link, job, ending.last_events, ending.last_tokens)
+        job.binding.commit()
         usage, counters = ending.usage, link.counters
         uncounted = max((usage.completion_tokens or 0) - job.tokens, 0)
         job.tokens += uncounted
@@ -258,10 +274,14 @@ class ProxyBackend(Backend):
             job.extra_tokens = (2 * job.extra_tokens or EXPECTED_TOKENS) * link.announcement.fails_when_full
             self.dispatcher.scheduler.requeue(job)
             return
+        if failure.is_clients and job.can_start_over and job.sent.has_any and not job.attempt_has_output:
+            job.start_over()  # this engine could not resume it
+            self._move(job)
+            return
         job.failed_on += (link,)
         if not (failure.is_clients or failure.is_busy):
             job.faulty_links += (link,)
-            self.dispatcher.outliers.on_failure(link, failure.reason)
+            self.dispatcher.note_fault(job, link, failure.reason)
         if self._can_move(job) and self._retries.allows(job, failure):
             self._move(job)
             return
@@ -271,10 +291,18 @@ class ProxyBackend(Backend):
         )
 
     def _can_move(self, job: ProxyJob) -> bool:
+        return (
+            job.can_start_over
+            or not job.sent.has_any
+            or (job.protection != "none" and self._has_adapter(job))
+        )
+
+    def _can_continue(self, job: ProxyJob) -> bool:
+        return job.protection == "continue" and self._has_adapter(job)
+
+    def _has_adapter(self, job: ProxyJob) -> bool:
         """An adapter that has been loaded anew under the same name is another model."""
-        if job.sent.has_any and job.adapter and self._adapters.calls.get(job.adapter[0]) != job.adapter[1]:
-            return False
-        return job.can_move
+        return not job.adapter or self._adapters.calls.get(job.adapter[0]) == job.adapter[1]
 
     def _move(self, job: ProxyJob) -> None:
         self.dispatcher.retry(job, "none")  # the new attempt will say which strategy it uses
@@ -295,12 +323,12 @@ class ProxyBackend(Backend):
                 continue
             for job in list(link.jobs.values()):
                 assert isinstance(job, ProxyJob)
-                if job.protection == "continue" and self._can_move(job) and self._has_ready_rank(job):
+                if self._can_continue(job) and self._has_ready_rank(job):
                     self.dispatcher.end_attempt(job, abort=True)
                     self._move(job)
 
     def _has_ready_rank(self, job: ProxyJob) -> bool:
-        links = self.pool.usable_links(job.required_name)
+        links = self.pool.usable_links(job.required_name, job.binding.needed)
         return any(link.member.state == "ready" and link.role != "prefill" for link in links)
 
     # LoRA adapters, which every rank must have.

@@ -28,6 +28,11 @@ class ProxyListener(Protocol):
 
     def on_failure(self, error: ApiError) -> None: ...
 
+    def on_abort(self, job: "ProxyJob") -> None: ...
+
+    def start_over(self) -> None:
+        """Forgets the events so far. Called only for a job that `can_start_over`."""
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class ProxyJob(Job):
@@ -37,6 +42,7 @@ class ProxyJob(Job):
     is_one_sequence: bool = True
     # It names a stored response, which only one engine has. We ask the ranks in turn until it is found.
     refers_to_state: bool = False
+    can_start_over: bool = False  # the engine streams it, but its client gets nothing before the end
     attempt_has_output: bool = False
     is_decoding: bool = False  # whether its next token needs nothing but to be passed on
     tokens: int = 0
@@ -63,16 +69,20 @@ class ProxyJob(Job):
         return self.sent.protection
 
     @property
-    def can_move(self) -> bool:
-        return not self.sent.has_any or self.sent.protection != "none"
-
-    @property
     def principal(self) -> "ProxyJob":
         return self.decode_job or self
 
     @property
     def needs_room(self) -> bool:
-        return self.request.runs_model and self.request.path != LOAD_ADAPTER and self.kv_fields is None
+        return self.generates and self.kv_fields is None
+
+    @property
+    def generates(self) -> bool:
+        return self.request.runs_model and self.request.path != LOAD_ADAPTER
+
+    def start_over(self) -> None:
+        self.sent, self.tokens, self.charged_output, self.binding.first = SentEvents(), 0, 0, None
+        self.listener.start_over()
 
     def is_queued(self, now: float) -> bool:
         """Without a stream we cannot tell whether the engine has begun, so we go by the attempt's age."""

@@ -2,23 +2,34 @@
 
 import asyncio
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 
+import msgspec
 from starlette.responses import Response
 
+from fastdeploy_dp.external.engines.base import Json
 from fastdeploy_dp.external.http import HttpResponse
-from fastdeploy_dp.external.streams.events import Ending
+from fastdeploy_dp.external.streams.collect import CollectedAnswer
+from fastdeploy_dp.external.streams.events import Ending, token_ids
 from fastdeploy_dp.gateway.api_error import ApiError, prompt_too_long
 from fastdeploy_dp.gateway.dispatch.dispatcher import Dispatcher
 from fastdeploy_dp.gateway.http.request import ModelRequest
 from fastdeploy_dp.gateway.http.response import KEEP_ALIVE_INTERVAL, ModelResponse
 from fastdeploy_dp.gateway.protocols.blocks import AnswerWriter
-from fastdeploy_dp.gateway.protocols.encoders import error_event
-from fastdeploy_dp.gateway.protocols.output import Outcome, Writer
+from fastdeploy_dp.gateway.protocols.encoders import error_event, event
+from fastdeploy_dp.gateway.protocols.generate import GenerateWriter
+from fastdeploy_dp.gateway.protocols.output import TOKEN_ID, ChoiceDelta, Outcome, TokenScore, Writer
+from fastdeploy_dp.gateway.protocols.requests import MAX_CHOICES
 from fastdeploy_dp.gateway.protocols.typed_events import messages_error, responses_error, typed_event
+from fastdeploy_dp.gateway.proxy.job import ProxyJob
 from fastdeploy_dp.ipc.openai_wire import (
+    CHAT,
+    COMPLETIONS,
     DECODE_ERRORS,
     DONE,
+    DONE_EVENT,
+    GENERATE,
     MESSAGES,
     RESPONSES,
     Function,
@@ -33,6 +44,9 @@ from fastdeploy_dp.ipc.sse import EVENT_END, event_data
 
 MAX_OWNERS = 16384
 _RESPONSE_ID = re.compile(rb'"id": ?"(resp_[\w-]{1,128})"')
+# Where an answer names its weights. The second is for vLLM's own generate route.
+_FINGERPRINT = re.compile(rb'("system_fingerprint": ?)(?:"[^"]*"|null)')
+_SPAN_VERSION = re.compile(rb'("version": ?)"[^"]*"')
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
 
@@ -69,6 +83,29 @@ def _copy_counts(usage: Usage, outcome: Outcome) -> None:
     outcome.reasoning_tokens = (usage.completion_tokens_details or TokenDetails()).reasoning_tokens or 0
 
 
+def _payloads(events: bytes) -> Iterator[bytes]:
+    """The JSON of each of these whole events."""
+    return (data for each in events.split(EVENT_END) if each and (data := event_data(each)) and data != DONE)
+
+
+def _abort_events(job: ProxyJob, latest: bytes) -> bytes:
+    """The end of a chat or text completion's stream, in the manner of its `latest` events."""
+    fields, is_chat = job.request.fields, job.request.path == CHAT
+    envelope = {"id": "aborted", "created": int(time.time()), "model": fields.get("model", "")}
+    envelope["object"] = "chat.completion.chunk" if is_chat else "text_completion"
+    for earlier in map(msgspec.json.decode, list(_payloads(latest))[-1:]):
+        envelope = {name: earlier.get(name, value) for name, value in envelope.items()}
+    ending: Json = {"delta": {}} if is_chat else {"text": ""}
+    ending.update(logprobs=None, finish_reason="abort")
+    count = fields["n"] if type(fields.get("n")) is int else 1
+    events = [envelope | {"choices": [{"index": index} | ending]} for index in range(min(count, MAX_CHOICES))]
+    if isinstance(options := fields.get("stream_options"), dict) and options.get("include_usage"):
+        prompt = job.length - job.tokens  # an estimate, since the engine counts it only at the end
+        usage = {"prompt_tokens": prompt, "completion_tokens": job.tokens, "total_tokens": job.length}
+        events.append(envelope | {"choices": [], "usage": usage})
+    return b"".join(map(event, events)) + DONE_EVENT
+
+
 class EngineSource:
     """A job gives it the engine's events, and then its ending or its failure."""
 
@@ -77,6 +114,7 @@ class EngineSource:
     ) -> None:
         # The headers wait as long as they can, so that a refusal by the engine keeps its status code.
         self.response = ModelResponse(request, writer, dispatcher, is_streamed, KEEP_ALIVE_INTERVAL)
+        self._binding, self._latest = request.binding, b""  # the events that came last
 
     def on_events(self, events: bytes) -> None:
         raise NotImplementedError
@@ -93,6 +131,45 @@ class EngineSource:
 
     def on_failure(self, error: ApiError) -> None:
         self.response.fail(error)
+
+    def on_abort(self, job: ProxyJob) -> None:
+        if job.request.path in (CHAT, COMPLETIONS):
+            self.on_events(_abort_events(job, self._latest))
+            self.on_end(Ending("abort"), job.tokens)
+        else:
+            self.on_failure(
+                ApiError(503, "an operator has aborted this answer; send it again", code="aborted")
+            )
+
+    def start_over(self) -> None:
+        raise NotImplementedError
+
+
+class Collector:
+    """Stands between a job that the engine streams and a source whose client wants the whole answer."""
+
+    def __init__(self, source: EngineSource, blank_answer: str) -> None:
+        self._source, self._blank = source, blank_answer
+        self.start_over()
+
+    def start_over(self) -> None:
+        self._answer, self._latest = CollectedAnswer(self._blank), b""
+
+    def on_events(self, events: bytes) -> None:
+        self._latest = events or self._latest
+        for payload in _payloads(events):
+            self._answer.add(msgspec.json.decode(payload))
+
+    def on_end(self, ending: Ending, output_tokens: int) -> None:
+        ending.whole = ending.whole or HttpResponse(200, "application/json", self._answer.body())
+        self._source.on_end(ending, output_tokens)
+
+    def on_failure(self, error: ApiError) -> None:
+        self._source.on_failure(error)
+
+    def on_abort(self, job: ProxyJob) -> None:
+        self.on_events(_abort_events(job, self._latest))
+        self.on_end(Ending("abort"), job.tokens)
 
 
 # An answer in the client's own API.
@@ -122,15 +199,28 @@ class RawWriter(Writer):
 
 
 class RawSource(EngineSource):
-    def __init__(self, request: ModelRequest, dispatcher: Dispatcher, *, is_streamed: bool) -> None:
-        self._writer = RawWriter(request.route.path)
+    """It changes only the name of the weights, and only if those are not the model's `first_weights`."""
+
+    def __init__(
+        self, request: ModelRequest, dispatcher: Dispatcher, *, is_streamed: bool, first_weights: str = ""
+    ) -> None:
+        self._writer, self._first_weights = RawWriter(request.route.path), first_weights
+        self._pattern = _SPAN_VERSION if request.route.path == GENERATE else _FINGERPRINT
         super().__init__(request, self._writer, dispatcher, is_streamed=is_streamed)
 
     def on_events(self, events: bytes) -> None:
-        self.response.write(events)
+        self._latest = events
+        self.response.write(self._named(events))
 
     def on_whole_answer(self, answer: HttpResponse) -> None:
-        self._writer.answer, self.response.is_streamed = answer, False
+        self._writer.answer = answer._replace(body=self._named(answer.body or b""))
+        self.response.is_streamed = False
+
+    def _named(self, data: bytes) -> bytes:
+        weights = self._binding.first
+        if not weights or (weights.id == self._first_weights and self._pattern is _FINGERPRINT):
+            return data
+        return self._pattern.sub(rb'\1"%b"' % weights.name.encode(), data)
 
 
 class ResponseOwners:
@@ -217,11 +307,7 @@ class ChatReader:
 
     def read_events(self, data: bytes) -> bytes:
         """`data` is a number of whole events."""
-        events = b""
-        for event in data.split(EVENT_END):
-            if event and (payload := event_data(event)) and payload != DONE:
-                events += self.read(payload)
-        return events
+        return b"".join(map(self.read, _payloads(data)))
 
     def read(self, payload: bytes) -> bytes:
         """Takes one event's JSON or a whole answer, and returns the writer's events. Raises ApiError."""
@@ -262,3 +348,53 @@ class ChatReader:
                     )
                 events += writer.extend(function.arguments)
         return events
+
+
+# A text completion for a client of /inference/v1/generate.
+
+
+class GenerateSource(EngineSource):
+    def __init__(
+        self, request: ModelRequest, writer: GenerateWriter, dispatcher: Dispatcher, *, is_streamed: bool
+    ) -> None:
+        super().__init__(request, writer, dispatcher, is_streamed=is_streamed)
+        self._writer = writer
+
+    def start_over(self) -> None:
+        self._writer.start_over()
+
+    def on_events(self, events: bytes) -> None:
+        try:
+            for payload in _payloads(events):
+                for choice in msgspec.json.decode(payload).get("choices") or ():
+                    if written := self._writer.add(self._read(choice), self.response.outcome):
+                        self.response.write(written)
+        except ApiError as error:
+            self.response.fail(error)
+
+    def _read(self, choice: Json) -> ChoiceDelta:
+        """Only the attempt under way delivers events, so its weights are theirs."""
+        logprobs, ids = choice.get("logprobs") or {}, token_ids(choice)
+        scores = list(
+            zip(logprobs.get("token_logprobs") or (), logprobs.get("top_logprobs") or (), strict=False)
+        )
+        for entry in () if ids else logprobs.get("content") or ():  # as llama-server writes them
+            top = {f"{TOKEN_ID}{each['id']}": each["logprob"] for each in entry["top_logprobs"]}
+            ids, scores = [*ids, entry["id"]], [*scores, (entry["logprob"], top)]
+        scored = [TokenScore("", 0, own, msgspec.Raw(msgspec.json.encode(top or {}))) for own, top in scores]
+        delta = ChoiceDelta(choice.get("index") or 0, "", ids, scored, finish=choice.get("finish_reason"))
+        delta.weights = self._binding.weights or delta.weights
+        return delta
+
+    def on_whole_answer(self, answer: HttpResponse) -> None:
+        self.on_events(b"data: %b" % (answer.body or b"").replace(b"\n", b" "))
+
+    def on_end(self, ending: Ending, output_tokens: int) -> None:
+        if not ending.whole and (ending.usage.completion_tokens or 0) > self._writer.tokens:
+            self.on_failure(ApiError(502, "the engine does not report the id of every token"))
+        super().on_end(ending, output_tokens)
+
+    def on_failure(self, error: ApiError) -> None:
+        if isinstance(error, EngineRefusal):
+            error.answer = None
+        super().on_failure(error)

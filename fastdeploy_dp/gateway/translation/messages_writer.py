@@ -78,6 +78,8 @@ class MessagesWriter(AnswerWriter):
         if outcome.finish_reason == "length":
             is_early = 0 < outcome.output_tokens < self._max_tokens
             reason = "model_context_window_exceeded" if is_early else "max_tokens"
+        elif outcome.finish_reason == "abort":  # the API has no closer word for an answer that is cut off
+            reason = "max_tokens"
         elif outcome.finish_reason == "content_filter":
             reason = "refusal"
         elif outcome.stop_string:

@@ -24,14 +24,19 @@ _EVENT_TYPES = {
     "text": "response.output_text",
     "call": "response.function_call_arguments",
 }
-_INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_INCOMPLETE_REASONS = {
+    "length": "max_output_tokens",
+    "abort": "max_output_tokens",
+    "content_filter": "content_filter",
+}
 _encode = msgspec.json.encode
 
 SaveResponse = Callable[[Json], Awaitable[bool]]  # returns whether it has stored the response
 
 
-def new_response_id() -> str:
-    return f"resp_dp{secrets.token_hex(16)}"
+def new_response_id(conversation: int = 0) -> str:
+    """It ends with the conversation's number, which the next turn takes from there."""
+    return f"resp_dp{secrets.token_hex(14)}{conversation:04x}"
 
 
 def is_our_response(response_id: object) -> bool:
@@ -48,13 +53,15 @@ def place_of_item(item: str) -> tuple[str, int] | None:
 
 
 class ResponsesWriter(AnswerWriter):
-    def __init__(self, model: str, settings: ResponseSettings, save: SaveResponse | None) -> None:
+    def __init__(
+        self, model: str, settings: ResponseSettings, save: SaveResponse | None, conversation: int = 0
+    ) -> None:
         super().__init__()
         self._save = save
         self._tools = settings.offered_tools()
         self._output: list[Json] = []  # the items that are done
         self._response: Json = {
-            "id": new_response_id(),
+            "id": new_response_id(conversation),
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",

@@ -1,4 +1,4 @@
-"""Decides whether a request of the Responses or Messages API is translated or relayed, and serves it."""
+"""Decides whether a request of the Responses, Messages or generate API is translated or relayed."""
 
 import os
 from collections.abc import Callable
@@ -9,10 +9,11 @@ import msgspec
 from starlette.responses import Response
 
 from fastdeploy_dp.config.credentials import DEFAULT_KEY_NAME
-from fastdeploy_dp.gateway.api_error import ApiError, json_response
+from fastdeploy_dp.gateway.api_error import ApiError, bad_field, json_response
 from fastdeploy_dp.gateway.gateway import Gateway, ModelHandler
 from fastdeploy_dp.gateway.http.request import ModelRequest, ModelRoute
 from fastdeploy_dp.gateway.protocols.blocks import AnswerWriter
+from fastdeploy_dp.gateway.protocols.generate import GenerateWriter, as_completion, field_that_needs_vllm
 from fastdeploy_dp.gateway.translation.chat_request import Json
 from fastdeploy_dp.gateway.translation.messages_request import MessagesPrompt, messages_to_chat
 from fastdeploy_dp.gateway.translation.messages_writer import MessagesWriter
@@ -23,13 +24,21 @@ from fastdeploy_dp.gateway.translation.responses_request import (
 )
 from fastdeploy_dp.gateway.translation.responses_writer import ResponsesWriter, is_our_response
 from fastdeploy_dp.gateway.translation.store import History, ResponseStore
-from fastdeploy_dp.ipc.openai_wire import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, STORED_RESPONSE
+from fastdeploy_dp.ipc.openai_wire import (
+    CHAT,
+    COMPLETIONS,
+    COUNT_TOKENS,
+    GENERATE,
+    MESSAGES,
+    RESPONSES,
+    STORED_RESPONSE,
+)
 from fastdeploy_dp.ipc.response_store import StoreFolder
 from fastdeploy_dp.procs.keeper import DISK_LINK
 from fastdeploy_dp.procs.orphans import RUN_MARK
 
 TRANSLATED_ROUTES = (
-    *map(ModelRoute, [RESPONSES, MESSAGES, COUNT_TOKENS]),
+    *map(ModelRoute, [RESPONSES, MESSAGES, COUNT_TOKENS, GENERATE]),
     *(ModelRoute(STORED_RESPONSE, method, body="other") for method in ("GET", "DELETE")),
     ModelRoute(f"{STORED_RESPONSE}/cancel", body="other"),
 )
@@ -56,7 +65,8 @@ class Translator:
 
     async def serve(self, handler: ModelHandler, request: ModelRequest) -> None:
         """Serves one of TRANSLATED_ROUTES, as `ModelHandler.serve` does."""
-        path = request.route.path
+        if (path := request.route.path) == GENERATE:
+            return await self._generate(handler, request)
         # A stored response is either ours or the engine's, and only its owner can use it.
         response_id = request.http.path_params.get("response_id")
         if path == RESPONSES:
@@ -68,6 +78,23 @@ class Translator:
             return await self._relay(handler, request, response_id)
         translations = {RESPONSES: self._respond, MESSAGES: self._send_message, COUNT_TOKENS: self._count}
         return await translations.get(path, self._serve_stored)(handler, request)
+
+    async def _generate(self, handler: ModelHandler, request: ModelRequest) -> None:
+        await handler.learn_about_engine(request)
+        name = field_that_needs_vllm(request.fields)
+        if name and not handler.cfg.is_external:
+            problem = "the built-in engine does not offer this; serve with --engine vllm"
+            raise bad_field(name, problem, "unsupported_parameter")
+        if name or handler.returns_routed_experts:
+            return await handler.serve(request)
+        options, fields = await request.compute(as_completion, request.fields, handler.max_model_len)
+        writer = GenerateWriter(options, handler.answering_name(request))
+        try:
+            return await handler.serve(
+                replace(request, route=ModelRoute(COMPLETIONS), fields=fields, writer=writer)
+            )
+        except ApiError as error:
+            raise _with_clients_field(error, {"prompt": "token_ids"}) from None
 
     async def _relay(self, handler: ModelHandler, request: ModelRequest, response_id: object) -> None:
         """An engine that stores responses knows nothing of our keys, so we remember who made each."""
@@ -101,7 +128,9 @@ class Translator:
             messages = await history.messages_until(options.previous_response_id) + messages
         chat, model = responses_to_chat(options, request.fields, messages), handler.answering_name(request)
         save = history.saver(msgspec.json.encode(messages)) if options.store else None
-        await self._chat(handler, request, chat, lambda: ResponsesWriter(model, options, save))
+        await self._chat(
+            handler, request, chat, lambda: ResponsesWriter(model, options, save, request.conversation)
+        )
 
     async def _serve_stored(self, handler: ModelHandler, request: ModelRequest) -> None:
         response_id = request.http.path_params["response_id"]

@@ -4,6 +4,7 @@ The operations only record kernel calls. `chain` turns the recorded calls into a
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from fastdeploy_dp.cache.shared_blocks import KvStaging, SharedBlocks, ZeroCopyStaging
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
+from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.experts import ExpertLayer
@@ -26,8 +28,9 @@ from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     swiglu_code,
 )
 from fastdeploy_dp.engine.kernels.cpu.team import ThreadTeam
-from fastdeploy_dp.engine.kernels.cpu.tiles import linear_code, unpack_rows
+from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking, linear_code, unpack_rows
 from fastdeploy_dp.engine.kernels.interface import Batch, HeldExperts, Operation, RemoteExperts, Tensor
+from fastdeploy_dp.engine.weights import Matrix
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 
 
@@ -46,7 +49,7 @@ class TunedKernels:
         code_folder: Path,
     ) -> None:
         self.kv_blocks = kv_blocks
-        self._packed, self._outputs = packed, outputs
+        self._outputs = outputs
         self._target, self._code_folder = target, code_folder
         self._team = ThreadTeam(target, threads, code_folder)
         self._compiled: dict[Hashable, Kernel] = {}
@@ -55,16 +58,24 @@ class TunedKernels:
         self.kv_staging: KvStaging = ZeroCopyStaging(shared, "tuned layout")
         self._cache = np.frombuffer(shared.memory, np.float32)
         self._embedded, self._selected = Buffer(spec.hidden_size), Buffer(spec.hidden_size)
-        # Kernels see only addresses, so the arrays behind them are kept alive here.
-        self._vectors: list[NDArray[np.float32]] = []
         self._batch_arrays: dict[str, NDArray[Any]] = {}
         self._step_values: dict[str, int] = {}
         self._held = HeldExperts(spec, packed)
+        self._use(packed)
+
+    def _use(self, packed: Mapping[str, NDArray[Any]]) -> None:
+        # Kernels see only addresses, so the arrays behind them are kept alive here.
+        self._packed, self._vectors = packed, list[NDArray[np.float32]]()
         self._expert_layers = {
-            layer: ExpertLayer(spec, layer, held, packed, target, self._kernel)
+            layer: ExpertLayer(self._geometry.spec, layer, held, packed, self._target, self._kernel)
             for layer, held in self._held.by_layer.items()
             if held
         }
+
+    def with_weights(self, matrices: Mapping[str, Matrix], cache: WeightCache) -> "TunedKernels":
+        twin, int8 = copy(self), any(each.dtype == np.int8 for each in self._packed.values())
+        twin._use(cache.load(matrices, PanelPacking(self._target, int8)))
+        return twin
 
     def _kernel(self, generate: Callable[..., Code], *shape: Hashable) -> Kernel:
         key = (generate, *shape)

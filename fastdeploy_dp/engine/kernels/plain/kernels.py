@@ -4,6 +4,7 @@ import math
 import mmap
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,13 +101,18 @@ class PlainKernels:
     """Matrices are [outputs, inputs]. A layer's keys, like its values, are [slots, kv_heads, head_dim]."""
 
     def __init__(
-        self, spec: ModelSpec, matrices: Mapping[str, Tensor], kv_blocks: int, device: str = "cpu"
+        self,
+        spec: ModelSpec,
+        matrices: Mapping[str, Tensor],
+        kv_blocks: int,
+        device: str = "cpu",
+        int8: bool = False,
     ) -> None:
         self.kv_blocks = kv_blocks
         self._spec = spec
         self._matrices = matrices
         self._held = HeldExperts(spec, matrices)
-        self._device = device
+        self._device, self._int8 = device, int8
         shape = [kv_blocks * BLOCK_SIZE, spec.kv_heads, spec.head_dim]
 
         def cache() -> Tensor:
@@ -116,6 +122,15 @@ class PlainKernels:
 
         self._kv = [(cache(), cache()) for _ in range(spec.layers)]
         self.kv_staging: KvStaging = CopyingStaging([half for layer in self._kv for half in layer])
+
+    def with_weights(self, matrices: Mapping[str, Matrix], cache: WeightCache) -> "PlainKernels":
+        twin = copy(self)
+        if self._device == "cpu":
+            twin._matrices = _in_memory(matrices, cache, self._int8)
+        else:
+            self._matrices = twin._matrices = {}
+            twin._matrices = _on_gpu(matrices, cache)
+        return twin
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
         return paddle.index_select(self._matrices[matrix], to_tensor(tokens)).astype("float32")
@@ -317,8 +332,20 @@ def load_on_cpu(
 ) -> PlainKernels:
     paddle.set_device("cpu")
     paddle.base.core.set_num_threads(threads)
+    return PlainKernels(spec, _in_memory(matrices, cache, int8), kv_blocks, int8=int8)
+
+
+def _in_memory(matrices: Mapping[str, Matrix], cache: WeightCache, int8: bool) -> dict[str, Tensor]:
     mapped = cache.load(matrices, Float32Packing(int8))
-    return PlainKernels(spec, {name: paddle.from_dlpack(mapped[name]) for name in matrices}, kv_blocks)
+    return {name: paddle.from_dlpack(mapped[name]) for name in matrices}
+
+
+def _on_gpu(matrices: Mapping[str, Matrix], cache: WeightCache) -> dict[str, Tensor]:
+    tensors = {}
+    for name, matrix in matrices.items():
+        tensors[name] = paddle.to_tensor(matrix.read(matrix.dtype))
+        cache.on_progress()
+    return tensors
 
 
 def load_on_gpu(
@@ -332,10 +359,7 @@ def load_on_gpu(
         raise StartupError("Paddle sees no GPU; install paddlepaddle-gpu, or start with --device cpu")
     paddle.set_device("gpu:0")  # a rank sees only its own device
     try:
-        tensors = {}
-        for name, matrix in matrices.items():
-            tensors[name] = paddle.to_tensor(matrix.read(matrix.dtype))
-            cache.on_progress()
+        tensors = _on_gpu(matrices, cache)
         if kv_blocks is None:
             # Ranks that share the GPU start together, so what is free now may be another's share.
             free, total = paddle.cuda.mem_get_info()
