@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-all test-schedules test-vllm test-fastdeploy test-agents test-gpu lint bench install
+.PHONY: run test test-slow test-all test-schedules test-vllm test-fastdeploy test-agents test-skyrl test-gpu lint bench install
 
 run: install
 	@exec $(BIN)/python launch.py $(ARGS)
@@ -42,6 +42,16 @@ AGENTS := @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4 opencode-ai@1.
 test-agents: .venv/installed-dev
 	npm install --prefix build/agents --save-exact --no-package-lock --no-audit --no-fund $(AGENTS)
 	$(BIN)/python -m pytest tests/agents/real_agents.py $(ARGS)
+
+# SkyRL's real client, which needs Python 3.12. With ENGINE_BIN, it also runs against that vLLM.
+PYTHON_3_12 ?= python3.12
+test-skyrl: .venv/installed-dev build/skyrl/installed
+	TEST_VLLM=$(ENGINE_BIN) $(BIN)/python -m pytest tests/weights/real_skyrl.py $(ARGS)
+
+build/skyrl/installed:
+	$(PYTHON_3_12) -m venv build/skyrl
+	build/skyrl/bin/pip install --quiet skyrl==0.4.0 torch aiohttp loguru orjson pybase64
+	touch $@
 
 # It installs nothing, so it needs no network. Without a .venv, PYTHON must have our dependencies but for Paddle.
 TORCH_PYTHON ?= $(PYTHON)

@@ -170,6 +170,17 @@ class Deployment:
         prompt = {} if "messages" in body else {"prompt": "Once"}
         return Stream(self.post(path, {**usual, **prompt, "ignore_eos": True, **body}, url=url, stream=True))
 
+    def admin(self, method, path, body=None, **options):
+        url = re.search(r"the admin port is (\S+)", self.output)[1]
+        return self.request(method, path, url=url, json=body, **options)
+
+    def generate(self, token_ids, **sampling):
+        """The first choice of vLLM's route for trainers, which is not streamed."""
+        body = {"token_ids": token_ids, "sampling_params": {"ignore_eos": True, "logprobs": 0, **sampling}}
+        response = self.post("/inference/v1/generate", body)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]
+
     def ranks(self):
         return self.get("/status").json()["ranks"]
 

@@ -32,7 +32,8 @@ class Sequence:
 class PacedRank:
     """Reports the blocks that it would store and evict, since indexing them is part of a gateway's work."""
 
-    def __init__(self, address):
+    def __init__(self, address, weights):
+        self._weights = weights
         self._socket = ZmqContext().bind(zmq.ROUTER, address, {zmq.SNDHWM: 0, zmq.RCVHWM: 0})
         self._open = {}
 
@@ -44,7 +45,7 @@ class PacedRank:
         while self._socket.poll(max(deadline - time.monotonic(), 0) * 1000):
             peer, *frames = self._socket.recv_multipart()
             if not frames[-1]:
-                self._socket.send_multipart([peer, encode(Greeting(self.load, []))])
+                self._socket.send_multipart([peer, encode(Greeting(self.load, [], weights=self._weights))])
             elif isinstance(message := decode_to_rank(frames[-1]), Generate):
                 self._open[peer, message.key] = Sequence(message, message.prompt + message.output)
             else:
@@ -72,7 +73,7 @@ def main():
     launch_spec = launcher.read_launch_spec(RankLaunchSpec)
     plan = launch_spec.plan
     address = f"ipc://{folder_path(launch_spec.suffix)}/rank-{plan.rank}-{launch_spec.incarnation}.sock"
-    rank = PacedRank(address)
+    rank = PacedRank(address, launch_spec.weights)
     length = launch_spec.cfg.max_model_len
     launcher.send(
         Announcement(plan.role, plan.node_id, address, launch_spec.model_version, length, KV_BLOCKS, None)

@@ -119,6 +119,6 @@ def completion(parser: Parser, argv: list[str]) -> int:
     overview, commands = _overview()
     for name, command in commands.items():
         with suppress(SystemExit), redirect_stdout(io.StringIO()):
-            _run(name, command, ["--version"])  # it adds its flags, and then exits
+            _run(name, command, ["--help"])  # it adds its flags, and then exits
     print(shtab.complete(overview, shell))
     return 0

@@ -38,7 +38,8 @@ class Parser(argparse.ArgumentParser):
         # No abbreviations, because a new flag could then change the meaning of an existing script.
         super().__init__(prog, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False, **options)
         self.formatter_class = _Formatter
-        self.add_argument("--version", action="version")
+        if not prog.endswith(" update-weights"):  # whose --version names the weights
+            self.add_argument("--version", action="version")
         self._variables: dict[str, tuple[Callable[[Any], object], object]] = {}  # parser and default, by name
 
     @property

@@ -155,8 +155,8 @@ class RequestMiddleware:
             return refusal_without_key(cfg, headers)
         if key_name or self._is_open(scope["path"]):
             return None
-        kind = "admin" if is_admin else "API"
-        message = f"the {kind} key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        problem = "the admin key is missing or wrong" if is_admin else "the API key is missing or wrong"
+        message = f"{problem}; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
         return ApiError(401, message, code="invalid_api_key")
 
     def _is_open(self, path: str) -> bool:

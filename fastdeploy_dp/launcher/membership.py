@@ -79,7 +79,7 @@ def _own_member(state: State, group: Group, plan: RankPlan) -> Member:
         code_version=process.version if process and process.live_pid else None,
         host=state.node.host.name,
         release=group.release,
-        weights=model.named(process.weights) if process and serving else model.weights_for(release),
+        weights=model.named(process.weights if process and serving else release.weights),
         experts=share_of(experts, plan) if experts else None,
         expert_endpoint=process.expert_endpoint if process and has_process else None,
         experts_are_leaving=bool(experts) and (shown == "draining" or node_is_leaving),
@@ -208,7 +208,9 @@ def _served(state: State, model: Model, members: list[Member]) -> ServedModel:
     releases, rollout = _by_version(state, model), model.rollout
     wanted = {version: model.weights_for(each) for version, each in releases.items() if each.version}
     active = [m for m in members if m.model == model.key and m.state not in ("disabled", "idle")]
-    known = [*wanted.values(), *(m.weights for m in (*active, *state.other_members) if not m.lacks_weights)]
+    # Those that a trainer has sent are lost with the last process that has them.
+    known = [each for version, each in wanted.items() if each.id == releases[version].weights.id]
+    known += (member.weights for member in (*active, *state.other_members) if not member.lacks_weights)
     return ServedModel(
         model.key,
         list(model.names),

@@ -269,12 +269,20 @@ def _await_turn(c: Context, model: Model) -> _Yielding:
     model.check_fetched()
     if not c.state.node.plan.ranks:
         raise OperationError("a pool's weights cannot change; start a new pool")
-    while model.rollout.is_under_way or model.training.is_pushing:
+    while model.rollout.is_under_way or model.training.is_pushing or _outdated_groups(c, model):
+        for reason in filter(None, map(c.state.stuck.get, _outdated_groups(c, model))):
+            raise OperationError(f"a rolling restart or its rollback is held up: {reason}")
         if model.rollout.canary:
             raise OperationError("a canary is running; run `promote` or `rollback` first")
         if model.is_leaving:
             raise OperationError(f"{model.names[0]} has been removed")
         yield
+
+
+def _outdated_groups(c: Context, model: Model) -> set[int]:
+    """Those that run another release, as until a rollback has ended."""
+    reports = c.fleet.reports_of(model.key).items()
+    return {n for n, parts in reports for part in parts if part.is_outdated and part.phase != "waiting"}
 
 
 def _hold(c: Context, model: Model) -> _Yielding:

@@ -146,6 +146,8 @@ def _follow_rollout(c: Context, head: HeadContact, theirs: RolloutSpec) -> None:
 
 
 def _is_in_force(model: Model, spec: ReleaseSpec) -> bool:
+    if spec.changes.update != model.rollout.stable.changes.update:
+        return False
     try:
         return (
             spec.changes == model.rollout.stable.changes

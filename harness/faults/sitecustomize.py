@@ -39,12 +39,14 @@ def before_loading(builtin_rank):
 
 def with_faults(engine, builtin_rank):
     rank, add, step = builtin_rank.plan.rank, engine.add, engine.step
-    longest_output = 0
+    longest_output, failing = 0, []
 
     def add_unless_poison(key, request):
         nonlocal longest_output
         if request.prompt == POISON and fault("poison", rank) is not None:
             os._exit(70)
+        if key >= 0 and fault("fail_with_seqs", rank) == str(builtin_rank.cfg.max_num_seqs):
+            failing.append(key)
         if seconds := fault("lease_seconds", rank):
             from fastdeploy_dp.cache import tiers
 
@@ -57,6 +59,9 @@ def with_faults(engine, builtin_rank):
         if fault("freeze", rank) is not None:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             time.sleep(600)
+        if failing:
+            engine.abort(key := failing.pop())
+            return [Output(key, 0, None, "error", failure=Failure("model", "the model has failed on cue"))]
         if fault("mute", rank) is not None:
             return []
         # Once a request has this many output tokens, stay alive but produce no more. The warm-up is exempt.
@@ -74,11 +79,19 @@ def with_faults(engine, builtin_rank):
         longest_output = max([longest_output, *(output.position + 1 for output in outputs)])
         return outputs
 
-    engine.add, engine.step = add_unless_poison, faulty_step
+    def faulty_load(folder):
+        if fault("bad_weights", rank) is not None:
+            raise StartupError("these weights do not suit me")
+        load_weights(folder)
+
+    load_weights = engine.load_weights
+    engine.add, engine.step, engine.load_weights = add_unless_poison, faulty_step, faulty_load
     return engine
 
 
 if "TEST_FAULTS" in os.environ and "fastdeploy_dp.service" in sys.orig_argv:
+    from fastdeploy_dp.errors import StartupError
+    from fastdeploy_dp.ipc.messages import Failure, Output
     from fastdeploy_dp.service.builtin_rank import BuiltinRank
 
     load_engine = BuiltinRank._load_engine

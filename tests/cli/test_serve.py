@@ -172,6 +172,7 @@ def test_help_lists_every_setting(cli):
     assert {name for name in (*SETTINGS, *ALIASES) if flag(name) not in words} == {
         "own_ranks",
         "cluster_secret",
+        "admin_key",
         "engine_env",
         "engine_api_key",
         "engine_options",

@@ -52,6 +52,6 @@ def test_an_unforeseen_failure_to_prepare_a_model_is_answered_and_logged(monkeyp
 
     monkeypatch.setattr("fastdeploy_dp.launcher.release.resize_release", fail)
     log = []
-    result = asyncio.run(build_release(Resize(None, (), 0), None, log.append, log.append))
+    result = asyncio.run(build_release(Resize(None, (), 0), None, None, log.append, log.append))
     assert "stale file handle" in result.message
     assert "Traceback" in log[0]

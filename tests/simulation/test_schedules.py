@@ -262,7 +262,10 @@ class CheckedWorld(World):
 
     def on_failure(self, client, error):
         backend, failed = client.server.dispatcher.backends.get(client.version), self.engine_failures
-        links = [link for link in backend.pool.usable_links() if link.role != "prefill"] if backend else ()
+        weights = client.binding.needed if client.binding.first else ""
+        links = (
+            [e for e in backend.pool.usable_links(None, weights) if e.role != "prefill"] if backend else ()
+        )
         if {link.channel.rank for link in links} - set(failed[client.prompt[0]]):
             self.had_untried_engine.add(client)
 
@@ -333,7 +336,9 @@ class CheckedWorld(World):
             )
         if ending == "aborted":
             return any(getattr(command, "mode", None) == "abort" for command in self.commands.values())
-        if "have been replaced" in ending:
+        if "no rank has the weights" in ending:
+            if "pushed" in client.binding.needed:
+                return bool(client.tokens) and not client.job.can_start_over
             return (
                 self._was_partitioned(client) or self._could_not_start(client) or self._was_disabled(client)
             )

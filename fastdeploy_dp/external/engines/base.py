@@ -202,6 +202,7 @@ class EngineApi:
     # A match begins at the `s":` that ends the value's name. A literal start makes the search much quicker.
     token_id_pattern: re.Pattern[bytes] | None = None
     may_skip_token_ids = False  # whether it sends no event at all for a token that a parser withholds
+    streams_all_logprobs = False  # even those of tokens without text, such as a tag or half a character
     tokenizer: TokenizerFields | None = None  # if it has /tokenize and /detokenize
     default_max_tokens: int | None = None  # its limit for a text completion that states none
     seeds_each_choice = False  # whether the choices of a request with a seed differ from each other

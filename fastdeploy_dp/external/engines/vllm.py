@@ -60,6 +60,7 @@ class VllmApi(EngineApi):
     token_id_pattern = re.compile(rb's":(?<=token_ids":) ?\[[\d, ]*\]')
     tokenizer = TokenizerFields("prompt", "add_special_tokens")
     seeds_each_choice = True
+    streams_all_logprobs = True
     default_max_tokens = 16
     reasoning_budget_field = "thinking_token_budget"
 

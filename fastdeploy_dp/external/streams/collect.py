@@ -5,7 +5,7 @@ An answer that is not streamed is lost with its rank. So we ask the engine for a
 
 import msgspec
 
-from fastdeploy_dp.external.engines.base import Json
+from fastdeploy_dp.external.engines.base import EngineApi, Json
 from fastdeploy_dp.external.streams.events import TEXT_FIELDS
 from fastdeploy_dp.external.streams.request import has_many_prompts
 
@@ -15,7 +15,9 @@ _NOT_COLLECTED = """tools functions echo prompt_logprobs best_of use_beam_search
 stream_options verbose""".split()  # noqa: SIM905
 
 
-def is_worth_collecting(body: Json) -> bool:
+def is_worth_collecting(body: Json, api: EngineApi) -> bool:
+    if body.get("logprobs", body.get("n_probs", False)) is not False and not api.streams_all_logprobs:
+        return False
     is_plain = not (any(name in body for name in _NOT_COLLECTED) or has_many_prompts(body.get("prompt")))
     limit = body.get("max_completion_tokens", body.get("max_tokens"))
     return is_plain and not body.get("stream") and not (isinstance(limit, int) and 0 <= limit <= SHORT_ANSWER)

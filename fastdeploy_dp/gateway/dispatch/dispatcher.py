@@ -87,6 +87,10 @@ class Backend(ABC):
         """Whether it can be taken off its rank, and go on with other weights."""
         return True
 
+    def start_over(self, binding: Binding) -> None:
+        """Its weights are lost. Drops its output, if the client has none of that yet."""
+        return
+
     def abort(self, job: Job, link: RankLink) -> None:
         link.channel.send(Abort(job.key))
 
@@ -248,7 +252,7 @@ class Dispatcher:
             pool = backend.pool
             usable = [link.member.weights for link in pool.usable_links(job.required_name, binding.required)]
             weights = usable[0] if usable and pool.weights not in usable else pool.weights
-            if weights.id == (binding.required or weights.id) != "":
+            if weights.id and binding.required in ("", weights.id) and not pool.has_lost(weights.id):
                 binding.weights, backend.bindings[binding] = weights, None
         binding.commit()
         return binding.first
@@ -336,6 +340,8 @@ class Dispatcher:
         """Queues the job again. `strategy` is for a job that already has output."""
         self.counters.row(job.rank or 0).add(Column.MOVED)
         self.note_move(job, strategy if job.output_tokens else "resend")
+        if not (job.binding.first or any(each.link for each in job.binding.jobs)):
+            self._unbind(self.backends[job.version], job.binding)
         self.scheduler.requeue(job)
 
     def note_move(self, job: Job, strategy: StrategyName) -> None:
@@ -352,9 +358,13 @@ class Dispatcher:
 
     def _apply_pause(self, backend: Backend) -> None:
         """Frees answers from their weights as the pause asks. The others run to their end."""
-        pause = backend.pool.pause
-        for binding in [each for each in backend.bindings if pause or not each.first]:
+        pause, has_lost = backend.pool.pause, backend.pool.has_lost
+        for binding in [
+            each for each in backend.bindings if pause or not each.first or has_lost(each.needed)
+        ]:
             jobs, running = list(binding.jobs), [job for job in binding.jobs if job.link]
+            if has_lost(binding.needed) and not running:
+                backend.start_over(binding)
             if binding.first and pause == "abort":
                 for job in jobs:
                     self.finish(job, Column.ENDED_ABORT)
@@ -367,11 +377,14 @@ class Dispatcher:
             else:
                 is_free = pause in ("keep", "abort") or not running
             if is_free:
-                binding.weights = None
-                del backend.bindings[binding]
                 self.scheduler.take_back(running)
-                for job in jobs:
-                    backend.on_unbound(job)
+                self._unbind(backend, binding)
+
+    def _unbind(self, backend: Backend, binding: Binding) -> None:
+        binding.weights = None
+        backend.bindings.pop(binding, None)
+        for job in binding.jobs:
+            backend.on_unbound(job)
 
     # Links.
 

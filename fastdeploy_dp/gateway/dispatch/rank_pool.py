@@ -95,9 +95,9 @@ class RankPool:
     def is_held(self, job: Job) -> bool:
         return bool(self.pause and job.generates and not job.binding.weights)
 
-    def has_lost_weights(self, job: Job) -> bool:
-        """Whether no rank has those that it needs, or ever will."""
-        return bool(self._known_weights) and job.binding.needed not in ("", *self._known_weights)
+    def has_lost(self, weights: str) -> bool:
+        """Whether no rank has those, or ever will."""
+        return bool(weights and self.weights.id) and weights not in self._known_weights
 
     def ranks_for(self, job: Job) -> RanksByRole | None:
         """None if no rank can take the job now."""

@@ -167,9 +167,9 @@ class Scheduler:
             elif job in self._blocked and job.version in self._cannot_load and not job.output_tokens:
                 message = f"the model cannot be loaded: {self._cannot_load[job.version]}"
                 yield job, ApiError(503, message, "model", "model_unavailable")
-            elif job in self._blocked and self._backends[job.version].pool.has_lost_weights(job):
-                message = "the weights that this answer needs have been replaced; send it again"
-                yield job, ApiError(503, message, code="weights_replaced")
+            elif job in self._blocked and self._backends[job.version].pool.has_lost(job.binding.needed):
+                message = "no rank has the weights that this answer needs any more; send it again"
+                yield job, ApiError(503, message, code="weights_gone")
             elif job in self._blocked:
                 if now - self._blocked[job] > cfg.failover_timeout:
                     limit = f"{cfg.failover_timeout:g} s (--failover-timeout)"

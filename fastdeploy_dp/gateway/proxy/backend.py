@@ -12,7 +12,7 @@ from fastdeploy_dp.external.streams.events import Ending
 from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.dispatch.dispatcher import Backend, Dispatcher
-from fastdeploy_dp.gateway.dispatch.job import Job, RankLink
+from fastdeploy_dp.gateway.dispatch.job import Binding, Job, RankLink
 from fastdeploy_dp.gateway.dispatch.quarantine import is_suspect
 from fastdeploy_dp.gateway.dispatch.rank_pool import RanksByRole
 from fastdeploy_dp.gateway.proxy.engine_link import EngineLink, Order
@@ -133,6 +133,11 @@ class ProxyBackend(Backend):
     def can_change_weights(self, job: Job) -> bool:
         assert isinstance(job, ProxyJob)
         return not job.sent.has_any or job.can_start_over or self._can_continue(job)
+
+    def start_over(self, binding: Binding) -> None:
+        for job in binding.jobs:
+            if isinstance(job, ProxyJob) and job.can_start_over:
+                job.start_over()
 
     def cut_short(self, job: Job) -> None:
         assert isinstance(job, ProxyJob)

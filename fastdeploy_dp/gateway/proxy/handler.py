@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.external.attempt import EngineRequest
+from fastdeploy_dp.external.engines import api_for
 from fastdeploy_dp.external.streams.collect import as_stream, is_worth_collecting
 from fastdeploy_dp.external.streams.request import has_many_prompts
 from fastdeploy_dp.gateway.api_error import ApiError
@@ -111,7 +112,7 @@ class ProxyHandler(ModelHandler):
             fields = as_stream(fields)
             if self.cfg.engine == "llama":  # it has the token ids only in its logprobs
                 fields["logprobs"] = fields.get("logprobs") or 1
-        elif path in self._blank_answers and is_worth_collecting(fields):
+        elif path in self._blank_answers and is_worth_collecting(fields, api_for(self.cfg)):
             fields, listener = as_stream(fields), Collector(source, self._blank_answers[path])
         if can_start_over := fields is not request.fields:
             request = replace(request, fields=fields, body=await request.compute(msgspec.json.encode, fields))

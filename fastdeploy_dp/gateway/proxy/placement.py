@@ -63,7 +63,8 @@ class RetryPolicy:
 
     def allows(self, job: ProxyJob, failure: Failure) -> bool:
         """`job.failed_on` must already include this failure."""
-        usable = self._pool.usable_links(job.required_name, job.binding.needed)
+        weights = job.binding.needed if job.binding.first else job.binding.required
+        usable = self._pool.usable_links(job.required_name, weights)
         untried = {link for link in usable if link.role != "prefill"} - set(job.failed_on)
         if failure.is_clients:
             return bool(untried and job.refers_to_state and failure.answer and failure.answer.status == 404)

@@ -24,6 +24,7 @@ WIDE = ["猫".encode(), "🙂".encode()]  # a token for each byte
 MAX_LEN = 4096
 generated = 0
 accepted = 0  # prompt tokens, counted before the model has seen them
+weights = b""  # what an update has sent; it changes every token
 
 
 def fault(name):
@@ -66,7 +67,7 @@ def next_token(ids):
             if data.endswith(character[:length]):
                 return character[length]
     choices = [*range(256, len(PIECES)), *(character[0] for character in WIDE)]
-    return choices[zlib.crc32(data) % len(choices)]
+    return choices[zlib.crc32(data + weights) % len(choices)]
 
 
 def generate(prompt, count, may_step=lambda: True):

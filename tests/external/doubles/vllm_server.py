@@ -49,12 +49,23 @@ def with_members_gathered(words):
     return others + [f"{option}={json.dumps(members)}" for option, members in objects.items()]
 
 
+parser.add_argument("--enable-scale-out", action="store_true")
 args = parser.parse_args(with_members_gathered(sys.argv[1:]))
 served = args.served_model_name or args.model
 adapters = dict(module.split("=") for module in args.lora_modules)
 side_port = int(os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT", 5600)) + (args.data_parallel_rank or 0)
 asleep = set()
 POOLING = ("/v1/embeddings", "/v1/rerank", "/rerank", "/v1/score", "/score", "/classify", "/pooling")
+
+
+CONTROL = (
+    "/get_world_size",
+    "/reset_prefix",
+    "/init_weight",
+    "/start_weight",
+    "/update_weights",
+    "/finish_weight",
+)
 
 
 class Handler(toy.Handler):
@@ -79,6 +90,8 @@ class Handler(toy.Handler):
             "VLLM_SERVER_DEV_MODE"
         ):
             self.sleep_or_wake()
+        elif self.path.startswith(CONTROL) and os.environ.get("VLLM_SERVER_DEV_MODE"):
+            self.control(body)
         elif self.path == "/tokenize":
             self.reply(200, {"tokens": toy.tokenize(body["prompt"])})
         elif self.path == "/detokenize":
@@ -104,6 +117,12 @@ class Handler(toy.Handler):
             self.complete(body)
         else:
             self.reply(404, {"detail": "Not Found"})
+
+    def control(self, body):
+        if self.path == "/update_weights":
+            toy.weights = str(body["update_info"]).encode()
+        answers = {"/get_world_size": {"world_size": 2}, "/reset_prefix_cache": {"success": True}}
+        self.reply(500 if toy.fault("no_transfer") else 200, answers.get(self.path.partition("?")[0], {}))
 
     def sleep_or_wake(self):
         path, _, tag = self.path.partition("?tags=")

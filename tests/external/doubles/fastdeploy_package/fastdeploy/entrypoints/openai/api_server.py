@@ -40,6 +40,7 @@ parser.add_argument("--tensor-parallel-size", type=int, default=1)
 parser.add_argument("--data-parallel-size", type=int, default=1)
 parser.add_argument("--local-data-parallel-id", type=int, default=0)
 parser.add_argument("--enable-expert-parallel", action="store_true")
+parser.add_argument("--dynamic-load-weight", action="store_true")
 parser.add_argument("--splitwise-role", choices=["mixed", "prefill", "decode"], default="mixed")
 parser.add_argument("--cache-transfer-protocol", default="ipc,rdma")
 parser.add_argument("--scheduler-name", choices=["local", "global", "splitwise", "dp"], default="local")
@@ -136,6 +137,9 @@ class Handler(MetricsHandler):
             self.reply(
                 200, {"data": [{"id": served, "owned_by": "FastDeploy", "max_model_len": toy.MAX_LEN}]}
             )
+        elif self.path in ("/v1/pause", "/v1/update_weights", "/v1/resume") and args.dynamic_load_weight:
+            toy.weights = body.get("version", toy.weights.decode()).encode()
+            self.reply(200, {"status": "success"})
         elif self.path == "/v1/embeddings" and not body.get("input"):
             self.refuse("The input is empty", status=200)
         elif self.path in ("/v1/embeddings", "/v1/reward"):
