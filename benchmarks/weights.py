@@ -25,6 +25,7 @@ from harness.tiny_models import edit_tensors, write_tiny_model
 
 MODES = "wait", "abort", "keep"
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64, "max_position_embeddings": 2048}
+SIZES["tie_word_embeddings"] = False  # or vLLM's CPU build would restart for each update
 
 
 def checkpoint(scratch, number):

@@ -414,7 +414,7 @@ class _GroupReconciler:
         return is_unused or self._has_lost_experts() or self._has_lost_partners(weights)
 
     def _has_lost_partners(self, weights: str) -> bool:
-        """Whether it is half of a prefill/decode pair, and no rank is left that could be the other half."""
+        """Whether it is half of a prefill/decode pair, and no whole pair with those weights is left."""
         plan = self._group.plans[0]
         process = self._c.state.slots[plan.local_rank].process
         if (
@@ -424,7 +424,7 @@ class _GroupReconciler:
         ):
             return False
         fellows = (m for m in self._c.fleet.everyone if m.weights.id == weights and m.state != "disabled")
-        return all(member.role == plan.role for member in fellows)
+        return {member.role for member in fellows} in (set(), {"prefill"}, {"decode"})
 
     def _has_lost_experts(self) -> bool:
         """Whether some expert of its release is on no rank any more, not even on one that is restarting."""

@@ -240,7 +240,7 @@ def make_release(cfg: Config, folder: Path, plan: Plan, free_memory: int, change
         identity = files_identity(folder, cfg.model)
         # The workers of a copy that spans nodes would all be told the first node's folder.
         in_place = bool(cfg.attach) or (
-            adapter_for(cfg).loads_weights_in_place(cfg) and plan.ranks[0].nodes == 1
+            adapter_for(cfg).loads_weights_in_place(rank_cfg, plan) and plan.ranks[0].nodes == 1
         )
         version, identity = _version(lineage or identity, rank_cfg, plan), identity * folder.is_absolute()
         return Release(cfg, rank_cfg, str(folder), version, None, None, changes, identity, shape, in_place)

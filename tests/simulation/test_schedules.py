@@ -513,6 +513,11 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "only a decode rank still has the weights that a trainer has sent": (
+        "FastDeploy's roles",
+        5008,
+        [("push_weights", 0.4), ("send_poison", 3, 0, 1.5)],
+    ),
     "a forced scaling takes the cover from a restart that is under way": (
         "three ranks",
         2391157682,

@@ -8,7 +8,7 @@ from harness.deployment import wait_for
 from harness.tiny_models import write_tiny_model
 from tests.external.conftest import fastdeploy, vllm  # noqa: F401
 from tests.external.engines import held_stream, lose_engine, seen
-from tests.operating import is_refused, output_of
+from tests.operating import is_refused, output_of, pids
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +80,16 @@ def test_a_rank_that_has_missed_a_broadcast_stays_out_until_the_next(deployment)
     assert join(deployment).ok
     output_of(deployment, "call", "--all", "POST", "/update_weights", '{"update_info": 2}')
     assert {rank["state"] for rank in deployment.ranks()} == {"ready"} and text(deployment) != trained
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_vllm_on_a_cpu_restarts_for_an_update_if_its_embeddings_are_tied(launch, vllm, tmp_path, is_tied):  # noqa: F811
+    old, new = (write_tiny_model(tmp_path / str(n), seed=n, tie_word_embeddings=is_tied) for n in (0, 1))
+    deployment = launch(*vllm, "--dp", 2, "--admin-port", 0, model=old)
+    before, launched = pids(deployment.ranks(), "engine_pid"), text(deployment)
+    output_of(deployment, "update-weights", new)
+    assert (pids(deployment.ranks(), "engine_pid") != before) == is_tied
+    assert is_tied or text(deployment) != launched
 
 
 def test_fastdeploy_updates_by_its_own_routes_and_so_does_a_replacement(launch, fastdeploy, tmp_path):  # noqa: F811

@@ -312,7 +312,7 @@ class EngineAdapter:
     # Whether it gets weights from a trainer by their name. If so, each start is followed by `weights_calls`.
     fetches_weights = False
 
-    def loads_weights_in_place(self, cfg: Config) -> bool:
+    def loads_weights_in_place(self, cfg: Config, plan: Plan) -> bool:
         """Whether `weights_calls` work on an engine that is started so. If not, an update restarts it."""
         return False
 

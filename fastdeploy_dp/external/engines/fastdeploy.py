@@ -251,7 +251,7 @@ class FastDeployAdapter(EngineAdapter):
 
     fetches_weights = True
 
-    def loads_weights_in_place(self, cfg: Config) -> bool:
+    def loads_weights_in_place(self, cfg: Config, plan: Plan) -> bool:
         """We cannot turn that on for it, since its --load_strategy must suit the trainer."""
         return bool(OPTIONS.given("dynamic_load_weight", cfg.engine_options, cfg.engine_args))
 

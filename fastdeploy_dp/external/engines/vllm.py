@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import Any
 
 from fastdeploy_dp.checkpoint.download import HubAccess
+from fastdeploy_dp.checkpoint.model_spec import read_json
 from fastdeploy_dp.config.plan import Plan, RankPlan
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.config.values import FIT_LENGTH, split_address
@@ -169,7 +170,11 @@ class VllmAdapter(EngineAdapter):
             returns_routed_experts=bool(_given("enable_return_routed_experts", context)),
         )
 
-    def loads_weights_in_place(self, cfg: Config) -> bool:
+    def loads_weights_in_place(self, cfg: Config, plan: Plan) -> bool:
+        """Its CPU build (0.32) reports success, but keeps the old output layer if that is tied."""
+        config = read_json(Path(cfg.model, "config.json"), required=False) if os.path.isdir(cfg.model) else {}
+        if plan.ranks[0].device == "cpu" and config.get("tie_word_embeddings", True):
+            return False
         return cfg.admin_port is not None or (os.environ | cfg.engine_env).get(_DEV_MODE) == "1"
 
     def differences(self, cfg: Config, plan: Plan) -> Iterator[str]:

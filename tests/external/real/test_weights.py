@@ -21,9 +21,11 @@ SAMPLING = {"temperature": 0, "max_tokens": 24, "logit_bias": {"32": 100}, "logp
 
 def model(folder, scale):
     def sharpen(tensors):
-        tensors["model.norm.weight"] *= scale
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * scale
 
     edited = edit_tensors(shutil.copytree(AGENT_MODEL, folder), sharpen)
+    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(config))
     return write_gguf(edited, folder / "model.gguf") if NAME == "llama" else edited
 
 
