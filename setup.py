@@ -31,6 +31,7 @@ SUPERVISOR = [
     "tokenizers>=0.21",
     "uvicorn>=0.30,<0.59",  # gateway/http/connection.py subclasses its protocol, which is not public
     "uvloop>=0.19",
+    "xxhash>=3",
 ]
 BUILTIN_ENGINE = ["llvmlite>=0.45", "paddlepaddle>=3.3"]
 

@@ -17,6 +17,8 @@ _EPOCH_MASK = (1 << _EPOCH_BITS) - 1
 TOKENS_PER_SEQUENCE = 32
 # A bonus for the rank with the longest cached prefix. It keeps a conversation on one rank.
 AFFINITY_BONUS = 256
+# A rank on the same node can copy the prefix. That costs it this share of computing it, and a little more.
+COPY_COST, COPY_TOKENS = 0.02, 64
 # Below 1, because waiting behind a prompt delays one request, while computing a prefix again delays all.
 BACKLOG_WEIGHT = 0.25
 MIN_BLOCKS = 3  # a shorter match is mostly the chat template
@@ -37,6 +39,7 @@ class PrefixIndex:
     """
 
     def __init__(self, capacity: int = MAX_BLOCKS) -> None:
+        self.stores: list[int] = []  # sets of ranks that can copy each other's blocks
         self._capacity = capacity
         self._entries: OrderedDict[bytes, int] = OrderedDict()  # holders << _EPOCH_BITS | epoch
         self._epoch = 0
@@ -66,6 +69,10 @@ class PrefixIndex:
         self._lost_in[rank] = self._epoch
         self._epoch += 1
         self._lost_since.clear()
+
+    def near(self, ranks: int) -> int:
+        """Those ranks, and all that share a store with one of them."""
+        return ranks | sum(store for store in self.stores if store & ranks)
 
     def levels(self, hashes: Sequence[bytes], ranks: int) -> list[tuple[int, int]]:
         """Pairs of a number of leading blocks, and the set of those `ranks` that hold them all.
@@ -141,15 +148,19 @@ class Router:
         loads = sequences * TOKENS_PER_SEQUENCE + backlog * BACKLOG_WEIGHT
         best = self._least(candidates.ranks, loads)
         cost, fleet = loads[best], len(candidates.ranks)
-        levels = self._index.levels(hashes, candidates.bits)
+        levels = self._index.levels(hashes, self._index.near(candidates.bits))
         for depth, holders in levels[-MAX_LEVELS:]:
             # If a third of all requests share this prefix, let it spread until a third of the ranks have it.
             if depth < MIN_BLOCKS or holders.bit_count() < self._popularity.share(hashes[depth - 1]) * fleet:
                 continue
-            holder = self._least(_ranks_in(holders), loads)
-            gain = depth * BLOCK_SIZE + (AFFINITY_BONUS if depth == levels[-1][0] else 0)
-            if (theirs := loads[holder] - gain) < cost:
-                best, cost = holder, theirs
+            tokens = depth * BLOCK_SIZE
+            gain = float(tokens + (AFFINITY_BONUS if depth == levels[-1][0] else 0))
+            copiers = self._index.near(holders) & ~holders
+            for ranks, theirs in ((holders, gain), (copiers, gain - COPY_COST * tokens - COPY_TOKENS)):
+                if ranks := ranks & candidates.bits:
+                    rank = self._least(_ranks_in(ranks), loads)
+                    if loads[rank] - theirs < cost:
+                        best, cost = rank, loads[rank] - theirs
         self._popularity.note(hashes, [depth for depth, _ in levels], window=32 * fleet)
         return best
 

@@ -1,5 +1,5 @@
-"""The KV cache's bookkeeping: the block pool, the host tier, and transfers of blocks between ranks.
+"""The KV cache's bookkeeping: a rank's pool, its node's store, and transfers of blocks between them.
 
-A rank's token loop keeps all indexes (`block_pool`, `tiers`). A child process, the cache
-manager (`manager`), copies the blocks, so that a step never waits for a copy.
+A rank's token loop decides what is copied (`shared_pool`, `tiers`). A child process, the cache manager
+(`manager`), copies the blocks, so that a step never waits for a copy.
 """

@@ -1,7 +1,7 @@
 """Allocates KV blocks, and keeps the unused ones as a prefix cache."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import islice, takewhile
 
 
@@ -15,7 +15,6 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.cached_hashes = CachedHashes()
-        self.on_evict: Callable[[int], object] = lambda block: None
         self._ref_counts = [0] * size
         # A stack, so that blocks whose pages are already in memory are reused before untouched ones.
         self._empty = list(reversed(range(size)))
@@ -59,25 +58,36 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
+        self._uncache(block)
+        return block
+
+    def _uncache(self, block: int) -> None:
         block_hash = self._hash_of.pop(block)
         del self._by_hash[block_hash]
         self.cached_hashes.remove(block_hash)
-        self.on_evict(block)
-        return block
+
+    def discard(self, hashes: Iterable[bytes]) -> None:
+        """Takes them out of the prefix cache. Blocks that are in use stay so, but cannot be found."""
+        for block in [self._by_hash[each] for each in hashes if each in self._by_hash]:
+            self._uncache(block)
+            if block in self._evictable:
+                del self._evictable[block]
+                self._empty.append(block)
 
     def clear(self) -> None:
-        """Empties the prefix cache. Blocks that are in use stay so, but cannot be found any more."""
-        for block_hash in self._by_hash:
-            self.cached_hashes.remove(block_hash)
-        self._empty += self._evictable
-        self._evictable, self._by_hash, self._hash_of = OrderedDict(), {}, {}
+        self.discard(self._by_hash)
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Adds a full block to the prefix cache, unless a block with the same hash is there already."""
-        if block_hash not in self._by_hash:
-            self._by_hash[block_hash] = block
-            self._hash_of[block] = block_hash
-            self.cached_hashes.add(block_hash)
+    def holds(self, block: int, block_hash: bytes) -> bool:
+        return self._hash_of.get(block) == block_hash
+
+    def publish(self, block: int, block_hash: bytes) -> bool:
+        """Adds a finished block to the prefix cache. False if a block with the same hash is there already."""
+        if block_hash in self._by_hash:
+            return False
+        self._by_hash[block_hash] = block
+        self._hash_of[block] = block_hash
+        self.cached_hashes.add(block_hash)
+        return True
 
     def release(self, blocks: list[int]) -> None:
         # In reverse, so that a prefix is evicted from its end. A block is useless without those before it.

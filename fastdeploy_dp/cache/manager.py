@@ -1,89 +1,70 @@
-"""The cache manager's process. It stores the host tier, and copies KV blocks while the engine computes.
+"""The cache manager's process. It copies KV blocks while the engine computes, and lets peers read them.
 
-It only carries out the rank's commands. The rank keeps every index, so if this process dies, the only loss
-is that some blocks are computed again.
+It only carries out its rank's commands, and keeps nothing. If it dies, the blocks that it was copying are
+computed again.
 """
 
-import mmap
 import os
 import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
-from dataclasses import dataclass
+import time
+from collections.abc import Generator
+from contextlib import closing, suppress
 from hmac import compare_digest
 from typing import TYPE_CHECKING
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from fastdeploy_dp.cache.messages import (
     PEER_TIMEOUT,
-    CopyCommand,
+    CopyBlocks,
     ManagerReply,
     ManagerRequest,
     ManagerSetup,
-    PullBlocks,
     ReadRequest,
-    SaveBlocks,
     TransferError,
-    check_pattern,
 )
+from fastdeploy_dp.ipc.messages import KvPeer
 
 if TYPE_CHECKING:
     from fastdeploy_dp.ipc.sockets import Frames
 
 BYTES_PER_READ = 8 << 20  # over TCP
+SETUP_SECONDS = 0.2  # that a transfer may take beyond its time for each block
+
+Blocks = Generator[bytearray | memoryview, None, None]  # each is valid until the next is asked for
 
 
-@dataclass(frozen=True)
-class Destination:
-    """Where a transfer writes: `length` bytes at each of `offsets` in a file.
-
-    Writing through the file's mapping instead would fault in, and zero, each page that is still untouched.
-    """
-
-    descriptor: int
-    offsets: list[int]
-    length: int
+def read_file(descriptor: int, copy: CopyBlocks) -> Blocks:
+    """Closes the descriptor."""
+    block = bytearray(copy.length)
+    with open(descriptor, "rb", buffering=0):
+        for source in copy.sources:
+            os.preadv(descriptor, [block], source.offset)
+            yield block
 
 
-def pull_on_this_host(pull: PullBlocks, destination: Destination) -> bool:
-    """The `ipc` protocol. False if the peer's memory file cannot be read from here. Raises OSError."""
-
-    def belongs_to_peer(path: str) -> bool:
-        # The path is /proc/PID/fd/N. If the peer is on another host, that is some other process's file,
-        # so we look for the peer's token in the file's name, both before and after opening it.
-        return pull.peer.token in os.readlink(path)
-
-    try:
-        if not belongs_to_peer(pull.peer.memory_path):
-            return False
-        source = os.open(pull.peer.memory_path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return False
-
-    def copy(source_offset: int, destination_offset: int) -> int:
-        os.lseek(destination.descriptor, destination_offset, os.SEEK_SET)
-        return os.sendfile(destination.descriptor, source, source_offset, destination.length)
-
-    try:
-        if not belongs_to_peer(f"/proc/self/fd/{source}"):
-            return False
-        return all(count == destination.length for count in map(copy, pull.offsets, destination.offsets))
-    finally:
-        os.close(source)
+def open_on_this_host(peer: KvPeer) -> int | None:
+    """For the `ipc` protocol. None if the peer's KV file cannot be read from here."""
+    with suppress(OSError):
+        # The path is /proc/PID/fd/N. If the peer is on another host, that is some other process's file.
+        if peer.store in os.readlink(peer.memory_path):
+            return os.open(peer.memory_path, os.O_RDONLY | os.O_NONBLOCK)
+    return None
 
 
 class TcpTransfers:
-    """Pulls blocks from peers and, if `setup` has a data socket, lets peers read this rank's `memory`."""
+    """Pulls blocks from peers and, if `setup` has a data socket, lets peers read this node's KV file."""
 
-    def __init__(self, setup: ManagerSetup, memory: memoryview) -> None:
+    def __init__(self, setup: ManagerSetup) -> None:
         import zmq
 
         from fastdeploy_dp.ipc.sockets import ZmqContext
 
-        self._token, self._memory = setup.token, memory
+        self._setup = setup
         self._zmq_context = ZmqContext(setup.secret)
         if setup.data_address and setup.data_fd is not None:
             data = self._zmq_context.bind(zmq.REP, setup.data_address, {zmq.USE_FD: setup.data_fd})
@@ -91,35 +72,27 @@ class TcpTransfers:
 
     def _serve_read(self, request: list[bytes]) -> "Frames":
         read = msgspec.msgpack.decode(request[0], type=ReadRequest)
-        if not compare_digest(read.token.encode(), self._token.encode()) or not read.offsets:
+        if not compare_digest(read.token.encode(), self._setup.token.encode()) or not read.offsets:
             raise ValueError("the read is meant for another rank, or names no blocks")
-        return [self._memory[offset : offset + read.length] for offset in read.offsets]
+        return [os.pread(self._setup.memory_fd, read.length, offset) for offset in read.offsets]
 
-    def pull(self, address: str, pull: PullBlocks, destination: Destination) -> None:
-        """Raises TransferError or OSError."""
+    def read(self, address: str, token: str, copy: CopyBlocks) -> Blocks:
+        """Raises TransferError."""
         import zmq
 
-        length = destination.length
-        batch = max(1, BYTES_PER_READ // length)
+        batch, offsets = max(1, BYTES_PER_READ // copy.length), [each.offset for each in copy.sources]
 
         def request_batch(start: int) -> None:
-            read = ReadRequest(pull.peer.token, pull.offsets[start : start + batch], length)
-            source.send(msgspec.msgpack.encode(read))
+            peer.send(msgspec.msgpack.encode(ReadRequest(token, offsets[start : start + batch], copy.length)))
 
         try:
-            with self._zmq_context.request_socket(address, PEER_TIMEOUT) as source:
+            with self._zmq_context.request_socket(address, PEER_TIMEOUT) as peer:
                 request_batch(0)
-                for start in range(0, len(pull.offsets), batch):
-                    frames = source.recv_multipart(copy=False)
-                    if start + batch < len(pull.offsets):
+                for start in range(0, len(offsets), batch):
+                    frames = peer.recv_multipart(copy=False)
+                    if start + batch < len(offsets):
                         request_batch(start + batch)  # the next batch travels while this one is written
-                    offsets = destination.offsets[start : start + batch]
-                    written = [
-                        os.pwrite(destination.descriptor, frame.buffer[:length], offset)
-                        for frame, offset in zip(frames, offsets, strict=False)
-                    ]
-                    if written != [length] * len(offsets):
-                        raise TransferError(f"{address} refused the read")
+                    yield from (frame.buffer for frame in frames)
         except zmq.Again:
             raise TransferError(f"no answer from {address}") from None
 
@@ -127,9 +100,6 @@ class TcpTransfers:
 class CacheManager:
     def __init__(self, setup: ManagerSetup) -> None:
         self._setup = setup
-        self._pool = memoryview(mmap.mmap(setup.memory_fd, 0))
-        host_bytes = max(setup.host_blocks * setup.block_bytes, 1)
-        self._host = memoryview(mmap.mmap(-1, host_bytes, flags=mmap.MAP_PRIVATE))
         self._tcp: TcpTransfers | None = None
         self._tcp_lock = threading.Lock()
         if setup.data_address:
@@ -139,7 +109,7 @@ class CacheManager:
         """Loads ZMQ at the first call. A deployment on one host normally never needs it here."""
         with self._tcp_lock:
             if self._tcp is None:
-                self._tcp = TcpTransfers(self._setup, self._pool)
+                self._tcp = TcpTransfers(self._setup)
             return self._tcp
 
     def serve_requests(self) -> None:
@@ -154,49 +124,43 @@ class CacheManager:
             try:
                 if request.incarnation != self._setup.incarnation:
                     raise TransferError("the cache manager was replaced")
-                reply = ManagerReply(self._execute(request.command))
+                reply = self._copy(request.command)
             except (TransferError, OSError) as error:
                 reply = ManagerReply(error=str(error))
             connection.sendall(msgspec.msgpack.encode(reply))
 
-    def _block_in(self, memory: memoryview, index: int) -> memoryview:
-        return memory[index * self._setup.block_bytes : (index + 1) * self._setup.block_bytes]
+    def _copy(self, copy: CopyBlocks) -> ManagerReply:
+        """Raises TransferError or OSError."""
+        (protocol, blocks), copied, began = self._read(copy), 0, time.monotonic()
+        with closing(blocks):
+            for block, source in zip(blocks, copy.sources, strict=False):
+                if xxh3_64_intdigest(block) != source.checksum:
+                    break
+                # Writing through a mapping would fault in, and zero, each page that is still untouched.
+                if copy.targets and os.pwrite(self._setup.memory_fd, block, copy.targets[copied]) < len(
+                    block
+                ):
+                    raise TransferError("there is no memory for the blocks")
+                copied += 1
+                if (limit := copy.seconds_per_block) and (
+                    time.monotonic() - began
+                    > SETUP_SECONDS + limit * max(copied, BYTES_PER_READ / len(block))
+                ):
+                    break
+        return ManagerReply(copied, protocol)
 
-    def _execute(self, command: CopyCommand) -> str:
-        """Returns the name of the protocol that was used. Raises TransferError or OSError."""
-        if isinstance(command, PullBlocks):
-            return self._pull_blocks(command) if command.blocks else self._check_transfer(command)
-        for block, slot in zip(command.blocks, command.slots, strict=True):
-            if isinstance(command, SaveBlocks):
-                self._block_in(self._host, slot)[:] = self._block_in(self._pool, block)
-            else:
-                self._block_in(self._pool, block)[:] = self._block_in(self._host, slot)
-        return "host"
-
-    def _pull_blocks(self, pull: PullBlocks) -> str:
-        size = self._setup.block_bytes
-        # Opening the file again gives this thread a file position of its own.
-        with open(f"/proc/self/fd/{self._setup.memory_fd}", "r+b", buffering=0) as pool:
-            return self._pull(pull, Destination(pool.fileno(), [block * size for block in pull.blocks], size))
-
-    def _check_transfer(self, pull: PullBlocks) -> str:
-        expected = check_pattern(pull.peer.token)
-        with open(os.memfd_create("transfer-check"), "r+b", buffering=0) as scratch:
-            protocol = self._pull(pull, Destination(scratch.fileno(), [0], len(expected)))
-            if os.pread(scratch.fileno(), len(expected), 0) != expected:
-                raise TransferError("the test data arrived corrupted")
-        return protocol
-
-    def _pull(self, pull: PullBlocks, destination: Destination) -> str:
-        if "ipc" in pull.protocols and pull_on_this_host(pull, destination):
-            return "ipc"
-        if "tcp" not in pull.protocols or not pull.peer.data_address:
+    def _read(self, copy: CopyBlocks) -> tuple[str, Blocks]:
+        """With the name of the protocol."""
+        if not (peer := copy.peer):
+            return "ipc", read_file(os.dup(self._setup.memory_fd), copy)
+        if "ipc" in copy.protocols and (descriptor := open_on_this_host(peer)) is not None:
+            return "ipc", read_file(descriptor, copy)
+        if "tcp" not in copy.protocols or not peer.data_address:
             raise TransferError(
                 "the peer's memory cannot be read from here, and tcp is not enabled on both ranks; "
                 "start both with --cache-transfer-protocol tcp"
             )
-        self._start_tcp().pull(pull.peer.data_address, pull, destination)
-        return "tcp"
+        return "tcp", self._start_tcp().read(peer.data_address, peer.token, copy)
 
 
 if __name__ == "__main__":

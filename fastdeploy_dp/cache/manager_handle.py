@@ -11,7 +11,7 @@ import msgspec
 
 from fastdeploy_dp.cache.messages import (
     PEER_TIMEOUT,
-    CopyCommand,
+    CopyBlocks,
     ManagerReply,
     ManagerRequest,
     ManagerSetup,
@@ -32,7 +32,7 @@ class CacheManagerHandle:
     """
 
     def __init__(self, setup: ManagerSetup, commands: socket.socket) -> None:
-        self.incarnation = 0  # goes up when a manager dies, which empties the host tier
+        self.incarnation = 0  # goes up when a manager dies
         self._setup = setup
         self._address = commands.getsockname()
         self._closing = threading.Event()
@@ -67,16 +67,16 @@ class CacheManagerHandle:
                 log.warning("the cache manager ended with code %d; starting another", code)
                 self._process = self._spawn()
 
-    def call(self, command: CopyCommand, incarnation: int | None = None) -> str:
-        """Runs a command, and returns the name of the protocol that it used. Raises TransferError.
+    def call(self, command: CopyBlocks) -> ManagerReply:
+        """Raises TransferError.
 
         A manager that does not answer in time is killed. So once this call has returned or raised, no
-        manager touches the command's blocks any more. With `incarnation`, only that manager may run it.
+        manager touches the command's blocks any more.
         """
-        incarnation = self.incarnation if incarnation is None else incarnation
+        incarnation = self.incarnation
         try:
             with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as incoming:
-                size = len(command.blocks) * self._setup.block_bytes
+                size = len(command.sources) * command.length
                 connection.settimeout(2 * PEER_TIMEOUT + size / SLOWEST_BYTES_PER_SECOND)
                 connection.connect(self._address)
                 connection.sendall(msgspec.msgpack.encode(ManagerRequest(incarnation, command)))
@@ -87,7 +87,7 @@ class CacheManagerHandle:
             raise TransferError("the cache manager died or froze") from None
         if result.error:
             raise TransferError(result.error)
-        return result.protocol
+        return result
 
     def _kill_and_wait(self, incarnation: int) -> None:
         with self._process_changed:

@@ -11,76 +11,60 @@ class TransferError(Exception):
     """KV blocks could not be copied. No request fails for this: the rank computes the blocks instead."""
 
 
-def check_pattern(token: str) -> bytes:
-    """The known bytes that a rank stores after its last KV block. Peers fetch them to check a transfer."""
-    return token.encode() * 128
+class Location(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Where a block is in a KV file, and the checksum that its bytes must have."""
+
+    offset: int
+    checksum: int
 
 
 class ManagerSetup(msgspec.Struct, frozen=True):
     """What a cache manager reads from its standard input when it starts."""
 
     incarnation: int  # how many managers of this rank have ended before this one
-    memory_fd: int  # the rank's `SharedBlocks`
+    memory_fd: int  # the node's KV file
     commands_fd: int  # a listening Unix socket, for the rank's requests
     data_fd: int | None  # a listening TCP socket, for peers' reads
     data_address: str | None
-    block_bytes: int
-    host_blocks: int
     token: str
     secret: str | None
 
 
-class SaveBlocks(msgspec.Struct, frozen=True, tag=True):
-    """Copy blocks of the pool to slots of the host tier."""
+class CopyBlocks(msgspec.Struct, frozen=True):
+    """Copy blocks of `length` bytes to offsets in the node's KV file. With no targets, only check them."""
 
-    blocks: list[int]
-    slots: list[int]
-
-
-class RestoreBlocks(msgspec.Struct, frozen=True, tag=True):
-    """Copy slots of the host tier to blocks of the pool."""
-
-    blocks: list[int]
-    slots: list[int]
-
-
-class PullBlocks(msgspec.Struct, frozen=True, tag=True):
-    """Copy from a peer's memory to blocks of the pool.
-
-    With no blocks this is a transfer check: the manager fetches the peer's check pattern and verifies it.
-    """
-
-    blocks: list[int]
-    peer: KvPeer
-    offsets: list[int]  # in bytes, in the peer's memory
-    protocols: tuple[str, ...]  # those that both ranks allow
-
-
-CopyCommand = SaveBlocks | RestoreBlocks | PullBlocks
+    sources: list[Location]
+    targets: list[int]
+    length: int
+    peer: KvPeer | None = None  # in whose KV file the sources are, if not in this node's
+    protocols: tuple[str, ...] = ()  # those that both ranks allow
+    seconds_per_block: float | None = None  # a transfer that is slower than this ends early
 
 
 class ManagerRequest(msgspec.Struct, frozen=True):
     # Only the manager of this incarnation may run the command. By the time that its replacement reads the
     # request, the rank may be using the blocks for something else.
     incarnation: int
-    command: CopyCommand
+    command: CopyBlocks
 
 
 class ManagerReply(msgspec.Struct, frozen=True):
+    copied: int = 0  # it stops at the first block that fails its checksum
     protocol: str = ""
     error: str | None = None
 
 
-class LeaseQuery(msgspec.Struct, frozen=True):
-    """Asks a peer's splitwise receiver where a lease's blocks are or, with no lease, its check pattern."""
+class BlockQuery(msgspec.Struct, frozen=True):
+    """Asks a peer's splitwise receiver where blocks are or, with no hashes, its KV file's sample."""
 
     token: str
     kv_format: str
-    lease: int | None
+    weights: str
+    hashes: list[bytes]
 
 
-class LeaseReply(msgspec.Struct, frozen=True):
-    offsets: list[int] = []  # in bytes, in the memory of the rank that replies
+class BlockReply(msgspec.Struct, frozen=True):
+    locations: list[Location] = []  # of the longest prefix that its node has
     refusal: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""Moves KV blocks between a rank's pool, its host tier and other ranks.
+"""Fills a rank's pool from its node's store and from peers, and saves evicted blocks to the host tier.
 
 All of this runs in the token loop and never waits. The cache manager does the copying. A block that is being
 filled, or is leased to another rank, has an extra reference in the pool so that it cannot be evicted.
@@ -6,85 +6,81 @@ filled, or is leased to another rank, has an extra reference in the pool so that
 
 import logging
 import os
-import secrets
 import time
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from typing import TypeVar
 
-from fastdeploy_dp.cache.block_pool import BlockPool, CachedHashes
+import numpy as np
+
+from fastdeploy_dp.cache.block_pool import CachedHashes
 from fastdeploy_dp.cache.manager_handle import CacheManagerHandle
-from fastdeploy_dp.cache.messages import RestoreBlocks, SaveBlocks, TransferError
-from fastdeploy_dp.cache.shared_blocks import KvStaging
+from fastdeploy_dp.cache.messages import CopyBlocks, Location, ManagerReply, TransferError
+from fastdeploy_dp.cache.shared_pool import SharedPool
 from fastdeploy_dp.cache.splitwise import SplitwiseReceiver
-from fastdeploy_dp.ipc.messages import KvPeer, Ticket
+from fastdeploy_dp.cache.store import UNUSABLE, KvStore, Scope
+from fastdeploy_dp.ipc.messages import KvPeer
 
-TransferOutcome = str | TransferError  # the name of the protocol that was used, or why the transfer failed
-TransferCallback = Callable[[TransferOutcome], None]
+T = TypeVar("T")
 # Normally the API server ends a lease. This limit frees the blocks if the decode rank has no room for long.
 LEASE_SECONDS = 60.0
 MAX_SAVED_AHEAD = 256  # blocks
+SHARE_INTERVAL = 0.25  # for kernels whose blocks other ranks find only in the host tier
+FETCH_ATTEMPTS = 3  # a block can move between its lookup and its copy
 
-OnFilled = Callable[[int], None]  # called with the number of blocks that arrived, which is 0 after a failure
+OnFilled = Callable[[int], None]  # called with the number of leading blocks that have arrived
 
 log = logging.getLogger(__name__)
 
 
 class HostTier:
-    """The index of the blocks that the pool has evicted to numbered slots in the cache manager's memory."""
+    """This rank's part of the node's host tier."""
 
-    def __init__(self, size: int, cached_hashes: CachedHashes) -> None:
-        self.size = size
-        self._cached_hashes = cached_hashes
-        self._empty = list(reversed(range(size)))
-        self._slots: OrderedDict[bytes, int] = OrderedDict()  # by block hash, least recently used first
+    def __init__(self, store: KvStore, cached_hashes: CachedHashes) -> None:
+        self.size = store.host_size
+        self._store, self._cached_hashes = store, cached_hashes
+        self._used_at = store.file.labels(store.host)["used_at"]
+        self._hashes = dict(store.inherited(store.host))  # by slot
+        self._being_written: set[int] = set()
+        for block_hash in self._hashes.values():
+            cached_hashes.add(block_hash)
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return len(self._hashes)
 
-    def touch(self, block_hash: bytes) -> bool:
-        """Returns whether the block is here, and if so marks it as the most recently used."""
-        if block_hash in self._slots:
-            self._slots.move_to_end(block_hash)
-        return block_hash in self._slots
+    def take_slots(self, count: int) -> list[int]:
+        """As many as it can: empty ones, then those with spare copies, then the least recently used."""
+        reach = min(len(self._store.labels(self._store.host)) + len(self._being_written) + count, self.size)
+        used_at = self._used_at[:reach].copy()
+        used_at[list(self._being_written)] = np.iinfo(np.int64).max
+        count = min(count, reach - len(self._being_written))
+        slots: list[int] = np.argpartition(used_at, count - 1)[:count].tolist() if count else []
+        for slot in slots:
+            self._empty(slot)
+        self._being_written.update(slots)
+        return slots
 
-    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        """Returns the slots of the longest prefix of `hashes` that is here, and touches them."""
-        return [self._slots[block_hash] for block_hash in takewhile(self.touch, hashes)]
+    def _empty(self, slot: int) -> None:
+        self._used_at[slot] = UNUSABLE
+        if block_hash := self._hashes.pop(slot, None):
+            self._cached_hashes.remove(block_hash)
 
-    def demote(self, hashes: Iterable[bytes]) -> None:
-        """Makes these blocks the next to be overwritten. For blocks that the pool has a copy of again."""
-        for block_hash in hashes:
-            if block_hash in self._slots:
-                self._slots.move_to_end(block_hash, last=False)
-
-    def take_slot(self) -> int | None:
-        """Returns a slot to write to, evicting a block if need be, or None if every slot is being written."""
-        if self._empty:
-            return self._empty.pop()
-        if not self._slots:
-            return None
-        block_hash, slot = self._slots.popitem(last=False)
-        self._cached_hashes.remove(block_hash)
-        return slot
-
-    def return_slot(self, slot: int, block_hash: bytes | None) -> None:
-        """Ends a write. `block_hash` names the block that the slot now holds, or is None after a failure."""
-        if block_hash is None or block_hash in self._slots:
-            self._empty.append(slot)
-        else:
-            self._slots[block_hash] = slot
+    def end_write(self, slot: int, block_hash: bytes | None, checksum: int) -> None:
+        """`block_hash` is None after a failure."""
+        self._being_written.remove(slot)
+        self._store.label(self._store.host, slot, block_hash or bytes(16), checksum)
+        if block_hash:
+            self._hashes[slot] = block_hash
             self._cached_hashes.add(block_hash)
+        else:
+            self._empty(slot)
 
     def clear(self) -> None:
-        while self._slots:
-            block_hash, slot = self._slots.popitem()
-            self._cached_hashes.remove(block_hash)
-            self._empty.append(slot)
+        for slot in list(self._hashes):
+            self._empty(slot)
 
 
 class TransferThreads:
@@ -96,18 +92,25 @@ class TransferThreads:
     def __init__(self) -> None:
         self.wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable when a transfer has ended
         # A single thread keeps commands in order, so a slot is read before a later command overwrites it.
-        self.host_copies = ThreadPoolExecutor(1, "host-tier")
+        self.local_copies = ThreadPoolExecutor(1, "kv-copy")
         self.peer_pulls = ThreadPoolExecutor(8, "kv-pull")
         self.peer_checks = ThreadPoolExecutor(8, "kv-check")
-        self._ended: deque[tuple[TransferCallback, Future[str]]] = deque()
+        self._ended: deque[Callable[[], None]] = deque()
 
     def submit(
-        self, executor: ThreadPoolExecutor, transfer: Callable[[], str], callback: TransferCallback
+        self,
+        executor: ThreadPoolExecutor,
+        transfer: Callable[[], T],
+        callback: Callable[[T | TransferError], None],
     ) -> None:
         """Runs `transfer` on one of this object's executors. `run_callbacks` later passes on its outcome."""
 
-        def on_end(future: "Future[str]") -> None:
-            self._ended.append((callback, future))
+        def pass_on(future: "Future[T]") -> None:
+            error = future.exception()
+            callback(error if isinstance(error, TransferError) else future.result())
+
+        def on_end(future: "Future[T]") -> None:
+            self._ended.append(partial(pass_on, future))
             os.eventfd_write(self.wakeup, 1)
 
         executor.submit(transfer).add_done_callback(on_end)
@@ -117,45 +120,27 @@ class TransferThreads:
         with suppress(BlockingIOError):
             os.eventfd_read(self.wakeup)
         while self._ended:
-            callback, future = self._ended.popleft()
-            error = future.exception()
-            callback(error if isinstance(error, TransferError) else future.result())
+            self._ended.popleft()()
 
     def close(self) -> None:
-        for executor in (self.host_copies, self.peer_pulls, self.peer_checks):
+        for executor in (self.local_copies, self.peer_pulls, self.peer_checks):
             executor.shutdown(cancel_futures=True)
         os.close(self.wakeup)
 
 
-@dataclass(frozen=True)
-class _Lease:
-    number: int
-    blocks: list[int]
-    deadline: float
-
-
 class CacheTiers:
-    def __init__(
-        self,
-        pool: BlockPool,
-        staging: KvStaging,
-        manager: CacheManagerHandle,
-        receiver: SplitwiseReceiver,
-        host_blocks: int,
-    ) -> None:
+    def __init__(self, pool: SharedPool, manager: CacheManagerHandle, receiver: SplitwiseReceiver) -> None:
         self.manager = manager
         self.threads = TransferThreads()
-        self.host = HostTier(host_blocks, pool.cached_hashes)
+        self.store = pool.store
+        self.host = HostTier(pool.store, pool.cached_hashes)
         self._pool = pool
-        self._staging = staging
         self._receiver = receiver
-        self._incarnation = manager.incarnation
-        self._saving: dict[int, int] = {}  # the host slot that each block is being copied to
+        self._saving: set[tuple[int, bytes]] = set()  # blocks of the pool, with their hashes
         self._last_save_failed = False
+        self._next_share = 0.0
         self._fills_in_flight = 0
-        self._leases: dict[int, _Lease] = {}  # by request key, oldest first
-        # An evicted block may be overwritten while it is still being saved, so that copy is thrown away.
-        pool.on_evict = lambda block: self._saving.pop(block, None)
+        self._leases: dict[int, tuple[float, list[int]]] = {}  # a deadline and blocks by key, oldest first
 
     @property
     def holds_blocks(self) -> bool:
@@ -163,108 +148,157 @@ class CacheTiers:
         return bool(self._saving or self._fills_in_flight or self._leases)
 
     def catch_up(self) -> None:
-        """Handles what happened since the last step: ended copies, a dead manager and expired leases."""
+        """Handles what happened since the last step: ended copies, expired leases and new blocks."""
         self.threads.run_callbacks()
-        if self._incarnation != self.manager.incarnation:
-            self._incarnation = self.manager.incarnation
-            self.clear_host()
-        now = time.monotonic()
-        while self._leases and self._leases[oldest := next(iter(self._leases))].deadline < now:
+        now, pool = time.monotonic(), self._pool
+        while self._leases and self._leases[oldest := next(iter(self._leases))][0] < now:
             self.end_lease(oldest)
+        if pool.unshared and now >= self._next_share:
+            self._next_share, unshared, pool.unshared = now + SHARE_INTERVAL, pool.unshared, []
+            self._save([each for each in reversed(unshared) if pool.holds(*each)], are_victims=False)
 
-    def clear_host(self) -> None:
-        self._saving.clear()
-        self.host.clear()
+    # Saving.
 
     def save_ahead(self) -> None:
         """Starts to save the blocks that will be evicted next.
 
         A decoding sequence evicts a block without waiting for a copy, and a short prompt should not wait.
         """
-        self.make_room(min(self._pool.size // 8, self.host.size // 8, MAX_SAVED_AHEAD), [])
+        if self._pool.next_victims(count := min(self._pool.size // 8, MAX_SAVED_AHEAD)):
+            self._pool.evict_spare_blocks_first()
+            unsaved = self._unsaved(self._pool.next_victims(count := min(count, self.host.size // 8)))
+            if 4 * len(unsaved) >= count:  # a lookup costs the same for one block as for many
+                self._save(unsaved)
 
     def make_room(self, count: int, wanted: list[bytes]) -> bool:
         """Starts to save to the host tier the blocks that allocating `count` blocks would evict.
 
         Returns True if the caller can allocate now, and False if it should wait for those copies.
-        `wanted` are the hashes that the caller is about to restore, so their slots are not overwritten.
+        `wanted` are the hashes that the caller is about to fetch, so their slots are not overwritten.
         """
-        room = self.host.size - len(self.host.find_prefix(wanted))
-        victims = self._pool.next_victims(count) if room else []
+        if not self._pool.next_victims(count):
+            return True
+        self._pool.evict_spare_blocks_first()
+        in_own_slots = np.count_nonzero(
+            self.store.keep_one_copy(wanted, in_host_tier=True) == self.store.host
+        )
+        room = self.host.size - int(in_own_slots)
         # If not all fit, keep the last victims. They are the starts of prefixes, which are worth the most.
-        victims = victims[-room:]
-        unsaved = [(block, block_hash) for block, block_hash in victims if not self.host.touch(block_hash)]
-        batch = []
-        for block, block_hash in unsaved:
-            if block not in self._saving and (slot := self.host.take_slot()) is not None:
-                self._saving[block] = slot
-                batch.append((block, slot, block_hash))
-        if batch:
-            save = SaveBlocks([block for block, _, _ in batch], [slot for _, slot, _ in batch])
-            self._staging.stage(save.blocks, for_reading=True)
-            transfer = partial(self.manager.call, save, self._incarnation)
-            self.threads.submit(self.threads.host_copies, transfer, partial(self._on_saved, batch))
+        victims = self._pool.next_victims(count)[-room:] if room else []
+        self._save(self._unsaved(victims))
         # While saves are failing, it is better to lose cached blocks than to keep requests waiting.
-        return self._last_save_failed or not any(block in self._saving for block, _ in unsaved)
+        return self._last_save_failed or self._saving.isdisjoint(victims)
 
-    def _on_saved(self, batch: list[tuple[int, int, bytes]], outcome: TransferOutcome) -> None:
-        self._staging.unstage([block for block, _, _ in batch], written=False)
-        self._last_save_failed = isinstance(outcome, TransferError)
-        for block, slot, block_hash in batch:
-            intact = self._saving.get(block) == slot
-            if intact:
-                del self._saving[block]
-            self.host.return_slot(slot, block_hash if intact and not self._last_save_failed else None)
+    def _unsaved(self, cached: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+        return [each for each in cached if not (self._pool.is_spare(each[0]) or each in self._saving)]
 
-    def restore(self, hashes: list[bytes], blocks: list[int], on_filled: OnFilled) -> bool:
-        """Starts to copy the longest prefix of `hashes` that the host tier has into `blocks`.
+    def _save(self, cached: list[tuple[int, bytes]], *, are_victims: bool = True) -> None:
+        """Leaves out those that any rank's part of the host tier has. The last of them are kept longest."""
+        store, pool, scope = self.store, self._pool, self.store.scope
+        regions = store.keep_one_copy([block_hash for _, block_hash in reversed(cached)], in_host_tier=True)
+        missing = [each for each, region in zip(cached, regions[::-1], strict=True) if region < 0]
+        for each in set(cached).difference(missing) if are_victims else ():
+            pool.note_saved(*each)
+        if not (slots := self.host.take_slots(len(missing))):
+            return
+        batch = missing[-len(slots) :]
+        sources = pool.stage(batch)
+        self._saving.update(batch)
 
-        Returns False, and never calls `on_filled`, if the host tier does not have the first block.
+        def on_saved(reply: ManagerReply | TransferError) -> None:
+            pool.staging.unstage([block for block, _ in batch])
+            self._saving.difference_update(batch)
+            self._last_save_failed = isinstance(reply, TransferError)
+            copied = reply.copied if isinstance(reply, ManagerReply) and scope is store.scope else 0
+            for index, (slot, (block, block_hash)) in enumerate(zip(slots, batch, strict=True)):
+                self.host.end_write(slot, block_hash if index < copied else None, sources[index].checksum)
+                if are_victims and index <= copied:  # the one that has failed is not tried again
+                    pool.note_saved(block, block_hash)
+
+        copy = CopyBlocks(sources, [store.offset(store.host, slot) for slot in slots], store.block_bytes)
+        self.threads.submit(self.threads.local_copies, partial(self.manager.call, copy), on_saved)
+
+    # Fetching.
+
+    def fetch(
+        self,
+        hashes: list[bytes],
+        blocks: list[int],
+        on_filled: OnFilled,
+        peer: KvPeer | None = None,
+        seconds_per_block: float | None = None,
+    ) -> bool:
+        """Starts to copy the longest prefix of `hashes` that `peer` or this node has into `blocks`.
+
+        The blocks stay allocated until it has ended, even if their request is aborted. Returns False, and
+        never calls `on_filled`, if there is nothing to copy.
         """
-        slots = self.host.find_prefix(hashes)
-        if slots:
-            self.host.demote(hashes[: len(slots)])
-            blocks = blocks[: len(slots)]
-            transfer = partial(self.manager.call, RestoreBlocks(blocks, slots), self._incarnation)
-            self.threads.submit(self.threads.host_copies, transfer, self._begin_fill(blocks, on_filled))
-        return bool(slots)
+        store, pool, scope = self.store, self._pool, self.store.scope
+        if peer and peer.store == store.file.name and "ipc" in self._receiver.protocols_with(peer):
+            peer = None
+        sources = [] if peer else store.locate(hashes, scope)
+        if not (blocks := blocks[: len(hashes) if peer else len(sources)]):
+            return False
+        targets = [store.offset(store.pool, block) for block in blocks]
+        arrived: list[Location] = []
 
-    def pull(self, ticket: Ticket, skip: int, blocks: list[int], on_filled: OnFilled) -> None:
-        """Starts to fill `blocks` from a prefill rank's lease, leaving out its first `skip` blocks."""
-        transfer = partial(self._receiver.pull, ticket, skip, blocks)
-        self.threads.submit(self.threads.peer_pulls, transfer, self._begin_fill(blocks, on_filled))
+        def transfer() -> None:
+            if peer:
+                try:
+                    arrived.extend(self._receiver.pull(peer, hashes, targets, scope, seconds_per_block))
+                except TransferError as error:
+                    log.warning("cannot fetch KV from another rank: %s", error)
+            self._copy_from_node(hashes[: len(blocks)], targets, scope, sources, arrived)
 
-    def _begin_fill(self, blocks: list[int], on_filled: OnFilled) -> TransferCallback:
-        """Keeps the blocks allocated, even if their request is aborted, until the returned callback runs."""
-        self._pool.retain(blocks)
-        self._staging.stage(blocks, for_reading=False)
-        self._fills_in_flight += 1
-
-        def end_fill(outcome: TransferOutcome) -> None:
-            failed = isinstance(outcome, TransferError)
-            if failed:
-                log.warning("computing %d blocks that could not be fetched: %s", len(blocks), outcome)
-            self._staging.unstage(blocks, written=not failed)
+        def end_fill(error: TransferError | None) -> None:
+            if error:
+                log.warning("computing %d blocks that could not be fetched: %s", len(blocks), error)
+            pool.staging.unstage(blocks, written=len(arrived))
             self._fills_in_flight -= 1
-            on_filled(0 if failed else len(blocks))
-            self._pool.release(blocks)
+            pool.fetched_checksums = {
+                block: each.checksum for block, each in zip(blocks, arrived, strict=False)
+            }
+            on_filled(len(arrived))
+            pool.fetched_checksums = {}
+            pool.release(blocks)
 
-        return end_fill
+        pool.retain(blocks)
+        pool.staging.stage(blocks, for_reading=False)
+        self._fills_in_flight += 1
+        self.threads.submit(
+            self.threads.peer_pulls if peer else self.threads.local_copies, transfer, end_fill
+        )
+        return True
 
-    def check_peer(self, peer: KvPeer, callback: TransferCallback) -> None:
-        """Starts a small transfer from `peer`, to learn whether real ones would work."""
+    def _copy_from_node(
+        self,
+        hashes: list[bytes],
+        targets: list[int],
+        scope: Scope,
+        sources: list[Location],
+        arrived: list[Location],
+    ) -> None:
+        """In a thread. Adds to `arrived`, beginning with `sources` if there are any. Raises TransferError."""
+        for _ in range(FETCH_ATTEMPTS):
+            if not (sources := sources or self.store.locate(hashes[len(arrived) :], scope)):
+                return
+            copy = CopyBlocks(sources, targets[len(arrived) :], self.store.block_bytes)
+            copied = self.manager.call(copy).copied
+            arrived += sources[:copied]
+            if copied < len(sources):
+                self.store.distrust([hashes[len(arrived)]], scope, sources[copied].offset)
+            sources = []
+
+    def check_peer(self, peer: KvPeer, callback: Callable[[str | TransferError], None]) -> None:
+        """Starts a small transfer from `peer`, to learn by what protocol real ones would work."""
         self.threads.submit(self.threads.peer_checks, partial(self._receiver.check_peer, peer), callback)
 
-    def start_lease(self, key: int, blocks: list[int]) -> int:
-        """Keeps a request's blocks for a decode rank to pull. Returns the lease's number."""
-        lease = self._leases[key] = _Lease(secrets.randbits(63), blocks, time.monotonic() + LEASE_SECONDS)
-        self._pool.retain(blocks)
-        self._staging.stage(blocks, for_reading=True)
-        self._receiver.leased_blocks[lease.number] = blocks
-        return lease.number
+    # Leases.
+
+    def start_lease(self, key: int, hashes: list[bytes]) -> None:
+        """Keeps a request's cached blocks in the pool for a decode rank to fetch."""
+        self._leases[key] = time.monotonic() + LEASE_SECONDS, self._pool.lend(hashes)
 
     def end_lease(self, key: int) -> None:
         if lease := self._leases.pop(key, None):
-            del self._receiver.leased_blocks[lease.number]
-            self._staging.unstage(lease.blocks, written=False)
-            self._pool.release(lease.blocks)
+            self._pool.take_back(lease[1], (block for _, blocks in self._leases.values() for block in blocks))

@@ -22,6 +22,7 @@ class RankLaunchSpec:
     also_on_tcp: bool = False  # whether API servers on this node and on others both send it requests
     weights: str = ""  # the id of those that it starts with
     identity: str = ""  # that the model's files must still have; the launcher read them, maybe long ago
+    kv_file: int | None = None  # the descriptor of its node's, if it has a launcher and the built-in engine
 
 
 @dataclass(frozen=True)

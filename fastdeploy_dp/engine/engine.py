@@ -1,6 +1,7 @@
 """The built-in engine: requests in, tokens out, one step at a time."""
 
 import gc
+import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from dataclasses import replace
@@ -10,6 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.block_pool import BlockPool
+from fastdeploy_dp.cache.shared_pool import SharedPool
+from fastdeploy_dp.cache.staging import private_pool
+from fastdeploy_dp.cache.store import KvStore
 from fastdeploy_dp.cache.tiers import CacheTiers
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, eos_token_ids, read_spec
 from fastdeploy_dp.config.settings import Config
@@ -37,6 +41,7 @@ class Engine:
 
     `on_phase` is told each phase of loading. `on_progress` is called regularly during loading and steps.
     `kv_cache_tokens` may be None only on a GPU, where the cache then takes most of the rank's memory.
+    With a `store`, the cache lies in the node's KV file, and begins with what an earlier rank has left there.
     With expert parallelism, it loads only `held_experts`, and asks `remote_experts` for all experts' outputs.
     Raises ConfigError or StartupError.
     """
@@ -54,6 +59,7 @@ class Engine:
         on_progress: Callable[[], None],
         held_experts: Collection[int] | None = None,
         remote_experts: RemoteExperts | None = None,
+        store: KvStore | None = None,
     ) -> None:
         spec = read_spec(folder)
         kv_blocks = None if kv_cache_tokens is None else blocks_for(kv_cache_tokens)
@@ -73,14 +79,16 @@ class Engine:
             kv_blocks=kv_blocks,
             quantization=cfg.quantization,
             ranks_on_gpu=ranks_on_gpu,
+            open_pool=store.open if store else private_pool,
         )
         self.kv_blocks = kernels.kv_blocks
         self.max_model_len = _max_model_len(cfg, spec, self.kv_blocks)
         on_phase("preparing kernels")
         self._model = Decoder(spec, kernels, weights, on_progress, remote_experts)
         self.expert_outputs = kernels.expert_outputs
-        self.kv_staging = kernels.kv_staging
-        self.pool = BlockPool(self.kv_blocks)
+        self.pool = (
+            SharedPool(self.kv_blocks, store, kernels.kv_staging) if store else BlockPool(self.kv_blocks)
+        )
         self.max_seqs = cfg.max_num_seqs or 64
         self._scheduler = Scheduler(
             self.pool,
@@ -130,7 +138,7 @@ class Engine:
 
     @property
     def tiers(self) -> CacheTiers | None:
-        """The host tier and KV transfers. None unless the rank has a cache manager."""
+        """The host tier and KV transfers. None until the rank has a cache manager."""
         return self._scheduler.tiers
 
     @tiers.setter
@@ -220,7 +228,12 @@ class Engine:
         batch = Batch(
             [BatchEntry(c.start, c.sequence.tokens[c.start : c.stop], c.sequence.blocks) for c in chunks]
         )
+        began = time.monotonic()
         hidden = self._model.forward(batch)
+        if max(map(len, chunks)) >= BLOCK_SIZE:
+            self._scheduler.seconds_per_block = (
+                (time.monotonic() - began) * BLOCK_SIZE / sum(map(len, chunks))
+            )
         last_rows: dict[int, Sequence] = {}  # the sequences that get a token now, by their row in `hidden`
         outputs = []
         for chunk, row in zip(chunks, batch.first_rows, strict=True):
@@ -260,6 +273,10 @@ class Engine:
 
     def _fail(self, sequence: Sequence, failure: Failure) -> Output:
         self._scheduler.remove(sequence.key)
+        if failure.cause == "model":  # a faulty device may have written its KV, which must not spread
+            self.pool.discard(sequence.hashes)
+            if self.tiers:
+                self.tiers.store.distrust(sequence.hashes, self.tiers.store.scope)
         return Output(sequence.key, sequence.generated, None, "error", failure=failure)
 
     def _logits(self, hidden: Tensor, rows: list[int]) -> Iterator[NDArray[np.float32]]:
@@ -288,6 +305,8 @@ class Engine:
             output.cached_tokens, output.queued_ms = sequence.cached_tokens or 0, sequence.queued_ms
             output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
             sequence.has_sent_output = True
+            if self.tiers:
+                self.tiers.store.keep_one_copy(sequence.hashes)
         if sequence.generated < sampling.max_tokens:
             try:
                 output.token = pick_token(logits, sequence, allowed)
@@ -301,10 +320,9 @@ class Engine:
         elif sequence.generated >= sampling.max_tokens or len(sequence.tokens) >= self.max_model_len:
             output.finish = "length"
         elif sequence.hand_off and self.tiers:
-            output.lease = self.tiers.start_lease(
-                sequence.key, sequence.blocks[: blocks_for(sequence.computed)]
-            )
-        if output.finish or output.lease is not None:
+            output.is_handed_off = True
+            self._scheduler.lease(self.tiers, sequence)
+        if output.finish or output.is_handed_off:
             self._scheduler.remove(sequence.key)
         elif sequence.constraint:
             sequence.constraint.advance(sequence.tokens[-1])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastdeploy_dp.cache.block_pool import BlockPool
 from fastdeploy_dp.cache.tiers import CacheTiers
 from fastdeploy_dp.engine.constraint import Constraint
-from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for, extend_hashes
+from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for, extend_hashes, with_partial_block
 from fastdeploy_dp.ipc.messages import Logprobs, Sampling, Ticket
 
 
@@ -29,7 +29,7 @@ class Sequence:
     prompt_logprobs: list[Logprobs] | None = None
     has_sent_output: bool = False
     hand_off: bool = False  # on a prefill rank: stop after one token, and lease the blocks to a decode rank
-    ticket: Ticket | None = None  # on a decode rank: where to fetch the prompt's blocks
+    ticket: Ticket | None = None  # where to fetch its blocks
 
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # of its full blocks
@@ -81,6 +81,7 @@ class Scheduler:
         self.pool = pool
         self.tiers: CacheTiers | None = None
         self.restored_tokens = self.received_tokens = 0
+        self.seconds_per_block: float | None = None  # of its latest prefill
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._max_seqs = max_seqs
@@ -107,7 +108,8 @@ class Scheduler:
             self._preempt(sequence)
         self.pool.clear()
         if self.tiers:
-            self.tiers.clear_host()
+            self.tiers.host.clear()
+            self.tiers.store.clear()
 
     def schedule(self) -> list[Chunk]:
         """The next step's work. Empty only if every sequence waits for blocks or for a grammar mask."""
@@ -138,6 +140,12 @@ class Scheduler:
         for index in range(chunk.start // BLOCK_SIZE, chunk.stop // BLOCK_SIZE):
             extend_hashes(sequence.hashes, sequence.tokens, sequence.salt)
             self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+
+    def lease(self, tiers: CacheTiers, sequence: Sequence) -> None:
+        """Keeps all that has been computed of it for a decode rank, the last partial block too."""
+        hashes = with_partial_block(sequence.hashes, sequence.tokens[: sequence.computed], sequence.salt)
+        self.pool.publish(sequence.blocks[len(hashes) - 1], hashes[-1])
+        tiers.start_lease(sequence.key, hashes)
 
     def _grow(self, sequence: Sequence) -> None:
         """Allocates a block for the sequence's newest token. That may preempt the sequence itself."""
@@ -178,9 +186,13 @@ class Scheduler:
         return True
 
     def _fetch_blocks(self, tiers: CacheTiers, sequence: Sequence, uncached: list[bytes]) -> None:
-        """Starts to fetch the uncached blocks from the ticket's prefill rank, or else the host tier."""
+        """Starts to fetch the uncached blocks from the ticket's rank, or else from elsewhere on the node."""
         blocks, start = sequence.blocks, sequence.computed
         ticket, sequence.ticket = sequence.ticket, None
+        first, limit = start // BLOCK_SIZE, self.seconds_per_block
+        if ticket and ticket.is_hand_over:
+            uncached = with_partial_block(sequence.hashes, sequence.tokens[:-1], sequence.salt)[first:]
+            limit = None
 
         def on_filled(count: int) -> None:
             if sequence.blocks is not blocks:  # aborted or preempted meanwhile
@@ -194,9 +206,5 @@ class Scheduler:
                 if not sequence.generated:
                     sequence.cached_tokens = sequence.computed
 
-        first = start // BLOCK_SIZE
-        if ticket and sequence.pending > 1:
-            tiers.pull(ticket, first, blocks[first : blocks_for(len(sequence.tokens) - 1)], on_filled)
-            sequence.awaiting_blocks = True
-        else:
-            sequence.awaiting_blocks = tiers.restore(uncached, blocks[first:], on_filled)
+        peer = ticket.peer if ticket else None
+        sequence.awaiting_blocks = tiers.fetch(uncached, blocks[first:], on_filled, peer, limit)

@@ -17,6 +17,16 @@ def extend_hashes(hashes: list[bytes], tokens: Sequence[int], salt: str) -> None
     A hash covers the salt and all tokens up to the block's end, as the block's contents do.
     """
     for start in range(len(hashes) * BLOCK_SIZE, len(tokens) - BLOCK_SIZE + 1, BLOCK_SIZE):
-        parent = hashes[-1] if hashes else blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
-        block = array("I", tokens[start : start + BLOCK_SIZE]).tobytes()
-        hashes.append(blake2b(parent + block, digest_size=16).digest())
+        hashes.append(_next_hash(hashes, tokens[start : start + BLOCK_SIZE], salt))
+
+
+def with_partial_block(hashes: list[bytes], tokens: Sequence[int], salt: str) -> list[bytes]:
+    """The hashes of all blocks of `tokens`. `hashes` must have those of the full ones, and may have more."""
+    full = hashes[: len(tokens) // BLOCK_SIZE]
+    rest = tokens[len(full) * BLOCK_SIZE :]
+    return [*full, _next_hash(full, rest, salt)] if rest else full
+
+
+def _next_hash(hashes: list[bytes], tokens: Sequence[int], salt: str) -> bytes:
+    parent = hashes[-1] if hashes else blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+    return blake2b(parent + array("I", tokens).tobytes(), digest_size=16).digest()

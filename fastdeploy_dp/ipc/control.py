@@ -46,7 +46,7 @@ class Announcement(msgspec.Struct, frozen=True, tag=True):
     model_version: str
     max_model_len: int
     kv_blocks: int
-    kv_peer: KvPeer | None  # None without a cache manager
+    kv_peer: KvPeer | None  # None with an external engine
     tasks: tuple[str, ...] = ("generate",)  # or embed, rerank, score, classify
     max_sequences: int = 0  # that it runs at once; 0 if unknown
     kv_tokens: int = 0  # that its caches hold; 0 if unknown

@@ -47,18 +47,21 @@ class KvPeer(msgspec.Struct, frozen=True):
     """How another rank reaches this one's KV blocks."""
 
     token: str
-    kv_format: str
+    store: str  # the name of its node's KV file
     protocols: tuple[str, ...]
     receiver_address: str
     data_address: str | None
     memory_path: str  # of use only on the same host
+    shares_cache: bool = True  # whether the other ranks with that store can find what it computes
 
 
 class Ticket(msgspec.Struct, frozen=True):
-    """Tells a decode rank where to fetch a request's KV: that of all its tokens but the last."""
+    """Tells a rank where to fetch a request's KV."""
 
     peer: KvPeer
-    lease: int
+    # From a prefill rank, which has all tokens but the last. Otherwise it is from a rank that drains, which
+    # has the full blocks, and those are fetched only if that is quicker than computing them.
+    is_hand_over: bool
 
 
 # To a rank.
@@ -142,7 +145,7 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     cached_tokens: int = 0  # in an attempt's first output
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None  # from the second prompt token on
-    lease: int | None = None  # if the rank has handed the request off
+    is_handed_off: bool = False  # the rank has stopped, and keeps the KV under a lease
     failure: Failure | None = None  # if `finish` is "error"; there is then no token
     queued_ms: int = 0  # in an attempt's first output: how long it waited for a place in the batch
 
@@ -152,8 +155,8 @@ class Load(msgspec.Struct, frozen=True, array_like=True):
     waiting: int = 0
     kv_blocks_used: int = 0
     prefill_tokens: int = 0  # prompt tokens computed since the process started
-    restored_tokens: int = 0  # from the host tier
-    received_tokens: int = 0  # from prefill ranks
+    restored_tokens: int = 0  # copied from elsewhere on the node
+    received_tokens: int = 0  # from prefill ranks, and from draining ranks of other nodes
     host_blocks_used: int = 0
     cache_manager_pid: int | None = None
     expert_rows: tuple[int, ...] = ()  # with expert parallelism: computed by each expert, in all layers

@@ -27,6 +27,10 @@ def model_version_of(weights: str) -> str:
     return weights.rpartition("@")[0]
 
 
+def update_of(weights: str) -> str:
+    return weights.rpartition("@")[2]
+
+
 class LoadWeights(Struct, frozen=True, tag=True):
     """From a rank's launcher, once the rank is idle. A rank that has these weights already only answers."""
 

@@ -247,10 +247,7 @@ class _Command:
                 "the ranks of a model with --min-dp must be mixed; start without that setting"
             )
         # To the built-in engine, a role only says which requests the API servers send.
-        has_cache_manager = member.announcement and member.announcement.kv_peer
-        restarts = c.state.models[member.model].cfg.is_external or (
-            command.role != "mixed" and not has_cache_manager
-        )
+        restarts = c.state.models[member.model].cfg.is_external
         if restarts:
             check_backup(c.state, c.fleet.members, [member.group], force=command.force)
 

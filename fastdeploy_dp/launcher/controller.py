@@ -135,6 +135,7 @@ class Controller:
                     task.result()
             self._post(events.Tick(time.time()))
             self._processes.send_expert_peers(self._context.fleet.expert_peers)
+            self._processes.free_unused_kv(self._now)
             self._parent.send()
             self._remove_unused_snapshots()
 

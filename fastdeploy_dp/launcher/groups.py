@@ -19,6 +19,7 @@ from fastdeploy_dp.launcher.state import NEXT_PHASES, Crash, Group, Process
 from fastdeploy_dp.launcher.turns import name_ranks
 from fastdeploy_dp.procs.logs import log_path
 
+KV_MOVE_SECONDS = 10.0
 HEALTHY_UPTIME = 10.0
 PORT_TRIES = 3  # starts, each with other ports, before a taken port counts as a failed start
 COVER_PATIENCE = 5.0  # for a group whose cover is not on its way. It outlasts a late report from a node
@@ -251,9 +252,10 @@ class _GroupReconciler:
             return
         if group.deadline is None:
             # Some of an external engine's requests cannot move, so they get longer. The API servers
-            # move the others.
+            # move the others, and between nodes their KV too.
             has_time = self._model.cfg.is_external or group.spec.idle
             grace = c.state.cfg.drain_timeout if has_time else FINISH_IN_PLACE
+            grace += KV_MOVE_SECONDS if c.state.cfg.head and not has_time else 0
             c.update(group, deadline=c.now + grace * (not self._model.is_leaving))
         elif self._is_overdue or (c.fleet.acknowledged and group.number not in c.fleet.busy_groups):
             self._stop(drained_for=self._wanted.weights.id)

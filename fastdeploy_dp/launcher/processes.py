@@ -17,6 +17,7 @@ from fastdeploy_dp.host import OomKills
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.counters import GAUGES, SHARE_GAUGES, open_counters, open_shares
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertPeer
+from fastdeploy_dp.ipc.kv_file import free_slot
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
@@ -26,6 +27,7 @@ from fastdeploy_dp.launcher.parent_link import ProcessKey
 from fastdeploy_dp.launcher.state import Process, Resources, State
 
 SIGNAL_POLL_INTERVAL = 0.005
+KV_GRACE = 5.0  # for other ranks to fetch the blocks of one that has been scaled away
 
 
 class Processes:
@@ -45,8 +47,10 @@ class Processes:
         self._post = post
         self._start_task = start_task
         self._oom_kills = OomKills()
+        self._lacked_memory: set[ProcessKey] = set()
         self._helpers: dict[ProcessKey, asyncio.Queue[link.ChildNotice]] = {}
         self._sent_peers: dict[tuple[int, int], list[ExpertPeer]] = {}  # by slot and incarnation
+        self._kv_needed_at = dict.fromkeys(state.slots, 0.0)  # for the slots that may hold blocks
         self._update = b""  # for API servers: a line with the settings, and one with the membership
         suffix, self._rows = resources.suffix, len(state.node.api_ports) + 1
         slots = np.zeros((folder_path(suffix) / READY_SIGNAL).stat().st_size // 4, np.int32)
@@ -70,6 +74,7 @@ class Processes:
     def start_ranks(self, effect: events.StartRanks) -> None:
         state, release = self._state, effect.release
         keys = [ProcessKey("rank", plan.local_rank) for plan in effect.plans]
+        kv_file = None if release.rank_cfg.is_external else self._resources.kv_file
         self._ready.grow(max(key.index for key in keys) + 1)
         with closing(Reservations()) as ports:  # the ranks inherit them
             try:
@@ -91,6 +96,7 @@ class Processes:
                     also_on_tcp=bool(state.node.api_ports and state.cfg.head),
                     weights=release.weights_at_start,
                     identity="" if release.rank_cfg.attach else release.identity,
+                    kv_file=kv_file,
                 )
                 self._parent.send(
                     link.Spawn(
@@ -98,6 +104,7 @@ class Processes:
                         "fastdeploy_dp.service",
                         msgspec.json.encode(spec),
                         f"rank {plan.rank}",
+                        listeners=() if kv_file is None else (kv_file,),
                         passed=self._parent.send_descriptors(ports),
                         sockets=f"rank-{plan.rank}-{incarnation}.*",
                     )
@@ -133,6 +140,18 @@ class Processes:
         for (slot, incarnation), peers in self._sent_peers.items():
             if peers != sent.get((slot, incarnation)):
                 self._parent.send(link.Send([ProcessKey("rank", slot)], msgspec.json.encode(peers) + b"\n"))
+
+    def free_unused_kv(self, now: float) -> None:
+        """A rank's blocks outlive it, unless it has been removed or has gone idle."""
+        groups = self._state.groups.values()
+        needed = (group for group in groups if group.phase != "waiting" or not group.spec.idle)
+        self._kv_needed_at |= {plan.local_rank: now for group in needed for plan in group.plans}
+        for slot in [slot for slot, last in self._kv_needed_at.items() if now - last > KV_GRACE]:
+            del self._kv_needed_at[slot]
+            self._free_kv(slot)
+
+    def _free_kv(self, slot: int) -> None:
+        self._start_task(asyncio.to_thread(free_slot, self._resources.kv_file, slot))
 
     def stop(self, order: link.Stop) -> None:
         if order.key.kind == "rank":
@@ -171,10 +190,14 @@ class Processes:
         elif isinstance(notice, link.Sent):
             self._on_message(key, control.decode_from_child(notice.line))
         elif isinstance(notice, link.Exited) and notice.killed and self._oom_kills.has_news():
+            self._lacked_memory.add(key)
             self._post(link.Exited(key, f"{notice.how}, probably for lack of memory", killed=False))
         else:
             if isinstance(notice, link.Gone) and key.kind == "rank":
                 self._ready.value[key.index] = 0
+                if key in self._lacked_memory:  # its death must free some
+                    self._lacked_memory.remove(key)
+                    self._free_kv(key.index)
             elif isinstance(notice, link.Gone):  # the requests that it had open are gone
                 self._counters[key.index, :, GAUGES] = self._shares[key.index, ..., SHARE_GAUGES] = 0
             self._post(notice)

@@ -26,6 +26,7 @@ from fastdeploy_dp.host import IDLE_CONNECTIONS, connection_limit, take_open_fil
 from fastdeploy_dp.ipc.addresses import base_url
 from fastdeploy_dp.ipc.control import CONTROL_SOCKET
 from fastdeploy_dp.ipc.counters import open_counters, open_shares
+from fastdeploy_dp.ipc.kv_file import create_kv_file
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.run_folder import RunFolder, RunFolderGuard, sweep_abandoned
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
@@ -116,6 +117,7 @@ def serve(
         control = held.enter_context(
             socket.create_server(str(guard.path / CONTROL_SOCKET), family=socket.AF_UNIX)
         )
+        held.callback(os.close, kv_file := create_kv_file())
         resources = Resources(
             suffix,
             str(state_folder.path) if state_folder else None,
@@ -125,6 +127,7 @@ def serve(
             by_rank={listener.fileno(): listener.getsockname()[1] for listener in by_rank},
             admin=(admin.fileno(), admin.getsockname()[1]) if admin else None,
             head_address=head.address if head else None,
+            kv_file=kv_file,
             control=control.fileno(),
             head=head.listener.fileno() if head and head.listener else None,
             probe=probe.fileno() if probe else None,
@@ -146,7 +149,10 @@ def serve(
         )
         if state_folder and resources.saves_spec:
             saved_spec.SavedSpec(state_folder.path, log).restore(state)
-        inherited = tuple(filter(None, [resources.control, resources.head, resources.probe, resources.store]))
+        inherited = (
+            kv_file,
+            *filter(None, [resources.control, resources.head, resources.probe, resources.store]),
+        )
         checkpoint = msgspec.json.encode(Checkpoint(PROTOCOL_VERSION, resources, state, 0.0))
         await parent.run(checkpoint, inherited, logs, guard)
 

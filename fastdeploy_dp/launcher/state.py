@@ -71,6 +71,7 @@ class Resources(Struct, frozen=True):
     admin: tuple[int, int] | None  # the same for --admin-port
     head_address: str | None  # as ZMQ writes it
     # The controller inherits these.
+    kv_file: int
     control: int
     head: int | None  # only if this launcher is the head
     probe: int | None  # at --probe-port

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import secrets
 import socket
 import threading
 import time
@@ -16,9 +17,11 @@ import msgspec
 import zmq
 
 from fastdeploy_dp.cache.manager_handle import CacheManagerHandle
-from fastdeploy_dp.cache.messages import ManagerSetup
+from fastdeploy_dp.cache.messages import ManagerSetup, TransferError
+from fastdeploy_dp.cache.shared_pool import SharedPool
 from fastdeploy_dp.cache.splitwise import SplitwiseReceiver
-from fastdeploy_dp.cache.tiers import CacheTiers, TransferOutcome
+from fastdeploy_dp.cache.store import KvStore, KvWeights
+from fastdeploy_dp.cache.tiers import CacheTiers
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import ConfigError, UserError
@@ -27,6 +30,7 @@ from fastdeploy_dp.ipc.addresses import family_of
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 from fastdeploy_dp.ipc.control import Announcement, RankHeartbeat, idle_heartbeat_interval
 from fastdeploy_dp.ipc.experts import ExpertShare
+from fastdeploy_dp.ipc.kv_file import create_kv_file
 from fastdeploy_dp.ipc.messages import (
     Abort,
     CheckTransfer,
@@ -44,7 +48,7 @@ from fastdeploy_dp.ipc.messages import (
     TransferChecked,
 )
 from fastdeploy_dp.ipc.sockets import ZmqContext, bound_address, tcp_address
-from fastdeploy_dp.ipc.weights import HasWeights, LoadWeights
+from fastdeploy_dp.ipc.weights import HasWeights, LoadWeights, update_of
 from fastdeploy_dp.service.rank import Rank, RouterSocket, check_files
 
 if TYPE_CHECKING:
@@ -106,6 +110,7 @@ class BuiltinRank(Rank):
         self._enter_phase("importing the engine")
         from fastdeploy_dp.engine.engine import Engine
 
+        self._store = self._open_store(model)
         return Engine(
             self.cfg,
             model,
@@ -117,13 +122,24 @@ class BuiltinRank(Rank):
             on_progress=self._send_heartbeat,
             held_experts=self._experts.share.ids if self._experts else None,
             remote_experts=self._experts.fill if self._experts else None,
+            store=self._store,
         )
+
+    def _open_store(self, model: Path) -> KvStore:
+        spec, descriptor = self.spec, self.spec.kv_file
+        if descriptor is None:
+            self.resources.callback(os.close, descriptor := create_kv_file())
+        weights = KvWeights.of(f"{spec.identity or spec.model_version}@{update_of(spec.weights)}", model)
+        number_format = f"{self.cfg.quantization or 'unquantized'} weights, {BLOCK_SIZE} tokens of float32"
+        host_size = (self.cfg.host_cache_tokens or 0) // BLOCK_SIZE
+        return KvStore(descriptor, self.plan.local_rank, self.plan.model, number_format, weights, host_size)
 
     def _load_weights(self, order: LoadWeights) -> str | None:
         """Returns the error, if it still has the earlier weights."""
         assert order.folder, "a trainer cannot send weights to this engine"
         try:
             check_files(self.cfg, order.folder, order.identity)
+            weights = KvWeights.of(f"{order.identity}@{update_of(order.weights.id)}", Path(order.folder))
             self._engine.load_weights(Path(order.folder))
         except UserError as error:
             if self.plan.device == "gpu":
@@ -132,12 +148,12 @@ class BuiltinRank(Rank):
         check_files(self.cfg, order.folder, order.identity)
         if not order.keeps_cache:
             self._engine.clear_cache()
+        self._store.change_weights(weights)
         return None
 
     def _prepare_intake(self, router: RouterSocket, zmq_context: ZmqContext) -> Announcement:
         plan, engine, version = self.plan, self._engine, self.spec.model_version
-        moves_kv = plan.role != "mixed" or self.cfg.host_cache_tokens
-        kv_peer = self._start_transfers(zmq_context) if moves_kv else None
+        kv_peer = self._start_transfers(zmq_context)
         self._intake = BuiltinIntake(engine, router, self._experts, self.spec.weights, self._load_weights)
         return Announcement(
             plan.role,
@@ -153,8 +169,9 @@ class BuiltinRank(Rank):
 
     def _start_transfers(self, zmq_context: ZmqContext) -> KvPeer:
         """Starts the cache manager and the splitwise receiver. Returns what peers need to fetch KV."""
-        cfg, plan, engine, version = self.cfg, self.plan, self._engine, self.spec.model_version
-        shared, host = engine.kv_staging.shared, cfg.advertise_host or "127.0.0.1"
+        cfg, plan, store, pool = self.cfg, self.plan, self._store, self._engine.pool
+        assert isinstance(pool, SharedPool)
+        token, host = secrets.token_hex(16), cfg.advertise_host or "127.0.0.1"
         requested = {name.replace("rdma", "tcp") for name in cfg.cache_transfer_protocol}
         protocols = tuple(sorted(requested)) or ("ipc", "tcp")
         # On a single host, KV moves through shared memory. Open a TCP port there only if the user asks.
@@ -168,16 +185,13 @@ class BuiltinRank(Rank):
         Path(f"{self._socket_prefix}.cache").unlink(missing_ok=True)
         commands.bind(f"{self._socket_prefix}.cache")
         commands.listen()
-        host_blocks = (cfg.host_cache_tokens or 0) // BLOCK_SIZE
         setup = ManagerSetup(
             incarnation=0,
-            memory_fd=shared.descriptor,
+            memory_fd=store.file.descriptor,
             commands_fd=commands.fileno(),
             data_fd=data.fileno() if data else None,
             data_address=data_address,
-            block_bytes=shared.block_bytes,
-            host_blocks=host_blocks,
-            token=shared.token,
+            token=token,
             secret=cfg.cluster_secret,
         )
         manager = CacheManagerHandle(setup, commands)
@@ -187,15 +201,16 @@ class BuiltinRank(Rank):
             zmq.REP, tcp_address(host, plan.pd_comm_port) if on_tcp else f"ipc://{self._socket_prefix}.pd"
         )
         peer = KvPeer(
-            token=shared.token,
-            kv_format=f"model {version}, float32, {BLOCK_SIZE} tokens, {engine.kv_staging.layout}",
+            token=token,
+            store=store.file.name,
             protocols=protocols,
             receiver_address=bound_address(claims),
             data_address=data_address,
-            memory_path=f"/proc/{os.getpid()}/fd/{shared.descriptor}",
+            memory_path=f"/proc/{os.getpid()}/fd/{store.file.descriptor}",
+            shares_cache=pool.staging.is_zero_copy or bool(store.host_size),
         )
-        receiver = SplitwiseReceiver(zmq_context, claims, peer, shared, manager)
-        engine.tiers = tiers = CacheTiers(engine.pool, engine.kv_staging, manager, receiver, host_blocks)
+        receiver = SplitwiseReceiver(zmq_context, claims, peer, store, manager)
+        self._engine.tiers = tiers = CacheTiers(pool, manager, receiver)
         self.resources.callback(tiers.threads.close)
         return peer
 
@@ -219,6 +234,8 @@ class BuiltinRank(Rank):
             if self._experts:
                 self._experts.exchange.serve()
             intake.receive()
+            if self._store.was_reset:
+                engine.clear_cache()
             if engine.tiers:
                 engine.tiers.catch_up()
             outputs = engine.step() if engine.has_work else []
@@ -315,8 +332,8 @@ class BuiltinIntake:
             )
         elif isinstance(message, LoadWeights):
             self._change_weights(peer, message)
-        elif isinstance(message, EngineCall):  # the only route is RESET_CACHE
-            self._engine.clear_cache()
+        elif isinstance(message, EngineCall) and self._engine.tiers:  # the only route is RESET_CACHE
+            self._engine.tiers.store.reset()
             self._send(peer, EngineAnswer(message.key, 200, b'{"success":true}'))
 
     def _change_weights(self, launcher: bytes, order: LoadWeights) -> None:
@@ -332,7 +349,7 @@ class BuiltinIntake:
         for peer in list(self._engine_keys):
             self._send(peer, HasWeights(self._weights, error))
 
-    def _on_transfer_checked(self, peer: bytes, token: str, outcome: TransferOutcome) -> None:
+    def _on_transfer_checked(self, peer: bytes, token: str, outcome: str | TransferError) -> None:
         self._send(peer, TransferChecked(token, isinstance(outcome, str), str(outcome)))
 
     def _add(self, peer: bytes, request: Generate) -> None:

@@ -102,7 +102,7 @@ class FakeRank(FakeProcess):
         return self.runs and not self.is_loaded
 
     def _announcement(self):
-        plan, peer = self.plan, messages.KvPeer(self.address, "", (), "", None, "")
+        plan, peer = self.plan, messages.KvPeer(self.address, self.plan.node_id, (), "", None, "")
         room = {"max_sequences": self.batch_size} if self.world.ranks_announce_room else {}
         room["kv_tokens"] = self.world.kv_tokens
         return Announcement(plan.role, plan.node_id, self.address, self.release.version, 99, 9, peer, **room)
@@ -188,7 +188,7 @@ class FakeRank(FakeProcess):
             if position + 1 == request.sampling.max_tokens:
                 output.finish = "length"
             elif request.hand_off:
-                output.lease = key
+                output.is_handed_off = True
                 self.leases.add((channel, key))
             if output.finish or request.hand_off:
                 del self.sequences[channel, key]

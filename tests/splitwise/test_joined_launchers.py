@@ -76,6 +76,21 @@ def test_requests_on_a_killed_launcher_move(head, join, mixed):
     wait_until_all_blocks_are_free(head)
 
 
+def test_a_planned_move_to_another_node_carries_its_kv(launch, mixed):
+    flags = ["--dp", 1, "--head", f"127.0.0.1:{free_port()}", "--cache-transfer-protocol", "tcp"]
+    head, guest = (launch(*flags, env={"FD_DP_CLUSTER_SECRET": SECRET}) for _ in range(2))
+    wait_for(lambda: [rank["state"] for rank in head.ranks()] == ["ready"] * 2)
+    body = {"prompt": fresh_prompt(400), "max_tokens": 100, "seed": 6, "ignore_eos": True}
+    for node in (head, guest):
+        node.set_fault("hold", 50)
+    stream = head.stream(**body).read_tokens(50)
+    (guest, head)[stream.rank].clear_fault("hold")
+    assert head.command("disable", stream.rank).returncode == 0
+    assert stream.whole() == mixed.stream(**body).whole()
+    other = head.ranks()[1 - stream.rank]
+    assert (other["received_tokens"], other["prefill_tokens_total"]) == (448, 0)
+
+
 def test_another_model_or_secret_is_refused_with_the_reason(head, join, tmp_path):
     for guest, reason in [
         (join(model=write_tiny_model(tmp_path / "other", seed=7), wait=False), "same --model"),

@@ -141,7 +141,7 @@ def test_decode_ranks_take_turns_and_an_unclaimed_lease_expires(launch, mixed):
     for rank in (1, 2):
         deployment.clear_fault(f"hold.{rank}")
     assert stream.whole() == mixed.stream(**body).whole()
-    assert deployment.total("received_tokens") == 400
+    assert deployment.total("received_tokens") == 500  # the blocks were still cached
 
 
 def test_roles_change_without_a_restart(split):
@@ -157,12 +157,12 @@ def test_roles_change_without_a_restart(split):
 
 
 @pytest.mark.slow
-def test_a_rank_without_a_cache_manager_restarts_to_take_a_role_and_a_drain_ends_with_a_lease_out(launch):
+def test_mixed_ranks_take_roles_without_a_restart_and_a_drain_ends_with_a_lease_out(launch):
     deployment = launch("--dp", 2, "--host-cache-tokens", 0)
-    assert [rank["cache_manager_pid"] for rank in deployment.ranks()] == [None, None]
     for rank, role in ((PREFILL, "prefill"), (DECODE, "decode")):
         assert deployment.command("role", rank, role).returncode == 0
-    wait_usable(deployment, restarts=2)
+    wait_usable(deployment, restarts=0)
+    assert deployment.total("restarts") == 0
     stream, go_on = pause_at(deployment, "lent", {"prompt": fresh_prompt(100)})
     deployment.process.terminate()
     wait_for(lambda: deployment.get("/health").status_code == 503)

@@ -6,6 +6,7 @@ Each kind is imported only when it is chosen, because both Paddle and LLVM are l
 import ctypes
 from collections.abc import Mapping
 
+from fastdeploy_dp.cache.staging import OpenPool, private_pool
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.config.builtin_options import uses_int8
 from fastdeploy_dp.engine.disk_cache import WeightCache
@@ -25,20 +26,21 @@ def load_kernels(
     kv_blocks: int | None,
     quantization: str | None = None,
     ranks_on_gpu: int = 1,
+    open_pool: OpenPool = private_pool,
 ) -> Kernels:
     """`kind` is "gpu", or for a CPU "tuned" or "plain". Raises ConfigError or StartupError."""
     int8 = uses_int8(quantization, on_gpu=kind == "gpu")
     if kind == "gpu":
         from fastdeploy_dp.engine.kernels.plain.kernels import load_on_gpu
 
-        return load_on_gpu(spec, matrices, cache, kv_blocks, ranks_on_gpu)
+        return load_on_gpu(spec, matrices, cache, kv_blocks, ranks_on_gpu, open_pool)
     if kv_blocks is None:
         raise ValueError("on a CPU the size of the KV cache must be given")
     _keep_freed_memory()
     if kind == "plain":
         from fastdeploy_dp.engine.kernels.plain.kernels import load_on_cpu
 
-        return load_on_cpu(spec, matrices, cache, threads, kv_blocks, int8)
+        return load_on_cpu(spec, matrices, cache, threads, kv_blocks, int8, open_pool)
 
     from fastdeploy_dp.engine.kernels.cpu.jit import host_target
     from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking
@@ -49,7 +51,14 @@ def load_kernels(
     outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
     folder = cache.cache_dir / "kernels"
     return TunedKernels(
-        spec, packed, outputs, target, threads=threads, kv_blocks=kv_blocks, code_folder=folder
+        spec,
+        packed,
+        outputs,
+        target,
+        threads=threads,
+        kv_blocks=kv_blocks,
+        code_folder=folder,
+        open_pool=open_pool,
     )
 
 

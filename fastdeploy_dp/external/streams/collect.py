@@ -35,7 +35,14 @@ def blank(answer: Json) -> Json:
 
     choice = answer["choices"][0]
     inner = {"message": emptied(choice["message"]) | {"content": ""}} if "message" in choice else {"text": ""}
-    return emptied(answer) | {"object": answer["object"], "choices": [emptied(choice) | inner]}
+    kept = {"object": answer["object"], "choices": [emptied(choice) | inner]}
+    return emptied(answer) | kept | ({"usage": _nulls(answer["usage"])} if answer.get("usage") else {})
+
+
+def _nulls(holder: Json) -> Json:
+    """Its fields without a value, which a stream leaves out."""
+    inner = {name: _nulls(value) for name, value in holder.items() if isinstance(value, dict)}
+    return {name: inner.get(name) for name, value in holder.items() if value is None or inner.get(name)}
 
 
 def shape(answer: Json) -> list[set[str]]:
@@ -59,6 +66,7 @@ class CollectedAnswer:
             if (delta := choice.pop("delta", None)) is not None:
                 choice["message"] = delta
             _merge(self._choices[index], choice)
+        _merge(self._answer, {"usage": event.pop("usage", None)})
         self._answer |= {name: v for name, v in event.items() if v is not None and name != "object"}
 
     def body(self) -> bytes:

@@ -2,6 +2,7 @@
 
 With prefill and decode ranks, a long prompt first goes to a prefill rank. That rank answers with one token
 and a lease on the KV. The job then moves to a decode rank, with a ticket for fetching the KV.
+A job that leaves a draining rank gets such a ticket too, if there are several nodes.
 """
 
 import logging
@@ -54,7 +55,7 @@ class SequenceListener(Protocol):
 
 @dataclass(frozen=True)
 class KvLease:
-    """A prefill rank keeps a job's KV for a decode rank to fetch. Aborting `key` there frees it."""
+    """A rank stays, and keeps a job's KV, for another to fetch. Aborting `key` there frees it."""
 
     link: RankLink
     key: int
@@ -83,7 +84,7 @@ class SequenceJob(Job):
 
     @property
     def needs_room(self) -> bool:
-        return self.lease is None
+        return not (self.lease and self.lease.ticket.is_hand_over)
 
     def block_hashes(self) -> list[bytes]:
         if len(self._hashes) < self.length // BLOCK_SIZE:
@@ -106,13 +107,18 @@ class BuiltinBackend(Backend):
     def __init__(self, dispatcher: Dispatcher, cfg: Config, model: int = 0) -> None:
         super().__init__(dispatcher, cfg, model)
         self.transfer_checks = TransferChecks(self.pool)
-        self._leases: dict[RankLink, dict[SequenceJob, None]] = {}  # by the prefill rank that holds the KV
+        self._leases: dict[RankLink, dict[SequenceJob, None]] = {}  # by the rank that holds the KV
 
     # Starting a job.
 
     def start(self, job: Job, ranks: RanksByRole) -> bool:
         assert isinstance(job, SequenceJob)
         pool, checks, alone = self.pool, self.transfer_checks, is_suspect(job)
+        if job.lease and job.needs_room:
+            link = pool.choose(job, ranks.answering)
+            self.dispatcher.assign(job, link, 0)
+            link.channel.send(job.request(hand_off=False))
+            return True
         receivers = checks.receivers.get(job.lease.link.rank) if job.lease and not alone else None
         if receivers := receivers and receivers.among(ranks.answering.bits):
             link = pool.choose(job, receivers, "receive KV")
@@ -192,10 +198,9 @@ class BuiltinBackend(Backend):
             counters.add(Column.GENERATED_TOKENS)
         if finish := job.listener.on_output(job, output):
             dispatcher.finish(job, ENDINGS[finish], abort=output.finish is None)
-        elif output.lease is not None and (peer := link.announcement.kv_peer):
+        elif output.is_handed_off:
             dispatcher.end_attempt(job, abort=False)
-            job.lease = KvLease(link, output.key, Ticket(peer, output.lease))
-            self._leases.setdefault(link, {})[job] = None
+            self._start_lease(job, link, is_hand_over=True)
             dispatcher.scheduler.submit(job)
         elif not is_suspect(job):
             dispatcher.note_progress(job)
@@ -216,6 +221,11 @@ class BuiltinBackend(Backend):
 
     # Leases.
 
+    def _start_lease(self, job: SequenceJob, link: RankLink, *, is_hand_over: bool) -> None:
+        assert link.announcement.kv_peer
+        job.lease = KvLease(link, job.key, Ticket(link.announcement.kv_peer, is_hand_over))
+        self._leases.setdefault(link, {})[job] = None
+
     def _end_lease(self, job: SequenceJob) -> None:
         if lease := job.lease:
             job.lease = None
@@ -223,7 +233,8 @@ class BuiltinBackend(Backend):
             lease.link.channel.send(Abort(lease.key))
 
     def can_pause(self, job: Job, now: float) -> bool:
-        return job.needs_room
+        assert isinstance(job, SequenceJob)
+        return job.lease is None
 
     def is_using(self, link: RankLink) -> bool:
         return bool(link.jobs or self._leases.get(link))
@@ -249,6 +260,13 @@ class BuiltinBackend(Backend):
 
     def tick(self, now: float) -> None:
         self.transfer_checks.run(now)
+        # On one node, the launcher just stops the rank, since its blocks outlive it.
+        for job, link in self.jobs_to_move(now) if self.cfg.head else ():
+            assert isinstance(job, SequenceJob)
+            if job.link is link and not (job.lease or is_suspect(job)):
+                self.dispatcher.end_attempt(job, abort=True)
+                self._start_lease(job, link, is_hand_over=False)
+                self.dispatcher.retry(job, "token_ids")
 
 
 class TransferChecks:

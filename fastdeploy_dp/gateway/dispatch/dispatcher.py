@@ -21,7 +21,7 @@ from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
 from fastdeploy_dp.gateway.dispatch.room import Room
 from fastdeploy_dp.gateway.dispatch.scheduler import Scheduler
 from fastdeploy_dp.gateway.dispatch.shares import Shares
-from fastdeploy_dp.ipc.control import Announcement, Member, Membership, can_answer
+from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Announcement, Member, Membership, can_answer
 from fastdeploy_dp.ipc.counters import (
     HEALTH_COLUMNS,
     Column,
@@ -57,6 +57,7 @@ class Backend(ABC):
         self.pool = RankPool(cfg.routing, dispatcher.counters, dispatcher.own_rank)
         self.queue = FairQueue(model, self.pool, dispatcher.shares, self.can_pause)
         self.bindings: dict[Binding, None] = {}  # those that are bound to weights
+        self._draining_since: dict[RankLink, float] = {}
 
     def reconfigure(self, cfg: Config) -> None:
         if cfg.routing != self.cfg.routing:
@@ -131,6 +132,19 @@ class Backend(ABC):
 
     def tick(self, now: float) -> None:
         return
+
+    def jobs_to_move(self, now: float) -> list[tuple[Job, RankLink]]:
+        """Those that have had their time to finish on a draining rank, if a ready rank could take them."""
+
+        def has_ready_rank(job: Job) -> bool:
+            links = self.pool.usable_links(job.required_name, job.binding.needed)
+            return any(link.member.state == "ready" and link.role != "prefill" for link in links)
+
+        draining = [link for link in self.pool.links.values() if link.member.state == "draining"]
+        self._draining_since = {link: self._draining_since.get(link, now) for link in draining}
+        due = (link for link, since in self._draining_since.items() if now - since >= FINISH_IN_PLACE)
+        jobs = ((job, link) for link in due if link.role != "prefill" for job in link.jobs.values())
+        return [(job, link) for job, link in jobs if has_ready_rank(job)]
 
 
 class Dispatcher:

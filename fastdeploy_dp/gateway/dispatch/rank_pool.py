@@ -1,6 +1,7 @@
 """One model's ranks, and the choice among them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
@@ -67,6 +68,11 @@ class RankPool:
         for rank, link in self.links.items():
             self._kv_sizes[rank] = link.announcement.kv_tokens or np.inf
             self.note_room(link)
+        stores = Counter[str]()
+        for rank, link in self.links.items():
+            if (peer := link.announcement.kv_peer) and peer.shares_cache:
+                stores[peer.store] += 1 << rank
+        self.index.stores = list(stores.values())
 
     def note_room(self, link: RankLink) -> None:
         """Call it on a timer, and when the rank's room has shrunk."""
@@ -207,11 +213,14 @@ class RankPool:
 
     def note_cached(self, job: Job, ranks: RanksByRole) -> None:
         hashes = job.block_hashes()
-        depth, holders = max(self.index.levels(hashes, ranks.answering.bits), default=(0, 0))
-        job.cached_on, job.cached_tokens = holders * (2 * depth > len(hashes)), depth * BLOCK_SIZE
+        depth, holders = max(self.index.levels(hashes, self.index.near(ranks.answering.bits)), default=(0, 0))
+        job.cached_on = self.index.near(holders) * (2 * depth > len(hashes))
+        job.cached_tokens = depth * BLOCK_SIZE
 
     def uncached_tokens(self, job: Job, link: RankLink) -> int:
-        cached_blocks = sum(depth for depth, _ in self.index.levels(job.block_hashes(), 1 << link.rank))
+        cached_blocks, _ = max(
+            self.index.levels(job.block_hashes(), self.index.near(1 << link.rank)), default=(0, 0)
+        )
         return job.length - cached_blocks * BLOCK_SIZE
 
 

@@ -19,7 +19,7 @@ from fastdeploy_dp.gateway.proxy.engine_link import EngineLink, Order
 from fastdeploy_dp.gateway.proxy.job import ProxyJob
 from fastdeploy_dp.gateway.proxy.placement import RetryPolicy, place
 from fastdeploy_dp.gateway.proxy.source import EngineRefusal
-from fastdeploy_dp.ipc.control import FINISH_IN_PLACE, Membership
+from fastdeploy_dp.ipc.control import Membership
 from fastdeploy_dp.ipc.counters import Column
 from fastdeploy_dp.ipc.messages import Adapters, EngineAnswer, EngineCall, FromRank
 from fastdeploy_dp.ipc.proxy import StrategyName
@@ -38,7 +38,6 @@ class ProxyBackend(Backend):
         super().__init__(dispatcher, cfg, model)
         self._engines: dict[RankLink, EngineLink] = {}
         self._adapters = Adapters(0, {})
-        self._draining_since: dict[RankLink, float] = {}
         self._retries = RetryPolicy(self.pool)
         self._clock = dispatcher.clock
         self._tokens_per_byte = 0.25  # of a request's text; the engine's counts correct it
@@ -315,26 +314,11 @@ class ProxyBackend(Backend):
     def tick(self, now: float) -> None:
         for engine in self._engines.values():
             engine.tick(now)
-        self._move_off_draining_ranks(now)
-
-    # Planned restarts.
-
-    def _move_off_draining_ranks(self, now: float) -> None:
-        """Moves the streams that can be continued off draining ranks. The others get to finish there."""
-        draining = [link for link in self.pool.links.values() if link.member.state == "draining"]
-        self._draining_since = {link: self._draining_since.get(link, now) for link in draining}
-        for link, since in self._draining_since.items():
-            if now - since < FINISH_IN_PLACE or link.role == "prefill":
-                continue
-            for job in list(link.jobs.values()):
-                assert isinstance(job, ProxyJob)
-                if self._can_continue(job) and self._has_ready_rank(job):
-                    self.dispatcher.end_attempt(job, abort=True)
-                    self._move(job)
-
-    def _has_ready_rank(self, job: ProxyJob) -> bool:
-        links = self.pool.usable_links(job.required_name, job.binding.needed)
-        return any(link.member.state == "ready" and link.role != "prefill" for link in links)
+        for job, link in self.jobs_to_move(now):  # those that cannot be continued get to finish there
+            assert isinstance(job, ProxyJob)
+            if job.link is link and self._can_continue(job):
+                self.dispatcher.end_attempt(job, abort=True)
+                self._move(job)
 
     # LoRA adapters, which every rank must have.
 

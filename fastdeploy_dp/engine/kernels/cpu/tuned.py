@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.cache.shared_blocks import KvStaging, SharedBlocks, ZeroCopyStaging
+from fastdeploy_dp.cache.staging import KvStaging, OpenPool, private_pool
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.disk_cache import WeightCache
@@ -47,6 +47,7 @@ class TunedKernels:
         threads: int,
         kv_blocks: int,
         code_folder: Path,
+        open_pool: OpenPool = private_pool,
     ) -> None:
         self.kv_blocks = kv_blocks
         self._outputs = outputs
@@ -54,9 +55,8 @@ class TunedKernels:
         self._team = ThreadTeam(target, threads, code_folder)
         self._compiled: dict[Hashable, Kernel] = {}
         self._geometry = AttentionGeometry(spec, target)
-        shared = SharedBlocks(kv_blocks, self._geometry.block_size * 4)
-        self.kv_staging: KvStaging = ZeroCopyStaging(shared, "tuned layout")
-        self._cache = np.frombuffer(shared.memory, np.float32)
+        self.kv_staging = KvStaging(open_pool, kv_blocks, self._geometry.block_size * 4, "tuned layout")
+        self._cache = np.frombuffer(self.kv_staging.memory, np.float32)
         self._embedded, self._selected = Buffer(spec.hidden_size), Buffer(spec.hidden_size)
         self._batch_arrays: dict[str, NDArray[Any]] = {}
         self._step_values: dict[str, int] = {}

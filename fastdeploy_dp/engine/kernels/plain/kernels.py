@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.cache.shared_blocks import KvStaging, SharedBlocks, explain_mapping_failure
+from fastdeploy_dp.cache.staging import KvStaging, OpenPool, explain_mapping_failure, private_pool
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.checkpoint.tensor_file import TensorLayout
@@ -38,37 +38,40 @@ def lazy_zeros(*shape: int) -> NDArray[np.float32]:
     return np.frombuffer(memory, np.float32).reshape(shape)
 
 
-class CopyingStaging:
+class CopyingStaging(KvStaging):
     """The KV cache is in Paddle tensors, perhaps on a GPU. Only staged blocks are in shared memory."""
 
-    layout = "plain layout"
+    is_zero_copy = False
 
-    def __init__(self, caches: list[Tensor]) -> None:
+    def __init__(self, open_pool: OpenPool, caches: list[Tensor]) -> None:
         slots, *token = caches[0].shape
         shape = (slots // BLOCK_SIZE, len(caches), BLOCK_SIZE, *token)
-        self.shared = SharedBlocks(shape[0], math.prod(shape[1:]) * 4)
-        self._mirror = np.frombuffer(self.shared.memory, np.float32).reshape(shape)
+        super().__init__(open_pool, shape[0], math.prod(shape[1:]) * 4, "plain layout")
+        self._mirror = np.frombuffer(self.memory, np.float32).reshape(shape)
         self._caches = caches
         self._staged: Counter[int] = Counter()  # how many transfers and leases use each block
 
     def stage(self, blocks: list[int], *, for_reading: bool) -> None:
         self._staged.update(blocks)
-        if for_reading:
+        if for_reading and blocks:
             slots = self._slots(blocks)
             for index, cache in enumerate(self._caches):
                 rows = paddle.gather(cache, slots).numpy()
                 self._mirror[blocks, index] = rows.reshape(len(blocks), *self._mirror.shape[2:])
 
-    def unstage(self, blocks: list[int], *, written: bool) -> None:
+    def unstage(self, blocks: list[int], written: int = 0) -> None:
         if written:
-            slots = self._slots(blocks)
+            slots = self._slots(blocks[:written])
             for index, cache in enumerate(self._caches):
-                rows = self._mirror[blocks, index].reshape(-1, *cache.shape[1:])
+                rows = self._mirror[blocks[:written], index].reshape(-1, *cache.shape[1:])
                 paddle.scatter_(cache, slots, to_tensor(rows))
         self._staged -= Counter(blocks)
         for block in blocks:
-            if block not in self._staged:
-                self.shared.discard(block)
+            # Frees the pages that lie wholly inside it.
+            start = -(-block * self.block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            end = (block + 1) * self.block_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            if block not in self._staged and end > start:
+                self.memory.madvise(mmap.MADV_REMOVE, start, end - start)
 
     def _slots(self, blocks: list[int]) -> Tensor:
         slots = np.array(blocks)[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)
@@ -107,6 +110,7 @@ class PlainKernels:
         kv_blocks: int,
         device: str = "cpu",
         int8: bool = False,
+        open_pool: OpenPool = private_pool,
     ) -> None:
         self.kv_blocks = kv_blocks
         self._spec = spec
@@ -121,7 +125,7 @@ class PlainKernels:
             )
 
         self._kv = [(cache(), cache()) for _ in range(spec.layers)]
-        self.kv_staging: KvStaging = CopyingStaging([half for layer in self._kv for half in layer])
+        self.kv_staging: KvStaging = CopyingStaging(open_pool, [half for layer in self._kv for half in layer])
 
     def with_weights(self, matrices: Mapping[str, Matrix], cache: WeightCache) -> "PlainKernels":
         twin = copy(self)
@@ -329,10 +333,11 @@ def load_on_cpu(
     threads: int,
     kv_blocks: int,
     int8: bool,
+    open_pool: OpenPool,
 ) -> PlainKernels:
     paddle.set_device("cpu")
     paddle.base.core.set_num_threads(threads)
-    return PlainKernels(spec, _in_memory(matrices, cache, int8), kv_blocks, int8=int8)
+    return PlainKernels(spec, _in_memory(matrices, cache, int8), kv_blocks, int8=int8, open_pool=open_pool)
 
 
 def _in_memory(matrices: Mapping[str, Matrix], cache: WeightCache, int8: bool) -> dict[str, Tensor]:
@@ -354,6 +359,7 @@ def load_on_gpu(
     cache: WeightCache,
     kv_blocks: int | None,
     ranks_on_gpu: int,
+    open_pool: OpenPool,
 ) -> PlainKernels:
     if not paddle.is_compiled_with_cuda() or not paddle.device.cuda.device_count():
         raise StartupError("Paddle sees no GPU; install paddlepaddle-gpu, or start with --device cpu")
@@ -367,7 +373,7 @@ def load_on_gpu(
             room = min(free, total // ranks_on_gpu - weights)
             if (kv_blocks := int(room * _GPU_KV_SHARE) // (spec.kv_bytes_per_token * BLOCK_SIZE)) < 1:
                 raise MemoryError
-        return PlainKernels(spec, tensors, kv_blocks, device="gpu:0")
+        return PlainKernels(spec, tensors, kv_blocks, device="gpu:0", open_pool=open_pool)
     except MemoryError:
         raise StartupError(
             "the weights and the KV cache do not fit in the GPU's free memory; "
