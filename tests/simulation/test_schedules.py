@@ -316,8 +316,14 @@ class CheckedWorld(World):
         assert {rank.tensors for rank in self.ranks} <= {model.current_weights.id for model in models}
 
     def _has_no_command_left(self):
-        if self.head.state.model.rollout.canary and not self._is_busy(self.head):
+        rollout, members = self.head.state.model.rollout, self.head.fleet.members
+        if rollout.canary and not self._is_busy(self.head):
             self.decide(len(self.clients) % 2)
+        disabled = [m.rank for m in members if m.state == "disabled" and m.model == self.head.state.model.key]
+        if rollout.hold and rollout.requested and disabled:  # it waits for answers that may have no rank
+            self.send(control.SetEnabled(disabled[0], True))
+        if rollout.requested and rollout.requested.canary and not self.head.state.is_stopping:
+            return False  # its command has gone with a controller
         return not any(each.is_cut_off or self._is_busy(each) for each in self.launchers)
 
     def _replace_pushed_weights(self):
@@ -513,6 +519,15 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "an update drops the probe before a trial": (
+        "a group spans nodes",
+        7072,
+        [
+            ("send_poison", 0, 1, 1.5),
+            ("roll_setting", 2, 1, False, 1.5),
+            ("update_weights", "good", "keep", 1.5),
+        ],
+    ),
     "only a decode rank still has the weights that a trainer has sent": (
         "FastDeploy's roles",
         5008,

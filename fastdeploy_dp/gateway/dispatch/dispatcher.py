@@ -468,6 +468,11 @@ class Dispatcher:
         if weights != link.weights:
             link.weights = weights
             self.backends[link.version].pool.refresh()
+            if not weights:  # it drops its probes too
+                self.probes.forget(link)
+                self.outliers.on_disconnected(link)
+                self.quarantine.end_probe()
+                self._withdraw_ended_trial()
             self._move_jobs(link, "the rank has changed its weights")
             self.tick()
 
@@ -485,7 +490,7 @@ class Dispatcher:
                 self._fail_over(link, OUTSIDE_WEIGHT)
                 backend.on_connected(link)
             else:
-                self.quarantine.on_new_rank()
+                self.quarantine.end_probe()  # a new rank is idle, so it would answer sooner
                 self._withdraw_ended_trial()
             link.has_greeted, link.load = True, message.load
             index.store(link.rank, message.stored)

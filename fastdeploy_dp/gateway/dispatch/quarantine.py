@@ -110,8 +110,8 @@ class Quarantine:
             self.end_trial()
             self._passing_since = self._passing_since or now
 
-    def on_new_rank(self) -> None:
-        """It is idle, so it answers a probe sooner than a rank with a long queue."""
+    def end_probe(self) -> None:
+        """Gives up a trial whose job has not started yet. It gets another."""
         if self.trial and self.trial.attempts_before is None:
             self.end_trial()
 
