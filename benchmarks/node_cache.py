@@ -2,11 +2,18 @@
 
 import argparse
 import asyncio
+import itertools
 import random
 import statistics
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from benchmarks.rig import Timed, Verdicts, deployed, random_prompt, session, throughput, until
+from benchmarks.programs import LLAMA_SERVER
+from benchmarks.rig import REAL_MODEL, Timed, Verdicts, deployed, random_prompt, session, throughput, until
+from fastdeploy_dp.checkpoint.download import fetch_model
+from harness.gguf_file import write_gguf
 
 ANSWER_TOKENS = 400  # long enough to outlast the 3 s that a planned stop gives it
 
@@ -62,6 +69,24 @@ def pauses(verdicts):
         check(f"SIGKILL at dp 1, whose start takes {starts[0]:.2f} s", measured, starts[0])
 
 
+def llama_slot(program, verdicts):
+    """Its own folder for slots turns ours off."""
+    gaps = []
+    with tempfile.TemporaryDirectory() as scratch:
+        model = write_gguf(fetch_model(REAL_MODEL, "main"), Path(scratch, "model.gguf"))
+        flags = "--dp", 2, "--engine", "llama", "--engine-bin", program, "--max-model-len", 8192
+        for theirs in ((), ("--", "--slot-save-path", scratch)):
+            with deployed(*flags, *theirs, model=model) as pair, ThreadPoolExecutor() as pool:
+                body = {"prompt": random_prompt(4000), "max_tokens": 300, "logit_bias": {"260": 100}}
+                stream = pair.stream(**body).read(lambda so_far: len(so_far.events) > 20)
+                restart, times = pool.submit(pair.command, "restart", stream.rank), []
+                stream.read(lambda _, times=times: times.append(time.monotonic()))
+                restart.result().check_returncode()
+                assert stream.done and pair.metric("requests_moved_total")
+                gaps.append(max(later - earlier for earlier, later in itertools.pairwise(times)))
+    verdicts.check(gaps[0] < gaps[1], "llama-server: {:.2f} s with its slot, {:.1f} s without".format(*gaps))
+
+
 def turn(deployment, history, generator, question=32, answer=16):
     """Extends the history, and returns how much of it was cached and how long it was."""
     body = {"max_tokens": answer, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
@@ -114,9 +139,11 @@ def against(other, verdicts):
 
 def main():
     rows = {"pauses": pauses, "rolling": rolling, "round-robin": round_robin}
+    rows["llama"] = lambda verdicts: llama_slot(LLAMA_SERVER.find(args) or parser.exit(1), verdicts)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="*", choices=rows, default=list(rows))
     parser.add_argument("--against", metavar="CHECKOUT", help="another version, to compare throughput with")
+    LLAMA_SERVER.add_flag(parser)
     args, verdicts = parser.parse_args(), Verdicts()
     for row in args.rows:
         rows[row](verdicts)

@@ -63,6 +63,7 @@ class EngineInfo:
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
     # When its streams report their token counts. "on request" means with `include_usage`.
     stream_usage: Literal["always", "on request", "never"] = "on request"
+    slot_folder: str | None = None  # see slot_move.py
     can_force_tokens: bool = False  # whether it has loaded our plugin
     rewritten_messages: tuple[str, ...] = ()  # the kinds that its chat template does not take
     # The strategies that its parser allows, for a stream of "text" and for one that has "reasoning". A kind

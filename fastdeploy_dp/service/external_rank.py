@@ -182,6 +182,7 @@ class ExternalRank(Rank):
         self._launch = launch = adapter.launch(context)
         command, self._has_plugin = build_command(context, launch), launch.has_plugin
         self._engine.info.defaults, self._slots = launch.defaults, Slots(launch.private_slots)
+        self._engine.info.slot_folder = str(scratch) if launch.saves_slots else None
         if plan.role != "mixed" and adapter.api.pairing(cfg) == "together":
             self._registration = json.dumps(adapter.api.registration(context))
         if port := launch.monitoring_port:

@@ -136,6 +136,8 @@ class FakeEngine(FakeRank):
 class FakeEngineLink:
     """An `EngineLink` whose attempts go over the link's channel, and not over HTTP."""
 
+    slots_being_saved = ()
+
     def __init__(self, link, backend):
         self._channel = link.channel
         self._open = {}  # by key: the order, and the tokens that have not been delivered

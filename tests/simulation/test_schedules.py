@@ -9,6 +9,7 @@ import math
 import os
 import random
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -309,7 +310,9 @@ class CheckedWorld(World):
             for model in launcher.state.models.values():
                 running = [rank.release.asked for rank in launcher.ranks if rank.plan.model == model.key]
                 least = model.spec.ranks if model.cfg.min_dp is None else model.cfg.min_dp
-                assert running == [model.release.asked] * least
+                assert len(running) == least
+                # A rank that has changed its weights in place may have an older `dp`.
+                assert all(replace(cfg, dp=model.release.asked.dp) == model.release.asked for cfg in running)
         models = self.head.state.models.values()
         versions = {model.release.version for model in models if model.cfg.min_dp != 0}
         assert {rank.release.version for rank in self.ranks} == versions

@@ -112,6 +112,7 @@ class Launch:
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
     monitoring_port: int | None = None  # of its /metrics, if that is not its API's
     private_slots: int = 0  # the number of its slots, if it caches prompts nowhere else
+    saves_slots: bool = False  # in `context.scratch`
     max_sequences: int = 0  # that it runs at once; 0 if API servers must find that out
     shares_context: bool = False  # whether its sequences fail if together they exceed its context length
     has_plugin: bool = False  # the one that `force_tokens` needs

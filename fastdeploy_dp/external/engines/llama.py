@@ -186,6 +186,7 @@ class LlamaServerAdapter(EngineAdapter):
             "batch_size": cfg.max_num_batched_tokens,
             # Its prompt cache in host memory serves all slots, so it would cross between key names.
             "cache_ram": 0 if cfg.api_key_file else None,
+            "slot_save_path": None if _given(context, "slot_save_path") else str(context.scratch),
         }
         ours = ("otlp_traces_endpoint", "download_dir")  # we act on these, and it would refuse to start
         host_cache = _given(context, "cache_ram") or str(options["cache_ram"])
@@ -194,6 +195,7 @@ class LlamaServerAdapter(EngineAdapter):
             list(as_arguments(options)),
             {name: value for name, value in cfg.engine_options.items() if name not in ours},
             defaults=SamplingDefaults(int(limit) if limit.isdigit() else None),
+            saves_slots=bool(options["slot_save_path"]),
             max_sequences=slots,
             shares_context=not cfg.max_model_len,
             private_slots=slots if host_cache == "0" else 0,

@@ -7,6 +7,7 @@ from functools import partial
 import msgspec
 
 from fastdeploy_dp.config.settings import Config
+from fastdeploy_dp.external import slot_move
 from fastdeploy_dp.external.attempt import EngineRequest, Failure
 from fastdeploy_dp.external.streams.events import Ending
 from fastdeploy_dp.external.streams.transcript import SentEvents
@@ -98,6 +99,7 @@ class ProxyBackend(Backend):
     def _send(self, job: ProxyJob, link: RankLink, request: EngineRequest) -> None:
         job.attempt_has_output = False
         order = Order(job.key, request, job.principal.sent, partial(self._on_result, link, job, request))
+        order.slot_move, job.slot_move = job.slot_move, None
         if not request.is_prefill_leg:
             order.deliver, order.on_strategy = (
                 partial(self._on_events, link, job),
@@ -144,7 +146,7 @@ class ProxyBackend(Backend):
 
     def on_unbound(self, job: Job) -> None:
         assert isinstance(job, ProxyJob)
-        job.kv_fields = None
+        job.kv_fields = job.slot_move = None
 
     def kv_tokens(self, job: Job) -> int:
         assert isinstance(job, ProxyJob)
@@ -316,9 +318,24 @@ class ProxyBackend(Backend):
             engine.tick(now)
         for job, link in self.jobs_to_move(now):  # those that cannot be continued get to finish there
             assert isinstance(job, ProxyJob)
-            if job.link is link and self._can_continue(job):
-                self.dispatcher.end_attempt(job, abort=True)
-                self._move(job)
+            if job.link is link and self._can_continue(job) and not job.slot_move:
+                stop = partial(self._move_off, job, job.key)
+                # We might take another request's slot for this one's, so not if key names must be kept apart.
+                if job.length >= slot_move.MIN_TOKENS and job.request.key_name is None:
+                    job.slot_move = self._engine_of(link).start_slot_move(stop)
+                if not job.slot_move:
+                    stop()
+
+    def _move_off(self, job: ProxyJob, key: int) -> bool:
+        """False if that attempt has ended already."""
+        if not (job.link and job.key == key and self._can_continue(job)):
+            return False
+        self.dispatcher.end_attempt(job, abort=True)
+        self._move(job)
+        return True
+
+    def is_using(self, link: RankLink) -> bool:
+        return bool(link.jobs or (link in self._engines and self._engines[link].slots_being_saved))
 
     # LoRA adapters, which every rank must have.
 

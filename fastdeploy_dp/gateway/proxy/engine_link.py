@@ -12,6 +12,7 @@ import msgspec
 from fastdeploy_dp.external.attempt import Attempt, EngineRequest, Failure
 from fastdeploy_dp.external.client import EngineClient, EngineInfo
 from fastdeploy_dp.external.engines import api_for
+from fastdeploy_dp.external.slot_move import SlotMove
 from fastdeploy_dp.external.streams.events import Deliver, Ending
 from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.external.tunnel import TunnelEntrance
@@ -39,6 +40,7 @@ class Order:
     on_result: Callable[[Ending | Failure], None]
     deliver: Deliver = lambda events, tokens: None
     on_strategy: Callable[[StrategyName], None] = lambda name: None
+    slot_move: SlotMove | None = None
 
 
 class EngineLink:
@@ -53,6 +55,8 @@ class EngineLink:
         self._attempts: dict[int, Attempt] = {}
         self._reserving: set[int] = set()
         self._questions: dict[int, asyncio.Future[EngineAnswer]] = {}
+        self.slots_being_saved: set[asyncio.Task[bool]] = set()
+        self._saving_turn, self._restored_slots = asyncio.Lock(), set[int]()
         self._news = EngineUse()
         self._is_rank_up_to_date = True
         self._next_report = 0.0
@@ -66,6 +70,15 @@ class EngineLink:
             task.cancel()
         if attempt := self._attempts.get(key):
             attempt.cancel()
+
+    def start_slot_move(self, stop: Callable[[], bool]) -> SlotMove | None:
+        """None if this engine cannot give up a slot. If it can, the move calls `stop` once it is ready."""
+        if not self._engine.info.slot_folder:
+            return None
+        move = SlotMove(self._engine, self._saving_turn, stop)
+        self.slots_being_saved.add(move.saving)
+        move.saving.add_done_callback(self.slots_being_saved.remove)
+        return move
 
     def note_prefill_done(self, key: int) -> None:
         """From now on, the attempt's own engine must show progress."""
@@ -90,6 +103,7 @@ class EngineLink:
         elif isinstance(message, Greeting):
             info = msgspec.msgpack.decode(message.engine, type=EngineInfo)
             is_local = self._link.announcement.address.startswith("ipc://")
+            info.slot_folder = info.slot_folder if is_local else None
             api = api_for(self._backend.cfg, info.owned_by)
             self._engine = EngineClient(info, api, None if is_local else self._tunnel.connect)
             self._has_greeted.set()
@@ -118,6 +132,9 @@ class EngineLink:
             if request.body:
                 self._news.prompts.append(request.blocks)
             self._note_change()
+            if order.slot_move:
+                await order.slot_move.restore(self._engine, self._restored_slots)
+                order.slot_move = None  # frees its memory
             wish = attempt.reservation(key)
             result = await (self._run_reserved(attempt, wish) if wish else attempt.run())
             if isinstance(result, Ending):

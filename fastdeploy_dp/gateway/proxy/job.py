@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import msgspec
 
 from fastdeploy_dp.external.attempt import EngineRequest
+from fastdeploy_dp.external.slot_move import SlotMove
 from fastdeploy_dp.external.streams.events import Ending
 from fastdeploy_dp.external.streams.transcript import SentEvents
 from fastdeploy_dp.gateway.api_error import ApiError
@@ -51,6 +52,7 @@ class ProxyJob(Job):
     faulty_links: tuple[RankLink, ...] = ()  # those of `failed_on` where it may have been the rank's fault
     prompt_tokens: int = 0  # an estimate, for an engine with a limit on KV tokens
     extra_tokens: int = 0  # reserved beyond the estimate; doubles each time that the engine overflows
+    slot_move: SlotMove | None = None  # for its next attempt
     # With prefill and decode ranks; see placement.py.
     kv_fields: dict[str, Any] | None = None  # from a prefill rank that has finished
     prefill_job: "ProxyJob | None" = None  # that runs at the same time

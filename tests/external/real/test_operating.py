@@ -1,5 +1,9 @@
 """An operator's commands on a real engine, which serves harness/agent_model."""
 
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -70,3 +74,29 @@ def test_a_chat_model_on_the_built_in_engine_beside_an_embedding_model(launch, t
     assert '"ok"' in output_of(deployment, "call", "--all", "GET", "/health")
     page = deployment.get("/metrics/engines").text
     assert 'llamacpp:n_decode_total{model_name="embed",rank="1"}' in page and 'rank="0"' not in page
+
+
+@pytest.mark.skipif(NAME != "llama", reason="this is for llama-server")
+def test_a_planned_move_takes_the_slot_along(launch, tmp_path):
+    flags = "--dp", 2, "--engine", NAME, "--engine-bin", engine_choice.program(), "--max-model-len", 1024
+    deployment = launch(*flags, model=write_gguf(AGENT_MODEL, tmp_path / "agent.gguf"))
+    body = {"prompt": list(range(40, 120)) * 5, "max_tokens": 600, "logit_bias": {"65": 100}}
+    engines = [psutil.Process(rank["engine_pid"]) for rank in deployment.ranks()]
+    for engine in engines:
+        engine.suspend()
+    with ThreadPoolExecutor() as pool:
+        opening = pool.submit(deployment.stream, **body)
+        source = wait_for(lambda: [rank["rank"] for rank in deployment.ranks() if rank["requests_total"]])[0]
+        engines[1 - source].resume()
+        disabling = pool.submit(output_of, deployment, "disable", source)
+        # The engine gets so little time that the stream cannot end in place.
+        while not deployment.metric("requests_moved_total") and not futures.wait([disabling], 0.2).done:
+            engines[source].resume()
+            futures.wait([disabling], 0.004)
+            engines[source].suspend()
+        engines[source].resume()
+    stream = opening.result()
+    assert stream.read().done and len(stream.text) == 600 and disabling.result()
+    assert deployment.metric("requests_moved_total") == 1
+    assert stream.events[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 400
+    assert not [path for path in deployment.run_folder().glob("engine-*/*") if path.is_symlink()]
