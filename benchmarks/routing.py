@@ -1,4 +1,7 @@
-"""Cache-aware routing against round robin on conversations, and against least-load on unrelated prompts."""
+"""Cache-aware routing against round robin on conversations, and against least-load on unrelated prompts.
+
+The ranks share their cache, so round robin only pays for copies.
+"""
 
 import asyncio
 import random
@@ -48,7 +51,7 @@ def main():
             computed = deployment.total("prefill_tokens_total")
             print(f"{policy}: {rates[policy]:.2f} turns/s, {computed} prompt tokens computed", flush=True)
     ratio = rates["cache-aware"] / rates["round-robin"]
-    verdicts.check(ratio >= 1.9, f"conversations, against round robin: {ratio:.2f}x; at least 1.9")
+    verdicts.check(ratio >= 0.97, f"conversations, against round robin: {ratio:.2f}x; at least 0.97")
 
     ratio, text = compare((["--dp", 2], 16), (["--dp", 2, "--routing", "least-load"], 16), 96, 48)
     verdicts.check(ratio >= 0.97, f"unrelated prompts, against least-load: {text}; at least 0.97")

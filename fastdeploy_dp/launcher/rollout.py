@@ -26,6 +26,7 @@ from fastdeploy_dp.launcher.state import Model, State
 from fastdeploy_dp.launcher.turns import check_backup, check_rollout, name_ranks, waits_for_other_ranks
 
 _ROLLED_SETTINGS = set(MODEL_SETTINGS) - set(SCALE_SETTINGS)
+_NONE_CAME_UP = Failed("no rank came up; see `status` for each rank's error")
 MAX_REGRESSIONS = 3  # requests that only the new ranks have failed, before a rollout is rolled back
 LOAD_PATIENCE = 5.0  # seconds for which ranks that have new weights wait for the slower ones
 
@@ -145,7 +146,7 @@ def _judge(c: Context, model: Model) -> None:
         if any(part.phase in ("ready", "draining") for _, part in _wanted_parts(fleet, model)):
             _accept(c, model)
         else:
-            roll_back(c, model, Failed("no rank came up; see `status` for each rank's error"))
+            roll_back(c, model, _NONE_CAME_UP)
 
 
 def _judge_update(c: Context, model: Model) -> None:
@@ -162,8 +163,10 @@ def _judge_update(c: Context, model: Model) -> None:
     elif not serving and _has_reached_all_nodes(fleet, model):
         if failure := _obstacle(fleet, model):
             roll_back(c, model, failure)
-        elif not members:
+        elif not (members or failed):  # no rank is meant to run
             _accept(c, model)
+        elif not members and _has_converged(fleet, model):
+            roll_back(c, model, _NONE_CAME_UP)
 
 
 def _regression(fleet: Fleet, release: ReleaseSpec) -> Failed | None:

@@ -500,11 +500,11 @@ class State(Struct):
         ]
 
     def pause_of(self, model: Model) -> PauseMode | None:
-        """A drain ends an operator's pause, and the loss of the head ends the pause for its update."""
+        """A drain or a removal ends an operator's pause. The loss of the head ends that for its update."""
         hold = model.rollout.hold or ("wait" if model.training.is_pushing else None)
         if hold and (self.head_reply or not self.head):
             return hold
-        return None if self.stop else model.training.pause
+        return None if self.stop or model.is_leaving else model.training.pause
 
     # Other nodes.
 

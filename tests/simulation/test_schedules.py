@@ -522,6 +522,16 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "bad weights come while no rank has started yet": (
+        "two models",
+        8339,
+        [("kill", 1, 1.5), ("kill_all", 0.4), ("kill_all", 0.4), ("update_weights", "bad", "wait", 0.1)],
+    ),
+    "a paused model is removed": (
+        "two models",
+        8426,
+        [("pause", "wait", 0.0), ("scale", 1, False, 5, 1.5), ("edit_and_reload", "old", 2, 0, 0.1)],
+    ),
     "an update drops the probe before a trial": (
         "a group spans nodes",
         7072,
