@@ -53,7 +53,8 @@ def main():
     ratio = rates["cache-aware"] / rates["round-robin"]
     verdicts.check(ratio >= 0.97, f"conversations, against round robin: {ratio:.2f}x; at least 0.97")
 
-    ratio, text = compare((["--dp", 2], 16), (["--dp", 2, "--routing", "least-load"], 16), 96, 48)
+    sides = (["--dp", 2], 16), (["--dp", 2, "--routing", "least-load"], 16)
+    ratio, text = compare(*sides, 96, 48, rounds=9)
     verdicts.check(ratio >= 0.97, f"unrelated prompts, against least-load: {text}; at least 0.97")
     verdicts.exit()
 

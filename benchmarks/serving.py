@@ -15,12 +15,12 @@ def idle_gigabytes(*flags):
         return sum(process.memory_full_info().pss for process in deployment.processes()) / 1e9
 
 
-def compare(first, second, *lengths):
+def compare(first, second, *lengths, rounds=ROUNDS):
     """Each side is (flags, streams). They take turns; returns the median rates and the ratios."""
     with deployed(*first[0]) as one, deployed(*second[0]) as other:
         rates = [
             [asyncio.run(throughput(d.url, side[1], *lengths)) for d, side in ((one, first), (other, second))]
-            for _ in range(ROUNDS)
+            for _ in range(rounds)
         ]
     ratios = sorted(a / b for a, b in rates)
     a, b = (statistics.median(side) for side in zip(*rates, strict=True))

@@ -13,8 +13,6 @@ import mmap
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +20,6 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from fastdeploy_dp.cache.messages import Location
-from fastdeploy_dp.checkpoint.model_spec import weight_files
 from fastdeploy_dp.ipc.kv_file import KvFile, blocks_offset, regions_of
 
 # A label's `used_at` is a time, or one of these. Any rank may set it.
@@ -32,15 +29,9 @@ DEMOTED = 2  # spare, and its owner has acted on that
 _FILTER_MASK = np.uint64(0xFFFF)
 
 
-@dataclass(frozen=True)
-class KvWeights:
+class KvWeights(NamedTuple):
     name: str  # the same on all nodes
-    files: str = ""  # tells apart files that differ only where the model's identity takes no sample
-
-    @staticmethod
-    def of(name: str, folder: Path) -> "KvWeights":
-        statuses = (file.stat() for file in weight_files(folder))
-        return KvWeights(name, str([(each.st_size, each.st_mtime_ns) for each in statuses]))
+    files: str = ""  # their fingerprint, since a model's identity takes only samples of them
 
 
 class Scope(NamedTuple):

@@ -22,7 +22,7 @@ from fastdeploy_dp.cache.shared_pool import SharedPool
 from fastdeploy_dp.cache.splitwise import SplitwiseReceiver
 from fastdeploy_dp.cache.store import KvStore, KvWeights
 from fastdeploy_dp.cache.tiers import CacheTiers
-from fastdeploy_dp.checkpoint.model_spec import ModelSpec, read_spec
+from fastdeploy_dp.checkpoint.model_spec import ModelSpec, files_fingerprint, read_spec
 from fastdeploy_dp.config.plan import RankPlan
 from fastdeploy_dp.errors import ConfigError, UserError
 from fastdeploy_dp.experts.placement import share_of, spread_experts
@@ -129,7 +129,7 @@ class BuiltinRank(Rank):
         spec, descriptor = self.spec, self.spec.kv_file
         if descriptor is None:
             self.resources.callback(os.close, descriptor := create_kv_file())
-        weights = KvWeights.of(f"{spec.identity or spec.model_version}@{update_of(spec.weights)}", model)
+        weights = _kv_weights(spec.identity or spec.model_version, spec.weights, model)
         number_format = f"{self.cfg.quantization or 'unquantized'} weights, {BLOCK_SIZE} tokens of float32"
         host_size = (self.cfg.host_cache_tokens or 0) // BLOCK_SIZE
         return KvStore(descriptor, self.plan.local_rank, self.plan.model, number_format, weights, host_size)
@@ -139,7 +139,7 @@ class BuiltinRank(Rank):
         assert order.folder, "a trainer cannot send weights to this engine"
         try:
             check_files(self.cfg, order.folder, order.identity)
-            weights = KvWeights.of(f"{order.identity}@{update_of(order.weights.id)}", Path(order.folder))
+            weights = _kv_weights(order.identity, order.weights.id, Path(order.folder))
             self._engine.load_weights(Path(order.folder))
         except UserError as error:
             if self.plan.device == "gpu":
@@ -258,6 +258,11 @@ class BuiltinRank(Rank):
                 self._last_heartbeat = heartbeat
                 self._next_repeat = now + idle_heartbeat_interval(self.cfg.stall_timeout)
                 self.report(heartbeat)
+
+
+def _kv_weights(identity: str, weights: str, folder: Path) -> KvWeights:
+    """Without the rest of the model's version, so that a restart with other limits keeps the cache."""
+    return KvWeights(f"{identity}@{update_of(weights)}", files_fingerprint(folder))
 
 
 def _confine_to_devices(plan: RankPlan) -> None:

@@ -43,6 +43,18 @@ def test_a_hit_is_weighed_against_load_and_counts_only_among_the_candidates():
     assert chosen([0, 0, 0], ranks=[0, 1]) == 1
 
 
+def test_a_rank_that_can_copy_the_prefix_takes_over_much_sooner_than_one_on_another_node():
+    index = PrefixIndex()
+    index.store(0, NAMES)
+    index.stores = [0b011, 0b100]
+
+    def chosen(sequences, **options):
+        return choose(Router("cache-aware", index), sequences, NAMES, **options)
+
+    assert [chosen(loads) for loads in ([1, 0, 0], [8, 4, 0], [60, 60, 0])] == [0, 1, 2]
+    assert chosen([0, 4, 0], ranks=[1, 2]) == 1
+
+
 @given(st.dictionaries(st.integers(0, 1023), st.sets(st.integers(0, 5)), max_size=6), st.integers(0, 1023))
 def test_levels_give_each_ranks_longest_unbroken_prefix(held, forgotten):
     index = PrefixIndex()

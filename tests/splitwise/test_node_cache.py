@@ -155,3 +155,14 @@ def test_a_manager_that_dies_in_a_copy_costs_only_recomputation(pair):
         for manager in managers:
             manager.kill()
     assert answer.result() == (tokens, 0)
+
+
+@pytest.mark.slow
+def test_the_blocks_of_a_request_that_ends_in_nan_are_not_shared(launch, tmp_path):
+    def spoil(tensors):
+        tensors["model.embed_tokens.weight"][256] = float("nan")
+
+    model = edit_tensors(write_tiny_model(tmp_path / "model", tie_word_embeddings=False), spoil)
+    deployment, prompt = launch("--dp", 2, "--routing", "round-robin", model=model), fresh_prompt(200)
+    assert deployment.complete(prompt=[*prompt, 256]).status_code == 500
+    assert [ask(deployment, prompt)[1] for _ in range(2)] == [0, 192]

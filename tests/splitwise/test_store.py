@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from fastdeploy_dp.cache import manager as manager_module
 from fastdeploy_dp.cache.manager import CacheManager
-from fastdeploy_dp.cache.messages import ManagerSetup
+from fastdeploy_dp.cache.messages import CopyBlocks, ManagerSetup
 from fastdeploy_dp.cache.shared_pool import SharedPool
 from fastdeploy_dp.cache.staging import KvStaging
 from fastdeploy_dp.cache.store import KvStore, KvWeights
@@ -171,3 +172,13 @@ def test_a_slot_is_freed_only_once_its_rank_has_gone(file):
         free_slot(file, slot)
     assert 64 * SIZE <= before - os.fstat(file).st_blocks * 512 + 2 * SIZE < 128 * SIZE
     assert (rank.run(chain("alive", 64)), rank.run(chain("dead", 64))) == (64, 0)
+
+
+def test_a_transfer_that_is_slower_than_computing_ends_early(file, monkeypatch):
+    rank, hashes = Rank(file, 0), chain("a", 4)
+    rank.run(hashes)
+    monkeypatch.setattr(manager_module, "BYTES_PER_READ", SIZE)
+    monkeypatch.setattr(manager_module, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    sources = rank.store.locate(hashes, rank.store.scope)
+    copies = (CopyBlocks(sources, [], SIZE, seconds_per_block=limit) for limit in (0.5, 1.5))
+    assert [rank.tiers.manager.call(copy).copied for copy in copies] == [1, 4]
