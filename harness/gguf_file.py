@@ -5,7 +5,7 @@ import json
 import gguf
 import numpy as np
 
-from fastdeploy_dp.checkpoint.model_spec import read_spec, weight_files
+from fastdeploy_dp.checkpoint.model_spec import read_json, read_spec, weight_files
 from fastdeploy_dp.checkpoint.tensor_file import map_tensors, to_float32
 
 KINDS = {
@@ -25,7 +25,7 @@ def write_gguf(folder, out, kind="f16"):
     writer.add_head_count(spec.heads)
     writer.add_head_count_kv(spec.kv_heads)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
-    writer.add_rope_freq_base(spec.rope_theta)
+    writer.add_rope_freq_base(read_json(folder / "config.json").get("rope_theta", 10_000))
     writer.add_rope_dimension_count(spec.head_dim)
     _add_tokenizer(writer, folder)
 

@@ -43,10 +43,41 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 FAMILIES = {
     "llama": _Family("LlamaForCausalLM", "llama", "bfloat16", tied=True),
     "llama3": _Family(
         "LlamaForCausalLM", "llama", "float16", tied=False, shards=3, config={"rope_scaling": _LLAMA3_ROPE}
+    ),
+    "yarn": _Family(
+        "Qwen2ForCausalLM",
+        "qwen2",
+        "bfloat16",
+        tied=True,
+        biased=("q", "k", "v"),
+        config={"rope_scaling": _YARN},
+    ),
+    "smollm3": _Family(
+        "SmolLM3ForCausalLM",
+        "smollm3",
+        "bfloat16",
+        tied=True,
+        config={"no_rope_layer_interval": 2, "pad_token_id": 0},
+    ),
+    "gemma3": _Family(
+        "Gemma3ForCausalLM",
+        "gemma3_text",
+        "bfloat16",
+        tied=False,
+        config={
+            "num_hidden_layers": 3,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "query_pre_attn_scalar": 96,
+            "sliding_window": 19,
+            "sliding_window_pattern": 2,
+            "rope_theta": 1e6,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
     ),
     "qwen2": _Family(
         "Qwen2ForCausalLM",
@@ -199,7 +230,9 @@ def _weights(config: dict[str, Any], kind: _Family, seed: int) -> dict[str, np.n
                 add(f"{prefix}.{name}.bias", shape[:1], 0.3)
         if kind.model_type == "ernie4_5_moe" and "mlp.gate" in shapes:
             add(f"{prefix}.mlp.moe_statics.e_score_correction_bias", (1, config["moe_num_experts"]), 0.1)
-        if kind.model_type.startswith("qwen3"):
+        for place in ("pre", "post") if kind.model_type == "gemma3_text" else ():
+            add(f"{prefix}.{place}_feedforward_layernorm.weight", (hidden,), 0.3)
+        if kind.model_type.startswith(("qwen3", "gemma3")):
             add(f"{prefix}.self_attn.q_norm.weight", (head,), 0.5, 1.5)
             add(f"{prefix}.self_attn.k_norm.weight", (head,), 0.5, 1.5)
     return weights

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 ModelConfig = Mapping[str, Any]  # config.json without its nulls, over the architecture's defaults
+RopeParameters = Mapping[str, Any]
+Activation = Literal["silu", "gelu_pytorch_tanh"]
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,26 @@ class Multipliers:
 
 @dataclass(frozen=True)
 class ExpertTensors:
-    """Names in the checkpoint, after `model.layers.N.`. Those of matrices lack their `.weight`."""
+    """Names in the checkpoint, after `model.layers.N.`. The router and `shared` lack their `.weight`."""
 
     router: str = "mlp.gate"
     # Gate, up and down, with {} for the expert's number. Two names mean that all experts are stacked in
     # two tensors: [experts, gate and up, hidden] and [experts, hidden, width].
-    projections: tuple[str, ...] = tuple(f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
+    projections: tuple[str, ...] = tuple(
+        f"mlp.experts.{{}}.{part}_proj.weight" for part in ("gate", "up", "down")
+    )
     selection_bias: str | None = None  # added to the probabilities to choose experts, but not to weight them
     shared: str = "mlp.shared_experts"
+
+
+def _fused(block: str) -> tuple[str, str]:
+    return f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
+
+
+def _rope(config: ModelConfig, layer: int) -> RopeParameters | None:
+    """transformers 5 writes rope_parameters; earlier versions write rope_theta and rope_scaling."""
+    usual = {"rope_theta": config.get("rope_theta", 10_000)}
+    return {**usual, **config.get("rope_scaling", {}), **config.get("rope_parameters", {})}
 
 
 @dataclass(frozen=True)
@@ -57,10 +71,15 @@ class Architecture:
     defaults: ModelConfig = field(default_factory=dict)  # where they differ from Llama's
     head_norm: bool = False  # RMS norm on each query and key head
     interleaved_rope: bool = False  # rotates features (2i, 2i + 1) together, not (i, i + head_dim / 2)
-    window_key: str | None = None  # the setting that, if present, limits how far back attention looks
+    sandwich_norms: bool = False  # RMS norm also on what attention and the MLP add to the hidden state
+    gain_offset: float = 0.0  # added to the gains of every norm
+    rope: Callable[[ModelConfig, int], RopeParameters | None] = _rope  # of a layer
+    slides: Callable[[ModelConfig, int], bool] = lambda config, layer: False  # within `sliding_window`
     multipliers: Callable[[ModelConfig], Multipliers] = lambda config: Multipliers()
     experts: Callable[[ModelConfig], ExpertSpec | None] = lambda config: None
     expert_tensors: ExpertTensors = field(default_factory=ExpertTensors)
+    # As transformers 5 holds them, and saves them with `save_original_format=False`.
+    fused_tensors: ExpertTensors = field(default=ExpertTensors(projections=_fused("mlp")))
 
 
 def _layers(config: ModelConfig) -> range:
@@ -110,11 +129,67 @@ def _granite_multipliers(config: ModelConfig) -> Multipliers:
     )
 
 
+def _smollm3_rope(config: ModelConfig, layer: int) -> RopeParameters | None:
+    flags = config.get("no_rope_layers")  # despite the name, 1 means that it has rope
+    has_rope = flags[layer] if flags else (layer + 1) % int(config.get("no_rope_layer_interval", 4))
+    return _rope(config, layer) if has_rope else None
+
+
+def _gemma3_slides(config: ModelConfig, layer: int) -> bool:
+    if kinds := config.get("layer_types"):
+        return bool(kinds[layer] == "sliding_attention")
+    return (layer + 1) % int(config.get("sliding_window_pattern", 6)) != 0
+
+
+def _gemma3_rope(config: ModelConfig, layer: int) -> RopeParameters:
+    by_kind = config.get("rope_parameters", {})
+    if _gemma3_slides(config, layer):
+        return {
+            "rope_theta": config.get("rope_local_base_freq", 10_000),
+            **by_kind.get("sliding_attention", {}),
+        }
+    usual = {"rope_theta": config.get("rope_theta", 1_000_000)}
+    return {**usual, **by_kind.get("full_attention", {}), **config.get("rope_scaling", {})}
+
+
+def _gemma3_multipliers(config: ModelConfig) -> Multipliers:
+    return Multipliers(float(config["hidden_size"]) ** 0.5, float(config["query_pre_attn_scalar"]) ** -0.5)
+
+
+# Its checkpoints that also see images leave these out.
+_GEMMA3_DEFAULTS = {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+}
 _ERNIE_DEFAULTS = {"rms_norm_eps": 1e-5, "rope_theta": 500_000, "tie_word_embeddings": True}
 
 # Keyed by the "model_type" in config.json.
 ARCHITECTURES = {
     "llama": Architecture("Llama", ("LlamaForCausalLM",)),
+    "smollm3": Architecture(
+        "SmolLM3",
+        ("SmolLM3ForCausalLM",),
+        {"rope_theta": 2_000_000, "num_key_value_heads": 4, "tie_word_embeddings": True},
+        rope=_smollm3_rope,
+    ),
+    "gemma3_text": Architecture(
+        "Gemma 3",
+        ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
+        _GEMMA3_DEFAULTS,
+        head_norm=True,
+        sandwich_norms=True,
+        gain_offset=1.0,
+        rope=_gemma3_rope,
+        slides=_gemma3_slides,
+        multipliers=_gemma3_multipliers,
+    ),
     "qwen2": Architecture("Qwen2", ("Qwen2ForCausalLM",)),
     "qwen3": Architecture("Qwen3", ("Qwen3ForCausalLM",), {"head_dim": 128}, head_norm=True),
     "qwen3_moe": Architecture("Qwen3-MoE", ("Qwen3MoeForCausalLM",), head_norm=True, experts=_qwen3_experts),
@@ -131,15 +206,18 @@ ARCHITECTURES = {
         interleaved_rope=True,
         experts=_ernie_experts,
         expert_tensors=ExpertTensors(selection_bias="mlp.moe_statics.e_score_correction_bias"),
+        fused_tensors=ExpertTensors(
+            "mlp.gate", _fused("mlp"), "mlp.gate.moe_statics.e_score_correction_bias"
+        ),
     ),
     "mixtral": Architecture(
         "Mixtral",
         ("MixtralForCausalLM",),
         {"rms_norm_eps": 1e-5, "rope_theta": 1_000_000},
-        window_key="sliding_window",
+        slides=lambda config, layer: "sliding_window" in config,
         experts=_mixtral_experts,
         expert_tensors=ExpertTensors(
-            "block_sparse_moe.gate", tuple(f"block_sparse_moe.experts.{{}}.w{n}" for n in (1, 3, 2))
+            "block_sparse_moe.gate", tuple(f"block_sparse_moe.experts.{{}}.w{n}.weight" for n in (1, 3, 2))
         ),
     ),
     # Granite takes a softmax over the chosen experts' logits, which equals renormalizing.
@@ -150,7 +228,8 @@ ARCHITECTURES = {
         experts=_mixtral_experts,
         expert_tensors=ExpertTensors(
             "block_sparse_moe.router.layer",
-            ("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
+            ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
         ),
+        fused_tensors=ExpertTensors("block_sparse_moe.router", _fused("block_sparse_moe")),
     ),
 }

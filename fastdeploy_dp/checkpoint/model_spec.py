@@ -1,28 +1,40 @@
 """What a model's JSON files say: its shape, its weight files, its sampling defaults and its end tokens."""
 
 import json
+import shlex
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta
 
-from fastdeploy_dp.checkpoint.architectures import ARCHITECTURES, Architecture, ExpertSpec, Multipliers
+from fastdeploy_dp.checkpoint.architectures import (
+    ARCHITECTURES,
+    Activation,
+    Architecture,
+    ExpertSpec,
+    Multipliers,
+)
+from fastdeploy_dp.checkpoint.rope import SCALINGS, Rope, read_rope, scaling_of
 from fastdeploy_dp.errors import ConfigError
 
 _NO_MULTIPLIERS = Multipliers()
+_UNSUPPORTED_SETTINGS = (
+    "use_sliding_window",
+    "use_bidirectional_attention",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+)
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 
 
 @dataclass(frozen=True)
-class Llama3Rope:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: float
+class LayerAttention:
+    rope: int  # an index in the model's `ropes`
+    window: int | None = None  # a token sees this many, itself among them
 
 
 @dataclass(frozen=True)
@@ -37,12 +49,13 @@ class ModelSpec:
     head_dim: int
     norm_eps: float
     max_positions: int
-    rope_theta: float
-    rope_scaling: Llama3Rope | None
+    ropes: tuple[Rope, ...]
+    attention: tuple[LayerAttention, ...]  # by layer
     tied_embeddings: bool
     eos_token_ids: tuple[int, ...]
     multipliers: Multipliers = _NO_MULTIPLIERS
     experts: ExpertSpec | None = None  # None for a dense model
+    activation: Activation = "silu"
 
     def __post_init__(self) -> None:
         widths = (self.vocab_size, self.hidden_size, self.intermediate_size, self.head_dim)
@@ -52,6 +65,8 @@ class ModelSpec:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_dim % 2:
             raise ValueError("head_dim must be even")
+        if any(layer.window is not None and layer.window < 1 for layer in self.attention):
+            raise ValueError("sliding_window must be positive")
 
     @property
     def architecture(self) -> Architecture:
@@ -84,22 +99,29 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 def read_spec(folder: Path) -> ModelSpec:
     """Raises ConfigError for a model that the built-in engine cannot run correctly."""
-    config = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}
+    config = read_json(folder / "config.json")
     generation = read_json(folder / "generation_config.json", required=False)
     try:
         return _spec(config, generation)
-    except ConfigError:
-        raise
+    except _Unsupported as what:
+        titles = ", ".join(kind.title for kind in ARCHITECTURES.values())
+        raise ConfigError(
+            f"the built-in engine does not run {what}. It runs unquantized {titles}. This model needs an "
+            f"external engine: install vLLM, and run `fastdeploy-dp serve --engine vllm --model {shlex.quote(_given_name(folder))}`"
+        ) from None
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise ConfigError(f"{folder / 'config.json'} has a missing or bad value: {error}") from None
 
 
-def _unsupported(what: str) -> ConfigError:
-    titles = ", ".join(kind.title for kind in ARCHITECTURES.values())
-    return ConfigError(
-        f"the built-in engine does not run {what}. It runs unquantized {titles}; "
-        "other models need an external engine (--engine vllm, fastdeploy or llama)"
-    )
+class _Unsupported(Exception):
+    pass
+
+
+def _given_name(folder: Path) -> str:
+    """The hub's name for a model in its cache."""
+    repository = folder.parent.parent.name
+    is_cached = folder.parent.name == "snapshots" and repository.startswith("models--")
+    return repository.removeprefix("models--").replace("--", "/") if is_cached else str(folder)
 
 
 def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
@@ -107,30 +129,37 @@ def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
     family_of_class = {name: family for family, kind in ARCHITECTURES.items() for name in kind.classes}
     family = family_of_class.get(class_name) if class_name else config.get("model_type")
     if family not in ARCHITECTURES:
-        raise _unsupported(f"the architecture {class_name or family}")
+        raise _Unsupported(f"the architecture {class_name or family}")
     architecture = ARCHITECTURES[family]
-    config = {**architecture.defaults, **config}
+    given = (each for part in (config.get("text_config") or {}, config) for each in part.items())
+    config = {**architecture.defaults, **{key: value for key, value in given if value is not None}}
     if "quantization_config" in config:
-        raise _unsupported("quantized checkpoints")
-    if config.get("use_sliding_window"):
-        raise _unsupported("sliding-window attention")
-    if config.get("hidden_act", "silu") != "silu":
-        raise _unsupported(f"the activation {config['hidden_act']}")
+        raise _Unsupported("quantized checkpoints")
+    for name in _UNSUPPORTED_SETTINGS:
+        if config.get(name):
+            raise _Unsupported(f"a model with {name}")
+    activation, experts = (
+        config.get("hidden_activation", config.get("hidden_act", "silu")),
+        architecture.experts(config),
+    )
+    if activation not in (("silu",) if experts else get_args(Activation)):
+        raise _Unsupported(f"the activation {activation}")
 
-    # transformers 5 writes rope_parameters; earlier versions write rope_theta and rope_scaling.
-    rope = {**config.get("rope_scaling", {}), **config.get("rope_parameters", {})}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type not in ("default", "llama3"):
-        raise _unsupported(f"{rope_type} rope scaling")
-    scaling = None
-    if rope_type == "llama3":
-        scaling = Llama3Rope(*(float(rope[name]) for name in Llama3Rope.__dataclass_fields__))
-
-    positions = int(config["max_position_embeddings"])
-    if architecture.window_key in config:  # up to this length, the window hides no token
-        positions = min(positions, int(config[architecture.window_key]))
-    experts = architecture.experts(config)
     hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
+    head_dim, positions = int(config.get("head_dim", hidden // heads)), int(config["max_position_embeddings"])
+    ropes: dict[Rope, int] = {}
+    attention, longest = [], positions
+    for layer in range(int(config["num_hidden_layers"])):
+        if parameters := architecture.rope(config, layer):
+            if (scaling := scaling_of(parameters)) not in SCALINGS:
+                raise _Unsupported(f"{scaling} rope scaling")
+            parameters = {"original_max_position_embeddings": positions, **parameters}
+            if scaling == "yarn":  # people add it to a config, and leave the length as it was
+                extended = float(parameters["original_max_position_embeddings"]) * float(parameters["factor"])
+                longest = max(longest, int(extended))
+        rope = ropes.setdefault(read_rope(parameters, head_dim), len(ropes))
+        window = int(config["sliding_window"]) if architecture.slides(config, layer) else None
+        attention.append(LayerAttention(rope, window))
     eos = [source.get("eos_token_id") for source in (config, generation)]
     eos = [token for entry in eos for token in (entry if isinstance(entry, list) else [entry])]
     return ModelSpec(
@@ -141,15 +170,16 @@ def _spec(config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
         layers=int(config["num_hidden_layers"]),
         heads=heads,
         kv_heads=int(config.get("num_key_value_heads", heads)),
-        head_dim=int(config.get("head_dim", hidden // heads)),
+        head_dim=head_dim,
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-        max_positions=positions,
-        rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 10_000))),
-        rope_scaling=scaling,
+        max_positions=longest,
+        ropes=tuple(ropes),
+        attention=tuple(attention),
         tied_embeddings=bool(config.get("tie_word_embeddings", False)),
         eos_token_ids=tuple(sorted({int(token) for token in eos if token is not None})),
         multipliers=architecture.multipliers(config),
         experts=experts if experts and experts.layers else None,
+        activation=activation,
     )
 
 

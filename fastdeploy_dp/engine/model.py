@@ -1,6 +1,5 @@
 """The transformer decoder. Architectures differ only in their weights and in their ModelSpec."""
 
-import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -14,37 +13,13 @@ from fastdeploy_dp.engine.weights import Weights
 Vectors = Mapping[str, NDArray[np.float32]]
 
 
-class Rope:
-    """The angles of rotary position embeddings.
-
-    It rounds to float32 at the same points as `transformers`, because at large positions that rounding
-    changes the angle noticeably.
-    """
-
-    def __init__(self, spec: ModelSpec) -> None:
-        exponents = np.arange(0, spec.head_dim, 2, dtype=np.float32) / spec.head_dim
-        frequencies = 1 / (spec.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-        if scaling := spec.rope_scaling:
-            # Llama 3 divides the low frequencies by a factor, keeps the high ones, and blends the rest.
-            turns = scaling.original_max_position_embeddings / (2 * math.pi / frequencies)
-            span = scaling.high_freq_factor - scaling.low_freq_factor
-            kept = np.clip((turns - scaling.low_freq_factor) / span, 0, 1)
-            frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
-        self._frequencies = frequencies
-
-    def rotations(self, positions: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Returns [tokens, head_dim]. Each row holds the cosines, then the sines."""
-        angles = np.outer(positions.astype(np.float32), self._frequencies).astype(np.float64)
-        return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
-
-
 def _projection(kernels: Kernels, vectors: Vectors, name: str) -> Operation:
     return kernels.linear(name, vectors.get(f"{name}.bias"))
 
 
 def _mlp(index: int, kernels: Kernels, vectors: Vectors) -> Operation:
     gate_up, down = (_projection(kernels, vectors, f"{index}.{name}") for name in ("gate_up", "down"))
-    return lambda x: down(kernels.swiglu(gate_up(x)))
+    return lambda x: down(kernels.glu(gate_up(x)))
 
 
 def _mixture_of_experts(
@@ -77,6 +52,10 @@ class _DecoderLayer:
         self._head_norm = norm(q_norm=spec.heads, k_norm=spec.kv_heads) if has_head_norm else None
         self._out = _projection(kernels, vectors, f"{index}.out")
         self._mlp_norm = norm(mlp_norm=1)
+        self._after_attention: Operation = lambda x: x
+        self._after_mlp: Operation = lambda x: x
+        if spec.architecture.sandwich_norms:
+            self._after_attention, self._after_mlp = norm(after_attention_norm=1), norm(after_mlp_norm=1)
         if spec.experts and index in spec.experts.layers:
             self._mlp = _mixture_of_experts(index, spec.experts, kernels, vectors, remote)
         else:
@@ -88,8 +67,9 @@ class _DecoderLayer:
         qkv = self._qkv(self._attention_norm(x))
         if self._head_norm:
             qkv = self._head_norm(qkv)
-        x = kernels.add(x, self._out(kernels.attend(self._index, qkv)), self._residual_scale)
-        return kernels.add(x, self._mlp(self._mlp_norm(x)), self._residual_scale)
+        attended = self._out(kernels.attend(self._index, qkv))
+        x = kernels.add(x, self._after_attention(attended), self._residual_scale)
+        return kernels.add(x, self._after_mlp(self._mlp(self._mlp_norm(x))), self._residual_scale)
 
 
 class Decoder:
@@ -106,7 +86,7 @@ class Decoder:
         vectors = weights.vectors
         self._embedding_scale = spec.multipliers.embedding
         self._kernels = kernels
-        self._rope = Rope(spec)
+        self._ropes = spec.ropes
         layers = [
             _DecoderLayer(index, spec, kernels, vectors, remote_experts) for index in range(spec.layers)
         ]
@@ -117,7 +97,7 @@ class Decoder:
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values, and returns a hidden state for each of its tokens."""
-        self._kernels.begin(batch, self._rope.rotations(batch.positions))
+        self._kernels.begin(batch, np.hstack([rope.rotations(batch.positions) for rope in self._ropes]))
         x = self._kernels.embed("embedding", batch.tokens)
         x *= self._embedding_scale
         return self._layers(x)

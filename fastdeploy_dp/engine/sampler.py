@@ -1,5 +1,6 @@
 """Picks a token from a row of logits. It keeps no state, so a sequence can resume on any rank."""
 
+import math
 from hashlib import blake2b
 from typing import Any
 
@@ -16,6 +17,9 @@ Scores = NDArray[np.floating[Any]]
 _LIMIT = 1e30
 # A think block stays open for up to this many tokens past its limit, if a grammar must finish a character.
 _THINKING_GRACE = 8
+# Sorting or adding up a whole vocabulary in order is slow, so we first look at groups of about this size.
+_GROUP = 512
+_SMALLEST_WEIGHT = float(np.finfo(np.float32).tiny)
 
 
 class NonFiniteLogits(Exception):
@@ -37,11 +41,34 @@ def pick_token(logits: Scores, sequence: Sequence, allowed: TokenMask | None = N
             scores = np.where(allowed, np.maximum(scores, -2 * _LIMIT), -np.inf)
         if not sampling.temperature > 0:
             return int(scores.argmax())
-        weights = np.exp((scores.astype(np.float64) - scores.max()) / min(sampling.temperature, _LIMIT))
-    candidates = np.flatnonzero(weights >= _cutoff(weights, sampling))
-    cumulative = np.cumsum(weights[candidates])
-    draw = _uniform(sampling.seed, sequence.generated) * cumulative[-1]
-    return int(candidates[np.searchsorted(cumulative, draw)])
+        tokens = _contenders(scores, sampling.top_k)
+        weights = scores - scores.max() if tokens is None else scores[tokens] - scores[tokens].max()
+        weights /= min(max(sampling.temperature, 1 / _LIMIT), _LIMIT)
+        np.exp(weights, out=weights)
+    if (cutoff := _cutoff(weights, sampling)) > _SMALLEST_WEIGHT:
+        kept = np.flatnonzero(weights >= cutoff)
+        tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+    # The draw falls in a group, and then on a token in it.
+    share = _uniform(sampling.seed, sequence.generated)
+    group, share = _draw(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)), share)
+    index = group * _GROUP + _draw(weights[group * _GROUP : (group + 1) * _GROUP], share)[0]
+    return index if tokens is None else int(tokens[index])
+
+
+def _contenders(scores: Scores, top_k: int) -> NDArray[np.intp] | None:
+    """A few tokens that include the `top_k` best. None for all."""
+    if not 0 < top_k <= _GROUP <= len(scores):
+        return None
+    maxima = scores[: len(scores) // _GROUP * _GROUP].reshape(-1, _GROUP).max(axis=0)
+    return np.flatnonzero(scores >= np.partition(maxima, -top_k)[-top_k])
+
+
+def _draw(weights: Scores, share: float) -> tuple[int, float]:
+    """The index of the weight in which that share of their sum ends, and how far into that weight it is."""
+    cumulative = np.cumsum(weights, dtype=np.float64)
+    point = min(share * cumulative[-1], math.nextafter(cumulative[-1], 0))
+    index = int(np.searchsorted(cumulative, point, "right"))
+    return index, float((point - (cumulative[index - 1] if index else 0)) / weights[index])
 
 
 def score_token(logits: Scores, token: int, alternatives: int) -> Logprobs:
@@ -75,16 +102,19 @@ def _apply_bias_and_penalties(logits: Scores, sequence: Sequence) -> Scores:
     too_early = sequence.generated < sampling.min_tokens
     if not (sampling.logit_bias or penalised or too_early or sampling.repetition_penalty != 1):
         return logits
-    scores: Scores = logits.astype(np.float64)
-    if sampling.logit_bias:
-        scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+    scores = logits.copy()
+
+    def change(tokens: Any, values: Scores) -> None:
+        scores[tokens] = np.fmin(np.fmax(values, -_LIMIT), _LIMIT)  # unlike `clip`, this also replaces NaN
+
+    if biased := list(sampling.logit_bias):
+        change(biased, scores[biased] + list(sampling.logit_bias.values()))
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.array(sequence.tokens)
-        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        values = scores[seen := np.array(sequence.tokens)].astype(np.float64)
+        change(seen, np.where(values > 0, values / penalty, values * penalty))
     if penalised and sequence.generated:
         produced, counts = np.unique(sequence.tokens[sequence.prompt_length :], return_counts=True)
-        scores[produced] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    scores = np.fmin(np.fmax(scores, -_LIMIT), _LIMIT)  # unlike `clip`, this also replaces NaN
+        change(produced, scores[produced] - (sampling.presence_penalty + sampling.frequency_penalty * counts))
     # If every token is a stop token, masking them would leave nothing to pick.
     if too_early and len(sequence.stop_ids) < len(scores):
         scores[list(sequence.stop_ids)] = -np.inf
@@ -93,13 +123,15 @@ def _apply_bias_and_penalties(logits: Scores, sequence: Sequence) -> Scores:
 
 def _cutoff(weights: Scores, sampling: Sampling) -> float:
     """The smallest weight that passes min_p, top_k and top_p, in that order. The largest weight is 1."""
-    cutoff = max(float(np.finfo(np.float64).tiny), min(sampling.min_p, 1))
+    cutoff = max(_SMALLEST_WEIGHT, min(sampling.min_p, 1))
     if 0 < sampling.top_k < len(weights):
         cutoff = max(cutoff, float(np.partition(weights, -sampling.top_k)[-sampling.top_k]))
     if sampling.top_p < 1:
-        ranked = np.sort(weights[weights >= cutoff])[::-1]
-        cumulative = np.cumsum(ranked)
-        cutoff = float(ranked[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])])
+        total = float((weights[weights >= cutoff] if cutoff > _SMALLEST_WEIGHT else weights).sum())
+        negligible = (1 - sampling.top_p) * total / len(weights)  # all below it weigh less than what is cut
+        ranked = np.sort(weights[weights >= max(cutoff, min(negligible, 1))])[::-1]
+        last = int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), sampling.top_p * total))
+        cutoff = float(ranked[min(last, len(ranked) - 1)])
     return cutoff
 
 

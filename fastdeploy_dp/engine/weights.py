@@ -14,6 +14,11 @@ from fastdeploy_dp.checkpoint.tensor_file import map_tensors, to_float32
 from fastdeploy_dp.errors import StartupError
 
 EXPERT_PARTS = ("gate", "up", "down")
+_SANDWICH_NORMS = {
+    "after_attention": "post_attention",
+    "mlp": "pre_feedforward",
+    "after_mlp": "post_feedforward",
+}
 
 
 def expert_matrix(layer: int, expert: int, part: str) -> str:
@@ -72,11 +77,14 @@ class Weights:
         self.vectors: dict[str, NDArray[np.float32]] = {}
         self._folder, self._spec = folder, spec
         self._tensors = {
-            name: tensor
+            name.replace("language_model.", ""): tensor  # as beside a vision model
             for file in weight_files(folder)
             for name, tensor in map_tensors(file).items()
             if tensor.dtype != np.int8
         }
+        fused = spec.architecture.fused_tensors
+        is_fused = any(name.endswith(fused.projections) for name in self._tensors)
+        self._expert_names = fused if is_fused else spec.architecture.expert_tensors
         hidden = spec.hidden_size
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self._add_matrix("embedding", hidden, {"model.embed_tokens": spec.vocab_size})
@@ -90,11 +98,13 @@ class Weights:
                 self._add_router(layer, spec.experts)
                 self._add_experts(layer, spec.experts, held_experts)
                 if width := spec.experts.shared_width:
-                    self._add_mlp(layer, f"{source}.{spec.architecture.expert_tensors.shared}", width)
+                    self._add_mlp(layer, f"{source}.{self._expert_names.shared}", width)
             else:
                 self._add_mlp(layer, f"{source}.mlp", spec.intermediate_size)
             self._add_norm(f"{layer}.attention_norm", f"{source}.input_layernorm", hidden)
-            self._add_norm(f"{layer}.mlp_norm", f"{source}.post_attention_layernorm", hidden)
+            norms = _SANDWICH_NORMS if spec.architecture.sandwich_norms else {"mlp": "post_attention"}
+            for ours, theirs in norms.items():
+                self._add_norm(f"{layer}.{ours}_norm", f"{source}.{theirs}_layernorm", hidden)
             if spec.architecture.head_norm:
                 self._add_norm(f"{layer}.q_norm", f"{attention}.q_norm", spec.head_dim)
                 self._add_norm(f"{layer}.k_norm", f"{attention}.k_norm", spec.head_dim)
@@ -113,7 +123,7 @@ class Weights:
         self._add_matrix(f"{layer}.down", width, {f"{source}.down_proj": hidden})
 
     def _add_router(self, layer: int, experts: ExpertSpec) -> None:
-        source, names = f"model.layers.{layer}", self._spec.architecture.expert_tensors
+        source, names = f"model.layers.{layer}", self._expert_names
         router = self._checked_tensor(
             f"{source}.{names.router}.weight", experts.count, self._spec.hidden_size
         )
@@ -124,8 +134,8 @@ class Weights:
             self.vectors[f"{layer}.selection_bias"] = to_float32(bias[0])
 
     def _add_experts(self, layer: int, experts: ExpertSpec, held: Collection[int] | None) -> None:
-        projections = self._spec.architecture.expert_tensors.projections
-        names = [f"model.layers.{layer}.{name}.weight" for name in projections]
+        projections = self._expert_names.projections
+        names = [f"model.layers.{layer}.{name}" for name in projections]
         hidden, width, dtypes = self._spec.hidden_size, experts.width, set()
         for expert in range(experts.count) if held is None else sorted(held):
             if len(names) == len(EXPERT_PARTS):
@@ -156,7 +166,9 @@ class Weights:
         return tensor
 
     def _add_norm(self, name: str, source: str, size: int) -> None:
-        self.vectors[name] = to_float32(self._checked_tensor(f"{source}.weight", size))
+        self.vectors[name] = (
+            to_float32(self._checked_tensor(f"{source}.weight", size)) + self._spec.architecture.gain_offset
+        )
 
     def _add_matrix(
         self, name: str, inputs: int, sources: dict[str, int], order: NDArray[np.intp] | None = None

@@ -396,7 +396,9 @@ class _GroupReconciler:
         fleet, release = c.fleet, c.state.release_of(group)
         version, weights = release.version, model.weights_for(release).id
         plan = group.plans[0]
-        if group.start_failure or not (c.state.slots[plan.local_rank].starts or plan.is_elastic):
+        slot = c.state.slots[plan.local_rank]
+        cannot_start = group.start_failure and (group.has_failed or not slot.killed_from_outside)
+        if cannot_start or not (slot.starts or plan.is_elastic):
             return True
         if model.leaving_since is not None:
             is_overdue = c.now - model.leaving_since > c.state.cfg.drain_timeout

@@ -156,7 +156,7 @@ def test_an_impossible_length_limit_is_refused(model_folder, length, remedy):
         ({"intermediate_size": 128}, StartupError, r"gate_proj.weight of shape \[128, 64\]"),
         ({"tie_word_embeddings": False}, StartupError, "lm_head.weight"),
         ({"architectures": ["GptOssForCausalLM"]}, ConfigError, "external engine"),
-        ({"rope_scaling": {"type": "yarn"}}, ConfigError, "yarn"),
+        ({"rope_scaling": {"type": "longrope"}}, ConfigError, "longrope.*serve --engine vllm --model /"),
         ({"quantization_config": {}}, ConfigError, "quantized"),
         ({"num_key_value_heads": 3}, ConfigError, "num_key_value_heads"),
         ({"head_dim": 15}, ConfigError, "head_dim"),

@@ -10,7 +10,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
-from fastdeploy_dp.checkpoint.model_spec import ModelSpec
+from fastdeploy_dp.checkpoint.model_spec import LayerAttention, ModelSpec
+from fastdeploy_dp.checkpoint.rope import read_rope
 from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.experts import ExpertShape, down_code, gate_up_code, sort_code
@@ -19,9 +20,9 @@ from fastdeploy_dp.engine.kernels.cpu.program import Buffer
 from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     add_code,
     combine_code,
+    glu_code,
     rms_norm_code,
     route_code,
-    swiglu_code,
 )
 from fastdeploy_dp.engine.kernels.cpu.team import team_code
 from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking, linear_code
@@ -29,11 +30,12 @@ from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry
 from fastdeploy_dp.engine.kernels.plain.kernels import Float32Packing, PlainKernels, load_on_gpu
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle
-from fastdeploy_dp.engine.model import Rope
 from fastdeploy_dp.engine.weights import EXPERT_PARTS, Matrix, expert_matrix
 from fastdeploy_dp.errors import StartupError
 
-SPEC = ModelSpec("llama", 1, 1, 1, 2, 1, 1, 2, 1e-5, 1024, 1e4, None, True, ())
+SPEC = ModelSpec(
+    "llama", 1, 1, 1, 2, 1, 1, 2, 1e-5, 1024, (read_rope(None, 2),), (LayerAttention(0),) * 2, True, ()
+)
 DTYPES = [np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.int8)]
 BLOCKS = 128
 # LLVM splits or pads vectors to fit the host, so any host can run the code of every width.
@@ -115,10 +117,10 @@ def test_linear_and_embedding(both, target, dtype, inputs, outputs, biased):
 @every_target
 @few
 @given(rows=st.integers(1, 70), size=st.integers(1, 70), runs=st.integers(1, 3), kept=st.integers(0, 20))
-def test_rms_norm_swiglu_and_add(both, target, rows, size, runs, kept):
+def test_rms_norm_glu_and_add(both, target, rows, size, runs, kept):
     kernels, x = both(target), noise(rows, runs * size + kept)
     assert_close(*(apply(k, k.rms_norm(noise(runs, size), 1e-5), x) for k in kernels))
-    assert_close(*(apply(k, k.swiglu, noise(rows, 2 * size) * 5) for k in kernels))
+    assert_close(*(apply(k, k.glu, noise(rows, 2 * size) * 5) for k in kernels))
     assert_close(*(apply(k, lambda x, k=k: k.add(x, k.add(x, x)), x) for k in kernels), 0)
 
 
@@ -206,10 +208,10 @@ def test_ranks_that_share_a_gpu_get_equal_caches_whichever_starts_first(monkeypa
         cache_bytes(total // 2, 8)
 
 
-def test_swiglu_is_accurate_far_from_zero(both):
+def test_glu_is_accurate_far_from_zero(both):
     gate = np.concatenate([np.linspace(-120, 120, 4001), [-1e4, 1e4]]).astype(np.float32)
     tuned, _ = both(host_target())
-    result = apply(tuned, tuned.swiglu, np.concatenate([gate, np.ones_like(gate)])[None])
+    result = apply(tuned, tuned.glu, np.concatenate([gate, np.ones_like(gate)])[None])
     exact = gate * np.exp(-np.logaddexp(0, -gate.astype(np.float64)))
     np.testing.assert_allclose(result[0], exact, rtol=1e-6, atol=1e-30)
 
@@ -221,17 +223,21 @@ def test_swiglu_is_accurate_far_from_zero(both):
     sharing=st.integers(1, 9),
     half=st.integers(1, 40),
     lengths=st.lists(st.tuples(st.integers(1, 300), st.integers(1, 20)), min_size=1, max_size=3),
+    window=st.none() | st.integers(1, 300),
 )
-@example(kv_heads=1, sharing=16, half=64, lengths=[(530, 1), (3, 1), (250, 13)])
+@example(kv_heads=1, sharing=16, half=64, lengths=[(530, 1), (3, 1), (250, 13)], window=None)
+@example(kv_heads=1, sharing=1, half=8, lengths=[(530, 1), (3, 1), (280, 20)], window=33)
 def test_attention_over_scattered_blocks_that_hold_stale_values(
-    both, target, kv_heads, sharing, half, lengths
+    both, target, kv_heads, sharing, half, lengths, window
 ):
     spec = replace(SPEC, heads=kv_heads * sharing, kv_heads=kv_heads, head_dim=2 * half)
+    rope = read_rope({"rope_theta": 1e4}, spec.head_dim)
+    spec = replace(spec, ropes=(rope,), attention=(LayerAttention(0, window),) * 2)
     kernels, width = both(target, spec), AttentionGeometry(spec, target).qkv_width
 
     def attend(entries, fill=noise):
         batch = Batch(entries)
-        rotations, qkv = Rope(spec).rotations(batch.positions), fill(len(batch.tokens), width)
+        rotations, qkv = rope.rotations(batch.positions), fill(len(batch.tokens), width)
         for k in kernels:
             k.begin(batch, rotations)
         return [apply(k, partial(k.attend, 1), qkv) for k in kernels]
@@ -278,7 +284,7 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
         combine_code(target, 70, 2),
         attention_code(geometry),
         rms_norm_code(target, 150, 2, 70, 1e-5),
-        swiglu_code(target, 70),
+        glu_code(target, 70),
         *(linear_code(target, 64, dtype, True) for dtype in DTYPES),
     ):
         assert instruction in assembly(code)

@@ -1,8 +1,10 @@
 """Reading the configs and tensors of mixture-of-experts models."""
 
 import json
+import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from fastdeploy_dp.cache_sizes import RANK_HEAP_BYTES, with_cache_sizes
@@ -12,7 +14,7 @@ from fastdeploy_dp.checkpoint.tensor_file import model_identity
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError, StartupError
 from harness.engine import request, run, start_engine, tokens
-from harness.tiny_models import write_tiny_model
+from harness.tiny_models import MOE_FAMILIES, edit_tensors, write_tiny_model
 from tests.engine.expected import EXPECTED
 
 
@@ -61,11 +63,34 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, family, changes, error,
         start_engine(edited(tmp_path, family, **changes))
 
 
-def test_mixtrals_context_ends_where_its_window_would_start_to_slide(tmp_path, cache_dir):
-    assert (
-        start_engine(edited(tmp_path, "mixtral", sliding_window=100), cache_dir=cache_dir).max_model_len
-        == 100
-    )
+def test_mixtrals_window_is_that_of_every_layer(tmp_path):
+    spec = read_spec(edited(tmp_path, "mixtral", sliding_window=100))
+    assert ([layer.window for layer in spec.attention], spec.max_positions) == ([100, 100], 8192)
+
+
+def fuse(tensors):
+    """As transformers 5 does with `save_original_format=False`."""
+    for name in list(tensors):
+        new = name.replace("router.layer", "router").replace("mlp.moe_statics", "mlp.gate.moe_statics")
+        new = new.replace("input_linear.weight", "experts.gate_up_proj")
+        new = new.replace("output_linear.weight", "experts.down_proj")
+        new = re.sub(r"block_sparse_moe(?=\.gate|\.experts\.\d)", "mlp", new)
+        for old, part in (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")):
+            new = new.replace(old, part)
+        tensors[new] = tensors.pop(name)
+    for block in {name.partition(".0.down")[0] for name in tensors if ".experts.0.down" in name}:
+        gate, up, down = (
+            np.stack([tensors.pop(f"{block}.{n}.{part}_proj.weight") for n in range(8)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{block}.gate_up_proj": np.concatenate([gate, up], axis=1), f"{block}.down_proj": down}
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_fused_experts_give_the_same_tokens(tmp_path, cache_dir, family):
+    engine = start_engine(edit_tensors(write_tiny_model(tmp_path, family), fuse), cache_dir=cache_dir)
+    case = EXPECTED[family][1]
+    assert tokens(run(engine, request(case["prompt"], len(case["output"])))[0]) == case["output"]
 
 
 def test_an_entry_in_the_table_is_all_that_a_new_architecture_needs(tmp_path, monkeypatch, cache_dir):

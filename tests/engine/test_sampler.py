@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdeploy_dp.engine.sampler import NonFiniteLogits, pick_token, score_token
+from fastdeploy_dp.engine.sampler import NonFiniteLogits, _uniform, pick_token, score_token
 from fastdeploy_dp.engine.scheduler import Sequence
 from fastdeploy_dp.ipc.messages import Sampling
 
@@ -114,3 +114,16 @@ def test_logits_that_are_not_finite_give_no_token_and_no_score(value):
         pick([0, value, 1])
     with pytest.raises(NonFiniteLogits):
         score_token(np.array([0, value, 1], np.float32), 0, 0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_large_vocabulary_gives_the_token_of_the_plain_definition(seed):
+    chance = np.random.default_rng(seed)
+    logits = (chance.normal(size=5000) * chance.choice([0.5, 4])).round(2).astype(np.float32)  # with ties
+    top_k, top_p, min_p = (chance.choice(each).item() for each in ([0, 20, 900], [1, 0.9, 0.3], [0, 0, 0.01]))
+    weights = np.exp((logits.astype(float) - logits.max()) / 0.7)
+    weights[weights < max(min_p, np.sort(weights)[-top_k])] = 0
+    ranked = np.sort(weights)[::-1]
+    weights[weights < ranked[np.searchsorted(ranked.cumsum(), top_p * ranked.cumsum()[-1])]] = 0
+    expected = np.searchsorted(weights.cumsum(), _uniform(seed, 0) * weights.sum())
+    assert pick(logits, temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed) == expected

@@ -522,6 +522,18 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "the only rank is killed while it starts, before a change of model": (
+        "one rank",
+        20039,
+        [
+            ("kill", 3, 0.4),
+            ("delay_messages", 0.3, 0.0),
+            ("kill_all", 0.0),
+            ("delay_messages", 0.8, 1.5),
+            ("disconnect", 1, 0.4),
+            ("roll", "newer", True, 0.4),
+        ],
+    ),
     "bad weights come while no rank has started yet": (
         "two models",
         8339,

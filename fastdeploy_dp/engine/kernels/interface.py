@@ -71,7 +71,7 @@ class Kernels(Protocol):
         """
 
     def begin(self, batch: Batch, rotations: NDArray[np.float32]) -> None:
-        """Starts a step: tells `attend` each row's sequence, position and rope angles."""
+        """Starts a step: tells `attend` each row's sequence, position, and rotations by each rope."""
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor: ...
 
@@ -104,8 +104,8 @@ class Kernels(Protocol):
         Any features after them are copied. For example, Qwen3 normalises query and key heads, not values.
         """
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        """Turns rows of [gate, up] into silu(gate) * up, which is half as wide."""
+    def glu(self, x: Tensor) -> Tensor:
+        """Turns rows of [gate, up] into activation(gate) * up, which is half as wide."""
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """x + y * scale."""

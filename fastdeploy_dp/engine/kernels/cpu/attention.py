@@ -29,6 +29,7 @@ from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 # result does not depend on which other queries share its tile.
 _SEGMENT_BLOCKS = 16
 _SEGMENT = _SEGMENT_BLOCKS * BLOCK_SIZE
+_LOWEST = -(2.0**127)  # the maximum before any score; with -inf, a masked first segment would give NaN
 _LINE_FLOATS = 16  # in a cache line
 # A core gets more memory bandwidth when it reads from several places at once.
 _PREFETCH_STREAMS = 4
@@ -75,7 +76,7 @@ class AttentionGeometry:
         return max(1, self.target.accumulators // vectors_per_row // self.tile_heads)
 
 
-def store_code(geometry: AttentionGeometry) -> Code:
+def store_code(geometry: AttentionGeometry, rope: int = 0) -> Code:
     """Rotates and scales the queries in place, and stores the rotated keys and the values in the cache."""
     code = Code()
     spec, lanes = geometry.spec, geometry.target.lanes
@@ -83,7 +84,7 @@ def store_code(geometry: AttentionGeometry) -> Code:
     qkv, rows, cache = code.pointer(), code.integer(), code.pointer()
     rotations, slots = code.pointer(), code.pointer("i64")
     row = code.task(rows)
-    heads, rotation = qkv + row * geometry.qkv_width, rotations + row * dim
+    heads, rotation = qkv + row * geometry.qkv_width, rotations + (row * len(spec.ropes) + rope) * dim
     with code.loop(spec.heads + spec.kv_heads) as index:
         head = heads + index * dim
         scale = code.value(spec.attention_scale, floats(0)).where(index < spec.heads, 1)
@@ -104,7 +105,7 @@ def store_code(geometry: AttentionGeometry) -> Code:
     return code
 
 
-def attention_code(geometry: AttentionGeometry) -> Code:
+def attention_code(geometry: AttentionGeometry, window: int | None = None) -> Code:
     """Attention over the KV cache. A task is one entry of `tiles`, for `tile_heads` heads.
 
     An entry is four numbers: the tile's first row, that row's position in its sequence, the index in
@@ -130,7 +131,7 @@ def attention_code(geometry: AttentionGeometry) -> Code:
     result = y + (row * spec.heads + head) * spec.head_dim
     for count in sorted({1, geometry.tile_tokens}):
         with code.when(tokens.equals(count)):
-            _Tile(code, geometry, count, context).attend(queries, result, upcoming)
+            _Tile(code, geometry, count, context, window).attend(queries, result, upcoming)
     return code
 
 
@@ -178,8 +179,10 @@ class _Prefetcher:
 class _Tile:
     """Generates the code for one size of tile. Its row r is token r // tile_heads, head r % tile_heads."""
 
-    def __init__(self, code: Code, geometry: AttentionGeometry, tokens: int, context: _HeadContext) -> None:
-        self._code, self._geometry, self._context = code, geometry, context
+    def __init__(
+        self, code: Code, geometry: AttentionGeometry, tokens: int, context: _HeadContext, window: int | None
+    ) -> None:
+        self._code, self._geometry, self._context, self._window = code, geometry, context, window
         self._position = context.length - tokens
         # Only decoding prefetches a whole phase ahead. In a prompt, the previous tile has just read the same
         # blocks, so they are in an outer cache, and one block ahead is enough.
@@ -194,11 +197,14 @@ class _Tile:
     def attend(self, queries: Pointer, result: Pointer, upcoming: _HeadContext) -> None:
         code, context, dim, heads = self._code, self._context, self._dim, self._geometry.tile_heads
         with code.loop(self._rows) as row:
-            self._maxima[row] = code.value(-math.inf, floats(0))
+            self._maxima[row] = code.value(_LOWEST, floats(0))
             self._totals[row * BLOCK_SIZE] = code.zeros(BLOCK_SIZE)
             for offset, width in code.strips(dim, self._geometry.target.lanes):
                 self._value_sums[row * dim + offset] = code.zeros(width)
-        with code.loop(context.blocks, step=_SEGMENT_BLOCKS) as first:
+        oldest = (self._position + 1 - self._window).at_least(0) if self._window else 0
+        with code.loop(
+            context.blocks, start=oldest // _SEGMENT * _SEGMENT_BLOCKS, step=_SEGMENT_BLOCKS
+        ) as first:
             count, following = (context.blocks - first).at_most(_SEGMENT_BLOCKS), first + _SEGMENT_BLOCKS
             # Each phase prefetches what the next one will read, which keeps the memory bus busy.
             if self._prefetcher:
@@ -259,6 +265,11 @@ class _Tile:
             with code.loop(count * BLOCK_SIZE, start=partly_seen, step=BLOCK_SIZE) as offset:
                 seen = code.ramp(BLOCK_SIZE) < (visible - offset).cast("trunc", "i32")
                 scores[offset] = scores.load(offset, BLOCK_SIZE).where(seen, -math.inf)
+            if self._window:
+                hidden = visible - self._window
+                with code.loop(hidden.at_least(0).at_most(count * BLOCK_SIZE), step=BLOCK_SIZE) as offset:
+                    seen = code.ramp(BLOCK_SIZE) > (hidden - offset - 1).cast("trunc", "i32")
+                    scores[offset] = scores.load(offset, BLOCK_SIZE).where(seen, -math.inf)
             with code.loop(count * BLOCK_SIZE, step=BLOCK_SIZE) as offset:
                 maxima.value = maxima.value.at_least(scores.load(offset, BLOCK_SIZE))
             self._maxima[row] = maximum = fold(maxima.value, Value.at_least)

@@ -23,9 +23,9 @@ from fastdeploy_dp.engine.kernels.cpu.program import Buffer, KernelCall, Placeho
 from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     add_code,
     combine_code,
+    glu_code,
     rms_norm_code,
     route_code,
-    swiglu_code,
 )
 from fastdeploy_dp.engine.kernels.cpu.team import ThreadTeam
 from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking, linear_code, unpack_rows
@@ -134,8 +134,9 @@ class TunedKernels:
 
         return normalise
 
-    def swiglu(self, x: Placeholder) -> Placeholder:
-        return x.record(self._kernel(swiglu_code, self._target, x.width // 2), x.width // 2)
+    def glu(self, x: Placeholder) -> Placeholder:
+        width = x.width // 2
+        return x.record(self._kernel(glu_code, self._target, width, self._geometry.spec.activation), width)
 
     def add(self, x: Placeholder, y: Placeholder, scale: float = 1.0) -> Placeholder:
         return x.record(self._kernel(add_code, self._target, x.width, scale), x.width, y)
@@ -168,7 +169,8 @@ class TunedKernels:
     def attend(self, layer: int, qkv: Placeholder) -> Placeholder:
         geometry, spec = self._geometry, self._geometry.spec
         cache = self._cache.ctypes.data + layer * geometry.layer_size * self._cache.itemsize
-        store, attention = self._kernel(store_code, geometry), self._kernel(attention_code, geometry)
+        store = self._kernel(store_code, geometry, spec.attention[layer].rope)
+        attention = self._kernel(attention_code, geometry, spec.attention[layer].window)
         qkv.recording.append(KernelCall(store, (qkv, "rows", cache, "rotations", "slots")))
         return qkv.record(attention, spec.heads * spec.head_dim, cache, "tiles", "tables", "tile_count")
 

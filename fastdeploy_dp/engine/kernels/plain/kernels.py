@@ -87,17 +87,24 @@ class _Queries:
 class _AttentionGroup:
     """Queries that are attended in one call: equally many per sequence, with contexts padded alike."""
 
-    def __init__(self, members: list[_Queries], positions: NDArray[np.int64]) -> None:
+    def __init__(
+        self, members: list[_Queries], positions: NDArray[np.int64], windows: set[int | None]
+    ) -> None:
         rows = np.array([member.rows for member in members])
         context = max(len(member.slots) for member in members)
         # Pad with the sequence's own last slot. Another slot might hold NaN, which no mask can remove.
         slots = [np.pad(member.slots, (0, context - len(member.slots)), "edge") for member in members]
-        future = np.arange(context) > positions[rows][:, None, None, :, None]
+        ages = positions[rows][:, None, None, :, None] - np.arange(context)
         self.size, self.queries = rows.shape
         self.row_numbers = rows.ravel()
         self.rows = to_tensor(self.row_numbers)
         self.slots = to_tensor(np.concatenate(slots))
-        self.mask = to_tensor(np.where(future, -np.inf, 0).astype(np.float32))
+        self.masks = {
+            window: to_tensor(
+                np.where((ages < 0) | (ages >= (window or context)), -np.inf, 0).astype(np.float32)
+            )
+            for window in windows
+        }
 
 
 class PlainKernels:
@@ -180,9 +187,11 @@ class PlainKernels:
 
         return normalise
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        gate, up = paddle.split(x, 2, axis=1)
-        return paddle.nn.functional.silu(gate) * up
+    def glu(self, x: Tensor) -> Tensor:
+        (gate, up), functional = paddle.split(x, 2, axis=1), paddle.nn.functional
+        return (
+            functional.silu(gate) if self._spec.activation == "silu" else functional.gelu(gate, True)
+        ) * up
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return x + y * scale
@@ -242,26 +251,31 @@ class PlainKernels:
                 ]
             )
         )
-        self._groups = [_AttentionGroup(members, batch.positions) for members in _group_queries(batch, slots)]
+        windows = {layer.window for layer in self._spec.attention}
+        self._groups = [
+            _AttentionGroup(members, batch.positions, windows) for members in _group_queries(batch, slots)
+        ]
         self._order = to_tensor(np.argsort(np.concatenate([group.row_numbers for group in self._groups])))
-        self._cos, self._sin = paddle.split(to_tensor(rotations[:, None]), 2, axis=2)
+        self._cos_and_sin = paddle.split(to_tensor(rotations[:, None]), 2 * len(self._spec.ropes), axis=2)
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        spec = self._spec
+        spec, attention = self._spec, self._spec.attention[layer]
         heads = qkv.reshape([qkv.shape[0], -1, spec.head_dim])
         q, k, v = paddle.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], axis=1)
         keys, values = self._kv[layer]
-        paddle.scatter_(keys, self._new_slots, self._rotate(k))
+        paddle.scatter_(keys, self._new_slots, self._rotate(k, attention.rope))
         paddle.scatter_(values, self._new_slots, v)
-        q = self._rotate(q) * spec.attention_scale
-        results = [self._attend(group, q, keys, values) for group in self._groups]
+        q = self._rotate(q, attention.rope) * spec.attention_scale
+        results = [self._attend(group, q, keys, values, attention.window) for group in self._groups]
         return paddle.gather(paddle.concat(results), self._order)
 
-    def _rotate(self, heads: Tensor) -> Tensor:
-        (low, high), cos, sin = paddle.split(heads, 2, axis=2), self._cos, self._sin
+    def _rotate(self, heads: Tensor, rope: int) -> Tensor:
+        (low, high), (cos, sin) = paddle.split(heads, 2, axis=2), self._cos_and_sin[2 * rope : 2 * rope + 2]
         return paddle.concat([low * cos - high * sin, high * cos + low * sin], axis=2)
 
-    def _attend(self, group: _AttentionGroup, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def _attend(
+        self, group: _AttentionGroup, q: Tensor, keys: Tensor, values: Tensor, window: int | None
+    ) -> Tensor:
         size, queries, kv_heads, dim = group.size, group.queries, self._spec.kv_heads, self._spec.head_dim
         heads_per_kv = self._spec.heads // kv_heads
 
@@ -276,7 +290,7 @@ class PlainKernels:
         scores = paddle.matmul(q, context_of(keys), transpose_y=True).reshape(
             [size, kv_heads, heads_per_kv, queries, -1]
         )
-        weights = paddle.nn.functional.softmax(scores + group.mask)
+        weights = paddle.nn.functional.softmax(scores + group.masks[window])
         mixed = paddle.matmul(
             weights.reshape([size, kv_heads, heads_per_kv * queries, -1]), context_of(values)
         )
