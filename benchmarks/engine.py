@@ -113,7 +113,7 @@ def main():
     random.seed(0)
     folder = fetch_model(args.model, "main")
     settings = {"threads": args.threads, "quantization": args.quantization, "kv_cache_tokens": KV_TOKENS}
-    engine = start_engine(folder, on_phase=lambda phase: None, **settings)
+    engine = start_engine(folder, on_phase=lambda phase: None, speculative_tokens=0, **settings)
     costs = Costs(folder, bool(args.quantization))
     bandwidth, rate = limits.bytes_per_second(args.threads), limits.flops_per_second(args.threads)
     print(f"Limits with {args.threads} threads: {bandwidth / 1e9:.1f} GB/s and {rate / 1e9:.0f} GFLOP/s\n")

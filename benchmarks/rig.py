@@ -21,7 +21,12 @@ REAL_MODEL = Config().model
 
 @contextmanager
 def deployed(*flags, model=REAL_MODEL, env=None, root=ROOT):
-    """With `model` None, a tiny random one. With an empty one, the flags name the models."""
+    """With `model` None, a tiny random one. With an empty one, the flags name the models.
+
+    Speculation is off unless the flags ask for it, since random prompts make a model repeat itself.
+    """
+    if root == ROOT and {"--engine", "--attach", "--speculative-tokens"}.isdisjoint(flags):
+        flags = "--speculative-tokens", 0, *flags
     with tempfile.TemporaryDirectory() as scratch:
         model = write_tiny_model(Path(scratch, "tiny")) if model is None else model
         deployment = Deployment(

@@ -105,9 +105,10 @@ def read_spec(folder: Path) -> ModelSpec:
         return _spec(config, generation)
     except _Unsupported as what:
         titles = ", ".join(kind.title for kind in ARCHITECTURES.values())
+        command = f"fastdeploy-dp serve --engine vllm --model {shlex.quote(_given_name(folder))}"
         raise ConfigError(
             f"the built-in engine does not run {what}. It runs unquantized {titles}. This model needs an "
-            f"external engine: install vLLM, and run `fastdeploy-dp serve --engine vllm --model {shlex.quote(_given_name(folder))}`"
+            f"external engine: install vLLM, and run `{command}`"
         ) from None
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise ConfigError(f"{folder / 'config.json'} has a missing or bad value: {error}") from None

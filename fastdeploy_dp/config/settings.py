@@ -339,6 +339,8 @@ class Config:
     """CPU kernels: tuned (compiled for this CPU) or plain (Paddle's own)"""
     kv_cache_tokens: int | None = _builtin(None, values.token_count(16), ENGINE | ROLLING | BUILTIN_ONLY)
     """size of each rank's KV cache, in tokens (default: from free memory)"""
+    speculative_tokens: int = _builtin(7, values.integer(0, 32), ENGINE | ROLLING | BUILTIN_ONLY)
+    """most tokens to guess ahead from the context, which changes no answer; 0 is off"""
     host_cache_tokens: int | None = _builtin(None, values.token_count(0), ENGINE | ROLLING | BUILTIN_ONLY)
     """size of each rank's second KV cache in host memory, in tokens; 0 is off (default: from free memory)"""
     cache_dir: str | None = _builtin(None, text, ENGINE | BUILTIN_ONLY)

@@ -24,6 +24,7 @@ from fastdeploy_dp.engine.kernels.loader import load_kernels
 from fastdeploy_dp.engine.model import Decoder
 from fastdeploy_dp.engine.sampler import NonFiniteLogits, pick_token, score_token
 from fastdeploy_dp.engine.scheduler import Chunk, Scheduler, Sequence
+from fastdeploy_dp.engine.speculation import CHEAP_ROWS
 from fastdeploy_dp.engine.weights import Weights
 from fastdeploy_dp.errors import ConfigError, StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
@@ -99,6 +100,8 @@ class Engine:
         self._eos = eos_token_ids(folder, spec)
         self._grammars = GrammarCompiler(folder, spec.vocab_size, self._eos)
         self._prefill_tokens = 0
+        # Only our own kernels give the same logits whatever else a step computes.
+        self._most_guesses = cfg.speculative_tokens if device != "gpu" and cfg.kernels != "plain" else 0
         # Whether the last step could do nothing until a KV transfer or a lease ends.
         self.is_waiting = False
 
@@ -207,8 +210,10 @@ class Engine:
             self.tiers.end_lease(key)
 
     def step(self) -> list[Output]:
-        """Runs one batch. Returns at most one output per request, and none while its prefill goes on."""
+        """Runs one batch. A request gets no output during its prefill, and several if guesses were right."""
         chunks = self._scheduler.schedule()
+        if self._most_guesses and len(chunks) < CHEAP_ROWS:
+            chunks = self._scheduler.with_guesses(chunks, self._most_guesses, self.max_model_len)
         outputs = self._compute(chunks) if chunks else []
         awaiting_mask = [
             sequence for sequence in self._scheduler.running.values() if sequence.logits is not None
@@ -226,7 +231,10 @@ class Engine:
                 output = sequence.tokens[sequence.prompt_length :]
                 sequence.constraint = Constraint(self._grammars, grammar, output)
         batch = Batch(
-            [BatchEntry(c.start, c.sequence.tokens[c.start : c.stop], c.sequence.blocks) for c in chunks]
+            [
+                BatchEntry(c.start, [*c.sequence.tokens[c.start : c.stop], *c.guesses], c.sequence.blocks)
+                for c in chunks
+            ]
         )
         began = time.monotonic()
         hidden = self._model.forward(batch)
@@ -234,7 +242,8 @@ class Engine:
             self._scheduler.seconds_per_block = (
                 (time.monotonic() - began) * BLOCK_SIZE / sum(map(len, chunks))
             )
-        last_rows: dict[int, Sequence] = {}  # the sequences that get a token now, by their row in `hidden`
+        finished: list[Chunk] = []  # whose sequences get a token now
+        rows: list[int] = []  # of `hidden`: each one's last token, and its guesses
         outputs = []
         for chunk, row in zip(chunks, batch.first_rows, strict=True):
             sequence = chunk.sequence
@@ -246,12 +255,27 @@ class Engine:
                 outputs.append(self._fail(sequence, Failure("model", str(error))))
                 continue
             if not sequence.pending:
-                last_rows[row + len(chunk) - 1] = sequence
-        for sequence, logits in zip(last_rows.values(), self._logits(hidden, list(last_rows)), strict=True):
-            if sequence.constraint:
-                sequence.logits = logits.copy()
+                finished.append(chunk)
+                rows += range(row + len(chunk) - 1, row + len(chunk) + len(chunk.guesses))
+        all_logits = self._logits(hidden, rows)
+        for chunk in finished:
+            if chunk.sequence.constraint:
+                chunk.sequence.logits = next(all_logits).copy()
             else:
+                outputs.append(self._sample(chunk.sequence, next(all_logits)))
+                if chunk.guesses:
+                    outputs += self._follow_guesses(chunk, all_logits)
+        return outputs
+
+    def _follow_guesses(self, chunk: Chunk, all_logits: Iterator[NDArray[np.float32]]) -> list[Output]:
+        """The logits after a guess count if the token that was picked there is that guess."""
+        sequence, outputs = chunk.sequence, list[Output]()
+        for position, guess in enumerate(chunk.guesses, chunk.stop):
+            logits = next(all_logits)
+            if sequence.key in self._scheduler.running and sequence.tokens[position:] == [guess]:
+                self._scheduler.complete(Chunk(sequence, position, position + 1))
                 outputs.append(self._sample(sequence, logits))
+        sequence.guesser.learn(len(chunk.guesses), len(outputs))
         return outputs
 
     def _sample_constrained(self, awaiting_mask: list[Sequence], *, idle: bool) -> list[Output]:

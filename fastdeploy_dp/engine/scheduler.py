@@ -3,7 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fastdeploy_dp.cache.block_pool import BlockPool
 from fastdeploy_dp.cache.tiers import CacheTiers
 from fastdeploy_dp.engine.constraint import Constraint
+from fastdeploy_dp.engine.speculation import CHEAP_ROWS, Guesser
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for, extend_hashes, with_partial_block
 from fastdeploy_dp.ipc.messages import Logprobs, Sampling, Ticket
 
@@ -40,6 +41,7 @@ class Sequence:
     queued_ms: int = 0  # from its arrival until it was first admitted
     constraint: Constraint | None = None  # set while it runs, if it has a grammar
     logits: NDArray[np.float32] | None = None  # kept until the constraint's mask is ready
+    guesser: Guesser = field(default_factory=Guesser)
 
     @property
     def generated(self) -> int:
@@ -65,6 +67,7 @@ class Chunk:
     sequence: Sequence
     start: int
     stop: int
+    guesses: tuple[int, ...] = ()  # for the positions from `stop` on
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -125,6 +128,27 @@ class Scheduler:
             chunks.append(Chunk(chosen, chosen.computed, chosen.computed + count))
             budget -= count
         return chunks
+
+    def with_guesses(self, chunks: list[Chunk], most: int, max_length: int) -> list[Chunk]:
+        """Fills the cheap rows that the step has left. A guess takes no block that a sequence may need."""
+        rows, guessing = min(CHEAP_ROWS, self._max_batched_tokens), []
+        rows = (max(rows, most + 1) if len(chunks) == 1 else rows) - sum(map(len, chunks))
+        for chunk in chunks:
+            sequence = chunk.sequence
+            room = min(sequence.sampling.max_tokens - sequence.generated, max_length - chunk.stop) - 1
+            is_decoding = sequence.has_sent_output and chunk.stop == len(sequence.tokens)
+            # A grammar's mask for a token is not ready before the token ahead of it has been picked.
+            if is_decoding and not sequence.sampling.grammar and (count := min(most, rows, room)) > 0:
+                guesses = sequence.guesser.guess(sequence.tokens, count)
+                needed = blocks_for(chunk.stop + len(guesses)) - len(sequence.blocks)
+                if 0 < needed <= self.pool.free - len(self.running):
+                    sequence.blocks += self.pool.allocate(needed)
+                chunk = replace(
+                    chunk, guesses=tuple(guesses[: len(sequence.blocks) * BLOCK_SIZE - chunk.stop])
+                )
+                rows -= len(chunk.guesses)
+            guessing.append(chunk)
+        return guessing
 
     def _in_order(self) -> Iterator[Sequence]:
         """Admits waiting sequences as it is iterated, so only while the step has tokens left for them."""

@@ -1,0 +1,45 @@
+import random
+
+import pytest
+
+from fastdeploy_dp.engine.speculation import Guesser
+from harness.engine import request, run, start_engine
+
+
+def test_it_guesses_further_while_it_is_right_and_gives_up_on_short_matches_that_mislead():
+    guesser, text = Guesser(), list(range(100))
+    assert guesser.guess([*text, 10, 11], 8) == []
+    guesser = Guesser()
+    assert guesser.guess([*text, 10, 11, 12], 8) == [13, 14]
+    guesser.learn(2, 2)
+    assert guesser.guess([*text, *range(10, 16)], 8) == [16, 17, 18, 19]
+    guesser.learn(4, 0)
+    assert guesser.guess([*text, *range(10, 16), 50, 51, 52], 8) == []
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_answers_and_logprobs_are_those_without_speculation(model_folder, cache_dir, seed):
+    """A bias towards few tokens makes the text repeat itself, but not always. The cache is too small."""
+    chance = random.Random(seed)
+    requests = [
+        request(
+            chance.choices(range(3), k=chance.randint(5, 60)),
+            chance.randint(60, 120),
+            temperature=chance.choice([0, 0.5, 1]),
+            seed=chance.randrange(99),
+            logit_bias=dict.fromkeys(range(chance.randint(1, 3)), 50.0),
+            frequency_penalty=chance.choice([0, 0.05]),
+            logprobs=2,
+            prompt_logprobs=chance.random() < 0.3,
+        )
+        for _ in range(chance.randint(1, 3))
+    ]
+    folder, answers, steps = model_folder(chance.choice(["llama", "gemma3", "mixtral"])), [], []
+    for most in (0, 7):
+        settings = {"kv_cache_tokens": 208, "speculative_tokens": most, "cache_dir": cache_dir}
+        engine = start_engine(folder, on_phase=str, **settings)
+        engine.step = lambda step=engine.step, most=most: steps.append(most) or step()
+        outputs = [*run(engine, *requests), *run(engine, *requests)]  # the second time from the cache
+        answers.append([[(o.position, o.token, o.finish, o.logprobs) for o in each] for each in outputs])
+    assert answers[0] == answers[1]
+    assert steps.count(7) < steps.count(0)
