@@ -157,6 +157,7 @@ def main():
             verdict = "fail with a warning" if fit.warning else "fail without a warning"
             counts.update(["render plain chat", verdict if problem else "render both agents in full"])
             counts["keep 95% of the earlier prompt at each turn"] += kept >= 0.95
+            counts["allow tool_choice: auto"] += bool(template.call_format)
             counts["need a rewrite"] += bool(fit.rewritten)
             notes = [problem or f"keeps {kept:.0%}", *fit.rewritten, fit.warning]
             print(f"{file.stem}: {'; '.join(filter(None, notes))}")

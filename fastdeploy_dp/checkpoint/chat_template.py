@@ -103,13 +103,15 @@ class ChatTemplate:
 
     @cached_property
     def call_format(self) -> CallFormat | None:
-        """Found by rendering a sample tool call. None if the template drops it, or uses another format."""
+        """Found by rendering a sample tool call. None if the template uses another format, or names none."""
         call = {
             "id": "call12345",
             "type": "function",
             "function": {"name": "probe_name", "arguments": {"a": 1}},
         }
         text = self._probe([_PROBE_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        if '"a"' not in text and f'{TAGGED.marker}\n{{"name": ' in self._probe([_PROBE_QUESTION]):
+            return TAGGED  # SmolLM3's asks for these, though it drops them from earlier turns
         samples = {TAGGED: '{"a": 1}', BARE: '{"a": 1}', XML: f"{XML.parameter('a')}1{XML.parameter_end}"}
         return next((form for form in samples if form.write("probe_name", samples[form]) in text), None)
 

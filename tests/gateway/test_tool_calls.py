@@ -68,8 +68,9 @@ def template_of(folder, source):
         (XML_TEMPLATE, True, XML),
         (OTHER_TEMPLATE, True, None),
         (CHAT_TEMPLATE, False, None),
+        ("{{ tools }} Answer " + TAGGED.write("NAME", "ARGUMENTS") + CHAT_TEMPLATE, True, TAGGED),
     ],
-    ids=["tagged", "bare", "xml", "other", "none"],
+    ids=["tagged", "bare", "xml", "other", "none", "only asked for"],
 )
 def test_a_template_shows_how_its_model_calls(tmp_path, source, takes_tools, form):
     template = template_of(tmp_path, source)
