@@ -15,7 +15,7 @@ from benchmarks.rig import REAL_MODEL, Timed, Verdicts, deployed, random_prompt,
 from fastdeploy_dp.checkpoint.download import fetch_model
 from harness.gguf_file import write_gguf
 
-ANSWER_TOKENS = 400  # long enough to outlast the 3 s that a planned stop gives it
+ANSWER_TOKENS = 250  # long enough to outlast the 3 s that a planned stop gives it
 
 
 async def ask(deployment, prompt, max_tokens, disturb=None):

@@ -59,6 +59,7 @@ POOLING = ("/v1/embeddings", "/v1/rerank", "/rerank", "/v1/score", "/score", "/c
 
 
 CONTROL = (
+    "/collective_rpc",
     "/get_world_size",
     "/reset_prefix",
     "/init_weight",
@@ -121,6 +122,8 @@ class Handler(toy.Handler):
     def control(self, body):
         if self.path == "/update_weights":
             toy.weights = str(body["update_info"]).encode()
+        elif self.path == "/collective_rpc":
+            toy.weights = body["kwargs"]["weights_path"].encode()
         answers = {"/get_world_size": {"world_size": 2}, "/reset_prefix_cache": {"success": True}}
         self.reply(500 if toy.fault("no_transfer") else 200, answers.get(self.path.partition("?")[0], {}))
 

@@ -373,7 +373,7 @@ def load_on_gpu(
     cache: WeightCache,
     kv_blocks: int | None,
     ranks_on_gpu: int,
-    open_pool: OpenPool,
+    open_pool: OpenPool = private_pool,
 ) -> PlainKernels:
     if not paddle.is_compiled_with_cuda() or not paddle.device.cuda.device_count():
         raise StartupError("Paddle sees no GPU; install paddlepaddle-gpu, or start with --device cpu")
