@@ -77,13 +77,13 @@ def llama_slot(program, verdicts):
         flags = "--dp", 2, "--engine", "llama", "--engine-bin", program, "--max-model-len", 8192
         for theirs in ((), ("--", "--slot-save-path", scratch)):
             with deployed(*flags, *theirs, model=model) as pair, ThreadPoolExecutor() as pool:
-                body = {"prompt": random_prompt(4000), "max_tokens": 300, "logit_bias": {"260": 100}}
+                body = {"prompt": random_prompt(1000), "max_tokens": 300, "logit_bias": {"260": 100}}
                 stream = pair.stream(**body).read(lambda so_far: len(so_far.events) > 20)
-                restart, times = pool.submit(pair.command, "restart", stream.rank), []
-                stream.read(lambda _, times=times: times.append(time.monotonic()))
+                restart, times = pool.submit(pair.command, "restart", stream.rank), {}
+                stream.read(lambda s, times=times: not times.setdefault(len(s.events), time.monotonic()))
                 restart.result().check_returncode()
                 assert stream.done and pair.metric("requests_moved_total")
-                gaps.append(max(later - earlier for earlier, later in itertools.pairwise(times)))
+                gaps.append(max(later - earlier for earlier, later in itertools.pairwise(times.values())))
     verdicts.check(gaps[0] < gaps[1], "llama-server: {:.2f} s with its slot, {:.1f} s without".format(*gaps))
 
 
@@ -142,7 +142,9 @@ def main():
     rows["llama"] = lambda verdicts: llama_slot(LLAMA_SERVER.find(args) or parser.exit(1), verdicts)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="*", choices=rows, default=list(rows))
-    parser.add_argument("--against", metavar="CHECKOUT", help="another version, to compare throughput with")
+    parser.add_argument(
+        "--against", type=Path, help="a checkout of another version, to compare throughput with"
+    )
     LLAMA_SERVER.add_flag(parser)
     args, verdicts = parser.parse_args(), Verdicts()
     for row in args.rows:

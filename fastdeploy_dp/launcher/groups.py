@@ -81,7 +81,7 @@ class _GroupReconciler:
 
     def watch(self) -> None:
         group, barrier = self._group, self._barrier
-        if group.release != self._spec.id and self._may_change_in_place():
+        if group.release != self._spec.id and self._wanted.replaces_in_place(self._c.state.release_of(group)):
             self._adopt_weights()
         elif group.phase == "waiting":
             return
@@ -105,13 +105,6 @@ class _GroupReconciler:
             self._enter("ready", ready_at=self._c.now, start_failure=None, has_failed=False)
         elif group.spec.faults:
             self._inject_faults()
-
-    def _may_change_in_place(self) -> bool:
-        """Not while answers need its weights, as when one rolling restart has overtaken another."""
-        release, is_held = self._c.state.release_of(self._group), self._model.rollout.hold
-        return self._wanted.replaces_in_place(release) and bool(
-            is_held or release.weights.id not in self._c.fleet.versions_in_use
-        )
 
     def _adopt_weights(self) -> None:
         """Its processes go on. loading.py sees that they lack the weights of their release."""

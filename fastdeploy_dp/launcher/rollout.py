@@ -37,7 +37,7 @@ def converge(c: Context) -> None:
         if model.is_leaving or not is_ours(c.state, rollout.wanted):
             continue
         if rollout.previous:
-            (_judge_update if rollout.hold else _judge)(c, model)
+            (_judge_update if rollout.hold and not rollout.requested else _judge)(c, model)
         if rollout.requested and model.rollout is rollout:
             _promote(c, model, rollout.requested)
 
@@ -65,10 +65,10 @@ def _promote(c: Context, model: Model, requested: ReleaseSpec) -> None:
         settle_reload(c, model, _ROLLED_SETTINGS, has_failed=True)
     elif built:
         stable = model.rollout.stable
-        in_place = not (canary or model.rollout.previous) and built.replaces_in_place(
-            model.releases[stable.id]
-        )
-        if in_place or requested.mode != "wait":  # a rolling restart lets open answers end anyway
+        # If it overtakes a rolling restart, the ranks that this has not reached still change in place.
+        loads = not canary and built.replaces_in_place(model.releases[stable.id])
+        in_place = loads and not model.rollout.previous
+        if loads or requested.mode != "wait":  # a rolling restart lets open answers end anyway
             c.edit(model, rollout=replace(model.rollout, hold=requested.mode))
             if not c.fleet.is_quiet(model):
                 return
