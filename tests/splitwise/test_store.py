@@ -111,7 +111,7 @@ def die_after_change(number, file):
 @pytest.mark.slow
 def test_a_writer_killed_after_any_write_leaves_only_right_blocks():
     found = set()
-    for point, turn in ((point, turn) for point in itertools.count() for turn in (point % 2, 3 - point % 2)):
+    for point, turn in ((n, turn) for n in itertools.count() for turn in (n % 2, 3 - n % 2)):
         file = create_kv_file()
         code = in_child(lambda point=point, file=file: die_after_change(point, file))
         readers = [Rank(file, slot, weights, pool=8) for slot, weights in ((1, "old"), (2, "new"))]
