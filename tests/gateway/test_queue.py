@@ -43,17 +43,11 @@ def test_a_weight_for_a_name_that_no_key_has_is_pointed_out(served):
     assert "no key is named 'Evals'" in served.output and "named 'agents'" not in served.output
 
 
-def test_a_flex_request_makes_way_and_then_gives_the_same_answer(served):
-    flex = served.stream(**REQUEST, service_tier="flex").read_tokens(2)
-    assert served.complete(max_tokens=2).status_code == 200
-    served.clear_fault("slow")
-    assert flex.whole() == served.expected
-
-
 def test_a_flood_neither_locks_out_nor_holds_up_another_key_and_its_paused_stream_is_whole(served):
+    """It comes first: after several answers have ended, the rank gets a further request to have in hand."""
     paused = served.metric("requests_paused_total")
     endless = served.stream(max_tokens=8000).read_tokens(1)
-    with ThreadPoolExecutor(5) as pool:
+    with ThreadPoolExecutor(5) as pool, endless.response:
         flood = [pool.submit(lambda: served.stream(**REQUEST).whole()) for _ in range(5)]
         wait_for(lambda: queued(served, "evals")["waiting"] == 5)
         assert served.metric("num_requests_waiting", rank="none") == 5
@@ -67,6 +61,13 @@ def test_a_flood_neither_locks_out_nor_holds_up_another_key_and_its_paused_strea
     tokens = short.json()["usage"]["total_tokens"]
     assert (queued(served, "agents")["weight"], queued(served, "agents")["tokens_total"]) == (3, tokens)
     assert served.metric("key_tokens_total", key_name="agents") == tokens
+
+
+def test_a_flex_request_makes_way_and_then_gives_the_same_answer(served):
+    flex = served.stream(**REQUEST, service_tier="flex").read_tokens(2)
+    assert served.complete(max_tokens=2).status_code == 200
+    served.clear_fault("slow")
+    assert flex.whole() == served.expected
 
 
 @pytest.mark.parametrize("stream", [False, True])

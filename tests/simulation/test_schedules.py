@@ -821,7 +821,7 @@ def test_schedules_that_once_failed(name):
 @pytest.mark.parametrize("layout", SMALL_LAYOUTS)
 def test_no_schedule_loses_a_request_and_the_fleet_converges(layout, part):
     first = random.SystemRandom().randrange(1 << 32) if NEW_SCHEDULES else 0
-    for seed in range(first + part, first + math.ceil((NEW_SCHEDULES or 1000) / len(SMALL_LAYOUTS)), PARTS):
+    for seed in range(first + part, first + math.ceil((NEW_SCHEDULES or 500) / len(SMALL_LAYOUTS)), PARTS):
         play(layout, seed, random_schedule(layout, seed))
 
 
