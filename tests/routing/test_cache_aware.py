@@ -22,19 +22,24 @@ def rank_and_hit(answer):
     return int(answer.headers["x-dp-rank"]), answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_conversations_with_one_system_prompt_use_all_ranks_and_each_stays_on_its_own(fleet):
+def test_conversations_with_one_system_prompt_use_all_ranks_and_find_their_earlier_turns(fleet):
+    """A turn may go to another rank, which then copies them."""
+
     def converse(number):
         messages, ranks = [{"role": "system", "content": "Be brief. " * 80}], []
+        earlier = 0
         for turn in range(4):
             messages.append({"role": "user", "content": f"{number} asks question {turn}. " * 6})
             answer = fleet.post("/v1/chat/completions", {"messages": messages, "max_tokens": 4})
             messages.append(answer.json()["choices"][0]["message"])
-            ranks.append(rank_and_hit(answer)[0])
+            rank, hit = rank_and_hit(answer)
+            assert hit >= earlier // 16 * 16
+            ranks.append(rank)
+            earlier = answer.json()["usage"]["prompt_tokens"]
         return ranks
 
     with ThreadPoolExecutor(3) as pool:
         conversations = list(pool.map(converse, range(24)))
-    assert all(len(set(ranks)) == 1 for ranks in conversations)
     assert {ranks[0] for ranks in conversations} == {0, 1, 2}
 
 
