@@ -74,6 +74,10 @@ class PrefixIndex:
         """Those ranks, and all that share a store with one of them."""
         return ranks | sum(store for store in self.stores if store & ranks)
 
+    def longest_near(self, hashes: Sequence[bytes], ranks: int) -> tuple[int, int]:
+        """The most leading blocks that one of those ranks has or can copy, and the ranks that hold them."""
+        return max(self.levels(hashes, self.near(ranks)), default=(0, 0))
+
     def levels(self, hashes: Sequence[bytes], ranks: int) -> list[tuple[int, int]]:
         """Pairs of a number of leading blocks, and the set of those `ranks` that hold them all.
 

@@ -134,7 +134,7 @@ class _Call:
     async def _call_engines(
         self, method: str, path: str, *, needs_one: bool = True
     ) -> dict[int, EngineAnswer]:
-        """Without the ranks that are down. Those will start with an empty cache."""
+        """Without the ranks that are down."""
         reply = await self._send(control.CallEngines(None, method, path, self._body, self._name))
         assert isinstance(reply, control.EngineAnswers)
         answers = {rank: answer for rank, answer in reply.by_rank.items() if answer.status}

@@ -94,9 +94,7 @@ class GatewayHeartbeat(msgspec.Struct, frozen=True, tag=True):
     version: int  # of the membership that the server acts on
     open_requests: int
     busy_ranks: list[int]  # the ranks on which it has requests
-    models_in_use: list[
-        str
-    ]  # the model versions, and the ids of the weights, that open requests are bound to
+    models_in_use: list[str]  # the model versions, and ids of weights, that open requests are bound to
     has_all_models: bool = True  # whether it could read the files of each
     demand: dict[int, Demand] = {}  # for each model with --min-dp that has had a request since the last one
     regressions: dict[str, int] = {}  # by a release on trial: the requests that only its ranks have failed

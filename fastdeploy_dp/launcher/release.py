@@ -74,9 +74,9 @@ class Release(Struct, frozen=True):
 
     def replaces_in_place(self, old: "Release") -> bool:
         """Whether a rank gets from `old` to this one by loading its weights."""
-        is_alike = differences(old.asked, self.asked, ROLLED_SETTINGS).keys() <= {"model", "revision"}
-        has_other_weights = self.version == old.version and self.weights.id != old.weights.id
-        return self.loads_in_place and has_other_weights and is_alike
+        if not (self.loads_in_place and self.version == old.version and self.weights.id != old.weights.id):
+            return False
+        return differences(old.asked, self.asked, ROLLED_SETTINGS).keys() <= {"model", "revision"}
 
     def has_caches_for(self, plans: Sequence[RankPlan]) -> bool:
         return self.cache_sizes is None or all(plan.local_rank in self.cache_sizes for plan in plans)

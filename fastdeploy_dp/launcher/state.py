@@ -42,7 +42,7 @@ from fastdeploy_dp.ipc.control import (
 )
 from fastdeploy_dp.ipc.experts import ExpertEndpoint
 from fastdeploy_dp.ipc.messages import Adapters, Load
-from fastdeploy_dp.ipc.weights import LoadWeights, PauseMode, Weights
+from fastdeploy_dp.ipc.weights import LoadWeights, PauseMode, Weights, update_of
 from fastdeploy_dp.launcher.parent_link import ProcessKey
 from fastdeploy_dp.launcher.release import Release
 
@@ -149,7 +149,7 @@ class Model(Struct):
         """Those that a rank with this release must have."""
         weights, pushed = release.weights, self.training.pushed
         if pushed and pushed.replaces == weights.id:
-            weights = Weights(pushed.id, pushed.id.rpartition("@")[2])
+            weights = Weights(pushed.id, update_of(pushed.id))
         return self.named(weights)
 
     def named(self, weights: Weights) -> Weights:

@@ -83,7 +83,7 @@ class Comparison:
         for model, trial in self._trials.items():
             if job.binding.failed_trial == trial and job.output_tokens:
                 _, old = self.side(model, is_new=False)
-                self._evidence[trial] += bool(_answers(old) and not old[Tally.ERRORS])
+                self._evidence[trial] += bool(answers_in(old) and not old[Tally.ERRORS])
 
     def regressions(self) -> dict[str, int]:
         """See GatewayHeartbeat. Faults that the old ranks have about as often are no regression."""
@@ -95,9 +95,9 @@ class Comparison:
         return found
 
 
-def _answers(tally: NDArray[np.float64]) -> float:
+def answers_in(tally: NDArray[np.float64]) -> float:
     return float(tally[Tally.STOP] + tally[Tally.LENGTH])
 
 
 def _error_rate(tally: NDArray[np.float64]) -> float:
-    return float(tally[Tally.ERRORS] / max(_answers(tally) + tally[Tally.ERRORS], 1))
+    return float(tally[Tally.ERRORS] / max(answers_in(tally) + tally[Tally.ERRORS], 1))

@@ -213,14 +213,12 @@ class RankPool:
 
     def note_cached(self, job: Job, ranks: RanksByRole) -> None:
         hashes = job.block_hashes()
-        depth, holders = max(self.index.levels(hashes, self.index.near(ranks.answering.bits)), default=(0, 0))
+        depth, holders = self.index.longest_near(hashes, ranks.answering.bits)
         job.cached_on = self.index.near(holders) * (2 * depth > len(hashes))
         job.cached_tokens = depth * BLOCK_SIZE
 
     def uncached_tokens(self, job: Job, link: RankLink) -> int:
-        cached_blocks, _ = max(
-            self.index.levels(job.block_hashes(), self.index.near(1 << link.rank)), default=(0, 0)
-        )
+        cached_blocks, _ = self.index.longest_near(job.block_hashes(), 1 << link.rank)
         return job.length - cached_blocks * BLOCK_SIZE
 
 

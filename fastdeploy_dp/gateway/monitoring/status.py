@@ -15,7 +15,7 @@ from fastdeploy_dp.config.credentials import ADMIN_KEY_NAME
 from fastdeploy_dp.experts.placement import fullest_set
 from fastdeploy_dp.gateway.api_error import json_response
 from fastdeploy_dp.gateway.builtin.backend import BuiltinBackend
-from fastdeploy_dp.gateway.dispatch.comparison import Tally
+from fastdeploy_dp.gateway.dispatch.comparison import Tally, answers_in
 from fastdeploy_dp.gateway.dispatch.job import RankLink
 from fastdeploy_dp.gateway.gateway import Gateway
 from fastdeploy_dp.ipc.control import Member, ServedModel
@@ -102,7 +102,7 @@ def comparison_status(gateway: Gateway, model: ServedModel) -> list[dict[str, An
 
     def side(*, is_new: bool) -> dict[str, Any]:
         members, tally = gateway.dispatcher.comparison.side(model.key, is_new=is_new)
-        answers = int(tally[Tally.STOP] + tally[Tally.LENGTH])
+        answers = int(answers_in(tally))
 
         def mean(total: Tally, count: float) -> float | None:
             return round(float(tally[total] / count), 4) if count else None
