@@ -1,8 +1,11 @@
-"""What `--quantization int8` does to perplexity. The text is the help topics bundled with Python."""
+"""What bfloat16 and int8 do to perplexity. The text is prose, code and Markdown with tables, in equal parts."""
 
 import argparse
+import inspect
 import math
 import platform
+import tarfile
+from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks.rig import REAL_MODEL
@@ -11,14 +14,25 @@ from fastdeploy_dp.checkpoint.tokenizer import Tokenizer
 from harness.engine import request, run, start_engine
 
 WINDOW = 512
+ROUNDINGS = {
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8": {"quantization": "int8"},
+    "int8, with attention in bfloat16": {"quantization": "int8", "dtype": "bfloat16"},
+}
 
 
 def windows(folder, count):
-    """`count` prompts of WINDOW tokens, spread evenly over the text. They vary with the Python version."""
-    text = "\n".join(topics[name] for name in sorted(topics))
-    tokens = Tokenizer(folder).encode(text, add_special_tokens=False)
-    step = max(WINDOW, len(tokens) // count)
-    return [tokens[start : start + WINDOW] for start in range(0, len(tokens) - WINDOW + 1, step)][:count]
+    """`count` prompts of WINDOW tokens, spread evenly over the texts. They vary with the Python version."""
+    manual = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+    texts = [
+        map(topics.get, sorted(topics)),
+        map(inspect.getsource, (argparse, tarfile)),
+        map(Path.read_text, manual),
+    ]
+    for text in texts:
+        tokens = Tokenizer(folder).encode("\n".join(text), add_special_tokens=False)
+        step = max(WINDOW, len(tokens) * len(texts) // count)
+        yield from (tokens[start : start + WINDOW] for start in range(0, len(tokens) - WINDOW + 1, step))
 
 
 def scores(folder, prompts, **settings):
@@ -39,19 +53,18 @@ def perplexity(scored):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODEL)
-    parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens each")
+    parser.add_argument("--windows", type=int, default=42, help=f"of {WINDOW} tokens each")
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     folder = fetch_model(arguments.model, "main")
-    prompts = windows(folder, arguments.windows)
-    exact, rounded = (
-        scores(folder, prompts, threads=arguments.threads, quantization=method) for method in (None, "int8")
-    )
-    before, after = perplexity(exact), perplexity(rounded)
-    same = sum(one[1] == other[1] for one, other in zip(exact, rounded, strict=True)) / len(exact)
-    print(f"{len(exact):,} tokens of pydoc_data.topics, Python {platform.python_version()}")
-    print(f"perplexity: {before:.3f} as published, {after:.3f} in int8 ({after / before - 1:+.2%})")
-    print(f"same first choice at {same:.1%} of the tokens")
+    prompts = list(windows(folder, arguments.windows))
+    exact = scores(folder, prompts, threads=arguments.threads, dtype="float32")
+    print(f"{len(exact):,} tokens, Python {platform.python_version()}: {perplexity(exact):.3f} in float32")
+    for name, settings in ROUNDINGS.items():
+        rounded = scores(folder, prompts, threads=arguments.threads, **settings)
+        same = sum(one[1] == other[1] for one, other in zip(exact, rounded, strict=True)) / len(exact)
+        change = perplexity(rounded) / perplexity(exact) - 1
+        print(f"{name}: {change:+.2%}, with the same first choice at {same:.1%} of the tokens", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,17 @@ from fastdeploy_dp.ipc.messages import Generate, Output, Sampling
 
 
 def start_engine(
-    folder: Path, *, threads=1, kv_cache_tokens=2048, on_phase=print, on_progress=lambda: None, **settings
+    folder: Path,
+    *,
+    threads=1,
+    kv_cache_tokens=2048,
+    dtype="auto",
+    on_phase=print,
+    on_progress=lambda: None,
+    **settings,
 ) -> Engine:
     return Engine(
-        Config(**settings),
+        Config(engine_options={"dtype": dtype}, **settings),
         folder,
         device="cpu",
         threads=threads,

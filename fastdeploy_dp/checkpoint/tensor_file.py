@@ -20,8 +20,9 @@ from fastdeploy_dp.checkpoint.model_spec import read_json, weight_files
 from fastdeploy_dp.errors import StartupError
 
 # numpy has no bfloat16, so its bits are held as uint16. Paddle uses the same convention.
+BFLOAT16 = np.dtype(np.uint16)
 _DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(np.uint16),
+    "BF16": BFLOAT16,
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
     "I8": np.dtype(np.int8),
@@ -84,9 +85,15 @@ def write_tensors(
 
 
 def to_float32(tensor: NDArray[Any]) -> NDArray[np.float32]:
-    if tensor.dtype == np.uint16:
+    if tensor.dtype == BFLOAT16:
         return (tensor.astype(np.uint32) << 16).view(np.float32)
     return tensor.astype(np.float32)
+
+
+def to_bfloat16(tensor: NDArray[Any]) -> NDArray[Any]:
+    """Rounds to the nearest, and a tie to the even one."""
+    bits = to_float32(tensor).view(np.uint32)
+    return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, BFLOAT16)
 
 
 def model_identity(folder: Path) -> str:

@@ -10,7 +10,7 @@ from fastdeploy_dp.config import values
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.errors import ConfigError
 
-APPLIED_OPTIONS = ("chat_template", "seed", "enable_prefix_caching")
+APPLIED_OPTIONS = ("chat_template", "seed", "enable_prefix_caching", "dtype")
 REFUSED_OPTIONS = (
     # Another tokenizer, template, model or adapter.
     *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "hf_config_path", "hf_overrides"),
@@ -21,6 +21,10 @@ REFUSED_OPTIONS = (
     *("temp", "temperature", "top_k", "top_p", "min_p", "n_predict", "reasoning_budget"),
     *("repeat_penalty", "presence_penalty", "frequency_penalty", "grammar", "grammar_file", "json_schema"),
 )
+# With vLLM's other names. We have no float16 arithmetic, and float32 holds all its values.
+_DTYPES = {"auto": "auto", "bfloat16": "bfloat16"} | dict.fromkeys(
+    ["float32", "float", "float16", "half"], "float32"
+)
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,17 @@ class BuiltinOptions:
     chat_template: str | None  # Jinja source that replaces the model's own
     seed: int | None  # starts the sequence of seeds for the requests that have none
     enable_prefix_caching: bool
+    dtype: str  # auto, bfloat16 or float32
 
 
 def builtin_options(cfg: Config) -> BuiltinOptions:
     """Reads the template's file, if one is named. Raises ConfigError."""
-    template, seed, caching = map(cfg.engine_options.get, APPLIED_OPTIONS)
+    template, seed, caching, dtype = map(cfg.engine_options.get, APPLIED_OPTIONS)
     return BuiltinOptions(
         None if template in (None, "") else _template_source(str(template)),
         None if seed is None else values.checked("seed", values.integer(0), seed, quote=True),
         caching is None or values.checked("enable_prefix_caching", values.switch, caching, quote=True),
+        _DTYPES[values.checked("dtype", values.one_of(*_DTYPES), dtype or "auto", quote=True)],
     )
 
 

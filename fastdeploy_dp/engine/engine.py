@@ -16,6 +16,7 @@ from fastdeploy_dp.cache.staging import private_pool
 from fastdeploy_dp.cache.store import KvStore
 from fastdeploy_dp.cache.tiers import CacheTiers
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, eos_token_ids, read_spec
+from fastdeploy_dp.config.builtin_options import builtin_options
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.constraint import Constraint, GrammarCompiler, GrammarError, TokenMask
 from fastdeploy_dp.engine.disk_cache import WeightCache, default_cache_dir
@@ -79,6 +80,7 @@ class Engine:
             threads=threads,
             kv_blocks=kv_blocks,
             quantization=cfg.quantization,
+            dtype=builtin_options(cfg).dtype,
             ranks_on_gpu=ranks_on_gpu,
             open_pool=store.open if store else private_pool,
         )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec, weight_files
-from fastdeploy_dp.checkpoint.tensor_file import map_tensors, to_float32
+from fastdeploy_dp.checkpoint.tensor_file import BFLOAT16, map_tensors, to_bfloat16, to_float32
 from fastdeploy_dp.errors import StartupError
 
 EXPERT_PARTS = ("gate", "up", "down")
@@ -49,8 +49,9 @@ class Matrix:
         return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
 
     def read(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """`dtype` must be `self.dtype` or float32."""
-        stacked = np.concatenate([part if part.dtype == dtype else to_float32(part) for part in self.parts])
+        """`dtype` must be `self.dtype`, float32 or bfloat16."""
+        convert = to_bfloat16 if dtype == BFLOAT16 else to_float32
+        stacked = np.concatenate([part if part.dtype == dtype else convert(part) for part in self.parts])
         return stacked if self.order is None else stacked[self.order]
 
     def slices(self, outputs: int) -> "Iterator[Matrix]":

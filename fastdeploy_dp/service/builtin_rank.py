@@ -130,7 +130,7 @@ class BuiltinRank(Rank):
         if descriptor is None:
             self.resources.callback(os.close, descriptor := create_kv_file())
         weights = _kv_weights(spec.identity or spec.model_version, spec.weights, model)
-        number_format = f"{self.cfg.quantization or 'unquantized'} weights, {BLOCK_SIZE} tokens of float32"
+        number_format = f"{self.cfg.quantization or 'unquantized'} weights, blocks of {BLOCK_SIZE} tokens"
         host_size = (self.cfg.host_cache_tokens or 0) // BLOCK_SIZE
         return KvStore(descriptor, self.plan.local_rank, self.plan.model, number_format, weights, host_size)
 

@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import LayerAttention, ModelSpec
 from fastdeploy_dp.checkpoint.rope import read_rope
+from fastdeploy_dp.checkpoint.tensor_file import to_bfloat16, to_float32
 from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.experts import ExpertShape, down_code, gate_up_code, sort_code
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, host_target, optimise
+from fastdeploy_dp.engine.kernels.cpu.products import Products, round_code
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer
 from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     add_code,
@@ -25,12 +27,12 @@ from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     route_code,
 )
 from fastdeploy_dp.engine.kernels.cpu.team import team_code
-from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking, linear_code
+from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking, PanelShape, linear_code
 from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry
 from fastdeploy_dp.engine.kernels.plain.kernels import Float32Packing, PlainKernels, load_on_gpu
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle
-from fastdeploy_dp.engine.weights import EXPERT_PARTS, Matrix, expert_matrix
+from fastdeploy_dp.engine.weights import EXPERT_PARTS, Matrix, expert_matrix, to_int8
 from fastdeploy_dp.errors import StartupError
 
 SPEC = ModelSpec(
@@ -40,10 +42,10 @@ DTYPES = [np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32), np.dt
 BLOCKS = 128
 # LLVM splits or pads vectors to fit the host, so any host can run the code of every width.
 TARGETS = {
-    "avx512": replace(host_target(), lanes=16, accumulators=24),
-    "avx2": replace(host_target(), lanes=8, accumulators=12),
-    "neon": replace(host_target(), lanes=4, accumulators=24),
-    "sse": replace(host_target(), lanes=4, accumulators=12, widens_float16=False),
+    "avx512": replace(host_target(), lanes=16, accumulators=24, int8_group=4),
+    "avx2": replace(host_target(), lanes=8, accumulators=12, int8_group=2),
+    "neon": replace(host_target(), lanes=4, accumulators=24, int8_group=1),
+    "sse": replace(host_target(), lanes=4, accumulators=12, widens_float16=False, int8_group=1),
 }
 # Compiling takes most of the time, so the quick run has only the width that this host serves with.
 _OWN = next(name for name, target in TARGETS.items() if target.lanes == host_target().lanes)
@@ -62,14 +64,15 @@ def both(tmp_path_factory):
     """Makes the tuned kernels for a target, and the plain ones."""
     folder = tmp_path_factory.mktemp("kernels")
 
-    def make(target, spec=SPEC, *, int8=False, **matrices):
-        packed = {name: PanelPacking(target, int8).pack(matrix) for name, matrix in matrices.items()}
+    def make(target, spec=SPEC, *, int8=False, dtype="float32", **matrices):
+        packing = PanelPacking.choose(target, dtype, int8, DTYPES[0])
+        packed = {name: packing.pack(matrix) for name, matrix in matrices.items()}
         outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
         widened = {
             name: paddle.to_tensor(Float32Packing(int8).pack(matrix)) for name, matrix in matrices.items()
         }
         return (
-            TunedKernels(spec, packed, outputs, target, threads=2, kv_blocks=BLOCKS, code_folder=folder),
+            TunedKernels(spec, packed, outputs, packing, threads=2, kv_blocks=BLOCKS, code_folder=folder),
             PlainKernels(spec, widened, BLOCKS),
         )
 
@@ -112,6 +115,86 @@ def test_linear_and_embedding(both, target, dtype, inputs, outputs, biased):
         assert np.array_equal(apply(tuned, tuned.linear("m", bias), x[:rows]), whole[:rows])
     ids = np.arange(outputs)[::-1].copy()
     assert_close(tuned.embed("m", ids), plain.to_numpy(plain.embed("m", ids)), 0)
+
+
+# Each runs on the host's own instructions if it has them, and otherwise in its portable form.
+DOT_PRODUCTS = {
+    "bfloat16": (TARGETS["avx512"], False),
+    "int8 by four": (TARGETS["avx512"], True),
+    "int8 by two": (TARGETS["avx2"], True),
+}
+RARER_DOT_PRODUCTS = {
+    "narrow bfloat16": (TARGETS["neon"], False),
+    "narrow int8 by four": (replace(TARGETS["avx2"], int8_group=4), True),
+    "wide int8 by two": (replace(TARGETS["avx512"], int8_group=2), True),
+}
+
+
+def rounded_product(x, matrix, int8):
+    """x times the matrix, with both rounded as the docs say, and summed in float64."""
+    weights = matrix.read(np.dtype(np.float32))
+    if not int8:
+        return to_float32(to_bfloat16(x)).astype(np.float64) @ to_float32(to_bfloat16(weights)).T
+    blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % 64)]).reshape(len(x), -1, 64)
+    largest = np.abs(blocks).max(axis=2, keepdims=True)
+    rounded = np.rint(blocks.astype(np.float64) * (np.float32(127) / largest)) * largest / 127
+    return rounded.reshape(len(x), -1)[:, : x.shape[1]] @ np.multiply(*to_int8(weights)).T
+
+
+@pytest.mark.parametrize(
+    ("target", "int8"),
+    [
+        pytest.param(*case, id=name, marks=[pytest.mark.slow] * (name in RARER_DOT_PRODUCTS))
+        for name, case in (DOT_PRODUCTS | RARER_DOT_PRODUCTS).items()
+    ],
+)
+def test_dot_products_sum_the_rounded_operands(both, target, int8):
+    inputs, outputs = 331, 67
+    matrix, x = random_matrix(outputs, inputs, DTYPES[2]), noise(101, inputs)
+    x[:, 5] *= 50
+    tuned, _ = both(target, replace(SPEC, hidden_size=inputs), int8=int8, dtype="bfloat16", m=matrix)
+    whole = apply(tuned, tuned.linear("m", None), x)
+    assert_close(whole, rounded_product(x, matrix, int8), 1e-4)
+    for rows in range(1, 27):
+        assert np.array_equal(apply(tuned, tuned.linear("m", None), x[:rows]), whole[:rows])
+    weights = matrix.read(DTYPES[2])
+    rounded = np.multiply(*to_int8(weights)) if int8 else to_float32(to_bfloat16(weights))
+    assert np.array_equal(tuned.embed("m", np.arange(outputs)), rounded)
+    x[0, 70] = np.nan
+    assert np.isnan(apply(tuned, tuned.linear("m", None), x[:1])).all()
+
+
+@pytest.mark.parametrize("name", DOT_PRODUCTS)
+def test_experts_round_their_inputs_for_dot_products(both, name):
+    (target, int8), hidden, width = DOT_PRODUCTS[name], 130, 67
+    shapes = [(width, hidden), (width, hidden), (hidden, width)]
+    gate, up, down = parts = [random_matrix(*shape, DTYPES[0], seed) for seed, shape in enumerate(shapes)]
+    matrices = {expert_matrix(0, 0, part): each for part, each in zip(EXPERT_PARTS, parts, strict=True)}
+    spec, x = replace(SPEC, hidden_size=hidden, experts=ExpertSpec((0,), 1, 1, width)), noise(9, hidden)
+    tuned, _ = both(target, spec, int8=int8, dtype="bfloat16", **matrices)
+    gated = rounded_product(x, gate, int8)
+    inner = (gated / (1 + np.exp(-gated)) * rounded_product(x, up, int8)).astype(np.float32)
+    outputs = tuned.expert_outputs(0, x, np.arange(9), np.zeros(9, int))
+    assert_close(outputs, rounded_product(inner, down, int8), 2e-3)
+    assert np.array_equal(tuned.expert_outputs(0, x, np.array([4]), np.array([0])), outputs[4:5])
+
+
+@pytest.mark.parametrize(
+    ("features", "dtype", "checkpoint", "expected"),
+    [
+        ("+sse4a,+avx512bf16", "auto", DTYPES[0], True),
+        ("+sse4a,+avx512bf16", "auto", DTYPES[1], False),
+        ("+sse4a,+avx512bf16", "float32", DTYPES[0], False),
+        ("-sse4a,+avx512bf16", "auto", DTYPES[0], False),
+        ("+sse4a,-avx512bf16", "auto", DTYPES[0], False),
+        ("+sse4a,-avx512bf16", "bfloat16", DTYPES[2], True),
+    ],
+)
+def test_auto_is_bfloat16_only_where_that_is_faster_and_rounds_no_weight(
+    features, dtype, checkpoint, expected
+):
+    packing = PanelPacking.choose(replace(TARGETS["avx512"], features=features), dtype, True, checkpoint)
+    assert (packing.bfloat16, packing.int8_products) == (expected, dtype != "float32")
 
 
 @every_target
@@ -230,10 +313,20 @@ def test_glu_is_accurate_far_from_zero(both):
 def test_attention_over_scattered_blocks_that_hold_stale_values(
     both, target, kv_heads, sharing, half, lengths, window
 ):
+    check_attention(both, target, kv_heads, sharing, half, lengths, window, "float32", 1e-5)
+
+
+@pytest.mark.parametrize(("target", "half", "window"), [("avx512", 36, None), ("avx2", 7, 33)])
+def test_attention_in_bfloat16(both, target, half, window):
+    lengths = [(530, 1), (3, 2), (250, 13)]
+    check_attention(both, TARGETS[target], 2, 3, half, lengths, window, "bfloat16", 2e-2)
+
+
+def check_attention(both, target, kv_heads, sharing, half, lengths, window, dtype, tolerance):
     spec = replace(SPEC, heads=kv_heads * sharing, kv_heads=kv_heads, head_dim=2 * half)
     rope = read_rope({"rope_theta": 1e4}, spec.head_dim)
     spec = replace(spec, ropes=(rope,), attention=(LayerAttention(0, window),) * 2)
-    kernels, width = both(target, spec), AttentionGeometry(spec, target).qkv_width
+    kernels, width = both(target, spec, dtype=dtype), AttentionGeometry(spec, target).qkv_width
 
     def attend(entries, fill=noise):
         batch = Batch(entries)
@@ -247,8 +340,9 @@ def test_attention_over_scattered_blocks_that_hold_stale_values(
         lambda *shape: np.full(shape, np.nan, np.float32),
     )
     tables = np.random.default_rng(0).permutation(120).reshape(3, 40).tolist()
-    assert_close(*attend([BatchEntry(0, [0] * past, tables[n]) for n, (past, _) in enumerate(lengths)]))
-    assert_close(*attend([BatchEntry(past, [0] * new, tables[n]) for n, (past, new) in enumerate(lengths)]))
+    prompts = [BatchEntry(0, [0] * past, tables[n]) for n, (past, _) in enumerate(lengths)]
+    for entries in prompts, [BatchEntry(past, [0] * new, tables[n]) for n, (past, new) in enumerate(lengths)]:
+        assert_close(*attend(entries), tolerance)
 
 
 @pytest.mark.parametrize(
@@ -262,20 +356,10 @@ def test_attention_over_scattered_blocks_that_hold_stale_values(
 )
 @pytest.mark.slow
 def test_every_kernel_compiles_for_other_processors(target, instruction):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    try:
-        llvm.Target.from_triple(target.triple)
-    except RuntimeError:
-        pytest.skip(f"this build of llvmlite has no backend for {target.triple}")
-
-    def assembly(code):
-        module, machine = optimise(str(code), target)
-        return machine.emit_assembly(module)
-
+    assembly = partial(assembly_for, target)
     geometry = AttentionGeometry(replace(SPEC, heads=9, kv_heads=3, head_dim=64), target)
     assert all(map(assembly, (store_code(geometry), add_code(target, 70, 0.5), team_code(target))))
-    experts = ExpertShape(target, 8, 64, 40, DTYPES[0])
+    experts = ExpertShape(Products(target, DTYPES[0]), 8, 64, 40)
     assert assembly(sort_code(experts))
     for code in (
         gate_up_code(experts),
@@ -285,6 +369,37 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
         attention_code(geometry),
         rms_norm_code(target, 150, 2, 70, 1e-5),
         glu_code(target, 70),
-        *(linear_code(target, 64, dtype, True) for dtype in DTYPES),
+        *(linear_code(PanelShape(Products(target, dtype), 64), True) for dtype in DTYPES),
     ):
         assert instruction in assembly(code)
+
+
+@pytest.mark.parametrize(
+    ("features", "lanes", "dtype", "group", "instruction"),
+    [
+        ("+avx512bf16", 16, DTYPES[0], 2, "vdpbf16ps"),
+        ("+avx512vnni", 16, DTYPES[3], 4, "vpdpbusd"),
+        ("+avxvnni", 8, DTYPES[3], 4, "vpdpbusd"),
+        ("+avx512bw", 16, DTYPES[3], 2, "vpmaddwd"),
+    ],
+)
+@pytest.mark.slow
+def test_dot_products_compile_to_their_instructions(features, lanes, dtype, group, instruction):
+    target = CpuTarget("x86_64-unknown-linux-gnu", "haswell", features, lanes, 3 * lanes // 2, True)
+    products = Products(target, dtype, group)
+    assert assembly_for(target, round_code(products, 70))
+    assert instruction in assembly_for(target, linear_code(PanelShape(products, 70), False))
+    if dtype == DTYPES[0]:
+        geometry = AttentionGeometry(replace(SPEC, heads=9, kv_heads=3, head_dim=72), target, bfloat16=True)
+        assert instruction in assembly_for(target, attention_code(geometry))
+
+
+def assembly_for(target, code):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        llvm.Target.from_triple(target.triple)
+    except RuntimeError:
+        pytest.skip(f"this build of llvmlite has no backend for {target.triple}")
+    module, machine = optimise(str(code), target)
+    return machine.emit_assembly(module)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from fastdeploy_dp.cache_sizes import with_cache_sizes
+from fastdeploy_dp.config.builtin_options import builtin_options
 from fastdeploy_dp.config.settings import Config
 from fastdeploy_dp.engine.weights import to_int8
 from fastdeploy_dp.errors import ConfigError
@@ -22,23 +23,27 @@ def test_each_weight_is_within_half_a_step_of_its_own_row(matrix):
 
 # Between them, these have each type of weight, biases, and each layout of experts.
 @pytest.mark.parametrize("name", ["llama", "qwen2", "granitemoe", "ernie4_5_moe"])
-def test_int8_agrees_with_plain_paddle_on_the_rounded_weights(name, model_folder, cache_dir):
+def test_int8_agrees_with_plain_paddle_and_each_rounding_stays_close(name, model_folder, cache_dir):
     def scores(**settings):
         engine = start_engine(model_folder(name), cache_dir=cache_dir, **settings)
         [[output]] = run(engine, request(EXPECTED[name][-1]["prompt"][:40], 1, prompt_logprobs=True))
         return np.array([entry.chosen for entry in output.prompt_logprobs])
 
-    rounded = scores(quantization="int8")
+    rounded, exact = scores(quantization="int8", dtype="float32"), scores(dtype="float32")
     assert rounded == pytest.approx(scores(quantization="INT8", kernels="plain"), abs=2e-3)
-    assert 1e-4 < np.abs(rounded - scores()).mean() < 0.1
+    assert 1e-4 < np.abs(rounded - exact).mean() < 0.1
+    for settings in ({"dtype": "bfloat16"}, {"quantization": "int8", "dtype": "bfloat16"}):
+        # The median, because a random model's token changes wholly if it gets another expert.
+        assert 1e-4 < np.median(np.abs(scores(**settings) - exact)) < 0.2
 
 
 @pytest.mark.parametrize("name", ["qwen2", "ernie4_5_moe"])
-def test_int8_answers_do_not_depend_on_batch_chunks_or_threads(name, model_folder, cache_dir):
+@pytest.mark.parametrize("rounding", [{"quantization": "int8"}, {"dtype": "bfloat16"}], ids=str)
+def test_rounded_answers_do_not_depend_on_batch_chunks_or_threads(name, rounding, model_folder, cache_dir):
     def engine(**settings):
-        return start_engine(model_folder(name), cache_dir=cache_dir, quantization="int8", **settings)
+        return start_engine(model_folder(name), cache_dir=cache_dir, **rounding, **settings)
 
-    requests = [request(bytes([65 + n]) * (5 + 9 * n), logprobs=3) for n in range(5)]
+    requests = [request(bytes([65 + n]) * (5 + 61 * n), logprobs=3) for n in range(5)]
     alone = run(engine(max_num_seqs=1), *requests)
     together = run(engine(threads=3, max_num_batched_tokens=7), *requests)
     assert list(map(answer, together)) == list(map(answer, alone))
@@ -51,3 +56,12 @@ def test_int8_answers_do_not_depend_on_batch_chunks_or_threads(name, model_folde
 def test_what_cannot_be_done_is_refused_before_any_rank_starts(model_folder, method, device, remedy):
     with pytest.raises(ConfigError, match=remedy):
         with_cache_sizes(Config(quantization=method), model_folder("llama"), device, 1, 1 << 40)
+
+
+def test_dtype_takes_the_names_that_vllm_has():
+    def dtype(given):
+        return builtin_options(Config(engine_options={"dtype": given})).dtype
+
+    assert list(map(dtype, [None, "BFloat16", "half", "float"])) == ["auto", "bfloat16", "float32", "float32"]
+    with pytest.raises(ConfigError, match="dtype: expected one of auto, bfloat16"):
+        dtype("fp8")

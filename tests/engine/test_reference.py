@@ -23,7 +23,7 @@ def subject(request, model_folder, cache_dir):
         cases = [
             case | {"output": case["output"][:4], "logprobs": case["logprobs"][:4]} for case in cases[:3]
         ]
-    return start_engine(model_folder(name), kernels=kernels, cache_dir=cache_dir), cases
+    return start_engine(model_folder(name), kernels=kernels, dtype="float32", cache_dir=cache_dir), cases
 
 
 def greedy(case, salt, **sampling):

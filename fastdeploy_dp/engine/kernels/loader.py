@@ -25,6 +25,7 @@ def load_kernels(
     threads: int,
     kv_blocks: int | None,
     quantization: str | None = None,
+    dtype: str = "auto",
     ranks_on_gpu: int = 1,
     open_pool: OpenPool = private_pool,
 ) -> Kernels:
@@ -33,7 +34,7 @@ def load_kernels(
     if kind == "gpu":
         from fastdeploy_dp.engine.kernels.plain.kernels import load_on_gpu
 
-        return load_on_gpu(spec, matrices, cache, kv_blocks, ranks_on_gpu, open_pool)
+        return load_on_gpu(spec, matrices, cache, kv_blocks, ranks_on_gpu, open_pool, dtype)
     if kv_blocks is None:
         raise ValueError("on a CPU the size of the KV cache must be given")
     _keep_freed_memory()
@@ -46,15 +47,15 @@ def load_kernels(
     from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking
     from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 
-    target = host_target()
-    packed = cache.load(matrices, PanelPacking(target, int8))
+    packing = PanelPacking.choose(host_target(), dtype, int8, matrices["embedding"].dtype)
+    packed = cache.load(matrices, packing)
     outputs = {name: matrix.shape[0] for name, matrix in matrices.items()}
     folder = cache.cache_dir / "kernels"
     return TunedKernels(
         spec,
         packed,
         outputs,
-        target,
+        packing,
         threads=threads,
         kv_blocks=kv_blocks,
         code_folder=folder,

@@ -2,14 +2,18 @@
 
 The KV cache is [block, layer, keys or values, kv_head, BLOCK_SIZE * head_dim], so a block is contiguous.
 A head's keys are [dim, token], so that a block's scores come out as one vector, with no sum across lanes.
-Its values are [token, dim].
+Its values are [token, dim]. In bfloat16, a word holds what one instruction sums over: two dims of a key, or
+the same dim of two tokens' values.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
+from fastdeploy_dp.checkpoint.tensor_file import BFLOAT16
 from fastdeploy_dp.engine.kernels.cpu.dsl import (
     INDEX,
     Code,
@@ -22,6 +26,7 @@ from fastdeploy_dp.engine.kernels.cpu.dsl import (
     fold,
 )
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
+from fastdeploy_dp.engine.kernels.cpu.products import Products, store_bfloat16
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
 # Attention uses an online softmax, which is updated after each segment of the context. Segments start at
@@ -37,13 +42,22 @@ _PREFETCH_STREAMS = 4
 
 @dataclass(frozen=True)
 class AttentionGeometry:
-    """The KV cache's sizes, in floats, and the shape of a tile.
+    """The KV cache's sizes, in words of 32 bits, and the shape of a tile.
 
     A tile is the queries, `tile_tokens` by `tile_heads`, that share each load of keys and values.
     """
 
     spec: ModelSpec
     target: CpuTarget
+    bfloat16: bool = False
+
+    @property
+    def products(self) -> Products:
+        return Products(self.target, BFLOAT16, 2) if self.bfloat16 else Products(self.target, np.dtype("f4"))
+
+    @property
+    def key_words(self) -> int:
+        return self.spec.head_dim // self.products.group
 
     @property
     def qkv_width(self) -> int:
@@ -51,7 +65,7 @@ class AttentionGeometry:
 
     @property
     def head_size(self) -> int:
-        return BLOCK_SIZE * self.spec.head_dim
+        return BLOCK_SIZE * self.key_words
 
     @property
     def values_offset(self) -> int:
@@ -93,15 +107,24 @@ def store_code(geometry: AttentionGeometry, rope: int = 0) -> Code:
             low, high = head.load(offset, width), head.load(offset + half, width)
             head[offset] = (low * cos - high * sin) * scale
             head[offset + half] = (high * cos + low * sin) * scale
+    if geometry.bfloat16:
+        with code.loop(geometry.qkv_width, step=dim) as start:
+            for offset, width in code.strips(dim, lanes):
+                store_bfloat16(heads + start, offset, heads.load(start + offset, width))
     block, token = cache + slots[row] // BLOCK_SIZE * geometry.block_size, slots[row] % BLOCK_SIZE
     with code.loop(spec.kv_heads) as index:
         key = heads + (index + spec.heads) * dim
         value = key + spec.kv_heads * dim
         stored = block + index * geometry.head_size
-        with code.loop(dim) as d:
+        values = stored + geometry.values_offset
+        with code.loop(geometry.key_words) as d:
             stored[d * BLOCK_SIZE + token] = key[d]
-        for offset, width in code.strips(dim, lanes):
-            stored[token * dim + offset + geometry.values_offset] = value.load(offset, width)
+        if geometry.bfloat16:
+            with code.loop(dim) as d:
+                (values + token // 2 * dim + d).of("i16")[token % 2] = value.of("i16")[d]
+        else:
+            for offset, width in code.strips(dim, lanes):
+                values[token * dim + offset] = value.load(offset, width)
     return code
 
 
@@ -186,7 +209,8 @@ class _Tile:
         self._position = context.length - tokens
         # Only decoding prefetches a whole phase ahead. In a prompt, the previous tile has just read the same
         # blocks, so they are in an outer cache, and one block ahead is enough.
-        self._prefetcher = _Prefetcher(code, _SEGMENT_BLOCKS, geometry.spec.head_dim) if tokens == 1 else None
+        self._prefetcher = _Prefetcher(code, _SEGMENT_BLOCKS, geometry.key_words) if tokens == 1 else None
+        self._products = geometry.products
         self._rows = tokens * geometry.tile_heads
         self._dim = geometry.spec.head_dim
         self._scores = code.scratch(self._rows * _SEGMENT)
@@ -237,7 +261,7 @@ class _Tile:
             blocks = [self._context.keys(first + index + n) for n in range(together)]
             following = self._context.keys(first + index + together)
             sums = [[Variable(code.zeros(BLOCK_SIZE)) for _ in blocks] for _ in range(self._rows)]
-            with code.loop(self._dim) as d:
+            with code.loop(geometry.key_words) as d:
                 line = d * BLOCK_SIZE
                 if self._prefetcher:
                     self._prefetcher.fetch(together)
@@ -248,7 +272,7 @@ class _Tile:
                     token, head = divmod(row, geometry.tile_heads)
                     factor = code.value(column[token * geometry.qkv_width + head * self._dim], keys[0].type)
                     for total, key in zip(sums[row], keys, strict=True):
-                        total.add_product(factor, key)
+                        total.value = self._products.add(total.value, factor, key)
             for row in range(self._rows):
                 for n, total in enumerate(sums[row]):
                     self._scores[index * BLOCK_SIZE + (row * _SEGMENT + n * BLOCK_SIZE)] = total.value
@@ -276,7 +300,11 @@ class _Tile:
             decay = exp(before - maximum)
             totals = Variable(self._totals.load(row * BLOCK_SIZE, BLOCK_SIZE) * decay)
             with code.loop(count * BLOCK_SIZE, step=BLOCK_SIZE) as offset:
-                scores[offset] = weights = exp(scores.load(offset, BLOCK_SIZE) - maximum)
+                weights = exp(scores.load(offset, BLOCK_SIZE) - maximum)
+                if self._geometry.bfloat16:
+                    weights = store_bfloat16(scores, offset, weights)
+                else:
+                    scores[offset] = weights
                 totals.value += weights
             self._totals[row * BLOCK_SIZE] = totals.value
             for offset, width in code.strips(self._dim, self._geometry.target.lanes):
@@ -288,7 +316,8 @@ class _Tile:
             value_sums = self._value_sums + offset
             sums = [Variable(value_sums.load(row * dim, width)) for row in range(self._rows)]
             with code.loop(count) as index:
-                self._add_block(sums, first + index, offset, width, self._scores + index * BLOCK_SIZE)
+                weights = self._scores + index * (BLOCK_SIZE // self._products.group)
+                self._add_block(sums, first + index, offset, width, weights)
             for row, total in enumerate(sums):
                 value_sums[row * dim] = total.value
 
@@ -299,21 +328,25 @@ class _Tile:
         code, context = self._code, self._context
         values, following = context.values(block) + offset, context.values(block + 1) + offset
 
-        def add(token: Index) -> None:
+        def add(word: Index, mask: int = -1) -> None:
             if self._prefetcher:
                 self._prefetcher.fetch(-(-width // BLOCK_SIZE))
             else:
-                following.prefetch(token * self._dim)
-            value, column = values.load(token * self._dim, width), weights + token
+                following.prefetch(word * self._dim)
+            value = (values.of("i32").load(word * self._dim, width) & mask).bits_as("float")
+            column = weights + word
             for row, total in enumerate(sums):
-                total.add_product(column[row * _SEGMENT], value)
+                total.value = self._products.add(total.value, column[row * _SEGMENT], value)
 
         # Stop at the context's end: later slots hold stale values, and 0 times NaN is not 0.
-        remaining = (context.length - block * BLOCK_SIZE).at_most(BLOCK_SIZE)
+        remaining, group = (context.length - block * BLOCK_SIZE).at_most(BLOCK_SIZE), self._products.group
         if not self._prefetcher:  # a prompt is limited by arithmetic, so its full blocks are unrolled
             with code.when(remaining.equals(BLOCK_SIZE)):
-                for number in range(BLOCK_SIZE):
+                for number in range(BLOCK_SIZE // group):
                     add(number)
             remaining %= BLOCK_SIZE
-        with code.loop(remaining) as token:
-            add(token)
+        with code.loop(remaining // group) as word:
+            add(word)
+        if group == 2:
+            with code.when((remaining % 2).equals(1)):
+                add(remaining // 2, mask=0xFFFF)

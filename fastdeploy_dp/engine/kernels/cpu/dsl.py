@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
-BYTES = {"i8": 1, "half": 2, "float": 4, "i32": 4, "i64": 8}
+BYTES = {"i8": 1, "i16": 2, "half": 2, "bfloat": 2, "float": 4, "i32": 4, "i64": 8}
 # Adding this leaves the nearest integer in the low bits of a float32.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 # ln(2) in two parts. The first has so few bits that its product with a small integer is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -80,6 +80,9 @@ class Value:
     def __lshift__(self, other: Operand) -> Value:
         return self._binary("shl", "", other)
 
+    def __rshift__(self, other: Operand) -> Value:
+        return self._binary("ashr", "", other)
+
     def __and__(self, other: Operand) -> Value:
         return self._binary("and", "", other)
 
@@ -112,13 +115,16 @@ class Value:
         return self._intrinsic("sqrt", self)
 
     def _intrinsic(self, name: str, *arguments: Value) -> Value:
-        function = f"{self.type} @llvm.{name}.{f'v{self.type.lanes}' if self.type.lanes else ''}f32"
-        self.code.declare(f"{function}({', '.join(str(argument.type) for argument in arguments)})")
-        return self.code.compute(self.type, f"call {function}({', '.join(map(str, arguments))})")
+        lanes = f"v{self.type.lanes}" if self.type.lanes else ""
+        return self.code.intrinsic(f"{name}.{lanes}f32", self.type, *arguments)
 
     def cast(self, instruction: str, element: str) -> Value:
         to = Type(element, self.type.lanes)
         return self.code.compute(to, f"{instruction} {self} to {to}")
+
+    def bits_as(self, element: str) -> Value:
+        to = Type(element, self.type.lanes * BYTES[self.type.element] // BYTES[element])
+        return self.code.compute(to, f"bitcast {self} to {to}")
 
     def pointer(self, element: str = "float") -> Pointer:
         return Pointer(self.code, element, self.cast("inttoptr", "ptr").name)
@@ -126,15 +132,11 @@ class Value:
     def lane(self, index: int) -> Value:
         return self.code.compute(Type(self.type.element), f"extractelement {self}, i32 {index}")
 
-    def halves(self) -> tuple[Value, Value]:
-        half = Type(self.type.element, self.type.lanes // 2)
-        low, high = (
-            self.code.compute(
-                half, f"shufflevector {self}, {self.type} poison, {self.code.ramp(half.lanes, first)}"
-            )
-            for first in (0, half.lanes)
-        )
-        return low, high
+    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+        """The vector of these lanes. Those of `other` are numbered after this one's."""
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        kind = Type(self.type.element, len(lanes))
+        return self.code.compute(kind, f"shufflevector {self}, {other or self}, {mask}")
 
 
 Operand = Value | int | float
@@ -248,6 +250,10 @@ class Code:
         self.emit(f"{name} = {instruction}")
         return Value(self, kind, name)
 
+    def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
+        self.declare(f"{result} @llvm.{name}({', '.join(str(argument.type) for argument in arguments)})")
+        return self.compute(result, f"call {result} @llvm.{name}({', '.join(map(str, arguments))})")
+
     def allocate(self, kind: str) -> str:
         name = f"%v{next(self._numbers)}"
         self._allocations.append(f"{name} = alloca {kind}, align 64")
@@ -266,9 +272,9 @@ class Code:
             kind, f"shufflevector {first}, {kind} poison, <{kind.lanes} x i32> zeroinitializer"
         )
 
-    def ramp(self, lanes: int, first: int = 0) -> Value:
-        """The vector [first, first + 1, ...]."""
-        return Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {first + n}' for n in range(lanes))}>")
+    def ramp(self, lanes: int) -> Value:
+        """The vector [0, 1, ...]."""
+        return Value(self, Type("i32", lanes), f"<{', '.join(f'i32 {n}' for n in range(lanes))}>")
 
     def zeros(self, lanes: int) -> Value:
         return self.value(0, floats(lanes))
@@ -337,13 +343,13 @@ def exp(x: Value) -> Value:
     `x` must not be above LARGEST_EXPONENT.
     """
     code = x.code
-    rounded = code.value(_ROUNDER, x.type).plus_product(x, math.log2(math.e))
-    n = rounded - _ROUNDER
+    rounded = code.value(ROUNDER, x.type).plus_product(x, math.log2(math.e))
+    n = rounded - ROUNDER
     rest = x.plus_product(n, -_LN2_HIGH).plus_product(n, -_LN2_LOW)
     series = code.value(1 / math.factorial(6), x.type)
     for power in reversed(range(6)):
         series = code.value(1 / math.factorial(power), x.type).plus_product(series, rest)
-    two_to_n = ((rounded.cast("bitcast", "i32") + 127) << 23).cast("bitcast", "float")
+    two_to_n = ((rounded.bits_as("i32") + 127) << 23).bits_as("float")
     return code.value(0, x.type).where(x < _SMALLEST, series * two_to_n)
 
 
@@ -353,6 +359,6 @@ def silu(x: Value) -> Value:
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Reduces a vector to a scalar, always in the same order. Its lanes must be a power of two."""
-    while vector.type.lanes > 1:
-        vector = combine(*vector.halves())
+    while half := vector.type.lanes // 2:
+        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
     return vector.lane(0)

@@ -4,7 +4,8 @@
 `gate_up_code` computes silu(gate x) * up x for each pair in sorted order. `down_code` multiplies that by the
 down projection, and stores each result in its pair's original place.
 
-All three take the same arguments (`_Arguments`). `ExpertLayer` calls them, as part of a program or at once.
+All three take the same arguments (`_Arguments`). `ExpertLayer` calls them, as part of a program or at once,
+and rounds their inputs if the products need that.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Pointer, Value, Variable, silu
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
+from fastdeploy_dp.engine.kernels.cpu.products import Products, round_code
 from fastdeploy_dp.engine.kernels.cpu.program import Argument, KernelCall, Placeholder
 from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, ThreadTeam
 from fastdeploy_dp.engine.kernels.cpu.tiles import (
@@ -25,6 +27,7 @@ from fastdeploy_dp.engine.kernels.cpu.tiles import (
     RowAt,
     multiply_row,
     multiply_rows,
+    products_of,
 )
 from fastdeploy_dp.engine.weights import EXPERT_PARTS, expert_matrix
 
@@ -34,16 +37,15 @@ SORTED_WORDS = 2 + _GROUP_WORDS  # for each pair: its original place, its row, a
 
 @dataclass(frozen=True)
 class ExpertShape:
-    target: CpuTarget
+    products: Products
     count: int
     hidden: int
     width: int
-    dtype: np.dtype[Any]
 
     @property
     def group_pairs(self) -> int:
         """An expert with more pairs than this gets several groups."""
-        return PanelShape(self.target, max(self.hidden, self.width), self.dtype).block_rows
+        return PanelShape(self.products, max(self.hidden, self.width)).block_rows
 
 
 class _Arguments:
@@ -107,19 +109,21 @@ def sort_code(shape: ExpertShape) -> Code:
 
 
 def gate_up_code(shape: ExpertShape) -> Code:
-    code, panel_shape = Code(), PanelShape(shape.target, shape.hidden, shape.dtype)
+    code, panel_shape = Code(), PanelShape(shape.products, shape.hidden)
     arguments = _Arguments(code)
     task = _Task(arguments, panel_shape, ("gate", "up"), shape.width, shape.group_pairs)
-    task.multiply(lambda start, n: arguments.source + arguments.rows[start + n] * shape.hidden)
+    task.multiply(lambda start, n: arguments.source + arguments.rows[start + n] * panel_shape.row_words)
     task.store(lambda place: arguments.result + place * shape.width, lambda gate, up: silu(gate) * up)
     return code
 
 
 def down_code(shape: ExpertShape) -> Code:
-    code, panel_shape = Code(), PanelShape(shape.target, shape.width, shape.dtype)
+    code, panel_shape = Code(), PanelShape(shape.products, shape.width)
     arguments = _Arguments(code)
     task = _Task(arguments, panel_shape, ("down",), shape.hidden, shape.group_pairs)
-    task.multiply(lambda start, n: arguments.source + start * shape.width + n * shape.width)
+    task.multiply(
+        lambda start, n: arguments.source + start * panel_shape.row_words + n * panel_shape.row_words
+    )
     task.store(lambda place: arguments.result + arguments.places[place] * shape.hidden, lambda down: down)
     return code
 
@@ -206,16 +210,15 @@ class ExpertLayer:
         for expert in held:
             matrices = [packed[expert_matrix(layer, expert, part)] for part in EXPERT_PARTS]
             self._addresses[expert] = [matrix.ctypes.data for matrix in matrices]
-        shape = ExpertShape(
-            target, spec.experts.count, spec.hidden_size, spec.experts.width, matrices[0].dtype
-        )
-        self._shape = shape
+        products = products_of(target, matrices[0])
+        self._shape = shape = ExpertShape(products, spec.experts.count, spec.hidden_size, spec.experts.width)
+        rounded_widths = (shape.hidden, shape.width) if products.group > 1 else ()
+        self._round = {width: compile_kernel(round_code, products, width) for width in rounded_widths}
         self._sort, self._gate_up, self._down = (
             compile_kernel(generate, shape) for generate in (sort_code, gate_up_code, down_code)
         )
         self._group_count = np.zeros(1, np.int64)
         self._constants = self._group_count.ctypes.data, self._addresses.ctypes.data
-        self._table = np.zeros((3, CALL_WORDS), np.int64)
 
     def record(self, x: Placeholder, chosen: Placeholder) -> Placeholder:
         if not self._holds_all:
@@ -227,9 +230,14 @@ class ExpertLayer:
         )
         common: tuple[Argument, ...] = ("rows", per_row, order, *self._constants)
         weights = per_row * shape.width * shape.hidden
+
+        def rounded(rows: Placeholder, width: int) -> Placeholder:
+            runs, words = rows.width // width, shape.products.row_words(width)
+            return rows.record(self._round[width], runs * words, runs) if self._round else rows
+
         x.recording.append(KernelCall(self._sort, (chosen, 0, *common)))
-        x.recording.append(KernelCall(self._gate_up, (x, inner, *common), 2 * weights))
-        x.recording.append(KernelCall(self._down, (inner, outputs, *common), weights))
+        x.recording.append(KernelCall(self._gate_up, (rounded(x, shape.hidden), inner, *common), 2 * weights))
+        x.recording.append(KernelCall(self._down, (rounded(inner, shape.width), outputs, *common), weights))
         return outputs
 
     def run(
@@ -241,11 +249,15 @@ class ExpertLayer:
         rows, experts = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(experts, np.int32)
         order, inner = np.empty((pairs, SORTED_WORDS), np.int64), np.empty((pairs, shape.width), np.float32)
         outputs = np.empty((pairs, shape.hidden), np.float32)
-        common, inner_address = (pairs, 1, order.ctypes.data, *self._constants), inner.ctypes.data
-        self._table[:, : 3 + len(common)] = (
-            (self._sort.address, experts.ctypes.data, rows.ctypes.data, *common),
-            (self._gate_up.address, x.ctypes.data, inner_address, *common),
-            (self._down.address, inner_address, outputs.ctypes.data, *common),
-        )
-        team.run(self._table)
+        common = pairs, 1, order.ctypes.data, *self._constants
+        calls: list[tuple[int, ...]] = [(self._sort.address, experts.ctypes.data, rows.ctypes.data, *common)]
+        sources = [x, inner]  # the list keeps them alive
+        for n, (kernel, result) in enumerate(((self._gate_up, inner), (self._down, outputs))):
+            if self._round:
+                (count, width), unrounded = sources[n].shape, sources[n].ctypes.data
+                sources[n] = np.empty((count, shape.products.row_words(width)), np.float32)
+                calls.append((self._round[width].address, unrounded, sources[n].ctypes.data, count, 1))
+            calls.append((kernel.address, sources[n].ctypes.data, result.ctypes.data, *common))
+        table = np.array([call + (0,) * (CALL_WORDS - len(call)) for call in calls], np.int64)
+        team.run(table)
         return outputs

@@ -28,6 +28,15 @@ class CpuTarget:
     lanes: int  # floats in a vector register
     accumulators: int  # how many vector registers may hold sums; the others hold the operands
     widens_float16: bool  # whether it has an instruction that converts float16 to float32
+    int8_group: int = 1  # products of integers that one instruction adds to a lane; see products.py
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def has_fast_bfloat16(self) -> bool:
+        """AMD's instruction does twice the work of float32's. Intel's does half, so it does not count."""
+        return self.has("avx512bf16") and self.has("sse4a")
 
 
 @cache
@@ -41,6 +50,7 @@ def host_target() -> CpuTarget:
         features = llvm.FeatureMap()
     arm = triple.startswith("aarch64")
     lanes = 16 if features.get("avx512f") else 8 if features.get("avx2") else 4
+    has_vnni = features.get("avx512vnni" if lanes == 16 else "avxvnni")
     return CpuTarget(
         triple,
         llvm.get_host_cpu_name(),
@@ -48,6 +58,7 @@ def host_target() -> CpuTarget:
         lanes,
         accumulators=24 if arm or lanes == 16 else 12,
         widens_float16=arm or bool(features.get("f16c")),
+        int8_group=4 if has_vnni else 2 if features.get("avx512bw" if lanes == 16 else "avx2") else 1,
     )
 
 

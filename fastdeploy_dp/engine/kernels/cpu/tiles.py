@@ -1,11 +1,12 @@
 """Packs matrices in panels and multiplies rows by them: the linear kernel, and the inner loop of experts.py.
 
-A packed matrix is [panel, input, 2 * lanes outputs]. A panel is read front to back, and each input's weights
-fill two vector registers. In bfloat16, outputs j and j + lanes share a 32-bit word, so that a shift gives one
-register and a mask the other. In int8, a panel ends with the scales of its outputs.
+A packed matrix is [panel, word, 2 * lanes outputs, the word's inputs]; products.py says what a word is. A
+panel is read front to back, and each word's weights fill two vector registers. In int8, a panel ends with the
+scales of its outputs. If bfloat16 is to be widened, outputs j and j + lanes share 32 bits, so that a shift
+gives one register and a mask the other.
 
-A tile is as many rows and panels as have their sums in registers at once. Each output is a single float32
-sum in input order, so it does not depend on how the rows are tiled.
+A tile is as many rows and panels as have their sums in registers at once. Each output is a single sum in
+input order, so it does not depend on how the rows are tiled.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,12 +16,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.checkpoint.tensor_file import TensorLayout, to_float32
-from fastdeploy_dp.engine.kernels.cpu.dsl import BYTES, INDEX, Code, Index, Pointer, Value, Variable
+from fastdeploy_dp.checkpoint.tensor_file import BFLOAT16, TensorLayout, to_float32
+from fastdeploy_dp.engine.kernels.cpu.dsl import BYTES, INDEX, Code, Index, Pointer, Type, Value, Variable
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
+from fastdeploy_dp.engine.kernels.cpu.products import BLOCK_INPUTS, INT8, Products
 from fastdeploy_dp.engine.weights import Matrix, to_int8
 
-BFLOAT16, INT8 = np.dtype(np.uint16), np.dtype(np.int8)
 SCALE_ROWS = 4  # an int8 panel's float32 scales take as much space as this many inputs
 # A single row is multiplied by this many panels at once. One panel gives only two independent sums, too
 # few to hide their latency, and a core gets more memory bandwidth when it reads from several places.
@@ -38,76 +39,106 @@ RowAt = Callable[[Value, int], Pointer]  # given (start, n), the address of row 
 
 @dataclass(frozen=True)
 class PanelPacking:
+    """It decides what the kernels compute in. A matrix that is not `quantizable` is computed in float32."""
+
     target: CpuTarget
     int8: bool = False
+    int8_products: bool = False  # whether the activations are rounded to int8 too
+    bfloat16: bool = False  # products of bfloat16: in attention, and for matrices that are not in int8
+
+    @staticmethod
+    def choose(target: CpuTarget, dtype: str, int8: bool, checkpoint: np.dtype[Any]) -> "PanelPacking":
+        suits_bfloat16 = dtype == "auto" and checkpoint == BFLOAT16 and target.has_fast_bfloat16
+        int8_products = int8 and dtype != "float32" and target.int8_group > 1
+        return PanelPacking(target, int8, int8_products, dtype == "bfloat16" or suits_bfloat16)
 
     @property
     def name(self) -> str:
-        kind = "-int8" if self.int8 else "" if self.target.widens_float16 else "-widened"
-        return f"panels{2 * self.target.lanes}{kind}"
+        kind = f"-int8x{self._int8_group}" if self.int8 else "-bfloat16" * self.bfloat16
+        return f"panels{2 * self.target.lanes}{kind}" + "-widened" * (not self.target.widens_float16)
+
+    @property
+    def _int8_group(self) -> int:
+        return self.target.int8_group if self.int8_products else 1
+
+    def _products(self, matrix: Matrix) -> Products:
+        if matrix.quantizable and self.int8:
+            return Products(self.target, INT8, self._int8_group)
+        if matrix.quantizable and self.bfloat16:
+            return Products(self.target, BFLOAT16, 2)
+        widened = matrix.dtype == np.float16 and not self.target.widens_float16
+        return Products(self.target, np.dtype(np.float32) if widened else matrix.dtype)
 
     def layout(self, matrix: Matrix) -> TensorLayout:
-        outputs, inputs = matrix.shape
-        width = 2 * self.target.lanes
-        panels = -(-outputs // width)
-        if self.int8 and matrix.quantizable:
-            return INT8, (panels, inputs + SCALE_ROWS, width)
-        widened = matrix.dtype == np.float16 and not self.target.widens_float16
-        return np.dtype(np.float32) if widened else matrix.dtype, (panels, inputs, width)
+        shape = PanelShape(products := self._products(matrix), matrix.shape[1])
+        panels = -(-matrix.shape[0] // shape.width)
+        return products.dtype, (panels, shape.panel_size // shape.stride, shape.width, products.group)
 
     def pack(self, matrix: Matrix) -> NDArray[Any]:
-        (dtype, (panels, _, width)), inputs = self.layout(matrix), matrix.shape[1]
+        (dtype, (panels, _, width, group)), (outputs, inputs) = self.layout(matrix), matrix.shape
         rows = matrix.read(matrix.dtype if dtype == INT8 else dtype)
-        if padding := panels * width - len(rows):
-            rows = np.pad(rows, ((0, padding), (0, 0)))
-        if dtype == INT8:
-            integers, scales = to_int8(rows)
-            columns = integers.reshape(panels, width, inputs).transpose(0, 2, 1)
-            return np.concatenate([columns, scales.view(INT8).reshape(panels, SCALE_ROWS, width)], axis=1)
-        if dtype == BFLOAT16:
+        padding = panels * width - outputs, self._products(matrix).padded(inputs) - inputs
+        if any(padding):
+            rows = np.pad(rows, [(0, count) for count in padding])
+        if dtype == BFLOAT16 and group == 1:
             halves = rows.reshape(panels, 2, width // 2, inputs)
             words = halves[:, 1].astype(np.uint32) << 16 | halves[:, 0]
-            return np.ascontiguousarray(words.transpose(0, 2, 1)).view(BFLOAT16)
-        return np.ascontiguousarray(rows.reshape(panels, width, inputs).transpose(0, 2, 1))
+            return np.ascontiguousarray(words.transpose(0, 2, 1)).view(BFLOAT16)[..., None]
+        word, scales = f"u{dtype.itemsize * group}", []
+        if dtype == INT8:
+            rows, factors = to_int8(rows)
+            scales = [factors.reshape(-1).view(word).reshape(panels, -1, width)]
+        columns = rows.view(word).reshape(panels, width, -1).transpose(0, 2, 1)
+        return np.ascontiguousarray(np.concatenate([columns, *scales], axis=1))[..., None].view(dtype)
 
 
-def unpack_rows(packed: NDArray[Any], rows: NDArray[np.int64]) -> NDArray[np.float32]:
+def products_of(target: CpuTarget, packed: NDArray[Any]) -> Products:
+    return Products(target, packed.dtype, packed.shape[3])
+
+
+def unpack_rows(packed: NDArray[Any], rows: NDArray[np.int64], inputs: int) -> NDArray[np.float32]:
     """Recovers rows of the original matrix, so that tied embeddings need no second copy of it."""
-    width = packed.shape[2]
+    _, _, width, group = packed.shape
     panel, column = np.divmod(rows, width)
-    if packed.dtype == INT8:
-        scales = packed[panel, -SCALE_ROWS:].reshape(len(rows), -1).view(np.float32)
-        return to_float32(packed[panel, :-SCALE_ROWS, column]) * np.take_along_axis(
-            scales, column[:, None], 1
-        )
-    if packed.dtype == BFLOAT16:
+    if packed.dtype == BFLOAT16 and group == 1:
         half, lane = np.divmod(column, width // 2)
         column = 2 * lane + half
-    return to_float32(packed[panel, :, column])
+    values = to_float32(packed[panel, :, column].reshape(len(rows), -1)[:, :inputs])
+    if packed.dtype == INT8:
+        scales = packed[panel, -SCALE_ROWS // group :].reshape(len(rows), -1).view(np.float32)
+        values *= np.take_along_axis(scales, column[:, None], 1)
+    return values
 
 
 @dataclass(frozen=True)
 class PanelShape:
-    target: CpuTarget
+    products: Products
     inputs: int
-    dtype: np.dtype[Any]
 
     @property
     def element(self) -> str:
-        return _ELEMENTS[self.dtype]
+        return _ELEMENTS[self.products.dtype]
 
     @property
     def width(self) -> int:
-        return 2 * self.target.lanes
+        return 2 * self.products.target.lanes
+
+    @property
+    def words(self) -> int:
+        return self.products.padded(self.inputs) // self.products.group
+
+    @property
+    def row_words(self) -> int:
+        return self.products.row_words(self.inputs)
 
     @property
     def stride(self) -> int:
-        """Elements from one input's weights to the next."""
-        return self.target.lanes if self.dtype == BFLOAT16 else self.width
+        """Elements from one word's weights to the next."""
+        return self.width * self.products.group * self.products.dtype.itemsize // BYTES[self.element]
 
     @property
     def panel_size(self) -> int:
-        return (self.inputs + SCALE_ROWS * (self.dtype == INT8)) * self.stride
+        return self.words * self.stride + SCALE_ROWS * self.width * (self.products.dtype == INT8)
 
     @property
     def line(self) -> int:
@@ -116,12 +147,14 @@ class PanelShape:
 
     @property
     def tile_rows(self) -> int:
-        return self.target.accumulators // 2
+        """vpmaddwd's products need registers of their own before they are added."""
+        adds_separately = self.products.sums_integers and self.products.group == 2
+        return self.products.target.accumulators // (3 if adds_separately else 2)
 
     @property
     def block_rows(self) -> int:
         """Each block of rows reads all the weights again. It takes at least four tiles to hide that cost."""
-        tiles = _ROW_BLOCK_BYTES // (4 * self.inputs * self.tile_rows)
+        tiles = _ROW_BLOCK_BYTES // (4 * self.row_words * self.tile_rows)
         return self.tile_rows * min(max(4, tiles), _MAX_BLOCK_TILES)
 
     def real_outputs(self, remaining: Value) -> Iterator[tuple[Index, int]]:
@@ -135,8 +168,8 @@ class PanelShape:
     def scaled(self, sums: Pointer, panel: Pointer, offset: Index, lanes: int) -> Value:
         """Loads finished sums, and in int8 applies the panel's scales."""
         value = sums.load(offset, lanes)
-        if self.dtype == INT8:
-            value *= (panel + self.inputs * self.stride).of("float").load(offset, lanes)
+        if self.products.dtype == INT8:
+            value *= (panel + self.words * self.stride).of("float").load(offset, lanes)
         return value
 
 
@@ -177,49 +210,58 @@ def _tile(
 
     For each cache line that it reads, it prefetches at one of `ahead`, and advances that one by `pace`.
     """
-    code, lanes, inputs = result.code, shape.target.lanes, shape.inputs
-    sums = [[Variable(code.zeros(lanes)) for _ in range(2 * len(panels))] for _ in rows]
-
-    def multiply(k: Value, count: int) -> None:
-        columns, places = [row + k for row in rows], [panel + k * shape.stride for panel in panels]
-        for n in range(count):
-            vectors = [vector for place in places for vector in _widen(place + n * shape.stride, lanes)]
-            for column, totals in zip(columns, sums, strict=True):
-                factor = code.value(column[n], vectors[0].type)
-                for total, vector in zip(totals, vectors, strict=True):
-                    total.add_product(factor, vector)
-
-    # One pass of the loop reads `turns` cache lines for each of `ahead`.
+    code, products, lanes = result.code, shape.products, shape.width // 2
+    # One pass of the inner loop reads `turns` cache lines for each of `ahead`.
     elements = max(shape.stride, shape.line * len(ahead) // len(panels))
     unroll, turns = elements // shape.stride, elements * len(panels) // (shape.line * len(ahead))
-    whole, fetched = inputs - inputs % unroll, Variable(code.value(0, INDEX))
-    with code.loop(whole, step=unroll) as k:
-        for _ in range(turns):
-            for place in ahead:
-                place.prefetch(fetched.value)
-            fetched.value += pace
-        multiply(k, unroll)
-    if whole < inputs:
-        with code.loop(inputs, start=whole) as k:
-            multiply(k, 1)
-    for n, total in enumerate(total for row in sums for total in row):
-        result[n * lanes] = total.value
+    fetched, per_row = Variable(code.value(0, INDEX)), 2 * len(panels)
+
+    def add_up(rows: list[Pointer], panels: list[Pointer], words: int, initial: list[Value]) -> list[Value]:
+        sums = [[Variable(value) for _ in range(per_row)] for value in initial]
+
+        def multiply(k: Value, count: int) -> None:
+            columns, places = [row + k for row in rows], [panel + k * shape.stride for panel in panels]
+            for n in range(count):
+                vectors = [vector for place in places for vector in products.load(place + n * shape.stride)]
+                for column, totals in zip(columns, sums, strict=True):
+                    word = code.value(column[n], vectors[0].type)
+                    for total, vector in zip(totals, vectors, strict=True):
+                        total.value = products.add(total.value, word, vector)
+
+        whole = words - words % unroll
+        with code.loop(whole, step=unroll) as k:
+            for _ in range(turns):
+                for place in ahead:
+                    place.prefetch(fetched.value)
+                fetched.value += pace
+            multiply(k, unroll)
+        if whole < words:
+            with code.loop(words, start=whole) as k:
+                multiply(k, 1)
+        return [total.value for totals in sums for total in totals]
+
+    if not products.sums_integers:
+        for n, total in enumerate(add_up(rows, panels, shape.words, [code.zeros(lanes)] * len(rows))):
+            result[n * lanes] = total
+        return
+    # The registers hold one block's integer sums, which are then scaled and added to the result.
+    words = BLOCK_INPUTS // products.group
+    for n in range(len(rows) * per_row):
+        result[n * lanes] = code.zeros(lanes)
+    with code.loop(shape.words // words) as block:
+        parts = [row + block * products.row_words(BLOCK_INPUTS) for row in rows]
+        places = [panel + block * (words * shape.stride) for panel in panels]
+        initial = [code.value(part.of("i32")[words + 1], Type("i32", lanes)) for part in parts]
+        for n, total in enumerate(add_up(parts, places, words, initial)):
+            scale = parts[n // per_row][words]
+            result[n * lanes] = result.load(n * lanes, lanes).plus_product(
+                total.cast("sitofp", "float"), scale
+            )
 
 
-def _widen(weights: Pointer, lanes: int) -> list[Value]:
-    """Loads one input's weights from a panel as two float32 vectors."""
-    if weights.element == "i32":
-        words = weights.load(0, lanes)
-        return [bits.cast("bitcast", "float") for bits in (words << 16, words & -(1 << 16))]
-    pair = [weights.load(offset, lanes) for offset in (0, lanes)]
-    if weights.element == "float":
-        return pair
-    return [vector.cast("fpext" if weights.element == "half" else "sitofp", "float") for vector in pair]
-
-
-def linear_code(target: CpuTarget, inputs: int, dtype: np.dtype[Any], biased: bool) -> Code:
+def linear_code(shape: PanelShape, biased: bool) -> Code:
     """A task is one block of rows times one panel, or a single row times several panels."""
-    code, shape = Code(), PanelShape(target, inputs, dtype)
+    code, row_words = Code(), shape.row_words
     x, y, rows = code.pointer(), code.pointer(), code.integer()
     weights, outputs, bias = code.pointer(shape.element), code.integer(), code.pointer()
     width, size, block = shape.width, shape.panel_size, shape.block_rows
@@ -250,7 +292,7 @@ def linear_code(target: CpuTarget, inputs: int, dtype: np.dtype[Any], biased: bo
         count, panel = rows * (number + 1) // blocks - first, weights + index * size
         multiply_rows(
             shape,
-            lambda start, n: x + (first + start) * inputs + n * inputs,
+            lambda start, n: x + (first + start) * row_words + n * row_words,
             count,
             panel,
             panel + size,

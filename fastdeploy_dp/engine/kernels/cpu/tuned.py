@@ -18,7 +18,8 @@ from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.experts import ExpertLayer
-from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
+from fastdeploy_dp.engine.kernels.cpu.jit import Kernel
+from fastdeploy_dp.engine.kernels.cpu.products import round_code
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer, KernelCall, Placeholder, Program, PythonCall
 from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     add_code,
@@ -28,21 +29,27 @@ from fastdeploy_dp.engine.kernels.cpu.rowwise import (
     route_code,
 )
 from fastdeploy_dp.engine.kernels.cpu.team import ThreadTeam
-from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking, linear_code, unpack_rows
+from fastdeploy_dp.engine.kernels.cpu.tiles import (
+    PanelPacking,
+    PanelShape,
+    linear_code,
+    products_of,
+    unpack_rows,
+)
 from fastdeploy_dp.engine.kernels.interface import Batch, HeldExperts, Operation, RemoteExperts, Tensor
 from fastdeploy_dp.engine.weights import Matrix
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE, blocks_for
 
 
 class TunedKernels:
-    """`packed` holds each matrix in panels for `target`. `outputs` holds its outputs without padding."""
+    """`packed` holds each matrix as `packing` has packed it. `outputs` holds its outputs without padding."""
 
     def __init__(
         self,
         spec: ModelSpec,
         packed: Mapping[str, NDArray[Any]],
         outputs: Mapping[str, int],
-        target: CpuTarget,
+        packing: PanelPacking,
         *,
         threads: int,
         kv_blocks: int,
@@ -50,12 +57,15 @@ class TunedKernels:
         open_pool: OpenPool = private_pool,
     ) -> None:
         self.kv_blocks = kv_blocks
-        self._outputs = outputs
+        self._outputs, self._packing, target = outputs, packing, packing.target
         self._target, self._code_folder = target, code_folder
         self._team = ThreadTeam(target, threads, code_folder)
         self._compiled: dict[Hashable, Kernel] = {}
-        self._geometry = AttentionGeometry(spec, target)
-        self.kv_staging = KvStaging(open_pool, kv_blocks, self._geometry.block_size * 4, "tuned layout")
+        self._geometry = AttentionGeometry(spec, target, packing.bfloat16)
+        layout = (
+            "tuned layout" + " in bfloat16" * packing.bfloat16 + " from int8 products" * packing.int8_products
+        )
+        self.kv_staging = KvStaging(open_pool, kv_blocks, self._geometry.block_size * 4, layout)
         self._cache = np.frombuffer(self.kv_staging.memory, np.float32)
         self._embedded, self._selected = Buffer(spec.hidden_size), Buffer(spec.hidden_size)
         self._batch_arrays: dict[str, NDArray[Any]] = {}
@@ -73,8 +83,8 @@ class TunedKernels:
         }
 
     def with_weights(self, matrices: Mapping[str, Matrix], cache: WeightCache) -> "TunedKernels":
-        twin, int8 = copy(self), any(each.dtype == np.int8 for each in self._packed.values())
-        twin._use(cache.load(matrices, PanelPacking(self._target, int8)))
+        twin = copy(self)
+        twin._use(cache.load(matrices, self._packing))
         return twin
 
     def _kernel(self, generate: Callable[..., Code], *shape: Hashable) -> Kernel:
@@ -101,7 +111,9 @@ class TunedKernels:
         self._step_values.update(addresses, tile_count=len(tiles))
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
-        return self._embedded.copy_of(unpack_rows(self._packed[matrix], tokens))
+        return self._embedded.copy_of(
+            unpack_rows(self._packed[matrix], tokens, self._geometry.spec.hidden_size)
+        )
 
     def select_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         return self._selected.copy_of(x[rows])
@@ -122,7 +134,10 @@ class TunedKernels:
         arguments = packed.ctypes.data, outputs, 0 if bias is None else self._address(bias)
 
         def multiply(x: Placeholder) -> Placeholder:
-            kernel = self._kernel(linear_code, self._target, x.width, packed.dtype, bias is not None)
+            shape = PanelShape(products_of(self._target, packed), x.width)
+            if shape.products.group > 1:
+                x = x.record(self._kernel(round_code, shape.products, x.width), shape.row_words, 1)
+            kernel = self._kernel(linear_code, shape, bias is not None)
             return x.record(kernel, outputs, *arguments, weights=packed.size)
 
         return multiply

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fastdeploy_dp.cache.staging import KvStaging, OpenPool, explain_mapping_failure, private_pool
 from fastdeploy_dp.checkpoint.architectures import ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.checkpoint.tensor_file import TensorLayout
+from fastdeploy_dp.checkpoint.tensor_file import BFLOAT16, TensorLayout
 from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.interface import Batch, HeldExperts, Operation, RemoteExperts, Tensor
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle, to_tensor
@@ -28,6 +28,7 @@ _GROUP_CONTEXT = 1 << 16
 # The KV cache's default share of the GPU memory that the weights leave free. The rest is for activations
 # and Paddle's workspaces.
 _GPU_KV_SHARE = 0.8
+_GPU_DTYPES: dict[str, np.dtype[Any]] = {"bfloat16": BFLOAT16, "float32": np.dtype(np.float32)}
 
 
 def lazy_zeros(*shape: int) -> NDArray[np.float32]:
@@ -118,12 +119,13 @@ class PlainKernels:
         device: str = "cpu",
         int8: bool = False,
         open_pool: OpenPool = private_pool,
+        dtype: str = "auto",
     ) -> None:
         self.kv_blocks = kv_blocks
         self._spec = spec
         self._matrices = matrices
         self._held = HeldExperts(spec, matrices)
-        self._device, self._int8 = device, int8
+        self._device, self._int8, self._dtype = device, int8, dtype
         shape = [kv_blocks * BLOCK_SIZE, spec.kv_heads, spec.head_dim]
 
         def cache() -> Tensor:
@@ -140,7 +142,7 @@ class PlainKernels:
             twin._matrices = _in_memory(matrices, cache, self._int8)
         else:
             self._matrices = twin._matrices = {}
-            twin._matrices = _on_gpu(matrices, cache)
+            twin._matrices = _on_gpu(matrices, cache, self._dtype)
         return twin
 
     def embed(self, matrix: str, tokens: NDArray[np.int64]) -> Tensor:
@@ -359,10 +361,10 @@ def _in_memory(matrices: Mapping[str, Matrix], cache: WeightCache, int8: bool) -
     return {name: paddle.from_dlpack(mapped[name]) for name in matrices}
 
 
-def _on_gpu(matrices: Mapping[str, Matrix], cache: WeightCache) -> dict[str, Tensor]:
+def _on_gpu(matrices: Mapping[str, Matrix], cache: WeightCache, dtype: str) -> dict[str, Tensor]:
     tensors = {}
     for name, matrix in matrices.items():
-        tensors[name] = paddle.to_tensor(matrix.read(matrix.dtype))
+        tensors[name] = paddle.to_tensor(matrix.read(_GPU_DTYPES.get(dtype, matrix.dtype)))
         cache.on_progress()
     return tensors
 
@@ -374,20 +376,21 @@ def load_on_gpu(
     kv_blocks: int | None,
     ranks_on_gpu: int,
     open_pool: OpenPool = private_pool,
+    dtype: str = "auto",
 ) -> PlainKernels:
     if not paddle.is_compiled_with_cuda() or not paddle.device.cuda.device_count():
         raise StartupError("Paddle sees no GPU; install paddlepaddle-gpu, or start with --device cpu")
     paddle.set_device("gpu:0")  # a rank sees only its own device
     try:
-        tensors = _on_gpu(matrices, cache)
+        tensors = _on_gpu(matrices, cache, dtype)
         if kv_blocks is None:
             # Ranks that share the GPU start together, so what is free now may be another's share.
             free, total = paddle.cuda.mem_get_info()
-            weights = sum(math.prod(matrix.shape) * matrix.dtype.itemsize for matrix in matrices.values())
+            weights = sum(math.prod(tensor.shape) * tensor.element_size() for tensor in tensors.values())
             room = min(free, total // ranks_on_gpu - weights)
             if (kv_blocks := int(room * _GPU_KV_SHARE) // (spec.kv_bytes_per_token * BLOCK_SIZE)) < 1:
                 raise MemoryError
-        return PlainKernels(spec, tensors, kv_blocks, device="gpu:0", open_pool=open_pool)
+        return PlainKernels(spec, tensors, kv_blocks, device="gpu:0", open_pool=open_pool, dtype=dtype)
     except MemoryError:
         raise StartupError(
             "the weights and the KV cache do not fit in the GPU's free memory; "
