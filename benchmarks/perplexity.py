@@ -1,4 +1,4 @@
-"""What bfloat16 and int8 do to perplexity. The text is prose, code and Markdown with tables, in equal parts."""
+"""What bfloat16 and int8 do to perplexity, on equal parts of prose, code and Markdown with tables."""
 
 import argparse
 import inspect

@@ -10,7 +10,6 @@ The hash covers the tokens, the salt and the key name.
 """
 
 import mmap
-import secrets
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -60,7 +59,7 @@ class KvStore:
         self.pool, self.host = regions_of(slot)
         self.host_size = host_size
         self.kv_format = f"model {model}, {number_format}"
-        self._reset_index = model % len(self.file.resets)
+        self._model = model
         self.scope = Scope(0, weights, 0)
 
     def open(self, size: int, block_bytes: int, layout: str) -> mmap.mmap:
@@ -76,13 +75,9 @@ class KvStore:
     def _scope_for(self, weights: KvWeights, reset: int) -> Scope:
         return Scope(xxh3_64_intdigest(f"{self.kv_format} {weights} {reset}".encode()), weights, reset)
 
-    def reset(self) -> None:
-        """Outdates all blocks of this model on the node, those of ranks that are down too."""
-        self.file.resets[self._reset_index] = secrets.randbits(64)
-
     @property
     def _latest_reset(self) -> int:
-        return int(self.file.resets[self._reset_index])
+        return int(self.file.resets[self._model % len(self.file.resets)])
 
     @property
     def was_reset(self) -> bool:

@@ -127,6 +127,9 @@ class _Call:
 
     async def _reset(self, *, is_paused: bool) -> bool:
         """In a pause, the engines run only what they have yet to abort."""
+        if not self._gateway.settings.models[self._model.key].is_external:
+            await self._send(control.ResetCache(self._model.names[0]))
+            return True
         query = self._query | {"reset_running_requests": "true"} if is_paused else self._query
         answers = await self._call_engines("POST", f"{RESET_CACHE}?{urlencode(query)}", needs_one=False)
         return all(each.status == 200 and b"false" not in each.body for each in answers.values())

@@ -105,6 +105,7 @@ class Training(Struct, frozen=True):
     pushed: Pushed | None = None
     is_pushing: bool = False  # a command is changing `pushed`, and generation is paused for that
     transfer_group: tuple[RankId, ...] = ()  # the processes that have joined the trainer's NCCL group
+    cache_resets: int = 0  # each launcher writes it to its KV file, which outdates the blocks there
 
 
 class GroupSpec(Struct, frozen=True):

@@ -225,6 +225,7 @@ class ServedModel(msgspec.Struct, frozen=True):
     first_weights: str = ""  # the id of those that it was launched with
     trial: str | None = None  # the id of the release that a rolling restart is trying
     canary_share: float = 0.0  # of its ranks, while that rolling restart stays at some of them
+    cache_resets: int = 0  # as in Training
 
     @property
     def loads_on_demand(self) -> bool:
@@ -316,6 +317,12 @@ class AbortAnswers(msgspec.Struct, frozen=True, tag=True):
     name: str | None = None
 
 
+class ResetCache(msgspec.Struct, frozen=True, tag=True):
+    """Of the built-in engine, whose blocks outlive its ranks."""
+
+    name: str | None = None
+
+
 class SetPause(msgspec.Struct, frozen=True, tag=True):
     mode: PauseMode | None  # None resumes
     keeps_cache: bool = False  # through the updates that are made during this pause
@@ -371,7 +378,7 @@ class InjectFault(msgspec.Struct, frozen=True, tag=True):
 
 
 _ForRanks = Restart | SetRole | SetEnabled | InjectFault
-_ForWeights = UpdateWeights | NameWeights | SetPause | AbortAnswers | CallEngines
+_ForWeights = UpdateWeights | NameWeights | SetPause | AbortAnswers | ResetCache | CallEngines
 Command = _ForRanks | _ForWeights | RollingRestart | Promote | RollBack | Scale | Reload | Upgrade | Stop
 decode_command = msgspec.json.Decoder(Describe | Command).decode
 

@@ -61,6 +61,10 @@ class KvFile:
         command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
         fcntl.fcntl(self.descriptor, command, struct.pack("hhqqi4x", kind, os.SEEK_SET, slot, 1, 0))
 
+    def count_resets(self, model: int, count: int) -> None:
+        """A change outdates all blocks of this model on the node, those of ranks that are down too."""
+        self.resets[model % len(self.resets)] = count
+
     def labels(self, region: int) -> NDArray[Any]:
         """There may be more of them than the region has blocks."""
         size = max(int(self.regions["size"][region]), 1)

@@ -8,7 +8,7 @@ from msgspec import Struct
 # What a pause does with open answers: lets them end, ends them with what they have, or holds them.
 PauseMode = Literal["wait", "abort", "keep"]
 WEIGHTS_NAME = re.compile(r"[\w.:@+/=-]{1,128}", re.ASCII)  # it goes into headers and JSON as it is
-RESET_CACHE = "/reset_prefix_cache"  # as an EngineCall, the built-in engine takes this too
+RESET_CACHE = "/reset_prefix_cache"
 
 
 class Weights(Struct, frozen=True, array_like=True):

@@ -103,6 +103,8 @@ class _Command:
                 waiting = updates.name_weights(c, self._one_model(command.name), command.version)
             case control.AbortAnswers():
                 waiting = updates.abort_answers(c, self._one_model(command.name))
+            case control.ResetCache():
+                waiting = updates.reset_cache(c, self._one_model(command.name))
             case control.SetPause():
                 waiting = updates.set_pause(c, command)
             case control.CallEngines():

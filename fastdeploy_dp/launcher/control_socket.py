@@ -20,7 +20,6 @@ from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.messages import EngineAnswer, EngineCall, Load, ToRank, decode_from_rank, encode
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.sockets import ZmqContext
-from fastdeploy_dp.ipc.weights import RESET_CACHE
 from fastdeploy_dp.launcher.context import Fleet
 from fastdeploy_dp.launcher.state import Resources
 
@@ -134,7 +133,7 @@ async def call_ranks(
 
 def _targets(fleet: Fleet, command: control.CallEngines) -> list[control.Member]:
     path, models = command.path.partition("?")[0].rstrip("/"), fleet.state.models_named(command.name)
-    external = {model.key for model in models if model.cfg.is_external or path == RESET_CACHE}
+    external = {model.key for model in models if model.cfg.is_external}
     if command.rank is None:
         members = [member for member in fleet.members if member.state not in ("disabled", "idle")]
     elif not (members := [member for member in fleet.members if member.rank == command.rank]):

@@ -407,6 +407,10 @@ class _GroupReconciler:
         # The parts of a group must agree, so it follows one that has gone ahead.
         if wanted == release.weights.id or (self._barrier and self._barrier.has_offer_for(wanted)):
             return True
+        if (pushed := model.training.pushed) and pushed.id == weights:
+            running = {member.id for member in fleet.everyone if member.announcement}
+            if not (pushed.is_whole and running & set(pushed.holders)):
+                return True  # no rank can get them any more
         ready = (m for m in (*fleet.members, *c.state.cover_elsewhere) if m.state == "ready")
         is_served = can_answer(m for m in ready if m.weights.id == weights)
         has_slept = plan.is_elastic and (group.spec.idle or not group.has_stopped)

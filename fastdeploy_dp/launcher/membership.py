@@ -226,6 +226,7 @@ def _served(state: State, model: Model, members: list[Member]) -> ServedModel:
         min_dp=model.cfg.min_dp,
         max_model_len=model.release.rank_cfg.max_model_len if model.release else None,
         pause=state.pause_of(model),
+        cache_resets=model.training.cache_resets,
         weights=wanted,
         known_weights=list({each.id: each for each in reversed(known) if each.id}.values()),
         first_weights=model.first_weights,

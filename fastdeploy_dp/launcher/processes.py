@@ -17,7 +17,7 @@ from fastdeploy_dp.host import OomKills
 from fastdeploy_dp.ipc import control
 from fastdeploy_dp.ipc.counters import GAUGES, SHARE_GAUGES, open_counters, open_shares
 from fastdeploy_dp.ipc.experts import ExpertEndpoint, ExpertPeer
-from fastdeploy_dp.ipc.kv_file import free_slot
+from fastdeploy_dp.ipc.kv_file import KvFile, free_slot
 from fastdeploy_dp.ipc.protocol import PROTOCOL_VERSION
 from fastdeploy_dp.ipc.run_folder import folder_path
 from fastdeploy_dp.ipc.signal import READY_SIGNAL, IPCSignal
@@ -50,6 +50,7 @@ class Processes:
         self._lacked_memory: set[ProcessKey] = set()
         self._helpers: dict[ProcessKey, asyncio.Queue[link.ChildNotice]] = {}
         self._sent_peers: dict[tuple[int, int], list[ExpertPeer]] = {}  # by slot and incarnation
+        self._kv_file = KvFile(resources.kv_file)
         self._kv_needed_at = dict.fromkeys(state.slots, 0.0)  # for the slots that may hold blocks
         self._update = b""  # for API servers: a line with the settings, and one with the membership
         suffix, self._rows = resources.suffix, len(state.node.api_ports) + 1
@@ -127,6 +128,8 @@ class Processes:
         self._parent.send(spawn, link.Send([key], self._update))
 
     def publish(self, settings: ApiSettings, membership: control.Membership) -> None:
+        for model in membership.served:
+            self._kv_file.count_resets(model.key, model.cache_resets)
         self._update = msgspec.json.encode(settings) + b"\n" + control.to_line(membership)
         self.repeat_membership()
 

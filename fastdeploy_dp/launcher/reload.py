@@ -30,7 +30,7 @@ from fastdeploy_dp.config.settings import (
 from fastdeploy_dp.config.sources import LoadedConfig
 from fastdeploy_dp.errors import ConfigError, OperationError, Problems, UserError
 from fastdeploy_dp.external.settings import load_sources
-from fastdeploy_dp.ipc.cluster import Changes, ReleaseSpec, RolloutSpec
+from fastdeploy_dp.ipc.cluster import Changes, ReleaseSpec
 from fastdeploy_dp.ipc.control import Done, Failed
 from fastdeploy_dp.launcher import rollout
 from fastdeploy_dp.launcher.changes import changed
@@ -221,7 +221,7 @@ def _apply_at_once(c: Context, edit: _ModelEdit) -> None:
 
     old = model.rollout
     previous, requested = (each and without_overridden(each) for each in (old.previous, old.requested))
-    new = RolloutSpec(without_overridden(old.release), previous, requested, old.latest)
+    new = replace(old, release=without_overridden(old.release), previous=previous, requested=requested)
     c.edit(model, rollout=new, is_dropped=False)
 
 

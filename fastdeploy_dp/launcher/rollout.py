@@ -17,7 +17,7 @@ from fastdeploy_dp.config.settings import MODEL_SETTINGS, SCALE_SETTINGS, Config
 from fastdeploy_dp.errors import OperationError
 from fastdeploy_dp.ipc.cluster import Changes, GroupReport, ReleaseSpec, RolloutSpec
 from fastdeploy_dp.ipc.control import Done, Failed, can_answer
-from fastdeploy_dp.ipc.weights import PauseMode
+from fastdeploy_dp.ipc.weights import PauseMode, model_version_of
 from fastdeploy_dp.launcher.changes import apply_changes, combine, undoing
 from fastdeploy_dp.launcher.context import Context, Fleet, Waiting
 from fastdeploy_dp.launcher.models import settle_reload
@@ -36,10 +36,23 @@ def converge(c: Context) -> None:
         rollout = model.rollout
         if model.is_leaving or not is_ours(c.state, rollout.wanted):
             continue
-        if rollout.previous:
+        if rollout.canary and rollout.hold and not rollout.requested:  # see `promote`
+            if c.fleet.is_quiet(model):
+                c.edit(model, rollout=replace(rollout, canary=()))
+        elif rollout.previous:
             (_judge_update if rollout.hold and not rollout.requested else _judge)(c, model)
         if rollout.requested and model.rollout is rollout:
             _promote(c, model, rollout.requested)
+        _forget_pushed(c, model)
+
+
+def _forget_pushed(c: Context, model: Model) -> None:
+    """Once a release has replaced them. Ranks of the earlier model keep them until they have gone."""
+    pushed, release = model.training.pushed, model.release
+    if pushed and release and not (model.pushed or model.rollout.previous or c.state.head):
+        earlier = {member.model_version for member in c.fleet.members if member.pid} - {release.version}
+        if model_version_of(pushed.id) not in earlier:
+            c.edit(model, training=replace(model.training, pushed=None))
 
 
 def is_ours(state: State, release: ReleaseSpec) -> bool:
@@ -154,7 +167,9 @@ def _judge_update(c: Context, model: Model) -> None:
     fleet, parts = c.fleet, dict(_wanted_parts(c.fleet, model))
     failed = {number for number, part in _wanted_parts(fleet, model) if part.start_failure}
     members = [m for m in fleet.members if m.id and m.group in parts.keys() - failed]
-    serving = [member for member in members if member.announcement]
+    # A group that also has other settings to take on restarts in its turn, so it tells nothing yet.
+    restarting = {number for number, part in _wanted_parts(fleet, model) if part.is_outdated}
+    serving = [member for member in members if member.announcement and member.group not in restarting]
     loaded = [m for m in serving if m.weights.id == model.current_weights.id and not m.lacks_weights]
     if loaded:
         model.first_loaded_at = model.first_loaded_at or c.now
@@ -180,7 +195,6 @@ def _accept(c: Context, model: Model) -> None:
     old = model.releases.get(rollout.stable.id)
     undo = old and undoing(rollout.stable.changes, rollout.release.changes, old.asked)
     c.edit(model, rollout=replace(rollout, previous=None, hold=None, undo=undo))
-    c.edit(model, training=replace(model.training, pushed=model.pushed))
     if not rollout.requested:
         settle_reload(c, model, _ROLLED_SETTINGS, has_failed=False)
 
@@ -307,7 +321,11 @@ def roll(
 def promote(c: Context, model: Model) -> Waiting:
     if not model.rollout.canary or model.rollout.requested:
         raise OperationError("no canary is running; start one with `restart --rolling --canary N`")
-    c.edit(model, rollout=replace(model.rollout, canary=()))
+    if model.release and model.release.replaces_in_place(model.releases[model.rollout.stable.id]):
+        # All other ranks will change at once, so the answers that need their weights must end first.
+        c.edit(model, rollout=replace(model.rollout, hold="wait"))
+    else:
+        c.edit(model, rollout=replace(model.rollout, canary=()))
     return _await_rollout(c, model)
 
 
@@ -337,7 +355,8 @@ def _await_rollout(c: Context, model: Model) -> Waiting:
     previous = model.rollout.previous
     while previous and model.rollout.previous == previous and not (model.rollback or model.is_leaving):
         changed = [member.rank for member in c.fleet.members if member.group in model.rollout.canary]
-        if changed and _has_reached_all_nodes(c.fleet, model) and _has_converged(c.fleet, model):
+        is_reached = not model.rollout.hold and _has_reached_all_nodes(c.fleet, model)
+        if changed and is_reached and _has_converged(c.fleet, model):
             return Done(
                 f"changed {name_ranks(changed)}; compare in /status, and then run `promote` or `rollback`"
             )

@@ -123,7 +123,7 @@ def _entry(state: State, model: Model) -> _Entry:
         )
         settings = {name: value for name, value in settings.items() if value != as_read[name]}
     scale, training = model.spec.ranks if model.spec.is_scaled else None, model.training
-    training = replace(training, is_pushing=False, transfer_group=())
+    training = replace(training, is_pushing=False, transfer_group=(), cache_resets=0)
     return _Entry(replace(changes, settings=settings), scale, ranks, training)
 
 

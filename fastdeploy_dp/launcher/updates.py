@@ -68,6 +68,14 @@ def abort_answers(c: Context, model: Model) -> Waiting:
     return Done("ended the open answers")
 
 
+def reset_cache(c: Context, model: Model) -> Waiting:
+    check_head(c)
+    _declare(c, model, cache_resets=(count := model.training.cache_resets + 1))
+    while any(w.report.membership.served[0].cache_resets < count for w in c.state.workers.values()):
+        yield
+    return Done("emptied the prefix cache")
+
+
 def update_weights(c: Context, model: Model, command_id: str, command: control.UpdateWeights) -> Waiting:
     _check_name(command.version)
     if not command.path.startswith("/"):

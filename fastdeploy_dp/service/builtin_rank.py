@@ -34,8 +34,6 @@ from fastdeploy_dp.ipc.kv_file import create_kv_file
 from fastdeploy_dp.ipc.messages import (
     Abort,
     CheckTransfer,
-    EngineAnswer,
-    EngineCall,
     FromRank,
     Generate,
     Greeting,
@@ -337,9 +335,6 @@ class BuiltinIntake:
             )
         elif isinstance(message, LoadWeights):
             self._change_weights(peer, message)
-        elif isinstance(message, EngineCall) and self._engine.tiers:  # the only route is RESET_CACHE
-            self._engine.tiers.store.reset()
-            self._send(peer, EngineAnswer(message.key, 200, b'{"success":true}'))
 
     def _change_weights(self, launcher: bytes, order: LoadWeights) -> None:
         error = None

@@ -32,9 +32,9 @@ def test_int8_agrees_with_plain_paddle_and_each_rounding_stays_close(name, model
     rounded, exact = scores(quantization="int8", dtype="float32"), scores(dtype="float32")
     assert rounded == pytest.approx(scores(quantization="INT8", kernels="plain"), abs=2e-3)
     assert 1e-4 < np.abs(rounded - exact).mean() < 0.1
-    for settings in ({"dtype": "bfloat16"}, {"quantization": "int8", "dtype": "bfloat16"}):
+    for rounding in ({"dtype": "bfloat16"}, {"quantization": "int8", "dtype": "bfloat16"}):
         # The median, because a random model's token changes wholly if it gets another expert.
-        assert 1e-4 < np.median(np.abs(scores(**settings) - exact)) < 0.2
+        assert 1e-4 < np.median(np.abs(scores(**rounding) - exact)) < 0.2
 
 
 @pytest.mark.parametrize("name", ["qwen2", "ernie4_5_moe"])

@@ -63,6 +63,7 @@ class FakeRank(FakeProcess):
         self.sequences = {}  # by channel and key: the request, and the position of its next token
         self.leases = set()
         self.weights = release.weights_at_start  # what it says that it has
+        self._is_loading = False
         self.tensors = release.weights.id  # what it computes with
         self._channels, self._load_sent = {}, messages.Load()
         self.slowdown = 1
@@ -131,7 +132,7 @@ class FakeRank(FakeProcess):
         """A checkpoint named "bad" fails everywhere, and one named "bad_on_one" on rank 1."""
 
         def finish():
-            error = None
+            error, self._is_loading = None, False
             if order.weights.name == "bad" or (order.weights.name == "bad_on_one" and self.plan.rank == 1):
                 error, self.weights = "it is bad", earlier
             else:
@@ -142,10 +143,12 @@ class FakeRank(FakeProcess):
             if self.runs:
                 answer(HasWeights(self.weights, error))
 
-        if self.runs and self.weights == order.weights.id:
+        if self.runs and self._is_loading:  # like a real rank, it takes one order at a time
+            self.timeline.after(0.1, self.load, order, answer)
+        elif self.runs and self.weights == order.weights.id:
             answer(HasWeights(self.weights))
         elif self.runs:
-            earlier, self.weights = self.weights, ""
+            earlier, self.weights, self._is_loading = self.weights, "", True
             self.sequences, self.leases = {}, set()
             for channel in self._channels:
                 channel.reply(HasWeights(""))

@@ -71,6 +71,7 @@ class CheckedWorld(World):
         self.drained = set()  # the ranks that were stopped as planned, before --drain-timeout
         self.disabled_while_down = []  # the FakeRank, and when. It is not started again for its answers
         self.disabled_unloaded = set()  # the versions of the ranks that were disabled before they had loaded
+        self.lost_to_a_change = set()  # the versions that were replaced while they waited for a trainer
         self.had_untried_engine = set()  # the clients that got an error although another could have answered
         self.paired = {}  # by a prefill rank's id and a decode rank's devices: the first decode rank there
         super().__init__(layout, seed)
@@ -229,6 +230,9 @@ class CheckedWorld(World):
                 rank = launcher.processes.get(parent_link.ProcessKey("rank", member.id.slot))
                 if rank and rank not in self.drained:  # it may never have started
                     self.disabled_while_down.append((rank, self.timeline.now))
+        for served in (each for each in after.served if each.trial):
+            lost = {v for v, weights in served.weights.items() if weights not in served.known_weights}
+            self.lost_to_a_change |= lost
         if not before or launcher.state.head:
             return  # its head may have given the numbers to other ranks during a partition
         earlier = {(m.id.node, m.id.slot): m.rank for m in before.members if m.id}
@@ -285,7 +289,8 @@ class CheckedWorld(World):
         self._enable_all()
         self._replace_pushed_weights()
         self._restore_a_pair()
-        patience = max(120, 30 * len(self.poison))  # they are found one after the other
+        # Poison requests are found one after the other, and a slow rank may have only one place.
+        patience = max(120, 30 * len(self.poison), 15 * sum(not client.endings for client in self.clients))
         for _ in range(2):
             self.wait_until(lambda: self._has_settled() or self._has_given_up(), patience)
             self.timeline.run(1)  # for the last aborts, and for a worker to hear that it must catch up
@@ -340,6 +345,8 @@ class CheckedWorld(World):
         if ending == "its API server has gone":
             return client.server in self.harmed_servers
         if ending == MODEL_IS_GONE:
+            if client.version in self.lost_to_a_change and not client.tokens:
+                return True
             return (
                 self._was_partitioned(client) or self._could_not_start(client) or self._was_disabled(client)
             )
@@ -522,6 +529,82 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "a canary with only other weights is promoted while all ranks are down": (
+        "prefill and decode",
+        7000386,
+        [
+            ("update_weights", "good", "keep", 0.1),
+            ("roll", "old", True, 1.5),
+            ("canary", "old", 1, 0.0),
+            ("break_starts", 2, 1, 0.0),
+            ("delay_messages", 0.01, 0.1),
+            ("request", 2, 1, 0.0),
+            ("kill_all", 0.1),
+            ("disconnect", 2, 0.4),
+        ],
+    ),
+    "bad weights come while a worker node restarts for a setting": (
+        "a group spans nodes",
+        7000002,
+        [
+            ("kill", 1, 0.4),
+            ("update_weights", "absent", "abort", 0.4),
+            ("roll_setting", 1, 2, False, 0.4),
+            ("update_weights", "bad", "keep", 0.1),
+        ],
+    ),
+    "a reload comes during an update": (
+        "two models",
+        7000226,
+        [("update_weights", "bad", "abort", 0.4), ("edit_and_reload", "old", 2, 2, 1.5)],
+    ),
+    "the model changes after a trainer's weights were lost": (
+        "one engine",
+        7000129,
+        [
+            ("push_weights", 0.1),
+            ("decide", False, 0.1),
+            ("request", 29, 1, 0.1),
+            ("break_starts", 5, 1, 1.5),
+            ("partition", 1, 1.5),
+            ("kill_api_server", 2, False, 0.4),
+            ("kill_all", 0.0),
+            ("roll", "newer", True, 1.5),
+        ],
+    ),
+    "a rank that is being removed keeps a trainer's weights": (
+        "one engine",
+        7000158,
+        [
+            ("push_weights", 1.5),
+            ("edit_and_reload", "old", 2, 2, 1.5),
+            ("pause", "keep", 1.5),
+            ("edit_and_reload", "new", 1, 2, 1.5),
+        ],
+    ),
+    "the model changes while a trainer's update is unfinished": (
+        "one engine",
+        7000438,
+        [
+            ("push_weights", 0.0),
+            ("fail_requests", 1, 20, "busy", 0.0),
+            ("upgrade", 3, 1.5),
+            ("edit_and_reload", "new", 2, 1, 0.1),
+            ("scale", 4, False, 4, 0.0),
+        ],
+    ),
+    "an update waits for a poison request, whose bystanders it holds": (
+        "vLLM's roles",
+        7000160,
+        [
+            ("crash", 5, 1.5),
+            ("edit_and_reload", "old", 2, 1, 0.1),
+            ("delay_messages", 0.8, 0.4),
+            ("send_poison", 3, 0, 1.5),
+            ("roll_setting", 5, 2, False, 1.5),
+            ("push_weights", 0.4),
+        ],
+    ),
     "the only rank is killed while it starts, before a change of model": (
         "one rank",
         20039,

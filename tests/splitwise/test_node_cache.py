@@ -74,6 +74,17 @@ def test_one_rank_finds_what_another_has_computed_under_the_same_salt_until_a_re
     assert [ask(pair, prompt, cache_salt="a")[1] for _ in range(2)] == [0, 192]
 
 
+@pytest.mark.slow
+def test_a_reset_holds_for_ranks_that_are_down(launch):
+    deployment, prompt = launch("--dp", 1, "--admin-port", 0), fresh_prompt(200)
+    ask(deployment, prompt)
+    for resets, cached in ((False, 192), (True, 0)):
+        output_of(deployment, "disable", 0, "--force")
+        assert not resets or deployment.admin("POST", "/reset_prefix_cache").json() == {"success": True}
+        output_of(deployment, "enable", 0)
+        assert ask(deployment, prompt)[1] == cached
+
+
 def lose_rank_midway(deployment, mixed, lose):
     """Returns how many tokens were copied rather than computed again."""
     body = {"prompt": fresh_prompt(200), "max_tokens": 120, "seed": 1, "ignore_eos": True}

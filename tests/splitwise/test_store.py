@@ -148,7 +148,7 @@ def test_blocks_belong_to_their_weights_format_and_model_until_a_reset(file):
     assert in_child(lambda: Rank(file, 1).run(chain("a", 3))) == 0
     others = Rank(file, 2, "new"), Rank(file, 3, number_format="int8"), Rank(file, 4, model=1)
     assert [each.run(chain("a", 3)) for each in (*others, rank)] == [0, 0, 0, 3]
-    rank.store.reset()
+    rank.store.file.count_resets(0, 1)
     assert rank.store.was_reset and not others[2].store.was_reset
     rank.clear()
     assert rank.run(chain("a", 3)) == 0

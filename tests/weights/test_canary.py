@@ -25,6 +25,7 @@ def test_a_canary_is_compared_promoted_and_rolled_back(deployment, tmp_path):
     assert "choose another number" in is_refused(deployment, "restart", "--rolling", "--canary", 2)
     assert "changed rank 0" in output_of(deployment, "restart", "--rolling", "--model", model, "--canary", 1)
     new = weights(deployment)[0]
+    output_of(deployment, "reload")  # which must leave the canary as it is
     assert weights(deployment) == [new, old] and new != old
 
     sides = [chat(deployment, f"topic {n}").headers["x-dp-weights"] for n in range(12)]

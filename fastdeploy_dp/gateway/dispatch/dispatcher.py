@@ -539,6 +539,7 @@ class Dispatcher:
             """During a trial, another API server's suspects may be waiting for theirs."""
             return self.scheduler.ranks_for(job) is not None and not self.counters.trial()
 
+        self.quarantine.void_verdicts_that_wait_for(self.scheduler.is_held)
         for job in self.quarantine.guilty_jobs(now, bystanders_can_run, self._cut_streams):
             assert job.crashes
             message = f"{job.crashes.count} ranks crashed while they ran this request, so it was given up"

@@ -173,6 +173,12 @@ class Quarantine:
             job.crashes = None
         self._suspects.clear()
 
+    def void_verdicts_that_wait_for(self, is_held: Callable[[Job], bool]) -> None:
+        """A pause that lets the suspect's answer end would otherwise wait for the jobs that it holds."""
+        self._verdicts = {
+            job: v for job, v in self._verdicts.items() if is_held(job) or not any(map(is_held, v.bystanders))
+        }
+
     def guilty_jobs(
         self, now: float, bystanders_can_run: Callable[[Job], bool], cut_streams: Callable[[], float]
     ) -> list[Job]:

@@ -84,7 +84,7 @@ class Scheduler:
         for job in list(blocked):
             if job in self._waiting:
                 self._line_up(job)
-            if (backend := self._backends.get(job.version)) and backend.pool.is_held(job):
+            if self.is_held(job):
                 job.waiting_since = blocked[job] = now  # no timeout runs during a pause
         self._run_queues()
         self._blocked = {job: blocked.get(job, since) for job, since in self._blocked.items()}
@@ -96,6 +96,10 @@ class Scheduler:
         # While ranks run, more of them would not help a blocked job.
         since = [job.waiting_since for job in waiting if not (running and job in self._blocked)]
         return Demand(running, len(since), self._clock() - min(since) if since else 0.0)
+
+    def is_held(self, job: Job) -> bool:
+        backend = self._backends.get(job.version)
+        return bool(backend and not job.ended and backend.pool.is_held(job))
 
     def ranks_for(self, job: Job) -> RanksByRole | None:
         backend = self._backends.get(job.version)
