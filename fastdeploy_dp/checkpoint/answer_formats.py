@@ -12,31 +12,48 @@ SPACES = " \n"  # the characters that models put around the tags
 
 @dataclass(frozen=True)
 class CallFormat:
-    marker: str  # the text that starts a call; if it is empty, a call must be the whole answer
-    arguments_key: str  # the JSON key of the call's arguments
-    tail: str  # the text after the arguments
+    """An answer's calls are written as: marker, opening, call, [separator, call]..., closing."""
+
+    marker: str  # if it is empty, a call must be the whole answer
+    call: str  # with NAME and ARGUMENTS in their places
+    separator: str = ""  # if it is empty, an answer has only one call
+    opening: str = ""
+    closing: str = ""
+    sign: str = ""  # text that shows this format in a template which writes earlier calls otherwise, or not
 
     def head(self, name: str) -> str:
         """The text of a call up to its arguments."""
-        call = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
-        return f"{self.marker}\n{call}" if self.marker else call
+        return self.call.partition("ARGUMENTS")[0].replace("NAME", json.dumps(name, ensure_ascii=False)[1:-1])
+
+    @property
+    def tail(self) -> str:
+        return self.call.partition("ARGUMENTS")[2]
 
     def write(self, name: str, arguments: str) -> str:
-        return self.head(name) + arguments + self.tail
+        return self.marker + self.opening + self.head(name) + arguments + self.tail + self.closing
 
 
-class XmlFormat(CallFormat):
-    """Each argument is an element. A string stands there as it is, and any other value as JSON."""
+_JSON = '{"name": "NAME", "arguments": ARGUMENTS}'
+# Qwen 2.5, Qwen 3, Hermes, SmolLM3, Granite 4, ERNIE 4.5
+TAGGED = CallFormat("<tool_call>", f"\n{_JSON}\n</tool_call>", "\n<tool_call>", sign='<tool_call>\n{"name": ')
+# Qwen3-Coder, Qwen 3.5, Nemotron 3. Each argument is an element, which holds a string as it is, or else JSON.
+XML = CallFormat("<tool_call>", "\n<function=NAME>\nARGUMENTS</function>\n</tool_call>", "\n<tool_call>")
+XML_PARAMETER, XML_PARAMETER_END = "<parameter={}>\n", "\n</parameter>\n"
+BARE = CallFormat("", '{"name": "NAME", "parameters": ARGUMENTS}')  # Llama 3.1 to 3.3
+CALL_FORMATS = (
+    TAGGED,
+    XML,
+    CallFormat("[TOOL_CALLS]", _JSON, ", ", " [", "]"),  # Mixtral, Mistral 7B
+    CallFormat("[TOOL_CALLS]", _JSON, ", ", "[", "]"),  # Mistral Nemo
+    CallFormat("[TOOL_CALLS]", "NAME[ARGS]ARGUMENTS", "[TOOL_CALLS]", sign="[CALL_ID]"),  # later Mistrals
+    CallFormat("<|tool_call|>", _JSON, ", ", "[", "]", sign="<|tool_call|> followed by a JSON"),  # Granite 3
+    CallFormat("<TOOLCALL>", _JSON, ", ", "[", "]</TOOLCALL>"),  # Nemotron Nano 2
+    CallFormat("<function=", "NAME>ARGUMENTS</function>", "<function="),  # Functionary 3.1
+    BARE,
+)
 
-    parameter_end = "\n</parameter>\n"
 
-    def head(self, name: str) -> str:
-        return f"{self.marker}\n<function={name}>\n"
-
-    def parameter(self, name: str) -> str:
-        return f"<parameter={name}>\n"
-
-
-XML = XmlFormat("<tool_call>", "", "</function>\n</tool_call>")  # Qwen3-Coder, Qwen 3.5, Nemotron 3
-TAGGED = CallFormat("<tool_call>", "arguments", "}\n</tool_call>")  # Qwen 2.5, Qwen 3, Hermes
-BARE = CallFormat("", "parameters", "}")  # Llama 3.1 to 3.3
+def is_part_of_a_format(special_token: str) -> bool:
+    """If so, grammars may spell it, and parsers must see it."""
+    parts = (part for form in CALL_FORMATS for part in (form.marker, form.call, form.closing))
+    return special_token in TAGS or any(special_token in part for part in parts)

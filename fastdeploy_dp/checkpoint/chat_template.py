@@ -13,7 +13,13 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED, XML, CallFormat
+from fastdeploy_dp.checkpoint.answer_formats import (
+    CALL_FORMATS,
+    XML,
+    XML_PARAMETER,
+    XML_PARAMETER_END,
+    CallFormat,
+)
 from fastdeploy_dp.checkpoint.model_spec import read_json
 from fastdeploy_dp.checkpoint.template_fit import PROBE_TOOLS, Json, Messages, TemplateFit, find_fit
 from fastdeploy_dp.errors import ConfigError
@@ -110,10 +116,12 @@ class ChatTemplate:
             "function": {"name": "probe_name", "arguments": {"a": 1}},
         }
         text = self._probe([_PROBE_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
-        if '"a"' not in text and f'{TAGGED.marker}\n{{"name": ' in self._probe([_PROBE_QUESTION]):
-            return TAGGED  # SmolLM3's asks for these, though it drops them from earlier turns
-        samples = {TAGGED: '{"a": 1}', BARE: '{"a": 1}', XML: f"{XML.parameter('a')}1{XML.parameter_end}"}
-        return next((form for form in samples if form.write("probe_name", samples[form]) in text), None)
+        for form in CALL_FORMATS:
+            arguments = f"{XML_PARAMETER.format('a')}1{XML_PARAMETER_END}" if form is XML else '{"a": 1}'
+            if form.marker + form.opening + form.head("probe_name") + arguments in text:
+                return form
+        text += self._probe([_PROBE_QUESTION])
+        return next((form for form in CALL_FORMATS if form.sign and form.sign in text), None)
 
     def _probe(self, messages: Messages) -> str:
         try:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from fastdeploy_dp.checkpoint.answer_formats import TAGS
+from fastdeploy_dp.checkpoint.answer_formats import TAGS, is_part_of_a_format
 from fastdeploy_dp.errors import ConfigError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -60,6 +60,7 @@ class Tokenizer:
         self.special_ids = frozenset(token["id"] for token in added if token["special"])
         self._added = {token["id"]: token["content"] for token in added}
         self.reasoning_tags = {text: token for token, text in self._added.items() if text in TAGS}
+        self.format_ids = [token for token in self.special_ids if is_part_of_a_format(self._added[token])]
         self._byte_level = "ByteLevel" in decoders
         self._byte_fallback = "ByteFallback" in decoders
         self._anchor = self.encode("a", add_special_tokens=False)

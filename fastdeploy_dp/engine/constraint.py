@@ -42,9 +42,7 @@ class _Vocabulary:
     def __init__(self, tokenizer: "Tokenizer", size: int, eos: frozenset[int]) -> None:
         self.tokens = [tokenizer.piece(token) for token in range(size)]
         self.eos_token_id = min(eos)
-        special = (
-            tokenizer.special_ids.difference(tokenizer.reasoning_tags.values()) | eos
-        )  # grammars spell those
+        special = tokenizer.special_ids.difference(tokenizer.format_ids) | eos
         self.special_token_ids = [token for token in special if token < size]
         self._tokenizer = tokenizer
 

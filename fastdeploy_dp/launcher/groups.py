@@ -403,7 +403,10 @@ class _GroupReconciler:
         if model.leaving_since is not None:
             is_overdue = c.now - model.leaving_since > c.state.cfg.drain_timeout
             return is_overdue or (fleet.acknowledged and version not in fleet.versions_in_use)
-        wanted = self._wanted.weights.id
+        successor = self._wanted
+        if successor is release and c.state.pending(group) == "remove":  # a rollout may yet be rolled back
+            successor = model.releases.get(model.rollout.stable.id, release)
+        wanted = successor.weights.id
         # The parts of a group must agree, so it follows one that has gone ahead.
         if wanted == release.weights.id or (self._barrier and self._barrier.has_offer_for(wanted)):
             return True
@@ -417,7 +420,7 @@ class _GroupReconciler:
         if (group.phase == "draining" or has_slept) and is_served and not fleet.last_copies([group.number]):
             return True  # one that has crashed cannot rely on that, since the others may have crashed with it
         # A request that has not begun needs only some weights of its model version.
-        needed = weights if self._wanted.version == version else version
+        needed = weights if successor.version == version else version
         is_unused = fleet.acknowledged and needed not in fleet.versions_in_use
         return is_unused or self._has_lost_experts() or self._has_lost_partners(weights)
 

@@ -2,10 +2,11 @@
 
 Needs torch and transformers, which the tests do not. From the repository root:
 
-    python -m tests.engine.make_expected
+    python -m tests.engine.make_expected [MODEL or FAMILY]...
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,7 +15,11 @@ import transformers
 
 from harness.tiny_models import FAMILIES, write_tiny_model
 
-REAL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct")
+REAL_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "HuggingFaceTB/SmolLM3-3B",
+)
 NEW_TOKENS = 24
 STORY = (
     "The lighthouse keeper climbed the stairs every evening, trimmed the wick, wound the clockwork and "
@@ -27,14 +32,16 @@ def reference(folder: str | Path, prompts: list[list[int]]) -> list[dict]:
     cases = []
     for prompt in prompts:
         tokens, logprobs = list(prompt), []
-        scores = model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+        step = model(torch.tensor([prompt]))
+        scores = step.logits[0].log_softmax(-1)
         prompt_logprobs = [scores[n, token].item() for n, token in enumerate(prompt[1:])]
         for _ in range(NEW_TOKENS):
-            best = model(torch.tensor([tokens]), logits_to_keep=1).logits[0, -1].log_softmax(-1).topk(2)
+            best = step.logits[0, -1].log_softmax(-1).topk(2)
             # Rounding, which differs between machines, must not be what decides a token.
             assert best.values[0] - best.values[1] > 1e-3, f"a near tie in {folder}; change the prompt"
             tokens.append(best.indices[0].item())
             logprobs.append(best.values[0].item())
+            step = model(torch.tensor([tokens[-1:]]), past_key_values=step.past_key_values)
         cases.append(
             {
                 "prompt": prompt,
@@ -60,18 +67,20 @@ def real_prompts(name: str) -> list[list[int]]:
 
 
 def main() -> None:
-    expected = {}
+    path = Path(__file__).with_name("expected.json")
+    expected = json.loads(path.read_text())
     tiny_prompts = [list(text.encode()) for text in ("A", STORY[:16], STORY[:45], STORY * 2 + "Then")]
-    for family in FAMILIES:
-        with tempfile.TemporaryDirectory() as folder:
-            expected[family] = reference(write_tiny_model(Path(folder), family), tiny_prompts)
-    for name in REAL_MODELS:
-        expected[name] = reference(name, real_prompts(name))
+    for name in sys.argv[1:] or [*FAMILIES, *REAL_MODELS]:
+        if name in FAMILIES:
+            with tempfile.TemporaryDirectory() as folder:
+                expected[name] = reference(write_tiny_model(Path(folder), name), tiny_prompts)
+        else:
+            expected[name] = reference(name, real_prompts(name))
     models = (
         f'"{name}": [\n' + ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases) + "\n]"
         for name, cases in expected.items()
     )
-    Path(__file__).with_name("expected.json").write_text("{\n" + ",\n".join(models) + "\n}\n")
+    path.write_text("{\n" + ",\n".join(models) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import pytest
 from harness.deployment import wait_for
 from harness.tiny_models import EOS
 from tests.gateway.clients import HELLO, error_of
-from tests.gateway.tool_models import MARKER_TOKEN, write_tool_model
+from tests.gateway.tool_models import MARKER_TOKEN, template_with, write_tool_model
 
 CHAT = "/v1/chat/completions"
 ASK = {"model": "tiny", "messages": HELLO, "seed": 1, "max_tokens": 1000}
@@ -96,6 +96,18 @@ def test_the_sdk_gets_the_same_calls_streamed_and_not(client, choice, names):
         assert calls(stream.get_final_completion()) == whole
     assert {name for name, _ in whole} == names
     assert len(whole) > 4 if len(names) > 1 else len(whole) == 4
+
+
+def test_a_marker_that_is_a_special_token_begins_calls_and_is_otherwise_skipped(launch, tmp_path):
+    template = template_with(
+        "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"
+    )
+    deployment = launch("--dp", 1, model=write_tool_model(tmp_path, template, "[TOOL_CALLS]", special=True))
+    body = {**ASK, "model": None, "logit_bias": {MARKER_TOKEN: 100}, "parallel_tool_calls": False}
+    (choice,) = deployment.post(CHAT, {**body, "tools": TOOLS}).json()["choices"]
+    assert choice["finish_reason"] == "tool_calls" and not choice["message"]["content"]
+    assert choice["message"]["tool_calls"][0]["function"]["name"] in ("feed", "walk")
+    assert content(deployment.post(CHAT, {**body, "max_tokens": 3})) == ""
 
 
 def test_the_model_may_answer_in_words_after_a_call(client):

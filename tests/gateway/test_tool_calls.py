@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED, XML
+from fastdeploy_dp.checkpoint.answer_formats import BARE, CALL_FORMATS, TAGGED, XML
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.gateway.api_error import ApiError
 from fastdeploy_dp.gateway.builtin.chat_prompt import render_chat
@@ -19,7 +19,13 @@ from fastdeploy_dp.gateway.protocols.output import ChoiceDelta
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, validate
 from harness.tiny_models import CHAT_TEMPLATE
 from tests.gateway.clients import HELLO
-from tests.gateway.tool_models import BARE_TEMPLATE, OTHER_TEMPLATE, TAGGED_TEMPLATE, XML_TEMPLATE
+from tests.gateway.tool_models import (
+    BARE_TEMPLATE,
+    OTHER_TEMPLATE,
+    TAGGED_TEMPLATE,
+    XML_TEMPLATE,
+    template_with,
+)
 
 BYTES = LLTokenizer("byte")
 COUNT = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -94,6 +100,7 @@ def test_the_model_sees_the_tools_and_its_earlier_calls(tmp_path, source, form):
     [
         (TAGGED, {}, ["", "a <tool", ADD, f"So:\n{ADD}\n{ADD_ALL}"], ["<tool_call>", ADD + "a", ADD[:-1]]),
         (TAGGED, {}, [], [TAGGED.write("add", a) for a in ("{}", '{"n": 1, "m": 2}', '{"n": "1"}')]),
+        (TAGGED, {}, [f"{ADD}\n", f"\n{ADD}\n\n\n{ADD}\n"], [ADD + ADD, ADD + "\n" * 4]),
         (TAGGED, {"parallel_tool_calls": False}, [ADD], [f"{ADD}\n{ADD}"]),
         (TAGGED, {"tool_choice": "required"}, [ADD, f"{ADD_ALL}\n{ADD}"], ["", "a", f"a{ADD}"]),
         (TAGGED, {"tool_choice": TOOLS[1]}, [ADD_ALL], [ADD, f"{ADD_ALL}\n{ADD_ALL}"]),
@@ -112,15 +119,14 @@ def test_the_model_sees_the_tools_and_its_earlier_calls(tmp_path, source, form):
     ],
 )
 def test_the_grammar_allows_what_the_request_does(form, body, allowed, barred):
+    assert [text for text in allowed + barred if accepts(form, text, **body)] == allowed
+
+
+def accepts(form, text, **body):
     chat = request(**body)
-    grammar = grammar_for(chat.response_format, tool_use(chat, form))
-
-    def accepts(text):
-        matcher = LLMatcher(BYTES, grammar, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
-
-    assert [text for text in allowed + barred if accepts(text)] == allowed
+    matcher = LLMatcher(BYTES, grammar_for(chat.response_format, tool_use(chat, form)), log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
 def test_an_agent_may_bring_hundreds_of_tools():
@@ -159,6 +165,46 @@ def test_calls_are_read_alike_however_tokens_divide_them(content, calls, cuts):
     assert read(BARE, BARE.write(*calls[0]), cuts) == ("", [(0, *calls[0])], True)
 
 
+_LIST = '[{"name": "add", "arguments": {"n": 1}}, {"name": "add_all", "arguments": {}}]'
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"),
+    [
+        ('[TOOL_CALLS] [{"name": "NAME", "arguments": VALUES, "id": "1"}]', f"[TOOL_CALLS] {_LIST}"),
+        ('[TOOL_CALLS][{"name": "NAME", "arguments": VALUES, "id": "1"}]', f"[TOOL_CALLS]{_LIST}"),
+        ("[TOOL_CALLS]NAME[ARGS]VALUES", '[TOOL_CALLS]add[ARGS]{"n": 1}[TOOL_CALLS]add_all[ARGS]{}'),
+        (
+            "[TOOL_CALLS]NAME[CALL_ID]1[ARGS]VALUES",
+            '[TOOL_CALLS]add[ARGS]{"n": 1}[TOOL_CALLS]add_all[ARGS]{}',
+        ),
+        ("Write <|tool_call|> followed by a JSON list", f"<|tool_call|>{_LIST}"),
+        ('<TOOLCALL>[{"name": "NAME", "arguments": VALUES}]</TOOLCALL>', f"<TOOLCALL>{_LIST}</TOOLCALL>"),
+        (
+            "<function=NAME>VALUES</function>",
+            '<function=add>{"n": 1}</function><function=add_all>{}</function>',
+        ),
+        ('<tool_call>\n{"name": "NAME", "arguments": VALUES}\n</tool_call>', f"{ADD}\n\n\n{ADD_ALL}\n"),
+    ],
+    ids=["Mixtral", "Nemo", "Ministral", "Mistral Small", "Granite 3", "Nemotron", "Functionary", "ERNIE"],
+)
+def test_each_format_is_recognised_allowed_and_read(tmp_path, template, answer):
+    call = template.replace("NAME", "{{ call.function.name }}")
+    form = template_of(
+        tmp_path, template_with(call.replace("VALUES", "{{ call.function.arguments | tojson }}"))
+    ).call_format
+    assert accepts(form, f"So: {answer}") and accepts(form, answer, tool_choice="required")
+    assert not accepts(form, answer.replace('"n"', '"m"')) and not accepts(
+        form, answer, parallel_tool_calls=False
+    )
+    for cuts in [], range(len(answer) + 4):
+        assert read(form, f"So: {answer}", cuts) == (
+            "So:",
+            [(0, "add", '{"n": 1}'), (1, "add_all", "{}")],
+            True,
+        )
+
+
 @given(TRICKY, st.lists(TRICKY | st.just("\n</parameter"), max_size=3).map("".join), CUTS)
 def test_xml_calls_are_read_as_json(content, text, cuts):
     tools = {"tools": [*edit_tool()["tools"], *TOOLS]}
@@ -174,7 +220,7 @@ def test_a_strict_schema_that_xml_cannot_follow_is_refused():
         grammar_for(chat.response_format, tool_use(chat, XML))
 
 
-@given(st.sampled_from([TAGGED, BARE, XML]), TRICKY, CUTS)
+@given(st.sampled_from(CALL_FORMATS), TRICKY, CUTS)
 def test_text_that_only_looks_like_a_call_is_kept_whole(form, text, cuts):
     assert read(form, text, cuts) == (text, [], False)
 

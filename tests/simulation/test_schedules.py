@@ -529,6 +529,17 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "the new model's only ranks are scaled away, and it is then rolled back": (
+        "ranks follow the load",
+        7000184,
+        [
+            ("edit_and_reload", "new", 1, 1, 0.0),
+            ("slow_down", 3, 1.5),
+            ("scale", 3, True, 4, 1.5),
+            ("delay_messages", 0.8, 1.5),
+            ("scale", 1, True, 0, 1.5),
+        ],
+    ),
     "a canary with only other weights is promoted while all ranks are down": (
         "prefill and decode",
         7000386,

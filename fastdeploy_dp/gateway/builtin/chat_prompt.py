@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from fastdeploy_dp.checkpoint.answer_formats import BARE, TAGGED
+from fastdeploy_dp.checkpoint.answer_formats import BARE, XML
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.checkpoint.template_fit import CALLS, SYSTEM_ROLES, Json, Messages, fit_messages
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
@@ -35,7 +35,8 @@ def render_chat(template: ChatTemplate, request: ChatRequest) -> str:
         messages, kinds = _with_tools_as_text(messages, tools), (*kinds, CALLS)
     elif tools:
         variables["tools"] = tools
-    messages = fit_messages(messages, kinds, TAGGED if template.call_format is TAGGED else BARE)
+    form = template.call_format or BARE
+    messages = fit_messages(messages, kinds, BARE if form is XML else form)
     try:
         _check_nothing_dropped(template, messages, variables)
         if request.continue_final_message:

@@ -17,7 +17,15 @@ from typing import Any
 
 import msgspec
 
-from fastdeploy_dp.checkpoint.answer_formats import BARE, CLOSING_TAG, OPENING_TAG, SPACES, XML
+from fastdeploy_dp.checkpoint.answer_formats import (
+    BARE,
+    CLOSING_TAG,
+    OPENING_TAG,
+    SPACES,
+    XML,
+    XML_PARAMETER,
+    XML_PARAMETER_END,
+)
 from fastdeploy_dp.gateway.api_error import ApiError, bad_field
 from fastdeploy_dp.gateway.builtin.grammar_check import CheckResult
 from fastdeploy_dp.gateway.builtin.reasoning import Phase
@@ -122,28 +130,32 @@ def _free_text(reserved: list[str]) -> str:
 
 def _with_calls(tools: ToolUse, answer: str | None, reserved: list[str]) -> list[str]:
     form = tools.form
-    # The marker that opens a call gets a rule of its own, since free text ends there.
-    heads = {n: _quote(form.head(f.name).removeprefix(form.marker)) for n, f in tools.functions.items()}
+    heads = {n: _quote(form.head(function.name)) for n, function in tools.functions.items()}
     calls = " | ".join(f"{head} arguments_{n}" for n, head in heads.items())
-    marker = _quote(form.marker) if form.marker else ""
-    more = " (" + _quote("\n" + form.marker) + " call)*" if tools.parallel else ""
+    # Models differ in the blank lines between their calls, and after the last.
+    separator = form.separator.lstrip("\n")
+    lines = "/\\n{1,3}/" if separator != form.separator else ""
+    more = f"({lines} {_literal(separator)} call)*" if tools.parallel else ""
+    # The marker is not part of this rule, since free text ends there.
+    rule = f"calls: {_literal(form.opening)} call {more} {_literal(form.closing)} {lines and f'{lines}?'}"
+    marker = _literal(form.marker)
     if tools.forced:
-        body = [f"body: {marker} call{more}"]
+        body = [f"body: {marker} calls"]
     elif answer and not marker:
         problem = "this model's calls cannot be told from JSON answers; leave out tools or response_format"
         raise bad_field("response_format", problem, "unsupported_parameter")
     elif answer:
-        body = [f"body: answer | {marker} call{more}", f"answer: {answer}"]
+        body = [f"body: answer | {marker} calls", f"answer: {answer}"]
     elif marker:
-        body = [f"body: TEXT | lead call{more}", f"lead[lazy]: TEXT {marker}", _free_text(reserved)]
+        body = ["body: TEXT | lead calls", f"lead[lazy]: TEXT {marker}", _free_text(reserved)]
     else:
-        body = ["body: TEXT | call", _free_text([*reserved, *heads.values()])]
+        body = ["body: TEXT | calls", _free_text([*reserved, *heads.values()])]
     if form is XML:
         arguments = [rule for n, function in tools.functions.items() for rule in _xml_arguments(n, function)]
-        arguments.append(f"string[lazy]: {_ANY_TEXT} {_quote(XML.parameter_end)}")
+        arguments.append(f"string[lazy]: {_ANY_TEXT} {_quote(XML_PARAMETER_END)}")
     else:
         arguments = [f"arguments_{n}: {_arguments(n, function)}" for n, function in tools.functions.items()]
-    return [*body, f"call: ({calls}) {_quote(form.tail)}", *arguments]
+    return [*body, rule, f"call: ({calls}) {_literal(form.tail)}", *arguments]
 
 
 def _arguments(index: int, function: Function) -> str:
@@ -162,7 +174,7 @@ def _arguments(index: int, function: Function) -> str:
 
 def _xml_arguments(index: int, function: Function) -> list[str]:
     """The parameters in the schema's order. Each one in JSON has a rule of its own, for the checker."""
-    schema, end = function.parameters or {"properties": {}}, _quote(XML.parameter_end)
+    schema, end = function.parameters or {"properties": {}}, _quote(XML_PARAMETER_END)
     properties, required = schema.get("properties"), required_names(schema)
     is_plain = schema.keys() <= {*_PLAIN_OBJECT_KEYS, "additionalProperties", "definitions"}
     if function.strict and not (
@@ -182,10 +194,10 @@ def _xml_arguments(index: int, function: Function) -> list[str]:
             )
             value = f"arguments_{index}_{number} {end}"
         elif isinstance(own.get("enum"), list) and (words := [w for w in own["enum"] if isinstance(w, str)]):
-            value = f"({' | '.join(_quote(word + XML.parameter_end) for word in words)})"
+            value = f"({' | '.join(_quote(word + XML_PARAMETER_END) for word in words)})"
         else:
             value = "string"
-        elements.append(f"({_quote(XML.parameter(name))} {value}){'' if name in required else '?'}")
+        elements.append(f"({_quote(XML_PARAMETER.format(name))} {value}){'' if name in required else '?'}")
     return [f"arguments_{index}: {' '.join(elements) or _quote('')}", *rules]
 
 
@@ -195,6 +207,10 @@ def _json(schema: dict[str, Any], *, lenient: bool) -> str:
 
 def _quote(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+def _literal(text: str) -> str:
+    return text and _quote(text)
 
 
 class _CheckProcess:

@@ -132,6 +132,8 @@ class ChoiceDecoder:
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         self.stops = StopMatcher(stops, include=request.include_stop_str_in_output) if stops else None
         self._calls = ToolCallParser(form.tools) if form.tools else None
+        if form.tools:
+            self.text.keep(set(tokenizer.format_ids).difference(tokenizer.reasoning_tags.values()))
         self._reasoning = None
         if form.reasoning:
             self._reasoning = ReasoningParser(form.reasoning, starts_text=form.starts_text)

@@ -8,14 +8,14 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fastdeploy_dp.checkpoint.answer_formats import BARE, XML, CallFormat
+from fastdeploy_dp.checkpoint.answer_formats import BARE, XML, XML_PARAMETER, XML_PARAMETER_END, CallFormat
 from fastdeploy_dp.gateway.api_error import bad_field
 from fastdeploy_dp.gateway.protocols.output import ToolCallDelta
 from fastdeploy_dp.gateway.protocols.requests import ChatRequest, Function, Tool
 
 _PLAIN_STRING_KEYS = {"type", "enum", "title", "description", "default"}
 _STRING_OR_NULL = (["string", "null"], [{"type": "string"}, {"type": "null"}])
-_PARAMETER = re.compile(XML.parameter("(.*?)"))
+_PARAMETER = re.compile(XML_PARAMETER.format("(.*?)"))
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ def tool_use(request: ChatRequest, form: CallFormat | None) -> ToolUse | None:
         raise bad_field("tool_choice", "asks for a function that is not in tools; add it there")
     if choice == "auto" and not form:
         problem = (
-            "`auto`, the default, needs a chat template that writes tool calls as Qwen's or Llama 3's do. "
+            "`auto`, the default, needs a chat template that writes tool calls in a format that we know. "
             "With this model, send `required` or name a function; or serve with --engine vllm"
         )
         raise bad_field("tool_choice", problem, "unsupported_parameter")
     form = form or BARE
-    parallel = request.parallel_tool_calls and bool(form.marker) and not isinstance(choice, Tool)
+    parallel = request.parallel_tool_calls and bool(form.separator) and not isinstance(choice, Tool)
     return ToolUse(form, functions, forced=choice != "auto", parallel=parallel)
 
 
@@ -72,12 +72,15 @@ class ToolCallParser:
     """Takes text that follows the request's grammar. The result does not depend on how it is divided."""
 
     def __init__(self, tools: ToolUse) -> None:
-        self._names = {tools.form.head(f.name): f for f in tools.functions.values()}
-        self._form = tools.form
+        self._form, self._functions = tools.form, tools.functions.values()
+        self._expect(tools.form.marker + tools.form.opening)
         self._has_content = not tools.forced  # until the first call
         self._held = ""
         self._calls = 0
         self._arguments: _JsonArguments | _XmlArguments | None = None  # of the call that is being read
+
+    def _expect(self, before_call: str) -> None:
+        self._names = {before_call + self._form.head(function.name): function for function in self._functions}
 
     @property
     def has_called(self) -> bool:
@@ -105,6 +108,8 @@ class ToolCallParser:
             function = self._names[head]
             calls.append(ToolCallDelta(self._calls, function.name))
             rest, self._calls = rest[start + len(head) :], self._calls + 1
+            if self._calls == 1:
+                self._expect(self._form.separator.lstrip("\n"))
             self._arguments = _XmlArguments(function) if self._form is XML else _JsonArguments()
         if self._has_content:
             # Spaces wait too: those before a call are not content.
@@ -115,8 +120,8 @@ class ToolCallParser:
 
     def _find_head(self, text: str) -> tuple[int, str | None]:
         """Where the next call may begin, or the text's length. Also its opening, once that is complete."""
-        marker = self._form.marker
-        starts = [found.start() for found in re.finditer(re.escape(marker[0]), text)] if marker else [0]
+        marker, first = self._form.marker, next(iter(self._names), "")[:1]
+        starts = [found.start() for found in re.finditer(re.escape(first), text)] if marker else [0]
         for start in starts:
             for head in self._names:
                 if head.startswith(text[start : start + len(head)]):
@@ -154,7 +159,7 @@ class _XmlArguments:
         self._quote: str | None = None  # around the value that is being read; empty if that is JSON already
 
     def read(self, text: str) -> tuple[str, str, bool]:
-        written, end = "", XML.parameter_end
+        written, end = "", XML_PARAMETER_END
         while True:
             if self._quote is None:
                 if text.startswith("</"):
