@@ -1,7 +1,8 @@
-"""The built-in engine alone, in this process, against the machine's memory bandwidth and FLOP rate."""
+"""The built-in engine alone, in this process, against the machine's limits of memory and arithmetic."""
 
 import argparse
 import math
+import operator
 import os
 import random
 import statistics
@@ -12,6 +13,7 @@ from benchmarks import limits
 from benchmarks.rig import REAL_MODEL, random_prompt
 from fastdeploy_dp.checkpoint.download import fetch_model
 from fastdeploy_dp.checkpoint.model_spec import read_spec
+from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry
 from fastdeploy_dp.engine.kernels.cpu.jit import host_target
 from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking
 from fastdeploy_dp.engine.weights import Weights
@@ -38,14 +40,17 @@ WORKLOADS = {
 
 
 class Costs:
-    """The minimum bytes that a step must read, and FLOPs that it must compute, in the engine's formats.
+    """The minimum bytes that a step must read, and operations that it must compute, in the engine's formats.
 
     A step reads only the experts that its tokens use. Their number is what even, independent routing gives.
     """
 
     def __init__(self, folder, int8):
         self._spec = spec = read_spec(folder)
-        matrices, packing = Weights(folder, spec).matrices, PanelPacking(host_target(), int8)
+        matrices = Weights(folder, spec).matrices
+        packing = PanelPacking.choose(host_target(), "auto", int8, matrices["embedding"].dtype)
+        self._attention = AttentionGeometry(spec, host_target(), packing.bfloat16).products
+        self._products = packing.products(matrices["embedding"])
         head = matrices.pop("head", matrices["embedding"])
         del matrices["embedding"]
         experts = [matrix for matrix in matrices.values() if matrix.expert is not None]
@@ -64,14 +69,32 @@ class Costs:
 
     def bytes(self, work):
         used = 1 - (1 - self._used_by_a_token) ** (work.streams if work.decodes else work.context)
-        kv_bytes = work.streams * work.context * self._spec.kv_bytes_per_token
+        kv_bytes = work.streams * work.context * self._spec.kv_bytes_per_token / self._attention.group
         return self._weight_bytes + used * self._expert_bytes + kv_bytes
 
-    def flops(self, work):
+    def operations(self, work):
+        """Those of the matrices, and those of attention."""
         spec = self._spec
         tokens, past = (1, work.context) if work.decodes else (work.context, work.context / 2)
-        attention = 2 * spec.layers * spec.heads * spec.head_dim * past
-        return 2 * work.streams * (tokens * (self._layer_weights + attention) + self._head_weights)
+        attention = tokens * 2 * spec.layers * spec.heads * spec.head_dim * past
+        return [
+            2 * work.streams * each for each in (tokens * self._layer_weights + self._head_weights, attention)
+        ]
+
+    def measure_limits(self, threads):
+        """Bytes a second, and then operations a second for each kind of `operations`."""
+        rates = (limits.operations_per_second(threads, each) for each in (self._products, self._attention))
+        found = limits.bytes_per_second(threads), *rates
+        print(
+            "Limits: {:.1f} GB/s; {:.0f} G operations a second in matrices, {:.0f} in attention".format(
+                *(each / 1e9 for each in found)
+            )
+        )
+        return found
+
+    def least_seconds(self, work, bandwidth, *rates):
+        """For the step's bytes, and for its arithmetic."""
+        return self.bytes(work) / bandwidth, sum(map(operator.truediv, self.operations(work), rates))
 
 
 def timed(action):
@@ -115,13 +138,12 @@ def main():
     settings = {"threads": args.threads, "quantization": args.quantization, "kv_cache_tokens": KV_TOKENS}
     engine = start_engine(folder, on_phase=lambda phase: None, speculative_tokens=0, **settings)
     costs = Costs(folder, bool(args.quantization))
-    bandwidth, rate = limits.bytes_per_second(args.threads), limits.flops_per_second(args.threads)
-    print(f"Limits with {args.threads} threads: {bandwidth / 1e9:.1f} GB/s and {rate / 1e9:.0f} GFLOP/s\n")
-    print("| Work | tok/s | Of the bandwidth | Of the FLOP rate |\n|---|---|---|---|")
+    machine = costs.measure_limits(args.threads)
+    print("| Work | tok/s | Of the bandwidth | Of the arithmetic |\n|---|---|---|---|")
     for work in map(WORKLOADS.get, args.rows):
         seconds = (decode_seconds if work.decodes else prefill_seconds)(engine, work)
         tokens = work.streams if work.decodes else work.context
-        shares = costs.bytes(work) / bandwidth / seconds, costs.flops(work) / rate / seconds
+        shares = [least / seconds for least in costs.least_seconds(work, *machine)]
         print(f"| {work.label} | {tokens / seconds:.0f} | {shares[0]:.0%} | {shares[1]:.0%} |", flush=True)
 
 

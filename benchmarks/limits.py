@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Variable, floats
+from fastdeploy_dp.engine.kernels.cpu.dsl import Code, Type, Variable
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, host_target
 from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, ThreadTeam
 
@@ -55,18 +55,20 @@ def bytes_per_second(threads):
     return MEMORY_BYTES / seconds
 
 
-def flops_per_second(threads):
-    """In float32, on as many independent sums as the registers hold."""
+def operations_per_second(threads, products):
+    """With the instructions of these `Products`, on as many independent sums as the registers hold."""
     code, target, tasks = Code(), host_target(), 64 * threads
-    ones, totals = code.pointer(), code.pointer()
-    task, one = code.task(code.integer()), ones.load(0, target.lanes)
-    # They start apart, or LLVM would compute only one.
-    sums = [Variable(code.value(n, floats(target.lanes))) for n in range(target.accumulators)]
+    zeros, totals = code.pointer(), code.pointer("i32")
+    task, zero = code.task(code.integer()), zeros.load(0, target.lanes)
+    kind = Type("i32" if products.sums_integers else "float", target.lanes)
+    # They start apart, and each is its own factor, or LLVM would leave out most of the work.
+    sums = [Variable(code.value(n + 1, kind)) for n in range(target.accumulators)]
     with code.loop(TURNS):
         for total in sums:
-            total.add_product(one, one)
-    totals[task * target.lanes] = sum((total.value for total in sums[1:]), sums[0].value)
-    ones, totals = np.ones(target.lanes, np.float32), np.zeros(tasks * target.lanes, np.float32)
-    seconds = _best_seconds(code, threads, ones.ctypes.data, totals.ctypes.data, tasks)
-    assert (totals == sum(TURNS + n for n in range(target.accumulators))).all()
-    return 2 * tasks * TURNS * target.accumulators * target.lanes / seconds
+            total.value = products.add(total.value, total.value.bits_as("float"), zero)
+    result = sum((total.value for total in sums[1:]), sums[0].value)
+    totals[task * target.lanes] = result if products.sums_integers else result.cast("fptosi", "i32")
+    zeros, totals = np.zeros(target.lanes, np.float32), np.zeros(tasks * target.lanes, np.int32)
+    seconds = _best_seconds(code, threads, zeros.ctypes.data, totals.ctypes.data, tasks)
+    assert (totals == sum(range(target.accumulators + 1))).all()
+    return 2 * tasks * TURNS * target.accumulators * target.lanes * products.group / seconds

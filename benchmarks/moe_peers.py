@@ -1,17 +1,14 @@
 """The rows of `benchmarks.peers` on a mixture-of-experts model, beside the limits of the machine."""
 
-import statistics
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import limits, peers
+from benchmarks import peers
 from benchmarks.comparisons import DEFAULT_RESULTS, load, make_parser
-from benchmarks.contenders import CORES, Contenders, replica_counts
-from benchmarks.engine import Costs, Workload
+from benchmarks.contenders import Contenders, replica_counts
 from benchmarks.programs import LLAMA_SERVER, VLLM, NoMeasurement
 from benchmarks.publish import table
-from fastdeploy_dp.checkpoint.download import fetch_model
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TARGETS = {"single": 1.5, "streams": 1.6, "prefill": 1.3}
@@ -49,30 +46,6 @@ class MoeContenders(Contenders):
         return [self._llama(work.streams, kind, count, "-fa on -kvu -ub 2048") for count in counts]
 
 
-def best_possible(work, costs, bandwidth, rate):
-    """Tokens per second if every step took only as long as its bytes or its FLOPs, whichever take longer."""
-
-    def seconds(step):
-        return max(costs.bytes(step) / bandwidth, costs.flops(step) / rate)
-
-    prefill = seconds(Workload("", work.streams, work.prompt_tokens, decodes=False))
-    if work.output_tokens == 1:
-        return work.streams * work.prompt_tokens / prefill
-    decode = seconds(Workload("", work.streams, work.prompt_tokens + work.output_tokens // 2))
-    return work.streams * work.output_tokens / (prefill + (work.output_tokens - 1) * decode)
-
-
-def print_limits(comparisons):
-    bandwidth, rate = limits.bytes_per_second(len(CORES)), limits.flops_per_second(len(CORES))
-    print(f"The limits are {bandwidth / 1e9:.1f} GB/s and {rate / 1e9:.0f} GFLOP/s.\n")
-    print("| Work | Limit | Ours, of the limit |\n|---|---|---|")
-    for each in comparisons:
-        [work] = (work for work in WORKS.values() if each.row.work.endswith(work.about))
-        costs = Costs(fetch_model(MODEL, "main"), int8=each.row.work != work.about)
-        limit, ours = best_possible(work, costs, bandwidth, rate), statistics.median(each.samples[each.ours])
-        print(f"| {each.row.work} | {limit:.0f} tok/s | {ours / limit:.0%} |")
-
-
 def main():
     parser = make_parser(__doc__, ROWS, [LLAMA_SERVER, VLLM])
     parser.set_defaults(results=DEFAULT_RESULTS.with_stem("benchmarks-moe"))
@@ -86,7 +59,7 @@ def main():
     )
     if comparisons := load(args.results):
         print(f"\n{table(comparisons)}")
-        print_limits(comparisons)
+        peers.print_limits(comparisons, MODEL)
     results.exit()
 
 

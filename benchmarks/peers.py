@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import start_up
-from benchmarks.comparisons import Comparison, Results, Row, make_parser, take_turns
+from benchmarks import engine, start_up
+from benchmarks.comparisons import Comparison, Results, Row, load, make_parser, take_turns
 from benchmarks.contenders import CORES, MODEL_NAME, Contenders
 from benchmarks.programs import LLAMA_SERVER, VLLM, NoMeasurement
+from fastdeploy_dp.checkpoint.download import fetch_model
 from fastdeploy_dp.client.bench import Workload, run_workload
 from fastdeploy_dp.client.streams import StreamClient
+from fastdeploy_dp.engine.kernels.cpu.jit import host_target
 
 VOCAB_SIZE = 49_152
 # After the first round, a side's runner-up goes on if it is this close to the best.
@@ -34,10 +36,11 @@ class Work:
     from_cache: bool = False  # whether the prompts are computed before the clock starts
 
 
+_IN_BFLOAT16 = host_target().has_fast_bfloat16
 WORKS = {
-    "streams": Work("16 streams, 128 in and 128 out", 1.5, 16, 128, 128),
-    "single": Work("1 stream, 32 in and 128 out", 1.1, 1, 32, 128),
-    "prefill": Work("Prefill, prompts of 1,024", 1.1, max(len(CORES), 2), 1024, 1),
+    "streams": Work("16 streams, 128 in and 128 out", 2.0 if _IN_BFLOAT16 else 1.5, 16, 128, 128),
+    "single": Work("1 stream, 32 in and 128 out", 1.4, 1, 32, 128),
+    "prefill": Work("Prefill, prompts of 1,024", 1.3 if _IN_BFLOAT16 else 1.1, max(len(CORES), 2), 1024, 1),
     # One more than the context, since an engine computes the block of a prompt's last token again.
     "context": Work("4 streams decoding at 2,048 tokens of context", 1.1, 4, 2049, 128, from_cache=True),
 }
@@ -121,7 +124,15 @@ def int8(work, contenders, rounds):
     if not (llamas := contenders.llamas(work, "q8_0")):
         raise NoMeasurement("llama-server is missing")
     ours = contenders.our_layouts(work.streams, "--quantization", "int8")
-    return [race(Row(f"int8: {work.about}", "tok/s", None), work, ours, llamas, rounds)]
+    return [
+        race(
+            Row(f"int8: {work.about}", "tok/s", 2.0 if work.output_tokens == 1 else None),
+            work,
+            ours,
+            llamas,
+            rounds,
+        )
+    ]
 
 
 def auto(contenders, rounds):
@@ -156,8 +167,35 @@ def measure(args, rows, make_contenders=Contenders):
     return results
 
 
+def best_possible(work, costs, machine):
+    """Tokens per second if every step took only as long as its bytes or its arithmetic, whichever is more."""
+
+    def seconds(context, decodes=True):
+        return max(costs.least_seconds(engine.Workload("", work.streams, context, decodes), *machine))
+
+    prefill = 0 if work.from_cache else seconds(work.prompt_tokens, decodes=False)
+    if work.output_tokens == 1:
+        return work.streams * work.prompt_tokens / prefill
+    decode = seconds(work.prompt_tokens + work.output_tokens // 2)
+    return work.streams * work.output_tokens / (prefill + (work.output_tokens - 1) * decode)
+
+
+def print_limits(comparisons, model):
+    by_work = {each.row.work: each for each in comparisons}
+    for prefix in "", "int8: ":
+        costs = engine.Costs(fetch_model(model, "main"), int8=bool(prefix))
+        machine = costs.measure_limits(len(CORES))
+        for work in WORKS.values():
+            if each := by_work.get(prefix + work.about):
+                limit, ours = best_possible(work, costs, machine), statistics.median(each.samples[each.ours])
+                print(f"{each.row.work}: {ours / limit:.0%} of {limit:.0f} tok/s")
+
+
 def main():
-    measure(make_parser(__doc__, ROWS, [LLAMA_SERVER, VLLM]).parse_args(), ROWS).exit()
+    args = make_parser(__doc__, ROWS, [LLAMA_SERVER, VLLM]).parse_args()
+    results = measure(args, ROWS)
+    print_limits(load(args.results), Contenders.model)
+    results.exit()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import gateway, moe_peers, peers, publish
+from benchmarks import gateway, peers, publish
 from benchmarks.comparisons import Comparison, Results, Row, load
 from benchmarks.contenders import Contender
 from benchmarks.engine import Costs
@@ -56,7 +56,7 @@ def test_the_limit_of_a_mixture_of_experts_counts_only_the_experts_that_are_used
     work = peers.Work("", None, streams=1, prompt_tokens=1, output_tokens=2)
     # With free arithmetic and a byte a second: two steps, each on 2 of 8 experts in 2 layers, in float32.
     step = 4 * (head + 2 * (attention + router + 2 * expert))
-    assert 2 / moe_peers.best_possible(work, costs, 1, math.inf) == pytest.approx(2 * step, rel=0.05)
+    assert 2 / peers.best_possible(work, costs, (1, math.inf, math.inf)) == pytest.approx(2 * step, rel=0.05)
 
 
 def test_paced_ranks_give_whole_answers_through_a_real_gateway(monkeypatch, capsys):

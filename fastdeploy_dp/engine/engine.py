@@ -261,23 +261,27 @@ class Engine:
                 rows += range(row + len(chunk) - 1, row + len(chunk) + len(chunk.guesses))
         all_logits = self._logits(hidden, rows)
         for chunk in finished:
-            if chunk.sequence.constraint:
-                chunk.sequence.logits = next(all_logits).copy()
-            else:
-                outputs.append(self._sample(chunk.sequence, next(all_logits)))
-                if chunk.guesses:
-                    outputs += self._follow_guesses(chunk, all_logits)
+            outputs += self._pick_tokens(chunk, all_logits)
         return outputs
 
-    def _follow_guesses(self, chunk: Chunk, all_logits: Iterator[NDArray[np.float32]]) -> list[Output]:
+    def _pick_tokens(self, chunk: Chunk, all_logits: Iterator[NDArray[np.float32]]) -> list[Output]:
         """The logits after a guess count if the token that was picked there is that guess."""
-        sequence, outputs = chunk.sequence, list[Output]()
-        for position, guess in enumerate(chunk.guesses, chunk.stop):
+        sequence, outputs, right = chunk.sequence, list[Output](), 0
+        for position, guess in enumerate((None, *chunk.guesses), chunk.stop - 1):
             logits = next(all_logits)
-            if sequence.key in self._scheduler.running and sequence.tokens[position:] == [guess]:
+            if guess is not None:
+                if sequence.key not in self._scheduler.running or sequence.tokens[position:] != [guess]:
+                    continue
                 self._scheduler.complete(Chunk(sequence, position, position + 1))
+                right += 1
+            if not sequence.constraint:
                 outputs.append(self._sample(sequence, logits))
-        sequence.guesser.learn(len(chunk.guesses), len(outputs))
+                continue
+            sequence.logits = logits.copy()
+            if chunk.guesses:  # if the mask is slow, no token is picked yet, and the later guesses go unused
+                outputs += self._sample_constrained([sequence], idle=False)
+        if chunk.guesses:
+            sequence.guesser.learn(len(chunk.guesses), right)
         return outputs
 
     def _sample_constrained(self, awaiting_mask: list[Sequence], *, idle: bool) -> list[Output]:

@@ -137,8 +137,7 @@ class Scheduler:
             sequence = chunk.sequence
             room = min(sequence.sampling.max_tokens - sequence.generated, max_length - chunk.stop) - 1
             is_decoding = sequence.has_sent_output and chunk.stop == len(sequence.tokens)
-            # A grammar's mask for a token is not ready before the token ahead of it has been picked.
-            if is_decoding and not sequence.sampling.grammar and (count := min(most, rows, room)) > 0:
+            if is_decoding and (count := min(most, rows, room)) > 0:
                 guesses = sequence.guesser.guess(sequence.tokens, count)
                 needed = blocks_for(chunk.stop + len(guesses)) - len(sequence.blocks)
                 if 0 < needed <= self.pool.free - len(self.running):

@@ -43,3 +43,18 @@ def test_answers_and_logprobs_are_those_without_speculation(model_folder, cache_
         answers.append([[(o.position, o.token, o.finish, o.logprobs) for o in each] for each in outputs])
     assert answers[0] == answers[1]
     assert steps.count(7) < steps.count(0)
+
+
+@pytest.mark.parametrize("mask_wait", [0, 5], ids=["slow masks", "quick masks"])
+def test_an_answer_under_a_grammar_is_that_without_speculation(
+    model_folder, cache_dir, monkeypatch, mask_wait
+):
+    monkeypatch.setattr("fastdeploy_dp.engine.engine._MASK_WAIT", mask_wait)
+    item = request(b"abcabd", 90, grammar='start: ("abc" /[12]/ "defg")+', temperature=1, logprobs=2)
+    answers, steps = [], []
+    for most in (0, 7):
+        engine = start_engine(model_folder("llama"), speculative_tokens=most, cache_dir=cache_dir)
+        engine.step = lambda step=engine.step, most=most: steps.append(most) or step()
+        answers.append([(o.position, o.token, o.finish, o.logprobs) for o in run(engine, item)[0]])
+    assert answers[0] == answers[1] and len(answers[0]) == 90
+    assert not mask_wait or steps.count(7) < steps.count(0) * 0.8

@@ -61,7 +61,7 @@ class PanelPacking:
     def _int8_group(self) -> int:
         return self.target.int8_group if self.int8_products else 1
 
-    def _products(self, matrix: Matrix) -> Products:
+    def products(self, matrix: Matrix) -> Products:
         if matrix.quantizable and self.int8:
             return Products(self.target, INT8, self._int8_group)
         if matrix.quantizable and self.bfloat16:
@@ -70,14 +70,14 @@ class PanelPacking:
         return Products(self.target, np.dtype(np.float32) if widened else matrix.dtype)
 
     def layout(self, matrix: Matrix) -> TensorLayout:
-        shape = PanelShape(products := self._products(matrix), matrix.shape[1])
+        shape = PanelShape(products := self.products(matrix), matrix.shape[1])
         panels = -(-matrix.shape[0] // shape.width)
         return products.dtype, (panels, shape.panel_size // shape.stride, shape.width, products.group)
 
     def pack(self, matrix: Matrix) -> NDArray[Any]:
         (dtype, (panels, _, width, group)), (outputs, inputs) = self.layout(matrix), matrix.shape
         rows = matrix.read(matrix.dtype if dtype == INT8 else dtype)
-        padding = panels * width - outputs, self._products(matrix).padded(inputs) - inputs
+        padding = panels * width - outputs, self.products(matrix).padded(inputs) - inputs
         if any(padding):
             rows = np.pad(rows, [(0, count) for count in padding])
         if dtype == BFLOAT16 and group == 1:
