@@ -5,18 +5,20 @@ import pytest
 
 from fastdeploy_dp import Config, ExpertService
 from harness.deployment import free_port, wait_for
+from harness.tiny_models import write_tiny_model
 from tests.external.doubles import vllm_program
 from tests.external.engines import engine_pid, held_stream, lose_engine, seen
+from tests.operating import output_of
 
 
 @pytest.fixture
 def start_server(tmp_path):
     started = []
 
-    def start(deployment, port, model="theirs", *flags):
+    def start(deployment, port, model="theirs", *flags, **variables):
         command = [vllm_program(tmp_path / str(len(started))), "serve", model, "--port", str(port), *flags]
         env = {"TEST_FAULTS": deployment.env["TEST_FAULTS"], "VLLM_API_KEY": "their-key", "PATH": os.defpath}
-        started.append(subprocess.Popen(command, env=env))
+        started.append(subprocess.Popen(command, env=env | variables))
         return started[-1]
 
     yield start
@@ -53,6 +55,25 @@ def test_attached_servers_are_ejected_and_readmitted_but_never_signalled(launch,
     deployment.wait_healed(2)
     deployment.close()
     assert [server.poll() for server in servers] == [None, None]
+
+
+@pytest.mark.slow
+def test_an_attached_server_gets_an_update_and_gets_it_again_after_its_restart(
+    launch, start_server, tmp_path
+):
+    deployment = attach(launch, [port := free_port()])
+    server = start_server(deployment, port, VLLM_SERVER_DEV_MODE="1")
+
+    def text():
+        return deployment.complete(max_tokens=30).json()["choices"][0]["text"]
+
+    launched = deployment.wait_ready() and text()
+    output_of(deployment, "update-weights", write_tiny_model(tmp_path / "step-1"))
+    trained = text()
+    server.kill()
+    wait_for(lambda: deployment.total("restarts"))  # unlike the double, vLLM takes many seconds to start
+    start_server(deployment, port, VLLM_SERVER_DEV_MODE="1")
+    assert launched != trained == text()
 
 
 def test_a_wrong_key_for_an_attached_server_is_named(launch, start_server):

@@ -11,6 +11,7 @@ from fastdeploy_dp.external.engines import ENGINE_ADAPTERS
 from fastdeploy_dp.external.engines.base import LaunchContext
 from harness.deployment import wait_for
 from tests.external.engines import CHAT, GPUS, held_stream, lose_engine, seen
+from tests.operating import output_of
 
 LONG = [{"role": "user", "content": "a long question " * 40}]
 
@@ -77,7 +78,7 @@ def test_prefill_and_decode_groups_take_a_request_in_turn(launch, vllm):
         "--no-translate-apis",
     )
     own = "--kv-transfer-config", '{"engine_id": "7"}', "--kv-transfer-config.kv_buffer_device", "cpu"
-    deployment = launch(*vllm, *flags, "--", *own, env=GPUS)
+    deployment = launch(*vllm, *flags, "--", *own, env=GPUS | {"VLLM_SERVER_DEV_MODE": "1"})
     prefill, *decode = (rank["engine_pid"] for rank in deployment.ranks())
     starts = {start["pid"]: start for start in seen(deployment, "transfer")}
     assert starts[prefill]["transfer"] == {
@@ -88,6 +89,12 @@ def test_prefill_and_decode_groups_take_a_request_in_turn(launch, vllm):
         "kv_buffer_device": "cpu",
     }
     assert [rank["group"] for rank in deployment.ranks()] == [0, 1, 1]
+
+    # In a group that shares experts, a pause completes only once every member has been asked.
+    for route in ("/sleep", "/wake_up"):
+        output_of(deployment, "call", 1, "POST", route)
+        assert sorted(each["pid"] for each in seen(deployment, "body", route)) == sorted(decode)
+    wait_for(lambda: {rank["state"] for rank in deployment.ranks()} == {"ready"})
 
     at_start = len(seen(deployment, "body", CHAT))
     unbroken = deployment.stream(CHAT, messages=LONG, max_tokens=20).whole()

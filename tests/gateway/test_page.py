@@ -11,6 +11,7 @@ from selenium.webdriver import ActionChains
 
 from harness.deployment import PATIENCE, wait_for
 from tests.browser import Browser
+from tests.operating import output_of
 
 pytestmark = pytest.mark.slow
 
@@ -367,3 +368,10 @@ def test_waiting_requests_are_shown_by_key_name_and_an_unloaded_model_is_not_dow
     show_status(page, status, "serving")
     wait_for(lambda: MARKUP in page.find("#queue").text and "37" in page.find("#queue").text)
     assert page.texts("#stage, #summary") == ["serving", "0 of 2 ranks ready, 2 idle"]
+
+
+def test_a_canary_is_compared_with_the_other_ranks(page, served):
+    output_of(served, "restart", "--rolling", "--max-num-seqs", 7, "--canary", 1)
+    wait_for(lambda: page.texts("#rollout td:first-child") == ["old: 1", "new: 0"])
+    output_of(served, "rollback")
+    wait_for(lambda: not page.find("#rollout-card").is_displayed())

@@ -114,15 +114,13 @@ class BuiltinBackend(Backend):
     def start(self, job: Job, ranks: RanksByRole) -> bool:
         assert isinstance(job, SequenceJob)
         pool, checks, alone = self.pool, self.transfer_checks, is_suspect(job)
-        if job.lease and job.needs_room:
-            link = pool.choose(job, ranks.answering)
-            self.dispatcher.assign(job, link, 0)
-            link.channel.send(job.request(hand_off=False))
-            return True
         receivers = checks.receivers.get(job.lease.link.rank) if job.lease and not alone else None
-        if receivers := receivers and receivers.among(ranks.answering.bits):
-            link = pool.choose(job, receivers, "receive KV")
-            self.dispatcher.assign(job, link, 0, with_kv=True)
+        receivers = None if job.needs_room else receivers and receivers.among(ranks.answering.bits)
+        if receivers or (job.lease and job.needs_room):
+            link = (
+                pool.choose(job, receivers, "receive KV") if receivers else pool.choose(job, ranks.answering)
+            )
+            self.dispatcher.assign(job, link, 0, with_kv=bool(receivers))
             link.channel.send(job.request(hand_off=False))
             return True
         link = pool.choose(job, ranks.answering)
