@@ -173,7 +173,7 @@ class CheckedWorld(World):
         self.send(control.RollingRestart({"model": model}, canary=ranks))
 
     def decide(self, promotes):
-        self.send(control.Promote() if promotes else control.RollBack())
+        self.send((control.Promote if promotes else control.RollBack)(name=self._first_model))
 
     @property
     def _first_model(self):
