@@ -404,7 +404,8 @@ class _GroupReconciler:
             is_overdue = c.now - model.leaving_since > c.state.cfg.drain_timeout
             return is_overdue or (fleet.acknowledged and version not in fleet.versions_in_use)
         successor = self._wanted
-        if successor is release and c.state.pending(group) == "remove":  # a rollout may yet be rolled back
+        if successor.weights.id == release.weights.id and c.state.pending(group) == "remove":
+            # A rollout may yet be rolled back, and then no other group will come to have these weights.
             successor = model.releases.get(model.rollout.stable.id, release)
         wanted = successor.weights.id
         # The parts of a group must agree, so it follows one that has gone ahead.

@@ -11,7 +11,11 @@ from fastdeploy_dp.launcher.state import Group, Process
 
 
 def converge(c: Context) -> None:
-    for group in (group for group in c.state.groups.values() if group.phase == "ready"):
+    for group in c.state.groups.values():
+        # A drain may be waiting for answers that need the weights which a trainer has just sent.
+        has_pushed = group.phase == "draining" and c.state.models[group.model].training.pushed
+        if not (group.phase == "ready" or has_pushed):
+            continue
         wanted = c.state.wanted_weights(group)
         for slot in (plan.local_rank for plan in group.plans):
             process = c.state.slots[slot].process

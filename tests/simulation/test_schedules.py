@@ -248,10 +248,11 @@ class CheckedWorld(World):
             self.drained.add(process)
         if launcher is not self.head:
             return  # a worker acts on news of the head that may be old
-        was_serving = any(m.announcement and m.group == group.number for m in launcher.membership.members)
+        own = (m for m in launcher.membership.members if m.group == group.number)
+        was_serving = any(m.announcement and "only the trainer" not in (m.phase or "") for m in own)
         is_forced = any(part.force for parts in fleet.reports_of(group.model).values() for part in parts)
         if was_serving and group.drained_for and not is_forced:
-            ready = {member.model for member in fleet.members if member.state == "ready"}
+            ready = {m.model for m in fleet.members if m.state == "ready" or "loading the" in (m.phase or "")}
             if launcher.state.model.maps_decode_memory:  # its prefill ranks have gone down in the same step
                 ready |= {
                     m.model for m in launcher.membership.members if (m.role, m.state) == ("prefill", "ready")
@@ -279,7 +280,9 @@ class CheckedWorld(World):
     def check_end(self):
         self.timeline.max_lag = 0.01
         self.pause(None)
-        self.wait_until(self._has_no_command_left)
+        # Poison requests are found one after the other, and a slow rank may have only one place.
+        patience = max(120, 30 * len(self.poison), 15 * sum(not client.endings for client in self.clients))
+        self.wait_until(self._has_no_command_left, patience)
         # The model "broken" stays so, unless a reload could not try it, because its rank had been disabled.
         disabled = (self.head.state.models[m.model] for m in self.head.fleet.members if m.state == "disabled")
         is_untried = any(model.cfg.model == "broken" for model in disabled)
@@ -289,8 +292,6 @@ class CheckedWorld(World):
         self._enable_all()
         self._replace_pushed_weights()
         self._restore_a_pair()
-        # Poison requests are found one after the other, and a slow rank may have only one place.
-        patience = max(120, 30 * len(self.poison), 15 * sum(not client.endings for client in self.clients))
         for _ in range(2):
             self.wait_until(lambda: self._has_settled() or self._has_given_up(), patience)
             self.timeline.run(1)  # for the last aborts, and for a worker to hear that it must catch up
@@ -529,6 +530,36 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "a rollback passes ranks that wait for a trainer": (
+        "FastDeploy's roles over RDMA",
+        8000156,
+        [
+            ("freeze", 3, 0.1),
+            ("freeze", 2, 1.5),
+            ("freeze", 5, 0.1),
+            ("push_weights", 1.5),
+            ("crash", 1, 0.0),
+            ("disconnect", 1, 1.5),
+            ("crash", 0, 0.1),
+            ("roll", "old", False, 0.1),
+        ],
+    ),
+    "a draining rank takes on what a trainer has sent": (
+        "engines with little room",
+        8000068,
+        [
+            ("kill_all", 1.5),
+            ("kill_api_server", 5, False, 0.1),
+            ("restart", 3, True, 0.1),
+            ("upgrade", 5, 1.5),
+            ("push_weights", 1.5),
+            ("send_poison", 0, 0, 0.1),
+            ("kill_api_server", 2, True, 1.5),
+            ("freeze", 3, 0.0),
+            ("send_poison", 3, 1, 0.0),
+            ("roll", "newer", True, 0.0),
+        ],
+    ),
     "the new model's only ranks are scaled away, and it is then rolled back": (
         "ranks follow the load",
         7000184,
