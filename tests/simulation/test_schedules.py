@@ -344,7 +344,11 @@ class CheckedWorld(World):
     def _is_excused(self, client):
         ending = client.endings[0]
         if ending == "its API server has gone":
-            return client.server in self.harmed_servers
+            # An upgrade waits only for --drain-timeout, which a slow rank's queue can outlast.
+            is_overdue = client.ended_at - client.began_at > self.head.cfg.drain_timeout - 5
+            return client.server in self.harmed_servers or (
+                is_overdue and any(r.slowdown > 1 for r in self.ranks)
+            )
         if ending == MODEL_IS_GONE:
             if client.version in self.lost_to_a_change and not client.tokens:
                 return True
