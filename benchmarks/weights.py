@@ -77,7 +77,7 @@ def kill_one(deployment, chance):
     return bool(alive)
 
 
-def faults(deployment, scratch, updates, kill_every, seed):
+def faults(deployment, scratch, updates, kill_every, seed, dtype="auto"):
     """Returns the counts of what happened, and of what went wrong."""
     chance, modes, kills = random.Random(seed), {}, []
     moments = itertools.cycle(["during", "before", "after"])
@@ -113,7 +113,7 @@ def faults(deployment, scratch, updates, kill_every, seed):
         "lost": lost,
         "mixed without keep": sum(modes[int(name[1:]) + 1] != "keep" for name in earlier),
         "wrong tokens": wrong_tokens(
-            rollouts, lambda name: checkpoint(scratch, int(name[1:])), scratch / "cache"
+            rollouts, lambda name: checkpoint(scratch, int(name[1:])), scratch / "cache", dtype
         ),
     }
 
@@ -198,7 +198,8 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         with deployed(*flags, model=checkpoint(scratch := Path(name), 0), env=env) as deployment:
             if "faults" in args.rows:
-                found = faults(deployment, scratch, args.updates, args.kill_every, args.seed)
+                dtype = "float32" if args.engine == "vllm" else "auto"
+                found = faults(deployment, scratch, args.updates, args.kill_every, args.seed, dtype)
                 is_right = not (found["lost"] or found["mixed without keep"] or found["wrong tokens"])
                 verdicts.check(is_right and found["kept"], f"{args.updates} updates: {found}")
             if "time" in args.rows and args.engine == "vllm":

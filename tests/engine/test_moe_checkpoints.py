@@ -88,7 +88,9 @@ def fuse(tensors):
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_fused_experts_give_the_same_tokens(tmp_path, cache_dir, family):
-    engine = start_engine(edit_tensors(write_tiny_model(tmp_path, family), fuse), cache_dir=cache_dir)
+    engine = start_engine(
+        edit_tensors(write_tiny_model(tmp_path, family), fuse), dtype="float32", cache_dir=cache_dir
+    )
     case = EXPECTED[family][1]
     assert tokens(run(engine, request(case["prompt"], len(case["output"])))[0]) == case["output"]
 
@@ -99,7 +101,10 @@ def test_an_entry_in_the_table_is_all_that_a_new_architecture_needs(tmp_path, mo
     )
     folder = edited(tmp_path, "granitemoe", architectures=["NewForCausalLM"], model_type="new")
     case = EXPECTED["granitemoe"][1]
-    [outputs] = run(start_engine(folder, cache_dir=cache_dir), request(case["prompt"], len(case["output"])))
+    [outputs] = run(
+        start_engine(folder, dtype="float32", cache_dir=cache_dir),
+        request(case["prompt"], len(case["output"])),
+    )
     assert tokens(outputs) == case["output"]
 
 

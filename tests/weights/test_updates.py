@@ -34,9 +34,9 @@ def versions(tmp_path_factory):
 
 @pytest.fixture
 def check(versions, cache_dir):
-    def check(choice, *names):
+    def check(choice, *names, dtype="auto"):
         assert [span["version"] for span in choice["weight_versions"]] == list(names)
-        assert wrong_tokens([(PROMPT, choice)], versions, cache_dir) == 0
+        assert wrong_tokens([(PROMPT, choice)], versions, cache_dir, dtype) == 0
 
     return check
 
@@ -244,10 +244,10 @@ def test_the_weights_and_the_pause_outlive_the_launcher(launch, versions, check,
     "flags", [("--prefill", 1, "--decode", 1, "--min-prefill-tokens", 1), ("--kernels", "plain", "--dp", 1)]
 )
 def test_other_layouts(launch, versions, check, flags):
-    deployment = launch(*flags)
+    deployment = launch(*flags, "--dtype", "float32")
     deployment.generate(PROMPT, max_tokens=4)
     update(deployment, versions, "v12")
-    check(deployment.generate(PROMPT, max_tokens=8), "v12")
+    check(deployment.generate(PROMPT, max_tokens=8), "v12", dtype="float32")
 
 
 @pytest.mark.slow
