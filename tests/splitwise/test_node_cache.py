@@ -143,14 +143,14 @@ def test_the_cache_outlasts_restarts_but_not_other_weights_or_a_removed_rank(lau
 
 
 @pytest.mark.slow
-def test_plain_kernels_share_their_blocks_through_the_host_tier(launch, mixed):
+def test_plain_kernels_share_their_blocks_through_the_host_tier(launch, mixed_for):
     deployment, prompt = (
         launch("--dp", 2, "--routing", "round-robin", "--kernels", "plain"),
         fresh_prompt(200),
     )
     tokens, _ = ask(deployment, prompt)
     wait_for(lambda: deployment.total("host_blocks_used") == 12)
-    assert ask(deployment, prompt) == (tokens, 192) and tokens == ask(mixed, prompt)[0]
+    assert ask(deployment, prompt) == (tokens, 192) and tokens == ask(mixed_for("plain"), prompt)[0]
     assert deployment.total("host_blocks_used") == 12
 
 

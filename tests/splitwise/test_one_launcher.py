@@ -37,14 +37,14 @@ def test_output_equals_mixed_and_the_decode_rank_computes_no_prompt(split, mixed
 
 
 @pytest.mark.parametrize("kernels", ["tuned", slow("plain")])
-def test_tcp_uses_the_named_ports(launch, mixed, kernels):
+def test_tcp_uses_the_named_ports(launch, mixed_for, kernels):
     ports = {free_port() for _ in range(4)}
     rdma, pd = (",".join(map(str, sorted(ports)[start::2])) for start in (0, 1))
     flags = ["--rdma-comm-ports", rdma, "--pd-comm-port", pd, "--cache-transfer-protocol", "rdma"]
     deployment = launch("--prefill", 1, "--decode", 1, "--kernels", kernels, *flags)
     body = {"prompt": fresh_prompt(200), "max_tokens": 20, "temperature": 0}
     answer, gained = gain(deployment, lambda: deployment.stream(**body).whole())
-    assert answer == mixed.stream(**body).whole()
+    assert answer == mixed_for(kernels).stream(**body).whole()
     assert gained == [(200, 0), (0, 200)]
     assert deployment.ranks()[DECODE]["kv_sources"][0]["protocol"] == "tcp"
     sockets = (c for rank in deployment.ranks() for c in psutil.Process(rank["pid"]).net_connections())
