@@ -20,6 +20,11 @@ class CallFormat:
     opening: str = ""
     closing: str = ""
     sign: str = ""  # text that shows this format in a template which writes earlier calls otherwise, or not
+    other_marker: str = ""  # that some of the models write instead
+
+    @property
+    def markers(self) -> list[str]:
+        return [self.marker, *filter(None, [self.other_marker])]
 
     def head(self, name: str) -> str:
         """The text of a call up to its arguments."""
@@ -46,7 +51,8 @@ CALL_FORMATS = (
     CallFormat("[TOOL_CALLS]", _JSON, ", ", " [", "]"),  # Mixtral, Mistral 7B
     CallFormat("[TOOL_CALLS]", _JSON, ", ", "[", "]"),  # Mistral Nemo
     CallFormat("[TOOL_CALLS]", "NAME[ARGS]ARGUMENTS", "[TOOL_CALLS]", sign="[CALL_ID]"),  # later Mistrals
-    CallFormat("<|tool_call|>", _JSON, ", ", "[", "]", sign="<|tool_call|> followed by a JSON"),  # Granite 3
+    # Granite 3. Its 3.1 writes the other marker, although its template asks for the first.
+    CallFormat("<|tool_call|>", _JSON, ", ", "[", "]", "<|tool_call|> followed by a JSON", "<tool_call>"),
     CallFormat("<TOOLCALL>", _JSON, ", ", "[", "]</TOOLCALL>"),  # Nemotron Nano 2
     CallFormat("<function=", "NAME>ARGUMENTS</function>", "<function="),  # Functionary 3.1
     BARE,

@@ -32,7 +32,7 @@ def reference(folder: str | Path, prompts: list[list[int]]) -> list[dict]:
     cases = []
     for prompt in prompts:
         tokens, logprobs = list(prompt), []
-        step = model(torch.tensor([prompt]))
+        step = model(torch.tensor([prompt]), use_cache=True)
         scores = step.logits[0].log_softmax(-1)
         prompt_logprobs = [scores[n, token].item() for n, token in enumerate(prompt[1:])]
         for _ in range(NEW_TOKENS):
@@ -41,7 +41,7 @@ def reference(folder: str | Path, prompts: list[list[int]]) -> list[dict]:
             assert best.values[0] - best.values[1] > 1e-3, f"a near tie in {folder}; change the prompt"
             tokens.append(best.indices[0].item())
             logprobs.append(best.values[0].item())
-            step = model(torch.tensor([tokens[-1:]]), past_key_values=step.past_key_values)
+            step = model(torch.tensor([tokens[-1:]]), past_key_values=step.past_key_values, use_cache=True)
         cases.append(
             {
                 "prompt": prompt,

@@ -41,7 +41,8 @@ def test_it_calls_a_tool_and_answers_from_the_result(launch, model_folder, name)
 def test_smollm3_reasons(launch, model_folder):
     deployment = launch("--dp", 1, "--tp", 2, "--served-model-name", "m", model=model_folder(SMOLLM3))
     client = OpenAI(base_url=f"{deployment.url}/v1", api_key="none", timeout=900)
-    messages = [{"role": "user", "content": "What is 12 times 12? Be brief."}]
-    request = {"temperature": 0, "max_tokens": 200, "extra_body": {"thinking_token_budget": 60}}
+    messages = [{"role": "user", "content": "What is 12 times 12?"}]
+    messages.insert(0, {"role": "system", "content": "Think in one or two sentences, then answer. /think"})
+    request = {"temperature": 0, "max_tokens": 700}
     answer = client.chat.completions.create(model="m", messages=messages, **request).choices[0].message
     assert "12" in answer.reasoning and "144" in answer.content and "think>" not in answer.content

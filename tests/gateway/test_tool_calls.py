@@ -179,6 +179,7 @@ _LIST = '[{"name": "add", "arguments": {"n": 1}}, {"name": "add_all", "arguments
             '[TOOL_CALLS]add[ARGS]{"n": 1}[TOOL_CALLS]add_all[ARGS]{}',
         ),
         ("Write <|tool_call|> followed by a JSON list", f"<|tool_call|>{_LIST}"),
+        ("Write <|tool_call|> followed by a JSON list", f"<tool_call>{_LIST}"),
         ('<TOOLCALL>[{"name": "NAME", "arguments": VALUES}]</TOOLCALL>', f"<TOOLCALL>{_LIST}</TOOLCALL>"),
         (
             "<function=NAME>VALUES</function>",
@@ -186,7 +187,17 @@ _LIST = '[{"name": "add", "arguments": {"n": 1}}, {"name": "add_all", "arguments
         ),
         ('<tool_call>\n{"name": "NAME", "arguments": VALUES}\n</tool_call>', f"{ADD}\n\n\n{ADD_ALL}\n"),
     ],
-    ids=["Mixtral", "Nemo", "Ministral", "Mistral Small", "Granite 3", "Nemotron", "Functionary", "ERNIE"],
+    ids=[
+        "Mixtral",
+        "Nemo",
+        "Ministral",
+        "Mistral Small",
+        "Granite 3",
+        "Granite 3.1",
+        "Nemotron",
+        "Functionary",
+        "ERNIE",
+    ],
 )
 def test_each_format_is_recognised_allowed_and_read(tmp_path, template, answer):
     call = template.replace("NAME", "{{ call.function.name }}")

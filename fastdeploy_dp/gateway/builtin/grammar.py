@@ -138,7 +138,7 @@ def _with_calls(tools: ToolUse, answer: str | None, reserved: list[str]) -> list
     more = f"({lines} {_literal(separator)} call)*" if tools.parallel else ""
     # The marker is not part of this rule, since free text ends there.
     rule = f"calls: {_literal(form.opening)} call {more} {_literal(form.closing)} {lines and f'{lines}?'}"
-    marker = _literal(form.marker)
+    marker = form.marker and f"({' | '.join(map(_quote, form.markers))})"
     if tools.forced:
         body = [f"body: {marker} calls"]
     elif answer and not marker:

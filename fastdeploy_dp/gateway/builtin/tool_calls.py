@@ -73,14 +73,14 @@ class ToolCallParser:
 
     def __init__(self, tools: ToolUse) -> None:
         self._form, self._functions = tools.form, tools.functions.values()
-        self._expect(tools.form.marker + tools.form.opening)
+        self._expect(*(marker + tools.form.opening for marker in tools.form.markers))
         self._has_content = not tools.forced  # until the first call
         self._held = ""
         self._calls = 0
         self._arguments: _JsonArguments | _XmlArguments | None = None  # of the call that is being read
 
-    def _expect(self, before_call: str) -> None:
-        self._names = {before_call + self._form.head(function.name): function for function in self._functions}
+    def _expect(self, *before_call: str) -> None:
+        self._names = {text + self._form.head(f.name): f for text in before_call for f in self._functions}
 
     @property
     def has_called(self) -> bool:
