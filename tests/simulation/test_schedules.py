@@ -455,7 +455,7 @@ class CheckedWorld(World):
     def _force_what_has_no_cover(self):
         """It takes --force to roll back a group without cover, or to restart one whose cover has gone."""
         state, fleet = self.head.state, self.head.fleet
-        all_are_up = fleet.ready_ranks == len(fleet.members)
+        all_are_up = all(member.state in ("ready", "idle") for member in fleet.members)
         was_asked = state.model.rollback or any(
             p.pending == "restart" for n in state.stuck for p in fleet.reports[n]
         )
@@ -534,6 +534,23 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "a suspect that has half a pair is first in line": (
+        "FastDeploy's roles over RDMA",
+        9000270,
+        [
+            ("update_weights", "good", "abort", 0.0),
+            ("decide", True, 0.4),
+            ("send_poison", 11, 0, 1.5),
+            ("replace_controller", 5, 0.1),
+            ("disconnect", 0, 0.4),
+            ("request", 12, 1, 0.1),
+            ("scale", 4, False, 0, 0.1),
+            ("request", 4, 0, 0.1),
+            ("pause", "abort", 0.4),
+            ("update_weights", "bad_on_one", "wait", 0.4),
+            ("crash", 0, 0.4),
+        ],
+    ),
     "a rollback passes ranks that wait for a trainer": (
         "FastDeploy's roles over RDMA",
         8000156,

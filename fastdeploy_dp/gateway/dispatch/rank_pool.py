@@ -136,7 +136,11 @@ class RankPool:
         return self.links[self._routers[purpose].choose(job.block_hashes(), candidates, *loads)]
 
     def least_loaded(self, job: Job, preferably: Collection[int] = ()) -> RankLink | None:
+        """None too if it has only half a prefill/decode pair, as in the middle of a change of weights."""
         if (ranks := self.ranks_for(job)) is None:
+            return None
+        roles = filter(None, (ranks.answering, ranks.prefill))
+        if not can_answer(self.links[rank].member for role in roles for rank in role.ranks.tolist()):
             return None
         open_jobs, _ = self._counters.loads(ranks.answering.bits.bit_length())
         candidates = _without(ranks.answering, self.links.keys() - set(preferably))
