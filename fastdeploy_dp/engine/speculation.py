@@ -6,8 +6,8 @@ own logits, by its seed and position, so guesses change only how soon the answer
 
 from array import array
 
-SHORTEST_MATCH, LONGEST_MATCH = 3, 24  # tokens
-FIRST_GUESSES = 2
+SHORTEST_MATCH, LONGEST_MATCH = 2, 24  # tokens
+FIRST_GUESSES = 3
 # A step with few rows waits for memory, so further ones cost little. Beyond this many, each costs in full.
 CHEAP_ROWS = 8
 

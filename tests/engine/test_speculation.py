@@ -8,12 +8,11 @@ from harness.engine import request, run, start_engine
 
 def test_it_guesses_further_while_it_is_right_and_gives_up_on_short_matches_that_mislead():
     guesser, text = Guesser(), list(range(100))
-    assert guesser.guess([*text, 10, 11], 8) == []
-    guesser = Guesser()
-    assert guesser.guess([*text, 10, 11, 12], 8) == [13, 14]
-    guesser.learn(2, 2)
-    assert guesser.guess([*text, *range(10, 16)], 8) == [16, 17, 18, 19]
-    guesser.learn(4, 0)
+    assert guesser.guess([*text, 10], 8) == []
+    assert guesser.guess([*text, 10, 11], 8) == [12, 13, 14]
+    guesser.learn(3, 3)
+    assert guesser.guess([*text, *range(10, 16)], 8) == [16, 17, 18, 19, 20, 21]
+    guesser.learn(6, 0)
     assert guesser.guess([*text, *range(10, 16), 50, 51, 52], 8) == []
 
 
