@@ -232,7 +232,9 @@ def test_the_built_in_engine_takes_the_options_that_it_applies(cli, started, tmp
     assert cli("serve", "--config", file).err == ""
     assert cli("serve", "--chat-template", template, "--seed", 7, "--no-enable-prefix-caching").err == ""
     template.unlink()
-    assert [builtin_options(cfg) for cfg in started] == [BuiltinOptions("{{ messages }}", 7, False)] * 2
+    assert [builtin_options(cfg) for cfg in started] == [
+        BuiltinOptions("{{ messages }}", 7, False, "auto")
+    ] * 2
 
 
 @pytest.mark.parametrize(
