@@ -7,6 +7,7 @@ from dataclasses import dataclass
 OPENING_TAG = "<think>"
 CLOSING_TAG = "</think>"
 TAGS = (OPENING_TAG, CLOSING_TAG)
+ANSWER_TAGS = ("<response>", "</response>")  # which ERNIE 4.5 Thinking puts around the text that follows
 SPACES = " \n"  # the characters that models put around the tags
 
 

@@ -28,8 +28,8 @@ THINK = "<think>\nhm\n</think>\n\n"
 BARE_ADD = BARE.write("add", '{"n": 1}')
 
 
-def split(text, cuts, phase=Phase.UNDECIDED):
-    parser = ReasoningParser(phase, starts_text=True)
+def split(text, cuts, phase=Phase.UNDECIDED, **form):
+    parser = ReasoningParser(phase, starts_text=True, **form)
     edges = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
     parts = [parser.read(text[a:b], last=n == len(cuts)) for n, (a, b) in enumerate(pairwise(edges))]
     return "".join(part[0] for part in parts), "".join(part[1] for part in parts)
@@ -46,6 +46,18 @@ def test_a_block_is_read_alike_however_tokens_divide_it(thought, content, cuts):
 @given(TRICKY.filter(lambda text: not text.lstrip().startswith("<think>")), CUTS)
 def test_an_answer_that_opens_no_block_is_all_content(text, cuts):
     assert split(text, cuts) == ("", text.lstrip())
+
+
+@given(TRICKY, CUTS)
+def test_ernies_tags_around_the_text_are_dropped_however_tokens_divide_them(content, cuts):
+    def read(text, has_answer_tags=True):
+        return split(f"hm\n</think>\n\n{text}", cuts, Phase.REASONING, has_answer_tags=has_answer_tags)
+
+    tagged = f"<response>\n{content}\n</response>\n"
+    assert read(tagged) == read(f"<response>{content}") == ("hm", content.strip())
+    assert read(tagged + ADD) == ("hm", content.strip() + ADD)
+    assert read(f"a {tagged}") == ("hm", f"a {tagged}")
+    assert read(tagged, has_answer_tags=False) == ("hm", tagged)
 
 
 @pytest.mark.parametrize(
@@ -124,3 +136,14 @@ def test_tags_are_found_however_the_tokenizer_spells_them(tmp_path, tags):
         answer.extend(decoder.decode(Output(0, position, token)))
     assert (answer.reasoning, answer.text, answer.reasoning_tokens) == ("hm", "{}", len(tokens) - 4)
     assert decoder.is_plain_text
+
+
+def test_a_template_that_writes_ernies_tags_has_them_dropped(tmp_path):
+    folder = write_tiny_model(tmp_path)
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE + "{# </think> <response> #}")
+    prompts, chat, generation = prepared(folder, response_format={"type": "text"})
+    decoder, answer = ChoiceDecoder(0, [], chat, prompts.tokenizer, generation.form), ChoiceDelta(0)
+    tokens = prompts.tokenizer.encode(THINK + "<response>\nHi\n</response>\n", add_special_tokens=False)
+    for position, token in enumerate(tokens):
+        answer.extend(decoder.decode(Output(0, position, token)))
+    assert (answer.reasoning, answer.text) == ("hm", "Hi")

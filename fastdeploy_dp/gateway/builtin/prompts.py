@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from fastdeploy_dp.checkpoint.answer_formats import CLOSING_TAG, OPENING_TAG, TAGS
+from fastdeploy_dp.checkpoint.answer_formats import ANSWER_TAGS, CLOSING_TAG, OPENING_TAG, TAGS
 from fastdeploy_dp.checkpoint.chat_template import ChatTemplate
 from fastdeploy_dp.checkpoint.model_spec import read_spec, recommended_sampling
 from fastdeploy_dp.checkpoint.tokenizer import Detokenizer, Tokenizer
@@ -52,6 +52,7 @@ class AnswerForm:
     tools: ToolUse | None = None
     reasoning: Phase | None = None  # at its first token; None if reasoning is not split from content
     thinking_limit: ThinkingLimit | None = None
+    has_answer_tags: bool = False
 
 
 class SequenceSpec(NamedTuple):
@@ -157,7 +158,8 @@ class PromptBuilder:
         is_held_open = phase is Phase.REASONING and bool(tools or request.response_format.type != "text")
         splits = request.separate_reasoning or is_held_open or not request.include_reasoning
         reasoning = phase if splits else None
-        return prompt, AnswerForm(not continued, tools, reasoning, self._thinking_limit(request, phase))
+        limit, has_answer_tags = self._thinking_limit(request, phase), ANSWER_TAGS[0] in self.template.source
+        return prompt, AnswerForm(not continued, tools, reasoning, limit, has_answer_tags)
 
     def _thinking_limit(self, request: ChatRequest, phase: Phase | None) -> ThinkingLimit | None:
         budget = max(request.thinking_token_budget, request.thinking_budget_tokens)

@@ -136,7 +136,9 @@ class ChoiceDecoder:
             self.text.keep(set(tokenizer.format_ids).difference(tokenizer.reasoning_tags.values()))
         self._reasoning = None
         if form.reasoning:
-            self._reasoning = ReasoningParser(form.reasoning, starts_text=form.starts_text)
+            self._reasoning = ReasoningParser(
+                form.reasoning, starts_text=form.starts_text, has_answer_tags=form.has_answer_tags
+            )
             self.text.keep(tokenizer.reasoning_tags.values())
 
     @property
