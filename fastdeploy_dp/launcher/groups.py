@@ -403,10 +403,13 @@ class _GroupReconciler:
         if model.leaving_since is not None:
             is_overdue = c.now - model.leaving_since > c.state.cfg.drain_timeout
             return is_overdue or (fleet.acknowledged and version not in fleet.versions_in_use)
-        successor = self._wanted
-        if successor.weights.id == release.weights.id and c.state.pending(group) == "remove":
-            # A rollout may yet be rolled back, and then no other group will come to have these weights.
-            successor = model.releases.get(model.rollout.stable.id, release)
+        successor, is_leaving = self._wanted, group.spec.disabled or c.state.pending(group) == "remove"
+        if successor.weights.id == release.weights.id and is_leaving:
+            # A rollout may yet end either way, and then perhaps no other group has these weights.
+            ends = (
+                model.releases.get(spec.id, release) for spec in (model.rollout.stable, model.rollout.release)
+            )
+            successor = next((each for each in ends if each.weights.id != release.weights.id), release)
         wanted = successor.weights.id
         # The parts of a group must agree, so it follows one that has gone ahead.
         if wanted == release.weights.id or (self._barrier and self._barrier.has_offer_for(wanted)):

@@ -17,6 +17,7 @@ from fastdeploy_dp.ipc.control import (
     ServedModel,
     Stage,
     StatusEvent,
+    can_answer,
 )
 from fastdeploy_dp.ipc.weights import Weights
 from fastdeploy_dp.launcher.release import Release
@@ -208,9 +209,12 @@ def _served(state: State, model: Model, members: list[Member]) -> ServedModel:
     releases, rollout = _by_version(state, model), model.rollout
     wanted = {version: model.weights_for(each) for version, each in releases.items() if each.version}
     active = [m for m in members if m.model == model.key and m.state not in ("disabled", "idle")]
-    # Those that a trainer has sent are lost with the last process that has them.
+    # Those that a trainer has sent are lost with the last process, or prefill/decode pair, that has them.
     known = [each for version, each in wanted.items() if each.id == releases[version].weights.id]
-    known += (member.weights for member in (*active, *state.other_members) if not member.lacks_weights)
+    having = [member for member in (*active, *state.other_members) if not member.lacks_weights]
+    pushed = model.training.pushed
+    is_lost = pushed and not can_answer(member for member in having if member.weights.id == pushed.id)
+    known += (m.weights for m in having if not (pushed and is_lost and m.weights.id == pushed.id))
     return ServedModel(
         model.key,
         list(model.names),

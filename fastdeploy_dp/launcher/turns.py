@@ -95,8 +95,8 @@ def _missing_cover(
     label = name_ranks(member.rank for member in own)
     if (lost := lost_without(own, staying)) and not _has_obsolete_experts(model, own[0], members):
         return MissingCover(_last_copy_error(label, lost), may_come)
-    pushed = model.pushed
-    awaits_trainer = pushed and pushed.is_whole and own[0].lacks_weights and own[0].id not in pushed.holders
+    pushed = None if model.training.is_pushing else model.pushed
+    awaits_trainer = pushed and own[0].lacks_weights and own[0].id not in pushed.holders
     if any(member.announcement for member in own) and not awaits_trainer and not _covers(staying, own):
         return MissingCover(_no_backup_error(label), may_come)
     return None

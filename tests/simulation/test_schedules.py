@@ -249,7 +249,7 @@ class CheckedWorld(World):
         if launcher is not self.head:
             return  # a worker acts on news of the head that may be old
         own = (m for m in launcher.membership.members if m.group == group.number)
-        was_serving = any(m.announcement and "only the trainer" not in (m.phase or "") for m in own)
+        was_serving = any(m.announcement and "the trainer" not in (m.phase or "") for m in own)
         is_forced = any(part.force for parts in fleet.reports_of(group.model).values() for part in parts)
         if was_serving and group.drained_for and not is_forced:
             ready = {m.model for m in fleet.members if m.state == "ready" or "loading the" in (m.phase or "")}
@@ -337,6 +337,10 @@ class CheckedWorld(World):
 
     def _replace_pushed_weights(self):
         """Ranks that have missed them wait for the next update."""
+        if self.head.state.model.training.pushed:  # a rollback would bring them back
+            self.wait_until(
+                lambda: self._has_no_command_left() and not self.head.state.model.rollout.is_under_way
+            )
         if self.head.state.model.pushed:
             self.update_weights("good", "wait")
             self.wait_until(self._has_no_command_left)
@@ -347,7 +351,7 @@ class CheckedWorld(World):
             # An upgrade waits only for --drain-timeout, which a slow rank's queue can outlast.
             is_overdue = client.ended_at - client.began_at > self.head.cfg.drain_timeout - 5
             return client.server in self.harmed_servers or (
-                is_overdue and any(r.slowdown > 1 for r in self.ranks)
+                is_overdue and any(r.slowdown > 1 for r in self.ranks_by_address.values())
             )
         if ending == MODEL_IS_GONE:
             if client.version in self.lost_to_a_change and not client.tokens:
@@ -534,6 +538,64 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "a decode rank alone is left with the trainer's weights": (
+        "FastDeploy's roles",
+        910004,
+        [
+            ("push_weights", 1.5),
+            ("set_role", 2, "prefill", 1.5),
+            ("pause", None, 1.5),
+            ("break_starts", 4, 1, 0.1),
+            ("break_starts", 1, 6, 0.1),
+            ("decide", False, 0.0),
+            ("kill", 4, 0.1),
+            ("kill", 3, 0.4),
+        ],
+    ),
+    "ranks that wait for half an update cannot cover for each other": (
+        "three engines",
+        910078,
+        [
+            ("restart", 2, False, 0.4),
+            ("kill_all", 0.0),
+            ("push_weights", 0.0),
+            ("roll", "absent", True, 1.5),
+            ("restart", 0, True, 0.4),
+            ("edit_and_reload", "broken", 2, 1, 1.5),
+            ("replace_controller", 5, 0.4),
+            ("edit_and_reload", "broken", 1, 1, 1.5),
+            ("upgrade", 4, 1.5),
+        ],
+    ),
+    "the only rank of a passing model is disabled": (
+        "vLLM's roles",
+        910342,
+        [
+            ("disconnect", 2, 0.1),
+            ("replace_controller", 5, 0.4),
+            ("partition", 5, 0.4),
+            ("edit_and_reload", "new", 3, 2, 0.1),
+            ("pause", "wait", 1.5),
+            ("set_enabled", 0, False, False, 1.5),
+            ("edit_and_reload", "broken", 2, 0, 0.4),
+        ],
+    ),
+    "scaling down removes the last rank that is no canary": (
+        "three engines",
+        910423,
+        [
+            ("update_weights", "good", "keep", 1.5),
+            ("send_poison", 3, 0, 0.4),
+            ("roll", "new", True, 0.4),
+            ("fail_requests", 5, 20, "cut", 0.0),
+            ("update_weights", "good", "abort", 1.5),
+            ("push_weights", 1.5),
+            ("canary", "old", 1, 0.4),
+            ("restart", 3, True, 1.5),
+            ("canary", "old", 2, 0.1),
+            ("scale", 2, True, 3, 0.0),
+        ],
+    ),
     "a suspect that has half a pair is first in line": (
         "FastDeploy's roles over RDMA",
         9000270,
