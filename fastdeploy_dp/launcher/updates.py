@@ -53,7 +53,7 @@ def set_pause(c: Context, command: control.SetPause) -> Waiting:
     for model in models:
         _declare(c, model, pause=command.mode, keeps_cache=command.keeps_cache)
     for model in models if command.mode else ():
-        while not (c.fleet.is_quiet(model) or model.is_leaving):
+        while not (model.is_leaving or c.fleet.is_quiet(model)):
             if not model.training.pause:
                 return Failed("a later command has resumed generation")
             yield
@@ -288,14 +288,14 @@ def _await_turn(c: Context, model: Model) -> _Yielding:
 
 
 def _outdated_groups(c: Context, model: Model) -> set[int]:
-    """Those that run another release, as until a rollback has ended."""
+    """Those that run another release, or may restart with it, as until a rollback has ended."""
     reports = c.fleet.reports_of(model.key).items()
-    return {n for n, parts in reports for part in parts if part.is_outdated and part.phase != "waiting"}
+    return {n for n, parts in reports for part in parts if part.is_outdated}
 
 
 def _hold(c: Context, model: Model) -> _Yielding:
     _declare(c, model, is_pushing=True)
-    while not c.fleet.is_quiet(model):
+    while not (model.is_leaving or c.fleet.is_quiet(model)):
         yield
 
 

@@ -194,6 +194,9 @@ class CheckedWorld(World):
     def set_enabled(self, rank, enabled, force):
         unloaded = (m for m in self.head.fleet.members if m.rank == rank and m.pid is None and not enabled)
         self.disabled_unloaded |= {member.model_version for member in unloaded}
+        for own in () if enabled else self.head.ranks:  # a removed model's rank will never be enabled again
+            if own.plan.rank == rank and self.head.state.models[own.plan.model].is_leaving:
+                self.disabled_while_down.append((own, self.timeline.now))
         self.send(control.SetEnabled(rank, enabled, force))
 
     def upgrade(self, which):
@@ -228,7 +231,8 @@ class CheckedWorld(World):
         for member in after.members:
             if member.state == "disabled" and member.node == launcher.name and member not in before.members:
                 rank = launcher.processes.get(parent_link.ProcessKey("rank", member.id.slot))
-                if rank and rank not in self.drained:  # it may never have started
+                is_last_copy = launcher.state.model.cfg.expert_replicas == 1  # which takes --force
+                if rank and (rank not in self.drained or is_last_copy):  # it may never have started
                     self.disabled_while_down.append((rank, self.timeline.now))
         for served in (each for each in after.served if each.trial):
             lost = {v for v, weights in served.weights.items() if weights not in served.known_weights}
@@ -251,7 +255,8 @@ class CheckedWorld(World):
         own = (m for m in launcher.membership.members if m.group == group.number)
         was_serving = any(m.announcement and "the trainer" not in (m.phase or "") for m in own)
         is_forced = any(part.force for parts in fleet.reports_of(group.model).values() for part in parts)
-        if was_serving and group.drained_for and not is_forced:
+        is_held = launcher.state.models[group.model].training.is_pushing  # then no rank serves anyway
+        if was_serving and group.drained_for and not (is_forced or is_held):
             ready = {m.model for m in fleet.members if m.state == "ready" or "loading the" in (m.phase or "")}
             if launcher.state.model.maps_decode_memory:  # its prefill ranks have gone down in the same step
                 ready |= {
@@ -329,7 +334,8 @@ class CheckedWorld(World):
         if rollout.canary and not self._is_busy(self.head):
             self.decide(len(self.clients) % 2)
         disabled = [m.rank for m in members if m.state == "disabled" and m.model == self.head.state.model.key]
-        if rollout.hold and rollout.requested and disabled:  # it waits for answers that may have no rank
+        is_held = (rollout.hold and rollout.requested) or self.head.state.model.training.is_pushing
+        if is_held and disabled:  # it waits for answers that may have no rank
             self.send(control.SetEnabled(disabled[0], True))
         if rollout.requested and rollout.requested.canary and not self.head.state.is_stopping:
             return False  # its command has gone with a controller
@@ -538,6 +544,45 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "a trainer sends weights while a rank that is yet to be rolled back is down": (
+        "engines with little room",
+        910436,
+        [
+            ("kill_all", 1.5),
+            ("roll", "new", False, 1.5),
+            ("fail_requests", 0, 20, "cut", 1.5),
+            ("roll", "absent", False, 0.0),
+            ("fail_requests", 1, 20, "busy", 0.1),
+            ("kill_all", 0.1),
+            ("send_poison", 0, 0, 1.5),
+            ("pause", None, 1.5),
+            ("decide", False, 0.1),
+            ("push_weights", 0.1),
+        ],
+    ),
+    "a mixed rank's probe is slower than a health check of half a pair": (
+        "FastDeploy's roles over RDMA",
+        910566,
+        [
+            ("replace_controller", 0, 0.1),
+            ("set_role", 1, "mixed", 0.4),
+            ("edit_and_reload", "new", 3, 1, 0.0),
+            ("scale", 3, True, 2, 0.0),
+            ("kill_all", 1.5),
+            ("fail_requests", 3, 2, "error", 0.4),
+            ("fail_requests", 5, 2, "error", 0.4),
+        ],
+    ),
+    "a model is removed while its pause takes hold": (
+        "two models take turns",
+        910800,
+        [
+            ("kill_api_server", 2, True, 0.0),
+            ("pause", "keep", 0.1),
+            ("edit_and_reload", "old", 1, 0, 0.4),
+            ("kill_api_server", 2, False, 0.4),
+        ],
+    ),
     "a decode rank alone is left with the trainer's weights": (
         "FastDeploy's roles",
         910004,

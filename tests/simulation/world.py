@@ -145,9 +145,9 @@ class FakeLauncher:
             else:
                 self.answers[command_id].append(CONNECTION_CLOSED)
 
-    def _later(self, seconds, action, *arguments):
+    def _later(self, seconds, action, *arguments, context=None):
         """Unless the controller has been replaced by then."""
-        context = self.context
+        context = context or self.context
         self._timeline.after(seconds, lambda: self.context is context and action(*arguments))
 
     def kill(self):
@@ -201,7 +201,8 @@ class FakeLauncher:
             case events.SendWeights(slot, incarnation, address, order):
                 answer = partial(events.WeightsLoaded, slot, incarnation)
                 load = self.world.ranks_by_address[address].load
-                self._later(0.01, load, order, lambda reply: self._later(0.01, self.post, answer(reply)))
+                reply_later = partial(self._later, 0.01, self.post, context=self.context)
+                self._later(0.01, load, order, lambda reply: reply_later(answer(reply)))
             case events.CallRanks(command_id, members, calls):
                 self._later(0.4, self._call_ranks, command_id, members, calls)
             case events.StartApiServer(_, row):

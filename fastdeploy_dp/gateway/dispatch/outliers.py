@@ -124,6 +124,8 @@ class OutlierDetector:
         if record and record.comparison is comparison and all(comparison.results.values()):
             record.comparison = None
             own, *peers = filter(None, comparison.results.values())
+            if len({bool(each.announcement.probe) for each in comparison.results}) > 1:
+                own = own._replace(seconds=0)  # half a prefill/decode pair gets only a health check
             yield from self._judge(comparison.link, own, next((p for p in peers if not p.error), None), now)
 
     def failing_for(self, link: RankLink, now: float) -> float:
