@@ -110,7 +110,7 @@ def store_code(geometry: AttentionGeometry, rope: int = 0) -> Code:
     if geometry.bfloat16:
         with code.loop(geometry.qkv_width, step=dim) as start:
             for offset, width in code.strips(dim, lanes):
-                store_bfloat16(heads + start, offset, heads.load(start + offset, width))
+                store_bfloat16(geometry.target, heads + start, offset, heads.load(start + offset, width))
     block, token = cache + slots[row] // BLOCK_SIZE * geometry.block_size, slots[row] % BLOCK_SIZE
     with code.loop(spec.kv_heads) as index:
         key = heads + (index + spec.heads) * dim
@@ -278,37 +278,52 @@ class _Tile:
                     self._scores[index * BLOCK_SIZE + (row * _SEGMENT + n * BLOCK_SIZE)] = total.value
 
     def _update_softmax(self, first: Value, count: Value) -> None:
-        """Turns a segment's scores into exp(score - running maximum), and rescales the earlier sums."""
-        code = self._code
+        """Turns a segment's scores into exp(score - running maximum), and rescales the earlier sums.
+
+        Each stage is done for all rows before the next, so that one row's latency hides behind another's.
+        """
+        code, lanes = self._code, self._geometry.target.lanes
+        maxima, decays = code.scratch(self._rows), code.scratch(self._rows)
+        with code.loop(self._rows) as row:
+            scores = self._scores + row * _SEGMENT
+            self._mask(
+                scores, self._position + row // self._geometry.tile_heads + 1 - first * BLOCK_SIZE, count
+            )
+            largest = Variable(code.value(self._maxima[row], floats(BLOCK_SIZE)))
+            with code.loop(count * BLOCK_SIZE, step=BLOCK_SIZE) as offset:
+                largest.value = largest.value.at_least(scores.load(offset, BLOCK_SIZE))
+            maxima[row] = fold(largest.value, Value.at_least)
+        for offset, width in code.strips(self._rows, lanes):
+            decays[offset] = exp(self._maxima.load(offset, width) - maxima.load(offset, width))
+            self._maxima[offset] = maxima.load(offset, width)
         with code.loop(self._rows) as row:
             scores, value_sums = self._scores + row * _SEGMENT, self._value_sums + row * self._dim
-            visible = self._position + row // self._geometry.tile_heads + 1 - first * BLOCK_SIZE
-            before = self._maxima[row]
-            maxima = Variable(code.value(before, floats(BLOCK_SIZE)))
-            partly_seen = visible.at_least(0) & -BLOCK_SIZE
-            with code.loop(count * BLOCK_SIZE, start=partly_seen, step=BLOCK_SIZE) as offset:
-                seen = code.ramp(BLOCK_SIZE) < (visible - offset).cast("trunc", "i32")
-                scores[offset] = scores.load(offset, BLOCK_SIZE).where(seen, -math.inf)
-            if self._window:
-                hidden = visible - self._window
-                with code.loop(hidden.at_least(0).at_most(count * BLOCK_SIZE), step=BLOCK_SIZE) as offset:
-                    seen = code.ramp(BLOCK_SIZE) > (hidden - offset - 1).cast("trunc", "i32")
-                    scores[offset] = scores.load(offset, BLOCK_SIZE).where(seen, -math.inf)
-            with code.loop(count * BLOCK_SIZE, step=BLOCK_SIZE) as offset:
-                maxima.value = maxima.value.at_least(scores.load(offset, BLOCK_SIZE))
-            self._maxima[row] = maximum = fold(maxima.value, Value.at_least)
-            decay = exp(before - maximum)
+            maximum, decay = code.value(maxima[row], floats(BLOCK_SIZE)), decays[row]
             totals = Variable(self._totals.load(row * BLOCK_SIZE, BLOCK_SIZE) * decay)
             with code.loop(count * BLOCK_SIZE, step=BLOCK_SIZE) as offset:
-                weights = exp(scores.load(offset, BLOCK_SIZE) - maximum)
-                if self._geometry.bfloat16:
-                    weights = store_bfloat16(scores, offset, weights)
+                exponents = scores.load(offset, BLOCK_SIZE) - maximum
+                if self._geometry.bfloat16:  # whose rounding is coarser than this short series
+                    store_bfloat16(self._geometry.target, scores, offset, weights := exp(exponents, degree=3))
                 else:
-                    scores[offset] = weights
+                    scores[offset] = weights = exp(exponents)
                 totals.value += weights
             self._totals[row * BLOCK_SIZE] = totals.value
-            for offset, width in code.strips(self._dim, self._geometry.target.lanes):
+            for offset, width in code.strips(self._dim, lanes):
                 value_sums[offset] = value_sums.load(offset, width) * decay
+
+    def _mask(self, scores: Pointer, visible: Value, count: Value) -> None:
+        """Hides the scores from number `visible` on, and those before the window."""
+        code = self._code
+        with code.loop(
+            count * BLOCK_SIZE, start=visible.at_least(0) & -BLOCK_SIZE, step=BLOCK_SIZE
+        ) as offset:
+            seen = code.ramp(BLOCK_SIZE) < (visible - offset).cast("trunc", "i32")
+            scores[offset] = scores.load(offset, BLOCK_SIZE).where(seen, -math.inf)
+        if self._window:
+            hidden = visible - self._window
+            with code.loop(hidden.at_least(0).at_most(count * BLOCK_SIZE), step=BLOCK_SIZE) as offset:
+                seen = code.ramp(BLOCK_SIZE) > (hidden - offset - 1).cast("trunc", "i32")
+                scores[offset] = scores.load(offset, BLOCK_SIZE).where(seen, -math.inf)
 
     def _add_values(self, first: Value, count: Value) -> None:
         code, dim, lanes = self._code, self._dim, self._geometry.target.lanes

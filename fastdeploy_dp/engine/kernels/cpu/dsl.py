@@ -337,7 +337,7 @@ class Code:
             yield self.value(whole, INDEX), size - whole
 
 
-def exp(x: Value) -> Value:
+def exp(x: Value, degree: int = 6) -> Value:
     """Computes 2**n * exp(rest), with a Taylor series for |rest| <= ln(2) / 2. exp(0) is exactly 1.
 
     `x` must not be above LARGEST_EXPONENT.
@@ -346,8 +346,8 @@ def exp(x: Value) -> Value:
     rounded = code.value(ROUNDER, x.type).plus_product(x, math.log2(math.e))
     n = rounded - ROUNDER
     rest = x.plus_product(n, -_LN2_HIGH).plus_product(n, -_LN2_LOW)
-    series = code.value(1 / math.factorial(6), x.type)
-    for power in reversed(range(6)):
+    series = code.value(1 / math.factorial(degree), x.type)
+    for power in reversed(range(degree)):
         series = code.value(1 / math.factorial(power), x.type).plus_product(series, rest)
     two_to_n = ((rounded.bits_as("i32") + 127) << 23).bits_as("float")
     return code.value(0, x.type).where(x < _SMALLEST, series * two_to_n)

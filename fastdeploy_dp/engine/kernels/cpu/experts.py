@@ -169,14 +169,14 @@ class _Task:
         with code.when(self._count.equals(1)):
             multiply_row(shape, row_at(self._start, 0), self._panels, self._sums)
         with code.when(self._count > 1), code.loop(PANELS_TOGETHER) as index:
-            multiply_rows(
+            for pair, sums in multiply_rows(
                 shape,
                 lambda start, n: row_at(self._start + start, n),
                 self._count,
                 self._panel(index),
                 self._panel(index + 1),
-                self._sums_of(index),
-            )
+            ):
+                self._sums_of(index)[pair * shape.width] = sums.load(0, shape.width)
 
     def store(self, result_at: Callable[[Value], Pointer], finish: Callable[..., Value]) -> None:
         """`finish` turns the sums of each of `parts` into outputs."""

@@ -93,17 +93,16 @@ class Products:
         return total
 
 
-def rounded_to_bfloat16(x: Value) -> Value:
-    """To the nearest, and a tie to the even one. The result is still a float32."""
-    bits = x.bits_as("i32")
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & -(1 << 16)).bits_as("float")
+def store_bfloat16(target: CpuTarget, row: Pointer, offset: Value, x: Value) -> None:
+    """Rounds to the nearest, and a tie to the even one.
 
-
-def store_bfloat16(row: Pointer, offset: Value, x: Value) -> Value:
-    """`offset` counts values, so `row` may be where `x` was read from. Returns the rounded values."""
-    rounded = rounded_to_bfloat16(x)
-    row.of("i16")[offset] = (rounded.bits_as("i32") >> 16).cast("trunc", "i16")
-    return rounded
+    `offset` counts values, so `row` may be where `x` was read from.
+    """
+    if target.has("avx512bf16") and x.type.lanes == 16:
+        row.of("bfloat")[offset] = x.cast("fptrunc", "bfloat")
+    else:
+        bits = x.bits_as("i32")
+        row.of("i16")[offset] = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).cast("trunc", "i16")
 
 
 def round_code(products: Products, inputs: int) -> Code:
@@ -115,7 +114,7 @@ def round_code(products: Products, inputs: int) -> Code:
         values = x.load(task * inputs + offset, width)
         values = values.shuffle([min(n, width) for n in range(BLOCK_INPUTS)], code.zeros(width))
         if not products.sums_integers:
-            store_bfloat16(y + task * words, offset, values)
+            store_bfloat16(products.target, y + task * words, offset, values)
             continue
         # Compared as integers, NaN is the largest, so the scale passes it on.
         largest = fold(values.bits_as("i32") & 0x7FFFFFFF, Value.at_least).at_least(1 << 28).bits_as("float")

@@ -28,7 +28,7 @@ SCALE_ROWS = 4  # an int8 panel's float32 scales take as much space as this many
 PANELS_TOGETHER = 4
 _CACHE_LINE = 64
 # Rows are multiplied in blocks of this size, so that a block stays in the L2 cache for all panels.
-_ROW_BLOCK_BYTES = 256 << 10
+_ROW_BLOCK_BYTES = 384 << 10
 _MAX_BLOCK_TILES = 32  # a block's sums are on the stack
 _LINES_AHEAD = 8
 _PREFETCH_STREAMS = 2  # the next panel is fetched as this many parts side by side, which is faster than one
@@ -180,10 +180,14 @@ def multiply_row(shape: PanelShape, row: Pointer, panels: list[Pointer], sums: P
 
 
 def multiply_rows(
-    shape: PanelShape, row_at: RowAt, count: Value, panel: Pointer, upcoming: Pointer, sums: Pointer
-) -> None:
-    """Multiplies two or more rows by `panel`, and prefetches `upcoming`. Writes the sums as [row, width]."""
+    shape: PanelShape, row_at: RowAt, count: Value, panel: Pointer, upcoming: Pointer
+) -> Iterator[tuple[Value, Pointer]]:
+    """Multiplies two or more rows by `panel`, and prefetches `upcoming`. Yields each row's number and sums.
+
+    It yields after each tile, so that the caller's stores overlap with the next tile's arithmetic.
+    """
     code = count.code
+    sums = code.scratch(shape.tile_rows * shape.width)
     tiles = (count + (shape.tile_rows - 1)) // shape.tile_rows
     # Each tile prefetches its share of the next panel, so loading overlaps with all of the arithmetic.
     pace, part = (tiles + (shape.line - 1)) // tiles, shape.panel_size // _PREFETCH_STREAMS
@@ -194,7 +198,9 @@ def multiply_rows(
         for height in range(2, shape.tile_rows + 1):
             with code.when((stop - start).equals(height)):
                 rows = [row_at(start, n) for n in range(height)]
-                _tile(shape, rows, [panel], sums + start * shape.width, ahead=ahead, pace=pace)
+                _tile(shape, rows, [panel], sums, ahead=ahead, pace=pace)
+        with code.loop(stop - start) as row:
+            yield start + row, sums + row * shape.width
 
 
 def _tile(
@@ -265,7 +271,6 @@ def linear_code(shape: PanelShape, biased: bool) -> Code:
     x, y, rows = code.pointer(), code.pointer(), code.integer()
     weights, outputs, bias = code.pointer(shape.element), code.integer(), code.pointer()
     width, size, block = shape.width, shape.panel_size, shape.block_rows
-    sums = code.scratch(block * width)
 
     def finish(row: Index, index: Value, total: Pointer) -> None:
         """Scales one row's sums for panel `index`, adds the bias, and stores them as outputs."""
@@ -282,7 +287,7 @@ def linear_code(shape: PanelShape, biased: bool) -> Code:
     with code.when(rows.equals(1)):
         index = task * PANELS_TOGETHER
         group = [weights + (index + n).at_most(panels - 1) * size for n in range(PANELS_TOGETHER)]
-        multiply_row(shape, x, group, sums)
+        multiply_row(shape, x, group, sums := code.scratch(PANELS_TOGETHER * width))
         with code.loop(PANELS_TOGETHER) as n:
             finish(0, index + n, sums + n * width)
 
@@ -290,14 +295,12 @@ def linear_code(shape: PanelShape, biased: bool) -> Code:
         index, number = task % panels, task // panels
         first = rows * number // blocks
         count, panel = rows * (number + 1) // blocks - first, weights + index * size
-        multiply_rows(
+        for row, sums in multiply_rows(
             shape,
             lambda start, n: x + (first + start) * row_words + n * row_words,
             count,
             panel,
             panel + size,
-            sums,
-        )
-        with code.loop(count) as row:
-            finish(first + row, index, sums + row * width)
+        ):
+            finish(first + row, index, sums)
     return code
