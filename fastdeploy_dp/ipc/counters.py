@@ -26,7 +26,7 @@ MOVE_KINDS = list(product(get_args(StrategyName), get_args(MoveOutcome)))
 class Column(IntEnum):
     # Gauges, which the launcher resets when their server has gone.
     OPEN = 0
-    SUSPECTS = 1
+    SUSPECTS = 1  # a server's on trial; a rank's jobs that were at a crash and have got no further
     PREFILL = 2  # prompt tokens sent to a rank that it has yet to compute
     TRIAL_SINCE = 3  # on the monotonic clock; 0 unless a suspect is being tried on the rank
     EJECTED = 4

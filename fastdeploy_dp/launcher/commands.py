@@ -298,8 +298,10 @@ class _Command:
 
     def _edit_group(self, group: int, edit: Callable[[GroupReport], dict[str, Any]]) -> dict[str, GroupSpec]:
         """On each of the group's nodes. Returns the new specs, by node."""
-        state, specs = self._c.state, {}
-        for part in _as_declared(self._c.fleet, group):
+        state, specs, parts = self._c.state, {}, _as_declared(self._c.fleet, group)
+        if any(part.pending == "remove" for part in parts):
+            raise OperationError("the rank is being removed; see `status`")
+        for part in parts:
             specs[part.node] = replace(part.spec, edit=part.spec.edit + 1, **edit(part))
             if worker := state.workers.get(part.node):
                 worker.group_specs[group] = specs[part.node]

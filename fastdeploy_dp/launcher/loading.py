@@ -12,9 +12,7 @@ from fastdeploy_dp.launcher.state import Group, Process
 
 def converge(c: Context) -> None:
     for group in c.state.groups.values():
-        # A drain may be waiting for answers that need the weights which a trainer has just sent.
-        has_pushed = group.phase == "draining" and c.state.models[group.model].training.pushed
-        if not (group.phase == "ready" or has_pushed):
+        if group.phase not in ("ready", "draining"):  # a drain may wait for requests that need the weights
             continue
         wanted = c.state.wanted_weights(group)
         for slot in (plan.local_rank for plan in group.plans):
@@ -22,10 +20,18 @@ def converge(c: Context) -> None:
             if not (process and wanted) or process.loading or process.weights.id == wanted.id:
                 continue
             is_idle = c.fleet.acknowledged and group.number not in c.fleet.busy_groups
-            if is_idle and (order := _order_for(c, group, slot, process, wanted)):
+            if not is_idle or _must_keep(c, process.weights):
+                continue
+            if order := _order_for(c, group, slot, process, wanted):
                 c.update(process, loading=order, loading_since=c.now, tried=wanted.id, load_failure=None)
                 process.pushed = process.pushed if order.folder else wanted.id
                 _send(c, slot)
+
+
+def _must_keep(c: Context, weights: Weights) -> bool:
+    """Whether an answer needs them, though no rank will keep them. It may yet move, or be handed over."""
+    known = (each.id for served in c.fleet.membership.served for each in served.known_weights)
+    return bool(weights.id) and weights.id in c.fleet.versions_in_use and weights.id not in known
 
 
 def _order_for(c: Context, group: Group, slot: int, process: Process, wanted: Weights) -> LoadWeights | None:

@@ -155,7 +155,10 @@ def _judge(c: Context, model: Model) -> None:
         or _regression(fleet, release)
     ):
         roll_back(c, model, failure)
-    elif _has_converged(fleet, model) and not model.rollout.canary:
+    elif canary := model.rollout.canary:
+        if not any(member.group in canary for member in fleet.members):
+            roll_back(c, model, Failed("the canary's ranks have been removed"))
+    elif _has_converged(fleet, model):
         if any(part.phase in ("ready", "draining") for _, part in _wanted_parts(fleet, model)):
             _accept(c, model)
         else:

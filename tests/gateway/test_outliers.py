@@ -15,7 +15,7 @@ QUICK, SLOW, FAILED = ProbeResult(0.01, None), ProbeResult(1, None), ProbeResult
 class Ranks:
     def __init__(self, count):
         self.detector, self.now, self.comparisons = OutlierDetector(), 1.0, 0
-        model = SimpleNamespace(model_version="one")
+        model = SimpleNamespace(model_version="one", probe=None)
         members = (SimpleNamespace(rank=rank, role="mixed", experts=None) for rank in range(count))
         self.links = [RankLink(member, model, None) for member in members]
         for link in self.links:

@@ -194,9 +194,6 @@ class CheckedWorld(World):
     def set_enabled(self, rank, enabled, force):
         unloaded = (m for m in self.head.fleet.members if m.rank == rank and m.pid is None and not enabled)
         self.disabled_unloaded |= {member.model_version for member in unloaded}
-        for own in () if enabled else self.head.ranks:  # a removed model's rank will never be enabled again
-            if own.plan.rank == rank and self.head.state.models[own.plan.model].is_leaving:
-                self.disabled_while_down.append((own, self.timeline.now))
         self.send(control.SetEnabled(rank, enabled, force))
 
     def upgrade(self, which):
@@ -337,6 +334,8 @@ class CheckedWorld(World):
         is_held = (rollout.hold and rollout.requested) or self.head.state.model.training.is_pushing
         if is_held and disabled:  # it waits for answers that may have no rank
             self.send(control.SetEnabled(disabled[0], True))
+        if is_held and {plan.role for plan in self.head.state.plans} in ({"prefill"}, {"decode"}):
+            self.send(control.SetRole(0, "mixed", force=True))
         if rollout.requested and rollout.requested.canary and not self.head.state.is_stopping:
             return False  # its command has gone with a controller
         return not any(each.is_cut_off or self._is_busy(each) for each in self.launchers)
@@ -348,6 +347,7 @@ class CheckedWorld(World):
                 lambda: self._has_no_command_left() and not self.head.state.model.rollout.is_under_way
             )
         if self.head.state.model.pushed:
+            self.wait_until(self._force_what_has_no_cover)
             self.update_weights("good", "wait")
             self.wait_until(self._has_no_command_left)
 
@@ -465,12 +465,15 @@ class CheckedWorld(World):
     def _force_what_has_no_cover(self):
         """It takes --force to roll back a group without cover, or to restart one whose cover has gone."""
         state, fleet = self.head.state, self.head.fleet
-        all_are_up = all(member.state in ("ready", "idle") for member in fleet.members)
+        all_are_up = all(
+            member.state in ("ready", "idle") or member.lacks_weights for member in fleet.members
+        )
         was_asked = state.model.rollback or any(
             p.pending == "restart" for n in state.stuck for p in fleet.reports[n]
         )
         if state.stuck and was_asked and all_are_up and not self._is_busy(self.head):
             self.send(control.Restart(fleet.members_of(min(state.stuck))[0].rank, force=True))
+        return not (state.stuck and was_asked)
 
     def _has_settled(self):
         """Ranks that are well again must have got their share of requests back."""
@@ -544,6 +547,100 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "a rollback's only cover waits for the trainer's weights": (
+        "engines with little room",
+        930341,
+        [
+            ("pause", "keep", 0.0),
+            ("push_weights", 1.5),
+            ("delay_messages", 0.01, 0.4),
+            ("roll", "broken on one", False, 0.1),
+        ],
+    ),
+    "a canary is rolled back while an answer is handed over": (
+        "prefill and decode",
+        930245,
+        [
+            ("freeze", 4, 1.5),
+            ("kill_api_server", 0, False, 0.0),
+            ("decide", False, 0.4),
+            ("kill_all", 0.1),
+            ("scale", 3, False, 2, 0.0),
+            ("update_weights", "good", "wait", 0.4),
+            ("kill", 1, 1.5),
+            ("restart", 4, True, 0.4),
+            ("delay_messages", 0.01, 0.1),
+            ("canary", "old", 2, 1.5),
+            ("crash", 4, 0.4),
+            ("disconnect", 1, 1.5),
+            ("slow_down", 2, 0.1),
+        ],
+    ),
+    "the canary's only rank is scaled away": (
+        "a worker joins",
+        930896,
+        [
+            ("partition", 1, 0.1),
+            ("request", 20, 1, 0.0),
+            ("roll", "old", True, 1.5),
+            ("canary", "old", 1, 1.5),
+            ("send_poison", 0, 0, 0.4),
+            ("edit_and_reload", "broken", 1, 1, 0.1),
+        ],
+    ),
+    "a trainer sends weights while all ranks are decode ranks": (
+        "FastDeploy's roles",
+        930994,
+        [
+            ("set_role", 1, "decode", 1.5),
+            ("kill_all", 0.1),
+            ("push_weights", 0.4),
+            ("set_role", 0, "decode", 0.4),
+        ],
+    ),
+    "the ranks that a request needs get other weights while they drain": (
+        "little room",
+        920819,
+        [
+            ("update_weights", "good", "keep", 1.5),
+            ("partition", 5, 1.5),
+            ("edit_and_reload", "new", 3, 1, 1.5),
+            ("roll", "old", False, 0.0),
+            ("set_role", 1, "decode", 1.5),
+            ("set_enabled", 3, True, True, 0.1),
+            ("scale", 1, True, 3, 0.1),
+        ],
+    ),
+    "a rank that is being removed is disabled": (
+        "two groups",
+        920146,
+        [
+            ("edit_and_reload", "new", 2, 1, 0.1),
+            ("kill_api_server", 0, False, 0.0),
+            ("canary", "new", 2, 0.0),
+            ("set_enabled", 2, False, True, 0.0),
+            ("partition", 5, 0.4),
+            ("send_poison", 3, 0, 1.5),
+        ],
+    ),
+    "another API server's poison takes long to crash its next rank": (
+        "FastDeploy's roles over RDMA",
+        920205,
+        [
+            ("pause", None, 0.1),
+            ("send_poison", 3, 0, 0.4),
+            ("update_weights", "bad_on_one", "wait", 0.1),
+            ("partition", 5, 1.5),
+            ("set_role", 2, "decode", 0.4),
+            ("pause", "keep", 0.4),
+            ("edit_and_reload", "old", 3, 2, 1.5),
+            ("canary", "new", 2, 0.4),
+            ("pause", None, 0.1),
+            ("set_role", 2, "decode", 1.5),
+            ("disconnect", 2, 0.0),
+            ("send_poison", 11, 1, 1.5),
+        ],
+    ),
     "a trainer sends weights while a rank that is yet to be rolled back is down": (
         "engines with little room",
         910436,

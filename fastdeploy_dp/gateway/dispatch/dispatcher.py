@@ -16,7 +16,13 @@ from fastdeploy_dp.gateway.dispatch.fair_queue import FairQueue
 from fastdeploy_dp.gateway.dispatch.job import Attempt, Binding, Connect, Job, Move, RankLink
 from fastdeploy_dp.gateway.dispatch.outliers import OutlierDetector, ProbePair, SetHealth
 from fastdeploy_dp.gateway.dispatch.probes import ProbeResult, Probes
-from fastdeploy_dp.gateway.dispatch.quarantine import OUTSIDE_WEIGHT, Quarantine, Trial, is_suspect
+from fastdeploy_dp.gateway.dispatch.quarantine import (
+    OUTSIDE_WEIGHT,
+    Quarantine,
+    Trial,
+    has_got_further,
+    is_suspect,
+)
 from fastdeploy_dp.gateway.dispatch.rank_pool import RankPool, RanksByRole
 from fastdeploy_dp.gateway.dispatch.room import Room
 from fastdeploy_dp.gateway.dispatch.scheduler import Scheduler
@@ -168,6 +174,7 @@ class Dispatcher:
         self.links: dict[int, RankLink] = {}  # by rank number
         self.probes = Probes(clock)
         self.quarantine = Quarantine()
+        self._uncleared: dict[Job, RankLink] = {}  # those that count in a rank's SUSPECTS
         self.outliers = OutlierDetector()
         self.comparison = Comparison(counters)
         self._make_backend = make_backend
@@ -305,6 +312,9 @@ class Dispatcher:
         link.jobs[job.key] = job
         link.counters.add(Column.ATTEMPTS)
         link.counters.add(Column.OPEN)
+        if not has_got_further(job.principal):
+            self._uncleared[job] = link
+            link.counters.add(Column.SUSPECTS)
         link.counters.add(Column.PREFILL, uncached_tokens)
         self.scheduler.reserve_kv(job, link)
         self.shares.add(job.share, ShareColumn.RUNNING)
@@ -341,6 +351,8 @@ class Dispatcher:
         del link.jobs[job.key]
         job.link, job.attempts[-1].ended, job.attempts[-1].failure = None, self.clock(), failure
         link.counters.add(Column.OPEN, -1)
+        if self._uncleared.pop(job, None):
+            link.counters.add(Column.SUSPECTS, -1)
         link.counters.add(Column.KV_TOKENS, -job.kv_tokens)
         job.kv_tokens = 0
         self.shares.end_run(job.share, self.clock())
@@ -535,12 +547,15 @@ class Dispatcher:
     # Carrying out what the quarantine decides.
 
     def _run_quarantine(self, now: float) -> None:
-        def bystanders_can_run(job: Job) -> bool:
-            """During a trial, another API server's suspects may be waiting for theirs."""
-            return self.scheduler.ranks_for(job) is not None and not self.counters.trial()
+        def is_quiet(job: Job) -> bool:
+            """Whether its bystanders could run, and no API server has a trial or a job yet to be cleared."""
+            has_suspects = self.counters.array[..., Column.SUSPECTS].any()
+            return self.scheduler.ranks_for(job) is not None and not has_suspects
 
+        for job in [job for job in self._uncleared if has_got_further(job.principal)]:
+            self._uncleared.pop(job).counters.add(Column.SUSPECTS, -1)
         self.quarantine.void_verdicts_that_wait_for(self.scheduler.is_held)
-        for job in self.quarantine.guilty_jobs(now, bystanders_can_run, self._cut_streams):
+        for job in self.quarantine.guilty_jobs(now, is_quiet, self._cut_streams):
             assert job.crashes
             message = f"{job.crashes.count} ranks crashed while they ran this request, so it was given up"
             self.fail(job, ApiError(500, message, code="request_crashes_ranks"))

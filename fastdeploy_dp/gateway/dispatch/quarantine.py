@@ -32,7 +32,7 @@ CLEARED_AFTER_TOKENS = 8
 MAX_TRIALS = 3
 MAX_TRIALS_WITH_UNSEEN = 6  # if other API servers' jobs were present, and ranks go on crashing without it
 QUIET_SECONDS = 1.0  # before a trial; ranks that die together are noticed one by one
-# Seconds that other API servers' jobs, which we cannot see, get to show that they caused a trial's crash.
+# Seconds for other API servers to start their jobs again, which may show that they caused a trial's crash.
 VERDICT_SECONDS = 3.0
 # Trials run one at a time. So if they keep passing for this long while a crowd of suspects waits, the crashes
 # probably had another cause. The crowd then goes on as usual, but only once.
@@ -43,10 +43,10 @@ MAX_PATIENCE_SECONDS = 30.0
 
 def is_suspect(job: Job) -> bool:
     history = job.crashes
-    return history is not None and history.weight >= SUSPECT_AFTER_CRASHES and not _has_got_further(job)
+    return history is not None and history.weight >= SUSPECT_AFTER_CRASHES and not has_got_further(job)
 
 
-def _has_got_further(job: Job) -> bool:
+def has_got_further(job: Job) -> bool:
     return job.crashes is None or job.output_tokens >= job.crashes.tokens + CLEARED_AFTER_TOKENS
 
 
@@ -138,7 +138,7 @@ class Quarantine:
             self.end_trial()
 
     def _note_crash(self, job: Job, weight: float, now: float, place_in_line: float) -> None:
-        if job.crashes is None or _has_got_further(job):
+        if job.crashes is None or has_got_further(job):
             if job.crashes:
                 job.crashes.weight = 0  # so that it no longer explains the earlier crashes
             job.crashes = CrashHistory(now, place_in_line)
@@ -180,14 +180,14 @@ class Quarantine:
         }
 
     def guilty_jobs(
-        self, now: float, bystanders_can_run: Callable[[Job], bool], cut_streams: Callable[[], float]
+        self, now: float, is_quiet: Callable[[Job], bool], cut_streams: Callable[[], float]
     ) -> list[Job]:
         """Those to give up."""
         self._verdicts = {
             job: v for job, v in self._verdicts.items() if cut_streams() <= v.cut_streams_before
         }
         for job, verdict in self._verdicts.items():
-            if not bystanders_can_run(job):
+            if not is_quiet(job):
                 verdict.quiet_since = now
         return [job for job, verdict in self._verdicts.items() if job.crashes and verdict.is_final(now)]
 

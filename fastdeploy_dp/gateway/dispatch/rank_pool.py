@@ -96,14 +96,21 @@ class RankPool:
                 link for link in links if link.member.state == "ready" or link.weights == self.weights.id
             ]
         reachable = (link for link in links if link.health != "unreachable")
-        return [link for link in reachable if not (link.member.is_paused or link.member.is_going_idle)]
+        last = self._last_with(weights)
+        return [e for e in reachable if e in last or not (e.member.is_paused or e.member.is_going_idle)]
+
+    def _last_with(self, weights: str) -> list[RankLink]:
+        """If a rollback has withdrawn those, the ranks that keep them until no answer needs them."""
+        links = () if weights in self._known_weights or not weights else self.links.values()
+        return [link for link in links if link.member.lacks_weights and link.member.weights.id == weights]
 
     def is_held(self, job: Job) -> bool:
         return bool(self.pause and job.generates and not job.binding.weights)
 
     def has_lost(self, weights: str) -> bool:
         """Whether no rank has those, or ever will."""
-        return bool(weights and self.weights.id) and weights not in self._known_weights
+        is_unknown = bool(weights and self.weights.id) and weights not in self._known_weights
+        return is_unknown and not can_answer(link.member for link in self._last_with(weights))
 
     def ranks_for(self, job: Job) -> RanksByRole | None:
         """None if no rank can take the job now."""
