@@ -251,6 +251,7 @@ class CheckedWorld(World):
             return  # a worker acts on news of the head that may be old
         own = (m for m in launcher.membership.members if m.group == group.number)
         was_serving = any(m.announcement and "the trainer" not in (m.phase or "") for m in own)
+        was_serving &= process.is_loaded  # or it replaces one that has crashed since that membership
         is_forced = any(part.force for parts in fleet.reports_of(group.model).values() for part in parts)
         is_held = launcher.state.models[group.model].training.is_pushing  # then no rank serves anyway
         if was_serving and group.drained_for and not (is_forced or is_held):
@@ -547,6 +548,18 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "an answer that is not streamed is taken from the last rank with its weights": (
+        "FastDeploy's roles",
+        1953329280,
+        [
+            ("roll_setting", 0, 1, False, 0.1),
+            ("restart", 3, False, 0.1),
+            ("push_weights", 0.0),
+            ("restart", 2, False, 0.1),
+            ("slow_down", 2, 0.4),
+            ("send_poison", 0, 0, 0.1),
+        ],
+    ),
     "a rollback's only cover waits for the trainer's weights": (
         "engines with little room",
         930341,
