@@ -38,6 +38,11 @@ class CpuTarget:
         """AMD's instruction does twice the work of float32's. Intel's does half, so it does not count."""
         return self.has("avx512bf16") and self.has("sse4a")
 
+    @property
+    def prefetches_well(self) -> bool:
+        """AMD's cores with AVX-512 read several sequential streams faster without our help."""
+        return self.has("avx512f") and self.has("sse4a")
+
 
 @cache
 def host_target() -> CpuTarget:

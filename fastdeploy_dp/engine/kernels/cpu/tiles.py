@@ -31,7 +31,6 @@ _CACHE_LINE = 64
 _ROW_BLOCK_BYTES = 384 << 10
 _MAX_BLOCK_TILES = 32  # a block's sums are on the stack
 _LINES_AHEAD = 8
-_PREFETCH_STREAMS = 2  # the next panel is fetched as this many parts side by side, which is faster than one
 _ELEMENTS = {BFLOAT16: "i32", INT8: "i8", np.dtype(np.float16): "half", np.dtype(np.float32): "float"}
 
 RowAt = Callable[[Value, int], Pointer]  # given (start, n), the address of row start + n
@@ -176,7 +175,8 @@ class PanelShape:
 def multiply_row(shape: PanelShape, row: Pointer, panels: list[Pointer], sums: Pointer) -> None:
     """Writes the sums as [panel, width]."""
     ahead = [panel + _LINES_AHEAD * shape.line for panel in panels]
-    _tile(shape, [row], panels, sums, ahead=ahead, pace=shape.line)
+    needs_help = not shape.products.target.prefetches_well
+    _tile(shape, [row], panels, sums, ahead=ahead if needs_help else [], pace=shape.line)
 
 
 def multiply_rows(
@@ -190,11 +190,13 @@ def multiply_rows(
     sums = code.scratch(shape.tile_rows * shape.width)
     tiles = (count + (shape.tile_rows - 1)) // shape.tile_rows
     # Each tile prefetches its share of the next panel, so loading overlaps with all of the arithmetic.
-    pace, part = (tiles + (shape.line - 1)) // tiles, shape.panel_size // _PREFETCH_STREAMS
+    # Most processors fetch two halves side by side faster than the whole.
+    streams = 1 if shape.products.target.prefetches_well else 2
+    pace, part = (tiles + (shape.line - 1)) // tiles, shape.panel_size // streams
     with code.loop(tiles) as tile:
         # Make the tiles equally high. A short last tile would have too few sums to hide their latency.
         start, stop = count * tile // tiles, count * (tile + 1) // tiles
-        ahead = [upcoming + tile * part // tiles + n * part for n in range(_PREFETCH_STREAMS)]
+        ahead = [upcoming + tile * part // tiles + n * part for n in range(streams)]
         for height in range(2, shape.tile_rows + 1):
             with code.when((stop - start).equals(height)):
                 rows = [row_at(start, n) for n in range(height)]
@@ -219,7 +221,7 @@ def _tile(
     code, products, lanes = result.code, shape.products, shape.width // 2
     # One pass of the inner loop reads `turns` cache lines for each of `ahead`.
     elements = max(shape.stride, shape.line * len(ahead) // len(panels))
-    unroll, turns = elements // shape.stride, elements * len(panels) // (shape.line * len(ahead))
+    unroll, turns = elements // shape.stride, elements * len(panels) // (shape.line * (len(ahead) or 1))
     fetched, per_row = Variable(code.value(0, INDEX)), 2 * len(panels)
 
     def add_up(rows: list[Pointer], panels: list[Pointer], words: int, initial: list[Value]) -> list[Value]:
