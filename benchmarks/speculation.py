@@ -98,7 +98,7 @@ def sampling(args, verdicts):
 
     with deployed("--dp", 2, model=args.model) as deployment:
         rate()  # caches the prompt
-        ratios = [rate(temperature=0.8, top_p=0.95) / rate() for _ in range(5)]
+        ratios = [rate(temperature=0.8, top_p=0.95) / rate() for _ in range(15)]
     report(verdicts, "16 streams with top_p, against greedy", ratios, 0.95)
 
 

@@ -45,12 +45,11 @@ def pick_token(logits: Scores, sequence: Sequence, allowed: TokenMask | None = N
         weights = scores - scores.max() if tokens is None else scores[tokens] - scores[tokens].max()
         weights /= min(max(sampling.temperature, 1 / _LIMIT), _LIMIT)
         np.exp(weights, out=weights)
-    if (cutoff := _cutoff(weights, sampling)) > _SMALLEST_WEIGHT:
-        kept = np.flatnonzero(weights >= cutoff)
+    if (kept := _within_limits(weights, sampling)) is not None:
         tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
-    # The draw falls in a group, and then on a token in it.
-    share = _uniform(sampling.seed, sequence.generated)
-    group, share = _draw(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)), share)
+    group, share = 0, _uniform(sampling.seed, sequence.generated)
+    if len(weights) > _GROUP:  # the draw falls in a group, and then on a token in it
+        group, share = _draw(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)), share)
     index = group * _GROUP + _draw(weights[group * _GROUP : (group + 1) * _GROUP], share)[0]
     return index if tokens is None else int(tokens[index])
 
@@ -65,9 +64,9 @@ def _contenders(scores: Scores, top_k: int) -> NDArray[np.intp] | None:
 
 def _draw(weights: Scores, share: float) -> tuple[int, float]:
     """The index of the weight in which that share of their sum ends, and how far into that weight it is."""
-    cumulative = np.cumsum(weights, dtype=np.float64)
+    cumulative = weights.cumsum(dtype=np.float64)
     point = min(share * cumulative[-1], math.nextafter(cumulative[-1], 0))
-    index = int(np.searchsorted(cumulative, point, "right"))
+    index = int(cumulative.searchsorted(point, "right"))
     return index, float((point - (cumulative[index - 1] if index else 0)) / weights[index])
 
 
@@ -121,18 +120,19 @@ def _apply_bias_and_penalties(logits: Scores, sequence: Sequence) -> Scores:
     return scores
 
 
-def _cutoff(weights: Scores, sampling: Sampling) -> float:
-    """The smallest weight that passes min_p, top_k and top_p, in that order. The largest weight is 1."""
+def _within_limits(weights: Scores, sampling: Sampling) -> NDArray[np.intp] | None:
+    """The weights that pass min_p, top_k and top_p, in that order. None for all. The largest weight is 1."""
     cutoff = max(_SMALLEST_WEIGHT, min(sampling.min_p, 1))
     if 0 < sampling.top_k < len(weights):
         cutoff = max(cutoff, float(np.partition(weights, -sampling.top_k)[-sampling.top_k]))
-    if sampling.top_p < 1:
-        total = float((weights[weights >= cutoff] if cutoff > _SMALLEST_WEIGHT else weights).sum())
-        negligible = (1 - sampling.top_p) * total / len(weights)  # all below it weigh less than what is cut
-        ranked = np.sort(weights[weights >= max(cutoff, min(negligible, 1))])[::-1]
-        last = int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), sampling.top_p * total))
-        cutoff = float(ranked[min(last, len(ranked) - 1)])
-    return cutoff
+    if sampling.top_p >= 1:
+        return (weights >= cutoff).nonzero()[0] if cutoff > _SMALLEST_WEIGHT else None
+    total = float((weights[weights >= cutoff] if cutoff > _SMALLEST_WEIGHT else weights).sum())
+    negligible = (1 - sampling.top_p) * total / len(weights)  # all below it weigh less than what is cut
+    indices = (weights >= max(cutoff, min(negligible, 1))).nonzero()[0]
+    ranked = np.sort(candidates := weights[indices])[::-1]
+    last = ranked.cumsum(dtype=np.float64).searchsorted(sampling.top_p * total)
+    return indices[candidates >= ranked[min(last, len(ranked) - 1)]]
 
 
 def _uniform(seed: int, position: int) -> float:
