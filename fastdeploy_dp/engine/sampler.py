@@ -131,7 +131,7 @@ def _within_limits(weights: Scores, sampling: Sampling) -> NDArray[np.intp] | No
     negligible = (1 - sampling.top_p) * total / len(weights)  # all below it weigh less than what is cut
     indices = (weights >= max(cutoff, min(negligible, 1))).nonzero()[0]
     ranked = np.sort(candidates := weights[indices])[::-1]
-    last = ranked.cumsum(dtype=np.float64).searchsorted(sampling.top_p * total)
+    last = int(ranked.cumsum(dtype=np.float64).searchsorted(sampling.top_p * total))
     return indices[candidates >= ranked[min(last, len(ranked) - 1)]]
 
 
