@@ -132,7 +132,7 @@ def _within_limits(weights: Scores, sampling: Sampling) -> NDArray[np.intp] | No
     indices = (weights >= max(cutoff, min(negligible, 1))).nonzero()[0]
     ranked = np.sort(candidates := weights[indices])[::-1]
     last = int(ranked.cumsum(dtype=np.float64).searchsorted(sampling.top_p * total))
-    return indices[candidates >= ranked[min(last, len(ranked) - 1)]]
+    return indices[candidates >= float(ranked[min(last, len(ranked) - 1)])]
 
 
 def _uniform(seed: int, position: int) -> float:
