@@ -2,17 +2,28 @@
 
 import argparse
 import inspect
+import json
 import shlex
+import shutil
 import statistics
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import numpy as np
 import requests
 
+from benchmarks.comparisons import take_turns
 from benchmarks.programs import LLAMA_SERVER, Server
 from benchmarks.rig import REAL_MODEL, Verdicts, deployed
+from fastdeploy_dp.checkpoint.download import fetch_model
+from fastdeploy_dp.checkpoint.tensor_file import to_bfloat16
+from harness.tiny_models import edit_tensors
 
+WIDE_VOCABULARY = 151_936
 # Each is asked once, since one of llama-server's guessers remembers earlier answers.
 EDITS = [
     f"Rename `{old}` to `{new}` in this code, and print all of it.\n\n```python\n{inspect.getsource(code)}```"
@@ -34,9 +45,9 @@ def body_for(question):
     return {"messages": messages, "max_tokens": 200, "temperature": 0, "ignore_eos": False}
 
 
-def ask(deployment, question, **sampling):
+def ask(deployment, question):
     """Tokens per second after the first, and the tokens."""
-    stream = deployment.stream("/v1/chat/completions", **body_for(question) | sampling).read_tokens(1)
+    stream = deployment.stream("/v1/chat/completions", **body_for(question)).read_tokens(1)
     began, early = time.monotonic(), len(stream.token_ids)
     return (len(stream.read().token_ids) - early) / (time.monotonic() - began), stream.token_ids
 
@@ -90,16 +101,39 @@ def chat(args, verdicts):
     report(verdicts, "chat", against_none(args.model, QUESTIONS * 6)[1], 0.98)
 
 
+def widened(model, folder):
+    """A copy whose embeddings repeat to fill Qwen's vocabulary, so its logits are spread like real ones."""
+    shutil.copytree(fetch_model(model, "main"), folder, dirs_exist_ok=True)
+    config, name = json.loads((folder / "config.json").read_text()), "model.embed_tokens.weight"
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": WIDE_VOCABULARY}))
+
+    def widen(tensors):
+        tensors[name] = np.resize(tensors[name], (WIDE_VOCABULARY, config["hidden_size"]))
+        tensors.update({each: to_bfloat16(tensor) for each, tensor in tensors.items()})
+
+    return edit_tensors(folder, widen)
+
+
 def sampling(args, verdicts):
     def rate(**fields):
-        fields |= {"max_tokens": 48, "ignore_eos": True}
+        body = body_for(QUESTIONS[1]) | {"max_tokens": 32, "ignore_eos": True} | fields
+        began = time.monotonic()
         with ThreadPoolExecutor(16) as pool:
-            return sum(pool.map(lambda _: ask(deployment, QUESTIONS[1], **fields)[0], range(16)))
+            streams = pool.map(lambda _: deployment.stream("/v1/chat/completions", **body).read(), range(16))
+            return sum(len(stream.token_ids) for stream in streams) / (time.monotonic() - began)
 
-    with deployed("--dp", 2, model=args.model) as deployment:
+    flags = "--dp", 2, "--speculative-tokens", 0
+    with (
+        TemporaryDirectory() as folder,
+        deployed(*flags, model=widened(REAL_MODEL, Path(folder))) as deployment,
+    ):
         rate()  # caches the prompt
-        ratios = [rate(temperature=0.8, top_p=0.95) / rate() for _ in range(15)]
-    report(verdicts, "16 streams with top_p, against greedy", ratios, 0.95)
+        kinds = {"temperature": {}, "top_p": {"top_p": 0.95}, "top_k": {"top_p": 0.8, "top_k": 20}}
+        trials = {"greedy": rate} | {name: partial(rate, temperature=0.8, **kinds[name]) for name in kinds}
+        samples = take_turns(trials, 30, "tok/s")
+    for name in kinds:
+        ratios = [a / b for a, b in zip(samples[name], samples["greedy"], strict=True)]
+        report(verdicts, f"16 streams with {name}, against greedy", ratios, 0.95)
 
 
 def main():

@@ -192,7 +192,7 @@ def write_tiny_model(folder: Path, family: str = "llama", *, seed: int = 0, **ov
 
 
 def edit_tensors(folder: Path, edit: Callable[[dict[str, np.ndarray]], object]) -> Path:
-    """Has `edit` change the checkpoint's tensors in place, and saves them as one file of float32."""
+    """Has `edit` change the checkpoint's tensors, as float32, in place. Saves them as one file."""
     tensors = {n: to_float32(t) for file in weight_files(folder) for n, t in map_tensors(file).items()}
     edit(tensors)
     (folder / "model.safetensors").unlink(missing_ok=True)  # a running rank may have mapped it

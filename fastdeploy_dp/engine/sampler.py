@@ -1,6 +1,8 @@
 """Picks a token from a row of logits. It keeps no state, so a sequence can resume on any rank."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any
 
@@ -17,8 +19,7 @@ Scores = NDArray[np.floating[Any]]
 _LIMIT = 1e30
 # A think block stays open for up to this many tokens past its limit, if a grammar must finish a character.
 _THINKING_GRACE = 8
-# Sorting or adding up a whole vocabulary in order is slow, so we first look at groups of about this size.
-_GROUP = 512
+_GROUPS = 512  # sorting a vocabulary for top_k is slow, so we first take the maxima of this many groups
 _SMALLEST_WEIGHT = float(np.finfo(np.float32).tiny)
 
 
@@ -41,33 +42,48 @@ def pick_token(logits: Scores, sequence: Sequence, allowed: TokenMask | None = N
             scores = np.where(allowed, np.maximum(scores, -2 * _LIMIT), -np.inf)
         if not sampling.temperature > 0:
             return int(scores.argmax())
-        tokens = _contenders(scores, sampling.top_k)
-        weights = scores - scores.max() if tokens is None else scores[tokens] - scores[tokens].max()
-        weights /= min(max(sampling.temperature, 1 / _LIMIT), _LIMIT)
-        np.exp(weights, out=weights)
-    if (kept := _within_limits(weights, sampling)) is not None:
-        tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
-    group, share = 0, _uniform(sampling.seed, sequence.generated)
-    if len(weights) > _GROUP:  # the draw falls in a group, and then on a token in it
-        group, share = _draw(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)), share)
-    index = group * _GROUP + _draw(weights[group * _GROUP : (group + 1) * _GROUP], share)[0]
-    return index if tokens is None else int(tokens[index])
+        return _sample(scores, sampling, _uniforms(sampling.seed, sequence.generated))
 
 
-def _contenders(scores: Scores, top_k: int) -> NDArray[np.intp] | None:
-    """A few tokens that include the `top_k` best. None for all."""
-    if not 0 < top_k <= _GROUP <= len(scores):
-        return None
-    maxima = scores[: len(scores) // _GROUP * _GROUP].reshape(-1, _GROUP).max(axis=0)
-    return np.flatnonzero(scores >= np.partition(maxima, -top_k)[-top_k])
+def _sample(scores: Scores, sampling: Sampling, uniforms: Iterator[float]) -> int:
+    """Samples exactly, but seldom weighs the whole vocabulary. The best token's weight is 1."""
+    size, best = len(scores), float(scores.max())
+    temperature = min(max(sampling.temperature, 1 / _LIMIT), _LIMIT)
+
+    def weigh(scores: Scores) -> Scores:
+        return np.exp((scores - best) / temperature)
+
+    if 0 < sampling.top_k <= _GROUPS <= size:  # at least top_k tokens reach the top_k-th best of the maxima
+        maxima = scores[: size // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
+        tokens = (scores >= np.partition(maxima, -sampling.top_k)[-sampling.top_k]).nonzero()[0]
+        weights = weigh(scores[tokens])
+        kept = _within_limits(weights, sampling)
+        return int(tokens[kept[_draw(weights[kept], next(uniforms))]])
+
+    # Rejection sampling. A token below the floor weighs less than 1 / size. It is proposed as if it weighed
+    # that much, and accepted in proportion to its true weight.
+    floor = best - temperature * math.log(size)
+    likely = (scores >= floor).nonzero()[0]
+    weights = weigh(scores[likely])
+    while (index := _draw(weights, next(uniforms), extra=1)) == len(likely):
+        token = int(next(uniforms) * size)
+        if scores[token] < floor and next(uniforms) < size * weigh(scores[token]):
+            break
+    else:
+        token = int(likely[index])
+    # A token that passes the limits among the likely ones also passes them among all.
+    has_limits = sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0
+    if not has_limits or index in _within_limits(weights, sampling):
+        return token
+    kept = _within_limits(weights := weigh(scores), sampling)
+    return token if token in kept else int(kept[_draw(weights[kept], next(uniforms))])
 
 
-def _draw(weights: Scores, share: float) -> tuple[int, float]:
-    """The index of the weight in which that share of their sum ends, and how far into that weight it is."""
+def _draw(weights: Scores, share: float, extra: float = 0) -> int:
+    """The index of the weight in which that share of the sum ends. `extra` is one more weight at the end."""
     cumulative = weights.cumsum(dtype=np.float64)
-    point = min(share * cumulative[-1], math.nextafter(cumulative[-1], 0))
-    index = int(cumulative.searchsorted(point, "right"))
-    return index, float((point - (cumulative[index - 1] if index else 0)) / weights[index])
+    total = cumulative[-1] + extra
+    return int(cumulative.searchsorted(min(share * total, math.nextafter(total, 0)), "right"))
 
 
 def score_token(logits: Scores, token: int, alternatives: int) -> Logprobs:
@@ -120,13 +136,13 @@ def _apply_bias_and_penalties(logits: Scores, sequence: Sequence) -> Scores:
     return scores
 
 
-def _within_limits(weights: Scores, sampling: Sampling) -> NDArray[np.intp] | None:
-    """The weights that pass min_p, top_k and top_p, in that order. None for all. The largest weight is 1."""
+def _within_limits(weights: Scores, sampling: Sampling) -> NDArray[np.intp]:
+    """The indices of the weights that pass min_p, top_k and top_p, in that order. The largest weight is 1."""
     cutoff = max(_SMALLEST_WEIGHT, min(sampling.min_p, 1))
     if 0 < sampling.top_k < len(weights):
         cutoff = max(cutoff, float(np.partition(weights, -sampling.top_k)[-sampling.top_k]))
     if sampling.top_p >= 1:
-        return (weights >= cutoff).nonzero()[0] if cutoff > _SMALLEST_WEIGHT else None
+        return (weights >= cutoff).nonzero()[0]
     total = float((weights[weights >= cutoff] if cutoff > _SMALLEST_WEIGHT else weights).sum())
     negligible = (1 - sampling.top_p) * total / len(weights)  # all below it weigh less than what is cut
     indices = (weights >= max(cutoff, min(negligible, 1))).nonzero()[0]
@@ -135,7 +151,8 @@ def _within_limits(weights: Scores, sampling: Sampling) -> NDArray[np.intp] | No
     return indices[candidates >= float(ranked[min(last, len(ranked) - 1)])]
 
 
-def _uniform(seed: int, position: int) -> float:
-    """A number in [0, 1) that depends only on the seed and the token's position in the output."""
-    digest = blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
+def _uniforms(seed: int, position: int) -> Iterator[float]:
+    """Numbers in [0, 1) that depend only on the seed and the token's position in the output."""
+    for number in itertools.count():
+        digest = blake2b(f"{seed} {position} {number}".encode(), digest_size=8).digest()
+        yield (int.from_bytes(digest, "little") >> 11) / 2**53

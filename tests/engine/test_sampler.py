@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdeploy_dp.engine.sampler import NonFiniteLogits, _uniform, pick_token, score_token
+from fastdeploy_dp.engine.sampler import NonFiniteLogits, pick_token, score_token
 from fastdeploy_dp.engine.scheduler import Sequence
 from fastdeploy_dp.ipc.messages import Sampling
 
@@ -116,14 +116,32 @@ def test_logits_that_are_not_finite_give_no_token_and_no_score(value):
         score_token(np.array([0, value, 1], np.float32), 0, 0)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_a_large_vocabulary_gives_the_token_of_the_plain_definition(seed):
-    chance = np.random.default_rng(seed)
-    logits = (chance.normal(size=5000) * chance.choice([0.5, 4])).round(2).astype(np.float32)  # with ties
-    top_k, top_p, min_p = (chance.choice(each).item() for each in ([0, 20, 900], [1, 0.9, 0.3], [0, 0, 0.01]))
-    weights = np.exp((logits.astype(float) - logits.max()) / 0.7)
-    weights[weights < max(min_p, np.sort(weights)[-top_k])] = 0
-    ranked = np.sort(weights)[::-1]
-    weights[weights < ranked[np.searchsorted(ranked.cumsum(), top_p * ranked.cumsum()[-1])]] = 0
-    expected = np.searchsorted(weights.cumsum(), _uniform(seed, 0) * weights.sum())
-    assert pick(logits, temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed) == expected
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [
+        (0, 1, 0),
+        (0, 0.9, 0),
+        (0, 0.7, 0),
+        (0, 0.3, 0),
+        (3, 1, 0),
+        (200, 0.95, 0),
+        (550, 0.9, 0),
+        (0, 1, 0.001),
+        (0, 0.9, 0.1),
+    ],
+)
+def test_a_long_tail_is_drawn_as_the_plain_definition_says(top_k, top_p, min_p):
+    weights = np.array(
+        [1, 0.3, 0.3, 0.1, 0.01, *np.linspace(1 / 610, 1e-4, 595)]
+    )  # the tail is a fifth of it
+    order = np.random.default_rng(0).permutation(600)
+    logits, limits = np.log(weights[order]) * 0.7, {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    ranks = order[[pick(logits, temperature=0.7, seed=seed, **limits) for seed in range(4000)]]
+    weights[weights < max(min_p, weights[top_k - 1])] = 0
+    weights[weights < weights[np.searchsorted(weights.cumsum(), top_p * weights.cumsum()[-1])]] = 0
+    assert weights[ranks].all()
+    groups = [0, 1, 2, 3, 4, 5, 100, 250]
+    drawn, shares = (
+        np.add.reduceat(w / w.sum(), groups) for w in (np.bincount(ranks, minlength=600), weights)
+    )
+    assert (abs(drawn - shares) <= 4 * np.sqrt(shares * (1 - shares) / 4000)).all()

@@ -26,7 +26,7 @@ def test_answers_and_logprobs_are_those_without_speculation(model_folder, cache_
             chance.randint(60, 120),
             temperature=chance.choice([0, 0.5, 1]),
             seed=chance.randrange(99),
-            logit_bias=dict.fromkeys(range(chance.randint(1, 3)), 50.0),
+            logit_bias={token: 50.0 - token for token in range(chance.randint(1, 3))},
             frequency_penalty=chance.choice([0, 0.05]),
             logprobs=2,
             prompt_logprobs=chance.random() < 0.3,
