@@ -27,7 +27,7 @@ from fastdeploy_dp.engine.weights import Matrix
 from fastdeploy_dp.errors import StartupError
 
 UNUSED_SECONDS = 30 * 24 * 3600
-_LAYOUT_VERSION = 2  # increase it when a `Packing` changes, or what `Weights` puts in a matrix
+_LAYOUT_VERSION = 3  # increase it when a `Packing` changes, or what `Weights` puts in a matrix
 _CHECKSUMS = "checksums"
 # A matrix is packed this many outputs at a time, so packing needs little memory however large the model is.
 _SLICE_OUTPUTS = 512

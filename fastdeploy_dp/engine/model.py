@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdeploy_dp.checkpoint.architectures import ExpertSpec
+from fastdeploy_dp.checkpoint.architectures import Activation, ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.kernels.interface import Batch, Kernels, Operation, RemoteExperts, Tensor
 from fastdeploy_dp.engine.weights import Weights
@@ -13,20 +13,21 @@ from fastdeploy_dp.engine.weights import Weights
 Vectors = Mapping[str, NDArray[np.float32]]
 
 
-def _projection(kernels: Kernels, vectors: Vectors, name: str) -> Operation:
-    return kernels.linear(name, vectors.get(f"{name}.bias"))
+def _projection(kernels: Kernels, vectors: Vectors, name: str, glu: Activation | None = None) -> Operation:
+    return kernels.linear(name, vectors.get(f"{name}.bias"), glu)
 
 
-def _mlp(index: int, kernels: Kernels, vectors: Vectors) -> Operation:
-    gate_up, down = (_projection(kernels, vectors, f"{index}.{name}") for name in ("gate_up", "down"))
-    return lambda x: down(kernels.glu(gate_up(x)))
+def _mlp(index: int, activation: Activation, kernels: Kernels, vectors: Vectors) -> Operation:
+    gate_up = _projection(kernels, vectors, f"{index}.gate_up", activation)
+    down = _projection(kernels, vectors, f"{index}.down")
+    return lambda x: down(gate_up(x))
 
 
 def _mixture_of_experts(
     index: int, experts: ExpertSpec, kernels: Kernels, vectors: Vectors, remote: RemoteExperts | None
 ) -> Operation:
     router, bias = kernels.linear(f"{index}.router", None), vectors.get(f"{index}.selection_bias")
-    shared = _mlp(index, kernels, vectors) if experts.shared_width else None
+    shared = _mlp(index, "silu", kernels, vectors) if experts.shared_width else None
 
     def mix(x: Tensor) -> Tensor:
         chosen, weights = kernels.route(router(x), experts, bias)
@@ -59,17 +60,18 @@ class _DecoderLayer:
         if spec.experts and index in spec.experts.layers:
             self._mlp = _mixture_of_experts(index, spec.experts, kernels, vectors, remote)
         else:
-            self._mlp = _mlp(index, kernels, vectors)
+            self._mlp = _mlp(index, spec.activation, kernels, vectors)
         self._residual_scale = spec.multipliers.residual
 
-    def __call__(self, x: Tensor) -> Tensor:
-        kernels = self._kernels
+    def attend(self, x: Tensor) -> Tensor:
         qkv = self._qkv(self._attention_norm(x))
         if self._head_norm:
             qkv = self._head_norm(qkv)
-        attended = self._out(kernels.attend(self._index, qkv))
-        x = kernels.add(x, self._after_attention(attended), self._residual_scale)
-        return kernels.add(x, self._after_mlp(self._mlp(self._mlp_norm(x))), self._residual_scale)
+        attended = self._out(self._kernels.attend(self._index, qkv))
+        return self._kernels.add(x, self._after_attention(attended), self._residual_scale)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self._kernels.add(x, self._after_mlp(self._mlp(self._mlp_norm(x))), self._residual_scale)
 
 
 class Decoder:
@@ -90,10 +92,12 @@ class Decoder:
         layers = [
             _DecoderLayer(index, spec, kernels, vectors, remote_experts) for index in range(spec.layers)
         ]
-        self._layers = kernels.chain(layers, spec.hidden_size, on_progress)
+        # The last feed-forward affects only its own row's logits, which most of a prompt's rows do not need.
+        *halves, last = (half for layer in layers for half in (layer.attend, layer.feed_forward))
+        self._layers = kernels.chain(halves, spec.hidden_size, on_progress)
         norm = kernels.rms_norm(vectors["norm"][None] * spec.multipliers.logits, spec.norm_eps)
         head = _projection(kernels, vectors, weights.head)
-        self._head = kernels.chain([norm, head], spec.hidden_size, on_progress)
+        self._head = kernels.chain([last, norm, head], spec.hidden_size, on_progress)
 
     def forward(self, batch: Batch) -> Tensor:
         """Stores the batch's keys and values, and returns a hidden state for each of its tokens."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from fastdeploy_dp.checkpoint.model_spec import ModelSpec, weight_files
 from fastdeploy_dp.checkpoint.tensor_file import BFLOAT16, map_tensors, to_bfloat16, to_float32
 from fastdeploy_dp.errors import StartupError
 
-EXPERT_PARTS = ("gate", "up", "down")
+EXPERT_PARTS = ("gate_up", "down")
 _SANDWICH_NORMS = {
     "after_attention": "post_attention",
     "mlp": "pre_feedforward",
@@ -51,20 +52,27 @@ class Matrix:
     def read(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         """`dtype` must be `self.dtype`, float32 or bfloat16."""
         convert = to_bfloat16 if dtype == BFLOAT16 else to_float32
-        stacked = np.concatenate([part if part.dtype == dtype else convert(part) for part in self.parts])
-        return stacked if self.order is None else stacked[self.order]
+        rows, result = self._rows, np.empty(self.shape, dtype)
+        for part in self.parts:
+            inside = (rows >= 0) & (rows < len(part))
+            result[inside] = part[rows[inside]] if part.dtype == dtype else convert(part[rows[inside]])
+            rows = rows - len(part)
+        return result
 
     def slices(self, outputs: int) -> "Iterator[Matrix]":
         """Cuts it into matrices of this many consecutive outputs. The last may have fewer."""
-        for first in range(0, self.shape[0], outputs):
-            rows = np.arange(first, min(first + outputs, self.shape[0]))
-            rows = rows if self.order is None else self.order[rows]
-            start, stop, parts = rows.min(), rows.max() + 1, []
-            order = None if self.order is None else rows - start
-            for part in self.parts:  # empty views stay, so that every slice has the same `dtype`
-                parts.append(part[max(start, 0) : max(stop, 0)])
-                start, stop = start - len(part), stop - len(part)
-            yield replace(self, parts=tuple(parts), order=order)
+        rows = self._rows
+        return (replace(self, order=rows[first : first + outputs]) for first in range(0, len(rows), outputs))
+
+    @property
+    def _rows(self) -> NDArray[np.intp]:
+        return np.arange(self.shape[0]) if self.order is None else self.order
+
+
+@cache
+def alternating(width: int) -> NDArray[np.intp]:
+    """The order of a `gate_up` matrix: each gate beside its up, so that one kernel can finish both."""
+    return np.arange(2 * width).reshape(2, width).T.ravel()
 
 
 class Weights:
@@ -120,7 +128,7 @@ class Weights:
     def _add_mlp(self, layer: int, source: str, width: int) -> None:
         hidden = self._spec.hidden_size
         gate_up = {f"{source}.gate_proj": width, f"{source}.up_proj": width}
-        self._add_matrix(f"{layer}.gate_up", hidden, gate_up)
+        self._add_matrix(f"{layer}.gate_up", hidden, gate_up, alternating(width))
         self._add_matrix(f"{layer}.down", width, {f"{source}.down_proj": hidden})
 
     def _add_router(self, layer: int, experts: ExpertSpec) -> None:
@@ -139,7 +147,7 @@ class Weights:
         names = [f"model.layers.{layer}.{name}" for name in projections]
         hidden, width, dtypes = self._spec.hidden_size, experts.width, set()
         for expert in range(experts.count) if held is None else sorted(held):
-            if len(names) == len(EXPERT_PARTS):
+            if len(names) == 3:
                 gate, up = (self._checked_tensor(name.format(expert), width, hidden) for name in names[:2])
                 down = self._checked_tensor(names[2].format(expert), hidden, width)
             else:
@@ -147,9 +155,10 @@ class Weights:
                     self._checked_tensor(names[0], experts.count, 2 * width, hidden)[expert], 2
                 )
                 down = self._checked_tensor(names[1], experts.count, hidden, width)[expert]
-            for part, tensor in zip(EXPERT_PARTS, (gate, up, down), strict=True):
-                self.matrices[expert_matrix(layer, expert, part)] = Matrix((tensor,), expert=expert)
-                dtypes.add(tensor.dtype)
+            gate_up = Matrix((gate, up), alternating(width), expert)
+            self.matrices[expert_matrix(layer, expert, "gate_up")] = gate_up
+            self.matrices[expert_matrix(layer, expert, "down")] = Matrix((down,), expert=expert)
+            dtypes |= {gate.dtype, up.dtype, down.dtype}
         if len(dtypes) > 1:
             raise StartupError(
                 f"the experts of layer {layer} in {self._folder} are of several types; "

@@ -71,7 +71,7 @@ def test_an_edit_to_a_generators_file_is_compiled_anew(tmp_path):
     script = (
         "from pathlib import Path; from fastdeploy_dp.engine.kernels.cpu import jit, rowwise; "
         "target = jit.host_target(); "
-        "jit.Kernel(rowwise.glu_code, target, 64, target=target, cache_folder=Path('cache'))"
+        "jit.Kernel(rowwise.add_code, target, 64, 1, target=target, cache_folder=Path('cache'))"
     )
 
     def entries_after_a_start():

@@ -15,24 +15,18 @@ from fastdeploy_dp.checkpoint.rope import read_rope
 from fastdeploy_dp.checkpoint.tensor_file import to_bfloat16, to_float32
 from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
-from fastdeploy_dp.engine.kernels.cpu.experts import ExpertShape, down_code, gate_up_code, sort_code
+from fastdeploy_dp.engine.kernels.cpu.experts import ExpertShape, projection_code, sort_code
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, host_target, optimise
 from fastdeploy_dp.engine.kernels.cpu.products import Products, round_code
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer
-from fastdeploy_dp.engine.kernels.cpu.rowwise import (
-    add_code,
-    combine_code,
-    glu_code,
-    rms_norm_code,
-    route_code,
-)
+from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, combine_code, rms_norm_code, route_code
 from fastdeploy_dp.engine.kernels.cpu.team import team_code
 from fastdeploy_dp.engine.kernels.cpu.tiles import PanelPacking, PanelShape, linear_code
 from fastdeploy_dp.engine.kernels.cpu.tuned import TunedKernels
 from fastdeploy_dp.engine.kernels.interface import Batch, BatchEntry
 from fastdeploy_dp.engine.kernels.plain.kernels import Float32Packing, PlainKernels, load_on_gpu
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle
-from fastdeploy_dp.engine.weights import EXPERT_PARTS, Matrix, expert_matrix, to_int8
+from fastdeploy_dp.engine.weights import EXPERT_PARTS, Matrix, alternating, expert_matrix, to_int8
 from fastdeploy_dp.errors import StartupError
 
 SPEC = ModelSpec(
@@ -168,7 +162,8 @@ def test_dot_products_sum_the_rounded_operands(both, target, int8):
 def test_experts_round_their_inputs_for_dot_products(both, name):
     (target, int8), hidden, width = DOT_PRODUCTS[name], 130, 67
     shapes = [(width, hidden), (width, hidden), (hidden, width)]
-    gate, up, down = parts = [random_matrix(*shape, DTYPES[0], seed) for seed, shape in enumerate(shapes)]
+    gate, up, down = (random_matrix(*shape, DTYPES[0], seed) for seed, shape in enumerate(shapes))
+    parts = Matrix(gate.parts + up.parts, alternating(width)), down
     matrices = {expert_matrix(0, 0, part): each for part, each in zip(EXPERT_PARTS, parts, strict=True)}
     spec, x = replace(SPEC, hidden_size=hidden, experts=ExpertSpec((0,), 1, 1, width)), noise(9, hidden)
     tuned, _ = both(target, spec, int8=int8, dtype="bfloat16", **matrices)
@@ -198,12 +193,21 @@ def test_auto_is_bfloat16_only_where_that_is_faster_and_rounds_no_weight(
 
 
 @every_target
+@pytest.mark.parametrize(
+    ("glu", "width", "dtype"), [("silu", 67, DTYPES[3]), ("gelu_pytorch_tanh", 3, DTYPES[0])]
+)
+def test_gated_linear(both, target, glu, width, dtype):
+    kernels = both(target, int8=dtype == np.int8, m=random_matrix(2 * width, 9, dtype))
+    for x in noise(1, 9) * 5, noise(30, 9) * 5:
+        assert_close(*(apply(k, k.linear("m", noise(2 * width), glu), x) for k in kernels), 1e-4)
+
+
+@every_target
 @few
 @given(rows=st.integers(1, 70), size=st.integers(1, 70), runs=st.integers(1, 3), kept=st.integers(0, 20))
-def test_rms_norm_glu_and_add(both, target, rows, size, runs, kept):
+def test_rms_norm_and_add(both, target, rows, size, runs, kept):
     kernels, x = both(target), noise(rows, runs * size + kept)
     assert_close(*(apply(k, k.rms_norm(noise(runs, size), 1e-5), x) for k in kernels))
-    assert_close(*(apply(k, k.glu, noise(rows, 2 * size) * 5) for k in kernels))
     assert_close(*(apply(k, lambda x, k=k: k.add(x, k.add(x, x)), x) for k in kernels), 0)
 
 
@@ -212,7 +216,7 @@ def test_rms_norm_glu_and_add(both, target, rows, size, runs, kept):
     ("dtype", "hidden", "width"), [*zip(DTYPES, (2051, 33, 7, 130), (70, 129, 1, 67), strict=True)], ids=str
 )
 def test_an_experts_output_does_not_depend_on_the_other_pairs(both, target, dtype, hidden, width):
-    shapes = dict(zip(EXPERT_PARTS, [(width, hidden), (width, hidden), (hidden, width)], strict=True))
+    shapes = dict(zip(EXPERT_PARTS, [(2 * width, hidden), (hidden, width)], strict=True))
     matrices = {
         expert_matrix(0, expert, part): random_matrix(*shape, dtype, seed=3 * expert + n)
         for expert in range(3)
@@ -293,8 +297,10 @@ def test_ranks_that_share_a_gpu_get_equal_caches_whichever_starts_first(monkeypa
 
 def test_glu_is_accurate_far_from_zero(both):
     gate = np.concatenate([np.linspace(-120, 120, 4001), [-1e4, 1e4]]).astype(np.float32)
-    tuned, _ = both(host_target())
-    result = apply(tuned, tuned.glu, np.concatenate([gate, np.ones_like(gate)])[None])
+    tuned, _ = both(
+        host_target(), m=Matrix((gate[:, None], np.ones_like(gate)[:, None]), alternating(len(gate)))
+    )
+    result = apply(tuned, tuned.linear("m", None, "silu"), np.ones((1, 1), np.float32))
     exact = gate * np.exp(-np.logaddexp(0, -gate.astype(np.float64)))
     np.testing.assert_allclose(result[0], exact, rtol=1e-6, atol=1e-30)
 
@@ -362,14 +368,12 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
     experts = ExpertShape(Products(target, DTYPES[0]), 8, 64, 40)
     assert assembly(sort_code(experts))
     for code in (
-        gate_up_code(experts),
-        down_code(experts),
+        *(projection_code(experts, part) for part in EXPERT_PARTS),
         route_code(target, ExpertSpec((0,), 32, 2, 40)),
         combine_code(target, 70, 2),
         attention_code(geometry),
         rms_norm_code(target, 150, 2, 70, 1e-5),
-        glu_code(target, 70),
-        *(linear_code(PanelShape(Products(target, dtype), 64), True) for dtype in DTYPES),
+        *(linear_code(PanelShape(Products(target, dtype), 64), True, "silu") for dtype in DTYPES),
     ):
         assert instruction in assembly(code)
 

@@ -10,7 +10,7 @@ import pytest
 
 from fastdeploy_dp.engine.kernels.cpu.dsl import Code
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel, host_target
-from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, ThreadTeam
+from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, JOINS, ThreadTeam
 from harness.engine import request, run, start_engine
 
 
@@ -38,6 +38,21 @@ def test_each_task_runs_once_and_only_after_the_whole_call_before(tmp_path, thre
 
     products = np.cumprod(counts[:-1].astype(np.uint64))
     assert np.array_equal(cells[1:], products[:, None] * (np.arange(200) < counts[1:, None]))
+
+
+def test_joined_calls_run_in_order_also_if_a_run_begins_or_ends_among_them(tmp_path):
+    code = Code()
+    cells, digit = code.pointer("i64"), code.integer()
+    task = code.task(code.value(500, digit.type))
+    cells[task] = cells[task] * 10 + digit
+    kernel = Kernel(lambda: code, target=host_target(), cache_folder=tmp_path)
+    numbers, calls = np.zeros(500, np.int64), np.zeros((7, CALL_WORDS), np.int64)
+    calls[:, :3] = [(kernel.address, numbers.ctypes.data, digit) for digit in range(1, 8)]
+    calls[:, JOINS] = 0, 1, 1, 0, 1, 1, 1
+    team = ThreadTeam(host_target(), 3, tmp_path)
+    team.run(calls[:5])
+    team.run(calls[5:])
+    assert (numbers == 1234567).all()
 
 
 def test_the_threads_of_an_idle_engine_sleep(model_folder, cache_dir):

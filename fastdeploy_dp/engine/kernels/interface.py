@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.staging import KvStaging
-from fastdeploy_dp.checkpoint.architectures import ExpertSpec
+from fastdeploy_dp.checkpoint.architectures import Activation, ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.weights import Matrix, expert_matrix
@@ -96,16 +96,16 @@ class Kernels(Protocol):
         It calls `on_progress` between operations, often enough that a long step does not look frozen.
         """
 
-    def linear(self, matrix: str, bias: NDArray[np.float32] | None) -> Operation: ...
+    def linear(
+        self, matrix: str, bias: NDArray[np.float32] | None, glu: Activation | None = None
+    ) -> Operation:
+        """With `glu`, the matrix's outputs are pairs of gate and up. Each gives activation(gate) * up."""
 
     def rms_norm(self, gains: NDArray[np.float32], eps: float) -> Operation:
         """`gains` is [groups, size]. Normalises each of a row's first `groups` groups of `size` features.
 
         Any features after them are copied. For example, Qwen3 normalises query and key heads, not values.
         """
-
-    def glu(self, x: Tensor) -> Tensor:
-        """Turns rows of [gate, up] into activation(gate) * up, which is half as wide."""
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """x + y * scale."""

@@ -22,7 +22,7 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Results below exp(-64) become 0: they add nothing to a sum, and would lead to slow subnormal products.
 _SMALLEST = -64.0
-LARGEST_EXPONENT = 88.0
+_LARGEST = 88.0
 
 
 @dataclass(frozen=True)
@@ -340,7 +340,7 @@ class Code:
 def exp(x: Value, degree: int = 6) -> Value:
     """Computes 2**n * exp(rest), with a Taylor series for |rest| <= ln(2) / 2. exp(0) is exactly 1.
 
-    `x` must not be above LARGEST_EXPONENT.
+    `x` must not be above _LARGEST.
     """
     code = x.code
     rounded = code.value(ROUNDER, x.type).plus_product(x, math.log2(math.e))
@@ -353,8 +353,14 @@ def exp(x: Value, degree: int = 6) -> Value:
     return code.value(0, x.type).where(x < _SMALLEST, series * two_to_n)
 
 
-def silu(x: Value) -> Value:
-    return x / (exp((x * -1).at_most(LARGEST_EXPONENT)) + 1)
+def gated(pairs: Value, activation: str) -> Value:
+    """Turns lanes of gate and up in turn into activation(gate) * up. GELU is in its tanh approximation."""
+    gate, up = (pairs.shuffle(range(first, pairs.type.lanes, 2)) for first in (0, 1))
+    is_silu = activation == "silu"
+    exponent = (
+        gate * -1 if is_silu else (gate + gate * gate * gate * 0.044715) * (-2 * math.sqrt(2 / math.pi))
+    )
+    return gate / (exp(exponent.at_most(_LARGEST)) + 1) * up
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

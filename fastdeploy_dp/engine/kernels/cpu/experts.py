@@ -1,8 +1,8 @@
 """The three kernels that compute experts' outputs, for pairs of a row and an expert.
 
 `sort_code` sorts the pairs into groups that share an expert, so each expert's weights are read once.
-`gate_up_code` computes silu(gate x) * up x for each pair in sorted order. `down_code` multiplies that by the
-down projection, and stores each result in its pair's original place.
+`projection_code` for "gate_up" computes silu(gate x) * up x for each pair in sorted order. For "down", it
+multiplies that by the down projection, and stores each result in its pair's original place.
 
 All three take the same arguments (`_Arguments`). `ExpertLayer` calls them, as part of a program or at once,
 and rounds their inputs if the products need that.
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
-from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Pointer, Value, Variable, silu
+from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Index, Pointer, Value, Variable
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
 from fastdeploy_dp.engine.kernels.cpu.products import Products, round_code
 from fastdeploy_dp.engine.kernels.cpu.program import Argument, KernelCall, Placeholder
@@ -24,7 +24,6 @@ from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, ThreadTeam
 from fastdeploy_dp.engine.kernels.cpu.tiles import (
     PANELS_TOGETHER,
     PanelShape,
-    RowAt,
     multiply_row,
     multiply_rows,
     products_of,
@@ -108,92 +107,50 @@ def sort_code(shape: ExpertShape) -> Code:
     return code
 
 
-def gate_up_code(shape: ExpertShape) -> Code:
-    code, panel_shape = Code(), PanelShape(shape.products, shape.hidden)
+def projection_code(shape: ExpertShape, part: str) -> Code:
+    """`part` is one of EXPERT_PARTS. A task is one group of pairs times PANELS_TOGETHER panels."""
+    code, is_down = Code(), part == "down"
     arguments = _Arguments(code)
-    task = _Task(arguments, panel_shape, ("gate", "up"), shape.width, shape.group_pairs)
-    task.multiply(lambda start, n: arguments.source + arguments.rows[start + n] * panel_shape.row_words)
-    task.store(lambda place: arguments.result + place * shape.width, lambda gate, up: silu(gate) * up)
+    inputs, outputs = (shape.width, shape.hidden) if is_down else (shape.hidden, 2 * shape.width)
+    panel_shape = PanelShape(shape.products, inputs)
+    words, last_panel = panel_shape.row_words, (outputs - 1) // panel_shape.width
+    per_group = last_panel // PANELS_TOGETHER + 1
+    total = arguments.group_count[0] * per_group
+    task = code.task(total)
+
+    def panel(task: Value, n: Index) -> Pointer:
+        matrix = arguments.matrix(arguments.group(task // per_group)[0], part, panel_shape)
+        return matrix + (task % per_group * PANELS_TOGETHER + n).at_most(last_panel) * panel_shape.panel_size
+
+    _, start, count = (arguments.group(task // per_group)[field] for field in range(_GROUP_WORDS))
+    panels = [panel(task, n) for n in range(PANELS_TOGETHER)]
+    addresses = code.integers([each.address() for each in (*panels, panel((task + 1).at_most(total - 1), 0))])
+
+    def row_at(first: Value, n: int) -> Pointer:
+        if is_down:
+            return arguments.source + (start + first) * words + n * words
+        return arguments.source + arguments.rows[start + first + n] * words
+
+    def finish(pair: Index, n: Value, sums: Pointer) -> None:
+        place, first = start + pair, (task % per_group * PANELS_TOGETHER + n) * panel_shape.width
+        result = arguments.result + (
+            arguments.places[place] * shape.hidden if is_down else place * shape.width
+        )
+        weights = addresses[n].pointer(panel_shape.element)
+        panel_shape.store(sums, weights, result, first, outputs, None if is_down else "silu")
+
+    with code.when(count.equals(1)):
+        for n, sums in multiply_row(panel_shape, row_at(code.value(0, INDEX), 0), panels):
+            finish(0, n, sums)
+    with code.when(count > 1), code.loop(PANELS_TOGETHER) as n:
+        weights, upcoming = (addresses[index].pointer(panel_shape.element) for index in (n, n + 1))
+        for pair, sums in multiply_rows(panel_shape, row_at, count, weights, upcoming):
+            finish(pair, n, sums)
     return code
-
-
-def down_code(shape: ExpertShape) -> Code:
-    code, panel_shape = Code(), PanelShape(shape.products, shape.width)
-    arguments = _Arguments(code)
-    task = _Task(arguments, panel_shape, ("down",), shape.hidden, shape.group_pairs)
-    task.multiply(
-        lambda start, n: arguments.source + start * panel_shape.row_words + n * panel_shape.row_words
-    )
-    task.store(lambda place: arguments.result + arguments.places[place] * shape.hidden, lambda down: down)
-    return code
-
-
-class _Task:
-    """One group of pairs times PANELS_TOGETHER panels: the same outputs of each matrix in `parts`."""
-
-    def __init__(
-        self, arguments: _Arguments, shape: PanelShape, parts: tuple[str, ...], outputs: int, most_pairs: int
-    ) -> None:
-        self._code = code = arguments.source.code
-        self._shape, self._outputs, self._parts = shape, outputs, len(parts)
-        self._per_part = per_part = PANELS_TOGETHER // len(parts)
-        last_panel = (outputs - 1) // shape.width
-        per_group = last_panel // per_part + 1
-        total = arguments.group_count[0] * per_group
-        task = code.task(total)
-
-        def panels_of(task: Value) -> list[Pointer]:
-            expert, first = arguments.group(task // per_group)[0], task % per_group * per_part
-            return [
-                arguments.matrix(expert, part, shape) + (first + n).at_most(last_panel) * shape.panel_size
-                for part in parts
-                for n in range(per_part)
-            ]
-
-        group = arguments.group(task // per_group)
-        self._start, self._count, self._first_panel = group[1], group[2], task % per_group * per_part
-        self._panels = panels_of(task)
-        upcoming = panels_of((task + 1).at_most(total - 1))[0]
-        self._addresses = code.integers([panel.address() for panel in (*self._panels, upcoming)])
-        self._sums = code.scratch(PANELS_TOGETHER * most_pairs * shape.width)  # [panel, pair, width]
-
-    def _panel(self, index: Value) -> Pointer:
-        return self._addresses[index].pointer(self._shape.element)
-
-    def _sums_of(self, index: Value) -> Pointer:
-        return self._sums + index * self._count * self._shape.width
-
-    def multiply(self, row_at: RowAt) -> None:
-        """`row_at` gives a pair's input, by its place in sorted order."""
-        code, shape = self._code, self._shape
-        with code.when(self._count.equals(1)):
-            multiply_row(shape, row_at(self._start, 0), self._panels, self._sums)
-        with code.when(self._count > 1), code.loop(PANELS_TOGETHER) as index:
-            for pair, sums in multiply_rows(
-                shape,
-                lambda start, n: row_at(self._start + start, n),
-                self._count,
-                self._panel(index),
-                self._panel(index + 1),
-            ):
-                self._sums_of(index)[pair * shape.width] = sums.load(0, shape.width)
-
-    def store(self, result_at: Callable[[Value], Pointer], finish: Callable[..., Value]) -> None:
-        """`finish` turns the sums of each of `parts` into outputs."""
-        code, shape = self._code, self._shape
-        with code.loop(self._count) as pair, code.loop(self._per_part) as n:
-            first, result = (self._first_panel + n) * shape.width, result_at(self._start + pair)
-            indices = [n + part * self._per_part for part in range(self._parts)]
-            for offset, lanes in shape.real_outputs(code.value(self._outputs, INDEX) - first):
-                sums = (
-                    shape.scaled(self._sums_of(index) + pair * shape.width, self._panel(index), offset, lanes)
-                    for index in indices
-                )
-                result[first + offset] = finish(*sums)
 
 
 class ExpertLayer:
-    """`held` must not be empty. `compile_kernel(generate, shape)` returns a kernel."""
+    """`held` must not be empty. `compile_kernel(generate, *arguments)` returns a kernel."""
 
     def __init__(
         self,
@@ -214,9 +171,8 @@ class ExpertLayer:
         self._shape = shape = ExpertShape(products, spec.experts.count, spec.hidden_size, spec.experts.width)
         rounded_widths = (shape.hidden, shape.width) if products.group > 1 else ()
         self._round = {width: compile_kernel(round_code, products, width) for width in rounded_widths}
-        self._sort, self._gate_up, self._down = (
-            compile_kernel(generate, shape) for generate in (sort_code, gate_up_code, down_code)
-        )
+        self._sort = compile_kernel(sort_code, shape)
+        self._gate_up, self._down = (compile_kernel(projection_code, shape, part) for part in EXPERT_PARTS)
         self._group_count = np.zeros(1, np.int64)
         self._constants = self._group_count.ctypes.data, self._addresses.ctypes.data
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel
-from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, ThreadTeam
+from fastdeploy_dp.engine.kernels.cpu.team import CALL_WORDS, JOINS, ThreadTeam
 
 # Progress is reported after about this many multiplications (0.1 s on one core), between operations.
 _PRODUCTS_PER_REPORT = 1 << 32
@@ -32,6 +32,12 @@ class Placeholder:
         self.recording.append(KernelCall(kernel, (self, result, "rows", *arguments), weights))
         return result
 
+    def map_rows(self, kernel: Kernel, width: int, *arguments: "Argument") -> "Placeholder":
+        """The same, for a kernel that works `by_row`."""
+        result = Placeholder(width, self.recording)
+        self.recording.append(KernelCall(kernel, (self, result, "rows", *arguments), by_row=True))
+        return result
+
 
 Argument = int | Placeholder | str  # a string names a value that changes at each step
 
@@ -41,6 +47,7 @@ class KernelCall:
     kernel: Kernel
     arguments: tuple[Argument, ...]
     weights: int = 0  # how many weights each row is multiplied by, as a measure of the call's cost
+    by_row: bool = False  # whether its task n touches only row n of each placeholder
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class PythonCall:
     function: Callable[..., None]
     arguments: tuple[Placeholder, ...]
     weights: int = 0
+    by_row: bool = False
 
 
 class Buffer:
@@ -112,6 +120,7 @@ class Program:
         index_of = {argument: place for place, argument in enumerate(order)}
         index_of.update((rows, len(order) + buffer) for rows, buffer in buffers.items())
         self._table = np.zeros((len(calls), CALL_WORDS), np.int64)
+        self._table[1:, JOINS] = [earlier.by_row and later.by_row for earlier, later in pairwise(calls)]
         variable_cells = []
         self._python_calls: dict[int, PythonCall] = {}  # by their rows in the table, which stay empty
         for row, call in enumerate(calls):

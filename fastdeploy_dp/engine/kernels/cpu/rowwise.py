@@ -1,22 +1,12 @@
-"""RMS norm, gated activations, addition, and choosing a row's experts and summing their outputs.
+"""RMS norm, addition, and choosing a row's experts and summing their outputs.
 
 A task is one row, so rounding never depends on the batch's shape.
 """
 
 import math
 
-from fastdeploy_dp.checkpoint.architectures import Activation, ExpertSpec
-from fastdeploy_dp.engine.kernels.cpu.dsl import (
-    INDEX,
-    LARGEST_EXPONENT,
-    Code,
-    Value,
-    Variable,
-    exp,
-    floats,
-    fold,
-    silu,
-)
+from fastdeploy_dp.checkpoint.architectures import ExpertSpec
+from fastdeploy_dp.engine.kernels.cpu.dsl import INDEX, Code, Value, Variable, exp, floats, fold
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
 
 
@@ -41,23 +31,6 @@ def rms_norm_code(target: CpuTarget, width: int, groups: int, size: int, eps: fl
     for offset, lanes in code.strips(width - groups * size, target.lanes):
         place = row * width + groups * size + offset
         y[place] = x.load(place, lanes)
-    return code
-
-
-def _gelu(x: Value) -> Value:
-    """In its approximation by tanh, which is a sigmoid."""
-    inner = (x + x * x * x * 0.044715) * (-2 * math.sqrt(2 / math.pi))
-    return x / (exp(inner.at_most(LARGEST_EXPONENT)) + 1)
-
-
-def glu_code(target: CpuTarget, width: int, activation: Activation = "silu") -> Code:
-    code = Code()
-    x, y, rows = code.pointer(), code.pointer(), code.integer()
-    row = code.task(rows)
-    source, result = x + row * (2 * width), y + row * width
-    for offset, lanes in code.strips(width, target.lanes):
-        gate, up = source.load(offset, lanes), source.load(offset + width, lanes)
-        result[offset] = (silu if activation == "silu" else _gelu)(gate) * up
     return code
 
 

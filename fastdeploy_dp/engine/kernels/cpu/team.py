@@ -18,6 +18,9 @@ from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
 from fastdeploy_dp.engine.kernels.openmp import load_openmp
 
 CALL_WORDS = 12  # a kernel's address, then room for its arguments
+# A call's last word. If it is 1, the call has the same tasks as the one before, and each needs only its own
+# predecessor. One thread then runs both in turn, which saves a wait and keeps the data in its core's cache.
+JOINS = CALL_WORDS - 1
 _LINE_WORDS = 8  # each counter has a cache line to itself
 # A waiting thread spins for some tens of microseconds, longer than a decoding task takes. After that it
 # sleeps, because the thread that it waits for may need its core.
@@ -35,14 +38,21 @@ def team_code(target: CpuTarget) -> Code:
     calls, count, counters = code.pointer("i64"), code.integer(), code.pointer("i64")
     threads, usleep = code.integer(), code.pointer()
     thread = counters.fetch_add(1)
-    with code.loop(count) as index:
-        call = calls + index * CALL_WORDS
+    following = Variable(code.value(0, INDEX))
+    with code.repeat() as more_calls_if:
+        index = following.value
+        more_calls_if(index < count)
         finished = counters + (index * (threads + 1) + 1) * _LINE_WORDS
+        with code.repeat() as go_on_if:
+            following.value += 1
+            joins = calls[following.value.at_most(count - 1) * CALL_WORDS + JOINS]
+            go_on_if((following.value < count) & (joins > 0))
 
-        def run(task: Value) -> Value:
+        def run(number: Value, task: Value) -> Value:
+            call = calls + number * CALL_WORDS
             return code.compute(INDEX, f"call i64 {call[0].pointer().name}(ptr {(call + 1).name}, {task})")
 
-        total = run(code.value(-1, INDEX))
+        total = run(index, code.value(-1, INDEX))
         with code.loop(thread + threads, start=thread) as turn:
             share = turn % threads
             first, stop = total * share // threads, total * (share + 1) // threads
@@ -51,7 +61,8 @@ def team_code(target: CpuTarget) -> Code:
                 with code.repeat() as go_on_if:
                     task = first + taken.fetch_add(1)
                     go_on_if(task < stop)
-                    run(task)
+                    with code.loop(following.value, start=index) as number:
+                        run(number, task)
                     done.value += 1
                 finished.fetch_add(done.value)
         _wait(target, finished, total, usleep)

@@ -16,8 +16,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdeploy_dp.checkpoint.architectures import Activation
 from fastdeploy_dp.checkpoint.tensor_file import BFLOAT16, TensorLayout, to_float32
-from fastdeploy_dp.engine.kernels.cpu.dsl import BYTES, INDEX, Code, Index, Pointer, Type, Value, Variable
+from fastdeploy_dp.engine.kernels.cpu.dsl import (
+    BYTES,
+    INDEX,
+    Code,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    gated,
+)
 from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget
 from fastdeploy_dp.engine.kernels.cpu.products import BLOCK_INPUTS, INT8, Products
 from fastdeploy_dp.engine.weights import Matrix, to_int8
@@ -156,27 +167,48 @@ class PanelShape:
         tiles = _ROW_BLOCK_BYTES // (4 * self.row_words * self.tile_rows)
         return self.tile_rows * min(max(4, tiles), _MAX_BLOCK_TILES)
 
-    def real_outputs(self, remaining: Value) -> Iterator[tuple[Index, int]]:
-        """Yields (offset, lanes) to cover a panel's outputs. Those from `remaining` on are padding."""
-        code = remaining.code
+    def store(
+        self,
+        sums: Pointer,
+        panel: Pointer,
+        result: Pointer,
+        first: Value,
+        outputs: Index,
+        glu: Activation | None,
+        bias: Pointer | None = None,
+    ) -> None:
+        """Finishes one row's sums for the panel whose first output is `first`. `result` is that row."""
+        code, per_result = sums.code, 2 if glu else 1
+
+        def finish(offset: Index, lanes: int) -> None:
+            value = sums.load(offset, lanes)
+            if self.products.dtype == INT8:
+                value *= (panel + self.words * self.stride).of("float").load(offset, lanes)
+            if bias:
+                value += bias.load(first + offset, lanes)
+            result[(first + offset) // per_result] = gated(value, glu) if glu else value
+
+        remaining = code.value(outputs, INDEX) - first  # the last panel may end in padding
         with code.when(remaining > self.width - 1):
-            yield 0, self.width
-        with code.when(remaining < self.width), code.loop(remaining) as offset:
-            yield offset, 0
-
-    def scaled(self, sums: Pointer, panel: Pointer, offset: Index, lanes: int) -> Value:
-        """Loads finished sums, and in int8 applies the panel's scales."""
-        value = sums.load(offset, lanes)
-        if self.products.dtype == INT8:
-            value *= (panel + self.words * self.stride).of("float").load(offset, lanes)
-        return value
+            finish(0, self.width)
+        with code.when(remaining < self.width), code.loop(remaining, step=per_result) as offset:
+            finish(offset, per_result)
 
 
-def multiply_row(shape: PanelShape, row: Pointer, panels: list[Pointer], sums: Pointer) -> None:
-    """Writes the sums as [panel, width]."""
-    ahead = [panel + _LINES_AHEAD * shape.line for panel in panels]
-    needs_help = not shape.products.target.prefetches_well
-    _tile(shape, [row], panels, sums, ahead=ahead if needs_help else [], pace=shape.line)
+def multiply_row(shape: PanelShape, row: Pointer, panels: list[Pointer]) -> Iterator[tuple[Value, Pointer]]:
+    """Yields each panel's number in the list, and its sums."""
+    code, helped = row.code, [] if shape.products.target.prefetches_well else panels
+    sums = code.scratch(len(panels) * shape.width)
+    _tile(
+        shape,
+        [row],
+        panels,
+        sums,
+        ahead=[each + _LINES_AHEAD * shape.line for each in helped],
+        pace=shape.line,
+    )
+    with code.loop(len(panels)) as n:
+        yield n, sums + n * shape.width
 
 
 def multiply_rows(
@@ -221,7 +253,8 @@ def _tile(
     code, products, lanes = result.code, shape.products, shape.width // 2
     # One pass of the inner loop reads `turns` cache lines for each of `ahead`.
     elements = max(shape.stride, shape.line * len(ahead) // len(panels))
-    unroll, turns = elements // shape.stride, elements * len(panels) // (shape.line * (len(ahead) or 1))
+    unroll = elements // shape.stride
+    turns = elements * len(panels) // (shape.line * len(ahead)) if ahead else 0
     fetched, per_row = Variable(code.value(0, INDEX)), 2 * len(panels)
 
     def add_up(rows: list[Pointer], panels: list[Pointer], words: int, initial: list[Value]) -> list[Value]:
@@ -267,7 +300,7 @@ def _tile(
             )
 
 
-def linear_code(shape: PanelShape, biased: bool) -> Code:
+def linear_code(shape: PanelShape, biased: bool, glu: Activation | None = None) -> Code:
     """A task is one block of rows times one panel, or a single row times several panels."""
     code, row_words = Code(), shape.row_words
     x, y, rows = code.pointer(), code.pointer(), code.integer()
@@ -275,11 +308,10 @@ def linear_code(shape: PanelShape, biased: bool) -> Code:
     width, size, block = shape.width, shape.panel_size, shape.block_rows
 
     def finish(row: Index, index: Value, total: Pointer) -> None:
-        """Scales one row's sums for panel `index`, adds the bias, and stores them as outputs."""
-        first = index * width
-        for offset, lanes in shape.real_outputs(outputs - first):
-            value = shape.scaled(total, weights + index * size, offset, lanes)
-            y[outputs * row + first + offset] = value + bias.load(first + offset, lanes) if biased else value
+        result = y + outputs // (2 if glu else 1) * row
+        shape.store(
+            total, weights + index * size, result, index * width, outputs, glu, bias if biased else None
+        )
 
     panels = (outputs + (width - 1)) // width
     blocks = (rows + (block - 1)) // block
@@ -289,9 +321,8 @@ def linear_code(shape: PanelShape, biased: bool) -> Code:
     with code.when(rows.equals(1)):
         index = task * PANELS_TOGETHER
         group = [weights + (index + n).at_most(panels - 1) * size for n in range(PANELS_TOGETHER)]
-        multiply_row(shape, x, group, sums := code.scratch(PANELS_TOGETHER * width))
-        with code.loop(PANELS_TOGETHER) as n:
-            finish(0, index + n, sums + n * width)
+        for n, sums in multiply_row(shape, x, group):
+            finish(0, index + n, sums)
 
     with code.when(rows > 1):
         index, number = task % panels, task // panels

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.staging import KvStaging, OpenPool, private_pool
-from fastdeploy_dp.checkpoint.architectures import ExpertSpec
+from fastdeploy_dp.checkpoint.architectures import Activation, ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.cpu.attention import AttentionGeometry, attention_code, store_code
@@ -21,13 +21,7 @@ from fastdeploy_dp.engine.kernels.cpu.experts import ExpertLayer
 from fastdeploy_dp.engine.kernels.cpu.jit import Kernel
 from fastdeploy_dp.engine.kernels.cpu.products import round_code
 from fastdeploy_dp.engine.kernels.cpu.program import Buffer, KernelCall, Placeholder, Program, PythonCall
-from fastdeploy_dp.engine.kernels.cpu.rowwise import (
-    add_code,
-    combine_code,
-    glu_code,
-    rms_norm_code,
-    route_code,
-)
+from fastdeploy_dp.engine.kernels.cpu.rowwise import add_code, combine_code, rms_norm_code, route_code
 from fastdeploy_dp.engine.kernels.cpu.team import ThreadTeam
 from fastdeploy_dp.engine.kernels.cpu.tiles import (
     PanelPacking,
@@ -129,32 +123,30 @@ class TunedKernels:
             return np.empty((0, x.shape[1]), np.float32)
         return self._expert_layers[layer].run(self._team, x, rows, experts)
 
-    def linear(self, matrix: str, bias: NDArray[np.float32] | None) -> Operation:
+    def linear(
+        self, matrix: str, bias: NDArray[np.float32] | None, glu: Activation | None = None
+    ) -> Operation:
         packed, outputs = self._packed[matrix], self._outputs[matrix]
         arguments = packed.ctypes.data, outputs, 0 if bias is None else self._address(bias)
 
         def multiply(x: Placeholder) -> Placeholder:
             shape = PanelShape(products_of(self._target, packed), x.width)
             if shape.products.group > 1:
-                x = x.record(self._kernel(round_code, shape.products, x.width), shape.row_words, 1)
-            kernel = self._kernel(linear_code, shape, bias is not None)
-            return x.record(kernel, outputs, *arguments, weights=packed.size)
+                x = x.map_rows(self._kernel(round_code, shape.products, x.width), shape.row_words, 1)
+            kernel = self._kernel(linear_code, shape, bias is not None, glu)
+            return x.record(kernel, outputs // (2 if glu else 1), *arguments, weights=packed.size)
 
         return multiply
 
     def rms_norm(self, gains: NDArray[np.float32], eps: float) -> Operation:
         def normalise(x: Placeholder) -> Placeholder:
             kernel = self._kernel(rms_norm_code, self._target, x.width, *gains.shape, eps)
-            return x.record(kernel, x.width, self._address(gains))
+            return x.map_rows(kernel, x.width, self._address(gains))
 
         return normalise
 
-    def glu(self, x: Placeholder) -> Placeholder:
-        width = x.width // 2
-        return x.record(self._kernel(glu_code, self._target, width, self._geometry.spec.activation), width)
-
     def add(self, x: Placeholder, y: Placeholder, scale: float = 1.0) -> Placeholder:
-        return x.record(self._kernel(add_code, self._target, x.width, scale), x.width, y)
+        return x.map_rows(self._kernel(add_code, self._target, x.width, scale), x.width, y)
 
     def route(
         self, logits: Placeholder, experts: ExpertSpec, bias: NDArray[np.float32] | None
@@ -162,7 +154,7 @@ class TunedKernels:
         kernel = self._kernel(route_code, self._target, experts)
         weights = Placeholder(experts.per_token, logits.recording)
         address = self._address(np.zeros(experts.count, np.float32) if bias is None else bias)
-        return logits.record(kernel, experts.per_token, weights, address), weights
+        return logits.map_rows(kernel, experts.per_token, weights, address), weights
 
     def apply_experts(
         self, layer: int, x: Placeholder, chosen: Placeholder, remote: RemoteExperts | None
@@ -179,14 +171,16 @@ class TunedKernels:
 
     def combine(self, outputs: Placeholder, weights: Placeholder) -> Placeholder:
         width = outputs.width // weights.width
-        return outputs.record(self._kernel(combine_code, self._target, width, weights.width), width, weights)
+        return outputs.map_rows(
+            self._kernel(combine_code, self._target, width, weights.width), width, weights
+        )
 
     def attend(self, layer: int, qkv: Placeholder) -> Placeholder:
         geometry, spec = self._geometry, self._geometry.spec
         cache = self._cache.ctypes.data + layer * geometry.layer_size * self._cache.itemsize
         store = self._kernel(store_code, geometry, spec.attention[layer].rope)
         attention = self._kernel(attention_code, geometry, spec.attention[layer].window)
-        qkv.recording.append(KernelCall(store, (qkv, "rows", cache, "rotations", "slots")))
+        qkv.recording.append(KernelCall(store, (qkv, "rows", cache, "rotations", "slots"), by_row=True))
         return qkv.record(attention, spec.heads * spec.head_dim, cache, "tiles", "tables", "tile_count")
 
 

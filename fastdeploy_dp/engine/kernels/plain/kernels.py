@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdeploy_dp.cache.staging import KvStaging, OpenPool, explain_mapping_failure, private_pool
-from fastdeploy_dp.checkpoint.architectures import ExpertSpec
+from fastdeploy_dp.checkpoint.architectures import Activation, ExpertSpec
 from fastdeploy_dp.checkpoint.model_spec import ModelSpec
 from fastdeploy_dp.checkpoint.tensor_file import BFLOAT16, TensorLayout
 from fastdeploy_dp.engine.disk_cache import WeightCache
 from fastdeploy_dp.engine.kernels.interface import Batch, HeldExperts, Operation, RemoteExperts, Tensor
 from fastdeploy_dp.engine.kernels.plain.runtime import paddle, to_tensor
-from fastdeploy_dp.engine.weights import EXPERT_PARTS, Matrix, expert_matrix, to_int8
+from fastdeploy_dp.engine.weights import Matrix, expert_matrix, to_int8
 from fastdeploy_dp.errors import StartupError
 from fastdeploy_dp.ipc.blocks import BLOCK_SIZE
 
@@ -166,14 +166,23 @@ class PlainKernels:
 
         return run
 
-    def linear(self, matrix: str, bias: NDArray[np.float32] | None) -> Operation:
+    def linear(
+        self, matrix: str, bias: NDArray[np.float32] | None, glu: Activation | None = None
+    ) -> Operation:
         weight, offset = self._matrices[matrix], None if bias is None else to_tensor(bias)
 
         def multiply(x: Tensor) -> Tensor:
             y = paddle.matmul(x.astype(weight.dtype), weight, transpose_y=True).astype("float32")
             return y if offset is None else y + offset
 
-        return multiply
+        def gated(x: Tensor) -> Tensor:
+            (gate, up), functional = (
+                paddle.unbind(multiply(x).reshape([len(x), -1, 2]), 2),
+                paddle.nn.functional,
+            )
+            return (functional.silu(gate) if glu == "silu" else functional.gelu(gate, True)) * up
+
+        return gated if glu else multiply
 
     def rms_norm(self, gains: NDArray[np.float32], eps: float) -> Operation:
         gain = to_tensor(gains)
@@ -188,12 +197,6 @@ class PlainKernels:
             )
 
         return normalise
-
-    def glu(self, x: Tensor) -> Tensor:
-        (gate, up), functional = paddle.split(x, 2, axis=1), paddle.nn.functional
-        return (
-            functional.silu(gate) if self._spec.activation == "silu" else functional.gelu(gate, True)
-        ) * up
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return x + y * scale
@@ -230,9 +233,9 @@ class PlainKernels:
     def _expert_outputs(self, layer: int, x: Tensor, rows: NDArray[Any], experts: NDArray[Any]) -> Tensor:
         outputs = []
         for expert in np.unique(experts):
-            gate, up, down = (self.linear(expert_matrix(layer, expert, part), None) for part in EXPERT_PARTS)
-            inputs = paddle.index_select(x, to_tensor(rows[experts == expert]))
-            outputs.append(down(paddle.nn.functional.silu(gate(inputs)) * up(inputs)))
+            gate_up = self.linear(expert_matrix(layer, expert, "gate_up"), None, "silu")
+            down = self.linear(expert_matrix(layer, expert, "down"), None)
+            outputs.append(down(gate_up(paddle.index_select(x, to_tensor(rows[experts == expert])))))
         places = np.argsort(np.argsort(experts, kind="stable"))
         return paddle.index_select(paddle.concat(outputs), to_tensor(places))
 
