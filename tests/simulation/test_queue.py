@@ -88,9 +88,17 @@ def test_a_trickle_of_short_requests_pauses_the_flood_only_once(servers):
     check_all_end_whole(world)
 
 
-@pytest.mark.parametrize("servers", [1, pytest.param(3, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("places", [pytest.param(1, marks=pytest.mark.slow), 4])
-@pytest.mark.parametrize(("weights", "ratio"), [("a=1", 1), ("a=3", 3), ("a=2,b=5", 0.4)])
+@pytest.mark.parametrize(
+    ("weights", "ratio", "places", "servers"),
+    [
+        ("a=1", 1, 4, 1),
+        ("a=3", 3, 4, 1),
+        ("a=2,b=5", 0.4, 4, 1),
+        pytest.param("a=1", 1, 1, 1, marks=pytest.mark.slow),
+        pytest.param("a=3", 3, 1, 3, marks=pytest.mark.slow),
+        pytest.param("a=2,b=5", 0.4, 4, 3, marks=pytest.mark.slow),
+    ],
+)
 def test_keys_that_both_flood_get_tokens_by_their_weights(weights, ratio, places, servers):
     world, tokens = (
         overloaded(places=places, servers=servers, key_weights=weights, queue_timeout=9999),

@@ -335,7 +335,7 @@ class CheckedWorld(World):
         is_held = (rollout.hold and rollout.requested) or self.head.state.model.training.is_pushing
         if is_held and disabled:  # it waits for answers that may have no rank
             self.send(control.SetEnabled(disabled[0], True))
-        if is_held and {plan.role for plan in self.head.state.plans} in ({"prefill"}, {"decode"}):
+        if is_held and self._has_one_role():
             self.send(control.SetRole(0, "mixed", force=True))
         if rollout.requested and rollout.requested.canary and not self.head.state.is_stopping:
             return False  # its command has gone with a controller
@@ -448,14 +448,16 @@ class CheckedWorld(World):
 
         self.wait_until(are_enabled)
 
+    def _has_one_role(self):
+        return {plan.role for plan in self.head.state.plans} in ({"prefill"}, {"decode"})
+
     def _restore_a_pair(self):
         """FastDeploy's ranks cannot answer if commands have given them all the same role."""
 
         def can_answer():
-            roles = {plan.role for plan in self.head.state.plans}
             if self.head.cfg.engine != "fastdeploy" or self.head.state.is_stopping:
                 return True
-            lacks_pair = self.head.state.stuck or roles in ({"prefill"}, {"decode"})
+            lacks_pair = self.head.state.stuck or self._has_one_role()
             if lacks_pair and not self._is_busy(self.head):
                 for rank in range(2):
                     self.send(control.SetRole(rank, "mixed", force=True))

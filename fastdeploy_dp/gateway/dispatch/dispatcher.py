@@ -247,7 +247,7 @@ class Dispatcher:
         for link in self.links.values():
             self._check_connection(link, now)
         for backend in self.backends.values():
-            self._apply_pause(backend)
+            self._review_bindings(backend)
             backend.tick(now)
             backend.pool.conversations.expire(now)
         self._check_outliers(now)
@@ -380,10 +380,10 @@ class Dispatcher:
         self.comparison.on_error(job)
         job.report_failure(error)
 
-    # Pausing.
+    # The weights that answers are bound to.
 
-    def _apply_pause(self, backend: Backend) -> None:
-        """Frees answers from their weights as the pause asks. The others run to their end."""
+    def _review_bindings(self, backend: Backend) -> None:
+        """Frees answers from their weights as the pause asks. If those are lost, it starts over or fails."""
         pause, has_lost = backend.pool.pause, backend.pool.has_lost
         for binding in [
             each for each in backend.bindings if pause or not each.first or has_lost(each.needed)
@@ -405,6 +405,10 @@ class Dispatcher:
             if is_free:
                 self.scheduler.take_back(running)
                 self._unbind(backend, binding)
+        for job in self.scheduler.blocked_jobs(backend.version):
+            if has_lost(job.binding.needed):
+                message = "no rank has the weights that this answer needs any more; send it again"
+                self.fail(job, ApiError(503, message, code="weights_gone"))
 
     def _unbind(self, backend: Backend, binding: Binding) -> None:
         binding.weights = None

@@ -163,18 +163,17 @@ class Scheduler:
                 return None
         return ranks
 
+    def blocked_jobs(self, version: str) -> list[Job]:
+        return [job for job in self._blocked if job.version == version]
+
     def hopeless_jobs(self, now: float, cfg: Config) -> Iterator[tuple[Job, ApiError]]:
         """Those that must wait no longer, each with the error to end it with."""
         for job in list(self._waiting):
-            if not (backend := self._backends.get(job.version)):
+            if job.version not in self._backends:
                 yield job, ApiError(503, "the model that accepted this request is gone; send it again")
             elif job in self._blocked and job.version in self._cannot_load and not job.output_tokens:
                 message = f"the model cannot be loaded: {self._cannot_load[job.version]}"
                 yield job, ApiError(503, message, "model", "model_unavailable")
-            # One that has just come back from its rank gets a tick in which to start over.
-            elif self._blocked.get(job, now) < now and backend.pool.has_lost(job.binding.needed):
-                message = "no rank has the weights that this answer needs any more; send it again"
-                yield job, ApiError(503, message, code="weights_gone")
             elif job in self._blocked:
                 if now - self._blocked[job] > cfg.failover_timeout:
                     limit = f"{cfg.failover_timeout:g} s (--failover-timeout)"
