@@ -18,8 +18,8 @@ from fastdeploy_dp.engine.kernels.cpu.jit import CpuTarget, Kernel
 from fastdeploy_dp.engine.kernels.openmp import load_openmp
 
 CALL_WORDS = 12  # a kernel's address, then room for its arguments
-# A call's last word. If it is 1, the call has the same tasks as the one before, and each needs only its own
-# predecessor. One thread then runs both in turn, which saves a wait and keeps the data in its core's cache.
+# A call's last word. It is 1 if the call has as many tasks as the one before, and its task n needs only that
+# call's task n. One thread then runs both, which saves a wait and keeps the data in its core's cache.
 JOINS = CALL_WORDS - 1
 _LINE_WORDS = 8  # each counter has a cache line to itself
 # A waiting thread spins for some tens of microseconds, longer than a decoding task takes. After that it

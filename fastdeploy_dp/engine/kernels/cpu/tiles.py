@@ -197,16 +197,10 @@ class PanelShape:
 
 def multiply_row(shape: PanelShape, row: Pointer, panels: list[Pointer]) -> Iterator[tuple[Value, Pointer]]:
     """Yields each panel's number in the list, and its sums."""
-    code, helped = row.code, [] if shape.products.target.prefetches_well else panels
+    code, prefetched = row.code, [] if shape.products.target.prefetches_well else panels
     sums = code.scratch(len(panels) * shape.width)
-    _tile(
-        shape,
-        [row],
-        panels,
-        sums,
-        ahead=[each + _LINES_AHEAD * shape.line for each in helped],
-        pace=shape.line,
-    )
+    ahead = [panel + _LINES_AHEAD * shape.line for panel in prefetched]
+    _tile(shape, [row], panels, sums, ahead=ahead, pace=shape.line)
     with code.loop(len(panels)) as n:
         yield n, sums + n * shape.width
 
@@ -309,9 +303,8 @@ def linear_code(shape: PanelShape, biased: bool, glu: Activation | None = None) 
 
     def finish(row: Index, index: Value, total: Pointer) -> None:
         result = y + outputs // (2 if glu else 1) * row
-        shape.store(
-            total, weights + index * size, result, index * width, outputs, glu, bias if biased else None
-        )
+        panel = weights + index * size
+        shape.store(total, panel, result, index * width, outputs, glu, bias if biased else None)
 
     panels = (outputs + (width - 1)) // width
     blocks = (rows + (block - 1)) // block
