@@ -81,7 +81,7 @@ class _GroupReconciler:
 
     def watch(self) -> None:
         group, barrier = self._group, self._barrier
-        if group.release != self._spec.id and self._wanted.replaces_in_place(self._c.state.release_of(group)):
+        if group.release != self._spec.id and self._may_adopt_weights():
             self._adopt_weights()
         elif group.phase == "waiting":
             return
@@ -105,6 +105,15 @@ class _GroupReconciler:
             self._enter("ready", ready_at=self._c.now, start_failure=None, has_failed=False)
         elif group.spec.faults:
             self._inject_faults()
+
+    def _may_adopt_weights(self) -> bool:
+        """Not while answers need a canary's after its rollback, so that a crashed rank restarts with them."""
+        c, model, release = self._c, self._model, self._c.state.release_of(self._group)
+        if not self._wanted.replaces_in_place(release):
+            return False
+        is_withdrawn = all(spec.id != self._group.release for spec in model.rollout.releases)
+        may_be_needed = not c.fleet.acknowledged or release.weights.id in c.fleet.versions_in_use
+        return not (is_withdrawn and may_be_needed) or bool(self._group.start_failure)
 
     def _adopt_weights(self) -> None:
         """Its processes go on. loading.py sees that they lack the weights of their release."""

@@ -550,6 +550,35 @@ def random_schedule(layout, seed):
 
 # Each of these has shown a fault. A move is its name, its arguments and the pause after it.
 FOUND = {
+    "all ranks are killed while a withdrawn canary still answers": (
+        "three ranks",
+        1,
+        [
+            ("update_weights", "good", "wait", 7.0),
+            ("canary", "old", 1, 6.0),
+            *[("request", 30, 0, 0.0)] * 5,
+            ("request", 30, 0, 0.4),
+            ("decide", False, 0.1),
+            ("kill_all", 0.1),
+        ],
+    ),
+    "a canary's ranks crash just after its rollback": (
+        "three ranks",
+        204385807,
+        [
+            ("roll_setting", 0, 2, False, 0.4),
+            ("slow_down", 0, 0.1),
+            ("pause", "wait", 0.0),
+            ("roll_setting", 4, 1, False, 1.5),
+            ("decide", False, 1.5),
+            ("set_enabled", 2, True, True, 1.5),
+            ("send_poison", 3, 1, 1.5),
+            ("update_weights", "good", "keep", 1.5),
+            ("upgrade", 1, 1.5),
+            ("replace_controller", 0, 1.5),
+            ("canary", "old", 2, 1.5),
+        ],
+    ),
     "an answer that is not streamed is taken from the last rank with its weights": (
         "FastDeploy's roles",
         1953329280,
