@@ -1,6 +1,8 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from harness.deployment import wait_for
+from harness.deployment import Stream, wait_for
 from harness.tiny_models import write_tiny_model
 from tests.operating import is_refused, output_of
 
@@ -54,6 +56,35 @@ def test_a_canary_is_compared_promoted_and_rolled_back(deployment, tmp_path):
     assert weights(deployment) == [new, new]
     output_of(deployment, "rollback")
     assert weights(deployment) == [old, old]
+
+
+def test_a_stream_of_a_withdrawn_canary_outlives_its_rank(launch, tiny_model, tmp_path):
+    """Going back to the first weights after an update makes a canary that loads in place."""
+    deployment = launch("--dp", 2)
+    first, _ = weights(deployment)
+    output_of(deployment, "update-weights", write_tiny_model(tmp_path / "new", seed=2))
+    old = weights(deployment)
+    output_of(deployment, "restart", "--rolling", "--model", tiny_model, "--canary", 1)
+    wait_for(lambda: weights(deployment)[0] == first)
+    body = {
+        "prompt": "Once",
+        "max_tokens": 40,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+    headers = {"x-dp-weights": first}
+    expected = deployment.post("/v1/completions", body, headers=headers).json()["choices"][0]["token_ids"]
+    deployment.set_fault("hold", 20)
+    stream = Stream(deployment.post("/v1/completions", body | {"stream": True}, headers=headers, stream=True))
+    assert stream.read_tokens(10).rank == 0
+    rollback = ThreadPoolExecutor().submit(output_of, deployment, "rollback")
+    wait_for(lambda: deployment.ranks()[0]["state"] == "waiting")
+    deployment.kill_rank(0)
+    deployment.clear_fault("hold")
+    assert stream.read().token_ids == expected
+    assert "rolled back" in rollback.result()
+    wait_for(lambda: weights(deployment) == old)
 
 
 def test_a_canary_that_fails_requests_is_rolled_back_and_no_client_notices(deployment):
