@@ -26,16 +26,12 @@ class Placeholder:
     width: int
     recording: "list[KernelCall | PythonCall]"
 
-    def record(self, kernel: Kernel, width: int, *arguments: "Argument", weights: int = 0) -> "Placeholder":
+    def record(
+        self, kernel: Kernel, width: int, *arguments: "Argument", weights: int = 0, by_row: bool = False
+    ) -> "Placeholder":
         """Records `kernel(self, result, row count, *arguments)`, and returns the result's placeholder."""
         result = Placeholder(width, self.recording)
-        self.recording.append(KernelCall(kernel, (self, result, "rows", *arguments), weights))
-        return result
-
-    def map_rows(self, kernel: Kernel, width: int, *arguments: "Argument") -> "Placeholder":
-        """The same, for a kernel that works `by_row`."""
-        result = Placeholder(width, self.recording)
-        self.recording.append(KernelCall(kernel, (self, result, "rows", *arguments), by_row=True))
+        self.recording.append(KernelCall(kernel, (self, result, "rows", *arguments), weights, by_row))
         return result
 
 

@@ -132,7 +132,9 @@ class TunedKernels:
         def multiply(x: Placeholder) -> Placeholder:
             shape = PanelShape(products_of(self._target, packed), x.width)
             if shape.products.group > 1:
-                x = x.map_rows(self._kernel(round_code, shape.products, x.width), shape.row_words, 1)
+                x = x.record(
+                    self._kernel(round_code, shape.products, x.width), shape.row_words, 1, by_row=True
+                )
             kernel = self._kernel(linear_code, shape, bias is not None, glu)
             return x.record(kernel, outputs // (2 if glu else 1), *arguments, weights=packed.size)
 
@@ -141,12 +143,12 @@ class TunedKernels:
     def rms_norm(self, gains: NDArray[np.float32], eps: float) -> Operation:
         def normalise(x: Placeholder) -> Placeholder:
             kernel = self._kernel(rms_norm_code, self._target, x.width, *gains.shape, eps)
-            return x.map_rows(kernel, x.width, self._address(gains))
+            return x.record(kernel, x.width, self._address(gains), by_row=True)
 
         return normalise
 
     def add(self, x: Placeholder, y: Placeholder, scale: float = 1.0) -> Placeholder:
-        return x.map_rows(self._kernel(add_code, self._target, x.width, scale), x.width, y)
+        return x.record(self._kernel(add_code, self._target, x.width, scale), x.width, y, by_row=True)
 
     def route(
         self, logits: Placeholder, experts: ExpertSpec, bias: NDArray[np.float32] | None
@@ -154,7 +156,7 @@ class TunedKernels:
         kernel = self._kernel(route_code, self._target, experts)
         weights = Placeholder(experts.per_token, logits.recording)
         address = self._address(np.zeros(experts.count, np.float32) if bias is None else bias)
-        return logits.map_rows(kernel, experts.per_token, weights, address), weights
+        return logits.record(kernel, experts.per_token, weights, address, by_row=True), weights
 
     def apply_experts(
         self, layer: int, x: Placeholder, chosen: Placeholder, remote: RemoteExperts | None
@@ -171,9 +173,8 @@ class TunedKernels:
 
     def combine(self, outputs: Placeholder, weights: Placeholder) -> Placeholder:
         width = outputs.width // weights.width
-        return outputs.map_rows(
-            self._kernel(combine_code, self._target, width, weights.width), width, weights
-        )
+        kernel = self._kernel(combine_code, self._target, width, weights.width)
+        return outputs.record(kernel, width, weights, by_row=True)
 
     def attend(self, layer: int, qkv: Placeholder) -> Placeholder:
         geometry, spec = self._geometry, self._geometry.spec
