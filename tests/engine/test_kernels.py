@@ -199,7 +199,7 @@ def test_auto_is_bfloat16_only_where_that_is_faster_and_rounds_no_weight(
 def test_gated_linear(both, target, glu, width, dtype):
     kernels = both(target, int8=dtype == np.int8, m=random_matrix(2 * width, 9, dtype))
     for x in noise(1, 9) * 5, noise(30, 9) * 5:
-        assert_close(*(apply(k, k.linear("m", noise(2 * width), glu), x) for k in kernels), 1e-4)
+        assert_close(*(apply(k, k.linear("m", noise(2 * width), glu), x) for k in kernels))
 
 
 @every_target
@@ -373,7 +373,8 @@ def test_every_kernel_compiles_for_other_processors(target, instruction):
         combine_code(target, 70, 2),
         attention_code(geometry),
         rms_norm_code(target, 150, 2, 70, 1e-5),
-        *(linear_code(PanelShape(Products(target, dtype), 64), True, "silu") for dtype in DTYPES),
+        *(linear_code(PanelShape(Products(target, dtype), 64), True) for dtype in DTYPES),
+        linear_code(PanelShape(Products(target, DTYPES[0]), 64), True, "silu"),
     ):
         assert instruction in assembly(code)
 
